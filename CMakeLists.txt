@@ -1,0 +1,34 @@
+cmake_minimum_required(VERSION 3.18...3.31)
+project(kvdelta LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+  message(FATAL_ERROR "kvdelta's kernels use vector extensions: build with GCC 12 or later, or with Clang.")
+endif()
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+nanobind_add_module(_native NOMINSIZE csrc/module.cpp csrc/threads.cpp)
+target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+
+function(add_backend name)
+  add_library(${name} OBJECT csrc/backend.cpp)
+  target_compile_definitions(${name} PRIVATE KVDELTA_ISA=${name})
+  # A fused multiply-add or a reordered sum would change bits, and frames would no longer decode elsewhere.
+  target_compile_options(${name} PRIVATE -O3 -fno-fast-math -ffp-contract=off -fno-math-errno -fwrapv -Wall -Wno-psabi ${ARGN})
+  target_link_libraries(_native PRIVATE ${name})
+endfunction()
+
+add_backend(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT CMAKE_OSX_ARCHITECTURES MATCHES "arm64")
+  add_backend(avx2 -mavx2 -mpopcnt)
+  target_compile_definitions(_native PRIVATE KVDELTA_HAS_AVX2)
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION kvdelta/kernels)

@@ -1,0 +1,104 @@
+// What the bindings hand to a back end. kvdelta/kernels/reference specifies every result, bit for bit.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace kvdelta {
+
+using Index = std::ptrdiff_t;
+
+constexpr Index kBlock = 32;       // Channels coded together, and inputs summed together in a product.
+constexpr Index kPanel = 16;       // Outputs packed together.
+constexpr Index kPanelBytes = 576; // One panel of one block: 64 bytes of offsets, then 512 weights.
+constexpr int kTables = 4;         // Coder tables per octave of scale.
+constexpr int kSlotBits = 15;
+constexpr int kCells = 254;        // Symbol kCells is the escape.
+constexpr Index kMaxLanes = 1024;
+
+template <class T>
+struct Rows {
+  T* data;
+  Index rows, width, stride;
+  T* operator[](Index row) const { return data + row * stride; }
+};
+
+// Packed int8 weights. `inputs` is a multiple of kBlock and `outputs` of kPanel.
+struct Weights {
+  const int8_t* packed;
+  const float* scale;
+  Index inputs, outputs;
+};
+
+struct Product {
+  Rows<const float> x;
+  Rows<float> out;
+  Weights weights;
+  const float *centre, *gain, *bias;
+  Index hadamard;
+  bool normalise, gated, accumulate;
+  float epsilon;
+};
+
+struct Attention {
+  Rows<const float> queries, cos, sin;
+  const float *keys, *values;  // [kv_heads, length, head_dim]
+  const float *key_centre, *key_gain, *query_gain;
+  Rows<float> out;
+  Index kv_heads, length, head_dim, hadamard, sinks, window;
+};
+
+// A floating-point word, by its size and the bits in its exponent.
+struct Format {
+  int bytes, exponent;
+};
+
+// The words of one layer's keys or values, as [heads, tokens, width]. Strides are in bytes.
+struct Words {
+  uint8_t* data;
+  Index heads, width, head_stride, token_stride;
+};
+
+struct Layer {
+  Index blocks, history;
+  const int32_t *channels, *rotation;
+  const int32_t *level_weights, *level_bias;
+  const float* residual_gain;
+  Weights regression;  // No outputs: no regression.
+  const int32_t* cumulative;
+  const uint8_t* symbols;
+};
+
+enum class Mode { observe, encode, decode };
+
+// One layer of one chunk. Row 0 of every array is the chunk's first token.
+struct Chunk {
+  Mode mode;
+  Format format;
+  Index tokens, lanes;
+  Words keys, values;
+  Rows<const float> mean, cos, sin;
+  const float *spread, *unit;
+  Rows<const int32_t> history;
+  Rows<int32_t> levels;
+  Rows<float> residual;
+  uint8_t* stream;  // Decoding reads `size` bytes. Encoding fills the end of `size` bytes and leaves what it used.
+  Index size;
+  bool intact;
+};
+
+struct Backend {
+  void (*quantize)(Rows<const float> x, const float* gain, Index hadamard, Rows<int8_t> out, float* scale, int threads);
+  void (*rms)(Rows<const float> x, float epsilon, float* out, int threads);
+  void (*product)(const Product&, int threads);
+  void (*attend)(const Attention&, int threads);
+  void (*code)(const Layer&, Chunk* chunks, Index count, int threads);
+};
+
+namespace portable { extern const Backend backend; }
+namespace avx2 { extern const Backend backend; }
+
+// Calls `work(context)` once on each of up to `threads` threads. Throws std::bad_alloc if any of them did.
+void on_threads(int threads, void (*work)(void*), void* context);
+
+}  // namespace kvdelta

@@ -1,0 +1,31 @@
+// One back end. The build compiles this file once per instruction set, naming it in KVDELTA_ISA.
+#include <atomic>
+#include <cstring>
+#include <new>
+#include <type_traits>
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#include "api.h"
+
+namespace kvdelta::KVDELTA_ISA {
+namespace {  // Internal linkage keeps the linker from sharing one instruction set's code with another.
+
+#include "simd.h"
+#include "tasks.h"
+#include "rows.h"
+#include "tiles.h"
+#include "product.h"
+#include "attention.h"
+#include "rans.h"
+#include "words.h"
+#include "streams.h"
+#include "layer.h"
+
+}  // namespace
+
+const Backend backend = {quantize_weights, rms, product, attend, code};
+
+}  // namespace kvdelta::KVDELTA_ISA

@@ -1,0 +1,163 @@
+// One layer of one chunk, block by block: predict, transfer the words, observe them.
+
+template <class W, class Stream>
+class LayerCoder {
+ public:
+  LayerCoder(const Layer& layer, Chunk& chunk, Stream& stream)
+      : layer_(layer), c_(chunk), stream_(stream), padded_(round_up(chunk.tokens, 8 * kTile)),
+        regresses_(layer.regression.outputs > 0), shift_(padded_ * kBlock), variance_(padded_),
+        levels_((layer.history + layer.blocks) * padded_), scales_(regresses_ ? layer.blocks * padded_ : 0),
+        activations_(regresses_ ? layer.blocks * padded_ * kBlock : 0), grids_(padded_ * 4), words_(padded_ * 4) {
+    levels_.clear(), scales_.clear(), activations_.clear();
+    for (Index j = 0; j < layer.history; ++j) std::memcpy(levels_ + j * padded_, c_.history[j], c_.tokens * sizeof(int32_t));
+  }
+
+  void run() {
+    const Index step = c_.lanes / kBlock;
+    for (block_ = 0; block_ < layer_.blocks; ++block_) {
+      const BlockWords<W::kBytes> block(c_, layer_.channels + block_ * kBlock);
+      regress();
+      if (Stream::kNeedsGrids) expect_variance(), lay_grids();
+      for (Index first = 0; first < c_.tokens; first += step)
+        stream_.transfer(block, first, 4 * least(step, c_.tokens - first), grids_ + 4 * first, words_ + 4 * first);
+      observe(block);
+      if (regresses_ && block_ + 1 < layer_.blocks) quantize_residual();
+    }
+    stream_.finish();
+  }
+
+ private:
+  // What the earlier blocks' residuals say about this one's.
+  __attribute__((noinline)) void regress() {
+    shift_.clear();
+    if (!regresses_) return;
+    const Index first = block_ * (block_ - 1) / 2;
+    for (Index top = 0; top < c_.tokens; top += kTile)
+      for (Index j = 0; j < block_; ++j)
+        for (Index panel = 0; panel < 2; ++panel) {
+          const Index index = 2 * (first + j) + panel;
+          const float *rows = scales_ + j * padded_ + top, *columns = layer_.regression.scale + index * kPanel;
+          float* shift = shift_ + top * kBlock + panel * kPanel;
+          block_product(activations_ + (j * padded_ + top) * kBlock, layer_.regression.packed + index * kPanelBytes,
+                        [&](int r, int h, I sum) {
+                          float* at = shift + r * kBlock + 8 * h;
+                          store(at, load(at) + to_float(sum) * rows[r] * load(columns + 8 * h));
+                        });
+        }
+  }
+
+  // Each token's variance, relative to the calibrated one, from the levels that it has shown so far.
+  void expect_variance() {
+    const int32_t* weights = layer_.level_weights + block_ * (layer_.history + layer_.blocks);
+    for (Index t = 0; t < c_.tokens; t += 8) {
+      U sum = {};
+      for (Index j = 0; j < layer_.history + block_; ++j) sum += (U)load(levels_ + j * padded_ + t) * uint32_t(weights[j]);
+      const I level = clamp((I)((U)((I)sum >> 12) + uint32_t(layer_.level_bias[block_])), splat(-4096), splat(4096));
+      store(variance_ + t, (level + (127 << 7)) << 16);
+    }
+  }
+
+  void lay_grids() {
+    const Index at = block_ * kBlock, rotation = layer_.rotation[block_];
+    F spread[4], inverse[4];
+    for (int i = 0; i < 4; ++i) spread[i] = load(c_.spread + at + 8 * i), inverse[i] = 1.0f / load(c_.unit + at + 8 * i);
+    for (Index t = 0; t < c_.tokens; ++t) {
+      __builtin_prefetch(c_.mean[least(t + 8, c_.tokens - 1)] + at), __builtin_prefetch(c_.mean[least(t + 8, c_.tokens - 1)] + at + 16);
+      UNROLL for (int i = 0; i < 2; ++i) {
+        const float *mean = c_.mean[t] + at + 8 * i, *shift = shift_ + t * kBlock + 8 * i;
+        F x = load(mean) + load(shift), y = load(mean + 16) + load(shift + 16), vx = spread[i], vy = spread[i + 2];
+        if (rotation >= 0) {
+          const F cos = load(c_.cos[t] + rotation + 8 * i), sin = load(c_.sin[t] + rotation + 8 * i);
+          const F turned = x * cos - y * sin, cos2 = cos * cos, sin2 = sin * sin;
+          y = y * cos + x * sin, x = turned;
+          vx = spread[i] * cos2 + spread[i + 2] * sin2, vy = spread[i + 2] * cos2 + spread[i] * sin2;
+        }
+        grids_[4 * t + i] = grid(x, vx * variance_[t], inverse[i]);
+        grids_[4 * t + i + 2] = grid(y, vy * variance_[t], inverse[i + 2]);
+      }
+    }
+  }
+
+  // Only FP8 words come with a scale.
+  static INLINE Grid grid(F mean, F variance, F inverse) {
+    return W::kBytes == 1 ? W::grid(mean * inverse, variance * inverse * inverse) : W::grid(mean, variance);
+  }
+
+  INLINE F value(Index t, int part) const {
+    const F x = W::value(words_[4 * t + part]);
+    return W::kBytes == 1 ? x * load(c_.unit + block_ * kBlock + 8 * part) : x;
+  }
+
+  void observe(const BlockWords<W::kBytes>& block) {
+    const Index at = block_ * kBlock, rotation = layer_.rotation[block_];
+    F gain[4];
+    int32_t active = 0;
+    for (int i = 0; i < 4; ++i) {
+      for (int lane = 0; lane < 8; ++lane) gain[i][lane] = 256.0f / __builtin_sqrtf(c_.spread[at + 8 * i + lane]);
+      active -= wide_sum(block.active[i]);
+    }
+    int32_t* levels = levels_ + (layer_.history + block_) * padded_;
+    for (Index t = 0; t < c_.tokens; ++t) {
+      __builtin_prefetch(c_.residual[least(t + 8, c_.tokens - 1)] + at, 1), __builtin_prefetch(c_.residual[least(t + 8, c_.tokens - 1)] + at + 16, 1);
+      F x[4] = {value(t, 0), value(t, 1), value(t, 2), value(t, 3)};
+      if (rotation >= 0)
+        UNROLL for (int i = 0; i < 2; ++i) {
+          const F cos = load(c_.cos[t] + rotation + 8 * i), sin = load(c_.sin[t] + rotation + 8 * i);
+          const F turned = x[i] * cos + x[i + 2] * sin;
+          x[i + 2] = x[i + 2] * cos - x[i] * sin, x[i] = turned;
+        }
+      I surprise = {};
+      UNROLL for (int i = 0; i < 4; ++i) {
+        const F residual = (F)((I)clean(x[i] - load(c_.mean[t] + at + 8 * i)) & block.active[i]);
+        store(c_.residual[t] + at + 8 * i, residual);
+        const F size = magnitude(clean(residual - load(shift_ + t * kBlock + 8 * i))) * gain[i];
+        surprise += nearest(min(size, splat(0x1p22f))) & block.active[i];
+      }
+      levels[t] = sum_across(surprise)[0];
+    }
+    for (Index t = 0; t < c_.tokens; t += 8)  // A float's bits are a piecewise linear logarithm.
+      store(levels + t, ((I)(to_float(load(levels + t) + 1) / float(most(active, 1))) >> 15) - (135 << 8));
+    std::memcpy(c_.levels[block_], levels, c_.tokens * sizeof(int32_t));
+  }
+
+  void quantize_residual() {
+    const Index at = block_ * kBlock;
+    for (Index t = 0; t < c_.tokens; ++t) {
+      float row[kBlock];
+      UNROLL for (int i = 0; i < kBlock; i += 8) store(row + i, clean(load(c_.residual[t] + at + i) * load(layer_.residual_gain + at + i)));
+      scales_[block_ * padded_ + t] = quantize_row<false>(row, kBlock, activations_ + (block_ * padded_ + t) * kBlock, 0);
+    }
+  }
+
+  const Layer& layer_;
+  Chunk& c_;
+  Stream& stream_;
+  const Index padded_;
+  const bool regresses_;
+  Index block_ = 0;
+  Buffer<float> shift_, variance_;
+  Buffer<int32_t> levels_;
+  Buffer<float> scales_;
+  Buffer<uint8_t> activations_;
+  Buffer<Grid> grids_;
+  Buffer<I> words_;
+};
+
+template <class W, class Stream>
+void code_chunk(const Layer& layer, Chunk& chunk, Stream&& stream) {
+  LayerCoder<W, Stream>(layer, chunk, stream).run();
+}
+
+void code(const Layer& layer, Chunk* chunks, Index count, int threads) {
+  share(count, threads, [&](Tasks& tasks) {
+    for (Index task; tasks.take(task);) {
+      Chunk& chunk = chunks[task];
+      with_format(chunk.format, [&](auto format) {
+        using W = decltype(format);
+        if (chunk.mode == Mode::observe) code_chunk<W>(layer, chunk, Observer<W>(chunk));
+        if (chunk.mode == Mode::encode) code_chunk<W>(layer, chunk, Encoder<W>(chunk, layer));
+        if (chunk.mode == Mode::decode) code_chunk<W>(layer, chunk, Decoder<W>(chunk, layer));
+      });
+    }
+  });
+}

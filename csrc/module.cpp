@@ -1,0 +1,290 @@
+// Python bindings. Every shape and index is checked here, so that no argument can send a kernel out of bounds.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <cstring>
+#include <memory>
+#include <stdexcept>
+
+#include "api.h"
+
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "kvdelta needs a little-endian CPU");
+
+namespace nb = nanobind;
+using namespace kvdelta;
+
+namespace {
+
+template <class T, int N>
+using Strided = nb::ndarray<T, nb::ndim<N>, nb::device::cpu>;
+template <class T, int N = 1>
+using Dense = nb::ndarray<T, nb::ndim<N>, nb::c_contig, nb::device::cpu>;
+using Floats = Dense<const float>;
+using Integers = Dense<const int32_t>;
+
+#define REQUIRE(condition) \
+  if (!(condition)) throw std::invalid_argument("kernel arguments must satisfy " #condition)
+
+template <class Array>
+Index count(const Array& a) { return static_cast<Index>(a.size()); }
+
+template <class T>
+Rows<T> rows(const Strided<T, 2>& a) {
+  REQUIRE(a.size() == 0 || a.shape(1) == 1 || a.stride(1) == 1);
+  return {a.data(), Index(a.shape(0)), Index(a.shape(1)), Index(a.stride(0))};
+}
+
+template <class T>
+Rows<T> from_row(Rows<T> r, Index first) { return {r.width ? r[first] : r.data, r.rows - first, r.width, r.stride}; }
+
+template <class T>
+Rows<T> from_column(Rows<T> r, Index first) { return {r.rows ? r.data + first : r.data, r.rows, r.width - first, r.stride}; }
+
+Index padded(Index n, Index step) { return (n + step - 1) / step * step; }
+
+bool fits_hadamard(Index size, Index width) {
+  return size == 1 || (size >= kBlock && (size & (size - 1)) == 0 && width % size == 0);
+}
+
+// int8 weights in the order that tiles.h reads them.
+class PackedWeights {
+ public:
+  PackedWeights(const Dense<const int8_t, 2>& weights, const Floats& scale)
+      : outputs_(weights.shape(0)), inputs_(weights.shape(1)), scale_(scale.data(), scale.data() + scale.size()),
+        lines_(outputs_ / kPanel * (inputs_ / kBlock) * kPanelBytes / sizeof(Line)) {
+    REQUIRE(inputs_ > 0 && inputs_ % kBlock == 0 && outputs_ % kPanel == 0 && count(scale) == outputs_);
+    auto* out = reinterpret_cast<int8_t*>(lines_.data());
+    for (Index column = 0; column < outputs_; column += kPanel)
+      for (Index block = 0; block < inputs_; block += kBlock, out += kPanelBytes)
+        for (Index c = 0; c < kPanel; ++c) {
+          const int8_t* w = weights.data() + (column + c) * inputs_ + block;
+          int sums[2] = {};
+          for (Index k = 0; k < kBlock; k += 4) {
+            std::memcpy(out + 64 + 16 * k + 4 * c, w + k, 4);
+            sums[0] += w[k] + w[k + 1], sums[1] += w[k + 2] + w[k + 3];
+          }
+          const uint16_t offsets[2] = {uint16_t(-128 * sums[0]), uint16_t(-128 * sums[1])};
+          std::memcpy(out + 4 * c, offsets, 4);
+        }
+  }
+
+  Weights view() const { return {reinterpret_cast<const int8_t*>(lines_.data()), scale_.data(), inputs_, outputs_}; }
+
+ private:
+  struct alignas(64) Line { int8_t bytes[64]; };
+  Index outputs_, inputs_;
+  std::vector<float> scale_;
+  std::vector<Line> lines_;
+};
+
+// The coder's cumulative tables, and their inverses.
+struct Tables {
+  explicit Tables(const Integers& table) : cumulative(table.data(), table.data() + table.size()), symbols(kTables << kSlotBits) {
+    REQUIRE(count(table) == kTables * 256);
+    for (int t = 0; t < kTables; ++t) {
+      const int32_t* c = &cumulative[t * 256];
+      REQUIRE(c[0] == 0 && c[255] == 1 << kSlotBits && std::adjacent_find(c, c + 256, std::greater_equal<>()) == c + 256);
+      for (int s = 0; s <= kCells; ++s) std::fill_n(&symbols[(t << kSlotBits) + c[s]], c[s + 1] - c[s], uint8_t(s));
+    }
+  }
+
+  std::vector<int32_t> cumulative;
+  std::vector<uint8_t> symbols;
+};
+
+class LayerModel {
+ public:
+  LayerModel(Integers channels, Integers rotation, Dense<const int32_t, 2> level_weights, Integers level_bias,
+             Floats residual_gain, const PackedWeights* regression, const Tables& tables)
+      : channels_(channels), rotation_(rotation), level_weights_(level_weights), level_bias_(level_bias), gain_(residual_gain) {
+    const Index blocks = count(rotation);
+    view = {blocks, Index(level_weights.shape(1)) - blocks, channels.data(), rotation.data(), level_weights.data(),
+            level_bias.data(), residual_gain.data(), regression ? regression->view() : Weights{},
+            tables.cumulative.data(), tables.symbols.data()};
+    REQUIRE(blocks > 0 && count(channels) == blocks * kBlock && count(residual_gain) == blocks * kBlock);
+    REQUIRE(view.history >= 0 && Index(level_weights.shape(0)) == blocks && count(level_bias) == blocks);
+    REQUIRE(!regression || (view.regression.inputs == kBlock && view.regression.outputs == blocks * (blocks - 1) / 2 * kBlock));
+    last_channel = *std::max_element(view.channels, view.channels + count(channels));
+    last_rotation = *std::max_element(view.rotation, view.rotation + blocks);
+  }
+
+  Layer view;
+  Index last_channel, last_rotation;
+
+ private:
+  Integers channels_, rotation_;
+  Dense<const int32_t, 2> level_weights_;
+  Integers level_bias_;
+  Floats gain_;
+};
+
+// The arrays of one layer over a run of chunks, cut into a Chunk for each.
+class Batch {
+ public:
+  Batch(const LayerModel& model, std::pair<int, int> word, Strided<uint8_t, 3> keys, Strided<uint8_t, 3> values,
+        Floats unit, Strided<const float, 2> mean, Strided<const float, 2> spread, Strided<const float, 2> cos,
+        Strided<const float, 2> sin, Strided<const int32_t, 2> history, Strided<float, 2> residual,
+        Strided<int32_t, 2> levels, const std::vector<Index>& bounds)
+      : layer(model.view) {
+    const Format format{word.first, word.second};
+    REQUIRE(format.bytes == 1 || format.bytes == 2 || format.bytes == 4);
+    const Index tokens = keys.shape(1), width = layer.blocks * kBlock, chunk_count = Index(bounds.size()) - 1;
+    const auto words = [&](const Strided<uint8_t, 3>& a, Index first) {
+      REQUIRE(Index(a.shape(1)) == tokens && a.size() > 0 && (a.shape(2) == 1 || a.stride(2) == 1) && a.shape(2) % format.bytes == 0);
+      return Words{a.data() + first * a.stride(1), Index(a.shape(0)), Index(a.shape(2)) / format.bytes, a.stride(0), a.stride(1)};
+    };
+    const auto shaped = [](auto r, Index height, Index length) { return r.rows == height && r.width == length; };
+    REQUIRE(chunk_count > 0 && bounds.front() == 0 && bounds.back() == tokens);
+    REQUIRE(std::adjacent_find(bounds.begin(), bounds.end(), std::greater_equal<>()) == bounds.end());
+    REQUIRE(count(unit) == width && shaped(rows(mean), tokens, width) && shaped(rows(spread), chunk_count, width));
+    REQUIRE(shaped(rows(residual), tokens, width) && shaped(rows(levels), layer.blocks, tokens));
+    REQUIRE(shaped(rows(history), layer.history, tokens) && shaped(rows(sin), tokens, cos.shape(1)) && Index(cos.shape(0)) == tokens);
+    REQUIRE(model.last_rotation < 0 || model.last_rotation + kBlock / 2 <= Index(cos.shape(1)));
+    for (Index i = 0; i < chunk_count; ++i) {
+      const Index first = bounds[i];
+      const Words k = words(keys, first), v = words(values, first);
+      REQUIRE(model.last_channel < k.heads * k.width + v.heads * v.width);
+      chunks.push_back({Mode::observe, format, bounds[i + 1] - first, kBlock, k, v, from_row(rows(mean), first),
+                        from_row(rows(cos), first), from_row(rows(sin), first), rows(spread)[i], unit.data(),
+                        from_column(rows(history), first), from_column(rows(levels), first), from_row(rows(residual), first),
+                        nullptr, 0, false});
+    }
+  }
+
+  void set_stream(size_t i, Mode mode, Index lanes, uint8_t* stream, Index size) {
+    REQUIRE(lanes > 0 && lanes <= kMaxLanes && lanes % kBlock == 0);
+    Chunk& c = chunks.at(i);
+    c.mode = mode, c.lanes = lanes, c.stream = stream, c.size = size;
+  }
+
+  const Layer& layer;
+  std::vector<Chunk> chunks;
+};
+
+bool has_avx2() {
+#ifdef KVDELTA_HAS_AVX2
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("popcnt");
+#else
+  return false;
+#endif
+}
+
+class Kernels {
+ public:
+  explicit Kernels(const std::string& name) : backend_(&portable::backend) {
+    REQUIRE(name == "portable" || (name == "avx2" && has_avx2()));
+#ifdef KVDELTA_HAS_AVX2
+    if (name == "avx2") backend_ = &avx2::backend;
+#endif
+  }
+
+  void quantize(Strided<const float, 2> x, Floats gain, Index hadamard, Strided<int8_t, 2> out, Dense<float> scale, int threads) const {
+    const Index width = padded(x.shape(1), kBlock);
+    REQUIRE(count(gain) == width && Index(out.shape(1)) == width && fits_hadamard(hadamard, width));
+    REQUIRE(out.shape(0) == x.shape(0) && scale.size() == x.shape(0));
+    const auto from = rows(x);
+    const auto to = rows(out);
+    nb::gil_scoped_release released;
+    backend_->quantize(from, gain.data(), hadamard, to, scale.data(), threads);
+  }
+
+  void rms(Strided<const float, 2> x, float epsilon, Dense<float> out, int threads) const {
+    REQUIRE(out.size() == x.shape(0));
+    const auto from = rows(x);
+    nb::gil_scoped_release released;
+    backend_->rms(from, epsilon, out.data(), threads);
+  }
+
+  void product(Strided<const float, 2> x, const PackedWeights& weights, Floats centre, Floats gain, Floats bias, Index hadamard,
+               std::optional<float> epsilon, bool gated, bool accumulate, Strided<float, 2> out, int threads) const {
+    const Product p{rows(x), rows(out), weights.view(), centre.data(), gain.data(), bias.data(), hadamard,
+                    epsilon.has_value(), gated, accumulate, epsilon.value_or(0)};
+    const Index inputs = p.weights.inputs;
+    REQUIRE(p.x.width <= inputs && count(centre) == inputs && count(gain) == inputs && fits_hadamard(hadamard, inputs));
+    REQUIRE(count(bias) == p.weights.outputs && p.out.rows == p.x.rows && padded(p.out.width * (gated ? 2 : 1), kPanel) == p.weights.outputs);
+    nb::gil_scoped_release released;
+    backend_->product(p, threads);
+  }
+
+  void attend(Strided<const float, 2> queries, Strided<const float, 2> cos, Strided<const float, 2> sin, Dense<const float, 3> keys,
+              Dense<const float, 3> values, Dense<const float, 2> key_centre, Dense<const float, 2> key_gain,
+              Dense<const float, 2> query_gain, Index hadamard, Index sinks, Index window, Strided<float, 2> out, int threads) const {
+    const Index heads = keys.shape(0), length = keys.shape(1), dim = keys.shape(2), gains = heads * padded(dim, kBlock);
+    const Attention a{rows(queries), rows(cos), rows(sin), keys.data(), values.data(), key_centre.data(), key_gain.data(),
+                      query_gain.data(), rows(out), heads, length, dim, hadamard, std::min(sinks, length), std::min(window, length)};
+    REQUIRE(keys.size() > 0 && values.size() == keys.size() && dim % 2 == 0 && length < INT32_MAX / 2 && sinks >= 0 && window > 0);
+    REQUIRE(a.queries.rows <= length && a.queries.width > 0 && a.queries.width % (heads * dim) == 0);
+    REQUIRE(a.out.rows == a.queries.rows && a.out.width == a.queries.width && fits_hadamard(hadamard, padded(dim, kBlock)));
+    REQUIRE(a.cos.rows == a.queries.rows && a.sin.rows == a.cos.rows && a.cos.width == dim / 2 && a.sin.width == dim / 2);
+    REQUIRE(count(key_centre) == gains && count(key_gain) == gains && count(query_gain) == gains);
+    nb::gil_scoped_release released;
+    backend_->attend(a, threads);
+  }
+
+  std::vector<nb::bytes> encode(Batch& batch, Index lanes, int threads) const {
+    std::vector<std::unique_ptr<uint8_t[]>> buffers;
+    for (const Chunk& c : batch.chunks) {
+      // At most three rANS words per value, or one and an escaped word; then the count, the states and room to scribble.
+      const Index size = c.tokens * batch.layer.blocks * kBlock * 6 + 4 + 4 * kMaxLanes + 16;
+      buffers.emplace_back(new uint8_t[size]);
+      batch.set_stream(buffers.size() - 1, Mode::encode, lanes, buffers.back().get(), size);
+    }
+    run(batch, threads);
+    std::vector<nb::bytes> streams;
+    for (const Chunk& c : batch.chunks) streams.emplace_back(c.stream, c.size);
+    return streams;
+  }
+
+  // A chunk with no stream has its words in place already. Returns whether every stream ended as it should.
+  bool decode(Batch& batch, const std::vector<std::optional<std::pair<Index, Dense<const uint8_t>>>>& streams, int threads) const {
+    REQUIRE(streams.size() == batch.chunks.size());
+    for (size_t i = 0; i < streams.size(); ++i)
+      if (const auto& s = streams[i]) batch.set_stream(i, Mode::decode, s->first, const_cast<uint8_t*>(s->second.data()), count(s->second));
+    run(batch, threads);
+    return std::all_of(batch.chunks.begin(), batch.chunks.end(), [](const Chunk& c) { return c.intact; });
+  }
+
+ private:
+  void run(Batch& batch, int threads) const {
+    nb::gil_scoped_release released;
+    backend_->code(batch.layer, batch.chunks.data(), batch.chunks.size(), threads);
+  }
+
+  const Backend* backend_;
+};
+
+}  // namespace
+
+NB_MODULE(_native, m) {
+  using namespace nb::literals;
+  nb::set_leak_warnings(false);  // Back ends are cached until the interpreter exits.
+  m.def("has_avx2", has_avx2);
+  nb::class_<PackedWeights>(m, "PackedWeights").def(nb::init<const Dense<const int8_t, 2>&, const Floats&>());
+  nb::class_<Tables>(m, "Tables").def(nb::init<const Integers&>());
+  nb::class_<LayerModel>(m, "LayerModel")
+      .def(nb::init<Integers, Integers, Dense<const int32_t, 2>, Integers, Floats, const PackedWeights*, const Tables&>(),
+           "channels"_a, "rotation"_a, "level_weights"_a, "level_bias"_a, "residual_gain"_a, "regression"_a.none(), "tables"_a,
+           nb::keep_alive<1, 7>(), nb::keep_alive<1, 8>());
+  // A batch borrows its arguments: they must outlive it, and none may be a converted copy.
+  nb::class_<Batch>(m, "Batch").def(
+      nb::init<const LayerModel&, std::pair<int, int>, Strided<uint8_t, 3>, Strided<uint8_t, 3>, Floats, Strided<const float, 2>,
+               Strided<const float, 2>, Strided<const float, 2>, Strided<const float, 2>, Strided<const int32_t, 2>,
+               Strided<float, 2>, Strided<int32_t, 2>, const std::vector<Index>&>(),
+      "model"_a, "word"_a, "keys"_a.noconvert(), "values"_a.noconvert(), "unit"_a.noconvert(), "mean"_a.noconvert(),
+      "spread"_a.noconvert(), "cos"_a.noconvert(), "sin"_a.noconvert(), "history"_a.noconvert(), "residual"_a.noconvert(),
+      "levels"_a.noconvert(), "bounds"_a);
+  nb::class_<Kernels>(m, "Kernels")
+      .def(nb::init<const std::string&>())
+      .def("quantize", &Kernels::quantize)
+      .def("rms", &Kernels::rms)
+      .def("product", &Kernels::product, "x"_a, "weights"_a, "centre"_a, "gain"_a, "bias"_a, "hadamard"_a, "epsilon"_a.none(),
+           "gated"_a, "accumulate"_a, "out"_a.noconvert(), "threads"_a)
+      .def("attend", &Kernels::attend)
+      .def("encode", &Kernels::encode)
+      .def("decode", &Kernels::decode);
+}

@@ -1,0 +1,94 @@
+// Interleaved rANS: a 32-bit state per lane, kept at 2^16 or above by 16-bit words from one shared stream.
+
+constexpr int32_t kLowestState = 1 << 16;
+
+#ifdef __AVX2__
+
+// For each set of lanes: which of the next words each lane takes, and which lanes fill the end of a vector.
+struct LaneOrders {
+  alignas(32) int32_t take[256][8], give[256][8];
+  constexpr LaneOrders() : take(), give() {
+    for (int set = 0; set < 256; ++set)
+      for (int lane = 0, rank = 0; lane < 8; ++lane)
+        if (set >> lane & 1) take[set][lane] = rank, give[set][8 - __builtin_popcount(set) + rank++] = lane;
+  }
+};
+constexpr LaneOrders kLaneOrders;
+
+INLINE I take_words(const uint8_t* from, unsigned set) { return permute(load_u16(from), load(kLaneOrders.take[set])); }
+INLINE void give_words(uint8_t* end, I words, unsigned set) { store_u16(end - 16, permute(words, load(kLaneOrders.give[set]))); }
+
+// x / n for quotients below 2^17: a float estimate is at most one off.
+INLINE I divide(I x, I n) {
+  const I q = __builtin_convertvector(to_float((I)((U)x >> 1)) / (to_float(n) * 0.5f), I);
+  const I rest = (I)((U)x - (U)q * (U)n);
+  return q + (rest < 0) - (rest >= n);
+}
+
+#else
+
+INLINE I take_words(const uint8_t* from, unsigned set) {
+  I words;
+  for (int lane = 0; lane < 8; ++lane) words[lane] = load_as<uint16_t>(from), from += 2 * (set >> lane & 1);
+  return words;
+}
+
+INLINE void give_words(uint8_t* end, I words, unsigned set) {
+  for (int lane = 7; lane >= 0; --lane) store(end - 2, uint16_t(words[lane])), end -= 2 * (set >> lane & 1);
+}
+
+INLINE I divide(I x, I n) { return (I)((U)x / (U)n); }
+
+#endif
+
+// Reads words forwards. Past the end it reads zeros, and `at` then shows the overrun.
+struct Reader {
+  const uint8_t* data;
+  Index at, size;
+
+  INLINE I refill(I state) {
+    const I hungry = (I)((U)state >> 16) == 0;
+    const unsigned set = lanes_set(hungry);
+    I words;
+    if (__builtin_expect(at + 16 <= size, 1)) {
+      words = take_words(data + at, set);
+    } else {
+      uint8_t last[16] = {};
+      for (Index i = at; i < size; ++i) last[i - at] = data[i];
+      words = take_words(last, set);
+    }
+    at += 2 * __builtin_popcount(set);
+    return select(hungry, (I)((U)state << 16) | words, state);
+  }
+
+  // Removes the top `count` bits of the state's low 16.
+  INLINE I pop_bits(I state, I count) {
+    const I kept = 16 - count;
+    return refill(shift_left((I)((U)state >> 16), kept) | (state & (shift_left(splat(1), kept) - 1)));
+  }
+};
+
+// Writes words backwards from `end`, and may scribble on the 16 bytes before it.
+struct Writer {
+  uint8_t* end;
+
+  INLINE I drain(I state, I full) {
+    const unsigned set = lanes_set(full);
+    give_words(end, state & 0xffff, set);
+    end -= 2 * __builtin_popcount(set);
+    return select(full, (I)((U)state >> 16), state);
+  }
+
+  INLINE I push(I state, I start, I frequency) {
+    state = drain(state, (I)((U)state >> (32 - kSlotBits)) >= frequency);
+    const U q = (U)divide(state, frequency);
+    return (I)((U)state + q * (U)((1 << kSlotBits) - frequency) + (U)start);
+  }
+
+  // `bits` holds `count` bits at the top of its low 16.
+  INLINE I push_bits(I state, I bits, I count) {
+    const I kept = 16 - count;
+    state = drain(state, shift_right((I)((U)state >> 16), kept) != 0);
+    return (I)((U)shift_right(state, kept) << 16) | bits | (state & (shift_left(splat(1), kept) - 1));
+  }
+};

@@ -1,0 +1,120 @@
+// Steps on one row of floats, whose length is a multiple of kBlock.
+
+constexpr float kSmallestPeak = 0x1p-20f;
+
+// Copies `width` floats and pads them with zeros to `padded`.
+INLINE void fetch_row(float* row, const float* from, Index width, Index padded) {
+  std::memcpy(row, from, width * sizeof(float));
+  for (Index i = width; i < padded; ++i) row[i] = 0;
+}
+
+INLINE void clean_row(float* row, Index width) {
+  for (Index i = 0; i < width; i += 8) store(row + i, clean(load(row + i)));
+}
+
+INLINE float row_peak(const float* row, Index width) {
+  F peak = splat(kSmallestPeak);
+  for (Index i = 0; i < width; i += 8) peak = max(peak, magnitude(load(row + i)));
+  return max_across(peak)[0];
+}
+
+// The root mean square of a clean row's first `count` values, from an exact sum of 12-bit squares.
+inline float row_rms(const float* row, Index width, Index count, float epsilon) {
+  const float gain = 4096.0f / row_peak(row, width);
+  int64_t total = 0;
+  for (Index start = 0; start < width; start += 512) {
+    I sum = {};
+    for (Index i = start; i < least(start + 512, width); i += 8) {
+      const I q = nearest(load(row + i) * gain);
+      sum += q * q;
+    }
+    total += wide_sum(sum);
+  }
+  return __builtin_sqrtf(static_cast<float>(total) / static_cast<float>(count) / (gain * gain) + epsilon);
+}
+
+template <int Distance>
+INLINE F butterfly(F x) { return exchange<Distance>(x) + (F)((I)x ^ (((kLane & Distance) != 0) & INT32_MIN)); }
+
+// The unnormalised Walsh-Hadamard transform of each run of `size` values: 1, or a power of two from 32 up.
+inline void hadamard(float* row, Index width, Index size) {
+  if (size == 1) return;
+  for (Index i = 0; i < width; i += 32) {
+    F v[4];
+    UNROLL for (int j = 0; j < 4; ++j) v[j] = butterfly<4>(butterfly<2>(butterfly<1>(load(row + i + 8 * j))));
+    const F a = v[0] + v[1], b = v[0] - v[1], c = v[2] + v[3], d = v[2] - v[3];
+    store(row + i, a + c), store(row + i + 8, b + d), store(row + i + 16, a - c), store(row + i + 24, b - d);
+  }
+  for (Index half = 32; half < size; half *= 2)
+    for (Index start = 0; start < width; start += 2 * half)
+      for (Index i = start; i < start + half; i += 8) {
+        const F a = load(row + i), b = load(row + i + half);
+        store(row + i, a + b), store(row + i + half, a - b);
+      }
+}
+
+// The factor that takes a row to int8 within the limits that tiles.h relies on.
+template <bool IsWeight>
+INLINE float int8_gain(const float* row, Index width) {
+  F peak = splat(kSmallestPeak);
+  for (Index i = 0; i < width; i += 8) {
+    const F x = load(row + i);
+    peak = max(peak, magnitude(x));
+    if (IsWeight) peak = max(peak, magnitude(x + exchange<1>(x)));
+  }
+  const F fine = 1024.0f / max_across(peak);
+  F energy = splat(1.0f);
+  for (Index i = 0; i < width; i += kBlock) {
+    F sum = {};  // Whole numbers up to 2^24, so these sums are exact.
+    UNROLL for (int j = 0; j < 4; ++j) {
+      const F q = to_float(nearest(load(row + i + 8 * j) * fine));
+      sum += q * q;
+    }
+    sum += exchange<1>(sum);
+    energy = max(energy, sum + exchange<4>(sum));
+  }
+  const float within_length = (IsWeight ? 160.0f : 197.0f) / __builtin_sqrtf(max(energy, exchange<2>(energy))[0]);
+  return fine[0] * (within_length < 127.0f / 1024 ? within_length : 127.0f / 1024);
+}
+
+// Writes a row as int8, one block every `step` bytes, and returns its scale. Activations get 128 added.
+template <bool IsWeight>
+INLINE float quantize_row(const float* row, Index width, void* out, Index step) {
+  const float gain = int8_gain<IsWeight>(row, width);
+  for (Index i = 0; i < width; i += kBlock) {
+    I q[4];
+    UNROLL for (int j = 0; j < 4; ++j) q[j] = nearest(load(row + i + 8 * j) * gain);
+    store_32_i8(static_cast<uint8_t*>(out) + i / kBlock * step, q, IsWeight ? 0 : 0x80);
+  }
+  return 1.0f / gain;
+}
+
+// Calls `step(index, row)` with a padded copy of each row of `x`.
+template <class Step>
+void each_row(Rows<const float> x, Index padded, int threads, Step step) {
+  constexpr Index kBatch = 64;
+  share((x.rows + kBatch - 1) / kBatch, threads, [&](Tasks& tasks) {
+    Buffer<float> row(padded);
+    for (Index task; tasks.take(task);)
+      for (Index r = task * kBatch; r < least((task + 1) * kBatch, x.rows); ++r) {
+        fetch_row(row, x[r], x.width, padded);
+        step(r, row);
+      }
+  });
+}
+
+void quantize_weights(Rows<const float> x, const float* gain, Index size, Rows<int8_t> out, float* scale, int threads) {
+  each_row(x, out.width, threads, [&](Index r, float* row) {
+    for (Index i = 0; i < out.width; i += 8) store(row + i, clean(clean(load(row + i)) * load(gain + i)));
+    hadamard(row, out.width, size);
+    scale[r] = quantize_row<true>(row, out.width, out[r], kBlock) / static_cast<float>(size);
+  });
+}
+
+void rms(Rows<const float> x, float epsilon, float* out, int threads) {
+  const Index padded = round_up(x.width, kBlock);
+  each_row(x, padded, threads, [&](Index r, float* row) {
+    clean_row(row, padded);
+    out[r] = row_rms(row, padded, x.width, epsilon);
+  });
+}

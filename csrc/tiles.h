@@ -1,0 +1,88 @@
+// Exact integer products of kTile rows with kPanel columns.
+
+constexpr int kTile = 6;
+constexpr Index kTileBytes = kTile * kBlock;  // One block of a tile's activations.
+
+using Tile = I[kTile][2];
+
+#ifdef __AVX2__
+
+// Assembly, because compilers reorder the chains of additions and then spill their accumulators.
+#define MULTIPLY_ADD(multiply, add, sum, a, b)                                                    \
+  do {                                                                                            \
+    I product;                                                                                    \
+    asm volatile(multiply " %3, %2, %1\n\t" add " %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(a), "x"(b)); \
+  } while (0)
+
+// Calls `take(row, half, sums)` with the products over one block.
+//
+// Each 16-bit lane sums 16 products before it is widened, which halves the multiplications of the usual scheme.
+// It may wrap on the way, but the result fits: the quantisers keep the length of those 16 activations within 200 and
+// of those 16 weights within 163. A lane starts at -128 times its weights' sum, to undo the activations' offset.
+// vpmaddubsw itself cannot saturate, since adjacent weights sum to 128 at most.
+template <class Take>
+INLINE void block_product(const uint8_t* a, const int8_t* w, Take take) {
+  Tile sum;
+  UNROLL for (int k = 0; k < 8; ++k) {
+    const I w0 = load_as<I>(w + 64 + 64 * k), w1 = load_as<I>(w + 96 + 64 * k);
+    UNROLL for (int r = 0; r < kTile; ++r) {
+      if (k == 0) {
+        asm volatile("vmovdqu %1, %0" : "=x"(sum[r][0]) : "m"(*(const __m256i_u*)w));
+        asm volatile("vmovdqu %1, %0" : "=x"(sum[r][1]) : "m"(*(const __m256i_u*)(w + 32)));
+      }
+      const I x = splat(load_as<int32_t>(a + r * kBlock + 4 * k));
+      MULTIPLY_ADD("vpmaddubsw", "vpaddw", sum[r][0], x, w0);
+      MULTIPLY_ADD("vpmaddubsw", "vpaddw", sum[r][1], x, w1);
+    }
+  }
+  UNROLL for (int r = 0; r < kTile; ++r)
+    UNROLL for (int h = 0; h < 2; ++h) take(r, h, (I)_mm256_madd_epi16((__m256i)sum[r][h], _mm256_set1_epi16(1)));
+}
+
+// 16-bit rows, `stride` apart, times `pairs` steps of [kPanel columns][2].
+INLINE void wide_product(const int16_t* a, Index stride, const int16_t* b, Index pairs, Tile& out) {
+  Tile sum = {};
+  for (Index k = 0; k < pairs; k += 4)
+    UNROLL for (int j = 0; j < 4; ++j) {
+      const I b0 = load_as<I>(b + 32 * (k + j)), b1 = load_as<I>(b + 32 * (k + j) + 16);
+      UNROLL for (int r = 0; r < kTile; ++r) {
+        const I x = splat(load_as<int32_t>(a + r * stride + 2 * (k + j)));
+        MULTIPLY_ADD("vpmaddwd", "vpaddd", sum[r][0], x, b0);
+        MULTIPLY_ADD("vpmaddwd", "vpaddd", sum[r][1], x, b1);
+      }
+    }
+  UNROLL for (int r = 0; r < kTile; ++r) out[r][0] = sum[r][0], out[r][1] = sum[r][1];
+}
+
+#else
+
+template <class Take>
+INLINE void block_product(const uint8_t* a, const int8_t* w, Take take) {
+  int16_t columns[kPanel][kBlock];  // Plain dot products of these vectorise on every CPU.
+  for (int k = 0; k < 8; ++k)
+    for (int c = 0; c < kPanel; ++c)
+      for (int j = 0; j < 4; ++j) columns[c][4 * k + j] = w[64 + 64 * k + 4 * c + j];
+  for (int r = 0; r < kTile; ++r) {
+    int16_t row[kBlock];
+    for (int k = 0; k < kBlock; ++k) row[k] = a[r * kBlock + k] - 128;
+    int32_t sums[kPanel];
+    for (int c = 0; c < kPanel; ++c) {
+      int32_t sum = 0;
+      _Pragma("GCC unroll 1") for (int k = 0; k < kBlock; ++k) sum += row[k] * columns[c][k];
+      sums[c] = sum;
+    }
+    take(r, 0, load(sums)), take(r, 1, load(sums + 8));
+  }
+}
+
+inline void wide_product(const int16_t* a, Index stride, const int16_t* b, Index pairs, Tile& out) {
+  for (int r = 0; r < kTile; ++r) {
+    int32_t sums[kPanel] = {};
+    for (Index k = 0; k < pairs; ++k)
+      _Pragma("GCC unroll 1") for (int c = 0; c < kPanel; ++c)
+        sums[c] += a[r * stride + 2 * k] * b[32 * k + 2 * c] + a[r * stride + 2 * k + 1] * b[32 * k + 2 * c + 1];
+    out[r][0] = load(sums), out[r][1] = load(sums + 8);
+  }
+}
+
+#endif

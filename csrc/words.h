@@ -1,0 +1,165 @@
+// Floating-point words as symbols. docs/format.md ("Coding a word") explains cells, fine bits and escapes.
+
+constexpr int32_t kSlots = 1 << kSlotBits;
+
+INLINE I top_bit(I x) { return ((I)to_float(x) >> 23) - 127; }  // For x below 2^24. Zero gives -127.
+INLINE F two_to(I n) { return (F)((U)(n + 127) << 23); }
+
+template <class T>
+INLINE I lookup(const T* table, I index) {
+  alignas(32) int32_t at[8];
+  store(at, index);
+  asm("" : "+m"(at));  // Reloading the indices is quicker than extracting them, and than a gather on most CPUs.
+  return I{table[at[0]], table[at[1]], table[at[2]], table[at[3]], table[at[4]], table[at[5]], table[at[6]], table[at[7]]};
+}
+
+// Where a word is expected: cells are 2^exponent wide, and `origin` is the cell of symbol 0.
+struct Grid { I exponent, origin, table; };
+
+// The slots of a symbol, then the fine bits within its cell.
+struct Symbol { I start, frequency, bits, count, escaped; };
+
+template <int Bytes, int Exponent, int Mantissa, int Tail>
+struct WordFormat {
+  static constexpr int kBytes = Bytes, kTail = Tail;
+  static constexpr int kSign = Exponent + Mantissa;
+  static constexpr int kFinest = 2 - (1 << (Exponent - 1)) - Mantissa;  // A subnormal's last place is 2^kFinest.
+
+  // A word's size is significand * 2^place. Infinities and NaNs read as large numbers.
+  static INLINE void split(I head, I& significand, I& place) {
+    const I size = head & ((1 << kSign) - 1), steps = max((size >> Mantissa) - 1, I{});
+    significand = size - (steps << Mantissa);
+    place = steps + kFinest;
+  }
+
+  static INLINE F value(I word) {
+    if (Exponent == 8) return clean((F)((U)word << (32 - 8 * Bytes)));
+    I significand, place;
+    split(word, significand, place);
+    return (F)((U)(to_float(significand) * two_to(place)) | (U)word >> kSign << 31);
+  }
+
+  static INLINE Grid grid(F mean, F variance) {
+    // A word stands for the values that round to it. Half a place more makes that the values that truncate to it.
+    mean = clean(mean);
+    F size = magnitude(mean);
+    if (!Tail) size += two_to(max(((I)size >> 23) - (127 + Mantissa), splat(kFinest > -100 ? kFinest : -100)) - 1);
+    const I level = ((I)clamp(variance, splat(0x1p-80f), splat(0x1p60f)) >> 22) - 254;
+    const I exponent = max(max((level >> 2) - 2, ((I)size >> 23) - (127 + 13)), splat(kFinest - 14 + Mantissa));
+    const I centre = nearest((F)((I)size | ((I)mean & INT32_MIN)) * two_to(-exponent));
+    return {exponent, centre - kCells / 2, level & 3};
+  }
+
+  // The slots of cells [first, first + last_offset], which hold one word or one cell's worth of words.
+  static INLINE void slots(const Grid& g, I first, I last_offset, const int32_t* cumulative, Symbol& s) {
+    const I base = g.table << 8, low = first - g.origin;
+    s.start = lookup(cumulative, base + clamp(low, I{}, splat(kCells)));
+    s.frequency = lookup(cumulative, base + clamp(low + last_offset + 1, I{}, splat(kCells))) - s.start;
+  }
+
+  static INLINE void escape(const Grid& g, const int32_t* cumulative, Symbol& s) {
+    if (__builtin_expect(!lanes_set(s.escaped), 1)) return;
+    const I start = lookup(cumulative, (g.table << 8) + kCells);
+    s.start = select(s.escaped, start, s.start);
+    s.frequency = select(s.escaped, kSlots - start, s.frequency);
+  }
+
+  static INLINE Symbol describe(const Grid& g, I word, const int32_t* cumulative) {
+    const I head = (I)((U)word >> Tail), negative = -(head >> kSign);
+    I significand, place;
+    split(head, significand, place);
+    const I wanted = place - g.exponent + 16, shift = clamp(wanted, I{}, splat(30 - Mantissa));
+    const I position = shift_left(significand, shift), spanned = shift_left(splat(1), max(shift - 16, I{})) - 1;
+    Symbol s;
+    slots(g, ((position >> 16) ^ negative) & ~spanned, spanned, cumulative, s);
+    s.escaped = (wanted != shift) | (s.frequency == 0);
+    escape(g, cumulative, s);
+    s.bits = position & 0xffff & ~s.escaped;
+    s.count = max(16 - shift, I{}) & ~s.escaped;
+    return s;
+  }
+
+  // Decoding, first step: from a slot to its symbol. `cell` gets the cell that the slot lies in.
+  static INLINE Symbol find(const Grid& g, I slot, const int32_t* cumulative, const uint8_t* symbols, I& cell) {
+    const I symbol = lookup(symbols, (g.table << kSlotBits) + slot);
+    cell = g.origin + symbol;
+    const I shift = max(top_bit(cell ^ (cell >> 31)) - Mantissa, max(kFinest - g.exponent, I{}));
+    const I spanned = shift_left(splat(1), shift) - 1;
+    Symbol s;
+    slots(g, cell & ~spanned, spanned, cumulative, s);
+    s.escaped = symbol == kCells;
+    escape(g, cumulative, s);
+    return s;
+  }
+
+  // Decoding, second step: from the cell and the next 16 bits to the word less its tail. `count` bits were its own.
+  static INLINE I assemble(const Grid& g, I cell, I bits, I& count) {
+    const I negative = cell >> 31, size = cell ^ negative, finest = kFinest - g.exponent + 16;
+    const I top = max(top_bit(size) + 16, top_bit(bits));
+    const I shift = max(top - Mantissa, max(finest, I{}));
+    count = max(16 - shift, I{});
+    const I head = shift_right(size << 16 | bits, shift) + ((shift - finest) << Mantissa);
+    return (head & ((1 << kSign) - 1)) | (negative & (1 << kSign));
+  }
+};
+
+// Calls `use` with the WordFormat that `f` describes.
+template <class Use>
+void with_format(Format f, Use use) {
+  if (f.bytes == 2 && f.exponent == 8) use(WordFormat<2, 8, 7, 0>{});
+  if (f.bytes == 2 && f.exponent == 5) use(WordFormat<2, 5, 10, 0>{});
+  if (f.bytes == 4 && f.exponent == 8) use(WordFormat<4, 8, 10, 13>{});
+  if (f.bytes == 1 && f.exponent == 4) use(WordFormat<1, 4, 3, 0>{});
+  if (f.bytes == 1 && f.exponent == 5) use(WordFormat<1, 5, 2, 0>{});
+}
+
+// The kBlock channels of a block, wherever they lie among a layer's keys and values.
+template <int Bytes>
+class BlockWords {
+ public:
+  I active[4];
+
+  BlockWords(const Chunk& c, const int32_t* channels) {
+    const Index key_channels = c.keys.heads * c.keys.width;
+    for (int lane = 0; lane < kBlock; ++lane) {
+      const bool is_key = channels[lane] < key_channels, used = channels[lane] >= 0;
+      const Words& w = is_key ? c.keys : c.values;
+      const Index channel = is_key ? channels[lane] : channels[lane] - key_channels;
+      at_[lane] = used ? w.data + channel / w.width * w.head_stride + channel % w.width * Bytes : nullptr;
+      stride_[lane] = w.token_stride;
+      active[lane / 8][lane % 8] = -used;
+      const bool follows = lane % 8 == 0 || (run_[lane / 8] && at_[lane] == at_[lane - 1] + Bytes && stride_[lane] == stride_[lane - 1]);
+      run_[lane / 8] = used && follows;
+    }
+  }
+
+  INLINE I read(int part, Index token) const {
+    if (run_[part]) {
+      const uint8_t* from = address(8 * part, token);
+      return Bytes == 2 ? load_u16(from) : __builtin_convertvector(load_as<Run>(from), I);
+    }
+    I words = {};
+    for (int i = 0; i < 8; ++i)
+      if (at_[8 * part + i]) words[i] = load_as<Word>(address(8 * part + i, token));
+    return words;
+  }
+
+  INLINE void write(int part, Index token, I words) const {
+    if (run_[part]) {
+      uint8_t* to = address(8 * part, token);
+      return Bytes == 2 ? store_u16(to, words) : store(to, __builtin_convertvector(words, Run));
+    }
+    for (int i = 0; i < 8; ++i)
+      if (at_[8 * part + i]) store(address(8 * part + i, token), Word(words[i]));
+  }
+
+ private:
+  using Word = std::conditional_t<Bytes == 1, uint8_t, std::conditional_t<Bytes == 2, uint16_t, uint32_t>>;
+  typedef Word Run __attribute__((vector_size(8 * Bytes)));
+
+  INLINE uint8_t* address(int lane, Index token) const { return at_[lane] + token * stride_[lane]; }
+
+  uint8_t* at_[kBlock];
+  Index stride_[kBlock];
+  bool run_[4];  // These eight lanes are neighbours in memory.
+};

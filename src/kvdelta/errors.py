@@ -1,0 +1,33 @@
+"""Every expected failure. Each message names the cause and the remedy."""
+
+
+class KVDeltaError(Exception):
+    """Base class of kvdelta's errors."""
+
+
+class UsageError(KVDeltaError):
+    """An argument, a setting or an input file cannot be used."""
+
+
+class CacheError(KVDeltaError):
+    """A cache is malformed, or of a kind that kvdelta cannot keep."""
+
+
+class FrameError(KVDeltaError):
+    """A frame is damaged, or is not a frame."""
+
+
+class VersionError(KVDeltaError):
+    """A later release of kvdelta wrote this file."""
+
+
+class LimitError(KVDeltaError):
+    """A size is beyond the stated limits, or beyond this machine's memory."""
+
+
+class ModelError(KVDeltaError):
+    """A model cannot be loaded, is the wrong one, or does not suit the predictor."""
+
+
+class ProfileError(KVDeltaError):
+    """A profile is missing or damaged."""

@@ -1,0 +1,102 @@
+"""Where kvdelta keeps its data, and how it reads and writes files without losing any."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import platformdirs
+
+from kvdelta.errors import UsageError
+
+StrPath = str | os.PathLike[str]
+
+
+def data_folder() -> Path:
+    """For what cannot be made again: profiles."""
+    return Path(os.environ.get("KVDELTA_HOME") or platformdirs.user_data_dir("kvdelta")).expanduser()
+
+
+def cache_folder() -> Path:
+    """For what can be made again."""
+    return data_folder() / "cache" if os.environ.get("KVDELTA_HOME") else Path(platformdirs.user_cache_dir("kvdelta"))
+
+
+@contextmanager
+def reporting(action: str, path: StrPath) -> Iterator[None]:
+    """Turn the operating system's complaint about `path` into a `UsageError`."""
+    try:
+        yield
+    except OSError as error:
+        cause = error.strerror or error
+        raise UsageError(f"Cannot {action} {path}: {cause}. Check the path, its permissions and free space.") from error
+
+
+def make_folder(path: Path) -> Path:
+    with reporting("create", path):
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return path
+
+
+def check_free(path: Path, overwrite: bool) -> None:
+    """Fail before the work rather than after it."""
+    if path.is_dir():
+        raise UsageError(f"{path} is a folder. Name a file.")
+    if not path.parent.is_dir():
+        raise UsageError(f"The folder {path.parent} does not exist. Create it first.")
+    if os.path.lexists(path) and not overwrite:
+        raise UsageError(f"{path} already exists. Choose another name, or replace it with --force (overwrite=True).")
+    if path.exists() and not path.is_file():
+        raise UsageError(f"{path} is not a regular file. Name one.")
+
+
+@contextmanager
+def atomic_path(path: Path, overwrite: bool) -> Iterator[Path]:
+    """Yield a temporary file that becomes `path`, private to the user, only if the block succeeds."""
+    check_free(path, overwrite)
+    with reporting("write", path):
+        handle, name = tempfile.mkstemp(dir=path.parent, prefix=".kvdelta-", suffix=".part")
+        os.close(handle)
+        temporary = Path(name)
+        try:
+            yield temporary
+            temporary.chmod(0o600)
+            with temporary.open("rb+") as file:
+                os.fsync(file.fileno())
+            if not overwrite:
+                try:
+                    os.link(temporary, path)  # Unlike a rename, this fails if the name was taken meanwhile.
+                    return
+                except OSError:
+                    check_free(path, overwrite)  # Still free: this file system has no hard links.
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+
+
+def write_bytes(path: Path, data: bytes, overwrite: bool) -> None:
+    with atomic_path(path, overwrite) as temporary:
+        temporary.write_bytes(data)
+
+
+def read_bytes(path: StrPath) -> bytes:
+    with reporting("read", path):
+        return Path(path).read_bytes()
+
+
+def read_text(path: StrPath) -> str:
+    """A text file in UTF-8, or in UTF-16 or UTF-32 with a byte-order mark. Line ends become newlines."""
+    data = read_bytes(path)
+    encoding = "utf-8-sig"
+    if data.startswith((b"\xff\xfe\0\0", b"\0\0\xfe\xff")):
+        encoding = "utf-32"
+    elif data.startswith((b"\xff\xfe", b"\xfe\xff")):
+        encoding = "utf-16"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path} is not UTF-8 text (see byte {error.start:,}). Save it as UTF-8.") from error
+    if "\0" in text:
+        raise UsageError(f"{path} holds NUL characters, so it is not UTF-8 text. Save it as UTF-8.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -1,0 +1,129 @@
+"""What a back end is given, and what it must provide. Tensors are float32 unless a comment says otherwise."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+BLOCK = 32  # Channels coded together, and inputs summed together in a product.
+PANEL = 16  # A matrix's outputs are padded to a multiple of this.
+MAX_LANES = 1024
+
+
+def padded(size: int, step: int = BLOCK) -> int:
+    return -(-size // step) * step
+
+
+def hadamard_size(width: int) -> int:
+    """The longest Hadamard transform, up to 512 points, that tiles a padded row."""
+    return min(padded(width) & -padded(width), 512)
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """The map `y = hadamard((x - centre) * gain) @ (weights * scale).T + bias`, with its activations in int8."""
+
+    weights: Tensor  # int8 [padded outputs, padded inputs], within the limits of `Kernels.quantize`.
+    scale: Tensor  # [padded outputs]
+    bias: Tensor  # [padded outputs]
+    centre: Tensor  # [padded inputs]
+    gain: Tensor  # [padded inputs]
+    hadamard: int  # 1 for none.
+    outputs: int
+    gated: bool = False  # Rows alternate, eight at a time, between g and u, and the output is silu(g) * u.
+
+
+@dataclass(frozen=True)
+class HeadGains:
+    """Balances queries against keys before both are quantised. Each is [kv_heads, padded head_dim]."""
+
+    key_centre: Tensor
+    key_gain: Tensor
+    query_gain: Tensor  # Includes the softmax's temperature, in base 2.
+
+
+@dataclass(frozen=True)
+class LayerModel:
+    """How a layer's words spread around a prediction. Channels are in coding order, `BLOCK` to a block."""
+
+    channels: Tensor  # int32 [width]: an index into a token's keys and then values, or -1 for padding.
+    rotation: Tensor  # int32 [blocks]: the first of the 16 columns of cos and sin that turn the block, or -1.
+    level_weights: Tensor  # int32 [blocks, history + blocks], in 4096ths.
+    level_bias: Tensor  # int32 [blocks], in 256ths of an octave.
+    residual_gain: Tensor  # [width]
+    regression: tuple[Tensor, Tensor] | None  # int8 [32 * pairs, 32] and its row scales: (block, earlier block) pairs.
+    tail: int  # Words follow Student's t with 2 * tail - 1 degrees of freedom.
+
+    @property
+    def blocks(self) -> int:
+        return self.rotation.shape[0]
+
+    @property
+    def history(self) -> int:
+        """How many of the previous layer's levels it reads."""
+        return self.level_weights.shape[1] - self.blocks
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One layer over a run of chunks. Decoding writes into `keys` and `values`."""
+
+    keys: Tensor  # [heads, tokens, head_dim] in the cache's dtype, with its last dimension contiguous.
+    values: Tensor
+    unit: Tensor  # [width]: what an FP8 word is multiplied by.
+    mean: Tensor  # [tokens, width], before rotation.
+    spread: Tensor  # [chunks, width]: the square of the distribution's scale at level 0.
+    cos: Tensor  # [tokens, columns]
+    sin: Tensor
+    history: Tensor  # int32 [history, tokens]
+    bounds: Sequence[int]  # Where the chunks start, and the last one ends.
+
+
+class Observation(NamedTuple):
+    residual: Tensor  # [tokens, width]: the words, rotated back, less `mean`.
+    levels: Tensor  # int32 [blocks, tokens]: how large the surprise was, in 256ths of an octave.
+
+
+class Stream(NamedTuple):
+    lanes: int
+    data: bytes | memoryview
+
+
+class Product(Protocol):
+    def __call__(self, x: Tensor, *, epsilon: float | None = None, into: Tensor | None = None) -> Tensor:
+        """Apply the matrix to rows. With `epsilon`, rows are RMS-normalised first. The result is added `into` one."""
+
+
+class Coder(Protocol):
+    @property
+    def model(self) -> LayerModel: ...
+
+    def encode(self, batch: Batch, lanes: int) -> tuple[list[bytes], Observation]:
+        """One stream per chunk."""
+
+    def decode(self, batch: Batch, streams: Sequence[Stream | None]) -> tuple[bool, Observation]:
+        """A chunk with no stream has its words in place. The flag says whether every stream ended as it should."""
+
+
+class Kernels(Protocol):
+    name: str
+
+    def quantize(self, weights: Tensor, gain: Tensor, hadamard: int) -> tuple[Tensor, Tensor]:
+        """Rows of `hadamard(weights * gain)` as padded int8, and their scales."""
+
+    def rms(self, x: Tensor, epsilon: float) -> Tensor:
+        """Each row's root mean square."""
+
+    def product(self, matrix: Matrix) -> Product: ...
+
+    def attend(
+        self, queries: Tensor, cos: Tensor, sin: Tensor, keys: Tensor, values: Tensor, gains: HeadGains, sinks: int, window: int
+    ) -> Tensor:
+        """Attention for the last tokens of `keys` and `values`, which are [kv_heads, length, head_dim].
+
+        `queries` is [tokens, heads * head_dim], before rotation by `cos` and `sin`. A token sees the first `sinks`
+        keys and the `window` keys that end with its own.
+        """
+
+    def coder(self, model: LayerModel) -> Coder: ...

@@ -1,0 +1,116 @@
+"""The C++ back ends, `portable` and `avx2`."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvdelta.kernels import _native, tables
+from kvdelta.kernels.interface import Batch, HeadGains, LayerModel, Matrix, Observation, Stream, hadamard_size, padded
+from kvdelta.kernels.words import FORMAT_OF
+
+has_avx2 = _native.has_avx2
+
+
+def _floats(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.float32)
+
+
+@functools.cache
+def _tables(tail: int) -> _native.Tables:
+    return _native.Tables(tables.cumulative(tail).flatten().numpy())
+
+
+class NativeProduct:
+    def __init__(self, kernels: _native.Kernels, matrix: Matrix) -> None:
+        self._kernels, self._outputs, self._hadamard, self._gated = kernels, matrix.outputs, matrix.hadamard, matrix.gated
+        self._weights = _native.PackedWeights(matrix.weights.numpy(), matrix.scale.numpy())
+        # Copies, so that the file that the unpacked weights came from can be unmapped.
+        self._centre, self._gain, self._bias = (v.numpy().copy() for v in (matrix.centre, matrix.gain, matrix.bias))
+
+    def __call__(self, x: Tensor, *, epsilon: float | None = None, into: Tensor | None = None) -> Tensor:
+        out = _floats(x.shape[0], self._outputs) if into is None else into
+        self._kernels.product(
+            x.numpy(), self._weights, self._centre, self._gain, self._bias, self._hadamard, epsilon, self._gated, into is not None, out.numpy(), torch.get_num_threads(),
+        )
+        return out
+
+
+class NativeCoder:
+    def __init__(self, kernels: _native.Kernels, model: LayerModel) -> None:
+        self._kernels, self.model = kernels, model
+        regression = model.regression
+        self._native = _native.LayerModel(
+            model.channels.numpy(),
+            model.rotation.numpy(),
+            model.level_weights.numpy(),
+            model.level_bias.numpy(),
+            model.residual_gain.numpy(),
+            _native.PackedWeights(regression[0].numpy(), regression[1].numpy()) if regression else None,
+            _tables(model.tail),
+        )
+
+    def encode(self, batch: Batch, lanes: int) -> tuple[list[bytes], Observation]:
+        native, seen = self._borrow(batch)
+        return self._kernels.encode(native, lanes, torch.get_num_threads()), seen
+
+    def decode(self, batch: Batch, streams: Sequence[Stream | None]) -> tuple[bool, Observation]:
+        native, seen = self._borrow(batch)
+        arrays = [None if s is None else (s.lanes, np.frombuffer(s.data, np.uint8)) for s in streams]
+        return self._kernels.decode(native, arrays, torch.get_num_threads()), seen
+
+    def _borrow(self, batch: Batch) -> tuple[_native.Batch, Observation]:
+        tokens, width = batch.mean.shape
+        seen = Observation(_floats(tokens, width), torch.empty(self.model.blocks, tokens, dtype=torch.int32))
+        word = FORMAT_OF[batch.keys.dtype]
+        native = _native.Batch(
+            self._native,
+            (word.size, word.exponent),
+            batch.keys.view(torch.uint8).numpy(),
+            batch.values.view(torch.uint8).numpy(),
+            batch.unit.numpy(),
+            batch.mean.numpy(),
+            batch.spread.numpy(),
+            batch.cos.numpy(),
+            batch.sin.numpy(),
+            batch.history.numpy(),
+            seen.residual.numpy(),
+            seen.levels.numpy(),
+            batch.bounds,
+        )
+        return native, seen
+
+
+class NativeKernels:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._kernels = _native.Kernels(name)
+
+    def quantize(self, weights: Tensor, gain: Tensor, hadamard: int) -> tuple[Tensor, Tensor]:
+        rows, width = weights.shape
+        out, scale = torch.empty(rows, padded(width), dtype=torch.int8), _floats(rows)
+        self._kernels.quantize(weights.numpy(), gain.numpy(), hadamard, out.numpy(), scale.numpy(), torch.get_num_threads())
+        return out, scale
+
+    def rms(self, x: Tensor, epsilon: float) -> Tensor:
+        out = _floats(x.shape[0])
+        self._kernels.rms(x.numpy(), epsilon, out.numpy(), torch.get_num_threads())
+        return out
+
+    def product(self, matrix: Matrix) -> NativeProduct:
+        return NativeProduct(self._kernels, matrix)
+
+    def attend(
+        self, queries: Tensor, cos: Tensor, sin: Tensor, keys: Tensor, values: Tensor, gains: HeadGains, sinks: int, window: int
+    ) -> Tensor:
+        out = _floats(*queries.shape)
+        self._kernels.attend(
+            queries.numpy(), cos.numpy(), sin.numpy(), keys.numpy(), values.numpy(), gains.key_centre.numpy(), gains.key_gain.numpy(), gains.query_gain.numpy(),
+            hadamard_size(keys.shape[2]), sinks, window, out.numpy(), torch.get_num_threads(),
+        )
+        return out
+
+    def coder(self, model: LayerModel) -> NativeCoder:
+        return NativeCoder(self._kernels, model)

@@ -1,0 +1,22 @@
+"""The specification, in torch: slow, readable, and bit for bit what every other back end computes.
+
+Each float step is one IEEE operation, in the order written. Every sum is a sum of integers that float64 or int64
+holds exactly, so its order is free.
+"""
+
+import functools
+
+from kvdelta.kernels.interface import Matrix, Product
+from kvdelta.kernels.reference import attention, layer, products, rows
+
+
+class ReferenceKernels:
+    name = "reference"
+
+    quantize = staticmethod(products.quantize_weights)
+    rms = staticmethod(rows.rms)
+    attend = staticmethod(attention.attend)
+    coder = staticmethod(layer.LayerCoder)
+
+    def product(self, matrix: Matrix) -> Product:
+        return functools.partial(products.product, matrix)

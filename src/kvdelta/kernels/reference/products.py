@@ -1,0 +1,49 @@
+"""Linear maps in int8."""
+
+import torch
+from torch import Tensor
+
+from kvdelta.kernels.interface import Matrix
+from kvdelta.kernels.reference import rows
+from kvdelta.kernels.reference.rows import clean, divide
+
+_LOG2_E = float.fromhex("0x1.715476p0")
+
+
+def quantize(x: Tensor, *, weights: bool = False) -> tuple[Tensor, Tensor]:
+    """Rows as whole numbers within [-127, 127], and their scales, [rows, 1].
+
+    Two more limits let a CPU sum 16 products in 16 bits. Each block of 32 is two groups, which take pairs of values
+    in turn: a group of activations is at most 200 long, and a group of weights 163. And a pair of weights sums to
+    at most 128 in size.
+    """
+    peak = rows.peak(x)
+    if weights:
+        peak = torch.maximum(peak, rows.peak(x[..., 0::2] + x[..., 1::2]))
+    fine = divide(1024.0, peak)
+    groups = (x * fine).round().long().square().unflatten(-1, (-1, 8, 2, 2)).sum((-3, -1))
+    length = rows.sqrt(groups.flatten(-2).amax(-1, keepdim=True).clamp(min=1).float())
+    gain = fine * divide(160.0 if weights else 197.0, length).clamp(max=127 / 1024)  # Rounding adds less than 3.
+    return (x * gain).round(), divide(1.0, gain)
+
+
+def quantize_weights(weights: Tensor, gain: Tensor, hadamard: int) -> tuple[Tensor, Tensor]:
+    whole, scale = quantize(rows.hadamard(clean(clean(rows.pad(weights)) * gain), hadamard), weights=True)
+    return whole.to(torch.int8), divide(scale[:, 0], hadamard)
+
+
+def silu(x: Tensor) -> Tensor:
+    x = clean(x)
+    return x / (1.0 + rows.power_of_two((x * -_LOG2_E).clamp(-40.0, 40.0)))
+
+
+def product(matrix: Matrix, x: Tensor, *, epsilon: float | None = None, into: Tensor | None = None) -> Tensor:
+    if epsilon is not None:
+        x = clean(x) * divide(1.0, rows.rms(x, epsilon))[:, None]
+    whole, scale = quantize(rows.hadamard(clean((rows.pad(x) - matrix.centre) * matrix.gain), matrix.hadamard))
+    y = rows.exact_product(whole, matrix.weights.T) * scale * matrix.scale + matrix.bias
+    if matrix.gated:
+        gate, up = y.unflatten(1, (-1, 2, 8)).unbind(2)
+        y = (silu(gate) * up).flatten(1)
+    y = y[:, : matrix.outputs]
+    return y if into is None else into.add_(y)

@@ -1,0 +1,65 @@
+"""Interleaved rANS: a 32-bit state per lane, kept at 2 ** 16 or above by 16-bit words from one shared stream.
+
+Each call acts on the first lanes, as many as its arguments are long. Lanes take words in rising order.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+LOWEST_STATE = 1 << 16
+
+
+def to_bytes(numbers: Tensor, size: int) -> bytes:
+    return numbers.numpy().astype(f"<u{size}").tobytes()
+
+
+def from_bytes(data: bytes | memoryview, size: int) -> Tensor:
+    return torch.from_numpy(np.frombuffer(data, f"<u{size}", len(data) // size).astype(np.int64))
+
+
+class Writer:
+    """Last in, first out: `finish` codes the symbols backwards, so that they are read in the order pushed."""
+
+    def __init__(self, lanes: int) -> None:
+        self._lanes = lanes
+        self._symbols: list[tuple[Tensor, Tensor, int]] = []
+
+    def push(self, start: Tensor, frequency: Tensor, bits: int) -> None:
+        """Add a symbol that owns `frequency` of 2 ** `bits` slots."""
+        self._symbols.append((start, frequency, bits))
+
+    def finish(self) -> bytes:
+        states = torch.full((self._lanes,), LOWEST_STATE)
+        words = []
+        for start, frequency, bits in reversed(self._symbols):
+            state = states[: len(start)]
+            full = state >> (32 - bits) >= frequency
+            words.append(state[full] & 0xFFFF)
+            state = torch.where(full, state >> 16, state)
+            states[: len(start)] = (state // frequency << bits) + state % frequency + start
+        return to_bytes(states, 4) + to_bytes(torch.cat(words[::-1]), 2)
+
+
+class Reader:
+    """Past the end of its data it reads zeros, and is then no longer `finished`."""
+
+    def __init__(self, lanes: int, data: bytes | memoryview) -> None:
+        self._states = from_bytes(bytes(data[: 4 * lanes]).ljust(4 * lanes, b"\0"), 4)
+        self._words = torch.cat([from_bytes(data[4 * lanes :], 2), torch.tensor([0])])
+        self._taken, self._size = 0, len(data) - 4 * lanes
+
+    def peek(self, lanes: int, bits: int) -> Tensor:
+        return self._states[:lanes] & ((1 << bits) - 1)
+
+    def pop(self, start: Tensor, frequency: Tensor, bits: int) -> None:
+        lanes = len(start)
+        state = frequency * (self._states[:lanes] >> bits) + self.peek(lanes, bits) - start
+        hungry = state < LOWEST_STATE
+        at = (self._taken + hungry.cumsum(0) - 1).clamp(0, len(self._words) - 1)
+        self._states[:lanes] = torch.where(hungry, state << 16 | self._words[at], state)
+        self._taken += int(hungry.sum())
+
+    @property
+    def finished(self) -> bool:
+        return 2 * self._taken == self._size and bool((self._states == LOWEST_STATE).all())

@@ -1,0 +1,148 @@
+"""Floating-point words as rANS symbols. docs/format.md ("Coding a word") explains cells, fine bits and escapes.
+
+Words and all other integers here are int64.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvdelta.kernels.reference import rans
+from kvdelta.kernels.reference.rows import clean
+from kvdelta.kernels.tables import CELLS, SLOT_BITS
+from kvdelta.kernels.words import WordFormat
+
+
+class Grid(NamedTuple):
+    """Where words are expected."""
+
+    exponent: Tensor  # A cell is 2 ** exponent wide.
+    origin: Tensor  # The cell of symbol 0.
+    table: Tensor
+
+
+def float_bits(x: Tensor) -> Tensor:
+    return x.view(torch.int32).long()
+
+
+def two_to(exponent: Tensor) -> Tensor:
+    return ((exponent + 127) << 23).int().view(torch.float32)
+
+
+def _top_bit(x: Tensor) -> Tensor:
+    return (float_bits(x.float()) >> 23) - 127
+
+
+def _split(word: WordFormat, words: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Sign, significand and the exponent of its last place. Infinities and NaNs read as large numbers."""
+    sign_bit = word.exponent + word.mantissa
+    size = words >> word.tail & ((1 << sign_bit) - 1)
+    steps = ((size >> word.mantissa) - 1).clamp(min=0)
+    return words >> (word.tail + sign_bit), size - (steps << word.mantissa), steps + word.finest
+
+
+def value(word: WordFormat, words: Tensor) -> Tensor:
+    if word.exponent == 8:
+        return clean((words << (32 - 8 * word.size)).int().view(torch.float32))
+    sign, significand, place = _split(word, words)
+    return significand.float() * two_to(place) * (1 - 2 * sign)
+
+
+def lay_grid(word: WordFormat, mean: Tensor, variance: Tensor) -> Grid:
+    mean = clean(mean)
+    size = mean.abs()
+    if not word.tail:
+        # A word stands for the values that round to it. Half a place more makes that the values that truncate to it.
+        place = ((float_bits(size) >> 23) - 127 - word.mantissa).clamp(min=max(word.finest, -100))
+        size = size + two_to(place - 1)
+    level = (float_bits(variance.clamp(2.0**-80, 2.0**60)) >> 22) - 254  # Quarter octaves of scale.
+    exponent = torch.maximum((level >> 2) - 2, (float_bits(size) >> 23) - 127 - 13)
+    exponent = exponent.clamp(min=word.finest - 14 + word.mantissa)
+    centre = (size.copysign(mean) * two_to(-exponent)).round().long()
+    return Grid(exponent, centre - CELLS // 2, level & 3)
+
+
+def _slots(cumulative: Tensor, grid: Grid, cell: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
+    """The slots of the aligned run of 2 ** `shift` cells that `cell` lies in."""
+    low = (cell >> shift << shift) - grid.origin
+    start = cumulative[grid.table, low.clamp(0, CELLS)]
+    return start, cumulative[grid.table, (low + (1 << shift)).clamp(0, CELLS)] - start
+
+
+def _symbol(cumulative: Tensor, grid: Grid, slots: tuple[Tensor, Tensor], escaped: Tensor, active: Tensor) -> tuple[Tensor, Tensor]:
+    """An escape takes the last slots instead. Padding takes them all, which costs nothing."""
+    escape = cumulative[grid.table, CELLS]
+    start = torch.where(escaped, escape, slots[0])
+    frequency = torch.where(escaped, (1 << SLOT_BITS) - escape, slots[1])
+    return start * active, torch.where(active, frequency, 1 << SLOT_BITS)
+
+
+def _top_bits(bits: Tensor, count: Tensor) -> tuple[Tensor, Tensor, int]:
+    """The symbol that carries the top `count` of 16 bits."""
+    return bits >> (16 - count) << (16 - count), 1 << (16 - count), 16
+
+
+class WordWriter:
+    def __init__(self, word: WordFormat, cumulative: Tensor, lanes: int) -> None:
+        self._word, self._cumulative, self._rans = word, cumulative.long(), rans.Writer(lanes)
+        self._escapes: list[Tensor] = []
+
+    def write(self, grid: Grid, words: Tensor, active: Tensor) -> None:
+        word = self._word
+        sign, significand, place = _split(word, words)
+        wanted = place - grid.exponent + 16
+        shift = wanted.clamp(0, 30 - word.mantissa)
+        position = significand << shift  # In 65536ths of a cell.
+        slots = _slots(self._cumulative, grid, (position >> 16) ^ -sign, (shift - 16).clamp(min=0))
+        escaped = active & ((wanted != shift) | (slots[1] == 0))
+        coded = active & ~escaped
+        self._escapes.append(words[escaped])
+        self._rans.push(*_symbol(self._cumulative, grid, slots, escaped, active), SLOT_BITS)
+        self._rans.push(*_top_bits(position & 0xFFFF, (16 - shift).clamp(min=0) * coded))
+        if word.tail:
+            self._rans.push(*_top_bits(words << (16 - word.tail) & 0xFFFF, word.tail * coded))
+
+    def finish(self) -> bytes:
+        escapes = torch.cat(self._escapes)
+        return len(escapes).to_bytes(4, "little") + rans.to_bytes(escapes, self._word.size) + self._rans.finish()
+
+
+class WordReader:
+    def __init__(self, word: WordFormat, cumulative: Tensor, lanes: int, data: bytes | memoryview) -> None:
+        end = 4 + int.from_bytes(data[:4], "little") * word.size
+        self._word, self._cumulative, self._rans = word, cumulative.long(), rans.Reader(lanes, data[end:])
+        self._escapes, self._used = torch.cat([rans.from_bytes(data[4:end], word.size), torch.tensor([0])]), 0
+
+    def read(self, grid: Grid, active: Tensor) -> Tensor:
+        word, lanes = self._word, len(active)
+        symbol = (self._cumulative[grid.table] <= self._rans.peek(lanes, SLOT_BITS)[:, None]).sum(1) - 1
+        escaped = active & (symbol == CELLS)
+        coded = active & ~escaped
+        cell = grid.origin + symbol
+        sign = (cell < 0).long()
+        finest = word.finest - grid.exponent + 16
+        size = cell ^ -sign
+        spanned = torch.maximum(_top_bit(size) - word.mantissa, finest - 16).clamp(min=0)
+        slots = _slots(self._cumulative, grid, cell, spanned)
+        self._rans.pop(*_symbol(self._cumulative, grid, slots, escaped, active), SLOT_BITS)
+
+        bits = self._rans.peek(lanes, 16)
+        top = torch.maximum(_top_bit(size) + 16, _top_bit(bits))
+        shift = torch.maximum(top - word.mantissa, finest).clamp(min=0)
+        self._rans.pop(*_top_bits(bits, (16 - shift).clamp(min=0) * coded))
+        sign_bit = word.exponent + word.mantissa
+        words = ((size << 16 | bits) >> shift) + ((shift - finest) << word.mantissa)
+        words = words & ((1 << sign_bit) - 1) | sign << sign_bit
+        if word.tail:
+            bits = self._rans.peek(lanes, 16)
+            self._rans.pop(*_top_bits(bits, word.tail * coded))
+            words = words << word.tail | bits >> (16 - word.tail)
+
+        at = (self._used + escaped.cumsum(0) - 1).clamp(0, len(self._escapes) - 1)
+        self._used += int(escaped.sum())
+        return torch.where(escaped, self._escapes[at], words) * active
+
+    @property
+    def finished(self) -> bool:
+        return self._rans.finished and self._used == len(self._escapes) - 1

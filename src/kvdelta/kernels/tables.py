@@ -1,0 +1,60 @@
+"""Tables built in integers, so that they are the same on every machine."""
+
+import functools
+import itertools
+import math
+
+import torch
+from torch import Tensor
+
+SLOT_BITS = 15
+CELLS = 254  # Symbol `CELLS` is the escape.
+MAX_TAIL = 64
+
+_ESCAPE_SLOTS = 8
+_SQUARED_SCALES = (196, 277, 392, 554)  # In tenths of a squared cell: the middles of four bins that span an octave.
+_STEPS_PER_TURN = 1 << 16
+_STEPS_PER_RADIAN = float.fromhex("0x1.45f306dc9c883p+13")
+
+
+@functools.cache
+def cumulative(tail: int) -> Tensor:
+    """int32 [4, 256]: where each symbol's slots start, under Student's t with `2 * tail - 1` degrees of freedom."""
+    tables = []
+    for squared_scale in _SQUARED_SCALES:
+        knee = 4 * (2 * tail - 1) * squared_scale
+        density = [(knee**tail << 64) // (knee + 10 * (2 * cell + 1 - CELLS) ** 2) ** tail for cell in range(CELLS)]
+        spare, total = (1 << SLOT_BITS) - _ESCAPE_SLOTS - CELLS, sum(density)
+        shares = [spare * mass // total for mass in itertools.accumulate(density, initial=0)]
+        tables.append([*(share + cell for cell, share in enumerate(shares)), 1 << SLOT_BITS])
+    return torch.tensor(tables, dtype=torch.int32)
+
+
+@functools.cache
+def eighths() -> Tensor:
+    """int32 [8]: the float32 bits of 2 ** (i / 8), rounded down."""
+    roots = [math.isqrt(math.isqrt(math.isqrt(1 << (8 * 23 + i)))) for i in range(8)]
+    return torch.tensor([root + (126 << 23) for root in roots], dtype=torch.int32)
+
+
+@functools.cache
+def _cosines() -> Tensor:
+    """One turn of the cosine, in multiples of 2 ** -23."""
+    one = 1 << 96
+    step = 0
+    for _ in range(14):  # Halve a quarter turn down to one step.
+        step = math.isqrt((one + step) << 95)
+    values = [one, step]
+    while len(values) <= _STEPS_PER_TURN // 4:
+        values.append((step * values[-1] >> 95) - values[-2])
+    quarter = torch.tensor([(value + (1 << 72)) >> 73 for value in values])
+    half = torch.cat([quarter[:-1], -quarter[1:].flip(0)])
+    return torch.cat([half, -half]).float() * 2.0**-23
+
+
+def cos_sin(positions: Tensor, frequencies: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """RoPE's factors, [positions, frequencies]. Engines round theirs to a bf16 cache's dtype, and so do these."""
+    angles = positions.float()[:, None] * frequencies
+    steps = (angles.double() * _STEPS_PER_RADIAN).round().long()
+    table = _cosines().bfloat16().float() if dtype == torch.bfloat16 else _cosines()
+    return table[steps & (_STEPS_PER_TURN - 1)], table[(steps - _STEPS_PER_TURN // 4) & (_STEPS_PER_TURN - 1)]

@@ -1,0 +1,57 @@
+"""Dataclasses to JSON and back. Files are untrusted, so reading checks every field's type."""
+
+import dataclasses
+import functools
+import json
+import math
+import types
+import typing
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def to_json(record: Any) -> str:
+    """Canonical JSON, in which a field at its default is left out."""
+    return json.dumps(_plain(record), sort_keys=True, separators=(",", ":"), allow_nan=False)
+
+
+def from_json(kind: type[T], text: str | bytes) -> T:
+    """Raises `ValueError` unless `text` describes a `kind`."""
+    try:
+        return typing.cast(T, _typed(kind, json.loads(text), kind.__name__))
+    except (RecursionError, OverflowError) as error:
+        raise ValueError("its JSON is out of range") from error
+
+
+def _plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        fields = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
+        return {field.name: _plain(item) for field, item in fields if item != field.default}
+    return [_plain(item) for item in value] if isinstance(value, tuple) else value
+
+
+@functools.cache
+def _field_types(kind: type) -> dict[str, Any]:
+    return typing.get_type_hints(kind)
+
+
+def _typed(kind: Any, value: Any, name: str) -> Any:
+    if kind is type(value) and (kind is not float or math.isfinite(value)):
+        return value
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (types.UnionType, typing.Union):  # Always `X | None`.
+        return None if value is None else _typed(arguments[0], value, name)
+    if origin is tuple and isinstance(value, list):
+        return tuple(_typed(arguments[0], item, name) for item in value)
+    if origin is typing.Literal and value in arguments:
+        return value
+    if kind is float and type(value) is int:
+        return float(value)
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
+        known = _field_types(kind)
+        try:
+            return kind(**{key: _typed(known[key], item, key) for key, item in value.items()})
+        except (KeyError, TypeError) as error:
+            raise ValueError(f"{name} has a missing or unknown field") from error
+    raise ValueError(f"{name} has the wrong type")

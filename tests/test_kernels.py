@@ -1,0 +1,213 @@
+"""Every back end gives the reference's bits, and the reference is close to the float arithmetic that it stands for."""
+
+import dataclasses
+import math
+
+import pytest
+import torch
+from support import NATIVE, random_words, same_bits, threads
+
+from kvdelta import kernels
+from kvdelta.errors import UsageError
+from kvdelta.kernels import tables
+from kvdelta.kernels.interface import Batch, HeadGains, LayerModel, Matrix, Stream, hadamard_size, padded
+from kvdelta.kernels.reference import products, rows
+from kvdelta.kernels.words import FORMATS
+
+REFERENCE = kernels.select("reference")
+native = pytest.mark.parametrize("backend", [kernels.select(name) for name in NATIVE], ids=NATIVE)
+every_format = pytest.mark.parametrize("word", FORMATS.values(), ids=FORMATS)
+
+
+def spoil(x):
+    """Add what CPUs disagree about: non-finite, huge and subnormal values."""
+    odd = torch.tensor([math.nan, math.inf, -math.inf, 3e38, 1e-42, -0.0, 2.0**29])
+    return torch.where(torch.rand(x.shape) < 0.02, odd[torch.randint(len(odd), x.shape)], x)
+
+
+def make_matrix(weights, gated=False):
+    outputs, inputs = weights.shape
+    gain, size = torch.rand(padded(inputs)) + 0.5, hadamard_size(inputs)
+    rounded = torch.nn.functional.pad(weights, (0, 0, 0, -outputs % 16))
+    whole, scale = REFERENCE.quantize(rounded, 1 / gain, size)
+    centre = rows.pad(torch.randn(inputs) / 4)
+    return Matrix(whole, scale, rounded @ centre[:inputs], centre, gain, size, outputs // (1 + gated), gated)
+
+
+@native
+@pytest.mark.parametrize(("width", "hadamard"), [(5, 1), (32, 32), (96, 32), (1024, 512)])
+def test_quantize_and_rms_agree(backend, width, hadamard):
+    x, gain = spoil(torch.randn(70, width) * torch.logspace(-9, 6, 70)[:, None]), torch.rand(padded(width)) + 0.1
+    assert all(map(same_bits, backend.quantize(x, gain, hadamard), REFERENCE.quantize(x, gain, hadamard)))
+    assert same_bits(backend.rms(x, 1e-5), REFERENCE.rms(x, 1e-5))
+
+
+@native
+@pytest.mark.parametrize(("tokens", "inputs", "outputs", "gated"), [(0, 8, 8, False), (1, 7, 3, False), (300, 192, 50, False), (7, 64, 48, True)])
+@pytest.mark.parametrize("epsilon", [None, 1e-5])
+def test_products_agree(backend, tokens, inputs, outputs, gated, epsilon):
+    matrix = make_matrix(torch.randn(outputs, inputs), gated)
+    x, base = spoil(torch.randn(tokens, inputs) * 3), torch.randn(tokens, matrix.outputs)
+    ours, theirs = backend.product(matrix), REFERENCE.product(matrix)
+    assert same_bits(ours(x, epsilon=epsilon), theirs(x, epsilon=epsilon))
+    assert same_bits(ours(x, epsilon=epsilon, into=base.clone()), theirs(x, epsilon=epsilon, into=base.clone()))
+
+
+@native
+def test_products_do_not_overflow_when_activations_line_up_with_weights(backend):
+    x = torch.cat([torch.randn(64, 64).sign(), torch.ones(16, 64), torch.randn(48, 64) ** 5, torch.eye(64)])
+    whole, scale = REFERENCE.quantize(x, torch.ones(64), 1)
+    matrix = Matrix(whole, scale, torch.zeros(len(x)), torch.zeros(64), torch.ones(64), 1, len(x))
+    both = torch.cat([x, -x])
+    assert same_bits(backend.product(matrix)(both), REFERENCE.product(matrix)(both))
+
+
+@pytest.mark.parametrize(("weights", "limit"), [(True, 163), (False, 200)])
+def test_quantised_rows_keep_their_limits(weights, limit):
+    whole, _ = products.quantize(torch.cat([torch.randn(500, 96) ** power for power in (0, 1, 3)]), weights=weights)
+    assert whole.abs().max() == 127
+    assert limit - 4 <= whole.unflatten(1, (-1, 8, 2, 2)).square().sum((2, 4)).sqrt().max() <= limit
+    assert not weights or (whole[:, 0::2] + whole[:, 1::2]).abs().max() <= 128
+
+
+def test_product_is_close_to_float():
+    weights, x = torch.randn(64, 256), torch.randn(50, 256)
+    exact = torch.nn.functional.rms_norm(x, [256], eps=1e-5) @ weights.T
+    assert (REFERENCE.product(make_matrix(weights))(x, epsilon=1e-5) - exact).norm() < 0.02 * exact.norm()
+
+
+def test_tables_are_close_to_libm():
+    x = torch.linspace(-40, 40, 5001)
+    assert (rows.power_of_two(x) / torch.exp2(x) - 1).abs().max() < 3e-5
+    assert (products.silu(x) - torch.nn.functional.silu(x)).abs().max() < 2e-5
+    positions, frequencies = torch.arange(0, 100_000, 37), torch.logspace(0, -5, 16)
+    cos, sin = tables.cos_sin(positions, frequencies, torch.float32)
+    angles = (positions.float()[:, None] * frequencies).double()
+    assert max((cos - angles.cos()).abs().max(), (sin - angles.sin()).abs().max()) < 5e-5
+
+
+def attention_case(tokens, length, head_dim):
+    width = padded(head_dim)
+    gain = torch.rand(2, width) + 0.5
+    temperature = math.log2(math.e) / math.sqrt(head_dim) / hadamard_size(head_dim)
+    gains = HeadGains(torch.randn(2, width) / 4 * (torch.arange(width) < head_dim), gain, temperature / gain)
+    cos, sin = tables.cos_sin(torch.arange(length - tokens, length), torch.rand(head_dim // 2), torch.float32)
+    return torch.randn(tokens, 6 * head_dim), cos, sin, *torch.randn(2, 2, length, head_dim), gains
+
+
+@native
+@pytest.mark.parametrize(("tokens", "length", "head_dim"), [(1, 1, 8), (17, 17, 64), (40, 600, 40), (3, 2500, 32)])
+@pytest.mark.parametrize(("sinks", "window"), [(0, 1 << 24), (4, 9), (20, 70), (0, 1)])
+def test_attention_agrees(backend, tokens, length, head_dim, sinks, window):
+    queries, cos, sin, keys, values, gains = attention_case(tokens, length, head_dim)
+    for change in (torch.clone, spoil):
+        arguments = (change(queries), cos, sin, change(keys), change(values), gains, sinks, window)
+        assert same_bits(backend.attend(*arguments), REFERENCE.attend(*arguments))
+
+
+def test_attention_is_close_to_float():
+    queries, cos, sin, keys, values, gains = attention_case(90, 90, 64)
+    turned = rows.rotate(queries.view(90, 6, 64).transpose(0, 1), cos, sin)
+    exact = torch.nn.functional.scaled_dot_product_attention(turned[None], keys[None], values[None], is_causal=True, enable_gqa=True)
+    exact = exact[0].transpose(0, 1).flatten(1)
+    assert (REFERENCE.attend(queries, cos, sin, keys, values, gains, 0, 90) - exact).norm() < 0.02 * exact.norm()
+
+
+def coding_case(word, bounds, noise):
+    """Two heads of 20 key channels and 12 value channels, so that blocks are scattered and padded."""
+    tokens, pairs = bounds[-1], [head * 20 + i for head in range(2) for i in range(10)]
+    halves = [[c + shift for c in pairs[at : at + 16]] for at in (0, 16) for shift in (0, 10)]
+    channels = torch.tensor([c for half in halves for c in (half + [-1] * 16)[:16]] + [*range(40, 64)] + [-1] * 8)
+    regression = REFERENCE.quantize(torch.randn(96, 32) * noise / 50, torch.ones(32), 1)
+    weights = torch.randint(0, 300, (3, 5), dtype=torch.int32)
+    model = LayerModel(channels.int(), torch.tensor([0, 16, -1]).int(), weights, torch.tensor([9, -9, 0]).int(), torch.full((96,), 1 / noise), regression, 4)
+    cos, sin = tables.cos_sin(torch.arange(tokens), torch.rand(32), word.dtype)
+    mean, unit = torch.randn(tokens, 96), torch.full((96,), 0.25 if word.size == 1 else 1.0)
+    true = torch.cat([*(rows.rotate(mean[:, 2 * i : 2 * i + 32], cos[:, i : i + 16], sin[:, i : i + 16]) for i in (0, 16)), mean[:, 64:]], 1)
+    words = torch.zeros(tokens, 64)
+    words[:, channels[channels >= 0]] = ((true + noise * torch.randn(tokens, 96)) / unit)[:, channels >= 0]
+    keys, values = (part.unflatten(1, (2, -1)).transpose(0, 1).to(word.dtype).contiguous() for part in words.split([40, 24], 1))
+    spread = torch.full((len(bounds) - 1, 96), 0.8 * noise**2)
+    return model, Batch(keys, values, unit, mean, spread, cos, sin, torch.randint(-99, 99, (2, tokens)).int(), bounds)
+
+
+def blank(batch):
+    return dataclasses.replace(batch, keys=torch.zeros_like(batch.keys), values=torch.zeros_like(batch.values))
+
+
+@every_format
+@pytest.mark.parametrize("lanes", [32, 96])
+@pytest.mark.parametrize("noise", [1e-6, 0.01, 1.0, 1e4, "any bits"])
+def test_coders_agree_and_round_trip(word, lanes, noise):
+    model, batch = coding_case(word, [0, 1, 12, 20], 1.0 if noise == "any bits" else noise)
+    if noise == "any bits":
+        keys, values = (random_words(part.shape, word.dtype) for part in (batch.keys, batch.values))
+        batch = dataclasses.replace(batch, keys=keys, values=values, mean=spoil(batch.mean))
+    streams, seen = REFERENCE.coder(model).encode(batch, lanes)
+    for count, name in enumerate(kernels.available(), 1):
+        with threads(count):
+            coder, empty = kernels.select(name).coder(model), blank(batch)
+            assert coder.encode(batch, lanes)[0] == streams
+            intact, decoded = coder.decode(empty, [Stream(lanes, stream) for stream in streams])
+            assert intact and same_bits(empty.keys, batch.keys) and same_bits(empty.values, batch.values)
+            assert all(map(same_bits, decoded, seen))
+            assert all(map(same_bits, coder.decode(batch, [None] * 3)[1], seen))
+
+
+@native
+@pytest.mark.parametrize("name", ["bf16", "fp16", "fp8_e4m3", "fp8_e5m2"])
+@pytest.mark.parametrize("spread", [1e-12, 1e-4, 1e4])
+def test_every_word_round_trips_when_it_is_expected(backend, name, spread):
+    word = FORMATS[name]
+    every = torch.arange(256**word.size).to(torch.uint8 if word.size == 1 else torch.int16).view(word.dtype).view(-1, 32)
+    tokens, integers = len(every), torch.zeros(1, 1, dtype=torch.int32)
+    coder = backend.coder(LayerModel(torch.arange(32).int(), integers[0] - 1, integers, integers[0], torch.ones(32), None, 4))
+    none = torch.zeros(tokens, 0)
+    batch = Batch(every[None, :, :16], every[None, :, 16:], torch.ones(32), every.float(), torch.full((1, 32), spread), none, none, none.T.int(), [0, tokens])
+    empty = blank(batch)
+    assert coder.decode(empty, [Stream(32, coder.encode(batch, 32)[0][0])])[0]
+    assert same_bits(torch.cat([empty.keys, empty.values], 2)[0], every)
+
+
+@pytest.mark.parametrize(("name", "noise"), [("bf16", 1.0), ("bf16", 0.01), ("fp16", 0.1), ("fp8_e4m3", 0.02)])
+def test_size_is_close_to_the_ideal_code_length(name, noise):
+    word = FORMATS[name]
+    model, batch = coding_case(word, [0, 2000], noise)
+    flat = dataclasses.replace(model, regression=None, level_weights=model.level_weights * 0, tail=32)
+    batch = dataclasses.replace(batch, spread=batch.spread / 0.8)
+    only_values = dataclasses.replace(flat, channels=model.channels.where(model.channels >= 40, -1))
+    (stream,), _ = kernels.select().coder(only_values).encode(batch, 32)
+
+    words = batch.values.transpose(0, 1).flatten(1)
+    bits = words.view(torch.uint8 if word.size == 1 else torch.int16)
+    size, unit = words.double().abs(), float(batch.unit[0])
+    above, below = ((bits + step).view(word.dtype).double().abs() for step in (1, -1))
+    below = torch.where(size == 0, 0.0, below)
+    normal = torch.distributions.Normal(batch.mean[:, 64:88].double() * torch.ones(1).copysign(words.float()) / unit, noise / unit)
+    ideal = -(normal.cdf((size + above) / 2) - normal.cdf((size + below) / 2)).log2().mean()
+    assert ideal - 0.01 < 8 * (len(stream) - 132) / words.numel() < ideal + 0.06
+
+
+@pytest.mark.parametrize("name", kernels.available())
+@every_format
+def test_damaged_streams_are_noticed(name, word):
+    model, batch = coding_case(word, [0, 9], 0.3)
+    coder = kernels.select(name).coder(model)
+    (stream,), _ = coder.encode(batch, 32)
+    noise = bytes(random_words((len(stream),), torch.uint8).tolist())
+    for data in (b"", stream[:3], stream[:100], stream[:-1], stream + b"\0\0", noise, bytes(4) + noise, bytes(len(stream))):
+        assert not coder.decode(blank(batch), [Stream(32, data)])[0]
+
+
+@native
+def test_shapes_that_do_not_fit_never_reach_a_kernel(backend):
+    model, batch = coding_case(FORMATS["bf16"], [0, 9], 0.3)
+    for wrong in ({"mean": batch.mean[:8]}, {"values": batch.values[:1]}, {"cos": batch.cos[:, :20]}, {"bounds": [0, 10]}):
+        with pytest.raises(ValueError, match="kernel arguments"):
+            backend.coder(model).encode(dataclasses.replace(batch, **wrong), 32)
+
+
+def test_unknown_back_end_is_named(monkeypatch):
+    monkeypatch.setenv("KVDELTA_KERNELS", "quantum")
+    with pytest.raises(UsageError, match=r"'quantum'.*portable"):
+        kernels.select()
