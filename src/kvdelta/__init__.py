@@ -1,0 +1,51 @@
+"""Store an LLM's KV cache in a fraction of the bytes, and restore it faster than a prefill."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from kvdelta.errors import (
+    CacheError,
+    FrameError,
+    KVDeltaError,
+    LimitError,
+    ModelError,
+    ProfileError,
+    UsageError,
+    VersionError,
+)
+
+if TYPE_CHECKING:
+    from kvdelta.cache import KVCache, Producer
+    from kvdelta.calibration import calibrate
+    from kvdelta.codec import Codec
+    from kvdelta.hf.prefill import prefill
+
+__version__ = "0.1.0"
+__all__ = [
+    "CacheError",
+    "Codec",
+    "FrameError",
+    "KVCache",
+    "KVDeltaError",
+    "LimitError",
+    "ModelError",
+    "Producer",
+    "ProfileError",
+    "UsageError",
+    "VersionError",
+    "calibrate",
+    "prefill",
+]
+
+# These import torch, so they load on first use and `kvdelta --help` stays instant.
+_LAZY = {"Codec": "codec", "KVCache": "cache", "Producer": "cache", "calibrate": "calibration", "prefill": "hf.prefill"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'kvdelta' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"kvdelta.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

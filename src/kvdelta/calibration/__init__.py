@@ -1,0 +1,72 @@
+"""Fitting profiles. Any arithmetic is allowed here, because the results are stored."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from kvdelta import files, kernels, profile
+from kvdelta.calibration import corpus
+from kvdelta.calibration.draft import fit_draft
+from kvdelta.calibration.linear import fit_linear
+from kvdelta.calibration.sample import Sample
+from kvdelta.errors import ModelError, UsageError
+from kvdelta.hf.model import Model
+from kvdelta.predictors import FITTED
+from kvdelta.predictors.llama import check_architecture
+from kvdelta.profile import Profile
+from kvdelta.progress import Progress
+
+DEFAULT_TOKENS = {"linear": 32768, "draft": 16384, "small-model": 32768}
+
+
+def calibrate(
+    model: Any,
+    predictor: str = "linear",
+    *,
+    texts: Sequence[str] | None = None,
+    tokens: int | None = None,
+    name: str = profile.DEFAULT_NAME,
+    tokenizer: Any = None,
+    small_model: files.StrPath | None = None,
+    progress: bool = True,
+) -> str:
+    """Fit and save a profile, and return its digest. It takes over `name`; earlier profiles stay, for their frames.
+
+    Args:
+        model: A hub id, a folder, or a loaded transformers model.
+        texts: Text like that which will be cached, in place of the built-in mixture.
+        tokens: How many tokens to fit on, at most.
+    """
+    source = Model(model) if isinstance(model, str | Path) else Model.wrap(model, tokenizer)
+    helper = None if small_model is None else Model(small_model)
+    return fit_profile(source, predictor, texts=texts, tokens=tokens, name=name, helper=helper, progress=progress).digest
+
+
+def fit_profile(
+    model: Model,
+    predictor: str,
+    *,
+    texts: Sequence[str] | None = None,
+    tokens: int | None = None,
+    name: str = profile.DEFAULT_NAME,
+    helper: Model | None,
+    progress: bool,
+) -> Profile:
+    if predictor not in FITTED:
+        raise UsageError(f"{predictor!r} is not a predictor that is calibrated. Choose one of {', '.join(FITTED)}.")
+    if (predictor == "small-model") != (helper is not None):
+        raise UsageError("The small-model predictor, and only that, needs a smaller model. See --small-model (small_model=).")
+    profile.check_name(name)
+    if predictor != "linear":
+        check_architecture((helper or model).name, (helper or model).info.architecture, predictor)
+    if helper and (helper.info.vocabulary < model.info.vocabulary or helper.tokenizer.get_vocab() != model.tokenizer.get_vocab()):
+        raise ModelError(f"{helper.name} does not have the tokenizer of {model.name}. Choose a smaller model of the same family.")
+    windows = corpus.windows(model, texts, DEFAULT_TOKENS[predictor] if tokens is None else tokens)
+    backend, track = kernels.select(), Progress(progress)
+    scratch = files.make_folder(files.cache_folder())
+    with files.reporting("write in", scratch), tempfile.TemporaryDirectory(dir=scratch, prefix="calibration-") as folder:
+        sample = Sample(model.loaded, windows, Path(folder), track, with_hidden=predictor == "draft")
+        fit = fit_draft(backend, model, sample, track) if predictor == "draft" else fit_linear(backend, model, sample, track, helper)
+    info = profile.ProfileInfo(predictor, name, model.info, sample.shapes, len(sample.tokens), fit.tail, fit.embedding, fit.network)
+    return profile.save(info, fit.tensors)

@@ -1,0 +1,78 @@
+"""Ridge regressions, checked on held-out rows, and their quantised form."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kvdelta.kernels.interface import PANEL, Kernels
+from kvdelta.kernels.reference import rows
+
+# Relative to unit variance. The least is about the variance of the noise that int8 adds to inputs and weights.
+RIDGES = (2e-4, 2e-3, 2e-2, 2e-1)
+
+_ROWS_AT_ONCE = 4096
+
+
+@dataclass(frozen=True)
+class Standardised:
+    z: Tensor
+    mean: Tensor
+    gain: Tensor  # 1 / deviation
+
+
+def standardise(x: Tensor, weight: Tensor) -> Standardised:
+    """`weight` is each row's, and sums to 1."""
+    mean = weight @ x
+    z = x - mean
+    deviation = sum(w @ part.square() for w, part in zip(weight.split(_ROWS_AT_ONCE), z.split(_ROWS_AT_ONCE), strict=True)) ** 0.5
+    gain = 1 / torch.as_tensor(deviation).clamp(min=1e-9)
+    gain = gain.clamp(max=1e3 * float(gain.min()) if gain.median() == gain.max() else 1e3 * float(gain.median()))
+    return Standardised(z.mul_(gain), mean, gain)
+
+
+def robust_weights(residual: Tensor, used: Tensor) -> Tensor:
+    """Each token is coded at a scale of its own, so the likeliest fit weighs it by the inverse of its variance."""
+    typical = residual[used].abs().mean(0).clamp(min=1e-12)
+    size = (residual.abs() @ (1 / typical) / len(typical)).clamp(min=0.5)
+    weight = used / size.square()
+    return weight / weight.sum()
+
+
+def moment(a: Tensor, b: Tensor, weight: Tensor) -> Tensor:
+    """The weighted mean of the outer products of their rows."""
+    total = torch.zeros(a.shape[1], b.shape[1])
+    for index in weight.nonzero()[:, 0].split(_ROWS_AT_ONCE):
+        total.addmm_((a[index] * weight[index, None]).T, b[index])
+    return total
+
+
+def factor(covariance: Tensor, ridge: float) -> Tensor:
+    """The Cholesky factor. The ridge is raised if rounding has left the matrix indefinite."""
+    lower, failed = torch.linalg.cholesky_ex(covariance + ridge * torch.eye(len(covariance), dtype=covariance.dtype))
+    return factor(covariance.nan_to_num(0, 0, 0), ridge * 10) if failed else torch.as_tensor(lower)
+
+
+def solve(covariance: Tensor, cross: Tensor, ridge: float) -> Tensor:
+    return torch.cholesky_solve(cross, factor(covariance, ridge))
+
+
+def ridge_fit(z: Tensor, y: Tensor, weight: Tensor, held_out: Tensor, covariance: Tensor) -> Tensor:
+    """[inputs, outputs] weights from centred `z` to `y`, at the ridge that does best on the held-out rows."""
+    cross, z_held, y_held = moment(z, y, weight), z[held_out], y[held_out] - weight @ y
+    best, least = cross, torch.inf
+    for ridge in RIDGES:
+        weights = solve(covariance, cross, ridge)
+        loss = float((y_held - z_held @ weights).abs().mean(0).clamp(min=1e-12).log().mean())
+        if loss >= least:
+            break
+        best, least = weights, loss
+    return best
+
+
+def quantize_map(kernels: Kernels, inputs: Standardised, weights: Tensor, bias: Tensor, hadamard: int = 1) -> dict[str, Tensor]:
+    """The tensors of a `Matrix` that computes `inputs.z @ weights + bias` from the raw inputs."""
+    spare = -len(bias) % PANEL
+    gain = rows.pad(inputs.gain)
+    whole, scale = kernels.quantize(torch.nn.functional.pad(weights.T, (0, 0, 0, spare)).contiguous(), torch.ones_like(gain), hadamard)
+    return {"weights": whole, "scale": scale, "bias": torch.nn.functional.pad(bias, (0, spare)), "centre": rows.pad(inputs.mean), "gain": gain}

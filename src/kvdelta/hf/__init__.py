@@ -1,0 +1,1 @@
+"""Everything that touches transformers: its models, its caches and its prefill."""

@@ -1,0 +1,116 @@
+"""Running a transformers model for its cache."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from transformers import DynamicCache, cache_utils
+
+from kvdelta.cache import KVCache, Tokens, check_token_ids, token_tensor
+from kvdelta.errors import ModelError, UsageError
+
+_PRODUCTS = {torch.nn.functional.linear, torch.addmm, torch.matmul, torch.nn.functional.scaled_dot_product_attention}
+_HALVES = (torch.bfloat16, torch.float16)
+
+
+class _WideProducts(TorchFunctionMode):
+    """Multiplies 16-bit tensors in fp32 and rounds the result, which is several times faster on most CPUs."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func not in _PRODUCTS or not args or args[0].dtype not in _HALVES:
+            return func(*args, **kwargs)
+
+        def widen(x: Any) -> Any:
+            return x.float() if isinstance(x, Tensor) and x.dtype in _HALVES else x
+
+        return func(*map(widen, args), **{name: widen(x) for name, x in kwargs.items()}).to(args[0].dtype)
+
+
+def quick_products(model: Any) -> contextlib.AbstractContextManager[Any]:
+    return _WideProducts() if model.device.type == "cpu" and model.dtype in _HALVES else contextlib.nullcontext()
+
+
+@functools.cache
+def cache_argument() -> str:
+    """transformers renamed the argument that takes a cache."""
+    from transformers import LlamaModel
+
+    return "cache" if "cache" in inspect.signature(LlamaModel.forward).parameters else "past_key_values"
+
+
+def new_cache(model: Any, *, whole: bool = False) -> DynamicCache:
+    """An empty cache for `model`. In a `whole` one, sliding layers keep every row; the mask still applies the window."""
+    cache = DynamicCache(config=model.config)
+    if whole:
+        for index, layer in enumerate(cache.layers):
+            if type(layer) is cache_utils.DynamicSlidingWindowLayer:
+                cache.layers[index] = cache_utils.DynamicLayer()
+    return cache
+
+
+def context_limit(model: Any) -> int | None:
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    return limit if isinstance(limit, int) else None
+
+
+def run(model: Any, ids: Tensor, cache: Any, **options: Any) -> Any:
+    """Run tokens through the model's body, in evaluation mode. A prefill needs no logits."""
+    was_training = model.training
+    try:
+        with torch.no_grad():
+            body = (model.eval() if was_training else model).base_model
+            return body(input_ids=ids[None].to(model.device), use_cache=True, **{cache_argument(): cache}, **options)
+    except IndexError as error:
+        raise ModelError(f"The model cannot run this many tokens: its context is {context_limit(model)}. Use fewer.") from error
+    finally:
+        if was_training:
+            model.train()
+
+
+class _RoundingLayer(cache_utils.DynamicLayer):
+    """Holds FP8 words, and gives attention the rounded values, as a serving engine with an FP8 cache does."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._word_dtype = dtype
+        self.words: list[Tensor] = []
+        self.scales: list[Tensor] = []
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        rounded = []
+        for states in (key_states, value_states):
+            scale = states.abs().amax().float().clamp(min=1e-6) / torch.finfo(self._word_dtype).max
+            words = (states.float() / scale).to(self._word_dtype)
+            rounded.append((words.float() * scale).to(states.dtype))
+            self.words.append(words[0])
+            self.scales.append(scale)
+        return super().update(rounded[0], rounded[1])
+
+
+def prefill(model: Any, tokens: Tokens, *, fp8: torch.dtype | None = None) -> KVCache:
+    """The cache of `tokens` under a transformers model, in the model's dtype or in the FP8 dtype given."""
+    ids = token_tensor(tokens)
+    if not len(ids):
+        raise UsageError("There are no tokens to prefill. Give some text.")
+    check_token_ids(ids, model.get_input_embeddings().weight.shape[0])
+    cache = new_cache(model, whole=fp8 is not None)
+    rounding = []
+    for index, layer in enumerate(cache.layers):
+        if fp8 is not None and type(layer) is cache_utils.DynamicLayer:
+            rounding.append(_RoundingLayer(fp8))
+            cache.layers[index] = rounding[-1]
+    if rounding and len(rounding) != len(cache.layers):
+        raise ModelError("An FP8 prefill needs a model whose layers all hold keys and values. Use the model's own dtype.")
+    with quick_products(model):
+        run(model, ids, cache)
+    if not rounding:
+        return KVCache.from_transformers(cache, ids)
+    keys, values = zip(*(layer.words for layer in rounding), strict=True)
+    key_scales, value_scales = zip(*(layer.scales for layer in rounding), strict=True)
+    return KVCache(ids, keys, values, key_scales=key_scales, value_scales=value_scales)

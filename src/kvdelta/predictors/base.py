@@ -1,0 +1,34 @@
+"""What a predictor is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import ClassVar
+
+from kvdelta.cache import KVCache
+from kvdelta.frame import Prediction
+from kvdelta.hf.model import Model
+from kvdelta.identity import ModelInfo
+from kvdelta.kernels.interface import Kernels
+from kvdelta.profile import Profile
+from kvdelta.spans import Span
+
+SpanCoder = Callable[[Span], None]
+ModelFinder = Callable[[ModelInfo], Model]  # Asked only when something derived from a checkpoint is not cached.
+
+
+class Predictor(ABC):
+    needs_context: ClassVar[bool] = False  # Whether a chunk depends on the tokens or rows before it.
+
+    @abstractmethod
+    def begin(self, cache: KVCache, prediction: Prediction) -> SpanCoder:
+        """A function that calls `span.code` for each layer in turn. It is given the spans of `cache` in order.
+
+        State that lasts from span to span belongs to that function, so that threads can share a predictor.
+        """
+
+
+class FittedPredictor(Predictor):
+    """One that reads a profile."""
+
+    @abstractmethod
+    def __init__(self, kernels: Kernels, profile: Profile, find_model: ModelFinder) -> None: ...

@@ -1,0 +1,115 @@
+"""`draft`: the model's own checkpoint in int8, run in a closed loop on the true keys and values.
+
+Speculative KV coding (Finn, 2026), with three additions: attention reads the rows just decoded, each block's
+residual predicts the next blocks', and a layer's residual corrects the hidden state.
+"""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kvdelta.cache import KVCache, Shape
+from kvdelta.frame import Prediction
+from kvdelta.kernels import tables
+from kvdelta.kernels.interface import Coder, Kernels, Product, hadamard_size
+from kvdelta.kernels.reference.rows import clean
+from kvdelta.predictors.base import FittedPredictor, ModelFinder, SpanCoder
+from kvdelta.predictors.llama import Context, IntegerLlama, split_heads
+from kvdelta.predictors.parts import Rotary, independent_model, read_layer_model, read_matrix
+from kvdelta.profile import Profile, malformed
+from kvdelta.spans import Expectation, Span
+
+SINKS = 4
+
+_COARSE_GAINS = (-2, -1, 0, 1, 2, 4, 6)
+
+
+@dataclass(frozen=True)
+class _Layer:
+    coder: Coder
+    spread: Tensor
+    correction: Product | None
+    # An FP8 residual is mostly rounding noise, so nothing is learnt from it: no regression, levels or correction.
+    coarse_coder: Coder
+    coarse_spread: Tensor
+
+
+def correct(kernels: Kernels, hidden: Tensor, correction: Product, residual: Tensor, epsilon: float) -> None:
+    """Keys and values come from the normalised state, so what they reveal is relative to its size."""
+    hidden.add_(correction(residual).mul_(kernels.rms(hidden, epsilon)[:, None]))
+
+
+class _Rows:
+    """The rows that attention reads: the cache's own, and the draft's guesses for those that a window has dropped."""
+
+    def __init__(self, cache: KVCache, layer: int) -> None:
+        self._cache, self._layer, self.first = cache, layer, cache.first(layer)
+        heads, _, head_dim = cache.keys[layer].shape
+        self._guesses = torch.empty(2, heads, self.first, head_dim, dtype=torch.bfloat16)
+
+    def guess(self, start: int, context: Context) -> None:
+        for guesses, part in zip(self._guesses, context, strict=True):
+            guesses[:, start : start + part.shape[1]] = clean(part[:, : self.first - start])
+
+    def gather(self, ranges: list[tuple[int, int]]) -> Context:
+        cache, layer = self._cache, self._layer
+        gathered = []
+        for index, scales in enumerate((cache.key_scales, cache.value_scales)):
+            pieces = []
+            for start, stop in ranges:
+                held = cache.rows(layer, start, stop)[index].float()
+                pieces += [self._guesses[index, :, start:stop].float(), held if scales is None else held * scales[layer][:, None, None]]
+            pieces = [piece for piece in pieces if piece.shape[1]]
+            gathered.append(torch.cat(pieces, 1) if len(pieces) > 1 else pieces[0].contiguous())
+        return gathered[0], gathered[1]
+
+
+class Draft(FittedPredictor):
+    needs_context = True
+
+    def __init__(self, kernels: Kernels, profile: Profile, find_model: ModelFinder) -> None:
+        info, network, tensors = profile.info, profile.info.network, profile.tensors()
+        if not network or info.shapes != (Shape(*[network.kv_heads, network.head_dim] * 2),) * len(network.windows):
+            raise malformed("its network does not match its layers")
+        self._kernels, self._rotary = kernels, Rotary.read(tensors.under("rope"))
+        self._llama = IntegerLlama(kernels, network, tensors.under("network"), lambda: find_model(network.model).loaded)
+        self._layers: list[_Layer] = []
+        for index, shape in enumerate(info.shapes):
+            mine = tensors.under(index)
+            history = self._layers[-1].coder.model.blocks if index else 0
+            model = read_layer_model(mine, shape, history, len(self._rotary.columns), info.tail)
+            width, correction = len(model.channels), None
+            if index + 1 < len(info.shapes):
+                stored = mine.under("correction")
+                correction = kernels.product(read_matrix(stored, stored, width, network.hidden, hadamard_size(width)))
+            coarse = kernels.coder(independent_model(model.channels, model.rotation, info.tail))
+            self._layers.append(_Layer(kernels.coder(model), mine.get("spread", width), correction, coarse, mine.get("coarse_spread", width)))
+
+    def begin(self, cache: KVCache, prediction: Prediction) -> SpanCoder:
+        rows = [_Rows(cache, layer) for layer in range(len(self._layers))]
+        return functools.partial(self._code, self._rotary.stretched(prediction.stretch), prediction.window, rows)
+
+    def _code(self, rotary: Rotary, window: int | None, context: list[_Rows], span: Span) -> None:
+        network, dtype, positions = self._llama.network, span.cache.dtype, torch.arange(span.start, span.stop)
+        turn = rotary.for_coder(positions, dtype)
+        cos, sin = tables.cos_sin(positions, rotary.frequencies, dtype)
+        hidden = self._llama.embed(span.tokens, positions)
+        for index, (block, layer, rows) in enumerate(zip(self._llama.blocks, self._layers, context, strict=True)):
+            predicted = block.keys_values(hidden)
+            mean = predicted.index_select(1, layer.coder.model.channels.clamp(min=0))
+            if dtype.itemsize == 1:
+                span.code(index, Expectation(layer.coarse_coder, mean, layer.coarse_spread, *turn, _COARSE_GAINS))
+            else:
+                residual = span.code(index, Expectation(layer.coder, mean, layer.spread, *turn))
+                if layer.correction:
+                    correct(self._kernels, hidden, layer.correction, residual, network.epsilon)
+            if block is self._llama.blocks[-1]:
+                break
+            if span.start < rows.first:
+                rows.guess(span.start, split_heads(network, predicted, cos, sin))
+            sinks, reach = (SINKS, window) if window and window < block.window else (0, block.window)
+            recent = max(span.start - reach + 1, 0)
+            ranges = [(0, sinks), (recent, span.stop)] if recent > sinks else [(0, span.stop)]
+            block.advance(hidden, cos, sin, rows.gather(ranges), sinks, reach)

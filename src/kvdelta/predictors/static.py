@@ -1,0 +1,64 @@
+"""`static`: no model and no calibration. Each chunk carries a mean and a scale for every channel."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from kvdelta.cache import KVCache
+from kvdelta.frame import Prediction
+from kvdelta.kernels.interface import BLOCK, Coder, Kernels, padded
+from kvdelta.kernels.reference.rows import clean, divide, peak
+from kvdelta.predictors.base import Predictor, SpanCoder
+from kvdelta.predictors.parts import independent_model
+from kvdelta.spans import Expectation, Span
+
+_TAIL = 16
+_SCALE_BIAS = (127 - 36) * 4  # A scale's byte is the top of its float32 less this: quarter octaves from 2 ** -36.
+
+
+def _scales(codes: Tensor) -> Tensor:
+    return ((codes.int() + _SCALE_BIAS) << 21).view(torch.float32)
+
+
+def _describe(units: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """Each channel's mean absolute deviation, and then its mean in quarters of that. The sums are of integers."""
+    x = clean(torch.cat([part.float().transpose(1, 2).flatten(0, 1) for part in (keys, values)]) * units[:, None])
+    gain = divide(2.0**15, peak(x))
+    whole = (x * gain).round()
+    mean = divide(whole.sum(1, keepdim=True), x.shape[1]).round()
+    deviation = divide((whole - mean).abs().sum(1, keepdim=True), x.shape[1])
+    scale = torch.maximum(deviation, mean.abs() * 2.0**-5) / gain
+    codes = (((scale.view(torch.int32) + (1 << 20)) >> 21) - _SCALE_BIAS).clamp(0, 255)
+    quarters = (mean / gain / _scales(codes) * 4.0).round().clamp(-128, 127)
+    return torch.cat([codes, quarters + 128])[:, 0].to(torch.uint8)
+
+
+@functools.lru_cache(maxsize=16)
+def _coder(kernels: Kernels, channels: int) -> Coder:
+    """A token's scale follows the mean level of its last blocks, shrunk towards the chunk's."""
+    order = torch.arange(padded(channels), dtype=torch.int32)
+    block = torch.arange(len(order) // BLOCK, dtype=torch.int32)
+    recent = (block < block[:, None]) & (block >= block[:, None] - 2)
+    weights = recent.int() * 1200
+    return kernels.coder(independent_model(order.where(order < channels, -1), torch.full_like(block, -1), _TAIL, weights))
+
+
+class Static(Predictor):
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels = kernels
+
+    def begin(self, cache: KVCache, prediction: Prediction) -> SpanCoder:
+        return self._code
+
+    def _code(self, span: Span) -> None:
+        lengths = torch.tensor(span.bounds).diff()
+        unturned = torch.empty(len(span.tokens), 0, dtype=torch.float32)
+        for layer, shape in enumerate(span.cache.shapes):
+            coder = _coder(self._kernels, shape.channels)
+            channels = coder.model.channels
+            describe = functools.partial(_describe, span.units(layer, channels[: shape.channels]))
+            codes, quarters = span.note(layer, 2 * shape.channels, describe).chunk(2, 1)
+            scale = _scales(codes[:, channels])
+            mean = (quarters[:, channels].float() - 128.0) * 0.25 * scale
+            span.code(layer, Expectation(coder, mean.repeat_interleave(lengths, 0), scale * scale * 1.5, unturned, unturned))

@@ -1,0 +1,184 @@
+"""Profiles: the results of calibration, as immutable safetensors files named by their SHA-256.
+
+A profile is data, not a cache. Calibration is not reproducible, so a lost profile loses every frame made with it.
+Each fit is a file of its own. A model's fits that share a name make up what users call one profile.
+"""
+
+import contextlib
+import hashlib
+import re
+import shutil
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from kvdelta import files, records, tensorfile
+from kvdelta.cache import Shape
+from kvdelta.errors import KVDeltaError, ProfileError, UsageError, VersionError
+from kvdelta.identity import ModelInfo
+
+VERSION = 1
+DEFAULT_NAME = "default"
+
+_KEY, _VERSION_KEY = "kvdelta.profile", "kvdelta.version"
+_REMEDY = "Import a good copy with `kvdelta profile import`."
+
+
+@dataclass(frozen=True)
+class Network:
+    """A Llama-family model, as the integer forward pass needs it."""
+
+    model: ModelInfo
+    hidden: int
+    intermediate: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    windows: tuple[int, ...]  # For each layer; 0 is full attention.
+    epsilon: float
+    amplitude: float  # What RoPE multiplies keys by, besides turning them.
+    embedding: str  # Digests of what is derived from the checkpoint.
+    weights: str
+
+
+@dataclass(frozen=True)
+class Embedding:
+    """A model's input embedding, as a feature."""
+
+    digest: str
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class ProfileInfo:
+    predictor: str
+    name: str
+    model: ModelInfo
+    shapes: tuple[Shape, ...]
+    tokens: int  # How many it was calibrated on.
+    tail: int
+    embedding: Embedding | None = None
+    network: Network | None = None
+
+
+class Tensors:
+    """A profile's tensors under a prefix. Each is checked against the shape that its reader expects."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], prefix: str = "") -> None:
+        self._tensors, self._prefix = tensors, prefix
+
+    def __contains__(self, name: str) -> bool:
+        return self._prefix + name in self._tensors
+
+    def under(self, name: str | int) -> "Tensors":
+        return Tensors(self._tensors, f"{self._prefix}{name}.")
+
+    def get(self, name: str, *shape: int | None, dtype: torch.dtype | None = torch.float32) -> Tensor:
+        tensor = self._tensors.get(self._prefix + name)
+        if tensor is None or tensor.ndim != len(shape) or dtype not in (None, tensor.dtype):
+            raise malformed(f"{self._prefix}{name} is missing or of the wrong type")
+        if any(size not in (None, actual) for size, actual in zip(shape, tensor.shape, strict=True)):
+            raise malformed(f"{self._prefix}{name} has the wrong shape")
+        return tensor
+
+
+def malformed(cause: str) -> ProfileError:
+    return ProfileError(f"The profile is malformed: {cause}. {_REMEDY}")
+
+
+def prefixed(prefix: str | int, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {f"{prefix}.{name}": tensor for name, tensor in tensors.items()}
+
+
+@dataclass(frozen=True)
+class Profile:
+    digest: str
+    path: Path
+    info: ProfileInfo
+
+    def tensors(self) -> Tensors:
+        self.check()
+        with tensorfile.opened(self.path, ProfileError, _REMEDY) as file:
+            return Tensors(tensorfile.read_all(file))
+
+    def check(self) -> None:
+        if _file_digest(self.path) != self.digest:
+            raise ProfileError(f"{self.path} is damaged: it no longer matches its digest. {_REMEDY}")
+
+
+def _folder() -> Path:
+    return files.data_folder() / "profiles"
+
+
+def _file_digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    with files.reporting("read", path), path.open("rb") as file:
+        while piece := file.read(1 << 20):
+            digest.update(piece)
+    return digest.hexdigest()
+
+
+def _read_info(path: Path) -> ProfileInfo:
+    with tensorfile.opened(path, ProfileError, _REMEDY) as file:
+        metadata = file.metadata() or {}
+        if _KEY not in metadata:
+            raise ValueError("it is not a kvdelta profile")
+        if (version := int(metadata.get(_VERSION_KEY, ""))) > VERSION:
+            raise VersionError(f"{path} has profile version {version}, and this kvdelta reads up to {VERSION}. Upgrade kvdelta.")
+        return records.from_json(ProfileInfo, metadata[_KEY])
+
+
+def check_name(name: str) -> None:
+    if not re.fullmatch(r"\w[\w.-]{0,63}", name):
+        raise UsageError(f"{name!r} cannot name a profile. Use up to 64 letters, digits, dots, hyphens and underscores.")
+
+
+def save(info: ProfileInfo, tensors: Mapping[str, Tensor]) -> Profile:
+    with files.reporting("write in", _folder()), tempfile.TemporaryDirectory(dir=files.make_folder(_folder())) as scratch:
+        path = Path(scratch) / "new"
+        tensorfile.write(path, tensors, {_KEY: records.to_json(info), _VERSION_KEY: str(VERSION)})
+        return install(path)
+
+
+def install(source: Path) -> Profile:
+    """Copy a profile's file into the data folder, unless a sound copy is there."""
+    info, digest = _read_info(source), _file_digest(source)
+    profile = Profile(digest, files.make_folder(_folder()) / f"{digest}.safetensors", info)
+    if not profile.path.exists() or _file_digest(profile.path) != digest:
+        with files.atomic_path(profile.path, overwrite=True) as temporary:
+            shutil.copyfile(source, temporary)
+    return profile
+
+
+def export(profile: Profile, target: Path, overwrite: bool) -> None:
+    profile.check()
+    with files.atomic_path(target, overwrite) as temporary:
+        shutil.copyfile(profile.path, temporary)
+
+
+def installed() -> list[Profile]:
+    """Those that can be read, newest first."""
+    found = []
+    for path in _folder().glob("*.safetensors"):
+        with contextlib.suppress(KVDeltaError, OSError):
+            found.append((path.stat().st_mtime_ns, Profile(path.stem, path, _read_info(path))))
+    return [profile for _, profile in sorted(found, key=lambda pair: -pair[0])]
+
+
+def is_digest(text: str) -> bool:
+    return re.fullmatch("[0-9a-f]{8,64}", text) is not None
+
+
+def by_digest(digest: str) -> Profile:
+    """`digest` may be its first 8 or more characters."""
+    paths = list(_folder().glob(f"{digest}*.safetensors")) if is_digest(digest) else []
+    if len(paths) != 1:
+        raise ProfileError(
+            f"Profile {digest[:16]!r} is missing from {_folder()}. Calibrating again cannot replace it: "
+            "run `kvdelta profile export` where it was made, and `kvdelta profile import` here."
+        )
+    return Profile(paths[0].stem, paths[0], _read_info(paths[0]))

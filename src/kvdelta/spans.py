@@ -1,0 +1,178 @@
+"""The loop that encoding and decoding share.
+
+A predictor is given a `Span`, a run of chunks. Layer by layer it says what it expects, and gets the residual back.
+Whether the true words were written or read in between is hidden from it, so the two directions cannot drift apart.
+"""
+
+import dataclasses
+import itertools
+import struct
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kvdelta.cache import KVCache
+from kvdelta.frame import Chunk, damaged
+from kvdelta.kernels.interface import BLOCK, MAX_LANES, Batch, Coder, Observation, Stream
+from kvdelta.kernels.words import as_integers
+
+_LANES = BLOCK
+_OPENING = struct.Struct("<Bb")  # A stream's lanes in blocks, or 0 for raw words, and its gain.
+_MAX_GAIN = 16
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """What a predictor expects of one layer, for every token of a span."""
+
+    coder: Coder
+    mean: Tensor  # [tokens, width]
+    spread: Tensor  # [width], or [chunks, width]
+    cos: Tensor  # [tokens, columns]
+    sin: Tensor
+    gains: Sequence[int] = (0,)  # The encoder multiplies each chunk's spread by whichever 2 ** gain codes it smallest.
+
+
+class Span(ABC):
+    """`cache` holds the true rows before `start`, and those of each layer that has been coded."""
+
+    def __init__(self, cache: KVCache, bounds: Sequence[int]) -> None:
+        self.cache, self.bounds, self.start, self.stop = cache, bounds, bounds[0], bounds[-1]
+        self.tokens = cache.tokens[self.start - cache.start : self.stop - cache.start]
+        self._levels = torch.zeros(0, len(self.tokens), dtype=torch.int32)
+
+    @abstractmethod
+    def note(self, layer: int, size: int, describe: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        """Side information, uint8 [chunks, size], which the encoder gets from each chunk's keys and values.
+
+        A chunk that ends up raw keeps none, and decodes with zeros. So only that chunk's own words may depend on it.
+        """
+
+    @abstractmethod
+    def _transfer(self, layer: int, chunks: range, batch: Batch, expectation: Expectation) -> Observation: ...
+
+    def code(self, layer: int, expectation: Expectation) -> Tensor:
+        """Write or read a layer. Returns its residual, [tokens, width], which is zero where the layer holds no row."""
+        model, chunks = expectation.coder.model, self._chunks(layer)
+        missing = min(max(self.cache.first(layer) - self.start, 0), len(self.tokens))
+        if chunks:
+            keys, values = self.cache.rows(layer, self.start, self.stop)
+            batch = Batch(
+                keys,
+                values,
+                self.units(layer, model.channels),
+                expectation.mean[missing:],
+                expectation.spread.expand(len(self.bounds) - 1, -1)[chunks.start :],
+                expectation.cos[missing:],
+                expectation.sin[missing:],
+                self._levels[: model.history, missing:],
+                [0, *(bound - self.start - missing for bound in self.bounds[chunks.start + 1 :])],
+            )
+            residual, levels = self._transfer(layer, chunks, batch, expectation)
+        else:
+            residual, levels = expectation.mean[:0], torch.zeros(model.blocks, 0, dtype=torch.int32)
+        self._levels = torch.nn.functional.pad(levels, (missing, 0)) if missing else levels
+        return torch.nn.functional.pad(residual, (0, 0, missing, 0)) if missing else residual
+
+    def _chunks(self, layer: int) -> range:
+        """Those in which a layer holds any row."""
+        return range(sum(stop <= self.cache.first(layer) for stop in self.bounds[1:]), len(self.bounds) - 1)
+
+    def _rows(self, layer: int, chunk: int) -> tuple[Tensor, Tensor]:
+        return self.cache.rows(layer, self.bounds[chunk], self.bounds[chunk + 1])
+
+    def units(self, layer: int, channels: Tensor) -> Tensor:
+        """What the words of these channels are multiplied by."""
+        cache = self.cache
+        if cache.key_scales is None or cache.value_scales is None:
+            return torch.ones(len(channels), dtype=torch.float32)
+        pairs = ((cache.key_scales[layer], cache.keys[layer]), (cache.value_scales[layer], cache.values[layer]))
+        units = torch.cat([scale.expand(len(part)).repeat_interleave(part.shape[2]) for scale, part in pairs])
+        return units[channels].clamp(2.0**-20, 2.0**20)
+
+
+def _amplified(batch: Batch, gains: Sequence[int]) -> Batch:
+    if not any(gains):
+        return batch
+    factors = torch.tensor([[2.0**gain] for gain in gains], dtype=torch.float32)
+    return dataclasses.replace(batch, spread=batch.spread * factors)
+
+
+class EncodingSpan(Span):
+    def __init__(self, cache: KVCache, bounds: Sequence[int]) -> None:
+        super().__init__(cache, bounds)
+        self.streams = [[b""] * len(cache.keys) for _ in bounds[1:]]  # By chunk and layer.
+        self._notes: dict[tuple[int, int], bytes] = {}
+
+    def note(self, layer: int, size: int, describe: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        notes = torch.zeros(len(self.streams), size, dtype=torch.uint8)
+        for chunk in self._chunks(layer):
+            notes[chunk] = describe(*self._rows(layer, chunk))
+            self._notes[layer, chunk] = notes[chunk].numpy().tobytes()
+        return notes
+
+    def _transfer(self, layer: int, chunks: range, batch: Batch, expectation: Expectation) -> Observation:
+        coder, gains = expectation.coder, [expectation.gains[0]] * len(chunks)
+        if len(expectation.gains) > 1:
+            trials = [coder.encode(_amplified(batch, [gain]), _LANES)[0] for gain in expectation.gains]
+            gains = [min(zip(map(len, sizes), expectation.gains, strict=True))[1] for sizes in zip(*trials, strict=True)]
+        streams, seen = coder.encode(_amplified(batch, gains), _LANES)
+        channels = batch.keys[:, 0].nbytes + batch.values[:, 0].nbytes
+        for chunk, gain, stream, (first, last) in zip(chunks, gains, streams, itertools.pairwise(batch.bounds), strict=True):
+            note = self._notes.get((layer, chunk), b"")
+            if len(note) + len(stream) < (last - first) * channels:
+                parts = [_OPENING.pack(_LANES // BLOCK, gain), note, stream]
+            else:
+                parts = [_OPENING.pack(0, gain), *(as_integers(part).numpy().tobytes() for part in self._rows(layer, chunk))]
+            self.streams[chunk][layer] = b"".join(parts)
+        return seen
+
+
+class DecodingSpan(Span):
+    def __init__(self, cache: KVCache, chunks: Sequence[Chunk]) -> None:
+        super().__init__(cache, [chunks[0].start, *(chunk.stop for chunk in chunks)])
+        self._streams = [chunk.streams for chunk in chunks]
+        self._note_sizes: dict[int, int] = {}
+
+    def note(self, layer: int, size: int, describe: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        self._note_sizes[layer] = size
+        notes = torch.zeros(len(self._streams), size, dtype=torch.uint8)
+        for chunk in self._chunks(layer):
+            lanes, _, data = self._open(layer, chunk)
+            if lanes:
+                notes[chunk] = torch.frombuffer(bytearray(data[:size]), dtype=torch.uint8)
+        return notes
+
+    def _open(self, layer: int, chunk: int) -> tuple[int, int, bytes | memoryview]:
+        stream = self._streams[chunk][layer]
+        if len(stream) > _OPENING.size:
+            blocks, gain = _OPENING.unpack_from(stream)
+            data = stream[_OPENING.size :]
+            if blocks * BLOCK <= MAX_LANES and abs(gain) <= _MAX_GAIN and (not blocks or len(data) > self._note_sizes.get(layer, 0)):
+                return blocks * BLOCK, gain, data
+        raise damaged(f"a stream of layer {layer} is malformed")
+
+    def _transfer(self, layer: int, chunks: range, batch: Batch, expectation: Expectation) -> Observation:
+        streams: list[Stream | None] = []
+        gains = []
+        for chunk in chunks:
+            lanes, gain, data = self._open(layer, chunk)
+            gains.append(gain)
+            streams.append(Stream(lanes, data[self._note_sizes.get(layer, 0) :]) if lanes else None)
+            if not lanes:
+                self._copy_raw(layer, chunk, data)
+        intact, seen = expectation.coder.decode(_amplified(batch, gains), streams)
+        if not intact:
+            raise damaged(f"layer {layer} does not decode between tokens {self.start} and {self.stop}")
+        return seen
+
+    def _copy_raw(self, layer: int, chunk: int, data: bytes | memoryview) -> None:
+        keys, values = map(as_integers, self._rows(layer, chunk))
+        if len(data) != keys.nbytes + values.nbytes:
+            raise damaged(f"a raw stream of layer {layer} has the wrong length")
+        words = torch.frombuffer(bytearray(data), dtype=keys.dtype)
+        keys.copy_(words[: keys.numel()].view_as(keys))
+        values.copy_(words[keys.numel() :].view_as(values))
