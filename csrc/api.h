@@ -82,6 +82,7 @@ struct Chunk {
   Rows<const int32_t> history;
   Rows<int32_t> levels;
   Rows<float> residual;
+  bool absorb;  // `residual` is `mean`, and the residual is added to it.
   uint8_t* stream;  // Decoding reads `size` bytes. Encoding fills the end of `size` bytes and leaves what it used.
   Index size;
   bool intact;

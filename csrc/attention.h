@@ -88,7 +88,7 @@ class QueryTile {
     query_scale_[r] = quantize_head(row, width, queries_ + r * width);
   }
 
-  void score() {
+  NOINLINE void score() {
     const Index width = context_.width, base = head_ * context_.length;
     for (int r = 0; r < kTile; ++r) top_[r] = splat(kMasked);
     for (const Range range : ranges_)
@@ -112,7 +112,7 @@ class QueryTile {
   }
 
   // Softmax, with each value's scale folded into its probability.
-  void soften(int r) {
+  NOINLINE void soften(int r) {
     float* scores = scores_ + r * stride_;
     const float* value_scale = context_.value_scale + head_ * context_.length;
     const F top = max_across(top_[r]);
@@ -138,7 +138,7 @@ class QueryTile {
     output_scale_[r] = 0x1p22f / (gain[0] * static_cast<float>(total));
   }
 
-  void mix() {
+  NOINLINE void mix() {
     for (Index panel = 0; panel < a_.head_dim; panel += kPanel) {
       const int16_t* values = context_.values + (head_ * context_.width + panel) * context_.length;
       double total[kTile][kPanel] = {};

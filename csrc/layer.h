@@ -13,13 +13,11 @@ class LayerCoder {
   }
 
   void run() {
-    const Index step = c_.lanes / kBlock;
     for (block_ = 0; block_ < layer_.blocks; ++block_) {
       const BlockWords<W::kBytes> block(c_, layer_.channels + block_ * kBlock);
       regress();
       if (Stream::kNeedsGrids) expect_variance(), lay_grids();
-      for (Index first = 0; first < c_.tokens; first += step)
-        stream_.transfer(block, first, 4 * least(step, c_.tokens - first), grids_ + 4 * first, words_ + 4 * first);
+      transfer(block);
       observe(block);
       if (regresses_ && block_ + 1 < layer_.blocks) quantize_residual();
     }
@@ -27,8 +25,17 @@ class LayerCoder {
   }
 
  private:
+  NOINLINE void transfer(const BlockWords<W::kBytes>& block) {
+    const Index step = c_.lanes / kBlock;
+    if (step == 1)  // The usual case, with loops of a known length.
+      for (Index t = 0; t < c_.tokens; ++t) stream_.transfer(block, t, 4, grids_ + 4 * t, words_ + 4 * t);
+    else
+      for (Index t = 0; t < c_.tokens; t += step)
+        stream_.transfer(block, t, 4 * least(step, c_.tokens - t), grids_ + 4 * t, words_ + 4 * t);
+  }
+
   // What the earlier blocks' residuals say about this one's.
-  __attribute__((noinline)) void regress() {
+  NOINLINE void regress() {
     shift_.clear();
     if (!regresses_) return;
     const Index first = block_ * (block_ - 1) / 2;
@@ -57,12 +64,13 @@ class LayerCoder {
     }
   }
 
-  void lay_grids() {
+  NOINLINE void lay_grids() {
     const Index at = block_ * kBlock, rotation = layer_.rotation[block_];
     F spread[4], inverse[4];
     for (int i = 0; i < 4; ++i) spread[i] = load(c_.spread + at + 8 * i), inverse[i] = 1.0f / load(c_.unit + at + 8 * i);
     for (Index t = 0; t < c_.tokens; ++t) {
-      __builtin_prefetch(c_.mean[least(t + 8, c_.tokens - 1)] + at), __builtin_prefetch(c_.mean[least(t + 8, c_.tokens - 1)] + at + 16);
+      const float* ahead = c_.mean[least(t + 8, c_.tokens - 1)] + at;
+      __builtin_prefetch(ahead), __builtin_prefetch(ahead + 16);
       UNROLL for (int i = 0; i < 2; ++i) {
         const float *mean = c_.mean[t] + at + 8 * i, *shift = shift_ + t * kBlock + 8 * i;
         F x = load(mean) + load(shift), y = load(mean + 16) + load(shift + 16), vx = spread[i], vy = spread[i + 2];
@@ -88,7 +96,8 @@ class LayerCoder {
     return W::kBytes == 1 ? x * load(c_.unit + block_ * kBlock + 8 * part) : x;
   }
 
-  void observe(const BlockWords<W::kBytes>& block) {
+  // Leaves the standardised residual in `shift_`, which has served its purpose.
+  NOINLINE void observe(const BlockWords<W::kBytes>& block) {
     const Index at = block_ * kBlock, rotation = layer_.rotation[block_];
     F gain[4];
     int32_t active = 0;
@@ -98,7 +107,6 @@ class LayerCoder {
     }
     int32_t* levels = levels_ + (layer_.history + block_) * padded_;
     for (Index t = 0; t < c_.tokens; ++t) {
-      __builtin_prefetch(c_.residual[least(t + 8, c_.tokens - 1)] + at, 1), __builtin_prefetch(c_.residual[least(t + 8, c_.tokens - 1)] + at + 16, 1);
       F x[4] = {value(t, 0), value(t, 1), value(t, 2), value(t, 3)};
       if (rotation >= 0)
         UNROLL for (int i = 0; i < 2; ++i) {
@@ -108,9 +116,11 @@ class LayerCoder {
         }
       I surprise = {};
       UNROLL for (int i = 0; i < 4; ++i) {
-        const F residual = (F)((I)clean(x[i] - load(c_.mean[t] + at + 8 * i)) & block.active[i]);
-        store(c_.residual[t] + at + 8 * i, residual);
-        const F size = magnitude(clean(residual - load(shift_ + t * kBlock + 8 * i))) * gain[i];
+        const F mean = load(c_.mean[t] + at + 8 * i), residual = (F)((I)clean(x[i] - mean) & block.active[i]);
+        store(c_.residual[t] + at + 8 * i, c_.absorb ? mean + residual : residual);
+        float* shift = shift_ + t * kBlock + 8 * i;
+        const F size = magnitude(clean(residual - load(shift))) * gain[i];
+        store(shift, clean(residual * load(layer_.residual_gain + at + 8 * i)));
         surprise += nearest(min(size, splat(0x1p22f))) & block.active[i];
       }
       levels[t] = sum_across(surprise)[0];
@@ -120,13 +130,9 @@ class LayerCoder {
     std::memcpy(c_.levels[block_], levels, c_.tokens * sizeof(int32_t));
   }
 
-  void quantize_residual() {
-    const Index at = block_ * kBlock;
-    for (Index t = 0; t < c_.tokens; ++t) {
-      float row[kBlock];
-      UNROLL for (int i = 0; i < kBlock; i += 8) store(row + i, clean(load(c_.residual[t] + at + i) * load(layer_.residual_gain + at + i)));
-      scales_[block_ * padded_ + t] = quantize_row<false>(row, kBlock, activations_ + (block_ * padded_ + t) * kBlock, 0);
-    }
+  NOINLINE void quantize_residual() {
+    for (Index t = 0; t < c_.tokens; t += 8)
+      quantize_eight_blocks(shift_ + t * kBlock, activations_ + (block_ * padded_ + t) * kBlock, scales_ + block_ * padded_ + t);
   }
 
   const Layer& layer_;

@@ -84,7 +84,7 @@ class PackedWeights {
 
 // The coder's cumulative tables, and their inverses.
 struct Tables {
-  explicit Tables(const Integers& table) : cumulative(table.data(), table.data() + table.size()), symbols(kTables << kSlotBits) {
+  explicit Tables(const Integers& table) : cumulative(table.data(), table.data() + table.size()), symbols((kTables << kSlotBits) + 3) {
     REQUIRE(count(table) == kTables * 256);
     for (int t = 0; t < kTables; ++t) {
       const int32_t* c = &cumulative[t * 256];
@@ -152,7 +152,7 @@ class Batch {
       chunks.push_back({Mode::observe, format, bounds[i + 1] - first, kBlock, k, v, from_row(rows(mean), first),
                         from_row(rows(cos), first), from_row(rows(sin), first), rows(spread)[i], unit.data(),
                         from_column(rows(history), first), from_column(rows(levels), first), from_row(rows(residual), first),
-                        nullptr, 0, false});
+                        residual.data() == mean.data(), nullptr, 0, false});
     }
   }
 

@@ -23,8 +23,7 @@ INLINE void write_output(const Product& p, float* row, Index column, F y) {
   for (Index i = column; i < p.out.width; ++i) row[i] = p.accumulate ? row[i] + y[i - column] : y[i - column];
 }
 
-// Kept out of line so that the sums stay in memory and the block product has every register.
-__attribute__((noinline)) void tile_product(const uint8_t* a, const int8_t* w, Index blocks, Tile& sum) {
+NOINLINE void tile_product(const uint8_t* a, const int8_t* w, Index blocks, Tile& sum) {
   block_product(a, w, [&](int r, int h, I part) { sum[r][h] = part; });
   for (Index b = 1; b < blocks; ++b)
     block_product(a + b * kTileBytes, w + b * kPanelBytes, [&](int r, int h, I part) { sum[r][h] += part; });

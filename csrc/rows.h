@@ -53,6 +53,23 @@ inline void hadamard(float* row, Index width, Index size) {
       }
 }
 
+// The squared lengths of a block's two groups, in lanes 0 and 2. They are whole numbers up to 2^24, and so exact.
+INLINE F group_energies(const float* block, F fine) {
+  F sum = {};
+  UNROLL for (int j = 0; j < 4; ++j) {
+    const F q = to_float(nearest(load(block + 8 * j) * fine));
+    sum += q * q;
+  }
+  sum += exchange<1>(sum);
+  return sum + exchange<4>(sum);
+}
+
+template <bool IsWeight>
+INLINE F limited_gain(F fine, F energy) {
+  for (int i = 0; i < 8; ++i) energy[i] = __builtin_sqrtf(energy[i]);
+  return fine * min((IsWeight ? 160.0f : 197.0f) / energy, splat(127.0f / 1024));
+}
+
 // The factor that takes a row to int8 within the limits that tiles.h relies on.
 template <bool IsWeight>
 INLINE float int8_gain(const float* row, Index width) {
@@ -64,29 +81,37 @@ INLINE float int8_gain(const float* row, Index width) {
   }
   const F fine = 1024.0f / max_across(peak);
   F energy = splat(1.0f);
-  for (Index i = 0; i < width; i += kBlock) {
-    F sum = {};  // Whole numbers up to 2^24, so these sums are exact.
-    UNROLL for (int j = 0; j < 4; ++j) {
-      const F q = to_float(nearest(load(row + i + 8 * j) * fine));
-      sum += q * q;
-    }
-    sum += exchange<1>(sum);
-    energy = max(energy, sum + exchange<4>(sum));
-  }
-  const float within_length = (IsWeight ? 160.0f : 197.0f) / __builtin_sqrtf(max(energy, exchange<2>(energy))[0]);
-  return fine[0] * (within_length < 127.0f / 1024 ? within_length : 127.0f / 1024);
+  for (Index i = 0; i < width; i += kBlock) energy = max(energy, group_energies(row + i, fine));
+  return limited_gain<IsWeight>(fine, max(energy, exchange<2>(energy)))[0];
+}
+
+INLINE void write_block(const float* block, float gain, uint8_t* out, uint8_t flip) {
+  I q[4];
+  UNROLL for (int j = 0; j < 4; ++j) q[j] = nearest(load(block + 8 * j) * gain);
+  store_32_i8(out, q, flip);
 }
 
 // Writes a row as int8, one block every `step` bytes, and returns its scale. Activations get 128 added.
 template <bool IsWeight>
 INLINE float quantize_row(const float* row, Index width, void* out, Index step) {
   const float gain = int8_gain<IsWeight>(row, width);
-  for (Index i = 0; i < width; i += kBlock) {
-    I q[4];
-    UNROLL for (int j = 0; j < 4; ++j) q[j] = nearest(load(row + i + 8 * j) * gain);
-    store_32_i8(static_cast<uint8_t*>(out) + i / kBlock * step, q, IsWeight ? 0 : 0x80);
-  }
+  for (Index i = 0; i < width; i += kBlock)
+    write_block(row + i, gain, static_cast<uint8_t*>(out) + i / kBlock * step, IsWeight ? 0 : 0x80);
   return 1.0f / gain;
+}
+
+// quantize_row for eight rows of activations, one block long each, which share their divisions and roots.
+INLINE void quantize_eight_blocks(const float* rows, uint8_t* out, float* scales) {
+  float peaks[8], energies[8];
+  for (int r = 0; r < 8; ++r) peaks[r] = row_peak(rows + r * kBlock, kBlock);
+  const F fine = 1024.0f / load(peaks);
+  for (int r = 0; r < 8; ++r) {
+    const F groups = group_energies(rows + r * kBlock, splat(fine[r]));
+    energies[r] = max(groups, exchange<2>(groups))[0];
+  }
+  const F gain = limited_gain<false>(fine, max(load(energies), splat(1.0f)));
+  for (int r = 0; r < 8; ++r) write_block(rows + r * kBlock, gain[r], out + r * kBlock, 0x80);
+  store(scales, 1.0f / gain);
 }
 
 // Calls `step(index, row)` with a padded copy of each row of `x`.

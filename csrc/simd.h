@@ -5,6 +5,7 @@ using I = int32_t __attribute__((vector_size(32)));
 using U = uint32_t __attribute__((vector_size(32)));
 
 #define INLINE inline __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))  // For a loop that needs every register to itself.
 #define UNROLL _Pragma("GCC unroll 16")
 
 constexpr I kLane = {0, 1, 2, 3, 4, 5, 6, 7};
@@ -44,6 +45,9 @@ INLINE I select(I mask, I a, I b) { return (I)_mm256_blendv_ps((F)b, (F)a, (F)ma
 INLINE I nearest(F x) { return (I)_mm256_cvtps_epi32(x); }
 INLINE unsigned lanes_set(I mask) { return _mm256_movemask_ps((F)mask); }
 INLINE I permute(I table, I index) { return (I)_mm256_permutevar8x32_epi32((__m256i)table, (__m256i)index); }
+INLINE I lookup(const int32_t* table, I index) { return (I)_mm256_i32gather_epi32(table, (__m256i)index, 4); }
+// Reads three bytes past the last entry.
+INLINE I lookup(const uint8_t* table, I index) { return (I)_mm256_i32gather_epi32((const int*)table, (__m256i)index, 1) & 255; }
 INLINE I load_u16(const void* from) { return (I)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)from)); }
 
 INLINE void store_u16(void* to, I x) {
@@ -74,6 +78,9 @@ INLINE unsigned lanes_set(I mask) {
 }
 
 INLINE I permute(I table, I index) { for (int i = 0; i < 8; ++i) index[i] = table[index[i] & 7]; return index; }
+
+template <class T>
+INLINE I lookup(const T* table, I index) { for (int i = 0; i < 8; ++i) index[i] = table[index[i]]; return index; }
 
 using U16 = uint16_t __attribute__((vector_size(16)));
 INLINE I load_u16(const void* from) { return __builtin_convertvector(load_as<U16>(from), I); }

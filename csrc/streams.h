@@ -98,9 +98,10 @@ class Decoder {
   INLINE void transfer(const BlockWords<W::kBytes>& block, Index first, Index count, const Grid* grids, I* words) {
     Reader reader = reader_;
     I cells[kMaxParts], escaped[kMaxParts], any_escaped = {};
+    for (Index i = 0; i < count; ++i) cells[i] = lookup(layer_.symbols, (grids[i].table << kSlotBits) + (states_[i] & (kSlots - 1)));
     for (Index i = 0; i < count; ++i) {
       const I active = block.active[i % 4], slot = states_[i] & (kSlots - 1);
-      const Symbol s = W::find(grids[i], slot, layer_.cumulative, layer_.symbols, cells[i]);
+      const Symbol s = W::find(grids[i], cells[i], layer_.cumulative, cells[i]);
       any_escaped |= escaped[i] = s.escaped & active;
       states_[i] = select(active, (I)((U)s.frequency * ((U)states_[i] >> kSlotBits) + (U)(slot - s.start)), states_[i]);
     }

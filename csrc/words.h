@@ -5,14 +5,6 @@ constexpr int32_t kSlots = 1 << kSlotBits;
 INLINE I top_bit(I x) { return ((I)to_float(x) >> 23) - 127; }  // For x below 2^24. Zero gives -127.
 INLINE F two_to(I n) { return (F)((U)(n + 127) << 23); }
 
-template <class T>
-INLINE I lookup(const T* table, I index) {
-  alignas(32) int32_t at[8];
-  store(at, index);
-  asm("" : "+m"(at));  // Reloading the indices is quicker than extracting them, and than a gather on most CPUs.
-  return I{table[at[0]], table[at[1]], table[at[2]], table[at[3]], table[at[4]], table[at[5]], table[at[6]], table[at[7]]};
-}
-
 // Where a word is expected: cells are 2^exponent wide, and `origin` is the cell of symbol 0.
 struct Grid { I exponent, origin, table; };
 
@@ -79,9 +71,8 @@ struct WordFormat {
     return s;
   }
 
-  // Decoding, first step: from a slot to its symbol. `cell` gets the cell that the slot lies in.
-  static INLINE Symbol find(const Grid& g, I slot, const int32_t* cumulative, const uint8_t* symbols, I& cell) {
-    const I symbol = lookup(symbols, (g.table << kSlotBits) + slot);
+  // Decoding, first step: from the symbol that a slot belongs to, to its cell and all the slots of its word.
+  static INLINE Symbol find(const Grid& g, I symbol, const int32_t* cumulative, I& cell) {
     cell = g.origin + symbol;
     const I shift = max(top_bit(cell ^ (cell >> 31)) - Mantissa, max(kFinest - g.exponent, I{}));
     const I spanned = shift_left(splat(1), shift) - 1;

@@ -143,7 +143,7 @@ class KVCache:
         cachefile.save(self, path, overwrite)
 
     def __len__(self) -> int:
-        return len(self.tokens)
+        return self.tokens.shape[0]
 
     def __repr__(self) -> str:
         return f"KVCache({len(self)} tokens, {len(self.keys)} layers, {FORMAT_OF[self.dtype].name}, {self.provenance})"

@@ -89,7 +89,7 @@ class Frame:
             self._data = memoryview(data).cast("B")
         except TypeError as error:
             raise FrameError(f"A frame is bytes, not {type(data).__name__}. Pass what `compress` returned.") from error
-        self.header, self._seed, at = self._read_header()
+        self.version, self.header, self._seed, at = self._read_header()
         contents = self.header.contents
         size = 4 * (contents.stop - contents.start)
         self.tokens = torch.from_numpy(np.frombuffer(self._checked(at, size, 0, "its tokens"), "<u4").astype(np.int64))
@@ -121,7 +121,7 @@ class Frame:
             at += size
         return Chunk(start, stop, bytes(body[:_DIGEST_BYTES]), streams)
 
-    def _read_header(self) -> tuple[Header, int, int]:
+    def _read_header(self) -> tuple[int, Header, int, int]:
         if not self._data or not MAGIC.startswith(bytes(self._data[: len(MAGIC)])):
             raise FrameError("This is not a kvdelta frame: it does not start like one. Pass what `compress` wrote.")
         _, version, size, checksum = _OPENING.unpack(self._take(0, _OPENING.size))
@@ -132,7 +132,7 @@ class Frame:
         if version < 1 or xxhash.xxh3_64_intdigest(text) != checksum:
             raise damaged("the checksum of its header is wrong")
         try:
-            return records.from_json(Header, text), checksum, _OPENING.size + size
+            return version, records.from_json(Header, text), checksum, _OPENING.size + size
         except ValueError as error:
             raise damaged(f"its header is malformed ({error})") from error
 

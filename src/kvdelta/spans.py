@@ -54,8 +54,11 @@ class Span(ABC):
     @abstractmethod
     def _transfer(self, layer: int, chunks: range, batch: Batch, expectation: Expectation) -> Observation: ...
 
-    def code(self, layer: int, expectation: Expectation) -> Tensor:
-        """Write or read a layer. Returns its residual, [tokens, width], which is zero where the layer holds no row."""
+    def code(self, layer: int, expectation: Expectation, *, absorb: bool = False) -> Tensor:
+        """Write or read a layer. Returns its residual, [tokens, width], which is zero where the layer holds no row.
+
+        With `absorb`, the residual is added to the mean in place, and the mean is returned.
+        """
         model, chunks = expectation.coder.model, self._chunks(layer)
         missing = min(max(self.cache.first(layer) - self.start, 0), len(self.tokens))
         if chunks:
@@ -70,11 +73,14 @@ class Span(ABC):
                 expectation.sin[missing:],
                 self._levels[: model.history, missing:],
                 [0, *(bound - self.start - missing for bound in self.bounds[chunks.start + 1 :])],
+                absorb,
             )
             residual, levels = self._transfer(layer, chunks, batch, expectation)
         else:
             residual, levels = expectation.mean[:0], torch.zeros(model.blocks, 0, dtype=torch.int32)
         self._levels = torch.nn.functional.pad(levels, (missing, 0)) if missing else levels
+        if absorb:
+            return expectation.mean
         return torch.nn.functional.pad(residual, (0, 0, missing, 0)) if missing else residual
 
     def _chunks(self, layer: int) -> range:
@@ -117,7 +123,7 @@ class EncodingSpan(Span):
     def _transfer(self, layer: int, chunks: range, batch: Batch, expectation: Expectation) -> Observation:
         coder, gains = expectation.coder, [expectation.gains[0]] * len(chunks)
         if len(expectation.gains) > 1:
-            trials = [coder.encode(_amplified(batch, [gain]), _LANES)[0] for gain in expectation.gains]
+            trials = [coder.encode(_amplified(dataclasses.replace(batch, absorb=False), [gain]), _LANES)[0] for gain in expectation.gains]
             gains = [min(zip(map(len, sizes), expectation.gains, strict=True))[1] for sizes in zip(*trials, strict=True)]
         streams, seen = coder.encode(_amplified(batch, gains), _LANES)
         channels = batch.keys[:, 0].nbytes + batch.values[:, 0].nbytes

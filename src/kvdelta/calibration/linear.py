@@ -1,6 +1,5 @@
 """Fitting `linear`, and `small-model`, which is `linear` with more inputs."""
 
-import os
 from collections.abc import Iterator
 
 import torch
@@ -23,8 +22,8 @@ from kvdelta.profile import Embedding, Tensors, prefixed
 from kvdelta.progress import Progress
 
 _TAIL = 16
-_HORIZON = int(os.environ.get("HZ", 4))  # How many layers ahead the memory is chosen to help.
-_DECAY = float(os.environ.get("DEC", 0.8))
+_HORIZON = 3  # How many layers ahead the memory is chosen to help.
+_DECAY = 0.8
 
 
 def _is_wide(width: int, hidden: int) -> bool:
@@ -32,8 +31,8 @@ def _is_wide(width: int, hidden: int) -> bool:
     return 2 * width > 3 * hidden
 
 
-def _memory_size(width: int, hidden: int) -> int:
-    return 0 if _is_wide(width, hidden) else int(os.environ.get("MEM", 0)) or padded(min(width, hidden) // 2)
+def _default_memory(width: int, hidden: int) -> int:
+    return 0 if _is_wide(width, hidden) else min(width, hidden) // 2
 
 
 def _first_layer(features: Tensor, x: Tensor, weight: Tensor) -> dict[str, Tensor]:
@@ -91,7 +90,7 @@ def _hints(builder: NetworkBuilder, kernels: Kernels, layers: int) -> Iterator[T
         yield builder.hidden / kernels.rms(builder.hidden, builder.network.epsilon)[:, None]
 
 
-def fit_linear(kernels: Kernels, model: Model, sample: Sample, track: Progress, helper: Model | None) -> Fit:
+def fit_linear(kernels: Kernels, model: Model, sample: Sample, track: Progress, helper: Model | None, memory: int | None) -> Fit:
     config, layers = model.loaded.config.get_text_config(), len(sample.shapes)
     epsilons = (getattr(config, name, None) for name in ("rms_norm_eps", "layer_norm_epsilon", "layer_norm_eps"))
     embedding = Embedding(derived.save(embedding_tables(model.loaded)), float(next(filter(None, epsilons), 1e-5)))
@@ -115,15 +114,14 @@ def fit_linear(kernels: Kernels, model: Model, sample: Sample, track: Progress, 
             inputs = standardise(raw, weight)
             covariance = moment(inputs.z, inputs.z, weight)
             weights = regression.ridge_fit(inputs.z, x, weight, sample.held_out, covariance)
-            size = min(_memory_size(width, embed.width), raw.shape[1] // BLOCK * BLOCK)
+            size = min(padded(_default_memory(width, embed.width) if memory is None else memory), raw.shape[1] // BLOCK * BLOCK)
             if size and layer + 1 < layers:
                 weights = torch.cat([weights, _memory(inputs, covariance, x, future.after(layer), weight, size)], 1)
             outputs = weights.shape[1]
             fitted = regression.quantize_map(kernels, inputs, weights, torch.nn.functional.pad(weight @ x, (0, outputs - width)))
             fitted["sizes"] = torch.tensor([carried, outputs], dtype=torch.int32)
             state = kernels.product(read_matrix(Tensors(fitted), Tensors(fitted), raw.shape[1], outputs, 1))(raw)
-            carried = padded(embed.width) if _is_wide(width, embed.width) else outputs
-            carried = min(carried, outputs)
+            carried = outputs - (max(width - padded(embed.width), 0) if _is_wide(width, embed.width) else 0)
         mean = state[:, :width]
         residual = fitter.residual(layer, mean)
         tensors |= prefixed(layer, prefixed("map", fitted) | fitter.fit(layer, mean, residual))

@@ -11,7 +11,7 @@ from kvdelta.kernels.reference import rows
 # Relative to unit variance. The least is about the variance of the noise that int8 adds to inputs and weights.
 RIDGES = (2e-4, 2e-3, 2e-2, 2e-1)
 
-_ROWS_AT_ONCE = 4096
+_ROWS_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
@@ -26,15 +26,15 @@ def standardise(x: Tensor, weight: Tensor) -> Standardised:
     mean = weight @ x
     z = x - mean
     deviation = sum(w @ part.square() for w, part in zip(weight.split(_ROWS_AT_ONCE), z.split(_ROWS_AT_ONCE), strict=True)) ** 0.5
-    gain = 1 / torch.as_tensor(deviation).clamp(min=1e-9)
-    gain = gain.clamp(max=1e3 * float(gain.min()) if gain.median() == gain.max() else 1e3 * float(gain.median()))
+    deviation = torch.as_tensor(deviation)
+    gain = 1 / deviation.clamp(min=1e-3 * float(deviation.mean()) + 1e-9)  # A channel may be constant.
     return Standardised(z.mul_(gain), mean, gain)
 
 
 def robust_weights(residual: Tensor, used: Tensor) -> Tensor:
     """Each token is coded at a scale of its own, so the likeliest fit weighs it by the inverse of its variance."""
-    typical = residual[used].abs().mean(0).clamp(min=1e-12)
-    size = (residual.abs() @ (1 / typical) / len(typical)).clamp(min=0.5)
+    typical = residual[used.nonzero()[::8, 0]].abs().mean(0).clamp(min=1e-12)
+    size = torch.cat([part.abs() @ (1 / typical) for part in residual.split(_ROWS_AT_ONCE)]).div(len(typical)).clamp(min=0.5)
     weight = used / size.square()
     return weight / weight.sum()
 
@@ -42,8 +42,8 @@ def robust_weights(residual: Tensor, used: Tensor) -> Tensor:
 def moment(a: Tensor, b: Tensor, weight: Tensor) -> Tensor:
     """The weighted mean of the outer products of their rows."""
     total = torch.zeros(a.shape[1], b.shape[1])
-    for index in weight.nonzero()[:, 0].split(_ROWS_AT_ONCE):
-        total.addmm_((a[index] * weight[index, None]).T, b[index])
+    for some_a, some_b, some_weight in zip(*(x.split(_ROWS_AT_ONCE) for x in (a, b, weight)), strict=True):
+        total.addmm_((some_a * some_weight[:, None]).T, some_b)
     return total
 
 

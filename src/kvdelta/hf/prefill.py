@@ -13,6 +13,8 @@ from transformers import DynamicCache, cache_utils
 
 from kvdelta.cache import KVCache, Tokens, check_token_ids, token_tensor
 from kvdelta.errors import ModelError, UsageError
+from kvdelta.hf.model import Model, load_model
+from kvdelta.kernels.words import FORMATS
 
 _PRODUCTS = {torch.nn.functional.linear, torch.addmm, torch.matmul, torch.nn.functional.scaled_dot_product_attention}
 _HALVES = (torch.bfloat16, torch.float16)
@@ -73,6 +75,13 @@ def run(model: Any, ids: Tensor, cache: Any, **options: Any) -> Any:
             model.train()
 
 
+def run_fresh(model: Any, ids: Tensor) -> KVCache:
+    """A prefill exactly as transformers does it."""
+    cache = new_cache(model)
+    run(model, ids, cache)
+    return KVCache.from_transformers(cache, ids)
+
+
 class _RoundingLayer(cache_utils.DynamicLayer):
     """Holds FP8 words, and gives attention the rounded values, as a serving engine with an FP8 cache does."""
 
@@ -93,24 +102,32 @@ class _RoundingLayer(cache_utils.DynamicLayer):
         return super().update(rounded[0], rounded[1])
 
 
+def load_for(source: Model, dtype: str | None) -> tuple[Any, torch.dtype | None]:
+    """The model and the `fp8` argument that give a cache in the dtype of this name, or in the checkpoint's own."""
+    if dtype is None:
+        return source.loaded, None
+    if dtype not in FORMATS:
+        raise UsageError(f"There is no cache dtype {dtype!r}. Choose one of {', '.join(FORMATS)}.")
+    word = FORMATS[dtype]
+    return (source.loaded, word.dtype) if word.size == 1 else (load_model(source.name, word.dtype), None)
+
+
 def prefill(model: Any, tokens: Tokens, *, fp8: torch.dtype | None = None) -> KVCache:
     """The cache of `tokens` under a transformers model, in the model's dtype or in the FP8 dtype given."""
     ids = token_tensor(tokens)
     if not len(ids):
         raise UsageError("There are no tokens to prefill. Give some text.")
     check_token_ids(ids, model.get_input_embeddings().weight.shape[0])
-    cache = new_cache(model, whole=fp8 is not None)
-    rounding = []
-    for index, layer in enumerate(cache.layers):
-        if fp8 is not None and type(layer) is cache_utils.DynamicLayer:
-            rounding.append(_RoundingLayer(fp8))
-            cache.layers[index] = rounding[-1]
-    if rounding and len(rounding) != len(cache.layers):
-        raise ModelError("An FP8 prefill needs a model whose layers all hold keys and values. Use the model's own dtype.")
     with quick_products(model):
-        run(model, ids, cache)
-    if not rounding:
-        return KVCache.from_transformers(cache, ids)
+        return run_fresh(model, ids) if fp8 is None else _run_rounding(model, ids, fp8)
+
+
+def _run_rounding(model: Any, ids: Tensor, fp8: torch.dtype) -> KVCache:
+    cache = new_cache(model, whole=True)
+    if any(type(layer) is not cache_utils.DynamicLayer for layer in cache.layers):
+        raise ModelError("An FP8 prefill needs a model whose layers all hold keys and values. Use the model's own dtype.")
+    cache.layers[:] = rounding = [_RoundingLayer(fp8) for _ in cache.layers]
+    run(model, ids, cache)
     keys, values = zip(*(layer.words for layer in rounding), strict=True)
     key_scales, value_scales = zip(*(layer.scales for layer in rounding), strict=True)
     return KVCache(ids, keys, values, key_scales=key_scales, value_scales=value_scales)

@@ -78,6 +78,7 @@ class Batch:
     sin: Tensor
     history: Tensor  # int32 [history, tokens]
     bounds: Sequence[int]  # Where the chunks start, and the last one ends.
+    absorb: bool = False  # Add the residual to `mean`, in place, and observe that sum in its stead.
 
 
 class Observation(NamedTuple):

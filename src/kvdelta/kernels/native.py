@@ -63,7 +63,7 @@ class NativeCoder:
 
     def _borrow(self, batch: Batch) -> tuple[_native.Batch, Observation]:
         tokens, width = batch.mean.shape
-        seen = Observation(_floats(tokens, width), torch.empty(self.model.blocks, tokens, dtype=torch.int32))
+        seen = Observation(batch.mean if batch.absorb else _floats(tokens, width), torch.empty(self.model.blocks, tokens, dtype=torch.int32))
         word = FORMAT_OF[batch.keys.dtype]
         native = _native.Batch(
             self._native,

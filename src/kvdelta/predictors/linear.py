@@ -84,8 +84,7 @@ class Linear(FittedPredictor):
             if layer.product:
                 inputs = state[:, -layer.inputs :]
                 state = layer.product(torch.cat([inputs, next(extra)], 1) if extra else inputs)
-            mean = state[:, : len(layer.spread)]
-            mean += span.code(index, Expectation(layer.coder, mean, layer.spread, *turn))
+            span.code(index, Expectation(layer.coder, state[:, : layer.spread.shape[0]], layer.spread, *turn), absorb=True)
 
     def _first_state(self, tokens: Tensor, positions: Tensor) -> Tensor:
         distinct, where = (tokens, None) if self._embed.positional else tokens.unique(return_inverse=True)

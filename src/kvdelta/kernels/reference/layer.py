@@ -43,7 +43,8 @@ class LayerCoder:
             self._chunk(batch, slice(*bounds), spread, words[slice(*bounds)], transfer)
             for bounds, spread, transfer in zip(itertools.pairwise(batch.bounds), batch.spread, transfers, strict=True)
         ]
-        return words, Observation(torch.cat([c.residual for c in chunks]), torch.cat([c.levels for c in chunks], 1))
+        residual = torch.cat([c.residual for c in chunks])
+        return words, Observation(batch.mean.add_(residual) if batch.absorb else residual, torch.cat([c.levels for c in chunks], 1))
 
     def _chunk(
         self, batch: Batch, tokens: slice, spreads: Tensor, all_words: Tensor, transfer: tuple[int, Transfer] | None

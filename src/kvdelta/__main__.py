@@ -1,0 +1,3 @@
+from kvdelta.cli import main
+
+main()

@@ -1,0 +1,72 @@
+"""`kvdelta demo`: prefill a text, store its cache, restore it, and continue from both copies."""
+
+import functools
+import tempfile
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kvdelta.bench import rungs, texts
+from kvdelta.bench.meters import measure
+from kvdelta.cache import KVCache
+from kvdelta.hf import prefill
+from kvdelta.hf.model import Model, load_model
+
+_NEW_TOKENS = 24
+
+
+@dataclass(frozen=True)
+class Outcome:
+    predictor: str
+    bytes: int
+    times_smaller: float
+    bits_per_value: float
+    encode_seconds: float
+    restore_seconds: float
+    restore_speedup: float
+    same_bits: bool
+    same_continuation: bool
+
+
+@dataclass(frozen=True)
+class Demo:
+    model: str
+    tokens: int
+    raw_bytes: int
+    fp32_prefill_seconds: float
+    continuation: str
+    outcomes: list[Outcome]
+
+
+def _continue(model: Any, kv: KVCache, token: torch.Tensor) -> list[int]:
+    cache, generated = kv.to_transformers(), []
+    with torch.no_grad():
+        for _ in range(_NEW_TOKENS):
+            token = model(token.view(1, 1), **{prefill.cache_argument(): cache}).logits[0, -1].argmax()
+            generated.append(int(token))
+    return generated
+
+
+def run(name: str, text: Path | None, tokens: int, predictors: Sequence[str]) -> Demo:
+    source = Model(name)
+    ids = texts.read_tokens(source, text)[: tokens + 1]
+    texts.check_context(source, len(ids) + _NEW_TOKENS)
+    kv = prefill.prefill(source.loaded, ids[:-1])
+    codecs = [rungs.open_codec(name, predictor) for predictor in predictors]
+    baseline = measure(functools.partial(prefill.prefill, load_model(source.name, torch.float32), kv.tokens), 2).seconds
+    expected = _continue(source.loaded, kv, ids[-1])
+    outcomes = []
+    for predictor, codec in zip(predictors, codecs, strict=True):
+        encoded = measure(functools.partial(codec.compress, kv), 2)
+        with tempfile.TemporaryFile() as file:
+            size = file.write(encoded.result)
+            file.seek(0)
+            restored = measure(functools.partial(codec.decompress, file.read()), 2)
+        same = restored.result.same_bits(kv), _continue(source.loaded, restored.result, ids[-1]) == expected
+        sizes = size, kv.nbytes / size, 8 * size / kv.numel()
+        outcomes.append(Outcome(predictor, *sizes, encoded.seconds, restored.seconds, baseline / restored.seconds, *same))
+    return Demo(source.name, len(kv), kv.nbytes, baseline, source.tokenizer.decode(expected), outcomes)

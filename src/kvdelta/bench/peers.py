@@ -1,0 +1,53 @@
+"""General compressors, on a cache's bytes."""
+
+import importlib.util
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvdelta.cache import KVCache
+from kvdelta.kernels.words import as_integers
+
+
+class Peer(NamedTuple):
+    compress: Callable[[], bytes]
+    decompress: Callable[[bytes], object]
+
+
+def _zstd(words: Tensor) -> Peer:
+    import zstandard
+
+    compressor = zstandard.ZstdCompressor(threads=torch.get_num_threads())
+    return Peer(lambda: compressor.compress(as_integers(words).numpy().data), zstandard.decompress)
+
+
+def _zipnn(words: Tensor) -> Peer:
+    from zipnn import ZipNN
+
+    def coder() -> ZipNN:
+        return ZipNN(input_format="torch", threads=torch.get_num_threads())
+
+    return Peer(lambda: bytes(coder().compress(words.clone())), coder().decompress)  # It overwrites its input.
+
+
+def _pcodec(words: Tensor) -> Peer:
+    from pcodec import ChunkConfig, standalone
+
+    # It has no bf16 or FP8, but a float's order is all that it uses, so 16-bit words pass as fp16.
+    array = words.view(torch.float16).numpy() if words.dtype.itemsize == 2 else words.float().numpy()
+    return Peer(lambda: standalone.simple_compress(array, ChunkConfig()), standalone.simple_decompress)
+
+
+_PEERS = {"zstd": ("zstandard", _zstd), "zipnn": ("zipnn", _zipnn), "pcodec": ("pcodec", _pcodec)}
+
+
+def missing() -> list[str]:
+    packages = [*(package for package, _ in _PEERS.values()), "constriction"]
+    return [package for package in packages if not importlib.util.find_spec(package)]
+
+
+def installed(kv: KVCache) -> dict[str, Peer]:
+    words = torch.cat([as_integers(part).flatten() for part in (*kv.keys, *kv.values)]).view(kv.dtype)
+    return {name: build(words) for name, (package, build) in _PEERS.items() if package not in missing()}

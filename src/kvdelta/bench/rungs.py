@@ -1,0 +1,46 @@
+"""Rungs by name, and what one costs on a cache."""
+
+import re
+from dataclasses import dataclass
+
+from kvdelta.bench.meters import measure
+from kvdelta.cache import KVCache
+from kvdelta.codec import Codec
+from kvdelta.errors import KVDeltaError, UsageError
+from kvdelta.hf.model import Model
+from kvdelta.predictors.llama import ARCHITECTURES
+
+
+@dataclass(frozen=True)
+class Cost:
+    bytes: float | None = None
+    encode_seconds: float | None = None
+    restore_seconds: float | None = None
+    peak_bytes: int | None = None  # Of the restore, its output included.
+
+
+def suitable(model: str) -> list[str]:
+    """The rungs that are measured unless others are named."""
+    return ["static", "linear", *(["draft:128", "draft"] if Model(model).info.architecture in ARCHITECTURES else [])]
+
+
+def open_codec(model: str, rung: str, profile: str | None = None, small_model: str | None = None) -> Codec:
+    """A rung is a predictor's name, or `draft:N` for a draft with a window of N tokens."""
+    named = re.fullmatch(r"([^:]*)(?::([0-9]{1,9}))?", rung)
+    if not named:
+        raise UsageError(f"{rung!r} is not a rung. Name a predictor, or a draft and its window, such as draft:128.")
+    return Codec.from_pretrained(
+        model,
+        named[1],
+        window=None if named[2] is None else int(named[2]),
+        profile=None if named[1] == "static" else profile,
+        small_model=small_model if named[1] == "small-model" else None,
+    )
+
+
+def cost(codec: Codec, kv: KVCache, repeats: int) -> Cost:
+    encoded = measure(lambda: codec.compress(kv), repeats)
+    restored = measure(lambda: codec.decompress(encoded.result), repeats)
+    if not restored.result.same_bits(kv):
+        raise KVDeltaError(f"{codec.predictor} did not restore the cache. This is a fault in kvdelta: please report it.")
+    return Cost(len(encoded.result), encoded.seconds, restored.seconds, restored.peak_bytes)

@@ -1,0 +1,133 @@
+"""`kvdelta bench`: every rung and peer on the same caches, beside the prefills that they replace."""
+
+import functools
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvdelta import kernels
+from kvdelta.bench import coder, peers, published, rungs, texts
+from kvdelta.bench.meters import measure
+from kvdelta.bench.rungs import Cost
+from kvdelta.cache import KVCache
+from kvdelta.calibration import corpus
+from kvdelta.hf import prefill
+from kvdelta.hf.model import Model, load_model
+from kvdelta.kernels.words import FORMAT_OF
+from kvdelta.progress import Progress
+
+_PUBLISHED_TOKENS = 2048
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str
+    texts: Sequence[Path | None]
+    rungs: Sequence[str]
+    lengths: Sequence[int]
+    windows: int
+    repeats: int
+    dtype: str | None
+    profile: str | None
+    small_model: str | None
+    quick: bool  # No peers, and no prefill in the cache's own dtype, which is slow on most CPUs.
+
+
+@dataclass(frozen=True)
+class Row:
+    text: str
+    tokens: int
+    method: str
+    bits_per_value: float | None
+    encode_tokens_per_second: float | None
+    restore_tokens_per_second: float | None
+    encode_speedup: float | None  # Over the fastest prefill.
+    restore_speedup: float | None
+    peak_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Report:
+    model: str
+    dtype: str
+    kernels: str
+    threads: int
+    rows: list[Row]
+    coder_values_per_second: dict[str, float]
+    not_installed: list[str]
+
+
+@dataclass
+class _Case:
+    text: str
+    windows: list[Tensor]
+    caches: list[KVCache] = field(default_factory=list)
+    costs: dict[str, list[Cost]] = field(default_factory=lambda: defaultdict(list))
+
+    def time_prefill(self, model: Any, ids: Tensor, repeats: int) -> KVCache:
+        timed = measure(lambda: prefill.run_fresh(model, ids), repeats)
+        self.costs[f"prefill {FORMAT_OF[model.dtype].name}"].append(Cost(None, None, timed.seconds, timed.peak_bytes))
+        return timed.result
+
+    def rows(self) -> list[Row]:
+        def mean(method: str, name: str) -> float | None:
+            values = [getattr(cost, name) for cost in self.costs[method]]
+            return None if None in values else statistics.fmean(values)
+
+        tokens, values = len(self.windows[0]), self.caches[0].numel()
+        fastest = min(mean(method, "restore_seconds") or 0 for method in self.costs if method.startswith("prefill"))
+        rows = []
+        for method in self.costs:
+            size, encode, restore, peak = (mean(method, name) for name in Cost.__dataclass_fields__)
+            rates = encode and tokens / encode, restore and tokens / restore
+            speedups = encode and fastest / encode, restore and fastest / restore
+            rows.append(Row(self.text, tokens, method, size and 8 * size / values, *rates, *speedups, None if peak is None else int(peak)))
+        return rows
+
+
+def _compare_peers(case: _Case, repeats: int) -> None:
+    for kv in case.caches:
+        for name, peer in peers.installed(kv).items():
+            encoded = measure(peer.compress, repeats)
+            restored = measure(functools.partial(peer.decompress, encoded.result), repeats)
+            case.costs[name].append(Cost(len(encoded.result), encoded.seconds, restored.seconds, restored.peak_bytes))
+
+
+def run(settings: Settings, track: Progress) -> Report:
+    source = Model(settings.model)
+    cases = [
+        _Case(path.name if path else "built-in", texts.windows(source, path, length, settings.windows))
+        for path in settings.texts
+        for length in settings.lengths
+    ]
+    codecs = {rung: rungs.open_codec(settings.model, rung, settings.profile, settings.small_model) for rung in settings.rungs}
+    model, fp8 = prefill.load_for(source, settings.dtype)
+    wide = load_model(source.name, torch.float32)
+    prefill.prefill(wide, cases[0].windows[0][:64])  # Its weights are read on first use.
+    for case, ids in track([(case, ids) for case in cases for ids in case.windows], "Measuring"):
+        kv = case.time_prefill(wide, ids, settings.repeats)
+        if model.dtype != torch.float32:
+            kv = prefill.prefill(model, ids) if settings.quick else case.time_prefill(model, ids, 1)
+        case.caches.append(prefill.prefill(model, ids, fp8=fp8) if fp8 else kv)
+        for rung, codec in codecs.items():
+            case.costs[rung].append(rungs.cost(codec, case.caches[-1], settings.repeats))
+    dtype = cases[0].caches[0].dtype
+    if not settings.quick:
+        for case in track(cases, "Measuring peers"):
+            _compare_peers(case, settings.repeats)
+    if not settings.quick and dtype != torch.float32:
+        published.round_weights(wide)
+        calibration = [prefill.prefill(model, ids, fp8=fp8) for ids in corpus.windows(source, None, _PUBLISHED_TOKENS)]
+        method = published.Published(wide, calibration)
+        for case in track(cases, "Measuring the published method"):
+            case.costs["published (ideal length)"] = [Cost(method.bits(kv) / 8) for kv in case.caches]
+    missing = [] if settings.quick else peers.missing()
+    coders = {} if settings.quick or "constriction" in missing else coder.values_per_second()
+    rows = [row for case in cases for row in case.rows()]
+    return Report(source.name, FORMAT_OF[dtype].name, kernels.select().name, torch.get_num_threads(), rows, coders, missing)

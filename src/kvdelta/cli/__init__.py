@@ -1,0 +1,50 @@
+"""The command line: parse, call, print. Commands import torch only when they run."""
+
+import os
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+import kvdelta
+from kvdelta.cli import caches, measure, output, profiles
+
+app = typer.Typer(help=kvdelta.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (
+    measure.demo,
+    profiles.calibrate,
+    caches.prefill,
+    caches.compress,
+    caches.decompress,
+    caches.inspect,
+    caches.verify,
+    measure.bench,
+    measure.plan,
+):
+    app.command()(command)
+app.add_typer(profiles.app, name="profile")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        output.say(f"kvdelta {kvdelta.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False) -> None:
+    pass
+
+
+def main() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: output.notice(f"Warning: {message}")
+        try:
+            app(prog_name="kvdelta")
+        except kvdelta.KVDeltaError as error:
+            output.notice(f"Error: {error}")
+            sys.exit(1)

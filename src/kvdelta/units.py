@@ -1,0 +1,33 @@
+"""Sizes and bandwidths as people write them."""
+
+import re
+
+from kvdelta.errors import UsageError
+
+_PREFIXES = "kmgt"
+
+
+def _parse(text: str, units: str, what: str) -> tuple[float, str]:
+    found = re.fullmatch(rf"\s*(\d{{1,18}}(?:\.\d+)?)\s*(?:([kKmMgGtT])(i?))?({units})\s*", text, re.ASCII)
+    if not found or not float(found[1]):
+        raise UsageError(f"{text!r} is not {what}.")
+    power = _PREFIXES.index(found[2].lower()) + 1 if found[2] else 0
+    return float(found[1]) * (1024 if found[3] else 1000) ** power, found[4]
+
+
+def parse_size(text: str) -> int:
+    return round(_parse(text, "[Bb]?", "a size. Write one like 500MB, 2GB or 1.5GiB")[0])
+
+
+def parse_bandwidth(text: str) -> float:
+    """In bytes per second. A small b is bits."""
+    amount, unit = _parse(text, "B/s|Bps|b/s|bps|bit|bit/s", "a bandwidth. Write one like 200MB/s or 1Gbit/s")
+    return amount if unit.startswith("B") else amount / 8
+
+
+def format_size(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.1f} TB"
