@@ -1,10 +1,16 @@
 """Helpers that several test files share."""
 
+import json
+import os
+import subprocess
+import sys
 from contextlib import contextmanager
+from unittest import mock
 
 import torch
 
-from kvdelta import kernels
+from kvdelta import frame, kernels, records
+from kvdelta.hf.prefill import cache_argument
 
 NATIVE = kernels.available()[1:]
 
@@ -29,3 +35,32 @@ def threads(count):
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def bits_per_value(blob, kv):
+    return 8 * len(blob) / kv.numel()
+
+
+def next_logits(model, cache, tokens):
+    """Feed tokens one by one."""
+    with torch.no_grad():
+        return torch.cat([model(token.view(1, 1), **{cache_argument(): cache}).logits[0] for token in tokens])
+
+
+def rewrite(blob, change_header=None, change_chunks=None):
+    """A frame changed behind its checksums' backs."""
+    parsed = frame.Frame(blob)
+    chunks = change_chunks(parsed.chunks()) if change_chunks else parsed.chunks()
+    fields = json.loads(records.to_json(parsed.header))
+    if change_header:
+        change_header(fields)
+    with mock.patch.object(records, "to_json", lambda _: json.dumps(fields)):
+        return b"".join(frame.write(parsed.header, parsed.tokens, chunks))
+
+
+def kvdelta_command(*arguments, stdin=None, **environment):
+    """The command line, in a process of its own."""
+    command = [sys.executable, "-m", "kvdelta", *map(str, arguments)]
+    return subprocess.run(
+        command, input=stdin, capture_output=True, text=True, env=os.environ | environment, check=False
+    )

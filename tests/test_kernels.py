@@ -43,7 +43,10 @@ def test_quantize_and_rms_agree(backend, width, hadamard):
 
 
 @native
-@pytest.mark.parametrize(("tokens", "inputs", "outputs", "gated"), [(0, 8, 8, False), (1, 7, 3, False), (300, 192, 50, False), (7, 64, 48, True)])
+@pytest.mark.parametrize(
+    ("tokens", "inputs", "outputs", "gated"),
+    [(0, 8, 8, False), (1, 7, 3, False), (300, 192, 50, False), (7, 64, 48, True)],
+)
 @pytest.mark.parametrize("epsilon", [None, 1e-5])
 def test_products_agree(backend, tokens, inputs, outputs, gated, epsilon):
     matrix = make_matrix(torch.randn(outputs, inputs), gated)
@@ -108,7 +111,9 @@ def test_attention_agrees(backend, tokens, length, head_dim, sinks, window):
 def test_attention_is_close_to_float():
     queries, cos, sin, keys, values, gains = attention_case(90, 90, 64)
     turned = rows.rotate(queries.view(90, 6, 64).transpose(0, 1), cos, sin)
-    exact = torch.nn.functional.scaled_dot_product_attention(turned[None], keys[None], values[None], is_causal=True, enable_gqa=True)
+    exact = torch.nn.functional.scaled_dot_product_attention(
+        turned[None], keys[None], values[None], is_causal=True, enable_gqa=True
+    )
     exact = exact[0].transpose(0, 1).flatten(1)
     assert (REFERENCE.attend(queries, cos, sin, keys, values, gains, 0, 90) - exact).norm() < 0.02 * exact.norm()
 
@@ -120,13 +125,29 @@ def coding_case(word, bounds, noise):
     channels = torch.tensor([c for half in halves for c in (half + [-1] * 16)[:16]] + [*range(40, 64)] + [-1] * 8)
     regression = REFERENCE.quantize(torch.randn(96, 32) * noise / 50, torch.ones(32), 1)
     weights = torch.randint(0, 300, (3, 5), dtype=torch.int32)
-    model = LayerModel(channels.int(), torch.tensor([0, 16, -1]).int(), weights, torch.tensor([9, -9, 0]).int(), torch.full((96,), 1 / noise), regression, 4)
+    model = LayerModel(
+        channels.int(),
+        torch.tensor([0, 16, -1]).int(),
+        weights,
+        torch.tensor([9, -9, 0]).int(),
+        torch.full((96,), 1 / noise),
+        regression,
+        4,
+    )
     cos, sin = tables.cos_sin(torch.arange(tokens), torch.rand(32), word.dtype)
     mean, unit = torch.randn(tokens, 96), torch.full((96,), 0.25 if word.size == 1 else 1.0)
-    true = torch.cat([*(rows.rotate(mean[:, 2 * i : 2 * i + 32], cos[:, i : i + 16], sin[:, i : i + 16]) for i in (0, 16)), mean[:, 64:]], 1)
+    true = torch.cat(
+        [
+            *(rows.rotate(mean[:, 2 * i : 2 * i + 32], cos[:, i : i + 16], sin[:, i : i + 16]) for i in (0, 16)),
+            mean[:, 64:],
+        ],
+        1,
+    )
     words = torch.zeros(tokens, 64)
     words[:, channels[channels >= 0]] = ((true + noise * torch.randn(tokens, 96)) / unit)[:, channels >= 0]
-    keys, values = (part.unflatten(1, (2, -1)).transpose(0, 1).to(word.dtype).contiguous() for part in words.split([40, 24], 1))
+    keys, values = (
+        part.unflatten(1, (2, -1)).transpose(0, 1).to(word.dtype).contiguous() for part in words.split([40, 24], 1)
+    )
     spread = torch.full((len(bounds) - 1, 96), 0.8 * noise**2)
     return model, Batch(keys, values, unit, mean, spread, cos, sin, torch.randint(-99, 99, (2, tokens)).int(), bounds)
 
@@ -159,11 +180,25 @@ def test_coders_agree_and_round_trip(word, lanes, noise):
 @pytest.mark.parametrize("spread", [1e-12, 1e-4, 1e4])
 def test_every_word_round_trips_when_it_is_expected(backend, name, spread):
     word = FORMATS[name]
-    every = torch.arange(256**word.size).to(torch.uint8 if word.size == 1 else torch.int16).view(word.dtype).view(-1, 32)
+    every = (
+        torch.arange(256**word.size).to(torch.uint8 if word.size == 1 else torch.int16).view(word.dtype).view(-1, 32)
+    )
     tokens, integers = len(every), torch.zeros(1, 1, dtype=torch.int32)
-    coder = backend.coder(LayerModel(torch.arange(32).int(), integers[0] - 1, integers, integers[0], torch.ones(32), None, 4))
+    coder = backend.coder(
+        LayerModel(torch.arange(32).int(), integers[0] - 1, integers, integers[0], torch.ones(32), None, 4)
+    )
     none = torch.zeros(tokens, 0)
-    batch = Batch(every[None, :, :16], every[None, :, 16:], torch.ones(32), every.float(), torch.full((1, 32), spread), none, none, none.T.int(), [0, tokens])
+    batch = Batch(
+        every[None, :, :16],
+        every[None, :, 16:],
+        torch.ones(32),
+        every.float(),
+        torch.full((1, 32), spread),
+        none,
+        none,
+        none.T.int(),
+        [0, tokens],
+    )
     empty = blank(batch)
     assert coder.decode(empty, [Stream(32, coder.encode(batch, 32)[0][0])])[0]
     assert same_bits(torch.cat([empty.keys, empty.values], 2)[0], every)
@@ -183,7 +218,9 @@ def test_size_is_close_to_the_ideal_code_length(name, noise):
     size, unit = words.double().abs(), float(batch.unit[0])
     above, below = ((bits + step).view(word.dtype).double().abs() for step in (1, -1))
     below = torch.where(size == 0, 0.0, below)
-    normal = torch.distributions.Normal(batch.mean[:, 64:88].double() * torch.ones(1).copysign(words.float()) / unit, noise / unit)
+    normal = torch.distributions.Normal(
+        batch.mean[:, 64:88].double() * torch.ones(1).copysign(words.float()) / unit, noise / unit
+    )
     ideal = -(normal.cdf((size + above) / 2) - normal.cdf((size + below) / 2)).log2().mean()
     assert ideal - 0.01 < 8 * (len(stream) - 132) / words.numel() < ideal + 0.06
 
@@ -195,14 +232,28 @@ def test_damaged_streams_are_noticed(name, word):
     coder = kernels.select(name).coder(model)
     (stream,), _ = coder.encode(batch, 32)
     noise = bytes(random_words((len(stream),), torch.uint8).tolist())
-    for data in (b"", stream[:3], stream[:100], stream[:-1], stream + b"\0\0", noise, bytes(4) + noise, bytes(len(stream))):
+    for data in (
+        b"",
+        stream[:3],
+        stream[:100],
+        stream[:-1],
+        stream + b"\0\0",
+        noise,
+        bytes(4) + noise,
+        bytes(len(stream)),
+    ):
         assert not coder.decode(blank(batch), [Stream(32, data)])[0]
 
 
 @native
 def test_shapes_that_do_not_fit_never_reach_a_kernel(backend):
     model, batch = coding_case(FORMATS["bf16"], [0, 9], 0.3)
-    for wrong in ({"mean": batch.mean[:8]}, {"values": batch.values[:1]}, {"cos": batch.cos[:, :20]}, {"bounds": [0, 10]}):
+    for wrong in (
+        {"mean": batch.mean[:8]},
+        {"values": batch.values[:1]},
+        {"cos": batch.cos[:, :20]},
+        {"bounds": [0, 10]},
+    ):
         with pytest.raises(ValueError, match="kernel arguments"):
             backend.coder(model).encode(dataclasses.replace(batch, **wrong), 32)
 

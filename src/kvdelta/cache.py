@@ -61,11 +61,15 @@ def token_tensor(tokens: Tokens) -> Tensor:
     try:
         ids = torch.as_tensor(tokens).detach().cpu()
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:
-        raise CacheError(f"Tokens must be one sequence of token ids ({error}). Pass the tokenizer's input_ids.") from error
+        raise CacheError(
+            f"Tokens must be one sequence of token ids ({error}). Pass the tokenizer's input_ids."
+        ) from error
     if ids.ndim == 2 and len(ids) == 1:
         ids = ids[0]
     if ids.ndim != 1:
-        raise CacheError(f"Tokens have shape {list(ids.shape)}: kvdelta takes one sequence, not a batch. Pass each alone.")
+        raise CacheError(
+            f"Tokens have shape {list(ids.shape)}: kvdelta takes one sequence, not a batch. Pass each alone."
+        )
     if len(ids) and (ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool):
         raise CacheError(f"Tokens are {ids.dtype}. Pass integer token ids.")
     ids = ids.long()
@@ -76,7 +80,10 @@ def token_tensor(tokens: Tokens) -> Tensor:
 def check_token_ids(ids: Tensor, vocabulary: int) -> None:
     wrong = ids[(ids < 0) | (ids >= vocabulary)]
     if len(wrong):
-        raise CacheError(f"Token id {int(wrong[0])} is out of range: ids run from 0 to {vocabulary - 1}. Use the model's own tokenizer.")
+        raise CacheError(
+            f"Token id {int(wrong[0])} is out of range: ids run from 0 to {vocabulary - 1}. "
+            "Use the model's own tokenizer."
+        )
 
 
 class KVCache:
@@ -87,7 +94,7 @@ class KVCache:
         keys, values: For each layer, `[kv_heads, rows, head_dim]` on any device. A row is a token.
         windows: For each layer, its sliding window, or None for full attention. A sliding layer may hold only the
             last rows.
-        key_scales, value_scales: For an FP8 cache, what each layer's words are multiplied by: a number, or one per head.
+        key_scales, value_scales: For an FP8 cache, what each layer's words are multiplied by (one, or one per head).
         start: The position of the first token. Only a cache that starts at 0 can be resumed.
         provenance: "exact", or "recomputed" or "lossy" if its bits, or its context's, are not the engine's own.
         producer: What computed it. A codec assumes its own model when this is None.
@@ -123,7 +130,9 @@ class KVCache:
 
         return from_transformers(past_key_values, tokens)
 
-    def to_transformers(self, *, dtype: torch.dtype | None = None, device: torch.device | str | None = None) -> "DynamicCache":
+    def to_transformers(
+        self, *, dtype: torch.dtype | None = None, device: torch.device | str | None = None
+    ) -> "DynamicCache":
         """A cache that a model can continue from. An FP8 cache is scaled back to `dtype`, bf16 by default."""
         from kvdelta.hf.caches import to_transformers
 
@@ -159,7 +168,9 @@ class KVCache:
 
     @property
     def shapes(self) -> tuple[Shape, ...]:
-        return tuple(Shape(k.shape[0], k.shape[2], v.shape[0], v.shape[2]) for k, v in zip(self.keys, self.values, strict=True))
+        return tuple(
+            Shape(k.shape[0], k.shape[2], v.shape[0], v.shape[2]) for k, v in zip(self.keys, self.values, strict=True)
+        )
 
     @property
     def nbytes(self) -> int:
@@ -182,7 +193,11 @@ class KVCache:
         """Whether every layer holds what attention needs to go on after `length` tokens (all of them by default)."""
         length = self.stop if length is None else length
         needed = (0 if window is None else max(length - window + 1, 0) for window in self.windows)
-        return self.start == 0 and 0 <= length <= self.stop and (length == 0 or all(self.first(i) <= at for i, at in enumerate(needed)))
+        return (
+            self.start == 0
+            and 0 <= length <= self.stop
+            and (length == 0 or all(self.first(i) <= at for i, at in enumerate(needed)))
+        )
 
     def prefix(self, length: int) -> "KVCache":
         """A view of the first `length` tokens that a model can continue from."""
@@ -196,7 +211,9 @@ class KVCache:
     def slice(self, start: int, stop: int) -> "KVCache":
         """A view of the rows held for the positions from `start` to `stop`. See `prefix` for one to resume from."""
         if not self.start <= start <= stop <= self.stop:
-            raise CacheError(f"Positions {start} to {stop} are not within {self.start} to {self.stop}. Ask for a range inside.")
+            raise CacheError(
+                f"Positions {start} to {stop} are not within {self.start} to {self.stop}. Ask for a range inside."
+            )
         rows = [self.rows(layer, start, stop) for layer in range(len(self.keys))]
         part = self._with([keys for keys, _ in rows], [values for _, values in rows])
         part.tokens, part.start = self.tokens[start - self.start : stop - self.start], start
@@ -234,7 +251,9 @@ class KVCache:
             raise CacheError(f"`start` must not be negative, and `provenance` must be one of {get_args(Provenance)}.")
         limits.check_limit("tokens", self.stop, limits.MAX_TOKENS)
         limits.check_limit("layers", len(self.keys) + len(self.placeholders), limits.MAX_LAYERS)
-        if list(self.placeholders) != sorted(set(self.placeholders) & set(range(len(self.keys) + len(self.placeholders)))):
+        if list(self.placeholders) != sorted(
+            set(self.placeholders) & set(range(len(self.keys) + len(self.placeholders)))
+        ):
             raise CacheError(f"Placeholders {self.placeholders} are not layer indices in rising order.")
         for layer in range(len(self.keys)):
             self._check_layer(layer)
@@ -246,13 +265,18 @@ class KVCache:
     def _check_layer(self, layer: int) -> None:
         window = self.windows[layer]
         if window is not None and not (isinstance(window, int) and window > 0):
-            raise CacheError(f"Layer {layer} has a window of {window!r}. Give a positive integer, or None for full attention.")
+            raise CacheError(
+                f"Layer {layer} has a window of {window!r}. Give a positive integer, or None for full attention."
+            )
         for name, part in (("keys", self.keys[layer]), ("values", self.values[layer])):
             where = f"Layer {layer}'s {name}"
             if not isinstance(part, Tensor) or part.is_meta or part.layout != torch.strided:
                 raise CacheError(f"{where} are not a dense torch tensor. Convert them to one.")
             if part.ndim != 3 or not part.shape[0] * part.shape[2]:
-                raise CacheError(f"{where} have shape {list(part.shape)}. Pass one sequence, not a batch, as [kv_heads, tokens, head_dim].")
+                raise CacheError(
+                    f"{where} have shape {list(part.shape)}. "
+                    "Pass one sequence, not a batch, as [kv_heads, tokens, head_dim]."
+                )
             if part.dtype not in FORMAT_OF or part.dtype != self.dtype:
                 raise CacheError(f"{where} are {part.dtype}. A cache must be wholly in one of {', '.join(FORMATS)}.")
             rows = part.shape[1]
@@ -265,7 +289,9 @@ class KVCache:
     def _check_scales(self) -> None:
         for scales, parts in ((self.key_scales, self.keys), (self.value_scales, self.values)):
             if self.dtype.itemsize != 1 or scales is None or len(scales) != len(parts):
-                raise CacheError("Scales belong to FP8 caches. Give both `key_scales` and `value_scales`, one for each layer.")
+                raise CacheError(
+                    "Scales belong to FP8 caches. Give both `key_scales` and `value_scales`, one for each layer."
+                )
             for scale, part in zip(scales, parts, strict=True):
                 if len(scale) not in (1, len(part)) or not bool((scale.isfinite() & (scale > 0)).all()):
                     raise CacheError("A layer's scale must be positive and finite: one number, or one for each head.")

@@ -7,7 +7,9 @@ from kvdelta.cache import KVCache
 from kvdelta.contents import Contents
 from kvdelta.errors import CacheError
 
-_REMEDY = "A raw cache is a safetensors file with `tokens`, `keys.0`, `values.0` and so on; `kvdelta prefill` writes one."
+_REMEDY = (
+    "A raw cache is a safetensors file with `tokens`, `keys.0`, `values.0` and so on; `kvdelta prefill` writes one."
+)
 
 
 def _names(layers: int) -> list[str]:

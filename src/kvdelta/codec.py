@@ -31,7 +31,9 @@ class Codec:
     def __init__(self, predictor: str = "static") -> None:
         _check_settings(predictor, None)
         if predictor != "static":
-            raise UsageError(f"The {predictor} predictor needs a model. Use Codec.from_pretrained(name, predictor={predictor!r}).")
+            raise UsageError(
+                f"The {predictor} predictor needs a model. Use Codec.from_pretrained(name, predictor={predictor!r})."
+            )
         self._kernels = kernels.select()
         self._prediction = Prediction(predictor)
         self._model: Model | None = None
@@ -73,18 +75,27 @@ class Codec:
         small_model: StrPath | None = None,
         progress: bool = True,
     ) -> "Codec":
-        """As `from_pretrained`, for a transformers model that is loaded already. Only calibration needs `tokenizer`."""
+        """As `from_pretrained`, for a loaded transformers model. Only calibration needs `tokenizer`."""
         return cls._create(Model.wrap(model, tokenizer), predictor, profile, window, small_model, progress)
 
     @classmethod
     def _create(
-        cls, model: Model, predictor: str, wanted: StrPath | None, window: int | None, small_model: StrPath | None, progress: bool
+        cls,
+        model: Model,
+        predictor: str,
+        wanted: StrPath | None,
+        window: int | None,
+        small_model: StrPath | None,
+        progress: bool,
     ) -> "Codec":
         _check_settings(predictor, window)
         if (small_model is not None and predictor != "small-model") or (wanted is not None and predictor == "static"):
-            raise UsageError(f"The {predictor} predictor takes no {'profile' if small_model is None else 'small model'}. Leave it out.")
+            raise UsageError(
+                f"The {predictor} predictor takes no {'profile' if small_model is None else 'small model'}. "
+                "Leave it out."
+            )
         codec = cls()
-        codec._model, codec._helper = model, None if small_model is None else Model(small_model)
+        codec._model, codec._helper = model, None if small_model is None else Model.of(small_model)
         digest = None
         if predictor != "static":
             chosen = _choose_profile(model, predictor, wanted, codec._helper, progress)
@@ -112,7 +123,9 @@ class Codec:
     def compress(self, kv: KVCache, *, start: int | None = None) -> bytes:
         """A frame that holds `kv`, tokens included, or only its part from position `start` on."""
         if not isinstance(kv, KVCache):
-            raise CacheError(f"Expected a KVCache, not {type(kv).__name__}. Use KVCache.from_transformers(cache, tokens).")
+            raise CacheError(
+                f"Expected a KVCache, not {type(kv).__name__}. Use KVCache.from_transformers(cache, tokens)."
+            )
         kv.check()
         cache = kv.to("cpu")
         cache.producer = kv.producer or self.producer(kv.dtype, kv.stop)
@@ -121,7 +134,9 @@ class Codec:
         if self._model and cache.producer and prediction.profile:
             prediction = dataclasses.replace(prediction, stretch=self._model.info.stretch(cache.producer.rope))
         code = self._begin(prediction, cache)
-        context = transcode.Context(cache).digest(part.start) if part.start and self._load(prediction).needs_context else None
+        context = (
+            transcode.Context(cache).digest(part.start) if part.start and self._load(prediction).needs_context else None
+        )
         header = Header(Contents.of(part), prediction, context)
         return b"".join(frame.write(header, part.tokens, transcode.encode(code, cache, part.start)))
 
@@ -148,10 +163,19 @@ class Codec:
             contents, tokens = transcode.join(Contents.of(prefix), contents), torch.cat([prefix.tokens, tokens])
         start, stop = contents.start if start is None else start, contents.stop if stop is None else stop
         if not contents.start <= start <= stop <= contents.stop:
-            raise UsageError(f"The frame holds positions {contents.start} to {contents.stop}. Ask for a range within those.")
+            raise UsageError(
+                f"The frame holds positions {contents.start} to {contents.stop}. Ask for a range within those."
+            )
         needs_context = self._load(header.prediction).needs_context
-        if needs_context and parsed.bounds[0] and (prefix is None or transcode.Context(prefix).digest(prefix.stop) != header.context):
-            raise CacheError(f"The frame was coded against the {parsed.bounds[0]} tokens before it. Pass that very cache as `prefix`.")
+        if (
+            needs_context
+            and parsed.bounds[0]
+            and (prefix is None or transcode.Context(prefix).digest(prefix.stop) != header.context)
+        ):
+            raise CacheError(
+                f"The frame was coded against the {parsed.bounds[0]} tokens before it. "
+                "Pass that very cache as `prefix`."
+            )
         first = contents.start if needs_context else start
         chunks = parsed.chunks(first, stop)
         low, high = (min(first, chunks[0].start), chunks[-1].stop) if chunks else (start, stop)
@@ -176,7 +200,8 @@ class Codec:
             info = self._predictors[prediction.profile][0].info
             if cache.shapes != info.shapes:
                 raise ModelError(
-                    f"Wrong model: the cache has {len(cache.shapes)} layers like {cache.shapes[0]}, and {info.model.name!r} "
+                    f"Wrong model: the cache has {len(cache.shapes)} layers like {cache.shapes[0]}, and "
+                    f"{info.model.name!r} "
                     f"has {len(info.shapes)} like {info.shapes[0]}. Use the cache's own model, or the static predictor."
                 )
             check_token_ids(cache.tokens, info.model.vocabulary)
@@ -188,7 +213,9 @@ class Codec:
         if prediction.predictor == "static":
             return Static(self._kernels)
         if prediction.predictor not in FITTED:
-            raise VersionError(f"The frame needs the predictor {prediction.predictor!r}, which is unknown here. Upgrade kvdelta.")
+            raise VersionError(
+                f"The frame needs the predictor {prediction.predictor!r}, which is unknown here. Upgrade kvdelta."
+            )
         digest = prediction.profile or ""
         with self._lock:
             if digest not in self._predictors:
@@ -209,10 +236,14 @@ def _check_settings(predictor: str, window: int | None) -> None:
     if predictor not in NAMES:
         raise UsageError(f"There is no predictor {predictor!r}. Choose one of {', '.join(NAMES)}.")
     if window is not None and (predictor != "draft" or type(window) is not int or window < 1):
-        raise UsageError(f"A window of {window!r} does not suit {predictor}. Only draft takes one: a positive number of tokens.")
+        raise UsageError(
+            f"A window of {window!r} does not suit {predictor}. Only draft takes one: a positive number of tokens."
+        )
 
 
-def _choose_profile(model: Model, predictor: str, wanted: StrPath | None, helper: Model | None, progress: bool) -> Profile:
+def _choose_profile(
+    model: Model, predictor: str, wanted: StrPath | None, helper: Model | None, progress: bool
+) -> Profile:
     name = profile.DEFAULT_NAME if wanted is None else str(wanted)
     for found in profile.installed():
         info = found.info
@@ -228,9 +259,14 @@ def _choose_profile(model: Model, predictor: str, wanted: StrPath | None, helper
     elif profile.is_digest(name):
         found = profile.by_digest(name)
     else:
-        raise ProfileError(f"{model.name} has no {predictor} profile named {name!r}. See `kvdelta profile list`, or run `kvdelta calibrate`.")
+        raise ProfileError(
+            f"{model.name} has no {predictor} profile named {name!r}. "
+            "See `kvdelta profile list`, or run `kvdelta calibrate`."
+        )
     if found.info.predictor != predictor:
         raise ProfileError(f"That profile is for {found.info.predictor}, not {predictor}. Ask for that predictor.")
     if found.info.model.checkpoint != model.info.checkpoint:
-        raise ModelError(f"Wrong model: that profile is for {found.info.model.name!r}, not {model.name!r}. Use that checkpoint.")
+        raise ModelError(
+            f"Wrong model: that profile is for {found.info.model.name!r}, not {model.name!r}. Use that checkpoint."
+        )
     return found

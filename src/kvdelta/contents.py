@@ -34,7 +34,11 @@ class Contents:
     def __post_init__(self) -> None:
         limits.check_limit("tokens", self.stop, limits.MAX_TOKENS)
         limits.check_limit("layers", len(self.layers), limits.MAX_LAYERS)
-        if not 0 <= self.start <= self.stop or self.dtype not in FORMATS or len(self.scales) not in (0, 2 * len(self.layers)):
+        if (
+            not 0 <= self.start <= self.stop
+            or self.dtype not in FORMATS
+            or len(self.scales) not in (0, 2 * len(self.layers))
+        ):
             raise ValueError("its positions, dtype or scales are impossible")
         for index, layer in enumerate(self.layers):
             limits.check_limit("channels in a layer", layer.shape.channels, limits.MAX_CHANNELS)
@@ -47,7 +51,9 @@ class Contents:
     @classmethod
     def of(cls, kv: KVCache) -> "Contents":
         layers = tuple(
-            Layer(shape, "full" if window is None else "sliding", window, kv.first(i) if kv.first(i) > kv.start else None)
+            Layer(
+                shape, "full" if window is None else "sliding", window, kv.first(i) if kv.first(i) > kv.start else None
+            )
             for i, (shape, window) in enumerate(zip(kv.shapes, kv.windows, strict=True))
         )
         dtype = FORMAT_OF[kv.dtype].name
@@ -59,7 +65,9 @@ class Contents:
 
     @property
     def numel(self) -> int:
-        return sum(layer.shape.channels * (self.stop - first) for layer, first in zip(self.layers, self.firsts, strict=True))
+        return sum(
+            layer.shape.channels * (self.stop - first) for layer, first in zip(self.layers, self.firsts, strict=True)
+        )
 
     @property
     def nbytes(self) -> int:
@@ -70,7 +78,10 @@ class Contents:
         return [
             (heads, self.stop - first, dim)
             for layer, first in zip(self.layers, self.firsts, strict=True)
-            for heads, dim in ((layer.shape.key_heads, layer.shape.key_dim), (layer.shape.value_heads, layer.shape.value_dim))
+            for heads, dim in (
+                (layer.shape.key_heads, layer.shape.key_dim),
+                (layer.shape.value_heads, layer.shape.value_dim),
+            )
         ]
 
     def assemble(self, tokens: Tensor, tensors: list[Tensor]) -> KVCache:

@@ -40,5 +40,7 @@ def load(digest: str, derive: Callable[[], dict[str, Tensor]]) -> Tensors:
             return Tensors(_read(digest))  # A fresh mapping: only the rows that are used become resident.
     tensors = derive()
     if save(tensors) != digest:
-        raise ModelError("The model's weights are not those that the profile was made from. Use the original checkpoint.")
+        raise ModelError(
+            "The model's weights are not those that the profile was made from. Use the original checkpoint."
+        )
     return Tensors(tensors)

@@ -21,7 +21,9 @@ def tensor_digest(tensor: Tensor) -> str:
 
 
 def tensors_digest(tensors: Mapping[str, Tensor]) -> str:
-    return xxhash.xxh3_128_hexdigest("".join(f"{name}={tensor_digest(tensors[name])};" for name in sorted(tensors)).encode())
+    return xxhash.xxh3_128_hexdigest(
+        "".join(f"{name}={tensor_digest(tensors[name])};" for name in sorted(tensors)).encode()
+    )
 
 
 class RowDigest:

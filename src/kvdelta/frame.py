@@ -58,7 +58,11 @@ class Chunk(NamedTuple):
 
 def chunk_bounds(start: int, stop: int) -> list[int]:
     """Chunks end at multiples of `CHUNK_TOKENS`, wherever a frame starts."""
-    return [start, *range((start // CHUNK_TOKENS + 1) * CHUNK_TOKENS, stop, CHUNK_TOKENS), stop] if start < stop else [start]
+    return (
+        [start, *range((start // CHUNK_TOKENS + 1) * CHUNK_TOKENS, stop, CHUNK_TOKENS), stop]
+        if start < stop
+        else [start]
+    )
 
 
 def damaged(cause: str) -> FrameError:
@@ -98,7 +102,9 @@ class Frame:
         self._offsets = [at + size + _CHECKSUM.size]
         for _ in self.bounds[1:]:
             at = self._offsets[-1] + _DIGEST_BYTES
-            self._offsets.append(at + self._sizes.size + sum(self._sizes.unpack(self._take(at, self._sizes.size))) + _CHECKSUM.size)
+            self._offsets.append(
+                at + self._sizes.size + sum(self._sizes.unpack(self._take(at, self._sizes.size))) + _CHECKSUM.size
+            )
         if len(self._take(0, self._offsets[-1])) != len(self._data):
             raise damaged(f"{len(self._data) - self._offsets[-1]:,} bytes follow its end")
         if contents.nbytes > _MAX_RATIO * len(self._data):
@@ -109,7 +115,9 @@ class Frame:
 
     def chunks(self, start: int = 0, stop: int = limits.MAX_TOKENS) -> list[Chunk]:
         """Those that hold any position from `start` to `stop`."""
-        return [self._chunk(i) for i in range(len(self.bounds) - 1) if self.bounds[i] < stop and self.bounds[i + 1] > start]
+        return [
+            self._chunk(i) for i in range(len(self.bounds) - 1) if self.bounds[i] < stop and self.bounds[i + 1] > start
+        ]
 
     def _chunk(self, index: int) -> Chunk:
         start, stop = self.bounds[index : index + 2]
@@ -126,7 +134,9 @@ class Frame:
             raise FrameError("This is not a kvdelta frame: it does not start like one. Pass what `compress` wrote.")
         _, version, size, checksum = _OPENING.unpack(self._take(0, _OPENING.size))
         if version > VERSION:
-            raise VersionError(f"The frame has format version {version}, and this kvdelta reads up to {VERSION}. Upgrade kvdelta.")
+            raise VersionError(
+                f"The frame has format version {version}, and this kvdelta reads up to {VERSION}. Upgrade kvdelta."
+            )
         limits.check_limit("bytes of header", size, limits.MAX_HEADER_BYTES)
         text = bytes(self._take(_OPENING.size, size))
         if version < 1 or xxhash.xxh3_64_intdigest(text) != checksum:

@@ -128,17 +128,24 @@ def _read_info(path: Path) -> ProfileInfo:
         if _KEY not in metadata:
             raise ValueError("it is not a kvdelta profile")
         if (version := int(metadata.get(_VERSION_KEY, ""))) > VERSION:
-            raise VersionError(f"{path} has profile version {version}, and this kvdelta reads up to {VERSION}. Upgrade kvdelta.")
+            raise VersionError(
+                f"{path} has profile version {version}, and this kvdelta reads up to {VERSION}. Upgrade kvdelta."
+            )
         return records.from_json(ProfileInfo, metadata[_KEY])
 
 
 def check_name(name: str) -> None:
     if not re.fullmatch(r"\w[\w.-]{0,63}", name):
-        raise UsageError(f"{name!r} cannot name a profile. Use up to 64 letters, digits, dots, hyphens and underscores.")
+        raise UsageError(
+            f"{name!r} cannot name a profile. Use up to 64 letters, digits, dots, hyphens and underscores."
+        )
 
 
 def save(info: ProfileInfo, tensors: Mapping[str, Tensor]) -> Profile:
-    with files.reporting("write in", _folder()), tempfile.TemporaryDirectory(dir=files.make_folder(_folder())) as scratch:
+    with (
+        files.reporting("write in", _folder()),
+        tempfile.TemporaryDirectory(dir=files.make_folder(_folder())) as scratch,
+    ):
         path = Path(scratch) / "new"
         tensorfile.write(path, tensors, {_KEY: records.to_json(info), _VERSION_KEY: str(VERSION)})
         return install(path)

@@ -123,16 +123,26 @@ class EncodingSpan(Span):
     def _transfer(self, layer: int, chunks: range, batch: Batch, expectation: Expectation) -> Observation:
         coder, gains = expectation.coder, [expectation.gains[0]] * len(chunks)
         if len(expectation.gains) > 1:
-            trials = [coder.encode(_amplified(dataclasses.replace(batch, absorb=False), [gain]), _LANES)[0] for gain in expectation.gains]
-            gains = [min(zip(map(len, sizes), expectation.gains, strict=True))[1] for sizes in zip(*trials, strict=True)]
+            trials = [
+                coder.encode(_amplified(dataclasses.replace(batch, absorb=False), [gain]), _LANES)[0]
+                for gain in expectation.gains
+            ]
+            gains = [
+                min(zip(map(len, sizes), expectation.gains, strict=True))[1] for sizes in zip(*trials, strict=True)
+            ]
         streams, seen = coder.encode(_amplified(batch, gains), _LANES)
         channels = batch.keys[:, 0].nbytes + batch.values[:, 0].nbytes
-        for chunk, gain, stream, (first, last) in zip(chunks, gains, streams, itertools.pairwise(batch.bounds), strict=True):
+        for chunk, gain, stream, (first, last) in zip(
+            chunks, gains, streams, itertools.pairwise(batch.bounds), strict=True
+        ):
             note = self._notes.get((layer, chunk), b"")
             if len(note) + len(stream) < (last - first) * channels:
                 parts = [_OPENING.pack(_LANES // BLOCK, gain), note, stream]
             else:
-                parts = [_OPENING.pack(0, gain), *(as_integers(part).numpy().tobytes() for part in self._rows(layer, chunk))]
+                parts = [
+                    _OPENING.pack(0, gain),
+                    *(as_integers(part).numpy().tobytes() for part in self._rows(layer, chunk)),
+                ]
             self.streams[chunk][layer] = b"".join(parts)
         return seen
 
@@ -157,7 +167,11 @@ class DecodingSpan(Span):
         if len(stream) > _OPENING.size:
             blocks, gain = _OPENING.unpack_from(stream)
             data = stream[_OPENING.size :]
-            if blocks * BLOCK <= MAX_LANES and abs(gain) <= _MAX_GAIN and (not blocks or len(data) > self._note_sizes.get(layer, 0)):
+            if (
+                blocks * BLOCK <= MAX_LANES
+                and abs(gain) <= _MAX_GAIN
+                and (not blocks or len(data) > self._note_sizes.get(layer, 0))
+            ):
                 return blocks * BLOCK, gain, data
         raise damaged(f"a stream of layer {layer} is malformed")
 

@@ -49,7 +49,9 @@ class Context:
 
     def digest(self, stop: int) -> str:
         if self._cache.start or any(self._cache.first(layer) for layer in range(len(self._cache.keys))):
-            raise CacheError("This predictor needs every earlier row, and the cache lacks some. Code it whole, or use `linear`.")
+            raise CacheError(
+                "This predictor needs every earlier row, and the cache lacks some. Code it whole, or use `linear`."
+            )
         tokens = self._cache.tokens[:stop].numpy().astype("<u4").tobytes()
         return xxhash.xxh3_128_hexdigest(self._rows.up_to(stop) + tokens)
 
@@ -63,10 +65,16 @@ def narrow(contents: Contents, start: int, stop: int) -> Contents:
 def join(earlier: Contents, later: Contents) -> Contents:
     """Two adjacent parts as one. Where the later has dropped rows, the earlier's are of no more use."""
     if earlier.stop != later.start:
-        raise CacheError(f"The prefix ends at {earlier.stop}, and the frame starts at {later.start}. Pass all the tokens before it.")
-    kinds = [(part.dtype, part.scales, [(layer.shape, layer.window) for layer in part.layers]) for part in (earlier, later)]
+        raise CacheError(
+            f"The prefix ends at {earlier.stop}, and the frame starts at {later.start}. Pass all the tokens before it."
+        )
+    kinds = [
+        (part.dtype, part.scales, [(layer.shape, layer.window) for layer in part.layers]) for part in (earlier, later)
+    ]
     if kinds[0] != kinds[1] or (earlier.producer and later.producer and not earlier.producer.same_as(later.producer)):
-        raise CacheError("The prefix has other layers, scales, dtype or producer than the frame. Pass the cache that it continues.")
+        raise CacheError(
+            "The prefix has other layers, scales, dtype or producer than the frame. Pass the cache that it continues."
+        )
     firsts = [late if late > later.start else early for early, late in zip(earlier.firsts, later.firsts, strict=True)]
     joined = _with_firsts(later, earlier.start, later.stop, firsts)
     return dataclasses.replace(joined, provenance=worst(earlier.provenance, later.provenance))

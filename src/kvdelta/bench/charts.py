@@ -27,7 +27,13 @@ def draw_plan(plan: Plan, path: Path, overwrite: bool) -> None:
     for option in plan.options:
         label = f"{option.rung} ({option.bytes / 1e6:,.0f} MB{'' if option.fits else ', over budget'})"
         width = 3 if option.rung == plan.recommended else 1.3
-        axes.loglog(bandwidths / 1e6, option.bytes / bandwidths + option.compute_seconds, "-" if option.fits else ":", label=label, linewidth=width)
+        axes.loglog(
+            bandwidths / 1e6,
+            option.bytes / bandwidths + option.compute_seconds,
+            "-" if option.fits else ":",
+            label=label,
+            linewidth=width,
+        )
     axes.axvline(plan.bandwidth / 1e6, color="grey", linestyle="--", linewidth=1, label="your bandwidth")
     axes.set(xlabel="bandwidth (MB/s)", ylabel="time to restore (s)")
     axes.set_title(f"{plan.model}, {plan.context:,} tokens", parse_math=False)

@@ -2,7 +2,6 @@
 
 import functools
 import tempfile
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -68,5 +67,7 @@ def run(name: str, text: Path | None, tokens: int, predictors: Sequence[str]) ->
             restored = measure(functools.partial(codec.decompress, file.read()), 2)
         same = restored.result.same_bits(kv), _continue(source.loaded, restored.result, ids[-1]) == expected
         sizes = size, kv.nbytes / size, 8 * size / kv.numel()
-        outcomes.append(Outcome(predictor, *sizes, encoded.seconds, restored.seconds, baseline / restored.seconds, *same))
+        outcomes.append(
+            Outcome(predictor, *sizes, encoded.seconds, restored.seconds, baseline / restored.seconds, *same)
+        )
     return Demo(source.name, len(kv), kv.nbytes, baseline, source.tokenizer.decode(expected), outcomes)

@@ -79,16 +79,28 @@ def _raw_bytes(kv: KVCache, context: int) -> int:
     return sum(count * shape.channels for count, shape in zip(rows, kv.shapes, strict=True)) * kv.dtype.itemsize
 
 
-def run(name: str, text: Path | None, names: Sequence[str], context: int, bandwidth: float, budget: float | None, track: Progress) -> Plan:
+def run(
+    name: str,
+    text: Path | None,
+    names: Sequence[str],
+    context: int,
+    bandwidth: float,
+    budget: float | None,
+    track: Progress,
+) -> Plan:
     source = Model(name)
-    ids = texts.read_tokens(source, text)[: min(context, _LONGEST_MEASURED, prefill.context_limit(source.loaded) or context)]
+    ids = texts.read_tokens(source, text)[
+        : min(context, _LONGEST_MEASURED, prefill.context_limit(source.loaded) or context)
+    ]
     long = prefill.prefill(source.loaded, ids)
     caches = [prefill.prefill(source.loaded, ids[: max(len(ids) // 2, 1)]), long]
     lengths, raw = [len(kv) for kv in caches], _raw_bytes(long, context)
     measured = [Rung("raw", raw, 0.0)]
     for rung, codec in track([(rung, rungs.open_codec(name, rung)) for rung in names], "Measuring"):
         costs = [rungs.cost(codec, kv, _REPEATS) for kv in caches]
-        seconds = extrapolate(lengths, [cost.restore_seconds or 0 for cost in costs], context, rung in ("draft", "small-model"))
+        seconds = extrapolate(
+            lengths, [cost.restore_seconds or 0 for cost in costs], context, rung in ("draft", "small-model")
+        )
         measured.append(Rung(rung, raw * (costs[1].bytes or 0) / long.nbytes, seconds))
     prefills = []
     for model in (load_model(source.name, torch.float32), source.loaded):

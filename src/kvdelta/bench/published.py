@@ -51,12 +51,14 @@ class Published:
         return sum(self._bits(*part, *fit) for part, fit in zip(_parts(self._copy, kv), self._fits, strict=True))
 
     def _index(self, words: Tensor) -> Tensor:
-        return as_integers(words).long() % self._words
+        return as_integers(words).long().remainder(self._words)
 
     def _fit(self, windows: Sequence[tuple[Tensor, Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
         residual = torch.cat([(words.float() * scale - mean)[:, 1:] for words, scale, mean in windows], 1)
         sigma = residual.square().mean(1, keepdim=True).sqrt().clamp(min=1e-9)
-        counts = torch.cat([self._index(words).flatten() for words, _, _ in windows]).bincount(minlength=self._words) + 0.01
+        counts = (
+            torch.cat([self._index(words).flatten() for words, _, _ in windows]).bincount(minlength=self._words) + 0.01
+        )
         fits = [(sigma * gain, counts / counts.sum()) for gain in _GAINS]
         return min(fits, key=lambda fit: self._bits(*windows[0], *fit))
 

@@ -42,5 +42,7 @@ def cost(codec: Codec, kv: KVCache, repeats: int) -> Cost:
     encoded = measure(lambda: codec.compress(kv), repeats)
     restored = measure(lambda: codec.decompress(encoded.result), repeats)
     if not restored.result.same_bits(kv):
-        raise KVDeltaError(f"{codec.predictor} did not restore the cache. This is a fault in kvdelta: please report it.")
+        raise KVDeltaError(
+            f"{codec.predictor} did not restore the cache. This is a fault in kvdelta: please report it."
+        )
     return Cost(len(encoded.result), encoded.seconds, restored.seconds, restored.peak_bytes)

@@ -87,7 +87,17 @@ class _Case:
             size, encode, restore, peak = (mean(method, name) for name in Cost.__dataclass_fields__)
             rates = encode and tokens / encode, restore and tokens / restore
             speedups = encode and fastest / encode, restore and fastest / restore
-            rows.append(Row(self.text, tokens, method, size and 8 * size / values, *rates, *speedups, None if peak is None else int(peak)))
+            rows.append(
+                Row(
+                    self.text,
+                    tokens,
+                    method,
+                    size and 8 * size / values,
+                    *rates,
+                    *speedups,
+                    None if peak is None else int(peak),
+                )
+            )
         return rows
 
 
@@ -106,11 +116,13 @@ def run(settings: Settings, track: Progress) -> Report:
         for path in settings.texts
         for length in settings.lengths
     ]
-    codecs = {rung: rungs.open_codec(settings.model, rung, settings.profile, settings.small_model) for rung in settings.rungs}
+    codecs = {
+        rung: rungs.open_codec(settings.model, rung, settings.profile, settings.small_model) for rung in settings.rungs
+    }
     model, fp8 = prefill.load_for(source, settings.dtype)
     wide = load_model(source.name, torch.float32)
     prefill.prefill(wide, cases[0].windows[0][:64])  # Its weights are read on first use.
-    for case, ids in track([(case, ids) for case in cases for ids in case.windows], "Measuring"):
+    for case, ids in track([(each, window) for each in cases for window in each.windows], "Measuring"):
         kv = case.time_prefill(wide, ids, settings.repeats)
         if model.dtype != torch.float32:
             kv = prefill.prefill(model, ids) if settings.quick else case.time_prefill(model, ids, 1)
@@ -130,4 +142,6 @@ def run(settings: Settings, track: Progress) -> Report:
     missing = [] if settings.quick else peers.missing()
     coders = {} if settings.quick or "constriction" in missing else coder.values_per_second()
     rows = [row for case in cases for row in case.rows()]
-    return Report(source.name, FORMAT_OF[dtype].name, kernels.select().name, torch.get_num_threads(), rows, coders, missing)
+    return Report(
+        source.name, FORMAT_OF[dtype].name, kernels.select().name, torch.get_num_threads(), rows, coders, missing
+    )

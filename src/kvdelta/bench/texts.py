@@ -15,7 +15,11 @@ _DOCUMENTED = ("pdb", "doctest", "cmd", "timeit", "wave", "configparser", "codeo
 
 def read_tokens(model: Model, path: files.StrPath | None) -> Tensor:
     """The tokens of a file, or of some prose from Python's own library."""
-    text = "\n\n".join(import_module(name).__doc__ or "" for name in _DOCUMENTED) if path is None else files.read_text(path)
+    text = (
+        "\n\n".join(import_module(name).__doc__ or "" for name in _DOCUMENTED)
+        if path is None
+        else files.read_text(path)
+    )
     return torch.tensor(model.tokenizer(text, verbose=False)["input_ids"], dtype=torch.int64)
 
 
@@ -29,6 +33,8 @@ def windows(model: Model, path: files.StrPath | None, length: int, count: int) -
     check_context(model, length)
     ids = read_tokens(model, path)
     if len(ids) < length:
-        raise UsageError(f"{path or 'The built-in text'} has {len(ids):,} tokens, not {length:,}. Give a longer one with --text.")
+        raise UsageError(
+            f"{path or 'The built-in text'} has {len(ids):,} tokens, not {length:,}. Give a longer one with --text."
+        )
     count = min(count, len(ids) // length)
     return [ids[start : start + length] for start in range(0, len(ids) // count * count, len(ids) // count)]

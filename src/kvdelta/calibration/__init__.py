@@ -29,7 +29,7 @@ def calibrate(
     name: str = profile.DEFAULT_NAME,
     memory: int | None = None,
     tokenizer: Any = None,
-    small_model: files.StrPath | None = None,
+    small_model: Any = None,
     progress: bool = True,
 ) -> str:
     """Fit and save a profile, and return its digest. It takes over `name`; earlier profiles stay, for their frames.
@@ -40,9 +40,10 @@ def calibrate(
         tokens: How many tokens to fit on, at most.
         memory: For "linear": how many values a token carries from layer to layer. More is smaller and slower.
     """
-    source = Model(model) if isinstance(model, str | Path) else Model.wrap(model, tokenizer)
-    helper = None if small_model is None else Model(small_model)
-    return fit_profile(source, predictor, texts=texts, tokens=tokens, name=name, memory=memory, helper=helper, progress=progress).digest
+    source, helper = Model.of(model, tokenizer), None if small_model is None else Model.of(small_model, tokenizer)
+    return fit_profile(
+        source, predictor, texts=texts, tokens=tokens, name=name, memory=memory, helper=helper, progress=progress
+    ).digest
 
 
 def fit_profile(
@@ -59,21 +60,38 @@ def fit_profile(
     if predictor not in FITTED:
         raise UsageError(f"{predictor!r} is not a predictor that is calibrated. Choose one of {', '.join(FITTED)}.")
     if (predictor == "small-model") != (helper is not None):
-        raise UsageError("The small-model predictor, and only that, needs a smaller model. See --small-model (small_model=).")
+        raise UsageError(
+            "The small-model predictor, and only that, needs a smaller model. See --small-model (small_model=)."
+        )
     if memory is not None and (predictor == "draft" or memory < 0):
-        raise UsageError(f"A memory of {memory} does not suit {predictor}. Only linear and small-model take one, of 0 or more.")
+        raise UsageError(
+            f"A memory of {memory} does not suit {predictor}. Only linear and small-model take one, of 0 or more."
+        )
     profile.check_name(name)
     if predictor != "linear":
         check_architecture((helper or model).name, (helper or model).info.architecture, predictor)
-    if helper and (helper.info.vocabulary < model.info.vocabulary or helper.tokenizer.get_vocab() != model.tokenizer.get_vocab()):
-        raise ModelError(f"{helper.name} does not have the tokenizer of {model.name}. Choose a smaller model of the same family.")
+    if helper and (
+        helper.info.vocabulary < model.info.vocabulary or helper.tokenizer.get_vocab() != model.tokenizer.get_vocab()
+    ):
+        raise ModelError(
+            f"{helper.name} does not have the tokenizer of {model.name}. Choose a smaller model of the same family."
+        )
     if tokens is None:
         tokens = 16384 if predictor == "draft" or model.loaded.num_parameters() > _LARGE_MODEL else 28672
     windows = corpus.windows(model, texts, tokens)
     backend, track = kernels.select(), Progress(progress)
     scratch = files.make_folder(files.cache_folder())
-    with files.reporting("write in", scratch), tempfile.TemporaryDirectory(dir=scratch, prefix="calibration-") as folder:
+    with (
+        files.reporting("write in", scratch),
+        tempfile.TemporaryDirectory(dir=scratch, prefix="calibration-") as folder,
+    ):
         sample = Sample(model.loaded, windows, Path(folder), track, with_hidden=predictor == "draft")
-        fit = fit_draft(backend, model, sample, track) if predictor == "draft" else fit_linear(backend, model, sample, track, helper, memory)
-    info = profile.ProfileInfo(predictor, name, model.info, sample.shapes, len(sample.tokens), fit.tail, fit.embedding, fit.network)
+        fit = (
+            fit_draft(backend, model, sample, track)
+            if predictor == "draft"
+            else fit_linear(backend, model, sample, track, helper, memory)
+        )
+    info = profile.ProfileInfo(
+        predictor, name, model.info, sample.shapes, len(sample.tokens), fit.tail, fit.embedding, fit.network
+    )
     return profile.save(info, fit.tensors)

@@ -19,7 +19,6 @@ WINDOW = 512
 FEWEST_TOKENS = 1024
 
 _MODULES = ("statistics", "heapq", "textwrap", "fractions", "calendar", "difflib", "json.decoder", "argparse", "random")
-_MODULES += ("colorsys", "shutil", "ipaddress", "bisect", "csv", "pprint", "string")
 
 
 def _written(name: str) -> str:
@@ -29,7 +28,9 @@ def _written(name: str) -> str:
 def _chat(tokenizer: Any) -> list[str]:
     conversations = []
     for turns in json.loads(_written("chat.json")):
-        messages = [{"role": role, "content": text} for role, text in zip(itertools.cycle(["user", "assistant"]), turns)]
+        messages = [
+            {"role": role, "content": text} for role, text in zip(itertools.cycle(["user", "assistant"]), turns)
+        ]
         if tokenizer.chat_template:
             conversations.append(str(tokenizer.apply_chat_template(messages, tokenize=False)))
         else:
@@ -61,7 +62,9 @@ def _cut(tokenizer: Any, texts: Sequence[str], size: int) -> list[Tensor]:
     cuts = []
     for text in texts:
         ids = torch.tensor(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], dtype=torch.int64)
-        cuts.append([torch.cat([ids.new_tensor(opening), piece]) for piece in ids.split(size - len(opening)) if len(piece) > 1])
+        cuts.append(
+            [torch.cat([ids.new_tensor(opening), piece]) for piece in ids.split(size - len(opening)) if len(piece) > 1]
+        )
     return [window for row in itertools.zip_longest(*cuts) for window in row if window is not None]
 
 
@@ -102,7 +105,8 @@ def _spread_out(windows: list[Tensor], tokens: int) -> list[Tensor]:
 def windows(model: Model, texts: Sequence[str] | None, tokens: int) -> list[Tensor]:
     if tokens < FEWEST_TOKENS:
         raise UsageError(f"{tokens} tokens are too few to calibrate on. Ask for {FEWEST_TOKENS} or more.")
-    size, vocabulary = min(WINDOW, context_limit(model.loaded) or WINDOW), model.info.vocabulary
+    rope, vocabulary = model.info.rope, model.info.vocabulary
+    size = min(WINDOW, context_limit(model.loaded) or WINDOW, rope.threshold - 1 if rope else WINDOW)
     try:
         tokenizer = model.tokenizer
         if len(tokenizer) > vocabulary:
@@ -114,11 +118,17 @@ def windows(model: Model, texts: Sequence[str] | None, tokens: int) -> list[Tens
         source = _random(size, vocabulary)
     else:
         own = [texts] if isinstance(texts, str) else texts
-        source = _mixture(tokenizer, size, vocabulary) if own is None else iter(_spread_out(_cut(tokenizer, own, size), tokens))
+        source = (
+            _mixture(tokenizer, size, vocabulary)
+            if own is None
+            else iter(_spread_out(_cut(tokenizer, own, size), tokens))
+        )
     chosen, total = [], 0
     while total < tokens - 1 and (window := next(source, None)) is not None:
         chosen.append(window[: tokens - total])
         total += len(chosen[-1])
     if total < FEWEST_TOKENS - 1:
-        raise UsageError(f"The text has only {total} tokens. Give {FEWEST_TOKENS} at least, and {tokens} for the best result.")
+        raise UsageError(
+            f"The text has only {total} tokens. Give {FEWEST_TOKENS} at least, and {tokens} for the best result."
+        )
     return chosen

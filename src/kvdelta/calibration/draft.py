@@ -16,12 +16,16 @@ from kvdelta.progress import Progress
 _TAIL = 16
 
 
-def _correct(kernels: Kernels, sample: Sample, layer: int, hidden: Tensor, residual: Tensor, epsilon: float) -> dict[str, Tensor]:
+def _correct(
+    kernels: Kernels, sample: Sample, layer: int, hidden: Tensor, residual: Tensor, epsilon: float
+) -> dict[str, Tensor]:
     """Fit the map from a layer's residual to the error in its hidden state, and apply it."""
     error = (sample.hidden(layer) - hidden) / kernels.rms(hidden, epsilon)[:, None]
     weight = regression.robust_weights(residual, sample.training)
     inputs, hadamard = regression.standardise(residual, weight), hadamard_size(residual.shape[1])
-    weights = regression.ridge_fit(inputs.z, error, weight, sample.held_out, regression.moment(inputs.z, inputs.z, weight))
+    weights = regression.ridge_fit(
+        inputs.z, error, weight, sample.held_out, regression.moment(inputs.z, inputs.z, weight)
+    )
     tensors = regression.quantize_map(kernels, inputs, weights, weight @ error, hadamard)
     matrix = read_matrix(Tensors(tensors), Tensors(tensors), residual.shape[1], hidden.shape[1], hadamard)
     correct(kernels, hidden, kernels.product(matrix), residual, epsilon)
@@ -31,7 +35,9 @@ def _correct(kernels: Kernels, sample: Sample, layer: int, hidden: Tensor, resid
 def fit_draft(kernels: Kernels, model: Model, sample: Sample, track: Progress) -> Fit:
     builder, layers = NetworkBuilder(kernels, model, sample), len(sample.shapes)
     pairing = rotary.halves(len(builder.frequencies))
-    fitter = SpreadFitter(kernels, sample, *rotary.arrange(builder.frequencies, [pairing] * layers, sample.shapes), _TAIL)
+    fitter = SpreadFitter(
+        kernels, sample, *rotary.arrange(builder.frequencies, [pairing] * layers, sample.shapes), _TAIL
+    )
     tensors = fitter.rope_tensors()
     for layer in track(range(layers), "Calibrating: fitting the draft"):
         mean = builder.open(layer).index_select(1, fitter.orders[layer].channels.clamp(min=0))

@@ -66,7 +66,9 @@ class _Future:
         return torch.as_tensor(torch.linalg.solve_triangular(lower.T, z, upper=True, left=False))
 
 
-def _memory(inputs: Standardised, covariance: Tensor, x: Tensor, future: list[Tensor], weight: Tensor, size: int) -> Tensor:
+def _memory(
+    inputs: Standardised, covariance: Tensor, x: Tensor, future: list[Tensor], weight: Tensor, size: int
+) -> Tensor:
     """The directions of the inputs that tell most about later layers once `x`, the layer being predicted, is known."""
     known = standardise(x, weight).z
     cross = moment(known, inputs.z, weight)
@@ -90,7 +92,9 @@ def _hints(builder: NetworkBuilder, kernels: Kernels, layers: int) -> Iterator[T
         yield builder.hidden / kernels.rms(builder.hidden, builder.network.epsilon)[:, None]
 
 
-def fit_linear(kernels: Kernels, model: Model, sample: Sample, track: Progress, helper: Model | None, memory: int | None) -> Fit:
+def fit_linear(
+    kernels: Kernels, model: Model, sample: Sample, track: Progress, helper: Model | None, memory: int | None
+) -> Fit:
     config, layers = model.loaded.config.get_text_config(), len(sample.shapes)
     epsilons = (getattr(config, name, None) for name in ("rms_norm_eps", "layer_norm_epsilon", "layer_norm_eps"))
     embedding = Embedding(derived.save(embedding_tables(model.loaded)), float(next(filter(None, epsilons), 1e-5)))
@@ -114,11 +118,15 @@ def fit_linear(kernels: Kernels, model: Model, sample: Sample, track: Progress, 
             inputs = standardise(raw, weight)
             covariance = moment(inputs.z, inputs.z, weight)
             weights = regression.ridge_fit(inputs.z, x, weight, sample.held_out, covariance)
-            size = min(padded(_default_memory(width, embed.width) if memory is None else memory), raw.shape[1] // BLOCK * BLOCK)
+            size = min(
+                padded(_default_memory(width, embed.width) if memory is None else memory), raw.shape[1] // BLOCK * BLOCK
+            )
             if size and layer + 1 < layers:
                 weights = torch.cat([weights, _memory(inputs, covariance, x, future.after(layer), weight, size)], 1)
             outputs = weights.shape[1]
-            fitted = regression.quantize_map(kernels, inputs, weights, torch.nn.functional.pad(weight @ x, (0, outputs - width)))
+            fitted = regression.quantize_map(
+                kernels, inputs, weights, torch.nn.functional.pad(weight @ x, (0, outputs - width))
+            )
             fitted["sizes"] = torch.tensor([carried, outputs], dtype=torch.int32)
             state = kernels.product(read_matrix(Tensors(fitted), Tensors(fitted), raw.shape[1], outputs, 1))(raw)
             carried = outputs - (max(width - padded(embed.width), 0) if _is_wide(width, embed.width) else 0)

@@ -34,12 +34,19 @@ class NetworkBuilder:
 
     def __init__(self, kernels: Kernels, model: Model, sample: Sample) -> None:
         loaded, config = model.loaded, model.loaded.config
-        self._kernels, self._sample, self._layers = kernels, sample, loaded.get_decoder().layers[: config.num_hidden_layers]
+        self._kernels, self._sample, self._layers = (
+            kernels,
+            sample,
+            loaded.get_decoder().layers[: config.num_hidden_layers],
+        )
         cache = prefill.new_cache(loaded)
         prefill.run(loaded, sample.tokens[:1], cache)  # A dynamic RoPE goes back to its short frequencies.
         rope, head_dim = loaded.get_decoder().rotary_emb, self._layers[0].self_attn.head_dim
         if config.hidden_act != "silu" or 2 * len(rope.inv_freq) != head_dim:
-            raise ModelError(f"{model.name} lacks SiLU or a full RoPE, which the integer pass needs. `linear` and `static` work for it.")
+            raise ModelError(
+                f"{model.name} lacks SiLU or a full RoPE, which the integer pass needs. "
+                "`linear` and `static` work for it."
+            )
         embedding = embedding_tables(loaded)
         self.network = Network(
             model.info,
@@ -48,7 +55,10 @@ class NetworkBuilder:
             config.num_attention_heads,
             config.num_key_value_heads,
             head_dim,
-            tuple(layer.get_max_length() if sliding else 0 for layer, sliding in zip(cache.layers, cache.is_sliding, strict=True)),
+            tuple(
+                layer.get_max_length() if sliding else 0
+                for layer, sliding in zip(cache.layers, cache.is_sliding, strict=True)
+            ),
             float(config.rms_norm_eps),
             float(rope.attention_scaling),
             derived.save(embedding),
@@ -107,7 +117,9 @@ class NetworkBuilder:
         gain = _balance(deviation, weights.norm(dim=0) * norm.abs())
         gain = torch.nn.functional.pad(gain, (0, len(rows.pad(gain)) - len(gain)), value=1.0)
         prefix = f"{self._index}.{product}"
-        self._floats |= prefixed(prefix, {"centre": rows.pad(centre), "gain": gain, "bias": bias + weights @ (centre * norm)})
+        self._floats |= prefixed(
+            prefix, {"centre": rows.pad(centre), "gain": gain, "bias": bias + weights @ (centre * norm)}
+        )
         self._weights |= prefixed(prefix, quantize_product(self._kernels, weights, norm, gain))
         mine = Tensors(self._floats).under(self._index), Tensors(self._weights).under(self._index)
         self._products[product] = read_product(self._kernels, self.network, *mine, product)
@@ -121,5 +133,9 @@ class NetworkBuilder:
         key_size, query_size = ((x + x.roll(network.head_dim // 2, 1)).sqrt() for x in (variance, energy))
         gain = _balance(key_size, query_size)
         temperature = math.log2(math.e) * network.amplitude * self._layers[self._index].self_attn.scaling
-        gains = {"key_centre": centre, "key_gain": gain, "query_gain": temperature / hadamard_size(network.head_dim) / gain}
+        gains = {
+            "key_centre": centre,
+            "key_gain": gain,
+            "query_gain": temperature / hadamard_size(network.head_dim) / gain,
+        }
         self._floats |= prefixed(self._index, {name: rows.pad(x) for name, x in gains.items()})

@@ -25,7 +25,10 @@ def standardise(x: Tensor, weight: Tensor) -> Standardised:
     """`weight` is each row's, and sums to 1."""
     mean = weight @ x
     z = x - mean
-    deviation = sum(w @ part.square() for w, part in zip(weight.split(_ROWS_AT_ONCE), z.split(_ROWS_AT_ONCE), strict=True)) ** 0.5
+    deviation = (
+        sum(w @ part.square() for w, part in zip(weight.split(_ROWS_AT_ONCE), z.split(_ROWS_AT_ONCE), strict=True))
+        ** 0.5
+    )
     deviation = torch.as_tensor(deviation)
     gain = 1 / deviation.clamp(min=1e-3 * float(deviation.mean()) + 1e-9)  # A channel may be constant.
     return Standardised(z.mul_(gain), mean, gain)
@@ -34,7 +37,11 @@ def standardise(x: Tensor, weight: Tensor) -> Standardised:
 def robust_weights(residual: Tensor, used: Tensor) -> Tensor:
     """Each token is coded at a scale of its own, so the likeliest fit weighs it by the inverse of its variance."""
     typical = residual[used.nonzero()[::8, 0]].abs().mean(0).clamp(min=1e-12)
-    size = torch.cat([part.abs() @ (1 / typical) for part in residual.split(_ROWS_AT_ONCE)]).div(len(typical)).clamp(min=0.5)
+    size = (
+        torch.cat([part.abs() @ (1 / typical) for part in residual.split(_ROWS_AT_ONCE)])
+        .div(len(typical))
+        .clamp(min=0.5)
+    )
     weight = used / size.square()
     return weight / weight.sum()
 
@@ -70,9 +77,19 @@ def ridge_fit(z: Tensor, y: Tensor, weight: Tensor, held_out: Tensor, covariance
     return best
 
 
-def quantize_map(kernels: Kernels, inputs: Standardised, weights: Tensor, bias: Tensor, hadamard: int = 1) -> dict[str, Tensor]:
+def quantize_map(
+    kernels: Kernels, inputs: Standardised, weights: Tensor, bias: Tensor, hadamard: int = 1
+) -> dict[str, Tensor]:
     """The tensors of a `Matrix` that computes `inputs.z @ weights + bias` from the raw inputs."""
     spare = -len(bias) % PANEL
     gain = rows.pad(inputs.gain)
-    whole, scale = kernels.quantize(torch.nn.functional.pad(weights.T, (0, 0, 0, spare)).contiguous(), torch.ones_like(gain), hadamard)
-    return {"weights": whole, "scale": scale, "bias": torch.nn.functional.pad(bias, (0, spare)), "centre": rows.pad(inputs.mean), "gain": gain}
+    whole, scale = kernels.quantize(
+        torch.nn.functional.pad(weights.T, (0, 0, 0, spare)).contiguous(), torch.ones_like(gain), hadamard
+    )
+    return {
+        "weights": whole,
+        "scale": scale,
+        "bias": torch.nn.functional.pad(bias, (0, spare)),
+        "centre": rows.pad(inputs.mean),
+        "gain": gain,
+    }

@@ -89,7 +89,9 @@ def detect(model: Any, token: Tensor, shapes: tuple[Shape, ...]) -> tuple[Rotary
     return arrange(frequencies, pairings, shapes)
 
 
-def arrange(frequencies: Tensor, pairings: list[Pairing | None], shapes: tuple[Shape, ...]) -> tuple[Rotary, list[Order]]:
+def arrange(
+    frequencies: Tensor, pairings: list[Pairing | None], shapes: tuple[Shape, ...]
+) -> tuple[Rotary, list[Order]]:
     """Rotated pairs come first, 16 to a block, and then every other channel in its own order."""
     columns: dict[tuple[int, ...], int] = {}
     orders = []
@@ -99,7 +101,9 @@ def arrange(frequencies: Tensor, pairings: list[Pairing | None], shapes: tuple[S
         if pairing:
             heads = torch.arange(shape.key_heads)[:, None] * shape.key_dim
             ids = (pairing.offset + torch.arange(len(pairing.first))).repeat(shape.key_heads)
-            for block in torch.stack([(heads + pairing.first).flatten(), (heads + pairing.second).flatten(), ids]).split(_HALF, 1):
+            for block in torch.stack(
+                [(heads + pairing.first).flatten(), (heads + pairing.second).flatten(), ids]
+            ).split(_HALF, 1):
                 first, second, used = torch.nn.functional.pad(block, (0, _HALF - block.shape[1]), value=-1).tolist()
                 channels += first + second
                 rotation.append(columns.setdefault(tuple(used), _HALF * len(columns)))

@@ -40,7 +40,9 @@ class Sample:
     def __init__(self, model: Any, windows: list[Tensor], folder: Path, track: Progress, *, with_hidden: bool) -> None:
         self.tokens = torch.cat(windows)
         self.positions = torch.cat([torch.arange(len(window)) for window in windows])
-        self.windows = list(itertools.starmap(slice, itertools.pairwise(itertools.accumulate(map(len, windows), initial=0))))
+        self.windows = list(
+            itertools.starmap(slice, itertools.pairwise(itertools.accumulate(map(len, windows), initial=0)))
+        )
         held_out = torch.arange(len(self.tokens)) // _HELD_OUT_RUN % 8 == 7
         self.typical = self.positions > 0  # The first token is an outlier in most models.
         self.training, self.held_out = self.typical & ~held_out, self.typical & held_out
@@ -53,7 +55,9 @@ class Sample:
             self.shapes, self.dtype = kv.shapes, kv.dtype
             for layer, (keys, values) in enumerate(zip(kv.keys, kv.values, strict=True)):
                 if not (keys.isfinite().all() and values.isfinite().all()):
-                    raise ModelError(f"The model's cache overflows in layer {layer}. Load it in bf16 or fp32 to calibrate.")
+                    raise ModelError(
+                        f"The model's cache overflows in layer {layer}. Load it in bf16 or fp32 to calibrate."
+                    )
                 self.spill.append(f"keys.{layer}", keys.transpose(0, 1))
                 self.spill.append(f"values.{layer}", values.transpose(0, 1))
                 if with_hidden:

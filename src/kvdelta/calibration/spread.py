@@ -31,7 +31,7 @@ def _mean_size(tail: int) -> float:
 
 
 def _block_regression(z: Tensor, weight: Tensor, held_out: Tensor) -> Tensor:
-    """With covariance `L L^T` and `D` the block diagonal of `L`, `I - D L^-1` predicts each block from those before."""
+    """With covariance `L L^T` and `D` the block diagonal of `L`, `I - D L^-1` predicts a block from those before."""
     covariance, z_held, identity = regression.moment(z, z, weight), z[held_out], torch.eye(z.shape[1])
     block = torch.arange(z.shape[1]) // BLOCK
     best, least = identity * 0, torch.inf
@@ -47,7 +47,7 @@ def _block_regression(z: Tensor, weight: Tensor, held_out: Tensor) -> Tensor:
 
 
 def _level_weights(levels: Tensor, history: int) -> Tensor:
-    """Least squares, with weights that sum to 1: a cache that is twice as surprising throughout gets twice the scale."""
+    """Least squares, with weights that sum to 1: a cache twice as surprising throughout gets twice the scale."""
     covariance = torch.cov(levels.double()).view(len(levels), -1)
     weights = torch.zeros(len(levels) - history, len(levels))
     for known in range(max(history, 1), len(levels)):
@@ -96,7 +96,7 @@ class SpreadFitter:
 
         blocks = len(order.rotation)
         later, earlier = torch.tril_indices(blocks, blocks, -1)
-        pairs = weights.reshape(blocks, BLOCK, blocks, BLOCK)[later, :, earlier].flatten(0, 1)
+        pairs = weights.reshape(blocks, BLOCK, blocks, BLOCK)[later, :, earlier].flatten(0, 1).contiguous()
         whole, scale = self.kernels.quantize(pairs, torch.ones(BLOCK), 1)
         model = independent_model(order.channels, order.rotation, self.tail)
         model = dataclasses.replace(model, residual_gain=gain, regression=(whole, scale) if blocks > 1 else None)
@@ -106,7 +106,9 @@ class SpreadFitter:
         level_weights = _level_weights(levels[:, sample.typical], history)
         # The bias comes from held-out tokens, on which the maps do worse than on those that they were fitted to.
         misses = (own - level_weights.float() / 4096 @ levels.float())[:, sample.held_out] / 256
-        bias = (misses.clamp(max=misses.median(1, keepdim=True).values + 2).exp2().mean(1) / _mean_size(self.tail)).log2()
+        bias = (
+            misses.clamp(max=misses.median(1, keepdim=True).values + 2).exp2().mean(1) / _mean_size(self.tail)
+        ).log2()
         return {
             "channels": order.channels,
             "rotation": order.rotation,
@@ -121,5 +123,7 @@ class SpreadFitter:
     def _observe(self, layer: int, model: LayerModel, mean: Tensor, spread: Tensor) -> Observation:
         bounds = chunk_bounds(0, len(mean))
         spreads = spread.expand(len(bounds) - 1, -1)
-        batch = Batch(*self.sample.words(layer), torch.ones_like(spread), mean, spreads, *self._turn, self._history[:0], bounds)
+        batch = Batch(
+            *self.sample.words(layer), torch.ones_like(spread), mean, spreads, *self._turn, self._history[:0], bounds
+        )
         return self.kernels.coder(model).decode(batch, [None] * len(spreads))[1]

@@ -30,7 +30,12 @@ def _decoder(model: str | None) -> "kvdelta.Codec":
 
 
 def _sizes(size: int, raw: int, values: int) -> dict[str, Any]:
-    return {"bytes": size, "raw_bytes": raw, "times_smaller": raw / size, "bits_per_value": 8 * size / values if values else None}
+    return {
+        "bytes": size,
+        "raw_bytes": raw,
+        "times_smaller": raw / size,
+        "bits_per_value": 8 * size / values if values else None,
+    }
 
 
 def prefill(
@@ -65,7 +70,9 @@ def compress(
     cache: Annotated[Path, typer.Argument(help="A raw cache, as `prefill` writes.")],
     out: options.Output = None,
     model: options.RecordedModel = None,
-    predictor: Annotated[str, typer.Option("--predictor", "-p", help="linear, draft, small-model or static.")] = "linear",
+    predictor: Annotated[
+        str, typer.Option("--predictor", "-p", help="linear, draft, small-model or static.")
+    ] = "linear",
     window: Annotated[int | None, typer.Option(help="For draft: attend to only the last N tokens.")] = None,
     small_model: options.SmallModel = None,
     profile: options.Profile = None,
@@ -85,7 +92,9 @@ def compress(
     blob = codec.compress(kv)
     seconds = time.perf_counter() - start
     files.write_bytes(target, blob, force)
-    output.fields({"file": str(target), "tokens": len(kv), **_sizes(len(blob), kv.nbytes, kv.numel()), "seconds": seconds}, json)
+    output.fields(
+        {"file": str(target), "tokens": len(kv), **_sizes(len(blob), kv.nbytes, kv.numel()), "seconds": seconds}, json
+    )
 
 
 def decompress(
@@ -136,7 +145,17 @@ def inspect(file: Annotated[Path, typer.Argument(help="A frame or a raw cache.")
     contents, prediction = frame.header.contents, frame.header.prediction
     coding = {name: getattr(prediction, name) for name in ("predictor", "window", "model", "checkpoint", "profile")}
     sizes = _sizes(len(frame), contents.nbytes, contents.numel)
-    return output.fields({"kind": "frame", "version": frame.version, **_describe(contents), **coding, "context": frame.header.context, **sizes}, json)
+    return output.fields(
+        {
+            "kind": "frame",
+            "version": frame.version,
+            **_describe(contents),
+            **coding,
+            "context": frame.header.context,
+            **sizes,
+        },
+        json,
+    )
 
 
 def verify(

@@ -27,7 +27,7 @@ def demo(
         output.as_json(result)
     else:
         output.say(f"{result.model}, {result.tokens:,} tokens")
-        output.say(f"The raw cache is {format_size(result.raw_bytes)}. An fp32 prefill takes {result.fp32_prefill_seconds:.2f} s.")
+        output.say(f"Raw cache: {format_size(result.raw_bytes)}. fp32 prefill: {result.fp32_prefill_seconds:.2f} s.")
         rows = [
             (
                 o.predictor,
@@ -41,7 +41,20 @@ def demo(
             )
             for o in result.outcomes
         ]
-        output.table(["predictor", "size", "smaller", "bits/\nvalue", "encode", "restore", "vs\nprefill", "bits", "next\ntokens"], rows)
+        output.table(
+            [
+                "predictor",
+                "size",
+                "smaller",
+                "bits/\nvalue",
+                "encode",
+                "restore",
+                "vs\nprefill",
+                "bits",
+                "next\ntokens",
+            ],
+            rows,
+        )
         output.say(f"The model goes on: {result.continuation!r}")
     if not all(o.same_bits and o.same_continuation for o in result.outcomes):
         raise KVDeltaError("A restored cache differs from its original. This is a fault in kvdelta: please report it.")
@@ -51,7 +64,9 @@ def bench(
     model: options.Model = options.DEMO_MODEL,
     predictor: options.Rungs = None,
     text: Annotated[list[Path] | None, typer.Option(help="A text file that calibration never saw. Repeatable.")] = None,
-    tokens: Annotated[list[int] | None, typer.Option(min=1, help="Tokens in a window: 1024 by default. Repeatable.")] = None,
+    tokens: Annotated[
+        list[int] | None, typer.Option(min=1, help="Tokens in a window: 1024 by default. Repeatable.")
+    ] = None,
     windows: Annotated[int, typer.Option(min=1, help="Windows from each text.")] = 2,
     repeats: Annotated[int, typer.Option(min=1, help="Each time is the best of this many.")] = 3,
     dtype: options.Dtype = None,
@@ -65,7 +80,9 @@ def bench(
     from kvdelta.progress import Progress
 
     names = predictor or rungs.suitable(model)
-    settings = suite.Settings(model, text or [None], names, tokens or [1024], windows, repeats, dtype, profile, small_model, quick)
+    settings = suite.Settings(
+        model, text or [None], names, tokens or [1024], windows, repeats, dtype, profile, small_model, quick
+    )
     report = suite.run(settings, Progress(True))
     if json:
         return output.as_json(report)

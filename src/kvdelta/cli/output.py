@@ -12,7 +12,10 @@ def printable(text: str) -> str:
     """Control characters, direction overrides and lone surrogates become visible escapes."""
 
     def unsafe(char: str) -> bool:
-        return char not in "\n\t" and (unicodedata.category(char) in ("Cc", "Cs") or char in "\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
+        return char not in "\n\t" and (
+            unicodedata.category(char) in ("Cc", "Cs")
+            or char in "\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069"
+        )
 
     return "".join(ascii(char)[1:-1] if unsafe(char) else char for char in text)
 

@@ -11,7 +11,9 @@ from kvdelta import files, units
 from kvdelta.cli import options, output
 from kvdelta.errors import UsageError
 
-app = typer.Typer(help="List, export and import profiles. A frame cannot be decoded without its profile.", no_args_is_help=True)
+app = typer.Typer(
+    help="List, export and import profiles. A frame cannot be decoded without its profile.", no_args_is_help=True
+)
 
 
 def calibrate(
@@ -20,7 +22,9 @@ def calibrate(
     text: Annotated[list[Path] | None, typer.Option(help="A text file like what will be cached. Repeatable.")] = None,
     tokens: Annotated[int | None, typer.Option(help="How many tokens to fit on, at most.")] = None,
     name: Annotated[str, typer.Option(help="The name that --profile will know it by.")] = "default",
-    memory: Annotated[int | None, typer.Option(help="For linear: values carried between layers. More is smaller and slower.")] = None,
+    memory: Annotated[
+        int | None, typer.Option(help="For linear: values carried between layers. More is smaller and slower.")
+    ] = None,
     small_model: options.SmallModel = None,
     json: options.Json = False,
 ) -> None:
@@ -29,7 +33,9 @@ def calibrate(
     from kvdelta import profile
 
     start = time.perf_counter()
-    digest = kvdelta.calibrate(model, predictor, texts=texts, tokens=tokens, name=name, memory=memory, small_model=small_model)
+    digest = kvdelta.calibrate(
+        model, predictor, texts=texts, tokens=tokens, name=name, memory=memory, small_model=small_model
+    )
     made = profile.by_digest(digest)
     figures = {"tokens": made.info.tokens, "bytes": made.path.stat().st_size, "seconds": time.perf_counter() - start}
     output.fields({"profile": digest, "file": str(made.path), **figures}, json)
@@ -41,12 +47,17 @@ def list_profiles(json: options.Json = False) -> None:
     from kvdelta import profile
 
     found = profile.installed()
-    labels = [(p.digest, p.info.name, p.info.predictor, p.info.model.name, p.info.tokens, p.path.stat().st_size) for p in found]
+    labels = [
+        (p.digest, p.info.name, p.info.predictor, p.info.model.name, p.info.tokens, p.path.stat().st_size)
+        for p in found
+    ]
     headings = ["digest", "name", "predictor", "model", "tokens", "bytes"]
     if json:
         output.as_json([dict(zip(headings, row, strict=True)) for row in labels])
     elif found:
-        output.table(headings, [(row[0][:12], *row[1:4], f"{row[4]:,}", units.format_size(row[5])) for row in labels], 4)
+        output.table(
+            headings, [(row[0][:12], *row[1:4], f"{row[4]:,}", units.format_size(row[5])) for row in labels], 4
+        )
     else:
         output.say("There are no profiles yet. `kvdelta calibrate` makes one.")
 
@@ -76,4 +87,6 @@ def import_profile(file: Annotated[Path, typer.Argument(help="A file from `profi
     from kvdelta import profile
 
     added = profile.install(file)
-    output.say(f"Imported {added.digest[:12]}: {added.info.predictor} for {added.info.model.name}, named {added.info.name}")
+    output.say(
+        f"Imported {added.digest[:12]}: {added.info.predictor} for {added.info.model.name}, named {added.info.name}"
+    )

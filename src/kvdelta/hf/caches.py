@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, cache_utils
 
-from kvdelta.cache import KVCache, Tokens, token_tensor
+from kvdelta.cache import KVCache, Producer, Provenance, Tokens, token_tensor
 from kvdelta.errors import CacheError
 
 _ORIGIN = "kvdelta_origin"  # The attribute in which provenance and producer ride along.
@@ -26,7 +26,9 @@ def _refuse(what: str, thing: object) -> CacheError:
 
 def _single(part: Tensor) -> Tensor:
     if isinstance(part, Tensor) and part.ndim == 4 and len(part) != 1:
-        raise CacheError(f"The cache holds a batch of {len(part)} sequences, and kvdelta takes one. Select each in turn.")
+        raise CacheError(
+            f"The cache holds a batch of {len(part)} sequences, and kvdelta takes one. Select each in turn."
+        )
     return part[0]
 
 
@@ -59,7 +61,7 @@ def from_transformers(cache: Any, tokens: Tokens) -> KVCache:
                 f"Layer {index} has seen {length} tokens, but {len(ids)} token ids were given. "
                 "Pass exactly the tokens that the model has run (`generate` has not run its last one)."
             )
-    provenance, producer = getattr(cache, _ORIGIN, ("exact", None))
+    origin: tuple[Provenance, Producer | None] = getattr(cache, _ORIGIN, ("exact", None))
     return KVCache(
         ids,
         keys,
@@ -67,8 +69,8 @@ def from_transformers(cache: Any, tokens: Tokens) -> KVCache:
         windows=windows,
         key_scales=key_scales or None,
         value_scales=value_scales or None,
-        provenance=provenance,
-        producer=producer,
+        provenance=origin[0],
+        producer=origin[1],
         placeholders=placeholders if keys else (),
     )
 

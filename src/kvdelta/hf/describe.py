@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from typing import Any
 
 import torch
@@ -11,9 +12,10 @@ from kvdelta.digests import tensor_digest
 from kvdelta.errors import ModelError
 from kvdelta.identity import ModelInfo, RopeScaling
 
-_NO_EFFECT = ("dtype", "_token_id", "dropout", "pdrop", "_name_or_path", "transformers_version", "transformers.js_config")
-_NO_EFFECT += ("architectures", "use_cache", "initializer_range", "id2label", "label2id", "task_specific_params")
-_NO_EFFECT += ("output_attentions", "output_hidden_states", "return_dict")
+_NO_EFFECT = re.compile(
+    r".*(dtype|_token_id|dropout|pdrop)|_name_or_path|transformers_version|transformers\.js_config|architectures"
+    r"|use_cache|initializer_range|id2label|label2id|task_specific_params|output_\w+|return_dict"
+)
 
 
 def narrowest(weights: Tensor) -> Tensor:
@@ -38,7 +40,7 @@ def _settings(model: Any) -> dict[str, Any]:
         defaults = type(config)().to_dict()
     except (TypeError, ValueError):  # Some composite configs have no defaults.
         defaults = {}
-    settings = {k: v for k, v in config.to_dict().items() if v != defaults.get(k) and not k.endswith(_NO_EFFECT)}
+    settings = {k: v for k, v in config.to_dict().items() if v != defaults.get(k) and not _NO_EFFECT.fullmatch(k)}
     adapters = {
         name: [getattr(module, field, None) for field in ("scaling", "active_adapters", "disable_adapters")]
         for name, module in model.named_modules()
@@ -61,7 +63,9 @@ def _rope_scaling(model: Any) -> RopeScaling | None:
 
 def describe(model: Any, name: str) -> ModelInfo:
     if not hasattr(model, "get_input_embeddings") or model.config.is_encoder_decoder:
-        raise ModelError(f"{name} is not a decoder-only transformers model. Pass one, such as AutoModelForCausalLM loads.")
+        raise ModelError(
+            f"{name} is not a decoder-only transformers model. Pass one, such as AutoModelForCausalLM loads."
+        )
     body = model.base_model
     if any(parameter.is_meta for parameter in body.parameters()):
         raise ModelError(f"Some of {name}'s weights are offloaded. Load it whole, or use Codec.from_pretrained.")

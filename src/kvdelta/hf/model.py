@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,9 @@ def _loading(what: str) -> Iterator[None]:
         yield
     except Exception as error:  # transformers, the hub client and safetensors share no base class.
         cause = str(error).strip().partition("\n")[0]
-        raise ModelError(f"Cannot load {what}: {cause}\nGive the hub id or the folder of a causal language model.") from error
+        raise ModelError(
+            f"Cannot load {what}: {cause}\nGive the hub id or the folder of a causal language model."
+        ) from error
 
 
 class Model:
@@ -50,8 +53,15 @@ class Model:
     @classmethod
     def wrap(cls, model: Any, tokenizer: Any = None) -> "Model":
         if not isinstance(model, torch.nn.Module):
-            raise ModelError(f"Expected a loaded transformers model, not {type(model).__name__}. For a name, use from_pretrained.")
+            raise ModelError(
+                f"Expected a loaded transformers model, not {type(model).__name__}. For a name, use from_pretrained."
+            )
         return cls(getattr(model, "name_or_path", "") or type(model).__name__, model, tokenizer)
+
+    @classmethod
+    def of(cls, model: Any, tokenizer: Any = None) -> "Model":
+        """From a name or from a loaded model."""
+        return cls(model) if isinstance(model, str | os.PathLike) else cls.wrap(model, tokenizer)
 
     @property
     def loaded(self) -> Any:
@@ -97,7 +107,11 @@ class Model:
             config = local if local.is_file() else try_to_load_from_cache(self.name, "config.json")
             if not isinstance(config, str | Path):
                 return None
-            stats = [(path.name, path.stat()) for path in sorted(Path(config).parent.iterdir()) if path.suffix in (".json", ".safetensors")]
+            stats = [
+                (path.name, path.stat())
+                for path in sorted(Path(config).parent.iterdir())
+                if path.suffix in (".json", ".safetensors")
+            ]
         except (OSError, ValueError):
             return None
         signature = repr([self.name, *((name, s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for name, s in stats)])

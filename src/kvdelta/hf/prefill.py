@@ -20,12 +20,18 @@ _PRODUCTS = {torch.nn.functional.linear, torch.addmm, torch.matmul, torch.nn.fun
 _HALVES = (torch.bfloat16, torch.float16)
 
 
+def _is_one_token(func: Callable[..., Any], args: Any) -> bool:
+    """Then widening the weights costs more than the product."""
+    x = args[1] if func is torch.addmm else args[0]
+    return bool(x.ndim < 2 or x.shape[-2] == 1)
+
+
 class _WideProducts(TorchFunctionMode):
     """Multiplies 16-bit tensors in fp32 and rounds the result, which is several times faster on most CPUs."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func not in _PRODUCTS or not args or args[0].dtype not in _HALVES:
+        if func not in _PRODUCTS or not args or args[0].dtype not in _HALVES or _is_one_token(func, args):
             return func(*args, **kwargs)
 
         def widen(x: Any) -> Any:
@@ -47,7 +53,7 @@ def cache_argument() -> str:
 
 
 def new_cache(model: Any, *, whole: bool = False) -> DynamicCache:
-    """An empty cache for `model`. In a `whole` one, sliding layers keep every row; the mask still applies the window."""
+    """An empty cache. In a `whole` one, sliding layers keep every row; the mask still applies the window."""
     cache = DynamicCache(config=model.config)
     if whole:
         for index, layer in enumerate(cache.layers):
@@ -69,7 +75,9 @@ def run(model: Any, ids: Tensor, cache: Any, **options: Any) -> Any:
             body = (model.eval() if was_training else model).base_model
             return body(input_ids=ids[None].to(model.device), use_cache=True, **{cache_argument(): cache}, **options)
     except IndexError as error:
-        raise ModelError(f"The model cannot run this many tokens: its context is {context_limit(model)}. Use fewer.") from error
+        raise ModelError(
+            f"The model cannot run this many tokens: its context is {context_limit(model)}. Use fewer."
+        ) from error
     finally:
         if was_training:
             model.train()
@@ -86,7 +94,7 @@ class _RoundingLayer(cache_utils.DynamicLayer):
     """Holds FP8 words, and gives attention the rounded values, as a serving engine with an FP8 cache does."""
 
     def __init__(self, dtype: torch.dtype) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._word_dtype = dtype
         self.words: list[Tensor] = []
         self.scales: list[Tensor] = []
@@ -125,7 +133,9 @@ def prefill(model: Any, tokens: Tokens, *, fp8: torch.dtype | None = None) -> KV
 def _run_rounding(model: Any, ids: Tensor, fp8: torch.dtype) -> KVCache:
     cache = new_cache(model, whole=True)
     if any(type(layer) is not cache_utils.DynamicLayer for layer in cache.layers):
-        raise ModelError("An FP8 prefill needs a model whose layers all hold keys and values. Use the model's own dtype.")
+        raise ModelError(
+            "An FP8 prefill needs a model whose layers all hold keys and values. Use the model's own dtype."
+        )
     cache.layers[:] = rounding = [_RoundingLayer(fp8) for _ in cache.layers]
     run(model, ids, cache)
     keys, values = zip(*(layer.words for layer in rounding), strict=True)

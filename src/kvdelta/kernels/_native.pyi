@@ -15,12 +15,32 @@ class Tables:
 
 class LayerModel:
     def __init__(
-        self, channels: _Array, rotation: _Array, level_weights: _Array, level_bias: _Array, residual_gain: _Array, regression: PackedWeights | None, tables: Tables,
+        self,
+        channels: _Array,
+        rotation: _Array,
+        level_weights: _Array,
+        level_bias: _Array,
+        residual_gain: _Array,
+        regression: PackedWeights | None,
+        tables: Tables,
     ) -> None: ...
 
 class Batch:
     def __init__(
-        self, model: LayerModel, word: tuple[int, int], keys: _Array, values: _Array, unit: _Array, mean: _Array, spread: _Array, cos: _Array, sin: _Array, history: _Array, residual: _Array, levels: _Array, bounds: Sequence[int],
+        self,
+        model: LayerModel,
+        word: tuple[int, int],
+        keys: _Array,
+        values: _Array,
+        unit: _Array,
+        mean: _Array,
+        spread: _Array,
+        cos: _Array,
+        sin: _Array,
+        history: _Array,
+        residual: _Array,
+        levels: _Array,
+        bounds: Sequence[int],
     ) -> None: ...
 
 class Kernels:
@@ -28,10 +48,35 @@ class Kernels:
     def quantize(self, x: _Array, gain: _Array, hadamard: int, out: _Array, scale: _Array, threads: int, /) -> None: ...
     def rms(self, x: _Array, epsilon: float, out: _Array, threads: int, /) -> None: ...
     def product(
-        self, x: _Array, weights: PackedWeights, centre: _Array, gain: _Array, bias: _Array, hadamard: int, epsilon: float | None, gated: bool, accumulate: bool, out: _Array, threads: int,
+        self,
+        x: _Array,
+        weights: PackedWeights,
+        centre: _Array,
+        gain: _Array,
+        bias: _Array,
+        hadamard: int,
+        epsilon: float | None,
+        gated: bool,
+        accumulate: bool,
+        out: _Array,
+        threads: int,
     ) -> None: ...
     def attend(
-        self, queries: _Array, cos: _Array, sin: _Array, keys: _Array, values: _Array, key_centre: _Array, key_gain: _Array, query_gain: _Array, hadamard: int, sinks: int, window: int, out: _Array, threads: int, /,
+        self,
+        queries: _Array,
+        cos: _Array,
+        sin: _Array,
+        keys: _Array,
+        values: _Array,
+        key_centre: _Array,
+        key_gain: _Array,
+        query_gain: _Array,
+        hadamard: int,
+        sinks: int,
+        window: int,
+        out: _Array,
+        threads: int,
+        /,
     ) -> None: ...
     def encode(self, batch: Batch, lanes: int, threads: int, /) -> list[bytes]: ...
     def decode(self, batch: Batch, streams: Sequence[tuple[int, _Array] | None], threads: int, /) -> bool: ...

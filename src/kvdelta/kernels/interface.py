@@ -1,6 +1,6 @@
 """What a back end is given, and what it must provide. Tensors are float32 unless a comment says otherwise."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -107,7 +107,7 @@ class Coder(Protocol):
         """A chunk with no stream has its words in place. The flag says whether every stream ended as it should."""
 
 
-class Kernels(Protocol):
+class Kernels(Hashable, Protocol):
     name: str
 
     def quantize(self, weights: Tensor, gain: Tensor, hadamard: int) -> tuple[Tensor, Tensor]:
@@ -119,7 +119,15 @@ class Kernels(Protocol):
     def product(self, matrix: Matrix) -> Product: ...
 
     def attend(
-        self, queries: Tensor, cos: Tensor, sin: Tensor, keys: Tensor, values: Tensor, gains: HeadGains, sinks: int, window: int
+        self,
+        queries: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        gains: HeadGains,
+        sinks: int,
+        window: int,
     ) -> Tensor:
         """Attention for the last tokens of `keys` and `values`, which are [kv_heads, length, head_dim].
 

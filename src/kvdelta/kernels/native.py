@@ -25,7 +25,12 @@ def _tables(tail: int) -> _native.Tables:
 
 class NativeProduct:
     def __init__(self, kernels: _native.Kernels, matrix: Matrix) -> None:
-        self._kernels, self._outputs, self._hadamard, self._gated = kernels, matrix.outputs, matrix.hadamard, matrix.gated
+        self._kernels, self._outputs, self._hadamard, self._gated = (
+            kernels,
+            matrix.outputs,
+            matrix.hadamard,
+            matrix.gated,
+        )
         self._weights = _native.PackedWeights(matrix.weights.numpy(), matrix.scale.numpy())
         # Copies, so that the file that the unpacked weights came from can be unmapped.
         self._centre, self._gain, self._bias = (v.numpy().copy() for v in (matrix.centre, matrix.gain, matrix.bias))
@@ -33,7 +38,17 @@ class NativeProduct:
     def __call__(self, x: Tensor, *, epsilon: float | None = None, into: Tensor | None = None) -> Tensor:
         out = _floats(x.shape[0], self._outputs) if into is None else into
         self._kernels.product(
-            x.numpy(), self._weights, self._centre, self._gain, self._bias, self._hadamard, epsilon, self._gated, into is not None, out.numpy(), torch.get_num_threads(),
+            x.numpy(),
+            self._weights,
+            self._centre,
+            self._gain,
+            self._bias,
+            self._hadamard,
+            epsilon,
+            self._gated,
+            into is not None,
+            out.numpy(),
+            torch.get_num_threads(),
         )
         return out
 
@@ -63,7 +78,10 @@ class NativeCoder:
 
     def _borrow(self, batch: Batch) -> tuple[_native.Batch, Observation]:
         tokens, width = batch.mean.shape
-        seen = Observation(batch.mean if batch.absorb else _floats(tokens, width), torch.empty(self.model.blocks, tokens, dtype=torch.int32))
+        seen = Observation(
+            batch.mean if batch.absorb else _floats(tokens, width),
+            torch.empty(self.model.blocks, tokens, dtype=torch.int32),
+        )
         word = FORMAT_OF[batch.keys.dtype]
         native = _native.Batch(
             self._native,
@@ -91,7 +109,9 @@ class NativeKernels:
     def quantize(self, weights: Tensor, gain: Tensor, hadamard: int) -> tuple[Tensor, Tensor]:
         rows, width = weights.shape
         out, scale = torch.empty(rows, padded(width), dtype=torch.int8), _floats(rows)
-        self._kernels.quantize(weights.numpy(), gain.numpy(), hadamard, out.numpy(), scale.numpy(), torch.get_num_threads())
+        self._kernels.quantize(
+            weights.numpy(), gain.numpy(), hadamard, out.numpy(), scale.numpy(), torch.get_num_threads()
+        )
         return out, scale
 
     def rms(self, x: Tensor, epsilon: float) -> Tensor:
@@ -103,12 +123,31 @@ class NativeKernels:
         return NativeProduct(self._kernels, matrix)
 
     def attend(
-        self, queries: Tensor, cos: Tensor, sin: Tensor, keys: Tensor, values: Tensor, gains: HeadGains, sinks: int, window: int
+        self,
+        queries: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        gains: HeadGains,
+        sinks: int,
+        window: int,
     ) -> Tensor:
         out = _floats(*queries.shape)
         self._kernels.attend(
-            queries.numpy(), cos.numpy(), sin.numpy(), keys.numpy(), values.numpy(), gains.key_centre.numpy(), gains.key_gain.numpy(), gains.query_gain.numpy(),
-            hadamard_size(keys.shape[2]), sinks, window, out.numpy(), torch.get_num_threads(),
+            queries.numpy(),
+            cos.numpy(),
+            sin.numpy(),
+            keys.numpy(),
+            values.numpy(),
+            gains.key_centre.numpy(),
+            gains.key_gain.numpy(),
+            gains.query_gain.numpy(),
+            hadamard_size(keys.shape[2]),
+            sinks,
+            window,
+            out.numpy(),
+            torch.get_num_threads(),
         )
         return out
 

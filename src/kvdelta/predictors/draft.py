@@ -60,7 +60,10 @@ class _Rows:
             pieces = []
             for start, stop in ranges:
                 held = cache.rows(layer, start, stop)[index].float()
-                pieces += [self._guesses[index, :, start:stop].float(), held if scales is None else held * scales[layer][:, None, None]]
+                pieces += [
+                    self._guesses[index, :, start:stop].float(),
+                    held if scales is None else held * scales[layer][:, None, None],
+                ]
             pieces = [piece for piece in pieces if piece.shape[1]]
             gathered.append(torch.cat(pieces, 1) if len(pieces) > 1 else pieces[0].contiguous())
         return gathered[0], gathered[1]
@@ -85,7 +88,15 @@ class Draft(FittedPredictor):
                 stored = mine.under("correction")
                 correction = kernels.product(read_matrix(stored, stored, width, network.hidden, hadamard_size(width)))
             coarse = kernels.coder(independent_model(model.channels, model.rotation, info.tail))
-            self._layers.append(_Layer(kernels.coder(model), mine.get("spread", width), correction, coarse, mine.get("coarse_spread", width)))
+            self._layers.append(
+                _Layer(
+                    kernels.coder(model),
+                    mine.get("spread", width),
+                    correction,
+                    coarse,
+                    mine.get("coarse_spread", width),
+                )
+            )
 
     def begin(self, cache: KVCache, prediction: Prediction) -> SpanCoder:
         rows = [_Rows(cache, layer) for layer in range(len(self._layers))]

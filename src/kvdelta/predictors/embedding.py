@@ -38,4 +38,6 @@ class EmbeddingTables:
         rows = self._tokens.index_select(0, tokens).float()
         if self._positions is None:
             return rows
-        return clean(rows) + clean(self._positions.index_select(0, positions.clamp(max=len(self._positions) - 1)).float())
+        return clean(rows) + clean(
+            self._positions.index_select(0, positions.clamp(max=len(self._positions) - 1)).float()
+        )

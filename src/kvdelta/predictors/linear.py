@@ -24,7 +24,9 @@ from kvdelta.spans import Expectation, Span
 Hints = Callable[[Span], Iterator[Tensor]]  # More inputs, [tokens, features], for each layer after the first.
 
 
-def token_features(kernels: Kernels, embed: EmbeddingTables, epsilon: float, tokens: Tensor, positions: Tensor) -> Tensor:
+def token_features(
+    kernels: Kernels, embed: EmbeddingTables, epsilon: float, tokens: Tensor, positions: Tensor
+) -> Tensor:
     """The normalised embedding in whole 1024ths, of which the first layer is a linear function in most models."""
     rows = embed(tokens, positions)
     return (clean(rows / kernels.rms(rows, epsilon)[:, None]) * 1024.0).round()
@@ -54,8 +56,14 @@ class Linear(FittedPredictor):
         info, self._tensors = profile.info, profile.tensors()
         if not info.embedding or not info.shapes:
             raise malformed("it has no embedding or no layers")
-        self._kernels, self._epsilon, self._rotary = kernels, info.embedding.epsilon, Rotary.read(self._tensors.under("rope"))
-        self._embed = EmbeddingTables(info.embedding.digest, info.model.vocabulary, lambda: find_model(info.model).loaded)
+        self._kernels, self._epsilon, self._rotary = (
+            kernels,
+            info.embedding.epsilon,
+            Rotary.read(self._tensors.under("rope")),
+        )
+        self._embed = EmbeddingTables(
+            info.embedding.digest, info.model.vocabulary, lambda: find_model(info.model).loaded
+        )
         self._layers: list[_Layer] = []
         hints, history, state = info.network.hidden if info.network else 0, 0, 0
         for index, shape in enumerate(info.shapes):
@@ -84,7 +92,9 @@ class Linear(FittedPredictor):
             if layer.product:
                 inputs = state[:, -layer.inputs :]
                 state = layer.product(torch.cat([inputs, next(extra)], 1) if extra else inputs)
-            span.code(index, Expectation(layer.coder, state[:, : layer.spread.shape[0]], layer.spread, *turn), absorb=True)
+            span.code(
+                index, Expectation(layer.coder, state[:, : layer.spread.shape[0]], layer.spread, *turn), absorb=True
+            )
 
     def _first_state(self, tokens: Tensor, positions: Tensor) -> Tensor:
         distinct, where = (tokens, None) if self._embed.positional else tokens.unique(return_inverse=True)

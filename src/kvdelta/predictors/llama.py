@@ -39,7 +39,9 @@ def float_weights(layer: Any, product: str) -> tuple[Tensor, Tensor, Tensor]:
         "down": ((mlp.down_proj,), None),
     }[product]
     if any(m.weight.dtype.itemsize < 2 or m.weight.shape != (m.out_features, m.in_features) for m in modules):
-        raise ModelError("The integer forward pass needs unquantised weights. Use the original checkpoint, or `linear`.")
+        raise ModelError(
+            "The integer forward pass needs unquantised weights. Use the original checkpoint, or `linear`."
+        )
 
     def join(parts: list[Tensor]) -> Tensor:
         parts = [part.detach().cpu().float() for part in parts]
@@ -64,7 +66,7 @@ def _layer_products(network: Network, index: int) -> tuple[str, ...]:
 
 
 def _derive(kernels: Kernels, network: Network, floats: Tensors, model: Any) -> dict[str, Tensor]:
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for index, layer in enumerate(model.get_decoder().layers[: len(network.windows)]):
         for product in _layer_products(network, index):
             weights, _, norm = float_weights(layer, product)
@@ -82,14 +84,18 @@ def read_product(kernels: Kernels, network: Network, floats: Tensors, weights: T
         "gate_up": (network.hidden, network.intermediate),
         "down": (network.intermediate, network.hidden),
     }[product]
-    matrix = read_matrix(floats.under(product), weights.under(product), inputs, outputs, hadamard_size(inputs), product == "gate_up")
+    matrix = read_matrix(
+        floats.under(product), weights.under(product), inputs, outputs, hadamard_size(inputs), product == "gate_up"
+    )
     return kernels.product(matrix)
 
 
 class Block:
     """One decoder layer. `products` may be filled in as they are needed, which is how calibration builds it."""
 
-    def __init__(self, kernels: Kernels, network: Network, index: int, floats: Tensors, products: dict[str, Product]) -> None:
+    def __init__(
+        self, kernels: Kernels, network: Network, index: int, floats: Tensors, products: dict[str, Product]
+    ) -> None:
         self._kernels, self._network, self._floats, self._products = kernels, network, floats, products
         self.window = network.windows[index] or limits.MAX_TOKENS
 
@@ -132,7 +138,14 @@ def split_heads(network: Network, keys_values: Tensor, cos: Tensor, sin: Tensor)
 
 class IntegerLlama:
     def __init__(self, kernels: Kernels, network: Network, floats: Tensors, load_model: Callable[[], Any]) -> None:
-        sizes = network.hidden, network.intermediate, network.heads, network.kv_heads, network.head_dim, len(network.windows)
+        sizes = (
+            network.hidden,
+            network.intermediate,
+            network.heads,
+            network.kv_heads,
+            network.head_dim,
+            len(network.windows),
+        )
         if min(sizes) < 1 or network.heads % network.kv_heads or network.head_dim % 2 or min(network.windows) < 0:
             raise malformed("its network is impossible")
         self.network = network

@@ -25,7 +25,9 @@ def read_layer_model(tensors: Tensors, shape: Shape, history: int, columns: int,
     channels = tensors.get("channels", blocks * BLOCK, dtype=torch.int32)
     if sorted(channels[channels != -1].tolist()) != list(range(shape.channels)) or not blocks:
         raise malformed("a layer's channels do not match its shape")
-    if not 1 <= tail <= tables.MAX_TAIL or any(column >= 0 and column + BLOCK // 2 > columns for column in rotation.tolist()):
+    if not 1 <= tail <= tables.MAX_TAIL or any(
+        column >= 0 and column + BLOCK // 2 > columns for column in rotation.tolist()
+    ):
         raise malformed("a layer's distribution or rotation is out of range")
     pairs = blocks * (blocks - 1) // 2 * BLOCK
     return LayerModel(
@@ -34,12 +36,16 @@ def read_layer_model(tensors: Tensors, shape: Shape, history: int, columns: int,
         tensors.get("level_weights", blocks, history + blocks, dtype=torch.int32),
         tensors.get("level_bias", blocks, dtype=torch.int32),
         tensors.get("residual_gain", blocks * BLOCK),
-        (tensors.get("regression", pairs, BLOCK, dtype=torch.int8), tensors.get("regression_scale", pairs)) if pairs else None,
+        (tensors.get("regression", pairs, BLOCK, dtype=torch.int8), tensors.get("regression_scale", pairs))
+        if pairs
+        else None,
         tail,
     )
 
 
-def read_matrix(floats: Tensors, weights: Tensors, inputs: int, outputs: int, hadamard: int, gated: bool = False) -> Matrix:
+def read_matrix(
+    floats: Tensors, weights: Tensors, inputs: int, outputs: int, hadamard: int, gated: bool = False
+) -> Matrix:
     rows, width = padded(outputs * (2 if gated else 1), PANEL), padded(inputs)
     return Matrix(
         weights.get("weights", rows, width, dtype=torch.int8),

@@ -57,14 +57,18 @@ class SmallModel(Linear):
         if not network or network.model.vocabulary < profile.info.model.vocabulary:
             raise malformed("it has no small model for its vocabulary")
         super().__init__(kernels, profile, find_model)
-        self._llama = IntegerLlama(kernels, network, self._tensors.under("network"), lambda: find_model(network.model).loaded)
+        self._llama = IntegerLlama(
+            kernels, network, self._tensors.under("network"), lambda: find_model(network.model).loaded
+        )
 
     def begin(self, cache: KVCache, prediction: Prediction) -> SpanCoder:
         helper = Helper(self._kernels, self._llama, len(self._layers))
 
         def hints(span: Span) -> Iterator[Tensor]:
             while helper.position < span.start:
-                for _ in helper.run(cache.tokens[helper.position : min(helper.position + _CATCH_UP_TOKENS, span.start)]):
+                for _ in helper.run(
+                    cache.tokens[helper.position : min(helper.position + _CATCH_UP_TOKENS, span.start)]
+                ):
                     pass
             return helper.run(span.tokens)
 

@@ -41,7 +41,9 @@ def _coder(kernels: Kernels, channels: int) -> Coder:
     block = torch.arange(len(order) // BLOCK, dtype=torch.int32)
     recent = (block < block[:, None]) & (block >= block[:, None] - 2)
     weights = recent.int() * 1200
-    return kernels.coder(independent_model(order.where(order < channels, -1), torch.full_like(block, -1), _TAIL, weights))
+    return kernels.coder(
+        independent_model(order.where(order < channels, -1), torch.full_like(block, -1), _TAIL, weights)
+    )
 
 
 class Static(Predictor):
@@ -61,4 +63,6 @@ class Static(Predictor):
             codes, quarters = span.note(layer, 2 * shape.channels, describe).chunk(2, 1)
             scale = _scales(codes[:, channels])
             mean = (quarters[:, channels].float() - 128.0) * 0.25 * scale
-            span.code(layer, Expectation(coder, mean.repeat_interleave(lengths, 0), scale * scale * 1.5, unturned, unturned))
+            span.code(
+                layer, Expectation(coder, mean.repeat_interleave(lengths, 0), scale * scale * 1.5, unturned, unturned)
+            )

@@ -26,7 +26,9 @@ def attend(
         head = index // (len(heads) // kv_heads)
         centred = clean(pad(keys[head])) - gains.key_centre[head]
         k, key_scale = _quantize(rows.hadamard(clean(centred * gains.key_gain[head]), size))
-        q, query_scale = _quantize(rows.hadamard(clean(pad(rows.rotate(query, cos, sin)) * gains.query_gain[head]), size))
+        q, query_scale = _quantize(
+            rows.hadamard(clean(pad(rows.rotate(query, cos, sin)) * gains.query_gain[head]), size)
+        )
         v, value_scale = _quantize(clean(values[head]))
 
         scores = torch.where(visible, rows.exact_product(q, k.T) * key_scale.T * query_scale, -(2.0**127))

@@ -44,7 +44,9 @@ class LayerCoder:
             for bounds, spread, transfer in zip(itertools.pairwise(batch.bounds), batch.spread, transfers, strict=True)
         ]
         residual = torch.cat([c.residual for c in chunks])
-        return words, Observation(batch.mean.add_(residual) if batch.absorb else residual, torch.cat([c.levels for c in chunks], 1))
+        return words, Observation(
+            batch.mean.add_(residual) if batch.absorb else residual, torch.cat([c.levels for c in chunks], 1)
+        )
 
     def _chunk(
         self, batch: Batch, tokens: slice, spreads: Tensor, all_words: Tensor, transfer: tuple[int, Transfer] | None

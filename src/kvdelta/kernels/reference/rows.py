@@ -22,7 +22,7 @@ def pad(x: Tensor) -> Tensor:
 def divide(numerator: Tensor | float, denominator: Tensor | float) -> Tensor:
     """One division. With a Python number on either side, torch may multiply by a reciprocal instead."""
     a, b = torch.broadcast_tensors(*(torch.as_tensor(x, dtype=torch.float32) for x in (numerator, denominator)))
-    return a.contiguous() / b.contiguous()
+    return torch.div(a.contiguous(), b.contiguous())
 
 
 def sqrt(x: Tensor) -> Tensor:

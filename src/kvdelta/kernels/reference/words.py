@@ -70,7 +70,9 @@ def _slots(cumulative: Tensor, grid: Grid, cell: Tensor, shift: Tensor) -> tuple
     return start, cumulative[grid.table, (low + (1 << shift)).clamp(0, CELLS)] - start
 
 
-def _symbol(cumulative: Tensor, grid: Grid, slots: tuple[Tensor, Tensor], escaped: Tensor, active: Tensor) -> tuple[Tensor, Tensor]:
+def _symbol(
+    cumulative: Tensor, grid: Grid, slots: tuple[Tensor, Tensor], escaped: Tensor, active: Tensor
+) -> tuple[Tensor, Tensor]:
     """An escape takes the last slots instead. Padding takes them all, which costs nothing."""
     escape = cumulative[grid.table, CELLS]
     start = torch.where(escaped, escape, slots[0])

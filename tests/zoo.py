@@ -1,0 +1,156 @@
+"""Tiny models with random weights, in real architectures, saved as users' folders are."""
+
+import functools
+from importlib import resources
+
+import tokenizers
+import torch
+import transformers
+
+import kvdelta
+
+VOCABULARY = 320
+PROSE = (resources.files("kvdelta.calibration") / "text" / "prose.txt").read_text(encoding="utf-8")
+
+_TEMPLATE = (
+    "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant: {% endif %}"
+)
+_BASE = {
+    "hidden_size": 64,
+    "intermediate_size": 100,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 2048,
+}
+_MIXED = {"sliding_window": 40, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+
+
+def _rope(kind, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 10000.0, **settings}}
+
+
+LLAMA_FAMILY = {
+    "llama": ("llama", {}),
+    "llama3": (
+        "llama",
+        _rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64),
+    ),
+    "linear-rope": ("llama", {**_rope("linear", factor=4.0), "attention_bias": True, "mlp_bias": True}),
+    "yarn": ("llama", _rope("yarn", factor=16.0, original_max_position_embeddings=128)),
+    "dynamic": ("llama", {**_rope("dynamic", factor=4.0), "max_position_embeddings": 128}),
+    "longrope": (
+        "llama",
+        _rope(
+            "longrope", factor=16.0, short_factor=[1.0] * 8, long_factor=[3.0] * 8, original_max_position_embeddings=128
+        ),
+    ),
+    "mistral": ("mistral", {"sliding_window": 40}),
+    "qwen2": ("qwen2", {"use_sliding_window": True, **_MIXED}),
+    "qwen3": ("qwen3", {"head_dim": 24}),
+}
+OTHERS = {
+    "gpt2": ("gpt2", {}),
+    "opt": ("opt", {"ffn_dim": 100, "word_embed_proj_dim": 64}),
+    "gpt_neox": ("gpt_neox", {}),  # Partial RoPE.
+    "gptj": ("gptj", {"rotary_dim": 8}),  # Interleaved pairs.
+    "cohere": ("cohere", {}),
+    "gemma3": ("gemma3_text", {"head_dim": 16, **_MIXED}),  # A RoPE for each kind of layer.
+    "smollm3": ("smollm3", {"no_rope_layers": [1, 0, 1]}),
+    "deepseek": (
+        "deepseek_v3",
+        {
+            "num_key_value_heads": 4,
+            "kv_lora_rank": 24,
+            "q_lora_rank": 24,
+            "qk_rope_head_dim": 8,
+            "qk_nope_head_dim": 16,
+            "v_head_dim": 12,
+        },
+    ),  # Keys and values of different widths.
+    "gemma4": (
+        "gemma4_text",
+        {
+            "head_dim": 16,
+            "global_head_dim": 32,
+            "num_hidden_layers": 4,
+            "num_kv_shared_layers": 2,
+            "sliding_window": 40,
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
+            "vocab_size_per_layer_input": VOCABULARY,
+            "hidden_size_per_layer_input": 8,
+        },
+    ),  # Widths that differ by layer, and layers that share rows.
+}
+_ALL = {
+    **LLAMA_FAMILY,
+    **OTHERS,
+    "other-llama": ("llama", {}),
+    "small-llama": ("llama", {"hidden_size": 32, "num_hidden_layers": 2}),
+    "recurrent": ("lfm2", {"layer_types": ["conv", "full_attention", "conv"]}),
+}
+
+
+@functools.cache
+def tokenizer():
+    bpe = tokenizers.ByteLevelBPETokenizer()
+    bpe.train_from_iterator([PROSE], VOCABULARY, special_tokens=["<s>", "</s>"], show_progress=False)
+    wrapped = tokenizers.Tokenizer.from_str(bpe.to_str())
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=wrapped, bos_token="<s>", eos_token="</s>", chat_template=_TEMPLATE
+    )
+
+
+def build(name, **changes):
+    kind, settings = _ALL[name]
+    ids = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
+    config = transformers.AutoConfig.for_model(
+        kind, **{**_BASE, **ids, "initializer_range": 0.1, **settings, **changes}
+    )
+    with torch.random.fork_rng():
+        torch.manual_seed(sum(name.encode()))
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        for parameter in model.parameters():
+            if parameter.ndim == 1:  # Biases of zero and gains of one would hide their being ignored.
+                parameter.data += 0.2 * torch.randn_like(parameter)
+    return model.eval()
+
+
+def some_tokens(count, seed=1):
+    return torch.randint(2, VOCABULARY, (count,), generator=torch.Generator().manual_seed(seed))
+
+
+class Zoo:
+    def __init__(self, root):
+        self._root, self._models, self._profiles = root, {}, {}
+
+    def folder(self, name):
+        folder = self._root / name
+        if not folder.exists():
+            build(name).bfloat16().save_pretrained(folder)
+            tokenizer().save_pretrained(folder)
+        return str(folder)
+
+    def model(self, name="llama", dtype=torch.bfloat16):
+        if (name, dtype) not in self._models:
+            self._models[name, dtype] = transformers.AutoModelForCausalLM.from_pretrained(
+                self.folder(name), dtype=dtype
+            )
+        return self._models[name, dtype]
+
+    def cache(self, count, name="llama", dtype=torch.bfloat16, seed=1):
+        fp8 = dtype if dtype.itemsize == 1 else None
+        return kvdelta.prefill(self.model(name, torch.bfloat16 if fp8 else dtype), some_tokens(count, seed), fp8=fp8)
+
+    def codec(self, rung, name="llama"):
+        """A new codec each time, so that it reads the environment again."""
+        predictor, _, window = rung.partition(":")
+        helper = self.folder("small-llama") if predictor == "small-model" else None
+        if predictor != "static" and (name, predictor) not in self._profiles:
+            self._profiles[name, predictor] = kvdelta.calibrate(
+                self.folder(name), predictor, tokens=6144, small_model=helper, progress=False
+            )
+        return kvdelta.Codec.from_pretrained(
+            self.folder(name), predictor, window=int(window) if window else None, small_model=helper
+        )
