@@ -1,8 +1,10 @@
 import json
 import os
+import secrets
 from dataclasses import dataclass
 
 import pytest
+import servers
 import torch
 import zoo as zoo_module
 
@@ -15,6 +17,8 @@ def home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KVDELTA_HOME", str(tmp_path_factory.mktemp("home")))
         patch.delenv("KVDELTA_KERNELS", raising=False)
+        for name, value in servers.CREDENTIALS.items():
+            patch.setenv(name, value)
         yield os.environ["KVDELTA_HOME"]
 
 
@@ -32,6 +36,25 @@ def zoo(tmp_path_factory, home):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def redis_url(tmp_path_factory):
+    with servers.valkey(tmp_path_factory.mktemp("valkey")) as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def s3_url(tmp_path_factory, home):
+    with servers.seaweedfs(tmp_path_factory.mktemp("seaweedfs")) as url:
+        yield url
+
+
+@pytest.fixture(params=["folder", "memory", "redis", "s3"])
+def location(request, tmp_path):
+    """An empty store, on each back end in turn."""
+    local = {"folder": str(tmp_path / "store"), "memory": "memory://{}"}
+    return (local.get(request.param) or request.getfixturevalue(f"{request.param}_url")).format(secrets.token_hex(8))
 
 
 @dataclass

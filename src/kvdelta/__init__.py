@@ -10,6 +10,8 @@ from kvdelta.errors import (
     LimitError,
     ModelError,
     ProfileError,
+    StoreError,
+    StoreWarning,
     UsageError,
     VersionError,
 )
@@ -18,7 +20,9 @@ if TYPE_CHECKING:
     from kvdelta.cache import KVCache, Producer
     from kvdelta.calibration import calibrate
     from kvdelta.codec import Codec
+    from kvdelta.engines.transformers import generate
     from kvdelta.hf.prefill import prefill
+    from kvdelta.store import Store
 
 __version__ = "0.1.0"
 __all__ = [
@@ -31,14 +35,26 @@ __all__ = [
     "ModelError",
     "Producer",
     "ProfileError",
+    "Store",
+    "StoreError",
+    "StoreWarning",
     "UsageError",
     "VersionError",
     "calibrate",
+    "generate",
     "prefill",
 ]
 
 # These import torch, so they load on first use and `kvdelta --help` stays instant.
-_LAZY = {"Codec": "codec", "KVCache": "cache", "Producer": "cache", "calibrate": "calibration", "prefill": "hf.prefill"}
+_LAZY = {
+    "Codec": "codec",
+    "KVCache": "cache",
+    "Producer": "cache",
+    "calibrate": "calibration",
+    "prefill": "hf.prefill",
+    "Store": "store",
+    "generate": "engines.transformers",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import threading
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from kvdelta.cache import KVCache, Producer, check_token_ids
 from kvdelta.contents import Contents
 from kvdelta.errors import CacheError, ModelError, ProfileError, UsageError, VersionError
 from kvdelta.files import StrPath
-from kvdelta.frame import Buffer, Frame, Header, Prediction
+from kvdelta.frame import Buffer, Chunk, Frame, Header, Prediction
 from kvdelta.hf.model import Model
 from kvdelta.identity import ModelInfo
 from kvdelta.kernels.words import FORMAT_OF
@@ -116,29 +117,27 @@ class Codec:
         """The digest of the profile that `compress` uses."""
         return self._prediction.profile
 
+    @property
+    def needs_context(self) -> bool:
+        """Whether what `compress` writes for a token depends on the cache before it."""
+        return self._load(self._prediction).needs_context
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """The dtype of the model that `from_model` was given."""
+        return self._model.given_dtype if self._model else None
+
     def producer(self, dtype: torch.dtype, length: int) -> Producer | None:
         """The codec's model, as the producer of a prefill of `length` tokens."""
         return self._model.info.producer(FORMAT_OF[dtype].name, length) if self._model else None
 
     def compress(self, kv: KVCache, *, start: int | None = None) -> bytes:
         """A frame that holds `kv`, tokens included, or only its part from position `start` on."""
-        if not isinstance(kv, KVCache):
-            raise CacheError(
-                f"Expected a KVCache, not {type(kv).__name__}. Use KVCache.from_transformers(cache, tokens)."
-            )
-        kv.check()
-        cache = kv.to("cpu")
-        cache.producer = kv.producer or self.producer(kv.dtype, kv.stop)
+        cache = self.adopt(kv)
         part = cache.slice(kv.start if start is None else start, kv.stop)
-        prediction = self._prediction
-        if self._model and cache.producer and prediction.profile:
-            prediction = dataclasses.replace(prediction, stretch=self._model.info.stretch(cache.producer.rope))
-        code = self._begin(prediction, cache)
-        context = (
-            transcode.Context(cache).digest(part.start) if part.start and self._load(prediction).needs_context else None
-        )
-        header = Header(Contents.of(part), prediction, context)
-        return b"".join(frame.write(header, part.tokens, transcode.encode(code, cache, part.start)))
+        prediction = self._prediction_for(cache)
+        chunks = transcode.encode(self._begin(prediction, cache), cache, frame.chunk_bounds(part.start, part.stop))
+        return self._write(prediction, transcode.Context(cache), part, chunks)
 
     def decompress(
         self,
@@ -182,8 +181,44 @@ class Codec:
         cache = transcode.narrow(contents, low, high).allocate(tokens[low - contents.start : high - contents.start])
         if prefix is not None:
             transcode.copy_rows(prefix, cache)
-        transcode.decode(self._begin(header.prediction, cache), cache, chunks)
+        for _ in self.decompress_chunks(cache, header.prediction, chunks):
+            pass
         return cache.slice(start, stop).to(device)
+
+    # What a store needs: frames of one chunk each, coded and decoded many at a time.
+
+    def adopt(self, kv: KVCache) -> KVCache:
+        """A checked view of `kv` on the CPU, whose producer is the codec's model unless it has its own."""
+        if not isinstance(kv, KVCache):
+            raise CacheError(
+                f"Expected a KVCache, not {type(kv).__name__}. Use KVCache.from_transformers(cache, tokens)."
+            )
+        kv.check()
+        cache = kv.to("cpu")
+        cache.producer = kv.producer or self.producer(kv.dtype, kv.stop)
+        return cache
+
+    def compress_chunks(self, cache: KVCache, bounds: Sequence[int]) -> Iterator[bytes]:
+        """A frame for each run of an adopted cache between `bounds`. No run may cross the end of a chunk."""
+        prediction, context = self._prediction_for(cache), transcode.Context(cache)
+        for chunk in transcode.encode(self._begin(prediction, cache), cache, bounds):
+            yield self._write(prediction, context, cache.slice(chunk.start, chunk.stop), [chunk])
+
+    def decompress_chunks(self, cache: KVCache, prediction: Prediction, chunks: Iterable[Chunk]) -> Iterator[int]:
+        """Fill in the rows of `cache` that consecutive chunks hold, yielding how far they are sound."""
+        self._check_model(prediction)
+        return transcode.decode(self._begin(prediction, cache), cache, chunks)
+
+    def _prediction_for(self, cache: KVCache) -> Prediction:
+        if self._model and cache.producer and self.profile:
+            return dataclasses.replace(self._prediction, stretch=self._model.info.stretch(cache.producer.rope))
+        return self._prediction
+
+    def _write(
+        self, prediction: Prediction, context: transcode.Context, part: KVCache, chunks: Iterable[Chunk]
+    ) -> bytes:
+        digest = context.digest(part.start) if part.start and self.needs_context else None
+        return b"".join(frame.write(Header(Contents.of(part), prediction, digest), part.tokens, chunks))
 
     def _check_model(self, prediction: Prediction) -> None:
         if self._model and prediction.checkpoint not in (None, self._model.info.checkpoint):
@@ -201,8 +236,8 @@ class Codec:
             if cache.shapes != info.shapes:
                 raise ModelError(
                     f"Wrong model: the cache has {len(cache.shapes)} layers like {cache.shapes[0]}, and "
-                    f"{info.model.name!r} "
-                    f"has {len(info.shapes)} like {info.shapes[0]}. Use the cache's own model, or the static predictor."
+                    f"{info.model.name!r} has {len(info.shapes)} like {info.shapes[0]}. "
+                    "Use the cache's own model, or the static predictor."
                 )
             check_token_ids(cache.tokens, info.model.vocabulary)
         elif self._model:

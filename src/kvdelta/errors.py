@@ -31,3 +31,11 @@ class ModelError(KVDeltaError):
 
 class ProfileError(KVDeltaError):
     """A profile is missing or damaged."""
+
+
+class StoreError(KVDeltaError):
+    """A store cannot be reached, read or written."""
+
+
+class StoreWarning(UserWarning):
+    """A store gave less than it might have, and the caller goes on without."""

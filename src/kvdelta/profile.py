@@ -6,6 +6,7 @@ Each fit is a file of its own. A model's fits that share a name make up what use
 
 import contextlib
 import hashlib
+import os
 import re
 import shutil
 import tempfile
@@ -110,7 +111,7 @@ class Profile:
             raise ProfileError(f"{self.path} is damaged: it no longer matches its digest. {_REMEDY}")
 
 
-def _folder() -> Path:
+def folder() -> Path:
     return files.data_folder() / "profiles"
 
 
@@ -143,21 +144,26 @@ def check_name(name: str) -> None:
 
 def save(info: ProfileInfo, tensors: Mapping[str, Tensor]) -> Profile:
     with (
-        files.reporting("write in", _folder()),
-        tempfile.TemporaryDirectory(dir=files.make_folder(_folder())) as scratch,
+        files.reporting("write in", folder()),
+        tempfile.TemporaryDirectory(dir=files.make_folder(folder())) as scratch,
     ):
         path = Path(scratch) / "new"
         tensorfile.write(path, tensors, {_KEY: records.to_json(info), _VERSION_KEY: str(VERSION)})
         return install(path)
 
 
-def install(source: Path) -> Profile:
-    """Copy a profile's file into the data folder, unless a sound copy is there."""
+def install(source: Path, *, oldest: bool = False) -> Profile:
+    """Copy a profile's file into the data folder, unless a sound copy is there.
+
+    The newest profile of a name is the one in use, so one that is installed as the `oldest` displaces none.
+    """
     info, digest = _read_info(source), _file_digest(source)
-    profile = Profile(digest, files.make_folder(_folder()) / f"{digest}.safetensors", info)
+    profile = Profile(digest, files.make_folder(folder()) / f"{digest}.safetensors", info)
     if not profile.path.exists() or _file_digest(profile.path) != digest:
         with files.atomic_path(profile.path, overwrite=True) as temporary:
             shutil.copyfile(source, temporary)
+            if oldest:
+                os.utime(temporary, (0, 0))
     return profile
 
 
@@ -170,7 +176,7 @@ def export(profile: Profile, target: Path, overwrite: bool) -> None:
 def installed() -> list[Profile]:
     """Those that can be read, newest first."""
     found = []
-    for path in _folder().glob("*.safetensors"):
+    for path in folder().glob("*.safetensors"):
         with contextlib.suppress(KVDeltaError, OSError):
             found.append((path.stat().st_mtime_ns, Profile(path.stem, path, _read_info(path))))
     return [profile for _, profile in sorted(found, key=lambda pair: -pair[0])]
@@ -182,10 +188,10 @@ def is_digest(text: str) -> bool:
 
 def by_digest(digest: str) -> Profile:
     """`digest` may be its first 8 or more characters."""
-    paths = list(_folder().glob(f"{digest}*.safetensors")) if is_digest(digest) else []
+    paths = list(folder().glob(f"{digest}*.safetensors")) if is_digest(digest) else []
     if len(paths) != 1:
         raise ProfileError(
-            f"Profile {digest[:16]!r} is missing from {_folder()}. Calibrating again cannot replace it: "
+            f"Profile {digest[:16]!r} is missing from {folder()}. Calibrating again cannot replace it: "
             "run `kvdelta profile export` where it was made, and `kvdelta profile import` here."
         )
     return Profile(paths[0].stem, paths[0], _read_info(paths[0]))

@@ -1,5 +1,6 @@
 """Sizes and bandwidths as people write them."""
 
+import math
 import re
 
 from kvdelta.errors import UsageError
@@ -31,3 +32,13 @@ def format_size(size: float) -> str:
             return f"{size:.3g} {unit}"
         size /= 1000
     return f"{size:,.1f} TB"
+
+
+def parse_duration(text: str) -> float:
+    """In seconds. "never" is infinite."""
+    if text == "never":
+        return math.inf
+    found = re.fullmatch(r"\s*(\d{1,12}(?:\.\d+)?)\s*([smhd])\s*", text, re.ASCII)
+    if not found or not float(found[1]):
+        raise UsageError(f"{text!r} is not a duration. Write one like 90m, 12h or 30d, or never.")
+    return float(found[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[found[2]]

@@ -1,13 +1,17 @@
 """Rungs by name, and what one costs on a cache."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
+from kvdelta.bench import texts
 from kvdelta.bench.meters import measure
 from kvdelta.cache import KVCache
 from kvdelta.codec import Codec
 from kvdelta.errors import KVDeltaError, UsageError
 from kvdelta.hf.model import Model
+from kvdelta.hf.prefill import prefill
 from kvdelta.predictors.llama import ARCHITECTURES
 
 
@@ -36,6 +40,13 @@ def open_codec(model: str, rung: str, profile: str | None = None, small_model: s
         profile=None if named[1] == "static" else profile,
         small_model=small_model if named[1] == "small-model" else None,
     )
+
+
+def bytes_per_token(model: str, names: Sequence[str], text: Path | None) -> dict[str, float]:
+    """For the raw cache and each rung, on 1,024 tokens."""
+    source = Model(model)
+    kv = prefill(source.loaded, texts.windows(source, text, 1024, 1)[0])
+    return {"raw": kv.nbytes / len(kv)} | {name: len(open_codec(model, name).compress(kv)) / len(kv) for name in names}
 
 
 def cost(codec: Codec, kv: KVCache, repeats: int) -> Cost:

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import kvdelta
-from kvdelta.cli import caches, measure, output, profiles
+from kvdelta.cli import caches, chat, measure, output, profiles, store_bench, stores
 
 app = typer.Typer(help=kvdelta.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (
@@ -19,11 +19,14 @@ for command in (
     caches.decompress,
     caches.inspect,
     caches.verify,
+    chat.chat,
     measure.bench,
     measure.plan,
 ):
     app.command()(command)
 app.add_typer(profiles.app, name="profile")
+app.add_typer(stores.app, name="store")
+stores.app.add_typer(store_bench.app, name="bench")
 
 
 def _show_version(asked: bool) -> None:

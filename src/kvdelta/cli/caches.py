@@ -70,9 +70,7 @@ def compress(
     cache: Annotated[Path, typer.Argument(help="A raw cache, as `prefill` writes.")],
     out: options.Output = None,
     model: options.RecordedModel = None,
-    predictor: Annotated[
-        str, typer.Option("--predictor", "-p", help="linear, draft, small-model or static.")
-    ] = "linear",
+    predictor: options.Predictor = "linear",
     window: Annotated[int | None, typer.Option(help="For draft: attend to only the last N tokens.")] = None,
     small_model: options.SmallModel = None,
     profile: options.Profile = None,

@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from kvdelta import files
+
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _MODEL_HELP = "A Hugging Face id or a folder."
@@ -25,3 +27,16 @@ Text = Annotated[Path | None, typer.Option(help="A text file, in place of the bu
 Output = Annotated[Path | None, typer.Option("--output", "-o", help="The file to write.")]
 Force = Annotated[bool, typer.Option("--force", "-f", help="Replace the output if it exists.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Predictor = Annotated[str, typer.Option("--predictor", "-p", help="linear, draft, small-model or static.")]
+Stores = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--store",
+        "-s",
+        help="A folder or URL; by default, one in the user's cache folder. Repeat it for tiers, fastest first.",
+    ),
+]
+
+
+def store_locations(given: list[str] | None) -> list[str]:
+    return given or [str(files.cache_folder() / "store")]

@@ -40,10 +40,11 @@ def number(value: float | None, form: str, suffix: str = "") -> str:
 def fields(values: Mapping[str, Any], json_wanted: bool) -> None:
     if json_wanted:
         return as_json(values)
+    width = max(map(len, values)) + 2
     for name, value in values.items():
         if value is not None:
             text = f"{value:,.3f}" if isinstance(value, float) else f"{value:,}" if type(value) is int else str(value)
-            say(f"{name.replace('_', ' ') + ':':<18}{_one_line(text)}")
+            say(f"{name.replace('_', ' ') + ':':<{width}}{_one_line(text)}")
     return None
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import weakref
 from typing import Any
 
 import torch
@@ -11,6 +12,12 @@ from torch import Tensor
 from kvdelta.digests import tensor_digest
 from kvdelta.errors import ModelError
 from kvdelta.identity import ModelInfo, RopeScaling
+
+
+def body_of(model: Any) -> Any:
+    """The model without its head, and without PEFT's wrappers. Adapters are inside it."""
+    return (model.get_base_model() if hasattr(model, "get_base_model") else model).base_model
+
 
 _NO_EFFECT = re.compile(
     r".*(dtype|_token_id|dropout|pdrop)|_name_or_path|transformers_version|transformers\.js_config|architectures"
@@ -61,12 +68,31 @@ def _rope_scaling(model: Any) -> RopeScaling | None:
     return None
 
 
+_described: weakref.WeakKeyDictionary[Any, tuple[str, ModelInfo]] = weakref.WeakKeyDictionary()
+
+
+def _fingerprint(model: Any) -> str:
+    """Changes when a weight is replaced or written to. A write through `.data` shows only in the sampled values."""
+    marks = []
+    for parameter in model.parameters():
+        flat = parameter.detach().reshape(-1)
+        sample = [] if flat.is_meta else flat[:: len(flat) // 61 | 1].tolist()
+        marks.append((parameter.data_ptr(), parameter.is_inference() or parameter._version, hash(tuple(sample))))
+    return _sha256([marks, _settings(model)])
+
+
 def describe(model: Any, name: str) -> ModelInfo:
+    """A model may change between calls, but its weights are read again only if it seems to have."""
     if not hasattr(model, "get_input_embeddings") or model.config.is_encoder_decoder:
-        raise ModelError(
-            f"{name} is not a decoder-only transformers model. Pass one, such as AutoModelForCausalLM loads."
-        )
-    body = model.base_model
+        raise ModelError(f"{name} is not a decoder-only transformers model. Pass one, as AutoModelForCausalLM loads.")
+    fingerprint = _fingerprint(model)
+    if model not in _described or _described[model][0] != fingerprint:
+        _described[model] = fingerprint, _describe(model, name)
+    return _described[model][1]
+
+
+def _describe(model: Any, name: str) -> ModelInfo:
+    body = body_of(model)
     if any(parameter.is_meta for parameter in body.parameters()):
         raise ModelError(f"Some of {name}'s weights are offloaded. Load it whole, or use Codec.from_pretrained.")
     weights = {key: tensor_digest(narrowest(parameter)) for key, parameter in body.named_parameters()}

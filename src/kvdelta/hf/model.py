@@ -77,6 +77,18 @@ class Model:
             self._tokenizer = load_tokenizer(self.name)
         return self._tokenizer
 
+    @property
+    def given_dtype(self) -> torch.dtype | None:
+        return self._loaded.dtype if self._given else None
+
+    def on(self, device: str) -> Any:
+        try:
+            return self.loaded.to(device)
+        except (RuntimeError, AssertionError) as error:  # torch asserts when it was built without the device.
+            raise ModelError(
+                f"Cannot move the model to {device!r}: {error}. Name a device such as cpu or cuda."
+            ) from error
+
     def release(self) -> None:
         """Let go of the float weights, unless they are the caller's."""
         if not self._given:

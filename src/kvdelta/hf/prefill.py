@@ -13,6 +13,7 @@ from transformers import DynamicCache, cache_utils
 
 from kvdelta.cache import KVCache, Tokens, check_token_ids, token_tensor
 from kvdelta.errors import ModelError, UsageError
+from kvdelta.hf.describe import body_of
 from kvdelta.hf.model import Model, load_model
 from kvdelta.kernels.words import FORMATS
 
@@ -72,7 +73,7 @@ def run(model: Any, ids: Tensor, cache: Any, **options: Any) -> Any:
     was_training = model.training
     try:
         with torch.no_grad():
-            body = (model.eval() if was_training else model).base_model
+            body = body_of(model.eval() if was_training else model)
             return body(input_ids=ids[None].to(model.device), use_cache=True, **{cache_argument(): cache}, **options)
     except IndexError as error:
         raise ModelError(

@@ -1,0 +1,1 @@
+"""Measurements of the store. Each uses a store of its own."""

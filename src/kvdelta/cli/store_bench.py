@@ -1,0 +1,102 @@
+"""Commands that measure the store."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kvdelta import units
+from kvdelta.cli import options, output
+from kvdelta.errors import KVDeltaError
+
+app = typer.Typer(help="Measure the store.", no_args_is_help=True)
+
+Tokens = Annotated[int, typer.Option(min=2, help="The prompt's length.")]
+
+
+@app.command()
+def resume(
+    model: options.Model = options.DEMO_MODEL,
+    predictor: options.Predictor = "linear",
+    text: options.Text = None,
+    tokens: Tokens = 4096,
+    json: options.Json = False,
+) -> None:
+    """Time to the first token from a store on disk, against an fp32 prefill."""
+    from kvdelta.bench.stores import resume
+
+    output.fields(resume.first_token(model, predictor, text, tokens), json)
+
+
+@app.command()
+def share(
+    model: options.Model = options.DEMO_MODEL,
+    predictor: options.Predictor = "linear",
+    text: options.Text = None,
+    tokens: Tokens = 1024,
+    json: options.Json = False,
+) -> None:
+    """The size of 20 conversations that share a system prompt."""
+    from kvdelta.bench.stores import resume
+
+    output.fields(resume.shared_prompt(model, predictor, text, tokens), json)
+
+
+@app.command()
+def lookup(
+    chunks: Annotated[int, typer.Option(min=1, help="Each takes 2 kB of disk.")] = 1_000_000, json: options.Json = False
+) -> None:
+    """Look-up time in a large index, against one of 1,000 chunks."""
+    from kvdelta.bench.stores import lookup
+    from kvdelta.progress import Progress
+
+    output.fields(lookup.run(chunks, Progress(True)), json)
+
+
+@app.command()
+def replay(
+    trace: Annotated[Path, typer.Argument(help="JSON lines with `timestamp` and `hash_ids`, as in Mooncake's traces.")],
+    capacity: Annotated[list[str], typer.Option(help="A size, such as 20GB. Repeatable.")],
+    model: options.Model = options.DEMO_MODEL,
+    predictor: options.Rungs = None,
+    text: options.Text = None,
+    json: options.Json = False,
+) -> None:
+    """Hit rate against capacity, for each rung and eviction policy, on the second half of a trace."""
+    from kvdelta.bench import rungs
+    from kvdelta.bench.stores import replay
+    from kvdelta.progress import Progress
+
+    capacities, requests = [units.parse_size(size) for size in capacity], replay.read_trace(trace)
+    sizes = rungs.bytes_per_token(model, predictor or rungs.suitable(model), text)
+    rows = replay.run(requests, capacities, sizes, Progress(True))
+    if json:
+        return output.as_json(rows)
+    cells = [
+        (units.format_size(r.capacity_bytes), r.rung, f"{r.blocks:,}", *(f"{x:.1%}" for x in r.hit_rates.values()))
+        for r in rows
+    ]
+    return output.table(["capacity", "rung", "blocks", *rows[0].hit_rates], cells, 2)
+
+
+@app.command()
+def crash(
+    store: Annotated[
+        str | None, typer.Option(help="An empty store to use, and damage. By default, a temporary folder.")
+    ] = None,
+    kills: Annotated[int, typer.Option(min=1)] = 200,
+    churn: Annotated[
+        bool, typer.Option("--churn", help="Also evict, collect, remove, and drop keys at random.")
+    ] = False,
+    json: options.Json = False,
+) -> None:
+    """Kill 4 writers and 4 readers at random, and check every cache that comes back."""
+    from kvdelta.bench.stores import crash
+    from kvdelta.progress import Progress
+
+    counts = crash.run(store, kills, churn, Progress(True))
+    output.fields(counts, json)
+    if any(counts.get(name) for name in ("wrong_caches", "errors", "lost_puts")):
+        raise KVDeltaError(
+            "The store did not survive. Check that its server honours conditional writes, or report a fault."
+        )

@@ -1,0 +1,1 @@
+"""Stores inside inference engines."""

@@ -1,0 +1,63 @@
+"""Named conversations' text. It is kept with the profiles, so eviction never touches it."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from kvdelta import files, records
+from kvdelta.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Turn:
+    user: str
+    assistant: str
+    first: int = 0  # The earliest turn that was still in the model's context.
+    system: str | None = None
+    chunk: str | None = None  # The id of its cache's last chunk.
+
+
+def _folder() -> Path:
+    return files.data_folder() / "chats"
+
+
+def names() -> list[str]:
+    return sorted(path.stem for path in _folder().glob("*.jsonl"))
+
+
+class Transcript:
+    """One line of JSON for each turn. Lines are only ever added."""
+
+    def __init__(self, name: str) -> None:
+        if not re.fullmatch(r"\w[\w.-]{0,63}", name):
+            raise UsageError(
+                f"{name!r} cannot name a conversation. Use up to 64 letters, digits, dots, hyphens and underscores."
+            )
+        self.path = _folder() / f"{name}.jsonl"
+        self.turns: list[Turn] = []
+        self.unreadable: list[int] = []  # Line numbers.
+        for number, line in enumerate(files.read_text(self.path).split("\n") if self.path.exists() else (), 1):
+            try:
+                if line.strip():
+                    self.turns.append(records.from_json(Turn, line))
+            except ValueError:
+                self.unreadable.append(number)
+
+    def append(self, turn: Turn) -> None:
+        files.make_folder(self.path.parent)
+        with files.reporting("write", self.path), open(self.path, "a+b", opener=_private) as file:
+            file.seek(max(file.tell() - 1, 0))
+            torn = file.read(1) not in (b"", b"\n")
+            file.write(b"\n" * torn + records.to_json(turn).encode() + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+        self.turns.append(turn)
+
+    def delete(self) -> None:
+        with files.reporting("delete", self.path):
+            self.path.unlink()
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)

@@ -1,0 +1,113 @@
+"""`generate` for transformers, resuming from a store."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvdelta.cache import KVCache, Producer, Tokens, check_token_ids, token_tensor
+from kvdelta.errors import KVDeltaError, StoreWarning, UsageError
+from kvdelta.hf import prefill
+from kvdelta.hf.model import Model
+from kvdelta.kernels.words import FORMAT_OF
+from kvdelta.store import Lookup, Store
+from kvdelta.store.writer import Saved
+
+_NOT_TOKENS = ("pixel", "image", "video", "audio", "_embeds", "position", "token_type", "adapter_names")
+_OWN_CACHE = ("cache", "past_key_values", "cache_implementation")
+
+
+@dataclass(frozen=True)
+class Generation:
+    sequences: Tensor  # [1, prompt and reply], as `model.generate` gives.
+    reused_tokens: int
+    reason: str | None  # Why more of the prompt was not reused. Its last token never is.
+    saved: Saved | None  # None if saving failed, was impossible, or goes on in the background.
+    output: Any  # Whatever `model.generate` returned.
+
+
+def _check_options(model: Any, length: int, options: dict[str, Any]) -> None:
+    """A store finds caches by their tokens, so nothing else may shape them."""
+    for name, value in options.items():
+        if value is None:
+            continue
+        if name == "attention_mask":
+            mask = torch.as_tensor(value)
+            if mask.numel() != length or not mask.all():
+                raise UsageError(
+                    "Padding and custom masks change the cache but not its tokens. Pass one prompt, unpadded."
+                )
+        elif (isinstance(value, Tensor) and not name.endswith("_token_id")) or any(
+            word in name for word in _NOT_TOKENS
+        ):
+            raise UsageError(
+                f"`{name}` changes the cache but not its tokens, so no store can key it. Call model.generate."
+            )
+        elif name in _OWN_CACHE:
+            raise UsageError(f"`{name}` cannot be used, because the store supplies the cache. Leave it out.")
+
+    def setting(name: str) -> Any:
+        return options.get(name, getattr(options.get("generation_config") or model.generation_config, name, None))
+
+    if (setting("num_beams") or 1) > 1 or (setting("num_return_sequences") or 1) > 1 or setting("token_healing"):
+        raise UsageError("Beam search, several replies and token healing do not keep one cache. Call model.generate.")
+    if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
+        raise UsageError(
+            "Prompt tuning adds rows that no token stands for, so no store can key them. Call model.generate."
+        )
+
+
+def _save(
+    store: Store, cache: Any, sequence: Tensor, producer: Producer, limit: int | None, background: bool
+) -> Saved | None:
+    try:
+        length = cache.get_seq_length()
+        kv = KVCache.from_transformers(cache, sequence[:length])
+        kv = kv.slice(0, min(length, limit or length))
+        kv.producer = producer
+        if not background:
+            return store.put(kv)
+        store.put_later(kv)
+    except KVDeltaError as error:
+        warnings.warn(f"The cache was not saved. {error}", StoreWarning, stacklevel=3)
+    return None
+
+
+def generate(
+    model: Any, store: Store, input_ids: Tokens | None = None, *, background: bool = False, **options: Any
+) -> Generation:
+    """Restore the longest stored prefix, prefill the rest, call `model.generate(**options)`, and save the cache.
+
+    A store that fails costs time, never the answer: generation goes on by prefill, with a `StoreWarning`.
+
+    Args:
+        background: Whether to return before the cache is saved. See `Store.put_later`.
+    """
+    ids = token_tensor([] if input_ids is None else input_ids)
+    _check_options(model, len(ids), options)
+    if not len(ids):
+        raise UsageError("The prompt is empty. Pass its token ids as `input_ids`.")
+    info = Model.wrap(model).info  # Not the codec's: this model may have other weights or adapters by now.
+    check_token_ids(ids, info.vocabulary)
+    producer = info.producer(FORMAT_OF[model.dtype].name, len(ids))
+    storable = not producer.rope.startswith("dynamic")
+    found = Lookup(None, "the prompt is past the threshold of a dynamic RoPE, where each length has other keys")
+    if storable:
+        found = store.lookup(ids[:-1], producer=producer)
+    reused = len(found.cache) if found.cache else 0
+    cache = found.cache.to_transformers(device=model.device) if found.cache else prefill.new_cache(model, whole=True)
+    # The last token always runs alone, so that a prompt gets the same logits whether the rest was restored or not.
+    # That is impossible only where the last token is what takes the prompt into another RoPE regime.
+    if reused < len(ids) - 1 and info.producer(producer.dtype, len(ids) - 1) == producer:
+        prefill.run(model, ids[reused:-1], cache)
+    prompt = ids[None].to(model.device)
+    fixed = {"attention_mask": torch.ones_like(prompt), "use_cache": True, prefill.cache_argument(): cache}
+    if getattr(options.get("generation_config") or model.generation_config, "cache_implementation", None):
+        fixed["cache_implementation"] = None
+    output = model.generate(input_ids=prompt, **(options | fixed))
+    sequences = output if isinstance(output, Tensor) else output.sequences
+    limit = info.rope.threshold if info.rope and not producer.rope else None  # Later rows belong to no one regime.
+    saved = _save(store, cache, sequences[0], producer, limit, background) if storable else None
+    return Generation(sequences, reused, found.reason, saved, output)

@@ -1,0 +1,258 @@
+"""`Store`: compressed caches in a prefix trie, shared by processes and hosts."""
+
+import contextlib
+import itertools
+import math
+import os
+import warnings
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple, get_args
+
+import torch
+
+from kvdelta.cache import KVCache, Producer, Provenance, Tokens, token_tensor
+from kvdelta.codec import Codec
+from kvdelta.errors import CacheError, StoreError, StoreWarning, UsageError
+from kvdelta.files import StrPath
+from kvdelta.hf.model import Model
+from kvdelta.kernels.words import FORMAT_OF
+from kvdelta.store import profiles, reports
+from kvdelta.store.background import Background
+from kvdelta.store.entry import root_id, token_bytes
+from kvdelta.store.ledger import SharedSettings
+from kvdelta.store.reader import Fault, Restoration
+from kvdelta.store.removal import Removal
+from kvdelta.store.reports import Branch, Stats
+from kvdelta.store.shelves import Shelves
+from kvdelta.store.trie import Step, Trie, cut, length_of, resumable
+from kvdelta.store.upkeep import Upkeep
+from kvdelta.store.writer import Saved, Write
+
+Location = StrPath | Sequence[StrPath]
+
+
+class Lookup(NamedTuple):
+    cache: KVCache | None
+    reason: str | None  # Why it holds fewer tokens than were asked for.
+
+
+def _shelves(location: Location) -> Shelves:
+    return Shelves([location] if isinstance(location, str | os.PathLike) else location)
+
+
+class Store:
+    """Caches by their tokens, with shared prefixes kept once. Threads may share one.
+
+    Args:
+        location: A folder, or a `memory://`, `redis://` or `s3://` URL. Or several, fastest first: the last is the
+            store, and the others hold copies of its chunks, up to their own `?max_bytes=2GB`.
+        codec: What codes new chunks. Chunks of every predictor are read.
+        max_bytes: The cap on chunks and index: 10 GB at first.
+        ttl: Seconds without use after which a conversation expires: `math.inf` at first.
+        policy: "predictive" at first, or "lru". These three are saved in the store, and None keeps what is there.
+        namespace: Caches in one namespace are never served to another.
+        max_pending_bytes: How much `put_later` may hold before it makes its caller wait.
+    """
+
+    def __init__(
+        self,
+        location: Location,
+        codec: Codec | None = None,
+        max_bytes: float | None = None,
+        namespace: str = "",
+        *,
+        ttl: float | None = None,
+        policy: str | None = None,
+        max_pending_bytes: int = 1_000_000_000,
+    ) -> None:
+        if not isinstance(codec, Codec | None) or not isinstance(namespace, str):
+            raise UsageError("A store takes a Codec, and a string as its namespace.")
+        self.codec, self.namespace = codec or Codec(), namespace
+        self._shelves = _shelves(location)
+        self._settings = SharedSettings(self._shelves.backend, max_bytes, ttl, policy)
+        self._trie = Trie(self._shelves.backend)
+        self._upkeep = Upkeep(self._trie, self._shelves)
+        self._background = Background(self.put, max_pending_bytes)
+
+    @classmethod
+    def for_model(cls, location: Location, model: Any, predictor: str = "linear", **options: Any) -> "Store":
+        """A store with a codec for `model`, a name or a loaded one. A host with no profile takes the store's."""
+        source = Model.of(model)
+        with contextlib.closing(_shelves(location)) as shelves, contextlib.suppress(StoreError):
+            profiles.obtain_default(shelves.backend, source.info.identity, predictor)
+        open_codec = Codec.from_model if isinstance(model, torch.nn.Module) else Codec.from_pretrained
+        return cls(location, open_codec(model, predictor), **options)
+
+    def __enter__(self) -> "Store":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def put(self, kv: KVCache) -> Saved:
+        """Code and write the tokens that the store lacks. Of those that it has, the first writer's bits stand."""
+        cache = self._adopt(kv)
+        root = root_id(self.namespace, cache.producer or self._producer(cache.dtype, len(cache)), cache.provenance)
+        return Write(self.codec, self._trie, self._shelves, self._upkeep, self._settings.read()).run(root, cache)
+
+    def put_later(self, kv: KVCache) -> "Future[Saved]":
+        """`put`, on a copy and in the background. A failure is a warning as well as the future's exception."""
+        return self._background.submit(self._adopt(kv))
+
+    def flush(self) -> None:
+        """Wait for every `put_later`."""
+        self._background.flush()
+
+    def close(self) -> None:
+        self.flush()
+        self._shelves.close()
+
+    def get(
+        self,
+        tokens: Tokens,
+        *,
+        dtype: torch.dtype | None = None,
+        producer: Producer | None = None,
+        provenance: Provenance = "exact",
+    ) -> KVCache | None:
+        """The cache of the longest stored prefix of `tokens`. Damage or an outage gives less, with a warning.
+
+        Args:
+            dtype: By default, that of the codec's loaded model. If it has none, whichever dtype matches most.
+            producer: What the cache must come from, if not from the codec's model.
+            provenance: Only caches put with this provenance are served.
+        """
+        return self.lookup(tokens, dtype=dtype, producer=producer, provenance=provenance).cache
+
+    def lookup(
+        self,
+        tokens: Tokens,
+        *,
+        dtype: torch.dtype | None = None,
+        producer: Producer | None = None,
+        provenance: Provenance = "exact",
+    ) -> Lookup:
+        """`get`, with the reason for any shortfall."""
+        ids = token_tensor(tokens)
+        try:
+            ttl, now = self._settings.read().ttl, self._trie.clock()
+            matched = max(self._paths(ids, dtype, producer, [provenance]), key=length_of)
+        except StoreError as error:
+            return Lookup(None, _warn(str(error)))
+        fresh = list(itertools.takewhile(lambda step: now - step.entry.used <= ttl, matched))
+        path = resumable(fresh)
+        shortfalls = (
+            (len(ids), f"the store has only the first {length_of(matched):,} tokens" if matched else _NOTHING),
+            (length_of(matched), "the rest has expired"),
+            (length_of(fresh), "a sliding window had dropped the rows needed to resume later"),
+        )
+        reason = next((why for length, why in reversed(shortfalls) if length_of(path) < length), None)
+        if not path:
+            return Lookup(None, reason)
+        restoration = Restoration(self.codec, self._shelves, path)
+        if fault := restoration.decode():
+            reason = _warn(f"Tokens from {fault.entry.start:,} on were not restored. {fault.error}")
+        cache = restoration.result()
+        with contextlib.suppress(StoreError):  # A store that is full or read-only can still be read.
+            self._after_read(cut(path, len(cache) if cache else 0), fault, ttl)
+        return Lookup(cache, reason)
+
+    def remove(self, conversation: Tokens | str, *, shared: bool = True) -> int:
+        """Erase a conversation's own tokens and cache, and return how many tokens that was.
+
+        Args:
+            conversation: Its tokens, or its id (the first 8 or more characters).
+            shared: Whether the conversations that go on from its end are erased with it.
+        """
+        self.flush()
+        self._settings.read()
+        removal = Removal(self.codec, self._trie, self._shelves, self._upkeep)
+        if isinstance(conversation, str):
+            found = [e for e in removal.survey.reachable if len(conversation) >= 8 and e.id.startswith(conversation)]
+            ends = [Step(entry, entry.stop) for entry in found if len(found) == 1]
+        else:
+            ids = token_tensor(conversation)
+            paths = self._paths(ids, None, None, get_args(Provenance), any_dtype=True)
+            ends = [
+                path[-1]
+                for path in paths
+                if path and (path[-1].stop == len(ids) or path[-1].stop == path[-1].entry.stop)
+            ]
+            shared = shared and all(stop == len(ids) for _, stop in ends)
+        for entry, stop in ends:
+            removal.prune(entry.id, stop if shared else math.inf)
+        self._shelves.backend.scrub()
+        return removal.tokens
+
+    def stats(self) -> Stats:
+        settings = self._settings.read()
+        return reports.stats(self._trie.survey(), settings, profiles.total_bytes(self._shelves.backend))
+
+    def branches(self) -> list[Branch]:
+        """The trie of the whole store, each branch before those that leave it."""
+        self._settings.read()
+        return list(reports.branches(self._trie.survey()))
+
+    def gc(self) -> int:
+        """Apply the cap and the expiry now, and remove what killed writers left. Returns the bytes evicted."""
+        freed = self._upkeep.sweep(self._settings.read())
+        self._shelves.backend.scrub()
+        return freed
+
+    def verify(self, *, repair: bool = False) -> list[str]:
+        """Decode every conversation, and describe what is wrong. To `repair` is to remove the bad chunks."""
+        self._settings.read()
+        survey = self._trie.survey()
+        faults = {}
+        for leaf in survey.leaves:
+            if fault := Restoration(self.codec, self._shelves.without_tiers(), survey.path_to(leaf)).decode():
+                faults[fault.entry.id] = fault
+        problems = [f"Chunk {id_[:12]}, from token {f.entry.start:,}: {f.error}" for id_, f in faults.items()]
+        problems += [f"The record {name} is damaged." for name, _ in survey.damaged]
+        if repair:
+            for fault in faults.values():
+                self._after_read([], fault, math.inf)
+            self.gc()
+        return problems
+
+    def _adopt(self, kv: KVCache) -> KVCache:
+        cache = self.codec.adopt(kv)
+        if cache.start:
+            raise CacheError(f"This cache starts at position {cache.start}. Put it with all the tokens before that.")
+        return cache
+
+    def _producer(self, dtype: torch.dtype, length: int) -> Producer:
+        if dtype not in FORMAT_OF:
+            raise UsageError(f"No cache is {dtype}. Choose one of {', '.join(map(str, FORMAT_OF))}.")
+        return self.codec.producer(dtype, length) or Producer("", "", FORMAT_OF[dtype].name)
+
+    def _paths(
+        self,
+        ids: torch.Tensor,
+        dtype: torch.dtype | None,
+        producer: Producer | None,
+        provenances: Sequence[Provenance],
+        any_dtype: bool = False,
+    ) -> list[list[Step]]:
+        dtype = None if any_dtype else dtype or self.codec.dtype
+        producers = (
+            [producer] if producer else [self._producer(each, len(ids)) for each in ([dtype] if dtype else FORMAT_OF)]
+        )
+        roots = (root_id(self.namespace, *pair) for pair in itertools.product(producers, provenances))
+        return [self._trie.match(root, token_bytes(ids)) for root in roots]
+
+    def _after_read(self, path: Sequence[Step], fault: Fault | None, ttl: float) -> None:
+        if fault and fault.lasting:
+            self._upkeep.discard(fault.entry)
+        if path:
+            self._trie.touch(path[-1].entry)
+            self._trie.refresh(path[:-1], ttl)
+
+
+_NOTHING = "nothing stored for this model, dtype and namespace starts with the same token"
+
+
+def _warn(message: str) -> str:
+    warnings.warn(message, StoreWarning, stacklevel=4)
+    return message

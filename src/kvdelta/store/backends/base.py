@@ -1,0 +1,81 @@
+"""What a store needs of the place that holds it."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from kvdelta.errors import StoreError
+
+CONNECT_SECONDS, REPLY_SECONDS = 2.0, 5.0
+_REST_SECONDS = 10.0
+
+
+class Backend(ABC):
+    """Small records that change by compare-and-swap, and large blobs that never change.
+
+    Names are made of ASCII letters, digits, hyphens and slashes. A write is atomic. Failures raise `StoreError`.
+    """
+
+    @abstractmethod
+    def read(self, name: str) -> bytes | None: ...
+
+    @abstractmethod
+    def swap(self, name: str, old: bytes | None, new: bytes | None) -> bool:
+        """Replace a record if it is still `old`. None is no record, so this creates and deletes too."""
+
+    @abstractmethod
+    def scan(self, prefix: str) -> Iterator[tuple[str, bytes]]:
+        """The records whose names start with `prefix`, each once. Those that change meanwhile may be missed."""
+
+    @abstractmethod
+    def fetch(self, name: str) -> bytes | None: ...
+
+    @abstractmethod
+    def holds(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def upload(self, name: str, blob: bytes) -> None: ...
+
+    @abstractmethod
+    def delete(self, name: str) -> None: ...
+
+    @abstractmethod
+    def blobs(self, prefix: str) -> Iterator[str]: ...
+
+    def scrub(self) -> None:  # noqa: B027
+        """Erase what deletions and interrupted writes have left behind."""
+
+    def close(self) -> None:  # noqa: B027
+        pass
+
+    def update(self, name: str, change: Callable[[bytes | None], bytes | None]) -> bytes | None:
+        """Apply `change` to a record, again if another writer got in between. Returns what the record then is."""
+        for _ in range(1000):
+            old = self.read(name)
+            new = change(old)
+            if new == old or self.swap(name, old, new):
+                return new
+        raise StoreError(
+            f"The store's record {name} never stops changing. Check that its server honours conditional writes."
+        )
+
+
+class Server:
+    """Turns a client's errors into `StoreError`. After an outage, calls fail at once for a while."""
+
+    def __init__(self, label: str, errors: tuple[type[Exception], ...], outages: tuple[type[Exception], ...]) -> None:
+        self._label, self._errors, self._outages = label, errors, outages
+        self._outage: tuple[float, str] | None = None
+
+    @contextmanager
+    def call(self) -> Iterator[None]:
+        if self._outage and time.monotonic() < self._outage[0]:
+            raise StoreError(self._outage[1])
+        try:
+            yield
+        except self._errors as error:
+            message = f"The store {self._label} failed: {error}. Check the server, its address and its credentials."
+            if isinstance(error, self._outages):
+                self._outage = time.monotonic() + _REST_SECONDS, message
+            raise StoreError(message) from error

@@ -1,0 +1,85 @@
+"""An entry: the index's record of one stored chunk. docs/store.md explains how keys chain."""
+
+import hashlib
+import json
+import struct
+from typing import Any, NamedTuple
+
+import xxhash
+from torch import Tensor
+
+from kvdelta.cache import Producer, Provenance
+
+TOKEN_BYTES = 4  # Tokens are little-endian u32.
+
+_OPENING = struct.Struct("<QI")  # A checksum of the rest, and the size of its JSON.
+
+
+def token_bytes(tokens: Tensor) -> bytes:
+    return tokens.numpy().astype("<u4").tobytes()
+
+
+def _chain(*parts: bytes) -> str:
+    return hashlib.sha256(b"".join(len(part).to_bytes(8, "little") + part for part in parts)).hexdigest()
+
+
+def root_id(namespace: str, producer: Producer, provenance: Provenance) -> str:
+    fields = ("kvdelta store", namespace, producer.identity, producer.dtype, producer.rope, provenance)
+    return _chain(*(field.encode("utf-8", "surrogatepass") for field in fields))
+
+
+def child_key(parent_id: str, position: int, tokens: bytes) -> str:
+    """Where to find the chunk that leaves a parent at `position` with the first of `tokens`."""
+    return _chain(parent_id.encode(), position.to_bytes(8, "little"), tokens[:TOKEN_BYTES])
+
+
+def chunk_id(key: str, tokens: bytes, digest: str) -> str:
+    return _chain(key.encode(), tokens, digest.encode())
+
+
+def seal(fields: object, tail: bytes = b"") -> bytes:
+    text = json.dumps(fields, separators=(",", ":")).encode()
+    return _OPENING.pack(xxhash.xxh3_64_intdigest(text + tail), len(text)) + text + tail
+
+
+def unseal(record: bytes | None) -> tuple[list[Any], bytes] | None:
+    """None for a record that is absent or damaged."""
+    if record is None or len(record) < _OPENING.size:
+        return None
+    (checksum, size), body = _OPENING.unpack_from(record), record[_OPENING.size :]
+    return (json.loads(body[:size]), body[size:]) if xxhash.xxh3_64_intdigest(body) == checksum else None
+
+
+class Entry(NamedTuple):
+    tokens: bytes
+    key: str
+    id: str  # Names every token and bit up to its end. It stays when the chunk is cut short, so its children do too.
+    parent_key: str  # Empty at the root.
+    parent_id: str
+    start: int
+    blob: str
+    size: int
+    raw_size: int
+    digest: str = ""  # Of its rows.
+    layout: str = ""  # A digest of its layers' shapes and scales.
+    coding: str = ""  # A digest of its predictor's settings. Neighbours that share one are decoded together.
+    gaps: list[list[int]] | None = None  # For sliding layers that lack its early rows: [first position, window].
+    turn: int = 1  # How many writes made the path up to here.
+    used: float = 0.0
+    visits: int = 0  # Requests that ended here, or in a descendant that is gone.
+    leases: list[float] | None = None  # A deadline for each write in flight that builds on it.
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.tokens) // TOKEN_BYTES
+
+    def leased(self, now: float) -> bool:
+        return any(deadline > now for deadline in self.leases or ())
+
+    def to_record(self) -> bytes:
+        return seal(self[1:], self.tokens)
+
+    @classmethod
+    def from_record(cls, record: bytes | None) -> "Entry | None":
+        opened = unseal(record)
+        return cls._make([opened[1], *opened[0]]) if opened else None

@@ -1,0 +1,150 @@
+"""The index: a radix trie whose every edge is one record, found by its key alone.
+
+A chunk can leave its parent at any token, so a look-up reads one record for each chunk on its path and one more.
+No record lists children, and no lock is ever held: each change is one compare-and-swap.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from kvdelta.store.backends.base import Backend
+from kvdelta.store.entry import TOKEN_BYTES, Entry, child_key
+
+_ENTRIES = "entries/"
+
+
+class Step(NamedTuple):
+    """An entry on a path, which follows it up to `stop`."""
+
+    entry: Entry
+    stop: int
+
+
+def _shared_tokens(a: bytes, b: bytes) -> int:
+    count = min(len(a), len(b)) // TOKEN_BYTES
+    if a[: len(b)] == b[: len(a)]:
+        return count
+    return int((np.frombuffer(a, "<u4", count) != np.frombuffer(b, "<u4", count)).argmax())
+
+
+def cut(path: Sequence[Step], length: int) -> list[Step]:
+    return [Step(entry, min(stop, length)) for entry, stop in path if entry.start < length]
+
+
+def length_of(path: Sequence[Step]) -> int:
+    return path[-1].stop if path else 0
+
+
+def resumable(path: Sequence[Step]) -> list[Step]:
+    """The longest part of a path at whose end every sliding window is full."""
+    length = length_of(path)
+    for entry, stop in reversed(path):
+        if any(length < min(first, stop) + window - 1 for first, window in entry.gaps or ()):
+            length = entry.start
+    return cut(path, length)
+
+
+class Trie:
+    def __init__(self, backend: Backend, clock: Callable[[], float] = time.time) -> None:
+        self.backend, self.clock = backend, clock
+
+    def match(self, root: str, tokens: bytes) -> list[Step]:
+        """The path of the longest stored prefix of `tokens`."""
+        path: list[Step] = []
+        parent, position = root, 0
+        while first := tokens[position * TOKEN_BYTES : (position + 1) * TOKEN_BYTES]:
+            key = child_key(parent, position, first)
+            entry = Entry.from_record(self.backend.read(_ENTRIES + key))
+            if entry is None or entry.key != key:
+                break
+            position += _shared_tokens(entry.tokens, tokens[position * TOKEN_BYTES : entry.stop * TOKEN_BYTES])
+            path.append(Step(entry, position))
+            parent = entry.id
+        return path
+
+    def add(self, entry: Entry) -> bool:
+        """False if another writer came first. A damaged record gives way."""
+        record = entry.to_record()
+
+        def claim(old: bytes | None) -> bytes | None:
+            other = Entry.from_record(old)
+            return old if other and other.key == entry.key else record
+
+        return self.backend.update(_ENTRIES + entry.key, claim) == record
+
+    def change(self, key: str, id_: str, change: Callable[[Entry], Entry | None]) -> Entry | None:
+        """Change an entry, or remove it, if it is still there. Returns what it then is."""
+
+        def apply(record: bytes | None) -> bytes | None:
+            current = Entry.from_record(record)
+            if current is None or current.id != id_:
+                return record
+            changed = change(current)
+            return changed and changed.to_record()
+
+        result = Entry.from_record(self.backend.update(_ENTRIES + key, apply))
+        return result if result and result.id == id_ else None
+
+    def touch(self, entry: Entry, visits: int = 1) -> None:
+        now = self.clock()
+        self.change(entry.key, entry.id, lambda e: e._replace(used=max(e.used, now), visits=e.visits + visits))
+
+    def refresh(self, path: Sequence[Step], ttl: float) -> None:
+        """Only a path's last entry records each use. The others must still not expire while they are in use."""
+        for entry, _ in path:
+            if self.clock() - entry.used > ttl / 16:
+                self.touch(entry, visits=0)
+
+    def remove_unchanged(self, entry: Entry) -> bool:
+        return self.backend.swap(_ENTRIES + entry.key, entry.to_record(), None)
+
+    def survey(self) -> "Survey":
+        return Survey(self)
+
+
+class Survey:
+    """The whole index at about one moment, as a tree."""
+
+    def __init__(self, trie: Trie) -> None:
+        self.began, self.index_bytes = trie.clock(), 0
+        self.entries: dict[str, Entry] = {}
+        self.damaged: list[tuple[str, bytes]] = []
+        for name, record in trie.backend.scan(_ENTRIES):
+            entry = Entry.from_record(record)
+            if entry and name == _ENTRIES + entry.key:
+                self.entries[entry.id] = entry
+                self.index_bytes += len(name) + len(record)
+            else:
+                self.damaged.append((name, record))
+        self.children: dict[str, list[Entry]] = defaultdict(list)
+        for entry in self.entries.values():
+            parent = self.entries.get(entry.parent_id)
+            if parent and entry.start <= parent.stop:
+                self.children[parent.id].append(entry)
+        self.tops = [entry for entry in self.entries.values() if not entry.parent_key]
+        self.reachable = list(self.below(self.tops))
+
+    def below(self, entries: Sequence[Entry]) -> Iterator[Entry]:
+        """These entries and their descendants, each before its children."""
+        stack = list(entries)
+        while stack:
+            yield (entry := stack.pop())
+            stack += self.children[entry.id]
+
+    @property
+    def leaves(self) -> list[Entry]:
+        return [entry for entry in self.reachable if not self.children[entry.id]]
+
+    def is_end(self, entry: Entry) -> bool:
+        """Whether a conversation ends with this entry: nothing goes on from its last token."""
+        return all(child.start < entry.stop for child in self.children[entry.id])
+
+    def path_to(self, entry: Entry) -> list[Step]:
+        path = [Step(entry, entry.stop)]
+        while (entry := path[-1].entry).parent_key:
+            path.append(Step(self.entries[entry.parent_id], entry.start))
+        return path[::-1]
