@@ -13,6 +13,7 @@ from kvdelta.cache import Producer, Provenance
 TOKEN_BYTES = 4  # Tokens are little-endian u32.
 
 _OPENING = struct.Struct("<QI")  # A checksum of the rest, and the size of its JSON.
+_ENCODER, _DECODER = json.JSONEncoder(separators=(",", ":")), json.JSONDecoder()  # Eviction parses every record.
 
 
 def token_bytes(tokens: Tensor) -> bytes:
@@ -38,7 +39,7 @@ def chunk_id(key: str, tokens: bytes, digest: str) -> str:
 
 
 def seal(fields: object, tail: bytes = b"") -> bytes:
-    text = json.dumps(fields, separators=(",", ":")).encode()
+    text = _ENCODER.encode(fields).encode()
     return _OPENING.pack(xxhash.xxh3_64_intdigest(text + tail), len(text)) + text + tail
 
 
@@ -47,7 +48,9 @@ def unseal(record: bytes | None) -> tuple[list[Any], bytes] | None:
     if record is None or len(record) < _OPENING.size:
         return None
     (checksum, size), body = _OPENING.unpack_from(record), record[_OPENING.size :]
-    return (json.loads(body[:size]), body[size:]) if xxhash.xxh3_64_intdigest(body) == checksum else None
+    if xxhash.xxh3_64_intdigest(body) != checksum:
+        return None
+    return _DECODER.raw_decode(body[:size].decode())[0], body[size:]
 
 
 class Entry(NamedTuple):
