@@ -16,7 +16,7 @@ from servers import free_ports
 from support import kvdelta_command
 from zoo import some_tokens, tokenizer
 
-from kvdelta import Store, StoreWarning, UsageError, files, generate
+from kvdelta import Codec, Store, StoreWarning, UsageError, files, generate
 from kvdelta.engines.chat import Chat
 from kvdelta.engines.transcript import Transcript
 
@@ -80,6 +80,15 @@ def test_weights_changed_in_place_are_a_miss(zoo):
     assert [reused(model, store), reused(model, store)] == [0, 99]
     weights.data += 0.01
     assert reused(model, store) == 0
+
+
+def test_a_codec_follows_its_loaded_model(zoo):
+    model = copy.deepcopy(zoo.model())
+    store = Store("memory://", Codec.from_model(model, "static"))
+    store.put(zoo.cache(100))
+    assert len(store.get(PROMPT)) == 100
+    model.load_state_dict(zoo.model("other-llama").state_dict())
+    assert store.get(PROMPT) is None
 
 
 def test_each_lora_under_one_name_has_caches_of_its_own(zoo):

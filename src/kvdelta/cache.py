@@ -264,7 +264,7 @@ class KVCache:
 
     def _check_layer(self, layer: int) -> None:
         window = self.windows[layer]
-        if window is not None and not (isinstance(window, int) and window > 0):
+        if window is not None and not (isinstance(window, int) and 0 < window < 1 << 62):
             raise CacheError(
                 f"Layer {layer} has a window of {window!r}. Give a positive integer, or None for full attention."
             )

@@ -1,6 +1,7 @@
 """`Codec`: caches to frames and back."""
 
 import dataclasses
+import io
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -128,8 +129,8 @@ class Codec:
         return self._model.given_dtype if self._model else None
 
     def producer(self, dtype: torch.dtype, length: int) -> Producer | None:
-        """The codec's model, as the producer of a prefill of `length` tokens."""
-        return self._model.info.producer(FORMAT_OF[dtype].name, length) if self._model else None
+        """The codec's model as it is now, as the producer of a prefill of `length` tokens."""
+        return self._model.current_info().producer(FORMAT_OF[dtype].name, length) if self._model else None
 
     def compress(self, kv: KVCache, *, start: int | None = None) -> bytes:
         """A frame that holds `kv`, tokens included, or only its part from position `start` on."""
@@ -218,7 +219,9 @@ class Codec:
         self, prediction: Prediction, context: transcode.Context, part: KVCache, chunks: Iterable[Chunk]
     ) -> bytes:
         digest = context.digest(part.start) if part.start and self.needs_context else None
-        return b"".join(frame.write(Header(Contents.of(part), prediction, digest), part.tokens, chunks))
+        out = io.BytesIO()  # Joining would hold the frame twice.
+        out.writelines(frame.write(Header(Contents.of(part), prediction, digest), part.tokens, chunks))
+        return out.getvalue()
 
     def _check_model(self, prediction: Prediction) -> None:
         if self._model and prediction.checkpoint not in (None, self._model.info.checkpoint):

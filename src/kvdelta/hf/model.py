@@ -46,8 +46,10 @@ def _loading(what: str) -> Iterator[None]:
 
 class Model:
     def __init__(self, name: files.StrPath, loaded: Any = None, tokenizer: Any = None) -> None:
-        folder = Path(name).expanduser()
-        self.name = str(folder.resolve()) if str(name) and folder.is_dir() else str(name)
+        self.name = str(name)
+        with contextlib.suppress(OSError, RuntimeError):  # Then it is no folder, and loading will say what is wrong.
+            if self.name and (folder := Path(name).expanduser()).is_dir():
+                self.name = str(folder.resolve())
         self._given, self._loaded, self._tokenizer = loaded is not None, loaded, tokenizer
 
     @classmethod
@@ -108,6 +110,14 @@ class Model:
                 files.make_folder(memo.parent)
                 files.write_bytes(memo, records.to_json(info).encode(), overwrite=True)
         return info
+
+    def current_info(self) -> ModelInfo:
+        """The caller may have trained its own model, or switched its adapter, since `info` was taken."""
+        if not self._given:
+            return self.info
+        from kvdelta.hf.describe import describe
+
+        return describe(self._loaded, self.name)
 
     def _memo(self) -> Path | None:
         from huggingface_hub import try_to_load_from_cache

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from kvdelta import limits
 from kvdelta.cache import KVCache, Shape
 from kvdelta.frame import Prediction
 from kvdelta.kernels import tables
@@ -99,6 +100,8 @@ class Draft(FittedPredictor):
             )
 
     def begin(self, cache: KVCache, prediction: Prediction) -> SpanCoder:
+        dropped = sum(cache.first(layer) * shape.channels for layer, shape in enumerate(cache.shapes))
+        limits.check_memory("Guessing the rows that this cache's windows have dropped", 2 * dropped)
         rows = [_Rows(cache, layer) for layer in range(len(self._layers))]
         return functools.partial(self._code, self._rotary.stretched(prediction.stretch), prediction.window, rows)
 
