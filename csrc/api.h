@@ -23,21 +23,31 @@ struct Rows {
   T* operator[](Index row) const { return data + row * stride; }
 };
 
-// Packed int8 weights. `inputs` is a multiple of kBlock and `outputs` of kPanel.
+// Packed int8 weights. `inputs` and `outputs` are multiples of kBlock.
 struct Weights {
   const int8_t* packed;
   const float* scale;
+  const int32_t* offset;  // -128 times the sum of each output's weights.
   Index inputs, outputs;
 };
 
-struct Product {
+struct Preparation {
   Rows<const float> x;
+  Rows<int8_t> whole;
+  float* scale;
+  const float *centre, *gain;
+  Index hadamard;
+  bool normalise;
+  float epsilon;
+};
+
+struct Product {
+  Rows<const int8_t> whole;
+  const float* scale;
   Rows<float> out;
   Weights weights;
-  const float *centre, *gain, *bias;
-  Index hadamard;
-  bool normalise, gated, accumulate;
-  float epsilon;
+  const float* bias;
+  bool gated, accumulate;
 };
 
 struct Attention {
@@ -61,6 +71,7 @@ struct Words {
 
 struct Layer {
   Index blocks, history;
+  int32_t level_floor;
   const int32_t *channels, *rotation;
   const int32_t *level_weights, *level_bias;
   const float* residual_gain;
@@ -69,7 +80,7 @@ struct Layer {
   const uint8_t* symbols;
 };
 
-enum class Mode { observe, encode, decode };
+enum class Mode { observe, encode, decode, emit };
 
 // One layer of one chunk. Row 0 of every array is the chunk's first token.
 struct Chunk {
@@ -91,13 +102,16 @@ struct Chunk {
 struct Backend {
   void (*quantize)(Rows<const float> x, const float* gain, Index hadamard, Rows<int8_t> out, float* scale, int threads);
   void (*rms)(Rows<const float> x, float epsilon, float* out, int threads);
-  void (*product)(const Product&, int threads);
+  void (*prepare)(const Preparation&, int threads);
+  void (*multiply)(const Product&, int threads);
   void (*attend)(const Attention&, int threads);
   void (*code)(const Layer&, Chunk* chunks, Index count, int threads);
 };
 
 namespace portable { extern const Backend backend; }
 namespace avx2 { extern const Backend backend; }
+namespace avx512 { extern const Backend backend; }
+namespace neon { extern const Backend backend; }
 
 // Calls `work(context)` once on each of up to `threads` threads. Throws std::bad_alloc if any of them did.
 void on_threads(int threads, void (*work)(void*), void* context);

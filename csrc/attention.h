@@ -5,7 +5,7 @@ constexpr Index kKeysPerSum = 512;  // 512 * 32767 * 127 fits 32 bits.
 
 inline float quantize_head(const float* row, Index width, int16_t* out) {
   const float gain = 127.0f / row_peak(row, width);
-  for (Index i = 0; i < width; i += 8) store_u16(out + i, nearest(load(row + i) * gain) & 0xffff);
+  for (Index i = 0; i < width; i += kWidth) store_u16(out + i, nearest(load(row + i) * gain) & 0xffff);
   return 1.0f / gain;
 }
 
@@ -23,7 +23,7 @@ struct PackedContext {
     for (Index at = start; at < start + kPanel; ++at) {
       const Index count = at < a.length ? a.head_dim : 0, from = count ? (head * a.length + at) * a.head_dim : 0;
       fetch_row(row, a.keys + from, count, width);
-      for (Index i = 0; i < width; i += 8) store(row + i, clean((clean(load(row + i)) - load(centre + i)) * load(gain + i)));
+      for (Index i = 0; i < width; i += kWidth) store(row + i, clean((clean(load(row + i)) - load(centre + i)) * load(gain + i)));
       hadamard(row, width, a.hadamard);
       key_scale[head * length + at] = quantize_head(row, width, q);
       for (Index i = 0; i < width; i += 2) std::memcpy(key_panel + i * kPanel + 2 * (at - start), q + i, 4);
@@ -83,7 +83,7 @@ class QueryTile {
       row[i] = x * cos[i] - y * sin[i];
       row[i + half] = y * cos[i] + x * sin[i];
     }
-    for (Index i = 0; i < width; i += 8) store(row + i, clean(load(row + i) * load(gain + i)));
+    for (Index i = 0; i < width; i += kWidth) store(row + i, clean(load(row + i) * load(gain + i)));
     hadamard(row, width, a_.hadamard);
     query_scale_[r] = quantize_head(row, width, queries_ + r * width);
   }
@@ -93,15 +93,15 @@ class QueryTile {
     for (int r = 0; r < kTile; ++r) top_[r] = splat(kMasked);
     for (const Range range : ranges_)
       for (Index at = range.begin; at < range.end; at += kPanel) {
-        Tile sum;
+        PanelSums sum;
         wide_product(queries_, width, context_.keys + (base + at) * width, width / 2, sum);
         const bool all_visible = at + kPanel - 1 <= position(0) && at > position(kTile - 1) - a_.window;
         UNROLL for (int r = 0; r < kTile; ++r)
-          UNROLL for (int h = 0; h < 2; ++h) {
-            F s = to_float(sum[r][h]) * load(context_.key_scale + base + at + 8 * h) * query_scale_[r];
-            if (!all_visible) s = (F)select(visible(r, at + 8 * h), (I)s, (I)splat(kMasked));
+          UNROLL for (int h = 0; h < kHalf; ++h) {
+            F s = to_float(sum[r][h]) * load(context_.key_scale + base + at + kWidth * h) * query_scale_[r];
+            if (!all_visible) s = (F)select(visible(r, at + kWidth * h), (I)s, (I)splat(kMasked));
             top_[r] = max(top_[r], s);
-            store(scores_ + r * stride_ + at + 8 * h, s);
+            store(scores_ + r * stride_ + at + kWidth * h, s);
           }
       }
   }
@@ -121,7 +121,7 @@ class QueryTile {
     for (const Range range : ranges_)
       for (Index start = range.begin; start < range.end; start += 2048) {
         I sum = {};
-        for (Index at = start; at < least(start + 2048, range.end); at += 8) {
+        for (Index at = start; at < least(start + 2048, range.end); at += kWidth) {
           const F below = max(load(scores + at) - top, splat(-40.0f));
           const F p = (F)((I)power_of_two(below) & (below > -40.0f));
           sum += nearest(p * 0x1p22f);
@@ -134,7 +134,7 @@ class QueryTile {
     const F gain = 32767.0f / max_across(heaviest);
     int16_t* weights = weights_ + r * stride_;
     for (const Range range : ranges_)
-      for (Index at = range.begin; at < range.end; at += 8) store_u16(weights + at, nearest(load(scores + at) * gain));
+      for (Index at = range.begin; at < range.end; at += kWidth) store_u16(weights + at, nearest(load(scores + at) * gain));
     output_scale_[r] = 0x1p22f / (gain[0] * static_cast<float>(total));
   }
 
@@ -144,7 +144,7 @@ class QueryTile {
       double total[kTile][kPanel] = {};
       for (const Range range : ranges_)
         for (Index at = range.begin; at < range.end; at += kKeysPerSum) {
-          Tile sum;
+          PanelSums sum;
           wide_product(weights_ + at, stride_, values + at * kPanel, least(kKeysPerSum, range.end - at) / 2, sum);
           int32_t flat[kTile][kPanel];
           std::memcpy(flat, sum, sizeof flat);
@@ -172,7 +172,7 @@ class QueryTile {
 };
 
 void attend(const Attention& a, int threads) {
-  constexpr Index kKeysPerTask = 16 * kPanel, kQueriesPerTask = 16 * kTile;
+  constexpr Index kKeysPerTask = 16 * kPanel, kQueriesPerTask = 96;
   PackedContext context(a);
   const Index key_tasks = (context.length + kKeysPerTask - 1) / kKeysPerTask;
   share(a.kv_heads * key_tasks, threads, [&](Tasks& tasks) {

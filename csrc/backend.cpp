@@ -4,8 +4,10 @@
 #include <new>
 #include <type_traits>
 
-#ifdef __AVX2__
+#if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__ARM_FEATURE_DOTPROD)
+#include <arm_neon.h>
 #endif
 
 #include "api.h"
@@ -26,6 +28,6 @@ namespace {  // Internal linkage keeps the linker from sharing one instruction s
 
 }  // namespace
 
-const Backend backend = {quantize_weights, rms, product, attend, code};
+const Backend backend = {quantize_weights, rms, prepare, multiply, attend, code};
 
 }  // namespace kvdelta::KVDELTA_ISA

@@ -11,6 +11,10 @@
 #include <memory>
 #include <stdexcept>
 
+#if defined(KVDELTA_HAS_NEON) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 #include "api.h"
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "kvdelta needs a little-endian CPU");
@@ -56,8 +60,9 @@ class PackedWeights {
  public:
   PackedWeights(const Dense<const int8_t, 2>& weights, const Floats& scale)
       : outputs_(weights.shape(0)), inputs_(weights.shape(1)), scale_(scale.data(), scale.data() + scale.size()),
-        lines_(outputs_ / kPanel * (inputs_ / kBlock) * kPanelBytes / sizeof(Line)) {
+        offset_(padded(outputs_, kBlock)), lines_(padded(outputs_, kBlock) / kPanel * (inputs_ / kBlock) * kPanelBytes / sizeof(Line)) {
     REQUIRE(inputs_ > 0 && inputs_ % kBlock == 0 && outputs_ % kPanel == 0 && count(scale) == outputs_);
+    scale_.resize(offset_.size());
     auto* out = reinterpret_cast<int8_t*>(lines_.data());
     for (Index column = 0; column < outputs_; column += kPanel)
       for (Index block = 0; block < inputs_; block += kBlock, out += kPanelBytes)
@@ -70,15 +75,19 @@ class PackedWeights {
           }
           const uint16_t offsets[2] = {uint16_t(-128 * sums[0]), uint16_t(-128 * sums[1])};
           std::memcpy(out + 4 * c, offsets, 4);
+          offset_[column + c] = int32_t(uint32_t(offset_[column + c]) - 128 * (sums[0] + sums[1]));
         }
   }
 
-  Weights view() const { return {reinterpret_cast<const int8_t*>(lines_.data()), scale_.data(), inputs_, outputs_}; }
+  Weights view() const {
+    return {reinterpret_cast<const int8_t*>(lines_.data()), scale_.data(), offset_.data(), inputs_, Index(offset_.size())};
+  }
 
  private:
   struct alignas(64) Line { int8_t bytes[64]; };
   Index outputs_, inputs_;
   std::vector<float> scale_;
+  std::vector<int32_t> offset_;
   std::vector<Line> lines_;
 };
 
@@ -100,10 +109,10 @@ struct Tables {
 class LayerModel {
  public:
   LayerModel(Integers channels, Integers rotation, Dense<const int32_t, 2> level_weights, Integers level_bias,
-             Floats residual_gain, const PackedWeights* regression, const Tables& tables)
+             int32_t level_floor, Floats residual_gain, const PackedWeights* regression, const Tables& tables)
       : channels_(channels), rotation_(rotation), level_weights_(level_weights), level_bias_(level_bias), gain_(residual_gain) {
     const Index blocks = count(rotation);
-    view = {blocks, Index(level_weights.shape(1)) - blocks, channels.data(), rotation.data(), level_weights.data(),
+    view = {blocks, Index(level_weights.shape(1)) - blocks, level_floor, channels.data(), rotation.data(), level_weights.data(),
             level_bias.data(), residual_gain.data(), regression ? regression->view() : Weights{},
             tables.cumulative.data(), tables.symbols.data()};
     REQUIRE(blocks > 0 && count(channels) == blocks * kBlock && count(residual_gain) == blocks * kBlock);
@@ -166,21 +175,28 @@ class Batch {
   std::vector<Chunk> chunks;
 };
 
-bool has_avx2() {
-#ifdef KVDELTA_HAS_AVX2
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("popcnt");
-#else
-  return false;
+// Slowest first.
+std::vector<std::pair<std::string, const Backend*>> available() {
+  std::vector<std::pair<std::string, const Backend*>> found{{"portable", &portable::backend}};
+#ifdef KVDELTA_HAS_X86
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("popcnt")) found.emplace_back("avx2", &avx2::backend);
+  if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl"))
+    found.emplace_back("avx512", &avx512::backend);
+#elif defined(KVDELTA_HAS_NEON) && defined(__APPLE__)
+  found.emplace_back("neon", &neon::backend);
+#elif defined(KVDELTA_HAS_NEON) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.emplace_back("neon", &neon::backend);
 #endif
+  return found;
 }
 
 class Kernels {
  public:
-  explicit Kernels(const std::string& name) : backend_(&portable::backend) {
-    REQUIRE(name == "portable" || (name == "avx2" && has_avx2()));
-#ifdef KVDELTA_HAS_AVX2
-    if (name == "avx2") backend_ = &avx2::backend;
-#endif
+  explicit Kernels(const std::string& wanted) {
+    for (const auto& [name, backend] : available())
+      if (name == wanted) backend_ = backend;
+    REQUIRE(backend_);
   }
 
   void quantize(Strided<const float, 2> x, Floats gain, Index hadamard, Strided<int8_t, 2> out, Dense<float> scale, int threads) const {
@@ -200,15 +216,24 @@ class Kernels {
     backend_->rms(from, epsilon, out.data(), threads);
   }
 
-  void product(Strided<const float, 2> x, const PackedWeights& weights, Floats centre, Floats gain, Floats bias, Index hadamard,
-               std::optional<float> epsilon, bool gated, bool accumulate, Strided<float, 2> out, int threads) const {
-    const Product p{rows(x), rows(out), weights.view(), centre.data(), gain.data(), bias.data(), hadamard,
-                    epsilon.has_value(), gated, accumulate, epsilon.value_or(0)};
-    const Index inputs = p.weights.inputs;
-    REQUIRE(p.x.width <= inputs && count(centre) == inputs && count(gain) == inputs && fits_hadamard(hadamard, inputs));
-    REQUIRE(count(bias) == p.weights.outputs && p.out.rows == p.x.rows && padded(p.out.width * (gated ? 2 : 1), kPanel) == p.weights.outputs);
+  void prepare(Strided<const float, 2> x, Floats centre, Floats gain, Index hadamard, std::optional<float> epsilon,
+               Dense<int8_t, 2> whole, Dense<float> scale, int threads) const {
+    const Index height = x.shape(0), width = count(gain);
+    const Preparation p{rows(x), {whole.data(), height, width, width}, scale.data(), centre.data(), gain.data(), hadamard,
+                        epsilon.has_value(), epsilon.value_or(0)};
+    REQUIRE(width % kBlock == 0 && p.x.width <= width && count(centre) == width && fits_hadamard(hadamard, width));
+    REQUIRE(count(whole) == height * width && count(scale) == height);
     nb::gil_scoped_release released;
-    backend_->product(p, threads);
+    backend_->prepare(p, threads);
+  }
+
+  void multiply(Strided<const int8_t, 2> whole, Floats scale, const PackedWeights& weights, Floats bias, bool gated, bool accumulate,
+                Strided<float, 2> out, int threads) const {
+    const Product p{rows(whole), scale.data(), rows(out), weights.view(), bias.data(), gated, accumulate};
+    REQUIRE(p.whole.width == p.weights.inputs && count(scale) == p.whole.rows && p.out.rows == p.whole.rows && threads > 0);
+    REQUIRE(count(bias) == p.weights.outputs && padded(p.out.width * (gated ? 2 : 1), kBlock) == p.weights.outputs);
+    nb::gil_scoped_release released;
+    backend_->multiply(p, threads);
   }
 
   void attend(Strided<const float, 2> queries, Strided<const float, 2> cos, Strided<const float, 2> sin, Dense<const float, 3> keys,
@@ -230,7 +255,7 @@ class Kernels {
     std::vector<std::unique_ptr<uint8_t[]>> buffers;
     for (const Chunk& c : batch.chunks) {
       // At most three rANS words per value, or one and an escaped word; then the count, the states and room to scribble.
-      const Index size = c.tokens * batch.layer.blocks * kBlock * 6 + 4 + 4 * kMaxLanes + 16;
+      const Index size = c.tokens * batch.layer.blocks * kBlock * 6 + 4 + 4 * kMaxLanes + 32;
       buffers.emplace_back(new uint8_t[size]);
       batch.set_stream(buffers.size() - 1, Mode::encode, lanes, buffers.back().get(), size);
     }
@@ -249,13 +274,18 @@ class Kernels {
     return std::all_of(batch.chunks.begin(), batch.chunks.end(), [](const Chunk& c) { return c.intact; });
   }
 
+  void emit(Batch& batch, int threads) const {
+    for (Chunk& chunk : batch.chunks) chunk.mode = Mode::emit;
+    run(batch, threads);
+  }
+
  private:
   void run(Batch& batch, int threads) const {
     nb::gil_scoped_release released;
     backend_->code(batch.layer, batch.chunks.data(), batch.chunks.size(), threads);
   }
 
-  const Backend* backend_;
+  const Backend* backend_ = nullptr;
 };
 
 }  // namespace
@@ -263,13 +293,17 @@ class Kernels {
 NB_MODULE(_native, m) {
   using namespace nb::literals;
   nb::set_leak_warnings(false);  // Back ends are cached until the interpreter exits.
-  m.def("has_avx2", has_avx2);
+  m.def("available", [] {
+    std::vector<std::string> names;
+    for (const auto& [name, backend] : available()) names.push_back(name);
+    return names;
+  });
   nb::class_<PackedWeights>(m, "PackedWeights").def(nb::init<const Dense<const int8_t, 2>&, const Floats&>());
   nb::class_<Tables>(m, "Tables").def(nb::init<const Integers&>());
   nb::class_<LayerModel>(m, "LayerModel")
-      .def(nb::init<Integers, Integers, Dense<const int32_t, 2>, Integers, Floats, const PackedWeights*, const Tables&>(),
-           "channels"_a, "rotation"_a, "level_weights"_a, "level_bias"_a, "residual_gain"_a, "regression"_a.none(), "tables"_a,
-           nb::keep_alive<1, 7>(), nb::keep_alive<1, 8>());
+      .def(nb::init<Integers, Integers, Dense<const int32_t, 2>, Integers, int32_t, Floats, const PackedWeights*, const Tables&>(),
+           "channels"_a, "rotation"_a, "level_weights"_a, "level_bias"_a, "level_floor"_a, "residual_gain"_a,
+           "regression"_a.none(), "tables"_a, nb::keep_alive<1, 8>(), nb::keep_alive<1, 9>());
   // A batch borrows its arguments: they must outlive it, and none may be a converted copy.
   nb::class_<Batch>(m, "Batch").def(
       nb::init<const LayerModel&, std::pair<int, int>, Strided<uint8_t, 3>, Strided<uint8_t, 3>, Floats, Strided<const float, 2>,
@@ -282,9 +316,12 @@ NB_MODULE(_native, m) {
       .def(nb::init<const std::string&>())
       .def("quantize", &Kernels::quantize)
       .def("rms", &Kernels::rms)
-      .def("product", &Kernels::product, "x"_a, "weights"_a, "centre"_a, "gain"_a, "bias"_a, "hadamard"_a, "epsilon"_a.none(),
-           "gated"_a, "accumulate"_a, "out"_a.noconvert(), "threads"_a)
+      .def("prepare", &Kernels::prepare, "x"_a, "centre"_a, "gain"_a, "hadamard"_a, "epsilon"_a.none(), "whole"_a.noconvert(),
+           "scale"_a.noconvert(), "threads"_a)
+      .def("multiply", &Kernels::multiply, "whole"_a, "scale"_a, "weights"_a, "bias"_a, "gated"_a, "accumulate"_a,
+           "out"_a.noconvert(), "threads"_a)
       .def("attend", &Kernels::attend)
       .def("encode", &Kernels::encode)
-      .def("decode", &Kernels::decode);
+      .def("decode", &Kernels::decode)
+      .def("emit", &Kernels::emit);
 }

@@ -1,68 +1,75 @@
-// A linear map in int8, fused with the steps before and after it.
+// A linear map in int8, in two steps, each fused with the elementwise work beside it.
 
-inline float prepare_activations(const Product& p, Index r, float* row, uint8_t* out) {
-  const Index width = p.weights.inputs;
-  fetch_row(row, p.x[r], p.x.width, width);
-  if (p.normalise) {
-    clean_row(row, width);
-    const float inverse = 1.0f / row_rms(row, width, p.x.width, p.epsilon);
-    for (Index i = 0; i < width; i += 8) store(row + i, load(row + i) * inverse);
-  }
-  for (Index i = 0; i < width; i += 8) store(row + i, clean((load(row + i) - load(p.centre + i)) * load(p.gain + i)));
-  hadamard(row, width, p.hadamard);
-  return quantize_row<false>(row, width, out, kTileBytes);
+void prepare(const Preparation& p, int threads) {
+  const Index width = p.whole.width;
+  each_row(p.x, width, threads, [&](Index r, float* row) {
+    if (p.normalise) {
+      clean_row(row, width);
+      const float inverse = 1.0f / row_rms(row, width, p.x.width, p.epsilon);
+      for (Index i = 0; i < width; i += kWidth) store(row + i, load(row + i) * inverse);
+    }
+    for (Index i = 0; i < width; i += kWidth) store(row + i, clean((load(row + i) - load(p.centre + i)) * load(p.gain + i)));
+    hadamard(row, width, p.hadamard);
+    p.scale[r] = quantize_row<false>(row, width, p.whole[r]);
+  });
 }
 
-INLINE F silu(F x) {
-  x = clean(x);
-  return x / (1.0f + power_of_two(clamp(x * -0x1.715476p0f, splat(-40.0f), splat(40.0f))));
+// Gates and the values that they let through alternate, eight at a time.
+INLINE F gate(F first, F second) {
+#define GATE(lane) lane / 8 * 16 + lane % 8
+#define GATED(lane) GATE(lane) + 8
+  const F x = clean(__builtin_shufflevector(first, second, EACH_LANE(GATE)));
+  const F silu = x / (1.0f + power_of_two(clamp(x * -0x1.715476p0f, splat(-40.0f), splat(40.0f))));
+  return silu * __builtin_shufflevector(first, second, EACH_LANE(GATED));
 }
 
 INLINE void write_output(const Product& p, float* row, Index column, F y) {
-  if (column + 8 <= p.out.width) return store(row + column, p.accumulate ? load(row + column) + y : y);
+  if (column + kWidth <= p.out.width) return store(row + column, p.accumulate ? load(row + column) + y : y);
   for (Index i = column; i < p.out.width; ++i) row[i] = p.accumulate ? row[i] + y[i - column] : y[i - column];
 }
 
-NOINLINE void tile_product(const uint8_t* a, const int8_t* w, Index blocks, Tile& sum) {
-  block_product(a, w, [&](int r, int h, I part) { sum[r][h] = part; });
-  for (Index b = 1; b < blocks; ++b)
-    block_product(a + b * kTileBytes, w + b * kPanelBytes, [&](int r, int h, I part) { sum[r][h] += part; });
+NOINLINE void sum_tile(const uint8_t* a, const Weights& weights, Index column, Tile& sum) {
+  tile_product(a, weights, column, weights.inputs / kBlock, [&](int r, int h, I part) { sum[r][h] = part; });
 }
 
-void product(const Product& p, int threads) {
-  const Index blocks = p.weights.inputs / kBlock;
-  // A task's activations stay in L2 while each panel of weights passes through L1. Threads get equal shares.
-  const Index wanted = round_up((p.x.rows + 131) / 132, threads);
-  const Index batch = round_up(most((p.x.rows + wanted - 1) / most(wanted, 1), 1), kTile);
-  share((p.x.rows + batch - 1) / batch, threads, [&](Tasks& tasks) {
-    Buffer<float> row(p.weights.inputs), scale(batch);
-    Buffer<uint8_t> activations(batch * p.weights.inputs);
-    activations.clear();
+inline void multiply_tile(const Product& p, const uint8_t* tile, Index first, Index rows, Index column) {
+  const Index target = p.gated ? column / 2 : column;
+  for (Index r = 0; r < rows; ++r)
+    for (Index at = 0; at < kColumns; at += 16) __builtin_prefetch(p.out[first + r] + target + at, 1);
+  Tile sum;
+  sum_tile(tile, p.weights, column, sum);
+  for (Index r = 0; r < rows; ++r) {
+    F y[2];
+    UNROLL for (int h = 0; h < 2; ++h)
+      y[h] = to_float(sum[r][h]) * p.scale[first + r] * load(p.weights.scale + column + kWidth * h) + load(p.bias + column + kWidth * h);
+    float* out = p.out[first + r];
+    if (p.gated) {
+      write_output(p, out, target, gate(y[0], y[1]));
+    } else {
+      write_output(p, out, target, y[0]), write_output(p, out, target + kWidth, y[1]);
+    }
+  }
+}
+
+void multiply(const Product& p, int threads) {
+  using Bytes = uint8_t __attribute__((vector_size(kBlock)));
+  const Index width = p.weights.inputs, rows = p.whole.rows;
+  // A task's activations stay in L2 while the weights pass through L1. Threads get equal shares: of the rows, or of
+  // the columns if the rows are few.
+  const Index wanted = round_up((rows + 131) / 132, threads), slices = rows > kTile ? 1 : threads;
+  const Index batch = round_up(most((rows + wanted - 1) / most(wanted, 1), 1), kTile);
+  const Index slice = round_up((p.weights.outputs + slices - 1) / slices, kColumns);
+  share((rows + batch - 1) / batch * slices, threads, [&](Tasks& tasks) {
+    Buffer<uint8_t> tiles(batch * width);
+    tiles.clear();
     for (Index task; tasks.take(task);) {
-      const Index first = task * batch, count = least(batch, p.x.rows - first);
+      const Index first = task / slices * batch, count = least(batch, rows - first), left = task % slices * slice;
       for (Index r = 0; r < count; ++r)
-        scale[r] = prepare_activations(p, first + r, row, activations + r / kTile * blocks * kTileBytes + r % kTile * kBlock);
-      for (Index column = 0; column < p.weights.outputs; column += kPanel) {
-        const int8_t* panel = p.weights.packed + column / kPanel * blocks * kPanelBytes;
-        const Index target = p.gated ? column / 2 : column;
-        for (Index top = 0; top < count; top += kTile) {
-          const Index rows = least(kTile, count - top);
-          for (Index r = 0; r < rows; ++r) __builtin_prefetch(p.out[first + top + r] + target, 1);
-          Tile sum;
-          tile_product(activations + top * p.weights.inputs, panel, blocks, sum);
-          for (Index r = 0; r < rows; ++r) {
-            F y[2];
-            UNROLL for (int h = 0; h < 2; ++h)
-              y[h] = to_float(sum[r][h]) * scale[top + r] * load(p.weights.scale + column + 8 * h) + load(p.bias + column + 8 * h);
-            float* out = p.out[first + top + r];
-            if (p.gated) {
-              write_output(p, out, target, silu(y[0]) * y[1]);
-            } else {
-              write_output(p, out, target, y[0]), write_output(p, out, target + 8, y[1]);
-            }
-          }
-        }
-      }
+        for (Index i = 0; i < width; i += kBlock)
+          store(tiles + (r - r % kTile) * width + i * kTile + r % kTile * kBlock, load_as<Bytes>(p.whole[first + r] + i) ^ 0x80);
+      for (Index column = left; column < least(left + slice, p.weights.outputs); column += kColumns)
+        for (Index top = 0; top < count; top += kTile)
+          multiply_tile(p, tiles + top * width, first + top, least(kTile, count - top), column);
     }
   });
 }

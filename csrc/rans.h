@@ -2,7 +2,15 @@
 
 constexpr int32_t kLowestState = 1 << 16;
 
-#ifdef __AVX2__
+#if defined(__AVX512F__)
+
+INLINE I take_words(const uint8_t* from, unsigned set) { return (I)_mm512_maskz_expand_epi32(set, (__m512i)load_u16(from)); }
+INLINE void give_words(uint8_t* end, I words, unsigned set) {
+  const int count = __builtin_popcount(set);
+  store_u16(end - 32, permute((I)_mm512_maskz_compress_epi32(set, (__m512i)words), kLane + count));
+}
+
+#elif defined(__AVX2__)
 
 // For each set of lanes: which of the next words each lane takes, and which lanes fill the end of a vector.
 struct LaneOrders {
@@ -18,13 +26,6 @@ constexpr LaneOrders kLaneOrders;
 INLINE I take_words(const uint8_t* from, unsigned set) { return permute(load_u16(from), load(kLaneOrders.take[set])); }
 INLINE void give_words(uint8_t* end, I words, unsigned set) { store_u16(end - 16, permute(words, load(kLaneOrders.give[set]))); }
 
-// x / n for quotients below 2^17: a float estimate is at most one off.
-INLINE I divide(I x, I n) {
-  const I q = __builtin_convertvector(to_float((I)((U)x >> 1)) / (to_float(n) * 0.5f), I);
-  const I rest = (I)((U)x - (U)q * (U)n);
-  return q + (rest < 0) - (rest >= n);
-}
-
 #else
 
 INLINE I take_words(const uint8_t* from, unsigned set) {
@@ -37,9 +38,14 @@ INLINE void give_words(uint8_t* end, I words, unsigned set) {
   for (int lane = 7; lane >= 0; --lane) store(end - 2, uint16_t(words[lane])), end -= 2 * (set >> lane & 1);
 }
 
-INLINE I divide(I x, I n) { return (I)((U)x / (U)n); }
-
 #endif
+
+// x / n for quotients below 2^17: a float estimate is at most one off.
+INLINE I divide(I x, I n) {
+  const I q = __builtin_convertvector(to_float((I)((U)x >> 1)) / (to_float(n) * 0.5f), I);
+  const I rest = (I)((U)x - (U)q * (U)n);
+  return q + (rest < 0) - (rest >= n);
+}
 
 // Reads words forwards. Past the end it reads zeros, and `at` then shows the overrun.
 struct Reader {
@@ -50,10 +56,10 @@ struct Reader {
     const I hungry = (I)((U)state >> 16) == 0;
     const unsigned set = lanes_set(hungry);
     I words;
-    if (__builtin_expect(at + 16 <= size, 1)) {
+    if (__builtin_expect(at + 2 * kWidth <= size, 1)) {
       words = take_words(data + at, set);
     } else {
-      uint8_t last[16] = {};
+      uint8_t last[2 * kWidth] = {};
       for (Index i = at; i < size; ++i) last[i - at] = data[i];
       words = take_words(last, set);
     }
@@ -68,7 +74,7 @@ struct Reader {
   }
 };
 
-// Writes words backwards from `end`, and may scribble on the 16 bytes before it.
+// Writes words backwards from `end`, and may scribble on the 32 bytes before it.
 struct Writer {
   uint8_t* end;
 

@@ -9,12 +9,12 @@ INLINE void fetch_row(float* row, const float* from, Index width, Index padded) 
 }
 
 INLINE void clean_row(float* row, Index width) {
-  for (Index i = 0; i < width; i += 8) store(row + i, clean(load(row + i)));
+  for (Index i = 0; i < width; i += kWidth) store(row + i, clean(load(row + i)));
 }
 
 INLINE float row_peak(const float* row, Index width) {
   F peak = splat(kSmallestPeak);
-  for (Index i = 0; i < width; i += 8) peak = max(peak, magnitude(load(row + i)));
+  for (Index i = 0; i < width; i += kWidth) peak = max(peak, magnitude(load(row + i)));
   return max_across(peak)[0];
 }
 
@@ -24,7 +24,7 @@ inline float row_rms(const float* row, Index width, Index count, float epsilon) 
   int64_t total = 0;
   for (Index start = 0; start < width; start += 512) {
     I sum = {};
-    for (Index i = start; i < least(start + 512, width); i += 8) {
+    for (Index i = start; i < least(start + 512, width); i += kWidth) {
       const I q = nearest(load(row + i) * gain);
       sum += q * q;
     }
@@ -41,13 +41,18 @@ inline void hadamard(float* row, Index width, Index size) {
   if (size == 1) return;
   for (Index i = 0; i < width; i += 32) {
     F v[4];
-    UNROLL for (int j = 0; j < 4; ++j) v[j] = butterfly<4>(butterfly<2>(butterfly<1>(load(row + i + 8 * j))));
-    const F a = v[0] + v[1], b = v[0] - v[1], c = v[2] + v[3], d = v[2] - v[3];
-    store(row + i, a + c), store(row + i + 8, b + d), store(row + i + 16, a - c), store(row + i + 24, b - d);
+    UNROLL for (int j = 0; j < kParts; ++j) v[j] = butterfly<4>(butterfly<2>(butterfly<1>(load(row + i + kWidth * j))));
+    if (kWidth > 8) {
+      const F a = butterfly<8>(v[0]), b = butterfly<8>(v[1]);
+      store(row + i, a + b), store(row + i + 16, a - b);
+    } else {
+      const F a = v[0] + v[1], b = v[0] - v[1], c = v[2] + v[3], d = v[2] - v[3];
+      store(row + i, a + c), store(row + i + 8, b + d), store(row + i + 16, a - c), store(row + i + 24, b - d);
+    }
   }
   for (Index half = 32; half < size; half *= 2)
     for (Index start = 0; start < width; start += 2 * half)
-      for (Index i = start; i < start + half; i += 8) {
+      for (Index i = start; i < start + half; i += kWidth) {
         const F a = load(row + i), b = load(row + i + half);
         store(row + i, a + b), store(row + i + half, a - b);
       }
@@ -56,17 +61,18 @@ inline void hadamard(float* row, Index width, Index size) {
 // The squared lengths of a block's two groups, in lanes 0 and 2. They are whole numbers up to 2^24, and so exact.
 INLINE F group_energies(const float* block, F fine) {
   F sum = {};
-  UNROLL for (int j = 0; j < 4; ++j) {
-    const F q = to_float(nearest(load(block + 8 * j) * fine));
+  UNROLL for (int j = 0; j < kParts; ++j) {
+    const F q = to_float(nearest(load(block + kWidth * j) * fine));
     sum += q * q;
   }
+  if (kWidth > 8) sum += exchange<8>(sum);
   sum += exchange<1>(sum);
   return sum + exchange<4>(sum);
 }
 
 template <bool IsWeight>
 INLINE F limited_gain(F fine, F energy) {
-  for (int i = 0; i < 8; ++i) energy[i] = __builtin_sqrtf(energy[i]);
+  for (int i = 0; i < kWidth; ++i) energy[i] = __builtin_sqrtf(energy[i]);
   return fine * min((IsWeight ? 160.0f : 197.0f) / energy, splat(127.0f / 1024));
 }
 
@@ -74,7 +80,7 @@ INLINE F limited_gain(F fine, F energy) {
 template <bool IsWeight>
 INLINE float int8_gain(const float* row, Index width) {
   F peak = splat(kSmallestPeak);
-  for (Index i = 0; i < width; i += 8) {
+  for (Index i = 0; i < width; i += kWidth) {
     const F x = load(row + i);
     peak = max(peak, magnitude(x));
     if (IsWeight) peak = max(peak, magnitude(x + exchange<1>(x)));
@@ -85,32 +91,32 @@ INLINE float int8_gain(const float* row, Index width) {
   return limited_gain<IsWeight>(fine, max(energy, exchange<2>(energy)))[0];
 }
 
-INLINE void write_block(const float* block, float gain, uint8_t* out, uint8_t flip) {
-  I q[4];
-  UNROLL for (int j = 0; j < 4; ++j) q[j] = nearest(load(block + 8 * j) * gain);
+INLINE void write_block(const float* block, float gain, void* out, uint8_t flip) {
+  I q[kParts];
+  UNROLL for (int j = 0; j < kParts; ++j) q[j] = nearest(load(block + kWidth * j) * gain);
   store_32_i8(out, q, flip);
 }
 
-// Writes a row as int8, one block every `step` bytes, and returns its scale. Activations get 128 added.
+// Writes a row as int8, and returns its scale.
 template <bool IsWeight>
-INLINE float quantize_row(const float* row, Index width, void* out, Index step) {
+INLINE float quantize_row(const float* row, Index width, int8_t* out) {
   const float gain = int8_gain<IsWeight>(row, width);
-  for (Index i = 0; i < width; i += kBlock)
-    write_block(row + i, gain, static_cast<uint8_t*>(out) + i / kBlock * step, IsWeight ? 0 : 0x80);
+  for (Index i = 0; i < width; i += kBlock) write_block(row + i, gain, out + i, 0);
   return 1.0f / gain;
 }
 
-// quantize_row for eight rows of activations, one block long each, which share their divisions and roots.
-INLINE void quantize_eight_blocks(const float* rows, uint8_t* out, float* scales) {
-  float peaks[8], energies[8];
-  for (int r = 0; r < 8; ++r) peaks[r] = row_peak(rows + r * kBlock, kBlock);
+// quantize_row for kWidth rows of activations, one block long each, which share their divisions and roots.
+// They get 128 added, as tiles.h wants them.
+INLINE void quantize_blocks(const float* rows, uint8_t* out, float* scales) {
+  float peaks[kWidth], energies[kWidth];
+  for (int r = 0; r < kWidth; ++r) peaks[r] = row_peak(rows + r * kBlock, kBlock);
   const F fine = 1024.0f / load(peaks);
-  for (int r = 0; r < 8; ++r) {
+  for (int r = 0; r < kWidth; ++r) {
     const F groups = group_energies(rows + r * kBlock, splat(fine[r]));
     energies[r] = max(groups, exchange<2>(groups))[0];
   }
   const F gain = limited_gain<false>(fine, max(load(energies), splat(1.0f)));
-  for (int r = 0; r < 8; ++r) write_block(rows + r * kBlock, gain[r], out + r * kBlock, 0x80);
+  for (int r = 0; r < kWidth; ++r) write_block(rows + r * kBlock, gain[r], out + r * kBlock, 0x80);
   store(scales, 1.0f / gain);
 }
 
@@ -130,9 +136,9 @@ void each_row(Rows<const float> x, Index padded, int threads, Step step) {
 
 void quantize_weights(Rows<const float> x, const float* gain, Index size, Rows<int8_t> out, float* scale, int threads) {
   each_row(x, out.width, threads, [&](Index r, float* row) {
-    for (Index i = 0; i < out.width; i += 8) store(row + i, clean(clean(load(row + i)) * load(gain + i)));
+    for (Index i = 0; i < out.width; i += kWidth) store(row + i, clean(clean(load(row + i)) * load(gain + i)));
     hadamard(row, out.width, size);
-    scale[r] = quantize_row<true>(row, out.width, out[r], kBlock) / static_cast<float>(size);
+    scale[r] = quantize_row<true>(row, out.width, out[r]) / static_cast<float>(size);
   });
 }
 

@@ -1,14 +1,23 @@
-// Eight-lane vectors. The compiler lowers them for any CPU; AVX2 gets the instructions that it would not find.
+// Vectors. The compiler lowers them for any CPU; x86 gets the instructions that it would not find.
 
-using F = float __attribute__((vector_size(32)));
-using I = int32_t __attribute__((vector_size(32)));
-using U = uint32_t __attribute__((vector_size(32)));
+#ifdef __AVX512F__
+constexpr int kWidth = 16;
+#define EACH_LANE(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), f(15)
+#else
+constexpr int kWidth = 8;
+#define EACH_LANE(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7)
+#endif
+constexpr int kParts = kBlock / kWidth, kHalf = kParts / 2;  // Vectors in a block, and in half a block or a panel.
+
+using F = float __attribute__((vector_size(4 * kWidth)));
+using I = int32_t __attribute__((vector_size(4 * kWidth)));
+using U = uint32_t __attribute__((vector_size(4 * kWidth)));
 
 #define INLINE inline __attribute__((always_inline))
 #define NOINLINE __attribute__((noinline))  // For a loop that needs every register to itself.
 #define UNROLL _Pragma("GCC unroll 16")
 
-constexpr I kLane = {0, 1, 2, 3, 4, 5, 6, 7};
+constexpr I kLane = {EACH_LANE()};
 
 INLINE Index least(Index a, Index b) { return a < b ? a : b; }
 INLINE Index most(Index a, Index b) { return a > b ? a : b; }
@@ -21,8 +30,9 @@ INLINE I load(const int32_t* from) { return load_as<I>(from); }
 template <class V>
 INLINE void store(void* to, V v) { std::memcpy(to, &v, sizeof v); }
 
-INLINE F splat(float x) { return F{x, x, x, x, x, x, x, x}; }
-INLINE I splat(int32_t x) { return I{x, x, x, x, x, x, x, x}; }
+#define SAME(lane) x
+INLINE F splat(float x) { return F{EACH_LANE(SAME)}; }
+INLINE I splat(int32_t x) { return I{EACH_LANE(SAME)}; }
 INLINE F to_float(I x) { return __builtin_convertvector(x, F); }
 INLINE F magnitude(F x) { return (F)((I)x & 0x7fffffff); }
 INLINE I shift_left(I x, I n) { return (I)((U)x << (U)n); }
@@ -31,11 +41,30 @@ INLINE I shift_right(I x, I n) { return (I)((U)x >> (U)n); }
 // Lane i takes lane i ^ Distance.
 template <int Distance, class V>
 INLINE V exchange(V x) {
-  return __builtin_shufflevector(x, x, 0 ^ Distance, 1 ^ Distance, 2 ^ Distance, 3 ^ Distance, 4 ^ Distance,
-                                 5 ^ Distance, 6 ^ Distance, 7 ^ Distance);
+#define PARTNER(lane) (lane ^ Distance) % kWidth
+  return __builtin_shufflevector(x, x, EACH_LANE(PARTNER));
 }
 
-#ifdef __AVX2__
+#if defined(__AVX512F__)
+
+INLINE F max(F a, F b) { return _mm512_max_ps(a, b); }
+INLINE F min(F a, F b) { return _mm512_min_ps(a, b); }
+INLINE I max(I a, I b) { return a > b ? a : b; }
+INLINE I min(I a, I b) { return a < b ? a : b; }
+INLINE I select(I mask, I a, I b) { return mask ? a : b; }
+INLINE I nearest(F x) { return (I)_mm512_cvtps_epi32(x); }
+INLINE unsigned lanes_set(I mask) { return _mm512_movepi32_mask((__m512i)mask); }
+INLINE I permute(I table, I index) { return (I)_mm512_permutexvar_epi32((__m512i)index, (__m512i)table); }
+INLINE I lookup(const int32_t* table, I index) { return (I)_mm512_i32gather_epi32((__m512i)index, table, 4); }
+INLINE I lookup(const uint8_t* table, I index) { return (I)_mm512_i32gather_epi32((__m512i)index, table, 1) & 255; }
+INLINE I load_u16(const void* from) { return (I)_mm512_cvtepu16_epi32(load_as<__m256i>(from)); }
+INLINE void store_u16(void* to, I x) { store(to, _mm512_cvtepi32_epi16((__m512i)x)); }
+INLINE void store_32_i8(void* to, const I* x, uint8_t flip) {
+  const __m256i bytes = _mm256_set_m128i(_mm512_cvtepi32_epi8((__m512i)x[1]), _mm512_cvtepi32_epi8((__m512i)x[0]));
+  store(to, bytes ^ _mm256_set1_epi8(flip));
+}
+
+#elif defined(__AVX2__)
 
 INLINE F max(F a, F b) { return _mm256_max_ps(a, b); }
 INLINE F min(F a, F b) { return _mm256_min_ps(a, b); }
@@ -97,12 +126,20 @@ INLINE V clamp(V x, V low, V high) { return min(max(x, low), high); }
 
 // Each returns its result in every lane.
 template <class V>
-INLINE V max_across(V x) { x = max(x, exchange<4>(x)); x = max(x, exchange<2>(x)); return max(x, exchange<1>(x)); }
-INLINE I sum_across(I x) { x += exchange<4>(x); x += exchange<2>(x); return x + exchange<1>(x); }
+INLINE V max_across(V x) {
+  if (kWidth > 8) x = max(x, exchange<8>(x));
+  x = max(x, exchange<4>(x)), x = max(x, exchange<2>(x));
+  return max(x, exchange<1>(x));
+}
+INLINE I sum_across(I x) {
+  if (kWidth > 8) x += exchange<8>(x);
+  x += exchange<4>(x), x += exchange<2>(x);
+  return x + exchange<1>(x);
+}
 
 INLINE int64_t wide_sum(I x) {
   int64_t sum = 0;
-  for (int i = 0; i < 8; ++i) sum += x[i];
+  for (int i = 0; i < kWidth; ++i) sum += x[i];
   return sum;
 }
 
@@ -114,7 +151,9 @@ INLINE F clean(F x) {
 
 // 2^x for |x| <= 40: a table of eighths of an octave, then two terms of the series.
 INLINE F power_of_two(F x) {
-  constexpr I eighths = {0x3f800000, 0x3f8b95c1, 0x3f9837f0, 0x3fa5fed6, 0x3fb504f3, 0x3fc5672a, 0x3fd744fc, 0x3feac0c6};
+  constexpr int32_t bits[] = {0x3f800000, 0x3f8b95c1, 0x3f9837f0, 0x3fa5fed6, 0x3fb504f3, 0x3fc5672a, 0x3fd744fc, 0x3feac0c6};
+#define EIGHTH(lane) bits[lane % 8]
+  constexpr I eighths = {EACH_LANE(EIGHTH)};
   const F scaled = x * 8.0f;
   const I step = nearest(scaled);
   const F rest = scaled - to_float(step);

@@ -1,9 +1,9 @@
 // The three things that can happen to a block's words: they are known, written to a stream, or read from one.
 //
 // A stream is: u32 escape count, the escaped words, a u32 state per lane, then 16-bit rANS words.
-// `transfer` handles one step: `count` vectors of eight lanes, four to a token, from token `first`.
+// `transfer` handles one step: `count` vectors, kParts to a token, from token `first`.
 
-constexpr Index kMaxParts = kMaxLanes / 8;
+constexpr Index kMaxParts = kMaxLanes / kWidth;
 
 template <class W>
 struct Observer {
@@ -12,7 +12,7 @@ struct Observer {
   explicit Observer(Chunk& chunk) { chunk.intact = true; }
 
   INLINE void transfer(const BlockWords<W::kBytes>& block, Index first, Index count, const Grid*, I* words) {
-    for (Index i = 0; i < count; ++i) words[i] = block.read(i % 4, first + i / 4);
+    for (Index i = 0; i < count; ++i) words[i] = block.read(i % kParts, first + i / kParts);
   }
 
   void finish() {}
@@ -25,11 +25,11 @@ class Encoder {
   static constexpr bool kNeedsGrids = true;
 
   Encoder(Chunk& chunk, const Layer& layer)
-      : chunk_(chunk), layer_(layer), notes_(chunk.tokens * layer.blocks * 4 * kNoteSize), next_(notes_) {}
+      : chunk_(chunk), layer_(layer), notes_(chunk.tokens * layer.blocks * kParts * kNoteSize), next_(notes_) {}
 
   INLINE void transfer(const BlockWords<W::kBytes>& block, Index first, Index count, const Grid* grids, I* words) {
     for (Index i = 0; i < count; ++i, next_ += kNoteSize) {
-      const I active = block.active[i % 4], word = words[i] = block.read(i % 4, first + i / 4);
+      const I active = block.active[i % kParts], word = words[i] = block.read(i % kParts, first + i / kParts);
       const Symbol s = W::describe(grids[i], word, layer_.cumulative);
       const I coded = active & ~s.escaped;
       next_[0] = select(active, s.start | (s.frequency - 1) << 16, splat((kSlots - 1) << 16));
@@ -49,7 +49,7 @@ class Encoder {
     const Index step = chunk_.lanes / kBlock;
     for (Index block = 0; block < layer_.blocks; ++block)
       for (Index first = (chunk_.tokens - 1) / step * step; first >= 0; first -= step) {
-        const Index count = 4 * least(step, chunk_.tokens - first);
+        const Index count = kParts * least(step, chunk_.tokens - first);
         next_ -= count * kNoteSize;
         for (int part = kNoteSize - 1; part > 0; --part)
           for (Index i = count - 1; i >= 0; --i) {
@@ -100,7 +100,7 @@ class Decoder {
     I cells[kMaxParts], escaped[kMaxParts], any_escaped = {};
     for (Index i = 0; i < count; ++i) cells[i] = lookup(layer_.symbols, (grids[i].table << kSlotBits) + (states_[i] & (kSlots - 1)));
     for (Index i = 0; i < count; ++i) {
-      const I active = block.active[i % 4], slot = states_[i] & (kSlots - 1);
+      const I active = block.active[i % kParts], slot = states_[i] & (kSlots - 1);
       const Symbol s = W::find(grids[i], cells[i], layer_.cumulative, cells[i]);
       any_escaped |= escaped[i] = s.escaped & active;
       states_[i] = select(active, (I)((U)s.frequency * ((U)states_[i] >> kSlotBits) + (U)(slot - s.start)), states_[i]);
@@ -108,24 +108,24 @@ class Decoder {
     for (Index i = 0; i < count; ++i) states_[i] = reader.refill(states_[i]);
     for (Index i = 0; i < count; ++i) {
       I bits;
-      words[i] = W::assemble(grids[i], cells[i], states_[i] & 0xffff, bits) & block.active[i % 4];
-      states_[i] = reader.pop_bits(states_[i], bits & block.active[i % 4] & ~escaped[i]);
+      words[i] = W::assemble(grids[i], cells[i], states_[i] & 0xffff, bits) & block.active[i % kParts];
+      states_[i] = reader.pop_bits(states_[i], bits & block.active[i % kParts] & ~escaped[i]);
     }
     if (W::kTail)
       for (Index i = 0; i < count; ++i) {
-        words[i] = ((I)((U)words[i] << W::kTail) | (states_[i] & 0xffff) >> (16 - W::kTail)) & block.active[i % 4];
-        states_[i] = reader.pop_bits(states_[i], W::kTail & block.active[i % 4] & ~escaped[i]);
+        words[i] = ((I)((U)words[i] << W::kTail) | (states_[i] & 0xffff) >> (16 - W::kTail)) & block.active[i % kParts];
+        states_[i] = reader.pop_bits(states_[i], W::kTail & block.active[i % kParts] & ~escaped[i]);
       }
     reader_ = reader;
     if (__builtin_expect(lanes_set(any_escaped), 0))
       for (Index i = 0; i < count; ++i)
         for (unsigned set = lanes_set(escaped[i]); set; set &= set - 1) words[i][__builtin_ctz(set)] = next_escape();
-    for (Index i = 0; i < count; ++i) block.write(i % 4, first + i / 4, words[i]);
+    for (Index i = 0; i < count; ++i) block.write(i % kParts, first + i / kParts, words[i]);
   }
 
   void finish() {
     chunk_.intact = reader_.at == chunk_.size && used_ == escapes_;
-    for (Index i = 0; i < chunk_.lanes / 8; ++i) chunk_.intact &= !lanes_set(states_[i] != kLowestState);
+    for (Index i = 0; i < chunk_.lanes / kWidth; ++i) chunk_.intact &= !lanes_set(states_[i] != kLowestState);
   }
 
  private:

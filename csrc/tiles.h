@@ -1,11 +1,45 @@
-// Exact integer products of kTile rows with kPanel columns.
+// Exact integer products of kTile rows with a few columns. Activations have 128 added.
 
-constexpr int kTile = 6;
+constexpr int kTile = kWidth > 8 ? 12 : 6;
+constexpr Index kColumns = 2 * kWidth;
 constexpr Index kTileBytes = kTile * kBlock;  // One block of a tile's activations.
 
 using Tile = I[kTile][2];
+using PanelSums = I[kTile][kHalf];
 
-#ifdef __AVX2__
+#if defined(__AVX512F__)
+
+// Calls `take(row, half, sums)` with the products of `blocks` blocks with the kColumns outputs from `column`.
+template <class Take>
+INLINE void tile_product(const uint8_t* a, const Weights& weights, Index column, Index blocks, Take take) {
+  const int8_t *w0 = weights.packed + column / kPanel * blocks * kPanelBytes + 64, *w1 = w0 + blocks * kPanelBytes;
+  Tile sum;
+  UNROLL for (int r = 0; r < kTile; ++r)
+    UNROLL for (int h = 0; h < 2; ++h) sum[r][h] = load(weights.offset + column + kWidth * h);
+  for (Index b = 0; b < blocks; ++b, a += kTileBytes, w0 += kPanelBytes, w1 += kPanelBytes)
+    UNROLL for (int k = 0; k < 8; ++k) {
+      const I left = load_as<I>(w0 + 64 * k), right = load_as<I>(w1 + 64 * k);
+      UNROLL for (int r = 0; r < kTile; ++r) {
+        const I x = splat(load_as<int32_t>(a + r * kBlock + 4 * k));
+        asm volatile("vpdpbusd %3, %2, %0\n\tvpdpbusd %4, %2, %1" : "+v"(sum[r][0]), "+v"(sum[r][1]) : "v"(x), "v"(left), "v"(right));
+      }
+    }
+  UNROLL for (int r = 0; r < kTile; ++r) take(r, 0, sum[r][0]), take(r, 1, sum[r][1]);
+}
+
+// 16-bit rows, `stride` apart, times `pairs` steps of [kPanel columns][2].
+INLINE void wide_product(const int16_t* a, Index stride, const int16_t* b, Index pairs, PanelSums& out) {
+  PanelSums sum = {};
+  for (Index k = 0; k < pairs; k += 4)
+    UNROLL for (int j = 0; j < 4; ++j) {
+      const I columns = load_as<I>(b + 32 * (k + j));
+      UNROLL for (int r = 0; r < kTile; ++r)
+        asm volatile("vpdpwssd %2%{1to16%}, %1, %0" : "+v"(sum[r][0]) : "v"(columns), "m"(*(const int16_t(*)[2])(a + r * stride + 2 * (k + j))));
+    }
+  UNROLL for (int r = 0; r < kTile; ++r) out[r][0] = sum[r][0];
+}
+
+#elif defined(__AVX2__)
 
 // Assembly, because compilers reorder the chains of additions and then spill their accumulators.
 #define MULTIPLY_ADD(multiply, add, sum, a, b)                                                    \
@@ -39,8 +73,7 @@ INLINE void block_product(const uint8_t* a, const int8_t* w, Take take) {
     UNROLL for (int h = 0; h < 2; ++h) take(r, h, (I)_mm256_madd_epi16((__m256i)sum[r][h], _mm256_set1_epi16(1)));
 }
 
-// 16-bit rows, `stride` apart, times `pairs` steps of [kPanel columns][2].
-INLINE void wide_product(const int16_t* a, Index stride, const int16_t* b, Index pairs, Tile& out) {
+INLINE void wide_product(const int16_t* a, Index stride, const int16_t* b, Index pairs, PanelSums& out) {
   Tile sum = {};
   for (Index k = 0; k < pairs; k += 4)
     UNROLL for (int j = 0; j < 4; ++j) {
@@ -56,6 +89,22 @@ INLINE void wide_product(const int16_t* a, Index stride, const int16_t* b, Index
 
 #else
 
+#ifdef __ARM_FEATURE_DOTPROD
+template <class Take>
+INLINE void block_product(const uint8_t* a, const int8_t* w, Take take) {
+  int32x4_t sum[kTile][4] = {};
+  UNROLL for (int half = 0; half < 2; ++half)
+    UNROLL for (int r = 0; r < kTile; ++r) {
+      const int8x16_t x = vreinterpretq_s8_u8(vld1q_u8(a + r * kBlock + 16 * half) ^ 0x80);
+      UNROLL for (int c = 0; c < 4; ++c) {
+        const int8_t* from = w + 64 + 256 * half + 16 * c;
+        sum[r][c] = vdotq_laneq_s32(vdotq_laneq_s32(sum[r][c], vld1q_s8(from), x, 0), vld1q_s8(from + 64), x, 1);
+        sum[r][c] = vdotq_laneq_s32(vdotq_laneq_s32(sum[r][c], vld1q_s8(from + 128), x, 2), vld1q_s8(from + 192), x, 3);
+      }
+    }
+  UNROLL for (int r = 0; r < kTile; ++r) take(r, 0, load_as<I>(&sum[r][0])), take(r, 1, load_as<I>(&sum[r][2]));
+}
+#else
 template <class Take>
 INLINE void block_product(const uint8_t* a, const int8_t* w, Take take) {
   int16_t columns[kPanel][kBlock];  // Plain dot products of these vectorise on every CPU.
@@ -74,8 +123,9 @@ INLINE void block_product(const uint8_t* a, const int8_t* w, Take take) {
     take(r, 0, load(sums)), take(r, 1, load(sums + 8));
   }
 }
+#endif
 
-inline void wide_product(const int16_t* a, Index stride, const int16_t* b, Index pairs, Tile& out) {
+inline void wide_product(const int16_t* a, Index stride, const int16_t* b, Index pairs, PanelSums& out) {
   for (int r = 0; r < kTile; ++r) {
     int32_t sums[kPanel] = {};
     for (Index k = 0; k < pairs; ++k)
@@ -85,4 +135,16 @@ inline void wide_product(const int16_t* a, Index stride, const int16_t* b, Index
   }
 }
 
+#endif
+
+#ifndef __AVX512F__
+template <class Take>
+INLINE void tile_product(const uint8_t* a, const Weights& weights, Index column, Index blocks, Take take) {
+  const int8_t* w = weights.packed + column / kPanel * blocks * kPanelBytes;
+  if (blocks == 1) return block_product(a, w, take);
+  Tile sum = {};
+  for (Index b = 0; b < blocks; ++b)
+    block_product(a + b * kTileBytes, w + b * kPanelBytes, [&](int r, int h, I part) { sum[r][h] += part; });
+  UNROLL for (int r = 0; r < kTile; ++r) take(r, 0, sum[r][0]), take(r, 1, sum[r][1]);
+}
 #endif

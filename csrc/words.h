@@ -31,6 +31,16 @@ struct WordFormat {
     return (F)((U)(to_float(significand) * two_to(place)) | (U)word >> kSign << 31);
   }
 
+  // The nearest word, with ties to even, or the largest finite one.
+  static INLINE I round(F x) {
+    if (Tail) return (I)x;
+    constexpr int kLargest = ((1 << kSign) - 1) - (Exponent == 4 ? 1 : 1 << Mantissa), kDropped = 23 - Mantissa;
+    const I size = (I)magnitude(x), rebased = size - ((127 + kFinest + Mantissa - 1) << 23);
+    I head = (rebased + (1 << (kDropped - 1)) - 1 + (rebased >> kDropped & 1)) >> kDropped;
+    if (Exponent < 8) head = select(rebased < 1 << 23, nearest(min((F)size * two_to(splat(-kFinest)), splat(0x1p20f))), head);
+    return min(head, splat(kLargest)) | (I)((U)x >> 31 << kSign);
+  }
+
   static INLINE Grid grid(F mean, F variance) {
     // A word stands for the values that round to it. Half a place more makes that the values that truncate to it.
     mean = clean(mean);
@@ -108,7 +118,7 @@ void with_format(Format f, Use use) {
 template <int Bytes>
 class BlockWords {
  public:
-  I active[4];
+  I active[kParts];
 
   BlockWords(const Chunk& c, const int32_t* channels) {
     const Index key_channels = c.keys.heads * c.keys.width;
@@ -118,39 +128,39 @@ class BlockWords {
       const Index channel = is_key ? channels[lane] : channels[lane] - key_channels;
       at_[lane] = used ? w.data + channel / w.width * w.head_stride + channel % w.width * Bytes : nullptr;
       stride_[lane] = w.token_stride;
-      active[lane / 8][lane % 8] = -used;
-      const bool follows = lane % 8 == 0 || (run_[lane / 8] && at_[lane] == at_[lane - 1] + Bytes && stride_[lane] == stride_[lane - 1]);
-      run_[lane / 8] = used && follows;
+      active[lane / kWidth][lane % kWidth] = -used;
+      const bool follows = lane % kWidth == 0 || (run_[lane / kWidth] && at_[lane] == at_[lane - 1] + Bytes && stride_[lane] == stride_[lane - 1]);
+      run_[lane / kWidth] = used && follows;
     }
   }
 
   INLINE I read(int part, Index token) const {
     if (run_[part]) {
-      const uint8_t* from = address(8 * part, token);
+      const uint8_t* from = address(kWidth * part, token);
       return Bytes == 2 ? load_u16(from) : __builtin_convertvector(load_as<Run>(from), I);
     }
     I words = {};
-    for (int i = 0; i < 8; ++i)
-      if (at_[8 * part + i]) words[i] = load_as<Word>(address(8 * part + i, token));
+    for (int i = 0; i < kWidth; ++i)
+      if (at_[kWidth * part + i]) words[i] = load_as<Word>(address(kWidth * part + i, token));
     return words;
   }
 
   INLINE void write(int part, Index token, I words) const {
     if (run_[part]) {
-      uint8_t* to = address(8 * part, token);
+      uint8_t* to = address(kWidth * part, token);
       return Bytes == 2 ? store_u16(to, words) : store(to, __builtin_convertvector(words, Run));
     }
-    for (int i = 0; i < 8; ++i)
-      if (at_[8 * part + i]) store(address(8 * part + i, token), Word(words[i]));
+    for (int i = 0; i < kWidth; ++i)
+      if (at_[kWidth * part + i]) store(address(kWidth * part + i, token), Word(words[i]));
   }
 
  private:
   using Word = std::conditional_t<Bytes == 1, uint8_t, std::conditional_t<Bytes == 2, uint16_t, uint32_t>>;
-  typedef Word Run __attribute__((vector_size(8 * Bytes)));
+  typedef Word Run __attribute__((vector_size(kWidth * Bytes)));
 
   INLINE uint8_t* address(int lane, Index token) const { return at_[lane] + token * stride_[lane]; }
 
   uint8_t* at_[kBlock];
   Index stride_[kBlock];
-  bool run_[4];  // These eight lanes are neighbours in memory.
+  bool run_[kParts];  // This vector's lanes are neighbours in memory.
 };

@@ -157,7 +157,7 @@ def blank(batch):
 
 
 @every_format
-@pytest.mark.parametrize("lanes", [32, 96])
+@pytest.mark.parametrize("lanes", [32, 64, 96])
 @pytest.mark.parametrize("noise", [1e-6, 0.01, 1.0, 1e4, "any bits"])
 def test_coders_agree_and_round_trip(word, lanes, noise):
     model, batch = coding_case(word, [0, 1, 12, 20], 1.0 if noise == "any bits" else noise)
@@ -173,6 +173,18 @@ def test_coders_agree_and_round_trip(word, lanes, noise):
             assert intact and same_bits(empty.keys, batch.keys) and same_bits(empty.values, batch.values)
             assert all(map(same_bits, decoded, seen))
             assert all(map(same_bits, coder.decode(batch, [None] * 3)[1], seen))
+
+
+@native
+@every_format
+def test_emitted_words_agree(backend, word):
+    model, batch = coding_case(word, [0, 30, 200], 1.0)
+    ties = (torch.randint(-4096, 4096, batch.mean.shape) + 0.5) * 2.0 ** torch.randint(-30, 9, batch.mean.shape)
+    for mean in (batch.mean, spoil(ties), torch.randint(-999, 999, ties.shape) / 2048):
+        ours, theirs = (blank(dataclasses.replace(batch, mean=mean)) for _ in range(2))
+        backend.coder(model).emit(ours), REFERENCE.coder(model).emit(theirs)
+        assert same_bits(ours.keys, theirs.keys) and same_bits(ours.values, theirs.values)
+        assert ours.keys.float().isfinite().all() and ours.keys.float().any()
 
 
 @native

@@ -9,9 +9,9 @@ from kvdelta.kernels.interface import Kernels
 
 def available() -> list[str]:
     """The back ends that run on this machine, slowest first."""
-    from kvdelta.kernels.native import has_avx2
+    from kvdelta.kernels import _native
 
-    return ["reference", "portable", *(["avx2"] if has_avx2() else [])]
+    return ["reference", *_native.available()]
 
 
 def select(name: str | None = None) -> Kernels:

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 _Array = NDArray[Any]
 
-def has_avx2() -> bool: ...
+def available() -> list[str]: ...
 
 class PackedWeights:
     def __init__(self, weights: _Array, scale: _Array, /) -> None: ...
@@ -20,6 +20,7 @@ class LayerModel:
         rotation: _Array,
         level_weights: _Array,
         level_bias: _Array,
+        level_floor: int,
         residual_gain: _Array,
         regression: PackedWeights | None,
         tables: Tables,
@@ -47,20 +48,8 @@ class Kernels:
     def __init__(self, name: str, /) -> None: ...
     def quantize(self, x: _Array, gain: _Array, hadamard: int, out: _Array, scale: _Array, threads: int, /) -> None: ...
     def rms(self, x: _Array, epsilon: float, out: _Array, threads: int, /) -> None: ...
-    def product(
-        self,
-        x: _Array,
-        weights: PackedWeights,
-        centre: _Array,
-        gain: _Array,
-        bias: _Array,
-        hadamard: int,
-        epsilon: float | None,
-        gated: bool,
-        accumulate: bool,
-        out: _Array,
-        threads: int,
-    ) -> None: ...
+    def prepare(self, x: _Array, centre: _Array, gain: _Array, hadamard: int, epsilon: float | None, whole: _Array, scale: _Array, threads: int) -> None: ...
+    def multiply(self, whole: _Array, scale: _Array, weights: PackedWeights, bias: _Array, gated: bool, accumulate: bool, out: _Array, threads: int) -> None: ...
     def attend(
         self,
         queries: _Array,
@@ -80,3 +69,4 @@ class Kernels:
     ) -> None: ...
     def encode(self, batch: Batch, lanes: int, threads: int, /) -> list[bytes]: ...
     def decode(self, batch: Batch, streams: Sequence[tuple[int, _Array] | None], threads: int, /) -> bool: ...
+    def emit(self, batch: Batch, threads: int, /) -> None: ...

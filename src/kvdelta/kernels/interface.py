@@ -1,9 +1,11 @@
 """What a back end is given, and what it must provide. Tensors are float32 unless a comment says otherwise."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 BLOCK = 32  # Channels coded together, and inputs summed together in a product.
@@ -54,6 +56,7 @@ class LayerModel:
     residual_gain: Tensor  # [width]
     regression: tuple[Tensor, Tensor] | None  # int8 [32 * pairs, 32] and its row scales: (block, earlier block) pairs.
     tail: int  # Words follow Student's t with 2 * tail - 1 degrees of freedom.
+    level_floor: int = 1  # Added to a block's total surprise, which is in 256ths of a scale, before its logarithm.
 
     @property
     def blocks(self) -> int:
@@ -91,9 +94,24 @@ class Stream(NamedTuple):
     data: bytes | memoryview
 
 
-class Product(Protocol):
+class Activations(NamedTuple):
+    """Rows as a product reads them."""
+
+    whole: Tensor  # int8 [rows, padded inputs]
+    scale: Tensor  # [rows]
+
+
+class Product(ABC):
     def __call__(self, x: Tensor, *, epsilon: float | None = None, into: Tensor | None = None) -> Tensor:
-        """Apply the matrix to rows. With `epsilon`, rows are RMS-normalised first. The result is added `into` one."""
+        return self.multiply(self.prepare(x, epsilon), into)
+
+    @abstractmethod
+    def prepare(self, x: Tensor, epsilon: float | None = None) -> Activations:
+        """With `epsilon`, rows are RMS-normalised first."""
+
+    @abstractmethod
+    def multiply(self, x: Activations, into: Tensor | None = None) -> Tensor:
+        """The result is a new tensor, or is added `into` one."""
 
 
 class Coder(Protocol):
@@ -106,9 +124,13 @@ class Coder(Protocol):
     def decode(self, batch: Batch, streams: Sequence[Stream | None]) -> tuple[bool, Observation]:
         """A chunk with no stream has its words in place. The flag says whether every stream ended as it should."""
 
+    def emit(self, batch: Batch) -> None:
+        """Write the finite words that are nearest to the rotated mean."""
+
 
 class Kernels(Hashable, Protocol):
     name: str
+    device: torch.device  # Where its arguments and results are.
 
     def quantize(self, weights: Tensor, gain: Tensor, hadamard: int) -> tuple[Tensor, Tensor]:
         """Rows of `hadamard(weights * gain)` as padded int8, and their scales."""

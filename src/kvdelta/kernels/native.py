@@ -1,5 +1,6 @@
-"""The C++ back ends, `portable` and `avx2`."""
+"""The C++ back ends, `portable`, `avx2`, `avx512` and `neon`."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 
@@ -8,10 +9,9 @@ import torch
 from torch import Tensor
 
 from kvdelta.kernels import _native, tables
-from kvdelta.kernels.interface import Batch, HeadGains, LayerModel, Matrix, Observation, Stream, hadamard_size, padded
+from kvdelta.kernels.interface import BLOCK, Activations, Product, Batch, HeadGains, LayerModel, Matrix, Observation, Stream, hadamard_size, padded
 from kvdelta.kernels.words import FORMAT_OF
 
-has_avx2 = _native.has_avx2
 
 
 def _floats(*shape: int) -> Tensor:
@@ -23,33 +23,25 @@ def _tables(tail: int) -> _native.Tables:
     return _native.Tables(tables.cumulative(tail).flatten().numpy())
 
 
-class NativeProduct:
+class NativeProduct(Product):
     def __init__(self, kernels: _native.Kernels, matrix: Matrix) -> None:
-        self._kernels, self._outputs, self._hadamard, self._gated = (
-            kernels,
-            matrix.outputs,
-            matrix.hadamard,
-            matrix.gated,
-        )
+        self._kernels, self._outputs = kernels, matrix.outputs
+        self._hadamard, self._gated = matrix.hadamard, matrix.gated
         self._weights = _native.PackedWeights(matrix.weights.numpy(), matrix.scale.numpy())
         # Copies, so that the file that the unpacked weights came from can be unmapped.
-        self._centre, self._gain, self._bias = (v.numpy().copy() for v in (matrix.centre, matrix.gain, matrix.bias))
+        self._centre, self._gain = matrix.centre.numpy().copy(), matrix.gain.numpy().copy()
+        self._bias = np.pad(matrix.bias.numpy(), (0, -len(matrix.bias) % BLOCK))
 
-    def __call__(self, x: Tensor, *, epsilon: float | None = None, into: Tensor | None = None) -> Tensor:
-        out = _floats(x.shape[0], self._outputs) if into is None else into
-        self._kernels.product(
-            x.numpy(),
-            self._weights,
-            self._centre,
-            self._gain,
-            self._bias,
-            self._hadamard,
-            epsilon,
-            self._gated,
-            into is not None,
-            out.numpy(),
-            torch.get_num_threads(),
-        )
+    def prepare(self, x: Tensor, epsilon: float | None = None) -> Activations:
+        whole, scale = np.empty((x.shape[0], len(self._gain)), np.int8), np.empty(x.shape[0], np.float32)
+        threads = torch.get_num_threads()
+        self._kernels.prepare(x.numpy(), self._centre, self._gain, self._hadamard, epsilon, whole, scale, threads)
+        return Activations(torch.from_numpy(whole), torch.from_numpy(scale))
+
+    def multiply(self, x: Activations, into: Tensor | None = None) -> Tensor:
+        out, adding = _floats(x.scale.shape[0], self._outputs) if into is None else into, into is not None
+        whole, scale, threads = x.whole.numpy(), x.scale.numpy(), torch.get_num_threads()
+        self._kernels.multiply(whole, scale, self._weights, self._bias, self._gated, adding, out.numpy(), threads)
         return out
 
 
@@ -62,6 +54,7 @@ class NativeCoder:
             model.rotation.numpy(),
             model.level_weights.numpy(),
             model.level_bias.numpy(),
+            model.level_floor,
             model.residual_gain.numpy(),
             _native.PackedWeights(regression[0].numpy(), regression[1].numpy()) if regression else None,
             _tables(model.tail),
@@ -75,6 +68,10 @@ class NativeCoder:
         native, seen = self._borrow(batch)
         arrays = [None if s is None else (s.lanes, np.frombuffer(s.data, np.uint8)) for s in streams]
         return self._kernels.decode(native, arrays, torch.get_num_threads()), seen
+
+    def emit(self, batch: Batch) -> None:
+        native, _ = self._borrow(dataclasses.replace(batch, absorb=True))
+        self._kernels.emit(native, torch.get_num_threads())
 
     def _borrow(self, batch: Batch) -> tuple[_native.Batch, Observation]:
         tokens, width = batch.mean.shape
@@ -102,6 +99,8 @@ class NativeCoder:
 
 
 class NativeKernels:
+    device = torch.device("cpu")
+
     def __init__(self, name: str) -> None:
         self.name = name
         self._kernels = _native.Kernels(name)

@@ -4,19 +4,17 @@ Each float step is one IEEE operation, in the order written. Every sum is a sum 
 holds exactly, so its order is free.
 """
 
-import functools
+import torch
 
-from kvdelta.kernels.interface import Matrix, Product
 from kvdelta.kernels.reference import attention, layer, products, rows
 
 
 class ReferenceKernels:
     name = "reference"
+    device = torch.device("cpu")
 
     quantize = staticmethod(products.quantize_weights)
     rms = staticmethod(rows.rms)
     attend = staticmethod(attention.attend)
     coder = staticmethod(layer.LayerCoder)
-
-    def product(self, matrix: Matrix) -> Product:
-        return functools.partial(products.product, matrix)
+    product = staticmethod(products.ReferenceProduct)

@@ -31,10 +31,19 @@ class LayerCoder:
         transfers = [(s.lanes, _reading(r)) if s and r else None for s, r in zip(streams, readers, strict=True)]
         words, seen = self._run(batch, transfers)
         if any(readers):
-            parts = words.split([part.shape[0] * part.shape[2] for part in (batch.keys, batch.values)], 1)
-            for target, part in zip((batch.keys, batch.values), parts, strict=True):
-                as_integers(target).copy_(part.unflatten(1, (len(target), -1)).transpose(0, 1))
+            _put(words, batch)
         return all(reader.finished for reader in readers if reader), seen
+
+    def emit(self, batch: Batch) -> None:
+        dtype, channels, blocks = batch.keys.dtype, self.model.channels, list(batch.mean.split(BLOCK, 1))
+        for block, column in enumerate(self.model.rotation.tolist()):
+            if column >= 0:
+                turn = (part[:, column : column + BLOCK // 2] for part in (batch.cos, batch.sin))
+                blocks[block] = rows.rotate(blocks[block], *turn)
+        x = torch.cat(blocks, 1)
+        x = clean(x * divide(1.0, batch.unit) if dtype.itemsize == 1 else x)
+        words = as_integers(x.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype))
+        _put(words[:, channels.argsort()[int((channels < 0).sum()) :]], batch)
 
     def _run(self, batch: Batch, transfers: Sequence[tuple[int, Transfer] | None]) -> tuple[Tensor, Observation]:
         words = torch.cat([as_integers(part).transpose(0, 1).flatten(1) for part in (batch.keys, batch.values)], 1)
@@ -77,7 +86,7 @@ class LayerCoder:
             x = value(word, words) * unit
             residual = clean((rows.rotate(x, cos, -sin) if column >= 0 else x) - mean).where(active, 0.0)
             surprise = (clean(residual - shift).abs() * divide(256.0, rows.sqrt(spread))).clamp(max=2.0**22)
-            average = divide(((surprise.round().long() * active).sum(1) + 1).float(), max(int(active.sum()), 1))
+            average = divide(((surprise.round().long() * active).sum(1) + model.level_floor).float(), max(int(active.sum()), 1))
             level = (float_bits(average) >> 15) - (135 << 8)  # A float's bits are a piecewise linear logarithm.
             levels = torch.cat([levels, level[None]])
             residuals.append(residual)
@@ -100,6 +109,13 @@ class LayerCoder:
         total = (self.model.level_weights[block, : len(levels), None] * levels).sum(0).int()  # Wraps at 32 bits.
         level = ((total >> 12) + self.model.level_bias[block]).clamp(-4096, 4096)
         return ((level + (127 << 7)) << 16).view(torch.float32)
+
+
+def _put(words: Tensor, batch: Batch) -> None:
+    """`words` is [tokens, keys and then values]."""
+    parts = words.split([part.shape[0] * part.shape[2] for part in (batch.keys, batch.values)], 1)
+    for target, part in zip((batch.keys, batch.values), parts, strict=True):
+        as_integers(target).copy_(part.unflatten(1, (len(target), -1)).transpose(0, 1))
 
 
 def _writing(writer: WordWriter) -> Transfer:

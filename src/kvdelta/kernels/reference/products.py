@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kvdelta.kernels.interface import Matrix
+from kvdelta.kernels.interface import Activations, Matrix, Product
 from kvdelta.kernels.reference import rows
 from kvdelta.kernels.reference.rows import clean, divide
 
@@ -37,13 +37,22 @@ def silu(x: Tensor) -> Tensor:
     return x / (1.0 + rows.power_of_two((x * -_LOG2_E).clamp(-40.0, 40.0)))
 
 
-def product(matrix: Matrix, x: Tensor, *, epsilon: float | None = None, into: Tensor | None = None) -> Tensor:
-    if epsilon is not None:
-        x = clean(x) * divide(1.0, rows.rms(x, epsilon))[:, None]
-    whole, scale = quantize(rows.hadamard(clean((rows.pad(x) - matrix.centre) * matrix.gain), matrix.hadamard))
-    y = rows.exact_product(whole, matrix.weights.T) * scale * matrix.scale + matrix.bias
-    if matrix.gated:
-        gate, up = y.unflatten(1, (-1, 2, 8)).unbind(2)
-        y = (silu(gate) * up).flatten(1)
-    y = y[:, : matrix.outputs]
-    return y if into is None else into.add_(y)
+class ReferenceProduct(Product):
+    def __init__(self, matrix: Matrix) -> None:
+        self._matrix = matrix
+
+    def prepare(self, x: Tensor, epsilon: float | None = None) -> Activations:
+        matrix = self._matrix
+        if epsilon is not None:
+            x = clean(x) * divide(1.0, rows.rms(x, epsilon))[:, None]
+        whole, scale = quantize(rows.hadamard(clean((rows.pad(x) - matrix.centre) * matrix.gain), matrix.hadamard))
+        return Activations(whole.to(torch.int8), scale[:, 0])
+
+    def multiply(self, x: Activations, into: Tensor | None = None) -> Tensor:
+        matrix = self._matrix
+        y = rows.exact_product(x.whole, matrix.weights.T) * x.scale[:, None] * matrix.scale + matrix.bias
+        if matrix.gated:
+            gate, up = y.unflatten(1, (-1, 2, 8)).unbind(2)
+            y = (silu(gate) * up).flatten(1)
+        y = y[:, : matrix.outputs]
+        return y if into is None else into.add_(y)
