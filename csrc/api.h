@@ -69,6 +69,11 @@ struct Words {
   Index heads, width, head_stride, token_stride;
 };
 
+struct Summand {
+  Words words;
+  Index bytes, rows, position;
+};
+
 struct Layer {
   Index blocks, history;
   int32_t level_floor;
@@ -106,6 +111,7 @@ struct Backend {
   void (*multiply)(const Product&, int threads);
   void (*attend)(const Attention&, int threads);
   void (*code)(const Layer&, Chunk* chunks, Index count, int threads);
+  void (*checksum)(const Summand* parts, Index count, const Index* bounds, Index runs, uint32_t* sums, int threads);
 };
 
 namespace portable { extern const Backend backend; }

@@ -25,9 +25,10 @@ namespace {  // Internal linkage keeps the linker from sharing one instruction s
 #include "words.h"
 #include "streams.h"
 #include "layer.h"
+#include "checksum.h"
 
 }  // namespace
 
-const Backend backend = {quantize_weights, rms, prepare, multiply, attend, code};
+const Backend backend = {quantize_weights, rms, prepare, multiply, attend, code, checksum};
 
 }  // namespace kvdelta::KVDELTA_ISA

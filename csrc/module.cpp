@@ -274,6 +274,19 @@ class Kernels {
     return std::all_of(batch.chunks.begin(), batch.chunks.end(), [](const Chunk& c) { return c.intact; });
   }
 
+  void checksum(const std::vector<Strided<const uint8_t, 3>>& parts, Index bytes, Index stop, const std::vector<Index>& bounds,
+                Dense<uint32_t, 3> sums, int threads) const {
+    REQUIRE((bytes == 1 || bytes == 2 || bytes == 4) && sums.shape(0) + 1 == bounds.size() && sums.shape(1) == parts.size() && sums.shape(2) == 2);
+    std::vector<Summand> summands;
+    for (const auto& a : parts) {
+      REQUIRE(a.size() == 0 || a.shape(2) == 1 || a.stride(2) == 1);
+      const Words words{const_cast<uint8_t*>(a.data()), Index(a.shape(0)), Index(a.shape(2)) / bytes, a.stride(0), a.stride(1)};
+      summands.push_back({words, bytes, Index(a.shape(1)), stop - Index(a.shape(1))});
+    }
+    nb::gil_scoped_release released;
+    backend_->checksum(summands.data(), summands.size(), bounds.data(), sums.shape(0), sums.data(), threads);
+  }
+
   void emit(Batch& batch, int threads) const {
     for (Chunk& chunk : batch.chunks) chunk.mode = Mode::emit;
     run(batch, threads);
@@ -323,5 +336,6 @@ NB_MODULE(_native, m) {
       .def("attend", &Kernels::attend)
       .def("encode", &Kernels::encode)
       .def("decode", &Kernels::decode)
+      .def("checksum", &Kernels::checksum)
       .def("emit", &Kernels::emit);
 }

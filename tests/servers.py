@@ -69,8 +69,9 @@ def seaweedfs(folder):
         client = boto3.Session().client("s3", "us-east-1", endpoint_url=endpoint)
         if not client.list_buckets()["Buckets"]:
             client.create_bucket(Bucket="test")
-        tag = client.put_object(Bucket="test", Key="ready", Body=bytes(100_000))["ETag"]
-        client.delete_object(Bucket="test", Key="ready", IfMatch=tag)  # Its first conditional write is slow.
+        key = f"ready/{time.time_ns()}"
+        tag = client.put_object(Bucket="test", Key=key, Body=bytes(100_000), IfNoneMatch="*")["ETag"]
+        client.delete_object(Bucket="test", Key=key, IfMatch=tag)  # Its first conditional write is slow.
 
     with _running(command, folder, ready):
         yield f"s3://test/{{}}?endpoint={endpoint}&region=us-east-1"

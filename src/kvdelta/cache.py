@@ -16,6 +16,8 @@ from kvdelta.kernels.words import FORMAT_OF, FORMATS, as_integers
 if TYPE_CHECKING:
     from transformers import DynamicCache
 
+    from kvdelta.frame import Lineage
+
 Provenance = Literal["exact", "recomputed", "lossy"]
 Tokens = Tensor | Sequence[int]
 Scales = Sequence[Tensor | float]
@@ -99,6 +101,7 @@ class KVCache:
         provenance: "exact", or "recomputed" or "lossy" if its bits, or its context's, are not the engine's own.
         producer: What computed it. A codec assumes its own model when this is None.
         placeholders: Where the engine's cache has layers that hold nothing, such as those that share another's rows.
+        quantised: The position up to which its rows came from a lossy frame. They are never quantised again.
     """
 
     def __init__(
@@ -114,13 +117,15 @@ class KVCache:
         provenance: Provenance = "exact",
         producer: Producer | None = None,
         placeholders: Sequence[int] = (),
+        quantised: int = 0,
     ) -> None:
         self.tokens = token_tensor(tokens)
         self.keys, self.values = list(keys), list(values)
         self.windows = (None,) * len(self.keys) if windows is None else tuple(windows)
         self.key_scales, self.value_scales = _scale_tensors(key_scales), _scale_tensors(value_scales)
         self.start, self.provenance, self.producer = start, provenance, producer
-        self.placeholders = tuple(placeholders)
+        self.placeholders, self.quantised = tuple(placeholders), quantised
+        self.lineage: Lineage | None = None
         self.check()
 
     @classmethod
@@ -165,6 +170,10 @@ class KVCache:
     @property
     def dtype(self) -> torch.dtype:
         return self.keys[0].dtype if self.keys else torch.float32
+
+    @property
+    def device(self) -> torch.device:
+        return self.keys[0].device if self.keys else torch.device("cpu")
 
     @property
     def shapes(self) -> tuple[Shape, ...]:
@@ -309,3 +318,11 @@ def _scale_tensors(scales: Scales | None) -> list[Tensor] | None:
         return [torch.as_tensor(scale, dtype=torch.float32).detach().cpu().flatten() for scale in scales]
     except (TypeError, ValueError) as error:
         raise CacheError(f"Scales must be a list with numbers for each layer ({error}).") from error
+
+
+def copy_rows(source: KVCache, target: KVCache) -> None:
+    """Copy the rows that both hold."""
+    for layer in range(len(source.keys)):
+        start, stop = max(source.first(layer), target.first(layer)), min(source.stop, target.stop)
+        for ours, theirs in zip(target.rows(layer, start, stop), source.rows(layer, start, stop), strict=True):
+            as_integers(ours).copy_(as_integers(theirs))

@@ -2,46 +2,47 @@
 
 import dataclasses
 import io
-import threading
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from kvdelta import frame, kernels, profile, transcode
-from kvdelta.cache import KVCache, Producer, check_token_ids
+from kvdelta import alignment, frame, kernels, replay
+from kvdelta.cache import KVCache, Producer, check_token_ids, copy_rows
 from kvdelta.contents import Contents
-from kvdelta.errors import CacheError, ModelError, ProfileError, UsageError, VersionError
+from kvdelta.digests import row_digest
+from kvdelta.errors import CacheError, ModelError, UsageError
 from kvdelta.files import StrPath
-from kvdelta.frame import Buffer, Chunk, Frame, Header, Prediction
+from kvdelta.frame import Buffer, Chunk, Frame, Header, Lineage, Prediction
 from kvdelta.hf.model import Model
-from kvdelta.identity import ModelInfo
+from kvdelta.kernels.interface import Kernels
 from kvdelta.kernels.words import FORMAT_OF
-from kvdelta.predictors import FITTED, NAMES
-from kvdelta.predictors.base import Predictor, SpanCoder
+from kvdelta.loading import Loaded, Loader, choose_profile
+from kvdelta.lossy import rate
 from kvdelta.predictors.static import Static
-from kvdelta.profile import Profile
+from kvdelta.rung import Rung
+from kvdelta.transcode import Coding, Context
+
+Allocator = Callable[[Contents, Tensor], KVCache]
+_CPU = torch.device("cpu")
 
 
 class Codec:
-    """Compresses caches without loss, and restores them. Threads may share one.
+    """Compresses caches and restores them, without loss unless `bits` asks for it. Threads may share one.
 
     `Codec(predictor="static")` needs no model. The other predictors come from `from_pretrained` or `from_model`.
     """
 
-    def __init__(self, predictor: str = "static") -> None:
-        _check_settings(predictor, None)
+    def __init__(self, predictor: str = "static", *, bits: float | None = None, quantiser: str | None = None) -> None:
+        self.rung = Rung(predictor, bits=bits, quantiser=quantiser)
         if predictor != "static":
             raise UsageError(
                 f"The {predictor} predictor needs a model. Use Codec.from_pretrained(name, predictor={predictor!r})."
             )
-        self._kernels = kernels.select()
-        self._prediction = Prediction(predictor)
+        self.prediction = Prediction(predictor, quantiser=self.rung.quantiser)
+        self._kernels, self._loader = kernels.select(device=_CPU), Loader()
         self._model: Model | None = None
-        self._helper: Model | None = None
-        self._predictors: dict[str, tuple[Profile, Predictor]] = {}
-        self._lock = threading.Lock()
 
     @classmethod
     def from_pretrained(
@@ -49,21 +50,29 @@ class Codec:
         model: StrPath,
         predictor: str = "linear",
         *,
+        bits: float | None = None,
+        quantiser: str | None = None,
         profile: StrPath | None = None,
         window: int | None = None,
+        top_k: int | None = None,
         small_model: StrPath | None = None,
         progress: bool = True,
     ) -> "Codec":
         """A codec for a model on the Hugging Face hub or in a folder. The first use of a predictor calibrates it.
 
         Args:
-            predictor: "linear", "draft", "small-model" or "static".
+            predictor: "linear", "draft", "sibling", "small-model", "next-token", "replay" or "static".
+            bits: Lose precision, down to about this many bits per value: from 0.25 to 4.
+            quantiser: With `bits`: "transform" (the default for "linear"), "turboquant" or "turboquant-prod".
             profile: A profile's name, digest or file, in place of the model's default.
             window: For "draft": attend to only the first tokens and the last `window`, at a constant cost per token.
+            top_k: For "next-token": run this many candidates, instead of the form that is linear in the embedding.
             small_model: For "small-model": a smaller Llama-family model with the same tokenizer.
             progress: Whether calibration shows a progress bar.
         """
-        return cls._create(Model(model), predictor, profile, window, small_model, progress)
+        return cls.on_rung(
+            Model(model), Rung(predictor, window, top_k, bits, quantiser), profile, small_model, progress
+        )
 
     @classmethod
     def from_model(
@@ -72,56 +81,58 @@ class Codec:
         predictor: str = "linear",
         *,
         tokenizer: Any = None,
+        bits: float | None = None,
+        quantiser: str | None = None,
         profile: StrPath | None = None,
         window: int | None = None,
+        top_k: int | None = None,
         small_model: StrPath | None = None,
         progress: bool = True,
     ) -> "Codec":
         """As `from_pretrained`, for a loaded transformers model. Only calibration needs `tokenizer`."""
-        return cls._create(Model.wrap(model, tokenizer), predictor, profile, window, small_model, progress)
+        rung = Rung(predictor, window, top_k, bits, quantiser)
+        return cls.on_rung(Model.wrap(model, tokenizer), rung, profile, small_model, progress)
 
     @classmethod
-    def _create(
+    def on_rung(
         cls,
-        model: Model,
-        predictor: str,
-        wanted: StrPath | None,
-        window: int | None,
-        small_model: StrPath | None,
-        progress: bool,
+        model: Any,
+        rung: Rung | str,
+        profile: StrPath | None = None,
+        small_model: StrPath | None = None,
+        progress: bool = True,
     ) -> "Codec":
-        _check_settings(predictor, window)
-        if (small_model is not None and predictor != "small-model") or (wanted is not None and predictor == "static"):
+        """For a model by name or loaded, and a rung such as "draft:128" or "linear@1.5"."""
+        source, rung = Model.of(model), rung if isinstance(rung, Rung) else Rung.parse(rung)
+        if (small_model is not None and rung.predictor != "small-model") or (profile is not None and not rung.fit):
             raise UsageError(
-                f"The {predictor} predictor takes no {'profile' if small_model is None else 'small model'}. "
+                f"The {rung.predictor} predictor takes no {'profile' if small_model is None else 'small model'}. "
                 "Leave it out."
             )
-        codec = cls()
-        codec._model, codec._helper = model, None if small_model is None else Model.of(small_model)
-        digest = None
-        if predictor != "static":
-            chosen = _choose_profile(model, predictor, wanted, codec._helper, progress)
-            digest = chosen.digest
-        codec._prediction = Prediction(predictor, model.name, model.info.checkpoint, digest, window)
-        codec._load(codec._prediction)
+        codec, helper = cls(), None if small_model is None else Model.of(small_model)
+        digest = choose_profile(source, rung.fit, profile, helper, progress).digest if rung.fit else None
+        codec.rung, codec._model, codec._loader = rung, source, Loader(source, helper)
+        codec.prediction = Prediction(
+            rung.predictor, source.name, source.info.checkpoint, digest, rung.window, (), rung.top_k, rung.quantiser
+        )
+        codec._load(codec.prediction)
         return codec
 
     def __repr__(self) -> str:
-        return f"Codec(predictor={self.predictor!r}, model={self._prediction.model!r})"
+        return f"Codec({str(self.rung)!r}, model={self.prediction.model!r})"
 
     @property
     def predictor(self) -> str:
-        return self._prediction.predictor
+        return self.rung.predictor
+
+    @property
+    def bits(self) -> float | None:
+        return self.rung.bits
 
     @property
     def profile(self) -> str | None:
         """The digest of the profile that `compress` uses."""
-        return self._prediction.profile
-
-    @property
-    def needs_context(self) -> bool:
-        """Whether what `compress` writes for a token depends on the cache before it."""
-        return self._load(self._prediction).needs_context
+        return self.prediction.profile
 
     @property
     def dtype(self) -> torch.dtype | None:
@@ -132,110 +143,168 @@ class Codec:
         """The codec's model as it is now, as the producer of a prefill of `length` tokens."""
         return self._model.current_info().producer(FORMAT_OF[dtype].name, length) if self._model else None
 
-    def compress(self, kv: KVCache, *, start: int | None = None) -> bytes:
-        """A frame that holds `kv`, tokens included, or only its part from position `start` on."""
+    def compress(self, kv: KVCache, *, start: int | None = None, reference: KVCache | None = None) -> bytes:
+        """A frame that holds `kv`, tokens included.
+
+        Args:
+            start: Hold only the part from this position on.
+            reference: For "sibling": a cache that shares runs of tokens with `kv`. `decompress` needs it too.
+        """
+        out = io.BytesIO()  # Joining would hold the frame twice.
+        out.writelines(self.compress_iter(kv, start=start, reference=reference))
+        return out.getvalue()
+
+    def compress_iter(
+        self, kv: KVCache, *, start: int | None = None, reference: KVCache | None = None
+    ) -> Iterator[bytes]:
+        """What `compress` returns, in pieces, each coded when it is asked for."""
         cache = self.adopt(kv)
-        part = cache.slice(kv.start if start is None else start, kv.stop)
-        prediction = self._prediction_for(cache)
-        chunks = transcode.encode(self._begin(prediction, cache), cache, frame.chunk_bounds(part.start, part.stop))
-        return self._write(prediction, transcode.Context(cache), part, chunks)
+        part, prediction = cache.slice(kv.start if start is None else start, kv.stop), self.prediction_for(cache)
+        plan = frame.cut(frame.chunk_bounds(part.start, part.stop))
+        if reference is not None:
+            if self.predictor != "sibling":
+                raise UsageError(f"The {self.predictor} predictor takes no reference. Use sibling, or leave it out.")
+            reference = self.adopt(reference)
+            plan = alignment.plan(part, [reference])
+        if coder := self._load(prediction).token_coder:
+            self._replayer(prediction, cache)
+            chunks: Iterable[Chunk] = replay.encode(cache, part.start, coder)
+        else:
+            chunks = self._encode(prediction, cache, plan)
+        header = self._header(prediction, self._context(prediction, cache), part, reference)
+        return frame.write(header, part.tokens, chunks)
 
     def decompress(
         self,
         blob: Buffer,
         *,
         prefix: KVCache | None = None,
+        reference: KVCache | None = None,
         start: int | None = None,
         stop: int | None = None,
         device: torch.device | str = "cpu",
     ) -> KVCache:
-        """The cache in a frame, whichever predictor wrote it.
+        """The cache in a frame, whichever predictor or rate wrote it. Its `provenance` says whether it is exact.
 
         Args:
             prefix: For a frame written with `start`: the cache before it, which the result then begins with.
+            reference: For a frame written with one: that very cache.
             start, stop: Restore only these positions. `static` and `linear` decode only the chunks that hold them.
+            device: Where the result goes. On a CUDA device it is also decoded there.
         """
-        parsed = Frame(blob)
+        parsed, target = Frame(blob), kernels.usable_device(device)
+        place = self.device_for(parsed.header.prediction, target)
+        cache = self.restore(
+            parsed, lambda contents, tokens: contents.allocate(tokens, place), prefix, reference, start, stop
+        )
+        if parsed.header.prediction.quantiser:
+            earlier = (
+                prefix.lineage.chunks
+                if prefix and prefix.lineage and prefix.lineage.prediction == parsed.header.prediction
+                else ()
+            )
+            own = parsed if isinstance(blob, bytes) else Frame(bytes(blob))
+            chunks = [*earlier, *map(own.chunk, own.holding(cache.start, cache.stop))]
+            cache.lineage = Lineage(parsed.header.prediction, cache.tokens.clone(), cache.start, chunks)
+        return cache.to(target)
+
+    # What follows is for kvdelta's own stores, files and engines, and may change.
+
+    def restore(
+        self,
+        parsed: Frame,
+        allocate: Allocator,
+        prefix: KVCache | None = None,
+        reference: KVCache | None = None,
+        start: int | None = None,
+        stop: int | None = None,
+        reached: Callable[[int], None] = lambda _: None,
+    ) -> KVCache:
         header, contents, tokens = parsed.header, parsed.header.contents, parsed.tokens
-        self._check_model(header.prediction)
+        prediction = header.prediction
+        self._check_model(prediction)
         if prefix is not None:
             prefix = prefix.slice(prefix.start, min(max(contents.start, prefix.start), prefix.stop)).to("cpu")
-            contents, tokens = transcode.join(Contents.of(prefix), contents), torch.cat([prefix.tokens, tokens])
+            contents = Contents.of(prefix).join(contents)
         start, stop = contents.start if start is None else start, contents.stop if stop is None else stop
         if not contents.start <= start <= stop <= contents.stop:
             raise UsageError(
                 f"The frame holds positions {contents.start} to {contents.stop}. Ask for a range within those."
             )
-        needs_context = self._load(header.prediction).needs_context
-        if (
-            needs_context
-            and parsed.bounds[0]
-            and (prefix is None or transcode.Context(prefix).digest(prefix.stop) != header.context)
-        ):
-            raise CacheError(
-                f"The frame was coded against the {parsed.bounds[0]} tokens before it. "
-                "Pass that very cache as `prefix`."
-            )
-        first = contents.start if needs_context else start
-        chunks = parsed.chunks(first, stop)
-        low, high = (min(first, chunks[0].start), chunks[-1].stop) if chunks else (start, stop)
-        cache = transcode.narrow(contents, low, high).allocate(tokens[low - contents.start : high - contents.start])
+        looks_back = self._looks_back(prediction)
+        if looks_back and parsed.bounds[0]:
+            context = prefix is not None and self._context(prediction, prefix)
+            if not context or context.digest(parsed.bounds[0]) != header.context:
+                raise CacheError(
+                    f"The frame was coded against the {parsed.bounds[0]} tokens before it. "
+                    "Pass that very cache as `prefix`."
+                )
+        reference = _checked_reference(header, reference)
+        earlier = tokens[:0] if prefix is None else prefix.tokens
+        if (coder := self._load(prediction).token_coder) and parsed.bounds[1:]:
+            tokens = coder.decode(parsed.chunk(0), earlier)
+        first = contents.start if looks_back else start
+        wanted, tokens = parsed.holding(first, stop), torch.cat([earlier, tokens])
+        low, high = (min(first, parsed.bounds[wanted.start]), parsed.bounds[wanted.stop]) if wanted else (start, stop)
+        cache = allocate(contents.narrow(low, high), tokens[low - contents.start : high - contents.start])
         if prefix is not None:
-            transcode.copy_rows(prefix, cache)
-        for _ in self.decompress_chunks(cache, header.prediction, chunks):
-            pass
-        return cache.slice(start, stop).to(device)
-
-    # What a store needs: frames of one chunk each, coded and decoded many at a time.
+            copy_rows(prefix, cache)
+        chunks = (parsed.chunk(index)._replace(reference=reference) for index in wanted)
+        for position in self.decompress_chunks(cache, prediction, chunks):
+            reached(position)
+        if prediction.replays and all(replay.matches(cache, parsed.chunk(index)) for index in wanted):
+            cache.provenance = prefix.provenance if prefix else "exact"
+        return cache.slice(start, stop)
 
     def adopt(self, kv: KVCache) -> KVCache:
-        """A checked view of `kv` on the CPU, whose producer is the codec's model unless it has its own."""
+        """A checked view of `kv` where it will be coded, whose producer is the codec's model unless it has its own."""
         if not isinstance(kv, KVCache):
             raise CacheError(
                 f"Expected a KVCache, not {type(kv).__name__}. Use KVCache.from_transformers(cache, tokens)."
             )
         kv.check()
-        cache = kv.to("cpu")
+        cache = kv.to(self.device_for(self.prediction, kv.device))
         cache.producer = kv.producer or self.producer(kv.dtype, kv.stop)
         return cache
 
-    def compress_chunks(self, cache: KVCache, bounds: Sequence[int]) -> Iterator[bytes]:
-        """A frame for each run of an adopted cache between `bounds`. No run may cross the end of a chunk."""
-        prediction, context = self._prediction_for(cache), transcode.Context(cache)
-        for chunk in transcode.encode(self._begin(prediction, cache), cache, bounds):
-            yield self._write(prediction, context, cache.slice(chunk.start, chunk.stop), [chunk])
+    def device_for(self, prediction: Prediction, device: torch.device) -> torch.device:
+        """Where a cache on `device` is coded."""
+        return self._kernels_for(prediction, device).device
+
+    def prediction_for(self, cache: KVCache) -> Prediction:
+        if self._model and cache.producer and self.profile:
+            return dataclasses.replace(self.prediction, stretch=self._model.info.stretch(cache.producer.rope))
+        return self.prediction
+
+    def compress_chunks(
+        self, cache: KVCache, plan: list[Chunk], prediction: Prediction | None = None
+    ) -> Iterator[bytes]:
+        """An adopted cache's planned runs as frames of one chunk each. Those of `replay` list their tokens."""
+        prediction = prediction or self.prediction_for(cache)
+        if prediction.replays:
+            prediction = dataclasses.replace(prediction, profile=None, stretch=())
+            self._replayer(prediction, cache)
+            chunks: Iterable[Chunk] = (replay.describe(cache, chunk.start, chunk.stop) for chunk in plan)
+        else:
+            chunks = self._encode(prediction, cache, plan)
+        context = self._context(prediction, cache)
+        for chunk in chunks:
+            part = cache.slice(chunk.start, chunk.stop)
+            yield b"".join(frame.write(self._header(prediction, context, part, chunk.reference), part.tokens, [chunk]))
 
     def decompress_chunks(self, cache: KVCache, prediction: Prediction, chunks: Iterable[Chunk]) -> Iterator[int]:
         """Fill in the rows of `cache` that consecutive chunks hold, yielding how far they are sound."""
         self._check_model(prediction)
-        return transcode.decode(self._begin(prediction, cache), cache, chunks)
+        if prediction.replays:
+            return replay.recompute(self._replayer(prediction, cache), cache, chunks)
+        return self.coding(prediction, cache).decode(chunks)
 
-    def _prediction_for(self, cache: KVCache) -> Prediction:
-        if self._model and cache.producer and self.profile:
-            return dataclasses.replace(self._prediction, stretch=self._model.info.stretch(cache.producer.rope))
-        return self._prediction
-
-    def _write(
-        self, prediction: Prediction, context: transcode.Context, part: KVCache, chunks: Iterable[Chunk]
-    ) -> bytes:
-        digest = context.digest(part.start) if part.start and self.needs_context else None
-        out = io.BytesIO()  # Joining would hold the frame twice.
-        out.writelines(frame.write(Header(Contents.of(part), prediction, digest), part.tokens, chunks))
-        return out.getvalue()
-
-    def _check_model(self, prediction: Prediction) -> None:
-        if self._model and prediction.checkpoint not in (None, self._model.info.checkpoint):
-            raise ModelError(
-                f"Wrong model: the frame was written for {prediction.model!r}, whose weights are not those of this "
-                f"codec's {self._model.name!r}. Use that checkpoint."
-            )
-
-    def _begin(self, prediction: Prediction, cache: KVCache) -> SpanCoder:
-        predictor = self._load(prediction)
+    def coding(self, prediction: Prediction, cache: KVCache) -> Coding:
+        backend = self._kernels_for(prediction, cache.device)
+        predictor, info, quantiser, _ = self._loader.load(backend, prediction)
         if not cache.keys:
-            predictor = Static(self._kernels)
-        elif prediction.profile and prediction.predictor != "static":
-            info = self._predictors[prediction.profile][0].info
+            predictor = Static(backend)
+        elif info:
             if cache.shapes != info.shapes:
                 raise ModelError(
                     f"Wrong model: the cache has {len(cache.shapes)} layers like {cache.shapes[0]}, and "
@@ -245,66 +314,62 @@ class Codec:
             check_token_ids(cache.tokens, info.model.vocabulary)
         elif self._model:
             check_token_ids(cache.tokens, self._model.info.vocabulary)
-        return predictor.begin(cache, prediction)
+        return Coding(backend, cache, predictor.begin(cache, prediction), quantiser)
 
-    def _load(self, prediction: Prediction) -> Predictor:
-        if prediction.predictor == "static":
-            return Static(self._kernels)
-        if prediction.predictor not in FITTED:
-            raise VersionError(
-                f"The frame needs the predictor {prediction.predictor!r}, which is unknown here. Upgrade kvdelta."
+    def model_for(self, prediction: Prediction) -> Model:
+        """The codec's own model if it is the one named, and otherwise the one of that name."""
+        if self._model and prediction.checkpoint is None:
+            return self._model
+        return self._loader.model_named(prediction.model or "", prediction.checkpoint)
+
+    def _encode(self, prediction: Prediction, cache: KVCache, plan: list[Chunk]) -> Iterator[Chunk]:
+        coding = self.coding(prediction, cache)
+        if prediction.quantiser and self.bits:
+            return rate.encode(coding, prediction, plan, self.bits)
+        return alignment.encode_smaller(coding, plan) if any(chunk.setting for chunk in plan) else coding.encode(plan)
+
+    def _header(
+        self, prediction: Prediction, context: Context | None, part: KVCache, reference: KVCache | None
+    ) -> Header:
+        contents = Contents.of(part)
+        if prediction.quantiser:
+            contents = dataclasses.replace(contents, provenance="lossy", quantised=part.stop)
+        elif prediction.replays:
+            contents = dataclasses.replace(contents, provenance="recomputed", quantised=0)
+        against = None if reference is None else row_digest(reference, reference.start, reference.stop).hex()
+        return Header(contents, prediction, context.digest(part.start) if context and part.start else None, against)
+
+    def _looks_back(self, prediction: Prediction) -> bool:
+        return prediction.replays or self._load(prediction).predictor.needs_tokens
+
+    def _context(self, prediction: Prediction, cache: KVCache) -> Context | None:
+        return Context(cache, self._load(prediction).predictor.needs_rows) if self._looks_back(prediction) else None
+
+    def _replayer(self, prediction: Prediction, cache: KVCache) -> Model:
+        model = self.model_for(prediction)
+        replay.check(model, cache)
+        return model
+
+    def _kernels_for(self, prediction: Prediction, device: torch.device) -> Kernels:
+        if prediction.predictor not in ("static", "linear", "draft") or prediction.quantiser not in (None, "transform"):
+            return kernels.host(self._kernels)
+        return self._kernels if device.type == "cpu" else kernels.select(device=device)
+
+    def _load(self, prediction: Prediction) -> Loaded:
+        return self._loader.load(self._kernels_for(prediction, _CPU), prediction)
+
+    def _check_model(self, prediction: Prediction) -> None:
+        if self._model and prediction.checkpoint not in (None, self._model.info.checkpoint):
+            raise ModelError(
+                f"Wrong model: the frame was written for {prediction.model!r}, whose weights are not those of this "
+                f"codec's {self._model.name!r}. Use that checkpoint."
             )
-        digest = prediction.profile or ""
-        with self._lock:
-            if digest not in self._predictors:
-                found = profile.by_digest(digest)
-                if found.info.predictor != prediction.predictor:
-                    raise frame.damaged("its profile is for another predictor")
-                self._predictors[digest] = found, FITTED[prediction.predictor](self._kernels, found, self._find_model)
-                for model in filter(None, (self._model, self._helper)):
-                    model.release()
-            return self._predictors[digest][1]
-
-    def _find_model(self, info: ModelInfo) -> Model:
-        known = (model for model in (self._model, self._helper) if model and model.info.checkpoint == info.checkpoint)
-        return next(known, None) or Model(info.name)
 
 
-def _check_settings(predictor: str, window: int | None) -> None:
-    if predictor not in NAMES:
-        raise UsageError(f"There is no predictor {predictor!r}. Choose one of {', '.join(NAMES)}.")
-    if window is not None and (predictor != "draft" or type(window) is not int or window < 1):
-        raise UsageError(
-            f"A window of {window!r} does not suit {predictor}. Only draft takes one: a positive number of tokens."
-        )
-
-
-def _choose_profile(
-    model: Model, predictor: str, wanted: StrPath | None, helper: Model | None, progress: bool
-) -> Profile:
-    name = profile.DEFAULT_NAME if wanted is None else str(wanted)
-    for found in profile.installed():
-        info = found.info
-        helps = helper is None or (info.network is not None and info.network.model.checkpoint == helper.info.checkpoint)
-        if (info.name, info.predictor, info.model.identity) == (name, predictor, model.info.identity) and helps:
-            return found
-    if name == profile.DEFAULT_NAME:
-        from kvdelta.calibration import fit_profile
-
-        return fit_profile(model, predictor, helper=helper, progress=progress)
-    if Path(name).is_file():
-        found = profile.install(Path(name))
-    elif profile.is_digest(name):
-        found = profile.by_digest(name)
-    else:
-        raise ProfileError(
-            f"{model.name} has no {predictor} profile named {name!r}. "
-            "See `kvdelta profile list`, or run `kvdelta calibrate`."
-        )
-    if found.info.predictor != predictor:
-        raise ProfileError(f"That profile is for {found.info.predictor}, not {predictor}. Ask for that predictor.")
-    if found.info.model.checkpoint != model.info.checkpoint:
-        raise ModelError(
-            f"Wrong model: that profile is for {found.info.model.name!r}, not {model.name!r}. Use that checkpoint."
-        )
-    return found
+def _checked_reference(header: Header, reference: KVCache | None) -> KVCache | None:
+    if header.reference is None:
+        return None
+    reference = reference.to("cpu") if isinstance(reference, KVCache) else None
+    if reference is None or row_digest(reference, reference.start, reference.stop).hex() != header.reference:
+        raise CacheError("The frame is a delta against another cache. Pass that very cache as `reference`.")
+    return reference

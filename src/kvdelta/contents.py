@@ -1,5 +1,6 @@
 """What a cache holds, without its tensors: the part of a header that frames and raw cache files share."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,7 +9,8 @@ import torch
 from torch import Tensor
 
 from kvdelta import limits
-from kvdelta.cache import KVCache, Producer, Provenance, Shape
+from kvdelta.cache import KVCache, Producer, Provenance, Shape, worst
+from kvdelta.errors import CacheError
 from kvdelta.kernels.words import FORMAT_OF, FORMATS
 
 
@@ -30,6 +32,7 @@ class Contents:
     producer: Producer | None = None
     scales: tuple[tuple[float, ...], ...] = ()
     placeholders: tuple[int, ...] = ()
+    quantised: int = 0
 
     def __post_init__(self) -> None:
         limits.check_limit("tokens", self.stop, limits.MAX_TOKENS)
@@ -57,7 +60,8 @@ class Contents:
             for i, (shape, window) in enumerate(zip(kv.shapes, kv.windows, strict=True))
         )
         dtype = FORMAT_OF[kv.dtype].name
-        return cls(kv.start, kv.stop, dtype, layers, kv.provenance, kv.producer, kv.scales(), kv.placeholders)
+        details = kv.provenance, kv.producer, kv.scales(), kv.placeholders, min(kv.quantised, kv.stop)
+        return cls(kv.start, kv.stop, dtype, layers, *details)
 
     @property
     def firsts(self) -> list[int]:
@@ -98,13 +102,55 @@ class Contents:
             provenance=self.provenance,
             producer=self.producer,
             placeholders=self.placeholders,
+            quantised=self.quantised,
         )
 
-    def allocate(self, tokens: Tensor) -> KVCache:
+    def allocate(self, tokens: Tensor, device: torch.device | None = None) -> KVCache:
         """The cache with its rows unset."""
+        if device and device.type != "cpu":
+            return self.lay_out(tokens, limits.allocate_on(device, "This cache", self.nbytes))
         limits.check_memory("This cache", self.nbytes)
-        dtype, shapes = FORMATS[self.dtype].dtype, self.tensor_shapes()
         # One allocation, by NumPy, which asks for huge pages: faulting in small ones would take a tenth of a restore.
-        memory = torch.from_numpy(np.empty(self.nbytes + 4, np.uint8))[: self.nbytes].view(dtype)
-        parts = memory.split([heads * rows * dim for heads, rows, dim in shapes]) if shapes else ()
+        return self.lay_out(tokens, torch.from_numpy(np.empty(self.nbytes + 4, np.uint8))[: self.nbytes])
+
+    def lay_out(self, tokens: Tensor, memory: Tensor) -> KVCache:
+        """The cache whose tensors lie end to end in these bytes."""
+        words, shapes = memory.view(FORMATS[self.dtype].dtype), self.tensor_shapes()
+        parts = words.split([heads * rows * dim for heads, rows, dim in shapes]) if shapes else ()
         return self.assemble(tokens, [part.view(shape) for part, shape in zip(parts, shapes, strict=True)])
+
+    def with_firsts(self, start: int, stop: int, firsts: list[int]) -> "Contents":
+        pairs = zip(self.layers, firsts, strict=True)
+        layers = tuple(
+            layer
+            if layer.first is None and first <= start
+            else dataclasses.replace(layer, first=first if first > start else None)
+            for layer, first in pairs
+        )
+        return dataclasses.replace(self, start=start, stop=stop, layers=layers, quantised=min(self.quantised, stop))
+
+    def narrow(self, start: int, stop: int) -> "Contents":
+        """The part that lies from `start` to `stop`."""
+        return self.with_firsts(start, stop, [min(first, stop) for first in self.firsts])
+
+    def join(self, later: "Contents") -> "Contents":
+        """Two adjacent parts as one. Where the later has dropped rows, the earlier's are of no more use."""
+        if self.stop != later.start:
+            raise CacheError(
+                f"The prefix ends at {self.stop}, and the frame starts at {later.start}. Pass all the tokens before it."
+            )
+        kinds = [(part.dtype, part.scales, [layer.shape for layer in part.layers]) for part in (self, later)]
+        if kinds[0] != kinds[1] or (self.producer and later.producer and not self.producer.same_as(later.producer)):
+            raise CacheError(
+                "The prefix has other layers, scales, dtype or producer than the frame. "
+                "Pass the cache that it continues."
+            )
+        firsts = [late if late > later.start else early for early, late in zip(self.firsts, later.firsts, strict=True)]
+        # An engine may keep a sliding layer whole, so one part can call it full.
+        layers = [late if late.window else early for early, late in zip(self.layers, later.layers, strict=True)]
+        return dataclasses.replace(
+            later,
+            layers=tuple(dataclasses.replace(layer, first=None) for layer in layers),
+            provenance=worst(self.provenance, later.provenance),
+            quantised=max(self.quantised, later.quantised),
+        ).with_firsts(self.start, later.stop, firsts)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from kvdelta import files, tensorfile
@@ -34,13 +35,15 @@ def save(tensors: dict[str, Tensor]) -> str:
     return digest
 
 
-def load(digest: str, derive: Callable[[], dict[str, Tensor]]) -> Tensors:
+def load(digest: str, derive: Callable[[], dict[str, Tensor]], device: torch.device | None = None) -> Tensors:
     with contextlib.suppress(KVDeltaError):
         if tensors_digest(_read(digest)) == digest:
-            return Tensors(_read(digest))  # A fresh mapping: only the rows that are used become resident.
+            return Tensors(
+                _read(digest), device=device
+            )  # A fresh mapping: only the rows that are used become resident.
     tensors = derive()
     if save(tensors) != digest:
         raise ModelError(
             "The model's weights are not those that the profile was made from. Use the original checkpoint."
         )
-    return Tensors(tensors)
+    return Tensors(tensors, device=device)

@@ -1,12 +1,14 @@
 """Checksums of tensors. They catch accidents, not forgeries."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 import xxhash
 from torch import Tensor
 
+from kvdelta import kernels
 from kvdelta.cache import KVCache
+from kvdelta.kernels.interface import Sums
 
 
 def _feed(hasher: xxhash.xxh3_128, tensor: Tensor) -> None:
@@ -26,26 +28,19 @@ def tensors_digest(tensors: Mapping[str, Tensor]) -> str:
     )
 
 
-class RowDigest:
-    """A digest of a CPU cache's rows from `start` on, which can be extended without reading them again."""
+def parts_of(cache: KVCache) -> list[Tensor]:
+    """Layer by layer, keys before values."""
+    return [part for layer in zip(cache.keys, cache.values, strict=True) for part in layer]
 
-    def __init__(self, cache: KVCache, start: int) -> None:
-        self._position = start
-        self._heads = [
-            (cache.first(layer), head, xxhash.xxh3_128())
-            for layer, parts in enumerate(zip(cache.keys, cache.values, strict=True))
-            for part in parts
-            if part.numel()
-            for head in part.view(torch.uint8).numpy()
-        ]
 
-    def up_to(self, stop: int) -> bytes:
-        """The digest of the digests of each head's rows: layer by layer, keys before values, empty heads left out."""
-        digests = []
-        for first, head, hasher in self._heads:
-            if first < stop:
-                rows = head[max(self._position - first, 0) : stop - first]
-                hasher.update(rows.data if rows.flags.c_contiguous else rows.tobytes())
-                digests.append(hasher.digest())
-        self._position = stop
-        return xxhash.xxh3_128_digest(b"".join(digests))
+def row_sums(cache: KVCache, bounds: Sequence[int]) -> Sums:
+    """The sums of adjacent runs add up to those of the whole."""
+    return kernels.select(device=cache.device).checksum(parts_of(cache), cache.stop, bounds)
+
+
+def digest_of(sums: Sums) -> bytes:
+    return xxhash.xxh3_128_digest(sums.astype("<u4").tobytes())
+
+
+def row_digest(cache: KVCache, start: int, stop: int) -> bytes:
+    return digest_of(row_sums(cache, [start, stop])[0])

@@ -1,5 +1,7 @@
 """The frame: a header, the tokens, and chunks of coded streams. docs/format.md gives the layout."""
 
+import bisect
+import itertools
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,6 +13,7 @@ import xxhash
 from torch import Tensor
 
 from kvdelta import limits, records
+from kvdelta.cache import KVCache
 from kvdelta.contents import Contents
 from kvdelta.errors import FrameError, VersionError
 
@@ -22,7 +25,7 @@ Buffer = bytes | bytearray | memoryview
 
 _OPENING = struct.Struct("<8sIIQ")  # Magic, version, the header's size and its checksum.
 _CHECKSUM = struct.Struct("<Q")
-_DIGEST_BYTES = 16
+_CHUNK = struct.Struct("<II16s")  # Its token count, its setting, and the digest of its rows.
 _MAX_RATIO = 1 << 15  # The coder never gives a word all the slots, so no frame is smaller than this.
 
 
@@ -36,28 +39,66 @@ class Prediction:
     profile: str | None = None
     window: int | None = None
     stretch: tuple[float, ...] = ()  # What the RoPE regime multiplies each frequency by.
+    top_k: int | None = None
+    quantiser: str | None = None
 
     def __post_init__(self) -> None:
-        if self.window is not None and self.window < 1:
-            raise ValueError("its window is impossible")
+        if (self.window is not None and self.window < 1) or not 0 <= (self.top_k or 0) <= limits.MAX_TOP_K:
+            raise ValueError("its window or its top_k is impossible")
+
+    @property
+    def replays(self) -> bool:
+        return self.predictor == "replay"
+
+    @property
+    def codes_tokens(self) -> bool:
+        """Whether the tokens are in a stream, rather than listed."""
+        return self.replays and self.profile is not None
 
 
 @dataclass(frozen=True)
 class Header:
     contents: Contents
     prediction: Prediction
-    context: str | None = None  # The digest of the earlier rows that it was coded against.
+    context: str | None = None  # The digest of the earlier tokens, or tokens and rows, that it was coded against.
+    reference: str | None = None  # The digest of another cache's rows that it was coded against.
+
+    def __post_init__(self) -> None:
+        needed = "lossy" if self.prediction.quantiser else "recomputed" if self.prediction.replays else None
+        if needed not in (None, self.contents.provenance):
+            raise ValueError(f"it is not marked as {needed}")
 
 
 class Chunk(NamedTuple):
+    """A run of tokens that is coded as one. Until it is encoded, it has no digest and no streams."""
+
     start: int
     stop: int
-    digest: bytes  # Of the rows that it decodes to.
-    streams: Sequence[bytes | memoryview]  # One for each layer.
+    digest: bytes = b""  # Of the rows that it decodes to.
+    streams: Sequence[bytes | memoryview] = ()  # One for each layer.
+    setting: int = 0  # The quantiser's step or bits, or 1 more than the position of its reference. 0 is neither.
+    reference: KVCache | None = None  # Not part of a frame.
+
+    @property
+    def size(self) -> int:
+        return _CHUNK.size + sum(4 + len(stream) for stream in self.streams) + _CHECKSUM.size
+
+
+class Lineage(NamedTuple):
+    """The lossy chunks that a cache was restored from. A later frame takes them over instead of quantising again."""
+
+    prediction: Prediction
+    tokens: Tensor
+    start: int
+    chunks: Sequence[Chunk]
+
+
+def cut(bounds: Iterable[int], setting: int = 0) -> list[Chunk]:
+    return [Chunk(start, stop, setting=setting) for start, stop in itertools.pairwise(bounds)]
 
 
 def chunk_bounds(start: int, stop: int) -> list[int]:
-    """Chunks end at multiples of `CHUNK_TOKENS`, wherever a frame starts."""
+    """Unless there is a reason to cut elsewhere, chunks end at multiples of `CHUNK_TOKENS`."""
     return (
         [start, *range((start // CHUNK_TOKENS + 1) * CHUNK_TOKENS, stop, CHUNK_TOKENS), stop]
         if start < stop
@@ -79,10 +120,11 @@ def write(header: Header, tokens: Tensor, chunks: Iterable[Chunk]) -> Iterator[b
     limits.check_limit("bytes of header", len(text), limits.MAX_HEADER_BYTES)
     seed = xxhash.xxh3_64_intdigest(text)
     yield _OPENING.pack(MAGIC, VERSION, len(text), seed) + text
-    yield from _record(tokens.numpy().astype("<u4").tobytes(), seed)
+    yield from _record(b"" if header.prediction.codes_tokens else tokens.numpy().astype("<u4").tobytes(), seed)
     for index, chunk in enumerate(chunks, 1):
         sizes = struct.pack(f"<{len(chunk.streams)}I", *map(len, chunk.streams))
-        yield from _record(b"".join([chunk.digest, sizes, *chunk.streams]), seed ^ index)
+        opening = _CHUNK.pack(chunk.stop - chunk.start, chunk.setting, chunk.digest)
+        yield from _record(b"".join([opening, sizes, *chunk.streams]), seed ^ index)
 
 
 class Frame:
@@ -94,40 +136,44 @@ class Frame:
         except TypeError as error:
             raise FrameError(f"A frame is bytes, not {type(data).__name__}. Pass what `compress` returned.") from error
         self.version, self.header, self._seed, at = self._read_header()
-        contents = self.header.contents
-        size = 4 * (contents.stop - contents.start)
+        contents, prediction = self.header.contents, self.header.prediction
+        size = 0 if prediction.codes_tokens else 4 * (contents.stop - contents.start)
         self.tokens = torch.from_numpy(np.frombuffer(self._checked(at, size, 0, "its tokens"), "<u4").astype(np.int64))
-        self.bounds = chunk_bounds(contents.start, contents.stop)
-        self._sizes = struct.Struct(f"<{len(contents.layers)}I")
-        self._offsets = [at + size + _CHECKSUM.size]
-        for _ in self.bounds[1:]:
-            at = self._offsets[-1] + _DIGEST_BYTES
-            self._offsets.append(
-                at + self._sizes.size + sum(self._sizes.unpack(self._take(at, self._sizes.size))) + _CHECKSUM.size
-            )
+        self._sizes = struct.Struct(f"<{1 if prediction.replays else len(contents.layers)}I")
+        self.bounds, self._offsets = [contents.start], [at + size + _CHECKSUM.size]
+        while (left := contents.stop - self.bounds[-1]) > 0:
+            opening = self._take(self._offsets[-1], _CHUNK.size + self._sizes.size)
+            tokens, streams = _CHUNK.unpack_from(opening)[0], sum(self._sizes.unpack_from(opening, _CHUNK.size))
+            if tokens != left if prediction.replays else not 0 < tokens <= min(left, CHUNK_TOKENS):
+                raise damaged(f"the chunk at token {self.bounds[-1]} has an impossible length")
+            self.bounds.append(self.bounds[-1] + tokens)
+            self._offsets.append(self._offsets[-1] + len(opening) + streams + _CHECKSUM.size)
         if len(self._take(0, self._offsets[-1])) != len(self._data):
             raise damaged(f"{len(self._data) - self._offsets[-1]:,} bytes follow its end")
-        if contents.nbytes > _MAX_RATIO * len(self._data):
+        if contents.nbytes > _MAX_RATIO * len(self._data) and not prediction.replays:
             raise damaged(f"its {len(self._data):,} bytes cannot hold the {contents.nbytes:,} that it declares")
 
     def __len__(self) -> int:
         return len(self._data)
 
-    def chunks(self, start: int = 0, stop: int = limits.MAX_TOKENS) -> list[Chunk]:
-        """Those that hold any position from `start` to `stop`."""
-        return [
-            self._chunk(i) for i in range(len(self.bounds) - 1) if self.bounds[i] < stop and self.bounds[i + 1] > start
-        ]
+    def holding(self, start: int, stop: int) -> range:
+        """The indices of the chunks that hold any position from `start` to `stop`."""
+        first = max(bisect.bisect_right(self.bounds, start) - 1, 0)
+        return range(first, min(bisect.bisect_left(self.bounds, stop), len(self.bounds) - 1))
 
-    def _chunk(self, index: int) -> Chunk:
+    def chunks(self) -> list[Chunk]:
+        return [self.chunk(index) for index in range(len(self.bounds) - 1)]
+
+    def chunk(self, index: int) -> Chunk:
         start, stop = self.bounds[index : index + 2]
         size = self._offsets[index + 1] - self._offsets[index] - _CHECKSUM.size
         body = self._checked(self._offsets[index], size, index + 1, f"tokens {start} to {stop}")
-        at, streams = _DIGEST_BYTES + self._sizes.size, []
-        for size in self._sizes.unpack_from(body, _DIGEST_BYTES):
+        at, streams = _CHUNK.size + self._sizes.size, []
+        for size in self._sizes.unpack_from(body, _CHUNK.size):
             streams.append(body[at : at + size])
             at += size
-        return Chunk(start, stop, bytes(body[:_DIGEST_BYTES]), streams)
+        _, setting, digest = _CHUNK.unpack_from(body)
+        return Chunk(start, stop, digest, streams, setting)
 
     def _read_header(self) -> tuple[int, Header, int, int]:
         if not self._data or not MAGIC.startswith(bytes(self._data[: len(MAGIC)])):

@@ -2,12 +2,15 @@
 
 import os
 
+import torch
+
 from kvdelta.errors import LimitError
 
 MAX_TOKENS = 1 << 24
 MAX_TOKEN_ID = (1 << 31) - 1
 MAX_LAYERS = 1024
 MAX_CHANNELS = 1 << 16  # Keys and values of one token in one layer.
+MAX_TOP_K = 64
 MAX_HEADER_BYTES = 1 << 22
 
 
@@ -26,3 +29,12 @@ def check_memory(what: str, size: int) -> None:
             f"{what} needs {size / 1e9:,.1f} GB, and this machine has {memory / 1e9:,.1f} GB. "
             "Restore a range of its tokens, or use a larger machine."
         )
+
+
+def allocate_on(device: torch.device, what: str, size: int) -> torch.Tensor:
+    try:
+        return torch.empty(size, dtype=torch.uint8, device=device)
+    except torch.cuda.OutOfMemoryError as error:
+        raise LimitError(
+            f"{what} needs {size / 1e9:,.1f} GB, which {device} does not have free. Restore it to the CPU, or in part."
+        ) from error

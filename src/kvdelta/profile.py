@@ -5,6 +5,7 @@ Each fit is a file of its own. A model's fits that share a name make up what use
 """
 
 import contextlib
+import functools
 import hashlib
 import os
 import re
@@ -44,6 +45,7 @@ class Network:
     amplitude: float  # What RoPE multiplies keys by, besides turning them.
     embedding: str  # Digests of what is derived from the checkpoint.
     weights: str
+    head: bool = False  # Whether it goes on to the next token's logits.
 
 
 @dataclass(frozen=True)
@@ -69,14 +71,14 @@ class ProfileInfo:
 class Tensors:
     """A profile's tensors under a prefix. Each is checked against the shape that its reader expects."""
 
-    def __init__(self, tensors: Mapping[str, Tensor], prefix: str = "") -> None:
-        self._tensors, self._prefix = tensors, prefix
+    def __init__(self, tensors: Mapping[str, Tensor], prefix: str = "", device: torch.device | None = None) -> None:
+        self._tensors, self._prefix, self._device = tensors, prefix, device
 
     def __contains__(self, name: str) -> bool:
         return self._prefix + name in self._tensors
 
     def under(self, name: str | int) -> "Tensors":
-        return Tensors(self._tensors, f"{self._prefix}{name}.")
+        return Tensors(self._tensors, f"{self._prefix}{name}.", self._device)
 
     def get(self, name: str, *shape: int | None, dtype: torch.dtype | None = torch.float32) -> Tensor:
         tensor = self._tensors.get(self._prefix + name)
@@ -84,7 +86,10 @@ class Tensors:
             raise malformed(f"{self._prefix}{name} is missing or of the wrong type")
         if any(size not in (None, actual) for size, actual in zip(shape, tensor.shape, strict=True)):
             raise malformed(f"{self._prefix}{name} has the wrong shape")
-        return tensor
+        return tensor.to(self._device) if self._device else tensor
+
+    def all(self) -> dict[str, Tensor]:
+        return dict(self._tensors)
 
 
 def malformed(cause: str) -> ProfileError:
@@ -101,10 +106,14 @@ class Profile:
     path: Path
     info: ProfileInfo
 
-    def tensors(self) -> Tensors:
+    def tensors(self, device: torch.device | None = None) -> Tensors:
+        return Tensors(self._mapped, device=device)
+
+    @functools.cached_property
+    def _mapped(self) -> dict[str, Tensor]:
         self.check()
         with tensorfile.opened(self.path, ProfileError, _REMEDY) as file:
-            return Tensors(tensorfile.read_all(file))
+            return tensorfile.read_all(file)
 
     def check(self) -> None:
         if _file_digest(self.path) != self.digest:
@@ -180,6 +189,16 @@ def installed() -> list[Profile]:
         with contextlib.suppress(KVDeltaError, OSError):
             found.append((path.stat().st_mtime_ns, Profile(path.stem, path, _read_info(path))))
     return [profile for _, profile in sorted(found, key=lambda pair: -pair[0])]
+
+
+def named(name: str, predictor: str, identity: str, helper: str | None = None) -> Profile | None:
+    """The newest. `helper` is the checkpoint that its network must have."""
+    for found in installed():
+        info = found.info
+        helps = helper is None or (info.network is not None and info.network.model.checkpoint == helper)
+        if (info.name, info.predictor, info.model.identity) == (name, predictor, identity) and helps:
+            return found
+    return None
 
 
 def is_digest(text: str) -> bool:

@@ -2,17 +2,20 @@
 
 import dataclasses
 import functools
+import itertools
 import json
 import math
 import types
 import typing
 from typing import Any, TypeVar
 
+from kvdelta import limits
+
 T = TypeVar("T")
 
 
 def to_json(record: Any) -> str:
-    """Canonical JSON, in which a field at its default is left out."""
+    """Canonical JSON, in which a field at its default is left out, and equal neighbours are one with `times`."""
     return json.dumps(_plain(record), sort_keys=True, separators=(",", ":"), allow_nan=False)
 
 
@@ -28,7 +31,24 @@ def _plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         fields = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
         return {field.name: _plain(item) for field, item in fields if item != field.default}
-    return [_plain(item) for item in value] if isinstance(value, tuple) else value
+    if not isinstance(value, tuple):
+        return value
+    if not value or not dataclasses.is_dataclass(value[0]):
+        return [_plain(item) for item in value]
+    runs = [(_plain(item), len(list(run))) for item, run in itertools.groupby(value)]
+    return [item | {"times": times} if times > 1 else item for item, times in runs]
+
+
+def _items(kind: Any, items: list[Any], name: str) -> tuple[Any, ...]:
+    found: list[Any] = []
+    for item in items:
+        times = item.pop("times", 1) if isinstance(item, dict) else 1
+        if type(times) is not int or times < 1:
+            raise ValueError(f"{name} has an impossible count")
+        if times > 1:
+            limits.check_limit(name, len(found) + times, limits.MAX_LAYERS)
+        found += [_typed(kind, item, name)] * times
+    return tuple(found)
 
 
 @functools.cache
@@ -43,7 +63,7 @@ def _typed(kind: Any, value: Any, name: str) -> Any:
     if origin in (types.UnionType, typing.Union):  # Always `X | None`.
         return None if value is None else _typed(arguments[0], value, name)
     if origin is tuple and isinstance(value, list):
-        return tuple(_typed(arguments[0], item, name) for item in value)
+        return _items(arguments[0], value, name)
     if origin is typing.Literal and value in arguments:
         return value
     if kind is float and type(value) is int:

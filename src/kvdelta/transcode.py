@@ -1,106 +1,93 @@
 """A cache to chunks and back, a few chunks at a time, so that working memory does not grow with its length."""
 
-import dataclasses
-import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
-import torch
 import xxhash
 
-from kvdelta.cache import KVCache, worst
+from kvdelta.cache import KVCache
 from kvdelta.contents import Contents
-from kvdelta.digests import RowDigest
+from kvdelta.digests import digest_of, row_sums
 from kvdelta.errors import CacheError
 from kvdelta.frame import Chunk, damaged
-from kvdelta.kernels.words import as_integers
+from kvdelta.kernels.interface import Kernels, Sums
+from kvdelta.lossy.span import LossySpan, Quantiser
 from kvdelta.predictors.base import SpanCoder
-from kvdelta.spans import DecodingSpan, EncodingSpan
+from kvdelta.predictors.static import Static
+from kvdelta.spans import DecodingSpan, EncodingSpan, Span
 
 
-def _chunks_per_span() -> int:
-    """The coder gives each thread whole chunks."""
-    threads = torch.get_num_threads()
-    return min(threads * -(-4 // threads), 32)
+@dataclass(frozen=True)
+class Coding:
+    """One pass of a predictor over one cache. With a quantiser, a chunk whose setting is 0 is exact, by `static`."""
 
+    kernels: Kernels
+    cache: KVCache
+    predict: SpanCoder
+    quantiser: Quantiser | None = None
 
-def encode(code: SpanCoder, cache: KVCache, bounds: Sequence[int]) -> Iterator[Chunk]:
-    step = _chunks_per_span()
-    for at in range(0, len(bounds) - 1, step):
-        span = EncodingSpan(cache, bounds[at : at + step + 1])
-        code(span)
-        for first, last, streams in zip(span.bounds, span.bounds[1:], span.streams, strict=False):
-            yield Chunk(first, last, RowDigest(cache, first).up_to(last), streams)
+    def encode(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+        for batch in self.batches(chunks):
+            span = self.encoding(batch)
+            for chunk, streams, digest in zip(batch, span.streams, self._run(span), strict=True):
+                yield chunk._replace(digest=digest, streams=streams)
 
+    def decode(self, chunks: Iterable[Chunk]) -> Iterator[int]:
+        """Fill in the rows that consecutive chunks hold, and yield the end of each once it is checked."""
+        for batch in self.batches(chunks):
+            for chunk, digest in zip(batch, self._run(self.decoding(batch)), strict=True):
+                if digest != chunk.digest:
+                    raise damaged(f"tokens {chunk.start} to {chunk.stop} do not decode to their checksum")
+                yield chunk.stop
 
-def decode(code: SpanCoder, cache: KVCache, chunks: Iterable[Chunk]) -> Iterator[int]:
-    """Fill in the rows of `cache` that consecutive chunks hold, and yield the end of each once it is checked."""
-    remaining = iter(chunks)
-    while batch := list(itertools.islice(remaining, _chunks_per_span())):
-        code(DecodingSpan(cache, batch))
-        for chunk in batch:
-            if RowDigest(cache, chunk.start).up_to(chunk.stop) != chunk.digest:
-                raise damaged(f"tokens {chunk.start} to {chunk.stop} do not decode to their checksum")
-            yield chunk.stop
+    def batches(self, chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
+        """Runs that can share a span."""
+        for _, alike in itertools.groupby(chunks, lambda c: c.setting if self.quantiser else c.setting > 0):
+            while batch := list(itertools.islice(alike, self.kernels.chunks_at_once())):
+                yield batch
+
+    def encoding(self, batch: Sequence[Chunk], restored: KVCache | None = None) -> Span:
+        """Args:
+        restored: Where a lossy span may put the rows that it will decode to.
+        """
+        if not self.quantiser or not batch[0].setting:
+            return EncodingSpan(self.cache, batch)
+        if restored is None:
+            part = self.cache.slice(batch[0].start, batch[-1].stop)
+            restored = Contents.of(part).allocate(part.tokens, part.device)
+        return LossySpan(restored, batch, self.quantiser, self.cache)
+
+    def decoding(self, batch: Sequence[Chunk]) -> Span:
+        if self.quantiser and batch[0].setting:
+            return LossySpan(self.cache, batch, self.quantiser)
+        return DecodingSpan(self.cache, batch)
+
+    def layers(self, span: Span) -> Iterator[None]:
+        """Each step codes one more layer."""
+        exact = self.quantiser and not span.chunks[0].setting
+        return Static(self.kernels).code(span) if exact else self.predict(span)
+
+    def _run(self, span: Span) -> list[bytes]:
+        for _ in self.layers(span):
+            pass
+        return [digest_of(sums) for sums in row_sums(span.cache, span.bounds)]
 
 
 class Context:
-    """Digests of a cache's tokens and rows up to rising positions: what a closed-loop chunk is coded against."""
+    """Digests of a cache's tokens, and perhaps its rows, up to rising positions: what a chunk is coded against."""
 
-    def __init__(self, cache: KVCache) -> None:
-        self._cache = cache
-
-    @functools.cached_property
-    def _rows(self) -> RowDigest:
-        return RowDigest(self._cache, 0)
+    def __init__(self, cache: KVCache, with_rows: bool) -> None:
+        self._cache, self._with_rows, self._position = cache, with_rows, 0
+        self._sums: Sums | int = 0
 
     def digest(self, stop: int) -> str:
-        if self._cache.start or any(self._cache.first(layer) for layer in range(len(self._cache.keys))):
+        cache, rows = self._cache, b""
+        if cache.start or (self._with_rows and any(map(cache.first, range(len(cache.keys))))):
             raise CacheError(
                 "This predictor needs every earlier row, and the cache lacks some. Code it whole, or use `linear`."
             )
-        tokens = self._cache.tokens[:stop].numpy().astype("<u4").tobytes()
-        return xxhash.xxh3_128_hexdigest(self._rows.up_to(stop) + tokens)
-
-
-def narrow(contents: Contents, start: int, stop: int) -> Contents:
-    """The part that lies from `start` to `stop`."""
-    firsts = [min(first, stop) for first in contents.firsts]
-    return with_firsts(contents, start, stop, firsts)
-
-
-def join(earlier: Contents, later: Contents) -> Contents:
-    """Two adjacent parts as one. Where the later has dropped rows, the earlier's are of no more use."""
-    if earlier.stop != later.start:
-        raise CacheError(
-            f"The prefix ends at {earlier.stop}, and the frame starts at {later.start}. Pass all the tokens before it."
-        )
-    kinds = [(part.dtype, part.scales, [layer.shape for layer in part.layers]) for part in (earlier, later)]
-    if kinds[0] != kinds[1] or (earlier.producer and later.producer and not earlier.producer.same_as(later.producer)):
-        raise CacheError(
-            "The prefix has other layers, scales, dtype or producer than the frame. Pass the cache that it continues."
-        )
-    firsts = [late if late > later.start else early for early, late in zip(earlier.firsts, later.firsts, strict=True)]
-    # An engine may keep a sliding layer whole, so one part can call it full.
-    layers = tuple(late if late.window else early for early, late in zip(earlier.layers, later.layers, strict=True))
-    joined = with_firsts(
-        dataclasses.replace(later, layers=tuple(dataclasses.replace(x, first=None) for x in layers)),
-        earlier.start,
-        later.stop,
-        firsts,
-    )
-    return dataclasses.replace(joined, provenance=worst(earlier.provenance, later.provenance))
-
-
-def with_firsts(contents: Contents, start: int, stop: int, firsts: list[int]) -> Contents:
-    pairs = zip(contents.layers, firsts, strict=True)
-    layers = tuple(dataclasses.replace(layer, first=first if first > start else None) for layer, first in pairs)
-    return dataclasses.replace(contents, start=start, stop=stop, layers=layers)
-
-
-def copy_rows(source: KVCache, target: KVCache) -> None:
-    """Copy the rows that both hold."""
-    for layer in range(len(source.keys)):
-        start, stop = max(source.first(layer), target.first(layer)), min(source.stop, target.stop)
-        for ours, theirs in zip(target.rows(layer, start, stop), source.rows(layer, start, stop), strict=True):
-            as_integers(ours).copy_(as_integers(theirs))
+        if self._with_rows:
+            self._sums = sums = row_sums(cache, [self._position, stop])[0] + self._sums
+            self._position, rows = stop, digest_of(sums)
+        return xxhash.xxh3_128_hexdigest(rows + cache.tokens[:stop].numpy().astype("<u4").tobytes())

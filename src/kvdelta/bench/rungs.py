@@ -1,6 +1,5 @@
 """Rungs by name, and what one costs on a cache."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,10 +8,11 @@ from kvdelta.bench import texts
 from kvdelta.bench.meters import measure
 from kvdelta.cache import KVCache
 from kvdelta.codec import Codec
-from kvdelta.errors import KVDeltaError, UsageError
+from kvdelta.errors import KVDeltaError
 from kvdelta.hf.model import Model
 from kvdelta.hf.prefill import prefill
 from kvdelta.predictors.llama import ARCHITECTURES
+from kvdelta.rung import Rung
 
 
 @dataclass(frozen=True)
@@ -28,17 +28,11 @@ def suitable(model: str) -> list[str]:
     return ["static", "linear", *(["draft:128", "draft"] if Model(model).info.architecture in ARCHITECTURES else [])]
 
 
-def open_codec(model: str, rung: str, profile: str | None = None, small_model: str | None = None) -> Codec:
-    """A rung is a predictor's name, or `draft:N` for a draft with a window of N tokens."""
-    named = re.fullmatch(r"([^:]*)(?::([0-9]{1,9}))?", rung)
-    if not named:
-        raise UsageError(f"{rung!r} is not a rung. Name a predictor, or a draft and its window, such as draft:128.")
-    return Codec.from_pretrained(
-        model,
-        named[1],
-        window=None if named[2] is None else int(named[2]),
-        profile=None if named[1] == "static" else profile,
-        small_model=small_model if named[1] == "small-model" else None,
+def open_codec(model: str | Model, text: str, profile: str | None = None, small_model: str | None = None) -> Codec:
+    """The profile and the small model go only to the rungs that take them."""
+    rung = Rung.parse(text)
+    return Codec.on_rung(
+        model, rung, profile if rung.fit else None, small_model if rung.predictor == "small-model" else None
     )
 
 
@@ -52,7 +46,7 @@ def bytes_per_token(model: str, names: Sequence[str], text: Path | None) -> dict
 def cost(codec: Codec, kv: KVCache, repeats: int) -> Cost:
     encoded = measure(lambda: codec.compress(kv), repeats)
     restored = measure(lambda: codec.decompress(encoded.result), repeats)
-    if not restored.result.same_bits(kv):
+    if restored.result.provenance == "exact" and not restored.result.same_bits(kv):
         raise KVDeltaError(
             f"{codec.predictor} did not restore the cache. This is a fault in kvdelta: please report it."
         )

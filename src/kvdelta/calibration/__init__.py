@@ -1,5 +1,6 @@
 """Fitting profiles. Any arithmetic is allowed here, because the results are stored."""
 
+import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,15 +9,25 @@ from typing import Any
 from kvdelta import files, kernels, profile
 from kvdelta.calibration import corpus
 from kvdelta.calibration.draft import fit_draft
+from kvdelta.calibration.language import fit_language
 from kvdelta.calibration.linear import fit_linear
 from kvdelta.calibration.sample import Sample
+from kvdelta.calibration.sibling import fit_sibling, pair_up
 from kvdelta.errors import ModelError, UsageError
 from kvdelta.hf.model import Model
-from kvdelta.predictors import FITTED
 from kvdelta.predictors.llama import check_architecture
 from kvdelta.profile import Profile
 from kvdelta.progress import Progress
 
+_TOKENS = {
+    "linear": 28672,
+    "lossy": 28672,
+    "draft": 16384,
+    "small-model": 28672,
+    "sibling": 16384,
+    "next-token": 16384,
+    "replay": 4096,
+}
 _LARGE_MODEL = 1_000_000_000  # Parameters. Running the model is most of the time that calibration takes.
 
 
@@ -36,6 +47,7 @@ def calibrate(
 
     Args:
         model: A hub id, a folder, or a loaded transformers model.
+        predictor: A predictor's name, or "lossy" for "linear" with `bits`.
         texts: Text like that which will be cached, in place of the built-in mixture.
         tokens: How many tokens to fit on, at most.
         memory: For "linear": how many values a token carries from layer to layer. More is smaller and slower.
@@ -57,18 +69,19 @@ def fit_profile(
     helper: Model | None,
     progress: bool,
 ) -> Profile:
-    if predictor not in FITTED:
-        raise UsageError(f"{predictor!r} is not a predictor that is calibrated. Choose one of {', '.join(FITTED)}.")
+    if predictor not in _TOKENS:
+        raise UsageError(f"{predictor!r} is not a predictor that is calibrated. Choose one of {', '.join(_TOKENS)}.")
     if (predictor == "small-model") != (helper is not None):
         raise UsageError(
             "The small-model predictor, and only that, needs a smaller model. See --small-model (small_model=)."
         )
-    if memory is not None and (predictor == "draft" or memory < 0):
+    if memory is not None and (predictor not in ("linear", "lossy", "small-model") or memory < 0):
         raise UsageError(
-            f"A memory of {memory} does not suit {predictor}. Only linear and small-model take one, of 0 or more."
+            f"A memory of {memory} does not suit {predictor}. "
+            "Only linear, lossy and small-model take one, of 0 or more."
         )
     profile.check_name(name)
-    if predictor != "linear":
+    if predictor not in ("linear", "lossy", "sibling"):
         check_architecture((helper or model).name, (helper or model).info.architecture, predictor)
     if helper and (
         helper.info.vocabulary < model.info.vocabulary or helper.tokenizer.get_vocab() != model.tokenizer.get_vocab()
@@ -76,21 +89,34 @@ def fit_profile(
         raise ModelError(
             f"{helper.name} does not have the tokenizer of {model.name}. Choose a smaller model of the same family."
         )
+    asked = tokens
     if tokens is None:
-        tokens = 16384 if predictor == "draft" or model.loaded.num_parameters() > _LARGE_MODEL else 28672
+        tokens = min(_TOKENS[predictor], 16384 if model.loaded.num_parameters() > _LARGE_MODEL else sys.maxsize)
     windows = corpus.windows(model, texts, tokens)
-    backend, track = kernels.select(), Progress(progress)
+    backend, track = kernels.host(kernels.select()), Progress(progress)
     scratch = files.make_folder(files.cache_folder())
     with (
         files.reporting("write in", scratch),
         tempfile.TemporaryDirectory(dir=scratch, prefix="calibration-") as folder,
     ):
-        sample = Sample(model.loaded, windows, Path(folder), track, with_hidden=predictor == "draft")
-        fit = (
-            fit_draft(backend, model, sample, track)
-            if predictor == "draft"
-            else fit_linear(backend, model, sample, track, helper, memory)
+        pairs = pair_up(windows) if predictor == "sibling" else None
+        sample = Sample(
+            model.loaded, pairs.ours if pairs else windows, Path(folder), track, with_hidden=predictor == "draft"
         )
+        if pairs:
+            theirs = Sample(
+                model.loaded, pairs.theirs, files.make_folder(Path(folder) / "theirs"), track, with_hidden=False
+            )
+            linear = profile.named(name, "linear", model.info.identity) or fit_profile(
+                model, "linear", texts=texts, tokens=asked, name=name, helper=None, progress=progress
+            )
+            fit = fit_sibling(backend, linear, sample, theirs, pairs.partner, track)
+        elif predictor == "draft":
+            fit = fit_draft(backend, model, sample, track)
+        elif predictor in ("next-token", "replay"):
+            fit = fit_language(backend, model, sample, track, with_maps=predictor == "next-token")
+        else:
+            fit = fit_linear(backend, model, sample, track, helper, memory, predictor == "lossy")
     info = profile.ProfileInfo(
         predictor, name, model.info, sample.shapes, len(sample.tokens), fit.tail, fit.embedding, fit.network
     )

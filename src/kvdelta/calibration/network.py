@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from kvdelta.kernels import tables
 from kvdelta.kernels.interface import Kernels, Product, hadamard_size
 from kvdelta.kernels.reference import rows
 from kvdelta.predictors.embedding import embedding_tables
-from kvdelta.predictors.llama import Block, Context, float_weights, quantize_product, read_product
+from kvdelta.predictors.llama import Block, Context, float_weights, quantize_product, read_product, split_heads
 from kvdelta.profile import Network, Tensors, prefixed
 
 _BALANCING_WINDOWS = 8
@@ -33,7 +33,8 @@ class NetworkBuilder:
     """`hidden` is the integer pass's state for the whole sample. Call `open` and then `advance` for each layer."""
 
     def __init__(self, kernels: Kernels, model: Model, sample: Sample) -> None:
-        loaded, config = model.loaded, model.loaded.config
+        self._model = loaded = model.loaded
+        config = loaded.config
         self._kernels, self._sample, self._layers = (
             kernels,
             sample,
@@ -98,6 +99,20 @@ class NetworkBuilder:
         for window in self._sample.windows:
             block.advance(self.hidden[window], *arguments(window))
 
+    def open_loop(self) -> Iterator[Tensor]:
+        """What each layer is given when attention reads the pass's own rows, and then what the last gives."""
+        for index in range(len(self._layers)):
+            predicted = self.open(index)
+            yield self.hidden
+            self.advance(split_heads(self.network, predicted, self.cos, self.sin))
+        yield self.hidden
+
+    def add_head(self) -> Block:
+        """After the last layer has advanced."""
+        self.network = dataclasses.replace(self.network, head=True)
+        self._add("head", self._normalised(self._gather(lambda window: self.hidden[window])))
+        return self._block
+
     def finish(self) -> tuple[Network, dict[str, Tensor]]:
         return dataclasses.replace(self.network, weights=derived.save(self._weights)), prefixed("network", self._floats)
 
@@ -108,7 +123,7 @@ class NetworkBuilder:
         return x / self._kernels.rms(x, self.network.epsilon)[:, None]
 
     def _add(self, product: str, activations: Tensor) -> Product:
-        weights, bias, norm = float_weights(self._layers[self._index], product)
+        weights, bias, norm = float_weights(self._model, self._index, product)
         activations = activations[self._typical]
         # Rows have scales of their own, so the few with massive activations must not set every row's gains.
         size = activations.norm(dim=1, keepdim=True)

@@ -70,3 +70,7 @@ class Sample:
     def hidden(self, layer: int) -> Tensor:
         """What the layer was given."""
         return clean(self.spill.read(f"hidden.{layer}").float())
+
+    def restrict(self, rows: Tensor) -> None:
+        """Leave the other rows out of every fit."""
+        self.typical, self.training, self.held_out = (x & rows for x in (self.typical, self.training, self.held_out))

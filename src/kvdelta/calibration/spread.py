@@ -24,7 +24,7 @@ class Fit(NamedTuple):
     network: Network | None = None
 
 
-def _mean_size(tail: int) -> float:
+def mean_size(tail: int) -> float:
     """E|x| under Student's t at scale 1."""
     freedom = 2 * tail - 1
     return 2 * math.sqrt(freedom / math.pi) / (freedom - 1) * math.exp(math.lgamma(tail) - math.lgamma(tail - 0.5))
@@ -83,10 +83,12 @@ class SpreadFitter:
         return self._observe(layer, independent_model(order.channels, order.rotation, self.tail), mean, ones).residual
 
     def spread(self, errors: Tensor, weight: Tensor) -> Tensor:
-        size = weight.sqrt() @ errors.abs() / weight.sqrt().sum() / _mean_size(self.tail)
+        size = weight.sqrt() @ errors.abs() / weight.sqrt().sum() / mean_size(self.tail)
         return size.clamp(2.0**-24, 2.0**24).square()
 
-    def fit(self, layer: int, mean: Tensor, residual: Tensor) -> dict[str, Tensor]:
+    def fit(self, layer: int, mean: Tensor, residual: Tensor, hint: Tensor | None = None) -> dict[str, Tensor]:
+        """`hint` is levels that go before the previous layer's."""
+        self._history = self._history if hint is None else torch.cat([hint, self._history])
         order, sample, history = self.orders[layer], self.sample, len(self._history)
         weight = regression.robust_weights(residual, sample.training)
         gain = regression.standardise(residual, weight).gain
@@ -107,7 +109,7 @@ class SpreadFitter:
         # The bias comes from held-out tokens, on which the maps do worse than on those that they were fitted to.
         misses = (own - level_weights.float() / 4096 @ levels.float())[:, sample.held_out] / 256
         bias = (
-            misses.clamp(max=misses.median(1, keepdim=True).values + 2).exp2().mean(1) / _mean_size(self.tail)
+            misses.clamp(max=misses.median(1, keepdim=True).values + 2).exp2().mean(1) / mean_size(self.tail)
         ).log2()
         return {
             "channels": order.channels,

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvdelta.cache import KVCache, Producer, Tokens, check_token_ids, token_tensor
+from kvdelta.cache import KVCache, Producer, Provenance, Tokens, check_token_ids, token_tensor
 from kvdelta.errors import KVDeltaError, StoreWarning, UsageError
 from kvdelta.hf import prefill
 from kvdelta.hf.model import Model
@@ -76,7 +76,13 @@ def _save(
 
 
 def generate(
-    model: Any, store: Store, input_ids: Tokens | None = None, *, background: bool = False, **options: Any
+    model: Any,
+    store: Store,
+    input_ids: Tokens | None = None,
+    *,
+    background: bool = False,
+    provenance: Provenance | None = None,
+    **options: Any,
 ) -> Generation:
     """Restore the longest stored prefix, prefill the rest, call `model.generate(**options)`, and save the cache.
 
@@ -84,6 +90,7 @@ def generate(
 
     Args:
         background: Whether to return before the cache is saved. See `Store.put_later`.
+        provenance: The worst cache that it may resume from. See `Store.get`.
     """
     ids = token_tensor([] if input_ids is None else input_ids)
     _check_options(model, len(ids), options)
@@ -95,7 +102,7 @@ def generate(
     storable = not producer.rope.startswith("dynamic")
     found = Lookup(None, "the prompt is past the threshold of a dynamic RoPE, where each length has other keys")
     if storable:
-        found = store.lookup(ids[:-1], producer=producer)
+        found = store.lookup(ids[:-1], producer=producer, provenance=provenance, device=model.device)
     reused = len(found.cache) if found.cache else 0
     cache = found.cache.to_transformers(device=model.device) if found.cache else prefill.new_cache(model, whole=True)
     # The last token always runs alone, so that a prompt gets the same logits whether the rest was restored or not.

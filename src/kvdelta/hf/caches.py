@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, cache_utils
 
-from kvdelta.cache import KVCache, Producer, Provenance, Tokens, token_tensor
+from kvdelta.cache import KVCache, Tokens, token_tensor
 from kvdelta.errors import CacheError
 
 _ORIGIN = "kvdelta_origin"  # The attribute in which provenance and producer ride along.
@@ -61,18 +61,17 @@ def from_transformers(cache: Any, tokens: Tokens) -> KVCache:
                 f"Layer {index} has seen {length} tokens, but {len(ids)} token ids were given. "
                 "Pass exactly the tokens that the model has run (`generate` has not run its last one)."
             )
-    origin: tuple[Provenance, Producer | None] = getattr(cache, _ORIGIN, ("exact", None))
-    return KVCache(
+    kv = KVCache(
         ids,
         keys,
         values,
         windows=windows,
         key_scales=key_scales or None,
         value_scales=value_scales or None,
-        provenance=origin[0],
-        producer=origin[1],
         placeholders=placeholders if keys else (),
     )
+    vars(kv).update(getattr(cache, _ORIGIN, {}))
+    return kv
 
 
 def to_transformers(kv: KVCache, dtype: torch.dtype | None, device: torch.device | str | None) -> DynamicCache:
@@ -95,5 +94,5 @@ def to_transformers(kv: KVCache, dtype: torch.dtype | None, device: torch.device
         layers.insert(index, getattr(cache_utils, "DummyLayer", cache_utils.DynamicLayer)())
     cache = DynamicCache()
     cache.layers.extend(layers)
-    setattr(cache, _ORIGIN, (kv.provenance, kv.producer))
+    setattr(cache, _ORIGIN, {name: getattr(kv, name) for name in ("provenance", "producer", "quantised", "lineage")})
     return cache

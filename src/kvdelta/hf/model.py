@@ -1,6 +1,7 @@
 """A model by name, loaded only when its weights are needed."""
 
 import contextlib
+import copy
 import functools
 import hashlib
 import os
@@ -63,6 +64,8 @@ class Model:
     @classmethod
     def of(cls, model: Any, tokenizer: Any = None) -> "Model":
         """From a name or from a loaded model."""
+        if isinstance(model, Model):
+            return model
         return cls(model) if isinstance(model, str | os.PathLike) else cls.wrap(model, tokenizer)
 
     @property
@@ -82,6 +85,13 @@ class Model:
     @property
     def given_dtype(self) -> torch.dtype | None:
         return self._loaded.dtype if self._given else None
+
+    def in_dtype(self, dtype: torch.dtype) -> Any:
+        if self.loaded.dtype == dtype:
+            return self.loaded
+        if self._given:
+            return copy.deepcopy(self.loaded).to(dtype)
+        return load_model(self.name, dtype)
 
     def on(self, device: str) -> Any:
         try:

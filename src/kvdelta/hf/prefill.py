@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -41,8 +42,15 @@ class _WideProducts(TorchFunctionMode):
         return func(*map(widen, args), **{name: widen(x) for name, x in kwargs.items()}).to(args[0].dtype)
 
 
+def multiplies_natively(dtype: torch.dtype) -> bool:
+    """Whether this CPU has instructions for products in a 16-bit dtype."""
+    features: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    return dtype == torch.bfloat16 and any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
 def quick_products(model: Any) -> contextlib.AbstractContextManager[Any]:
-    return _WideProducts() if model.device.type == "cpu" and model.dtype in _HALVES else contextlib.nullcontext()
+    slow = model.device.type == "cpu" and model.dtype in _HALVES and not multiplies_natively(model.dtype)
+    return _WideProducts() if slow else contextlib.nullcontext()
 
 
 @functools.cache
@@ -68,25 +76,33 @@ def context_limit(model: Any) -> int | None:
     return limit if isinstance(limit, int) else None
 
 
-def run(model: Any, ids: Tensor, cache: Any, **options: Any) -> Any:
-    """Run tokens through the model's body, in evaluation mode. A prefill needs no logits."""
+@contextlib.contextmanager
+def evaluating(model: Any) -> Iterator[None]:
     was_training = model.training
     try:
-        with torch.no_grad():
-            body = body_of(model.eval() if was_training else model)
-            return body(input_ids=ids[None].to(model.device), use_cache=True, **{cache_argument(): cache}, **options)
-    except IndexError as error:
-        raise ModelError(
-            f"The model cannot run this many tokens: its context is {context_limit(model)}. Use fewer."
-        ) from error
+        if was_training:
+            model.eval()
+        yield
     finally:
         if was_training:
             model.train()
 
 
-def run_fresh(model: Any, ids: Tensor) -> KVCache:
+def run(model: Any, ids: Tensor, cache: Any, **options: Any) -> Any:
+    """Run tokens through the model's body. A prefill needs no logits."""
+    try:
+        with torch.no_grad(), evaluating(model):
+            options[cache_argument()] = cache
+            return body_of(model)(input_ids=ids[None].to(model.device), use_cache=True, **options)
+    except IndexError as error:
+        raise ModelError(
+            f"The model cannot run this many tokens: its context is {context_limit(model)}. Use fewer."
+        ) from error
+
+
+def run_fresh(model: Any, ids: Tensor, *, whole: bool = False) -> KVCache:
     """A prefill exactly as transformers does it."""
-    cache = new_cache(model)
+    cache = new_cache(model, whole=whole)
     run(model, ids, cache)
     return KVCache.from_transformers(cache, ids)
 
@@ -142,3 +158,19 @@ def _run_rounding(model: Any, ids: Tensor, fp8: torch.dtype) -> KVCache:
     keys, values = zip(*(layer.words for layer in rounding), strict=True)
     key_scales, value_scales = zip(*(layer.scales for layer in rounding), strict=True)
     return KVCache(ids, keys, values, key_scales=key_scales, value_scales=value_scales)
+
+
+def log_probabilities(model: Any, ids: Tensor, cache: Any) -> Tensor:
+    """Run tokens on top of a cache, for the float32 distribution after each."""
+    with torch.no_grad(), evaluating(model), quick_products(model):
+        logits: Tensor = model(ids[None].to(model.device), use_cache=True, **{cache_argument(): cache}).logits[0]
+    return logits.float().log_softmax(1).cpu()
+
+
+def surprisal(model: Any, ids: Tensor) -> float:
+    """In bits. The first token is taken to be one of the vocabulary at random."""
+    vocabulary, cache = model.get_input_embeddings().weight.shape[0], new_cache(model)
+    check_token_ids(ids, vocabulary)
+    pieces = zip(ids[:-1].split(512), ids[1:].split(512), strict=True)
+    nats = sum(float(log_probabilities(model, x, cache).gather(1, y[:, None]).sum()) for x, y in pieces if len(x))
+    return math.log2(vocabulary) - nats / math.log(2)

@@ -3,6 +3,8 @@
 import functools
 import os
 
+import torch
+
 from kvdelta.errors import UsageError
 from kvdelta.kernels.interface import Kernels
 
@@ -14,7 +16,7 @@ def available() -> list[str]:
     return ["reference", *_native.available()]
 
 
-def select(name: str | None = None) -> Kernels:
+def select(name: str | None = None, device: torch.device | None = None) -> Kernels:
     """The named back end, else the one in `KVDELTA_KERNELS`, else the fastest."""
     return _load(name or os.environ.get("KVDELTA_KERNELS") or available()[-1])
 
@@ -29,3 +31,16 @@ def _load(name: str) -> Kernels:
             f"There are no {name!r} kernels on this machine. Set KVDELTA_KERNELS to one of {', '.join(available())}."
         )
     return ReferenceKernels() if name == "reference" else NativeKernels(name)
+
+
+def host(kernels: Kernels) -> Kernels:
+    """These, unless they need a GPU: then the fastest that do not."""
+    return _load(available()[-1]) if kernels.name == "triton" else kernels
+
+
+def usable_device(device: torch.device | str) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError) as error:  # torch asserts when it was built without the device.
+        cause = str(error).partition("\n")[0]
+        raise UsageError(f"Cannot use the device {device!r}: {cause}. Name one such as cpu or cuda.") from error

@@ -48,8 +48,28 @@ class Kernels:
     def __init__(self, name: str, /) -> None: ...
     def quantize(self, x: _Array, gain: _Array, hadamard: int, out: _Array, scale: _Array, threads: int, /) -> None: ...
     def rms(self, x: _Array, epsilon: float, out: _Array, threads: int, /) -> None: ...
-    def prepare(self, x: _Array, centre: _Array, gain: _Array, hadamard: int, epsilon: float | None, whole: _Array, scale: _Array, threads: int) -> None: ...
-    def multiply(self, whole: _Array, scale: _Array, weights: PackedWeights, bias: _Array, gated: bool, accumulate: bool, out: _Array, threads: int) -> None: ...
+    def prepare(
+        self,
+        x: _Array,
+        centre: _Array,
+        gain: _Array,
+        hadamard: int,
+        epsilon: float | None,
+        whole: _Array,
+        scale: _Array,
+        threads: int,
+    ) -> None: ...
+    def multiply(
+        self,
+        whole: _Array,
+        scale: _Array,
+        weights: PackedWeights,
+        bias: _Array,
+        gated: bool,
+        accumulate: bool,
+        out: _Array,
+        threads: int,
+    ) -> None: ...
     def attend(
         self,
         queries: _Array,
@@ -70,3 +90,6 @@ class Kernels:
     def encode(self, batch: Batch, lanes: int, threads: int, /) -> list[bytes]: ...
     def decode(self, batch: Batch, streams: Sequence[tuple[int, _Array] | None], threads: int, /) -> bool: ...
     def emit(self, batch: Batch, threads: int, /) -> None: ...
+    def checksum(
+        self, parts: Sequence[_Array], size: int, stop: int, bounds: Sequence[int], sums: _Array, threads: int, /
+    ) -> None: ...

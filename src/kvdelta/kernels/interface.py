@@ -5,12 +5,16 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 BLOCK = 32  # Channels coded together, and inputs summed together in a product.
 PANEL = 16  # A matrix's outputs are padded to a multiple of this.
 MAX_LANES = 1024
+
+Sums = NDArray[np.uint32]
 
 
 def padded(size: int, step: int = BLOCK) -> int:
@@ -158,3 +162,9 @@ class Kernels(Hashable, Protocol):
         """
 
     def coder(self, model: LayerModel) -> Coder: ...
+
+    def checksum(self, parts: Sequence[Tensor], stop: int, bounds: Sequence[int]) -> Sums:
+        """[runs between `bounds`, parts, 2]. Each part is [heads, rows, head_dim], and ends at position `stop`."""
+
+    def chunks_at_once(self) -> int:
+        """How many chunks keep it busy."""

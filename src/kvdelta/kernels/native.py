@@ -9,9 +9,21 @@ import torch
 from torch import Tensor
 
 from kvdelta.kernels import _native, tables
-from kvdelta.kernels.interface import BLOCK, Activations, Product, Batch, HeadGains, LayerModel, Matrix, Observation, Stream, hadamard_size, padded
-from kvdelta.kernels.words import FORMAT_OF
-
+from kvdelta.kernels.interface import (
+    BLOCK,
+    Activations,
+    Batch,
+    HeadGains,
+    LayerModel,
+    Matrix,
+    Observation,
+    Product,
+    Stream,
+    Sums,
+    hadamard_size,
+    padded,
+)
+from kvdelta.kernels.words import FORMAT_OF, as_integers
 
 
 def _floats(*shape: int) -> Tensor:
@@ -152,3 +164,15 @@ class NativeKernels:
 
     def coder(self, model: LayerModel) -> NativeCoder:
         return NativeCoder(self._kernels, model)
+
+    def checksum(self, parts: Sequence[Tensor], stop: int, bounds: Sequence[int]) -> Sums:
+        sums = np.zeros((len(bounds) - 1, len(parts), 2), np.uint32)
+        arrays = [as_integers(part).numpy().view(np.uint8) for part in parts]
+        size = parts[0].dtype.itemsize if parts else 1
+        self._kernels.checksum(arrays, size, stop, bounds, sums, torch.get_num_threads())
+        return sums
+
+    def chunks_at_once(self) -> int:
+        """The coder gives each thread whole chunks."""
+        threads = torch.get_num_threads()
+        return min(threads * -(-4 // threads), 32)

@@ -52,9 +52,14 @@ def _cosines() -> Tensor:
     return torch.cat([half, -half]).float() * 2.0**-23
 
 
+@functools.cache
+def _rounded_cosines(coarse: bool, device: torch.device) -> Tensor:
+    return (_cosines().bfloat16().float() if coarse else _cosines()).to(device)
+
+
 def cos_sin(positions: Tensor, frequencies: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """RoPE's factors, [positions, frequencies]. Engines round theirs to a bf16 cache's dtype, and so do these."""
     angles = positions.float()[:, None] * frequencies
     steps = (angles.double() * _STEPS_PER_RADIAN).round().long()
-    table = _cosines().bfloat16().float() if dtype == torch.bfloat16 else _cosines()
-    return table[steps & (_STEPS_PER_TURN - 1)], table[(steps - _STEPS_PER_TURN // 4) & (_STEPS_PER_TURN - 1)]
+    table = _rounded_cosines(dtype == torch.bfloat16, positions.device)
+    return table.take(steps & (_STEPS_PER_TURN - 1)), table.take((steps - _STEPS_PER_TURN // 4) & (_STEPS_PER_TURN - 1))

@@ -1,7 +1,7 @@
 """What a predictor is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import ClassVar
 
 from kvdelta.cache import KVCache
@@ -12,18 +12,19 @@ from kvdelta.kernels.interface import Kernels
 from kvdelta.profile import Profile
 from kvdelta.spans import Span
 
-SpanCoder = Callable[[Span], None]
+SpanCoder = Callable[[Span], Iterator[None]]
 ModelFinder = Callable[[ModelInfo], Model]  # Asked only when something derived from a checkpoint is not cached.
 
 
 class Predictor(ABC):
-    needs_context: ClassVar[bool] = False  # Whether a chunk depends on the tokens or rows before it.
+    needs_tokens: ClassVar[bool] = False  # Whether a chunk depends on the tokens before it,
+    needs_rows: ClassVar[bool] = False  # and on their rows too.
 
     @abstractmethod
     def begin(self, cache: KVCache, prediction: Prediction) -> SpanCoder:
-        """A function that calls `span.code` for each layer in turn. It is given the spans of `cache` in order.
+        """A generator that calls `span.code` and yields, layer by layer. It is given the spans of `cache` in order.
 
-        State that lasts from span to span belongs to that function, so that threads can share a predictor.
+        State that lasts from span to span belongs to it, so that threads can share a predictor.
         """
 
 

@@ -5,21 +5,23 @@ residual predicts the next blocks', and a layer's residual corrects the hidden s
 """
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from kvdelta import limits
-from kvdelta.cache import KVCache, Shape
+from kvdelta.cache import KVCache
 from kvdelta.frame import Prediction
 from kvdelta.kernels import tables
 from kvdelta.kernels.interface import Coder, Kernels, Product, hadamard_size
 from kvdelta.kernels.reference.rows import clean
 from kvdelta.predictors.base import FittedPredictor, ModelFinder, SpanCoder
-from kvdelta.predictors.llama import Context, IntegerLlama, split_heads
+from kvdelta.predictors.language import read_llama
+from kvdelta.predictors.llama import Context, check_shapes, split_heads
 from kvdelta.predictors.parts import Rotary, independent_model, read_layer_model, read_matrix
-from kvdelta.profile import Profile, malformed
+from kvdelta.profile import Profile
 from kvdelta.spans import Expectation, Span
 
 SINKS = 4
@@ -48,7 +50,7 @@ class _Rows:
     def __init__(self, cache: KVCache, layer: int) -> None:
         self._cache, self._layer, self.first = cache, layer, cache.first(layer)
         heads, _, head_dim = cache.keys[layer].shape
-        self._guesses = torch.empty(2, heads, self.first, head_dim, dtype=torch.bfloat16)
+        self._guesses = torch.empty(2, heads, self.first, head_dim, dtype=torch.bfloat16, device=cache.device)
 
     def guess(self, start: int, context: Context) -> None:
         for guesses, part in zip(self._guesses, context, strict=True):
@@ -63,7 +65,7 @@ class _Rows:
                 held = cache.rows(layer, start, stop)[index].float()
                 pieces += [
                     self._guesses[index, :, start:stop].float(),
-                    held if scales is None else held * scales[layer][:, None, None],
+                    held if scales is None else held * scales[layer].to(held.device)[:, None, None],
                 ]
             pieces = [piece for piece in pieces if piece.shape[1]]
             gathered.append(torch.cat(pieces, 1) if len(pieces) > 1 else pieces[0].contiguous())
@@ -71,14 +73,13 @@ class _Rows:
 
 
 class Draft(FittedPredictor):
-    needs_context = True
+    needs_tokens = needs_rows = True
 
     def __init__(self, kernels: Kernels, profile: Profile, find_model: ModelFinder) -> None:
-        info, network, tensors = profile.info, profile.info.network, profile.tensors()
-        if not network or info.shapes != (Shape(*[network.kv_heads, network.head_dim] * 2),) * len(network.windows):
-            raise malformed("its network does not match its layers")
+        self._llama = read_llama(kernels, profile, find_model, with_head=False)
+        info, network, tensors = profile.info, self._llama.network, profile.tensors(kernels.device)
+        check_shapes(network, info.shapes)
         self._kernels, self._rotary = kernels, Rotary.read(tensors.under("rope"))
-        self._llama = IntegerLlama(kernels, network, tensors.under("network"), lambda: find_model(network.model).loaded)
         self._layers: list[_Layer] = []
         for index, shape in enumerate(info.shapes):
             mine = tensors.under(index)
@@ -105,8 +106,8 @@ class Draft(FittedPredictor):
         rows = [_Rows(cache, layer) for layer in range(len(self._layers))]
         return functools.partial(self._code, self._rotary.stretched(prediction.stretch), prediction.window, rows)
 
-    def _code(self, rotary: Rotary, window: int | None, context: list[_Rows], span: Span) -> None:
-        network, dtype, positions = self._llama.network, span.cache.dtype, torch.arange(span.start, span.stop)
+    def _code(self, rotary: Rotary, window: int | None, context: list[_Rows], span: Span) -> Iterator[None]:
+        network, dtype, positions = self._llama.network, span.cache.dtype, span.positions
         turn = rotary.for_coder(positions, dtype)
         cos, sin = tables.cos_sin(positions, rotary.frequencies, dtype)
         hidden = self._llama.embed(span.tokens, positions)
@@ -119,6 +120,7 @@ class Draft(FittedPredictor):
                 residual = span.code(index, Expectation(layer.coder, mean, layer.spread, *turn))
                 if layer.correction:
                     correct(self._kernels, hidden, layer.correction, residual, network.epsilon)
+            yield
             if block is self._llama.blocks[-1]:
                 break
             if span.start < rows.first:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from kvdelta import derived
@@ -22,11 +23,15 @@ def embedding_tables(model: Any) -> dict[str, Tensor]:
 
 
 class EmbeddingTables:
-    def __init__(self, digest: str, vocabulary: int, load_model: Callable[[], Any]) -> None:
-        tensors = derived.load(digest, lambda: embedding_tables(load_model()))
+    def __init__(
+        self, digest: str, vocabulary: int, load_model: Callable[[], Any], device: torch.device | None = None
+    ) -> None:
+        tensors = derived.load(digest, lambda: embedding_tables(load_model()), device)
         if "tokens" not in tensors:
             raise malformed("it names no embedding")
         self._tokens = tensors.get("tokens", vocabulary, None, dtype=None)
+        if not self._tokens.is_floating_point() or not self._tokens.numel():
+            raise malformed("its embedding is impossible")
         self.width = self._tokens.shape[1]
         self._positions = tensors.get("positions", None, self.width, dtype=None) if "positions" in tensors else None
 
@@ -35,9 +40,8 @@ class EmbeddingTables:
         return self._positions is not None
 
     def __call__(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        rows = self._tokens.index_select(0, tokens).float()
+        rows = self._tokens.index_select(0, tokens.to(self._tokens.device)).float()
         if self._positions is None:
             return rows
-        return clean(rows) + clean(
-            self._positions.index_select(0, positions.clamp(max=len(self._positions) - 1)).float()
-        )
+        places = positions.to(rows.device).clamp(max=len(self._positions) - 1)
+        return clean(rows) + clean(self._positions.index_select(0, places).float())

@@ -18,9 +18,10 @@ from kvdelta.kernels.reference.rows import clean, exact_product
 from kvdelta.predictors.base import FittedPredictor, ModelFinder, SpanCoder
 from kvdelta.predictors.embedding import EmbeddingTables
 from kvdelta.predictors.parts import Rotary, read_layer_model, read_matrix
-from kvdelta.profile import Profile, Tensors, malformed
+from kvdelta.profile import Profile, ProfileInfo, Tensors, malformed
 from kvdelta.spans import Expectation, Span
 
+_NOTHING = torch.empty(0)
 Hints = Callable[[Span], Iterator[Tensor]]  # More inputs, [tokens, features], for each layer after the first.
 
 
@@ -44,60 +45,84 @@ class FirstLayer:
 
 
 @dataclass(frozen=True)
-class _Layer:
+class Link:
+    """One layer of a chain of maps."""
+
     coder: Coder
     spread: Tensor
-    product: Product | None  # From the last `inputs` columns of the state to the next state.
+    product: Product | None  # From the last `inputs` columns of the previous state to this layer's.
     inputs: int
+
+    def mean(self, state: Tensor) -> Tensor:
+        return state[:, : self.spread.shape[0]]
+
+
+def read_chain(
+    kernels: Kernels, tensors: Tensors, info: ProfileInfo, columns: int, memory: int, hints: int
+) -> list[Link]:
+    """The first state has `memory` columns beyond its layer, and each map has `hints` inputs beyond the state."""
+    links, history, state = [], 0, 0
+    for index, shape in enumerate(info.shapes):
+        mine = tensors.under(index)
+        model = read_layer_model(mine, shape, history, columns, info.tail)
+        width, stored = len(model.channels), mine.under("map")
+        if index == 0:
+            product, inputs, state = None, 0, width + memory
+        else:
+            inputs, outputs = stored.get("sizes", 2, dtype=torch.int32).tolist()
+            if not 0 < inputs <= state or outputs < width:
+                raise malformed(f"layer {index}'s map does not fit its neighbours")
+            product, state = kernels.product(read_matrix(stored, stored, inputs + hints, outputs, 1)), outputs
+        links.append(Link(kernels.coder(model), mine.get("spread", width), product, inputs))
+        history = model.blocks
+    return links
+
+
+def follow(
+    links: list[Link], state: Tensor, code: Callable[[int, Link, Tensor], object], hints: Iterator[Tensor] | None = None
+) -> Iterator[None]:
+    """`code` must leave each layer's true values in place of its mean. Between layers, only int8 inputs are held."""
+    code(0, links[0], links[0].mean(state))
+    for index, link in enumerate(links):
+        if link.product:
+            state = state[:, -link.inputs :]
+            carried, state = link.product.prepare(torch.cat([state, next(hints)], 1) if hints else state), _NOTHING
+            yield
+            state = link.product.multiply(carried)
+            code(index, link, link.mean(state))
+    state = _NOTHING
+    yield
 
 
 class Linear(FittedPredictor):
     def __init__(self, kernels: Kernels, profile: Profile, find_model: ModelFinder) -> None:
-        info, self._tensors = profile.info, profile.tensors()
+        info, self._tensors = profile.info, profile.tensors(kernels.device)
         if not info.embedding or not info.shapes:
             raise malformed("it has no embedding or no layers")
-        self._kernels, self._epsilon, self._rotary = (
-            kernels,
-            info.embedding.epsilon,
-            Rotary.read(self._tensors.under("rope")),
-        )
+        self._kernels, self._epsilon = kernels, info.embedding.epsilon
+        self._rotary = Rotary.read(self._tensors.under("rope"))
         self._embed = EmbeddingTables(
-            info.embedding.digest, info.model.vocabulary, lambda: find_model(info.model).loaded
+            info.embedding.digest, info.model.vocabulary, lambda: find_model(info.model).loaded, kernels.device
         )
-        self._layers: list[_Layer] = []
-        hints, history, state = info.network.hidden if info.network else 0, 0, 0
-        for index, shape in enumerate(info.shapes):
-            mine = self._tensors.under(index)
-            model = read_layer_model(mine, shape, history, len(self._rotary.columns), info.tail)
-            width, stored = len(model.channels), mine.under("map")
-            if index == 0:
-                self._first = FirstLayer(stored, self._embed.width, width)
-                product, inputs, state = None, 0, width + self._embed.width
-            else:
-                inputs, outputs = stored.get("sizes", 2, dtype=torch.int32).tolist()
-                if not 0 < inputs <= state or outputs < width:
-                    raise malformed(f"layer {index}'s map does not fit its neighbours")
-                product, state = kernels.product(read_matrix(stored, stored, inputs + hints, outputs, 1)), outputs
-            self._layers.append(_Layer(kernels.coder(model), mine.get("spread", width), product, inputs))
-            history = model.blocks
+        hints = info.network.hidden if info.network else 0
+        self._links = read_chain(kernels, self._tensors, info, len(self._rotary.columns), self._embed.width, hints)
+        self._first = FirstLayer(self._tensors.under("0.map"), self._embed.width, len(self._links[0].spread))
 
     def begin(self, cache: KVCache, prediction: Prediction) -> SpanCoder:
         return functools.partial(self._code, self._rotary.stretched(prediction.stretch), None)
 
-    def _code(self, rotary: Rotary, hints: Hints | None, span: Span) -> None:
-        positions = torch.arange(span.start, span.stop)
-        turn = rotary.for_coder(positions, span.cache.dtype)
-        state, extra = self._first_state(span.tokens, positions), hints(span) if hints else None
-        for index, layer in enumerate(self._layers):
-            if layer.product:
-                inputs = state[:, -layer.inputs :]
-                state = layer.product(torch.cat([inputs, next(extra)], 1) if extra else inputs)
-            span.code(
-                index, Expectation(layer.coder, state[:, : layer.spread.shape[0]], layer.spread, *turn), absorb=True
-            )
+    def _code(self, rotary: Rotary, hints: Hints | None, span: Span) -> Iterator[None]:
+        turn = rotary.for_coder(span.positions, span.cache.dtype)
+
+        def code(index: int, link: Link, mean: Tensor) -> None:
+            span.code(index, Expectation(link.coder, mean, link.spread, *turn), absorb=True)
+
+        yield from follow(
+            self._links, self._first_state(span.tokens, span.positions), code, hints(span) if hints else None
+        )
 
     def _first_state(self, tokens: Tensor, positions: Tensor) -> Tensor:
         distinct, where = (tokens, None) if self._embed.positional else tokens.unique(return_inverse=True)
         features = token_features(self._kernels, self._embed, self._epsilon, distinct, positions)
         state = torch.cat([self._first(features), features], 1)
-        return state if where is None else state.index_select(0, where)
+        return state if where is None else state.index_select(0, where.to(state.device))

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from kvdelta import derived, limits
+from kvdelta.cache import Shape
 from kvdelta.errors import ModelError
+from kvdelta.kernels import host
 from kvdelta.kernels.interface import PANEL, HeadGains, Kernels, Product, hadamard_size, padded
 from kvdelta.kernels.reference import rows
 from kvdelta.predictors.embedding import EmbeddingTables
@@ -28,8 +30,14 @@ def check_architecture(name: str, architecture: str, predictor: str) -> None:
         )
 
 
-def float_weights(layer: Any, product: str) -> tuple[Tensor, Tensor, Tensor]:
+def check_shapes(network: Network, shapes: tuple[Shape, ...]) -> None:
+    if shapes != (Shape(*[network.kv_heads, network.head_dim] * 2),) * len(network.windows):
+        raise malformed("its network does not match its layers")
+
+
+def float_weights(model: Any, index: int, product: str) -> tuple[Tensor, Tensor, Tensor]:
     """A product's weights and bias, with rows padded, and the norm gain on its inputs."""
+    layer = model.get_decoder().layers[index]
     attention, mlp = layer.self_attn, layer.mlp
     modules, norm = {
         "kv": ((attention.k_proj, attention.v_proj), layer.input_layernorm),
@@ -37,7 +45,10 @@ def float_weights(layer: Any, product: str) -> tuple[Tensor, Tensor, Tensor]:
         "o": ((attention.o_proj,), None),
         "gate_up": ((mlp.gate_proj, mlp.up_proj), layer.post_attention_layernorm),
         "down": ((mlp.down_proj,), None),
+        "head": ((model.get_output_embeddings(),), model.get_decoder().norm),
     }[product]
+    if modules[0] is None:
+        raise ModelError("This predictor needs the model's output head. Load it with AutoModelForCausalLM.")
     if any(m.weight.dtype.itemsize < 2 or m.weight.shape != (m.out_features, m.in_features) for m in modules):
         raise ModelError(
             "The integer forward pass needs unquantised weights. Use the original checkpoint, or `linear`."
@@ -62,15 +73,17 @@ def quantize_product(kernels: Kernels, weights: Tensor, norm: Tensor, gain: Tens
 
 
 def _layer_products(network: Network, index: int) -> tuple[str, ...]:
-    return PRODUCTS[:1] if index == len(network.windows) - 1 else PRODUCTS  # Nothing reads the last layer's output.
+    if index < len(network.windows) - 1:
+        return PRODUCTS
+    return (*PRODUCTS, "head") if network.head else PRODUCTS[:1]  # Only the head reads the last layer's output.
 
 
 def _derive(kernels: Kernels, network: Network, floats: Tensors, model: Any) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
-    for index, layer in enumerate(model.get_decoder().layers[: len(network.windows)]):
+    for index in range(len(network.windows)):
         for product in _layer_products(network, index):
-            weights, _, norm = float_weights(layer, product)
-            gain = floats.under(index).under(product).get("gain", padded(len(norm)))
+            weights, _, norm = float_weights(model, index, product)
+            gain = floats.under(index).under(product).get("gain", padded(len(norm))).cpu()
             tensors |= prefixed(f"{index}.{product}", quantize_product(kernels, weights, norm, gain))
     return tensors
 
@@ -83,6 +96,7 @@ def read_product(kernels: Kernels, network: Network, floats: Tensors, weights: T
         "o": (queries, network.hidden),
         "gate_up": (network.hidden, network.intermediate),
         "down": (network.intermediate, network.hidden),
+        "head": (network.hidden, network.model.vocabulary),
     }[product]
     matrix = read_matrix(
         floats.under(product), weights.under(product), inputs, outputs, hadamard_size(inputs), product == "gate_up"
@@ -106,7 +120,7 @@ class Block:
         if "key_norm" in self._floats:
             keys.copy_(self._head_norm(keys, "key_norm"))
         if self._network.amplitude != 1.0:
-            keys *= torch.tensor(self._network.amplitude, dtype=torch.float32)
+            keys *= keys.new_tensor(self._network.amplitude)
         return both
 
     def queries(self, hidden: Tensor) -> Tensor:
@@ -119,8 +133,15 @@ class Block:
         return self._kernels.attend(queries, cos, sin, *context, gains, sinks, window)
 
     def advance(self, hidden: Tensor, cos: Tensor, sin: Tensor, context: Context, sinks: int, window: int) -> None:
+        self.finish(hidden, self.attend(self.queries(hidden), cos, sin, context, sinks, window))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """For the last layer of a network with a head, from its output."""
+        return self._products["head"](hidden, epsilon=self._network.epsilon)
+
+    def finish(self, hidden: Tensor, attended: Tensor) -> None:
         """Add the layer's attention and then its MLP to `hidden`."""
-        self._products["o"](self.attend(self.queries(hidden), cos, sin, context, sinks, window), into=hidden)
+        self._products["o"](attended, into=hidden)
         self._products["down"](self._products["gate_up"](hidden, epsilon=self._network.epsilon), into=hidden)
 
     def _head_norm(self, x: Tensor, name: str) -> Tensor:
@@ -150,8 +171,12 @@ class IntegerLlama:
             raise malformed("its network is impossible")
         self.network = network
         self.frequencies = floats.get("frequencies", network.head_dim // 2)
-        self.embed = EmbeddingTables(network.embedding, network.model.vocabulary, load_model)
-        weights = derived.load(network.weights, lambda: _derive(kernels, network, floats, load_model()))
+        self.embed = EmbeddingTables(network.embedding, network.model.vocabulary, load_model, kernels.device)
+        if self.embed.width != network.hidden:
+            raise malformed("its embedding does not fit its network")
+        weights = derived.load(
+            network.weights, lambda: _derive(host(kernels), network, floats, load_model()), kernels.device
+        )
         self.blocks = []
         for index in range(len(network.windows)):
             mine = floats.under(index), weights.under(index)

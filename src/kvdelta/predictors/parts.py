@@ -6,17 +6,27 @@ import torch
 from torch import Tensor
 
 from kvdelta.cache import Shape
+from kvdelta.frame import chunk_bounds
 from kvdelta.kernels import tables
-from kvdelta.kernels.interface import BLOCK, PANEL, LayerModel, Matrix, padded
+from kvdelta.kernels.interface import BLOCK, PANEL, Batch, Coder, LayerModel, Matrix, padded
 from kvdelta.profile import Tensors, malformed
 
 
 def independent_model(channels: Tensor, rotation: Tensor, tail: int, level_weights: Tensor | None = None) -> LayerModel:
     """A model in which no block predicts another's values."""
     blocks = len(rotation)
-    zeros = torch.zeros(blocks, blocks, dtype=torch.int32)
-    gain = torch.ones(len(channels), dtype=torch.float32)
+    zeros = torch.zeros(blocks, blocks, dtype=torch.int32, device=channels.device)
+    gain = torch.ones_like(channels, dtype=torch.float32)
     return LayerModel(channels, rotation, zeros if level_weights is None else level_weights, zeros[0], gain, None, tail)
+
+
+def unturned(coder: Coder, rows: tuple[Tensor, Tensor], unit: Tensor, turn: tuple[Tensor, Tensor]) -> Tensor:
+    """Keys and values as floats, rotated back and in coding order. `coder` is for an `independent_model`."""
+    tokens = rows[0].shape[1]
+    bounds = chunk_bounds(0, tokens)
+    ones, none = torch.ones_like(unit).expand(len(bounds) - 1, -1), unit.new_zeros(0, tokens, dtype=torch.int32)
+    batch = Batch(*rows, unit, torch.zeros_like(unit).expand(tokens, -1), ones, *turn, none, bounds)
+    return coder.decode(batch, [None] * len(ones))[1].residual
 
 
 def read_layer_model(tensors: Tensors, shape: Shape, history: int, columns: int, tail: int) -> LayerModel:
@@ -29,6 +39,8 @@ def read_layer_model(tensors: Tensors, shape: Shape, history: int, columns: int,
         column >= 0 and column + BLOCK // 2 > columns for column in rotation.tolist()
     ):
         raise malformed("a layer's distribution or rotation is out of range")
+    if "level_weights" not in tensors:
+        return independent_model(channels, rotation, tail)
     pairs = blocks * (blocks - 1) // 2 * BLOCK
     return LayerModel(
         channels,
@@ -75,7 +87,7 @@ class Rotary:
     def stretched(self, stretch: tuple[float, ...]) -> "Rotary":
         if len(stretch) != len(self.frequencies):
             return self
-        factors = torch.tensor(stretch, dtype=torch.float32).clamp(2.0**-20, 2.0**20)
+        factors = self.frequencies.new_tensor(stretch).clamp(2.0**-20, 2.0**20)
         return Rotary(self.frequencies * factors, self.columns)
 
     def for_coder(self, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,7 @@
 """`static`: no model and no calibration. Each chunk carries a mean and a scale for every channel."""
 
 import functools
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from kvdelta.kernels.interface import BLOCK, Coder, Kernels, padded
 from kvdelta.kernels.reference.rows import clean, divide, peak
 from kvdelta.predictors.base import Predictor, SpanCoder
 from kvdelta.predictors.parts import independent_model
-from kvdelta.spans import Expectation, Span
+from kvdelta.spans import Expectation, Span, units
 
 _TAIL = 16
 _SCALE_BIAS = (127 - 36) * 4  # A scale's byte is the top of its float32 less this: quarter octaves from 2 ** -36.
@@ -21,9 +22,9 @@ def _scales(codes: Tensor) -> Tensor:
     return ((codes.int() + _SCALE_BIAS) << 21).view(torch.float32)
 
 
-def _describe(units: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+def _describe(unit: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     """Each channel's mean absolute deviation, and then its mean in quarters of that. The sums are of integers."""
-    x = clean(torch.cat([part.float().transpose(1, 2).flatten(0, 1) for part in (keys, values)]) * units[:, None])
+    x = clean(torch.cat([part.float().transpose(1, 2).flatten(0, 1) for part in (keys, values)]) * unit[:, None])
     gain = divide(2.0**15, peak(x))
     whole = (x * gain).round()
     mean = divide(whole.sum(1, keepdim=True), x.shape[1]).round()
@@ -37,8 +38,8 @@ def _describe(units: Tensor, keys: Tensor, values: Tensor) -> Tensor:
 @functools.lru_cache(maxsize=16)
 def _coder(kernels: Kernels, channels: int) -> Coder:
     """A token's scale follows the mean level of its last blocks, shrunk towards the chunk's."""
-    order = torch.arange(padded(channels), dtype=torch.int32)
-    block = torch.arange(len(order) // BLOCK, dtype=torch.int32)
+    order = torch.arange(padded(channels), dtype=torch.int32, device=kernels.device)
+    block = torch.arange(len(order) // BLOCK, dtype=torch.int32, device=kernels.device)
     recent = (block < block[:, None]) & (block >= block[:, None] - 2)
     weights = recent.int() * 1200
     return kernels.coder(
@@ -51,18 +52,19 @@ class Static(Predictor):
         self._kernels = kernels
 
     def begin(self, cache: KVCache, prediction: Prediction) -> SpanCoder:
-        return self._code
+        return self.code
 
-    def _code(self, span: Span) -> None:
-        lengths = torch.tensor(span.bounds).diff()
-        unturned = torch.empty(len(span.tokens), 0, dtype=torch.float32)
+    def code(self, span: Span) -> Iterator[None]:
+        lengths = torch.tensor(span.bounds, device=span.device).diff()
+        unturned = torch.empty(len(span.tokens), 0, dtype=torch.float32, device=span.device)
         for layer, shape in enumerate(span.cache.shapes):
             coder = _coder(self._kernels, shape.channels)
             channels = coder.model.channels
-            describe = functools.partial(_describe, span.units(layer, channels[: shape.channels]))
+            describe = functools.partial(_describe, units(span.cache, layer, channels[: shape.channels]))
             codes, quarters = span.note(layer, 2 * shape.channels, describe).chunk(2, 1)
             scale = _scales(codes[:, channels])
             mean = (quarters[:, channels].float() - 128.0) * 0.25 * scale
-            span.code(
-                layer, Expectation(coder, mean.repeat_interleave(lengths, 0), scale * scale * 1.5, unturned, unturned)
-            )
+            each_token = mean.repeat_interleave(lengths, 0, output_size=len(span.tokens))
+            span.code(layer, Expectation(coder, each_token, scale * scale * 1.5, unturned, unturned))
+            del each_token
+            yield

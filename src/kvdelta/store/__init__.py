@@ -1,33 +1,43 @@
 """`Store`: compressed caches in a prefix trie, shared by processes and hosts."""
 
 import contextlib
+import functools
 import itertools
 import math
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, get_args
 
 import torch
+from torch import Tensor
 
+from kvdelta import kernels
 from kvdelta.cache import KVCache, Producer, Provenance, Tokens, token_tensor
 from kvdelta.codec import Codec
-from kvdelta.errors import CacheError, StoreError, StoreWarning, UsageError
+from kvdelta.contents import Contents
+from kvdelta.errors import CacheError, KVDeltaError, StoreError, StoreWarning, UsageError
 from kvdelta.files import StrPath
+from kvdelta.frame import Frame
 from kvdelta.hf.model import Model
-from kvdelta.kernels.words import FORMAT_OF
-from kvdelta.store import profiles, reports
+from kvdelta.hf.prefill import surprisal
+from kvdelta.kernels.words import FORMAT_OF, FORMATS
+from kvdelta.rung import Rung
+from kvdelta.store import anchors, profiles, reports
+from kvdelta.store.ageing import Ageing
 from kvdelta.store.background import Background
 from kvdelta.store.entry import root_id, token_bytes
-from kvdelta.store.ledger import SharedSettings
-from kvdelta.store.reader import Fault, Restoration
+from kvdelta.store.ledger import Settings, SharedSettings
+from kvdelta.store.reader import Fault, Restoration, fetch_frame, obtain_profile
+from kvdelta.store.recoding import Recoder
 from kvdelta.store.removal import Removal
 from kvdelta.store.reports import Branch, Stats
 from kvdelta.store.shelves import Shelves
+from kvdelta.store.sources import CacheSource
 from kvdelta.store.trie import Step, Trie, cut, length_of, resumable
 from kvdelta.store.upkeep import Upkeep
-from kvdelta.store.writer import Saved, Write
+from kvdelta.store.writer import Coded, Saved, Write
 
 Location = StrPath | Sequence[StrPath]
 
@@ -50,7 +60,9 @@ class Store:
         codec: What codes new chunks. Chunks of every predictor are read.
         max_bytes: The cap on chunks and index: 10 GB at first.
         ttl: Seconds without use after which a conversation expires: `math.inf` at first.
-        policy: "predictive" at first, or "lru". These three are saved in the store, and None keeps what is there.
+        policy: "predictive" at first, or "lru".
+        ladder: Rungs, such as `["draft", "linear@1", "replay"]`, that cold conversations go down before any is
+            evicted: none at first. These four are saved in the store, and None keeps what is there.
         namespace: Caches in one namespace are never served to another.
         max_pending_bytes: How much `put_later` may hold before it makes its caller wait.
     """
@@ -64,25 +76,37 @@ class Store:
         *,
         ttl: float | None = None,
         policy: str | None = None,
+        ladder: Sequence[str] | None = None,
         max_pending_bytes: int = 1_000_000_000,
     ) -> None:
         if not isinstance(codec, Codec | None) or not isinstance(namespace, str):
             raise UsageError("A store takes a Codec, and a string as its namespace.")
         self.codec, self.namespace = codec or Codec(), namespace
         self._shelves = _shelves(location)
-        self._settings = SharedSettings(self._shelves.backend, max_bytes, ttl, policy)
+        self._settings = SharedSettings(self._shelves.backend, max_bytes, ttl, policy, ladder)
         self._trie = Trie(self._shelves.backend)
-        self._upkeep = Upkeep(self._trie, self._shelves)
+        self._upkeep = Upkeep(self._trie, self._shelves, self._age)
+        self._ladder_codecs: dict[tuple[str | None, str], Codec] = {}
         self._background = Background(self.put, max_pending_bytes)
 
     @classmethod
-    def for_model(cls, location: Location, model: Any, predictor: str = "linear", **options: Any) -> "Store":
-        """A store with a codec for `model`, a name or a loaded one. A host with no profile takes the store's."""
-        source = Model.of(model)
+    def for_model(
+        cls,
+        location: Location,
+        model: Any,
+        predictor: str = "linear",
+        *,
+        small_model: StrPath | None = None,
+        **options: Any,
+    ) -> "Store":
+        """A store with a codec for `model`, a name or a loaded one. A host with no profile takes the store's.
+
+        `predictor` may be any rung, such as "draft:128" or "linear@1.5".
+        """
+        source, rung = Model.of(model), Rung.parse(predictor)
         with contextlib.closing(_shelves(location)) as shelves, contextlib.suppress(StoreError):
-            profiles.obtain_default(shelves.backend, source.info.identity, predictor)
-        open_codec = Codec.from_model if isinstance(model, torch.nn.Module) else Codec.from_pretrained
-        return cls(location, open_codec(model, predictor), **options)
+            profiles.obtain_default(shelves.backend, source.info.identity, rung.fit or "")
+        return cls(location, Codec.on_rung(source, rung, small_model=small_model), **options)
 
     def __enter__(self) -> "Store":
         return self
@@ -93,8 +117,12 @@ class Store:
     def put(self, kv: KVCache) -> Saved:
         """Code and write the tokens that the store lacks. Of those that it has, the first writer's bits stand."""
         cache = self._adopt(kv)
-        root = root_id(self.namespace, cache.producer or self._producer(cache.dtype, len(cache)), cache.provenance)
-        return Write(self.codec, self._trie, self._shelves, self._upkeep, self._settings.read()).run(root, cache)
+        promised = self.codec.rung.provenance
+        write = self._write(
+            cache.producer or self._producer(cache.dtype, len(cache)),
+            cache.provenance if promised == "exact" else promised,
+        )
+        return write.run(cache.tokens, Contents.of(cache), [self.codec.profile], CacheSource(self.codec, write, cache))
 
     def put_later(self, kv: KVCache) -> "Future[Saved]":
         """`put`, on a copy and in the background. A failure is a warning as well as the future's exception."""
@@ -114,16 +142,19 @@ class Store:
         *,
         dtype: torch.dtype | None = None,
         producer: Producer | None = None,
-        provenance: Provenance = "exact",
+        provenance: Provenance | None = None,
+        device: torch.device | str = "cpu",
     ) -> KVCache | None:
         """The cache of the longest stored prefix of `tokens`. Damage or an outage gives less, with a warning.
 
         Args:
             dtype: By default, that of the codec's loaded model. If it has none, whichever dtype matches most.
             producer: What the cache must come from, if not from the codec's model.
-            provenance: Only caches put with this provenance are served.
+            provenance: The worst that is accepted: "exact", then "recomputed", then "lossy". By default, that of
+                what the store's codec writes.
+            device: Where the cache goes. On a CUDA device it is also decoded there.
         """
-        return self.lookup(tokens, dtype=dtype, producer=producer, provenance=provenance).cache
+        return self.lookup(tokens, dtype=dtype, producer=producer, provenance=provenance, device=device).cache
 
     def lookup(
         self,
@@ -131,32 +162,20 @@ class Store:
         *,
         dtype: torch.dtype | None = None,
         producer: Producer | None = None,
-        provenance: Provenance = "exact",
+        provenance: Provenance | None = None,
+        device: torch.device | str = "cpu",
     ) -> Lookup:
         """`get`, with the reason for any shortfall."""
-        ids = token_tensor(tokens)
-        try:
-            ttl, now = self._settings.read().ttl, self._trie.clock()
-            matched = max(self._paths(ids, dtype, producer, [provenance]), key=length_of)
-        except StoreError as error:
-            return Lookup(None, _warn(str(error)))
-        fresh = list(itertools.takewhile(lambda step: now - step.entry.used <= ttl, matched))
-        path = resumable(fresh)
-        shortfalls = (
-            (len(ids), f"the store has only the first {length_of(matched):,} tokens" if matched else _NOTHING),
-            (length_of(matched), "the rest has expired"),
-            (length_of(fresh), "a sliding window had dropped the rows needed to resume later"),
-        )
-        reason = next((why for length, why in reversed(shortfalls) if length_of(path) < length), None)
+        target = kernels.usable_device(device)
+        path, reason = self._match(token_tensor(tokens), dtype, producer, provenance)
         if not path:
             return Lookup(None, reason)
-        restoration = Restoration(self.codec, self._shelves, path)
+        restoration = Restoration(self.codec, self._shelves, path, target)
         if fault := restoration.decode():
             reason = _warn(f"Tokens from {fault.entry.start:,} on were not restored. {fault.error}")
         cache = restoration.result()
-        with contextlib.suppress(StoreError):  # A store that is full or read-only can still be read.
-            self._after_read(cut(path, len(cache) if cache else 0), fault, ttl)
-        return Lookup(cache, reason)
+        self._after_read(cut(path, len(cache) if cache else 0), fault)
+        return Lookup(cache.to(target) if cache else None, reason)
 
     def remove(self, conversation: Tokens | str, *, shared: bool = True) -> int:
         """Erase a conversation's own tokens and cache, and return how many tokens that was.
@@ -167,9 +186,10 @@ class Store:
         """
         self.flush()
         self._settings.read()
-        removal = Removal(self.codec, self._trie, self._shelves, self._upkeep)
+        recoder = Recoder(self.codec, self._trie, self._shelves, self._upkeep)
+        removal = Removal(recoder)
         if isinstance(conversation, str):
-            found = [e for e in removal.survey.reachable if len(conversation) >= 8 and e.id.startswith(conversation)]
+            found = [e for e in recoder.survey.reachable if len(conversation) >= 8 and e.id.startswith(conversation)]
             ends = [Step(entry, entry.stop) for entry in found if len(found) == 1]
         else:
             ids = token_tensor(conversation)
@@ -182,6 +202,7 @@ class Store:
             shared = shared and all(stop == len(ids) for _, stop in ends)
         for entry, stop in ends:
             removal.prune(entry.id, stop if shared else math.inf)
+        anchors.collect(self._shelves.backend, recoder.survey.entries.keys() - removal.touched, recoder.survey.began)
         self._shelves.backend.scrub()
         return removal.tokens
 
@@ -189,13 +210,14 @@ class Store:
         settings = self._settings.read()
         return reports.stats(self._trie.survey(), settings, profiles.total_bytes(self._shelves.backend))
 
-    def branches(self) -> list[Branch]:
-        """The trie of the whole store, each branch before those that leave it."""
+    def branches(self, model: Any = None) -> list[Branch]:
+        """The trie of the whole store, each branch before those that leave it. `d` is measured under a `model`."""
         self._settings.read()
-        return list(reports.branches(self._trie.survey()))
+        measure = None if model is None else functools.partial(surprisal, Model.of(model).loaded)
+        return list(reports.branches(self._trie.survey(), measure))
 
     def gc(self) -> int:
-        """Apply the cap and the expiry now, and remove what killed writers left. Returns the bytes evicted."""
+        """Apply the cap, the ladder and the expiry now, and remove what killed writers left. Returns the bytes freed."""
         freed = self._upkeep.sweep(self._settings.read())
         self._shelves.backend.scrub()
         return freed
@@ -212,9 +234,71 @@ class Store:
         problems += [f"The record {name} is damaged." for name, _ in survey.damaged]
         if repair:
             for fault in faults.values():
-                self._after_read([], fault, math.inf)
+                self._after_read([], fault)
             self.gc()
         return problems
+
+    # For kvdelta's own engines. These three may change.
+
+    def matched(self, tokens: Tokens, producer: Producer, provenance: Provenance | None = None) -> int:
+        """How many tokens `get` should return, from the index alone."""
+        return length_of(self._match(token_tensor(tokens), None, producer, provenance)[0])
+
+    def get_frames(
+        self, tokens: Tokens, producer: Producer | None, provenance: Provenance | None
+    ) -> Iterator[tuple[Frame, int]]:
+        """The frames of the longest prefix, undecoded, each with the position where the path leaves it."""
+        path, _ = self._match(token_tensor(tokens), None, producer, provenance)
+        for index, (entry, stop) in enumerate(path):
+            try:
+                frame = fetch_frame(self._shelves, entry)
+                obtain_profile(self._shelves, frame)
+            except KVDeltaError as error:
+                _warn(f"Tokens from {entry.start:,} on were not restored. {error}")
+                return self._after_read(path[:index], Fault(entry, error))
+            yield frame, stop
+        return self._after_read(path, None)
+
+    def put_frames(
+        self,
+        tokens: Tensor,
+        contents: Contents,
+        needed: Sequence[str | None],
+        frames_from: Callable[[int], Iterator[bytes]],
+    ) -> Saved:
+        """`put`, for chunks that are coded already and stand alone. `needed` is their profiles."""
+        write = self._write(
+            contents.producer or self._producer(FORMATS[contents.dtype].dtype, len(tokens)), contents.provenance
+        )
+        return write.run(tokens, contents, needed, lambda path: map(Coded, frames_from(length_of(path))))
+
+    def _write(self, producer: Producer, provenance: Provenance) -> Write:
+        root = root_id(self.namespace, producer, provenance)
+        return Write(self._trie, self._shelves, self._upkeep, self._settings.read(), root)
+
+    def _age(self, settings: Settings, excess: float) -> None:
+        Ageing(Recoder(self.codec, self._trie, self._shelves, self._upkeep), settings, self._ladder_codecs).run(excess)
+
+    def _match(
+        self, ids: Tensor, dtype: torch.dtype | None, producer: Producer | None, provenance: Provenance | None
+    ) -> tuple[list[Step], str | None]:
+        """The path that can be resumed furthest, and why it ends before the tokens do."""
+        order, accepted = get_args(Provenance), provenance or self.codec.rung.provenance
+        if accepted not in order:
+            raise UsageError(f"There is no provenance {accepted!r}. Choose one of {', '.join(order)}.")
+        try:
+            ttl, now = self._settings.read().ttl, self._trie.clock()
+            matched = max(self._paths(ids, dtype, producer, order[: order.index(accepted) + 1]), key=length_of)
+        except StoreError as error:
+            return [], _warn(str(error))
+        fresh = list(itertools.takewhile(lambda step: now - step.entry.used <= ttl, matched))
+        path = resumable(fresh)
+        shortfalls = (
+            (len(ids), f"the store has only the first {length_of(matched):,} tokens" if matched else _NOTHING),
+            (length_of(matched), "the rest has expired"),
+            (length_of(fresh), "a sliding window had dropped the rows needed to resume later"),
+        )
+        return path, next((why for length, why in reversed(shortfalls) if length_of(path) < length), None)
 
     def _adopt(self, kv: KVCache) -> KVCache:
         cache = self.codec.adopt(kv)
@@ -242,12 +326,13 @@ class Store:
         roots = (root_id(self.namespace, *pair) for pair in itertools.product(producers, provenances))
         return [self._trie.match(root, token_bytes(ids)) for root in roots]
 
-    def _after_read(self, path: Sequence[Step], fault: Fault | None, ttl: float) -> None:
-        if fault and fault.lasting:
-            self._upkeep.discard(fault.entry)
-        if path:
-            self._trie.touch(path[-1].entry)
-            self._trie.refresh(path[:-1], ttl)
+    def _after_read(self, path: Sequence[Step], fault: Fault | None) -> None:
+        with contextlib.suppress(StoreError):  # A store that is full or read-only can still be read.
+            if fault and fault.lasting:
+                self._upkeep.discard(fault.entry)
+            if path:
+                self._trie.touch(path[-1].entry)
+                self._trie.refresh(path[:-1], self._settings.last.ttl)
 
 
 _NOTHING = "nothing stored for this model, dtype and namespace starts with the same token"

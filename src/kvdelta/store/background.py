@@ -5,8 +5,7 @@ import warnings
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from kvdelta import transcode
-from kvdelta.cache import KVCache
+from kvdelta.cache import KVCache, copy_rows
 from kvdelta.contents import Contents
 from kvdelta.errors import KVDeltaError, StoreWarning
 from kvdelta.store.writer import Saved
@@ -25,8 +24,9 @@ class Background:
         size = cache.nbytes
         with self._room:
             self._room.wait_for(lambda: not self._sizes or sum(self._sizes) + size <= self._max_bytes)
-            copy = Contents.of(cache).allocate(cache.tokens.clone())  # The engine may change its own meanwhile.
-            transcode.copy_rows(cache, copy)
+            copy = Contents.of(cache).allocate(cache.tokens.clone(), cache.device)  # The engine may change its own.
+            copy_rows(cache, copy)
+            copy.lineage = cache.lineage
             future = self._worker.submit(self._put, copy)
             self._sizes.append(size)
         future.add_done_callback(lambda done: self._finish(done, size))

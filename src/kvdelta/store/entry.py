@@ -5,6 +5,8 @@ import json
 import struct
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 import xxhash
 from torch import Tensor
 
@@ -25,8 +27,16 @@ def _chain(*parts: bytes) -> str:
 
 
 def root_id(namespace: str, producer: Producer, provenance: Provenance) -> str:
-    fields = ("kvdelta store", namespace, producer.identity, producer.dtype, producer.rope, provenance)
-    return _chain(*(field.encode("utf-8", "surrogatepass") for field in fields))
+    fields = ("kvdelta store", namespace, producer.identity, producer.dtype, producer.rope)
+    return with_provenance(_chain(*(field.encode("utf-8", "surrogatepass") for field in fields)), provenance)
+
+
+def with_provenance(root: str, provenance: Provenance) -> str:
+    return f"{root.partition('-')[0]}-{provenance}"
+
+
+def token_tensor_of(data: bytes) -> Tensor:
+    return torch.from_numpy(np.frombuffer(data, "<u4").astype(np.int64))
 
 
 def child_key(parent_id: str, position: int, tokens: bytes) -> str:
@@ -71,6 +81,14 @@ class Entry(NamedTuple):
     used: float = 0.0
     visits: int = 0  # Requests that ended here, or in a descendant that is gone.
     leases: list[float] | None = None  # A deadline for each write in flight that builds on it.
+    rung: str = ""  # Its predictor, or its quantiser if it is lossy.
+    reference: list[str] | None = None  # The key and id of the entry that it is a delta against.
+    aged: int = 0  # How many rungs of the store's ladder it has been through.
+
+    @property
+    def stands_alone(self) -> bool:
+        """Whether it decodes by itself, and so may be a reference. References are therefore never chained."""
+        return self.rung in ("static", "linear", "sibling") and not self.reference and not self.gaps
 
     @property
     def stop(self) -> int:

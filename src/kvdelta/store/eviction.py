@@ -1,4 +1,4 @@
-"""Choosing what to evict. Only leaves go, so no chunk ever loses one that it was coded against."""
+"""Choosing what to evict. Only leaves that no delta refers to go, so no chunk loses one that it was coded against."""
 
 import heapq
 import math
@@ -39,7 +39,7 @@ POLICIES: dict[str, Policy] = {"predictive": Predictive(), "lru": least_recent}
 
 def footprint(entry: Entry) -> int:
     """A chunk's bytes, with a bound on its record's."""
-    return entry.size + len(entry.tokens) + 640 + 24 * len(entry.gaps or ())
+    return entry.size + len(entry.tokens) + 680 + 24 * len(entry.gaps or ()) + 70 * len(entry.reference or ())
 
 
 def evict(
@@ -51,7 +51,7 @@ def evict(
     So a parent cannot go between a writer's finding it and adding its child.
     """
     now = survey.began
-    children = {entry.id: len(survey.children[entry.id]) for entry in survey.reachable}
+    children = {e.id: len(survey.children[e.id]) + len(survey.dependants.get(e.id, ())) for e in survey.reachable}
     inherited: dict[str, tuple[float, int]] = {}  # From evicted descendants: the last use, and the visits.
     heap: list[tuple[float, str]] = []
 
@@ -60,7 +60,7 @@ def evict(
         return entry._replace(used=max(entry.used, used), visits=entry.visits + visits)
 
     def offer(entry: Entry) -> None:
-        if entry.used < now and not entry.leased(now):
+        if not children[entry.id] and entry.used < now and not entry.leased(now):
             whole = with_heritage(entry)
             siblings = max(len(survey.children.get(entry.parent_id, ())) - 1, 0)
             age = now - whole.used
@@ -79,8 +79,9 @@ def evict(
         if entry.parent_key:
             used, visits = inherited.get(entry.parent_id, (0.0, 0))
             inherited[entry.parent_id] = max(used, gone.used), visits + gone.visits
-            children[entry.parent_id] -= 1
-            if not children[entry.parent_id]:
-                offer(survey.entries[entry.parent_id])
+        for held in (entry.parent_id, *(entry.reference or ())[1:]):
+            if held in children:
+                children[held] -= 1
+                offer(survey.entries[held])
     for id_ in inherited:
         trie.change(survey.entries[id_].key, id_, with_heritage)

@@ -1,9 +1,11 @@
 """The records that all users of a store share besides the trie: its settings, and a running count of its bytes."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from kvdelta.errors import StoreError, UsageError, VersionError
+from kvdelta.rung import Rung
 from kvdelta.store.backends.base import Backend
 from kvdelta.store.entry import seal, unseal
 from kvdelta.store.eviction import POLICIES
@@ -17,11 +19,30 @@ class Settings(NamedTuple):
     max_bytes: float = DEFAULT_MAX_BYTES
     ttl: float = math.inf
     policy: str = "predictive"
+    ladder: Sequence[str] = ()
+
+
+def _checked(ladder: Sequence[str] | None) -> list[str] | None:
+    if ladder is None:
+        return None
+    rungs = [Rung.parse(text.strip()) for text in (ladder.split(",") if isinstance(ladder, str) else ladder) if text]
+    ranks = [("exact", "lossy", "recomputed").index(rung.provenance) for rung in rungs]
+    if ranks != sorted(ranks) or ranks.count(1) > 1 or any(r.predictor in ("sibling", "small-model") for r in rungs):
+        raise UsageError(
+            "A ladder is exact rungs that need no other cache or model, then at most one lossy rung, then replay. "
+            "Write one like linear,draft,linear@1,replay."
+        )
+    return [str(rung) for rung in rungs]
 
 
 class SharedSettings:
     def __init__(
-        self, backend: Backend, max_bytes: float | None = None, ttl: float | None = None, policy: str | None = None
+        self,
+        backend: Backend,
+        max_bytes: float | None = None,
+        ttl: float | None = None,
+        policy: str | None = None,
+        ladder: Sequence[str] | None = None,
     ) -> None:
         for name, value in (("max_bytes", max_bytes), ("ttl", ttl)):
             if value is not None and not (isinstance(value, int | float) and value > 0):
@@ -29,9 +50,9 @@ class SharedSettings:
         if policy is not None and policy not in POLICIES:
             raise UsageError(f"There is no eviction policy {policy!r}. Choose one of {', '.join(POLICIES)}.")
         self._backend = backend
-        chosen = {"max_bytes": max_bytes, "ttl": ttl, "policy": policy}
+        chosen = {"max_bytes": max_bytes, "ttl": ttl, "policy": policy, "ladder": _checked(ladder)}
         self._unsaved: dict[str, Any] = {name: value for name, value in chosen.items() if value is not None}
-        self._last = Settings()
+        self.last = Settings()
 
     def read(self) -> Settings:
         """Those in the store. The first call saves this user's choices there, and any call replaces a lost record."""
@@ -42,17 +63,17 @@ class SharedSettings:
                 raise VersionError(
                     f"The store has version {opened[0][0]}, and this kvdelta reads up to {VERSION}. Upgrade kvdelta."
                 )
-            self._last = Settings(**((Settings._make(opened[0]) if opened else self._last)._asdict() | self._unsaved))
-            return seal(self._last)
+            self.last = Settings(**((Settings._make(opened[0]) if opened else self.last)._asdict() | self._unsaved))
+            return seal(self.last)
 
         record = self._backend.read("settings")
         try:
             if merge(record) != record:
                 self._backend.update("settings", merge)
         except StoreError:  # A store that is full or read-only can still be read.
-            return self._last
+            return self.last
         self._unsaved = {}
-        return self._last
+        return self.last
 
 
 class Usage:

@@ -1,5 +1,6 @@
 """From a path in the trie to a cache."""
 
+import dataclasses
 import functools
 import itertools
 from collections import deque
@@ -7,22 +8,22 @@ from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from kvdelta import transcode
-from kvdelta.cache import KVCache
+from kvdelta import kernels
+from kvdelta.cache import KVCache, copy_rows
 from kvdelta.codec import Codec
 from kvdelta.contents import Contents
 from kvdelta.errors import FrameError, KVDeltaError, ProfileError
-from kvdelta.frame import Frame, damaged
+from kvdelta.frame import Chunk, Frame, damaged
 from kvdelta.store import profiles
-from kvdelta.store.entry import Entry
+from kvdelta.store.entry import Entry, token_tensor_of
 from kvdelta.store.shelves import Shelves
-from kvdelta.store.trie import Step, cut, length_of, resumable
+from kvdelta.store.trie import Step, Trie, cut, length_of, resumable, tokens_of
 
 _FETCHERS, _FETCHED_AHEAD = 4, 12
+_ON_ANY_DEVICE = ("static", "linear", "draft", "transform")
 
 
 class Fault(NamedTuple):
@@ -35,8 +36,28 @@ class Fault(NamedTuple):
         return isinstance(self.error, FrameError | ProfileError)
 
 
-def _tokens(data: bytes) -> Tensor:
-    return torch.from_numpy(np.frombuffer(data, "<u4").astype(np.int64))
+def fetch_frame(shelves: Shelves, entry: Entry) -> Frame:
+    blob = shelves.fetch(entry.blob)
+    if blob is None:
+        raise damaged("it is missing, or no longer matches its checksum")
+    frame = Frame(blob)
+    if frame.bounds != [entry.start, entry.stop] or frame.chunk(0).digest.hex() != entry.digest:
+        raise damaged("it is not the chunk that the index names")
+    return frame
+
+
+def obtain_profile(shelves: Shelves, frame: Frame) -> None:
+    if digest := frame.header.prediction.profile:
+        profiles.obtain(shelves.backend, digest)
+
+
+def restore_alone(codec: Codec, shelves: Shelves, entry: Entry | None) -> KVCache:
+    """The rows of a reference."""
+    if entry is None or not entry.stands_alone:
+        raise damaged("the chunk that it is a delta against is gone")
+    frame = fetch_frame(shelves, entry)
+    obtain_profile(shelves, frame)
+    return codec.restore(frame, Contents.allocate)
 
 
 def _runs(path: Sequence[Step]) -> Iterator[list[Step]]:
@@ -57,9 +78,14 @@ def _runs(path: Sequence[Step]) -> Iterator[list[Step]]:
 class Restoration:
     """Decodes the steps of one path into one buffer, which has room for the unused ends of their chunks."""
 
-    def __init__(self, codec: Codec, shelves: Shelves, path: Sequence[Step]) -> None:
+    def __init__(
+        self, codec: Codec, shelves: Shelves, path: Sequence[Step], device: torch.device | None = None
+    ) -> None:
         self._codec, self._shelves, self._path = codec, shelves, path
-        self._tokens = torch.cat([_tokens(entry.tokens)[: stop - entry.start] for entry, stop in path])
+        self._tokens = tokens_of(path)
+        self._reference: tuple[str, KVCache] | None = None
+        on_device = device and all(step.entry.rung in _ON_ANY_DEVICE for step in path)
+        self._device = kernels.select(device=device).device if on_device else None
         self._buffer: KVCache | None = None
         self._held: dict[int, Contents] = {}  # What each decoded entry holds, by its start.
         self._reached = 0
@@ -68,7 +94,7 @@ class Restoration:
         """Take the first `count` steps' rows from a whole cache that has the same bits, instead of decoding them."""
         self._reached = length_of(self._path[:count])
         self._held[0] = Contents.of(cache.slice(0, self._reached))
-        transcode.copy_rows(cache.slice(0, self._reached), self._allocate(self._held[0]))
+        copy_rows(cache.slice(0, self._reached), self._allocate(self._held[0]))
 
     def decode(self, *, ahead: bool = True) -> Fault | None:
         """Go as far as the chunks are sound. Fetching `ahead` takes threads, which an exiting process cannot start."""
@@ -100,17 +126,19 @@ class Restoration:
         if not length:
             return None
         stops = [*sorted(start for start in self._held if start < length), length]
-        parts = [transcode.narrow(self._held[start], start, stop) for start, stop in itertools.pairwise(stops)]
-        return self._view(functools.reduce(transcode.join, parts), self._tokens[:length])
+        parts = [self._held[start].narrow(start, stop) for start, stop in itertools.pairwise(stops)]
+        return self._view(functools.reduce(Contents.join, parts), self._tokens[:length])
 
     def _fetch(self, entry: Entry) -> Frame:
-        blob = self._shelves.fetch(entry.blob)
-        if blob is None:
-            raise damaged("it is missing, or no longer matches its checksum")
-        frame = Frame(blob)
-        if frame.bounds != [entry.start, entry.stop] or frame.chunks()[0].digest.hex() != entry.digest:
-            raise damaged("it is not the chunk that the index names")
-        return frame
+        return fetch_frame(self._shelves, entry)
+
+    def _chunk(self, step: Step, frame: Frame) -> Chunk:
+        if not step.entry.reference:
+            return frame.chunk(0)
+        key, id_ = step.entry.reference
+        if self._reference is None or self._reference[0] != id_:
+            self._reference = id_, restore_alone(self._codec, self._shelves, Trie(self._shelves.backend).find(key, id_))
+        return frame.chunk(0)._replace(reference=self._reference[1])
 
     def _fetch_ahead(self, entries: Sequence[Entry]) -> Generator[Frame, None, None]:
         pool, pending = ThreadPoolExecutor(_FETCHERS), deque[Future[Frame]]()
@@ -127,24 +155,24 @@ class Restoration:
     def _decode(self, run: Sequence[Step], frames: Iterator[Frame]) -> None:
         first, start = next(frames), run[0].entry.start
         header = first.header
-        if header.prediction.profile:
-            profiles.obtain(self._shelves.backend, header.prediction.profile)
+        obtain_profile(self._shelves, first)
         self._allocate(header.contents)
         stop = run[-1].entry.stop
-        self._held[start] = transcode.with_firsts(header.contents, start, stop, header.contents.firsts)
-        contents = transcode.with_firsts(
-            header.contents, 0, stop, [layer.first or 0 for layer in header.contents.layers]
+        held = header.contents.with_firsts(start, stop, header.contents.firsts)
+        self._held[start] = dataclasses.replace(held, quantised=stop) if header.prediction.quantiser else held
+        contents = header.contents.with_firsts(0, stop, [layer.first or 0 for layer in header.contents.layers])
+        view = self._view(
+            contents, torch.cat([self._tokens[:start], *(token_tensor_of(step.entry.tokens) for step in run)])
         )
-        view = self._view(contents, torch.cat([self._tokens[:start], *(_tokens(step.entry.tokens) for step in run)]))
-        chunks = (frame.chunks()[0] for frame in itertools.chain([first], frames))
+        chunks = map(self._chunk, run, itertools.chain([first], frames))
         for step, _ in zip(run, self._codec.decompress_chunks(view, header.prediction, chunks), strict=True):
             self._reached = step.stop
 
     def _allocate(self, like: Contents) -> KVCache:
         if self._buffer is None:
             room = max(step.entry.stop for step in self._path)
-            whole = transcode.with_firsts(like, 0, room, [0] * len(like.layers))
-            self._buffer = whole.allocate(torch.zeros(room, dtype=torch.int64))
+            whole = like.with_firsts(0, room, [0] * len(like.layers))
+            self._buffer = whole.allocate(torch.zeros(room, dtype=torch.int64), self._device)
         return self._buffer
 
     def _view(self, contents: Contents, tokens: Tensor) -> KVCache:

@@ -1,11 +1,14 @@
 """What a store holds, in figures."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+
+from torch import Tensor
 
 from kvdelta.store.entry import Entry
 from kvdelta.store.ledger import Settings
-from kvdelta.store.trie import Survey
+from kvdelta.store.trie import Survey, tokens_of
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Stats:
     max_bytes: float
     ttl: float
     policy: str
+    ladder: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,10 @@ class Branch:
     last_used: float
     visits: int
     ends: bool  # Whether a conversation ends with it.
+    provenance: str
+    rungs: tuple[str, ...]
+    group: str | None = None  # The id of its group's representative: the branch that its deltas refer to, or itself.
+    d: float | None = None  # -log2 of the model's probability for the tokens before it, which its siblings share.
 
 
 def stats(survey: Survey, settings: Settings, profile_bytes: int) -> Stats:
@@ -62,26 +70,51 @@ def stats(survey: Survey, settings: Settings, profile_bytes: int) -> Stats:
         settings.max_bytes,
         settings.ttl,
         settings.policy,
+        tuple(settings.ladder),
     )
 
 
-def branches(survey: Survey) -> Iterator[Branch]:
+def _runs(survey: Survey, latest: dict[str, float]) -> Iterator[tuple[list[Entry], int, str]]:
+    """Each branch's entries, its depth and its root."""
+
+    def in_order(entries: list[Entry]) -> list[Entry]:
+        return sorted(entries, key=lambda entry: latest[entry.id])
+
+    stack = [(top, 0, top.parent_id) for top in in_order(survey.tops)]
+    while stack:
+        first, depth, root = stack.pop()
+        run = [first]
+        while len(children := survey.children[run[-1].id]) == 1 and children[0].start == run[-1].stop:
+            run.append(children[0])
+        yield run, depth, root
+        stack += [(child, depth + 1, root) for child in in_order(children)]
+
+
+def branches(survey: Survey, surprisal: Callable[[Tensor], float] | None) -> Iterator[Branch]:
     """Each before those that leave it, and the most recently used first."""
     latest: dict[str, float] = {}
     for entry in reversed(survey.reachable):
         latest[entry.id] = max([entry.used, *(latest[child.id] for child in survey.children[entry.id])])
-
-    def in_order(entries: list[Entry], depth: int) -> list[tuple[Entry, int]]:
-        return [(entry, depth) for entry in sorted(entries, key=lambda entry: latest[entry.id])]
-
-    stack = in_order(survey.tops, 0)
-    while stack:
-        first, depth = stack.pop()
-        run = [first]
-        while len(children := survey.children[run[-1].id]) == 1 and children[0].start == run[-1].stop:
-            run.append(children[0])
-        size, visits = sum(entry.size for entry in run), sum(entry.visits for entry in run)
+    runs = list(_runs(survey, latest))
+    branch_of = {entry.id: run[-1].id for run, _, _ in runs for entry in run}
+    measured: dict[tuple[str, int], float] = {}
+    for run, depth, root in runs:
+        first, last = run[0], run[-1]
+        referred = Counter(branch_of.get(entry.reference[1]) for entry in run if entry.reference)
+        represents = any(survey.dependants.get(entry.id) for entry in run)
+        if surprisal and (fork := (first.parent_id, first.start)) not in measured:
+            measured[fork] = surprisal(tokens_of(survey.path_to(first)[:-1])) if first.start else 0.0
         yield Branch(
-            run[-1].id, depth, first.start, run[-1].stop, size, latest[first.id], visits, survey.is_end(run[-1])
+            last.id,
+            depth,
+            first.start,
+            last.stop,
+            sum(entry.size for entry in run),
+            max(entry.used for entry in run) if survey.is_end(last) else latest[first.id],
+            sum(entry.visits for entry in run),
+            survey.is_end(last),
+            root.partition("-")[2],
+            tuple(dict.fromkeys(entry.rung for entry in run)),
+            referred.most_common(1)[0][0] if referred else last.id if represents else None,
+            measured.get((first.parent_id, first.start)),
         )
-        stack += in_order(children, depth + 1)

@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from kvdelta.store.backends.base import Backend
-from kvdelta.store.entry import TOKEN_BYTES, Entry, child_key
+from kvdelta.store.entry import TOKEN_BYTES, Entry, child_key, token_tensor_of
 
 _ENTRIES = "entries/"
 
@@ -35,6 +36,10 @@ def cut(path: Sequence[Step], length: int) -> list[Step]:
     return [Step(entry, min(stop, length)) for entry, stop in path if entry.start < length]
 
 
+def tokens_of(path: Sequence[Step]) -> Tensor:
+    return token_tensor_of(b"".join(entry.tokens[: (stop - entry.start) * TOKEN_BYTES] for entry, stop in path))
+
+
 def length_of(path: Sequence[Step]) -> int:
     return path[-1].stop if path else 0
 
@@ -52,14 +57,17 @@ class Trie:
     def __init__(self, backend: Backend, clock: Callable[[], float] = time.time) -> None:
         self.backend, self.clock = backend, clock
 
+    def find(self, key: str, id_: str | None = None) -> Entry | None:
+        entry = Entry.from_record(self.backend.read(_ENTRIES + key))
+        return entry if entry and entry.key == key and id_ in (None, entry.id) else None
+
     def match(self, root: str, tokens: bytes) -> list[Step]:
         """The path of the longest stored prefix of `tokens`."""
         path: list[Step] = []
         parent, position = root, 0
         while first := tokens[position * TOKEN_BYTES : (position + 1) * TOKEN_BYTES]:
             key = child_key(parent, position, first)
-            entry = Entry.from_record(self.backend.read(_ENTRIES + key))
-            if entry is None or entry.key != key:
+            if (entry := self.find(key)) is None:
                 break
             position += _shared_tokens(entry.tokens, tokens[position * TOKEN_BYTES : entry.stop * TOKEN_BYTES])
             path.append(Step(entry, position))
@@ -127,6 +135,21 @@ class Survey:
                 self.children[parent.id].append(entry)
         self.tops = [entry for entry in self.entries.values() if not entry.parent_key]
         self.reachable = list(self.below(self.tops))
+        self.dependants: dict[str, list[str]] = defaultdict(list)  # The ids of the deltas against each entry.
+        for entry in self.reachable:
+            if entry.reference:
+                self.dependants[entry.reference[1]].append(entry.id)
+
+    def replace(self, entry: Entry) -> None:
+        """Note that an entry has been coded again."""
+        self.entries[entry.id] = entry
+        siblings = self.children[entry.parent_id]
+        siblings[:] = [entry if other.id == entry.id else other for other in siblings]
+
+    def drop(self, entry: Entry) -> None:
+        del self.entries[entry.id]
+        siblings = self.children[entry.parent_id]
+        siblings[:] = [other for other in siblings if other.id != entry.id]
 
     def below(self, entries: Sequence[Entry]) -> Iterator[Entry]:
         """These entries and their descendants, each before its children."""

@@ -1,8 +1,9 @@
 """Keeping a store within its cap, and free of what nothing refers to."""
 
 import time
+from collections.abc import Callable
 
-from kvdelta.store import eviction
+from kvdelta.store import anchors, eviction
 from kvdelta.store.entry import Entry
 from kvdelta.store.eviction import POLICIES, footprint
 from kvdelta.store.ledger import Settings, Usage
@@ -13,7 +14,9 @@ LEASE_SECONDS = 600  # How long a writer may take over one step, and so how long
 
 
 class Upkeep:
-    def __init__(self, trie: Trie, shelves: Shelves) -> None:
+    def __init__(self, trie: Trie, shelves: Shelves, age: Callable[[Settings, float], None]) -> None:
+        """`age` is asked to save some bytes before any are evicted."""
+        self._age = age
         self._trie, self._shelves, self.usage = trie, shelves, Usage(trie.backend, "usage")
 
     def after_write(self, settings: Settings) -> None:
@@ -24,6 +27,10 @@ class Upkeep:
     def sweep(self, settings: Settings) -> int:
         """Evict, expire, collect garbage and count again. Returns the bytes freed."""
         counted, survey = self.usage.read()[0], self._trie.survey()
+        held = sum(map(footprint, survey.entries.values()))
+        if settings.ladder and held > settings.max_bytes:
+            self._age(settings, held - LOW_WATER * settings.max_bytes)
+            counted, survey = self.usage.read()[0], self._trie.survey()
         freed: list[Entry] = []
 
         def forget(entry: Entry) -> None:
@@ -40,7 +47,7 @@ class Upkeep:
         self._collect(survey)
         size = sum(map(footprint, freed))
         self.usage.add(before - size - counted, swept=survey.began)
-        return size
+        return held - before + size
 
     def discard(self, entry: Entry) -> bool:
         """Remove an entry whatever its use, unless its chunk has been replaced meanwhile."""
@@ -72,6 +79,7 @@ class Upkeep:
         backend, wanted = self._trie.backend, {CHUNKS + entry.blob for entry in survey.entries.values()}
         for name, record in survey.damaged:
             backend.swap(name, record, None)
+        anchors.collect(backend, survey.entries, survey.began)
         abandoned = min(survey.began, time.time()) - LEASE_SECONDS
         for name in set(backend.blobs(CHUNKS)) - wanted:
             written = written_at(name.removeprefix(CHUNKS))

@@ -1,30 +1,34 @@
 """Adding a cache's new tokens to the trie."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import xxhash
+from torch import Tensor
 
-from kvdelta import records, transcode
-from kvdelta.cache import KVCache
-from kvdelta.codec import Codec
+from kvdelta import records
 from kvdelta.contents import Contents
-from kvdelta.digests import RowDigest
 from kvdelta.errors import CacheError, StoreError
-from kvdelta.frame import Frame, chunk_bounds
-from kvdelta.store import profiles
-from kvdelta.store.entry import Entry, child_key, chunk_id, token_bytes
+from kvdelta.frame import Frame
+from kvdelta.store import anchors, profiles
+from kvdelta.store.entry import TOKEN_BYTES, Entry, child_key, chunk_id, token_bytes
 from kvdelta.store.eviction import footprint
 from kvdelta.store.ledger import Settings
-from kvdelta.store.reader import Restoration
 from kvdelta.store.shelves import Shelves
 from kvdelta.store.trie import Step, Trie, length_of, resumable
 from kvdelta.store.upkeep import LEASE_SECONDS, Upkeep
 
-# A path that leaves a chunk midway still decodes all of it. Where one conversation branches, others soon will.
-_FIRST_CHUNK_OF_BRANCH = 32
 _FRUITLESS_ATTEMPTS = 50
+
+
+class Coded(NamedTuple):
+    blob: bytes  # A frame of one chunk.
+    reference: Entry | None = None
+
+
+Source = Callable[[Sequence[Step]], Iterator[Coded] | None]  # What follows a path, or None if the path is unsound.
 
 
 @dataclass(frozen=True)
@@ -42,145 +46,127 @@ def _layout(contents: Contents) -> str:
 def shelve(shelves: Shelves, blob: bytes, entry: Entry) -> Entry:
     """Save a frame, and return `entry` with the fields that describe it."""
     frame = Frame(blob)
-    contents = frame.header.contents
+    contents, prediction = frame.header.contents, frame.header.prediction
     gaps = {(layer.first, layer.window) for layer in contents.layers if layer.first and layer.window}
     return entry._replace(
         tokens=token_bytes(frame.tokens),
         blob=shelves.save(blob),
         size=len(blob),
         raw_size=contents.nbytes,
-        digest=frame.chunks()[0].digest.hex(),
+        digest=frame.chunk(0).digest.hex(),
         layout=_layout(contents),
-        coding=xxhash.xxh3_64_hexdigest(records.to_json(frame.header.prediction).encode()),
+        coding=xxhash.xxh3_64_hexdigest(records.to_json(prediction).encode()),
+        rung=prediction.quantiser or prediction.predictor,
         gaps=[list(gap) for gap in sorted(gaps)] or None,
     )
 
 
 class Write:
-    """One `put`. It holds a lease on the end of its path, which keeps the whole path from eviction."""
+    """One `put`. It holds a lease on the end of its path, which keeps the whole path from eviction.
 
-    def __init__(self, codec: Codec, trie: Trie, shelves: Shelves, upkeep: Upkeep, settings: Settings) -> None:
-        self._codec, self._trie, self._shelves, self._upkeep, self._settings = codec, trie, shelves, upkeep, settings
-        self._lease: tuple[Entry, float] | None = None
+    Args:
+        aged: For a conversation that is being moved down the ladder, how many rungs it has been through.
+    """
+
+    def __init__(
+        self, trie: Trie, shelves: Shelves, upkeep: Upkeep, settings: Settings, root: str, aged: int = 0
+    ) -> None:
+        self.trie, self.shelves, self.upkeep, self.root = trie, shelves, upkeep, root
+        self._settings, self._aged = settings, aged
+        self._tip: list[tuple[Entry, float]] = []  # Leases, with their deadlines.
+        self._references: list[tuple[Entry, float]] = []
         self._new_tokens = self._new_bytes = 0
 
-    def run(self, root: str, cache: KVCache) -> Saved:
-        tokens, fruitless, best = token_bytes(cache.tokens), 0, -1
+    def run(self, ids: Tensor, contents: Contents, needed: Sequence[str | None], source: Source) -> Saved:
+        """`needed` is the profiles that its frames use."""
+        tokens, fruitless, best = token_bytes(ids), 0, -1
         try:
-            while not self._extend(root, cache, path := self._trie.match(root, tokens)):
+            while True:
+                path = self.trie.match(self.root, tokens)
+                if self._hold(path, contents):
+                    for digest in filter(None, needed):
+                        profiles.publish(self.shelves.backend, digest)
+                    frames = source(path) if length_of(path) < len(ids) else iter(())
+                    if frames is not None and self._extend(path, tokens, frames):
+                        break
                 fruitless, best = 0 if length_of(path) > best else fruitless + 1, max(best, length_of(path))
                 if fruitless > _FRUITLESS_ATTEMPTS:
                     raise StoreError("The store keeps losing the chunks that this cache builds on. Give it more room.")
-            self._upkeep.after_write(self._settings)
+            if not self._aged:
+                self.upkeep.after_write(self._settings)
         finally:
             with contextlib.suppress(StoreError):  # A lease that is left behind runs out.
-                self._hold(None)
+                self._release(self._references)
+                self._release(self._tip)
         last = path[-1].entry.id if path else None
         return Saved(length_of(resumable(path)), self._new_tokens, self._new_bytes, last)
 
-    def _extend(self, root: str, cache: KVCache, path: list[Step]) -> bool:
-        """Add to `path` what it lacks. False if the trie changed under it, and the write must look again."""
-        start = length_of(path)
-        if path and path[0].entry.layout != _layout(Contents.of(cache)):
+    def protect(self, entry: Entry) -> bool:
+        """Keep a reference from eviction. False if it has changed."""
+        leased = self._lease(entry)
+        self._references += leased
+        return any(current.blob == entry.blob for current, _ in leased)
+
+    def _hold(self, path: list[Step], contents: Contents) -> bool:
+        """False if the trie changed under the path, and the write must look again."""
+        if not path:
+            return True
+        if path[0].entry.layout != _layout(contents):
             raise CacheError(
                 "The store holds these tokens with other layer shapes or FP8 scales. "
                 "Use a namespace for each model, and for each set of scales."
             )
-        if path and not self._take_lease(path[-1]):
-            return False
-        self._trie.refresh(path[:-1], self._settings.ttl)
-        if self._codec.profile:
-            profiles.publish(self._shelves.backend, self._codec.profile)
-        frames = self._frames(cache, path) if start < len(cache) else iter(())
-        if frames is None:
-            return False
+        held, self._tip = self._tip, self._lease(path[-1].entry)
+        self._release(held)
+        self.trie.refresh(path[:-1], self._settings.ttl)
+        return any(entry.stop >= path[-1].stop for entry, _ in self._tip)
+
+    def _extend(self, path: list[Step], tokens: bytes, frames: Iterator[Coded]) -> bool:
+        """False if another writer came first."""
         turn, size = path[-1].entry.turn + 1 if path else 1, sum(footprint(step.entry) for step in path)
-        for blob in frames:
-            parent, position, deadline = path[-1].entry if path else None, length_of(path), self._deadline()
-            parent_key, parent_id = (parent.key, parent.id) if parent else ("", root)
-            key = child_key(parent_id, position, token_bytes(cache.tokens[position : position + 1]))
-            blank = Entry(
-                b"",
-                key,
-                "",
-                parent_key,
-                parent_id,
-                position,
-                "",
-                0,
-                0,
+        for blob, reference in frames:
+            position, now = length_of(path), self.trie.clock()
+            parent_key, parent_id = (path[-1].entry.key, path[-1].entry.id) if path else ("", self.root)
+            key = child_key(parent_id, position, tokens[position * TOKEN_BYTES : (position + 1) * TOKEN_BYTES])
+            entry = shelve(self.shelves, blob, Entry(b"", key, "", parent_key, parent_id, position, "", 0, 0))
+            entry = entry._replace(
+                id=chunk_id(key, entry.tokens, entry.digest),
                 turn=turn,
-                used=self._trie.clock(),
-                leases=[deadline],
+                used=now,
+                leases=[now + LEASE_SECONDS],
+                reference=[reference.key, reference.id] if reference else None,
+                aged=self._aged,
             )
-            entry = shelve(self._shelves, blob, blank)
-            entry = entry._replace(id=chunk_id(key, entry.tokens, entry.digest))
             size += footprint(entry)
             fits = size <= self._settings.max_bytes
-            if not fits or not self._trie.add(entry):
-                self._shelves.delete(entry.blob)
+            if not fits or not self.trie.add(entry):
+                self.shelves.delete(entry.blob)
                 return not fits
-            self._hold((entry, deadline))
-            self._upkeep.usage.add(footprint(entry))
+            held, self._tip = self._tip, [(entry, now + LEASE_SECONDS)]
+            self._release(held)
+            self.upkeep.usage.add(footprint(entry))
+            if entry.rung == "sibling" and entry.stands_alone:
+                anchors.publish(self.trie, self.root, entry)
             self._new_tokens, self._new_bytes = self._new_tokens + entry.stop - position, self._new_bytes + len(blob)
             path.append(Step(entry, entry.stop))
         return True
 
-    def _frames(self, cache: KVCache, path: Sequence[Step]) -> Iterator[bytes] | None:
-        start, codec = length_of(path), self._codec
-        bounds = chunk_bounds(start, len(cache))
-        if path and start < path[-1].entry.stop and start + 2 * _FIRST_CHUNK_OF_BRANCH <= bounds[1]:
-            bounds.insert(1, start + _FIRST_CHUNK_OF_BRANCH)
-        if not codec.needs_context:
-            return codec.compress_chunks(cache, bounds)
-        if any(step.entry.gaps for step in path) or any(map(cache.first, range(len(cache.keys)))):
-            return Codec().compress_chunks(cache, bounds)  # The rows that a closed loop would read are gone.
-        stored = self._on_stored_prefix(cache, path)
-        return None if stored is None else codec.compress_chunks(stored, bounds)
+    def _lease(self, entry: Entry) -> list[tuple[Entry, float]]:
+        """Empty if the entry is gone."""
+        now = self.trie.clock()
 
-    def _on_stored_prefix(self, cache: KVCache, path: Sequence[Step]) -> KVCache | None:
-        """`cache` with the prefix's bits as the store has them, since those are what a reader will decode against."""
-        agreeing = 0
-        for entry, stop in path:
-            if stop < entry.stop or RowDigest(cache, entry.start).up_to(stop).hex() != entry.digest:
-                break
-            agreeing += 1
-        if agreeing == len(path):
-            return cache
-        restoration = Restoration(self._codec, self._shelves, path)
-        if agreeing:
-            restoration.borrow(cache, agreeing)
-        if fault := restoration.decode(ahead=False):
-            if not fault.lasting:
-                raise fault.error
-            self._upkeep.discard(fault.entry)
-            return None
-        merged = Contents.of(cache).allocate(cache.tokens)
-        for part in filter(None, (restoration.result(), cache.slice(length_of(path), len(cache)))):
-            transcode.copy_rows(part, merged)
-        return merged
+        def lease(current: Entry) -> Entry:
+            return current._replace(leases=[*(end for end in current.leases or () if end > now), now + LEASE_SECONDS])
 
-    def _deadline(self) -> float:
-        return self._trie.clock() + LEASE_SECONDS
+        leased = self.trie.change(entry.key, entry.id, lease)
+        return [(leased, now + LEASE_SECONDS)] if leased else []
 
-    def _take_lease(self, step: Step) -> bool:
-        now, deadline = self._trie.clock(), self._deadline()
+    def _release(self, leases: list[tuple[Entry, float]]) -> None:
+        """An entry's use is dated when it is let go."""
+        for entry, deadline in leases:
 
-        def lease(entry: Entry) -> Entry:
-            return entry._replace(leases=[*(other for other in entry.leases or () if other > now), deadline])
+            def release(current: Entry, deadline: float = deadline) -> Entry:
+                others = [other for other in current.leases or () if other != deadline]
+                return current._replace(used=max(current.used, self.trie.clock()), leases=others or None)
 
-        leased = self._trie.change(step.entry.key, step.entry.id, lease)
-        self._hold(leased and (leased, deadline))
-        return leased is not None and leased.stop >= step.stop
-
-    def _hold(self, lease: tuple[Entry, float] | None) -> None:
-        """Move on to another lease, or to none. An entry's use is dated when it is let go."""
-        held, self._lease = self._lease, lease
-        if held:
-            now = self._trie.clock()
-
-            def release(entry: Entry) -> Entry:
-                others = [other for other in entry.leases or () if other != held[1]]
-                return entry._replace(used=max(entry.used, now), leases=others or None)
-
-            self._trie.change(held[0].key, held[0].id, release)
+            self.trie.change(entry.key, entry.id, release)

@@ -2,6 +2,7 @@
 
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -21,7 +22,7 @@ def first_token(name: str, predictor: str, text: Path | None, tokens: int) -> di
     """Both times include choosing the token. The resumed one also includes the look-up, and saving afterwards."""
     source = Model(name)
     (ids,), model, wide = texts.windows(source, text, tokens, 1), source.loaded, load_model(source.name, torch.float32)
-    options = {"max_new_tokens": 1, "do_sample": False}
+    options: dict[str, Any] = {"max_new_tokens": 1, "do_sample": False}
     cold = measure(lambda: wide.generate(ids[None], attention_mask=torch.ones_like(ids)[None], **options), 2)
     with tempfile.TemporaryDirectory() as folder, Store(folder, Codec.from_model(model, predictor)) as store:
         with prefill.quick_products(model):

@@ -6,7 +6,7 @@ holds exactly, so its order is free.
 
 import torch
 
-from kvdelta.kernels.reference import attention, layer, products, rows
+from kvdelta.kernels.reference import attention, checksum, layer, products, rows
 
 
 class ReferenceKernels:
@@ -16,5 +16,9 @@ class ReferenceKernels:
     quantize = staticmethod(products.quantize_weights)
     rms = staticmethod(rows.rms)
     attend = staticmethod(attention.attend)
+    checksum = staticmethod(checksum.checksum)
     coder = staticmethod(layer.LayerCoder)
     product = staticmethod(products.ReferenceProduct)
+
+    def chunks_at_once(self) -> int:
+        return 4

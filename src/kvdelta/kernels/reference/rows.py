@@ -21,7 +21,9 @@ def pad(x: Tensor) -> Tensor:
 
 def divide(numerator: Tensor | float, denominator: Tensor | float) -> Tensor:
     """One division. With a Python number on either side, torch may multiply by a reciprocal instead."""
-    a, b = torch.broadcast_tensors(*(torch.as_tensor(x, dtype=torch.float32) for x in (numerator, denominator)))
+    device = next((x.device for x in (numerator, denominator) if isinstance(x, Tensor)), None)
+    both = (torch.as_tensor(x, dtype=torch.float32, device=device) for x in (numerator, denominator))
+    a, b = torch.broadcast_tensors(*both)
     return torch.div(a.contiguous(), b.contiguous())
 
 

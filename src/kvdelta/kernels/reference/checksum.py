@@ -1,0 +1,27 @@
+"""Two sums of hashed words. Their order is free, so a GPU can check a cache without sending it to the host."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from kvdelta.kernels.interface import Sums
+from kvdelta.kernels.words import as_integers
+
+
+def checksum(parts: Sequence[Tensor], stop: int, bounds: Sequence[int]) -> Sums:
+    sums = np.zeros((len(bounds) - 1, len(parts), 2), np.uint32)
+    for index, part in enumerate(parts):
+        heads, rows, width = part.shape
+        position = np.arange(stop - rows, stop, dtype=np.uint32)
+        channel = np.arange(heads * width, dtype=np.uint32).reshape(heads, 1, width)
+        words = as_integers(part).numpy().view(f"u{part.dtype.itemsize}")
+        x = words + position[:, None] * np.uint32(0x9E3779B1) + channel * np.uint32(0x85EBCA77)  # All wraps at 32 bits.
+        x = (x ^ x >> 16) * np.uint32(0x7FEB352D)
+        x = (x ^ x >> 15) * np.uint32(0x846CA68B)
+        x ^= x >> 16
+        for run, (first, last) in enumerate(itertools.pairwise(bounds)):
+            some = x[:, (position >= first) & (position < last)]
+            sums[run, index] = some.sum(dtype=np.uint32), (some * (some >> 15 | 1)).sum(dtype=np.uint32)
+    return sums

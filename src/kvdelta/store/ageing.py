@@ -1,0 +1,124 @@
+"""Moving cold conversations down a ladder of rungs, so that fewer have to be evicted."""
+
+import math
+import warnings
+
+from kvdelta.cache import KVCache
+from kvdelta.codec import Codec
+from kvdelta.contents import Contents
+from kvdelta.errors import KVDeltaError, StoreError, StoreWarning
+from kvdelta.frame import Chunk, Prediction
+from kvdelta.rung import QUANTISERS, Rung
+from kvdelta.store import profiles
+from kvdelta.store.entry import Entry, token_bytes, with_provenance
+from kvdelta.store.eviction import POLICIES
+from kvdelta.store.ledger import Settings
+from kvdelta.store.reader import fetch_frame
+from kvdelta.store.recoding import Recoder
+from kvdelta.store.removal import Removal
+from kvdelta.store.sources import CacheSource
+from kvdelta.store.trie import Trie, length_of, tokens_of
+from kvdelta.store.writer import Write
+
+_COLDER = 4.0  # Each rung further down takes a conversation this much colder.
+
+
+class Ageing:
+    def __init__(self, recoder: Recoder, settings: Settings, codecs: dict[tuple[str | None, str], Codec]) -> None:
+        """`codecs` keeps those that it opens, by checkpoint and rung."""
+        self._recoder, self._settings, self._codecs = recoder, settings, codecs
+
+    def run(self, excess: float) -> None:
+        """Go on until `excess` bytes are saved, or every conversation that is not being written is at the bottom."""
+        recoder, failed = self._recoder, set[str]()
+        target = recoder.upkeep.usage.read()[0] - excess
+        while recoder.upkeep.usage.read()[0] > target and (leaf := self._coldest(failed)):
+            try:
+                if not self._demote(leaf, Rung.parse(self._settings.ladder[leaf.aged])):
+                    failed.add(leaf.id)
+            except StoreError:
+                raise
+            except KVDeltaError as error:
+                warnings.warn(f"A conversation could not be aged. {error}", StoreWarning, stacklevel=1)
+                failed.add(leaf.id)
+            recoder.survey = recoder.trie.survey()
+
+    def _coldest(self, failed: set[str]) -> Entry | None:
+        survey, policy = self._recoder.survey, POLICIES[self._settings.policy]
+
+        def coldness(leaf: Entry) -> float:
+            siblings = max(len(survey.children.get(leaf.parent_id, ())) - 1, 0)
+            return policy(leaf._replace(size=leaf.raw_size), survey.began - leaf.used, siblings) / _COLDER**leaf.aged
+
+        movable = (
+            leaf for leaf in survey.leaves if leaf.aged < len(self._settings.ladder) and not leaf.leased(survey.began)
+        )
+        return max((leaf for leaf in movable if leaf.id not in failed), key=coldness, default=None)
+
+    def _demote(self, leaf: Entry, rung: Rung) -> bool:
+        """Only a conversation's own chunks change: what it shares may be in use."""
+        recoder, path = self._recoder, self._recoder.survey.path_to(leaf)
+        shared = max(
+            (i + 1 for i, step in enumerate(path) if len(recoder.survey.children[step.entry.id]) > 1), default=0
+        )
+        own, root = [step.entry for step in path[shared:]], path[0].entry.parent_id
+        header = fetch_frame(recoder.shelves, leaf).header
+        if rung.provenance == "exact":
+            due = [e for e in own if e.aged <= leaf.aged and e.rung not in (*QUANTISERS, "replay", rung.predictor)]
+            whole = not any(step.entry.gaps or step.entry.rung == "replay" for step in path)
+            if due and (whole or rung.predictor != "draft"):
+                if not (cache := recoder.restore(leaf, leaf.stop)):
+                    return False
+                self._recode(self._codec(header.prediction, rung), cache, due)
+        elif (target := with_provenance(root, rung.provenance)) != root and leaf.rung != "replay":
+            missing = leaf.stop - length_of(recoder.trie.match(target, token_bytes(tokens_of(path))))
+            if missing * header.contents.numel / (leaf.stop - leaf.start) * (rung.bits or 0) / 8 < sum(
+                e.size for e in own
+            ):
+                cache = recoder.restore(leaf, leaf.stop)
+                return cache is not None and self._move(self._codec(header.prediction, rung), cache, leaf, target)
+        for entry in own:
+            recoder.trie.change(entry.key, entry.id, lambda e: e._replace(aged=max(e.aged, leaf.aged + 1)))
+        return True
+
+    def _recode(self, codec: Codec, cache: KVCache, entries: list[Entry]) -> None:
+        """A chunk that a later one leaves midway holds rows beyond the path, and stays as it is."""
+        recoder = self._recoder
+        entries = [e for e in entries if all(child.start == e.stop for child in recoder.survey.children[e.id])]
+        if codec.profile:
+            profiles.publish(recoder.shelves.backend, codec.profile)
+        for run in _adjacent(entries):
+            plan = [Chunk(entry.start, entry.stop) for entry in run]
+            for entry, blob in zip(run, codec.compress_chunks(codec.adopt(cache), plan), strict=True):
+                if len(blob) < entry.size:
+                    if codec.predictor not in ("static", "linear"):
+                        recoder.release(entry)
+                    recoder.replace(recoder.survey.entries[entry.id], blob)
+
+    def _move(self, codec: Codec, cache: KVCache, leaf: Entry, root: str) -> bool:
+        """Other bits belong under another root. The copy is complete before the original goes."""
+        recoder = self._recoder
+        as_it_was = Trie(recoder.trie.backend, lambda: leaf.used)
+        write = Write(as_it_was, recoder.shelves, recoder.upkeep, self._settings, root, leaf.aged + 1)
+        cache = codec.adopt(cache)
+        needed = [] if codec.prediction.replays else [codec.profile]
+        write.run(cache.tokens, Contents.of(cache), needed, CacheSource(codec, write, cache))
+        if recoder.trie.find(leaf.key, leaf.id) != leaf:  # It was used meanwhile.
+            return False
+        Removal(recoder).prune(leaf.id, math.inf)
+        return True
+
+    def _codec(self, prediction: Prediction, rung: Rung) -> Codec:
+        key = prediction.checkpoint, str(rung)
+        if key not in self._codecs:
+            self._codecs[key] = Codec.on_rung(self._recoder.codec.model_for(prediction), rung, progress=False)
+        return self._codecs[key]
+
+
+def _adjacent(entries: list[Entry]) -> list[list[Entry]]:
+    runs: list[list[Entry]] = []
+    for entry in entries:
+        if not runs or runs[-1][-1].stop != entry.start:
+            runs.append([])
+        runs[-1].append(entry)
+    return runs

@@ -1,0 +1,44 @@
+"""An index of shared runs of tokens. The trie finds a conversation with the same start; this finds the others.
+
+An anchor is a run whose hash is a multiple of 32, so the same text has the same anchors wherever it stands.
+"""
+
+import hashlib
+from collections.abc import Collection
+
+from torch import Tensor
+
+from kvdelta import alignment
+from kvdelta.store.backends.base import Backend
+from kvdelta.store.entry import Entry, seal, token_tensor_of, unseal
+from kvdelta.store.trie import Trie
+
+_ANCHORS = "anchors/"
+_SPACING, _PER_ENTRY = 32, 4
+
+
+def _names(root: str, tokens: Tensor) -> list[str]:
+    hashes = alignment.grams(tokens)
+    chosen = dict.fromkeys(hashes[hashes % _SPACING == 0].tolist())
+    return [_ANCHORS + hashlib.sha256(f"{root} {gram}".encode()).hexdigest()[:32] for gram in chosen]
+
+
+def publish(trie: Trie, root: str, entry: Entry) -> None:
+    names, record = _names(root, token_tensor_of(entry.tokens)), seal([entry.key, entry.id, trie.clock()])
+    for name in names[:: max(-(-len(names) // _PER_ENTRY), 1)]:
+        trie.backend.update(name, lambda _: record)
+
+
+def find(trie: Trie, root: str, tokens: Tensor) -> list[Entry]:
+    """Entries that probably share a run with these tokens."""
+    records = filter(None, (unseal(trie.backend.read(name)) for name in _names(root, tokens)))
+    named = dict.fromkeys((fields[0], fields[1]) for fields, _ in records)
+    return [entry for key, id_ in named if (entry := trie.find(key, id_))]
+
+
+def collect(backend: Backend, kept: Collection[str], before: float) -> None:
+    """Remove the anchors that were made `before` a time, unless their entries are `kept`."""
+    for name, record in list(backend.scan(_ANCHORS)):
+        opened = unseal(record)
+        if not opened or (opened[0][1] not in kept and opened[0][2] < before):
+            backend.swap(name, record, None)

@@ -1,0 +1,86 @@
+"""Coding the part of a cache that a path lacks."""
+
+from collections.abc import Iterator, Sequence
+
+from kvdelta import alignment, frame
+from kvdelta.cache import KVCache, copy_rows
+from kvdelta.codec import Codec
+from kvdelta.contents import Contents
+from kvdelta.digests import row_digest
+from kvdelta.errors import FrameError, ProfileError
+from kvdelta.frame import Frame
+from kvdelta.store import anchors
+from kvdelta.store.entry import Entry
+from kvdelta.store.reader import Restoration, restore_alone
+from kvdelta.store.trie import Step, length_of
+from kvdelta.store.writer import Coded, Write
+
+# A path that leaves a chunk midway still decodes all of it. Where one conversation branches, others soon will.
+_FIRST_CHUNK_OF_BRANCH = 32
+_TOKENS_ALIGNED_AT_ONCE = 2048
+
+
+class CacheSource:
+    def __init__(self, codec: Codec, write: Write, cache: KVCache) -> None:
+        self._codec, self._write, self._cache = codec, write, cache
+
+    def __call__(self, path: Sequence[Step]) -> Iterator[Coded] | None:
+        start, codec, cache = length_of(path), self._codec, self._cache
+        if codec.predictor == "sibling":
+            return self._with_deltas(path[-1] if path else None, start)
+        bounds = frame.chunk_bounds(start, len(cache))
+        if path and start < path[-1].entry.stop and start + 2 * _FIRST_CHUNK_OF_BRANCH <= bounds[1]:
+            bounds.insert(1, start + _FIRST_CHUNK_OF_BRANCH)
+        if codec.predictor == "draft":
+            dropped = any(map(cache.first, range(len(cache.keys))))
+            if dropped or any(step.entry.gaps or step.entry.rung == "replay" for step in path):
+                codec = Codec()  # The rows that a closed loop would read are gone, or may come back different.
+            elif stored := self._on_stored_prefix(path):
+                cache = stored
+            else:
+                return None
+        return map(Coded, codec.compress_chunks(cache, frame.cut(bounds)))
+
+    def _with_deltas(self, last: Step | None, start: int) -> Iterator[Coded]:
+        """The nearest conversation by `d` is the one that the path leaves. Anchors find those with other starts."""
+        cache, write = self._cache, self._write
+        nearest = [last.entry] if last and last.stop < last.entry.stop else []
+        for first in range(start, len(cache), _TOKENS_ALIGNED_AT_ONCE):
+            part = cache.slice(first, min(first + _TOKENS_ALIGNED_AT_ONCE, len(cache)))
+            found = {entry.id: entry for entry in (*nearest, *anchors.find(write.trie, write.root, part.tokens))}
+            usable = [(entry, rows) for entry in found.values() if (rows := self._reference(entry))]
+            plan = alignment.plan(part, [rows for _, rows in usable])
+            for chunk, blob in zip(plan, self._codec.compress_chunks(cache, plan), strict=True):
+                used = Frame(blob).header.reference
+                yield Coded(blob, next((e for e, rows in usable if used and rows is chunk.reference), None))
+
+    def _reference(self, entry: Entry) -> KVCache | None:
+        try:
+            if entry.stands_alone and self._write.protect(entry):
+                rows = restore_alone(self._codec, self._write.shelves, entry)
+                return rows if alignment.fits(self._cache, rows) else None
+        except (FrameError, ProfileError):
+            self._write.upkeep.discard(entry)
+        return None
+
+    def _on_stored_prefix(self, path: Sequence[Step]) -> KVCache | None:
+        """The cache with the prefix's bits as the store has them, since those are what a reader will decode against."""
+        cache, agreeing = self._cache, 0
+        for entry, stop in path:
+            if stop < entry.stop or row_digest(cache, entry.start, stop).hex() != entry.digest:
+                break
+            agreeing += 1
+        if agreeing == len(path):
+            return cache
+        restoration = Restoration(self._codec, self._write.shelves, path, cache.device)
+        if agreeing:
+            restoration.borrow(cache, agreeing)
+        if fault := restoration.decode(ahead=False):
+            if not fault.lasting:
+                raise fault.error
+            self._write.upkeep.discard(fault.entry)
+            return None
+        merged = Contents.of(cache).allocate(cache.tokens, cache.device)
+        for part in filter(None, (restoration.result(), cache.slice(length_of(path), len(cache)))):
+            copy_rows(part, merged)
+        return merged
