@@ -119,6 +119,9 @@ namespace avx2 { extern const Backend backend; }
 namespace avx512 { extern const Backend backend; }
 namespace neon { extern const Backend backend; }
 
+// Sets how many OpenMP threads the calling thread uses. Unlike torch.set_num_threads, it affects no other thread.
+void limit_threads(int threads);
+
 // Calls `work(context)` once on each of up to `threads` threads. Throws std::bad_alloc if any of them did.
 void on_threads(int threads, void (*work)(void*), void* context);
 

@@ -306,6 +306,7 @@ class Kernels {
 NB_MODULE(_native, m) {
   using namespace nb::literals;
   nb::set_leak_warnings(false);  // Back ends are cached until the interpreter exits.
+  m.def("limit_threads", limit_threads);
   m.def("available", [] {
     std::vector<std::string> names;
     for (const auto& [name, backend] : available()) names.push_back(name);

@@ -43,6 +43,12 @@ void run(void* pointer) {
 
 }  // namespace
 
+void limit_threads(int threads) {
+#ifndef _WIN32
+  if (const auto limit = reinterpret_cast<void (*)(int)>(dlsym(RTLD_DEFAULT, "omp_set_num_threads"))) limit(threads);
+#endif
+}
+
 void on_threads(int threads, void (*work)(void*), void* context) {
   Job job{work, context};
   if (threads <= 1) {

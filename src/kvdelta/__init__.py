@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from kvdelta.errors import (
     CacheError,
+    EngineError,
     FrameError,
     KVDeltaError,
     LimitError,
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from kvdelta.cache import KVCache, Producer
     from kvdelta.calibration import calibrate
     from kvdelta.codec import Codec
+    from kvdelta.engines.compressed_cache import CompressedCache
     from kvdelta.engines.transformers import generate
     from kvdelta.hf.prefill import prefill
     from kvdelta.store import Store
@@ -28,6 +30,8 @@ __version__ = "0.1.0"
 __all__ = [
     "CacheError",
     "Codec",
+    "CompressedCache",
+    "EngineError",
     "FrameError",
     "KVCache",
     "KVDeltaError",
@@ -48,6 +52,7 @@ __all__ = [
 # These import torch, so they load on first use and `kvdelta --help` stays instant.
 _LAZY = {
     "Codec": "codec",
+    "CompressedCache": "engines.compressed_cache",
     "KVCache": "cache",
     "Producer": "cache",
     "calibrate": "calibration",

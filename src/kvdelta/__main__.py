@@ -1,3 +1,3 @@
-from kvdelta.cli import main
+from kvdelta.cli import run
 
-main()
+run()

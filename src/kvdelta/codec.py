@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kvdelta import alignment, frame, kernels, replay
-from kvdelta.cache import KVCache, Producer, check_token_ids, copy_rows
+from kvdelta.cache import KVCache, Producer, Shape, check_token_ids, copy_rows
 from kvdelta.contents import Contents
 from kvdelta.digests import row_digest
 from kvdelta.errors import CacheError, ModelError, UsageError
@@ -155,9 +155,14 @@ class Codec:
         return out.getvalue()
 
     def compress_iter(
-        self, kv: KVCache, *, start: int | None = None, reference: KVCache | None = None
+        self,
+        kv: KVCache,
+        *,
+        start: int | None = None,
+        reference: KVCache | None = None,
+        reached: Callable[[int], None] = lambda _: None,
     ) -> Iterator[bytes]:
-        """What `compress` returns, in pieces, each coded when it is asked for."""
+        """What `compress` returns, in pieces, each coded when it is asked for. `reached` is told each position."""
         cache = self.adopt(kv)
         part, prediction = cache.slice(kv.start if start is None else start, kv.stop), self.prediction_for(cache)
         plan = frame.cut(frame.chunk_bounds(part.start, part.stop))
@@ -172,7 +177,7 @@ class Codec:
         else:
             chunks = self._encode(prediction, cache, plan)
         header = self._header(prediction, self._context(prediction, cache), part, reference)
-        return frame.write(header, part.tokens, chunks)
+        return frame.write(header, part.tokens, _reporting(chunks, reached))
 
     def decompress(
         self,
@@ -316,6 +321,14 @@ class Codec:
             check_token_ids(cache.tokens, self._model.info.vocabulary)
         return Coding(backend, cache, predictor.begin(cache, prediction), quantiser)
 
+    def shapes(self) -> tuple[Shape, ...] | None:
+        """The layers that its profile was made for."""
+        info = self._load(self.prediction).info
+        return info.shapes if info else None
+
+    def bytes_between_layers(self) -> int:
+        return self._load(self.prediction).predictor.bytes_between_layers
+
     def model_for(self, prediction: Prediction) -> Model:
         """The codec's own model if it is the one named, and otherwise the one of that name."""
         if self._model and prediction.checkpoint is None:
@@ -364,6 +377,12 @@ class Codec:
                 f"Wrong model: the frame was written for {prediction.model!r}, whose weights are not those of this "
                 f"codec's {self._model.name!r}. Use that checkpoint."
             )
+
+
+def _reporting(chunks: Iterable[Chunk], reached: Callable[[int], None]) -> Iterator[Chunk]:
+    for chunk in chunks:
+        yield chunk
+        reached(chunk.stop)
 
 
 def _checked_reference(header: Header, reference: KVCache | None) -> KVCache | None:

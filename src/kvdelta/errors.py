@@ -37,5 +37,9 @@ class StoreError(KVDeltaError):
     """A store cannot be reached, read or written."""
 
 
+class EngineError(KVDeltaError):
+    """An inference engine cannot be reached, or is set up in a way that kvdelta cannot serve."""
+
+
 class StoreWarning(UserWarning):
     """A store gave less than it might have, and the caller goes on without."""

@@ -85,8 +85,8 @@ def read_bytes(path: StrPath) -> bytes:
         return Path(path).read_bytes()
 
 
-def read_text(path: StrPath) -> str:
-    """A text file in UTF-8, or in UTF-16 or UTF-32 with a byte-order mark. Line ends become newlines."""
+def read_text(path: StrPath, *, newlines: bool = True) -> str:
+    """A text file in UTF-8, or in UTF-16 or UTF-32 with a byte-order mark. Line ends become `newlines`."""
     data = read_bytes(path)
     encoding = "utf-8-sig"
     if data.startswith((b"\xff\xfe\0\0", b"\0\0\xfe\xff")):
@@ -99,4 +99,4 @@ def read_text(path: StrPath) -> str:
         raise UsageError(f"{path} is not UTF-8 text (see byte {error.start:,}). Save it as UTF-8.") from error
     if "\0" in text:
         raise UsageError(f"{path} holds NUL characters, so it is not UTF-8 text. Save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text.replace("\r\n", "\n").replace("\r", "\n") if newlines else text

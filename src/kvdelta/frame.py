@@ -5,7 +5,7 @@ import itertools
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ MAGIC = b"\x89KVD\r\n\x1a\n"
 VERSION = 1
 CHUNK_TOKENS = 256
 
+T = TypeVar("T")
 Buffer = bytes | bytearray | memoryview
 
 _OPENING = struct.Struct("<8sIIQ")  # Magic, version, the header's size and its checksum.
@@ -114,17 +115,48 @@ def _record(body: bytes, seed: int) -> tuple[bytes, bytes]:
     return body, _CHECKSUM.pack(xxhash.xxh3_64_intdigest(body, seed))
 
 
-def write(header: Header, tokens: Tensor, chunks: Iterable[Chunk]) -> Iterator[bytes]:
-    """A frame's bytes, piece by piece."""
+def take(data: memoryview, at: int, size: int) -> memoryview:
+    if at + size > len(data):
+        raise damaged(f"it is truncated, at {len(data):,} of at least {at + size:,} bytes")
+    return data[at : at + size]
+
+
+def opening(magic: bytes, header: object) -> tuple[bytes, int]:
+    """A file's first bytes, and its header's checksum."""
     text = records.to_json(header).encode()
     limits.check_limit("bytes of header", len(text), limits.MAX_HEADER_BYTES)
     seed = xxhash.xxh3_64_intdigest(text)
-    yield _OPENING.pack(MAGIC, VERSION, len(text), seed) + text
+    return _OPENING.pack(magic, VERSION, len(text), seed) + text, seed
+
+
+def read_opening(data: memoryview, magic: bytes, kind: type[T]) -> tuple[int, T, int, int]:
+    """The version, the header, its checksum, and where it ends."""
+    if not data or not magic.startswith(bytes(data[: len(magic)])):
+        raise FrameError("This is not a kvdelta frame: it does not start like one. Pass what `compress` wrote.")
+    _, version, size, checksum = _OPENING.unpack(take(data, 0, _OPENING.size))
+    if version > VERSION:
+        raise VersionError(
+            f"The frame has format version {version}, and this kvdelta reads up to {VERSION}. Upgrade kvdelta."
+        )
+    limits.check_limit("bytes of header", size, limits.MAX_HEADER_BYTES)
+    text = bytes(take(data, _OPENING.size, size))
+    if version < 1 or xxhash.xxh3_64_intdigest(text) != checksum:
+        raise damaged("the checksum of its header is wrong")
+    try:
+        return version, records.from_json(kind, text), checksum, _OPENING.size + size
+    except ValueError as error:
+        raise damaged(f"its header is malformed ({error})") from error
+
+
+def write(header: Header, tokens: Tensor, chunks: Iterable[Chunk]) -> Iterator[bytes]:
+    """A frame's bytes, piece by piece."""
+    first, seed = opening(MAGIC, header)
+    yield first
     yield from _record(b"" if header.prediction.codes_tokens else tokens.numpy().astype("<u4").tobytes(), seed)
     for index, chunk in enumerate(chunks, 1):
         sizes = struct.pack(f"<{len(chunk.streams)}I", *map(len, chunk.streams))
-        opening = _CHUNK.pack(chunk.stop - chunk.start, chunk.setting, chunk.digest)
-        yield from _record(b"".join([opening, sizes, *chunk.streams]), seed ^ index)
+        fields = _CHUNK.pack(chunk.stop - chunk.start, chunk.setting, chunk.digest)
+        yield from _record(b"".join([fields, sizes, *chunk.streams]), seed ^ index)
 
 
 class Frame:
@@ -135,20 +167,20 @@ class Frame:
             self._data = memoryview(data).cast("B")
         except TypeError as error:
             raise FrameError(f"A frame is bytes, not {type(data).__name__}. Pass what `compress` returned.") from error
-        self.version, self.header, self._seed, at = self._read_header()
+        self.version, self.header, self._seed, at = read_opening(self._data, MAGIC, Header)
         contents, prediction = self.header.contents, self.header.prediction
         size = 0 if prediction.codes_tokens else 4 * (contents.stop - contents.start)
         self.tokens = torch.from_numpy(np.frombuffer(self._checked(at, size, 0, "its tokens"), "<u4").astype(np.int64))
         self._sizes = struct.Struct(f"<{1 if prediction.replays else len(contents.layers)}I")
         self.bounds, self._offsets = [contents.start], [at + size + _CHECKSUM.size]
         while (left := contents.stop - self.bounds[-1]) > 0:
-            opening = self._take(self._offsets[-1], _CHUNK.size + self._sizes.size)
-            tokens, streams = _CHUNK.unpack_from(opening)[0], sum(self._sizes.unpack_from(opening, _CHUNK.size))
+            fields = take(self._data, self._offsets[-1], _CHUNK.size + self._sizes.size)
+            tokens, streams = _CHUNK.unpack_from(fields)[0], sum(self._sizes.unpack_from(fields, _CHUNK.size))
             if tokens != left if prediction.replays else not 0 < tokens <= min(left, CHUNK_TOKENS):
                 raise damaged(f"the chunk at token {self.bounds[-1]} has an impossible length")
             self.bounds.append(self.bounds[-1] + tokens)
-            self._offsets.append(self._offsets[-1] + len(opening) + streams + _CHECKSUM.size)
-        if len(self._take(0, self._offsets[-1])) != len(self._data):
+            self._offsets.append(self._offsets[-1] + len(fields) + streams + _CHECKSUM.size)
+        if len(take(self._data, 0, self._offsets[-1])) != len(self._data):
             raise damaged(f"{len(self._data) - self._offsets[-1]:,} bytes follow its end")
         if contents.nbytes > _MAX_RATIO * len(self._data) and not prediction.replays:
             raise damaged(f"its {len(self._data):,} bytes cannot hold the {contents.nbytes:,} that it declares")
@@ -175,30 +207,10 @@ class Frame:
         _, setting, digest = _CHUNK.unpack_from(body)
         return Chunk(start, stop, digest, streams, setting)
 
-    def _read_header(self) -> tuple[int, Header, int, int]:
-        if not self._data or not MAGIC.startswith(bytes(self._data[: len(MAGIC)])):
-            raise FrameError("This is not a kvdelta frame: it does not start like one. Pass what `compress` wrote.")
-        _, version, size, checksum = _OPENING.unpack(self._take(0, _OPENING.size))
-        if version > VERSION:
-            raise VersionError(
-                f"The frame has format version {version}, and this kvdelta reads up to {VERSION}. Upgrade kvdelta."
-            )
-        limits.check_limit("bytes of header", size, limits.MAX_HEADER_BYTES)
-        text = bytes(self._take(_OPENING.size, size))
-        if version < 1 or xxhash.xxh3_64_intdigest(text) != checksum:
-            raise damaged("the checksum of its header is wrong")
-        try:
-            return version, records.from_json(Header, text), checksum, _OPENING.size + size
-        except ValueError as error:
-            raise damaged(f"its header is malformed ({error})") from error
-
-    def _take(self, at: int, size: int) -> memoryview:
-        if at + size > len(self._data):
-            raise damaged(f"it is truncated, at {len(self._data):,} of at least {at + size:,} bytes")
-        return self._data[at : at + size]
-
     def _checked(self, at: int, size: int, index: int, what: str) -> memoryview:
-        body = self._take(at, size)
-        if _CHECKSUM.pack(xxhash.xxh3_64_intdigest(body, self._seed ^ index)) != self._take(at + size, _CHECKSUM.size):
+        body = take(self._data, at, size)
+        if _CHECKSUM.pack(xxhash.xxh3_64_intdigest(body, self._seed ^ index)) != take(
+            self._data, at + size, _CHECKSUM.size
+        ):
             raise damaged(f"the checksum of {what} is wrong")
         return body

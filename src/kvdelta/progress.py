@@ -1,10 +1,11 @@
 """Progress bars, on standard error."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
+import rich.progress
 from rich.console import Console
-from rich.progress import track
 
 T = TypeVar("T")
 
@@ -14,4 +15,14 @@ class Progress:
         self._shown = shown
 
     def __call__(self, items: Sequence[T], description: str) -> Iterable[T]:
-        return track(items, description, console=Console(stderr=True)) if self._shown else items
+        return rich.progress.track(items, description, console=Console(stderr=True)) if self._shown else items
+
+    @contextlib.contextmanager
+    def bar(self, total: int, description: str) -> Iterator[Callable[[int], None]]:
+        """Yields a function that takes how much is done. The bar shows only on a terminal."""
+        console = Console(stderr=True)
+        with rich.progress.Progress(
+            console=console, transient=True, disable=not (self._shown and console.is_terminal)
+        ) as bar:
+            task = bar.add_task(description, total=total)
+            yield lambda done: bar.update(task, completed=done)

@@ -36,7 +36,7 @@ class Demo:
     model: str
     tokens: int
     raw_bytes: int
-    fp32_prefill_seconds: float
+    prefill_seconds: float  # The faster of fp32 and the model's own dtype.
     continuation: str
     outcomes: list[Outcome]
 
@@ -57,6 +57,7 @@ def run(name: str, text: Path | None, tokens: int, predictors: Sequence[str]) ->
     kv = prefill.prefill(source.loaded, ids[:-1])
     codecs = [rungs.open_codec(name, predictor) for predictor in predictors]
     baseline = measure(functools.partial(prefill.prefill, load_model(source.name, torch.float32), kv.tokens), 2).seconds
+    baseline = min(baseline, measure(functools.partial(prefill.prefill, source.loaded, kv.tokens), 2).seconds)
     expected = _continue(source.loaded, kv, ids[-1])
     outcomes = []
     for predictor, codec in zip(predictors, codecs, strict=True):

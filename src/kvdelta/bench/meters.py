@@ -24,7 +24,7 @@ def _status(field: str) -> int:
     return int(found[1]) * 1024 if found else 0
 
 
-def _reset_peak() -> int | None:
+def reset_peak() -> int | None:
     """Returns the resident size. Freed memory goes back to the system first, or reusing it would go unseen."""
     gc.collect()
     try:
@@ -36,7 +36,7 @@ def _reset_peak() -> int | None:
 
 
 def measure(work: Callable[[], T], repeats: int = 1) -> Measured[T]:
-    before, times = _reset_peak(), []
+    before, times = reset_peak(), []
     for repeat in range(repeats):
         start = time.perf_counter()
         result = work()

@@ -43,6 +43,9 @@ def _pcodec(words: Tensor) -> Peer:
 _PEERS = {"zstd": ("zstandard", _zstd), "zipnn": ("zipnn", _zipnn), "pcodec": ("pcodec", _pcodec)}
 
 
+NAMES = tuple(_PEERS)
+
+
 def missing() -> list[str]:
     packages = [*(package for package, _ in _PEERS.values()), "constriction"]
     return [package for package in packages if not importlib.util.find_spec(package)]

@@ -99,7 +99,10 @@ def run(
     for rung, codec in track([(rung, rungs.open_codec(name, rung)) for rung in names], "Measuring"):
         costs = [rungs.cost(codec, kv, _REPEATS) for kv in caches]
         seconds = extrapolate(
-            lengths, [cost.restore_seconds or 0 for cost in costs], context, rung in ("draft", "small-model")
+            lengths,
+            [cost.restore_seconds or 0 for cost in costs],
+            context,
+            rung == "draft" or rung.startswith(("small-model", "next-token", "replay")),
         )
         measured.append(Rung(rung, raw * (costs[1].bytes or 0) / long.nbytes, seconds))
     prefills = []

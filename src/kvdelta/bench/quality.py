@@ -125,7 +125,9 @@ def run(
     missing = [] if importlib.util.find_spec("hqq") else ["hqq"]
     methods |= {f"QuantizedCache {bits}": functools.partial(_quantized, bits) for bits in (2, 4) if not missing}
     model = source.on(device)
-    judge = source.in_dtype(torch.float32) if model.device.type == "cpu" else model  # Its own rounding would add to the KL.
+    judge = (
+        source.in_dtype(torch.float32) if model.device.type == "cpu" else model
+    )  # Its own rounding would add to the KL.
 
     def predict(kv: KVCache, ids: Tensor) -> Tensor:
         return prefill.log_probabilities(judge, ids[:-1], kv.to_transformers(dtype=judge.dtype, device=judge.device))

@@ -9,10 +9,13 @@ from kvdelta.bench.meters import measure
 from kvdelta.cache import KVCache
 from kvdelta.codec import Codec
 from kvdelta.errors import KVDeltaError
+from kvdelta.frame import Frame
 from kvdelta.hf.model import Model
 from kvdelta.hf.prefill import prefill
 from kvdelta.predictors.llama import ARCHITECTURES
 from kvdelta.rung import Rung
+
+REPORTED = ("sibling", "linear@2", "linear@1", "linear@0.5", "static@4", "static@3")  # Besides the usual ones.
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class Cost:
     encode_seconds: float | None = None
     restore_seconds: float | None = None
     peak_bytes: int | None = None  # Of the restore, its output included.
+    bits_by_layer: tuple[float, ...] = ()
 
 
 def suitable(model: str) -> list[str]:
@@ -43,11 +47,20 @@ def bytes_per_token(model: str, names: Sequence[str], text: Path | None) -> dict
     return {"raw": kv.nbytes / len(kv)} | {name: len(open_codec(model, name).compress(kv)) / len(kv) for name in names}
 
 
-def cost(codec: Codec, kv: KVCache, repeats: int) -> Cost:
-    encoded = measure(lambda: codec.compress(kv), repeats)
-    restored = measure(lambda: codec.decompress(encoded.result), repeats)
-    if restored.result.provenance == "exact" and not restored.result.same_bits(kv):
+def cost(codec: Codec, kv: KVCache, repeats: int, reference: KVCache | None = None) -> Cost:
+    encoded = measure(lambda: codec.compress(kv, reference=reference), repeats)
+    restored = measure(lambda: codec.decompress(encoded.result, reference=reference), repeats)
+    if codec.rung.provenance == "exact" and not restored.result.same_bits(kv):
         raise KVDeltaError(
             f"{codec.predictor} did not restore the cache. This is a fault in kvdelta: please report it."
         )
-    return Cost(len(encoded.result), encoded.seconds, restored.seconds, restored.peak_bytes)
+    layers = (
+        []
+        if codec.prediction.replays
+        else zip(*(chunk.streams for chunk in Frame(encoded.result).chunks()), strict=True)
+    )
+    bits = [
+        8 * sum(map(len, streams)) / max(k.numel() + v.numel(), 1)
+        for streams, k, v in zip(layers, kv.keys, kv.values, strict=False)
+    ]
+    return Cost(len(encoded.result), encoded.seconds, restored.seconds, restored.peak_bytes, tuple(bits))

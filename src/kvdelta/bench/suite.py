@@ -36,7 +36,7 @@ class Settings:
     dtype: str | None
     profile: str | None
     small_model: str | None
-    quick: bool  # No peers, and no prefill in the cache's own dtype, which is slow on most CPUs.
+    quick: bool  # No peers, and no prefill in the cache's own dtype if this CPU is slow at it.
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,7 @@ class Row:
     encode_speedup: float | None  # Over the fastest prefill.
     restore_speedup: float | None
     peak_bytes: int | None
+    bits_by_layer: list[float]
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,9 @@ class _Case:
         fastest = min(mean(method, "restore_seconds") or 0 for method in self.costs if method.startswith("prefill"))
         rows = []
         for method in self.costs:
-            size, encode, restore, peak = (mean(method, name) for name in Cost.__dataclass_fields__)
+            size, encode, restore, peak = (
+                mean(method, name) for name in ("bytes", "encode_seconds", "restore_seconds", "peak_bytes")
+            )
             rates = encode and tokens / encode, restore and tokens / restore
             speedups = encode and fastest / encode, restore and fastest / restore
             rows.append(
@@ -96,9 +99,18 @@ class _Case:
                     *rates,
                     *speedups,
                     None if peak is None else int(peak),
+                    [
+                        statistics.fmean(x)
+                        for x in zip(*(cost.bits_by_layer for cost in self.costs[method]), strict=True)
+                    ],
                 )
             )
         return rows
+
+
+def _behind_another_header(ids: Tensor) -> Tensor:
+    """The first 48 tokens give way to 32 others."""
+    return torch.cat([ids[-32:].flip(0), ids[48:]])[: len(ids)]
 
 
 def _compare_peers(case: _Case, repeats: int) -> None:
@@ -125,10 +137,17 @@ def run(settings: Settings, track: Progress) -> Report:
     for case, ids in track([(each, window) for each in cases for window in each.windows], "Measuring"):
         kv = case.time_prefill(wide, ids, settings.repeats)
         if model.dtype != torch.float32:
-            kv = prefill.prefill(model, ids) if settings.quick else case.time_prefill(model, ids, 1)
+            fast = prefill.multiplies_natively(model.dtype)
+            timed = fast or not settings.quick
+            kv = (
+                case.time_prefill(model, ids, settings.repeats if fast else 1) if timed else prefill.prefill(model, ids)
+            )
         case.caches.append(prefill.prefill(model, ids, fp8=fp8) if fp8 else kv)
         for rung, codec in codecs.items():
-            case.costs[rung].append(rungs.cost(codec, case.caches[-1], settings.repeats))
+            reference = (
+                prefill.prefill(model, _behind_another_header(ids), fp8=fp8) if codec.predictor == "sibling" else None
+            )
+            case.costs[rung].append(rungs.cost(codec, case.caches[-1], settings.repeats, reference))
     dtype = cases[0].caches[0].dtype
     if not settings.quick:
         for case in track(cases, "Measuring peers"):

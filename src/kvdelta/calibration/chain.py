@@ -21,7 +21,7 @@ def _is_wide(width: int, hidden: int) -> bool:
     return 2 * width > 3 * hidden
 
 
-def _default_memory(width: int, hidden: int) -> int:
+def default_memory(width: int, hidden: int) -> int:
     return 0 if _is_wide(width, hidden) else min(width, hidden) // 2
 
 
@@ -97,7 +97,7 @@ class Chain:
         inputs = standardise(raw, weight)
         covariance = moment(inputs.z, inputs.z, weight)
         weights = regression.ridge_fit(inputs.z, x, weight, self._sample.held_out, covariance)
-        wanted = _default_memory(width, self._hidden) if self._memory is None else self._memory
+        wanted = default_memory(width, self._hidden) if self._memory is None else self._memory
         if (size := min(padded(wanted), raw.shape[1] // BLOCK * BLOCK)) and layer + 1 < len(self._sample.shapes):
             weights = torch.cat([weights, _memory(inputs, covariance, x, self._future.after(layer), weight, size)], 1)
         outputs = weights.shape[1]

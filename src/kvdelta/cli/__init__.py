@@ -1,6 +1,7 @@
 """The command line: parse, call, print. Commands import torch only when they run."""
 
 import os
+import signal
 import sys
 import warnings
 from typing import Annotated
@@ -8,7 +9,7 @@ from typing import Annotated
 import typer
 
 import kvdelta
-from kvdelta.cli import caches, chat, measure, output, profiles, store_bench, stores
+from kvdelta.cli import bench, caches, chat, llamacpp, measure, output, profiles, store_bench, stores
 
 app = typer.Typer(help=kvdelta.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (
@@ -20,10 +21,13 @@ for command in (
     caches.inspect,
     caches.verify,
     chat.chat,
-    measure.bench,
+    measure.floors,
     measure.plan,
 ):
     app.command()(command)
+app.command("eval")(measure.evaluate)
+app.add_typer(bench.app, name="bench")
+app.add_typer(llamacpp.app, name="llamacpp")
 app.add_typer(profiles.app, name="profile")
 app.add_typer(stores.app, name="store")
 stores.app.add_typer(store_bench.app, name="bench")
@@ -53,3 +57,9 @@ def main() -> None:
         except kvdelta.KVDeltaError as error:
             output.notice(f"Error: {error}")
             sys.exit(1)
+
+
+def run() -> None:
+    """As a process of its own, which removes its temporary files when it is told to stop, too."""
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    main()

@@ -1,5 +1,7 @@
 """Commands on raw caches and frames."""
 
+import filecmp
+import tempfile
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -17,6 +19,9 @@ if TYPE_CHECKING:
 FrameFile = Annotated[Path, typer.Argument(help="A frame, as `compress` writes.")]
 
 
+Reference = Annotated[Path | None, typer.Option(help="For sibling: the raw cache that the frame is a delta against.")]
+
+
 def _target(source: Path, chosen: Path | None, suffix: str, force: bool) -> Path:
     target = chosen or source.parent / (source.stem + suffix)
     if target.exists() and source.exists() and target.samefile(source):
@@ -29,7 +34,7 @@ def _decoder(model: str | None) -> "kvdelta.Codec":
     return kvdelta.Codec() if model is None else kvdelta.Codec.from_pretrained(model, "static")
 
 
-def _sizes(size: int, raw: int, values: int) -> dict[str, Any]:
+def _sizes(size: int, raw: int, values: int | None) -> dict[str, Any]:
     return {
         "bytes": size,
         "raw_bytes": raw,
@@ -67,51 +72,108 @@ def prefill(
 
 
 def compress(
-    cache: Annotated[Path, typer.Argument(help="A raw cache, as `prefill` writes.")],
+    cache: Annotated[Path, typer.Argument(help="A raw cache, as `prefill` writes, or a llama.cpp slot file.")],
     out: options.Output = None,
     model: options.RecordedModel = None,
     predictor: options.Predictor = "linear",
+    bits: options.Bits = None,
+    quantiser: Annotated[
+        str | None, typer.Option(help="With --bits: transform, turboquant or turboquant-prod.")
+    ] = None,
     window: Annotated[int | None, typer.Option(help="For draft: attend to only the last N tokens.")] = None,
+    reference: Reference = None,
     small_model: options.SmallModel = None,
     profile: options.Profile = None,
     force: options.Force = False,
     json: options.Json = False,
 ) -> None:
-    """Compress a raw cache into a frame, without loss."""
+    """Compress a raw cache or a slot file. Nothing is lost, unless --bits asks for it."""
     target = _target(cache, out, ".kvd", force)
-    kv = kvdelta.KVCache.load(cache)
-    if predictor == "static" and (model, window, small_model, profile) == (None,) * 4:
-        codec = kvdelta.Codec()
-    elif name := model or (kv.producer and kv.producer.name):
-        codec = kvdelta.Codec.from_pretrained(name, predictor, profile=profile, window=window, small_model=small_model)
+    from kvdelta import streaming
+    from kvdelta.engines.llamacpp import archive, slots
+    from kvdelta.mapped import Maps
+    from kvdelta.progress import Progress
+    from kvdelta.rung import Rung
+
+    rung, maps = Rung.parse(options.rung(predictor, bits, window, quantiser)), Maps()
+    data = maps.read(cache)
+    kv = None if data[: len(slots.MAGIC)] == slots.MAGIC else maps.read_cache(cache)
+    if not rung.fit and (model, small_model, profile) == (None,) * 3:
+        codec = kvdelta.Codec(bits=rung.bits, quantiser=rung.quantiser)
+    elif name := model or (kv is not None and kv.producer and kv.producer.name):
+        codec = kvdelta.Codec.on_rung(name, rung, profile, small_model)
     else:
         raise UsageError(f"{cache} does not say which model made it. Name one with --model, or use --predictor static.")
+    if kv is None and reference:
+        raise UsageError("A slot file takes no --reference. Leave it out, or keep slots in a store with sibling.")
     start = time.perf_counter()
-    blob = codec.compress(kv)
-    seconds = time.perf_counter() - start
-    files.write_bytes(target, blob, force)
-    output.fields(
-        {"file": str(target), "tokens": len(kv), **_sizes(len(blob), kv.nbytes, kv.numel()), "seconds": seconds}, json
-    )
+    with files.atomic_path(target, force) as temporary, temporary.open("wb") as file:
+        if kv is None:
+            values = archive.compress(codec, data, file, target.parent, maps, Progress(True))
+        else:
+            streaming.write_frame(codec, kv, file, maps, Progress(True), reference and maps.read_cache(reference))
+    sizes = _sizes(target.stat().st_size, *((len(data), values) if kv is None else (kv.nbytes, kv.numel())))
+    tokens = None if kv is None else len(kv)
+    output.fields({"file": str(target), "tokens": tokens, **sizes, "seconds": time.perf_counter() - start}, json)
 
 
 def decompress(
     frame: FrameFile,
     out: options.Output = None,
     model: options.RecordedModel = None,
+    reference: Reference = None,
     start: Annotated[int | None, typer.Option(help="The first position to restore.")] = None,
     stop: Annotated[int | None, typer.Option(help="The position after the last.")] = None,
     force: options.Force = False,
     json: options.Json = False,
 ) -> None:
-    """Restore the raw cache in a frame."""
-    target = _target(frame, out, ".safetensors", force)
-    blob, codec = files.read_bytes(frame), _decoder(model)
-    began = time.perf_counter()
-    kv = codec.decompress(blob, start=start, stop=stop)
-    seconds = time.perf_counter() - began
-    kv.save(target, overwrite=force)
-    output.fields({"file": str(target), "tokens": len(kv), "bytes": target.stat().st_size, "seconds": seconds}, json)
+    """Restore the raw cache or the slot file that was compressed."""
+    from kvdelta.engines.llamacpp import archive
+
+    is_slot = _starts_with(frame, archive.MAGIC)
+    target = _target(frame, out, ".bin" if is_slot else ".safetensors", force)
+    if is_slot and (start, stop) != (None, None):
+        raise UsageError("A slot file is restored whole. Leave out --start and --stop.")
+    codec, began = _decoder(model), time.perf_counter()
+    with files.atomic_path(target, force) as temporary:
+        kv = _restore(codec, frame, temporary, reference, start, stop)
+    figures = {"bytes": target.stat().st_size, "seconds": time.perf_counter() - began}
+    output.fields({"file": str(target), **_restored(kv), **figures}, json)
+
+
+def _starts_with(path: Path, magic: bytes) -> bool:
+    with files.reporting("read", path), path.open("rb") as opened:
+        return opened.read(len(magic)) == magic
+
+
+def _restore(
+    codec: "kvdelta.Codec",
+    source: Path,
+    target: Path,
+    reference: Path | None,
+    start: int | None = None,
+    stop: int | None = None,
+) -> "kvdelta.KVCache | None":
+    from kvdelta import streaming
+    from kvdelta.engines.llamacpp import archive
+    from kvdelta.frame import Frame
+    from kvdelta.mapped import Maps
+    from kvdelta.progress import Progress
+
+    maps = Maps()
+    data, other = maps.read(source), maps.read_cache(reference) if reference else None
+    if data[: len(archive.MAGIC)] == archive.MAGIC:
+        with target.open("wb") as file:
+            return archive.Archive(data).restore(codec, file, target.parent, maps, Progress(True))
+    if (start, stop) == (None, None):
+        return streaming.write_cache(codec, Frame(data), target, maps, Progress(True), other)
+    kv = codec.decompress(data, reference=other, start=start, stop=stop)
+    kv.save(target, overwrite=True)
+    return kv
+
+
+def _restored(kv: "kvdelta.KVCache | None") -> dict[str, Any]:
+    return {"provenance": "exact"} if kv is None else {"tokens": len(kv), "provenance": kv.provenance}
 
 
 def _describe(contents: "Contents") -> dict[str, Any]:
@@ -132,38 +194,54 @@ def _describe(contents: "Contents") -> dict[str, Any]:
 def inspect(file: Annotated[Path, typer.Argument(help="A frame or a raw cache.")], json: options.Json = False) -> None:
     """Describe a frame or a raw cache, without decoding it."""
     from kvdelta.contents import Contents
+    from kvdelta.engines.llamacpp import archive, slots
     from kvdelta.frame import MAGIC, Frame
+    from kvdelta.mapped import Maps
 
-    with files.reporting("read", file), file.open("rb") as opened:
-        is_frame = MAGIC.startswith(opened.read(len(MAGIC)))
-    if not is_frame:
+    data, kind = Maps().read(file), "frame"
+    if data[: len(slots.MAGIC)] == slots.MAGIC:
+        return output.fields({"kind": "llama.cpp slot", "bytes": len(data)}, json)
+    if data[: len(archive.MAGIC)] == archive.MAGIC:
+        frame, kind = archive.Archive(data).frame, "compressed llama.cpp slot"
+        if frame is None:
+            return output.fields({"kind": kind, "predictor": "deflate", "bytes": len(data)}, json)
+    elif MAGIC.startswith(bytes(data[: len(MAGIC)])):
+        frame = Frame(data)
+    else:
         contents = Contents.of(kvdelta.KVCache.load(file))
-        return output.fields({"kind": "raw cache", **_describe(contents), "bytes": file.stat().st_size}, json)
-    frame = Frame(files.read_bytes(file))
-    contents, prediction = frame.header.contents, frame.header.prediction
-    coding = {name: getattr(prediction, name) for name in ("predictor", "window", "model", "checkpoint", "profile")}
-    sizes = _sizes(len(frame), contents.nbytes, contents.numel)
+        return output.fields({"kind": "raw cache", **_describe(contents), "bytes": len(data)}, json)
+    header, names = frame.header, ("predictor", "window", "top_k", "quantiser", "model", "checkpoint", "profile")
+    coding = {name: getattr(header.prediction, name) for name in names}
+    against = {"context": header.context, "reference": header.reference}
+    sizes = _sizes(len(data), header.contents.nbytes, header.contents.numel)
     return output.fields(
-        {
-            "kind": "frame",
-            "version": frame.version,
-            **_describe(contents),
-            **coding,
-            "context": frame.header.context,
-            **sizes,
-        },
-        json,
+        {"kind": kind, "version": frame.version, **_describe(header.contents), **coding, **against, **sizes}, json
     )
 
 
 def verify(
     frame: FrameFile,
-    against: Annotated[Path | None, typer.Option(help="A raw cache that it must equal.")] = None,
+    against: Annotated[Path | None, typer.Option(help="A raw cache or a slot file that it must equal.")] = None,
     model: options.RecordedModel = None,
+    reference: Reference = None,
     json: options.Json = False,
 ) -> None:
     """Decode a frame and check every checksum."""
-    kv = _decoder(model).decompress(files.read_bytes(frame))
-    if against and not kv.same_bits(kvdelta.KVCache.load(against)):
-        raise CacheError(f"{frame} is sound, but it holds another cache than {against}. Check the two names.")
-    output.fields({"file": str(frame), "tokens": len(kv), "sound": True, "same_as": against and str(against)}, json)
+    from kvdelta.engines.llamacpp import archive
+
+    scratch = files.make_folder(files.cache_folder())
+    with files.reporting("write in", scratch), tempfile.TemporaryDirectory(dir=scratch) as folder:
+        kv = _restore(_decoder(model), frame, restored := Path(folder) / "restored", reference)
+        if against and (kv is None or _starts_with(frame, archive.MAGIC)):
+            with files.reporting("read", against):
+                same = filecmp.cmp(restored, against, shallow=False)
+        else:
+            same = kv is None or not against or kv.same_bits(kvdelta.KVCache.load(against))
+    if not same:
+        cause = (
+            f"it is {kv.provenance}, and so differs from"
+            if kv and kv.provenance != "exact"
+            else "it holds another cache than"
+        )
+        raise CacheError(f"{frame} is sound, but {cause} {against}. Check the two names.")
+    output.fields({"file": str(frame), **_restored(kv), "sound": True, "same_as": against and str(against)}, json)

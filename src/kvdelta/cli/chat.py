@@ -48,6 +48,13 @@ def chat(
     name: Annotated[str, typer.Option("--name", "-n", help="The conversation to start or resume.")] = "default",
     store: options.Stores = None,
     predictor: options.Predictor = "linear",
+    bits: options.Bits = None,
+    compressed: Annotated[
+        bool, typer.Option("--compressed", help="Keep the cache compressed in memory too. Slower.")
+    ] = False,
+    accept_lossy: Annotated[
+        bool, typer.Option("--accept-lossy", help="Resume from a cache that the store has aged.")
+    ] = False,
     system: Annotated[str | None, typer.Option(help="A system prompt. The conversation remembers it.")] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest reply.")] = 256,
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.0,
@@ -69,8 +76,20 @@ def chat(
     from kvdelta.hf.model import Model
 
     source = Model(model)
-    with kvdelta.Store.for_model(options.store_locations(store), source.on(device), predictor) as opened:
-        session = Chat(source.loaded, source.tokenizer, opened, transcript, system, max_new_tokens, temperature)
+    with kvdelta.Store.for_model(
+        options.store_locations(store), source.on(device), options.rung(predictor, bits)
+    ) as opened:
+        session = Chat(
+            source.loaded,
+            source.tokenizer,
+            opened,
+            transcript,
+            system,
+            max_new_tokens,
+            temperature,
+            compressed,
+            "lossy" if accept_lossy else None,
+        )
         for number in transcript.unreadable:
             output.notice(f"Warning: line {number} of {transcript.path} is not a turn, and is left out.")
         output.notice(f"[Conversation {name!r}, {len(transcript.turns):,} turns so far. /exit or Ctrl-D ends it.]")

@@ -1,14 +1,13 @@
 """Commands that measure."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from kvdelta import units
-from kvdelta.cli import options, output
+from kvdelta.cli import options, output, tables
 from kvdelta.cli.output import number
-from kvdelta.errors import KVDeltaError
+from kvdelta.errors import KVDeltaError, UsageError
 from kvdelta.units import format_size
 
 
@@ -27,7 +26,7 @@ def demo(
         output.as_json(result)
     else:
         output.say(f"{result.model}, {result.tokens:,} tokens")
-        output.say(f"Raw cache: {format_size(result.raw_bytes)}. fp32 prefill: {result.fp32_prefill_seconds:.2f} s.")
+        output.say(f"Raw cache: {format_size(result.raw_bytes)}. Fastest prefill: {result.prefill_seconds:.2f} s.")
         rows = [
             (
                 o.predictor,
@@ -60,66 +59,119 @@ def demo(
         raise KVDeltaError("A restored cache differs from its original. This is a fault in kvdelta: please report it.")
 
 
-def bench(
+def evaluate(
     model: options.Model = options.DEMO_MODEL,
+    bits: Annotated[list[float] | None, typer.Option(help="A rate for linear. Repeatable.")] = None,
     predictor: options.Rungs = None,
-    text: Annotated[list[Path] | None, typer.Option(help="A text file that calibration never saw. Repeatable.")] = None,
-    tokens: Annotated[
-        list[int] | None, typer.Option(min=1, help="Tokens in a window: 1024 by default. Repeatable.")
+    text: options.Texts = None,
+    context: Annotated[
+        list[int] | None, typer.Option(min=64, help="Tokens in the cache: 1024 by default. Repeatable.")
     ] = None,
-    windows: Annotated[int, typer.Option(min=1, help="Windows from each text.")] = 2,
-    repeats: Annotated[int, typer.Option(min=1, help="Each time is the best of this many.")] = 3,
-    dtype: options.Dtype = None,
+    windows: Annotated[int, typer.Option(min=1, help="Windows from each text.")] = 4,
+    facts: Annotated[int, typer.Option(min=0, help="Facts to plant, each at another depth.")] = 4,
     profile: options.Profile = None,
-    small_model: options.SmallModel = None,
-    quick: Annotated[bool, typer.Option("--quick", help="Skip the peers and the same-dtype prefill.")] = False,
+    device: options.Device = "cpu",
+    chart: options.Chart = None,
+    force: options.Force = False,
     json: options.Json = False,
 ) -> None:
-    """Measure size, speed and memory beside prefill and other compressors."""
-    from kvdelta.bench import rungs, suite
+    """Measure what each lossy rate does to a model's predictions, beside other quantisers."""
+    from kvdelta.bench import charts, quality
     from kvdelta.progress import Progress
 
-    names = predictor or rungs.suitable(model)
-    settings = suite.Settings(
-        model, text or [None], names, tokens or [1024], windows, repeats, dtype, profile, small_model, quick
+    if chart:
+        charts.check_target(chart, force)
+    asked = [*(options.rung("linear", rate) for rate in bits or ()), *(predictor or ())]
+    names = list(dict.fromkeys([*(asked or quality.RUNGS), *quality.TURBOQUANT]))
+    result = quality.run(
+        model, text or [None], names, context or [1024], windows, facts, profile, device, Progress(True)
     )
-    report = suite.run(settings, Progress(True))
+    if chart:
+        charts.save(charts.quality_chart(result), chart, force)
     if json:
-        return output.as_json(report)
-    output.say(f"{report.model}, {report.dtype} cache, {report.kernels} kernels, {report.threads} threads")
+        return output.as_json(result)
+    output.table(*tables.fidelity(result), 2)
+    return output.not_installed(result.not_installed)
+
+
+def floors(
+    model: options.Model = options.DEMO_MODEL,
+    predictor: options.Rungs = None,
+    text: options.Text = None,
+    tokens: Annotated[int, typer.Option(min=2, help="How many tokens to cache.")] = 1024,
+    config_only: Annotated[
+        bool, typer.Option("--config-only", help="Use only the model's config, or a config.json.")
+    ] = False,
+    json: options.Json = False,
+) -> None:
+    """Bits per token, from the raw cache down to the text's own entropy."""
+    from kvdelta.bench import floors, rungs
+    from kvdelta.hf.geometry import read_geometry
+    from kvdelta.progress import Progress
+
+    if config_only:
+        rows = floors.from_config(read_geometry(model))
+    else:
+        usual = [] if predictor else rungs.suitable(model)
+        names = predictor or [*usual, "static@3", "linear@1", "linear@0.25", *(["replay"] if "draft" in usual else [])]
+        rows = floors.measured(model, text, tokens, names, Progress(True))
+    if json:
+        return output.as_json(rows)
+    cells = [
+        (
+            r.name,
+            r.basis,
+            f"{r.bits_per_token:,.2f}",
+            f"{r.times_smaller:,.1f}x",
+            number(r.restore_seconds, ".3f", " s"),
+        )
+        for r in rows
+    ]
+    return output.table(["", "basis", "bits per token", "smaller than raw", "restore"], cells, 2)
+
+
+def _plan_memory(model: str, memory: int, json: bool) -> None:
+    from kvdelta.bench import capacity
+    from kvdelta.hf.geometry import read_geometry
+
+    result = capacity.run(read_geometry(model), memory)
+    if json:
+        return output.as_json(result)
+    output.say(f"{model}: {format_size(result.weight_bytes)} of weights in {format_size(memory)}")
     rows = [
         (
-            row.text,
-            row.method,
-            f"{row.tokens:,}",
-            number(row.bits_per_value, ".2f"),
-            *(number(rate, ",.0f") for rate in (row.encode_tokens_per_second, row.restore_tokens_per_second)),
-            *(number(ratio, ".2f", "x") for ratio in (row.encode_speedup, row.restore_speedup)),
-            "" if row.peak_bytes is None else format_size(row.peak_bytes),
+            f.rung,
+            f"{f.bits_per_value:.2f}{'*' if f.extrapolated else ''}",
+            format_size(f.fixed_bytes),
+            format_size(f.bytes_per_token),
+            f"{f.tokens:,}",
         )
-        for row in report.rows
+        for f in result.fits
     ]
-    speeds = ["encode\ntokens/s", "restore\ntokens/s", "encode vs\nprefill", "restore vs\nprefill"]
-    output.table(["text", "method", "tokens", "bits/\nvalue", *speeds, "peak\nmemory"], rows, 2)
-    for name, rate in report.coder_values_per_second.items():
-        output.say(f"Decoding on one core, {name}'s coder alone: {rate / 1e6:,.1f} million values/s")
-    if report.not_installed:
-        output.say(f"Not installed, so not measured: {', '.join(report.not_installed)}. The `bench` extra brings them.")
-    return None
+    output.table(["cache", "bits/value", "profile and\nbuffers", "per token", "tokens\nthat fit"], rows)
+    output.say("* Extrapolated from SmolLM2-135M-Instruct. The rest is arithmetic on the config, activations aside.")
+    return output.say(f"The model's own context is {result.context_limit:,} tokens.") if result.context_limit else None
 
 
 def plan(
     model: options.Model,
-    bandwidth: Annotated[str, typer.Option(help="Of the disk or link, such as 200MB/s or 1Gbit/s.")],
+    bandwidth: Annotated[str | None, typer.Option(help="Of the disk or link, such as 200MB/s or 1Gbit/s.")] = None,
+    memory: Annotated[
+        str | None, typer.Option(help="Instead: how long a context fits in this much, such as 24GB.")
+    ] = None,
     context: Annotated[int, typer.Option(min=1, max=1 << 24, help="Tokens in the conversation.")] = 8192,
     budget: Annotated[str | None, typer.Option(help="Storage for one conversation, such as 100MB.")] = None,
     predictor: options.Rungs = None,
     text: options.Text = None,
-    chart: Annotated[Path | None, typer.Option(help="Draw time against bandwidth to this .png, .svg or .pdf.")] = None,
+    chart: options.Chart = None,
     force: options.Force = False,
     json: options.Json = False,
 ) -> None:
     """Measure this machine and model, and recommend a rung."""
+    if memory is not None and bandwidth is None:
+        return _plan_memory(model, units.parse_size(memory), json)
+    if bandwidth is None or memory is not None:
+        raise UsageError("Give --bandwidth to choose a rung for storage, or --memory to see what fits, and not both.")
     speed, room = units.parse_bandwidth(bandwidth), None if budget is None else units.parse_size(budget)
     from kvdelta.bench import charts, plan, rungs
     from kvdelta.progress import Progress
@@ -128,7 +180,7 @@ def plan(
         charts.check_target(chart, force)
     result = plan.run(model, text, predictor or rungs.suitable(model), context, speed, room, Progress(True))
     if chart:
-        charts.draw_plan(result, chart, force)
+        charts.save(charts.plan_chart(result), chart, force)
     if json:
         return output.as_json(result)
     output.say(f"{result.model}, {context:,} tokens at {format_size(speed)}/s")

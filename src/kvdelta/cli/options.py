@@ -1,7 +1,8 @@
 """Options that several commands take."""
 
+import dataclasses
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -21,13 +22,20 @@ Dtype = Annotated[
     str | None, typer.Option(help="bf16, fp16, fp32, fp8_e4m3 or fp8_e5m2. By default, the checkpoint's.")
 ]
 Rungs = Annotated[
-    list[str] | None, typer.Option("--predictor", "-p", help="A predictor, or draft:N for a window of N. Repeatable.")
+    list[str] | None,
+    typer.Option("--predictor", "-p", help="A rung, such as linear, draft:128 or linear@1.5. Repeatable."),
 ]
 Text = Annotated[Path | None, typer.Option(help="A text file, in place of the built-in text.")]
+Texts = Annotated[list[Path] | None, typer.Option("--text", help="A text file that calibration never saw. Repeatable.")]
+Chart = Annotated[Path | None, typer.Option(help="Draw a chart to this .png, .svg or .pdf.")]
 Output = Annotated[Path | None, typer.Option("--output", "-o", help="The file to write.")]
 Force = Annotated[bool, typer.Option("--force", "-f", help="Replace the output if it exists.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Predictor = Annotated[str, typer.Option("--predictor", "-p", help="linear, draft, small-model or static.")]
+Predictor = Annotated[
+    str, typer.Option("--predictor", "-p", help="linear, draft, sibling, small-model, next-token, replay or static.")
+]
+Bits = Annotated[float | None, typer.Option(help="Lose precision, down to this many bits per value: 0.25 to 4.")]
+Device = Annotated[str, typer.Option(help="cpu, or a GPU such as cuda.")]
 Stores = Annotated[
     list[str] | None,
     typer.Option(
@@ -36,6 +44,14 @@ Stores = Annotated[
         help="A folder or URL; by default, one in the user's cache folder. Repeat it for tiers, fastest first.",
     ),
 ]
+
+
+def rung(predictor: str, bits: float | None, window: int | None = None, quantiser: str | None = None) -> str:
+    """`predictor` may be a whole rung. The other options add to it."""
+    from kvdelta.rung import Rung
+
+    given: dict[str, Any] = {"bits": bits, "window": window, "quantiser": quantiser}
+    return str(dataclasses.replace(Rung.parse(predictor), **{name: x for name, x in given.items() if x is not None}))
 
 
 def store_locations(given: list[str] | None) -> list[str]:

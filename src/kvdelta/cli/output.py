@@ -65,3 +65,8 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]], text_columns: 
     for row in rows:
         grid.add_row(*(Text(_one_line(cell)) for cell in row))
     Console(width=None if sys.stdout.isatty() else 200).print(grid)
+
+
+def not_installed(packages: Sequence[str]) -> None:
+    if packages:
+        say(f"Not installed, so not measured: {', '.join(packages)}. The `bench` extra brings them.")

@@ -18,7 +18,9 @@ app = typer.Typer(
 
 def calibrate(
     model: options.Model,
-    predictor: Annotated[str, typer.Option("--predictor", "-p", help="linear, draft or small-model.")] = "linear",
+    predictor: Annotated[
+        str, typer.Option("--predictor", "-p", help="A predictor, or lossy for linear with --bits.")
+    ] = "linear",
     text: Annotated[list[Path] | None, typer.Option(help="A text file like what will be cached. Repeatable.")] = None,
     tokens: Annotated[int | None, typer.Option(help="How many tokens to fit on, at most.")] = None,
     name: Annotated[str, typer.Option(help="The name that --profile will know it by.")] = "default",

@@ -44,18 +44,27 @@ def ls(store: options.Stores = None, json: options.Json = False) -> None:
 
 
 @app.command()
-def tree(store: options.Stores = None, json: options.Json = False) -> None:
-    """Show where conversations share tokens and where they part."""
+def tree(
+    store: options.Stores = None,
+    model: Annotated[str | None, typer.Option("--model", "-m", help="Measure d under this model.")] = None,
+    json: options.Json = False,
+) -> None:
+    """Show where conversations share tokens and where they part, and which are deltas against which."""
     with _open(store) as opened:
-        branches = opened.branches()
+        branches = opened.branches(model)
     if json:
         return output.as_json(branches)
     for b in branches:
+        group = (
+            "" if not b.group else "  represents its group" if b.group == b.id else f"  in the group of {b.group[:12]}"
+        )
         indent = "  " * min(b.depth, _INDENT_LIMIT)
         output.say(
             f"{indent}{b.id[:12]}  tokens {b.start:,} to {b.stop:,}  {format_size(b.bytes)}  {b.visits:,} visits  "
-            f"{_when(b)}"
+            f"{_when(b)}  {'+'.join(b.rungs)}{'' if b.d is None else f'  d={b.d:,.1f} bits'}{group}"
         )
+    if branches and model is None:
+        output.notice("With --model, each branch also shows d: -log2 of the probability of the tokens that it shares.")
     return None
 
 
@@ -64,6 +73,7 @@ def stats(store: options.Stores = None, json: options.Json = False) -> None:
     """Show the store's size, and how much of the saving is deduplication and how much is coding."""
     with _open(store) as opened:
         figures = dataclasses.asdict(opened.stats())
+    figures["ladder"] = ",".join(figures["ladder"]) or None
     output.fields({name: None if value == math.inf else value for name, value in figures.items()}, json)
 
 
@@ -91,11 +101,15 @@ def gc(
     max_bytes: Annotated[str | None, typer.Option(help="Set the store's cap, such as 20GB.")] = None,
     ttl: Annotated[str | None, typer.Option(help="Set how long an unused conversation stays: 30d, or never.")] = None,
     policy: Annotated[str | None, typer.Option(help="Set the eviction policy: predictive or lru.")] = None,
+    ladder: Annotated[
+        str | None,
+        typer.Option(help="Set the rungs that cold conversations go down, such as draft,linear@1,replay, or none."),
+    ] = None,
     json: options.Json = False,
 ) -> None:
-    """Apply the cap and the expiry now, and remove what killed writers left."""
+    """Apply the cap, the ladder and the expiry now, and remove what killed writers left."""
     cap, expiry = max_bytes and units.parse_size(max_bytes), ttl and units.parse_duration(ttl)
-    with _open(store, max_bytes=cap, ttl=expiry, policy=policy) as opened:
+    with _open(store, max_bytes=cap, ttl=expiry, policy=policy, ladder="" if ladder == "none" else ladder) as opened:
         output.fields({"freed_bytes": opened.gc(), "stored_bytes": opened.stats().stored_bytes}, json)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from transformers import TextStreamer
 
+from kvdelta.cache import Provenance
 from kvdelta.engines.transcript import Transcript, Turn
 from kvdelta.engines.transformers import generate
 from kvdelta.errors import UsageError
@@ -31,6 +32,8 @@ class Chat:
     system: str | None
     max_new_tokens: int
     temperature: float
+    compressed: bool = False
+    provenance: Provenance | None = None
 
     def __post_init__(self) -> None:
         if self.system is None and self.transcript.turns:
@@ -40,6 +43,7 @@ class Chat:
         """Stream the answer to `show`, and say how it went to `tell`."""
         first, prompt = self._fit(text, tell)
         options: dict[str, Any] = {"do_sample": self.temperature > 0, "max_new_tokens": self.max_new_tokens}
+        options |= {"compressed": self.compressed, "provenance": self.provenance}
         if self.temperature > 0:
             options["temperature"] = self.temperature
         if not self.tokenizer.chat_template:

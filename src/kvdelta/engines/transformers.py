@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from kvdelta.cache import KVCache, Producer, Provenance, Tokens, check_token_ids, token_tensor
+from kvdelta.engines.compressed_cache import CompressedCache
 from kvdelta.errors import KVDeltaError, StoreWarning, UsageError
 from kvdelta.hf import prefill
 from kvdelta.hf.model import Model
 from kvdelta.kernels.words import FORMAT_OF
-from kvdelta.store import Lookup, Store
+from kvdelta.store import Store
 from kvdelta.store.writer import Saved
 
 _NOT_TOKENS = ("pixel", "image", "video", "audio", "_embeds", "position", "token_type", "adapter_names")
@@ -64,6 +65,9 @@ def _save(
 ) -> Saved | None:
     try:
         length = cache.get_seq_length()
+        if isinstance(cache, CompressedCache):
+            cache.crop(limit or 0)
+            return cache.save(store)
         kv = KVCache.from_transformers(cache, sequence[:length])
         kv = kv.slice(0, min(length, limit or length))
         kv.producer = producer
@@ -82,6 +86,7 @@ def generate(
     *,
     background: bool = False,
     provenance: Provenance | None = None,
+    compressed: bool = False,
     **options: Any,
 ) -> Generation:
     """Restore the longest stored prefix, prefill the rest, call `model.generate(**options)`, and save the cache.
@@ -91,6 +96,7 @@ def generate(
     Args:
         background: Whether to return before the cache is saved. See `Store.put_later`.
         provenance: The worst cache that it may resume from. See `Store.get`.
+        compressed: Whether to generate from a `CompressedCache` with the store's codec, in less memory and more time.
     """
     ids = token_tensor([] if input_ids is None else input_ids)
     _check_options(model, len(ids), options)
@@ -100,14 +106,22 @@ def generate(
     check_token_ids(ids, info.vocabulary)
     producer = info.producer(FORMAT_OF[model.dtype].name, len(ids))
     storable = not producer.rope.startswith("dynamic")
-    found = Lookup(None, "the prompt is past the threshold of a dynamic RoPE, where each length has other keys")
-    if storable:
-        found = store.lookup(ids[:-1], producer=producer, provenance=provenance, device=model.device)
-    reused = len(found.cache) if found.cache else 0
-    cache = found.cache.to_transformers(device=model.device) if found.cache else prefill.new_cache(model, whole=True)
+    cache: Any = CompressedCache(store.codec, model) if compressed else prefill.new_cache(model, whole=True)
+    reason: str | None = "the prompt is past the threshold of a dynamic RoPE, where each length has other keys"
+    if storable and compressed:
+        loaded = cache.load(store, ids[:-1], provenance=provenance)
+        reason = f"the store has only {loaded:,} tokens that can stay compressed" if loaded < len(ids) - 1 else None
+    elif storable:
+        found, reason = store.lookup(ids[:-1], producer=producer, provenance=provenance, device=model.device)
+        cache = found.to_transformers() if found else cache
+        del found
+    reused = cache.get_seq_length()
+
     # The last token always runs alone, so that a prompt gets the same logits whether the rest was restored or not.
     # That is impossible only where the last token is what takes the prompt into another RoPE regime.
-    if reused < len(ids) - 1 and info.producer(producer.dtype, len(ids) - 1) == producer:
+    if compressed and not producer.rope:
+        cache.prefill(ids[:-1])
+    elif reused < len(ids) - 1 and info.producer(producer.dtype, len(ids) - 1) == producer:
         prefill.run(model, ids[reused:-1], cache)
     prompt = ids[None].to(model.device)
     fixed = {"attention_mask": torch.ones_like(prompt), "use_cache": True, prefill.cache_argument(): cache}
@@ -117,4 +131,4 @@ def generate(
     sequences = output if isinstance(output, Tensor) else output.sequences
     limit = info.rope.threshold if info.rope and not producer.rope else None  # Later rows belong to no one regime.
     saved = _save(store, cache, sequences[0], producer, limit, background) if storable else None
-    return Generation(sequences, reused, found.reason, saved, output)
+    return Generation(sequences, reused, reason, saved, output)

@@ -36,6 +36,8 @@ def from_transformers(cache: Any, tokens: Tokens) -> KVCache:
     ids = token_tensor(tokens)
     if isinstance(cache, tuple | list) and all(isinstance(layer, tuple | list) and len(layer) == 2 for layer in cache):
         return KVCache(ids, [_single(keys) for keys, _ in cache], [_single(values) for _, values in cache])
+    if type(cache).__name__ == "CompressedCache":
+        raise CacheError("A CompressedCache is not expanded whole. Keep it with its own `save(store)`.")
     if type(cache).__name__ not in _CACHES:
         raise _refuse("The cache", cache)
     keys, values, windows, key_scales, value_scales, placeholders = [], [], [], [], [], []

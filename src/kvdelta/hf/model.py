@@ -20,14 +20,14 @@ def load_model(name: str, dtype: torch.dtype | str = "auto") -> Any:
     """Only safetensors weights are read, and no code from the model's repository is run."""
     from transformers import AutoModelForCausalLM
 
-    with _loading(f"the model {name}"):
+    with loading(f"the model {name}"):
         return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, use_safetensors=True, trust_remote_code=False)
 
 
 def load_tokenizer(name: str) -> Any:
     from transformers import AutoTokenizer
 
-    with _loading(f"the tokenizer of {name}"):
+    with loading(f"the tokenizer of {name}"):
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         if len(tokenizer) <= len(tokenizer.all_special_ids):  # What transformers makes of a folder without one.
             raise ValueError("it has no vocabulary")
@@ -35,7 +35,7 @@ def load_tokenizer(name: str) -> Any:
 
 
 @contextlib.contextmanager
-def _loading(what: str) -> Iterator[None]:
+def loading(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # transformers, the hub client and safetensors share no base class.

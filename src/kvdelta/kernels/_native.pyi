@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 _Array = NDArray[Any]
 
+def limit_threads(threads: int, /) -> None: ...
 def available() -> list[str]: ...
 
 class PackedWeights:

@@ -38,7 +38,7 @@ def _tables(tail: int) -> _native.Tables:
 class NativeProduct(Product):
     def __init__(self, kernels: _native.Kernels, matrix: Matrix) -> None:
         self._kernels, self._outputs = kernels, matrix.outputs
-        self._hadamard, self._gated = matrix.hadamard, matrix.gated
+        self._hadamard, self._gated, self.rows = matrix.hadamard, matrix.gated, len(matrix.scale)
         self._weights = _native.PackedWeights(matrix.weights.numpy(), matrix.scale.numpy())
         # Copies, so that the file that the unpacked weights came from can be unmapped.
         self._centre, self._gain = matrix.centre.numpy().copy(), matrix.gain.numpy().copy()
@@ -176,3 +176,9 @@ class NativeKernels:
         """The coder gives each thread whole chunks."""
         threads = torch.get_num_threads()
         return min(threads * -(-4 // threads), 32)
+
+
+def use_one_thread() -> None:
+    """For a background thread. A second team of workers would spin on the cores that the engine needs."""
+    torch.get_num_threads()  # torch sets a thread's count on first use, which would undo the next line.
+    _native.limit_threads(1)

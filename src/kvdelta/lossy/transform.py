@@ -68,7 +68,7 @@ class _Live(NamedTuple):
     analysis: Product
     synthesis: Product
     coder: Coder
-    spreads: Tensor  # [gains, blocks, BLOCK]
+    scales: Tensor  # int32 [blocks, BLOCK]
     expected: Tensor  # int64 [gains, blocks]: the sum of a token's sizes in a block, in 4096ths.
     inverse: Tensor
     step: Tensor
@@ -92,8 +92,8 @@ class Transform(Quantiser):
             read_layer(tensors.under(index), len(tensors.under(index).get("channels", None, dtype=torch.int32)))
             for index in range(len(profile.info.shapes))
         ]
-        self._live = functools.lru_cache(4 * len(self._layers))(self._prepare)
-        self._products = functools.lru_cache(4 * len(self._layers))(self._narrow)
+        self._live = functools.lru_cache(64 * len(self._layers))(self._prepare)
+        self._products = functools.cache(self._narrow)
 
     def setting(self, bits: float) -> int:
         return min(range(1, SETTINGS), key=lambda setting: abs(self._rates[setting] - bits))
@@ -136,12 +136,11 @@ class Transform(Quantiser):
     def _prepare(self, index: int, setting: int) -> _Live:
         scales = (self._layers[index].scales - setting + MIDDLE).view(-1, BLOCK)
         blocks = max(int((scales[:, 0] > DROPPED).sum()), 1)
-        raised = scales[:blocks] + 2 * (torch.arange(_GAINS, device=scales.device)[:, None, None] - _GAINS // 2)
-        raised = raised.clamp(0, SETTINGS - 1)
+        raised = _raised(scales[:blocks], torch.arange(_GAINS, device=scales.device)[:, None])
         step = from_index(torch.tensor(setting))
         return _Live(
             *self._products(index, blocks),
-            from_index(raised).square(),
+            scales[:blocks],
             self._sizes[raised].sum(2),
             (torch.ones_like(step) / step).to(scales.device),
             step.to(scales.device),
@@ -160,9 +159,13 @@ class Transform(Quantiser):
         )
 
 
+def _raised(scales: Tensor, gains: Tensor) -> Tensor:
+    return (scales + (2 * gains[:, :, None] - _GAINS)).clamp(0, SETTINGS - 1)
+
+
 def _batch(live: _Live, words: Tensor, gains: Tensor, bounds: Sequence[int]) -> Batch:
     tokens, count = words.shape
-    spread = live.spreads.gather(0, gains[:, :, None].expand(-1, -1, BLOCK)).flatten(1)
+    spread = from_index(_raised(live.scales, gains)).square().flatten(1)
     mean = spread.new_full((1, count), _OFFSET).expand(tokens, -1)
     none = mean[:, :0]
     keys, values = words[None].chunk(2, 2)

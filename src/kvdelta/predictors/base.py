@@ -19,6 +19,7 @@ ModelFinder = Callable[[ModelInfo], Model]  # Asked only when something derived 
 class Predictor(ABC):
     needs_tokens: ClassVar[bool] = False  # Whether a chunk depends on the tokens before it,
     needs_rows: ClassVar[bool] = False  # and on their rows too.
+    bytes_between_layers = 0  # What a span holds for each token while it waits to code its next layer.
 
     @abstractmethod
     def begin(self, cache: KVCache, prediction: Prediction) -> SpanCoder:

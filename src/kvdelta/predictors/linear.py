@@ -13,7 +13,7 @@ from torch import Tensor
 
 from kvdelta.cache import KVCache
 from kvdelta.frame import Prediction
-from kvdelta.kernels.interface import Coder, Kernels, Product
+from kvdelta.kernels.interface import Coder, Kernels, Product, padded
 from kvdelta.kernels.reference.rows import clean, exact_product
 from kvdelta.predictors.base import FittedPredictor, ModelFinder, SpanCoder
 from kvdelta.predictors.embedding import EmbeddingTables
@@ -107,6 +107,8 @@ class Linear(FittedPredictor):
         hints = info.network.hidden if info.network else 0
         self._links = read_chain(kernels, self._tensors, info, len(self._rotary.columns), self._embed.width, hints)
         self._first = FirstLayer(self._tensors.under("0.map"), self._embed.width, len(self._links[0].spread))
+        held = (padded(link.inputs) + 4 * link.coder.model.blocks for link in self._links)
+        self.bytes_between_layers = max(held) + 4 + 8 * len(self._rotary.columns)
 
     def begin(self, cache: KVCache, prediction: Prediction) -> SpanCoder:
         return functools.partial(self._code, self._rotary.stretched(prediction.stretch), None)

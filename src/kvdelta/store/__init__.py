@@ -217,7 +217,10 @@ class Store:
         return list(reports.branches(self._trie.survey(), measure))
 
     def gc(self) -> int:
-        """Apply the cap, the ladder and the expiry now, and remove what killed writers left. Returns the bytes freed."""
+        """Apply the cap, the ladder and the expiry now, and remove what killed writers left.
+
+        Returns the bytes freed.
+        """
         freed = self._upkeep.sweep(self._settings.read())
         self._shelves.backend.scrub()
         return freed

@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from kvdelta.cache import KVCache, copy_rows
 from kvdelta.contents import Contents
 from kvdelta.errors import KVDeltaError, StoreWarning
+from kvdelta.kernels.native import use_one_thread
 from kvdelta.store.writer import Saved
 
 
@@ -16,19 +17,29 @@ class Background:
 
     def __init__(self, put: Callable[[KVCache], Saved], max_bytes: int) -> None:
         self._put, self._max_bytes = put, max_bytes
-        self._worker = ThreadPoolExecutor(1, "kvdelta-put")
+        self._worker = ThreadPoolExecutor(1, "kvdelta-put", use_one_thread)
         self._room = threading.Condition()
         self._sizes: list[int] = []
 
     def submit(self, cache: KVCache) -> "Future[Saved]":
-        size = cache.nbytes
         with self._room:
-            self._room.wait_for(lambda: not self._sizes or sum(self._sizes) + size <= self._max_bytes)
+            self._room.wait_for(lambda: self._has_room(cache.nbytes))
             copy = Contents.of(cache).allocate(cache.tokens.clone(), cache.device)  # The engine may change its own.
             copy_rows(cache, copy)
             copy.lineage = cache.lineage
-            future = self._worker.submit(self._put, copy)
-            self._sizes.append(size)
+            return self._start(copy, cache.nbytes)
+
+    def offer(self, size: int, copy: Callable[[], KVCache]) -> "Future[Saved] | None":
+        """For a caller that must not wait: None if there is no room."""
+        with self._room:
+            return self._start(copy(), size) if self._has_room(size) else None
+
+    def _has_room(self, size: int) -> bool:
+        return not self._sizes or sum(self._sizes) + size <= self._max_bytes
+
+    def _start(self, cache: KVCache, size: int) -> "Future[Saved]":
+        future = self._worker.submit(self._put, cache)
+        self._sizes.append(size)
         future.add_done_callback(lambda done: self._finish(done, size))
         return future
 

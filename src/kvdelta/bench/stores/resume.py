@@ -24,7 +24,9 @@ def first_token(name: str, predictor: str, text: Path | None, tokens: int) -> di
     (ids,), model, wide = texts.windows(source, text, tokens, 1), source.loaded, load_model(source.name, torch.float32)
     options: dict[str, Any] = {"max_new_tokens": 1, "do_sample": False}
     cold = measure(lambda: wide.generate(ids[None], attention_mask=torch.ones_like(ids)[None], **options), 2)
-    with tempfile.TemporaryDirectory() as folder, Store(folder, Codec.from_model(model, predictor)) as store:
+    with prefill.quick_products(model):
+        own = measure(lambda: model.generate(ids[None], attention_mask=torch.ones_like(ids)[None], **options), 2)
+    with tempfile.TemporaryDirectory() as folder, Store(folder, Codec.on_rung(model, predictor)) as store:
         with prefill.quick_products(model):
             generate(model, store, ids, background=False, **options)
         warm = measure(lambda: generate(model, store, ids, background=False, **options), 3)
@@ -35,13 +37,15 @@ def first_token(name: str, predictor: str, text: Path | None, tokens: int) -> di
         "stored_bytes": stored,
         "fp32_prefill_seconds": cold.seconds,
         "resume_seconds": warm.seconds,
+        "own_dtype_prefill_seconds": own.seconds,
         "speedup": cold.seconds / warm.seconds,
+        "speedup_over_fastest": min(cold.seconds, own.seconds) / warm.seconds,
     }
 
 
 def shared_prompt(name: str, predictor: str, text: Path | None, tokens: int) -> dict[str, float]:
     """The ideal is one frame for the prompt, and one for each conversation's own tokens."""
-    source, codec = Model(name), Codec.from_pretrained(name, predictor)
+    source, codec = Model(name), Codec.on_rung(name, predictor)
     ids = texts.enough_tokens(source, text, tokens + _CONVERSATIONS * _OWN_TOKENS)
     prompt = prefill.prefill(source.loaded, ids[:tokens])
     ideal = prompt_bytes = len(codec.compress(prompt))

@@ -1,0 +1,50 @@
+"""`kvdelta bench slot`: a llama.cpp slot file under each rung, beside general compressors."""
+
+import functools
+import io
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from kvdelta.bench import peers, rungs
+from kvdelta.bench.meters import measure
+from kvdelta.codec import Codec
+from kvdelta.engines.llamacpp import archive, convert, slots
+from kvdelta.errors import UsageError
+from kvdelta.mapped import Maps
+from kvdelta.progress import Progress
+
+
+@dataclass(frozen=True)
+class Row:
+    method: str
+    bits_per_value: float
+    restore_seconds: float
+    same_bytes: bool | None
+
+
+def _restored(codec: Codec, blob: memoryview, scratch: Path) -> bytes:
+    archive.Archive(blob).restore(codec, out := io.BytesIO(), scratch, Maps(), Progress(False))
+    return out.getvalue()
+
+
+def run(path: Path, name: str, names: Sequence[str]) -> list[Row]:
+    data, rows = Maps().read(path), []
+    try:
+        slot = slots.parse(data)
+    except slots.Unmodelled as cause:
+        raise UsageError(f"{path} cannot be measured, since {cause}. Give a slot file with an f16 cache.") from cause
+    kv = convert.to_cache(slot, slot.flat_shapes(), False)
+    with tempfile.TemporaryDirectory() as folder:
+        for rung in names:
+            codec = rungs.open_codec(name, rung)
+            archive.compress(codec, data, out := io.BytesIO(), Path(folder), Maps(), Progress(False))
+            restored = measure(functools.partial(_restored, codec, out.getbuffer(), Path(folder)), 3)
+            rows.append(Row(rung, 8 * out.tell() / kv.numel(), restored.seconds, restored.result == data))
+    for method, peer in peers.installed(kv).items():
+        blob = peer.compress()
+        rows.append(
+            Row(method, 8 * len(blob) / kv.numel(), measure(functools.partial(peer.decompress, blob), 3).seconds, None)
+        )
+    return rows

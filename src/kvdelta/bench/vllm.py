@@ -1,0 +1,107 @@
+"""`kvdelta bench vllm`: the connector inside real vLLM processes, each of which runs this file."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from kvdelta.errors import EngineError
+
+_OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+_NEW_TOKENS, _MISSES = 16, 6
+
+
+def transfer_config(settings: dict[str, Any], role: str = "kv_both") -> dict[str, Any]:
+    names = {"kv_connector": "KVDeltaConnector", "kv_connector_module_path": "kvdelta.engines.vllm.connector"}
+    return {**names, "kv_role": role, "kv_connector_extra_config": settings}
+
+
+def run_engine(options: dict[str, Any], batches: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Start vLLM with these options, and give it each batch in turn.
+
+    A batch has `prompts`, as lists of tokens, and `new`. It may have a `salt` and a `lora` folder.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        (job := Path(folder) / "job.json").write_text(json.dumps([options, batches]))
+        environment = os.environ | _OFFLINE | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+        done = subprocess.run(
+            [sys.executable, "-m", __name__, job], env=environment, capture_output=True, text=True, check=False
+        )
+        if done.returncode:
+            raise EngineError(f"vLLM failed. Check that it is installed and runs this model.\n{done.stderr[-1500:]}")
+        return list(json.loads(job.read_text()))
+
+
+def _serve(job: Path) -> None:
+    from vllm import LLM, SamplingParams
+    from vllm.config import KVTransferConfig
+    from vllm.lora.request import LoRARequest
+
+    options, batches = json.loads(job.read_text())
+    if transfer := options.get("kv_transfer_config"):
+        options["kv_transfer_config"] = KVTransferConfig(**transfer)
+    engine, results = LLM(**{"enforce_eager": True, "disable_log_stats": False} | options), []
+    for index, batch in enumerate(batches, 1):
+        prompts = [
+            {"prompt_token_ids": ids} | ({"cache_salt": batch["salt"]} if "salt" in batch else {})
+            for ids in batch["prompts"]
+        ]
+        sampling = SamplingParams(temperature=0, max_tokens=batch["new"], ignore_eos=True, logprobs=0)
+        lora = LoRARequest("adapter", index, batch["lora"]) if "lora" in batch else None
+        began = time.perf_counter()
+        outputs = engine.generate(prompts, sampling, lora_request=lora, use_tqdm=False)
+        seconds, replies = time.perf_counter() - began, [output.outputs[0] for output in outputs]
+        results.append(
+            {
+                "seconds": seconds,
+                "first_token_seconds": outputs[0].metrics.first_token_latency,
+                "reused": [output.num_cached_tokens for output in outputs],
+                "tokens": [list(reply.token_ids) for reply in replies],
+                "logprobs": [[next(iter(step.values())).logprob for step in reply.logprobs] for reply in replies],
+                "metrics": {m.name: m.value for m in engine.get_metrics() if hasattr(m, "value")},
+            }
+        )
+    job.write_text(json.dumps(results))
+    engine.llm_engine.engine_core.shutdown()
+
+
+def run(name: str, rung: str, text: Path | None, tokens: int) -> dict[str, float | bool]:
+    from kvdelta.bench import rungs, texts
+    from kvdelta.hf import prefill
+    from kvdelta.hf.model import Model
+    from kvdelta.store import Store
+
+    source, codec = Model(name), rungs.open_codec(name, rung)
+    texts.enough_tokens(source, text, tokens * (2 + _MISSES))
+    warm_up, prompt, *misses = (ids.tolist() for ids in texts.windows(source, text, tokens, 2 + _MISSES))
+    options = {"model": name, "max_model_len": tokens + _NEW_TOKENS, "kv_cache_memory_bytes": 1 << 30}
+    start, asked = {"prompts": [warm_up], "new": 2}, {"prompts": [prompt], "new": _NEW_TOKENS}
+    never_hit = [{"prompts": [ids], "new": _NEW_TOKENS} for ids in misses]
+    _, cold, own, *without = run_engine(options, [start, asked, asked, *never_hit])
+    with tempfile.TemporaryDirectory() as folder:
+        options["kv_transfer_config"] = transfer_config({"store": folder, "rung": rung})
+        _, _, *saving = run_engine(options, [start, asked, *never_hit])
+        _, resumed = run_engine(options, [start, asked])
+        with Store(folder) as store:
+            stats = store.stats()
+    caches = [prefill.prefill(source.loaded, ids) for ids in (warm_up, prompt, *misses)]
+    return {
+        "reused_tokens": resumed["reused"][0],
+        "same_as_warm_cache": all(resumed[field] == own[field] for field in ("reused", "tokens", "logprobs")),
+        "cold_first_token_seconds": cold["first_token_seconds"],
+        "resumed_first_token_seconds": resumed["first_token_seconds"],
+        "speedup": cold["first_token_seconds"] / resumed["first_token_seconds"],
+        "throughput_change_on_misses": sum(r["seconds"] for r in without) / sum(r["seconds"] for r in saving) - 1,
+        "bits_per_value": 8 * stats.stored_bytes / stats.stored_tokens / (caches[0].numel() / tokens),
+        "transformers_bits_per_value": statistics.fmean(8 * len(codec.compress(kv)) / kv.numel() for kv in caches),
+    }
+
+
+if __name__ == "__main__":
+    _serve(Path(sys.argv[1]))

@@ -1,0 +1,229 @@
+"""`kvdelta bench`, and the benchmarks under it."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from kvdelta import files
+from kvdelta.cli import options, output, tables
+from kvdelta.cli.output import number
+from kvdelta.units import format_size
+
+if TYPE_CHECKING:
+    from kvdelta.bench.suite import Report, Settings
+
+app = typer.Typer()
+Lengths = Annotated[list[int] | None, typer.Option("--tokens", min=1, help="Tokens in a window. Repeatable.")]
+
+
+@app.callback(invoke_without_command=True)
+def bench(
+    context: typer.Context,
+    model: Annotated[
+        str | None,
+        typer.Option(
+            "--model", "-m", help="A Hugging Face id or a folder. By default, the demo's; on a GPU, random weights."
+        ),
+    ] = None,
+    predictor: options.Rungs = None,
+    text: options.Texts = None,
+    tokens: Lengths = None,
+    windows: Annotated[int, typer.Option(min=1, help="Windows from each text.")] = 2,
+    repeats: Annotated[int, typer.Option(min=1, help="Each time is the best of this many.")] = 3,
+    dtype: options.Dtype = None,
+    profile: options.Profile = None,
+    small_model: options.SmallModel = None,
+    device: options.Device = "cpu",
+    quick: Annotated[bool, typer.Option("--quick", help="Skip the peers, and a slow same-dtype prefill.")] = False,
+    report: Annotated[Path | None, typer.Option(help="Write an .html page, with the lossy rungs' quality too.")] = None,
+    chart: options.Chart = None,
+    force: options.Force = False,
+    json: options.Json = False,
+) -> None:
+    """Measure size, speed and memory beside prefill and other compressors."""
+    if context.invoked_subcommand:
+        return None
+    if device != "cpu":
+        return _on_gpu(model, device, predictor or ["static", "linear", "linear@1", "draft"], tokens or [8192], json)
+    from kvdelta.bench import charts, rungs, suite
+    from kvdelta.progress import Progress
+
+    if chart:
+        charts.check_target(chart, force)
+    if report:
+        charts.check_target(report, force, (".html",))
+    model = model or options.DEMO_MODEL
+    names = predictor or [*rungs.suitable(model), *(rungs.REPORTED if report else ())]
+    settings = suite.Settings(
+        model, text or [None], names, tokens or [1024], windows, repeats, dtype, profile, small_model, quick
+    )
+    result = suite.run(settings, Progress(True))
+    title = f"{result.model}, {result.dtype} cache, {result.kernels} kernels, {result.threads} threads"
+    if chart:
+        charts.save(charts.ladder_chart(result), chart, force)
+    if report:
+        files.write_bytes(report, _page(title, settings, result), force)
+    if json:
+        return output.as_json(result)
+    output.say(title)
+    output.table(*tables.costs(result), 2)
+    for name, rate in result.coder_values_per_second.items():
+        output.say(f"Decoding on one core, {name}'s coder alone: {rate / 1e6:,.1f} million values/s")
+    return output.not_installed(result.not_installed)
+
+
+def _page(title: str, settings: "Settings", result: "Report") -> bytes:
+    from kvdelta.bench import charts, page, quality
+    from kvdelta.progress import Progress
+
+    names = [*quality.RUNGS, *quality.TURBOQUANT]
+    scored = quality.run(
+        settings.model,
+        settings.texts[:1],
+        names,
+        settings.lengths[:1],
+        settings.windows,
+        0,
+        None,
+        "cpu",
+        Progress(True),
+    )
+    headings, rows = tables.fidelity(scored)
+    return page.page(
+        title,
+        [
+            page.section(
+                "Size against restore time",
+                "Lower and further left is better. Sizes are real bytes. Ratios are to the fastest prefill.",
+                charts.ladder_chart(result),
+                *tables.costs(result),
+            ),
+            page.section(
+                "Quality against rate",
+                f"How far the next {quality.SCORED_TOKENS} predictions move when the cache is lossy.",
+                charts.quality_chart(scored),
+                headings[:-1],
+                [row[:-1] for row in rows],
+            ),
+            page.section(
+                "Bits per layer", "The first layer follows from the token alone.", charts.layers_chart(result)
+            ),
+        ],
+    )
+
+
+def _on_gpu(model: str | None, device: str, names: list[str], lengths: list[int], json: bool) -> None:
+    from kvdelta.bench import gpu
+
+    rows = gpu.run(model, device, names, lengths)
+    if json:
+        return output.as_json(rows)
+    cells = [
+        (
+            r.method,
+            f"{r.tokens:,}",
+            number(r.bits_per_value, ".2f"),
+            f"{r.seconds * 1e3:,.1f} ms",
+            f"{r.cache_bytes_per_second / 1e9:,.1f}",
+            f"{r.speedup:.2f}x",
+            {None: "", True: "yes", False: "NO"}[r.same_as_cpu],
+        )
+        for r in rows
+    ]
+    return output.table(
+        ["method", "tokens", "bits/\nvalue", "restore", "GB/s", "vs\nprefill", "same bytes\nas the CPU"], cells
+    )
+
+
+@app.command()
+def resident(
+    model: options.Model = options.DEMO_MODEL,
+    predictor: options.Rungs = None,
+    text: options.Text = None,
+    tokens: Lengths = None,
+    steps: Annotated[int, typer.Option(min=2, help="Tokens to generate.")] = 32,
+    json: options.Json = False,
+) -> None:
+    """Generating from a CompressedCache, beside DynamicCache and QuantizedCache."""
+    from kvdelta.bench import resident
+    from kvdelta.progress import Progress
+
+    rows = resident.run(
+        model, text, predictor or ["linear", "linear@3", "linear@1.5"], tokens or [1024], steps, Progress(True)
+    )
+    if json:
+        return output.as_json(rows)
+    cells = [
+        (
+            r.cache,
+            f"{r.tokens:,}",
+            format_size(r.held_bytes),
+            "" if r.step_peak_bytes is None else format_size(r.step_peak_bytes),
+            f"{r.prefill_seconds:.1f} s",
+            f"{r.tokens_per_second:.2f}",
+            f"{r.kl:.4f}",
+        )
+        for r in rows
+    ]
+    return output.table(["cache", "tokens", "holds", "process's peak\nin a step", "prefill", "tokens/s", "KL"], cells)
+
+
+@app.command()
+def roofline(
+    model: options.Model = options.DEMO_MODEL,
+    predictor: options.Rungs = None,
+    text: options.Text = None,
+    tokens: Annotated[int, typer.Option(min=1)] = 1024,
+    json: options.Json = False,
+) -> None:
+    """Where a restore's time goes, beside what each kernel does at best."""
+    from kvdelta.bench import roofline
+
+    rows = roofline.run(model, text, tokens, predictor or ["linear", "linear@1", "draft"])
+    if json:
+        return output.as_json(rows)
+    cells = [
+        (r.rung, r.step, f"{r.share:.0%}", *(number(x and x / 1e9, ",.2f") for x in (r.per_second, r.best_per_second)))
+        for r in rows
+    ]
+    return output.table(["rung", "step", "time", "achieved\n(G/s)", "at best\n(G/s)"], cells, 2)
+
+
+@app.command()
+def slot(
+    file: Annotated[Path, typer.Argument(help="A llama.cpp slot file.")],
+    model: options.Model = options.DEMO_MODEL,
+    predictor: options.Rungs = None,
+    json: options.Json = False,
+) -> None:
+    """A slot file's size under each rung, beside other compressors."""
+    from kvdelta.bench import rungs, slot
+
+    rows = slot.run(file, model, predictor or rungs.suitable(model))
+    if json:
+        return output.as_json(rows)
+    cells = [
+        (
+            r.method,
+            f"{r.bits_per_value:.2f}",
+            f"{r.restore_seconds:.3f} s",
+            {None: "", True: "yes", False: "no"}[r.same_bytes],
+        )
+        for r in rows
+    ]
+    return output.table(["method", "bits/value", "restore", "same bytes"], cells)
+
+
+@app.command()
+def vllm(
+    model: options.Model = options.DEMO_MODEL,
+    predictor: options.Predictor = "linear",
+    text: options.Text = None,
+    tokens: Annotated[int, typer.Option(min=2)] = 2048,
+    json: options.Json = False,
+) -> None:
+    """The connector across a restart of vLLM, which must be installed."""
+    from kvdelta.bench import vllm
+
+    output.fields(vllm.run(model, predictor, text, tokens), json)

@@ -1,0 +1,174 @@
+"""`CompressedCache`: a transformers cache whose old tokens stay compressed while the model generates."""
+
+import dataclasses
+import functools
+import warnings
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import cache_utils
+
+from kvdelta.cache import Producer, Provenance, Tokens, token_tensor
+from kvdelta.codec import Codec
+from kvdelta.errors import CacheError, ModelError, StoreWarning, UsageError
+from kvdelta.frame import Frame
+from kvdelta.hf import prefill
+from kvdelta.hf.model import Model
+from kvdelta.kernels.words import FORMAT_OF
+from kvdelta.resident import Resident
+from kvdelta.store import Store
+from kvdelta.store.writer import Saved
+
+PREFILL_TOKENS = 512
+
+
+def _one_sequence() -> None:
+    raise UsageError(
+        "A CompressedCache holds one sequence. For batches, beam search or several replies, use a DynamicCache."
+    )
+
+
+class _Layer(cache_utils.DynamicLayer):
+    """It reports its length. The rows are the `Resident`'s."""
+
+    def __init__(self, resident: Resident, index: int) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._resident, self._index = resident, index
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        _one_sequence()
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        _one_sequence()
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        _one_sequence()
+
+    def get_seq_length(self) -> int:
+        return self._resident.length_at(self._index)
+
+
+def _note_tokens(owner: "weakref.ref[CompressedCache]", _: object, arguments: tuple[Any, ...]) -> None:
+    if (cache := owner()) is not None and arguments:
+        cache.note_tokens(arguments[0])
+
+
+def _stands_alone(frame: Frame) -> bool:
+    header = frame.header
+    whole = not any(layer.first for layer in header.contents.layers)
+    return whole and header.prediction.predictor in ("static", "linear", "sibling") and not header.reference
+
+
+class CompressedCache(cache_utils.Cache):
+    """Pass it to `model.generate` as its cache. Every step decodes all the old tokens, so steps are slower.
+
+    Args:
+        codec: `linear` or `static`, with or without `bits`.
+        model: The model that will use it. A hook on its embedding tells the cache which tokens it is given.
+    """
+
+    def __init__(self, codec: Codec, model: Any) -> None:
+        if not isinstance(codec, Codec):
+            raise UsageError("A CompressedCache takes a Codec and then a loaded model.")
+        if codec.predictor not in ("linear", "static"):
+            raise UsageError(
+                f"{codec.predictor} needs a forward pass or another cache to decode, which for draft would cost a "
+                "prefill for every token generated. Use linear, with or without bits."
+            )
+        self._codec, self._source = codec, Model.wrap(model)
+        probe = prefill.run_fresh(model, torch.zeros(1, dtype=torch.int64), whole=True)
+        if probe.placeholders or len(probe.keys) < getattr(model.config.get_text_config(), "num_hidden_layers", 0):
+            raise ModelError("This model's layers share rows, which one buffer cannot serve. Use a DynamicCache.")
+        codec.coding(codec.prediction, codec.adopt(probe))  # Raises for a codec of another model.
+        self._attach(Resident(codec, probe.shapes, probe.dtype, probe.device), len(probe.keys), probe.dtype)
+
+    def _attach(self, resident: Resident, layers: int, dtype: torch.dtype) -> None:
+        cache_utils.Cache.__init__(self, layers=[_Layer(resident, index) for index in range(layers)])
+        self._resident, self._dtype = resident, dtype
+        self._new_tokens: Tensor | None = None
+        embedding = self._source.loaded.get_input_embeddings()
+        hook = embedding.register_forward_pre_hook(functools.partial(_note_tokens, weakref.ref(self)))
+        weakref.finalize(self, hook.remove)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "CompressedCache":
+        other = object.__new__(type(self))
+        other._codec, other._source = self._codec, self._source
+        other._attach(self._resident.copy(), len(self.layers), self._dtype)
+        return other
+
+    @property
+    def nbytes(self) -> int:
+        """Its chunks, plain rows and tokens, the buffer for one layer, and the predictor's state during a step."""
+        return self._resident.nbytes
+
+    @property
+    def tokens(self) -> Tensor:
+        return self._resident.tokens
+
+    @property
+    def provenance(self) -> Provenance:
+        return self._resident.provenance
+
+    def prefill(self, tokens: Tokens, chunk_tokens: int = PREFILL_TOKENS) -> None:
+        """Run the part of a sequence that the cache lacks, in chunks, which bounds the model's own activations too."""
+        ids, held, model = token_tensor(tokens), self.tokens, self._source.loaded
+        if not torch.equal(ids[: len(held)], held[: len(ids)]):
+            raise CacheError("These tokens do not start with those that the cache holds. Crop it, or use a new one.")
+        for start in range(len(held), len(ids), chunk_tokens):
+            with prefill.quick_products(model):
+                prefill.run(model, ids[start : start + chunk_tokens], self)
+
+    def load(self, store: Store, tokens: Tokens, *, provenance: Provenance | None = None) -> int:
+        """Replace what it holds with the longest stored prefix, still compressed, and return its length."""
+        ids = token_tensor(tokens)
+        self.reset()
+        for frame, stop in store.get_frames(ids, self._producer(len(ids)), provenance or self._codec.rung.provenance):
+            if not _stands_alone(frame):
+                message = f"Tokens from {len(self.tokens):,} on were not loaded: they do not decode a layer at a time."
+                warnings.warn(message, StoreWarning, stacklevel=2)
+                break
+            self._resident.take(frame, stop)
+        return len(self.tokens)
+
+    def save(self, store: Store) -> Saved:
+        """Write the tokens that the store lacks. Chunks go as they are."""
+        resident, producer = self._resident, self._producer(len(self.tokens))
+        if producer.rope:
+            raise CacheError(
+                "Past its threshold, this model's RoPE gives a growing cache rows of several regimes. Save less."
+            )
+        whole = dataclasses.replace(resident.contents(0, len(resident)), producer=producer)
+        return store.put_frames(resident.tokens, whole, resident.profiles, lambda start: resident.frames(start, whole))
+
+    def note_tokens(self, ids: Tensor) -> None:
+        self._new_tokens = ids
+        self._resident.abandon()
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        if len(key_states) != 1:
+            _one_sequence()
+        if layer_idx == 0:
+            ids, self._new_tokens = self._new_tokens, None
+            if ids is None or ids.numel() != key_states.shape[2]:
+                raise UsageError(
+                    "A CompressedCache predicts from token ids. Pass input_ids to its own model, not embeddings."
+                )
+            self._resident.begin(token_tensor(ids.flatten()))
+        keys, values = self._resident.layer(layer_idx, key_states[0], value_states[0])
+        return keys[None].to(key_states.device), values[None].to(value_states.device)
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """A negative number removes that many tokens. A positive one is the length to keep."""
+        length, count = len(self.tokens), int(tokens_to_remove)
+        self._resident.crop(max(length + count, 0) if count <= 0 else min(count, length))
+
+    def reset(self) -> None:
+        self._resident.crop(0)
+        self._resident.provenance = self._codec.rung.provenance
+
+    def _producer(self, length: int) -> Producer:
+        return self._source.current_info().producer(FORMAT_OF[self._dtype].name, length)

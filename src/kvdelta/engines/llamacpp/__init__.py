@@ -1,0 +1,1 @@
+"""llama.cpp: its slot files, and its server."""

@@ -1,0 +1,51 @@
+"""A slot as a `KVCache`."""
+
+from collections.abc import Callable
+
+from kvdelta.cache import KVCache, Shape
+from kvdelta.codec import Allocator, Codec
+from kvdelta.contents import Contents, Layer
+from kvdelta.engines.llamacpp.slots import Slot
+from kvdelta.frame import Chunk
+from kvdelta.kernels.words import FORMAT_OF
+
+_PROBED_TOKENS = 128
+
+
+def to_cache(
+    slot: Slot,
+    shapes: tuple[Shape, ...],
+    interleaved: bool,
+    allocate: Allocator = Contents.allocate,
+    count: int | None = None,
+    copied: Callable[[], None] = lambda: None,
+) -> KVCache:
+    tokens = slot.tokens[:count]
+    kv = allocate(
+        Contents(0, len(tokens), FORMAT_OF[slot.keys[0].dtype].name, tuple(map(Layer, shapes)), "exact"), tokens
+    )
+    for layer in range(len(shapes)):
+        slot.copy_layer(layer, kv, interleaved)
+        copied()
+    return kv
+
+
+def is_interleaved(codec: Codec, slot: Slot, shapes: tuple[Shape, ...]) -> bool:
+    """llama.cpp reorders some models' keys, and the file does not say which.
+
+    The order that codes smaller is the one.
+    """
+    if not codec.profile or codec.prediction.replays or any(shape.key_dim % 2 for shape in shapes):
+        return False
+
+    def misfit(interleaved: bool) -> float:
+        kv = to_cache(slot, shapes, interleaved, count=_PROBED_TOKENS)
+        coding = codec.coding(codec.prediction, kv)
+        chunk = Chunk(0, len(kv), setting=coding.quantiser.setting(codec.bits or 0) if coding.quantiser else 0)
+        if codec.rung.quantiser in (None, "transform"):
+            return next(coding.encode([chunk])).size
+        span = coding.encoding([chunk])  # TurboQuant's size is fixed, so its error tells instead.
+        list(coding.layers(span))
+        return sum(float((a.float() - b.float()).abs().sum()) for a, b in zip(span.cache.keys, kv.keys, strict=True))
+
+    return misfit(True) < misfit(False)

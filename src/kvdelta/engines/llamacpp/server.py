@@ -1,0 +1,167 @@
+"""Moving a running llama-server's slots into a store and back. Slot files pass through its `--slot-save-path`."""
+
+import contextlib
+import hashlib
+import http.client
+import json
+import secrets
+import urllib.error
+import urllib.request
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from kvdelta import files
+from kvdelta.cache import Producer, Provenance, Tokens, token_tensor
+from kvdelta.digests import file_digest
+from kvdelta.engines.llamacpp import convert, slots
+from kvdelta.engines.llamacpp.slots import Layout
+from kvdelta.errors import CacheError, EngineError, ModelError, UsageError
+from kvdelta.kernels.words import FORMAT_OF
+from kvdelta.mapped import Maps
+from kvdelta.store import Store
+from kvdelta.store.writer import Saved
+
+_REPLY_SECONDS = 600  # A slot is saved only once its request has ended.
+
+
+class _Refused(EngineError):
+    pass
+
+
+class LlamaServer:
+    """A llama-server that shares a folder with this process.
+
+    Args:
+        url: Such as http://127.0.0.1:8080.
+        slot_folder: The server's `--slot-save-path`, as this machine sees it.
+        gguf: Its model file, if that is not where the server says. A cache is keyed by the file's contents.
+    """
+
+    def __init__(
+        self, url: str, slot_folder: files.StrPath, *, gguf: files.StrPath | None = None, api_key: str | None = None
+    ) -> None:
+        if not url.startswith(("http://", "https://")):
+            raise UsageError(f"{url!r} is not a server's address. Write one like http://127.0.0.1:8080.")
+        self._url, self._folder, self._gguf, self._api_key = url.rstrip("/"), Path(slot_folder), gguf, api_key
+        if not self._folder.is_dir():
+            raise UsageError(f"{slot_folder} is not a folder. Give the one in the server's --slot-save-path.")
+
+    def tokenize(self, prompt: str) -> list[int]:
+        """As the server does for a completion."""
+        return list(self._call("/tokenize", {"content": prompt, "add_special": True}, "tokens"))
+
+    def save(self, store: Store, slot: int = 0) -> Saved:
+        """Put a slot's cache. A slot that was restored from a lossy cache is saved as lossy."""
+        with self._file() as path:
+            try:
+                saved = slots.parse(self._dump(slot, path))
+                if not saved.in_order or any(saved.closing):
+                    raise slots.Unmodelled("it has a sliding window, other state or a shifted context")
+            except slots.Unmodelled as cause:
+                raise CacheError(
+                    f"Slot {slot} cannot go in a store, since {cause}. `kvdelta compress` takes any slot file."
+                ) from cause
+            shapes = store.codec.shapes() or saved.flat_shapes()
+            if not saved.fits(shapes):
+                raise ModelError("Wrong model: the slot's layers are not the codec's. Name the GGUF's own checkpoint.")
+            interleaved = convert.is_interleaved(store.codec, saved, shapes)
+            kv = convert.to_cache(saved, shapes, interleaved)
+        kv.producer = self._producers()[FORMAT_OF[kv.dtype].name, interleaved]
+        with contextlib.suppress(OSError, ValueError):
+            length, digest = self._mark(slot).read_text().split()
+            if digest == _tokens_digest(kv.tokens[: int(length)]):
+                kv.provenance, kv.quantised = "lossy", int(length)
+        return store.put(kv)
+
+    def restore(self, store: Store, prompt: str | Tokens, slot: int = 0, provenance: Provenance | None = None) -> int:
+        """Replace a slot with the longest stored prefix of a prompt, and return its length. A miss changes nothing."""
+        ids = token_tensor(self.tokenize(prompt) if isinstance(prompt, str) else prompt)
+        producers = self._producers()
+        dtype, interleaved = max(producers, key=lambda kind: store.matched(ids, producers[kind], provenance))
+        if not (kv := store.get(ids, producer=producers[dtype, interleaved], provenance=provenance)):
+            return 0
+        with self._file() as before, self._file() as path:
+            try:
+                streams = slots.count_streams(self._dump(slot, before))
+            except slots.Unmodelled as cause:
+                raise EngineError(
+                    f"This server's slot files cannot be written, since {cause}. Upgrade kvdelta."
+                ) from cause
+            if kv.provenance == "exact":
+                self._mark(slot).unlink(missing_ok=True)
+            else:
+                files.write_bytes(self._mark(slot), f"{len(kv)} {_tokens_digest(kv.tokens)}".encode(), overwrite=True)
+            for transposed in (
+                False,
+                True,
+            ):  # It does not say whether flash attention is on, but refuses the wrong one.
+                with files.reporting("write", path), path.open("wb") as file:
+                    file.writelines(slots.write(kv, Layout(transposed, interleaved), streams))
+                with contextlib.suppress(_Refused):
+                    return int(self._act(slot, "restore", path, "n_restored"))
+            with contextlib.suppress(_Refused):
+                self._act(slot, "restore", before, "n_restored")
+        raise EngineError(
+            f"The server refused {len(kv):,} tokens of {dtype}. Check its context size and its cache type."
+        )
+
+    def _producers(self) -> dict[tuple[str, bool], Producer]:
+        """By dtype and key order."""
+        model = Path(self._gguf or self._call("/props", None, "model_path"))
+        if not model.is_file():
+            raise UsageError(f"The server's model file {model} is not here. Name it with --gguf.")
+        adapters = [
+            (file_digest(Path(a["path"])), a["scale"]) for a in self._call("/lora-adapters", None) if a["scale"]
+        ]
+        weights = ["llama.cpp", file_digest(model), adapters]
+        return {
+            (dtype, order): Producer(
+                model.name, hashlib.sha256(json.dumps([*weights, order]).encode()).hexdigest(), dtype
+            )
+            for dtype in ("fp16", "bf16", "fp32")
+            for order in (True, False)
+        }
+
+    def _mark(self, slot: int) -> Path:
+        """Notes that a slot was given inexact rows, which the server itself would forget."""
+        return self._folder / f".kvdelta-inexact-{int(slot)}"
+
+    @contextlib.contextmanager
+    def _file(self) -> Iterator[Path]:
+        path = self._folder / f"kvdelta-{secrets.token_hex(8)}.bin"
+        try:
+            yield path
+        finally:
+            with files.reporting("delete", path):
+                path.unlink(missing_ok=True)
+
+    def _dump(self, slot: int, path: Path) -> memoryview:
+        self._act(slot, "save", path, "n_saved")
+        if not path.exists():
+            raise UsageError(f"The server did not write in {self._folder}. Give the folder in its --slot-save-path.")
+        return Maps().read(path)
+
+    def _act(self, slot: int, action: str, path: Path, field: str) -> Any:
+        return self._call(f"/slots/{int(slot)}?action={action}", {"filename": path.name}, field)
+
+    def _call(self, route: str, body: object, field: str | None = None) -> Any:
+        request = urllib.request.Request(self._url + route, None if body is None else json.dumps(body).encode())
+        request.add_header("Content-Type", "application/json")
+        if self._api_key:
+            request.add_unredirected_header("Authorization", f"Bearer {self._api_key}")
+        try:
+            with urllib.request.urlopen(request, timeout=_REPLY_SECONDS) as response:
+                reply = json.load(response)
+            return reply if field is None else reply[field]
+        except urllib.error.HTTPError as error:
+            said = error.read(300).decode(errors="replace")
+            raise _Refused(
+                f"The server refused {route}: {said}\nCheck the slot, the API key and its --slot-save-path."
+            ) from error
+        except (OSError, ValueError, KeyError, TypeError, http.client.HTTPException) as error:
+            raise EngineError(f"No llama-server answers at {self._url} ({error}). Check the address.") from error
+
+
+def _tokens_digest(tokens: Any) -> str:
+    return hashlib.sha256(tokens.numpy().tobytes()).hexdigest()

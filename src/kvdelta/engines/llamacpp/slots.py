@@ -1,0 +1,158 @@
+"""llama.cpp's slot files, which `docs/engines.md` lays out."""
+
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvdelta import limits
+from kvdelta.cache import KVCache, Shape
+from kvdelta.kernels.words import FORMAT_OF, FORMATS, as_integers
+from kvdelta.mapped import tensor_at
+
+MAGIC = struct.pack("<I", 0x67677371)
+_VERSION = 2
+_DTYPES = {0: "fp32", 1: "fp16", 30: "bf16"}  # By ggml's type.
+_TYPES = {name: number for number, name in _DTYPES.items()}
+_MOST_STREAMS = 4096
+
+
+class Unmodelled(Exception):
+    """The file is not laid out as this module expects. The message says how."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    transposed: bool  # Values are channel by channel, as without flash attention.
+    interleaved: bool = False  # A key's rotated pairs are neighbours, rather than half a head apart.
+
+
+@dataclass(frozen=True)
+class Slot:
+    opening: memoryview  # All before the first layer's keys.
+    closing: memoryview  # All after the last layer's values.
+    tokens: Tensor  # For each cell.
+    in_order: bool  # Whether the cells are positions 0, 1, 2 and so on.
+    transposed: bool
+    keys: list[Tensor]  # [cells, channels]
+    values: list[Tensor]
+
+    def fits(self, shapes: Sequence[Shape]) -> bool:
+        widths = [(k.shape[1], k.shape[1] + v.shape[1]) for k, v in zip(self.keys, self.values, strict=True)]
+        return widths == [(shape.key_channels, shape.channels) for shape in shapes]
+
+    def flat_shapes(self) -> tuple[Shape, ...]:
+        """The file does not say how many heads there are."""
+        return tuple(Shape(1, k.shape[1], 1, v.shape[1]) for k, v in zip(self.keys, self.values, strict=True))
+
+    def copy_layer(self, layer: int, target: KVCache, interleaved: bool) -> None:
+        """Its first rows, as many as `target` has, in transformers' order."""
+        pairs = (self.keys[layer], target.keys[layer], interleaved), (self.values[layer], target.values[layer], False)
+        for ours, theirs, paired in pairs:
+            heads = as_integers(ours[: len(target)]).unflatten(1, (len(theirs), -1)).transpose(0, 1)
+            if paired:
+                as_integers(theirs).unflatten(2, (2, -1)).copy_(heads.unflatten(2, (-1, 2)).transpose(2, 3))
+            else:
+                as_integers(theirs).copy_(heads)
+
+
+class _Cursor:
+    def __init__(self, data: memoryview) -> None:
+        self.data, self.at = data, 0
+
+    def skip(self, size: int) -> int:
+        if size > len(self.data) - self.at:
+            raise Unmodelled("it ends early")
+        self.at += size
+        return self.at - size
+
+    def numbers(self, form: str) -> tuple[int, ...]:
+        return struct.unpack_from(form, self.data, self.skip(struct.calcsize(form)))
+
+    def integers(self, count: int) -> Tensor:
+        return torch.from_numpy(np.frombuffer(self.data, "<i4", count, self.skip(4 * count)).astype(np.int64))
+
+    def opening(self) -> tuple[Tensor, int]:
+        """The tokens, and the number of streams."""
+        magic, version, count = self.numbers("<4sII")
+        if (magic, version) != (MAGIC, _VERSION):  # type: ignore[comparison-overlap]
+            raise Unmodelled(f"it has version {version}, not {_VERSION}")
+        if count > limits.MAX_TOKENS:
+            raise Unmodelled("it has too many tokens")
+        tokens, (streams,) = self.integers(count), self.numbers("<I")
+        if not 0 < streams <= _MOST_STREAMS:
+            raise Unmodelled("it has an impossible number of streams")
+        return tokens, streams
+
+    def part(self, cells: int, transposed: bool) -> Tensor:
+        kind, *sizes = self.numbers("<iII" if transposed else "<iQ")
+        if kind not in _DTYPES:
+            raise Unmodelled(f"its cache has ggml's type {kind}, not f16, bf16 or f32")
+        word = FORMATS[_DTYPES[kind]]
+        width, odd = (sizes[1], sizes[0] - word.size) if transposed else divmod(sizes[0], word.size)
+        if odd or not 0 < width <= limits.MAX_CHANNELS // 2:
+            raise Unmodelled("a layer has an impossible width")
+        at = self.skip(cells * width * word.size)
+        return (
+            tensor_at(self.data, at, word.dtype, width, cells).T
+            if transposed
+            else tensor_at(self.data, at, word.dtype, cells, width)
+        )
+
+
+def count_streams(data: memoryview) -> int:
+    return _Cursor(data).opening()[1]
+
+
+def parse(data: memoryview) -> Slot:
+    """Tensors are views of `data`."""
+    cursor = _Cursor(data)
+    tokens, streams = cursor.opening()
+    cells = next(filter(None, (cursor.numbers("<I")[0] for _ in range(streams))), 0)
+    if not 0 < cells <= len(tokens):
+        raise Unmodelled("it holds no cells, or more cells than tokens")
+    positions, sequences, _ = cursor.integers(3 * cells).view(cells, 3).T
+    if (sequences != 1).any() or positions.min() < 0 or positions.max() >= len(tokens) or tokens.min() < 0:
+        raise Unmodelled("its cells are not plain text of one sequence")
+    transposed, layers = cursor.numbers("<II")
+    if transposed > 1 or not 0 < layers <= limits.MAX_LAYERS:
+        raise Unmodelled("it has an impossible number of layers")
+    opening = data[: cursor.at]
+    keys = [cursor.part(cells, False) for _ in range(layers)]
+    values = [cursor.part(cells, bool(transposed)) for _ in range(layers)]
+    if len({part.dtype for part in (*keys, *values)}) > 1:
+        raise Unmodelled("its keys and values have different types")
+    in_order = torch.equal(positions, torch.arange(cells))
+    return Slot(opening, data[cursor.at :], tokens[positions], in_order, bool(transposed), keys, values)
+
+
+def write_layers(kv: KVCache, layout: Layout) -> Iterator[bytes]:
+    """What lies between a slot's opening and its closing, a part at a time."""
+    word = FORMAT_OF[kv.dtype]
+    for parts, paired, transposed in ((kv.keys, layout.interleaved, False), (kv.values, False, layout.transposed)):
+        for part in map(as_integers, parts):
+            width = part.shape[0] * part.shape[2]
+            if transposed:
+                yield struct.pack("<iII", _TYPES[word.name], word.size, width)
+                yield part.transpose(1, 2).contiguous().numpy().tobytes()
+            else:
+                yield struct.pack("<iQ", _TYPES[word.name], word.size * width)
+                rows = part.unflatten(2, (2, -1)).transpose(2, 3) if paired else part
+                yield rows.transpose(0, 1).contiguous().numpy().tobytes()
+
+
+def can_write(dtype: str, shapes: Sequence[Shape], layout: Layout) -> bool:
+    return dtype in _TYPES and not (layout.interleaved and any(shape.key_dim % 2 for shape in shapes))
+
+
+def write(kv: KVCache, layout: Layout, streams: int) -> Iterator[bytes]:
+    """A whole slot file, for a server with this many streams."""
+    count = len(kv)
+    cells = np.stack([np.arange(count), np.ones(count), np.zeros(count)], 1).astype("<i4")
+    yield MAGIC + struct.pack("<II", _VERSION, count) + kv.tokens.numpy().astype("<i4").tobytes()
+    yield struct.pack("<II", streams, count) + cells.tobytes() + struct.pack("<II", layout.transposed, len(kv.keys))
+    yield from write_layers(kv, layout)
+    yield bytes(4 * (streams - 1))

@@ -1,0 +1,101 @@
+"""The scheduler's half: which blocks to load, and which prompts to save."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvdelta.cache import Producer, Provenance
+from kvdelta.engines.vllm.settings import Adapters, varied
+from kvdelta.errors import UsageError
+from kvdelta.store import Store
+
+
+@dataclass(frozen=True)
+class Transfer:
+    producer: Producer
+    tokens: list[int]  # From the sequence's start to the end of the last block.
+    blocks: list[int]  # Its last blocks, or all of them.
+
+
+@dataclass
+class Step:
+    loads: list[Transfer] = field(default_factory=list)
+    saves: list[Transfer] = field(default_factory=list)
+
+
+@dataclass
+class _Tracked:
+    request: Any
+    producer: Producer
+    held: int = 0  # Tokens in vLLM's own cache,
+    stored: int = 0  # and in the store.
+    loaded: Sequence[int] = ()
+    failed: bool = False
+
+
+class Planner:
+    def __init__(
+        self, store: Store, producer: Producer, block: int, provenance: Provenance, *, loads: bool, saves: bool
+    ) -> None:
+        self._store, self._producer, self._block, self._provenance = store, producer, block, provenance
+        self._loads, self._saves, self._adapters = loads, saves, Adapters()
+        self._requests: dict[str, _Tracked] = {}
+        self._step = Step()
+
+    def match(self, request: Any, held: int) -> int:
+        """How many tokens can be loaded after those that vLLM holds. The last token is left to run."""
+        if (tracked := self._track(request)) is None or tracked.failed:
+            return 0
+        tokens = list(request.all_token_ids)
+        tracked.held, tracked.stored = (
+            held,
+            self._whole(self._store.matched(tokens, tracked.producer, self._provenance)),
+        )
+        return max(min(tracked.stored, self._whole(len(tokens) - 1)) - held, 0) if self._loads else 0
+
+    def allocated(self, request: Any, blocks: Sequence[int], count: int) -> None:
+        if count and (tracked := self._requests.get(request.request_id)):
+            stop = tracked.held + count
+            tracked.loaded = list(blocks[tracked.held // self._block : stop // self._block])
+            self._step.loads.append(
+                Transfer(tracked.producer, list(request.all_token_ids[:stop]), list(tracked.loaded))
+            )
+
+    def plan(self, scheduled: Mapping[str, int], blocks_of: Callable[[str], Sequence[int]]) -> Step:
+        """A prompt is saved in the step that computes its last whole block, however it was chunked or preempted."""
+        step, self._step = self._step, Step()
+        for name, count in scheduled.items():
+            if self._saves and (tracked := self._requests.get(name)):
+                request = tracked.request
+                stop = self._whole(request.num_prompt_tokens)
+                if tracked.stored < stop <= request.num_computed_tokens + count:
+                    blocks = list(blocks_of(name)[: stop // self._block])
+                    step.saves.append(Transfer(tracked.producer, list(request.all_token_ids[:stop]), blocks))
+                    tracked.stored = stop
+        return step
+
+    def failed(self, blocks: Collection[int]) -> None:
+        """vLLM recomputes them. Those requests are not offered a load again, even after a preemption."""
+        for tracked in self._requests.values() if blocks else ():
+            tracked.failed |= any(block in blocks for block in tracked.loaded)
+
+    def finished(self, name: str) -> None:
+        self._requests.pop(name, None)
+
+    def _whole(self, tokens: int) -> int:
+        return tokens // self._block * self._block
+
+    def _track(self, request: Any) -> _Tracked | None:
+        """None for a request whose cache its tokens do not determine."""
+        if request.request_id not in self._requests:
+            if request.mm_features or request.prompt_embeds is not None:
+                return None
+            try:
+                adapter = request.lora_request and self._adapters.digest(request.lora_request)
+            except UsageError:
+                return None
+            if request.lora_request and not adapter:
+                return None
+            producer = varied(self._producer, salt=request.cache_salt, adapter=adapter)
+            self._requests[request.request_id] = _Tracked(request, producer)
+        return self._requests[request.request_id]

@@ -1,0 +1,101 @@
+"""The connector's `kv_connector_extra_config`, and what identifies the caches that a vLLM process makes."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kvdelta import files, units
+from kvdelta.cache import Producer, Provenance
+from kvdelta.digests import file_digest
+from kvdelta.errors import EngineError, UsageError
+from kvdelta.rung import Rung
+
+
+@dataclass(frozen=True)
+class Settings:
+    store: str | list[str] = dataclasses.field(default_factory=lambda: str(files.cache_folder() / "store"))
+    rung: str = "linear"
+    model: str | None = None  # The checkpoint that predicts, if vLLM's own is one that transformers cannot load.
+    small_model: str | None = None
+    namespace: str = ""
+    accept: Provenance | None = None
+    max_bytes: int | str | None = None
+    max_pending_bytes: int | str = "1GB"
+    wait_for_save: bool = False
+
+    @classmethod
+    def read(cls, given: Mapping[str, Any]) -> "Settings":
+        kinds: dict[str, Any] = {
+            "store": str | list,
+            "max_bytes": int | str,
+            "max_pending_bytes": int | str,
+            "wait_for_save": bool,
+        }
+        known = [field.name for field in dataclasses.fields(cls)]
+        for name, value in given.items():
+            if name not in known or not isinstance(value, kinds.get(name, str)):
+                raise UsageError(
+                    f"kv_connector_extra_config cannot have {name!r}: {value!r}. Its settings are {', '.join(known)}."
+                )
+        settings = cls(**given)
+        if settings.provenance not in ("exact", "recomputed", "lossy"):
+            raise UsageError(f"accept is {settings.accept!r}. Choose exact, recomputed or lossy.")
+        return settings
+
+    @property
+    def provenance(self) -> Provenance:
+        return self.accept or Rung.parse(self.rung).provenance
+
+    def store_options(self) -> dict[str, Any]:
+        sizes = {"max_bytes": self.max_bytes, "max_pending_bytes": self.max_pending_bytes}
+        return {"namespace": self.namespace} | {
+            k: units.parse_size(v) if isinstance(v, str) else v for k, v in sizes.items()
+        }
+
+
+def check_engine(config: Any, cache_config: Any) -> None:
+    """Refuse at start-up what would otherwise be stored wrongly."""
+    parallel = config.parallel_config
+    for name in ("tensor", "pipeline", "decode_context", "prefill_context"):
+        if getattr(parallel, f"{name}_parallel_size", 1) > 1:
+            raise EngineError(
+                f"kvdelta cannot serve {name.replace('_', ' ')} parallelism: it predicts each channel from the token's "
+                "others, and no rank holds them all. Use one rank for each replica."
+            )
+    kinds = [type(group.kv_cache_spec).__name__ for group in cache_config.kv_cache_groups]
+    if kinds != ["FullAttentionSpec"]:
+        raise EngineError(
+            f"kvdelta needs every layer to keep every token's keys and values, not {', '.join(kinds)}. Remove the "
+            "connector."
+        )
+    if config.cache_config.cache_dtype not in ("auto", "bfloat16", "float16"):
+        raise EngineError(
+            f"kvdelta cannot read vLLM's {config.cache_config.cache_dtype} cache. Use --kv-cache-dtype auto."
+        )
+
+
+def varied(producer: Producer, **changes: object) -> Producer:
+    """Whatever else shapes a cache, or must keep it apart, makes it another producer's."""
+    if not any(changes.values()):
+        return producer
+    text = json.dumps([producer.identity, {name: x for name, x in changes.items() if x}], sort_keys=True, default=repr)
+    return dataclasses.replace(producer, identity=hashlib.sha256(text.encode()).hexdigest())
+
+
+class Adapters:
+    """LoRA adapters by their files' contents. vLLM keeps what it has loaded, so each id keeps its first digest."""
+
+    def __init__(self) -> None:
+        self._digests: dict[int, str | None] = {}
+
+    def digest(self, lora: Any) -> str | None:
+        """None unless it is certain which weights vLLM holds."""
+        folder = Path(lora.lora_path).expanduser()
+        now = file_digest(folder) if lora.lora_path and folder.is_dir() else None
+        if getattr(lora, "load_inplace", False):
+            self._digests[lora.lora_int_id] = now
+        return now if self._digests.setdefault(lora.lora_int_id, now) == now else None

@@ -1,0 +1,117 @@
+"""The worker's half: moving rows between vLLM's blocks and the store."""
+
+import functools
+import threading
+import time
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+
+from kvdelta.cache import KVCache, Provenance, Shape, worst
+from kvdelta.engines.vllm import layouts
+from kvdelta.engines.vllm.layouts import Pages
+from kvdelta.engines.vllm.planner import Transfer
+from kvdelta.engines.vllm.settings import Settings
+from kvdelta.errors import EngineError, KVDeltaError, StoreWarning
+from kvdelta.store import Store
+from kvdelta.store.background import Background
+from kvdelta.store.writer import Saved
+
+COUNTERS = {
+    "loads": "Prefixes loaded",
+    "loaded_tokens": "Tokens loaded",
+    "loaded_bytes": "Bytes of cache loaded, as restored",
+    "load_seconds": "Time spent loading",
+    "failed_loads": "Loads that fell back to recomputation",
+    "saved_tokens": "Tokens added to the store",
+    "saved_bytes": "Bytes added to the store",
+    "save_seconds": "Time spent saving, in the background",
+    "dropped_saves": "Prompts that were not saved, because the queue was full or the store failed",
+}
+_STEPS_IN_FLIGHT = 4  # vLLM may have scheduled this many on top of a load before it learns that the load failed.
+
+
+class Worker:
+    def __init__(self, store: Store, layers: Sequence[Pages], settings: Settings) -> None:
+        self._store, self._layers, self._settings, self._block = store, layers, settings, layers[0][0].shape[2]
+        self._shapes = tuple(Shape(k.shape[1], k.shape[3], v.shape[1], v.shape[3]) for k, v in layers)
+        if store.codec.shapes() not in (None, self._shapes):
+            raise EngineError(
+                "vLLM's layers are not those of the checkpoint. Turn speculative decoding off, or use the static rung."
+            )
+        self._background = Background(self._put, settings.store_options()["max_pending_bytes"])
+        self._counts, self._lock = Counter[str](), threading.Lock()
+        self._failed: set[int] = set()
+        self._unsafe_steps = 0
+        # Rows that are computed on top of inexact ones are inexact, and vLLM shares blocks between requests.
+        self._provenance: Provenance = "exact"
+
+    def load(self, transfers: Sequence[Transfer]) -> None:
+        for transfer in transfers:
+            began, start = time.perf_counter(), len(transfer.tokens) - len(transfer.blocks) * self._block
+            kv = self._get(transfer)
+            count = max((len(kv) if kv else 0) - start, 0) // self._block
+            if kv and count:
+                part = kv.slice(start, start + count * self._block)
+                layouts.scatter(self._layers, transfer.blocks[:count], part)
+                self._provenance = worst(self._provenance, kv.provenance)
+                self._count(loads=1, loaded_tokens=len(part), loaded_bytes=part.nbytes)
+            if count < len(transfer.blocks):
+                self._failed.update(transfer.blocks[count:])
+                self._unsafe_steps = _STEPS_IN_FLIGHT
+                self._count(failed_loads=1)
+            self._count(load_seconds=time.perf_counter() - began)
+
+    def save(self, transfers: Sequence[Transfer]) -> None:
+        """Once a step. Only the copy is made here."""
+        per_token = sum(shape.channels for shape in self._shapes) * self._layers[0][0].dtype.itemsize
+        for transfer in transfers:
+            copy = functools.partial(self._copy, transfer)
+            if self._unsafe_steps or not self._background.offer(per_token * len(transfer.tokens), copy):
+                self._count(dropped_saves=1)
+            elif self._settings.wait_for_save:
+                self._background.flush()
+        self._unsafe_steps = max(self._unsafe_steps - 1, 0)
+
+    def take_failed_blocks(self) -> set[int]:
+        failed, self._failed = self._failed, set()
+        return failed
+
+    def take_counts(self) -> dict[str, float]:
+        with self._lock:
+            counts, self._counts = self._counts, Counter()
+        return dict(counts)
+
+    def close(self) -> None:
+        self._background.flush()
+        self._store.close()
+
+    def _get(self, transfer: Transfer) -> KVCache | None:
+        device, provenance = self._layers[0][0].device, self._settings.provenance
+        try:
+            kv = self._store.get(transfer.tokens, producer=transfer.producer, provenance=provenance, device=device)
+        except KVDeltaError as error:
+            warnings.warn(f"A cache was not loaded. {error}", StoreWarning, stacklevel=1)
+            return None
+        return kv if kv and kv.shapes == self._shapes and not any(map(kv.first, range(len(kv.keys)))) else None
+
+    def _copy(self, transfer: Transfer) -> KVCache:
+        kv = layouts.gather(self._layers, transfer.blocks, transfer.tokens)
+        kv.producer, kv.provenance = transfer.producer, self._provenance
+        return kv
+
+    def _put(self, kv: KVCache) -> Saved:
+        began = time.perf_counter()
+        try:
+            saved = self._store.put(kv)
+        except KVDeltaError:
+            self._count(dropped_saves=1)
+            raise
+        self._count(
+            saved_tokens=saved.new_tokens, saved_bytes=saved.new_bytes, save_seconds=time.perf_counter() - began
+        )
+        return saved
+
+    def _count(self, **amounts: float) -> None:
+        with self._lock:
+            self._counts.update(amounts)
