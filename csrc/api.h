@@ -76,7 +76,6 @@ struct Summand {
 
 struct Layer {
   Index blocks, history;
-  int32_t level_floor;
   const int32_t *channels, *rotation;
   const int32_t *level_weights, *level_bias;
   const float* residual_gain;

@@ -134,7 +134,7 @@ class LayerCoder {
       levels[t] = sum_across(surprise)[0];
     }
     for (Index t = 0; t < c_.tokens; t += kWidth)  // A float's bits are a piecewise linear logarithm.
-      store(levels + t, ((I)(to_float(load(levels + t) + layer_.level_floor) / float(most(active, 1))) >> 15) - (135 << 8));
+      store(levels + t, ((I)(to_float(load(levels + t) + 1) / float(most(active, 1))) >> 15) - (135 << 8));
     std::memcpy(c_.levels[block_], levels, c_.tokens * sizeof(int32_t));
   }
 

@@ -109,10 +109,10 @@ struct Tables {
 class LayerModel {
  public:
   LayerModel(Integers channels, Integers rotation, Dense<const int32_t, 2> level_weights, Integers level_bias,
-             int32_t level_floor, Floats residual_gain, const PackedWeights* regression, const Tables& tables)
+             Floats residual_gain, const PackedWeights* regression, const Tables& tables)
       : channels_(channels), rotation_(rotation), level_weights_(level_weights), level_bias_(level_bias), gain_(residual_gain) {
     const Index blocks = count(rotation);
-    view = {blocks, Index(level_weights.shape(1)) - blocks, level_floor, channels.data(), rotation.data(), level_weights.data(),
+    view = {blocks, Index(level_weights.shape(1)) - blocks, channels.data(), rotation.data(), level_weights.data(),
             level_bias.data(), residual_gain.data(), regression ? regression->view() : Weights{},
             tables.cumulative.data(), tables.symbols.data()};
     REQUIRE(blocks > 0 && count(channels) == blocks * kBlock && count(residual_gain) == blocks * kBlock);
@@ -315,9 +315,9 @@ NB_MODULE(_native, m) {
   nb::class_<PackedWeights>(m, "PackedWeights").def(nb::init<const Dense<const int8_t, 2>&, const Floats&>());
   nb::class_<Tables>(m, "Tables").def(nb::init<const Integers&>());
   nb::class_<LayerModel>(m, "LayerModel")
-      .def(nb::init<Integers, Integers, Dense<const int32_t, 2>, Integers, int32_t, Floats, const PackedWeights*, const Tables&>(),
-           "channels"_a, "rotation"_a, "level_weights"_a, "level_bias"_a, "level_floor"_a, "residual_gain"_a,
-           "regression"_a.none(), "tables"_a, nb::keep_alive<1, 8>(), nb::keep_alive<1, 9>());
+      .def(nb::init<Integers, Integers, Dense<const int32_t, 2>, Integers, Floats, const PackedWeights*, const Tables&>(),
+           "channels"_a, "rotation"_a, "level_weights"_a, "level_bias"_a, "residual_gain"_a,
+           "regression"_a.none(), "tables"_a, nb::keep_alive<1, 7>(), nb::keep_alive<1, 8>());
   // A batch borrows its arguments: they must outlive it, and none may be a converted copy.
   nb::class_<Batch>(m, "Batch").def(
       nb::init<const LayerModel&, std::pair<int, int>, Strided<uint8_t, 3>, Strided<uint8_t, 3>, Floats, Strided<const float, 2>,

@@ -22,7 +22,8 @@ def section(
         return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
     figure.savefig(drawing := io.BytesIO(), format="svg")
-    image = f'<img alt="{html.escape(title)}" src="data:image/svg+xml;base64,{base64.b64encode(drawing.getvalue()).decode()}">'
+    source = f"data:image/svg+xml;base64,{base64.b64encode(drawing.getvalue()).decode()}"
+    image = f'<img alt="{html.escape(title)}" src="{source}">'
     table = f"<div><table>{row('th', headings)}{''.join(row('td', cells) for cells in rows)}</table></div>"
     return f"<h2>{html.escape(title)}</h2><p>{html.escape(about)}</p>{image}{table if headings else ''}"
 

@@ -111,7 +111,8 @@ def compress(
         if kv is None:
             values = archive.compress(codec, data, file, target.parent, maps, Progress(True))
         else:
-            streaming.write_frame(codec, kv, file, maps, Progress(True), reference and maps.read_cache(reference))
+            other = maps.read_cache(reference) if reference else None
+            streaming.write_frame(codec, kv, file, maps, Progress(True), other)
     sizes = _sizes(target.stat().st_size, *((len(data), values) if kv is None else (kv.nbytes, kv.numel())))
     tokens = None if kv is None else len(kv)
     output.fields({"file": str(target), "tokens": tokens, **sizes, "seconds": time.perf_counter() - start}, json)

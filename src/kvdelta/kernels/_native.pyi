@@ -21,7 +21,6 @@ class LayerModel:
         rotation: _Array,
         level_weights: _Array,
         level_bias: _Array,
-        level_floor: int,
         residual_gain: _Array,
         regression: PackedWeights | None,
         tables: Tables,

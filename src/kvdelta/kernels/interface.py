@@ -60,7 +60,6 @@ class LayerModel:
     residual_gain: Tensor  # [width]
     regression: tuple[Tensor, Tensor] | None  # int8 [32 * pairs, 32] and its row scales: (block, earlier block) pairs.
     tail: int  # Words follow Student's t with 2 * tail - 1 degrees of freedom.
-    level_floor: int = 1  # Added to a block's total surprise, which is in 256ths of a scale, before its logarithm.
 
     @property
     def blocks(self) -> int:

@@ -66,7 +66,6 @@ class NativeCoder:
             model.rotation.numpy(),
             model.level_weights.numpy(),
             model.level_bias.numpy(),
-            model.level_floor,
             model.residual_gain.numpy(),
             _native.PackedWeights(regression[0].numpy(), regression[1].numpy()) if regression else None,
             _tables(model.tail),

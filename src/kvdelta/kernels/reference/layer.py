@@ -86,9 +86,7 @@ class LayerCoder:
             x = value(word, words) * unit
             residual = clean((rows.rotate(x, cos, -sin) if column >= 0 else x) - mean).where(active, 0.0)
             surprise = (clean(residual - shift).abs() * divide(256.0, rows.sqrt(spread))).clamp(max=2.0**22)
-            average = divide(
-                ((surprise.round().long() * active).sum(1) + model.level_floor).float(), max(int(active.sum()), 1)
-            )
+            average = divide(((surprise.round().long() * active).sum(1) + 1).float(), max(int(active.sum()), 1))
             level = (float_bits(average) >> 15) - (135 << 8)  # A float's bits are a piecewise linear logarithm.
             levels = torch.cat([levels, level[None]])
             residuals.append(residual)
