@@ -1,31 +1,63 @@
-"""Frames and profiles that were written once must decode for ever, on every back end."""
+"""Frames, profiles and stores that were written once must open for ever, on every back end."""
 
-from pathlib import Path
+import shutil
 
 import pytest
+import torch
+from goldens import GOLDEN, REFERENCE, STORED, frame_path, frames, open_codec, raw_path
 
-from kvdelta import Codec, KVCache, kernels, profile
+from kvdelta import KVCache, Store, kernels
 from kvdelta.frame import Frame
-
-GOLDEN = Path(__file__).parent / "golden"
-FRAMES = sorted(GOLDEN.glob("*.kvd"))
+from kvdelta.rung import PREDICTORS, QUANTISERS
 
 
-def test_they_are_all_there():
-    assert len(FRAMES) == 25
+@pytest.fixture(scope="module")
+def golden_home(tmp_path_factory):
+    return tmp_path_factory.mktemp("golden")
 
 
-@pytest.mark.parametrize("backend", kernels.available())
-@pytest.mark.parametrize("path", FRAMES, ids=lambda path: path.stem)
-def test_golden_frames_decode_and_are_written_again(new_home, monkeypatch, backend, path):
+@pytest.fixture(autouse=True, params=kernels.available())
+def backend(request, monkeypatch, golden_home):
+    monkeypatch.setenv("KVDELTA_HOME", str(golden_home))
+    monkeypatch.setenv("KVDELTA_KERNELS", request.param)
+    return request.param
+
+
+def test_every_predictor_and_quantiser_has_frames():
+    assert sorted(GOLDEN.glob("*.kvd")) == sorted(frame_path(*case) for case in frames())
+    used = [Frame(frame_path(*case).read_bytes()).header.prediction for case in frames()]
+    assert {each.predictor for each in used} == set(PREDICTORS)
+    assert {each.quantiser for each in used} == {None, *QUANTISERS}
+
+
+@pytest.mark.parametrize(("dtype", "rung"), frames())
+def test_golden_frames_decode_and_are_written_again(backend, dtype, rung):
+    """A lossy frame is checked by the digest that it holds of its decoded rows."""
+    blob, kv, codec = frame_path(dtype, rung).read_bytes(), KVCache.load(raw_path(dtype)), open_codec(rung)
+    reference = KVCache.load(raw_path(dtype, REFERENCE)) if rung == "sibling" else None
+    restored = codec.decompress(blob, reference=reference)
+    assert torch.equal(restored.tokens, kv.tokens) and restored.provenance == codec.rung.provenance
+    assert restored.same_bits(kv) == (codec.rung.provenance == "exact")
+    if backend != "reference" or dtype == "bf16":  # It is slow.
+        assert Frame(codec.compress(kv, reference=reference)).chunks() == Frame(blob).chunks()
+    assert reference is None or any(chunk.setting for chunk in Frame(blob).chunks())
+
+
+def test_the_golden_slot_archive_gives_its_slot_file(run):
+    open_codec("linear")
+    assert run("verify", GOLDEN / "slot.kvs", "--against", GOLDEN / "slot.bin", "-m", GOLDEN / "model").code == 0
+
+
+@pytest.mark.filterwarnings("error::kvdelta.StoreWarning")
+def test_the_golden_store_opens_whole_with_its_own_profiles(tmp_path, new_home):
     new_home()
-    monkeypatch.setenv("KVDELTA_KERNELS", backend)
-    blob, kv = path.read_bytes(), KVCache.load(GOLDEN / f"{path.name.partition('.')[0]}.safetensors")
-    prediction = Frame(blob).header.prediction
-    if prediction.profile:
-        profile.install(GOLDEN / f"{prediction.predictor}.profile")
-    codec = Codec.from_pretrained(
-        GOLDEN / "model", prediction.predictor, profile=prediction.profile, window=prediction.window
-    )
-    assert codec.decompress(blob).same_bits(kv)
-    assert Frame(codec.compress(kv)).chunks() == Frame(blob).chunks()
+    with Store(shutil.copytree(GOLDEN / "store", tmp_path / "store"), open_codec("static")) as store:
+        for index, (rung, tokens) in enumerate(STORED):
+            expected = KVCache.load(raw_path("bf16", f"stored-{index}"))
+            found = store.get(tokens, provenance=expected.provenance)
+            if rung == "replay":  # The model's own arithmetic differs from machine to machine.
+                torch.testing.assert_close(found.values, expected.values, atol=0.05, rtol=0)
+            else:
+                assert found.same_bits(expected)
+        assert any(branch.group for branch in store.branches())
+        assert store.stats().ladder == ("draft", "linear@1") and not store.verify()

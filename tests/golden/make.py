@@ -8,40 +8,81 @@ import tempfile
 from pathlib import Path
 
 import torch
+from goldens import GOLDEN, REFERENCE, RUNGS, STORED, frame_path, frames, open_codec, raw_path
 from transformers import AutoModelForCausalLM
 from zoo import build, some_tokens, tokenizer
 
 import kvdelta
-from kvdelta import profile
+from kvdelta import KVCache, Store, profile
+from kvdelta.engines.llamacpp import archive, slots
 from kvdelta.kernels.words import FORMATS
+from kvdelta.mapped import Maps
+from kvdelta.progress import Progress
+from kvdelta.rung import Rung
 
-HERE = Path(__file__).resolve().parent
-RUNGS = {"static": {}, "linear": {}, "draft": {}, "draft-window": {"window": 8}, "small-model": {}}
+
+def load(dtype=torch.bfloat16):
+    model = AutoModelForCausalLM.from_pretrained(GOLDEN / "model", dtype=dtype)
+    model.name_or_path = "model"
+    return model
+
+
+def write_profiles(model):
+    for fit in filter(None, dict.fromkeys(Rung.parse(rung).fit for rung in RUNGS)):
+        if (path := GOLDEN / f"{fit}.profile").exists():
+            profile.install(path)
+        else:
+            helper = model if fit == "small-model" else None
+            digest = kvdelta.calibrate(model, fit, tokens=4096, tokenizer=tokenizer(), small_model=helper)
+            profile.export(profile.by_digest(digest), path, overwrite=False)
+
+
+def write_caches():
+    for name, word in FORMATS.items():
+        model, fp8 = (load(), word.dtype) if word.size == 1 else (load(word.dtype), None)
+        if not raw_path(name).exists():
+            kv = kvdelta.prefill(model, some_tokens(24), fp8=fp8)
+            kv.values[1].view(torch.uint8)[0, 5] = 255  # NaNs, which escape.
+            kv.save(raw_path(name))
+        if not raw_path(name, REFERENCE).exists():
+            kvdelta.prefill(model, some_tokens(24)[2:], fp8=fp8).save(raw_path(name, REFERENCE))
+
+
+def write_frames(model):
+    for dtype, rung in frames():
+        if not (path := frame_path(dtype, rung)).exists():
+            reference = KVCache.load(raw_path(dtype, REFERENCE)) if rung == "sibling" else None
+            path.write_bytes(open_codec(rung, model).compress(KVCache.load(raw_path(dtype)), reference=reference))
+
+
+def write_slot(model):
+    if not (slot := GOLDEN / "slot.bin").exists():
+        slot.write_bytes(b"".join(slots.write(KVCache.load(raw_path("fp16")), slots.Layout(True, True), 1)))
+    if not (path := GOLDEN / "slot.kvs").exists():
+        with path.open("wb") as file, tempfile.TemporaryDirectory() as scratch:
+            maps = Maps()
+            archive.compress(open_codec("linear", model), maps.read(slot), file, Path(scratch), maps, Progress(False))
+
+
+def write_store(model):
+    if (GOLDEN / "store").exists():
+        return
+    for index, (rung, tokens) in enumerate(STORED):
+        with Store(GOLDEN / "store", open_codec(rung, model), ladder=["draft", "linear@1"]) as store:
+            store.put(kvdelta.prefill(model, tokens))
+            store.get(tokens).save(raw_path("bf16", f"stored-{index}"))
 
 
 def main():
-    if not (HERE / "model").exists():
+    if not (GOLDEN / "model").exists():
         small = build("qwen3", hidden_size=32, intermediate_size=40, head_dim=8, tie_word_embeddings=True)
-        small.bfloat16().save_pretrained(HERE / "model")
-    model = AutoModelForCausalLM.from_pretrained(HERE / "model")
-    model.name_or_path = "model"
-    for predictor in ("linear", "draft", "small-model"):
-        if not (path := HERE / f"{predictor}.profile").exists():
-            helper = model if predictor == "small-model" else None
-            digest = kvdelta.calibrate(model, predictor, tokens=4096, tokenizer=tokenizer(), small_model=helper)
-            profile.export(profile.by_digest(digest), path, overwrite=False)
-    for name, word in FORMATS.items():
-        if not (raw := HERE / f"{name}.safetensors").exists():
-            source = model if word.size == 1 else AutoModelForCausalLM.from_pretrained(HERE / "model", dtype=word.dtype)
-            kv = kvdelta.prefill(source, some_tokens(24), fp8=word.dtype if word.size == 1 else None)
-            kv.values[1].view(torch.uint8)[0, 5] = 255  # NaNs, which escape.
-            kv.save(raw)
-        for rung, options in RUNGS.items():
-            if not (path := HERE / f"{name}.{rung}.kvd").exists():
-                predictor = rung.removesuffix("-window")
-                chosen = None if rung == "static" else HERE / f"{predictor}.profile"
-                codec = kvdelta.Codec.from_model(model, predictor, profile=chosen, **options)
-                path.write_bytes(codec.compress(kvdelta.KVCache.load(raw)))
+        small.bfloat16().save_pretrained(GOLDEN / "model")
+    model = load()
+    write_profiles(model)
+    write_caches()
+    write_frames(model)
+    write_slot(model)
+    write_store(model)
 
 
 if __name__ == "__main__":
