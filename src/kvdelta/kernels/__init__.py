@@ -1,7 +1,9 @@
 """The only arithmetic that feeds a probability. Every back end gives the same bits as `reference`."""
 
 import functools
+import importlib.util
 import os
+import warnings
 
 import torch
 
@@ -10,15 +12,58 @@ from kvdelta.kernels.interface import Kernels
 
 
 def available() -> list[str]:
-    """The back ends that run on this machine, slowest first."""
+    """The back ends that run on this machine's CPU, slowest first."""
     from kvdelta.kernels import _native
 
     return ["reference", *_native.available()]
 
 
 def select(name: str | None = None, device: torch.device | None = None) -> Kernels:
-    """The named back end, else the one in `KVDELTA_KERNELS`, else the fastest."""
-    return _load(name or os.environ.get("KVDELTA_KERNELS") or available()[-1])
+    """The named back end, else the one in `KVDELTA_KERNELS`, else the fastest for tensors on `device`."""
+    name, gpu = name or os.environ.get("KVDELTA_KERNELS"), device if device and device.type == "cuda" else None
+    if name == "triton":
+        return _forced_triton(gpu)
+    return _for_gpu(usable_device(gpu)) if gpu and not name else _load(name or available()[-1])
+
+
+def _forced_triton(gpu: torch.device | None) -> Kernels:
+    found = _triton(usable_device(gpu or "cpu"))
+    if isinstance(found, str) and not gpu and torch.cuda.is_available():
+        found = _triton(usable_device("cuda"))
+    if isinstance(found, str):
+        raise UsageError(f"The triton kernels cannot be used: {found}, or unset KVDELTA_KERNELS.")
+    return found
+
+
+@functools.cache
+def _for_gpu(device: torch.device) -> Kernels:
+    found = _triton(device)
+    if not isinstance(found, str):
+        return found
+    warnings.warn(f"Caches on {device} are coded on the CPU, which gives the same bytes: {found}.", stacklevel=1)
+    return _load(available()[-1])
+
+
+@functools.cache
+def _triton(device: torch.device) -> Kernels | str:
+    """Or else why not, and the remedy."""
+    if not importlib.util.find_spec("triton"):
+        return "triton is not installed. Install kvdelta[triton]"
+    try:
+        from kvdelta.kernels import selftest
+        from kvdelta.kernels.triton import TritonKernels
+        from kvdelta.kernels.triton.launch import INTERPRETED
+
+        if device.type == "cpu" and not INTERPRETED:
+            return "there is no CUDA device. Set TRITON_INTERPRET=1 to run them slowly on the CPU"
+        kernels = TritonKernels(device, _load(available()[-1]))
+        wrong = device.type == "cuda" and selftest.first_mismatch(kernels)
+    except Exception as error:  # Triton's compiler, its launcher and the driver share no base class.
+        cause = str(error).strip().rpartition("\n")[2].rstrip(".")
+        return f"triton failed with {type(error).__name__} ({cause}). Try another release of triton"
+    return (
+        f"triton computed other bits in the self-test of {wrong}. Try another release of triton" if wrong else kernels
+    )
 
 
 @functools.cache
@@ -27,9 +72,8 @@ def _load(name: str) -> Kernels:
     from kvdelta.kernels.reference import ReferenceKernels
 
     if name not in available():
-        raise UsageError(
-            f"There are no {name!r} kernels on this machine. Set KVDELTA_KERNELS to one of {', '.join(available())}."
-        )
+        names = ", ".join([*available(), "triton"])
+        raise UsageError(f"There are no {name!r} kernels on this machine. Set KVDELTA_KERNELS to one of {names}.")
     return ReferenceKernels() if name == "reference" else NativeKernels(name)
 
 

@@ -1,0 +1,33 @@
+"""The `triton` back end, for CUDA devices. These modules allocate and launch; `programs` is what runs."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from kvdelta.kernels.interface import Kernels, Sums
+from kvdelta.kernels.triton import attention, checksum, layer, products
+
+
+class TritonKernels:
+    name = "triton"
+
+    rms = staticmethod(products.rms)
+    product = staticmethod(products.TritonProduct)
+    attend = staticmethod(attention.attend)
+    coder = staticmethod(layer.TritonCoder)
+
+    def __init__(self, device: torch.device, host: Kernels) -> None:
+        self.device, self._host = device, host
+
+    def quantize(self, weights: Tensor, gain: Tensor, hadamard: int) -> tuple[Tensor, Tensor]:
+        """Weights are quantised once and then cached, so the host does it."""
+        whole, scale = self._host.quantize(weights.cpu(), gain.cpu(), hadamard)
+        return whole.to(self.device), scale.to(self.device)
+
+    def checksum(self, parts: Sequence[Tensor], stop: int, bounds: Sequence[int]) -> Sums:
+        return checksum.checksum(self.device, parts, stop, bounds)
+
+    def chunks_at_once(self) -> int:
+        """More would keep more of a GPU busy, but working memory grows with them, and an engine leaves little."""
+        return 32

@@ -1,0 +1,33 @@
+"""Starting a program."""
+
+import contextlib
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+from torch import Tensor
+
+INTERPRETED = bool(triton.knobs.runtime.interpret)  # Triton settles this when a program is defined.
+
+
+def tiles(size: int, tile: int) -> int:
+    return -(-size // tile)
+
+
+def power_of_two_from(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+def with_dense_rows(x: Tensor) -> Tensor:
+    return x if x.stride(1) == 1 else x.contiguous()
+
+
+def launch(program: Any, device: torch.device, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+    """On the device's current stream, without waiting for it."""
+    if all(grid):
+        # The interpreter computes with NumPy, which would warn of every overflow and NaN.
+        place: contextlib.AbstractContextManager[Any]
+        place = np.errstate(all="ignore") if INTERPRETED else torch.cuda.device(device)
+        with place:
+            program[grid](*arguments, enable_fp_fusion=False, **options)

@@ -1,0 +1,87 @@
+"""One layer of many chunks. Decoding goes block by block; encoding knows every word, and takes all blocks at once."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvdelta.kernels.interface import Batch, LayerModel, Observation, Stream
+from kvdelta.kernels.triton.job import Job, lay_out
+from kvdelta.kernels.triton.launch import launch, tiles
+from kvdelta.kernels.triton.programs import layer
+from kvdelta.kernels.triton.streams import Reader, tables_on, write
+from kvdelta.kernels.words import FORMAT_OF, as_integers
+
+_TILE = 64
+
+
+def _over(program: Any, job: Job, blocks: range, *arguments: Any) -> None:
+    tokens = len(job.mean)
+    launch(
+        program, job.mean.device, (tiles(tokens, _TILE), len(blocks)), job, tokens, blocks.start, *arguments, TILE=_TILE
+    )
+
+
+def _put(words: Tensor, batch: Batch) -> None:
+    parts = words.split([part.shape[0] * part.shape[2] for part in (batch.keys, batch.values)], 1)
+    for target, part in zip((batch.keys, batch.values), parts, strict=True):
+        as_integers(target).copy_(part.unflatten(1, (len(target), -1)).transpose(0, 1))
+
+
+class TritonCoder:
+    def __init__(self, model: LayerModel) -> None:
+        self.model, self._blocks = model, range(model.blocks)
+        self._tables = tables_on(model.channels.device, model.tail)
+        self._regression = [part.contiguous() for part in model.regression or ()]
+        self._levels = model.level_weights.contiguous(), model.level_bias.contiguous()
+        self._residual_gain = model.residual_gain.contiguous()
+
+    def encode(self, batch: Batch, lanes: int) -> tuple[list[bytes], Observation]:
+        job = lay_out(self.model, batch)
+        self._observe_all(job)
+        self._expect(job, self._blocks)
+        streams = write(job, self._tables, FORMAT_OF[batch.keys.dtype], lanes, batch.bounds)
+        return streams, self._observation(job, batch)
+
+    def decode(self, batch: Batch, streams: Sequence[Stream | None]) -> tuple[bool, Observation]:
+        job = lay_out(self.model, batch)
+        if not any(streams):
+            self._observe_all(job)
+            return True, self._observation(job, batch)
+        reader = Reader(job, self._tables, FORMAT_OF[batch.keys.dtype], streams)
+        for block in self._blocks:
+            one = range(block, block + 1)
+            self._regress(job, one)
+            self._expect(job, one)
+            reader.read(block)
+            self._observe(job, one)
+        _put(job.words, batch)
+        seen = self._observation(job, batch)
+        return reader.finished, seen
+
+    def emit(self, batch: Batch) -> None:
+        job, limits = lay_out(self.model, batch), torch.finfo(batch.keys.dtype)
+        x = job.mean.new_empty(job.words.shape)
+        _over(layer.emit, job, self._blocks, x)
+        _put(as_integers(x.clamp_(limits.min, limits.max).to(batch.keys.dtype)), batch)
+
+    def _observe_all(self, job: Job) -> None:
+        self._observe(job, self._blocks)
+        if self._regression:  # It needs the residuals, and the levels then need it.
+            self._regress(job, self._blocks)
+            self._observe(job, self._blocks)
+
+    def _regress(self, job: Job, blocks: range) -> None:
+        if self._regression:
+            _over(layer.regress, job, blocks, *self._regression)
+
+    def _expect(self, job: Job, blocks: range) -> None:
+        _over(layer.expect, job, blocks, self.model.history, *self._levels)
+
+    def _observe(self, job: Job, blocks: range) -> None:
+        _over(layer.observe, job, blocks, self.model.history, self._residual_gain)
+
+    def _observation(self, job: Job, batch: Batch) -> Observation:
+        residual = batch.mean.add_(job.residual) if batch.absorb else job.residual
+        return Observation(residual, job.levels[self.model.history :])

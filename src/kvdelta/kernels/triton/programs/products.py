@@ -1,0 +1,119 @@
+"""Linear maps in int8."""
+
+import triton
+import triton.language as tl
+
+from kvdelta.kernels.triton.programs.rows import clamp, clean, hadamard, load_tile, nearest, peak, power_of_two
+
+_MINUS_LOG2_E = tl.constexpr(float.fromhex("-0x1.715476p0"))
+
+
+@triton.jit
+def longest_group(x, fine):
+    """The greatest squared length among each row's groups."""
+    whole = nearest(x * fine[:, None])
+    squares = tl.reshape(whole * whole, (x.shape[0], x.shape[1] // 32, 32))
+    second = tl.sum(tl.where((tl.arange(0, 32) & 2)[None, None, :] != 0, squares, 0), 2)
+    return tl.max(tl.maximum(tl.sum(squares, 2) - second, second), 1)
+
+
+@triton.jit
+def activation_gain(fine, longest):
+    length = tl.sqrt_rn(tl.maximum(longest, 1).to(tl.float32))
+    return fine * tl.minimum(tl.div_rn(197.0, length), 127 / 1024)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def prepare(
+    x,
+    stride,
+    rows,
+    inputs,
+    rms,
+    centres,
+    gains,
+    width,
+    turned,
+    whole,
+    scale,
+    STAGES: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    """A row can outgrow the registers, so it waits in `turned` while its gain is found."""
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    live, starts = row < rows, turned + row * width
+    largest = tl.zeros((ROWS,), tl.float32)
+    for first in range(0, width, COLUMNS):
+        column = first + tl.arange(0, COLUMNS)[None, :]
+        inside = column < width
+        y = load_tile(x + row * stride, live, first, inputs, COLUMNS)
+        if rms is not None:
+            y = tl.where(column < inputs, clean(y) * tl.div_rn(1.0, tl.load(rms + row, live, 1.0))[:, None], 0.0)
+        y = clean((y - tl.load(centres + column, inside, 0.0)) * tl.load(gains + column, inside, 0.0))
+        y = hadamard(y, STAGES)
+        largest = tl.maximum(largest, peak(y))
+        tl.store(starts[:, None] + column, y, live[:, None] & inside)
+    tl.debug_barrier()  # A thread may read what another wrote.
+
+    fine = tl.div_rn(1024.0, largest)
+    longest = tl.zeros((ROWS,), tl.int32)
+    for first in range(0, width, COLUMNS):
+        longest = tl.maximum(longest, longest_group(load_tile(starts, live, first, width, COLUMNS), fine))
+    gain = activation_gain(fine, longest)
+    for first in range(0, width, COLUMNS):
+        column = first + tl.arange(0, COLUMNS)[None, :]
+        rounded = nearest(load_tile(starts, live, first, width, COLUMNS) * gain[:, None]).to(tl.int8)
+        tl.store(whole + row[:, None] * width + column, rounded, live[:, None] & (column < width))
+    tl.store(scale + row, tl.div_rn(1.0, gain), live)
+
+
+@triton.jit
+def _silu(x):
+    x = clean(x)
+    return tl.div_rn(x, 1.0 + power_of_two(clamp(x * _MINUS_LOG2_E, -40.0, 40.0)))
+
+
+@triton.jit
+def _affine(total, row_scale, scales, biases, wanted):
+    return total.to(tl.float32) * row_scale * tl.load(scales, wanted, 0.0) + tl.load(biases, wanted, 0.0)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def multiply(
+    whole,
+    row_scales,
+    rows,
+    width,
+    weights,
+    scales,
+    biases,
+    outputs,
+    out,
+    stride,
+    GATED: tl.constexpr,
+    ADD: tl.constexpr,
+    TILE: tl.constexpr,
+    DEPTH: tl.constexpr,
+):
+    row = (tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE))[:, None]
+    output = (tl.program_id(1).to(tl.int64) * TILE + tl.arange(0, TILE))[None, :]
+    live, wanted = row < rows, output < outputs
+    source = output + (output & ~7) if GATED else output  # The gate's row of weights. Its partner's is 8 further.
+    depth = tl.arange(0, DEPTH)
+    total, partner = tl.zeros((TILE, TILE), tl.int32), tl.zeros((TILE, TILE), tl.int32)
+    for first in range(0, width, DEPTH):
+        at = first + depth
+        x = tl.load(whole + row * width + at[None, :], live & (at[None, :] < width), 0)
+        columns, inside = weights + source * width + at[:, None], wanted & (at[:, None] < width)
+        total = tl.dot(x, tl.load(columns, inside, 0), total, out_dtype=tl.int32)
+        if GATED:
+            partner = tl.dot(x, tl.load(columns + 8 * width, inside, 0), partner, out_dtype=tl.int32)
+    row_scale = tl.load(row_scales + row, live, 0.0)
+    y = _affine(total, row_scale, scales + source, biases + source, wanted)
+    if GATED:
+        y = _silu(y) * _affine(partner, row_scale, scales + source + 8, biases + source + 8, wanted)
+    target = out + row * stride + output
+    if ADD:
+        y = tl.load(target, live & wanted, 0.0) + y
+    tl.store(target, y, live & wanted)

@@ -1,0 +1,61 @@
+"""A chunk's words through its stream: token after token, a channel to a lane. A program has one chunk."""
+
+import triton
+import triton.language as tl
+
+from kvdelta.kernels.triton.programs import rans, words
+
+
+@triton.jit
+def _step(job, block, first, count, step, lanes, LANES: tl.constexpr):
+    """Each lane's grid, where its word is, and whether it has one."""
+    lane = tl.arange(0, LANES)
+    token, column = first + step * (lanes // 32) + lane // 32, block * 32 + lane % 32
+    channel = tl.load(job.channels + column)
+    active = (lane < lanes) & (token < first + count) & (channel >= 0)
+    return tl.load(job.grids + token * job.width + column, active, 0), job.words + token * job.row + channel, active
+
+
+@triton.jit
+def _chunk(job):
+    first = tl.load(job.bounds + tl.program_id(0))
+    return first, (tl.load(job.bounds + tl.program_id(0) + 1) - first).to(tl.int32)
+
+
+@triton.jit(do_not_specialize=["lanes", "depth"])
+def write(job, tables, lanes, depth, states, stream, escapes, starts, LANES: tl.constexpr):
+    """A whole layer, backwards. A chunk fills the end of its share: a value has one escape, and `depth` words."""
+    word, chunk = words.word_format(job.word), tl.program_id(0)
+    first, count = _chunk(job)
+    escape_at = (first + count) * job.width
+    at, steps = escape_at * depth, tl.cdiv(count * 32, lanes)
+    state = tl.full((LANES,), rans.LOWEST_STATE, tl.uint32)
+    last = job.width // 32 * steps - 1
+    for done in range(last + 1):
+        grid, places, active = _step(job, (last - done) // steps, first, count, (last - done) % steps, lanes, LANES)
+        mine = tl.load(places, active, 0)
+        state, at, escaped = words.write(word, tables, grid, mine, active, state, stream, at)
+        escape_at = rans.prepend(mine, escaped, escapes, escape_at)
+    tl.store(states + chunk * LANES + tl.arange(0, LANES), state.to(tl.int32, bitcast=True))
+    tl.store(starts + 2 * chunk, at)
+    tl.store(starts + 2 * chunk + 1, escape_at)
+
+
+@triton.jit(do_not_specialize=["block"])
+def read(job, tables, block, states, stream, escapes, cursors, LANES: tl.constexpr):
+    """One block. A chunk's cursor is its lanes, or 0 for no stream, and then the unread ranges of both buffers."""
+    word, cursor = words.word_format(job.word), cursors + 5 * tl.program_id(0)
+    first, count = _chunk(job)
+    lanes = tl.load(cursor).to(tl.int32)
+    at, end, escape_at, escape_end = tl.load(cursor + 1), tl.load(cursor + 2), tl.load(cursor + 3), tl.load(cursor + 4)
+    kept = states + tl.program_id(0) * LANES + tl.arange(0, LANES)
+    state = tl.load(kept).to(tl.uint32, bitcast=True)
+    for step in range(tl.where(lanes > 0, tl.cdiv(count * 32, tl.maximum(lanes, 1)), 0)):
+        grid, places, active = _step(job, block, first, count, step, lanes, LANES)
+        state, at, mine, escaped = words.read(word, tables, grid, active, state, stream, at, end)
+        whole, escape_at = rans.take(escaped, escapes, escape_at, escape_end)
+        tl.store(places, tl.where(escaped, whole, mine), active)
+    tl.debug_barrier()  # Every thread has read the cursor before one moves it.
+    tl.store(kept, state.to(tl.int32, bitcast=True))
+    tl.store(cursor + 1, at)
+    tl.store(cursor + 3, escape_at)

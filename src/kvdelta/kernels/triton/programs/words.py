@@ -1,0 +1,142 @@
+"""Floating-point words as rANS symbols, all in int32. A word's bits above its sign are ignored.
+
+The word format is read at run time, so that one program serves every dtype. A grid is packed in one number: its
+origin, then 10 bits of exponent and 2 of table.
+"""
+
+import triton
+import triton.language as tl
+
+from kvdelta.kernels import tables
+from kvdelta.kernels.triton.programs import rans
+from kvdelta.kernels.triton.programs.rows import clamp, clean, float_bits, nearest
+
+_CELLS, _SLOT_BITS = tl.constexpr(tables.CELLS), tl.constexpr(tables.SLOT_BITS)
+_SLOTS = tl.constexpr(1 << tables.SLOT_BITS)
+
+
+@triton.jit
+def word_format(fields):
+    """Mantissa bits, tail bits, the sign's bit above the tail, and the finest place."""
+    return tl.load(fields), tl.load(fields + 1), tl.load(fields + 2), tl.load(fields + 3)
+
+
+@triton.jit
+def _two_to(exponent):
+    return (exponent + 127 << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _top_bit(x):
+    return (float_bits(x.to(tl.float32)) >> 23) - 127
+
+
+@triton.jit
+def _split(word, words):
+    mantissa, tail, sign_bit, finest = word
+    size = words >> tail & (1 << sign_bit) - 1
+    steps = tl.maximum((size >> mantissa) - 1, 0)
+    return words >> tail + sign_bit & 1, size - (steps << mantissa), steps + finest
+
+
+@triton.jit
+def value(word, words):
+    mantissa, tail, sign_bit, _ = word
+    if sign_bit - mantissa == 8:
+        x = clean((words << 31 - sign_bit - tail).to(tl.float32, bitcast=True))
+    else:
+        sign, significand, place = _split(word, words)
+        x = significand.to(tl.float32) * _two_to(place) * (1 - 2 * sign).to(tl.float32)
+    return x
+
+
+@triton.jit
+def lay_grid(word, mean, variance):
+    mantissa, tail, _, finest = word
+    mean = clean(mean)
+    size = tl.abs(mean)
+    if tail == 0:
+        size += _two_to(tl.maximum((float_bits(size) >> 23) - 127 - mantissa, tl.maximum(finest, -100)) - 1)
+    level = (float_bits(clamp(variance, 2.0**-80, 2.0**60)) >> 22) - 254
+    exponent = tl.maximum(tl.maximum((level >> 2) - 2, (float_bits(size) >> 23) - 127 - 13), finest - 14 + mantissa)
+    centre = nearest(size * _two_to(-exponent))
+    return tl.where(mean < 0.0, -centre, centre) - _CELLS // 2 << 12 | (exponent & 1023) << 2 | level & 3
+
+
+@triton.jit
+def _unpack(grid):
+    return grid << 20 >> 22, grid >> 12, grid & 3
+
+
+@triton.jit
+def _slots(cumulative, origin, cell, shift):
+    low = (cell >> shift << shift) - origin
+    start = tl.load(cumulative + clamp(low, 0, _CELLS))
+    return start, tl.load(cumulative + clamp(low + (1 << shift), 0, _CELLS)) - start
+
+
+@triton.jit
+def _symbol(cumulative, start, frequency, escaped, active):
+    escape = tl.load(cumulative + _CELLS)
+    start, frequency = tl.where(escaped, escape, start), tl.where(escaped, _SLOTS - escape, frequency)
+    return tl.where(active, start, 0), tl.where(active, frequency, _SLOTS)
+
+
+@triton.jit
+def _top_bits(bits, dropped, coded):
+    """The symbol that carries 16 bits but for the last `dropped`, or none of them."""
+    dropped = tl.where(coded, tl.minimum(dropped, 16), 16)
+    return bits >> dropped << dropped, 1 << dropped
+
+
+@triton.jit
+def write(word, tables, grid, words, active, state, stream, at):
+    """One step, last symbol first. Returns the new state and position, and which words must escape."""
+    mantissa, tail, _, _ = word
+    exponent, origin, table = _unpack(grid)
+    cumulative = tables.cumulative + table * 256
+    sign, significand, place = _split(word, words)
+    wanted = place - exponent + 16
+    shift = clamp(wanted, 0, 30 - mantissa)
+    position = significand << shift
+    first, count = _slots(cumulative, origin, position >> 16 ^ -sign, tl.maximum(shift - 16, 0))
+    escaped = active & ((wanted != shift) | (count == 0))
+    coded = active & ~escaped
+    if tail != 0:
+        start, frequency = _top_bits(words << 16 - tail & 0xFFFF, 16 - tail, coded)
+        state, at = rans.push(state, start, frequency, stream, at, 16)
+    start, frequency = _top_bits(position & 0xFFFF, shift, coded)
+    state, at = rans.push(state, start, frequency, stream, at, 16)
+    start, frequency = _symbol(cumulative, first, count, escaped, active)
+    state, at = rans.push(state, start, frequency, stream, at, _SLOT_BITS)
+    return state, at, escaped
+
+
+@triton.jit
+def read(word, tables, grid, active, state, stream, at, end):
+    """One step. Returns the new state and position, the words, and which of them escaped."""
+    mantissa, tail, sign_bit, finest = word
+    exponent, origin, table = _unpack(grid)
+    cumulative = tables.cumulative + table * 256
+    symbol = tl.load(tables.symbols + (table << _SLOT_BITS) + rans.peek(state, _SLOT_BITS)).to(tl.int32)
+    escaped = active & (symbol == _CELLS)
+    coded = active & ~escaped
+    cell = origin + symbol
+    size = cell ^ cell >> 31
+    top, lowest = _top_bit(size), finest - exponent + 16
+    start, frequency = _slots(cumulative, origin, cell, tl.maximum(tl.maximum(top - mantissa, lowest - 16), 0))
+    start, frequency = _symbol(cumulative, start, frequency, escaped, active)
+    state, at = rans.pop(state, start, frequency, stream, at, end, _SLOT_BITS)
+
+    bits = rans.peek(state, 16)
+    shift = tl.maximum(tl.maximum(tl.maximum(top + 16, _top_bit(bits)) - mantissa, lowest), 0)
+    start, frequency = _top_bits(bits, shift, coded)
+    state, at = rans.pop(state, start, frequency, stream, at, end, 16)
+    words = ((size << 16 | bits) >> shift) + (shift - lowest << mantissa)
+    words = words & (1 << sign_bit) - 1 | (cell < 0).to(tl.int32) << sign_bit
+    if tail != 0:
+        bits = rans.peek(state, 16)
+        start, frequency = _top_bits(bits, 16 - tail, coded)
+        state, at = rans.pop(state, start, frequency, stream, at, end, 16)
+        words = words << tail | bits >> 16 - tail
+    return state, at, words, escaped
