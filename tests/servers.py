@@ -17,7 +17,7 @@ def free_ports(count):
         return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
-def _program(*names):
+def program(*names):
     found = next(filter(None, map(shutil.which, names)), None)
     if found is None:
         (pytest.fail if os.environ.get("KVDELTA_TEST_SERVERS") else pytest.skip)(f"{names[0]} is not on the PATH")
@@ -49,7 +49,7 @@ def valkey(folder):
     import redis
 
     (port,) = free_ports(1)
-    command = [_program("valkey-server", "redis-server"), "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
+    command = [program("valkey-server", "redis-server"), "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
     with _running(command, folder, redis.Redis("127.0.0.1", port).ping):
         yield f"redis://127.0.0.1:{port}/0?prefix={{}}"
 
@@ -58,7 +58,7 @@ def valkey(folder):
 def seaweedfs(folder):
     import boto3
 
-    command = [_program("weed"), "server", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"]
+    command = [program("weed"), "server", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"]
     command += ["-master.volumeSizeLimitMB=64", "-volume.max=64", "-s3", "-s3.port.iceberg=0"]
     names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
     ports = free_ports(len(names))

@@ -1,7 +1,9 @@
 """`kvdelta bench vllm`: the connector inside real vLLM processes, each of which runs this file."""
 
+import importlib.util
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -11,10 +13,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from kvdelta.errors import EngineError
+from kvdelta.errors import EngineError, UsageError
 
-_OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-_NEW_TOKENS, _MISSES = 16, 6
+OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+_NEW_TOKENS, _PROMPTS = 16, 4
 
 
 def transfer_config(settings: dict[str, Any], role: str = "kv_both") -> dict[str, Any]:
@@ -25,22 +27,26 @@ def transfer_config(settings: dict[str, Any], role: str = "kv_both") -> dict[str
 def run_engine(options: dict[str, Any], batches: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     """Start vLLM with these options, and give it each batch in turn.
 
-    A batch has `prompts`, as lists of tokens, and `new`. It may have a `salt` and a `lora` folder.
+    A batch has `prompts`, as lists of tokens, and `new`. It may have a `salt` and a `lora` folder. The last
+    result also has the time that was left of the background saves.
     """
     with tempfile.TemporaryDirectory() as folder:
         (job := Path(folder) / "job.json").write_text(json.dumps([options, batches]))
-        environment = os.environ | _OFFLINE | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-        done = subprocess.run(
-            [sys.executable, "-m", __name__, job], env=environment, capture_output=True, text=True, check=False
-        )
+        environment = os.environ | OFFLINE | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+        command = [sys.executable, "-m", __name__, str(job)]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace", check=False)
         if done.returncode:
-            raise EngineError(f"vLLM failed. Check that it is installed and runs this model.\n{done.stderr[-1500:]}")
+            said = done.stdout + done.stderr
+            causes = "\n".join(dict.fromkeys(re.findall(r"\w+Error: .*", said))) or said[-1500:]
+            raise EngineError(f"vLLM failed. Check that it runs this model.\n{causes}")
         return list(json.loads(job.read_text()))
 
 
 def _serve(job: Path) -> None:
+    from prometheus_client import REGISTRY
     from vllm import LLM, SamplingParams
     from vllm.config import KVTransferConfig
+    from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown
     from vllm.lora.request import LoRARequest
 
     options, batches = json.loads(job.read_text())
@@ -53,7 +59,7 @@ def _serve(job: Path) -> None:
             for ids in batch["prompts"]
         ]
         sampling = SamplingParams(temperature=0, max_tokens=batch["new"], ignore_eos=True, logprobs=0)
-        lora = LoRARequest("adapter", index, batch["lora"]) if "lora" in batch else None
+        lora = LoRARequest(f"adapter-{index}", index, batch["lora"]) if "lora" in batch else None
         began = time.perf_counter()
         outputs = engine.generate(prompts, sampling, lora_request=lora, use_tqdm=False)
         seconds, replies = time.perf_counter() - began, [output.outputs[0] for output in outputs]
@@ -64,40 +70,50 @@ def _serve(job: Path) -> None:
                 "reused": [output.num_cached_tokens for output in outputs],
                 "tokens": [list(reply.token_ids) for reply in replies],
                 "logprobs": [[next(iter(step.values())).logprob for step in reply.logprobs] for reply in replies],
-                "metrics": {m.name: m.value for m in engine.get_metrics() if hasattr(m, "value")},
+                "metrics": {x.name: x.value for family in REGISTRY.collect() for x in family.samples},
             }
         )
+    began = time.perf_counter()
+    ensure_kv_transfer_shutdown()
+    results[-1]["flush_seconds"] = time.perf_counter() - began
     job.write_text(json.dumps(results))
     engine.llm_engine.engine_core.shutdown()
 
 
 def run(name: str, rung: str, text: Path | None, tokens: int) -> dict[str, float | bool]:
+    if not importlib.util.find_spec("vllm"):
+        raise EngineError("vLLM is not installed here. Run this from the environment that has it.")
     from kvdelta.bench import rungs, texts
     from kvdelta.hf import prefill
     from kvdelta.hf.model import Model
     from kvdelta.store import Store
 
     source, codec = Model(name), rungs.open_codec(name, rung)
-    texts.enough_tokens(source, text, tokens * (2 + _MISSES))
-    warm_up, prompt, *misses = (ids.tolist() for ids in texts.windows(source, text, tokens, 2 + _MISSES))
+    texts.enough_tokens(source, text, tokens * _PROMPTS)
+    prompts = [ids.tolist() for ids in texts.windows(source, text, tokens, _PROMPTS)]
     options = {"model": name, "max_model_len": tokens + _NEW_TOKENS, "kv_cache_memory_bytes": 1 << 30}
-    start, asked = {"prompts": [warm_up], "new": 2}, {"prompts": [prompt], "new": _NEW_TOKENS}
-    never_hit = [{"prompts": [ids], "new": _NEW_TOKENS} for ids in misses]
-    _, cold, own, *without = run_engine(options, [start, asked, asked, *never_hit])
+    warm_up = {"prompts": [prompts[0][:-9:-1]], "new": 2}  # Less than a block, so the store stays cold.
+    misses = [{"prompts": [ids], "new": _NEW_TOKENS} for ids in prompts]
+    _, *without, own = run_engine(options, [warm_up, *misses, misses[-1]])
     with tempfile.TemporaryDirectory() as folder:
         options["kv_transfer_config"] = transfer_config({"store": folder, "rung": rung})
-        _, _, *saving = run_engine(options, [start, asked, *never_hit])
-        _, resumed = run_engine(options, [start, asked])
+        _, *saving = run_engine(options, [warm_up, *misses])
+        _, resumed = run_engine(options, [warm_up, misses[-1]])
         with Store(folder) as store:
             stats = store.stats()
-    caches = [prefill.prefill(source.loaded, ids) for ids in (warm_up, prompt, *misses)]
+    if not stats.stored_tokens:
+        raise UsageError(f"vLLM saved no whole block of {tokens:,} tokens. Ask for more with --tokens.")
+    caches, cold = [prefill.prefill(source.loaded, ids) for ids in prompts], without[-1]
+    saving_seconds = sum(result["seconds"] for result in saving) + saving[-1]["flush_seconds"]
     return {
+        "prompt_tokens": tokens,
         "reused_tokens": resumed["reused"][0],
         "same_as_warm_cache": all(resumed[field] == own[field] for field in ("reused", "tokens", "logprobs")),
         "cold_first_token_seconds": cold["first_token_seconds"],
         "resumed_first_token_seconds": resumed["first_token_seconds"],
+        "load_seconds": resumed["metrics"].get("vllm:kvdelta_load_seconds_total", 0.0),
         "speedup": cold["first_token_seconds"] / resumed["first_token_seconds"],
-        "throughput_change_on_misses": sum(r["seconds"] for r in without) / sum(r["seconds"] for r in saving) - 1,
+        "throughput_change_on_misses": sum(result["seconds"] for result in without) / saving_seconds - 1,
         "bits_per_value": 8 * stats.stored_bytes / stats.stored_tokens / (caches[0].numel() / tokens),
         "transformers_bits_per_value": statistics.fmean(8 * len(codec.compress(kv)) / kv.numel() for kv in caches),
     }

@@ -77,3 +77,24 @@ def restore(
     with kvdelta.Store(options.store_locations(store), namespace=namespace) as opened:
         restored = server.restore(opened, tokens, slot, "lossy" if accept_lossy else "exact")
     output.fields({"prompt_tokens": len(tokens), "restored_tokens": restored}, json)
+
+
+@app.command()
+def bench(
+    gguf: Annotated[Path, typer.Argument(help="The model file to serve, made from --model.")],
+    model: options.Model = options.DEMO_MODEL,
+    predictor: options.Predictor = "linear",
+    text: options.Text = None,
+    tokens: Annotated[int, typer.Option(min=2, help="The prompt's length.")] = 2048,
+    out: Annotated[Path | None, typer.Option("--output", "-o", help="Keep the slot file, for `bench slot`.")] = None,
+    force: options.Force = False,
+    json: options.Json = False,
+) -> None:
+    """Measure a prompt's reuse across a restart of llama-server, which must be on the PATH."""
+    if not gguf.is_file():
+        raise UsageError(f"{gguf} is not a file. Name a GGUF model.")
+    if out:
+        files.check_free(out, force)
+    from kvdelta.bench import llamacpp
+
+    output.fields(llamacpp.run(gguf, model, predictor, text, tokens, out), json)

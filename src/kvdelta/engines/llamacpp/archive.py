@@ -124,11 +124,12 @@ class Archive:
     def _inflate(self, offsets: list[int], maps: Maps) -> Iterator[bytes]:
         for index, at in enumerate(offsets):
             size, packed, checksum = _SIZES.unpack_from(self._data, at)
+            inflater = zlib.decompressobj()
             try:
-                block = zlib.decompressobj().decompress(self._data[at + _SIZES.size :][:packed], size)
+                block = inflater.decompress(self._data[at + _SIZES.size :][:packed], size + 1)
             except zlib.error as error:
                 raise damaged("a block does not inflate") from error
-            if len(block) != size or xxhash.xxh3_64_intdigest(block, index * _BLOCK) != checksum:
+            if len(block) != size or not inflater.eof or xxhash.xxh3_64_intdigest(block, index * _BLOCK) != checksum:
                 raise damaged("the checksum of a block is wrong")
             yield block
             maps.release()

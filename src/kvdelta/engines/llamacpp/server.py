@@ -9,19 +9,21 @@ import urllib.error
 import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 from kvdelta import files
-from kvdelta.cache import Producer, Provenance, Tokens, token_tensor
-from kvdelta.digests import file_digest
+from kvdelta.cache import KVCache, Producer, Provenance, Tokens, token_tensor
+from kvdelta.digests import file_digest, tensor_digest
 from kvdelta.engines.llamacpp import convert, slots
 from kvdelta.engines.llamacpp.slots import Layout
 from kvdelta.errors import CacheError, EngineError, ModelError, UsageError
 from kvdelta.kernels.words import FORMAT_OF
+from kvdelta.lossy.rate import SINKS
 from kvdelta.mapped import Maps
 from kvdelta.store import Store
 from kvdelta.store.writer import Saved
 
+_Order = Literal["interleaved", "halves", "flat"]  # Of a key's channels. Without a model, heads are not told apart.
 _REPLY_SECONDS = 600  # A slot is saved only once its request has ended.
 
 
@@ -62,25 +64,35 @@ class LlamaServer:
                 raise CacheError(
                     f"Slot {slot} cannot go in a store, since {cause}. `kvdelta compress` takes any slot file."
                 ) from cause
-            shapes = store.codec.shapes() or saved.flat_shapes()
+            heads = store.codec.shapes()
+            shapes = heads or saved.flat_shapes()
             if not saved.fits(shapes):
                 raise ModelError("Wrong model: the slot's layers are not the codec's. Name the GGUF's own checkpoint.")
             interleaved = convert.is_interleaved(store.codec, saved, shapes)
             kv = convert.to_cache(saved, shapes, interleaved)
-        kv.producer = self._producers()[FORMAT_OF[kv.dtype].name, interleaved]
-        with contextlib.suppress(OSError, ValueError):
-            length, digest = self._mark(slot).read_text().split()
-            if digest == _tokens_digest(kv.tokens[: int(length)]):
-                kv.provenance, kv.quantised = "lossy", int(length)
+        order: _Order = "flat" if not heads else "interleaved" if interleaved else "halves"
+        kv.producer = self._producers()[FORMAT_OF[kv.dtype].name, order]
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            kv.provenance, kv.quantised = "lossy", min(int(self._mark(kv).read_text()), len(kv))
         return store.put(kv)
 
     def restore(self, store: Store, prompt: str | Tokens, slot: int = 0, provenance: Provenance | None = None) -> int:
         """Replace a slot with the longest stored prefix of a prompt, and return its length. A miss changes nothing."""
         ids = token_tensor(self.tokenize(prompt) if isinstance(prompt, str) else prompt)
         producers = self._producers()
-        dtype, interleaved = max(producers, key=lambda kind: store.matched(ids, producers[kind], provenance))
-        if not (kv := store.get(ids, producer=producers[dtype, interleaved], provenance=provenance)):
-            return 0
+        lengths = {kind: store.matched(ids, producer, provenance) for kind, producer in producers.items()}
+        refusal = None
+        for dtype, order in sorted(filter(lengths.__getitem__, lengths), key=lambda kind: -lengths[kind]):
+            if kv := store.get(ids, producer=producers[dtype, order], provenance=provenance):
+                try:
+                    return self._replace(slot, kv, order == "interleaved")
+                except _Refused as error:  # The store may also have it in the server's own cache type.
+                    refusal = refusal or error
+        if refusal:
+            raise refusal
+        return 0
+
+    def _replace(self, slot: int, kv: KVCache, interleaved: bool) -> int:
         with self._file() as before, self._file() as path:
             try:
                 streams = slots.count_streams(self._dump(slot, before))
@@ -88,25 +100,21 @@ class LlamaServer:
                 raise EngineError(
                     f"This server's slot files cannot be written, since {cause}. Upgrade kvdelta."
                 ) from cause
-            if kv.provenance == "exact":
-                self._mark(slot).unlink(missing_ok=True)
-            else:
-                files.write_bytes(self._mark(slot), f"{len(kv)} {_tokens_digest(kv.tokens)}".encode(), overwrite=True)
-            for transposed in (
-                False,
-                True,
-            ):  # It does not say whether flash attention is on, but refuses the wrong one.
+            if kv.provenance != "exact" and len(kv) > SINKS:
+                files.write_bytes(self._mark(kv), str(len(kv)).encode(), overwrite=True)
+            for transposed in (False, True):  # It does not say if flash attention is on, but refuses the wrong one.
                 with files.reporting("write", path), path.open("wb") as file:
                     file.writelines(slots.write(kv, Layout(transposed, interleaved), streams))
                 with contextlib.suppress(_Refused):
                     return int(self._act(slot, "restore", path, "n_restored"))
             with contextlib.suppress(_Refused):
                 self._act(slot, "restore", before, "n_restored")
-        raise EngineError(
-            f"The server refused {len(kv):,} tokens of {dtype}. Check its context size and its cache type."
+        raise _Refused(
+            f"The server refused {len(kv):,} tokens of {FORMAT_OF[kv.dtype].name}. "
+            "Check its context size and its cache type."
         )
 
-    def _producers(self) -> dict[tuple[str, bool], Producer]:
+    def _producers(self) -> dict[tuple[str, _Order], Producer]:
         """By dtype and key order."""
         model = Path(self._gguf or self._call("/props", None, "model_path"))
         if not model.is_file():
@@ -120,12 +128,13 @@ class LlamaServer:
                 model.name, hashlib.sha256(json.dumps([*weights, order]).encode()).hexdigest(), dtype
             )
             for dtype in ("fp16", "bf16", "fp32")
-            for order in (True, False)
+            for order in get_args(_Order)
         }
 
-    def _mark(self, slot: int) -> Path:
-        """Notes that a slot was given inexact rows, which the server itself would forget."""
-        return self._folder / f".kvdelta-inexact-{int(slot)}"
+    def _mark(self, kv: KVCache) -> Path:
+        """Notes inexact rows, which the server would forget. Whichever slot keeps any of them keeps the first."""
+        row = kv.values[-1][:, SINKS : SINKS + 1].flatten()
+        return self._folder / f".kvdelta-inexact-{tensor_digest(row)}"
 
     @contextlib.contextmanager
     def _file(self) -> Iterator[Path]:
@@ -137,6 +146,8 @@ class LlamaServer:
                 path.unlink(missing_ok=True)
 
     def _dump(self, slot: int, path: Path) -> memoryview:
+        if not 0 <= slot < (count := self._call("/props", None, "total_slots")):  # The server would take another.
+            raise UsageError(f"The server has no slot {slot}. Choose one from 0 to {count - 1}.")
         self._act(slot, "save", path, "n_saved")
         if not path.exists():
             raise UsageError(f"The server did not write in {self._folder}. Give the folder in its --slot-save-path.")
@@ -157,11 +168,7 @@ class LlamaServer:
         except urllib.error.HTTPError as error:
             said = error.read(300).decode(errors="replace")
             raise _Refused(
-                f"The server refused {route}: {said}\nCheck the slot, the API key and its --slot-save-path."
+                f"The server refused {route}: {said}\nCheck the API key and its --slot-save-path."
             ) from error
         except (OSError, ValueError, KeyError, TypeError, http.client.HTTPException) as error:
             raise EngineError(f"No llama-server answers at {self._url} ({error}). Check the address.") from error
-
-
-def _tokens_digest(tokens: Any) -> str:
-    return hashlib.sha256(tokens.numpy().tobytes()).hexdigest()

@@ -61,6 +61,7 @@ class KVDeltaConnector(KVConnectorBase_V1):
         transfer.kv_load_failure_policy = "recompute"  # A store may lose any chunk, and that must not fail a request.
         self._settings = settings = Settings.read(transfer.kv_connector_extra_config)
         self._model = Model(settings.model or served.model)
+        self._block = kv_cache_config.kv_cache_groups[0].kv_cache_spec.block_size
         self._worker: Worker | None = None
         if role == KVConnectorRole.SCHEDULER:
             dtype = getattr(torch, vllm_config.cache_config.cache_dtype, served.dtype)
@@ -74,12 +75,11 @@ class KVDeltaConnector(KVConnectorBase_V1):
                 rope_length=self._model.info.rope and served.max_model_len,  # vLLM fixes the regime at start-up.
             )
             self._model.release()
-            block = kv_cache_config.kv_cache_groups[0].kv_cache_spec.block_size
             store = Store(settings.store, **settings.store_options())
             self._planner = Planner(
                 store,
                 producer,
-                block,
+                self._block,
                 settings.provenance,
                 loads=transfer.is_kv_consumer,
                 saves=transfer.is_kv_producer,
@@ -92,11 +92,12 @@ class KVDeltaConnector(KVConnectorBase_V1):
         return False
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int, bool]:
-        return self._planner.match(request, num_computed_tokens), False
+        """The request waits until its load has been reported, so nothing is ever computed on one that failed."""
+        count = self._planner.match(request, num_computed_tokens)
+        return count, count > 0
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        if num_external_tokens:
-            self._planner.allocated(request, self._blocks_of(request.request_id), num_external_tokens)
+        self._planner.allocated(request, blocks.get_block_ids()[0], num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> Metadata:
         return Metadata(self._planner.plan(scheduler_output.num_scheduled_tokens, self._blocks_of))
@@ -123,14 +124,14 @@ class KVDeltaConnector(KVConnectorBase_V1):
             store = Store.for_model(
                 settings.store, self._model, settings.rung, small_model=settings.small_model, **settings.store_options()
             )
-        self._worker = Worker(store, layers, settings)
+        self._worker = Worker(store, layers, self._block, settings)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         if self._worker and self.has_connector_metadata():
             self._worker.load(self._get_connector_metadata().step.loads)
 
     def wait_for_layer_load(self, layer_name: str) -> None:
-        """Loads end before the forward pass starts."""
+        """A request runs only in the steps after its load."""
 
     def save_kv_layer(self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: Any, **kwargs: Any) -> None:
         """Saves start when the forward pass has ended."""
@@ -138,6 +139,9 @@ class KVDeltaConnector(KVConnectorBase_V1):
     def wait_for_save(self) -> None:
         if self._worker and self.has_connector_metadata():
             self._worker.save(self._get_connector_metadata().step.saves)
+
+    def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str] | None]:
+        return None, self._worker.take_finished_loads() if self._worker else None
 
     def get_block_ids_with_load_errors(self) -> set[int]:
         return self._worker.take_failed_blocks() if self._worker else set()

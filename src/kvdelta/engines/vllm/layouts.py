@@ -47,11 +47,11 @@ def pages(layout: str, layer: Tensor) -> Pages:
 
 
 def gather(layers: Sequence[Pages], blocks: Sequence[int], tokens: Sequence[int]) -> KVCache:
-    """A copy of whole blocks."""
+    """A copy of whole blocks in host memory, since vLLM has claimed a GPU's for itself."""
     index = torch.tensor(blocks, device=layers[0][0].device)
 
     def rows(part: Tensor) -> Tensor:
-        return as_integers(part).transpose(0, 1)[:, index].flatten(1, 2).contiguous().view(part.dtype)
+        return as_integers(part)[index].transpose(0, 1).flatten(1, 2).cpu().view(part.dtype)
 
     return KVCache(tokens, [rows(keys) for keys, _ in layers], [rows(values) for _, values in layers])
 
@@ -61,4 +61,4 @@ def scatter(layers: Sequence[Pages], blocks: Sequence[int], kv: KVCache) -> None
     index = torch.tensor(blocks, device=layers[0][0].device)
     for parts, rows in zip(layers, zip(kv.keys, kv.values, strict=True), strict=True):
         for part, new in zip(parts, rows, strict=True):
-            as_integers(part)[index] = as_integers(new).unflatten(1, (len(blocks), -1)).transpose(0, 1)
+            as_integers(part)[index] = as_integers(new).to(part.device).unflatten(1, (len(blocks), -1)).transpose(0, 1)

@@ -6,7 +6,6 @@ from typing import Any
 
 from kvdelta.cache import Producer, Provenance
 from kvdelta.engines.vllm.settings import Adapters, varied
-from kvdelta.errors import UsageError
 from kvdelta.store import Store
 
 
@@ -19,7 +18,7 @@ class Transfer:
 
 @dataclass
 class Step:
-    loads: list[Transfer] = field(default_factory=list)
+    loads: dict[str, Transfer] = field(default_factory=dict)  # By request.
     saves: list[Transfer] = field(default_factory=list)
 
 
@@ -29,6 +28,7 @@ class _Tracked:
     producer: Producer
     held: int = 0  # Tokens in vLLM's own cache,
     stored: int = 0  # and in the store.
+    looked_up: bool = False  # vLLM asks again in every step while a request waits for room.
     loaded: Sequence[int] = ()
     failed: bool = False
 
@@ -46,20 +46,20 @@ class Planner:
         """How many tokens can be loaded after those that vLLM holds. The last token is left to run."""
         if (tracked := self._track(request)) is None or tracked.failed:
             return 0
-        tokens = list(request.all_token_ids)
-        tracked.held, tracked.stored = (
-            held,
-            self._whole(self._store.matched(tokens, tracked.producer, self._provenance)),
-        )
-        return max(min(tracked.stored, self._whole(len(tokens) - 1)) - held, 0) if self._loads else 0
+        if not tracked.looked_up:
+            matched = self._store.matched(list(request.all_token_ids), tracked.producer, self._provenance)
+            tracked.stored, tracked.looked_up = self._whole(matched), True
+        tracked.held, most = held, self._whole(len(request.all_token_ids) - 1)
+        return max(min(tracked.stored, most) - held, 0) if self._loads else 0
 
     def allocated(self, request: Any, blocks: Sequence[int], count: int) -> None:
-        if count and (tracked := self._requests.get(request.request_id)):
-            stop = tracked.held + count
-            tracked.loaded = list(blocks[tracked.held // self._block : stop // self._block])
-            self._step.loads.append(
-                Transfer(tracked.producer, list(request.all_token_ids[:stop]), list(tracked.loaded))
-            )
+        """The request has its blocks, and `count` tokens are to be loaded into them."""
+        if tracked := self._requests.get(request.request_id):
+            stop, tracked.looked_up = tracked.held + count, False
+            tracked.loaded = loaded = list(blocks[tracked.held // self._block : stop // self._block])
+            if loaded:
+                tokens = list(request.all_token_ids[:stop])
+                self._step.loads[request.request_id] = Transfer(tracked.producer, tokens, loaded)
 
     def plan(self, scheduled: Mapping[str, int], blocks_of: Callable[[str], Sequence[int]]) -> Step:
         """A prompt is saved in the step that computes its last whole block, however it was chunked or preempted."""
@@ -75,9 +75,10 @@ class Planner:
         return step
 
     def failed(self, blocks: Collection[int]) -> None:
-        """vLLM recomputes them. Those requests are not offered a load again, even after a preemption."""
+        """vLLM recomputes them, and they are saved anew. Those requests are never offered a load again."""
         for tracked in self._requests.values() if blocks else ():
-            tracked.failed |= any(block in blocks for block in tracked.loaded)
+            if any(block in blocks for block in tracked.loaded):
+                tracked.failed, tracked.stored = True, 0
 
     def finished(self, name: str) -> None:
         self._requests.pop(name, None)
@@ -90,10 +91,7 @@ class Planner:
         if request.request_id not in self._requests:
             if request.mm_features or request.prompt_embeds is not None:
                 return None
-            try:
-                adapter = request.lora_request and self._adapters.digest(request.lora_request)
-            except UsageError:
-                return None
+            adapter = request.lora_request and self._adapters.digest(request.lora_request)
             if request.lora_request and not adapter:
                 return None
             producer = varied(self._producer, salt=request.cache_salt, adapter=adapter)

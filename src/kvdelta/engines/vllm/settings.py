@@ -1,5 +1,6 @@
 """The connector's `kv_connector_extra_config`, and what identifies the caches that a vLLM process makes."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -37,11 +38,13 @@ class Settings:
         }
         known = [field.name for field in dataclasses.fields(cls)]
         for name, value in given.items():
-            if name not in known or not isinstance(value, kinds.get(name, str)):
-                raise UsageError(
-                    f"kv_connector_extra_config cannot have {name!r}: {value!r}. Its settings are {', '.join(known)}."
-                )
+            if name not in known:
+                raise UsageError(f"kv_connector_extra_config has no setting {name!r}. Choose from {', '.join(known)}.")
+            if not isinstance(value, kind := kinds.get(name, str)):
+                wanted = getattr(kind, "__name__", kind)
+                raise UsageError(f"kv_connector_extra_config has {name!r}: {value!r}. Give it as {wanted}.")
         settings = cls(**given)
+        Rung.parse(settings.rung)
         if settings.provenance not in ("exact", "recomputed", "lossy"):
             raise UsageError(f"accept is {settings.accept!r}. Choose exact, recomputed or lossy.")
         return settings
@@ -87,15 +90,16 @@ def varied(producer: Producer, **changes: object) -> Producer:
 
 
 class Adapters:
-    """LoRA adapters by their files' contents. vLLM keeps what it has loaded, so each id keeps its first digest."""
+    """LoRA adapters by their files' contents. vLLM reads an id's files once, or again without saying when."""
 
     def __init__(self) -> None:
         self._digests: dict[int, str | None] = {}
 
     def digest(self, lora: Any) -> str | None:
-        """None unless it is certain which weights vLLM holds."""
-        folder = Path(lora.lora_path).expanduser()
-        now = file_digest(folder) if lora.lora_path and folder.is_dir() else None
-        if getattr(lora, "load_inplace", False):
-            self._digests[lora.lora_int_id] = now
-        return now if self._digests.setdefault(lora.lora_int_id, now) == now else None
+        """None unless it is certain which weights vLLM holds: from a local folder that has never changed."""
+        folder, now = Path(lora.lora_path).expanduser(), None
+        with contextlib.suppress(UsageError):
+            now = file_digest(folder) if lora.lora_path and folder.is_dir() else None
+        if self._digests.setdefault(lora.lora_int_id, now) != now:
+            self._digests[lora.lora_int_id] = None
+        return self._digests[lora.lora_int_id]

@@ -5,7 +5,7 @@ import threading
 import time
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from kvdelta.cache import KVCache, Provenance, Shape, worst
 from kvdelta.engines.vllm import layouts
@@ -28,12 +28,13 @@ COUNTERS = {
     "save_seconds": "Time spent saving, in the background",
     "dropped_saves": "Prompts that were not saved, because the queue was full or the store failed",
 }
-_STEPS_IN_FLIGHT = 4  # vLLM may have scheduled this many on top of a load before it learns that the load failed.
 
 
 class Worker:
-    def __init__(self, store: Store, layers: Sequence[Pages], settings: Settings) -> None:
-        self._store, self._layers, self._settings, self._block = store, layers, settings, layers[0][0].shape[2]
+    def __init__(self, store: Store, layers: Sequence[Pages], block: int, settings: Settings) -> None:
+        self._store, self._layers, self._block, self._settings = store, layers, block, settings
+        if (slots := layers[0][0].shape[2]) != block:
+            raise EngineError(f"The attention back end splits vLLM's blocks of {block}. Use --block-size {slots}.")
         self._shapes = tuple(Shape(k.shape[1], k.shape[3], v.shape[1], v.shape[3]) for k, v in layers)
         if store.codec.shapes() not in (None, self._shapes):
             raise EngineError(
@@ -42,12 +43,13 @@ class Worker:
         self._background = Background(self._put, settings.store_options()["max_pending_bytes"])
         self._counts, self._lock = Counter[str](), threading.Lock()
         self._failed: set[int] = set()
-        self._unsafe_steps = 0
+        self._finished: set[str] = set()
         # Rows that are computed on top of inexact ones are inexact, and vLLM shares blocks between requests.
         self._provenance: Provenance = "exact"
 
-    def load(self, transfers: Sequence[Transfer]) -> None:
-        for transfer in transfers:
+    def load(self, transfers: Mapping[str, Transfer]) -> None:
+        self._finished.update(transfers)
+        for transfer in transfers.values():
             began, start = time.perf_counter(), len(transfer.tokens) - len(transfer.blocks) * self._block
             kv = self._get(transfer)
             count = max((len(kv) if kv else 0) - start, 0) // self._block
@@ -58,20 +60,23 @@ class Worker:
                 self._count(loads=1, loaded_tokens=len(part), loaded_bytes=part.nbytes)
             if count < len(transfer.blocks):
                 self._failed.update(transfer.blocks[count:])
-                self._unsafe_steps = _STEPS_IN_FLIGHT
                 self._count(failed_loads=1)
             self._count(load_seconds=time.perf_counter() - began)
 
     def save(self, transfers: Sequence[Transfer]) -> None:
-        """Once a step. Only the copy is made here."""
+        """Only the copy is made here."""
         per_token = sum(shape.channels for shape in self._shapes) * self._layers[0][0].dtype.itemsize
         for transfer in transfers:
             copy = functools.partial(self._copy, transfer)
-            if self._unsafe_steps or not self._background.offer(per_token * len(transfer.tokens), copy):
+            if not self._background.offer(per_token * len(transfer.tokens), copy):
                 self._count(dropped_saves=1)
             elif self._settings.wait_for_save:
                 self._background.flush()
-        self._unsafe_steps = max(self._unsafe_steps - 1, 0)
+
+    def take_finished_loads(self) -> set[str]:
+        """Their requests, whether or not they failed."""
+        finished, self._finished = self._finished, set()
+        return finished
 
     def take_failed_blocks(self) -> set[int]:
         failed, self._failed = self._failed, set()

@@ -1,0 +1,229 @@
+"""Against a real llama-server, on tiny models."""
+
+import contextlib
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import ggufs
+import pytest
+import servers
+import torch
+import zoo as zoo_module
+from gguf import GGMLQuantizationType
+
+import kvdelta
+from kvdelta.bench.llamacpp import call, complete, serving
+from kvdelta.engines.llamacpp import archive
+from kvdelta.engines.llamacpp.server import LlamaServer
+from kvdelta.hf.model import load_model
+
+PROMPT = zoo_module.PROSE[:500]
+TOKENS = zoo_module.tokenizer()(PROMPT)["input_ids"]
+
+
+@dataclass
+class Server:
+    url: str
+    folder: Path
+
+    @property
+    def options(self):
+        return "--url", self.url, "--slot-save-path", self.folder, "--store", "store", "--json"
+
+    def ask(self, prompt=TOKENS, new=8, slot=0):
+        """How many tokens it reused, and its reply."""
+        reply = complete(self.url, prompt, new, slot)
+        return reply["timings"]["cache_n"], reply["tokens"]
+
+    def act(self, action, name="slot.bin"):
+        call(f"{self.url}/slots/0?action={action}", {"filename": name})
+        return self.folder / name
+
+
+@pytest.fixture(scope="module")
+def models(zoo, tmp_path_factory):
+    """By name, a checkpoint and its GGUF."""
+    servers.program("llama-server")
+    folder = tmp_path_factory.mktemp("ggufs")
+    llama, qwen2 = zoo.folder("llama"), folder / "qwen2"
+    zoo_module.build("qwen2", use_sliding_window=False, layer_types=["full_attention"] * 3).save_pretrained(qwen2)
+    zoo_module.tokenizer().save_pretrained(qwen2)
+    kvdelta.calibrate(load_model(qwen2), tokens=4096, tokenizer=zoo_module.tokenizer(), progress=False)
+    zoo.codec("linear")
+    return {
+        "llama": (llama, ggufs.write(llama, folder / "llama.gguf")),
+        "quantised": (llama, ggufs.write(llama, folder / "q4.gguf", GGMLQuantizationType.Q4_0)),
+        "qwen2": (qwen2, ggufs.write(qwen2, folder / "qwen2.gguf")),
+    }
+
+
+@pytest.fixture
+def serve(models, tmp_path):
+    @contextlib.contextmanager
+    def serve(*flags, model="llama"):
+        (folder := tmp_path / "slots").mkdir(exist_ok=True)
+        usual = ["--threads", "1", "--ctx-size", "1024", "--parallel", "1", "--flash-attn", "on"]
+        with serving(models[model][1], folder, *usual, *flags) as url:
+            yield Server(url, folder)
+
+    return serve
+
+
+@pytest.mark.parametrize(
+    ("model", "flash", "slack"),
+    [("llama", "on", 0.3), ("llama", "off", 0.3), ("qwen2", "on", 0.3), ("qwen2", "off", 0.3), ("quantised", "on", 6)],
+)
+def test_a_real_slot_file_comes_back_byte_for_byte(models, serve, run, model, flash, slack):
+    with serve("--flash-attn", flash, model=model) as server:
+        server.ask(new=1)
+        slot, checkpoint = server.act("save"), models[model][0]
+    compressed = run("compress", slot, "-m", checkpoint, "-o", "slot.kvd", "--json")
+    assert run("verify", "slot.kvd", "--against", slot).code == 0 and "Warning" not in compressed.err
+    layout = archive.Archive(memoryview(Path("slot.kvd").read_bytes())).header.layout
+    assert (layout.transposed, layout.interleaved) == (flash == "off", model != "qwen2")
+    kv = kvdelta.prefill(load_model(checkpoint, torch.float16), TOKENS)
+    expected = 8 * len(kvdelta.Codec.from_pretrained(checkpoint).compress(kv)) / kv.numel()
+    assert compressed.json()["bits_per_value"] < expected + slack
+
+
+def test_a_quantised_cache_comes_back_with_a_notice_and_stays_out_of_stores(zoo, models, serve, run, tmp_path):
+    zoo_module.build("llama", num_attention_heads=2).save_pretrained(tmp_path / "wide")  # q8_0 needs 32 channels.
+    zoo_module.tokenizer().save_pretrained(tmp_path / "wide")
+    models["wide"] = None, ggufs.write(tmp_path / "wide", tmp_path / "wide.gguf")
+    with serve("--cache-type-k", "q8_0", "--cache-type-v", "q8_0", model="wide") as server:
+        server.ask()
+        slot = server.act("save")
+        assert "kvdelta compress" in run("llamacpp", "save", *server.options, "-p", "static").error
+    assert "only deflated" in run("compress", slot, "-p", "static", "-o", "slot.kvd").err
+    assert run("verify", "slot.kvd", "--against", slot).code == 0
+
+
+@pytest.mark.parametrize("flash", ["on", "off"])
+def test_the_server_loads_a_lossy_slot_file(models, serve, run, flash):
+    with serve("--flash-attn", flash) as server:
+        _, reply = server.ask(new=1)
+        slot = server.act("save")
+        run("compress", slot, "-m", models["llama"][0], "--bits", 4, "-o", "slot.kvd", "--json").json()
+        run("decompress", "slot.kvd", "-o", server.folder / "lossy.bin", "--json").json()
+        server.act("erase")
+        assert server.act("restore", "lossy.bin").read_bytes() != slot.read_bytes()
+        assert server.ask(new=1) == (len(TOKENS) - 1, reply)
+
+
+@pytest.mark.parametrize(
+    ("model", "rung", "flash"),
+    [("llama", "linear", "on"), ("qwen2", "linear", "off"), ("quantised", "draft", "on"), ("llama", "static", "off")],
+)
+def test_after_a_restart_all_but_the_last_token_are_reused(zoo, models, serve, run, model, rung, flash):
+    zoo.codec(rung)
+    with serve("--flash-attn", flash, model=model) as server:
+        assert server.ask(new=1)[0] == 0
+        before = server.act("save").read_bytes()
+        assert run("llamacpp", "save", *server.options, "-m", models[model][0], "-p", rung).json()["tokens"] == len(
+            TOKENS
+        )
+        warm = server.ask()
+    with serve("--flash-attn", flash, model=model) as server:
+        restored = run("llamacpp", "restore", *server.options, "--prompt", PROMPT).json()
+        assert restored == {"prompt_tokens": len(TOKENS), "restored_tokens": len(TOKENS)}
+        assert server.act("save").read_bytes() == before
+        assert server.ask(PROMPT) == warm and warm[0] == len(TOKENS) - 1
+    assert [path.name for path in server.folder.iterdir()] == ["slot.bin"]
+
+
+def test_the_longest_prefix_goes_to_any_slot_of_another_set_up(models, serve, tmp_path):
+    store = kvdelta.Store(tmp_path / "store", kvdelta.Codec.from_pretrained(models["llama"][0]))
+    other = [*TOKENS[:100], *TOKENS[:100]]
+    with serve("--parallel", "2") as server:
+        for slot, prompt in enumerate((other, TOKENS)):
+            server.ask(prompt, slot=slot)
+            LlamaServer(server.url, server.folder).save(store, slot)
+    for flags in (["--parallel", "3", "--flash-attn", "off"], ["--parallel", "3", "--kv-unified"]):
+        with serve(*flags) as server:
+            client, asked = LlamaServer(server.url, server.folder), [*other[:150], 2, 2, 2]
+            assert client.restore(store, asked, 2) == 150
+            assert client.restore(store, [2, 2], 2) == 0
+            assert server.ask(asked, slot=2)[0] == 150
+
+
+def test_caches_of_other_weights_and_namespaces_are_not_restored(models, serve, run):
+    with serve() as server:
+        server.ask()
+        run("llamacpp", "save", *server.options, "-m", models["llama"][0]).json()
+        elsewhere = run("llamacpp", "restore", *server.options, "--prompt", PROMPT, "--namespace", "other")
+    with serve(model="quantised") as server:
+        quantised = run("llamacpp", "restore", *server.options, "--prompt", PROMPT)
+    assert elsewhere.json()["restored_tokens"] == quantised.json()["restored_tokens"] == 0
+
+
+def test_a_store_takes_one_conversation_with_a_model_and_without(models, serve, run):
+    with serve(model="qwen2") as server:
+        server.ask()
+        for options in (("-p", "static"), ("-m", models["qwen2"][0])):
+            assert run("llamacpp", "save", *server.options, *options).json()["tokens"] > len(TOKENS)
+
+
+def test_what_follows_a_lossy_restore_is_never_saved_as_exact(models, serve, run):
+    def restored(*options):
+        return run("llamacpp", "restore", *server.options, "--prompt", PROMPT, *options).json()["restored_tokens"]
+
+    with serve() as server:
+        save = "llamacpp", "save", *server.options, "-m", models["llama"][0]
+        server.ask()
+        run(*save, "--bits", 2).json()
+        assert (restored(), restored("--accept-lossy")) == (0, len(TOKENS))
+        assert server.ask([*TOKENS[:100], 2, 2, 2])[0] == 100
+        run(*save).json()
+        assert restored() == 0
+        server.act("erase")
+        server.ask()
+        run(*save).json()
+        assert restored() == len(TOKENS)
+
+
+def test_a_restore_that_the_server_refuses_leaves_its_slot_and_finds_another_type(serve, run):
+    with serve() as server:
+        server.ask()
+        run("llamacpp", "save", *server.options, "-p", "static").json()
+    with serve("--cache-type-k", "f32", "--cache-type-v", "f32") as server:
+        server.ask(TOKENS[:50], new=1)
+        before = server.act("save").read_bytes()
+        assert "cache type" in run("llamacpp", "restore", *server.options, "--prompt", PROMPT).error
+        assert server.act("save").read_bytes() == before
+        run("llamacpp", "save", *server.options, "-p", "static").json()
+        assert run("llamacpp", "restore", *server.options, "--prompt", PROMPT).json()["restored_tokens"] == 50
+
+
+def test_mistakes_name_their_remedies(zoo, models, serve, run, tmp_path):
+    with serve() as server:
+        save = "llamacpp", "save", *server.options, "-p", "static"
+        assert "no cells" in run(*save).error
+        server.ask()
+        assert "--model" in run(*save, "-p", "linear").error
+        assert "no slot 7" in run(*save, "--slot", 7).error
+        assert "--gguf" in run(*save, "--gguf", "missing.gguf").error
+        assert "not a folder" in run(*save, "--slot-save-path", "missing").error
+        assert "did not write in" in run(*save, "--slot-save-path", tmp_path).error
+        assert "not a server's address" in run(*save, "--url", server.url.removeprefix("http://")).error
+        zoo.codec("linear", "small-llama")
+        assert "Wrong model" in run(*save, "-p", "linear", "-m", zoo.folder("small-llama")).error
+        assert "not both" in run("llamacpp", "restore", *server.options).error
+    assert "No llama-server answers" in run(*save).error
+
+
+def test_the_api_key_is_sent(serve, run):
+    with serve("--api-key", "secret") as server:
+        restore = "llamacpp", "restore", *server.options, "--prompt", PROMPT
+        assert "API key" in run(*restore).error
+        assert run(*restore, "--api-key", "secret").json()["restored_tokens"] == 0
+
+
+def test_the_benchmark_restarts_a_server(models, run, monkeypatch):
+    checkpoint, gguf = models["llama"]
+    figures = run("llamacpp", "bench", gguf, "-m", checkpoint, "--tokens", 200, "-o", "slot.bin", "--json").json()
+    assert figures["reused_tokens"] == 199 and figures["same_text_as_warm_cache"]
+    assert run("inspect", "slot.bin", "--json").json()["kind"] == "llama.cpp slot"
+    assert "did not start" in run("llamacpp", "bench", "slot.bin", "-m", checkpoint, "--tokens", 200).error
+    monkeypatch.setattr(shutil, "which", lambda _: None)
+    assert "not on the PATH" in run("llamacpp", "bench", gguf, "-m", checkpoint, "--tokens", 200).error
