@@ -15,7 +15,7 @@ from kvdelta import CacheError, Codec, KVCache, ModelError, kernels
 from kvdelta.frame import Frame
 from kvdelta.kernels.words import FORMATS
 
-INDEPENDENT, CONTEXTUAL = ["static", "linear"], ["draft", "draft:16", "small-model"]
+INDEPENDENT, CONTEXTUAL = ["static", "linear", "sibling"], ["draft", "draft:16", "small-model", "next-token"]
 every_rung = pytest.mark.parametrize("rung", INDEPENDENT + CONTEXTUAL)
 every_dtype = pytest.mark.parametrize("dtype", [word.dtype for word in FORMATS.values()], ids=FORMATS)
 
@@ -144,7 +144,10 @@ def test_a_tail_is_coded_against_its_prefix(zoo, rung, start):
 def test_a_tail_refuses_any_other_prefix(zoo, rung):
     codec, kv = zoo.codec(rung), zoo.cache(80)
     tail, other = codec.compress(kv, start=50), replace_rows(kv, torch.clone)
-    other.keys[1][0, 3, 0] += 1
+    if rung.startswith("draft"):
+        other.keys[1][0, 3, 0] += 1
+    else:  # They read only the tokens.
+        other.tokens = kv.tokens.roll(1)
     for prefix in (None, other, kv.prefix(49)):
         with pytest.raises(CacheError, match="prefix"):
             codec.decompress(tail, prefix=prefix)

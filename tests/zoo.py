@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import kvdelta
+from kvdelta.rung import Rung
 
 VOCABULARY = 320
 PROSE = (resources.files("kvdelta.calibration") / "text" / "prose.txt").read_text(encoding="utf-8")
@@ -145,12 +146,10 @@ class Zoo:
 
     def codec(self, rung, name="llama"):
         """A new codec each time, so that it reads the environment again."""
-        predictor, _, window = rung.partition(":")
-        helper = self.folder("small-llama") if predictor == "small-model" else None
-        if predictor != "static" and (name, predictor) not in self._profiles:
-            self._profiles[name, predictor] = kvdelta.calibrate(
-                self.folder(name), predictor, tokens=6144, small_model=helper, progress=False
+        fit = Rung.parse(rung).fit
+        helper = self.folder("small-llama") if fit == "small-model" else None
+        if fit and (name, fit) not in self._profiles:
+            self._profiles[name, fit] = kvdelta.calibrate(
+                self.folder(name), fit, tokens=6144, small_model=helper, progress=False
             )
-        return kvdelta.Codec.from_pretrained(
-            self.folder(name), predictor, window=int(window) if window else None, small_model=helper
-        )
+        return kvdelta.Codec.on_rung(self.folder(name), rung, small_model=helper)

@@ -1,0 +1,135 @@
+"""Generating from a cache that stays compressed."""
+
+import copy
+
+import pytest
+import torch
+from support import next_logits, same_bits
+from zoo import some_tokens
+
+import kvdelta
+from kvdelta import CacheError, CompressedCache, KVCache, ModelError, Store, StoreWarning, UsageError
+from kvdelta.contents import Contents
+from kvdelta.hf import prefill
+
+GREEDY = {"max_new_tokens": 12, "min_new_tokens": 12, "do_sample": False}
+
+
+def filled(model, cache, tokens, chunk=200):
+    for piece in tokens.split(chunk):
+        prefill.run(model, piece, cache)
+    return cache
+
+
+def generated(model, cache, tokens, **options):
+    inputs = {"attention_mask": torch.ones_like(tokens)[None], prefill.cache_argument(): cache}
+    return model.generate(tokens[None], **inputs, **GREEDY, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "rung"),
+    [("llama", "linear"), ("llama", "static"), ("gpt2", "linear"), ("qwen2", "linear"), ("deepseek", "linear")],
+)
+def test_logits_are_those_of_a_dynamic_cache_at_every_step(zoo, name, rung):
+    model, tokens = zoo.model(name), some_tokens(560)  # A chunk is sealed at 544.
+    caches = CompressedCache(zoo.codec(rung, name), model), prefill.new_cache(model, whole=True)
+    assert same_bits(*(next_logits(model, filled(model, cache, tokens[:530]), tokens[530:]) for cache in caches))
+
+
+@pytest.mark.parametrize("options", [{}, {"prompt_lookup_num_tokens": 4}, {"assistant_model": "small-llama"}], ids=str)
+def test_generate_takes_it_with_or_without_speculation(zoo, options):
+    model, tokens = zoo.model(dtype=torch.float32), some_tokens(31).repeat(5)
+    options = {name: zoo.model(x, torch.float32) if isinstance(x, str) else x for name, x in options.items()}
+    ours = generated(model, CompressedCache(zoo.codec("linear"), model), tokens, **options)
+    assert torch.equal(ours, generated(model, prefill.new_cache(model), tokens))
+
+
+@pytest.mark.parametrize("length", [0, 100, 256, 390, 600])
+def test_crop_goes_back_to_any_token_and_spares_a_copy(zoo, length):
+    model, tokens, more = zoo.model(), some_tokens(600), some_tokens(3, 5)
+    ours, theirs = (
+        filled(model, c, tokens) for c in (CompressedCache(zoo.codec("linear"), model), prefill.new_cache(model))
+    )
+    kept, whole = copy.deepcopy(ours), KVCache.from_transformers(theirs, tokens)
+    ours.crop(length - 600)
+    assert same_bits(next_logits(model, ours, more), next_logits(model, whole.prefix(length).to_transformers(), more))
+    assert same_bits(next_logits(model, kept, more), next_logits(model, theirs, more))
+
+
+def test_it_is_smaller_and_a_higher_rate_is_closer(zoo):
+    model, tokens, sizes, errors = zoo.model(), some_tokens(1500), [], []
+    exact = next_logits(model, filled(model, prefill.new_cache(model), tokens), tokens[:4])
+    for rung in ("linear", "linear@4", "linear@1"):
+        cache = filled(model, CompressedCache(zoo.codec(rung), model), tokens)
+        sizes.append(cache.nbytes)
+        errors.append(float((next_logits(model, cache, tokens[:4]) - exact).float().norm()))
+        assert cache.provenance == ("lossy" if "@" in rung else "exact")
+    assert sizes[0] > sizes[1] > sizes[2] and 0 == errors[0] < errors[1] < errors[2]
+
+
+@pytest.mark.parametrize("rung", ["linear", "linear@2"])
+def test_it_saves_and_loads_without_expanding_the_whole(zoo, monkeypatch, rung):
+    model, tokens, store = zoo.model(), some_tokens(900), Store("memory://", zoo.codec(rung))
+    allocate, largest = Contents.allocate, []
+    monkeypatch.setattr(Contents, "allocate", lambda c, *a: largest.append(c.stop - c.start) or allocate(c, *a))
+    first, second = (CompressedCache(store.codec, model) for _ in range(2))
+    assert filled(model, first, tokens[:500]).save(store).new_tokens == 500
+    assert filled(model, first, tokens[500:]).save(store).new_tokens == 400
+    assert second.load(store, tokens[:700]) == 700 and max(largest) <= 256
+    expanded = store.get(tokens[:700]).to_transformers()
+    assert same_bits(next_logits(model, second, tokens[700:703]), next_logits(model, expanded, tokens[700:703]))
+
+
+def test_it_loads_a_branch_and_stops_at_chunks_that_need_a_forward_pass(zoo):
+    model, tokens, cache = zoo.model(), some_tokens(600), CompressedCache(zoo.codec("linear"), zoo.model())
+    store = Store("memory://branch", zoo.codec("linear"))
+    store.put(kvdelta.prefill(model, torch.cat([tokens[:100], torch.zeros(50, dtype=torch.int64)])))
+    store.put(kvdelta.prefill(model, tokens[:400]))
+    Store("memory://branch", zoo.codec("draft")).put(kvdelta.prefill(model, tokens))
+    with pytest.warns(StoreWarning, match="from 400 on"):
+        assert cache.load(store, tokens) == 400
+    assert same_bits(*(next_logits(model, c, tokens[:2]) for c in (cache, store.get(tokens[:400]).to_transformers())))
+
+
+def test_kvdeltas_generate_resumes_compressed(zoo):
+    model, store = zoo.model(dtype=torch.float32), Store("memory://", zoo.codec("linear"))
+    first = kvdelta.generate(model, store, some_tokens(300), compressed=True, **GREEDY).sequences[0]
+    second = kvdelta.generate(model, store, first, compressed=True, **GREEDY)
+    assert second.reused_tokens == 311 and torch.equal(second.sequences, generated(model, None, first))
+
+
+def test_chat_takes_it(run, zoo, monkeypatch):
+    zoo.codec("linear@2")
+    lines = iter(["Hello there. " * 30, "And again.", "/exit"])
+    monkeypatch.setattr("builtins.input", lambda _: next(lines))
+    options = "--compressed", "--bits", 2, "--max-new-tokens", 3, "--name", "compressed", "-s", "store"
+    outcome = run("chat", "-m", zoo.folder("llama"), *options)
+    assert outcome.code == 0 and outcome.err.count("tokens restored") == 2 and outcome.err.count("[0 of") == 1
+
+
+def test_an_interrupted_step_leaves_it_as_it_was(zoo):
+    model, tokens = zoo.model(), some_tokens(300)
+    ours, theirs = (
+        filled(model, c, tokens) for c in (CompressedCache(zoo.codec("linear"), model), prefill.new_cache(model))
+    )
+    with model.model.layers[2].register_forward_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        prefill.run(model, tokens, ours)
+    assert same_bits(next_logits(model, ours, tokens[:2]), next_logits(model, theirs, tokens[:2]))
+
+
+def test_what_it_cannot_do_is_named(zoo):
+    model, codec = zoo.model(), zoo.codec("linear")
+    with pytest.raises(UsageError, match="prefill for every token"):
+        CompressedCache(zoo.codec("draft"), model)
+    with pytest.raises(UsageError, match="beam search"):
+        generated(model, CompressedCache(codec, model), some_tokens(9), num_beams=2)
+    with pytest.raises(UsageError, match="not embeddings"):
+        model(
+            inputs_embeds=torch.zeros(1, 2, 64).bfloat16(), **{prefill.cache_argument(): CompressedCache(codec, model)}
+        )
+    with pytest.raises(ModelError, match="Wrong model"):
+        CompressedCache(codec, zoo.model("small-llama"))
+    with pytest.raises(ModelError, match="share rows"):
+        CompressedCache(kvdelta.Codec(), zoo.model("gemma4"))
+    with pytest.raises(CacheError, match="do not start with"):
+        filled(model, CompressedCache(codec, model), some_tokens(9)).prefill(some_tokens(9, 2))

@@ -1,0 +1,79 @@
+"""The commands that measure, on tiny models."""
+
+import json
+import re
+
+import pytest
+from zoo import PROSE
+
+SEVENTY_B = {
+    "model_type": "llama",
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "dtype": "bfloat16",
+}
+
+
+@pytest.fixture
+def measure(run, zoo, tmp_path):
+    for rung in ("linear", "linear@1", "draft", "sibling", "replay"):
+        zoo.codec(rung)
+    (tmp_path / "<b>.txt").write_text(PROSE, encoding="utf-8")
+    return lambda *arguments: run(*arguments, "-m", zoo.folder("llama"), "--text", "<b>.txt")
+
+
+def test_eval_ranks_the_rates_beside_the_other_quantisers(measure, tmp_path):
+    options = "--bits", 1, "--bits", 4, "--context", 512, "--windows", 1, "--facts", 1, "--chart", "kl.svg", "--json"
+    rows = {row["method"]: row for row in measure("eval", *options).json()["rows"]}
+    assert {"FP8", "TurboQuant 3", "TurboQuant 4", "QuantizedCache 2", "QuantizedCache 4"} < rows.keys()
+    assert 0 == rows["exact"]["kl"] < rows["linear@4"]["kl"] < rows["linear@1"]["kl"]
+    assert rows["exact"]["top1_agreement"] == 1 and rows["exact"]["retrieval"] == 0
+    assert "linear" in (tmp_path / "kl.svg").read_text()
+
+
+def test_floors_go_from_raw_to_the_texts_entropy(measure):
+    bits = {row["name"]: row["bits_per_token"] for row in measure("floors", "--tokens", 200, "--json").json()}
+    ladder = [bits[name] for name in ("raw", "static", "linear", "draft", "linear@1", "replay", "the text's entropy")]
+    assert ladder == sorted(ladder, reverse=True) and ladder[0] == 3 * 64 * 16
+
+
+def test_floors_from_a_config_give_the_papers_ratio(run, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(SEVENTY_B))
+    rows = run("floors", "-m", "config.json", "--config-only", "--json").json()
+    bits = {row["name"]: row["bits_per_token"] for row in rows}
+    assert bits["TurboQuant 3, norms aside"] / bits["the text's entropy"] == pytest.approx(914_000, rel=0.001)
+
+
+def test_plan_says_what_fits_in_memory(run, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(SEVENTY_B | {"num_key_value_heads": 8}))
+    plan = run("plan", "-m", "config.json", "--memory", "160GB", "--json").json()
+    fits = {fit["rung"]: fit for fit in plan["fits"]}
+    assert fits["raw"]["tokens"] == (160 * 10**9 - plan["weight_bytes"]) // (80 * 2048 * 2)
+    assert fits["raw"]["tokens"] < fits["linear"]["tokens"] < fits["linear@1"]["tokens"]
+    assert fits["linear"]["extrapolated"] and "Extrapolated" in run("plan", "-m", ".", "--memory", "1GB").out
+    assert "not both" in run("plan", "-m", ".").error
+
+
+def test_the_resident_benchmark(measure):
+    rows = measure(
+        "bench", "resident", "--tokens", 400, "--steps", 3, "-p", "linear", "-p", "linear@1", "--json"
+    ).json()
+    kl = {row["cache"]: row["kl"] for row in rows}
+    assert kl["DynamicCache"] == kl["linear"] == 0 < min(kl["linear@1"], kl["QuantizedCache 2"])
+    assert rows[0]["held_bytes"] == 400 * 3 * 64 * 2
+
+
+def test_the_roofline_accounts_for_the_whole_restore(measure):
+    rows = measure("bench", "roofline", "--tokens", 300, "-p", "draft", "--json").json()
+    assert [row["step"] for row in rows] == ["products", "quantising", "attention", "coder", "the rest"]
+    assert all(0 < row["share"] < 1 for row in rows)
+
+
+def test_the_report_is_one_page_in_which_names_stay_text(measure, tmp_path):
+    assert measure("bench", "--tokens", 256, "--windows", 1, "--repeats", 1, "--report", "page.html").code == 0
+    page = (tmp_path / "page.html").read_text()
+    assert re.findall(r'(?:src|href)="(\w+)', page) == ["data"] * 3
+    assert "&lt;b&gt;.txt" in page and "<b>" not in page and all(name in page for name in ("zstd", "sibling"))
+    assert "already exists" in measure("bench", "--report", "page.html").error
