@@ -14,6 +14,14 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
+option(KVDELTA_SANITIZE "Stop at any bad access or undefined behaviour, for fuzzing" OFF)
+set(optimisation -O3)
+if(KVDELTA_SANITIZE)
+  set(optimisation -O1)  # With the checks, -O3 takes very long to compile.
+  add_compile_options(-g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
 nanobind_add_module(_native NOMINSIZE csrc/module.cpp csrc/threads.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
@@ -21,7 +29,7 @@ function(add_backend name)
   add_library(${name} OBJECT csrc/backend.cpp)
   target_compile_definitions(${name} PRIVATE KVDELTA_ISA=${name})
   # A fused multiply-add or a reordered sum would change bits, and frames would no longer decode elsewhere.
-  target_compile_options(${name} PRIVATE -O3 -fno-fast-math -ffp-contract=off -fno-math-errno -fwrapv -Wall -Wno-psabi ${ARGN})
+  target_compile_options(${name} PRIVATE ${optimisation} -fno-fast-math -ffp-contract=off -fno-math-errno -fwrapv -Wall -Wno-psabi ${ARGN})
   target_link_libraries(_native PRIVATE ${name})
 endfunction()
 

@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from kvdelta import files, records, tensorfile
+from kvdelta import files, limits, records, tensorfile
 from kvdelta.cache import Shape
 from kvdelta.errors import KVDeltaError, ProfileError, UsageError, VersionError
 from kvdelta.identity import ModelInfo
@@ -66,6 +66,14 @@ class ProfileInfo:
     tail: int
     embedding: Embedding | None = None
     network: Network | None = None
+
+    def __post_init__(self) -> None:
+        limits.check_limit("layers", len(self.shapes), limits.MAX_LAYERS)
+        limits.check_limit("tokens in a vocabulary", self.model.vocabulary, limits.MAX_TOKEN_ID + 1)
+        for shape in self.shapes:
+            limits.check_limit("channels in a layer", shape.channels, limits.MAX_CHANNELS)
+        if self.model.vocabulary < 1 or any(min(vars(shape).values()) < 1 for shape in self.shapes):
+            raise ValueError("its vocabulary or a layer's shape is impossible")
 
 
 class Tensors:

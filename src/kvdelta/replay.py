@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
+from kvdelta import limits
 from kvdelta.cache import KVCache, check_token_ids, copy_rows
 from kvdelta.digests import row_digest
 from kvdelta.errors import CacheError, ModelError
@@ -32,6 +33,7 @@ def _ends(weights: Tensor) -> Tensor:
 class TokenCoder:
     def __init__(self, kernels: Kernels, profile: Profile, find_model: ModelFinder) -> None:
         self._llama = read_llama(kernels, profile, find_model, with_head=True)
+        self._channels = sum(shape.channels for shape in profile.info.shapes)
 
     def encode(self, tokens: Tensor, start: int) -> bytes:
         reading, symbols = self._after(tokens[:start]), []
@@ -47,6 +49,8 @@ class TokenCoder:
         return state.to_bytes(_STATE_BYTES, "little") + out[::-1]
 
     def decode(self, chunk: Chunk, earlier: Tensor) -> Tensor:
+        """A few bytes can declare any number of tokens, and the integer pass keeps float32 rows for them all."""
+        limits.check_memory("Replaying this frame", 4 * chunk.stop * self._channels)
         reading, data, tokens = self._after(earlier), bytes(chunk.streams[0]), []
         state, at = int.from_bytes(data[:_STATE_BYTES], "little"), _STATE_BYTES
         for _ in range(chunk.stop - chunk.start):

@@ -21,7 +21,7 @@ from kvdelta.predictors.base import FittedPredictor, ModelFinder, SpanCoder
 from kvdelta.predictors.language import read_llama
 from kvdelta.predictors.llama import Context, check_shapes, split_heads
 from kvdelta.predictors.parts import Rotary, independent_model, read_layer_model, read_matrix
-from kvdelta.profile import Profile
+from kvdelta.profile import Profile, malformed
 from kvdelta.spans import Expectation, Span
 
 SINKS = 4
@@ -80,6 +80,8 @@ class Draft(FittedPredictor):
         info, network, tensors = profile.info, self._llama.network, profile.tensors(kernels.device)
         check_shapes(network, info.shapes)
         self._kernels, self._rotary = kernels, Rotary.read(tensors.under("rope"))
+        if len(self._rotary.frequencies) != network.head_dim // 2:
+            raise malformed("its RoPE does not fit its network")
         self._layers: list[_Layer] = []
         for index, shape in enumerate(info.shapes):
             mine = tensors.under(index)

@@ -79,6 +79,8 @@ def _layer_products(network: Network, index: int) -> tuple[str, ...]:
 
 
 def _derive(kernels: Kernels, network: Network, floats: Tensors, model: Any) -> dict[str, Tensor]:
+    if len(network.windows) > len(getattr(model.get_decoder(), "layers", ())):
+        raise malformed("its network has layers that the model lacks")
     tensors: dict[str, Tensor] = {}
     for index in range(len(network.windows)):
         for product in _layer_products(network, index):
@@ -111,7 +113,7 @@ class Block:
         self, kernels: Kernels, network: Network, index: int, floats: Tensors, products: dict[str, Product]
     ) -> None:
         self._kernels, self._network, self._floats, self._products = kernels, network, floats, products
-        self.window = network.windows[index] or limits.MAX_TOKENS
+        self.window = min(network.windows[index] or limits.MAX_TOKENS, limits.MAX_TOKENS)
 
     def keys_values(self, hidden: Tensor) -> Tensor:
         """[tokens, keys before RoPE and then values]"""

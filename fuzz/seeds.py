@@ -1,0 +1,51 @@
+"""Sound inputs to start from: the golden files, and frames of the kinds that those lack."""
+
+import functools
+import os
+from typing import NamedTuple
+from unittest import mock
+
+from goldens import GOLDEN, REFERENCE, RUNGS, frame_path, frames, open_codec, raw_path
+
+from fuzz.frames import Parts
+from kvdelta import KVCache, frame, kernels
+from kvdelta.hf.model import Model, load_model
+
+BACKENDS = kernels.available()[1:]
+MODEL = Model("model", load_model(str(GOLDEN / "model")))
+# Looking for changes to the model, and converting it, would take longer than all else that an input does.
+MODEL.current_info, MODEL.in_dtype = functools.cache(MODEL.current_info), functools.cache(MODEL.in_dtype)
+
+
+class Seed(NamedTuple):
+    parts: Parts
+    given: dict  # What else `decompress` needs.
+    restored: KVCache
+
+
+def codec_on(backend, rung):
+    with mock.patch.dict(os.environ, KVDELTA_KERNELS=backend):
+        return open_codec(rung, MODEL)
+
+
+@functools.cache
+def sound_frames():
+    codecs, found = {rung: open_codec(rung, MODEL) for rung in RUNGS}, []
+
+    def add(blob, **given):
+        found.append(Seed(Parts.of(blob), given, codecs["static"].decompress(blob, **given)))
+
+    for dtype, rung in frames():
+        reference = KVCache.load(raw_path(dtype, REFERENCE)) if rung == "sibling" else None
+        add(frame_path(dtype, rung).read_bytes(), reference=reference)
+    kv = KVCache.load(raw_path("bf16"))
+    dropped = (
+        [part[:, first:] for part, first in zip(parts, (0, 9, 24), strict=True)] for parts in (kv.keys, kv.values)
+    )
+    sliding = KVCache(kv.tokens, *dropped, windows=[None, 16, 1])
+    for rung, codec in codecs.items():
+        add(codec.compress(kv, start=20), prefix=kv)
+        add(next(codec.compress_chunks(codec.adopt(kv), frame.cut([0, 3]))))  # As a store holds it.
+        if rung != "replay":
+            add(codec.compress(sliding))
+    return found

@@ -1,0 +1,1 @@
+"""One file for each thing that is fuzzed. Its `Target` is given a `random.Random` at first, and one per input."""

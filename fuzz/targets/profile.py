@@ -1,0 +1,59 @@
+"""Profiles, each under its own digest. One that a codec compresses with must also restore, and without loss."""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from unittest import mock
+
+from goldens import GOLDEN, REFERENCE, RUNGS, raw_path
+
+from fuzz import seeds, tensorfiles
+from kvdelta import Codec, KVCache, KVDeltaError, files, profile
+from kvdelta.rung import Rung
+
+
+class Target:
+    def __init__(self, chance):
+        self._rungs = [rung for rung in map(Rung.parse, RUNGS) if rung.fit]
+        self._mutate = tensorfiles.Mutator(sorted(GOLDEN.glob("*.profile")), "kvdelta.profile")
+        self._caches = [
+            (
+                KVCache.load(raw_path(dtype)).slice(0, 14 if dtype == "bf16" else 6),
+                KVCache.load(raw_path(dtype, REFERENCE)),
+            )
+            for dtype in ("bf16", "bf16", "fp32", "fp8_e4m3")
+        ]
+        for rung in self._rungs:  # What is derived from the checkpoint is then cached, whichever input comes first.
+            seeds.codec_on(seeds.BACKENDS[-1], str(rung))
+        for found in profile.installed():
+            found.path.unlink()
+
+    def __call__(self, chance):
+        rung, (kv, reference) = chance.choice(self._rungs), chance.choice(self._caches)
+        blob = self._mutate(chance, GOLDEN / f"{rung.fit}.profile")
+        with _home(fresh=chance.random() < 0.1):
+            path = files.make_folder(profile.folder()) / f"{hashlib.sha256(blob).hexdigest()}.safetensors"
+            path.write_bytes(blob)
+            try:
+                codec = Codec.on_rung(seeds.MODEL, rung, path.stem)
+                _round_trip(codec, kv, reference if rung.predictor == "sibling" else None)
+            finally:
+                path.unlink()
+        return True
+
+
+@contextlib.contextmanager
+def _home(fresh):
+    """In a fresh one, the weights are derived again, as the profile directs."""
+    with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, {"KVDELTA_HOME": empty} if fresh else {}):
+        yield
+
+
+def _round_trip(codec, kv, reference):
+    blob = codec.compress(kv, reference=reference)
+    try:
+        restored = codec.decompress(blob, reference=reference)
+    except KVDeltaError as error:
+        raise AssertionError("It wrote a frame that it cannot read.") from error
+    assert restored.tokens.tolist() == kv.tokens.tolist() and (restored.provenance != "exact" or restored.same_bits(kv))

@@ -1,0 +1,56 @@
+"""llama.cpp's slot files. What the parser accepts must be written back to the same bytes, as must any archived file."""
+
+import io
+
+from goldens import GOLDEN, raw_path
+
+from fuzz import mutations, seeds
+from kvdelta import Codec, KVCache, files
+from kvdelta.engines.llamacpp import archive, convert, slots
+from kvdelta.mapped import Maps
+from kvdelta.progress import Progress
+
+
+def _small(dtype, tokens, layers):
+    kv = KVCache.load(raw_path(dtype)).slice(0, tokens)
+    return KVCache(kv.tokens, *([part[:1, :, :2] for part in parts[:layers]] for parts in (kv.keys, kv.values)))
+
+
+class Target:
+    def __init__(self, chance):
+        self._golden, self._codecs = (
+            (GOLDEN / "slot.bin").read_bytes(),
+            [Codec(), seeds.codec_on(seeds.BACKENDS[-1], "linear")],
+        )
+        self._seeds = [
+            b"".join(slots.write(_small(dtype, tokens, layers), slots.Layout(transposed), streams))
+            for dtype in ("fp16", "bf16", "fp32")
+            for tokens, layers, streams in ((1, 1, 1), (3, 1, 3), (2, 2, 1))
+            for transposed in (False, True)
+        ]
+
+    def __call__(self, chance):
+        archived = chance.random() < 0.02
+        blob = self._golden if archived and chance.random() < 0.5 else chance.choice(self._seeds)
+        for _ in range(chance.choice((1, 1, 2, 3))):
+            at = chance.randrange(0, min(len(blob), 500) + 1, 4)  # Every field is a whole number of words.
+            word = mutations.spoil(chance, blob[at : at + 4], "I")
+            blob = blob[:at] + word + blob[at + 4 :] if chance.random() < 0.7 else mutations.splice(chance, blob)
+        data = memoryview(bytearray(blob))
+        if archived:
+            return _archived(chance.choice(self._codecs), data)
+        try:
+            slot = slots.parse(data)
+        except slots.Unmodelled:
+            return False
+        rows = slots.write_layers(convert.to_cache(slot, slot.flat_shapes(), False), slots.Layout(slot.transposed))
+        assert b"".join([slot.opening, *rows, slot.closing]) == blob
+        return True
+
+
+def _archived(codec, data):
+    packed, restored, rest = io.BytesIO(), io.BytesIO(), (files.data_folder(), Maps(), Progress(False))
+    archive.compress(codec, data, packed, *rest)
+    archive.Archive(packed.getbuffer()).restore(codec, restored, *rest)
+    assert restored.getvalue() == data
+    return True

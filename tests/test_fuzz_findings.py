@@ -1,0 +1,79 @@
+"""Faults that fuzzing found, and others of their kinds. Each was once a crash, or an allocation beyond the limits."""
+
+import json
+
+import pytest
+import torch
+from goldens import GOLDEN, frame_path, open_codec, raw_path
+from support import rewrite
+
+from kvdelta import Codec, KVCache, LimitError, ProfileError, limits, tensorfile
+
+KEY = "kvdelta.profile"
+
+
+@pytest.fixture
+def altered(tmp_path, new_home):
+    """Opens a codec on a golden profile whose record or tensors were changed, on a machine with nothing cached."""
+    new_home()
+
+    def altered(fit, change):
+        with tensorfile.opened(GOLDEN / f"{fit}.profile", ProfileError, "") as file:
+            metadata, tensors = file.metadata(), tensorfile.read_all(file)
+        info = json.loads(metadata[KEY])
+        change(info, tensors)
+        tensorfile.write(path := tmp_path / "altered", tensors, metadata | {KEY: json.dumps(info)})
+        return Codec.on_rung(GOLDEN / "model", fit, path)
+
+    return altered
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        (lambda info, _: info["shapes"][0].update(key_dim=2**63), LimitError, "channels in a layer"),
+        (lambda info, _: info["shapes"][0].update(key_dim=-8, key_heads=-2), ProfileError, "impossible"),
+        (lambda info, _: info.update(shapes=[info["shapes"][0] | {"times": 1}] * 1025), LimitError, "layers"),
+        (lambda info, _: info["model"].update(vocabulary=2**64), LimitError, "vocabulary"),
+        (lambda info, _: info["model"].update(vocabulary=-(2**64)), ProfileError, "impossible"),
+    ],
+)
+def test_a_profile_keeps_to_the_limits(altered, change, error, message):
+    with pytest.raises(error, match=message):
+        altered("linear", change)
+
+
+def test_a_window_too_large_for_a_kernel_is_full_attention(altered):
+    codec, kv = (
+        altered("replay", lambda info, _: info["network"].update(windows=[2**64] * 3)),
+        KVCache.load(raw_path("bf16")),
+    )
+    assert torch.equal(codec.decompress(codec.compress(kv)).tokens, kv.tokens)
+
+
+def test_a_network_cannot_be_deeper_than_its_model(altered):
+    def deepen(info, tensors):
+        info["network"]["windows"].append(0)
+
+    with pytest.raises(ProfileError, match="layers that the model lacks"):
+        altered("replay", deepen)
+
+
+def test_a_drafts_rope_must_fit_its_heads(altered):
+    def widen(info, tensors):
+        tensors["rope.frequencies"] = tensors["rope.frequencies"].repeat(2)
+
+    with pytest.raises(ProfileError, match="RoPE does not fit"):
+        altered("draft", widen).compress(KVCache.load(raw_path("bf16")))
+
+
+def test_a_tiny_replay_frame_is_held_to_memory_before_its_tokens_are_decoded(monkeypatch):
+    blob = rewrite(
+        frame_path("bf16", "replay").read_bytes(),
+        lambda header: header["contents"].update(stop=limits.MAX_TOKENS),
+        lambda chunks: [chunks[0]._replace(stop=limits.MAX_TOKENS)],
+    )
+    codec = open_codec("replay")
+    monkeypatch.setattr("os.sysconf", {"SC_PAGE_SIZE": 4096, "SC_PHYS_PAGES": 2**18}.get)
+    with pytest.raises(LimitError, match=r"Replaying this frame needs 6\.4 GB"):
+        codec.decompress(blob)
