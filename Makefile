@@ -2,13 +2,32 @@ PYTHON ?= python3
 BIN := .venv/bin
 BUILT := .venv/built
 
-.PHONY: demo test lint
+.PHONY: demo test test-engines test-gpu test-arm test-install fuzz lint
 
 demo: $(BUILT)
 	$(BIN)/kvdelta demo
 
 test: $(BUILT)
 	$(BIN)/pytest
+
+test-engines:
+	PYTHON=$(PYTHON) .ci/engines servers llamacpp vllm
+	PATH="$$PATH:$(CURDIR)/build/servers/bin:$(CURDIR)/build/llamacpp/bin" KVDELTA_TEST_SERVERS=required \
+	  build/vllm/bin/pytest tests/test_connector.py tests/test_llamacpp.py tests/test_vllm.py
+
+test-gpu: $(BUILT)
+	@$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else \
+	  f'There is no GPU that torch {torch.__version__} can use. Run this on a CUDA machine, with a CUDA build of torch.')"
+	TRITON_INTERPRET=0 $(BIN)/pytest tests/test_triton*.py
+
+test-arm: $(BUILT)
+	tests/arm/run
+
+test-install: $(BUILT)
+	tests/install
+
+fuzz: $(BUILT)
+	fuzz/run $(FUZZ)
 
 lint: $(BUILT)
 	$(BIN)/ruff check .

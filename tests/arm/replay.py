@@ -1,0 +1,48 @@
+"""Repeats recorded calls on another build of the extension, and compares every bit. It needs only NumPy."""
+
+import collections
+import json
+import platform
+import sys
+from pathlib import Path
+
+import _native
+import numpy as np
+
+
+def build(value, arrays, stored):
+    if isinstance(value, list):
+        return [build(item, arrays, stored) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "new" in value:
+        return getattr(_native, value["new"])(*build(value["from"], arrays, stored))
+    return arrays[value["array"]] if "array" in value else stored[value["bytes"]]
+
+
+def agrees(kernels, call, stored):
+    method, described, states, expected = call
+    arrays = [np.frombuffer(stored[before], dtype).reshape(shape).copy() for dtype, shape, before, _ in states]
+    result = getattr(kernels, method)(*build(described, arrays, stored))
+    same = (array.tobytes() == stored[after] for array, (*_, after) in zip(arrays, states, strict=True))
+    return result == build(expected, arrays, stored) and all(same)
+
+
+def main(folder, backends):
+    if _native.available() != backends:
+        sys.exit(f"This CPU should have the back ends {backends}, and it has {_native.available()}.")
+    calls = [json.loads(line) for line in (folder / "calls.jsonl").read_text().splitlines()]
+    with (folder / "arrays.bin").open("rb") as file:
+        stored = [file.read(size) for size in json.loads((folder / "sizes.json").read_text())]
+    methods = collections.Counter(call[0] for call in calls)
+    if missing := {name for name in dir(_native.Kernels) if not name.startswith("_")} - set(methods):
+        sys.exit(f"No call to {sorted(missing)} was recorded. Add a test that makes one.")
+    for backend in backends:
+        kernels = _native.Kernels(backend)
+        if wrong := [(line, call[0]) for line, call in enumerate(calls, 1) if not agrees(kernels, call, stored)]:
+            sys.exit(f"{backend} differs in {len(wrong)} calls. The first, by line of calls.jsonl: {wrong[:10]}")
+        print(f"{platform.machine()} {backend}: {len(calls):,} calls agree: {dict(sorted(methods.items()))}")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2:])
