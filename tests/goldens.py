@@ -13,7 +13,7 @@ RUNGS = (
     *("linear@1", "linear@4", "static@2", "static@3/turboquant-prod", "linear@1/turboquant", "next-token@2"),
 )
 
-_TEXT = [(7 * i * i + 3 * i) % 311 + 2 for i in range(120)]
+_TEXT = [(7 * i * i + 3 * i) % 311 + 2 for i in range(200)]
 STORED = (  # The golden store's conversations, in the order written.
     ("linear", _TEXT[:20]),
     ("draft", _TEXT[:40]),

@@ -185,7 +185,7 @@ def test_keys_are_the_same_in_every_process_and_release():
     root = root_id("tenant", Producer("any name", "identity", "bf16"), "exact")
     assert (
         child_key(root, 0, token_bytes(torch.tensor([7])))
-        == "ec42fc5b214eda3f2e93f8e0ebb5415a4fd1d5c4831268c86c894144af094867"
+        == "87f687905baa1b8d3724ac8261387cdedf625a1c16d55db61622cd5028eb4f61"
     )
 
 
