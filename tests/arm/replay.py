@@ -10,22 +10,26 @@ import _native
 import numpy as np
 
 
-def build(value, arrays, stored):
+def build(value, kept, stored):
+    """`kept` starts with the call's arrays, and holds all that must outlive the call."""
     if isinstance(value, list):
-        return [build(item, arrays, stored) for item in value]
+        return [build(item, kept, stored) for item in value]
     if not isinstance(value, dict):
         return value
     if "new" in value:
-        return getattr(_native, value["new"])(*build(value["from"], arrays, stored))
-    return arrays[value["array"]] if "array" in value else stored[value["bytes"]]
+        arguments = build(value["from"], kept, stored)
+        kept.append(arguments)  # A batch only borrows its model.
+        return getattr(_native, value["new"])(*arguments)
+    return kept[value["array"]] if "array" in value else stored[value["bytes"]]
 
 
 def agrees(kernels, call, stored):
     method, described, states, expected = call
     arrays = [np.frombuffer(stored[before], dtype).reshape(shape).copy() for dtype, shape, before, _ in states]
-    result = getattr(kernels, method)(*build(described, arrays, stored))
+    kept = list(arrays)
+    result = getattr(kernels, method)(*build(described, kept, stored))
     same = (array.tobytes() == stored[after] for array, (*_, after) in zip(arrays, states, strict=True))
-    return result == build(expected, arrays, stored) and all(same)
+    return result == build(expected, kept, stored) and all(same)
 
 
 def main(folder, backends):
