@@ -3,12 +3,14 @@ import os
 import secrets
 from dataclasses import dataclass
 
+os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it once, when transformers imports it.
+
 import pytest
 import servers
 import torch
 import zoo as zoo_module
 
-from kvdelta import cli
+from kvdelta import cli, kernels
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -36,6 +38,22 @@ def zoo(tmp_path_factory, home):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def fake():
+    """The fake GPU, plugged in, or None where the tests run on a real one."""
+    import gpu
+
+    with gpu.plugged_in() as device:
+        yield device
+
+
+@pytest.fixture
+def triton(fake):
+    """The back end. On the fake GPU, every torch operation must also be one that CUDA rounds as a CPU does."""
+    yield kernels.select("triton", torch.device("cuda", 0))
+    assert not fake or not fake.inexact
 
 
 @pytest.fixture(scope="session")

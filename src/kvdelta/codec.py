@@ -306,6 +306,8 @@ class Codec:
 
     def coding(self, prediction: Prediction, cache: KVCache) -> Coding:
         backend = self._kernels_for(prediction, cache.device)
+        if backend.device != cache.device:  # GPU kernels are forced, and the cache lies in a file or must stay here.
+            backend = kernels.host(backend)
         predictor, info, quantiser, _ = self._loader.load(backend, prediction)
         if not cache.keys:
             predictor = Static(backend)

@@ -56,7 +56,10 @@ def parts_of(cache: KVCache) -> list[Tensor]:
 
 def row_sums(cache: KVCache, bounds: Sequence[int]) -> Sums:
     """The sums of adjacent runs add up to those of the whole."""
-    return kernels.select(device=cache.device).checksum(parts_of(cache), cache.stop, bounds)
+    backend = kernels.select(device=cache.device)
+    if backend.device != cache.device:
+        cache = cache.slice(bounds[0], bounds[-1]).to(backend.device)
+    return backend.checksum(parts_of(cache), cache.stop, bounds)
 
 
 def digest_of(sums: Sums) -> bytes:

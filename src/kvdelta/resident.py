@@ -158,6 +158,9 @@ class Resident:
             frames = map(Frame, self._coded(self._tail(), self.sealed))
             self._chunks += [(each.header.prediction, each.chunk(0)) for each in frames]
             self._tails = self._no_rows()
+        if (device := self._codec.device_for(stored.header.prediction, self._device)).type == "cpu":
+            self._device, self._buffer = device, self._buffer.to(device)  # All chunks decode into the one buffer.
+            self._tails = self._no_rows()
         self._chunks.append((stored.header.prediction, stored.chunk(0)))
         self.tokens = torch.cat([self.tokens, stored.tokens])
         self.provenance = worst(self.provenance, contents.provenance)

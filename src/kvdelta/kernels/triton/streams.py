@@ -1,4 +1,4 @@
-"""Streams between the host's bytes and the device's lanes. Only here does a layer wait for the device."""
+"""Streams between the host's bytes and the device's lanes. They cross once for a layer, not for each block."""
 
 import functools
 from collections.abc import Sequence
