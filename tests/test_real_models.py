@@ -1,5 +1,10 @@
 """Pretrained models, with a short calibration. The ceilings are looser than the full calibration's figures."""
 
+import io
+import re
+import shlex
+from pathlib import Path
+
 import pytest
 import torch
 from support import bits_per_value, kvdelta_command, next_logits, same_bits, threads
@@ -54,3 +59,16 @@ def test_another_process_restores_it(smol, tmp_path):
     smol[2].save(tmp_path / "raw")
     (tmp_path / "frame").write_bytes(Codec.from_pretrained(NAME, "draft").compress(smol[2]))
     assert kvdelta_command("verify", tmp_path / "frame", "--against", tmp_path / "raw").returncode == 0
+
+
+def test_the_readmes_examples(smol, run, tmp_path, monkeypatch):
+    readme = (Path(__file__).parent.parent / "README.md").read_text()
+    (program,) = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
+    exec(program, names := {})
+    assert names["again"].reused_tokens > 0
+
+    (tmp_path / "notes.txt").write_text("The ferry leaves at nine, unless the wind is from the west.")
+    monkeypatch.setattr("sys.stdin", io.StringIO("Answer in one word: what colour is grass?\n"))
+    outcomes = [run(*shlex.split(line)) for line in re.findall(r"^kvdelta (\w+ .*[^,.])\n(?=kvdelta|```)", readme, re.M)]
+    assert [outcome.code for outcome in outcomes] == [0] * 5
+    assert "green" in outcomes[-1].out.lower()
