@@ -69,9 +69,10 @@ def seaweedfs(folder):
         client = boto3.Session().client("s3", "us-east-1", endpoint_url=endpoint)
         if not client.list_buckets()["Buckets"]:
             client.create_bucket(Bucket="test")
-        key = f"ready/{time.time_ns()}"
-        tag = client.put_object(Bucket="test", Key=key, Body=bytes(100_000), IfNoneMatch="*")["ETag"]
-        client.delete_object(Bucket="test", Key=key, IfMatch=tag)  # Its first conditional write is slow.
+        for _ in range(3):  # One of its first few conditional writes stalls for longer than a store waits.
+            key = f"ready/{time.time_ns()}"
+            tag = client.put_object(Bucket="test", Key=key, Body=bytes(100_000), IfNoneMatch="*")["ETag"]
+            client.delete_object(Bucket="test", Key=key, IfMatch=tag)
 
     with _running(command, folder, ready):
         yield f"s3://test/{{}}?endpoint={endpoint}&region=us-east-1"

@@ -69,6 +69,7 @@ def test_the_readmes_examples(smol, run, tmp_path, monkeypatch):
 
     (tmp_path / "notes.txt").write_text("The ferry leaves at nine, unless the wind is from the west.")
     monkeypatch.setattr("sys.stdin", io.StringIO("Answer in one word: what colour is grass?\n"))
-    outcomes = [run(*shlex.split(line)) for line in re.findall(r"^kvdelta (\w+ .*[^,.])\n(?=kvdelta|```)", readme, re.M)]
+    commands = re.findall(r"```sh\n(kvdelta .*?)```", readme, re.DOTALL)
+    outcomes = [run(*shlex.split(line)[1:]) for line in "".join(commands).splitlines()]
     assert [outcome.code for outcome in outcomes] == [0] * 5
     assert "green" in outcomes[-1].out.lower()
