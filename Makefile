@@ -8,7 +8,7 @@ demo: $(BUILT)
 	$(BIN)/kvdelta demo
 
 test: $(BUILT)
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 test-engines:
 	PYTHON=$(PYTHON) .ci/engines servers llamacpp vllm

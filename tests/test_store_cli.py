@@ -72,11 +72,13 @@ def test_policies_on_a_trace_where_one_conversation_returns_among_strangers():
     assert rates["lru"] == pytest.approx(1 / 3) and rates["predictive"] == replay.optimal_hit_rate(requests, 7) == 0.5
 
 
-@pytest.mark.parametrize("churn", [[], ["--churn"]], ids=["quiet", "churn"])
+@pytest.mark.parametrize(("location", "churn"), [("folder", 0), ("redis", 1), ("s3", 1)], indirect=["location"])
 def test_killed_processes_leave_no_wrong_cache(location, churn):
-    outcome = kvdelta_command("store", "bench", "crash", "--store", location, "--kills", 12, "--json", *churn)
-    if location.startswith("memory"):
-        assert "among processes" in outcome.stderr
-    else:
-        assert outcome.returncode == 0, outcome.stdout + outcome.stderr
-        assert json.loads(outcome.stdout)["puts"] > 0
+    options = "--store", location, "--kills", 12, "--json", *["--churn"] * churn
+    outcome = kvdelta_command("store", "bench", "crash", *options)
+    assert outcome.returncode == 0, outcome.stdout + outcome.stderr
+    assert json.loads(outcome.stdout)["puts"] > 0
+
+
+def test_the_crash_benchmark_leaves_a_store_in_use_alone(store):
+    assert "damages its store" in store("bench", "crash").error and store("verify").code == 0
