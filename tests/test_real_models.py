@@ -72,4 +72,4 @@ def test_the_readmes_examples(smol, run, tmp_path, monkeypatch):
     commands = re.findall(r"```sh\n(kvdelta .*?)```", readme, re.DOTALL)
     outcomes = [run(*shlex.split(line)[1:]) for line in "".join(commands).splitlines()]
     assert [outcome.code for outcome in outcomes] == [0] * 5
-    assert "green" in outcomes[-1].out.lower()
+    assert "grass" in outcomes[-1].out.lower()
