@@ -82,6 +82,7 @@ struct Layer {
   Weights regression;  // No outputs: no regression.
   const int32_t* cumulative;
   const uint8_t* symbols;
+  const int32_t* ranges;  // Laid out as `cumulative`: each symbol's first slot, and above it how many it has.
 };
 
 enum class Mode { observe, encode, decode, emit };
@@ -122,6 +123,6 @@ namespace neon { extern const Backend backend; }
 void limit_threads(int threads);
 
 // Calls `work(context)` once on each of up to `threads` threads. Throws std::bad_alloc if any of them did.
-void on_threads(int threads, void (*work)(void*), void* context);
+void on_threads(int threads, void (*work)(void*, int thread), void* context);
 
 }  // namespace kvdelta

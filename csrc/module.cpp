@@ -93,16 +93,20 @@ class PackedWeights {
 
 // The coder's cumulative tables, and their inverses.
 struct Tables {
-  explicit Tables(const Integers& table) : cumulative(table.data(), table.data() + table.size()), symbols((kTables << kSlotBits) + 3) {
+  explicit Tables(const Integers& table)
+      : cumulative(table.data(), table.data() + table.size()), ranges(table.size()), symbols((kTables << kSlotBits) + 3) {
     REQUIRE(count(table) == kTables * 256);
     for (int t = 0; t < kTables; ++t) {
       const int32_t* c = &cumulative[t * 256];
       REQUIRE(c[0] == 0 && c[255] == 1 << kSlotBits && std::adjacent_find(c, c + 256, std::greater_equal<>()) == c + 256);
-      for (int s = 0; s <= kCells; ++s) std::fill_n(&symbols[(t << kSlotBits) + c[s]], c[s + 1] - c[s], uint8_t(s));
+      for (int s = 0; s <= kCells; ++s) {
+        std::fill_n(&symbols[(t << kSlotBits) + c[s]], c[s + 1] - c[s], uint8_t(s));
+        ranges[t * 256 + s] = c[s] | (c[s + 1] - c[s]) << 16;
+      }
     }
   }
 
-  std::vector<int32_t> cumulative;
+  std::vector<int32_t> cumulative, ranges;
   std::vector<uint8_t> symbols;
 };
 
@@ -114,7 +118,7 @@ class LayerModel {
     const Index blocks = count(rotation);
     view = {blocks, Index(level_weights.shape(1)) - blocks, channels.data(), rotation.data(), level_weights.data(),
             level_bias.data(), residual_gain.data(), regression ? regression->view() : Weights{},
-            tables.cumulative.data(), tables.symbols.data()};
+            tables.cumulative.data(), tables.symbols.data(), tables.ranges.data()};
     REQUIRE(blocks > 0 && count(channels) == blocks * kBlock && count(residual_gain) == blocks * kBlock);
     REQUIRE(view.history >= 0 && Index(level_weights.shape(0)) == blocks && count(level_bias) == blocks);
     REQUIRE(!regression || (view.regression.inputs == kBlock && view.regression.outputs == blocks * (blocks - 1) / 2 * kBlock));

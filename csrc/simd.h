@@ -145,8 +145,8 @@ INLINE int64_t wide_sum(I x) {
 
 // Zero stands in for anything outside [2^-60, 2^30), NaN included.
 INLINE F clean(F x) {
-  const I size = (I)magnitude(x);
-  return (F)((I)x & (size > (67 << 23) - 1) & (size < 157 << 23));
+  const I moved = (I)((U)magnitude(x) + (0x80000000u - (67u << 23)));  // The range now starts at the least integer.
+  return (F)((I)x & (moved < INT32_MIN + (90 << 23)));
 }
 
 // 2^x for |x| <= 40: a table of eighths of an octave, then two terms of the series.

@@ -101,7 +101,7 @@ class Decoder {
     for (Index i = 0; i < count; ++i) cells[i] = lookup(layer_.symbols, (grids[i].table << kSlotBits) + (states_[i] & (kSlots - 1)));
     for (Index i = 0; i < count; ++i) {
       const I active = block.active[i % kParts], slot = states_[i] & (kSlots - 1);
-      const Symbol s = W::find(grids[i], cells[i], layer_.cumulative, cells[i]);
+      const Symbol s = W::find(grids[i], cells[i], layer_, cells[i]);
       any_escaped |= escaped[i] = s.escaped & active;
       states_[i] = select(active, (I)((U)s.frequency * ((U)states_[i] >> kSlotBits) + (U)(slot - s.start)), states_[i]);
     }

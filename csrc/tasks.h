@@ -16,20 +16,34 @@ class Buffer {
   Index count_;
 };
 
+// Each thread takes its own run of tasks first, and then helps the others. From one step to the next it so meets the
+// same rows, which are still in its core's cache.
 class Tasks {
  public:
-  explicit Tasks(Index count) : count_(count) {}
-  bool take(Index& task) { return (task = next_.fetch_add(1, std::memory_order_relaxed)) < count_; }
+  struct alignas(64) Run { std::atomic<Index> next; Index stop; };
+
+  Tasks(Run* runs, int count, int own) : runs_(runs), count_(count), at_(own), left_(count) {}
+
+  bool take(Index& task) {
+    for (; left_; --left_, at_ = (at_ + 1) % count_)
+      if ((task = runs_[at_].next.fetch_add(1, std::memory_order_relaxed)) < runs_[at_].stop) return true;
+    return false;
+  }
 
  private:
-  std::atomic<Index> next_{0};
-  Index count_;
+  Run* runs_;
+  int count_, at_, left_;
 };
 
 // Runs `worker(tasks)` on each thread, so that a worker allocates its scratch once for all the tasks that it takes.
 template <class Worker>
 void share(Index count, int threads, Worker worker) {
-  Tasks tasks(count);
-  auto work = [&] { worker(tasks); };
-  on_threads(count > 1 ? threads : 1, [](void* f) { (*static_cast<decltype(work)*>(f))(); }, &work);
+  if (count < 2 || threads < 1) threads = 1;
+  Buffer<Tasks::Run> runs(threads);
+  for (int i = 0; i < threads; ++i) new (runs + i) Tasks::Run{{count * i / threads}, count * (i + 1) / threads};
+  auto work = [&](int thread) {
+    Tasks tasks(runs, threads, thread % threads);
+    worker(tasks);
+  };
+  on_threads(threads, [](void* f, int thread) { (*static_cast<decltype(work)*>(f))(thread); }, &work);
 }

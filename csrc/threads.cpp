@@ -4,9 +4,7 @@
 #include <thread>
 #include <vector>
 
-#ifndef _WIN32
 #include <dlfcn.h>
-#endif
 
 #include "api.h"
 
@@ -17,53 +15,46 @@ using OpenMPParallel = void (*)(void (*)(void*), void*, unsigned, unsigned);
 
 // torch's OpenMP workers spin for a while after each operation. Borrowing them, when the process has them, is
 // faster than starting threads that compete with them, and needs no link against either library.
-OpenMPParallel loaded_openmp() {
-#ifdef _WIN32
-  return nullptr;
-#else
-  static const auto found = reinterpret_cast<OpenMPParallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
-  return found;
-#endif
-}
+template <class Function>
+Function from_openmp(const char* name) { return reinterpret_cast<Function>(dlsym(RTLD_DEFAULT, name)); }
 
 struct Job {
-  void (*work)(void*);
+  void (*work)(void*, int);
   void* context;
   std::atomic<bool> out_of_memory{false};
 };
 
-void run(void* pointer) {
-  auto& job = *static_cast<Job*>(pointer);
+void run(Job* job, int thread) {
   try {
-    job.work(job.context);
+    job->work(job->context, thread);
   } catch (const std::bad_alloc&) {
-    job.out_of_memory = true;
+    job->out_of_memory = true;
   }
 }
 
 }  // namespace
 
 void limit_threads(int threads) {
-#ifndef _WIN32
-  if (const auto limit = reinterpret_cast<void (*)(int)>(dlsym(RTLD_DEFAULT, "omp_set_num_threads"))) limit(threads);
-#endif
+  if (const auto limit = from_openmp<void (*)(int)>("omp_set_num_threads")) limit(threads);
 }
 
-void on_threads(int threads, void (*work)(void*), void* context) {
+void on_threads(int threads, void (*work)(void*, int), void* context) {
+  static const auto parallel = from_openmp<OpenMPParallel>("GOMP_parallel");
+  static const auto number = from_openmp<int (*)()>("omp_get_thread_num");
   Job job{work, context};
   if (threads <= 1) {
-    run(&job);
-  } else if (const auto parallel = loaded_openmp()) {
-    parallel(run, &job, static_cast<unsigned>(threads), 0);
+    run(&job, 0);
+  } else if (parallel && number) {
+    parallel([](void* job) { run(static_cast<Job*>(job), number()); }, &job, static_cast<unsigned>(threads), 0);
   } else {
     std::vector<std::thread> helpers;
     helpers.reserve(threads);
     try {
-      for (int i = 1; i < threads; ++i) helpers.emplace_back(run, &job);
+      for (int i = 1; i < threads; ++i) helpers.emplace_back(run, &job, i);
     } catch (const std::system_error&) {
-      // Tasks come from a shared counter, so the threads that did start finish them all.
+      // Threads help each other, so those that did start finish every task.
     }
-    run(&job);
+    run(&job, 0);
     for (auto& helper : helpers) helper.join();
   }
   if (job.out_of_memory) throw std::bad_alloc();

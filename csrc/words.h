@@ -82,14 +82,19 @@ struct WordFormat {
   }
 
   // Decoding, first step: from the symbol that a slot belongs to, to its cell and all the slots of its word.
-  static INLINE Symbol find(const Grid& g, I symbol, const int32_t* cumulative, I& cell) {
+  static INLINE Symbol find(const Grid& g, I symbol, const Layer& layer, I& cell) {
     cell = g.origin + symbol;
     const I shift = max(top_bit(cell ^ (cell >> 31)) - Mantissa, max(kFinest - g.exponent, I{}));
-    const I spanned = shift_left(splat(1), shift) - 1;
     Symbol s;
-    slots(g, cell & ~spanned, spanned, cumulative, s);
     s.escaped = symbol == kCells;
-    escape(g, cumulative, s);
+    if (!lanes_set(-shift)) {  // No word is wider than its cell, so one look-up will do.
+      const I range = lookup(layer.ranges, (g.table << 8) + symbol);
+      s.start = range & 0xffff, s.frequency = range >> 16;
+      return s;
+    }
+    const I spanned = shift_left(splat(1), shift) - 1;
+    slots(g, cell & ~spanned, spanned, layer.cumulative, s);
+    escape(g, layer.cumulative, s);
     return s;
   }
 

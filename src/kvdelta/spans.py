@@ -61,6 +61,10 @@ class Span(ABC):
     @abstractmethod
     def _transfer(self, layer: int, chunks: range, batch: Batch, expectation: Expectation) -> Observation: ...
 
+    def copy_if_raw(self, layer: int) -> bool:
+        """For a predictor that needs no residual: fill in a layer whose streams are all raw, and say if it was."""
+        return False
+
     def code(self, layer: int, expectation: Expectation, *, absorb: bool = False) -> Tensor:
         """Write or read a layer. Returns its residual, [tokens, width], which is zero where the layer holds no row.
 
@@ -180,6 +184,14 @@ class DecodingSpan(Span):
             if lanes:
                 notes[chunk] = torch.frombuffer(bytearray(data[:size]), dtype=torch.uint8)
         return notes.to(self.device)
+
+    def copy_if_raw(self, layer: int) -> bool:
+        opened = [(chunk, *self._open(layer, chunk)) for chunk in self._chunks(layer)]
+        if any(lanes for _, lanes, _, _ in opened):
+            return False
+        for chunk, _, _, data in opened:
+            self._copy_raw(layer, chunk, data)
+        return True
 
     def _open(self, layer: int, chunk: int) -> tuple[int, int, bytes | memoryview]:
         stream = self.streams[chunk][layer]

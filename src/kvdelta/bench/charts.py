@@ -73,7 +73,11 @@ def ladder_chart(report: Report) -> Any:
     """Size against restore time, for the first text and length."""
     axes, first = _axes(), report.rows[0]
     rows = [row for row in report.rows if (row.text, row.tokens) == (first.text, first.tokens)]
-    placed: list[tuple[float, float]] = []
+    points = [
+        (1000 * row.tokens / row.restore_tokens_per_second, row.bits_per_value)
+        for row in rows
+        if row.restore_tokens_per_second and row.bits_per_value
+    ]
     for row in rows:
         if not row.restore_tokens_per_second:
             axes.axhline(row.bits_per_value, color="grey", linestyle=":", linewidth=1)
@@ -96,12 +100,10 @@ def ladder_chart(report: Report) -> Any:
             continue
         kind = "other compressors" if row.method in peers.NAMES else "lossy" if "@" in row.method else "lossless"
         axes.plot(time, row.bits_per_value, _MARKS[kind], label=kind)
-        crowded = any(0.5 < time / x < 2 and abs(row.bits_per_value - y) < 0.6 for x, y in placed)
-        placed.append((time, row.bits_per_value))
+        point = time, row.bits_per_value
+        crowded = any(1 < x / time < 3 and abs(point[1] - y) < 0.55 for x, y in points)  # By one to its right.
         offset = (-6, -3) if crowded else (6, -3)
-        axes.annotate(
-            label(row.method), placed[-1], offset, textcoords="offset points", ha="right" if crowded else "left"
-        )
+        axes.annotate(label(row.method), point, offset, textcoords="offset points", ha="right" if crowded else "left")
     axes.set(xscale="log", ylim=(0, None))
     axes.margins(x=0.12)
     handles = dict(zip(*axes.get_legend_handles_labels()[::-1], strict=True))

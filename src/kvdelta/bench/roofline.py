@@ -1,5 +1,6 @@
 """`kvdelta bench roofline`: where a restore's time goes, beside what each kernel does at best on this machine."""
 
+import dataclasses
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -78,7 +79,7 @@ def _best() -> dict[str, float]:
 def run(name: str, text: Path | None, tokens: int, names: Sequence[str]) -> list[Row]:
     if not isinstance(kernels.select(), NativeKernels):
         raise UsageError("The roofline is of the C++ kernels. Unset KVDELTA_KERNELS.")
-    source, best, rows = Model(name), _best(), []
+    source, trials, rows = Model(name), [_best()], []
     kv = prefill(source.loaded, texts.windows(source, text, tokens, 1)[0])
     for rung in names:
         codec, seconds, work = rungs.open_codec(name, rung), Counter[str](), Counter[str]()
@@ -90,10 +91,12 @@ def run(name: str, text: Path | None, tokens: int, names: Sequence[str]) -> list
             for _ in range(_REPEATS):
                 codec.decompress(blob)
             total = time.perf_counter_ns() - began
+        trials.append(_best())  # A shared machine's speed drifts.
         rows += [
-            Row(rung, step, seconds[step] / total, 1e9 * work[step] / seconds[step], best.get(step))
+            Row(rung, step, seconds[step] / total, 1e9 * work[step] / seconds[step], None)
             for step in _STEPS
             if seconds[step]
         ]
         rows.append(Row(rung, "the rest", 1 - seconds.total() / total, None, None))
-    return rows
+    best = {step: max(trial[step] for trial in trials) for step in trials[0]}
+    return [dataclasses.replace(row, best_per_second=best.get(row.step)) for row in rows]

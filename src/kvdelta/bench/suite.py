@@ -138,7 +138,7 @@ def run(settings: Settings, track: Progress) -> Report:
         kv = case.time_prefill(wide, ids, settings.repeats)
         if model.dtype != torch.float32:
             fast = prefill.multiplies_natively(model.dtype)
-            timed = fast or not settings.quick
+            timed = fast or not (settings.quick or case.caches)  # A slow one is timed only once for each text.
             kv = (
                 case.time_prefill(model, ids, settings.repeats if fast else 1) if timed else prefill.prefill(model, ids)
             )

@@ -58,6 +58,9 @@ class Static(Predictor):
         lengths = torch.tensor(span.bounds, device=span.device).diff()
         unturned = torch.empty(len(span.tokens), 0, dtype=torch.float32, device=span.device)
         for layer, shape in enumerate(span.cache.shapes):
+            if span.copy_if_raw(layer):  # As the sinks of a lossy frame are.
+                yield
+                continue
             coder = _coder(self._kernels, shape.channels)
             channels = coder.model.channels
             describe = functools.partial(_describe, units(span.cache, layer, channels[: shape.channels]))
