@@ -77,7 +77,7 @@ def test_killed_processes_leave_no_wrong_cache(location, churn):
     options = "--store", location, "--kills", 12, "--json", *["--churn"] * churn
     outcome = kvdelta_command("store", "bench", "crash", *options)
     assert outcome.returncode == 0, outcome.stdout + outcome.stderr
-    assert json.loads(outcome.stdout)["puts"] > 0
+    assert {"puts", "hits"} <= json.loads(outcome.stdout).keys()
 
 
 def test_the_crash_benchmark_leaves_a_store_in_use_alone(store):

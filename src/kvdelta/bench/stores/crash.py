@@ -32,6 +32,7 @@ from kvdelta.store import Store
 from kvdelta.store.backends import connect
 
 _VOCABULARY, _CONVERSATIONS, _CHURN_BYTES = 64, 3000, 2_500_000
+_PATIENCE_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -126,6 +127,15 @@ def _prepare(setup: Setup, results: Any) -> None:
     results.put(profile.by_digest(calibrate(setup.folder / "model", "draft", tokens=2048, progress=False)).path)
 
 
+def _await_recovery(setup: Setup) -> None:
+    """After the last kill, a put must be acknowledged and a reader must hit."""
+    before, deadline = len(setup.events()), time.monotonic() + _PATIENCE_SECONDS
+    while not {"puts", "hits"} <= {event for event, _ in setup.events()[before:]}:
+        if time.monotonic() > deadline:
+            return setup.log("errors", "The store did not work again after the last kill.")
+        time.sleep(0.1)
+
+
 def _audit(setup: Setup) -> None:
     os.environ["KVDELTA_HOME"] = str(setup.folder / "home")
     warnings.simplefilter("ignore", StoreWarning)
@@ -172,11 +182,12 @@ def run(location: str | None, kills: int, churn: bool, track: Progress) -> dict[
             for _ in track(range(kills), "Killing"):
                 index = random.randrange(len(roles))
                 process, ready = workers[index]
-                if not ready.wait(120) or not process.is_alive():
+                if not ready.wait(_PATIENCE_SECONDS) or not process.is_alive():
                     setup.log("errors", "A worker died by itself.")
                 time.sleep(random.uniform(0, 0.3))
                 process.kill()
                 workers[index] = worker(roles[index])
+            _await_recovery(setup)
         finally:
             for process, _ in workers:
                 process.kill()
