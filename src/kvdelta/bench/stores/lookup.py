@@ -1,12 +1,15 @@
 """Look-up time against the size of the index."""
 
-import functools
+import os
 import random
+import statistics
 import tempfile
+import time
 from collections.abc import Sequence
 from contextlib import closing
+from pathlib import Path
 
-from kvdelta.bench.meters import measure
+from kvdelta.errors import KVDeltaError
 from kvdelta.frame import CHUNK_TOKENS
 from kvdelta.progress import Progress
 from kvdelta.store.backends import connect
@@ -15,7 +18,7 @@ from kvdelta.store.trie import Trie, length_of
 
 ROOT = "bench"
 
-_DEPTH, _FEW, _PROBES = 16, 1000, 300
+_DEPTH, _FEW, _PROBES, _COLD_PROBES = 16, 1000, 300, 51
 
 
 def extend(trie: Trie, tokens: bytes, chunk_tokens: int, size: int) -> int:
@@ -42,33 +45,53 @@ def _conversation(number: int) -> bytes:
     return bytes(size) + random.Random(number).randbytes(_DEPTH * size)
 
 
-def _look_up(trie: Trie, prompts: Sequence[bytes]) -> int:
-    return sum(length_of(trie.match(ROOT, prompt)) for prompt in prompts)
+class _Index:
+    """A folder's index, in which each look-up matches a whole prompt of 17 chunks, drawn at random."""
+
+    def __init__(self, folder: Path, chunks: int, track: Progress) -> None:
+        self._folder, self._conversations = folder, max(chunks // _DEPTH, 1)
+        with closing(connect(str(folder))) as backend:
+            for number in track(range(self._conversations), "Building an index"):
+                extend(Trie(backend), _conversation(number), CHUNK_TOKENS, 1)
+
+    def cache(self) -> None:
+        """The system may have dropped pages that were written minutes ago."""
+        for path in self._folder.iterdir():
+            with path.open("rb") as file:
+                while file.read(1 << 22):
+                    pass
+
+    def from_disk(self) -> float:
+        for path in self._folder.iterdir():
+            with path.open("rb") as file:
+                os.fsync(file)
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return self.milliseconds(1)
+
+    def milliseconds(self, probes: int) -> float:
+        prompts = [_conversation(random.randrange(self._conversations)) for _ in range(probes)]
+        with closing(connect(str(self._folder))) as backend:
+            backend.read("")  # Opening the index is not a look-up.
+            trie, began = Trie(backend), time.perf_counter()
+            matched = sum(length_of(trie.match(ROOT, prompt)) for prompt in prompts)
+            seconds = time.perf_counter() - began
+        if matched * TOKEN_BYTES != sum(map(len, prompts)):
+            raise KVDeltaError("A look-up missed tokens that the index holds. Report a fault.")
+        return 1e3 * seconds / probes
+
+
+def _compare(state: str, times: Sequence[Sequence[float]]) -> dict[str, float]:
+    few, many = map(statistics.median, zip(*times, strict=True))
+    return {f"{state}_ms_among_1000": few, f"{state}_ms_among_all": many, f"{state}_ratio": many / few}
 
 
 def run(chunks: int, track: Progress) -> dict[str, float]:
-    """Each look-up matches a whole prompt of 17 chunks, drawn at random, in a folder's index."""
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        closing(connect(f"{folder}/few")) as a,
-        closing(connect(f"{folder}/many")) as b,
-    ):
-        sizes = [(Trie(a), _FEW // _DEPTH), (Trie(b), max(chunks // _DEPTH, 1))]
-        for trie, count in sizes:
-            for number in track(range(count), "Building an index"):
-                extend(trie, _conversation(number), CHUNK_TOKENS, 1)
-        seconds: list[list[float]] = [[], []]
-        for _ in range(5):
-            for times, (trie, count) in zip(seconds, sizes, strict=True):
-                prompts = [_conversation(random.randrange(count)) for _ in range(_PROBES)]
-                timed = measure(functools.partial(_look_up, trie, prompts))
-                times.append(timed.seconds / _PROBES)
-    few, many = map(min, seconds)
-    matched = timed.result / _PROBES
-    return {
-        "chunks": chunks,
-        "matched_tokens": matched,
-        "ms_among_1000": few * 1e3,
-        "ms_among_all": many * 1e3,
-        "ratio": many / few,
-    }
+    """With both indexes in the page cache, and then, where the system allows it, with neither."""
+    with tempfile.TemporaryDirectory() as folder:
+        indexes = _Index(Path(folder, "few"), _FEW, track), _Index(Path(folder, "many"), chunks, track)
+        for index in indexes:
+            index.cache()
+        result = _compare("cached", [[index.milliseconds(_PROBES) for index in indexes] for _ in range(5)])
+        if hasattr(os, "posix_fadvise"):
+            result |= _compare("uncached", [[index.from_disk() for index in indexes] for _ in range(_COLD_PROBES)])
+    return {"chunks": chunks, "prompt_tokens": (_DEPTH + 1) * CHUNK_TOKENS, **result}
