@@ -132,7 +132,8 @@ def _await_recovery(setup: Setup) -> None:
     before, deadline = len(setup.events()), time.monotonic() + _PATIENCE_SECONDS
     while not {"puts", "hits"} <= {event for event, _ in setup.events()[before:]}:
         if time.monotonic() > deadline:
-            return setup.log("errors", "The store did not work again after the last kill.")
+            setup.log("errors", "The store did not work again after the last kill.")
+            break
         time.sleep(0.1)
 
 
