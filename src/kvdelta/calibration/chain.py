@@ -12,7 +12,7 @@ from kvdelta.kernels.interface import BLOCK, Kernels, padded
 from kvdelta.predictors.parts import read_matrix
 from kvdelta.profile import Tensors, prefixed
 
-_HORIZON = 3  # How many layers ahead the memory is chosen to help.
+_HORIZON = 2  # How many layers ahead the memory is chosen to help.
 _DECAY = 0.8
 
 
@@ -102,7 +102,7 @@ class Chain:
             weights = torch.cat([weights, _memory(inputs, covariance, x, self._future.after(layer), weight, size)], 1)
         outputs = weights.shape[1]
         bias = torch.nn.functional.pad(weight @ x, (0, outputs - width))
-        fitted = regression.quantize_map(self._kernels, inputs, weights, bias)
+        fitted = regression.quantize_map(self._kernels, inputs, weights, bias, covariance=covariance)
         fitted["sizes"] = torch.tensor([self._carried, outputs], dtype=torch.int32)
         self._state = self._kernels.product(read_matrix(Tensors(fitted), Tensors(fitted), raw.shape[1], outputs, 1))(
             raw

@@ -23,10 +23,9 @@ def _correct(
     error = (sample.hidden(layer) - hidden) / kernels.rms(hidden, epsilon)[:, None]
     weight = regression.robust_weights(residual, sample.training)
     inputs, hadamard = regression.standardise(residual, weight), hadamard_size(residual.shape[1])
-    weights = regression.ridge_fit(
-        inputs.z, error, weight, sample.held_out, regression.moment(inputs.z, inputs.z, weight)
-    )
-    tensors = regression.quantize_map(kernels, inputs, weights, weight @ error, hadamard)
+    covariance = regression.moment(inputs.z, inputs.z, weight)
+    weights = regression.ridge_fit(inputs.z, error, weight, sample.held_out, covariance)
+    tensors = regression.quantize_map(kernels, inputs, weights, weight @ error, hadamard, covariance)
     matrix = read_matrix(Tensors(tensors), Tensors(tensors), residual.shape[1], hidden.shape[1], hadamard)
     correct(kernels, hidden, kernels.product(matrix), residual, epsilon)
     return prefixed("correction", tensors)

@@ -41,7 +41,7 @@ def fit_language(kernels: Kernels, model: Model, sample: Sample, track: Progress
     for layer in track(range(layers), "Calibrating: fitting the layers"):
         x = fitter.residual(layer)
         weights = regression.ridge_fit(inputs.z, x, weight, sample.held_out, covariance)
-        fitted = regression.quantize_map(kernels, inputs, weights, weight @ x)
+        fitted = regression.quantize_map(kernels, inputs, weights, weight @ x, covariance=covariance)
         mean = kernels.product(read_matrix(Tensors(fitted), Tensors(fitted), embed.width, x.shape[1], 1))(features)
         spread = fitter.fit(layer, mean, fitter.residual(layer, mean), surprisal_level(guesses.surprisal))
         tensors |= prefixed(layer, prefixed("map", fitted) | spread)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from kvdelta.calibration.rounding import compensate
 from kvdelta.kernels.interface import PANEL, Kernels
 from kvdelta.kernels.reference import rows
 
@@ -78,14 +79,24 @@ def ridge_fit(z: Tensor, y: Tensor, weight: Tensor, held_out: Tensor, covariance
 
 
 def quantize_map(
-    kernels: Kernels, inputs: Standardised, weights: Tensor, bias: Tensor, hadamard: int = 1
+    kernels: Kernels,
+    inputs: Standardised,
+    weights: Tensor,
+    bias: Tensor,
+    hadamard: int = 1,
+    covariance: Tensor | None = None,
 ) -> dict[str, Tensor]:
-    """The tensors of a `Matrix` that computes `inputs.z @ weights + bias` from the raw inputs."""
+    """The tensors of a `Matrix` that computes `inputs.z @ weights + bias` from the raw inputs.
+
+    With the covariance of `inputs.z`, the weights are rounded so that their errors cancel.
+    """
     spare = -len(bias) % PANEL
     gain = rows.pad(inputs.gain)
-    whole, scale = kernels.quantize(
-        torch.nn.functional.pad(weights.T, (0, 0, 0, spare)).contiguous(), torch.ones_like(gain), hadamard
-    )
+    weights = torch.nn.functional.pad(weights.T, (0, 0, 0, spare)).contiguous()
+    whole, scale = kernels.quantize(weights, torch.ones_like(gain), hadamard)
+    if covariance is not None:
+        turned = rows.hadamard(rows.pad(rows.hadamard(rows.pad(covariance), hadamard).T), hadamard)
+        whole, scale = compensate(rows.hadamard(rows.pad(weights), hadamard) / hadamard, turned, whole, scale)
     return {
         "weights": whole,
         "scale": scale,

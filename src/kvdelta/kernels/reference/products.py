@@ -10,8 +10,20 @@ from kvdelta.kernels.reference.rows import clean, divide
 _LOG2_E = float.fromhex("0x1.715476p0")
 
 
-def quantize(x: Tensor, *, weights: bool = False) -> tuple[Tensor, Tensor]:
-    """Rows as whole numbers within [-127, 127], and their scales, [rows, 1].
+def _longest_group(whole: Tensor) -> Tensor:
+    """[rows, 1]: the square of its length."""
+    groups: Tensor = whole.long().square().unflatten(-1, (-1, 8, 2, 2)).sum((-3, -1))
+    return groups.flatten(-2).amax(-1, keepdim=True)
+
+
+def within_weight_limits(whole: Tensor) -> Tensor:
+    """For each row, whether it keeps the limits that `int8_gain` describes."""
+    pairs = whole[:, 0::2] + whole[:, 1::2]
+    return ((rows.peak(whole) <= 127) & (rows.peak(pairs) <= 128) & (_longest_group(whole) <= 163**2))[:, 0]
+
+
+def int8_gain(x: Tensor, *, weights: bool = False) -> Tensor:
+    """[rows, 1]: what takes each row to within [-127, 127] once it is rounded.
 
     Two more limits let a CPU sum 16 products in 16 bits. Each block of 32 is two groups, which take pairs of values
     in turn: a group of activations is at most 200 long, and a group of weights 163. And a pair of weights sums to
@@ -21,14 +33,22 @@ def quantize(x: Tensor, *, weights: bool = False) -> tuple[Tensor, Tensor]:
     if weights:
         peak = torch.maximum(peak, rows.peak(x[..., 0::2] + x[..., 1::2]))
     fine = divide(1024.0, peak)
-    groups = (x * fine).round().long().square().unflatten(-1, (-1, 8, 2, 2)).sum((-3, -1))
-    length = rows.sqrt(groups.flatten(-2).amax(-1, keepdim=True).clamp(min=1).float())
-    gain = fine * divide(160.0 if weights else 197.0, length).clamp(max=127 / 1024)  # Rounding adds less than 3.
+    length = rows.sqrt(_longest_group((x * fine).round()).clamp(min=1).float())
+    return fine * divide(160.0 if weights else 197.0, length).clamp(max=127 / 1024)  # Rounding adds less than 3.
+
+
+def quantize(x: Tensor, *, weights: bool = False) -> tuple[Tensor, Tensor]:
+    """Rows as whole numbers, and their scales, [rows, 1]."""
+    gain = int8_gain(x, weights=weights)
     return (x * gain).round(), divide(1.0, gain)
 
 
+def turn_weights(weights: Tensor, gain: Tensor, hadamard: int) -> Tensor:
+    return rows.hadamard(clean(clean(rows.pad(weights)) * gain), hadamard)
+
+
 def quantize_weights(weights: Tensor, gain: Tensor, hadamard: int) -> tuple[Tensor, Tensor]:
-    whole, scale = quantize(rows.hadamard(clean(clean(rows.pad(weights)) * gain), hadamard), weights=True)
+    whole, scale = quantize(turn_weights(weights, gain, hadamard), weights=True)
     return whole.to(torch.int8), divide(scale[:, 0], hadamard)
 
 
@@ -41,11 +61,15 @@ class ReferenceProduct(Product):
     def __init__(self, matrix: Matrix) -> None:
         self._matrix = matrix
 
-    def prepare(self, x: Tensor, epsilon: float | None = None) -> Activations:
+    def prepare(self, x: Tensor, epsilon: float | None = None, remainder: bool = False) -> Activations:
         matrix = self._matrix
         if epsilon is not None:
             x = clean(x) * divide(1.0, rows.rms(x, epsilon))[:, None]
-        whole, scale = quantize(rows.hadamard(clean((rows.pad(x) - matrix.centre) * matrix.gain), matrix.hadamard))
+        x = rows.hadamard(clean((rows.pad(x) - matrix.centre) * matrix.gain), matrix.hadamard)
+        whole, scale = quantize(x)
+        if remainder:
+            left = ((x * int8_gain(x) - whole) * 64.0).round()
+            whole, scale = torch.cat([whole, left]), torch.cat([scale, scale * 2.0**-6])
         return Activations(whole.to(torch.int8), scale[:, 0])
 
     def multiply(self, x: Activations, into: Tensor | None = None) -> Tensor:
