@@ -33,7 +33,7 @@ struct Weights {
 
 struct Preparation {
   Rows<const float> x;
-  Rows<int8_t> whole;
+  Rows<int8_t> whole;  // If it has twice the rows of `x`, the second half takes what rounding left, in 64ths.
   float* scale;
   const float *centre, *gain;
   Index hadamard;

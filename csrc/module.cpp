@@ -222,11 +222,11 @@ class Kernels {
 
   void prepare(Strided<const float, 2> x, Floats centre, Floats gain, Index hadamard, std::optional<float> epsilon,
                Dense<int8_t, 2> whole, Dense<float> scale, int threads) const {
-    const Index height = x.shape(0), width = count(gain);
+    const Index height = count(scale), width = count(gain);
     const Preparation p{rows(x), {whole.data(), height, width, width}, scale.data(), centre.data(), gain.data(), hadamard,
                         epsilon.has_value(), epsilon.value_or(0)};
     REQUIRE(width % kBlock == 0 && p.x.width <= width && count(centre) == width && fits_hadamard(hadamard, width));
-    REQUIRE(count(whole) == height * width && count(scale) == height);
+    REQUIRE(count(whole) == height * width && (height == p.x.rows || height == 2 * p.x.rows));
     nb::gil_scoped_release released;
     backend_->prepare(p, threads);
   }

@@ -1,5 +1,16 @@
 // A linear map in int8, in two steps, each fused with the elementwise work beside it.
 
+inline void write_remainder(const float* row, Index width, float gain, int8_t* out) {
+  for (Index i = 0; i < width; i += kBlock) {
+    I left[kParts];
+    UNROLL for (int j = 0; j < kParts; ++j) {
+      const F exact = load(row + i + kWidth * j) * gain;
+      left[j] = nearest((exact - to_float(nearest(exact))) * 64.0f);
+    }
+    store_32_i8(out + i, left, 0);
+  }
+}
+
 void prepare(const Preparation& p, int threads) {
   const Index width = p.whole.width;
   each_row(p.x, width, threads, [&](Index r, float* row) {
@@ -10,7 +21,11 @@ void prepare(const Preparation& p, int threads) {
     }
     for (Index i = 0; i < width; i += kWidth) store(row + i, clean((load(row + i) - load(p.centre + i)) * load(p.gain + i)));
     hadamard(row, width, p.hadamard);
-    p.scale[r] = quantize_row<false>(row, width, p.whole[r]);
+    const float gain = quantize_row<false>(row, width, p.whole[r]);
+    p.scale[r] = 1.0f / gain;
+    if (p.whole.rows == p.x.rows) return;
+    write_remainder(row, width, gain, p.whole[p.x.rows + r]);
+    p.scale[p.x.rows + r] = p.scale[r] * 0x1p-6f;
   });
 }
 

@@ -97,12 +97,12 @@ INLINE void write_block(const float* block, float gain, void* out, uint8_t flip)
   store_32_i8(out, q, flip);
 }
 
-// Writes a row as int8, and returns its scale.
+// Writes a row as int8, and returns what it was multiplied by.
 template <bool IsWeight>
 INLINE float quantize_row(const float* row, Index width, int8_t* out) {
   const float gain = int8_gain<IsWeight>(row, width);
   for (Index i = 0; i < width; i += kBlock) write_block(row + i, gain, out + i, 0);
-  return 1.0f / gain;
+  return gain;
 }
 
 // quantize_row for kWidth rows of activations, one block long each, which share their divisions and roots.
@@ -138,7 +138,7 @@ void quantize_weights(Rows<const float> x, const float* gain, Index size, Rows<i
   each_row(x, out.width, threads, [&](Index r, float* row) {
     for (Index i = 0; i < out.width; i += kWidth) store(row + i, clean(clean(load(row + i)) * load(gain + i)));
     hadamard(row, out.width, size);
-    scale[r] = quantize_row<true>(row, out.width, out[r]) / static_cast<float>(size);
+    scale[r] = 1.0f / quantize_row<true>(row, out.width, out[r]) / static_cast<float>(size);
   });
 }
 

@@ -10,6 +10,7 @@ from support import NATIVE, random_words, same_bits, threads
 from kvdelta import kernels
 from kvdelta.errors import UsageError
 from kvdelta.kernels import tables
+from kvdelta.kernels.fine import FineProduct, quantize_remainder
 from kvdelta.kernels.interface import Batch, HeadGains, LayerModel, Matrix, Stream, hadamard_size, padded
 from kvdelta.kernels.reference import products, rows
 from kvdelta.kernels.words import FORMATS
@@ -53,6 +54,7 @@ def test_products_agree(backend, tokens, inputs, outputs, gated, epsilon):
     x, base = spoil(torch.randn(tokens, inputs) * 3), torch.randn(tokens, matrix.outputs)
     ours, theirs = backend.product(matrix), REFERENCE.product(matrix)
     assert same_bits(ours(x, epsilon=epsilon), theirs(x, epsilon=epsilon))
+    assert all(map(same_bits, ours.prepare(x, epsilon, remainder=True), theirs.prepare(x, epsilon, remainder=True)))
     assert same_bits(ours(x, epsilon=epsilon, into=base.clone()), theirs(x, epsilon=epsilon, into=base.clone()))
 
 
@@ -77,6 +79,17 @@ def test_product_is_close_to_float():
     weights, x = torch.randn(64, 256), torch.randn(50, 256)
     exact = torch.nn.functional.rms_norm(x, [256], eps=1e-5) @ weights.T
     assert (REFERENCE.product(make_matrix(weights))(x, epsilon=1e-5) - exact).norm() < 0.02 * exact.norm()
+
+
+@pytest.mark.parametrize("name", kernels.available())
+def test_a_fine_product_is_far_closer_to_float(name):
+    backend, weights, x, base = kernels.select(name), torch.randn(48, 192), torch.randn(50, 192), torch.randn(50, 48)
+    matrix = make_matrix(weights)
+    left = quantize_remainder(backend, weights, 1 / matrix.gain, matrix.hadamard, matrix.weights, matrix.scale)
+    product, exact = FineProduct(backend, matrix, *left), x @ weights.T
+    assert (product(x, into=base.clone()) - base - exact).norm() < 3e-4 * exact.norm()
+    x = spoil(x)
+    assert same_bits(product(x, epsilon=1e-5), FineProduct(REFERENCE, matrix, *left)(x, epsilon=1e-5))
 
 
 def test_tables_are_close_to_libm():

@@ -28,7 +28,7 @@ def smol(home):
     return source.loaded, tokens, kvdelta.prefill(source.loaded, tokens[:512])
 
 
-@pytest.mark.parametrize(("predictor", "ceiling"), [("static", 10.5), ("linear", 8.6), ("draft", 4.5)])
+@pytest.mark.parametrize(("predictor", "ceiling"), [("static", 10.5), ("linear", 8.6), ("draft", 3.8)])
 def test_size_and_continuation(smol, predictor, ceiling):
     (model, tokens, kv), codec = smol, Codec.from_pretrained(NAME, predictor)
     blob = codec.compress(kv)

@@ -46,6 +46,7 @@ def test_products(triton, tokens, inputs, outputs, gated, epsilon):
     ours, theirs, wider = triton.product(moved(matrix)), REFERENCE.product(matrix), moved(base)
     prepared, expected = ours.prepare(moved(x), epsilon), theirs.prepare(x, epsilon)
     assert agree(prepared, expected) and agree(ours.multiply(prepared), theirs.multiply(expected))
+    assert agree(ours.prepare(moved(x), epsilon, remainder=True), theirs.prepare(x, epsilon, remainder=True))
     ours.multiply(prepared, wider[:, :-5]), theirs.multiply(expected, base[:, :-5])
     assert agree(wider, base)
 

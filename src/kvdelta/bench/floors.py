@@ -15,7 +15,7 @@ from kvdelta.hf.model import Model
 from kvdelta.progress import Progress
 
 # Bits that a rung saves on a bf16 value of SmolLM2-135M-Instruct. For another model they are only a guide.
-TYPICAL_SAVING = {"static": 5.7, "linear": 8.1, "draft": 11.8}
+TYPICAL_SAVING = {"static": 5.7, "linear": 8.1, "draft": 12.4}
 _TYPICAL_ENTROPY = 4.3  # Bits per token, as Magarshak (2026) takes it.
 
 

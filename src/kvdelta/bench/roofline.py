@@ -42,7 +42,7 @@ def _attention_work(
 
 _STEPS: dict[str, tuple[type, str, Callable[..., float]]] = {
     "products": (NativeProduct, "multiply", lambda product, x, into=None: x.whole.numel() * product.rows),
-    "quantising": (NativeProduct, "prepare", lambda _, x, epsilon=None: x.numel()),
+    "quantising": (NativeProduct, "prepare", lambda _, x, epsilon=None, remainder=False: x.numel()),
     "attention": (NativeKernels, "attend", lambda _, *arguments: _attention_work(*arguments)),
     "coder": (NativeCoder, "decode", lambda _, batch, streams: batch.mean.numel()),
     "rounding": (NativeCoder, "emit", lambda _, batch: batch.mean.numel()),

@@ -13,10 +13,10 @@ from kvdelta.errors import ModelError
 from kvdelta.hf import prefill
 from kvdelta.hf.model import Model
 from kvdelta.kernels import tables
-from kvdelta.kernels.interface import Kernels, Product, hadamard_size
+from kvdelta.kernels.interface import Kernels, hadamard_size
 from kvdelta.kernels.reference import rows
 from kvdelta.predictors.embedding import embedding_tables
-from kvdelta.predictors.llama import Block, Context, float_weights, quantize_product, read_product, split_heads
+from kvdelta.predictors.llama import Block, Context, Map, float_weights, quantize_product, read_product, split_heads
 from kvdelta.profile import Network, Tensors, prefixed
 
 _BALANCING_WINDOWS = 8
@@ -74,7 +74,7 @@ class NetworkBuilder:
 
     def open(self, index: int) -> Tensor:
         """The layer's prediction of its keys and values."""
-        self._index, self._products = index, dict[str, Product]()
+        self._index, self._products = index, dict[str, Map]()
         attention = self._layers[index].self_attn
         for name, norm in (("key_norm", "k_norm"), ("query_norm", "q_norm")):
             if hasattr(attention, norm):
@@ -122,7 +122,7 @@ class NetworkBuilder:
     def _normalised(self, x: Tensor) -> Tensor:
         return x / self._kernels.rms(x, self.network.epsilon)[:, None]
 
-    def _add(self, product: str, activations: Tensor) -> Product:
+    def _add(self, product: str, activations: Tensor) -> Map:
         weights, bias, norm = float_weights(self._model, self._index, product)
         activations = activations[self._typical]
         # Rows have scales of their own, so the few with massive activations must not set every row's gains.
@@ -135,7 +135,7 @@ class NetworkBuilder:
         self._floats |= prefixed(
             prefix, {"centre": rows.pad(centre), "gain": gain, "bias": bias + weights @ (centre * norm)}
         )
-        self._weights |= prefixed(prefix, quantize_product(self._kernels, weights, norm, gain))
+        self._weights |= prefixed(prefix, quantize_product(self._kernels, product, weights, norm, gain))
         mine = Tensors(self._floats).under(self._index), Tensors(self._weights).under(self._index)
         self._products[product] = read_product(self._kernels, self.network, *mine, product)
         return self._products[product]

@@ -109,8 +109,11 @@ class Product(ABC):
         return self.multiply(self.prepare(x, epsilon), into)
 
     @abstractmethod
-    def prepare(self, x: Tensor, epsilon: float | None = None) -> Activations:
-        """With `epsilon`, rows are RMS-normalised first."""
+    def prepare(self, x: Tensor, epsilon: float | None = None, remainder: bool = False) -> Activations:
+        """With `epsilon`, rows are RMS-normalised first.
+
+        With `remainder`, as many rows again follow, which hold what rounding left of the first, in 64ths.
+        """
 
     @abstractmethod
     def multiply(self, x: Activations, into: Tensor | None = None) -> Tensor:

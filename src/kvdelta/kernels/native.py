@@ -44,9 +44,9 @@ class NativeProduct(Product):
         self._centre, self._gain = matrix.centre.numpy().copy(), matrix.gain.numpy().copy()
         self._bias = np.pad(matrix.bias.numpy(), (0, -len(matrix.bias) % BLOCK))
 
-    def prepare(self, x: Tensor, epsilon: float | None = None) -> Activations:
-        whole, scale = np.empty((x.shape[0], len(self._gain)), np.int8), np.empty(x.shape[0], np.float32)
-        threads = torch.get_num_threads()
+    def prepare(self, x: Tensor, epsilon: float | None = None, remainder: bool = False) -> Activations:
+        rows, threads = x.shape[0] * (2 if remainder else 1), torch.get_num_threads()
+        whole, scale = np.empty((rows, len(self._gain)), np.int8), np.empty(rows, np.float32)
         self._kernels.prepare(x.numpy(), self._centre, self._gain, self._hadamard, epsilon, whole, scale, threads)
         return Activations(torch.from_numpy(whole), torch.from_numpy(scale))
 

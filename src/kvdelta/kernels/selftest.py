@@ -13,7 +13,7 @@ from kvdelta.kernels.interface import Batch, HeadGains, Kernels, LayerModel, Mat
 from kvdelta.kernels.words import FORMATS, WordFormat, as_integers
 
 GOLDEN = {
-    "products": "fd488c9f2a32c91c",
+    "products": "811a0732716a9089",
     "attention": "2f8c432ed0b9a083",
     "bf16": "b59c0d3a1060ecc7",
     "fp16": "5a8cf7965cd49e7b",
@@ -53,6 +53,7 @@ def _products(kernels: Kernels, noise: _Noise) -> Results:
     floats = noise.positive(32) * 2.0**-12, noise.signed(32), noise.signed(1024), noise.positive(1024)
     yield kernels.product(Matrix(weights, *floats, 512, 16, gated=True))(x, epsilon=1e-5)
     yield kernels.product(Matrix(weights, *floats, 1, 32))(x, into=noise.signed(5, 32))
+    yield from kernels.product(Matrix(weights, *floats, 512, 32)).prepare(x, remainder=True)
 
 
 def _attention(kernels: Kernels, noise: _Noise) -> Results:

@@ -10,6 +10,7 @@ from kvdelta import derived, limits
 from kvdelta.cache import Shape
 from kvdelta.errors import ModelError
 from kvdelta.kernels import host
+from kvdelta.kernels.fine import FineProduct, quantize_remainder
 from kvdelta.kernels.interface import PANEL, HeadGains, Kernels, Product, hadamard_size, padded
 from kvdelta.kernels.reference import rows
 from kvdelta.predictors.embedding import EmbeddingTables
@@ -18,7 +19,9 @@ from kvdelta.profile import Network, Tensors, malformed, prefixed
 
 ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
 PRODUCTS = ("kv", "q", "o", "gate_up", "down")
+_FINE = "kv"  # Its rounding goes straight into the residual, where it would outweigh that of all the others.
 
+Map = Product | FineProduct
 Context = tuple[Tensor, Tensor]  # Keys and values, float32 [kv_heads, length, head_dim].
 
 
@@ -66,10 +69,14 @@ def float_weights(model: Any, index: int, product: str) -> tuple[Tensor, Tensor,
     return weights, bias, torch.ones_like(weights[0]) if norm is None else norm.weight.detach().cpu().float()
 
 
-def quantize_product(kernels: Kernels, weights: Tensor, norm: Tensor, gain: Tensor) -> dict[str, Tensor]:
+def quantize_product(kernels: Kernels, product: str, weights: Tensor, norm: Tensor, gain: Tensor) -> dict[str, Tensor]:
     """The weights take the inverse of the activations' gain, and the same rotation."""
-    whole, scale = kernels.quantize(weights, rows.pad(norm) / gain, hadamard_size(len(gain)))
-    return {"weights": whole, "scale": scale}
+    source = weights, rows.pad(norm) / gain, hadamard_size(len(gain))
+    whole, scale = kernels.quantize(*source)
+    tensors = {"weights": whole, "scale": scale}
+    if product == _FINE:
+        tensors["remainder"], tensors["remainder_scale"] = quantize_remainder(kernels, *source, whole, scale)
+    return tensors
 
 
 def _layer_products(network: Network, index: int) -> tuple[str, ...]:
@@ -86,11 +93,11 @@ def _derive(kernels: Kernels, network: Network, floats: Tensors, model: Any) -> 
         for product in _layer_products(network, index):
             weights, _, norm = float_weights(model, index, product)
             gain = floats.under(index).under(product).get("gain", padded(len(norm))).cpu()
-            tensors |= prefixed(f"{index}.{product}", quantize_product(kernels, weights, norm, gain))
+            tensors |= prefixed(f"{index}.{product}", quantize_product(kernels, product, weights, norm, gain))
     return tensors
 
 
-def read_product(kernels: Kernels, network: Network, floats: Tensors, weights: Tensors, product: str) -> Product:
+def read_product(kernels: Kernels, network: Network, floats: Tensors, weights: Tensors, product: str) -> Map:
     queries = network.heads * network.head_dim
     inputs, outputs = {
         "kv": (network.hidden, 2 * network.kv_heads * network.head_dim),
@@ -103,14 +110,17 @@ def read_product(kernels: Kernels, network: Network, floats: Tensors, weights: T
     matrix = read_matrix(
         floats.under(product), weights.under(product), inputs, outputs, hadamard_size(inputs), product == "gate_up"
     )
-    return kernels.product(matrix)
+    if product != _FINE:
+        return kernels.product(matrix)
+    remainder = weights.under(product).get("remainder", *matrix.weights.shape, dtype=torch.int8)
+    return FineProduct(kernels, matrix, remainder, weights.under(product).get("remainder_scale", len(remainder)))
 
 
 class Block:
     """One decoder layer. `products` may be filled in as they are needed, which is how calibration builds it."""
 
     def __init__(
-        self, kernels: Kernels, network: Network, index: int, floats: Tensors, products: dict[str, Product]
+        self, kernels: Kernels, network: Network, index: int, floats: Tensors, products: dict[str, Map]
     ) -> None:
         self._kernels, self._network, self._floats, self._products = kernels, network, floats, products
         self.window = min(network.windows[index] or limits.MAX_TOKENS, limits.MAX_TOKENS)

@@ -29,12 +29,13 @@ class TritonProduct(Product):
         self._weights = matrix.weights.contiguous(), matrix.scale.contiguous(), matrix.bias.contiguous()
         self._stages, self._outputs, self._gated = matrix.hadamard.bit_length() - 1, matrix.outputs, matrix.gated
 
-    def prepare(self, x: Tensor, epsilon: float | None = None) -> Activations:
-        x, width = with_dense_rows(x), self._inputs[2]
-        out, tile = Activations(x.new_empty(len(x), width, dtype=torch.int8), x.new_empty(len(x))), _row_tile(width)
+    def prepare(self, x: Tensor, epsilon: float | None = None, remainder: bool = False) -> Activations:
+        x, width, count = with_dense_rows(x), self._inputs[2], len(x) * (2 if remainder else 1)
+        out, tile = Activations(x.new_empty(count, width, dtype=torch.int8), x.new_empty(count)), _row_tile(width)
         source = x, x.stride(0), *x.shape, None if epsilon is None else rms(x, epsilon)
         arguments = *source, *self._inputs, x.new_empty(len(x), width), *out
-        launch(products.prepare, x.device, (tiles(len(x), tile["ROWS"]),), *arguments, STAGES=self._stages, **tile)
+        grid = (tiles(len(x), tile["ROWS"]),)
+        launch(products.prepare, x.device, grid, *arguments, STAGES=self._stages, REMAINDER=remainder, **tile)
         return out
 
     def multiply(self, x: Activations, into: Tensor | None = None) -> Tensor:

@@ -37,6 +37,7 @@ def prepare(
     whole,
     scale,
     STAGES: tl.constexpr,
+    REMAINDER: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
@@ -63,9 +64,16 @@ def prepare(
     gain = activation_gain(fine, longest)
     for first in range(0, width, COLUMNS):
         column = first + tl.arange(0, COLUMNS)[None, :]
-        rounded = nearest(load_tile(starts, live, first, width, COLUMNS) * gain[:, None]).to(tl.int8)
-        tl.store(whole + row[:, None] * width + column, rounded, live[:, None] & (column < width))
-    tl.store(scale + row, tl.div_rn(1.0, gain), live)
+        exact, wanted = load_tile(starts, live, first, width, COLUMNS) * gain[:, None], live[:, None] & (column < width)
+        rounded = nearest(exact)
+        tl.store(whole + row[:, None] * width + column, rounded.to(tl.int8), wanted)
+        if REMAINDER:
+            left = nearest((exact - rounded.to(tl.float32)) * 64.0)
+            tl.store(whole + (row[:, None] + rows) * width + column, left.to(tl.int8), wanted)
+    step = tl.div_rn(1.0, gain)
+    tl.store(scale + row, step, live)
+    if REMAINDER:
+        tl.store(scale + row + rows, step * 0.015625, live)
 
 
 @triton.jit

@@ -1,0 +1,34 @@
+"""A product of about 13-bit factors, from three int8 products: of the rounded factors, and of each with what
+rounding left of the other.
+"""
+
+import dataclasses
+
+import torch
+from torch import Tensor
+
+from kvdelta.kernels.interface import Activations, Kernels, Matrix
+from kvdelta.kernels.reference.products import turn_weights
+from kvdelta.kernels.reference.rows import divide
+
+
+def quantize_remainder(
+    kernels: Kernels, weights: Tensor, gain: Tensor, hadamard: int, whole: Tensor, scale: Tensor
+) -> tuple[Tensor, Tensor]:
+    """What is left once `kernels.quantize(weights, gain, hadamard)` has given `whole` and `scale`, in the same form."""
+    left = turn_weights(weights, gain, hadamard) - whole.float() * (scale * float(hadamard))[:, None]
+    whole, scale = kernels.quantize(left, torch.ones_like(gain), 1)
+    return whole, divide(scale, hadamard)
+
+
+class FineProduct:
+    """For a matrix that is not gated."""
+
+    def __init__(self, kernels: Kernels, matrix: Matrix, remainder: Tensor, remainder_scale: Tensor) -> None:
+        self._rounded = kernels.product(dataclasses.replace(matrix, bias=torch.zeros_like(matrix.bias)))
+        self._remainder = kernels.product(dataclasses.replace(matrix, weights=remainder, scale=remainder_scale))
+
+    def __call__(self, x: Tensor, *, epsilon: float | None = None, into: Tensor | None = None) -> Tensor:
+        (whole, scale), count = self._rounded.prepare(x, epsilon, remainder=True), len(x)
+        rounded, left = Activations(whole[:count], scale[:count]), Activations(whole[count:], scale[count:])
+        return self._rounded.multiply(rounded, self._rounded.multiply(left, self._remainder.multiply(rounded, into)))
