@@ -24,6 +24,7 @@ def section(
     figure.savefig(drawing := io.BytesIO(), format="svg")
     source = f"data:image/svg+xml;base64,{base64.b64encode(drawing.getvalue()).decode()}"
     image = f'<img alt="{html.escape(title)}" src="{source}">'
+    headings = [heading.replace("/\n", "/") for heading in headings]  # They are broken for a terminal.
     table = f"<div><table>{row('th', headings)}{''.join(row('td', cells) for cells in rows)}</table></div>"
     return f"<h2>{html.escape(title)}</h2><p>{html.escape(about)}</p>{image}{table if headings else ''}"
 

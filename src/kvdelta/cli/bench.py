@@ -59,7 +59,8 @@ def bench(
         model, text or [None], names, tokens or [1024], windows, repeats, dtype, profile, small_model, quick
     )
     result = suite.run(settings, Progress(True))
-    title = f"{result.model}, {result.dtype} cache, {result.kernels} kernels, {result.threads} threads"
+    threads = "1 thread" if result.threads == 1 else f"{result.threads} threads"
+    title = f"{result.model}, {result.dtype} cache, {result.kernels} kernels, {threads}"
     if chart:
         charts.save(charts.ladder_chart(result), chart, force)
     if report:

@@ -13,10 +13,12 @@ Table = tuple[list[str], list[tuple[str, ...]]]
 
 
 def costs(report: "Report") -> Table:
+    from kvdelta.bench.quality import label
+
     rows = [
         (
             row.text,
-            row.method,
+            label(row.method),
             f"{row.tokens:,}",
             number(row.bits_per_value, ".2f"),
             *(number(rate, ",.0f") for rate in (row.encode_tokens_per_second, row.restore_tokens_per_second)),
