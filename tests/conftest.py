@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import secrets
@@ -7,6 +8,7 @@ os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it once, when tra
 
 import pytest
 import servers
+import stores
 import torch
 import zoo as zoo_module
 
@@ -33,6 +35,11 @@ def new_home(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def zoo(tmp_path_factory, home):
     return zoo_module.Zoo(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture
+def talk(zoo):
+    return functools.partial(stores.conversation, zoo)
 
 
 @pytest.fixture(autouse=True)

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from stores import SHARED, blobs, entries, lengths
 from support import next_logits, same_bits
 from zoo import some_tokens
 
@@ -21,35 +22,6 @@ from kvdelta.store.trie import Trie
 
 pytestmark = pytest.mark.filterwarnings("error::kvdelta.StoreWarning")
 both_loops = pytest.mark.parametrize("rung", ["linear", "draft"])
-
-SHARED = some_tokens(300)
-
-
-@pytest.fixture
-def talk(zoo):
-    """The cache of `shared` common tokens and then `own` others. `nudge` changes its last bits."""
-
-    def talk(shared, own, seed, nudge=0, name="llama"):
-        tail = some_tokens(own, seed + 100)
-        tail[:1] = seed % 2  # No other text has these ids, and neighbouring seeds part at once.
-        kv = kvdelta.prefill(zoo.model(name), torch.cat([SHARED[:shared], tail]))
-        for part in kv.keys:
-            part.view(torch.int16)[:, :, ::3] ^= nudge
-        return kv
-
-    return talk
-
-
-def entries(location):
-    return sorted(Trie(connect(location)).survey().entries.values(), key=lambda entry: entry.start)
-
-
-def blobs(location):
-    return list(connect(location).blobs("chunks/"))
-
-
-def lengths(store, *caches):
-    return [len(store.get(kv.tokens) or ()) for kv in caches]
 
 
 def test_the_longest_prefix_comes_back_to_the_token(zoo, talk, location):
@@ -427,13 +399,21 @@ def test_a_failed_background_put_is_a_warning(talk, tmp_path):
 
 def test_a_later_store_asks_for_an_upgrade(talk):
 
-    connect("memory://later").swap("settings", None, seal([2]))
+    connect("memory://later").swap("settings", None, seal([3]))
     with pytest.raises(kvdelta.VersionError, match="Upgrade"):
         Store("memory://later").put(talk(5, 0, 0))
 
 
 @pytest.mark.parametrize(
-    "options", [{"max_bytes": 0}, {"max_bytes": "1GB"}, {"ttl": -1}, {"policy": "mru"}, {"codec": "linear"}]
+    "options",
+    [
+        {"max_bytes": 0},
+        {"max_bytes": "1 gallon"},
+        {"max_pending_bytes": [1]},
+        {"ttl": -1},
+        {"policy": "mru"},
+        {"codec": "linear"},
+    ],
 )
 def test_bad_settings_are_named(options):
     with pytest.raises(UsageError):

@@ -93,7 +93,8 @@ class KVCache:
 
     Args:
         tokens: The token ids.
-        keys, values: For each layer, `[kv_heads, rows, head_dim]` on any device. A row is a token.
+        keys, values: For each layer, `[kv_heads, rows, head_dim]` or a batch of one such, on any device. A row is a
+            token.
         windows: For each layer, its sliding window, or None for full attention. A sliding layer may hold only the
             last rows.
         key_scales, value_scales: For an FP8 cache, what each layer's words are multiplied by (one, or one per head).
@@ -120,7 +121,7 @@ class KVCache:
         quantised: int = 0,
     ) -> None:
         self.tokens = token_tensor(tokens)
-        self.keys, self.values = list(keys), list(values)
+        self.keys, self.values = [_unbatched(part) for part in keys], [_unbatched(part) for part in values]
         self.windows = (None,) * len(self.keys) if windows is None else tuple(windows)
         self.key_scales, self.value_scales = _scale_tensors(key_scales), _scale_tensors(value_scales)
         self.start, self.provenance, self.producer = start, provenance, producer
@@ -155,6 +156,16 @@ class KVCache:
         from kvdelta import cachefile
 
         cachefile.save(self, path, overwrite)
+
+    def __copy__(self) -> "KVCache":
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A restored cache's layers are views of one buffer, all of which pickle would write again for each."""
+        own = {name: [part.clone() for part in getattr(self, name)] for name in ("keys", "values")}
+        return vars(self) | own | {"tokens": self.tokens.clone()}
 
     def __len__(self) -> int:
         return self.tokens.shape[0]
@@ -309,6 +320,10 @@ class KVCache:
         other = copy.copy(self)
         other.keys, other.values = keys, values
         return other
+
+
+def _unbatched(part: Tensor) -> Tensor:
+    return part[0] if isinstance(part, Tensor) and part.ndim == 4 and len(part) == 1 else part
 
 
 def _scale_tensors(scales: Scales | None) -> list[Tensor] | None:

@@ -208,8 +208,7 @@ class Codec:
                 if prefix and prefix.lineage and prefix.lineage.prediction == parsed.header.prediction
                 else ()
             )
-            own = parsed if isinstance(blob, bytes) else Frame(bytes(blob))
-            chunks = [*earlier, *map(own.chunk, own.holding(cache.start, cache.stop))]
+            chunks = [*earlier, *(parsed.chunk(i).detached() for i in parsed.holding(cache.start, cache.stop))]
             cache.lineage = Lineage(parsed.header.prediction, cache.tokens.clone(), cache.start, chunks)
         return cache.to(target)
 

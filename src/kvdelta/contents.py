@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvdelta import limits
+from kvdelta import limits, records
 from kvdelta.cache import KVCache, Producer, Provenance, Shape, worst
 from kvdelta.errors import CacheError
 from kvdelta.kernels.words import FORMAT_OF, FORMATS
@@ -37,12 +37,10 @@ class Contents:
     def __post_init__(self) -> None:
         limits.check_limit("tokens", self.stop, limits.MAX_TOKENS)
         limits.check_limit("layers", len(self.layers), limits.MAX_LAYERS)
-        if (
-            not 0 <= self.start <= self.stop
-            or self.dtype not in FORMATS
-            or len(self.scales) not in (0, 2 * len(self.layers))
-        ):
-            raise ValueError("its positions, dtype or scales are impossible")
+        if self.dtype not in FORMATS:
+            raise records.unknown("dtype", self.dtype)
+        if not 0 <= self.start <= self.stop or len(self.scales) not in (0, 2 * len(self.layers)):
+            raise ValueError("its positions or scales are impossible")
         for index, layer in enumerate(self.layers):
             limits.check_limit("channels in a layer", layer.shape.channels, limits.MAX_CHANNELS)
             sliding = layer.kind == "sliding"

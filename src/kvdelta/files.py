@@ -1,13 +1,13 @@
 """Where kvdelta keeps its data, and how it reads and writes files without losing any."""
 
 import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import platformdirs
 
+from kvdelta import scratch
 from kvdelta.errors import UsageError
 
 StrPath = str | os.PathLike[str]
@@ -15,12 +15,25 @@ StrPath = str | os.PathLike[str]
 
 def data_folder() -> Path:
     """For what cannot be made again: profiles."""
-    return Path(os.environ.get("KVDELTA_HOME") or platformdirs.user_data_dir("kvdelta")).expanduser()
+    return expanded(os.environ.get("KVDELTA_HOME") or platformdirs.user_data_dir("kvdelta"))
 
 
 def cache_folder() -> Path:
     """For what can be made again."""
     return data_folder() / "cache" if os.environ.get("KVDELTA_HOME") else Path(platformdirs.user_cache_dir("kvdelta"))
+
+
+def expanded(path: StrPath) -> Path:
+    """With `~` replaced by the home folder."""
+    try:
+        return Path(path).expanduser()
+    except RuntimeError as error:
+        raise UsageError(f"{path} names a home folder that this machine does not have. Check the path.") from error
+
+
+def is_file(path: StrPath) -> bool:
+    """False also for a name that no file could have, such as one that is too long."""
+    return os.path.isfile(path)  # noqa: PTH113
 
 
 @contextmanager
@@ -41,38 +54,43 @@ def make_folder(path: Path) -> Path:
 
 def check_free(path: Path, overwrite: bool) -> None:
     """Fail before the work rather than after it."""
-    if path.is_dir():
-        raise UsageError(f"{path} is a folder. Name a file.")
-    if not path.parent.is_dir():
-        raise UsageError(f"The folder {path.parent} does not exist. Create it first.")
-    if os.path.lexists(path) and not overwrite:
-        raise UsageError(f"{path} already exists. Choose another name, or replace it with --force (overwrite=True).")
-    if path.exists() and not path.is_file():
-        raise UsageError(f"{path} is not a regular file. Name one.")
+    with reporting("write", path):
+        if path.is_dir():
+            raise UsageError(f"{path} is a folder. Name a file.")
+        if not path.parent.is_dir():
+            raise UsageError(f"The folder {path.parent} does not exist. Create it first.")
+        if os.path.lexists(path) and not overwrite:
+            raise UsageError(
+                f"{path} already exists. Choose another name, or replace it with --force (overwrite=True)."
+            )
+        if path.exists() and not path.is_file():
+            raise UsageError(f"{path} is not a regular file. Name one.")
+
+
+@contextmanager
+def scratch_folder(parent: Path, prefix: str = scratch.HIDDEN) -> Iterator[Path]:
+    """A temporary folder in `parent`, which is made if need be."""
+    with reporting("write in", parent), scratch.folder(make_folder(parent), prefix) as folder:
+        yield folder
 
 
 @contextmanager
 def atomic_path(path: Path, overwrite: bool) -> Iterator[Path]:
     """Yield a temporary file that becomes `path`, private to the user, only if the block succeeds."""
     check_free(path, overwrite)
-    with reporting("write", path):
-        handle, name = tempfile.mkstemp(dir=path.parent, prefix=".kvdelta-", suffix=".part")
-        os.close(handle)
-        temporary = Path(name)
-        try:
-            yield temporary
-            temporary.chmod(0o600)
-            with temporary.open("rb+") as file:
-                os.fsync(file.fileno())
-            if not overwrite:
-                try:
-                    os.link(temporary, path)  # Unlike a rename, this fails if the name was taken meanwhile.
-                    return
-                except OSError:
-                    check_free(path, overwrite)  # Still free: this file system has no hard links.
-            temporary.replace(path)
-        finally:
-            temporary.unlink(missing_ok=True)
+    with reporting("write", path), scratch.folder(path.parent) as folder:
+        (temporary := folder / "part").touch()
+        yield temporary
+        temporary.chmod(0o600)
+        with temporary.open("rb+") as file:
+            os.fsync(file.fileno())
+        if not overwrite:
+            try:
+                os.link(temporary, path)  # Unlike a rename, this fails if the name was taken meanwhile.
+                return
+            except OSError:
+                check_free(path, overwrite)  # Still free: this file system has no hard links.
+        temporary.replace(path)
 
 
 def write_bytes(path: Path, data: bytes, overwrite: bool) -> None:

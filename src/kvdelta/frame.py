@@ -84,6 +84,10 @@ class Chunk(NamedTuple):
     def size(self) -> int:
         return _CHUNK.size + sum(4 + len(stream) for stream in self.streams) + _CHECKSUM.size
 
+    def detached(self) -> "Chunk":
+        """With its own copy of its streams, so that it outlasts its frame's buffer and can be pickled."""
+        return self._replace(streams=[bytes(stream) for stream in self.streams])
+
 
 class Lineage(NamedTuple):
     """The lossy chunks that a cache was restored from. A later frame takes them over instead of quantising again."""

@@ -10,7 +10,6 @@ import hashlib
 import os
 import re
 import shutil
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,9 +17,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from kvdelta import files, limits, records, tensorfile
+from kvdelta import files, limits, names, records, tensorfile
 from kvdelta.cache import Shape
-from kvdelta.errors import KVDeltaError, ProfileError, UsageError, VersionError
+from kvdelta.errors import KVDeltaError, ProfileError, VersionError
 from kvdelta.identity import ModelInfo
 
 VERSION = 1
@@ -133,8 +132,16 @@ def folder() -> Path:
 
 
 def _file_digest(path: Path) -> str:
+    """A file is read again only when it seems to have changed."""
+    with files.reporting("read", path):
+        status = path.stat()
+        return _sha256(path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+@functools.lru_cache(64)
+def _sha256(path: Path, *stamp: int) -> str:
     digest = hashlib.sha256()
-    with files.reporting("read", path), path.open("rb") as file:
+    with path.open("rb") as file:
         while piece := file.read(1 << 20):
             digest.update(piece)
     return digest.hexdigest()
@@ -152,21 +159,10 @@ def _read_info(path: Path) -> ProfileInfo:
         return records.from_json(ProfileInfo, metadata[_KEY])
 
 
-def check_name(name: str) -> None:
-    if not re.fullmatch(r"\w[\w.-]{0,63}", name):
-        raise UsageError(
-            f"{name!r} cannot name a profile. Use up to 64 letters, digits, dots, hyphens and underscores."
-        )
-
-
 def save(info: ProfileInfo, tensors: Mapping[str, Tensor]) -> Profile:
-    with (
-        files.reporting("write in", folder()),
-        tempfile.TemporaryDirectory(dir=files.make_folder(folder())) as scratch,
-    ):
-        path = Path(scratch) / "new"
-        tensorfile.write(path, tensors, {_KEY: records.to_json(info), _VERSION_KEY: str(VERSION)})
-        return install(path)
+    with files.scratch_folder(folder()) as scratch:
+        tensorfile.write(scratch / "new", tensors, {_KEY: records.to_json(info), _VERSION_KEY: str(VERSION)})
+        return install(scratch / "new")
 
 
 def install(source: Path, *, oldest: bool = False) -> Profile:
@@ -175,13 +171,29 @@ def install(source: Path, *, oldest: bool = False) -> Profile:
     The newest profile of a name is the one in use, so one that is installed as the `oldest` displaces none.
     """
     info, digest = _read_info(source), _file_digest(source)
-    profile = Profile(digest, files.make_folder(folder()) / f"{digest}.safetensors", info)
-    if not profile.path.exists() or _file_digest(profile.path) != digest:
+    profile = Profile(digest, _path(digest), info)
+    if not is_sound(digest):
+        files.make_folder(folder())
         with files.atomic_path(profile.path, overwrite=True) as temporary:
             shutil.copyfile(source, temporary)
-            if oldest:
+            if oldest and profile.path.exists():  # A mended copy keeps its place in the order.
+                shutil.copystat(profile.path, temporary)
+            elif oldest:
                 os.utime(temporary, (0, 0))
     return profile
+
+
+def _path(digest: str) -> Path:
+    return folder() / f"{digest}.safetensors"
+
+
+def is_installed(digest: str) -> bool:
+    return is_digest(digest) and files.is_file(_path(digest))
+
+
+def is_sound(digest: str) -> bool:
+    """Whether this machine has an undamaged copy, be it one that this release can read or not."""
+    return is_installed(digest) and _file_digest(_path(digest)) == digest
 
 
 def export(profile: Profile, target: Path, overwrite: bool) -> None:
@@ -190,10 +202,16 @@ def export(profile: Profile, target: Path, overwrite: bool) -> None:
         shutil.copyfile(profile.path, temporary)
 
 
+def _paths(digest: str) -> list[Path]:
+    """Those whose digests start so. Other files in the folder are passed over."""
+    with files.reporting("read", folder()):
+        return [path for path in folder().glob(f"{digest}*.safetensors") if is_digest(path.stem)]
+
+
 def installed() -> list[Profile]:
     """Those that can be read, newest first."""
     found = []
-    for path in folder().glob("*.safetensors"):
+    for path in _paths(""):
         with contextlib.suppress(KVDeltaError, OSError):
             found.append((path.stat().st_mtime_ns, Profile(path.stem, path, _read_info(path))))
     return [profile for _, profile in sorted(found, key=lambda pair: -pair[0])]
@@ -204,7 +222,8 @@ def named(name: str, predictor: str, identity: str, helper: str | None = None) -
     for found in installed():
         info = found.info
         helps = helper is None or (info.network is not None and info.network.model.checkpoint == helper)
-        if (info.name, info.predictor, info.model.identity) == (name, predictor, identity) and helps:
+        same_name = names.normal(info.name) == names.normal(name)
+        if same_name and (info.predictor, info.model.identity) == (predictor, identity) and helps:
             return found
     return None
 
@@ -215,7 +234,7 @@ def is_digest(text: str) -> bool:
 
 def by_digest(digest: str) -> Profile:
     """`digest` may be its first 8 or more characters."""
-    paths = list(folder().glob(f"{digest}*.safetensors")) if is_digest(digest) else []
+    paths = _paths(digest) if is_digest(digest) else []
     if len(paths) != 1:
         raise ProfileError(
             f"Profile {digest[:16]!r} is missing from {folder()}. Calibrating again cannot replace it: "

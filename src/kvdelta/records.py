@@ -10,6 +10,7 @@ import typing
 from typing import Any, TypeVar
 
 from kvdelta import limits
+from kvdelta.errors import VersionError
 
 T = TypeVar("T")
 
@@ -19,12 +20,22 @@ def to_json(record: Any) -> str:
     return json.dumps(_plain(record), sort_keys=True, separators=(",", ":"), allow_nan=False)
 
 
-def from_json(kind: type[T], text: str | bytes) -> T:
-    """Raises `ValueError` unless `text` describes a `kind`."""
+def from_json(kind: type[T], text: str | bytes, *, skip_unknown: bool = False) -> T:
+    """Raises `ValueError` unless `text` describes a `kind`, and `VersionError` for a field or a choice that is unknown.
+
+    With `skip_unknown`, the record's own unknown fields are passed over.
+    """
     try:
-        return typing.cast(T, _typed(kind, json.loads(text), kind.__name__))
+        fields = json.loads(text)
+        if skip_unknown and isinstance(fields, dict):
+            fields = {name: value for name, value in fields.items() if name in typing.get_type_hints(kind)}
+        return typing.cast(T, _typed(kind, fields, kind.__name__))
     except (RecursionError, OverflowError) as error:
         raise ValueError("its JSON is out of range") from error
+
+
+def unknown(what: str, name: str) -> VersionError:
+    return VersionError(f"The {what} {name[:80]!r} is unknown here: a later release wrote it. Upgrade kvdelta.")
 
 
 def _plain(value: Any) -> Any:
@@ -66,12 +77,16 @@ def _typed(kind: Any, value: Any, name: str) -> Any:
         return _items(arguments[0], value, name)
     if origin is typing.Literal and value in arguments:
         return value
+    if origin is typing.Literal and isinstance(value, str):
+        raise unknown(name, value)
     if kind is float and type(value) is int:
         return float(value)
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
         known = _field_types(kind)
+        if strangers := sorted(value.keys() - known):
+            raise unknown("field", f"{name}.{strangers[0]}")
         try:
             return kind(**{key: _typed(known[key], item, key) for key, item in value.items()})
-        except (KeyError, TypeError) as error:
-            raise ValueError(f"{name} has a missing or unknown field") from error
+        except TypeError as error:
+            raise ValueError(f"{name} lacks a field") from error
     raise ValueError(f"{name} has the wrong type")

@@ -20,6 +20,22 @@ def parse_size(text: str) -> int:
     return round(_parse(text, "[Bb]?", "a size. Write one like 500MB, 2GB or 1.5GiB")[0])
 
 
+def size_setting(name: str, value: float | str) -> float:
+    """A setting in bytes, given as a number or as text such as "2GB"."""
+    return parse_size(value) if isinstance(value, str) else _positive(name, value, "bytes, a size such as '2GB'")
+
+
+def duration_setting(name: str, value: float | str) -> float:
+    """A setting in seconds, given as a number or as text such as "30d"."""
+    return parse_duration(value) if isinstance(value, str) else _positive(name, value, "seconds, a time such as '30d'")
+
+
+def _positive(name: str, value: object, forms: str) -> float:
+    if not isinstance(value, int | float) or not value > 0:
+        raise UsageError(f"{name} is {value!r}. Give a positive number of {forms}, or math.inf for no limit.")
+    return value
+
+
 def parse_bandwidth(text: str) -> float:
     """In bytes per second. A small b is bits."""
     amount, unit = _parse(text, "B/s|Bps|b/s|bps|bit|bit/s", "a bandwidth. Write one like 200MB/s or 1Gbit/s")

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from kvdelta import files
+from kvdelta import files, scratch
 from kvdelta.bench import rungs, texts
 from kvdelta.engines.llamacpp.server import LlamaServer
 from kvdelta.errors import EngineError
@@ -71,8 +71,7 @@ def run(gguf: Path, name: str, rung: str, text: Path | None, tokens: int, kept: 
     """`kept` is where the prompt's slot file goes."""
     prompt, codec = texts.windows(Model(name), text, tokens, 1)[0].tolist(), rungs.open_codec(name, rung)
     flags = ["--ctx-size", str(tokens + 2 * _NEW_TOKENS), "--parallel", "1", "--flash-attn", "on"]
-    with tempfile.TemporaryDirectory() as scratch, Store(Path(scratch) / "store", codec) as store:
-        folder = Path(scratch)
+    with scratch.folder() as folder, Store(folder / "store", codec) as store:
         with serving(gguf, folder, *flags) as url:
             _, cold_seconds = _timed_first_token(url, prompt)
             saved = LlamaServer(url, folder).save(store)

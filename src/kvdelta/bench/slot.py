@@ -2,11 +2,11 @@
 
 import functools
 import io
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from kvdelta import scratch
 from kvdelta.bench import peers, rungs
 from kvdelta.bench.meters import measure
 from kvdelta.codec import Codec
@@ -36,11 +36,11 @@ def run(path: Path, name: str, names: Sequence[str]) -> list[Row]:
     except slots.Unmodelled as cause:
         raise UsageError(f"{path} cannot be measured, since {cause}. Give a slot file with an f16 cache.") from cause
     kv = convert.to_cache(slot, slot.flat_shapes(), False)
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch.folder() as folder:
         for rung in names:
             codec = rungs.open_codec(name, rung)
-            archive.compress(codec, data, out := io.BytesIO(), Path(folder), Maps(), Progress(False))
-            restored = measure(functools.partial(_restored, codec, out.getbuffer(), Path(folder)), 3)
+            archive.compress(codec, data, out := io.BytesIO(), folder, Maps(), Progress(False))
+            restored = measure(functools.partial(_restored, codec, out.getbuffer(), folder), 3)
             rows.append(Row(rung, 8 * out.tell() / kv.numel(), restored.seconds, restored.result == data))
     for method, peer in peers.installed(kv).items():
         blob = peer.compress()

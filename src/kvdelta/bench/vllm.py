@@ -7,12 +7,12 @@ import re
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from kvdelta import scratch
 from kvdelta.errors import EngineError, UsageError
 
 OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
@@ -30,8 +30,8 @@ def run_engine(options: dict[str, Any], batches: Sequence[dict[str, Any]]) -> li
     A batch has `prompts`, as lists of tokens, and `new`. It may have a `salt` and a `lora` folder. The last
     result also has the time that was left of the background saves.
     """
-    with tempfile.TemporaryDirectory() as folder:
-        (job := Path(folder) / "job.json").write_text(json.dumps([options, batches]))
+    with scratch.folder() as folder:
+        (job := folder / "job.json").write_text(json.dumps([options, batches]))
         environment = os.environ | OFFLINE | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
         command = [sys.executable, "-m", __name__, str(job)]
         done = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace", check=False)
@@ -95,8 +95,8 @@ def run(name: str, rung: str, text: Path | None, tokens: int) -> dict[str, float
     warm_up = {"prompts": [prompts[0][:-9:-1]], "new": 2}  # Less than a block, so the store stays cold.
     misses = [{"prompts": [ids], "new": _NEW_TOKENS} for ids in prompts]
     _, *without, own = run_engine(options, [warm_up, *misses, misses[-1]])
-    with tempfile.TemporaryDirectory() as folder:
-        options["kv_transfer_config"] = transfer_config({"store": folder, "rung": rung})
+    with scratch.folder() as folder:
+        options["kv_transfer_config"] = transfer_config({"store": str(folder), "rung": rung})
         _, *saving = run_engine(options, [warm_up, *misses])
         _, resumed = run_engine(options, [warm_up, misses[-1]])
         with Store(folder) as store:

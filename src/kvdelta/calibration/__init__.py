@@ -1,12 +1,10 @@
 """Fitting profiles. Any arithmetic is allowed here, because the results are stored."""
 
 import sys
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-from kvdelta import files, kernels, profile
+from kvdelta import files, kernels, names, profile
 from kvdelta.calibration import corpus
 from kvdelta.calibration.draft import fit_draft
 from kvdelta.calibration.language import fit_language
@@ -80,7 +78,7 @@ def fit_profile(
             f"A memory of {memory} does not suit {predictor}. "
             "Only linear, lossy and small-model take one, of 0 or more."
         )
-    profile.check_name(name)
+    name = names.checked(name, "profile")
     if predictor not in ("linear", "lossy", "sibling"):
         check_architecture((helper or model).name, (helper or model).info.architecture, predictor)
     if helper and (
@@ -94,19 +92,11 @@ def fit_profile(
         tokens = min(_TOKENS[predictor], 16384 if model.loaded.num_parameters() > _LARGE_MODEL else sys.maxsize)
     windows = corpus.windows(model, texts, tokens)
     backend, track = kernels.host(kernels.select()), Progress(progress)
-    scratch = files.make_folder(files.cache_folder())
-    with (
-        files.reporting("write in", scratch),
-        tempfile.TemporaryDirectory(dir=scratch, prefix="calibration-") as folder,
-    ):
+    with files.scratch_folder(files.cache_folder(), "calibration-") as folder:
         pairs = pair_up(windows) if predictor == "sibling" else None
-        sample = Sample(
-            model.loaded, pairs.ours if pairs else windows, Path(folder), track, with_hidden=predictor == "draft"
-        )
+        sample = Sample(model.loaded, pairs.ours if pairs else windows, folder, track, with_hidden=predictor == "draft")
         if pairs:
-            theirs = Sample(
-                model.loaded, pairs.theirs, files.make_folder(Path(folder) / "theirs"), track, with_hidden=False
-            )
+            theirs = Sample(model.loaded, pairs.theirs, files.make_folder(folder / "theirs"), track, with_hidden=False)
             linear = profile.named(name, "linear", model.info.identity) or fit_profile(
                 model, "linear", texts=texts, tokens=asked, name=name, helper=None, progress=progress
             )

@@ -57,9 +57,14 @@ def main() -> None:
         except kvdelta.KVDeltaError as error:
             output.notice(f"Error: {error}")
             sys.exit(1)
+        except OSError as error:
+            output.notice(f"Error: {error}. Check the path, its permissions and free space.")
+            sys.exit(1)
 
 
 def run() -> None:
     """As a process of its own, which removes its temporary files when it is told to stop, too."""
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    for stop in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(stop) != signal.SIG_IGN:  # As under nohup.
+            signal.signal(stop, lambda number, _: sys.exit(128 + number))
     main()

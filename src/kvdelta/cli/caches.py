@@ -1,7 +1,6 @@
 """Commands on raw caches and frames."""
 
 import filecmp
-import tempfile
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -24,7 +23,7 @@ Reference = Annotated[Path | None, typer.Option(help="For sibling: the raw cache
 
 def _target(source: Path, chosen: Path | None, suffix: str, force: bool) -> Path:
     target = chosen or source.parent / (source.stem + suffix)
-    if target.exists() and source.exists() and target.samefile(source):
+    if files.is_file(target) and files.is_file(source) and target.samefile(source):
         raise UsageError(f"{target} is the input. Name another output with --output.")
     files.check_free(target, force)
     return target
@@ -230,9 +229,8 @@ def verify(
     """Decode a frame and check every checksum."""
     from kvdelta.engines.llamacpp import archive
 
-    scratch = files.make_folder(files.cache_folder())
-    with files.reporting("write in", scratch), tempfile.TemporaryDirectory(dir=scratch) as folder:
-        kv = _restore(_decoder(model), frame, restored := Path(folder) / "restored", reference)
+    with files.scratch_folder(files.cache_folder()) as folder:
+        kv = _restore(_decoder(model), frame, restored := folder / "restored", reference)
         if against and (kv is None or _starts_with(frame, archive.MAGIC)):
             with files.reporting("read", against):
                 same = filecmp.cmp(restored, against, shallow=False)

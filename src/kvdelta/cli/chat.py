@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 import kvdelta
+from kvdelta import files
 from kvdelta.cli import options, output
 from kvdelta.errors import UsageError
 
@@ -35,7 +36,7 @@ def _delete(name: str, locations: list[str]) -> None:
     from kvdelta.engines.transcript import Transcript
 
     transcript = Transcript(name)
-    if not transcript.path.exists():
+    if not files.is_file(transcript.path):
         raise UsageError(f"There is no conversation named {name!r}. See `kvdelta chat --list`.")
     with kvdelta.Store(locations) as store:
         tokens = sum(store.remove(turn.chunk, shared=False) for turn in reversed(transcript.turns) if turn.chunk)

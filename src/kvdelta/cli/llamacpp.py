@@ -91,7 +91,7 @@ def bench(
     json: options.Json = False,
 ) -> None:
     """Measure a prompt's reuse across a restart of llama-server, which must be on the PATH."""
-    if not gguf.is_file():
+    if not files.is_file(gguf):
         raise UsageError(f"{gguf} is not a file. Name a GGUF model.")
     if out:
         files.check_free(out, force)

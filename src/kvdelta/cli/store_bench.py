@@ -90,7 +90,7 @@ def crash(
     ] = False,
     json: options.Json = False,
 ) -> None:
-    """Kill 4 writers and 4 readers at random, and check every cache that comes back."""
+    """Kill 5 writers and 5 readers at random, and check every cache that comes back."""
     from kvdelta.bench.stores import crash
     from kvdelta.progress import Progress
 

@@ -2,14 +2,15 @@
 
 import dataclasses
 import math
+import sys
 import time
-from pathlib import Path
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import kvdelta
-from kvdelta import units
+from kvdelta import files
 from kvdelta.cli import options, output
 from kvdelta.errors import StoreError, UsageError
 from kvdelta.units import format_size
@@ -22,10 +23,43 @@ app = typer.Typer(help="Look after a store.", no_args_is_help=True)
 _INDENT_LIMIT = 40
 
 
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would be removed, and change nothing.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before removing most of the store.")]
+
+
 def _open(locations: list[str] | None, **settings: Any) -> "kvdelta.Store":
-    if locations and "://" not in locations[-1] and not Path(locations[-1]).expanduser().exists():
-        raise UsageError(f"There is no store at {locations[-1]}. Check the path.")
-    return kvdelta.Store(options.store_locations(locations), **settings)
+    from kvdelta.store.backends import folder_of
+
+    store = kvdelta.Store(options.store_locations(locations), **settings)
+    if locations and (folder := folder_of(locations[-1])):
+        with files.reporting("read", folder):
+            if not folder.exists():
+                raise UsageError(f"There is no store at {locations[-1]}. Check the path.")
+    return store
+
+
+def _goes_ahead(
+    store: "kvdelta.Store", remove: Callable[["kvdelta.Store"], object], dry_run: bool, yes: bool, json: bool
+) -> bool:
+    """Rehearse a removal. If most of the store would go, say so, and on a terminal ask first."""
+    rehearsal = store.rehearsal()
+    before = rehearsal.stats()
+    remove(rehearsal)
+    after = rehearsal.stats()
+    freed, chunks = before.stored_bytes - after.stored_bytes, before.chunks - after.chunks
+    if dry_run:
+        figures = {"would_free_bytes": freed, "would_remove_chunks": chunks, "stored_bytes": before.stored_bytes}
+        output.fields(figures, json)
+        return False
+    if freed > before.stored_bytes / 2:
+        cap = f", under a cap of {format_size(after.max_bytes)}" if before.stored_bytes > after.max_bytes else ""
+        output.notice(
+            f"This removes up to {chunks:,} of the store's {before.chunks:,} chunks: "
+            f"{format_size(freed)} of {format_size(before.stored_bytes)}{cap}."
+        )
+        if not yes and sys.stdin.isatty():
+            typer.confirm("Go on?", abort=True, err=True)
+    return True
 
 
 def _when(branch: "Branch") -> str:
@@ -80,19 +114,29 @@ def stats(store: options.Stores = None, json: options.Json = False) -> None:
 @app.command()
 def verify(
     store: options.Stores = None,
-    repair: Annotated[bool, typer.Option("--repair", help="Remove the chunks that are bad.")] = False,
+    repair: Annotated[
+        bool, typer.Option("--repair", help="Rebuild a lost or damaged index, and remove the chunks that are bad.")
+    ] = False,
+    dry_run: DryRun = False,
+    yes: Yes = False,
     json: options.Json = False,
 ) -> None:
     """Decode every conversation and check every checksum."""
     with _open(store) as opened:
-        problems = opened.verify(repair=repair)
-        remaining = opened.verify() if repair and problems else problems
+        found = opened.inspect(mend_index=repair and not dry_run)
+        if not json:
+            output.say("\n".join(found.problems) or "The store is sound.")
+        remaining = found.problems
+        if repair:
+            if not _goes_ahead(opened, lambda view: view.repair(found), dry_run, yes, json):
+                return
+            opened.repair(found)
+            remaining = remaining and opened.verify()
     if json:
-        output.as_json({"problems": problems, "sound": not remaining})
-    else:
-        output.say("\n".join(problems) or "The store is sound.")
+        output.as_json({"problems": found.problems, "sound": not remaining})
     if remaining:
-        raise StoreError(f"Problems remain: {len(remaining):,}. --repair removes the chunks that are damaged.")
+        remedy = "Each says what it needs." if repair else "--repair mends the index and removes the damaged chunks."
+        raise StoreError(f"Problems remain: {len(remaining):,}. {remedy}")
 
 
 @app.command()
@@ -105,18 +149,22 @@ def gc(
         str | None,
         typer.Option(help="Set the rungs that cold conversations go down, such as draft,linear@1,replay, or none."),
     ] = None,
+    dry_run: DryRun = False,
+    yes: Yes = False,
     json: options.Json = False,
 ) -> None:
     """Apply the cap, the ladder and the expiry now, and remove what killed writers left."""
-    cap, expiry = max_bytes and units.parse_size(max_bytes), ttl and units.parse_duration(ttl)
-    with _open(store, max_bytes=cap, ttl=expiry, policy=policy, ladder="" if ladder == "none" else ladder) as opened:
-        output.fields({"freed_bytes": opened.gc(), "stored_bytes": opened.stats().stored_bytes}, json)
+    with _open(store, max_bytes=max_bytes, ttl=ttl, policy=policy, ladder="" if ladder == "none" else ladder) as opened:
+        if _goes_ahead(opened, lambda view: view.gc(), dry_run, yes, json):
+            output.fields({"freed_bytes": opened.gc(), "stored_bytes": opened.stats().stored_bytes}, json)
 
 
 @app.command()
 def rm(
     conversation: Annotated[str, typer.Argument(help="An id from `ls`, or from `tree` for all that goes on from it.")],
     store: options.Stores = None,
+    dry_run: DryRun = False,
+    yes: Yes = False,
     json: options.Json = False,
 ) -> None:
     """Erase a conversation's own tokens and cache. What it shares with others stays."""
@@ -125,4 +173,5 @@ def rm(
             raise UsageError(
                 f"There is no conversation {conversation!r}. Give 8 or more characters of an id from `ls`."
             )
-        output.fields({"removed_tokens": opened.remove(conversation)}, json)
+        if _goes_ahead(opened, lambda view: view.remove(conversation), dry_run, yes, json):
+            output.fields({"removed_tokens": opened.remove(conversation)}, json)

@@ -1,12 +1,11 @@
 """Named conversations' text. It is kept with the profiles, so eviction never touches it."""
 
 import os
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from kvdelta import files, records
-from kvdelta.errors import UsageError
+from kvdelta.names import checked
 
 
 @dataclass(frozen=True)
@@ -23,24 +22,22 @@ def _folder() -> Path:
 
 
 def names() -> list[str]:
-    return sorted(path.stem for path in _folder().glob("*.jsonl"))
+    with files.reporting("read", _folder()):
+        return sorted(path.stem for path in _folder().glob("[!.]*.jsonl"))
 
 
 class Transcript:
-    """One line of JSON for each turn. Lines are only ever added."""
+    """One line of JSON for each turn. Lines are only ever added, and fields of later releases are passed over."""
 
     def __init__(self, name: str) -> None:
-        if not re.fullmatch(r"\w[\w.-]{0,63}", name):
-            raise UsageError(
-                f"{name!r} cannot name a conversation. Use up to 64 letters, digits, dots, hyphens and underscores."
-            )
-        self.path = _folder() / f"{name}.jsonl"
+        stem = checked(name, "conversation")
+        self.path = _folder() / f"{name if name in names() else stem}.jsonl"
         self.turns: list[Turn] = []
         self.unreadable: list[int] = []  # Line numbers.
-        for number, line in enumerate(files.read_text(self.path).split("\n") if self.path.exists() else (), 1):
+        for number, line in enumerate(files.read_text(self.path).split("\n") if files.is_file(self.path) else (), 1):
             try:
                 if line.strip():
-                    self.turns.append(records.from_json(Turn, line))
+                    self.turns.append(records.from_json(Turn, line, skip_unknown=True))
             except ValueError:
                 self.unreadable.append(number)
 

@@ -1,7 +1,9 @@
 """The C++ back ends, `portable`, `avx2`, `avx512` and `neon`."""
 
+import ctypes
 import dataclasses
 import functools
+import os
 from collections.abc import Sequence
 
 import numpy as np
@@ -181,3 +183,12 @@ def use_one_thread() -> None:
     """For a background thread. A second team of workers would spin on the cores that the engine needs."""
     torch.get_num_threads()  # torch sets a thread's count on first use, which would undo the next line.
     _native.limit_threads(1)
+
+
+def _stop_workers() -> None:
+    """GNU OpenMP's workers do not survive a fork, and a child that waits for them hangs. They start again on demand."""
+    if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
+        pause(1)  # omp_pause_soft, which keeps the thread count.
+
+
+os.register_at_fork(before=_stop_workers)

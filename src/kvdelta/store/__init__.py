@@ -1,6 +1,7 @@
 """`Store`: compressed caches in a prefix trie, shared by processes and hosts."""
 
 import contextlib
+import copy
 import functools
 import itertools
 import math
@@ -13,11 +14,11 @@ from typing import Any, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from kvdelta import kernels
+from kvdelta import kernels, units
 from kvdelta.cache import KVCache, Producer, Provenance, Tokens, token_tensor
 from kvdelta.codec import Codec
 from kvdelta.contents import Contents
-from kvdelta.errors import CacheError, KVDeltaError, StoreError, StoreWarning, UsageError
+from kvdelta.errors import CacheError, KVDeltaError, StoreError, StoreWarning, UsageError, VersionError
 from kvdelta.files import StrPath
 from kvdelta.frame import Frame
 from kvdelta.hf.model import Model
@@ -26,9 +27,14 @@ from kvdelta.kernels.words import FORMAT_OF, FORMATS
 from kvdelta.rung import Rung
 from kvdelta.store import anchors, profiles, reports
 from kvdelta.store.ageing import Ageing
+from kvdelta.store.backends import folder_of, scheme_of
+from kvdelta.store.backends.base import DamagedIndex
+from kvdelta.store.backends.rehearsal import Rehearsal
 from kvdelta.store.background import Background
 from kvdelta.store.entry import root_id, token_bytes
+from kvdelta.store.inspection import Inspection, inspect
 from kvdelta.store.ledger import Settings, SharedSettings
+from kvdelta.store.mending import Mender
 from kvdelta.store.reader import Fault, Restoration, fetch_frame, obtain_profile
 from kvdelta.store.recoding import Recoder
 from kvdelta.store.removal import Removal
@@ -37,7 +43,7 @@ from kvdelta.store.shelves import Shelves
 from kvdelta.store.sources import CacheSource
 from kvdelta.store.trie import Step, Trie, cut, length_of, resumable
 from kvdelta.store.upkeep import Upkeep
-from kvdelta.store.writer import Coded, Saved, Write
+from kvdelta.store.writer import Coded, Parts, Saved, Write
 
 Location = StrPath | Sequence[StrPath]
 
@@ -47,19 +53,26 @@ class Lookup(NamedTuple):
     reason: str | None  # Why it holds fewer tokens than were asked for.
 
 
-def _shelves(location: Location) -> Shelves:
-    return Shelves([location] if isinstance(location, str | os.PathLike) else location)
+def _listed(location: Location) -> list[StrPath]:
+    return [location] if isinstance(location, str | os.PathLike) else list(location)
+
+
+def _absolute(location: StrPath) -> StrPath:
+    """So that a pickled store opens the same folder from another working directory."""
+    return location if "?" in str(location) else folder_of(location) or location
 
 
 class Store:
     """Caches by their tokens, with shared prefixes kept once. Threads may share one.
 
+    It works in a forked child. Pickled, it opens the same location again.
+
     Args:
         location: A folder, or a `memory://`, `redis://` or `s3://` URL. Or several, fastest first: the last is the
             store, and the others hold copies of its chunks, up to their own `?max_bytes=2GB`.
         codec: What codes new chunks. Chunks of every predictor are read.
-        max_bytes: The cap on chunks and index: 10 GB at first.
-        ttl: Seconds without use after which a conversation expires: `math.inf` at first.
+        max_bytes: The cap on chunks and index, in bytes or as "50GB": 10 GB at first.
+        ttl: The time without use after which a conversation expires, in seconds or as "30d": `math.inf` at first.
         policy: "predictive" at first, or "lru".
         ladder: Rungs, such as `["draft", "linear@1", "replay"]`, that cold conversations go down before any is
             evicted: none at first. These four are saved in the store, and None keeps what is there.
@@ -71,23 +84,44 @@ class Store:
         self,
         location: Location,
         codec: Codec | None = None,
-        max_bytes: float | None = None,
+        max_bytes: float | str | None = None,
         namespace: str = "",
         *,
-        ttl: float | None = None,
+        ttl: float | str | None = None,
         policy: str | None = None,
         ladder: Sequence[str] | None = None,
-        max_pending_bytes: int = 1_000_000_000,
+        max_pending_bytes: float | str = 1_000_000_000,
     ) -> None:
         if not isinstance(codec, Codec | None) or not isinstance(namespace, str):
             raise UsageError("A store takes a Codec, and a string as its namespace.")
         self.codec, self.namespace = codec or Codec(), namespace
-        self._shelves = _shelves(location)
-        self._settings = SharedSettings(self._shelves.backend, max_bytes, ttl, policy, ladder)
-        self._trie = Trie(self._shelves.backend)
-        self._upkeep = Upkeep(self._trie, self._shelves, self._age)
+        self._locations = [_absolute(each) for each in _listed(location)]
+        self._max_pending_bytes = max_pending_bytes and units.size_setting("max_pending_bytes", max_pending_bytes)
+        shelves = Shelves(self._locations)
+        self._attach(shelves, SharedSettings(shelves.backend, max_bytes, ttl, policy, ladder))
+
+    def _attach(self, shelves: Shelves, settings: SharedSettings) -> None:
+        self._shelves, self._settings, self._trie = shelves, settings, Trie(shelves.backend)
+        self._upkeep = Upkeep(self._trie, shelves, self._age)
+        mender = Mender(shelves, settings, self._upkeep, self.codec.prediction)
+        self._parts = Parts(self._trie, shelves, self._upkeep, mender)
         self._ladder_codecs: dict[tuple[str | None, str], Codec] = {}
-        self._background = Background(self.put, max_pending_bytes)
+        self._background = Background(self.put, float(self._max_pending_bytes))
+
+    def __copy__(self) -> "Store":
+        """Another handle on the same chunks."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Store":
+        return copy.copy(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if scheme_of(self._locations[-1]) == "memory":
+            raise UsageError("A memory:// store cannot leave its process. Use a folder, or a redis:// or s3:// URL.")
+        options = {"namespace": self.namespace, "max_pending_bytes": self._max_pending_bytes, **self._settings.unsaved}
+        return functools.partial(type(self), **options), (self._locations, self.codec)
 
     @classmethod
     def for_model(
@@ -104,7 +138,7 @@ class Store:
         `predictor` may be any rung, such as "draft:128" or "linear@1.5".
         """
         source, rung = Model.of(model), Rung.parse(predictor)
-        with contextlib.closing(_shelves(location)) as shelves, contextlib.suppress(StoreError):
+        with contextlib.closing(Shelves(_listed(location))) as shelves, contextlib.suppress(StoreError, VersionError):
             profiles.obtain_default(shelves.backend, source.info.identity, rung.fit or "")
         return cls(location, Codec.on_rung(source, rung, small_model=small_model), **options)
 
@@ -118,11 +152,13 @@ class Store:
         """Code and write the tokens that the store lacks. Of those that it has, the first writer's bits stand."""
         cache = self._adopt(kv)
         promised = self.codec.rung.provenance
-        write = self._write(
-            cache.producer or self._producer(cache.dtype, len(cache)),
-            cache.provenance if promised == "exact" else promised,
-        )
-        return write.run(cache.tokens, Contents.of(cache), [self.codec.profile], CacheSource(self.codec, write, cache))
+
+        def run(write: Write) -> Saved:
+            source = CacheSource(self.codec, write, cache)
+            return write.run(cache.tokens, Contents.of(cache), [self.codec.profile], source, cache)
+
+        producer = cache.producer or self._producer(cache.dtype, len(cache))
+        return self._write(producer, cache.provenance if promised == "exact" else promised, run)
 
     def put_later(self, kv: KVCache) -> "Future[Saved]":
         """`put`, on a copy and in the background. A failure is a warning as well as the future's exception."""
@@ -186,14 +222,15 @@ class Store:
         """
         self.flush()
         self._settings.read()
-        recoder = Recoder(self.codec, self._trie, self._shelves, self._upkeep)
+        recoder = Recoder(self.codec, self._parts)
         removal = Removal(recoder)
         if isinstance(conversation, str):
             found = [e for e in recoder.survey.reachable if len(conversation) >= 8 and e.id.startswith(conversation)]
             ends = [Step(entry, entry.stop) for entry in found if len(found) == 1]
         else:
             ids = token_tensor(conversation)
-            paths = self._paths(ids, None, None, get_args(Provenance), any_dtype=True)
+            roots = self._roots(len(ids), None, None, get_args(Provenance))
+            paths = [self._trie.match(root, token_bytes(ids)) for root in roots]
             ends = [
                 path[-1]
                 for path in paths
@@ -221,27 +258,50 @@ class Store:
 
         Returns the bytes freed.
         """
-        freed = self._upkeep.sweep(self._settings.read())
+        if (
+            not self._settings.unsaved
+            and not self._shelves.backend.exists()
+            and not any(self._shelves.backend.scan(""))
+        ):
+            return 0
+        freed = self._upkeep.sweep(self._settings.save())
         self._shelves.backend.scrub()
         return freed
 
     def verify(self, *, repair: bool = False) -> list[str]:
-        """Decode every conversation, and describe what is wrong. To `repair` is to remove the bad chunks."""
-        self._settings.read()
-        survey = self._trie.survey()
-        faults = {}
-        for leaf in survey.leaves:
-            if fault := Restoration(self.codec, self._shelves.without_tiers(), survey.path_to(leaf)).decode():
-                faults[fault.entry.id] = fault
-        problems = [f"Chunk {id_[:12]}, from token {f.entry.start:,}: {f.error}" for id_, f in faults.items()]
-        problems += [f"The record {name} is damaged." for name, _ in survey.damaged]
-        if repair:
-            for fault in faults.values():
-                self._after_read([], fault)
-            self.gc()
-        return problems
+        """Decode every conversation, and describe what is wrong.
 
-    # For kvdelta's own engines. These three may change.
+        To `repair` is to rebuild a lost or damaged index and to remove the bad chunks. Chunks that only this machine
+        or this release cannot read are described, and stay.
+        """
+        found = self.inspect(mend_index=repair)
+        if repair:
+            self.repair(found)
+        return found.problems
+
+    # What follows is for kvdelta's own commands and engines, and may change.
+
+    def inspect(self, *, mend_index: bool) -> Inspection:
+        backend = self._shelves.backend
+        if (problem := backend.check()) and not mend_index:
+            return Inspection([problem], [])
+        if problem:
+            backend.repair()
+        self._settings.read()
+        found = inspect(self.codec, self._parts)
+        return found._replace(problems=[problem, *found.problems]) if problem else found
+
+    def repair(self, found: Inspection) -> None:
+        for entry in found.bad:
+            self._upkeep.discard(entry)
+        self.gc()
+
+    def rehearsal(self) -> "Store":
+        """A view whose changes stay in memory. It has no ladder, so it evicts what ageing might have kept."""
+        view, backend = copy.copy(self), Rehearsal(self._shelves.backend)
+        choices: dict[str, Any] = {**self._settings.unsaved, "ladder": ()}
+        view._attach(self._shelves.without_tiers(backend), SharedSettings(backend, **choices))
+        return view
 
     def matched(self, tokens: Tokens, producer: Producer, provenance: Provenance | None = None) -> int:
         """How many tokens `get` should return, from the index alone."""
@@ -270,17 +330,22 @@ class Store:
         frames_from: Callable[[int], Iterator[bytes]],
     ) -> Saved:
         """`put`, for chunks that are coded already and stand alone. `needed` is their profiles."""
-        write = self._write(
-            contents.producer or self._producer(FORMATS[contents.dtype].dtype, len(tokens)), contents.provenance
+        return self._write(
+            contents.producer or self._producer(FORMATS[contents.dtype].dtype, len(tokens)),
+            contents.provenance,
+            lambda write: write.run(tokens, contents, needed, lambda path: map(Coded, frames_from(length_of(path)))),
         )
-        return write.run(tokens, contents, needed, lambda path: map(Coded, frames_from(length_of(path))))
 
-    def _write(self, producer: Producer, provenance: Provenance) -> Write:
+    def _write(self, producer: Producer, provenance: Provenance, run: Callable[[Write], Saved]) -> Saved:
         root = root_id(self.namespace, producer, provenance)
-        return Write(self._trie, self._shelves, self._upkeep, self._settings.read(), root)
+        try:
+            return run(Write(self._parts, self._settings.save(), root))
+        except DamagedIndex:
+            self._shelves.backend.repair()
+        return run(Write(self._parts, self._settings.save(), root))
 
     def _age(self, settings: Settings, excess: float) -> None:
-        Ageing(Recoder(self.codec, self._trie, self._shelves, self._upkeep), settings, self._ladder_codecs).run(excess)
+        Ageing(Recoder(self.codec, self._parts), settings, self._ladder_codecs).run(excess)
 
     def _match(
         self, ids: Tensor, dtype: torch.dtype | None, producer: Producer | None, provenance: Provenance | None
@@ -289,10 +354,12 @@ class Store:
         order, accepted = get_args(Provenance), provenance or self.codec.rung.provenance
         if accepted not in order:
             raise UsageError(f"There is no provenance {accepted!r}. Choose one of {', '.join(order)}.")
+        matched: list[Step] = []
         try:
             ttl, now = self._settings.read().ttl, self._trie.clock()
-            matched = max(self._paths(ids, dtype, producer, order[: order.index(accepted) + 1]), key=length_of)
-        except StoreError as error:
+            for root in self._roots(len(ids), dtype or self.codec.dtype, producer, order[: order.index(accepted) + 1]):
+                matched = max(matched, self._walk(root, ids), key=length_of)
+        except (StoreError, VersionError) as error:
             return [], _warn(str(error))
         fresh = list(itertools.takewhile(lambda step: now - step.entry.used <= ttl, matched))
         path = resumable(fresh)
@@ -314,24 +381,28 @@ class Store:
             raise UsageError(f"No cache is {dtype}. Choose one of {', '.join(map(str, FORMAT_OF))}.")
         return self.codec.producer(dtype, length) or Producer("", "", FORMAT_OF[dtype].name)
 
-    def _paths(
-        self,
-        ids: torch.Tensor,
-        dtype: torch.dtype | None,
-        producer: Producer | None,
-        provenances: Sequence[Provenance],
-        any_dtype: bool = False,
-    ) -> list[list[Step]]:
-        dtype = None if any_dtype else dtype or self.codec.dtype
-        producers = (
-            [producer] if producer else [self._producer(each, len(ids)) for each in ([dtype] if dtype else FORMAT_OF)]
-        )
-        roots = (root_id(self.namespace, *pair) for pair in itertools.product(producers, provenances))
-        return [self._trie.match(root, token_bytes(ids)) for root in roots]
+    def _roots(
+        self, length: int, dtype: torch.dtype | None, producer: Producer | None, provenances: Sequence[Provenance]
+    ) -> list[str]:
+        """With neither a producer nor a dtype, those of every dtype."""
+        dtypes = [dtype] if dtype else FORMAT_OF
+        producers = [producer] if producer else [self._producer(each, length) for each in dtypes]
+        return [root_id(self.namespace, *pair) for pair in itertools.product(producers, provenances)]
+
+    def _walk(self, root: str, ids: Tensor) -> list[Step]:
+        """The path, as far as this release can read its records."""
+        path: list[Step] = []
+        try:
+            for step in self._trie.walk(root, token_bytes(ids)):
+                path.append(step)
+        except VersionError as error:
+            _warn(f"Tokens from {length_of(path):,} on were not restored. {error}")
+        return path
 
     def _after_read(self, path: Sequence[Step], fault: Fault | None) -> None:
-        with contextlib.suppress(StoreError):  # A store that is full or read-only can still be read.
-            if fault and fault.lasting:
+        """A store that is full, read-only or locked can still be read."""
+        with contextlib.suppress(StoreError, VersionError), self._shelves.backend.impatient():
+            if fault and fault.proven:
                 self._upkeep.discard(fault.entry)
             if path:
                 self._trie.touch(path[-1].entry)

@@ -9,7 +9,6 @@ from kvdelta.contents import Contents
 from kvdelta.errors import KVDeltaError, StoreError, StoreWarning
 from kvdelta.frame import Chunk, Prediction
 from kvdelta.rung import QUANTISERS, Rung
-from kvdelta.store import profiles
 from kvdelta.store.entry import Entry, token_bytes, with_provenance
 from kvdelta.store.eviction import POLICIES
 from kvdelta.store.ledger import Settings
@@ -85,8 +84,7 @@ class Ageing:
         """A chunk that a later one leaves midway holds rows beyond the path, and stays as it is."""
         recoder = self._recoder
         entries = [e for e in entries if all(child.start == e.stop for child in recoder.survey.children[e.id])]
-        if codec.profile:
-            profiles.publish(recoder.shelves.backend, codec.profile)
+        recoder.parts.mender.publish([codec.profile])
         for run in _adjacent(entries):
             plan = [Chunk(entry.start, entry.stop) for entry in run]
             for entry, blob in zip(run, codec.compress_chunks(codec.adopt(cache), plan), strict=True):
@@ -99,11 +97,11 @@ class Ageing:
         """Other bits belong under another root. The copy is complete before the original goes."""
         recoder = self._recoder
         as_it_was = Trie(recoder.trie.backend, lambda: leaf.used)
-        write = Write(as_it_was, recoder.shelves, recoder.upkeep, self._settings, root, leaf.aged + 1)
+        write = Write(recoder.parts._replace(trie=as_it_was), self._settings, root, leaf.aged + 1)
         cache = codec.adopt(cache)
         needed = [] if codec.prediction.replays else [codec.profile]
-        write.run(cache.tokens, Contents.of(cache), needed, CacheSource(codec, write, cache))
-        if recoder.trie.find(leaf.key, leaf.id) != leaf:  # It was used meanwhile.
+        saved = write.run(cache.tokens, Contents.of(cache), needed, CacheSource(codec, write, cache))
+        if not saved.id or recoder.trie.find(leaf.key, leaf.id) != leaf:  # It was used meanwhile.
             return False
         Removal(recoder).prune(leaf.id, math.inf)
         return True

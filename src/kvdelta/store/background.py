@@ -8,15 +8,24 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from kvdelta.cache import KVCache, copy_rows
 from kvdelta.contents import Contents
 from kvdelta.errors import KVDeltaError, StoreWarning
+from kvdelta.forking import ForkAware
 from kvdelta.kernels.native import use_one_thread
 from kvdelta.store.writer import Saved
 
 
-class Background:
+class Background(ForkAware):
     """One thread, and copies of the caches that wait for it. A caller waits while those are over `max_bytes`."""
 
-    def __init__(self, put: Callable[[KVCache], Saved], max_bytes: int) -> None:
+    def __init__(self, put: Callable[[KVCache], Saved], max_bytes: float) -> None:
         self._put, self._max_bytes = put, max_bytes
+        self._start_empty()
+        self.watch_forks()
+
+    def after_fork(self, in_child: bool) -> None:
+        if in_child:  # What is queued is the parent's to save.
+            self._start_empty()
+
+    def _start_empty(self) -> None:
         self._worker = ThreadPoolExecutor(1, "kvdelta-put", use_one_thread)
         self._room = threading.Condition()
         self._sizes: list[int] = []
@@ -45,8 +54,9 @@ class Background:
 
     def _finish(self, done: "Future[Saved]", size: int) -> None:
         try:
-            if not done.cancelled() and isinstance(error := done.exception(), KVDeltaError):
-                warnings.warn(f"A cache was not saved. {error}", StoreWarning, stacklevel=1)
+            if not done.cancelled() and (error := done.exception()):
+                cause = str(error) if isinstance(error, KVDeltaError) else repr(error)
+                warnings.warn(f"A cache was not saved. {cause}", StoreWarning, stacklevel=1)
         finally:
             with self._room:
                 self._sizes.remove(size)

@@ -11,6 +11,7 @@ import xxhash
 from torch import Tensor
 
 from kvdelta.cache import Producer, Provenance
+from kvdelta.errors import VersionError
 
 TOKEN_BYTES = 4  # Tokens are little-endian u32.
 
@@ -54,13 +55,23 @@ def seal(fields: object, tail: bytes = b"") -> bytes:
 
 
 def unseal(record: bytes | None) -> tuple[list[Any], bytes] | None:
-    """None for a record that is absent or damaged."""
+    """None for a record that is absent or damaged. One that is sound but not a list is a later release's."""
     if record is None or len(record) < _OPENING.size:
         return None
     (checksum, size), body = _OPENING.unpack_from(record), record[_OPENING.size :]
     if xxhash.xxh3_64_intdigest(body) != checksum:
         return None
-    return _DECODER.raw_decode(body[:size].decode())[0], body[size:]
+    try:
+        fields = _DECODER.raw_decode(body[:size].decode())[0]
+    except ValueError:
+        fields = None
+    if not isinstance(fields, list) or not fields:
+        raise later_release("a record of another form")
+    return fields, body[size:]
+
+
+def later_release(what: str) -> VersionError:
+    return VersionError(f"The store has {what}, which a later release wrote. Upgrade kvdelta.")
 
 
 class Entry(NamedTuple):
@@ -103,4 +114,6 @@ class Entry(NamedTuple):
     @classmethod
     def from_record(cls, record: bytes | None) -> "Entry | None":
         opened = unseal(record)
+        if opened and len(opened[0]) != len(cls._fields) - 1:
+            raise later_release(f"an entry of {len(opened[0])} fields")
         return cls._make([opened[1], *opened[0]]) if opened else None

@@ -1,25 +1,38 @@
 """The records that all users of a store share besides the trie: its settings, and a running count of its bytes."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from kvdelta import units
 from kvdelta.errors import StoreError, UsageError, VersionError
 from kvdelta.rung import Rung
 from kvdelta.store.backends.base import Backend
-from kvdelta.store.entry import seal, unseal
+from kvdelta.store.entry import later_release, seal, unseal
 from kvdelta.store.eviction import POLICIES
 
-VERSION = 1
+VERSION = 2  # The latest that is read. A store stays at 1 until it holds something that release 0.1 cannot read.
 DEFAULT_MAX_BYTES = 10_000_000_000
+_SETTINGS = "settings"
 
 
 class Settings(NamedTuple):
-    version: int = VERSION
+    version: int = 1
     max_bytes: float = DEFAULT_MAX_BYTES
     ttl: float = math.inf
     policy: str = "predictive"
     ladder: Sequence[str] = ()
+
+    def check_known(self) -> None:
+        """A store is read whatever its policy and its ladder, but it cannot be kept within its cap without them."""
+        if self.policy not in POLICIES:
+            raise later_release(f"the eviction policy {self.policy!r}")
+        for rung in self.ladder:
+            try:
+                Rung.parse(rung)
+            except UsageError:
+                raise later_release(f"the rung {rung!r} in its ladder") from None
 
 
 def _checked(ladder: Sequence[str] | None) -> list[str] | None:
@@ -36,65 +49,87 @@ def _checked(ladder: Sequence[str] | None) -> list[str] | None:
 
 
 class SharedSettings:
+    """The store's settings, with this user's choices laid over them until those are saved."""
+
     def __init__(
         self,
         backend: Backend,
-        max_bytes: float | None = None,
-        ttl: float | None = None,
+        max_bytes: float | str | None = None,
+        ttl: float | str | None = None,
         policy: str | None = None,
         ladder: Sequence[str] | None = None,
     ) -> None:
-        for name, value in (("max_bytes", max_bytes), ("ttl", ttl)):
-            if value is not None and not (isinstance(value, int | float) and value > 0):
-                raise UsageError(f"{name} is {value!r}. Give a positive number, or math.inf for no limit.")
         if policy is not None and policy not in POLICIES:
             raise UsageError(f"There is no eviction policy {policy!r}. Choose one of {', '.join(POLICIES)}.")
         self._backend = backend
-        chosen = {"max_bytes": max_bytes, "ttl": ttl, "policy": policy, "ladder": _checked(ladder)}
-        self._unsaved: dict[str, Any] = {name: value for name, value in chosen.items() if value is not None}
-        self.last = Settings()
+        chosen = {
+            "max_bytes": None if max_bytes is None else units.size_setting("max_bytes", max_bytes),
+            "ttl": None if ttl is None else units.duration_setting("ttl", ttl),
+            "policy": policy,
+            "ladder": _checked(ladder),
+        }
+        self.unsaved: dict[str, Any] = {name: value for name, value in chosen.items() if value is not None}
+        self._last: Settings | None = None
+
+    @property
+    def last(self) -> Settings:
+        """As they were when last read."""
+        return (self._last or Settings())._replace(**self.unsaved)
 
     def read(self) -> Settings:
-        """Those in the store. The first call saves this user's choices there, and any call replaces a lost record."""
+        """For a reader, which never creates a store, and saves its choices only if that takes no waiting."""
+        record = self._backend.read(_SETTINGS)
+        if self.unsaved and record:
+            with contextlib.suppress(StoreError), self._backend.impatient():
+                return self.save()
+        return self._merge(record)[0]
 
-        def merge(record: bytes | None) -> bytes:
-            opened = unseal(record)
-            if opened and opened[0][0] > VERSION:
-                raise VersionError(
-                    f"The store has version {opened[0][0]}, and this kvdelta reads up to {VERSION}. Upgrade kvdelta."
-                )
-            self.last = Settings(**((Settings._make(opened[0]) if opened else self.last)._asdict() | self._unsaved))
-            return seal(self.last)
+    def save(self, version: int = 1) -> Settings:
+        """For a writer: record this user's choices, raise the store to `version`, and replace a lost record."""
 
-        record = self._backend.read("settings")
-        try:
-            if merge(record) != record:
-                self._backend.update("settings", merge)
-        except StoreError:  # A store that is full or read-only can still be read.
-            return self.last
-        self._unsaved = {}
-        return self.last
+        def change(record: bytes | None) -> bytes:
+            settings, later_fields = self._merge(record)
+            return seal([*settings._replace(version=max(settings.version, version)), *later_fields])
+
+        saved = self._backend.update(_SETTINGS, change)
+        self.unsaved = {}
+        return self._merge(saved)[0]
+
+    def _merge(self, record: bytes | None) -> tuple[Settings, list[Any]]:
+        """With the fields that a later release has added, which are passed on untouched."""
+        fields, known = (unseal(record) or ([], b""))[0], len(Settings._fields)
+        if fields and fields[0] > VERSION:
+            raise VersionError(
+                f"The store has version {fields[0]}, and this kvdelta reads up to {VERSION}. Upgrade kvdelta."
+            )
+        if fields:
+            self._last = Settings(*fields[:known])
+        # Where the record is lost, the default cap must not evict what a larger one had admitted.
+        found = self._last or Settings(max_bytes=max(DEFAULT_MAX_BYTES, 1.1 * Usage(self._backend).read()[0]))
+        return found._replace(**self.unsaved), fields[known:]
 
 
 class Usage:
     """A count of the bytes held, which crashes can leave a little off until the next sweep."""
 
-    def __init__(self, backend: Backend, name: str) -> None:
+    def __init__(self, backend: Backend, name: str = "usage") -> None:
         self._backend, self._name = backend, name
 
     def read(self) -> tuple[float, float]:
         """The bytes, and the time of the last sweep."""
-        return _usage(self._backend.read(self._name))
+        total, swept, *_ = _usage(self._backend.read(self._name))
+        return total, swept
 
     def add(self, size: float, swept: float | None = None) -> tuple[float, float]:
         def change(record: bytes | None) -> bytes:
-            total, last = _usage(record)
-            return seal([total + size, last if swept is None else swept])
+            total, last, *later_fields = _usage(record)
+            return seal([total + size, last if swept is None else swept, *later_fields])
 
-        return _usage(self._backend.update(self._name, change))
+        total, last, *_ = _usage(self._backend.update(self._name, change))
+        return total, last
 
 
-def _usage(record: bytes | None) -> tuple[float, float]:
+def _usage(record: bytes | None) -> list[Any]:
     """A count that was lost reads as never swept, which makes the next writer count again."""
     opened = unseal(record)
-    return (opened[0][0], opened[0][1]) if opened else (0, -math.inf)
+    return opened[0] if opened else [0, -math.inf]

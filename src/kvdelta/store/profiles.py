@@ -1,63 +1,115 @@
-"""The store's copies of the profiles that its chunks need. They are never evicted."""
+"""The store's copies of the profiles that its chunks need. They are never evicted.
+
+A profile that is larger than the back end's largest blob is kept in pieces, which needs version 2 of the store.
+"""
 
 import contextlib
 import hashlib
-import tempfile
-from pathlib import Path
-from typing import Any
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from kvdelta import files, profile
-from kvdelta.errors import ProfileError
+from kvdelta.errors import ProfileError, StoreError
 from kvdelta.store.backends.base import Backend
 from kvdelta.store.entry import seal, unseal
+from kvdelta.store.ledger import SharedSettings
 
 _PROFILES = "profiles/"
+_PIECE_BYTES = 1 << 26
 
 
-def publish(backend: Backend, digest: str) -> None:
-    """Every write checks, since a server may have dropped it."""
-    if backend.holds(_PROFILES + digest) and backend.read(_PROFILES + digest):
+class _Record(NamedTuple):
+    identity: str
+    fit: str
+    name: str
+    size: int
+    piece_bytes: int = 0  # 0 if it is one blob.
+
+    def blobs(self, digest: str) -> list[str]:
+        """The size of a piece is in its name, so that two writers that cut differently do not mix their pieces."""
+        if not self.piece_bytes:
+            return [_PROFILES + digest]
+        count = math.ceil(self.size / self.piece_bytes)
+        return [f"{_PROFILES}{digest}-{self.piece_bytes}-{index}" for index in range(count)]
+
+
+def _opened(record: bytes | None) -> _Record | None:
+    opened = unseal(record)
+    return _Record(*opened[0][: len(_Record._fields)]) if opened else None
+
+
+def publish(backend: Backend, settings: SharedSettings, digest: str) -> None:
+    """Make sure that the store has a profile. Raises `ProfileError` if this machine has no sound copy to give it.
+
+    Every write checks, since a server may have dropped it. It looks at the record and the first blob: a reader that
+    finds any other piece missing takes the record away.
+    """
+    record = _opened(backend.read(_PROFILES + digest))
+    if record and backend.holds(record.blobs(digest)[0]):
         return
+    if not profile.is_sound(digest):
+        obtain(backend, digest)  # Perhaps only the record is lost.
     found = profile.by_digest(digest)
-    found.check()
-    blob = files.read_bytes(found.path)
-    backend.upload(_PROFILES + digest, blob)
-    info = found.info
-    backend.update(_PROFILES + digest, lambda _: seal([info.model.identity, info.predictor, info.name, len(blob)]))
+    with files.reporting("read", found.path), found.path.open("rb") as file:
+        size, largest = found.path.stat().st_size, backend.largest_blob
+        piece_bytes = int(min(largest, _PIECE_BYTES)) if size > largest else 0
+        new = _Record(found.info.model.identity, found.info.predictor, found.info.name, size, piece_bytes)
+        if piece_bytes:
+            settings.save(version=2)
+        for name in new.blobs(digest):
+            backend.upload(name, file.read(piece_bytes or size))
+    backend.update(_PROFILES + digest, lambda _: seal(new if piece_bytes else new[:-1]))
 
 
 def obtain(backend: Backend, digest: str) -> None:
-    """Make sure that this machine has a profile. Raises `ProfileError` if the store has no sound copy either."""
-    with contextlib.suppress(ProfileError):
-        profile.by_digest(digest)
+    """Make sure that this machine has a sound copy. Raises `ProfileError` if the store has none to give it."""
+    if profile.is_sound(digest):
         return
-    blob = backend.fetch(_PROFILES + digest) if profile.is_digest(digest) else None
-    if blob is None or hashlib.sha256(blob).hexdigest() != digest:
-        if blob is not None:
-            backend.delete(_PROFILES + digest)  # So that its writer puts a sound copy back.
-        raise ProfileError(f"Profile {digest[:16]!r} is neither in the store nor on this machine. Import it.")
-    folder = files.make_folder(profile.folder())
-    with files.reporting("write in", folder), tempfile.TemporaryDirectory(dir=folder) as scratch:
-        (path := Path(scratch) / "fetched").write_bytes(blob)
-        profile.install(path, oldest=True)
+    sealed = backend.read(_PROFILES + digest) if profile.is_digest(digest) else None
+    with files.scratch_folder(profile.folder()) as scratch:
+        hasher = hashlib.sha256()
+        with (scratch / "fetched").open("wb") as file:
+            for piece in _pieces(backend, digest, _opened(sealed)):
+                hasher.update(piece)
+                file.write(piece)
+        if hasher.hexdigest() == digest:
+            profile.install(scratch / "fetched", oldest=True)
+            return
+    if sealed:  # Without its record, the next writer that has the profile puts it back.
+        with contextlib.suppress(StoreError), backend.impatient():
+            backend.swap(_PROFILES + digest, sealed, None)
+    raise ProfileError(
+        f"A sound copy of profile {digest[:16]!r} is neither in the store nor on this machine. Import it, write from "
+        "a host that has it, or remove the conversations that need it with `kvdelta store rm`."
+    )
 
 
-def _listed(backend: Backend) -> dict[str, list[Any]]:
-    return {
-        name.removeprefix(_PROFILES): opened[0]
-        for name, record in backend.scan(_PROFILES)
-        if (opened := unseal(record))
-    }
+def _pieces(backend: Backend, digest: str, record: _Record | None) -> Iterator[bytes]:
+    """Up to the first that is missing."""
+    for name in record.blobs(digest) if record else [_PROFILES + digest] if profile.is_digest(digest) else ():
+        if (piece := backend.fetch(name)) is None:
+            return
+        yield piece
 
 
-def obtain_default(backend: Backend, identity: str, predictor: str) -> None:
-    """Fetch a model's default profile, if the store has one, so that a new host need not calibrate."""
-    for digest, fields in _listed(backend).items():
-        if fields[:3] == [identity, predictor, profile.DEFAULT_NAME]:
+def _listed(backend: Backend) -> dict[str, _Record]:
+    found = ((name.removeprefix(_PROFILES), _opened(record)) for name, record in backend.scan(_PROFILES))
+    return {digest: record for digest, record in found if record}
+
+
+def obtain_default(backend: Backend, identity: str, fit: str) -> None:
+    """Fetch a model's default profile, if the store has one, so that a new host need not calibrate.
+
+    This machine's copies of the others that the store has for the model are mended, since one may be its default.
+    """
+    obtained = False
+    for digest, record in _listed(backend).items():
+        if record[:3] == (identity, fit, profile.DEFAULT_NAME) and (not obtained or profile.is_installed(digest)):
             with contextlib.suppress(ProfileError):
-                return obtain(backend, digest)
-    return None
+                obtain(backend, digest)
+                obtained = True
 
 
 def total_bytes(backend: Backend) -> int:
-    return sum(fields[3] for fields in _listed(backend).values())
+    return sum(record.size for record in _listed(backend).values())

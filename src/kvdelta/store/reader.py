@@ -15,15 +15,22 @@ from kvdelta import kernels
 from kvdelta.cache import KVCache, copy_rows
 from kvdelta.codec import Codec
 from kvdelta.contents import Contents
-from kvdelta.errors import FrameError, KVDeltaError, ProfileError
+from kvdelta.errors import FrameError, KVDeltaError, LimitError, StoreError
 from kvdelta.frame import Chunk, Frame, damaged
 from kvdelta.store import profiles
-from kvdelta.store.entry import Entry, token_tensor_of
-from kvdelta.store.shelves import Shelves
+from kvdelta.store.entry import Entry, later_release, token_tensor_of
+from kvdelta.store.shelves import Shelves, written_at
 from kvdelta.store.trie import Step, Trie, cut, length_of, resumable, tokens_of
 
 _FETCHERS, _FETCHED_AHEAD = 4, 12
 _ON_ANY_DEVICE = ("static", "linear", "draft", "transform")
+
+
+class Damage(FrameError):
+    """Proof that a stored chunk is of no use to anyone. Nothing else lets a reader or a writer remove one."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(*damaged(cause).args)
 
 
 class Fault(NamedTuple):
@@ -31,18 +38,24 @@ class Fault(NamedTuple):
     error: KVDeltaError
 
     @property
-    def lasting(self) -> bool:
-        """Whether the chunk itself is of no more use, as opposed to its server or this host having failed."""
-        return isinstance(self.error, FrameError | ProfileError)
+    def proven(self) -> bool:
+        """As opposed to a later release, a missing profile, or a failure of the server or of this host."""
+        return isinstance(self.error, Damage)
 
 
 def fetch_frame(shelves: Shelves, entry: Entry) -> Frame:
+    if written_at(entry.blob) is None:
+        raise later_release(f"a chunk named {entry.blob!r}")
     blob = shelves.fetch(entry.blob)
     if blob is None:
-        raise damaged("it is missing, or no longer matches its checksum")
-    frame = Frame(blob)
-    if frame.bounds != [entry.start, entry.stop] or frame.chunk(0).digest.hex() != entry.digest:
-        raise damaged("it is not the chunk that the index names")
+        raise Damage("it is missing, or no longer matches its checksum")
+    try:
+        frame = Frame(blob)
+        chunks = frame.chunks()
+    except (FrameError, LimitError) as error:  # It is just as it was written, so its writer knew another format.
+        raise later_release(f"a chunk that this kvdelta cannot parse ({error})") from error
+    if [(chunk.start, chunk.stop, chunk.digest.hex()) for chunk in chunks] != [(entry.start, entry.stop, entry.digest)]:
+        raise Damage("it is not the chunk that the index names")
     return frame
 
 
@@ -53,8 +66,10 @@ def obtain_profile(shelves: Shelves, frame: Frame) -> None:
 
 def restore_alone(codec: Codec, shelves: Shelves, entry: Entry | None) -> KVCache:
     """The rows of a reference."""
-    if entry is None or not entry.stands_alone:
-        raise damaged("the chunk that it is a delta against is gone")
+    if entry is None:
+        raise Damage("the chunk that it is a delta against is gone")
+    if not entry.stands_alone:
+        raise damaged("the chunk that it is a delta against has been coded again")
     frame = fetch_frame(shelves, entry)
     obtain_profile(shelves, frame)
     return codec.restore(frame, Contents.allocate)
@@ -112,7 +127,7 @@ class Restoration:
             frames.close()
         for step in (step for step in steps if step.stop > self._reached):  # One at a time, to find the bad one.
             try:
-                if not Fault(step.entry, failure).lasting:
+                if isinstance(failure, StoreError):
                     raise failure
                 self._decode([step], iter([self._fetch(step.entry)]))
             except KVDeltaError as error:

@@ -9,14 +9,18 @@ import re
 import secrets
 import time
 from collections.abc import Sequence
+from urllib.parse import unquote
 
 import xxhash
 
-from kvdelta.errors import StoreError, UsageError
+from kvdelta import records
+from kvdelta.contents import Contents
+from kvdelta.errors import StoreError, UsageError, VersionError
 from kvdelta.files import StrPath
+from kvdelta.frame import Frame, Prediction
 from kvdelta.store.backends import connect
 from kvdelta.store.backends.base import Backend
-from kvdelta.store.entry import seal, unseal
+from kvdelta.store.entry import Entry, seal, token_bytes, unseal
 from kvdelta.store.ledger import Usage
 from kvdelta.units import parse_size
 
@@ -24,6 +28,7 @@ CHUNKS = "chunks/"
 LOW_WATER = 0.95  # Eviction reads the whole index, so it frees enough to last a while.
 
 _COPIES = "copies/"
+_CAP = "max_bytes="
 _TIER_BYTES = 1_000_000_000
 _NAME = re.compile(r"([0-9a-f]{16})-([0-9]{1,12})-[0-9a-f]{16}")
 
@@ -42,15 +47,18 @@ class Tier:
     """Copies, of which the least recently used go first."""
 
     def __init__(self, location: StrPath) -> None:
-        found = re.fullmatch(r"(.*?)[?&]max_bytes=([^&]*)", str(location))
-        self._max_bytes = parse_size(found[2]) if found else _TIER_BYTES
-        self.backend = connect(found[1] if found else location)
+        place, mark, query = str(location).rpartition("?")
+        options = query.split("&") if mark else []
+        caps = [option.removeprefix(_CAP) for option in options if option.startswith(_CAP)]
+        others = "&".join(option for option in options if not option.startswith(_CAP))
+        self._max_bytes = parse_size(unquote(caps[-1])) if caps else _TIER_BYTES
+        self.backend = connect(f"{place}?{others}".removesuffix("?") if caps else location)
         self._usage = Usage(self.backend, "copied")
 
     def fetch(self, name: str) -> bytes | None:
-        blob = _sound(name, self.backend.fetch(_COPIES + name))
-        if blob:
-            self.backend.update(_COPIES + name, lambda _: seal([time.time(), len(blob)]))
+        if blob := _sound(name, self.backend.fetch(_COPIES + name)):
+            with contextlib.suppress(StoreError), self.backend.impatient():
+                self.backend.update(_COPIES + name, lambda _: seal([time.time(), len(blob)]))
         return blob
 
     def keep(self, name: str, blob: bytes) -> None:
@@ -67,7 +75,8 @@ class Tier:
     def _trim(self) -> None:
         counted = self._usage.read()[0]
         copies = sorted(
-            (opened[0] if (opened := unseal(record)) else [0, 0], name) for name, record in self.backend.scan(_COPIES)
+            (opened[0][:2] if (opened := unseal(record)) else [0, 0], name)
+            for name, record in self.backend.scan(_COPIES)
         )
         total = sum(size for (_, size), _ in copies)
         for (_, size), name in copies:
@@ -88,9 +97,9 @@ class Shelves:
         self.backend: Backend = connect(locations[-1])
         self._tiers = [Tier(location) for location in locations[:-1]]
 
-    def without_tiers(self) -> "Shelves":
+    def without_tiers(self, backend: Backend | None = None) -> "Shelves":
         bare = copy.copy(self)
-        bare._tiers = []
+        bare.backend, bare._tiers = backend or self.backend, []
         return bare
 
     def save(self, blob: bytes) -> str:
@@ -127,5 +136,31 @@ class Shelves:
     @staticmethod
     def _copy(name: str, blob: bytes, tiers: Sequence[Tier]) -> None:
         for tier in tiers:
-            with contextlib.suppress(StoreError):
+            with contextlib.suppress(StoreError, VersionError), tier.backend.impatient():
                 tier.keep(name, blob)
+
+
+def layout_of(contents: Contents) -> str:
+    return xxhash.xxh3_64_hexdigest(repr(([vars(layer.shape) for layer in contents.layers], contents.scales)).encode())
+
+
+def coding_of(prediction: Prediction) -> str:
+    return xxhash.xxh3_64_hexdigest(records.to_json(prediction).encode())
+
+
+def shelve(shelves: Shelves, blob: bytes, entry: Entry) -> Entry:
+    """Save a frame, and return `entry` with the fields that describe it."""
+    frame = Frame(blob)
+    contents, prediction = frame.header.contents, frame.header.prediction
+    gaps = {(layer.first, layer.window) for layer in contents.layers if layer.first and layer.window}
+    return entry._replace(
+        tokens=token_bytes(frame.tokens),
+        blob=shelves.save(blob),
+        size=len(blob),
+        raw_size=contents.nbytes,
+        digest=frame.chunk(0).digest.hex(),
+        layout=layout_of(contents),
+        coding=coding_of(prediction),
+        rung=prediction.quantiser or prediction.predictor,
+        gaps=[list(gap) for gap in sorted(gaps)] or None,
+    )

@@ -7,11 +7,11 @@ from kvdelta.cache import KVCache, copy_rows
 from kvdelta.codec import Codec
 from kvdelta.contents import Contents
 from kvdelta.digests import row_digest
-from kvdelta.errors import FrameError, ProfileError
+from kvdelta.errors import FrameError, ProfileError, VersionError
 from kvdelta.frame import Frame
 from kvdelta.store import anchors
 from kvdelta.store.entry import Entry
-from kvdelta.store.reader import Restoration, restore_alone
+from kvdelta.store.reader import Damage, Restoration, restore_alone
 from kvdelta.store.trie import Step, length_of
 from kvdelta.store.writer import Coded, Write
 
@@ -59,8 +59,10 @@ class CacheSource:
             if entry.stands_alone and self._write.protect(entry):
                 rows = restore_alone(self._codec, self._write.shelves, entry)
                 return rows if alignment.fits(self._cache, rows) else None
-        except (FrameError, ProfileError):
+        except Damage:
             self._write.upkeep.discard(entry)
+        except (FrameError, ProfileError, VersionError):
+            pass
         return None
 
     def _on_stored_prefix(self, path: Sequence[Step]) -> KVCache | None:
@@ -76,7 +78,7 @@ class CacheSource:
         if agreeing:
             restoration.borrow(cache, agreeing)
         if fault := restoration.decode(ahead=False):
-            if not fault.lasting:
+            if not fault.proven:
                 raise fault.error
             self._write.upkeep.discard(fault.entry)
             return None

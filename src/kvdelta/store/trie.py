@@ -63,26 +63,27 @@ class Trie:
 
     def match(self, root: str, tokens: bytes) -> list[Step]:
         """The path of the longest stored prefix of `tokens`."""
-        path: list[Step] = []
+        return list(self.walk(root, tokens))
+
+    def walk(self, root: str, tokens: bytes) -> Iterator[Step]:
         parent, position = root, 0
         while first := tokens[position * TOKEN_BYTES : (position + 1) * TOKEN_BYTES]:
-            key = child_key(parent, position, first)
-            if (entry := self.find(key)) is None:
+            if (entry := self.find(child_key(parent, position, first))) is None:
                 break
             position += _shared_tokens(entry.tokens, tokens[position * TOKEN_BYTES : entry.stop * TOKEN_BYTES])
-            path.append(Step(entry, position))
+            yield Step(entry, position)
             parent = entry.id
-        return path
 
     def add(self, entry: Entry) -> bool:
         """False if another writer came first. A damaged record gives way."""
-        record = entry.to_record()
 
         def claim(old: bytes | None) -> bytes | None:
             other = Entry.from_record(old)
-            return old if other and other.key == entry.key else record
+            return old if other and other.key == entry.key else entry.to_record()
 
-        return self.backend.update(_ENTRIES + entry.key, claim) == record
+        # By its frame's name, since a write whose reply was lost may have been visited before it is read back.
+        holder = Entry.from_record(self.backend.update(_ENTRIES + entry.key, claim))
+        return holder is not None and holder.blob == entry.blob
 
     def change(self, key: str, id_: str, change: Callable[[Entry], Entry | None]) -> Entry | None:
         """Change an entry, or remove it, if it is still there. Returns what it then is."""

@@ -7,7 +7,7 @@ from kvdelta.store import anchors, eviction
 from kvdelta.store.entry import Entry
 from kvdelta.store.eviction import POLICIES, footprint
 from kvdelta.store.ledger import Settings, Usage
-from kvdelta.store.shelves import CHUNKS, LOW_WATER, Shelves, written_at
+from kvdelta.store.shelves import CHUNKS, LOW_WATER, Shelves, shelve, written_at
 from kvdelta.store.trie import Survey, Trie
 
 LEASE_SECONDS = 600  # How long a writer may take over one step, and so how long a killed one's traces are kept.
@@ -17,15 +17,16 @@ class Upkeep:
     def __init__(self, trie: Trie, shelves: Shelves, age: Callable[[Settings, float], None]) -> None:
         """`age` is asked to save some bytes before any are evicted."""
         self._age = age
-        self._trie, self._shelves, self.usage = trie, shelves, Usage(trie.backend, "usage")
+        self._trie, self._shelves, self.usage = trie, shelves, Usage(trie.backend)
 
-    def after_write(self, settings: Settings) -> None:
-        total, swept = self.usage.read()
+    def sweep_if_due(self, settings: Settings, total: float, swept: float) -> None:
+        """`total` and `swept` are the usage record's."""
         if total > settings.max_bytes or self._trie.clock() - swept > min(settings.ttl / 4, 86400):
             self.sweep(settings)
 
     def sweep(self, settings: Settings) -> int:
         """Evict, expire, collect garbage and count again. Returns the bytes freed."""
+        settings.check_known()
         counted, survey = self.usage.read()[0], self._trie.survey()
         held = sum(map(footprint, survey.entries.values()))
         if settings.ladder and held > settings.max_bytes:
@@ -62,6 +63,21 @@ class Upkeep:
             self._shelves.delete(entry.blob)
             self.usage.add(-footprint(entry))
         return removed
+
+    def replace(self, entry: Entry, blob: bytes) -> Entry | None:
+        """One compare-and-swap changes an entry's frame for one that needs no reference. None if it had changed."""
+        new = shelve(self._shelves, blob, entry._replace(reference=None))
+
+        def swap(current: Entry) -> Entry:
+            usage = {name: getattr(current, name) for name in ("used", "visits", "leases")}
+            return new._replace(**usage) if current.blob == entry.blob else current
+
+        result = self._trie.change(entry.key, entry.id, swap)
+        replaced = result is not None and result.blob == new.blob
+        self._shelves.delete(entry.blob if replaced else new.blob)
+        if replaced:
+            self.usage.add(footprint(new) - footprint(entry))
+        return new if replaced else None
 
     def _orphans(self, survey: Survey) -> list[Entry]:
         """Entries below a chunk that was lost. A survey can miss a new parent, so each is looked for again."""

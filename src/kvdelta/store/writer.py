@@ -5,22 +5,30 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import xxhash
 from torch import Tensor
 
-from kvdelta import records
+from kvdelta.cache import KVCache
 from kvdelta.contents import Contents
 from kvdelta.errors import CacheError, StoreError
-from kvdelta.frame import Frame
-from kvdelta.store import anchors, profiles
+from kvdelta.store import anchors
 from kvdelta.store.entry import TOKEN_BYTES, Entry, child_key, chunk_id, token_bytes
 from kvdelta.store.eviction import footprint
 from kvdelta.store.ledger import Settings
-from kvdelta.store.shelves import Shelves
+from kvdelta.store.mending import Mender
+from kvdelta.store.shelves import Shelves, layout_of, shelve
 from kvdelta.store.trie import Step, Trie, length_of, resumable
 from kvdelta.store.upkeep import LEASE_SECONDS, Upkeep
 
 _FRUITLESS_ATTEMPTS = 50
+
+
+class Parts(NamedTuple):
+    """What the operations on one store share."""
+
+    trie: Trie
+    shelves: Shelves
+    upkeep: Upkeep
+    mender: Mender
 
 
 class Coded(NamedTuple):
@@ -39,28 +47,6 @@ class Saved:
     id: str | None  # Of its last chunk, as `kvdelta store ls` shows it.
 
 
-def _layout(contents: Contents) -> str:
-    return xxhash.xxh3_64_hexdigest(repr(([vars(layer.shape) for layer in contents.layers], contents.scales)).encode())
-
-
-def shelve(shelves: Shelves, blob: bytes, entry: Entry) -> Entry:
-    """Save a frame, and return `entry` with the fields that describe it."""
-    frame = Frame(blob)
-    contents, prediction = frame.header.contents, frame.header.prediction
-    gaps = {(layer.first, layer.window) for layer in contents.layers if layer.first and layer.window}
-    return entry._replace(
-        tokens=token_bytes(frame.tokens),
-        blob=shelves.save(blob),
-        size=len(blob),
-        raw_size=contents.nbytes,
-        digest=frame.chunk(0).digest.hex(),
-        layout=_layout(contents),
-        coding=xxhash.xxh3_64_hexdigest(records.to_json(prediction).encode()),
-        rung=prediction.quantiser or prediction.predictor,
-        gaps=[list(gap) for gap in sorted(gaps)] or None,
-    )
-
-
 class Write:
     """One `put`. It holds a lease on the end of its path, which keeps the whole path from eviction.
 
@@ -68,38 +54,60 @@ class Write:
         aged: For a conversation that is being moved down the ladder, how many rungs it has been through.
     """
 
-    def __init__(
-        self, trie: Trie, shelves: Shelves, upkeep: Upkeep, settings: Settings, root: str, aged: int = 0
-    ) -> None:
-        self.trie, self.shelves, self.upkeep, self.root = trie, shelves, upkeep, root
-        self._settings, self._aged = settings, aged
+    def __init__(self, parts: Parts, settings: Settings, root: str, aged: int = 0) -> None:
+        settings.check_known()
+        self.trie, self.shelves, self.upkeep, self.root = parts.trie, parts.shelves, parts.upkeep, root
+        self._mender, self._settings, self._aged = parts.mender, settings, aged
         self._tip: list[tuple[Entry, float]] = []  # Leases, with their deadlines.
         self._references: list[tuple[Entry, float]] = []
-        self._new_tokens = self._new_bytes = 0
+        self._new_tokens = self._new_bytes = self._uncounted = 0
 
-    def run(self, ids: Tensor, contents: Contents, needed: Sequence[str | None], source: Source) -> Saved:
-        """`needed` is the profiles that its frames use."""
-        tokens, fruitless, best = token_bytes(ids), 0, -1
+    def run(
+        self,
+        ids: Tensor,
+        contents: Contents,
+        needed: Sequence[str | None],
+        source: Source,
+        cache: KVCache | None = None,
+    ) -> Saved:
+        """`needed` is the profiles that its frames use. `cache` has the rows, if they are at hand."""
         try:
-            while True:
-                path = self.trie.match(self.root, tokens)
-                if self._hold(path, contents):
-                    for digest in filter(None, needed):
-                        profiles.publish(self.shelves.backend, digest)
-                    frames = source(path) if length_of(path) < len(ids) else iter(())
-                    if frames is not None and self._extend(path, tokens, frames):
-                        break
-                fruitless, best = 0 if length_of(path) > best else fruitless + 1, max(best, length_of(path))
-                if fruitless > _FRUITLESS_ATTEMPTS:
-                    raise StoreError("The store keeps losing the chunks that this cache builds on. Give it more room.")
+            path = self._write(token_bytes(ids), contents, needed, source, cache)
+            usage = self._count()
             if not self._aged:
-                self.upkeep.after_write(self._settings)
+                self.upkeep.sweep_if_due(self._settings, *usage)
         finally:
-            with contextlib.suppress(StoreError):  # A lease that is left behind runs out.
+            with contextlib.suppress(StoreError):  # A lease that is left behind runs out, and a sweep counts again.
                 self._release(self._references)
                 self._release(self._tip)
+                if self._uncounted:
+                    self._count()
         last = path[-1].entry.id if path else None
         return Saved(length_of(resumable(path)), self._new_tokens, self._new_bytes, last)
+
+    def _write(
+        self, tokens: bytes, contents: Contents, needed: Sequence[str | None], source: Source, cache: KVCache | None
+    ) -> list[Step]:
+        """Returns the path that can then be read."""
+        fruitless, best = 0, -1
+        while fruitless <= _FRUITLESS_ATTEMPTS:
+            path = self.trie.match(self.root, tokens)
+            if self._hold(path, contents):
+                self._mender.publish(needed)
+                readable = self._mender.mend(path, needed, cache)
+                if readable is not None and len(readable) < len(path):
+                    return readable
+                if readable is not None:
+                    frames = source(path) if length_of(path) * TOKEN_BYTES < len(tokens) else iter(())
+                    if frames is not None and self._extend(path, tokens, frames):
+                        return path
+            fruitless, best = 0 if length_of(path) > best else fruitless + 1, max(best, length_of(path))
+        raise StoreError("The store keeps losing the chunks that this cache builds on. Give it more room.")
+
+    def _count(self) -> tuple[float, float]:
+        """Once for the whole write: every writer changes this one record, and S3 limits the writes to one key."""
+        size, self._uncounted = self._uncounted, 0
+        return self.upkeep.usage.add(size)
 
     def protect(self, entry: Entry) -> bool:
         """Keep a reference from eviction. False if it has changed."""
@@ -111,7 +119,7 @@ class Write:
         """False if the trie changed under the path, and the write must look again."""
         if not path:
             return True
-        if path[0].entry.layout != _layout(contents):
+        if path[0].entry.layout != layout_of(contents):
             raise CacheError(
                 "The store holds these tokens with other layer shapes or FP8 scales. "
                 "Use a namespace for each model, and for each set of scales."
@@ -144,7 +152,7 @@ class Write:
                 return not fits
             held, self._tip = self._tip, [(entry, now + LEASE_SECONDS)]
             self._release(held)
-            self.upkeep.usage.add(footprint(entry))
+            self._uncounted += footprint(entry)
             if entry.rung == "sibling" and entry.stands_alone:
                 anchors.publish(self.trie, self.root, entry)
             self._new_tokens, self._new_bytes = self._new_tokens + entry.stop - position, self._new_bytes + len(blob)

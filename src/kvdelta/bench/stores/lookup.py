@@ -3,12 +3,12 @@
 import os
 import random
 import statistics
-import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
+from kvdelta import scratch
 from kvdelta.errors import KVDeltaError
 from kvdelta.frame import CHUNK_TOKENS
 from kvdelta.progress import Progress
@@ -87,8 +87,8 @@ def _compare(state: str, times: Sequence[Sequence[float]]) -> dict[str, float]:
 
 def run(chunks: int, track: Progress) -> dict[str, float]:
     """With both indexes in the page cache, and then, where the system allows it, with neither."""
-    with tempfile.TemporaryDirectory() as folder:
-        indexes = _Index(Path(folder, "few"), _FEW, track), _Index(Path(folder, "many"), chunks, track)
+    with scratch.folder() as folder:
+        indexes = _Index(folder / "few", _FEW, track), _Index(folder / "many", chunks, track)
         for index in indexes:
             index.cache()
         result = _compare("cached", [[index.milliseconds(_PROBES) for index in indexes] for _ in range(5)])

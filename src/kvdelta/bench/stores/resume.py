@@ -1,11 +1,11 @@
 """Resuming a conversation from disk, and sharing a system prompt."""
 
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from kvdelta import scratch
 from kvdelta.bench import texts
 from kvdelta.bench.meters import measure
 from kvdelta.codec import Codec
@@ -26,7 +26,7 @@ def first_token(name: str, predictor: str, text: Path | None, tokens: int) -> di
     cold = measure(lambda: wide.generate(ids[None], attention_mask=torch.ones_like(ids)[None], **options), 2)
     with prefill.quick_products(model):
         own = measure(lambda: model.generate(ids[None], attention_mask=torch.ones_like(ids)[None], **options), 2)
-    with tempfile.TemporaryDirectory() as folder, Store(folder, Codec.on_rung(model, predictor)) as store:
+    with scratch.folder() as folder, Store(folder, Codec.on_rung(model, predictor)) as store:
         with prefill.quick_products(model):
             generate(model, store, ids, background=False, **options)
         warm = measure(lambda: generate(model, store, ids, background=False, **options), 3)
@@ -49,7 +49,7 @@ def shared_prompt(name: str, predictor: str, text: Path | None, tokens: int) -> 
     ids = texts.enough_tokens(source, text, tokens + _CONVERSATIONS * _OWN_TOKENS)
     prompt = prefill.prefill(source.loaded, ids[:tokens])
     ideal = prompt_bytes = len(codec.compress(prompt))
-    with tempfile.TemporaryDirectory() as folder, Store(folder, codec) as store:
+    with scratch.folder() as folder, Store(folder, codec) as store:
         for own in ids[tokens:].split(_OWN_TOKENS)[:_CONVERSATIONS]:
             kv = prefill.prefill(source.loaded, torch.cat([ids[:tokens], own]))
             ideal += len(codec.compress(kv, start=tokens))

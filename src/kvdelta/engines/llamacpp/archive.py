@@ -2,7 +2,6 @@
 
 import itertools
 import struct
-import tempfile
 import warnings
 import zlib
 from collections.abc import Iterator
@@ -13,7 +12,7 @@ from typing import BinaryIO
 import xxhash
 from torch import Tensor
 
-from kvdelta import frame, streaming
+from kvdelta import files, frame, streaming
 from kvdelta.cache import KVCache
 from kvdelta.codec import Codec
 from kvdelta.contents import Contents
@@ -68,10 +67,10 @@ def compress(codec: Codec, data: memoryview, file: BinaryIO, scratch: Path, maps
     layout = Layout(slot.transposed, convert.is_interleaved(codec, slot, shapes))
     file.write(frame.opening(MAGIC, Header(len(slot.opening), len(slot.closing), layout))[0])
     file.writelines(itertools.chain(_deflate(slot.opening, maps), _deflate(slot.closing, maps)))
-    with tempfile.NamedTemporaryFile(dir=scratch, prefix=".kvdelta-") as rows:
+    with files.scratch_folder(scratch) as folder:
 
         def allocate(contents: Contents, tokens: Tensor) -> KVCache:
-            return maps.create_cache(Path(rows.name), contents, tokens)
+            return maps.create_cache(folder / "rows", contents, tokens)
 
         kv = convert.to_cache(slot, shapes, layout.interleaved, allocate, copied=maps.release)
         streaming.write_frame(codec, kv, file, maps, track)
@@ -101,8 +100,8 @@ class Archive:
         kv = None
         file.writelines(self._inflate(self._opening, maps))
         if self.frame and self.header.layout:
-            with tempfile.TemporaryDirectory(dir=scratch, prefix=".kvdelta-") as folder:
-                kv = streaming.write_cache(codec, self.frame, Path(folder) / "rows", maps, track)
+            with files.scratch_folder(scratch) as folder:
+                kv = streaming.write_cache(codec, self.frame, folder / "rows", maps, track)
                 for piece in slots.write_layers(kv, self.header.layout):
                     file.write(piece)
                     maps.release()

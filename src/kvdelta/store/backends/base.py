@@ -1,9 +1,10 @@
 """What a store needs of the place that holds it."""
 
+import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from kvdelta.errors import StoreError
 
@@ -11,11 +12,19 @@ CONNECT_SECONDS, REPLY_SECONDS = 2.0, 5.0
 _REST_SECONDS = 10.0
 
 
+class DamagedIndex(StoreError):
+    """The records cannot be used until `Backend.repair` has run."""
+
+
 class Backend(ABC):
     """Small records that change by compare-and-swap, and large blobs that never change.
 
     Names are made of ASCII letters, digits, hyphens and slashes. A write is atomic. Failures raise `StoreError`.
     """
+
+    @property
+    def largest_blob(self) -> float:
+        return math.inf
 
     @abstractmethod
     def read(self, name: str) -> bytes | None: ...
@@ -48,6 +57,21 @@ class Backend(ABC):
 
     def close(self) -> None:  # noqa: B027
         pass
+
+    def exists(self) -> bool:
+        """Whether anything has been written here."""
+        return self.read("settings") is not None
+
+    def check(self) -> str | None:
+        """What is wrong with the place itself, as opposed to a record or a blob in it."""
+        return None
+
+    def repair(self) -> None:  # noqa: B027
+        """Mend what `check` finds, keeping all that can be kept."""
+
+    def impatient(self) -> AbstractContextManager[None]:
+        """Within it, this thread's writes fail rather than wait for another writer."""
+        return nullcontext()
 
     def update(self, name: str, change: Callable[[bytes | None], bytes | None]) -> bytes | None:
         """Apply `change` to a record, again if another writer got in between. Returns what the record then is."""

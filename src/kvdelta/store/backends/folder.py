@@ -1,84 +1,84 @@
 """A folder on one host: records in SQLite, and blobs in files, spread over 4,096 folders."""
 
 import contextlib
-import os
+import re
 import sqlite3
-import threading
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from kvdelta import files
+from kvdelta import files, scratch
 from kvdelta.errors import StoreError, UsageError
-from kvdelta.store.backends.base import Backend
+from kvdelta.store.backends import sqlite
+from kvdelta.store.backends.base import Backend, DamagedIndex
 
-_INDEX = "index.sqlite"
-_BUSY_SECONDS = 20
 _PAGE = 4096
-_ABANDONED_SECONDS = 600
+_OURS = re.compile(r"chunks|copies|profiles|index\.sqlite(-\w+)?")
+# What file systems, desktops, sync tools and people leave in a folder that they would still call empty.
+_HARMLESS = re.compile(
+    r"[.@#$].*|lost\+found|thumbs\.db|desktop\.ini|system volume information|__macosx|cachedir\.tag|readme(\.\w+)?",
+    re.IGNORECASE,
+)
+_REPAIR = "`kvdelta store verify --repair` rebuilds it, and so does the next write."
 
 
 class FolderBackend(Backend):
+    """The folder and its index are created by the first write."""
+
     def __init__(self, root: Path) -> None:
-        self._root, self._lock = root, threading.Lock()
-        self._connections: dict[int, sqlite3.Connection] = {}  # By process: one must not be used across a fork.
+        self._root, self._index, self._accepted = root, sqlite.Index(root), False
 
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:
         try:
+            self._check_contents()
             yield
         except (OSError, sqlite3.Error, UsageError) as error:
-            cause = error.__cause__ or error
+            if sqlite.is_damage(error):
+                raise DamagedIndex(f"The index of the store in {self._root} is damaged. {_REPAIR}") from error
+            remedy = "Check its permissions and free space."
+            if "locked" in str(error):
+                remedy = "Another process holds its index: resume that one, or end it."
+            raise StoreError(f"The store in {self._root} failed: {error.__cause__ or error}. {remedy}") from error
+
+    def _check_contents(self) -> None:
+        if self._accepted or not self._root.exists():
+            return
+        names = [path.name for path in self._root.iterdir()]
+        strangers = [name for name in names if not _OURS.fullmatch(name) and not _HARMLESS.fullmatch(name)]
+        if strangers and sqlite.NAME not in names and not self._has_blobs():
             raise StoreError(
-                f"The store in {self._root} failed: {cause}. Check its permissions and free space."
-            ) from error
+                f"{self._root} holds other files, such as {min(strangers)!r}, and is not a store. "
+                "Name an empty or a new folder."
+            )
+        self._accepted = True
 
-    def _connect(self) -> sqlite3.Connection:
-        index = files.make_folder(self._root) / _INDEX
-        if any(self._root.iterdir()) and not index.exists():
-            raise StoreError(f"{self._root} holds other files, and is not a store. Name an empty or a new folder.")
-        if not index.exists():  # Closing a file that is open elsewhere in this process would drop SQLite's locks.
-            with contextlib.suppress(FileExistsError):
-                index.touch(mode=0o600, exist_ok=False)  # Its journals take the same mode.
-        connection = sqlite3.connect(index, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False)
-        deadline = time.monotonic() + _BUSY_SECONDS
-        while True:
-            try:
-                connection.executescript(
-                    "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA secure_delete = ON;"
-                    "CREATE TABLE IF NOT EXISTS records (name TEXT PRIMARY KEY, value BLOB NOT NULL);"
-                )
-                return connection
-            except sqlite3.OperationalError as error:  # Changing the journal mode does not wait for others' locks.
-                if "locked" not in str(error) or time.monotonic() > deadline:
-                    raise
-                time.sleep(0.01)
+    def _has_blobs(self) -> bool:
+        return any(self._root.glob("chunks/???/*-*-*"))
 
-    def _execute(self, statement: str, *values: str | bytes | None) -> tuple[list[Any], int]:
-        with self._lock, self._reporting():
-            if os.getpid() not in self._connections:
-                self._connections[os.getpid()] = self._connect()
-            cursor = self._connections[os.getpid()].execute(statement, values)
-            return cursor.fetchall(), cursor.rowcount
+    def _query(self, statement: str, *values: str) -> list[Any]:
+        with self._reporting():
+            return self._index.query(statement, *values)
+
+    def _change(self, statement: str, *values: str | bytes | None) -> bool:
+        with self._reporting():
+            return self._index.change(statement, *values) == 1
 
     def read(self, name: str) -> bytes | None:
-        rows, _ = self._execute("SELECT value FROM records WHERE name = ?", name)
+        rows = self._query("SELECT value FROM records WHERE name = ?", name)
         return rows[0][0] if rows else None
 
     def swap(self, name: str, old: bytes | None, new: bytes | None) -> bool:
         if old is None:
-            return self._execute("INSERT OR IGNORE INTO records VALUES (?, ?)", name, new)[1] == 1
+            return self._change("INSERT OR IGNORE INTO records VALUES (?, ?)", name, new)
         if new is None:
-            return self._execute("DELETE FROM records WHERE name = ? AND value = ?", name, old)[1] == 1
-        return self._execute("UPDATE records SET value = ? WHERE name = ? AND value = ?", new, name, old)[1] == 1
+            return self._change("DELETE FROM records WHERE name = ? AND value = ?", name, old)
+        return self._change("UPDATE records SET value = ? WHERE name = ? AND value = ?", new, name, old)
 
     def scan(self, prefix: str) -> Iterator[tuple[str, bytes]]:
-        query, after = (
-            f"SELECT name, value FROM records WHERE name > ? AND name < ? ORDER BY name LIMIT {_PAGE}",
-            prefix,
-        )
-        while rows := self._execute(query, after, prefix + "~")[0]:
+        query = f"SELECT name, value FROM records WHERE name > ? AND name < ? ORDER BY name LIMIT {_PAGE}"
+        after = prefix
+        while rows := self._query(query, after, prefix + "~"):
             yield from rows
             after = rows[-1][0]
 
@@ -96,10 +96,9 @@ class FolderBackend(Backend):
             return self._path(name).exists()
 
     def upload(self, name: str, blob: bytes) -> None:
-        self.read("")  # The index comes first, since it is what marks the folder as a store.
         path = self._path(name)
         with self._reporting():
-            for folder in (path.parent.parent, path.parent):
+            for folder in (self._root, path.parent.parent, path.parent):
                 files.make_folder(folder)
             files.write_bytes(path, blob, overwrite=True)
 
@@ -112,13 +111,28 @@ class FolderBackend(Backend):
             yield from (prefix + path.name for path in (self._root / prefix).glob("???/[!.]*"))
 
     def scrub(self) -> None:
-        self._execute("PRAGMA wal_checkpoint(TRUNCATE)")
-        for path in self._root.glob("*/???/.kvdelta-*.part"):
-            with self._reporting(), contextlib.suppress(FileNotFoundError):
-                if path.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
-                    path.unlink()
+        if self.exists():
+            self._change("PRAGMA wal_checkpoint(TRUNCATE)")
+        with self._reporting():
+            for folder in (self._root, *self._root.glob("*/???")):
+                scratch.clear(folder)
 
     def close(self) -> None:
-        with self._lock:
-            if connection := self._connections.pop(os.getpid(), None):
-                connection.close()
+        self._index.close()
+
+    def exists(self) -> bool:
+        with self._reporting():
+            return self._index.path.exists()
+
+    def check(self) -> str | None:
+        with self._reporting():
+            if not self._index.path.exists() and self._has_blobs():
+                return "The index is missing, and without it the chunks cannot be told apart."
+            return "The index is damaged." if self._index.is_damaged() else None
+
+    def repair(self) -> None:
+        with self._reporting():
+            self._index.repair()
+
+    def impatient(self) -> contextlib.AbstractContextManager[None]:
+        return self._index.impatient()

@@ -1,9 +1,9 @@
 """`memory://`: a store that lasts as long as the process. `memory://NAME` is shared by all who open that name."""
 
-import threading
 from collections.abc import Iterator
 from typing import ClassVar
 
+from kvdelta.forking import Lock
 from kvdelta.store.backends.base import Backend
 
 
@@ -13,7 +13,7 @@ class MemoryBackend(Backend):
     def __init__(self) -> None:
         self._records: dict[str, bytes] = {}
         self._blobs: dict[str, bytes] = {}
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     @classmethod
     def named(cls, name: str) -> "MemoryBackend":

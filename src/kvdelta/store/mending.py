@@ -1,0 +1,68 @@
+"""Keeping the chunks that a write builds on readable, when the store has lost a profile that they need."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+
+from kvdelta.cache import KVCache
+from kvdelta.codec import Codec
+from kvdelta.digests import row_digest
+from kvdelta.errors import ProfileError, StoreWarning
+from kvdelta.frame import Chunk, Prediction
+from kvdelta.store import profiles
+from kvdelta.store.entry import Entry
+from kvdelta.store.ledger import SharedSettings
+from kvdelta.store.reader import Damage, fetch_frame
+from kvdelta.store.shelves import Shelves, coding_of
+from kvdelta.store.trie import Step, cut
+from kvdelta.store.upkeep import Upkeep
+
+
+class Mender:
+    def __init__(self, shelves: Shelves, settings: SharedSettings, upkeep: Upkeep, own: Prediction) -> None:
+        self._shelves, self._settings, self._upkeep = shelves, settings, upkeep
+        self._profiles = {coding_of(own): own.profile}  # By `Entry.coding`. Only a frame's header names its profile.
+
+    def publish(self, digests: Iterable[str | None]) -> None:
+        for digest in filter(None, digests):
+            profiles.publish(self._shelves.backend, self._settings, digest)
+
+    def mend(self, path: Sequence[Step], published: Sequence[str | None], cache: KVCache | None) -> list[Step] | None:
+        """The part of a path that can be read, or None if a chunk of it was damaged and has been removed.
+
+        A profile that this machine has goes back into the store. Otherwise a chunk is coded again from `cache`,
+        but only with the very same bits, since a host that does have the profile can still read it.
+        """
+        lost: dict[str | None, ProfileError | None] = dict.fromkeys([None, *published])
+        for step in path:
+            entry = step.entry
+            try:
+                digest = self._profile_of(entry)
+            except Damage:
+                self._upkeep.discard(entry)
+                return None
+            if digest not in lost:
+                lost[digest] = self._put_back(digest)
+            if lost[digest] and not (cache and self._recode(step, cache)):
+                message = f"Tokens from {entry.start:,} on are stored, but cannot be restored. {lost[digest]}"
+                warnings.warn(message, StoreWarning, stacklevel=4)
+                return cut(path, entry.start)
+        return list(path)
+
+    def _profile_of(self, entry: Entry) -> str | None:
+        if entry.coding not in self._profiles:
+            self._profiles[entry.coding] = fetch_frame(self._shelves, entry).header.prediction.profile
+        return self._profiles[entry.coding]
+
+    def _put_back(self, digest: str | None) -> ProfileError | None:
+        try:
+            self.publish([digest])
+        except ProfileError as error:
+            return error
+        return None
+
+    def _recode(self, step: Step, cache: KVCache) -> bool:
+        entry = step.entry
+        if step.stop < entry.stop or row_digest(cache, entry.start, entry.stop).hex() != entry.digest:
+            return False
+        blob = next(Codec().compress_chunks(cache, [Chunk(entry.start, entry.stop)]))
+        return self._upkeep.replace(entry, blob) is not None
