@@ -11,6 +11,7 @@ from torch import Tensor
 
 from kvdelta.digests import tensor_digest
 from kvdelta.errors import ModelError
+from kvdelta.hf import adapters
 from kvdelta.identity import ModelInfo, RopeScaling
 
 
@@ -48,12 +49,7 @@ def _settings(model: Any) -> dict[str, Any]:
     except (TypeError, ValueError):  # Some composite configs have no defaults.
         defaults = {}
     settings = {k: v for k, v in config.to_dict().items() if v != defaults.get(k) and not _NO_EFFECT.fullmatch(k)}
-    adapters = {
-        name: [getattr(module, field, None) for field in ("scaling", "active_adapters", "disable_adapters")]
-        for name, module in model.named_modules()
-        if hasattr(module, "adapter_layer_names")
-    }
-    return {**settings, "model_type": config.model_type, "adapters": adapters}
+    return {**settings, "model_type": config.model_type, "adapters": adapters.active_settings(model)}
 
 
 def _rope_scaling(model: Any) -> RopeScaling | None:
@@ -91,11 +87,24 @@ def describe(model: Any, name: str) -> ModelInfo:
     return _described[model][1]
 
 
-def _describe(model: Any, name: str) -> ModelInfo:
+def is_offloaded(model: Any) -> bool:
+    return any(parameter.is_meta for parameter in body_of(model).parameters())
+
+
+def checkpoint_with_inactive_adapters(model: Any) -> str | None:
+    """The digest of all its weights, which earlier frames and profiles may hold. None without inactive adapters."""
     body = body_of(model)
-    if any(parameter.is_meta for parameter in body.parameters()):
+    everything = list(body.parameters())
+    if len(everything) == len(adapters.active_weights(body, model)):
+        return None
+    return _sha256(sorted(tensor_digest(narrowest(parameter)) for parameter in everything))
+
+
+def _describe(model: Any, name: str) -> ModelInfo:
+    if is_offloaded(model):
         raise ModelError(f"Some of {name}'s weights are offloaded. Load it whole, or use Codec.from_pretrained.")
-    weights = {key: tensor_digest(narrowest(parameter)) for key, parameter in body.named_parameters()}
+    active = adapters.active_weights(body_of(model), model)
+    weights = {key: tensor_digest(narrowest(parameter)) for key, parameter in active.items()}
     vocabulary = model.get_input_embeddings().weight.shape[0]
     checkpoint, identity = _sha256(sorted(weights.values())), _sha256([weights, _settings(model)])
     return ModelInfo(name, model.config.model_type, vocabulary, checkpoint, identity, _rope_scaling(model))

@@ -1,0 +1,76 @@
+"""A model's modules and weights as they take part in a forward pass: without the PEFT adapters that are inactive."""
+
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+_WRAPPED = ("base_layer", "original_module")  # Where PEFT's layers and its `modules_to_save` keep what they replace.
+
+
+def is_adapter_layer(module: nn.Module) -> bool:
+    return hasattr(module, "adapter_layer_names")
+
+
+def _inactive(layer: Any, loaded: set[str]) -> set[str]:
+    """Which of the `loaded` adapters this layer does not apply. A merged one is in its weights, even if disabled."""
+    applied = [] if layer.disable_adapters else layer.active_adapters
+    return loaded - {*applied, *layer.merged_adapters}
+
+
+def _unwrapped(module: Any, loaded: set[str]) -> Any:
+    """What an adapter layer wraps, if it only passes its input on to that. Otherwise the module itself."""
+    if not is_adapter_layer(module):
+        return module
+    layer = module._modules.get("token_adapter", module)  # The wrapper of trainable tokens leaves all to this one.
+    held = {key for name in layer.adapter_layer_names for key in operator.attrgetter(name)(layer)}
+    # Some methods file weights under keys that are not adapters' names. Those count as active unless all are off.
+    idle = (layer.disable_adapters and not layer.merged_adapters) or (held and held <= _inactive(layer, loaded))
+    inner = next((layer._modules[name] for name in _WRAPPED if name in layer._modules), None)
+    return _unwrapped(inner, loaded) if idle and inner is not None else module
+
+
+def _walk(root: nn.Module, model: Any) -> Iterator[tuple[str, nn.Module, set[str]]]:
+    """Like `named_modules`. With each module come the names of the inactive adapters that it may have entries for."""
+    loaded, seen = set(getattr(model, "peft_config", ())), set[nn.Module]()
+
+    def visit(path: str, module: Any, inactive: set[str]) -> Iterator[tuple[str, nn.Module, set[str]]]:
+        if (module := _unwrapped(module, loaded)) in seen:
+            return
+        seen.add(module)
+        if layer := is_adapter_layer(module):
+            inactive = _inactive(module, loaded)
+        yield path, module, inactive
+        for name, child in module._modules.items():
+            if child is not None and (layer or name not in inactive):
+                by_adapter = layer and name not in _WRAPPED and isinstance(child, nn.ModuleDict | nn.ParameterDict)
+                yield from visit(_join(path, name), child, inactive if by_adapter else set())
+
+    return visit("", root, set())
+
+
+def _join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def active_weights(body: nn.Module, model: Any) -> dict[str, Tensor]:
+    """The weights of a part of `model`, named as if its inactive adapters had never been loaded."""
+    found: dict[Tensor, str] = {}
+    for path, module, inactive in _walk(body, model):
+        for name, weights in module.named_parameters(recurse=False):
+            if is_adapter_layer(module) or name not in inactive:
+                found.setdefault(weights, _join(path, name))  # A tied weight goes by its first name.
+    return {name: weights for weights, name in found.items()}
+
+
+def active_settings(model: Any) -> dict[str, list[Any]]:
+    """For each layer that applies an adapter, what shapes its output besides its weights."""
+    settings = {}
+    for path, module, inactive in _walk(model, model):
+        if is_adapter_layer(module):
+            scaling = getattr(module, "scaling", None)
+            if isinstance(scaling, dict):
+                scaling = {name: factor for name, factor in scaling.items() if name not in inactive}
+            settings[path] = [scaling, module.active_adapters, module.disable_adapters]
+    return settings
