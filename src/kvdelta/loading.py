@@ -58,7 +58,15 @@ class Loader:
         return self.model_named(info.name, info.checkpoint)
 
     def model_named(self, name: str, checkpoint: str | None) -> Model:
-        return next((model for model in self._models if model.info.checkpoint == checkpoint), None) or Model(name)
+        """The first that has these weights, in any dtype, among its own models and the one of that name.
+
+        Failing that, the named one as it is. It may still have what is needed, such as an adapted model's embedding.
+        """
+        named = Model(name)
+        if checkpoint is None:
+            return named
+        own = sorted(self._models, key=lambda model: model.info.checkpoint != checkpoint)  # Spares a search.
+        return next(filter(None, (model.with_checkpoint(checkpoint) for model in (*own, named))), named)
 
     def _read(self, kernels: Kernels, found: Profile) -> Loaded:
         fit = found.info.predictor
@@ -74,11 +82,26 @@ class Loader:
         return loaded
 
 
+def _named_in_another_dtype(name: str, predictor: str, model: Model, helper: Model | None) -> Profile | None:
+    """The newest such profile that was fitted on the model and its helper as loaded in any dtype."""
+    kind = name, predictor, model.info.architecture, model.info.vocabulary
+    for found in profile.installed():
+        info = found.info
+        if (
+            (info.name, info.predictor, info.model.architecture, info.model.vocabulary) == kind
+            and model.with_identity(info.model.identity)
+            and (not helper or (info.network and helper.with_checkpoint(info.network.model.checkpoint)))
+        ):
+            return found
+    return None
+
+
 def choose_profile(
     model: Model, predictor: str, wanted: StrPath | None, helper: Model | None, progress: bool
 ) -> Profile:
     name = profile.DEFAULT_NAME if wanted is None else str(wanted)
-    if found := profile.named(name, predictor, model.info.identity, helper.info.checkpoint if helper else None):
+    found = profile.named(name, predictor, model.info.identity, helper.info.checkpoint if helper else None)
+    if found := found or _named_in_another_dtype(name, predictor, model, helper):
         return found
     if name == profile.DEFAULT_NAME:
         from kvdelta.calibration import fit_profile
@@ -95,7 +118,7 @@ def choose_profile(
         )
     if found.info.predictor != predictor:
         raise ProfileError(f"That profile is for {found.info.predictor}, not {predictor}. Ask for that predictor.")
-    if found.info.model.checkpoint != model.info.checkpoint:
+    if not model.with_checkpoint(found.info.model.checkpoint):
         raise ModelError(
             f"Wrong model: that profile is for {found.info.model.name!r}, not {model.name!r}. Use that checkpoint."
         )

@@ -5,7 +5,7 @@ import copy
 import functools
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,22 +13,27 @@ import torch
 
 from kvdelta import files, records
 from kvdelta.errors import KVDeltaError, ModelError
+from kvdelta.hf import checkpoint
 from kvdelta.identity import ModelInfo
 
+_MODEL_FILES = (".json", ".safetensors")
 
-def load_model(name: str, dtype: torch.dtype | str = "auto") -> Any:
+
+def load_model(name: str, dtype: torch.dtype | str = "auto", revision: str | None = None) -> Any:
     """Only safetensors weights are read, and no code from the model's repository is run."""
     from transformers import AutoModelForCausalLM
 
     with loading(f"the model {name}"):
-        return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, use_safetensors=True, trust_remote_code=False)
+        return AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, revision=revision, use_safetensors=True, trust_remote_code=False
+        )
 
 
-def load_tokenizer(name: str) -> Any:
+def load_tokenizer(name: str, revision: str | None = None) -> Any:
     from transformers import AutoTokenizer
 
     with loading(f"the tokenizer of {name}"):
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
         if len(tokenizer) <= len(tokenizer.all_special_ids):  # What transformers makes of a folder without one.
             raise ValueError("it has no vocabulary")
         return tokenizer
@@ -46,8 +51,19 @@ def loading(what: str) -> Iterator[None]:
 
 
 class Model:
-    def __init__(self, name: files.StrPath, loaded: Any = None, tokenizer: Any = None) -> None:
-        self.name = str(name)
+    """`revision` is a branch, tag or commit on the hub. `dtype` is the one to load in, if not the checkpoint's own."""
+
+    def __init__(
+        self,
+        name: files.StrPath,
+        loaded: Any = None,
+        tokenizer: Any = None,
+        *,
+        revision: str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        self.name, self._revision, self._dtype = str(name), revision, dtype
+        self._variants: dict[torch.dtype | None, Model] = {}  # Its files by the dtype of the load. None is the usual.
         with contextlib.suppress(OSError, RuntimeError):  # Then it is no folder, and loading will say what is wrong.
             if self.name and (folder := Path(name).expanduser()).is_dir():
                 self.name = str(folder.resolve())
@@ -59,7 +75,8 @@ class Model:
             raise ModelError(
                 f"Expected a loaded transformers model, not {type(model).__name__}. For a name, use from_pretrained."
             )
-        return cls(getattr(model, "name_or_path", "") or type(model).__name__, model, tokenizer)
+        commit = getattr(getattr(model, "config", None), "_commit_hash", None)
+        return cls(getattr(model, "name_or_path", "") or type(model).__name__, model, tokenizer, revision=commit)
 
     @classmethod
     def of(cls, model: Any, tokenizer: Any = None) -> "Model":
@@ -71,7 +88,7 @@ class Model:
     @property
     def loaded(self) -> Any:
         if self._loaded is None:
-            self._loaded = load_model(self.name)
+            self._loaded = load_model(self.name, self._dtype or "auto", self._revision)
         return self._loaded
 
     @property
@@ -79,7 +96,7 @@ class Model:
         if self._tokenizer is None:
             if self._given and not getattr(self._loaded, "name_or_path", ""):
                 raise ModelError(f"{self.name} was not loaded by name, so its tokenizer is unknown. Pass `tokenizer=`.")
-            self._tokenizer = load_tokenizer(self.name)
+            self._tokenizer = load_tokenizer(self.name, self._revision)
         return self._tokenizer
 
     @property
@@ -89,9 +106,9 @@ class Model:
     def in_dtype(self, dtype: torch.dtype) -> Any:
         if self.loaded.dtype == dtype:
             return self.loaded
-        if self._given:
+        if self._given or self._dtype:
             return copy.deepcopy(self.loaded).to(dtype)
-        return load_model(self.name, dtype)
+        return load_model(self.name, dtype, self._revision)
 
     def on(self, device: str) -> Any:
         try:
@@ -103,8 +120,9 @@ class Model:
 
     def release(self) -> None:
         """Let go of the float weights, unless they are the caller's."""
-        if not self._given:
-            self._loaded = None
+        for model in (self, *self._variants.values()):
+            if not model._given:
+                model._loaded = None
 
     @functools.cached_property
     def info(self) -> ModelInfo:
@@ -129,22 +147,65 @@ class Model:
 
         return describe(self._loaded, self.name)
 
-    def _memo(self) -> Path | None:
-        from huggingface_hub import try_to_load_from_cache
+    def with_checkpoint(self, digest: str) -> "Model | None":
+        """This model, or its files as loaded in another dtype: whichever has the weights with this digest.
 
-        if self._given:
+        A load in a dtype that cannot hold every weight rounds some, and so changes both of `info`'s digests.
+        """
+        if digest == self.info.checkpoint or digest in (self.current_info().checkpoint, self._with_inactive_adapters):
+            return self
+        if self._find_variant(lambda info: info.checkpoint == self.info.checkpoint):
+            return self._find_variant(lambda info: info.checkpoint == digest)
+        return None
+
+    def with_identity(self, digest: str, dtype: torch.dtype | None = None) -> "Model | None":
+        """As `with_checkpoint`, where the config must agree too. With a `dtype`, only that other one is tried."""
+        if digest == (own := self.current_info().identity):
+            return self
+        if self._find_variant(lambda info: info.identity == own):
+            return self._find_variant(lambda info: info.identity == digest, dtype)
+        return None
+
+    def is_source_of(self, identity: str, dtype: torch.dtype | None) -> bool:
+        """Whether this model is its files as they usually load, and a load of them in `dtype` has that identity."""
+        if (own := self.current_info().identity) == identity:
+            return True
+        source = self._find_variant(lambda info: info.identity == own)
+        return bool(source and not source._dtype and self._find_variant(lambda info: info.identity == identity, dtype))
+
+    def _find_variant(self, wanted: Callable[[ModelInfo], bool], dtype: torch.dtype | None = None) -> "Model | None":
+        """Among the ways to load the model's files. Each is loaded at most once on a machine, as `info` is kept."""
+        if not self._variants and (folder := checkpoint.local_folder(self.name, self._revision)):
+            usual = Model(self.name, revision=self._revision) if self._given or self._dtype else self
+            others = checkpoint.other_dtypes(folder)
+            self._variants = {each: usual for each in (None, *checkpoint.DTYPES) if each not in others}
+            self._variants |= {each: Model(self.name, revision=self._revision, dtype=each) for each in others}
+        for each, variant in self._variants.items():
+            if dtype in (None, each):
+                with contextlib.suppress(ModelError):  # Files that transformers cannot load are no match.
+                    if wanted(variant._info_alone()):
+                        return variant
+        return None
+
+    def _info_alone(self) -> ModelInfo:
+        """`info`, without keeping weights that were loaded just for it."""
+        loaded = self._loaded
+        info, self._loaded = self.info, loaded
+        return info
+
+    @functools.cached_property
+    def _with_inactive_adapters(self) -> str | None:
+        from kvdelta.hf.describe import checkpoint_with_inactive_adapters
+
+        return checkpoint_with_inactive_adapters(self._loaded) if self._given else None
+
+    def _memo(self) -> Path | None:
+        if self._given or not (folder := checkpoint.local_folder(self.name, self._revision)):
             return None
         try:
-            local = Path(self.name) / "config.json"
-            config = local if local.is_file() else try_to_load_from_cache(self.name, "config.json")
-            if not isinstance(config, str | Path):
-                return None
-            stats = [
-                (path.name, path.stat())
-                for path in sorted(Path(config).parent.iterdir())
-                if path.suffix in (".json", ".safetensors")
-            ]
-        except (OSError, ValueError):
+            stats = [(path.name, path.stat()) for path in sorted(folder.iterdir()) if path.suffix in _MODEL_FILES]
+        except OSError:
             return None
         signature = repr([self.name, *((name, s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for name, s in stats)])
+        signature += str(self._dtype or "")
         return files.cache_folder() / "models" / f"{hashlib.sha256(signature.encode()).hexdigest()}.json"

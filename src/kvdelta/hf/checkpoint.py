@@ -1,0 +1,35 @@
+"""What a checkpoint's files on this machine tell without being loaded."""
+
+import json
+from pathlib import Path
+
+import safetensors
+import torch
+
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def local_folder(name: str, revision: str | None) -> Path | None:
+    """The folder of that name, or the hub cache's copy of the model. Nothing is downloaded."""
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        local = Path(name) / "config.json"
+        config = local if local.is_file() else try_to_load_from_cache(name, "config.json", revision=revision)
+    except (OSError, ValueError):
+        return None
+    return Path(config).parent if isinstance(config, str | Path) else None
+
+
+def other_dtypes(folder: Path) -> list[torch.dtype]:
+    """The dtypes in which a load may give other values than a load in the config's own dtype."""
+    stored: set[str] = set()
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+        for path in folder.glob("*.safetensors"):
+            with safetensors.safe_open(path, "pt") as file:
+                stored.update(file.get_slice(name).get_dtype() for name in file.keys())  # noqa: SIM118
+    except (OSError, ValueError, safetensors.SafetensorError):
+        return []
+    own = f"torch.{config.get('dtype') or config.get('torch_dtype')}"
+    return [each for each in DTYPES if str(each) != own and (each != torch.float32 or "F32" in stored)]
