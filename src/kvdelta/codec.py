@@ -16,6 +16,7 @@ from kvdelta.errors import CacheError, ModelError, UsageError
 from kvdelta.files import StrPath
 from kvdelta.frame import Buffer, Chunk, Frame, Header, Lineage, Prediction
 from kvdelta.hf.model import Model
+from kvdelta.identity import ObservedProducer
 from kvdelta.kernels.interface import Kernels
 from kvdelta.kernels.words import FORMAT_OF
 from kvdelta.loading import Loaded, Loader, choose_profile
@@ -163,13 +164,13 @@ class Codec:
         reached: Callable[[int], None] = lambda _: None,
     ) -> Iterator[bytes]:
         """What `compress` returns, in pieces, each coded when it is asked for. `reached` is told each position."""
-        cache = self.adopt(kv)
+        cache = self._attributed(kv)
         part, prediction = cache.slice(kv.start if start is None else start, kv.stop), self.prediction_for(cache)
         plan = frame.cut(frame.chunk_bounds(part.start, part.stop))
         if reference is not None:
             if self.predictor != "sibling":
                 raise UsageError(f"The {self.predictor} predictor takes no reference. Use sibling, or leave it out.")
-            reference = self.adopt(reference)
+            reference = self._attributed(reference)
             plan = alignment.plan(part, [reference])
         if coder := self._load(prediction).token_coder:
             self._replayer(prediction, cache)
@@ -229,6 +230,8 @@ class Codec:
         self._check_model(prediction)
         if prefix is not None:
             prefix = prefix.slice(prefix.start, min(max(contents.start, prefix.start), prefix.stop)).to("cpu")
+            if prefix.producer and contents.producer and not prefix.producer.same_as(contents.producer):
+                prefix.producer = self._producer_of(prefix)
             contents = Contents.of(prefix).join(contents)
         start, stop = contents.start if start is None else start, contents.stop if stop is None else stop
         if not contents.start <= start <= stop <= contents.stop:
@@ -261,15 +264,32 @@ class Codec:
         return cache.slice(start, stop)
 
     def adopt(self, kv: KVCache) -> KVCache:
-        """A checked view of `kv` where it will be coded, whose producer is the codec's model unless it has its own."""
+        """A checked view of `kv` where it will be coded, with the producer under which a store files it.
+
+        That is the codec's model, unless `kv` names another. A codec with no model looks caches up under no producer,
+        so it files those of `prefill` under none too.
+        """
+        cache = self._attributed(kv)
+        if self._model is None and isinstance(cache.producer, ObservedProducer):
+            cache.producer = None
+        return cache
+
+    def _attributed(self, kv: KVCache) -> KVCache:
         if not isinstance(kv, KVCache):
             raise CacheError(
                 f"Expected a KVCache, not {type(kv).__name__}. Use KVCache.from_transformers(cache, tokens)."
             )
         kv.check()
         cache = kv.to(self.device_for(self.prediction, kv.device))
-        cache.producer = kv.producer or self.producer(kv.dtype, kv.stop)
+        cache.producer = self._producer_of(kv) or self.producer(kv.dtype, kv.stop)
         return cache
+
+    def _producer_of(self, kv: KVCache) -> Producer | None:
+        """A prefill by the codec's checkpoint, as loaded in the cache's dtype, counts as the codec's model's."""
+        made, dtype = kv.producer, kv.dtype if kv.dtype.itemsize > 1 else None  # Any dtype may compute FP8 rows.
+        if not (self._model and isinstance(made, ObservedProducer) and self._model.is_source_of(made.identity, dtype)):
+            return made
+        return Producer(self._model.name, self._model.current_info().identity, made.dtype, made.rope)
 
     def device_for(self, prediction: Prediction, device: torch.device) -> torch.device:
         """Where a cache on `device` is coded."""
@@ -361,6 +381,8 @@ class Codec:
 
     def _replayer(self, prediction: Prediction, cache: KVCache) -> Model:
         model = self.model_for(prediction)
+        if cache.producer:
+            model = model.with_identity(cache.producer.identity, cache.dtype) or model
         replay.check(model, cache)
         return model
 
@@ -373,7 +395,7 @@ class Codec:
         return self._loader.load(self._kernels_for(prediction, _CPU), prediction)
 
     def _check_model(self, prediction: Prediction) -> None:
-        if self._model and prediction.checkpoint not in (None, self._model.info.checkpoint):
+        if self._model and prediction.checkpoint is not None and not self._model.with_checkpoint(prediction.checkpoint):
             raise ModelError(
                 f"Wrong model: the frame was written for {prediction.model!r}, whose weights are not those of this "
                 f"codec's {self._model.name!r}. Use that checkpoint."

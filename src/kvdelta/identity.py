@@ -5,6 +5,19 @@ from dataclasses import dataclass
 from kvdelta.cache import Producer
 
 
+class ObservedProducer(Producer):
+    """A producer that `prefill` read off the model, as opposed to one that a caller or a file stated.
+
+    It equals a stated one. The difference is that a codec may file its cache as one that names no producer, where the
+    codec's own look-ups would otherwise not find it: see `Codec.adopt`.
+    """
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Producer) and vars(self) == vars(other)
+
+    __hash__ = Producer.__hash__
+
+
 @dataclass(frozen=True)
 class RopeScaling:
     """A RoPE whose frequencies change once a prompt is longer than `threshold`."""

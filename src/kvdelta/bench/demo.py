@@ -56,8 +56,8 @@ def run(name: str, text: Path | None, tokens: int, predictors: Sequence[str]) ->
     texts.check_context(source, len(ids) + _NEW_TOKENS)
     kv = prefill.prefill(source.loaded, ids[:-1])
     codecs = [rungs.open_codec(name, predictor) for predictor in predictors]
-    baseline = measure(functools.partial(prefill.prefill, load_model(source.name, torch.float32), kv.tokens), 2).seconds
-    baseline = min(baseline, measure(functools.partial(prefill.prefill, source.loaded, kv.tokens), 2).seconds)
+    baseline = measure(functools.partial(prefill.compute, load_model(source.name, torch.float32), kv.tokens), 2).seconds
+    baseline = min(baseline, measure(functools.partial(prefill.compute, source.loaded, kv.tokens), 2).seconds)
     expected = _continue(source.loaded, kv, ids[-1])
     outcomes = []
     for predictor, codec in zip(predictors, codecs, strict=True):

@@ -59,7 +59,7 @@ def measured(name: str, text: Path | None, tokens: int, names: Sequence[str], tr
         if codec.prediction.replays:
             coded = Frame(blob).chunk(0).streams[0]
             sizes.append(("replay, header aside", 8 * len(coded), restored.seconds, "measured"))
-    seconds = measure(functools.partial(prefill.prefill, source.loaded, ids), 2).seconds
+    seconds = measure(functools.partial(prefill.compute, source.loaded, ids), 2).seconds
     sizes.append(
         ("the text's entropy", prefill.surprisal(source.loaded, ids), seconds, "ideal length; a prefill's time")
     )

@@ -14,9 +14,10 @@ from transformers import DynamicCache, cache_utils
 
 from kvdelta.cache import KVCache, Tokens, check_token_ids, token_tensor
 from kvdelta.errors import ModelError, UsageError
-from kvdelta.hf.describe import body_of
+from kvdelta.hf.describe import body_of, is_offloaded
 from kvdelta.hf.model import Model, load_model
-from kvdelta.kernels.words import FORMATS
+from kvdelta.identity import ObservedProducer
+from kvdelta.kernels.words import FORMAT_OF, FORMATS
 
 _PRODUCTS = {torch.nn.functional.linear, torch.addmm, torch.matmul, torch.nn.functional.scaled_dot_product_attention}
 _HALVES = (torch.bfloat16, torch.float16)
@@ -100,8 +101,16 @@ def run(model: Any, ids: Tensor, cache: Any, **options: Any) -> Any:
         ) from error
 
 
+def _reset_rope(model: Any, ids: Tensor) -> None:
+    """A dynamic RoPE keeps the frequencies of the longest prompt that it has seen, until it sees a short one."""
+    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    if rope.get("rope_type") == "dynamic" and len(ids) >= (context_limit(model) or 0):
+        run(model, ids[:1], new_cache(model))
+
+
 def run_fresh(model: Any, ids: Tensor, *, whole: bool = False) -> KVCache:
-    """A prefill exactly as transformers does it."""
+    """A prefill exactly as transformers does it on a model that has just been loaded."""
+    _reset_rope(model, ids)
     cache = new_cache(model, whole=whole)
     run(model, ids, cache)
     return KVCache.from_transformers(cache, ids)
@@ -138,7 +147,20 @@ def load_for(source: Model, dtype: str | None) -> tuple[Any, torch.dtype | None]
 
 
 def prefill(model: Any, tokens: Tokens, *, fp8: torch.dtype | None = None) -> KVCache:
-    """The cache of `tokens` under a transformers model, in the model's dtype or in the FP8 dtype given."""
+    """The cache of `tokens` under a transformers model, in the model's dtype or in the FP8 dtype given.
+
+    Its `producer` is the model as it is now, or None if some weights are offloaded and so cannot be read.
+    """
+    source = Model.wrap(model)
+    info = None if is_offloaded(model) else source.info
+    kv = compute(model, tokens, fp8=fp8)
+    if info:
+        kv.producer = ObservedProducer(**vars(info.producer(FORMAT_OF[kv.dtype].name, len(kv))))
+    return kv
+
+
+def compute(model: Any, tokens: Tokens, *, fp8: torch.dtype | None = None) -> KVCache:
+    """`prefill` without the producer. This is the one to time, since naming the producer reads the weights."""
     ids = token_tensor(tokens)
     if not len(ids):
         raise UsageError("There are no tokens to prefill. Give some text.")
@@ -154,6 +176,7 @@ def _run_rounding(model: Any, ids: Tensor, fp8: torch.dtype) -> KVCache:
             "An FP8 prefill needs a model whose layers all hold keys and values. Use the model's own dtype."
         )
     cache.layers[:] = rounding = [_RoundingLayer(fp8) for _ in cache.layers]
+    _reset_rope(model, ids)
     run(model, ids, cache)
     keys, values = zip(*(layer.words for layer in rounding), strict=True)
     key_scales, value_scales = zip(*(layer.scales for layer in rounding), strict=True)
