@@ -1,5 +1,6 @@
 """The vLLM connector's logic, against a small stand-in for vLLM's scheduler and blocks."""
 
+import shutil
 import threading
 from types import SimpleNamespace
 
@@ -315,6 +316,78 @@ def test_what_is_computed_after_a_lossy_load_is_never_served_as_exact(start, kv)
     assert start(saves=False).serve(kv) == 0
     assert start(accept="lossy").serve(kv) == 96
     assert [start(saves=False).serve(kv), start(accept="lossy").serve(kv)] == [0, 320]
+
+
+def updated(kv):
+    """What other weights compute from the same tokens."""
+    return KVCache(kv.tokens, [-keys for keys in kv.keys], kv.values)
+
+
+def test_after_a_reset_a_process_shares_nothing_and_deletes_nothing(start, zoo, kv):
+    engine, peer, fresh = start(), start(), zoo.cache(100, seed=2)
+    engine.serve(kv)
+    engine.planner.reset(emptied=True)
+    assert [engine.serve(updated(kv)), engine.serve(updated(fresh)), engine.admit(request(kv))] == [0, 0, 320]
+    assert engine.rows(kv).same_bits(updated(kv).slice(0, 320))
+    assert [peer.admit(request(fresh, "b")), peer.admit(request(kv))] == [0, 320]
+    assert peer.rows(kv).same_bits(kv.slice(0, 320))
+    for each in (peer, engine):
+        each.planner.reset(emptied=True)
+        assert each.admit(request(kv)) == 0
+
+
+def test_requests_that_outlast_a_reset_start_again_under_the_new_key(start, kv):
+    start().serve(kv.slice(0, 100))
+    engine, preempted, waiting = start(), request(kv), request(kv, "b")
+    assert engine.admit(preempted) == engine.planner.match(waiting, 0) == 96
+    engine.planner.reset(emptied=True)
+    assert engine.admit(waiting) == engine.admit(preempted) == 0
+    engine.compute(preempted, updated(kv))
+    assert [start().admit(request(kv)), engine.admit(request(kv, "c"))] == [96, 320]
+
+
+def test_the_store_is_left_alone_while_vllm_may_hold_old_rows(start, zoo, kv):
+    engine, running, other = start(), request(kv), zoo.cache(100, seed=2)
+    engine.serve(other)
+    engine.admit(running)
+    engine.compute(running, kv, 100)
+    engine.planner.reset(emptied=False)
+    engine.compute(running, updated(kv))
+    assert [engine.serve(other, name="b"), engine.serve(other, name="b")] == [0, 0]
+    assert engine.store.stats().stored_tokens == 96
+    engine.planner.reset(emptied=True)
+    assert [engine.serve(other), engine.serve(other)] == [0, 96]
+
+
+def test_a_save_under_way_at_a_reset_keeps_its_rows_and_its_key(start, kv, monkeypatch):
+    resume, put = threading.Event(), Store.put
+    monkeypatch.setattr(Store, "put", lambda *arguments: resume.wait(60) and put(*arguments))
+    engine, peer = start(wait_for_save=False), start()
+    engine.serve(kv)
+    engine.planner.reset(emptied=True)
+    engine.write(updated(kv), 0, len(kv))
+    resume.set()
+    engine.worker.close()
+    assert [engine.admit(request(kv)), peer.admit(request(kv))] == [0, 320]
+    assert peer.rows(kv).same_bits(kv.slice(0, 320))
+
+
+def test_the_served_revision_gives_the_key_and_the_profile(zoo, tmp_path, monkeypatch):
+    class Resolved(str):
+        resolved = "b" * 40
+
+    def identity(revision, **settings):
+        return Settings(**settings).checkpoint(SimpleNamespace(model="team/model", revision=revision)).info.identity
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    (repository := tmp_path / "models--team--model" / "refs").mkdir(parents=True)
+    for branch, commit, name in (("main", "a" * 40, "llama"), ("tuned", "b" * 40, "other-llama")):
+        (repository / branch).write_text(commit)
+        shutil.copytree(zoo.folder(name), repository.parent / "snapshots" / commit)
+    main, tuned = (zoo.codec("static", name).producer(torch.bfloat16, 0).identity for name in ("llama", "other-llama"))
+    assert [identity(None), identity("tuned"), identity(Resolved("main"))] == [main, tuned, tuned]
+    assert identity("tuned", model=zoo.folder("llama")) == main
 
 
 def test_hits_bytes_and_times_are_counted(start, kv):

@@ -194,6 +194,27 @@ def test_one_server_prefills_and_another_decodes(model, home, redis_url, tmp_pat
         assert re.search(r"^vllm:kvdelta_loaded_tokens_total\S* 512", fetch(f"{second}/metrics"), re.MULTILINE)
 
 
+def test_a_weight_update_parts_a_server_from_the_shared_caches(model, home, tmp_path, monkeypatch):
+    def reused(prompt):
+        fetch(f"{url}/reset_prefix_cache", b"")  # Only vLLM's own cache, so that a hit is the store's.
+        body = {"prompt": prompt, "max_tokens": 1}
+        return json.loads(fetch(f"{url}/v1/completions", body))["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    monkeypatch.setenv("VLLM_SERVER_DEV_MODE", "1")
+    zoo_module.build("other-llama", head_dim=32).bfloat16().save_pretrained(tmp_path / "updated")
+    (tmp_path / "calibrated").symlink_to(home)
+    config = transfer_config({"store": str(tmp_path / "store"), "wait_for_save": True})
+    with api_server(model, tmp_path / "calibrated", config) as url:
+        assert [reused(PROMPT), reused(PROMPT)] == [0, 4 * BLOCK]
+        fetch(f"{url}/pause", b"")
+        update = {"method": "reload_weights", "kwargs": {"weights_path": str(tmp_path / "updated")}}
+        fetch(f"{url}/collective_rpc", update)
+        fetch(f"{url}/resume", b"")
+        assert [reused(PROMPT), reused(OTHER), reused(PROMPT)] == [0, 0, 4 * BLOCK]
+    assert check_stored_rows(model, tmp_path / "store", PROMPT) == 4 * BLOCK
+    assert not kvdelta.Store(tmp_path / "store", kvdelta.Codec.from_pretrained(model)).get(OTHER)
+
+
 def test_the_benchmark(model, run):
     figures = run("bench", "vllm", "-m", model, "--tokens", 3 * BLOCK, "--json").json()
     assert figures["reused_tokens"] == 2 * BLOCK and figures["same_as_warm_cache"]

@@ -13,7 +13,6 @@ from kvdelta.engines.vllm import layouts
 from kvdelta.engines.vllm.planner import Planner, Step
 from kvdelta.engines.vllm.settings import Settings, check_engine, varied
 from kvdelta.engines.vllm.worker import COUNTERS, Worker
-from kvdelta.hf.model import Model
 from kvdelta.kernels.words import FORMAT_OF
 from kvdelta.store import Store
 
@@ -60,7 +59,7 @@ class KVDeltaConnector(KVConnectorBase_V1):
         transfer, served = vllm_config.kv_transfer_config, vllm_config.model_config
         transfer.kv_load_failure_policy = "recompute"  # A store may lose any chunk, and that must not fail a request.
         self._settings = settings = Settings.read(transfer.kv_connector_extra_config)
-        self._model = Model(settings.model or served.model)
+        self._model = settings.checkpoint(served)
         self._block = kv_cache_config.kv_cache_groups[0].kv_cache_spec.block_size
         self._worker: Worker | None = None
         if role == KVConnectorRole.SCHEDULER:
@@ -108,6 +107,12 @@ class KVDeltaConnector(KVConnectorBase_V1):
     def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, None]:
         self._planner.finished(request.request_id)
         return False, None
+
+    def reset_cache(self) -> bool:
+        """vLLM calls this around a weight update, after it tries to empty its own cache, even if that failed."""
+        emptied = bool(self._kv_cache_manager.usage == 0)  # It fails while any block is in use, as by a load.
+        self._planner.reset(emptied)
+        return emptied
 
     def _blocks_of(self, name: str) -> list[int]:
         return list(self._kv_cache_manager.get_block_ids(name)[0])

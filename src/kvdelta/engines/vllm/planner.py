@@ -1,5 +1,6 @@
 """The scheduler's half: which blocks to load, and which prompts to save."""
 
+import secrets
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -41,6 +42,7 @@ class Planner:
         self._loads, self._saves, self._adapters = loads, saves, Adapters()
         self._requests: dict[str, _Tracked] = {}
         self._step = Step()
+        self._suspended = False
 
     def match(self, request: Any, held: int) -> int:
         """How many tokens can be loaded after those that vLLM holds. The last token is left to run."""
@@ -83,13 +85,26 @@ class Planner:
     def finished(self, name: str) -> None:
         self._requests.pop(name, None)
 
+    def reset(self, emptied: bool) -> None:
+        """The weights may change, and nothing says to what. So go on under a key that no other process has.
+
+        Saves that are under way keep the old key, which is theirs. Requests are looked up anew when they next start.
+
+        Args:
+            emptied: Whether vLLM dropped all its blocks. If not, any request may be computed on rows of the old
+                weights, so the store is left alone until a reset where it did.
+        """
+        self._producer = varied(self._producer, reset=secrets.token_hex(16))
+        self._suspended = not emptied
+        self._requests.clear()
+
     def _whole(self, tokens: int) -> int:
         return tokens // self._block * self._block
 
     def _track(self, request: Any) -> _Tracked | None:
-        """None for a request whose cache its tokens do not determine."""
+        """None for a request whose cache its tokens and the weights do not determine."""
         if request.request_id not in self._requests:
-            if request.mm_features or request.prompt_embeds is not None:
+            if self._suspended or request.mm_features or request.prompt_embeds is not None:
                 return None
             adapter = request.lora_request and self._adapters.digest(request.lora_request)
             if request.lora_request and not adapter:

@@ -13,6 +13,7 @@ from kvdelta import files, units
 from kvdelta.cache import Producer, Provenance
 from kvdelta.digests import file_digest
 from kvdelta.errors import EngineError, UsageError
+from kvdelta.hf.model import Model
 from kvdelta.rung import Rung
 
 
@@ -52,6 +53,13 @@ class Settings:
     @property
     def provenance(self) -> Provenance:
         return self.accept or Rung.parse(self.rung).provenance
+
+    def checkpoint(self, served: Any) -> Model:
+        """The model that predicts and gives the key, from vLLM's `ModelConfig`."""
+        if self.model and self.model != served.model:
+            return Model(self.model)
+        # vLLM notes the commit that a branch stood at when it started. The branch may have moved since.
+        return Model(served.model, revision=getattr(served.revision, "resolved", served.revision))
 
     def store_options(self) -> dict[str, Any]:
         sizes = {"max_bytes": self.max_bytes, "max_pending_bytes": self.max_pending_bytes}
