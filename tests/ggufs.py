@@ -1,10 +1,12 @@
 """The zoo's Llama and Qwen2 models as GGUF files. llama.cpp's own converter knows only published tokenizers."""
 
 import json
+import subprocess
 from pathlib import Path
 
 import gguf
 import safetensors.torch
+import servers
 import transformers
 
 
@@ -35,6 +37,14 @@ def write(folder, path, kind=gguf.GGMLQuantizationType.F16):
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def split(path, folder):
+    """The shards, in order. The first has no tensors, so models of one shape have the same first shard."""
+    folder.mkdir()
+    options = ["--split-max-tensors", "16", "--no-tensor-first-split"]
+    subprocess.run([servers.program("llama-gguf-split"), *options, path, folder / "m"], check=True, capture_output=True)
+    return sorted(folder.iterdir())
 
 
 def _add_tokenizer(writer, bpe):

@@ -1,6 +1,8 @@
 """Against a real llama-server, on tiny models."""
 
 import contextlib
+import hashlib
+import json
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +16,7 @@ from gguf import GGMLQuantizationType
 
 import kvdelta
 from kvdelta.bench.llamacpp import call, complete, serving
+from kvdelta.digests import file_digest
 from kvdelta.engines.llamacpp import archive
 from kvdelta.engines.llamacpp.server import LlamaServer
 from kvdelta.hf.model import load_model
@@ -155,6 +158,35 @@ def test_caches_of_other_weights_and_namespaces_are_not_restored(models, serve, 
     with serve(model="quantised") as server:
         quantised = run("llamacpp", "restore", *server.options, "--prompt", PROMPT)
     assert elsewhere.json()["restored_tokens"] == quantised.json()["restored_tokens"] == 0
+
+
+def test_a_split_gguf_is_keyed_by_all_its_shards(zoo, models, serve, run, tmp_path):
+    def restore(*options):
+        return run("llamacpp", "restore", *server.options, "--prompt", PROMPT, *options)
+
+    ours = ggufs.split(models["llama"][1], tmp_path / "ours")
+    theirs = ggufs.split(ggufs.write(zoo.folder("other-llama"), tmp_path / "other.gguf"), tmp_path / "theirs")
+    assert len(ours) > 2 and ours[0].read_bytes() == theirs[0].read_bytes()
+    models["ours"], models["theirs"] = (None, ours[0]), (None, theirs[0])
+    with serve(model="ours") as server:
+        server.ask()
+        run("llamacpp", "save", *server.options, "-p", "static").json()
+        copy = shutil.copytree(tmp_path / "ours", tmp_path / "copy")
+        for options in ((), ("--gguf", copy / ours[1].name)):
+            assert restore(*options).json()["restored_tokens"] == len(TOKENS)
+        (copy / ours[-1].name).unlink()
+        assert ours[-1].name in restore("--gguf", copy / ours[0].name).error
+        assert "is split into" in restore("--gguf", shutil.copy(ours[0], tmp_path / "renamed.gguf")).error
+    with serve(model="theirs") as server:
+        assert restore().json()["restored_tokens"] == 0
+
+
+def test_the_key_of_a_single_gguf_never_changes(models, serve):
+    store, key = kvdelta.Store("memory://"), json.dumps(["llama.cpp", file_digest(models["llama"][1]), [], "flat"])
+    with serve() as server:
+        server.ask()
+        LlamaServer(server.url, server.folder).save(store)
+    assert store.get(TOKENS, producer=kvdelta.Producer("", hashlib.sha256(key.encode()).hexdigest(), "fp16"))
 
 
 def test_a_store_takes_one_conversation_with_a_model_and_without(models, serve, run):

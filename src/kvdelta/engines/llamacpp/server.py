@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import http.client
 import json
+import re
 import secrets
 import urllib.error
 import urllib.request
@@ -25,10 +26,18 @@ from kvdelta.store.writer import Saved
 
 _Order = Literal["interleaved", "halves", "flat"]  # Of a key's channels. Without a model, heads are not told apart.
 _REPLY_SECONDS = 600  # A slot is saved only once its request has ended.
+_SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")  # llama.cpp finds the files of a split GGUF by this name.
 
 
 class _Refused(EngineError):
     pass
+
+
+def _shards(model: Path) -> list[Path]:
+    """All the files of the GGUF that this one is, or is a part of."""
+    if not (split := _SHARD.fullmatch(model.name)) or (count := int(split[2])) < 2:
+        return [model]
+    return [model.with_name(f"{split[1]}-{number:05}-of-{count:05}.gguf") for number in range(1, count + 1)]
 
 
 class LlamaServer:
@@ -38,6 +47,7 @@ class LlamaServer:
         url: Such as http://127.0.0.1:8080.
         slot_folder: The server's `--slot-save-path`, as this machine sees it.
         gguf: Its model file, if that is not where the server says. A cache is keyed by the file's contents.
+            For a split GGUF, any one shard, with the others beside it.
     """
 
     def __init__(
@@ -116,20 +126,37 @@ class LlamaServer:
 
     def _producers(self) -> dict[tuple[str, _Order], Producer]:
         """By dtype and key order."""
-        model = Path(self._gguf or self._call("/props", None, "model_path"))
-        if not model.is_file():
-            raise UsageError(f"The server's model file {model} is not here. Name it with --gguf.")
+        shards = self._model_files()
+        digests = [file_digest(shard) for shard in shards]
         adapters = [
             (file_digest(Path(a["path"])), a["scale"]) for a in self._call("/lora-adapters", None) if a["scale"]
         ]
-        weights = ["llama.cpp", file_digest(model), adapters]
+        weights = ["llama.cpp", digests if len(digests) > 1 else digests[0], adapters]
         return {
             (dtype, order): Producer(
-                model.name, hashlib.sha256(json.dumps([*weights, order]).encode()).hexdigest(), dtype
+                shards[0].name, hashlib.sha256(json.dumps([*weights, order]).encode()).hexdigest(), dtype
             )
             for dtype in ("fp16", "bf16", "fp32")
             for order in get_args(_Order)
         }
+
+    def _model_files(self) -> list[Path]:
+        served = Path(self._call("/props", None, "model_path"))
+        model = Path(self._gguf or served)
+        if not model.is_file():
+            raise UsageError(f"The server's model file {model} is not here. Name it with --gguf.")
+        shards, count = _shards(model), len(_shards(served))
+        if len(shards) < count:
+            raise UsageError(
+                f"The server's model is split into {count} files, and {model} is not named as one of them. "
+                f"Give --gguf a copy of {served.name} under that name, with the other shards beside it."
+            )
+        if missing := next((shard for shard in shards if not shard.is_file()), None):
+            raise UsageError(
+                f"The shard {missing} is not here, and caches are keyed by all {len(shards)} shards. "
+                "Put it there, or give --gguf a shard in a folder that has them all."
+            )
+        return shards
 
     def _mark(self, kv: KVCache) -> Path:
         """Notes inexact rows, which the server would forget. Whichever slot keeps any of them keeps the first."""
