@@ -1,16 +1,21 @@
-"""`redis://[USER:PASSWORD@]HOST[:PORT][/DB][?prefix=NAME]`, for Redis or Valkey."""
+"""`redis://[USER:PASSWORD@]HOST[:PORT][/DB][?prefix=NAME]`, for Redis or Valkey. redis-py's own options work too."""
 
+import contextlib
+import functools
 import re
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import redis
+from redis import exceptions
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from kvdelta.errors import UsageError
-from kvdelta.store.backends.base import CONNECT_SECONDS, REPLY_SECONDS, Backend, Server
+from kvdelta.errors import StoreError
+from kvdelta.store.backends import redis_url
+from kvdelta.store.backends.base import Backend
+from kvdelta.store.backends.redis_connection import Connection, SSLConnection
+from kvdelta.store.backends.server import CONNECT_SECONDS, REPLY_SECONDS, UNREACHABLE, Diagnosis, PerProcess, Server
 
 # No record is empty, so the empty string stands for none.
 _SWAP = """
@@ -20,30 +25,90 @@ return 1
 """
 _PAGE = 1000
 
+# A server drops a connection that sends a value over either of these settings. Neither can be set below 1 MiB.
+_SIZE_SETTINGS = ("proto-max-bulk-len", "client-query-buffer-limit")
+_LOWEST_LIMIT, _DEFAULT_LIMIT = 2**20, 512 * 2**20
+_MARGIN_BYTES = 64 * 1024  # For the rest of the command.
+
+# Matched against an error's class and text, since what fails inside a script may have no class of its own.
+_REMEDIES = {
+    "Authentication|WRONGPASS|NOAUTH": "The user name or password is wrong or missing. Correct it in the store's URL.",
+    "NoPermission|NOPERM|ACL failure|can't (run|access)": (
+        "This user has no permission for that. In the server's ACL, allow it GET, MGET, SET, DEL, EXISTS, SCAN and "
+        "EVAL on the store's prefix."
+    ),
+    "OutOfMemory|OOM ": "The server is out of memory. Raise its maxmemory, or lower the store's max_bytes.",
+    "ReadOnly|READONLY": "The server is a read-only replica. Give the primary's address to write.",
+    "MISCONF": "The server cannot save to its disk, and refuses writes until it can. See its log.",
+    "BusyLoading": "The server is still loading its data. Try again when it has finished.",
+    "Moved|MOVED|Cluster|CLUSTERDOWN|cluster mode": "The server is part of a cluster. Give one that is not.",
+    "DB index": "The server has no database of that number. Correct it in the store's URL.",
+    "max number of clients": "The server has too many clients. Raise its maxclients.",
+}
+
+
+def _diagnose(error: Exception) -> Diagnosis:
+    for pattern, remedy in _REMEDIES.items():
+        if re.search(pattern, f"{type(error).__name__}: {error}"):
+            return Diagnosis(remedy)
+    if isinstance(error, exceptions.ConnectionError | exceptions.TimeoutError):
+        return UNREACHABLE
+    return Diagnosis("Check the server's log, and that the address is that of Redis or Valkey.")
+
+
+def _new_client(url: redis_url.RedisURL) -> Any:
+    pool = redis.ConnectionPool.from_url(
+        url.for_client,
+        connection_class=SSLConnection if url.tls else Connection,
+        socket_connect_timeout=CONNECT_SECONDS,
+        socket_timeout=REPLY_SECONDS,
+        retry=Retry(NoBackoff(), 0),
+    )
+    return redis.Redis(connection_pool=pool)
+
 
 class RedisBackend(Backend):
     def __init__(self, url: str) -> None:
-        try:
-            parts = urlsplit(url)
-            options = dict(parse_qsl(parts.query))
-            prefix = options.pop("prefix", "kvdelta")
-            if not parts.hostname or not re.fullmatch(r"[\w.-]+", prefix) or not re.fullmatch(r"/?\d*", parts.path):
-                raise ValueError
-            self._client: Any = redis.Redis.from_url(
-                parts._replace(query=urlencode(options)).geturl(),
-                socket_connect_timeout=CONNECT_SECONDS,
-                socket_timeout=REPLY_SECONDS,
-                retry=Retry(NoBackoff(), 0),
-            )
-        except ValueError:  # Its message could hold the password.
-            raise UsageError("That is not a Redis URL. Write one like redis://host:6379/0?prefix=name.") from None
-        self._records, self._blobs = f"{prefix}:record:", f"{prefix}:blob:"
-        label = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
-        self._server = Server(label, (redis.RedisError,), (redis.ConnectionError, redis.TimeoutError))
+        parsed = redis_url.parse(url)
+        self._records, self._blobs = f"{parsed.prefix}:record:", f"{parsed.prefix}:blob:"
+        self._client = PerProcess(functools.partial(_new_client, parsed))
+        password = self._client.get().connection_pool.connection_kwargs.get("password")
+        self._server = Server(parsed.label, (redis.RedisError, ValueError), _diagnose, [password])
+        self._limit: int | None = None
+
+    @property
+    def largest_blob(self) -> int:
+        """The most bytes that one `upload` can hold. The server is asked once."""
+        if self._limit is None:
+            limits: list[int] = []
+            # Hosted servers often forbid or remove CONFIG.
+            with self._server.call(), contextlib.suppress(exceptions.ResponseError):
+                for setting in _SIZE_SETTINGS:
+                    limits += map(int, self._client.get().config_get(setting).values())
+            self._limit = min(limits, default=_DEFAULT_LIMIT)
+        return self._limit - _MARGIN_BYTES
 
     def _command(self, *words: str | bytes | int) -> Any:
         with self._server.call():
-            return self._client.execute_command(*words)
+            try:
+                return self._client.get().execute_command(*words)
+            except (exceptions.ConnectionError, exceptions.ResponseError) as error:
+                size = max((len(word) for word in words if isinstance(word, bytes)), default=0)
+                if size > _LOWEST_LIMIT - _MARGIN_BYTES and self._hung_up_but_answers(error):
+                    raise StoreError(
+                        f"The store {self._server.label} hung up on a value of {size:,} bytes, as a server does when "
+                        f"that is over its {' or '.join(_SIZE_SETTINGS)}. Raise those settings on the server."
+                    ) from error
+                raise
+
+    def _hung_up_but_answers(self, error: Exception) -> bool:
+        """A server that refuses a value for its size closes the connection, often before its reply can be read."""
+        if isinstance(error, exceptions.ResponseError) and "invalid bulk length" not in str(error):
+            return False
+        client = self._client.get()
+        client.connection_pool.disconnect(inuse_connections=False)
+        client.exists(self._blobs)  # Raises if the server is really down. A user may have no permission for PING.
+        return True
 
     def _get(self, key: str) -> bytes | None:
         value: bytes | None = self._command("GET", key)
@@ -84,4 +149,5 @@ class RedisBackend(Backend):
         return (key.removeprefix(self._blobs) for keys in self._pages(self._blobs + prefix) for key in keys)
 
     def close(self) -> None:
-        self._client.close()
+        if client := self._client.existing():
+            client.connection_pool.disconnect()
