@@ -1,15 +1,11 @@
 """What a store needs of the place that holds it."""
 
 import math
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 
 from kvdelta.errors import StoreError
-
-CONNECT_SECONDS, REPLY_SECONDS = 2.0, 5.0
-_REST_SECONDS = 10.0
 
 
 class DamagedIndex(StoreError):
@@ -83,23 +79,3 @@ class Backend(ABC):
         raise StoreError(
             f"The store's record {name} never stops changing. Check that its server honours conditional writes."
         )
-
-
-class Server:
-    """Turns a client's errors into `StoreError`. After an outage, calls fail at once for a while."""
-
-    def __init__(self, label: str, errors: tuple[type[Exception], ...], outages: tuple[type[Exception], ...]) -> None:
-        self._label, self._errors, self._outages = label, errors, outages
-        self._outage: tuple[float, str] | None = None
-
-    @contextmanager
-    def call(self) -> Iterator[None]:
-        if self._outage and time.monotonic() < self._outage[0]:
-            raise StoreError(self._outage[1])
-        try:
-            yield
-        except self._errors as error:
-            message = f"The store {self._label} failed: {error}. Check the server, its address and its credentials."
-            if isinstance(error, self._outages):
-                self._outage = time.monotonic() + _REST_SECONDS, message
-            raise StoreError(message) from error
