@@ -1,5 +1,6 @@
 """`Codec`: caches to frames and back."""
 
+import copy
 import dataclasses
 import io
 from collections.abc import Callable, Iterable, Iterator
@@ -118,6 +119,16 @@ class Codec:
         )
         codec._load(codec.prediction)
         return codec
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_kernels"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _kernels=kernels.select(device=_CPU))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Codec":
+        """A codec never changes, and a copy must go on following the same loaded model."""
+        return copy.copy(self)
 
     def __repr__(self) -> str:
         return f"Codec({str(self.rung)!r}, model={self.prediction.model!r})"

@@ -1,12 +1,12 @@
 """From what a frame names to the predictor that decodes it, and from a model to its profile."""
 
-import threading
 from pathlib import Path
 from typing import NamedTuple
 
-from kvdelta import frame, profile
+from kvdelta import files, frame, profile
 from kvdelta.errors import ModelError, ProfileError, VersionError
 from kvdelta.files import StrPath
+from kvdelta.forking import Lock
 from kvdelta.frame import Prediction
 from kvdelta.hf.model import Model
 from kvdelta.identity import ModelInfo
@@ -35,7 +35,11 @@ class Loader:
     def __init__(self, *models: Model | None) -> None:
         self._models = [model for model in models if model]
         self._loaded: dict[tuple[Kernels, str], Loaded] = {}
-        self._lock = threading.Lock()
+        self._lock = Lock()
+
+    def __reduce__(self) -> tuple[type["Loader"], tuple[Model, ...]]:
+        """What it has loaded is native, and is loaded again where it is next needed."""
+        return Loader, tuple(self._models)
 
     def load(self, kernels: Kernels, prediction: Prediction) -> Loaded:
         for name, known in ((prediction.predictor, PREDICTORS), (prediction.quantiser, (None, *QUANTISERS))):
@@ -107,7 +111,7 @@ def choose_profile(
         from kvdelta.calibration import fit_profile
 
         return fit_profile(model, predictor, helper=helper, progress=progress)
-    if Path(name).is_file():
+    if files.is_file(name):
         found = profile.install(Path(name))
     elif profile.is_digest(name):
         found = profile.by_digest(name)

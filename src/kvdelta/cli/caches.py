@@ -55,7 +55,7 @@ def prefill(
     target = _target(text, out, ".safetensors", force)
     from kvdelta.bench import texts
     from kvdelta.hf.model import Model
-    from kvdelta.hf.prefill import load_for
+    from kvdelta.hf.prefill import compute, load_for
     from kvdelta.kernels.words import FORMAT_OF
 
     source = Model(model)
@@ -63,7 +63,7 @@ def prefill(
     texts.check_context(source, len(ids))
     loaded, fp8 = load_for(source, dtype)
     start = time.perf_counter()
-    kv = kvdelta.prefill(loaded, ids, fp8=fp8)
+    kv = compute(loaded, ids, fp8=fp8)
     seconds = time.perf_counter() - start
     kv.producer = source.info.producer(FORMAT_OF[kv.dtype].name, len(kv))
     kv.save(target, overwrite=force)

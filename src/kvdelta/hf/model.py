@@ -69,6 +69,10 @@ class Model:
                 self.name = str(folder.resolve())
         self._given, self._loaded, self._tokenizer = loaded is not None, loaded, tokenizer
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Weights travel only if they are the caller's, which may differ from their files."""
+        return vars(self) | {"_variants": {}} | ({} if self._given else {"_loaded": None})
+
     @classmethod
     def wrap(cls, model: Any, tokenizer: Any = None) -> "Model":
         if not isinstance(model, torch.nn.Module):

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from kvdelta import files
+from kvdelta import files, scratch
 from kvdelta.cache import KVCache, Producer, Provenance, Tokens, token_tensor
 from kvdelta.digests import file_digest, tensor_digest
 from kvdelta.engines.llamacpp import convert, slots
@@ -56,8 +56,10 @@ class LlamaServer:
         if not url.startswith(("http://", "https://")):
             raise UsageError(f"{url!r} is not a server's address. Write one like http://127.0.0.1:8080.")
         self._url, self._folder, self._gguf, self._api_key = url.rstrip("/"), Path(slot_folder), gguf, api_key
-        if not self._folder.is_dir():
-            raise UsageError(f"{slot_folder} is not a folder. Give the one in the server's --slot-save-path.")
+        with files.reporting("read", slot_folder):
+            if not self._folder.is_dir():
+                raise UsageError(f"{slot_folder} is not a folder. Give the one in the server's --slot-save-path.")
+            scratch.clear_stale(self._folder, f"kvdelta-{'[0-9a-f]' * 16}.bin")  # The server writes these, unlocked.
 
     def tokenize(self, prompt: str) -> list[int]:
         """As the server does for a completion."""
@@ -143,7 +145,7 @@ class LlamaServer:
     def _model_files(self) -> list[Path]:
         served = Path(self._call("/props", None, "model_path"))
         model = Path(self._gguf or served)
-        if not model.is_file():
+        if not files.is_file(model):
             raise UsageError(f"The server's model file {model} is not here. Name it with --gguf.")
         shards, count = _shards(model), len(_shards(served))
         if len(shards) < count:
