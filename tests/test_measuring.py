@@ -29,7 +29,7 @@ def test_eval_ranks_the_rates_beside_the_other_quantisers(measure, tmp_path):
     rows = {row["method"]: row for row in measure("eval", *options).json()["rows"]}
     assert {"FP8", "TurboQuant 3", "TurboQuant 4", "QuantizedCache 2", "QuantizedCache 4"} < rows.keys()
     assert 0 == rows["exact"]["kl"] < rows["linear@4"]["kl"] < rows["linear@1"]["kl"]
-    assert rows["exact"]["top1_agreement"] == 1 and rows["exact"]["retrieval"] == 0
+    assert rows["exact"]["top1_agreement"] == 1
     assert "linear" in (tmp_path / "kl.svg").read_text()
 
 
@@ -65,10 +65,18 @@ def test_the_resident_benchmark(measure):
     assert rows[0]["held_bytes"] == 400 * 3 * 64 * 2
 
 
-def test_the_roofline_accounts_for_the_whole_restore(measure):
+def test_the_roofline_counts_the_work_that_the_shapes_imply(measure):
     rows = measure("bench", "roofline", "--tokens", 300, "-p", "draft", "--json").json()
-    assert [row["step"] for row in rows] == ["products", "quantising", "attention", "coder", "the rest"]
-    assert all(0 < row["share"] < 1 for row in rows)
+    # All three layers give keys and values, by three products. Only two go on to queries, attention, its output, the
+    # MLP and the correction. The MLP's 100 channels are padded to 104 as outputs, and to 128 as inputs.
+    products = 3 * (3 * 64 * 64) + 2 * (64 * 64 + 64 * 64 + 64 * 2 * 104 + 128 * 64 + 64 * 64)
+    assert {row["step"]: row["work"] for row in rows} == {
+        "products": 300 * products,
+        "quantising": 300 * (3 * 64 + 2 * (64 + 64 + 64 + 100 + 64)),
+        "attention": 2 * (2 * 64 * sum(range(1, 301))),
+        "coder": 300 * 3 * 64,
+        "the rest": None,
+    }
 
 
 def test_the_report_is_one_page_in_which_names_stay_text(measure, tmp_path):

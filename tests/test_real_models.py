@@ -11,7 +11,7 @@ from support import bits_per_value, kvdelta_command, next_logits, same_bits, thr
 
 import kvdelta
 from kvdelta import Codec, kernels
-from kvdelta.bench import texts
+from kvdelta.bench import quality, texts
 from kvdelta.hf.model import Model
 
 pytestmark = pytest.mark.real_model
@@ -59,6 +59,17 @@ def test_another_process_restores_it(smol, tmp_path):
     smol[2].save(tmp_path / "raw")
     (tmp_path / "frame").write_bytes(Codec.from_pretrained(NAME, "draft").compress(smol[2]))
     assert kvdelta_command("verify", tmp_path / "frame", "--against", tmp_path / "raw").returncode == 0
+
+
+def test_the_exact_cache_recalls_a_planted_number_and_a_ruined_one_does_not(monkeypatch):
+    def without_values(kv):
+        return kvdelta.KVCache(kv.tokens, kv.keys, [torch.zeros_like(part) for part in kv.values]), 0
+
+    monkeypatch.setattr(quality, "_fp8", without_values)
+    monkeypatch.setattr(quality, "SCORED_TOKENS", 2)
+    result = quality.run(NAME, [None], [], [64], 1, 2, None, "cpu", lambda items, _: items)
+    retrieval = {row.method: row.retrieval for row in result.rows}
+    assert (retrieval["exact"], retrieval["FP8"]) == (1, 0)
 
 
 def test_the_readmes_examples(smol, run, tmp_path, monkeypatch):

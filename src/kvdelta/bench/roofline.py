@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 
 from kvdelta import kernels
@@ -32,12 +33,15 @@ class Row:
     share: float  # Of the restore's time.
     per_second: float | None  # Multiply-adds for products and attention, and otherwise values.
     best_per_second: float | None
+    work: int | None = None  # In one restore, counted as `per_second` is.
 
 
 def _attention_work(
     queries: Any, cos: Any, sin: Any, keys: Any, values: Any, gains: Any, sinks: int, window: int
 ) -> float:
-    return float(2 * queries.numel() * min(keys.shape[1] - len(queries) / 2, sinks + window))
+    """Each query meets the rows up to its own, as far as its window reaches, once as keys and once as values."""
+    rows_met = np.arange(keys.shape[1] - len(queries), keys.shape[1]) + 1
+    return float(2 * queries[0].numel() * rows_met.clip(max=sinks + window).sum())
 
 
 _STEPS: dict[str, tuple[type, str, Callable[..., float]]] = {
@@ -93,7 +97,7 @@ def run(name: str, text: Path | None, tokens: int, names: Sequence[str]) -> list
             total = time.perf_counter_ns() - began
         trials.append(_best())  # A shared machine's speed drifts.
         rows += [
-            Row(rung, step, seconds[step] / total, 1e9 * work[step] / seconds[step], None)
+            Row(rung, step, seconds[step] / total, 1e9 * work[step] / seconds[step], None, work[step] // _REPEATS)
             for step in _STEPS
             if seconds[step]
         ]
