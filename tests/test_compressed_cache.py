@@ -1,6 +1,8 @@
 """Generating from a cache that stays compressed."""
 
 import copy
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -112,9 +114,87 @@ def test_an_interrupted_step_leaves_it_as_it_was(zoo):
     ours, theirs = (
         filled(model, c, tokens) for c in (CompressedCache(zoo.codec("linear"), model), prefill.new_cache(model))
     )
-    with model.model.layers[2].register_forward_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
-        prefill.run(model, tokens, ours)
+    interrupt(model, ours, tokens)
     assert same_bits(next_logits(model, ours, tokens[:2]), next_logits(model, theirs, tokens[:2]))
+
+
+def in_another_thread(work):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(work).result()
+
+
+def interrupt(model, cache, tokens):
+    with model.model.layers[2].register_forward_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        prefill.run(model, tokens, cache)
+
+
+def test_generate_does_not_count_the_tokens_of_an_interrupted_step(zoo):
+    model, tokens = zoo.model(dtype=torch.float32), some_tokens(60)
+    cache = filled(model, CompressedCache(zoo.codec("linear"), model), tokens[:20])
+    interrupt(model, cache, tokens[20:40])
+    with pytest.raises(CacheError, match="Call it again"):
+        generated(model, cache, tokens)
+    assert torch.equal(generated(model, cache, tokens), generated(model, None, tokens))
+
+
+@pytest.mark.parametrize("moment", ["layers.0", "layers.1"], ids=["before its first layer", "between its layers"])
+def test_another_thread_may_run_the_model_in_the_middle_of_a_step(zoo, moment):
+    model, tokens, codec, own_thread = zoo.model(), some_tokens(300), zoo.codec("linear"), threading.current_thread()
+    ours, others = CompressedCache(codec, model), CompressedCache(codec, model)
+
+    def let_another_run(*_):
+        if threading.current_thread() is own_thread:
+            in_another_thread(lambda: [filled(model, cache, some_tokens(100, 7)) for cache in (None, others)])
+
+    with model.model.get_submodule(moment).register_forward_pre_hook(let_another_run):
+        filled(model, ours, tokens, 100)
+    for cache, its_tokens in ((ours, tokens), (others, some_tokens(100, 7).repeat(3))):
+        theirs = filled(model, prefill.new_cache(model), its_tokens, 100)
+        assert torch.equal(cache.tokens, its_tokens)
+        assert same_bits(next_logits(model, cache, tokens[:2]), next_logits(model, theirs, tokens[:2]))
+
+
+def test_threads_may_take_turns_with_one_cache(zoo):
+    model, tokens = zoo.model(dtype=torch.float32), some_tokens(300)
+    cache = in_another_thread(lambda: filled(model, CompressedCache(zoo.codec("linear"), model), tokens[:200]))
+    interrupt(model, cache, tokens[200:250])
+    first = in_another_thread(lambda: generated(model, cache, tokens))[0]
+    assert torch.equal(first, generated(model, None, tokens)[0])
+    assert torch.equal(generated(model, cache, first), generated(model, None, first))
+
+
+def test_two_threads_in_one_cache_at_once_are_told_so(zoo):
+    model, own_thread = zoo.model(), threading.current_thread()
+    cache = CompressedCache(zoo.codec("linear"), model)
+
+    def let_another_run(*_):
+        if threading.current_thread() is own_thread:
+            in_another_thread(lambda: filled(model, cache, some_tokens(5)))
+
+    with model.model.layers[1].register_forward_pre_hook(let_another_run), pytest.raises(CacheError, match="threads"):
+        filled(model, cache, some_tokens(9))
+
+
+def test_threads_generate_at_once_from_one_model_and_store(zoo):
+    model, store = zoo.model(dtype=torch.float32), Store("memory://", zoo.codec("linear"))
+    prompts = [some_tokens(40, seed).repeat(5) for seed in range(4)]
+
+    def answer(index):
+        options = {"compressed": index % 3 > 0, "prompt_lookup_num_tokens": 3 if index % 2 else None}
+        return kvdelta.generate(model, store, prompts[index % 4], **options, **GREEDY).sequences.tolist()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(answer, range(8))) == [generated(model, None, prompt).tolist() for prompt in prompts] * 2
+
+
+def test_rows_from_past_a_rope_threshold_are_not_saved_even_after_a_crop(zoo):
+    model = zoo.model("longrope")
+    cache = filled(model, CompressedCache(kvdelta.Codec(), model), some_tokens(200), 100)
+    cache.crop(120)
+    with pytest.raises(CacheError, match="several regimes"):
+        copy.deepcopy(cache).save(Store("memory://"))
+    cache.crop(100)
+    assert cache.save(Store("memory://")).new_tokens == 100
 
 
 def test_what_it_cannot_do_is_named(zoo):

@@ -6,6 +6,7 @@ more layer at each call, and so does every chunk that the pass is sealing: the w
 
 import copy
 import itertools
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -43,6 +44,7 @@ class _Pass:
     encoders: list[tuple[Span, Iterator[None], list[Sums]]]
     sealed: int
     tails: list[Rows] = field(default_factory=list)
+    thread: threading.Thread = field(default_factory=threading.current_thread)
 
 
 class Resident:
@@ -82,11 +84,14 @@ class Resident:
 
     def length_at(self, layer: int) -> int:
         """During a pass, the layers that it has reached are longer."""
-        return len(self._pass.tokens) if self._pass and layer < len(self._pass.tails) else len(self)
+        current = self._own_pass()
+        return len(current.tokens) if current and layer < len(current.tails) else len(self)
 
-    def abandon(self) -> None:
-        """Forget a pass that was interrupted."""
-        self._pass = None
+    def abandon(self) -> bool:
+        """Forget a pass of this thread's that was interrupted, and say whether there was one."""
+        if interrupted := self._own_pass() is not None:
+            self._pass = None
+        return interrupted
 
     def begin(self, new_tokens: Tensor) -> None:
         tokens, self._pass = torch.cat([self.tokens, new_tokens]), None
@@ -114,9 +119,12 @@ class Resident:
 
     def layer(self, index: int, keys: Tensor, values: Tensor) -> Rows:
         """Take a layer's new rows, and return all of its rows. They are good until the next call."""
-        current = self._pass
+        current = self._own_pass()
         if current is None or index != len(current.tails):
-            raise CacheError("The model does not run each layer once and in order. Use a DynamicCache.")
+            raise CacheError(
+                "The layers did not run once each and in order. If two threads use this cache at once, give each a "
+                "copy. If the model runs so, use a DynamicCache."
+            )
         whole = current.view.keys[index], current.view.values[index]
         for part, tail, new in zip(whole, self._tails[index], (keys, values), strict=True):
             if new.shape != part[:, len(self) :].shape or new.dtype != part.dtype:
@@ -176,6 +184,10 @@ class Resident:
             elif chunk.stop > start:
                 yield from self._coded(self._expand(prediction, chunk), start, whole)
         yield from self._coded(self._tail(), max(start, self.sealed), whole)
+
+    def _own_pass(self) -> _Pass | None:
+        current = self._pass
+        return current if current and current.thread is threading.current_thread() else None
 
     def _coded(self, rows: KVCache, start: int, whole: Contents | None = None) -> Iterator[bytes]:
         rows.producer = whole.producer if whole else None

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import inspect
+import threading
 import warnings
 import weakref
 from typing import Any
@@ -12,6 +14,7 @@ from transformers import cache_utils
 
 from kvdelta.cache import Producer, Provenance, Tokens, token_tensor
 from kvdelta.codec import Codec
+from kvdelta.engines import resuming
 from kvdelta.errors import CacheError, ModelError, StoreWarning, UsageError
 from kvdelta.frame import Frame
 from kvdelta.hf import prefill
@@ -22,6 +25,7 @@ from kvdelta.store import Store
 from kvdelta.store.writer import Saved
 
 PREFILL_TOKENS = 512
+_OTHER_TOKENS = "These tokens do not start with those that the cache holds. Crop it, or use a new one."
 
 
 def _one_sequence() -> None:
@@ -66,7 +70,8 @@ class CompressedCache(cache_utils.Cache):
 
     Args:
         codec: `linear` or `static`, with or without `bits`.
-        model: The model that will use it. A hook on its embedding tells the cache which tokens it is given.
+        model: The model that will use it. While the cache lives, hooks on the model tell it which tokens it is given,
+            and keep `generate` from running those that it holds.
     """
 
     def __init__(self, codec: Codec, model: Any) -> None:
@@ -87,15 +92,21 @@ class CompressedCache(cache_utils.Cache):
     def _attach(self, resident: Resident, layers: int, dtype: torch.dtype) -> None:
         cache_utils.Cache.__init__(self, layers=[_Layer(resident, index) for index in range(layers)])
         self._resident, self._dtype = resident, dtype
-        self._new_tokens: Tensor | None = None
-        embedding = self._source.loaded.get_input_embeddings()
-        hook = embedding.register_forward_pre_hook(functools.partial(_note_tokens, weakref.ref(self)))
-        weakref.finalize(self, hook.remove)
+        self._embedded = threading.local()  # The embedding's hook sees every thread's tokens, whatever their cache.
+        # The positions that each pass covered, before any crop. Where it stopped decides the RoPE regime of its rows.
+        self._passes: list[range] = []
+        model = self._source.loaded
+        for hook in (
+            model.get_input_embeddings().register_forward_pre_hook(functools.partial(_note_tokens, weakref.ref(self))),
+            resuming.edit_passes(model, self, CompressedCache._skip_held),
+        ):
+            weakref.finalize(self, hook.remove)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "CompressedCache":
         other = object.__new__(type(self))
         other._codec, other._source = self._codec, self._source
         other._attach(self._resident.copy(), len(self.layers), self._dtype)
+        other._passes = list(self._passes)
         return other
 
     @property
@@ -115,7 +126,7 @@ class CompressedCache(cache_utils.Cache):
         """Run the part of a sequence that the cache lacks, in chunks, which bounds the model's own activations too."""
         ids, held, model = token_tensor(tokens), self.tokens, self._source.loaded
         if not torch.equal(ids[: len(held)], held[: len(ids)]):
-            raise CacheError("These tokens do not start with those that the cache holds. Crop it, or use a new one.")
+            raise CacheError(_OTHER_TOKENS)
         for start in range(len(held), len(ids), chunk_tokens):
             with prefill.quick_products(model):
                 prefill.run(model, ids[start : start + chunk_tokens], self)
@@ -130,11 +141,12 @@ class CompressedCache(cache_utils.Cache):
                 warnings.warn(message, StoreWarning, stacklevel=2)
                 break
             self._resident.take(frame, stop)
+            self._passes = [range(len(ids))]
         return len(self.tokens)
 
     def save(self, store: Store) -> Saved:
         """Write the tokens that the store lacks. Chunks go as they are."""
-        resident, producer = self._resident, self._producer(len(self.tokens))
+        resident, producer = self._resident, self._producer(max((each.stop for each in self._passes), default=0))
         if producer.rope:
             raise CacheError(
                 "Past its threshold, this model's RoPE gives a growing cache rows of several regimes. Save less."
@@ -143,7 +155,7 @@ class CompressedCache(cache_utils.Cache):
         return store.put_frames(resident.tokens, whole, resident.profiles, lambda start: resident.frames(start, whole))
 
     def note_tokens(self, ids: Tensor) -> None:
-        self._new_tokens = ids
+        self._embedded.ids = ids
         self._resident.abandon()
 
     def update(
@@ -152,12 +164,13 @@ class CompressedCache(cache_utils.Cache):
         if len(key_states) != 1:
             _one_sequence()
         if layer_idx == 0:
-            ids, self._new_tokens = self._new_tokens, None
+            ids = vars(self._embedded).pop("ids", None)
             if ids is None or ids.numel() != key_states.shape[2]:
                 raise UsageError(
                     "A CompressedCache predicts from token ids. Pass input_ids to its own model, not embeddings."
                 )
             self._resident.begin(token_tensor(ids.flatten()))
+            self._passes.append(range(len(self.tokens), len(self.tokens) + ids.numel()))
         keys, values = self._resident.layer(layer_idx, key_states[0], value_states[0])
         return keys[None].to(key_states.device), values[None].to(value_states.device)
 
@@ -165,10 +178,46 @@ class CompressedCache(cache_utils.Cache):
         """A negative number removes that many tokens. A positive one is the length to keep."""
         length, count = len(self.tokens), int(tokens_to_remove)
         self._resident.crop(max(length + count, 0) if count <= 0 else min(count, length))
+        while self._passes and self._passes[-1].start >= len(self.tokens):
+            self._passes.pop()
 
     def reset(self) -> None:
-        self._resident.crop(0)
+        self.crop(-len(self.tokens))
         self._resident.provenance = self._codec.rung.provenance
+
+    def _skip_held(self, inputs: resuming.Inputs) -> resuming.Inputs:
+        """Cut from a pass of `generate` the tokens that the cache holds, and crop those whose outputs are wanted."""
+        interrupted, held = self._resident.abandon(), self.tokens
+        if not len(held) or len(inputs["input_ids"]) != 1:
+            return inputs
+        ids, positions = inputs["input_ids"][0], inputs.get("position_ids")
+        if not len(ids) or (positions is not None and not positions.numel()):
+            raise CacheError("The cache holds all of the prompt or more. Crop it to before the prompt's last token.")
+        if "logits_to_keep" not in inputs and self._model_takes("logits_to_keep"):
+            return inputs  # `generate` would have given it, so the caller chose these positions.
+        start = resuming.first_position(inputs)
+        if start is None:
+            if len(ids) > 1 and torch.equal(ids[: len(held)].cpu(), held) and not self._model_takes("position_ids"):
+                raise UsageError(
+                    "This model takes no positions, so the cache cannot tell whether these tokens are its own again "
+                    "or follow them. Use kvdelta.generate(..., compressed=True), or `prefill` them."
+                )
+            return inputs
+        if interrupted and start > len(held):
+            raise CacheError("The last step was interrupted, and `generate` counted its tokens. Call it again.")
+        if start >= len(held):
+            return inputs
+        wanted = inputs.get("logits_to_keep")
+        if not isinstance(wanted, int) or inputs.get("output_hidden_states") or inputs.get("output_attentions"):
+            wanted = 0  # As in transformers, zero stands for all.
+        skipped = min(len(held) - start, len(ids[:-wanted]))
+        if start < 0 or not torch.equal(ids[:skipped].cpu(), held[start : start + skipped]):
+            raise CacheError(_OTHER_TOKENS)
+        self.crop(start + skipped - len(held))
+        return resuming.without_first(skipped, inputs)
+
+    def _model_takes(self, argument: str) -> bool:
+        return argument in inspect.signature(resuming.generating_module(self._source.loaded).forward).parameters
 
     def _producer(self, length: int) -> Producer:
         return self._source.current_info().producer(FORMAT_OF[self._dtype].name, length)
