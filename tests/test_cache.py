@@ -29,7 +29,7 @@ FP8 = ROWS.to(torch.float8_e5m2)
         ([1.0, 2.0, 3.0], [ROWS], [ROWS], {}, "integer"),
         ("abc", [ROWS], [ROWS], {}, "input_ids"),
         ([[1, 2, 3], [4, 5, 6]], [ROWS], [ROWS], {}, "not a batch"),
-        ([1, 2, 3], [ROWS[None]], [ROWS[None]], {}, "not a batch"),
+        ([1, 2, 3], [ROWS.expand(2, -1, -1, -1)], [ROWS[None]], {}, "not a batch"),
         ([1, 2, 3], [ROWS], [], {}, "1 layers of keys, 0 of values"),
         ([1, 2, 3], [], [], {}, "0 layers"),
         ([1, 2, 3], [ROWS], [ROWS.half()], {}, "wholly in one of"),

@@ -164,8 +164,13 @@ class KVCache:
 
     def __getstate__(self) -> dict[str, Any]:
         """A restored cache's layers are views of one buffer, all of which pickle would write again for each."""
-        own = {name: [part.clone() for part in getattr(self, name)] for name in ("keys", "values")}
-        return vars(self) | own | {"tokens": self.tokens.clone()}
+        own = {name: [as_integers(part).clone() for part in getattr(self, name)] for name in ("keys", "values")}
+        return vars(self) | own | {"tokens": self.tokens.clone(), "dtype": self.dtype}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Rows travel as integers, since torch cannot unpickle FP8."""
+        dtype = state.pop("dtype")
+        vars(self).update(state, **{name: [part.view(dtype) for part in state[name]] for name in ("keys", "values")})
 
     def __len__(self) -> int:
         return self.tokens.shape[0]
