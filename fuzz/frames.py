@@ -7,8 +7,8 @@ from typing import NamedTuple
 from xxhash import xxh3_64_intdigest
 
 from fuzz import mutations
-from kvdelta import records
-from kvdelta.frame import MAGIC, Frame
+from kvdelta.format import records
+from kvdelta.format.frame import MAGIC, Frame
 
 _RARE_FIELDS = {  # For the mutator to learn, since few seeds have them.
     "contents": {
@@ -24,12 +24,12 @@ _RARE_FIELDS = {  # For the mutator to learn, since few seeds have them.
 class Parts(NamedTuple):
     header: dict
     tokens: bytes
-    chunks: list  # Of [tokens, setting, digest, streams].
+    chunks: list  # Of [tokens, parameter, digest, streams].
 
     @classmethod
     def of(cls, blob):
         frame = Frame(blob)
-        chunks = [[c.stop - c.start, c.setting, c.digest, list(map(bytes, c.streams))] for c in frame.chunks()]
+        chunks = [[c.stop - c.start, c.parameter, c.digest, list(map(bytes, c.streams))] for c in frame.chunks()]
         return cls(json.loads(records.to_json(frame.header)), frame.tokens.numpy().astype("<u4").tobytes(), chunks)
 
 
@@ -44,9 +44,9 @@ def opening(chance, magic, header):
 def write(chance, parts):
     first, seed = opening(chance, MAGIC, parts.header)
     bodies = [parts.tokens] + [
-        struct.pack(f"<II16s{len(streams)}I", tokens % 2**32, setting % 2**32, digest, *map(len, streams))
+        struct.pack(f"<II16s{len(streams)}I", tokens % 2**32, parameter % 2**32, digest, *map(len, streams))
         + b"".join(streams)
-        for tokens, setting, digest, streams in parts.chunks
+        for tokens, parameter, digest, streams in parts.chunks
     ]
     return first + b"".join(
         body + struct.pack("<Q", xxh3_64_intdigest(body, seed ^ i)) for i, body in enumerate(bodies)
@@ -60,11 +60,11 @@ def _fitted(parts):
         count, layers = contents["stop"] - contents["start"], sum(each.get("times", 1) for each in contents["layers"])
         if not (isinstance(count, int) and 0 <= count <= (600 if listed else 2**32) and 0 <= layers <= 1024):
             return parts
-        replays, (_, setting, digest, streams) = parts.header["prediction"]["predictor"] == "replay", parts.chunks[-1]
+        replays, (_, parameter, digest, streams) = parts.header["prediction"]["predictor"] == "replay", parts.chunks[-1]
         lengths = [count] if replays or not listed else [min(count - done, 256) for done in range(0, count, 256)]
         streams = (streams * layers)[: 1 if replays else layers]
         tokens = b"" if replays and "profile" in parts.header["prediction"] else (parts.tokens * 600)[: 4 * count]
-        return Parts(parts.header, tokens, [[length, setting, digest, streams] for length in lengths])
+        return Parts(parts.header, tokens, [[length, parameter, digest, streams] for length in lengths])
     except (AttributeError, IndexError, KeyError, TypeError, OverflowError):  # The header is beyond help.
         return parts
 

@@ -8,8 +8,10 @@ from unittest import mock
 from goldens import GOLDEN, REFERENCE, RUNGS, frame_path, frames, open_codec, raw_path
 
 from fuzz.frames import Parts
-from kvdelta import KVCache, frame, kernels
-from kvdelta.hf.model import Model, load_model
+from kvdelta import KVCache, kernels
+from kvdelta.codec import encoder_of
+from kvdelta.format import frame
+from kvdelta.models.model import Model, load_model
 
 BACKENDS = kernels.available()[1:]
 MODEL = Model("model", load_model(str(GOLDEN / "model")))
@@ -45,7 +47,9 @@ def sound_frames():
     sliding = KVCache(kv.tokens, *dropped, windows=[None, 16, 1])
     for rung, codec in codecs.items():
         add(codec.compress(kv, start=20), prefix=kv)
-        add(next(codec.compress_chunks(codec.adopt(kv), frame.cut([0, 3]))))  # As a store holds it.
+        add(
+            next(encoder_of(codec).chunk_frames(encoder_of(codec).adopt(kv), frame.cut([0, 3])))
+        )  # As a store holds it.
         if rung != "replay":
             add(codec.compress(sliding))
     return found

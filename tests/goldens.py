@@ -4,7 +4,7 @@ from pathlib import Path
 
 from kvdelta import Codec
 from kvdelta.kernels.words import FORMATS
-from kvdelta.rung import Rung
+from kvdelta.predictors.rung import Rung
 
 GOLDEN = Path(__file__).resolve().parent / "golden"
 REFERENCE = "reference"

@@ -9,8 +9,9 @@ from unittest import mock
 
 import torch
 
-from kvdelta import frame, kernels, records
-from kvdelta.hf.prefill import cache_argument
+from kvdelta import kernels
+from kvdelta.format import frame, records
+from kvdelta.models.prefill import cache_argument
 
 NATIVE = kernels.available()[1:]
 

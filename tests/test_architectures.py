@@ -6,9 +6,10 @@ from support import bits_per_value, next_logits, same_bits
 from zoo import LLAMA_FAMILY, OTHERS, some_tokens
 
 import kvdelta
-from kvdelta import CacheError, Codec, KVCache, ModelError, profile
-from kvdelta.frame import Frame
-from kvdelta.hf import prefill
+from kvdelta import CacheError, Codec, KVCache, ModelError
+from kvdelta.format.frame import Frame
+from kvdelta.models import prefill
+from kvdelta.profiles import profile
 
 
 def check_continuation(zoo, name, rung, count):

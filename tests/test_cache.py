@@ -11,7 +11,7 @@ from support import next_logits, same_bits
 from zoo import some_tokens
 
 from kvdelta import CacheError, Codec, KVCache, LimitError, UsageError
-from kvdelta.hf import prefill
+from kvdelta.models import prefill
 
 ROWS = torch.zeros(2, 3, 4)
 FP8 = ROWS.to(torch.float8_e5m2)
@@ -32,7 +32,6 @@ FP8 = ROWS.to(torch.float8_e5m2)
         ([1, 2, 3], [ROWS.expand(2, -1, -1, -1)], [ROWS[None]], {}, "not a batch"),
         ([1, 2, 3], [ROWS], [], {}, "1 layers of keys, 0 of values"),
         ([1, 2, 3], [], [], {}, "0 layers"),
-        ([1, 2, 3], [ROWS], [ROWS.half()], {}, "wholly in one of"),
         ([1, 2, 3], [ROWS.double()], [ROWS.double()], {}, "float64"),
         ([1, 2, 3], [ROWS.numpy()], [ROWS.numpy()], {}, "torch tensor"),
         ([1, 2, 3], [ROWS], [ROWS], {"windows": [0]}, "window of 0"),

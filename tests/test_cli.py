@@ -8,7 +8,8 @@ import pytest
 from support import kvdelta_command
 from zoo import PROSE
 
-from kvdelta import KVCache, Producer, files
+from kvdelta import KVCache, Producer
+from kvdelta.io import files
 
 
 @pytest.fixture
@@ -87,7 +88,7 @@ def test_bad_input_is_named(run, raw, arguments, message):
     assert message in run(*arguments).error
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 def test_text_is_read_as_windows_saves_it(tmp_path, encoding):
     (tmp_path / "text").write_bytes("café\r\nthé\r".encode(encoding))
     assert files.read_text(tmp_path / "text") == "café\nthé\n"
@@ -97,7 +98,7 @@ def test_text_is_read_as_windows_saves_it(tmp_path, encoding):
     ("data", "message"),
     [
         ("café!".encode("cp1252"), "not UTF-8"),
-        ("ab".encode("utf-16-le"), "NUL"),
+        (b"not text\0", "NUL"),
         (b"", "no tokens"),
         (b"word " * 3000, "context of 2,048"),
     ],

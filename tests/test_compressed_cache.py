@@ -11,8 +11,8 @@ from zoo import some_tokens
 
 import kvdelta
 from kvdelta import CacheError, CompressedCache, KVCache, ModelError, Store, StoreWarning, UsageError
-from kvdelta.contents import Contents
-from kvdelta.hf import prefill
+from kvdelta.engines.transformers import compressed_rows
+from kvdelta.models import prefill
 
 GREEDY = {"max_new_tokens": 12, "min_new_tokens": 12, "do_sample": False}
 
@@ -72,8 +72,8 @@ def test_it_is_smaller_and_a_higher_rate_is_closer(zoo):
 @pytest.mark.parametrize("rung", ["linear", "linear@2"])
 def test_it_saves_and_loads_without_expanding_the_whole(zoo, monkeypatch, rung):
     model, tokens, store = zoo.model(), some_tokens(900), Store("memory://", zoo.codec(rung))
-    allocate, largest = Contents.allocate, []
-    monkeypatch.setattr(Contents, "allocate", lambda c, *a: largest.append(c.stop - c.start) or allocate(c, *a))
+    allocate, largest = compressed_rows.allocate, []
+    monkeypatch.setattr(compressed_rows, "allocate", lambda c, *a: largest.append(c.stop - c.start) or allocate(c, *a))
     first, second = (CompressedCache(store.codec, model) for _ in range(2))
     assert filled(model, first, tokens[:500]).save(store).new_tokens == 500
     assert filled(model, first, tokens[500:]).save(store).new_tokens == 400

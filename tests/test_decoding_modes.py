@@ -15,9 +15,9 @@ from zoo import PROSE, VOCABULARY, build, some_tokens, tokenizer
 
 import kvdelta
 from kvdelta import CacheError, Codec, CompressedCache, KVCache, Store, StoreWarning, UsageError
-from kvdelta.hf import prefill
-from kvdelta.hf.model import Model
 from kvdelta.kernels.words import FORMAT_OF
+from kvdelta.models import prefill
+from kvdelta.models.model import Model
 
 PROMPT = some_tokens(34).repeat(5)  # It repeats for prompt lookup's sake, and is long enough to be partly compressed.
 SHORT = {"max_new_tokens": 6, "min_new_tokens": 6}

@@ -6,7 +6,7 @@ import pytest
 from support import rewrite
 
 from kvdelta import Codec, FrameError, KVDeltaError, LimitError, ProfileError, VersionError
-from kvdelta.frame import MAGIC, chunk_bounds
+from kvdelta.format.frame import MAGIC, chunk_bounds
 
 
 @pytest.fixture(scope="module", params=["static", "linear", "draft"])
@@ -44,7 +44,7 @@ def test_other_things_are_not_frames(blob):
 
 
 def test_a_later_version_asks_for_an_upgrade(case):
-    with pytest.raises(VersionError, match=r"version 2.*Upgrade"):
+    with pytest.raises(VersionError, match=r"version 3.*Upgrade"):
         case[0].decompress(MAGIC + b"\2" + case[2][len(MAGIC) + 1 :])
 
 

@@ -7,7 +7,9 @@ import torch
 from goldens import GOLDEN, frame_path, open_codec, raw_path
 from support import rewrite
 
-from kvdelta import Codec, KVCache, LimitError, ProfileError, limits, tensorfile
+from kvdelta import Codec, KVCache, LimitError, ProfileError
+from kvdelta.format import limits
+from kvdelta.io import tensorfile
 
 KEY = "kvdelta.profile"
 

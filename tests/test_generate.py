@@ -16,9 +16,10 @@ from servers import free_ports
 from support import kvdelta_command
 from zoo import some_tokens, tokenizer
 
-from kvdelta import Codec, Store, StoreWarning, UsageError, files, generate
-from kvdelta.engines.chat import Chat
-from kvdelta.engines.transcript import Transcript
+from kvdelta import Codec, Store, StoreWarning, UsageError, generate
+from kvdelta.engines.transformers.chat import Chat
+from kvdelta.engines.transformers.transcript import Transcript
+from kvdelta.io import files
 
 GREEDY = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False}
 PROMPT = some_tokens(100)

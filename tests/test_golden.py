@@ -7,8 +7,8 @@ import torch
 from goldens import GOLDEN, REFERENCE, STORED, frame_path, frames, open_codec, raw_path
 
 from kvdelta import KVCache, Store, kernels
-from kvdelta.frame import Frame
-from kvdelta.rung import PREDICTORS, QUANTISERS
+from kvdelta.format.frame import Frame
+from kvdelta.predictors.registry import PREDICTORS, QUANTISERS
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +40,7 @@ def test_golden_frames_decode_and_are_written_again(backend, dtype, rung):
     assert restored.same_bits(kv) == (codec.rung.provenance == "exact")
     if backend != "reference" or dtype == "bf16":  # It is slow.
         assert Frame(codec.compress(kv, reference=reference)).chunks() == Frame(blob).chunks()
-    assert reference is None or any(chunk.setting for chunk in Frame(blob).chunks())
+    assert reference is None or any(chunk.reference_at is not None for chunk in Frame(blob).chunks())
 
 
 def test_the_golden_slot_archive_gives_its_slot_file(run):

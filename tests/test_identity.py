@@ -12,9 +12,10 @@ from goldens import GOLDEN
 from zoo import some_tokens
 
 import kvdelta
-from kvdelta import Codec, ModelError, Store, files
-from kvdelta.hf import describe, prefill
-from kvdelta.hf.model import Model, load_model
+from kvdelta import Codec, ModelError, Store
+from kvdelta.io import files
+from kvdelta.models import describe, prefill
+from kvdelta.models.model import Model, load_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -158,7 +159,7 @@ def test_other_weights_are_refused_in_any_dtype_and_the_search_is_remembered(fol
             with pytest.raises(ModelError, match="Wrong model"):
                 Codec.on_rung(reader, "static").decompress(blob)
         assert Codec.on_rung(folder, "static").decompress(blobs[0]).same_bits(kv)
-        monkeypatch.setattr("kvdelta.hf.model.load_model", lambda *_: pytest.fail("the model was loaded again"))
+        monkeypatch.setattr("kvdelta.models.model.load_model", lambda *_: pytest.fail("the model was loaded again"))
 
 
 def test_a_prefill_in_another_dtype_is_found_only_in_that_dtype(folder):

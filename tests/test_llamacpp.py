@@ -16,10 +16,10 @@ from gguf import GGMLQuantizationType
 
 import kvdelta
 from kvdelta.bench.llamacpp import call, complete, serving
-from kvdelta.digests import file_digest
 from kvdelta.engines.llamacpp import archive
 from kvdelta.engines.llamacpp.server import LlamaServer
-from kvdelta.hf.model import load_model
+from kvdelta.format.digests import file_digest
+from kvdelta.models.model import load_model
 
 PROMPT = zoo_module.PROSE[:500]
 TOKENS = zoo_module.tokenizer()(PROMPT)["input_ids"]
@@ -40,7 +40,7 @@ class Server:
         return reply["timings"]["cache_n"], reply["tokens"]
 
     def act(self, action, name="slot.bin"):
-        call(f"{self.url}/slots/0?action={action}", {"filename": name})
+        call(self.url, f"/slots/0?action={action}", {"filename": name})
         return self.folder / name
 
 

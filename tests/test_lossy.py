@@ -7,8 +7,8 @@ from zoo import some_tokens
 
 import kvdelta
 from kvdelta import Codec, FrameError, KVCache, Store, UsageError, kernels
-from kvdelta.frame import Frame
-from kvdelta.lossy import turboquant
+from kvdelta.format.frame import Frame
+from kvdelta.predictors.lossy import turboquant
 
 RUNGS = ["linear@2", "static@2", "static@3/turboquant-prod", "linear@2/turboquant", "next-token@2"]
 every_rung = pytest.mark.parametrize("rung", RUNGS)

@@ -11,11 +11,13 @@ from stores import blobs, entries, lengths
 from support import rewrite
 
 import kvdelta
-from kvdelta import Codec, KVDeltaError, Store, StoreError, StoreWarning, VersionError, profile, transcode
-from kvdelta.engines.transcript import Transcript
+from kvdelta import Codec, KVDeltaError, Store, StoreError, StoreWarning, VersionError
+from kvdelta.codec import loop
+from kvdelta.engines.transformers.transcript import Transcript
+from kvdelta.profiles import profile
 from kvdelta.store.backends import connect
+from kvdelta.store.chunks import ChunkStorage
 from kvdelta.store.entry import seal, unseal
-from kvdelta.store.shelves import Shelves
 
 pytestmark = pytest.mark.filterwarnings("error::kvdelta.StoreWarning")
 
@@ -86,7 +88,7 @@ def test_a_host_that_decodes_wrongly_deletes_nothing(zoo, talk, tmp_path, monkey
     kv, store = talk(300, 0, 0), Store(tmp_path, zoo.codec("draft"))
     store.put(kv)
     with monkeypatch.context() as patch:
-        patch.setattr(transcode, "digest_of", lambda _: b"wrong")
+        patch.setattr(loop, "digest_of", lambda _: b"wrong")
         with pytest.warns(StoreWarning, match="do not decode"):
             assert store.get(kv.tokens) is None
         with pytest.raises(KVDeltaError, match="do not decode"):
@@ -124,12 +126,12 @@ LATER_HEADERS = {
 
 @pytest.mark.parametrize("name", LATER_HEADERS)
 def test_a_later_releases_chunk_is_a_miss_by_name_and_stays(talk, tmp_path, name):
-    kv, store, shelves = talk(300, 0, 0), Store(tmp_path), Shelves([tmp_path])
+    kv, store, storage = talk(300, 0, 0), Store(tmp_path), ChunkStorage([tmp_path])
     kv.producer = None
     store.put(kv)
     last = entries(tmp_path)[1]
-    blob = shelves.save(rewrite(shelves.fetch(last.blob), LATER_HEADERS[name]))
-    shelves.backend.update("entries/" + last.key, lambda _: last._replace(blob=blob, coding="later").to_record())
+    blob = storage.save(rewrite(storage.fetch(last.blob), LATER_HEADERS[name]))
+    storage.backend.update("entries/" + last.key, lambda _: last._replace(blob=blob, coding="later").to_record())
     before = everything(tmp_path)
     with pytest.warns(StoreWarning, match=f"{name}.*Upgrade kvdelta"):
         assert store.get(kv.tokens).same_bits(kv.prefix(256))
@@ -191,7 +193,7 @@ def test_a_later_releases_turn_is_read(new_home):
 def test_a_lost_cap_does_not_fall_back_to_one_that_evicts(talk, tmp_path, monkeypatch):
     Store(tmp_path, max_bytes="1GB").put(talk(300, 0, 0))
     connect(tmp_path).update("settings", lambda _: b"rot")
-    monkeypatch.setattr("kvdelta.store.ledger.DEFAULT_MAX_BYTES", 1000)
+    monkeypatch.setattr("kvdelta.store.settings.DEFAULT_MAX_BYTES", 1000)
     assert Store(tmp_path).gc() == 0 and len(entries(tmp_path)) == 2
 
 

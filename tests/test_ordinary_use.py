@@ -10,8 +10,9 @@ from safetensors.torch import save_file
 from stores import lengths
 
 import kvdelta
-from kvdelta import Codec, KVCache, KVDeltaError, Store, UsageError, profile
-from kvdelta.engines.transcript import Transcript, Turn, names
+from kvdelta import Codec, KVCache, KVDeltaError, Store, UsageError
+from kvdelta.engines.transformers.transcript import Transcript, Turn, names
+from kvdelta.profiles import profile
 
 NEAR_MISSES = [
     *("redis:/127.0.0.1", "redis//127.0.0.1", "redis:127.0.0.1", "s3:/bucket", "s3:\\\\bucket", "memory:", "://x"),
@@ -53,7 +54,7 @@ def test_reading_creates_nothing(run, tmp_path, new_home, redis_url):
     for location in ("absent", redis_url.format("absent")):
         store = Store(location, max_bytes="1GB")
         assert store.get([1, 2]) is None and not store.branches() and not store.verify() and not store.stats().chunks
-        assert Store(location).gc() == Store(location).remove([1]) == 0 and not list(store._shelves.backend.scan(""))
+        assert Store(location).gc() == Store(location).remove([1]) == 0 and not list(store._storage.backend.scan(""))
     assert all(run("store", command).code == 0 for command in ("ls", "tree", "stats", "verify", "gc"))
     assert not list(tmp_path.iterdir())
 

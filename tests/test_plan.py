@@ -2,10 +2,11 @@
 
 import pytest
 
-from kvdelta import UsageError, units
-from kvdelta.bench.plan import Rung, compare, extrapolate
+from kvdelta import UsageError
+from kvdelta.bench.plan import Measured, compare, extrapolate
+from kvdelta.io import units
 
-RUNGS = [Rung("raw", 1000, 0), Rung("linear", 500, 1), Rung("draft", 250, 10), Rung("prefill", 0, 30)]
+RUNGS = [Measured("raw", 1000, 0), Measured("linear", 500, 1), Measured("draft", 250, 10), Measured("prefill", 0, 30)]
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from zoo import some_tokens
 
 import kvdelta
 from kvdelta import CacheError, Codec, KVCache, ModelError, kernels
-from kvdelta.frame import Frame
+from kvdelta.format.frame import Frame
 from kvdelta.kernels.words import FORMATS
 
 INDEPENDENT, CONTEXTUAL = ["static", "linear", "sibling"], ["draft", "draft:16", "small-model", "next-token"]

@@ -14,7 +14,8 @@ import torch
 from stores import lengths
 from support import threads
 
-from kvdelta import Codec, Store, UsageError, files, scratch
+from kvdelta import Codec, Store, UsageError
+from kvdelta.io import files, scratch
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 FORK = multiprocessing.get_context("fork")
@@ -54,9 +55,9 @@ def test_a_child_saves_in_the_background_while_its_parents_saves_are_stuck(zoo, 
         talk(0, 20, 0),
         talk(300, 300, 1),
     )
-    upload, parent = store._shelves.backend.upload, os.getpid()
+    upload, parent = store._storage.backend.upload, os.getpid()
     monkeypatch.setattr(
-        store._shelves.backend, "upload", lambda *a: (os.getpid() != parent or gate.wait(60), upload(*a))
+        store._storage.backend, "upload", lambda *a: (os.getpid() != parent or gate.wait(60), upload(*a))
     )
 
     def child():
@@ -106,7 +107,7 @@ def test_a_memory_store_is_shared_by_its_copies_and_cannot_leave_its_process(zoo
 
 def test_a_killed_processes_scratch_folder_is_cleared_and_a_live_ones_is_not(tmp_path):
     program = (
-        "import sys, pathlib; from kvdelta import files\n"
+        "import sys, pathlib; from kvdelta.io import files\n"
         "with files.atomic_path(pathlib.Path(sys.argv[1]), False): print(flush=True); sys.stdin.read()"
     )
     theirs = [tmp_path / name for name in (".kvdelta-settings", ".kvdelta-00000000.part", "notes.scratch")]
@@ -125,7 +126,7 @@ def test_a_killed_processes_scratch_folder_is_cleared_and_a_live_ones_is_not(tmp
 
 
 def test_a_hangup_leaves_nothing(tmp_path):
-    program = "from kvdelta import cli, files; cli.main = lambda: wait(); cli.run()"
+    program = "from kvdelta import cli; from kvdelta.io import files; cli.main = lambda: wait(); cli.run()"
     wait = "def wait():\n with files.atomic_path(files.expanded('out'), False): print(flush=True); input()\n"
     with subprocess.Popen(
         [sys.executable, "-c", wait + program],

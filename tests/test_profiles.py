@@ -9,8 +9,10 @@ from support import bits_per_value
 from zoo import PROSE, build, some_tokens, tokenizer
 
 import kvdelta
-from kvdelta import Codec, ModelError, ProfileError, UsageError, VersionError, files, profile
-from kvdelta.hf.model import Model
+from kvdelta import Codec, ModelError, ProfileError, UsageError, VersionError
+from kvdelta.io import files
+from kvdelta.models.model import Model
+from kvdelta.profiles import profile
 
 
 @pytest.fixture
@@ -68,7 +70,7 @@ def test_another_machine_needs_the_profile_and_derives_the_rest(zoo, folder, new
 @pytest.mark.parametrize("predictor", ["linear", "draft"])
 def test_once_built_no_float_model_is_needed(zoo, folder, monkeypatch, predictor):
     quick(folder, predictor)
-    monkeypatch.setattr("kvdelta.hf.model.load_model", lambda *_: pytest.fail("the float model was loaded"))
+    monkeypatch.setattr("kvdelta.models.model.load_model", lambda *_: pytest.fail("the float model was loaded"))
     kv = zoo.cache(20)
     blob = Codec.from_pretrained(folder, predictor).compress(kv)
     shutil.rmtree(folder)

@@ -12,7 +12,7 @@ from support import bits_per_value, kvdelta_command, next_logits, same_bits, thr
 import kvdelta
 from kvdelta import Codec, kernels
 from kvdelta.bench import quality, texts
-from kvdelta.hf.model import Model
+from kvdelta.models.model import Model
 
 pytestmark = pytest.mark.real_model
 

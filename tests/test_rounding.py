@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from kvdelta import kernels
-from kvdelta.calibration import regression
 from kvdelta.kernels.reference import products, rows
+from kvdelta.profiles.calibration import regression
 
 REFERENCE = kernels.select("reference")
 

@@ -7,8 +7,8 @@ from zoo import some_tokens
 
 import kvdelta
 from kvdelta import CacheError, Codec, ModelError, Store, UsageError, kernels
-from kvdelta.frame import Frame
-from kvdelta.hf.prefill import surprisal
+from kvdelta.format.frame import Frame
+from kvdelta.models.prefill import surprisal
 
 pytestmark = pytest.mark.filterwarnings("error::kvdelta.StoreWarning")
 
@@ -33,7 +33,7 @@ def test_a_reference_is_used_only_where_it_is_smaller(zoo):
     codec, kv, useless = zoo.codec("sibling"), behind(zoo, 9, 2), behind(zoo, 4, 3)
     for part in (*useless.keys, *useless.values):
         part.normal_(0, 5)
-    assert not any(chunk.setting for chunk in Frame(codec.compress(kv, reference=useless)).chunks())
+    assert not any(chunk.reference_at is not None for chunk in Frame(codec.compress(kv, reference=useless)).chunks())
     with pytest.raises(UsageError, match="takes no reference"):
         zoo.codec("linear").compress(kv, reference=useless)
 

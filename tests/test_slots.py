@@ -7,8 +7,9 @@ import pytest
 import torch
 from support import random_words
 
-from kvdelta import Codec, KVCache, frame
+from kvdelta import Codec, KVCache
 from kvdelta.engines.llamacpp import archive, convert, slots
+from kvdelta.format import frame
 
 GGML = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 30}
 

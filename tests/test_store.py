@@ -14,7 +14,9 @@ from support import next_logits, same_bits
 from zoo import some_tokens
 
 import kvdelta
-from kvdelta import CacheError, Codec, KVCache, Producer, Store, StoreWarning, UsageError, profile
+from kvdelta import CacheError, Codec, KVCache, Producer, Store, StoreWarning, UsageError
+from kvdelta.codec import decoder_of, encoder_of
+from kvdelta.profiles import profile
 from kvdelta.store import eviction
 from kvdelta.store.backends import connect
 from kvdelta.store.entry import child_key, root_id, seal, token_bytes
@@ -228,7 +230,11 @@ def test_a_cache_larger_than_the_cap_keeps_its_start(zoo, talk):
 def test_the_parent_of_a_write_in_flight_is_not_evicted(zoo, talk, location, monkeypatch):
     store, kv = Store(location, zoo.codec("draft")), talk(300, 300, 0)
     store.put(kv.prefix(280))
-    stale, trie, compress = Trie(connect(location)).survey(), Trie(connect(location)), store.codec.compress_chunks
+    stale, trie, compress = (
+        Trie(connect(location)).survey(),
+        Trie(connect(location)),
+        encoder_of(store.codec).chunk_frames,
+    )
 
     def interrupted(*arguments):
         for blob in compress(*arguments):
@@ -236,7 +242,7 @@ def test_the_parent_of_a_write_in_flight_is_not_evicted(zoo, talk, location, mon
                 eviction.evict(trie, survey, eviction.least_recent, 1e12, 1e12, lambda _: pytest.fail("evicted"))
             yield blob
 
-    monkeypatch.setattr(store.codec, "compress_chunks", interrupted)
+    monkeypatch.setattr(encoder_of(store.codec), "chunk_frames", interrupted)
     store.put(kv)
     assert store.get(kv.tokens).same_bits(kv)
 
@@ -318,7 +324,7 @@ def test_stats_split_the_saving(zoo, talk, location):
 @both_loops
 def test_a_turn_writes_and_reads_by_its_own_length(zoo, talk, monkeypatch, rung):
     store, kv, traffic = Store("memory://", zoo.codec(rung)), talk(300, 1700, 0), []
-    backend = store._shelves.backend
+    backend = store._storage.backend
     monkeypatch.setattr(backend, "fetch", lambda _: pytest.fail("an agreeing prefix was decoded"))
     for method in ("swap", "upload"):
         real = getattr(backend, method)
@@ -363,19 +369,19 @@ def test_fetching_overlaps_decoding(zoo, talk, monkeypatch):
     backend, last, decode = (
         connect("memory://overlap"),
         entries("memory://overlap")[-1].blob,
-        store.codec.decompress_chunks,
+        decoder_of(store.codec).chunks,
     )
     fetch = backend.fetch
     monkeypatch.setattr(backend, "fetch", lambda name: fetch(name) if last not in name or decoding.wait(20) else None)
-    monkeypatch.setattr(store.codec, "decompress_chunks", lambda *a: decoding.set() or decode(*a))
+    monkeypatch.setattr(decoder_of(store.codec), "chunks", lambda *a: decoding.set() or decode(*a))
     assert store.get(kv.tokens).same_bits(kv)
 
 
 def test_background_puts_copy_their_cache_and_wait_for_room(zoo, talk, monkeypatch):
     first, second, gate = talk(0, 100, 0), talk(0, 100, 1), threading.Event()
     store = Store("memory://", zoo.codec("static"), max_pending_bytes=first.nbytes + 1)
-    upload = store._shelves.backend.upload
-    monkeypatch.setattr(store._shelves.backend, "upload", lambda *a: gate.wait(20) and upload(*a))
+    upload = store._storage.backend.upload
+    monkeypatch.setattr(store._storage.backend, "upload", lambda *a: gate.wait(20) and upload(*a))
     expected = KVCache(first.tokens, [k.clone() for k in first.keys], first.values)
     future = store.put_later(first)
     first.keys[2].zero_()

@@ -7,8 +7,8 @@ import torch
 from support import random_words
 
 from kvdelta import Codec, KVCache
+from kvdelta.io.mapped import Maps
 from kvdelta.kernels.words import FORMATS
-from kvdelta.mapped import Maps
 
 
 @pytest.mark.parametrize("name", FORMATS)

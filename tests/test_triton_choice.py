@@ -10,7 +10,7 @@ from goldens import open_codec, raw_path
 from gpu import DEVICE, INTERPRETED
 
 from kvdelta import KVCache, kernels
-from kvdelta.digests import row_digest
+from kvdelta.cache.row_digests import row_digest
 from kvdelta.errors import UsageError
 from kvdelta.kernels import selftest
 from kvdelta.kernels.triton import launch, products

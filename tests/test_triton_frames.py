@@ -6,11 +6,13 @@ from goldens import frame_path, open_codec, raw_path
 from gpu import DEVICE, INTERPRETED, more, only_fake
 from support import same_bits
 
-from kvdelta import Codec, KVCache, Store, kernels, resident
+from kvdelta import Codec, KVCache, Store, kernels
 from kvdelta.bench import gpu as bench
+from kvdelta.codec import encoder_of
+from kvdelta.engines.transformers import compressed_rows
 from kvdelta.engines.vllm import layouts
 from kvdelta.errors import UsageError
-from kvdelta.frame import Frame
+from kvdelta.format.frame import Frame
 from kvdelta.kernels.triton.launch import launch
 from kvdelta.kernels.triton.programs.rows import rms
 from kvdelta.kernels.words import FORMATS
@@ -27,7 +29,7 @@ def golden_cache(tokens, dtype="bf16"):
 @pytest.mark.parametrize(("dtype", "rung"), GOLDEN)
 def test_golden_frames_decode_and_are_written_again(triton, dtype, rung):
     blob, kv, codec = frame_path(dtype, rung).read_bytes(), KVCache.load(raw_path(dtype)), open_codec(rung)
-    assert codec.device_for(codec.prediction, DEVICE) == DEVICE
+    assert encoder_of(codec).loader.device_for(codec.prediction, DEVICE) == DEVICE
     restored = codec.decompress(blob, device=DEVICE)
     assert restored.device == DEVICE and restored.same_bits(codec.decompress(blob))
     if not INTERPRETED or (dtype, rung) != ("fp8_e4m3", "draft"):  # That encodes each layer eight times.
@@ -115,11 +117,11 @@ def run_resident(held, kv, stop, device):
 
 @pytest.mark.parametrize("rung", ["linear@2", *more("static", "linear")])
 def test_a_resident_cache_is_sealed_and_expanded_on_the_device(triton, monkeypatch, rung):
-    monkeypatch.setattr(resident, "SEALED_AT_ONCE", 5)
-    monkeypatch.setattr(resident, "RECENT", 1)
+    monkeypatch.setattr(compressed_rows, "SEALED_AT_ONCE", 5)
+    monkeypatch.setattr(compressed_rows, "RECENT", 1)
     codec, kv, results = open_codec(rung), golden_cache(7), []
     for device in (DEVICE, torch.device("cpu")):
-        held = resident.Resident(codec, kv.shapes, kv.dtype, device)
+        held = compressed_rows.CompressedRows(codec, kv.shapes, kv.dtype, device)
         run_resident(held, kv, 6, device)
         results.append(run_resident(held, kv, 7, device))
         assert held.sealed == 5
@@ -128,7 +130,7 @@ def test_a_resident_cache_is_sealed_and_expanded_on_the_device(triton, monkeypat
 
 def test_a_resident_cache_takes_a_chunk_that_only_the_cpu_decodes(triton):
     kv = golden_cache(5)
-    held = resident.Resident(open_codec("linear"), kv.shapes, kv.dtype, DEVICE)
+    held = compressed_rows.CompressedRows(open_codec("linear"), kv.shapes, kv.dtype, DEVICE)
     held.take(Frame(open_codec("sibling").compress(kv.slice(0, 4))), 4)
     assert all(map(same_bits, run_resident(held, kv, 5, DEVICE), (kv.keys[-1], kv.values[-1])))
 

@@ -19,8 +19,8 @@ from zoo import some_tokens
 import kvdelta
 from kvdelta.bench.vllm import OFFLINE, run_engine, transfer_config
 from kvdelta.errors import EngineError
-from kvdelta.frame import MAGIC
-from kvdelta.hf.model import load_model
+from kvdelta.format.frame import MAGIC
+from kvdelta.models.model import load_model
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="only `make test-engines` has vLLM")
 

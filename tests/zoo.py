@@ -8,10 +8,10 @@ import torch
 import transformers
 
 import kvdelta
-from kvdelta.rung import Rung
+from kvdelta.predictors.rung import Rung
 
 VOCABULARY = 320
-PROSE = (resources.files("kvdelta.calibration") / "text" / "prose.txt").read_text(encoding="utf-8")
+PROSE = (resources.files("kvdelta.profiles.calibration") / "text" / "prose.txt").read_text(encoding="utf-8")
 
 _TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}"

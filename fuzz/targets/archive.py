@@ -9,10 +9,12 @@ from goldens import GOLDEN
 from xxhash import xxh3_64_intdigest
 
 from fuzz import frames, mutations, seeds
-from kvdelta import Codec, files, records
+from kvdelta import Codec
 from kvdelta.engines.llamacpp import archive, convert, slots
-from kvdelta.mapped import Maps
-from kvdelta.progress import Progress
+from kvdelta.format import records
+from kvdelta.io import files
+from kvdelta.io.mapped import Maps
+from kvdelta.io.progress import Progress
 
 
 def _block(chance, data):

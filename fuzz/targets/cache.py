@@ -3,9 +3,12 @@
 from goldens import raw_path
 
 from fuzz import tensorfiles
-from kvdelta import Codec, cachefile, files
+from kvdelta import Codec
+from kvdelta.cache.memory import map_file
+from kvdelta.format import cachefile
+from kvdelta.io import files
+from kvdelta.io.mapped import Maps
 from kvdelta.kernels.words import FORMATS
-from kvdelta.mapped import Maps
 
 
 class Target:
@@ -17,7 +20,7 @@ class Target:
         path = files.data_folder() / "mutated"
         path.unlink(missing_ok=True)
         path.write_bytes(self._mutate(chance, chance.choice(self._paths)))
-        kv = Maps().read_cache(path)
+        kv = map_file(Maps(), path)
         if chance.random() < 0.2:
             assert self._codec.decompress(self._codec.compress(kv)).same_bits(kv)
         return True

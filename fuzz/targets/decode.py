@@ -4,7 +4,7 @@ import torch
 
 from fuzz import frames, seeds
 from kvdelta import Codec
-from kvdelta.digests import parts_of
+from kvdelta.cache.row_digests import parts_of
 from kvdelta.kernels.words import as_integers
 
 

@@ -1,7 +1,7 @@
 """The frame parser. What it accepts must survive being written and read again."""
 
 from fuzz import frames, seeds
-from kvdelta import frame
+from kvdelta.format import frame
 
 
 class Target:

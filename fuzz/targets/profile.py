@@ -9,8 +9,10 @@ from unittest import mock
 from goldens import GOLDEN, REFERENCE, RUNGS, raw_path
 
 from fuzz import seeds, tensorfiles
-from kvdelta import Codec, KVCache, KVDeltaError, files, profile
-from kvdelta.rung import Rung
+from kvdelta import Codec, KVCache, KVDeltaError
+from kvdelta.io import files
+from kvdelta.predictors.rung import Rung
+from kvdelta.profiles import profile
 
 
 class Target:

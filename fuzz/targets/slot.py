@@ -5,10 +5,11 @@ import io
 from goldens import GOLDEN, raw_path
 
 from fuzz import mutations, seeds
-from kvdelta import Codec, KVCache, files
+from kvdelta import Codec, KVCache
 from kvdelta.engines.llamacpp import archive, convert, slots
-from kvdelta.mapped import Maps
-from kvdelta.progress import Progress
+from kvdelta.io import files
+from kvdelta.io.mapped import Maps
+from kvdelta.io.progress import Progress
 
 
 def _small(dtype, tokens, layers):

@@ -18,12 +18,12 @@ from kvdelta.errors import (
 )
 
 if TYPE_CHECKING:
-    from kvdelta.cache import KVCache, Producer
-    from kvdelta.calibration import calibrate
+    from kvdelta.cache import Hybrid, KVCache, Producer, Rows, State, Window
     from kvdelta.codec import Codec
-    from kvdelta.engines.compressed_cache import CompressedCache
-    from kvdelta.engines.transformers import generate
-    from kvdelta.hf.prefill import prefill
+    from kvdelta.engines.transformers.compressed_cache import CompressedCache
+    from kvdelta.engines.transformers.generation import generate
+    from kvdelta.models.prefill import prefill
+    from kvdelta.predictors.calibration import calibrate
     from kvdelta.store import Store
 
 __version__ = "0.1.0"
@@ -33,17 +33,21 @@ __all__ = [
     "CompressedCache",
     "EngineError",
     "FrameError",
+    "Hybrid",
     "KVCache",
     "KVDeltaError",
     "LimitError",
     "ModelError",
     "Producer",
     "ProfileError",
+    "Rows",
+    "State",
     "Store",
     "StoreError",
     "StoreWarning",
     "UsageError",
     "VersionError",
+    "Window",
     "calibrate",
     "generate",
     "prefill",
@@ -52,13 +56,17 @@ __all__ = [
 # These import torch, so they load on first use and `kvdelta --help` stays instant.
 _LAZY = {
     "Codec": "codec",
-    "CompressedCache": "engines.compressed_cache",
+    "CompressedCache": "engines.transformers.compressed_cache",
+    "Hybrid": "cache",
     "KVCache": "cache",
+    "Rows": "cache",
+    "State": "cache",
+    "Window": "cache",
     "Producer": "cache",
-    "calibrate": "calibration",
-    "prefill": "hf.prefill",
+    "calibrate": "predictors.calibration",
+    "prefill": "models.prefill",
     "Store": "store",
-    "generate": "engines.transformers",
+    "generate": "engines.transformers.generation",
 }
 
 

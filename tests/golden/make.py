@@ -13,12 +13,13 @@ from transformers import AutoModelForCausalLM
 from zoo import build, some_tokens, tokenizer
 
 import kvdelta
-from kvdelta import KVCache, Store, profile
+from kvdelta import KVCache, Store
 from kvdelta.engines.llamacpp import archive, slots
+from kvdelta.io.mapped import Maps
+from kvdelta.io.progress import Progress
 from kvdelta.kernels.words import FORMATS
-from kvdelta.mapped import Maps
-from kvdelta.progress import Progress
-from kvdelta.rung import Rung
+from kvdelta.predictors.rung import Rung
+from kvdelta.profiles import profile
 
 
 def load(dtype=torch.bfloat16):

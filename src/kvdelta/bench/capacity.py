@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from kvdelta.bench.floors import typical_bits
-from kvdelta.calibration.chain import default_memory
-from kvdelta.hf.geometry import Geometry
+from kvdelta.engines.transformers.compressed_rows import RECENT, SEALED_AT_ONCE
 from kvdelta.kernels.interface import BLOCK
-from kvdelta.resident import RECENT, SEALED_AT_ONCE
+from kvdelta.models.geometry import Geometry
+from kvdelta.profiles.calibration.chain import default_memory
 
 _RATES = (4, 2, 1.5, 1, 0.5)
 _PACKED = 576 / 512  # Weights grow by this much when they are packed for the kernels.

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from kvdelta import files
 from kvdelta.bench import peers
 from kvdelta.bench.plan import Plan
 from kvdelta.bench.quality import Quality, label
 from kvdelta.bench.suite import Report
 from kvdelta.errors import UsageError
+from kvdelta.io import files
 
 _MARKS = {"lossless": "C0o", "lossy": "C1s", "other compressors": "C7^"}
 

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from kvdelta import kernels
 from kvdelta.bench.meters import measure
-from kvdelta.frame import chunk_bounds
+from kvdelta.format.frame import chunk_bounds
 from kvdelta.kernels.interface import BLOCK, Batch, Stream
-from kvdelta.predictors.parts import independent_model
-from kvdelta.spans import lanes_for
+from kvdelta.predictors.span import lanes_for
+from kvdelta.profiles.parts import independent_model
 
 _TOKENS, _WIDTH = 256, 384
 

@@ -12,8 +12,8 @@ import torch
 from kvdelta.bench import rungs, texts
 from kvdelta.bench.meters import measure
 from kvdelta.cache import KVCache
-from kvdelta.hf import prefill
-from kvdelta.hf.model import Model, load_model
+from kvdelta.models import prefill
+from kvdelta.models.model import Model, load_model
 
 _NEW_TOKENS = 24
 

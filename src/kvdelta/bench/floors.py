@@ -8,11 +8,11 @@ from pathlib import Path
 from kvdelta.bench import rungs, texts
 from kvdelta.bench.meters import measure
 from kvdelta.bench.quality import label
-from kvdelta.frame import Frame
-from kvdelta.hf import prefill
-from kvdelta.hf.geometry import Geometry
-from kvdelta.hf.model import Model
-from kvdelta.progress import Progress
+from kvdelta.format.frame import Frame
+from kvdelta.io.progress import Progress
+from kvdelta.models import prefill
+from kvdelta.models.geometry import Geometry
+from kvdelta.models.model import Model
 
 # Bits that a rung saves on a bf16 value of SmolLM2-135M-Instruct. For another model they are only a guide.
 TYPICAL_SAVING = {"static": 5.7, "linear": 8.1, "draft": 12.4}

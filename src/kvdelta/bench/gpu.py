@@ -10,15 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvdelta import kernels, profile
+from kvdelta import kernels
 from kvdelta.bench import texts
 from kvdelta.cache import KVCache
-from kvdelta.calibration import fit_profile
 from kvdelta.codec import Codec
 from kvdelta.errors import UsageError
-from kvdelta.hf.model import Model, load_model
-from kvdelta.hf.prefill import run_fresh
-from kvdelta.rung import Rung
+from kvdelta.models.model import Model, load_model
+from kvdelta.models.prefill import run_fresh
+from kvdelta.predictors.calibration import fit_profile
+from kvdelta.predictors.rung import Rung
+from kvdelta.profiles import profile
 
 SHAPE = {  # Llama-3-8B's, but for its depth and its vocabulary.
     "hidden_size": 4096,

@@ -1,41 +1,31 @@
 """`kvdelta llamacpp bench`: a prompt's slot across a restart of a real llama-server."""
 
 import contextlib
-import json
 import shutil
 import socket
 import subprocess
 import tempfile
 import time
-import urllib.request
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from kvdelta import files, scratch
 from kvdelta.bench import rungs, texts
+from kvdelta.engines.llamacpp.client import call
 from kvdelta.engines.llamacpp.server import LlamaServer
 from kvdelta.errors import EngineError
-from kvdelta.hf.model import Model
+from kvdelta.io import files, scratch
+from kvdelta.models.model import Model
 from kvdelta.store import Store
 
 _NEW_TOKENS, _START_SECONDS = 16, 600
 
 
-def call(url: str, body: object = None) -> Any:
-    request = urllib.request.Request(url, None if body is None else json.dumps(body).encode())
-    try:
-        with urllib.request.urlopen(request) as response:
-            return json.load(response)
-    except OSError as error:
-        raise EngineError(f"llama-server failed at {url} ({error}). Check that it runs this model.") from error
-
-
 def complete(url: str, prompt: str | Sequence[int], new: int = _NEW_TOKENS, slot: int = 0) -> Any:
     greedy = {"temperature": 0, "ignore_eos": True, "return_tokens": True}
-    return call(f"{url}/completion", {"prompt": prompt, "n_predict": new, "id_slot": slot, **greedy})
+    return call(url, "/completion", {"prompt": prompt, "n_predict": new, "id_slot": slot, **greedy})
 
 
 @contextlib.contextmanager
@@ -63,7 +53,7 @@ def serving(gguf: Path, slot_folder: Path, *flags: str) -> Iterator[str]:
 
 def _healthy(url: str) -> bool:
     with contextlib.suppress(EngineError):
-        return bool(call(f"{url}/health"))
+        return bool(call(url, "/health"))
     return False
 
 
@@ -76,7 +66,7 @@ def run(gguf: Path, name: str, rung: str, text: Path | None, tokens: int, kept: 
             _, cold_seconds = _timed_first_token(url, prompt)
             saved = LlamaServer(url, folder).save(store)
             if kept:
-                call(f"{url}/slots/0?action=save", {"filename": "slot.bin"})
+                call(url, "/slots/0?action=save", {"filename": "slot.bin"})
                 with files.atomic_path(kept, overwrite=True) as temporary:
                     shutil.copyfile(folder / "slot.bin", temporary)
             own = complete(url, prompt)

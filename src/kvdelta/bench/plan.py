@@ -10,16 +10,17 @@ import torch
 from kvdelta.bench import rungs, texts
 from kvdelta.bench.meters import measure
 from kvdelta.cache import KVCache
-from kvdelta.hf import prefill
-from kvdelta.hf.model import Model, load_model
-from kvdelta.progress import Progress
+from kvdelta.io.progress import Progress
+from kvdelta.models import prefill
+from kvdelta.models.model import Model, load_model
+from kvdelta.predictors.rung import Rung
 
 _LONGEST_MEASURED = 2048
 _REPEATS = 2
 
 
 @dataclass(frozen=True)
-class Rung:
+class Measured:
     name: str
     bytes: float
     compute_seconds: float
@@ -47,7 +48,7 @@ class Plan:
     recommended: str
 
 
-def compare(measured: Sequence[Rung], bandwidth: float, budget: float | None) -> tuple[list[Option], str]:
+def compare(measured: Sequence[Measured], bandwidth: float, budget: float | None) -> tuple[list[Option], str]:
     """`measured` includes "raw" and "prefill". A prefill needs only the text, so it always fits."""
     raw, fresh = (next(rung for rung in measured if rung.name == name) for name in ("raw", "prefill"))
     options = []
@@ -95,21 +96,21 @@ def run(
     long = prefill.prefill(source.loaded, ids)
     caches = [prefill.prefill(source.loaded, ids[: max(len(ids) // 2, 1)]), long]
     lengths, raw = [len(kv) for kv in caches], _raw_bytes(long, context)
-    measured = [Rung("raw", raw, 0.0)]
+    measured = [Measured("raw", raw, 0.0)]
     for rung, codec in track([(rung, rungs.open_codec(name, rung)) for rung in names], "Measuring"):
         costs = [rungs.cost(codec, kv, _REPEATS) for kv in caches]
         seconds = extrapolate(
             lengths,
             [cost.restore_seconds or 0 for cost in costs],
             context,
-            rung == "draft" or rung.startswith(("small-model", "next-token", "replay")),
+            (parsed := Rung.parse(rung)).method.needs_tokens and not parsed.window,
         )
-        measured.append(Rung(rung, raw * (costs[1].bytes or 0) / long.nbytes, seconds))
+        measured.append(Measured(rung, raw * (costs[1].bytes or 0) / long.nbytes, seconds))
     prefills = []
     for model in (load_model(source.name, torch.float32), source.loaded):
         probe = measure(functools.partial(prefill.run_fresh, model, ids[:128]), _REPEATS).seconds
         prefills.append((probe, model))
     fastest = min(prefills, key=lambda pair: pair[0])[1]
     times = [measure(functools.partial(prefill.run_fresh, fastest, kv.tokens), _REPEATS).seconds for kv in caches]
-    measured.append(Rung("prefill", 0, extrapolate(lengths, times, context, quadratic=True)))
+    measured.append(Measured("prefill", 0, extrapolate(lengths, times, context, quadratic=True)))
     return Plan(source.name, context, len(long), bandwidth, budget, *compare(measured, bandwidth, budget))

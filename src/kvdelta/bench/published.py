@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from kvdelta.cache import KVCache
-from kvdelta.hf.prefill import prefill
 from kvdelta.kernels.words import as_integers
+from kvdelta.models.prefill import prefill
 
 _GAINS = (0.35, 0.5, 0.7, 0.85, 1.0)  # Sigma is fitted by likelihood: an FP8 residual overstates it.
 

@@ -17,9 +17,9 @@ from torch import Tensor
 from kvdelta.bench import rungs, texts
 from kvdelta.cache import KVCache
 from kvdelta.codec import Codec
-from kvdelta.hf import prefill
-from kvdelta.hf.model import Model
-from kvdelta.progress import Progress
+from kvdelta.io.progress import Progress
+from kvdelta.models import prefill
+from kvdelta.models.model import Model
 
 Method = Callable[[KVCache], tuple[KVCache, int]]  # The cache as restored, and the bytes that held it.
 

@@ -15,10 +15,10 @@ from torch import Tensor
 from kvdelta.bench import rungs, texts
 from kvdelta.bench.meters import measure, reset_peak
 from kvdelta.bench.quality import held_bytes
-from kvdelta.engines.compressed_cache import PREFILL_TOKENS, CompressedCache
-from kvdelta.hf import prefill
-from kvdelta.hf.model import Model
-from kvdelta.progress import Progress
+from kvdelta.engines.transformers.compressed_cache import PREFILL_TOKENS, CompressedCache
+from kvdelta.io.progress import Progress
+from kvdelta.models import prefill
+from kvdelta.models.model import Model
 
 
 @dataclass(frozen=True)

@@ -17,10 +17,10 @@ from kvdelta import kernels
 from kvdelta.bench import coder, rungs, texts
 from kvdelta.bench.meters import measure
 from kvdelta.errors import UsageError
-from kvdelta.hf.model import Model
-from kvdelta.hf.prefill import prefill
 from kvdelta.kernels.interface import Matrix
 from kvdelta.kernels.native import NativeCoder, NativeKernels, NativeProduct
+from kvdelta.models.model import Model
+from kvdelta.models.prefill import prefill
 
 _REPEATS = 5
 _SIDE = 1024

@@ -9,11 +9,11 @@ from kvdelta.bench.meters import measure
 from kvdelta.cache import KVCache
 from kvdelta.codec import Codec
 from kvdelta.errors import KVDeltaError
-from kvdelta.frame import Frame
-from kvdelta.hf.model import Model
-from kvdelta.hf.prefill import prefill
-from kvdelta.predictors.llama import ARCHITECTURES
-from kvdelta.rung import Rung
+from kvdelta.format.frame import Frame
+from kvdelta.models.model import Model
+from kvdelta.models.prefill import prefill
+from kvdelta.predictors.rung import Rung
+from kvdelta.profiles.llama import ARCHITECTURES
 
 REPORTED = ("sibling", "linear@2", "linear@1", "linear@0.5", "static@4", "static@3")  # Besides the usual ones.
 
@@ -35,9 +35,7 @@ def suitable(model: str) -> list[str]:
 def open_codec(model: str | Model, text: str, profile: str | None = None, small_model: str | None = None) -> Codec:
     """The profile and the small model go only to the rungs that take them."""
     rung = Rung.parse(text)
-    return Codec.on_rung(
-        model, rung, profile if rung.fit else None, small_model if rung.predictor == "small-model" else None
-    )
+    return Codec.on_rung(model, rung, profile if rung.fit else None, small_model if rung.method.takes_helper else None)
 
 
 def bytes_per_token(model: str, names: Sequence[str], text: Path | None) -> dict[str, float]:

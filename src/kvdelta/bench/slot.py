@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvdelta import scratch
 from kvdelta.bench import peers, rungs
 from kvdelta.bench.meters import measure
 from kvdelta.codec import Codec
 from kvdelta.engines.llamacpp import archive, convert, slots
 from kvdelta.errors import UsageError
-from kvdelta.mapped import Maps
-from kvdelta.progress import Progress
+from kvdelta.io import scratch
+from kvdelta.io.mapped import Maps
+from kvdelta.io.progress import Progress
 
 
 @dataclass(frozen=True)

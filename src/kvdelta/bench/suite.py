@@ -16,11 +16,11 @@ from kvdelta.bench import coder, peers, published, rungs, texts
 from kvdelta.bench.meters import measure
 from kvdelta.bench.rungs import Cost
 from kvdelta.cache import KVCache
-from kvdelta.calibration import corpus
-from kvdelta.hf import prefill
-from kvdelta.hf.model import Model, load_model
+from kvdelta.io.progress import Progress
 from kvdelta.kernels.words import FORMAT_OF
-from kvdelta.progress import Progress
+from kvdelta.models import prefill
+from kvdelta.models.model import Model, load_model
+from kvdelta.profiles.calibration import corpus
 
 _PUBLISHED_TOKENS = 2048
 
@@ -145,7 +145,9 @@ def run(settings: Settings, track: Progress) -> Report:
         case.caches.append(prefill.prefill(model, ids, fp8=fp8) if fp8 else kv)
         for rung, codec in codecs.items():
             reference = (
-                prefill.prefill(model, _behind_another_header(ids), fp8=fp8) if codec.predictor == "sibling" else None
+                prefill.prefill(model, _behind_another_header(ids), fp8=fp8)
+                if codec.rung.method.takes_reference
+                else None
             )
             case.costs[rung].append(rungs.cost(codec, case.caches[-1], settings.repeats, reference))
     dtype = cases[0].caches[0].dtype

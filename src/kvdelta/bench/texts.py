@@ -5,10 +5,10 @@ from importlib import import_module
 import torch
 from torch import Tensor
 
-from kvdelta import files
 from kvdelta.errors import UsageError
-from kvdelta.hf.model import Model
-from kvdelta.hf.prefill import context_limit
+from kvdelta.io import files
+from kvdelta.models.model import Model
+from kvdelta.models.prefill import context_limit
 
 _DOCUMENTED = ("pdb", "doctest", "cmd", "timeit", "wave", "configparser", "codeop", "pickle")  # None is calibrated on.
 

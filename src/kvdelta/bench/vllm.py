@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from kvdelta import scratch
 from kvdelta.errors import EngineError, UsageError
+from kvdelta.io import scratch
 
 OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 _NEW_TOKENS, _PROMPTS = 16, 4
@@ -84,8 +84,8 @@ def run(name: str, rung: str, text: Path | None, tokens: int) -> dict[str, float
     if not importlib.util.find_spec("vllm"):
         raise EngineError("vLLM is not installed here. Run this from the environment that has it.")
     from kvdelta.bench import rungs, texts
-    from kvdelta.hf import prefill
-    from kvdelta.hf.model import Model
+    from kvdelta.models import prefill
+    from kvdelta.models.model import Model
     from kvdelta.store import Store
 
     source, codec = Model(name), rungs.open_codec(name, rung)

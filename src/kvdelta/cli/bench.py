@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kvdelta import files
 from kvdelta.cli import options, output, tables
 from kvdelta.cli.output import number
-from kvdelta.units import format_size
+from kvdelta.io import files
+from kvdelta.io.units import format_size
 
 if TYPE_CHECKING:
     from kvdelta.bench.suite import Report, Settings
@@ -47,7 +47,7 @@ def bench(
     if device != "cpu":
         return _on_gpu(model, device, predictor or ["static", "linear", "linear@1", "draft"], tokens or [8192], json)
     from kvdelta.bench import charts, rungs, suite
-    from kvdelta.progress import Progress
+    from kvdelta.io.progress import Progress
 
     if chart:
         charts.check_target(chart, force)
@@ -76,7 +76,7 @@ def bench(
 
 def _page(title: str, settings: "Settings", result: "Report") -> bytes:
     from kvdelta.bench import charts, page, quality
-    from kvdelta.progress import Progress
+    from kvdelta.io.progress import Progress
 
     names = [*quality.RUNGS, *quality.TURBOQUANT]
     scored = quality.run(
@@ -148,7 +148,7 @@ def resident(
 ) -> None:
     """Generating from a CompressedCache, beside DynamicCache and QuantizedCache."""
     from kvdelta.bench import resident
-    from kvdelta.progress import Progress
+    from kvdelta.io.progress import Progress
 
     rows = resident.run(
         model, text, predictor or ["linear", "linear@3", "linear@1.5"], tokens or [1024], steps, Progress(True)

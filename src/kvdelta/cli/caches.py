@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import kvdelta
-from kvdelta import files
 from kvdelta.cli import options, output
 from kvdelta.errors import CacheError, UsageError
+from kvdelta.io import files
 
 if TYPE_CHECKING:
-    from kvdelta.contents import Contents
+    from kvdelta.format.contents import Contents
 
 FrameFile = Annotated[Path, typer.Argument(help="A frame, as `compress` writes.")]
 
@@ -54,9 +54,9 @@ def prefill(
     """Run a model on a text, and save its raw cache."""
     target = _target(text, out, ".safetensors", force)
     from kvdelta.bench import texts
-    from kvdelta.hf.model import Model
-    from kvdelta.hf.prefill import compute, load_for
     from kvdelta.kernels.words import FORMAT_OF
+    from kvdelta.models.model import Model
+    from kvdelta.models.prefill import compute, load_for
 
     source = Model(model)
     ids = texts.read_tokens(source, text)[:tokens]
@@ -88,17 +88,18 @@ def compress(
 ) -> None:
     """Compress a raw cache or a slot file. Nothing is lost, unless --bits asks for it."""
     target = _target(cache, out, ".kvd", force)
-    from kvdelta import streaming
+    from kvdelta.cache.memory import map_file
+    from kvdelta.codec import streaming
     from kvdelta.engines.llamacpp import archive, slots
-    from kvdelta.mapped import Maps
-    from kvdelta.progress import Progress
-    from kvdelta.rung import Rung
+    from kvdelta.io.mapped import Maps
+    from kvdelta.io.progress import Progress
+    from kvdelta.predictors.rung import Rung
 
     rung, maps = Rung.parse(options.rung(predictor, bits, window, quantiser)), Maps()
     data = maps.read(cache)
-    kv = None if data[: len(slots.MAGIC)] == slots.MAGIC else maps.read_cache(cache)
+    kv = None if data[: len(slots.MAGIC)] == slots.MAGIC else map_file(maps, cache)
     if not rung.fit and (model, small_model, profile) == (None,) * 3:
-        codec = kvdelta.Codec(bits=rung.bits, quantiser=rung.quantiser)
+        codec = kvdelta.Codec(rung.predictor, bits=rung.bits, quantiser=rung.quantiser)
     elif name := model or (kv is not None and kv.producer and kv.producer.name):
         codec = kvdelta.Codec.on_rung(name, rung, profile, small_model)
     else:
@@ -110,7 +111,7 @@ def compress(
         if kv is None:
             values = archive.compress(codec, data, file, target.parent, maps, Progress(True))
         else:
-            other = maps.read_cache(reference) if reference else None
+            other = map_file(maps, reference) if reference else None
             streaming.write_frame(codec, kv, file, maps, Progress(True), other)
     sizes = _sizes(target.stat().st_size, *((len(data), values) if kv is None else (kv.nbytes, kv.numel())))
     tokens = None if kv is None else len(kv)
@@ -154,14 +155,15 @@ def _restore(
     start: int | None = None,
     stop: int | None = None,
 ) -> "kvdelta.KVCache | None":
-    from kvdelta import streaming
+    from kvdelta.cache.memory import map_file
+    from kvdelta.codec import streaming
     from kvdelta.engines.llamacpp import archive
-    from kvdelta.frame import Frame
-    from kvdelta.mapped import Maps
-    from kvdelta.progress import Progress
+    from kvdelta.format.frame import Frame
+    from kvdelta.io.mapped import Maps
+    from kvdelta.io.progress import Progress
 
     maps = Maps()
-    data, other = maps.read(source), maps.read_cache(reference) if reference else None
+    data, other = maps.read(source), map_file(maps, reference) if reference else None
     if data[: len(archive.MAGIC)] == archive.MAGIC:
         with target.open("wb") as file:
             return archive.Archive(data).restore(codec, file, target.parent, maps, Progress(True))
@@ -183,6 +185,7 @@ def _describe(contents: "Contents") -> dict[str, Any]:
         "start": contents.start,
         "layers": len(contents.layers),
         "sliding_layers": sum(layer.kind == "sliding" for layer in contents.layers),
+        "state_layers": len(contents.state_parts()) or None,
         "dtype": contents.dtype,
         "provenance": contents.provenance,
         "producer": producer and producer.name,
@@ -193,10 +196,10 @@ def _describe(contents: "Contents") -> dict[str, Any]:
 
 def inspect(file: Annotated[Path, typer.Argument(help="A frame or a raw cache.")], json: options.Json = False) -> None:
     """Describe a frame or a raw cache, without decoding it."""
-    from kvdelta.contents import Contents
+    from kvdelta.cache import contents_of
     from kvdelta.engines.llamacpp import archive, slots
-    from kvdelta.frame import MAGIC, Frame
-    from kvdelta.mapped import Maps
+    from kvdelta.format.frame import MAGIC, Frame
+    from kvdelta.io.mapped import Maps
 
     data, kind = Maps().read(file), "frame"
     if data[: len(slots.MAGIC)] == slots.MAGIC:
@@ -208,7 +211,7 @@ def inspect(file: Annotated[Path, typer.Argument(help="A frame or a raw cache.")
     elif MAGIC.startswith(bytes(data[: len(MAGIC)])):
         frame = Frame(data)
     else:
-        contents = Contents.of(kvdelta.KVCache.load(file))
+        contents = contents_of(kvdelta.KVCache.load(file))
         return output.fields({"kind": "raw cache", **_describe(contents), "bytes": len(data)}, json)
     header, names = frame.header, ("predictor", "window", "top_k", "quantiser", "model", "checkpoint", "profile")
     coding = {name: getattr(header.prediction, name) for name in names}

@@ -9,9 +9,9 @@ from typing import Annotated
 import typer
 
 import kvdelta
-from kvdelta import files
 from kvdelta.cli import options, output
 from kvdelta.errors import UsageError
+from kvdelta.io import files
 
 
 def _messages() -> Iterator[str]:
@@ -33,7 +33,7 @@ def _messages() -> Iterator[str]:
 
 
 def _delete(name: str, locations: list[str]) -> None:
-    from kvdelta.engines.transcript import Transcript
+    from kvdelta.engines.transformers.transcript import Transcript
 
     transcript = Transcript(name)
     if not files.is_file(transcript.path):
@@ -64,7 +64,7 @@ def chat(
     delete: Annotated[str | None, typer.Option(help="Erase this conversation and its cache, and exit.")] = None,
 ) -> None:
     """Chat in the terminal. A conversation resumes from its stored cache, even after a restart."""
-    from kvdelta.engines.transcript import Transcript, names
+    from kvdelta.engines.transformers.transcript import Transcript, names
 
     if list_:
         return output.say("\n".join(names()) or "There are no conversations yet.")
@@ -73,8 +73,8 @@ def chat(
     if model is None:
         raise UsageError("Name the model to chat with: --model NAME.")
     transcript = Transcript(name)
-    from kvdelta.engines.chat import Chat
-    from kvdelta.hf.model import Model
+    from kvdelta.engines.transformers.chat import Chat
+    from kvdelta.models.model import Model
 
     source = Model(model)
     with kvdelta.Store.for_model(

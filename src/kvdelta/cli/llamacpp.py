@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 
 import kvdelta
-from kvdelta import files
 from kvdelta.cli import options, output
 from kvdelta.errors import UsageError
+from kvdelta.io import files
 
 app = typer.Typer(help="Keep a running llama-server's slots in a store.", no_args_is_help=True)
 
@@ -39,12 +39,13 @@ def save(
 ) -> None:
     """Save a slot into a store."""
     from kvdelta.engines.llamacpp.server import LlamaServer
+    from kvdelta.predictors.rung import Rung
 
     server, locations = LlamaServer(url, folder, gguf=gguf, api_key=api_key), options.store_locations(store)
     if model:
         opened = kvdelta.Store.for_model(locations, model, options.rung(predictor, bits), namespace=namespace)
-    elif predictor == "static" and bits is None:
-        opened = kvdelta.Store(locations, namespace=namespace)
+    elif not (rung := Rung.parse(predictor)).fit and not (bits or rung.bits):
+        opened = kvdelta.Store(locations, kvdelta.Codec(rung.predictor), namespace=namespace)
     else:
         raise UsageError("Name the checkpoint that the GGUF was made from with --model, or use --predictor static.")
     with opened:

@@ -4,11 +4,11 @@ from typing import Annotated
 
 import typer
 
-from kvdelta import units
 from kvdelta.cli import options, output, tables
 from kvdelta.cli.output import number
 from kvdelta.errors import KVDeltaError, UsageError
-from kvdelta.units import format_size
+from kvdelta.io import units
+from kvdelta.io.units import format_size
 
 
 def demo(
@@ -77,7 +77,7 @@ def evaluate(
 ) -> None:
     """Measure what each lossy rate does to a model's predictions, beside other quantisers."""
     from kvdelta.bench import charts, quality
-    from kvdelta.progress import Progress
+    from kvdelta.io.progress import Progress
 
     if chart:
         charts.check_target(chart, force)
@@ -106,8 +106,8 @@ def floors(
 ) -> None:
     """Bits per token, from the raw cache down to the text's own entropy."""
     from kvdelta.bench import floors, rungs
-    from kvdelta.hf.geometry import read_geometry
-    from kvdelta.progress import Progress
+    from kvdelta.io.progress import Progress
+    from kvdelta.models.geometry import read_geometry
 
     if config_only:
         rows = floors.from_config(read_geometry(model))
@@ -132,7 +132,7 @@ def floors(
 
 def _plan_memory(model: str, memory: int, json: bool) -> None:
     from kvdelta.bench import capacity
-    from kvdelta.hf.geometry import read_geometry
+    from kvdelta.models.geometry import read_geometry
 
     result = capacity.run(read_geometry(model), memory)
     if json:
@@ -174,7 +174,7 @@ def plan(
         raise UsageError("Give --bandwidth to choose a rung for storage, or --memory to see what fits, and not both.")
     speed, room = units.parse_bandwidth(bandwidth), None if budget is None else units.parse_size(budget)
     from kvdelta.bench import charts, plan, rungs
-    from kvdelta.progress import Progress
+    from kvdelta.io.progress import Progress
 
     if chart:
         charts.check_target(chart, force)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from kvdelta import files
+from kvdelta.io import files
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -48,7 +48,7 @@ Stores = Annotated[
 
 def rung(predictor: str, bits: float | None, window: int | None = None, quantiser: str | None = None) -> str:
     """`predictor` may be a whole rung. The other options add to it."""
-    from kvdelta.rung import Rung
+    from kvdelta.predictors.rung import Rung
 
     given: dict[str, Any] = {"bits": bits, "window": window, "quantiser": quantiser}
     return str(dataclasses.replace(Rung.parse(predictor), **{name: x for name, x in given.items() if x is not None}))

@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 import kvdelta
-from kvdelta import files, units
 from kvdelta.cli import options, output
 from kvdelta.errors import UsageError
+from kvdelta.io import files, units
 
 app = typer.Typer(
     help="List, export and import profiles. A frame cannot be decoded without its profile.", no_args_is_help=True
@@ -32,7 +32,7 @@ def calibrate(
 ) -> None:
     """Fit a predictor to a model, and save the profile."""
     texts = [files.read_text(path) for path in text] if text else None
-    from kvdelta import profile
+    from kvdelta.profiles import profile
 
     start = time.perf_counter()
     digest = kvdelta.calibrate(
@@ -46,7 +46,7 @@ def calibrate(
 @app.command("list")
 def list_profiles(json: options.Json = False) -> None:
     """List the profiles on this machine, newest first."""
-    from kvdelta import profile
+    from kvdelta.profiles import profile
 
     found = profile.installed()
     labels = [
@@ -71,8 +71,8 @@ def export_profile(
     force: options.Force = False,
 ) -> None:
     """Copy a profile to a file."""
-    from kvdelta import profile
-    from kvdelta.frame import Frame
+    from kvdelta.format.frame import Frame
+    from kvdelta.profiles import profile
 
     digest = which if profile.is_digest(which) else Frame(files.read_bytes(which)).header.prediction.profile
     if digest is None:
@@ -86,7 +86,7 @@ def export_profile(
 @app.command("import")
 def import_profile(file: Annotated[Path, typer.Argument(help="A file from `profile export`.")]) -> None:
     """Add a profile to this machine."""
-    from kvdelta import profile
+    from kvdelta.profiles import profile
 
     added = profile.install(file)
     output.say(

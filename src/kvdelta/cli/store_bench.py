@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from kvdelta import units
 from kvdelta.cli import options, output
 from kvdelta.errors import KVDeltaError
+from kvdelta.io import units
 
 app = typer.Typer(help="Measure the store.", no_args_is_help=True)
 
@@ -48,7 +48,7 @@ def lookup(
 ) -> None:
     """Look-up time in a large index, against one of 1,000 chunks."""
     from kvdelta.bench.stores import lookup
-    from kvdelta.progress import Progress
+    from kvdelta.io.progress import Progress
 
     output.fields(lookup.run(chunks, Progress(True)), json)
 
@@ -65,7 +65,7 @@ def replay(
     """Hit rate against capacity, for each rung and eviction policy, on the second half of a trace."""
     from kvdelta.bench import rungs
     from kvdelta.bench.stores import replay
-    from kvdelta.progress import Progress
+    from kvdelta.io.progress import Progress
 
     capacities, requests = [units.parse_size(size) for size in capacity], replay.read_trace(trace)
     sizes = rungs.bytes_per_token(model, predictor or rungs.suitable(model), text)
@@ -92,7 +92,7 @@ def crash(
 ) -> None:
     """Kill 5 writers and 5 readers at random, and check every cache that comes back."""
     from kvdelta.bench.stores import crash
-    from kvdelta.progress import Progress
+    from kvdelta.io.progress import Progress
 
     counts = crash.run(store, kills, churn, Progress(True))
     output.fields(counts, json)

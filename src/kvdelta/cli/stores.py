@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import kvdelta
-from kvdelta import files
 from kvdelta.cli import options, output
 from kvdelta.errors import StoreError, UsageError
-from kvdelta.units import format_size
+from kvdelta.io import files
+from kvdelta.io.units import format_size
 
 if TYPE_CHECKING:
     from kvdelta.store.reports import Branch

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from kvdelta.cli.output import number
-from kvdelta.units import format_size
+from kvdelta.io.units import format_size
 
 if TYPE_CHECKING:
     from kvdelta.bench.quality import Quality

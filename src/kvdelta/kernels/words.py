@@ -39,4 +39,4 @@ FORMAT_OF = {word.dtype: word for word in FORMATS.values()}
 
 def as_integers(words: Tensor) -> Tensor:
     """A view through which words can be copied and compared with no NaN being touched."""
-    return words.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[words.dtype.itemsize])
+    return words.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[words.dtype.itemsize])

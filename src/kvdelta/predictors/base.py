@@ -1,24 +1,64 @@
-"""What a predictor is."""
+"""What a predictor is, and what the rest of kvdelta may ask about one."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from kvdelta.cache import KVCache
-from kvdelta.frame import Prediction
-from kvdelta.hf.model import Model
-from kvdelta.identity import ModelInfo
+from kvdelta.format.frame import Prediction
 from kvdelta.kernels.interface import Kernels
-from kvdelta.profile import Profile
-from kvdelta.spans import Span
+from kvdelta.models.model import ModelFinder
+from kvdelta.predictors.lossy.base import Quantiser
+from kvdelta.predictors.span import Span
+from kvdelta.profiles.calibration.job import Calibration, Fit
+from kvdelta.profiles.profile import Profile
 
 SpanCoder = Callable[[Span], Iterator[None]]
-ModelFinder = Callable[[ModelInfo], Model]  # Asked only when something derived from a checkpoint is not cached.
 
 
-class Predictor(ABC):
-    needs_tokens: ClassVar[bool] = False  # Whether a chunk depends on the tokens before it,
-    needs_rows: ClassVar[bool] = False  # and on their rows too.
+class Method:
+    """A way to keep a cache. Other code asks for these traits, and never compares names."""
+
+    name: ClassVar[str]
+    needs_tokens: ClassVar[bool] = False  # Whether a chunk depends on the tokens before it. If not, it stands alone.
+    needs_rows: ClassVar[bool] = False  # Whether it depends on their rows too.
+    takes_reference: ClassVar[bool] = False  # Whether a chunk may be a delta against another cache's rows.
+    takes_helper: ClassVar[bool] = False  # Whether it runs a second, smaller model.
+    recomputes: ClassVar[bool] = False  # Whether it keeps no rows, and has the model compute them again.
+    on_gpu: ClassVar[bool] = False
+    quantisers: ClassVar[tuple[type[Quantiser], ...]] = ()  # For its lossy forms. The first is the default.
+    count: ClassVar[Literal["window", "top_k"] | None] = None  # What N means in the rung NAME:N.
+
+    @classmethod
+    def fit_name(cls, quantiser: type[Quantiser] | None) -> str | None:
+        """The kind of profile that it needs with this quantiser."""
+        return None
+
+
+class Fitted(Method, ABC):
+    """A method that reads a profile."""
+
+    lossy_fit: ClassVar[str | None] = None  # The kind of profile for a fitted quantiser. The usual kind is `name`.
+    calibration_tokens: ClassVar[int] = 16384
+    takes_memory: ClassVar[bool] = False
+    runs_llama: ClassVar[bool] = False  # Whether it runs its model, or else its helper, by the integer forward pass.
+
+    @abstractmethod
+    def __init__(self, kernels: Kernels, profile: Profile, find_model: ModelFinder) -> None: ...
+
+    @classmethod
+    @abstractmethod
+    def fit(cls, job: Calibration) -> Fit: ...
+
+    @classmethod
+    def fit_name(cls, quantiser: type[Quantiser] | None) -> str | None:
+        return cls.lossy_fit if quantiser and quantiser.fitted else cls.name
+
+
+class Predictor(Method, ABC):
+    """A method that codes the rows."""
+
+    layer_at_a_time: ClassVar[bool] = True  # Whether it touches only one layer's rows between yields.
     bytes_between_layers = 0  # What a span holds for each token while it waits to code its next layer.
 
     @abstractmethod
@@ -29,8 +69,8 @@ class Predictor(ABC):
         """
 
 
-class FittedPredictor(Predictor):
-    """One that reads a profile."""
+class Unfitted(Predictor):
+    """A predictor that needs no model and no profile."""
 
-    @abstractmethod
-    def __init__(self, kernels: Kernels, profile: Profile, find_model: ModelFinder) -> None: ...
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels = kernels

@@ -11,20 +11,25 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kvdelta import limits
 from kvdelta.cache import KVCache
-from kvdelta.frame import Prediction
+from kvdelta.format import limits
+from kvdelta.format.frame import SINKS, Prediction
+from kvdelta.io.progress import Progress
 from kvdelta.kernels import tables
 from kvdelta.kernels.interface import Coder, Kernels, Product, hadamard_size
 from kvdelta.kernels.reference.rows import clean
-from kvdelta.predictors.base import FittedPredictor, ModelFinder, SpanCoder
-from kvdelta.predictors.language import read_llama
-from kvdelta.predictors.llama import Context, check_shapes, split_heads
-from kvdelta.predictors.parts import Rotary, independent_model, read_layer_model, read_matrix
-from kvdelta.profile import Profile, malformed
-from kvdelta.spans import Expectation, Span
-
-SINKS = 4
+from kvdelta.models.model import Model, ModelFinder
+from kvdelta.predictors.base import Fitted, Predictor, SpanCoder
+from kvdelta.predictors.span import Expectation, Span
+from kvdelta.profiles.calibration import regression, rotary
+from kvdelta.profiles.calibration.job import Calibration, Fit
+from kvdelta.profiles.calibration.network import NetworkBuilder
+from kvdelta.profiles.calibration.sample import Sample
+from kvdelta.profiles.calibration.spread import TAIL, SpreadFitter
+from kvdelta.profiles.language import read_llama
+from kvdelta.profiles.llama import Context, check_shapes, split_heads
+from kvdelta.profiles.parts import Rotary, independent_model, read_layer_model, read_matrix
+from kvdelta.profiles.profile import Profile, Tensors, malformed, prefixed
 
 _COARSE_GAINS = (-2, -1, 0, 1, 2, 4, 6)
 
@@ -49,7 +54,7 @@ class _Rows:
 
     def __init__(self, cache: KVCache, layer: int) -> None:
         self._cache, self._layer, self.first = cache, layer, cache.first(layer)
-        heads, _, head_dim = cache.keys[layer].shape
+        heads, _, head_dim = cache.attention[layer].pair[0].shape
         self._guesses = torch.empty(2, heads, self.first, head_dim, dtype=torch.bfloat16, device=cache.device)
 
     def guess(self, start: int, context: Context) -> None:
@@ -59,21 +64,27 @@ class _Rows:
     def gather(self, ranges: list[tuple[int, int]]) -> Context:
         cache, layer = self._cache, self._layer
         gathered = []
-        for index, scales in enumerate((cache.key_scales, cache.value_scales)):
-            pieces = []
+        for index, name in enumerate(cache.attention[layer].pair_names):
+            pieces, scale = [], cache.attention[layer].scales.get(name)
             for start, stop in ranges:
                 held = cache.rows(layer, start, stop)[index].float()
                 pieces += [
                     self._guesses[index, :, start:stop].float(),
-                    held if scales is None else held * scales[layer].to(held.device)[:, None, None],
+                    held if scale is None else held * scale.to(held.device)[:, None, None],
                 ]
             pieces = [piece for piece in pieces if piece.shape[1]]
             gathered.append(torch.cat(pieces, 1) if len(pieces) > 1 else pieces[0].contiguous())
         return gathered[0], gathered[1]
 
 
-class Draft(FittedPredictor):
-    needs_tokens = needs_rows = True
+class Draft(Fitted, Predictor):
+    name, count = "draft", "window"
+    needs_tokens = needs_rows = on_gpu = runs_llama = True
+
+    @classmethod
+    def fit(cls, job: Calibration) -> Fit:
+        """Each layer is fitted on the corrected integer run that reaches it."""
+        return _fit(job.kernels, job.model, job.sample(with_hidden=True), job.track)
 
     def __init__(self, kernels: Kernels, profile: Profile, find_model: ModelFinder) -> None:
         self._llama = read_llama(kernels, profile, find_model, with_head=False)
@@ -106,7 +117,7 @@ class Draft(FittedPredictor):
         dropped = sum(cache.first(layer) * shape.channels for layer, shape in enumerate(cache.shapes))
         limits.check_memory("Guessing the rows that this cache's windows have dropped", 2 * dropped)
         rows = [_Rows(cache, layer) for layer in range(len(self._layers))]
-        return functools.partial(self._code, self._rotary.stretched(prediction.stretch), prediction.window, rows)
+        return functools.partial(self._code, self._rotary.scaled(prediction.stretch), prediction.window, rows)
 
     def _code(self, rotary: Rotary, window: int | None, context: list[_Rows], span: Span) -> Iterator[None]:
         network, dtype, positions = self._llama.network, span.cache.dtype, span.positions
@@ -131,3 +142,39 @@ class Draft(FittedPredictor):
             recent = max(span.start - reach + 1, 0)
             ranges = [(0, sinks), (recent, span.stop)] if recent > sinks else [(0, span.stop)]
             block.advance(hidden, cos, sin, rows.gather(ranges), sinks, reach)
+
+
+def _fit_correction(
+    kernels: Kernels, sample: Sample, layer: int, hidden: Tensor, residual: Tensor, epsilon: float
+) -> dict[str, Tensor]:
+    """Fit the map from a layer's residual to the error in its hidden state, and apply it."""
+    error = (sample.hidden(layer) - hidden) / kernels.rms(hidden, epsilon)[:, None]
+    weight = regression.robust_weights(residual, sample.training)
+    inputs, hadamard = regression.standardise(residual, weight), hadamard_size(residual.shape[1])
+    covariance = regression.moment(inputs.z, inputs.z, weight)
+    weights = regression.ridge_fit(inputs.z, error, weight, sample.held_out, covariance)
+    tensors = regression.quantize_map(kernels, inputs, weights, weight @ error, hadamard, covariance)
+    matrix = read_matrix(Tensors(tensors), Tensors(tensors), residual.shape[1], hidden.shape[1], hadamard)
+    correct(kernels, hidden, kernels.product(matrix), residual, epsilon)
+    return prefixed("correction", tensors)
+
+
+def _fit(kernels: Kernels, model: Model, sample: Sample, track: Progress) -> Fit:
+    builder, layers = NetworkBuilder(kernels, model, sample), len(sample.shapes)
+    pairing = rotary.halves(len(builder.frequencies))
+    fitter = SpreadFitter(
+        kernels, sample, *rotary.arrange(builder.frequencies, [pairing] * layers, sample.shapes), TAIL
+    )
+    tensors = fitter.rope_tensors()
+    for layer in track(range(layers), "Calibrating: fitting the draft"):
+        mean = builder.open(layer).index_select(1, fitter.orders[layer].channels.clamp(min=0))
+        residual = fitter.residual(layer, mean)
+        fitted = fitter.fit(layer, mean, residual)
+        fitted["coarse_spread"] = fitter.spread(residual, sample.typical.float())
+        if layer + 1 < layers:
+            fitted |= _fit_correction(kernels, sample, layer, builder.hidden, residual, builder.network.epsilon)
+            keys, values = sample.words(layer)
+            builder.advance((keys.float(), values.float()))
+        tensors |= prefixed(layer, fitted)
+    network, floats = builder.finish()
+    return Fit(sample, tensors | floats, TAIL, network=network)

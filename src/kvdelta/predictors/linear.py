@@ -7,19 +7,32 @@ the state to the next layer's prediction and the next memory.
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from kvdelta.cache import KVCache
-from kvdelta.frame import Prediction
+from kvdelta.format.frame import Prediction
 from kvdelta.kernels.interface import Coder, Kernels, Product, padded
 from kvdelta.kernels.reference.rows import clean, exact_product
-from kvdelta.predictors.base import FittedPredictor, ModelFinder, SpanCoder
-from kvdelta.predictors.embedding import EmbeddingTables
-from kvdelta.predictors.parts import Rotary, read_layer_model, read_matrix
-from kvdelta.profile import Profile, ProfileInfo, Tensors, malformed
-from kvdelta.spans import Expectation, Span
+from kvdelta.models.model import ModelFinder
+from kvdelta.predictors.base import Fitted, Predictor, SpanCoder
+from kvdelta.predictors.lossy.base import Quantiser
+from kvdelta.predictors.lossy.transform import Transform
+from kvdelta.predictors.lossy.transform_fit import TransformFitter
+from kvdelta.predictors.lossy.turboquant import TurboQuant, TurboQuantProd
+from kvdelta.predictors.span import Expectation, Span
+from kvdelta.profiles import derived
+from kvdelta.profiles.calibration import regression, rotary
+from kvdelta.profiles.calibration.chain import Chain
+from kvdelta.profiles.calibration.job import Calibration, Fit
+from kvdelta.profiles.calibration.regression import standardise
+from kvdelta.profiles.calibration.sample import Sample
+from kvdelta.profiles.calibration.spread import TAIL, SpreadFitter
+from kvdelta.profiles.embedding import EmbeddingTables, embedding_tables
+from kvdelta.profiles.parts import Rotary, read_layer_model, read_matrix
+from kvdelta.profiles.profile import Embedding, Profile, ProfileInfo, Tensors, malformed, prefixed
 
 _NOTHING = torch.empty(0)
 Hints = Callable[[Span], Iterator[Tensor]]  # More inputs, [tokens, features], for each layer after the first.
@@ -94,7 +107,16 @@ def follow(
     yield
 
 
-class Linear(FittedPredictor):
+class Linear(Fitted, Predictor):
+    name, on_gpu = "linear", True
+    quantisers: ClassVar[tuple[type[Quantiser], ...]] = (Transform, TurboQuant, TurboQuantProd)
+    lossy_fit: ClassVar[str | None] = "lossy"
+    calibration_tokens, takes_memory = 28672, True
+
+    @classmethod
+    def fit(cls, job: Calibration) -> Fit:
+        return fit_chain(job, job.sample())
+
     def __init__(self, kernels: Kernels, profile: Profile, find_model: ModelFinder) -> None:
         info, self._tensors = profile.info, profile.tensors(kernels.device)
         if not info.embedding or not info.shapes:
@@ -111,7 +133,7 @@ class Linear(FittedPredictor):
         self.bytes_between_layers = max(held) + 4 + 8 * len(self._rotary.columns)
 
     def begin(self, cache: KVCache, prediction: Prediction) -> SpanCoder:
-        return functools.partial(self._code, self._rotary.stretched(prediction.stretch), None)
+        return functools.partial(self._code, self._rotary.scaled(prediction.stretch), None)
 
     def _code(self, rotary: Rotary, hints: Hints | None, span: Span) -> Iterator[None]:
         turn = rotary.for_coder(span.positions, span.cache.dtype)
@@ -128,3 +150,48 @@ class Linear(FittedPredictor):
         features = token_features(self._kernels, self._embed, self._epsilon, distinct, positions)
         state = torch.cat([self._first(features), features], 1)
         return state if where is None else state.index_select(0, where.to(state.device))
+
+
+def _first_layer(features: Tensor, x: Tensor, weight: Tensor) -> dict[str, Tensor]:
+    inputs = standardise(features, weight)
+    z, weight = inputs.z.double(), weight.double()
+    covariance, cross = (z.T * weight) @ z, (z.T * weight) @ x.double()
+    weights = (regression.solve(covariance, cross, 1e-6) * inputs.gain[:, None]).T
+    scale = weights.abs().amax(1).clamp(min=1e-20) / 32767
+    whole = (weights / scale[:, None]).round()
+    bias = weight @ x.double() - whole @ inputs.mean.double() * scale
+    return {"weights": whole.to(torch.int16), "scale": scale.float(), "bias": bias.float()}
+
+
+def fit_chain(job: Calibration, sample: Sample, hints: Iterator[Tensor] | None = None) -> Fit:
+    """`hints` gives more inputs for each layer after the first. A lossy fit learns less of each layer."""
+    kernels, model, track = job.kernels, job.model, job.track
+    config, layers = model.loaded.config.get_text_config(), len(sample.shapes)
+    epsilons = (getattr(config, name, None) for name in ("rms_norm_eps", "layer_norm_epsilon", "layer_norm_eps"))
+    embedding = Embedding(derived.save(embedding_tables(model.loaded)), float(next(filter(None, epsilons), 1e-5)))
+    embed = EmbeddingTables(embedding.digest, model.info.vocabulary, lambda: model.loaded)
+    fitter = SpreadFitter(kernels, sample, *rotary.detect(model.loaded, sample.tokens[1:2], sample.shapes), TAIL)
+    transform = TransformFitter(kernels, model.loaded, fitter, track) if job.lossy else None
+    model.release()
+
+    features = token_features(kernels, embed, embedding.epsilon, sample.tokens, sample.positions)
+    first = _first_layer(features, fitter.residual(0), sample.training / sample.training.sum())
+    state = torch.cat([FirstLayer(Tensors(first), embed.width, len(first["bias"]))(features), features], 1)
+    # The first layer is itself a function of the embedding, so only that is carried.
+    chain, tensors = (
+        Chain(kernels, sample, fitter.residual, state, embed.width, embed.width, job.memory),
+        fitter.rope_tensors(),
+    )
+    del features, state
+    for layer in track(range(layers), "Calibrating: fitting the layers"):
+        fitted = chain.predict(layer, next(hints) if hints else None) if layer else prefixed("map", first)
+        mean = chain.mean(len(fitter.orders[layer].channels))
+        residual = fitter.residual(layer, mean)
+        coding, restored = (
+            transform.fit(layer, residual) if transform else (fitter.fit(layer, mean, residual), residual)
+        )
+        tensors |= prefixed(layer, fitted | coding)
+        chain.absorb(residual, restored)
+    if transform:
+        return Fit(sample, tensors | transform.tables(), transform.tail, embedding)
+    return Fit(sample, tensors, TAIL, embedding)

@@ -11,20 +11,28 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvdelta import limits
 from kvdelta.cache import KVCache
-from kvdelta.frame import Prediction
+from kvdelta.format import limits
+from kvdelta.format.frame import Prediction
+from kvdelta.io.progress import Progress
 from kvdelta.kernels import tables
 from kvdelta.kernels.interface import Kernels
 from kvdelta.kernels.reference.rows import divide, exact_product
-from kvdelta.predictors.base import FittedPredictor, ModelFinder, SpanCoder
-from kvdelta.predictors.embedding import EmbeddingTables
-from kvdelta.predictors.language import Reading, read_llama
+from kvdelta.models.model import Model, ModelFinder
+from kvdelta.predictors.base import Fitted, Predictor, SpanCoder
 from kvdelta.predictors.linear import token_features
-from kvdelta.predictors.llama import check_shapes, split_heads
-from kvdelta.predictors.parts import Rotary, read_layer_model, read_matrix
-from kvdelta.profile import Profile
-from kvdelta.spans import Expectation, Span
+from kvdelta.predictors.lossy.turboquant import TurboQuant, TurboQuantProd
+from kvdelta.predictors.span import Expectation, Span, surprisal_level
+from kvdelta.profiles.calibration import regression, rotary
+from kvdelta.profiles.calibration.job import Calibration, Fit
+from kvdelta.profiles.calibration.network import NetworkBuilder
+from kvdelta.profiles.calibration.sample import Sample
+from kvdelta.profiles.calibration.spread import TAIL, SpreadFitter
+from kvdelta.profiles.embedding import EmbeddingTables
+from kvdelta.profiles.language import ForwardPass, read_llama, weights_of
+from kvdelta.profiles.llama import check_shapes, split_heads
+from kvdelta.profiles.parts import Rotary, read_layer_model, read_matrix
+from kvdelta.profiles.profile import Profile, Tensors, prefixed
 
 TOKENS_AT_ONCE = 128
 _GAINS = (-1, 0, 1)
@@ -61,8 +69,13 @@ def expected_features(kernels: Kernels, embed: EmbeddingTables, epsilon: float, 
     return torch.cat(means)
 
 
-class NextToken(FittedPredictor):
-    needs_tokens = True
+class NextToken(Fitted, Predictor):
+    name, count, quantisers = "next-token", "top_k", (TurboQuant, TurboQuantProd)
+    needs_tokens = runs_llama = True
+
+    @classmethod
+    def fit(cls, job: Calibration) -> Fit:
+        return _fit(job.kernels, job.model, job.sample(), job.track)
 
     def __init__(self, kernels: Kernels, profile: Profile, find_model: ModelFinder) -> None:
         self._kernels, self._llama = kernels, read_llama(kernels, profile, find_model, with_head=True)
@@ -77,13 +90,15 @@ class NextToken(FittedPredictor):
             self._layers.append((kernels.coder(model), mine.get("spread", width), kernels.product(matrix)))
 
     def begin(self, cache: KVCache, prediction: Prediction) -> SpanCoder:
-        rotary = self._rotary.stretched(prediction.stretch)
-        return functools.partial(self._code, rotary, prediction.top_k, cache.tokens, Reading(self._llama))
+        rotary = self._rotary.scaled(prediction.stretch)
+        return functools.partial(self._code, rotary, prediction.top_k, cache.tokens, ForwardPass(self._llama))
 
-    def _code(self, rotary: Rotary, top_k: int | None, tokens: Tensor, reading: Reading, span: Span) -> Iterator[None]:
-        reading.catch_up(tokens[: span.start])
-        guesses = guess((piece, reading.weights_before(piece)) for piece in span.tokens.split(TOKENS_AT_ONCE))
-        means = self._run_candidates(reading, span, guesses, top_k) if top_k else self._map_embedding(guesses)
+    def _code(
+        self, rotary: Rotary, top_k: int | None, tokens: Tensor, forward: ForwardPass, span: Span
+    ) -> Iterator[None]:
+        forward.catch_up(tokens[: span.start])
+        guesses = guess((piece, forward.weights_before(piece)) for piece in span.tokens.split(TOKENS_AT_ONCE))
+        means = self._run_candidates(forward, span, guesses, top_k) if top_k else self._map_embedding(guesses)
         turn = rotary.for_coder(span.positions, span.cache.dtype)
         for index, ((coder, spread, _), mean) in enumerate(zip(self._layers, means, strict=False)):
             span.code(index, Expectation(coder, mean, spread, *turn, _GAINS, guesses.surprisal))
@@ -93,7 +108,7 @@ class NextToken(FittedPredictor):
         features = expected_features(self._kernels, self._llama.embed, self._llama.network.epsilon, guesses)
         return (product(features) for _, _, product in self._layers)
 
-    def _run_candidates(self, reading: Reading, span: Span, guesses: Guesses, top_k: int) -> Iterator[Tensor]:
+    def _run_candidates(self, forward: ForwardPass, span: Span, guesses: Guesses, top_k: int) -> Iterator[Tensor]:
         llama, tokens, weights = self._llama, guesses.tokens[:, :top_k], guesses.weights[:, :top_k]
         count, shares = tokens.shape[1], divide(weights.float(), weights.sum(1, keepdim=True).float())
         positions = span.positions.repeat_interleave(count)
@@ -107,7 +122,31 @@ class NextToken(FittedPredictor):
             for row, position in enumerate(range(span.start, span.stop)):
                 # To the kernel the true context is all sinks, and a window of one lets a candidate see itself.
                 some, first = slice(row * count, (row + 1) * count), max(position - block.window + 1, 0)
-                pairs = zip(reading.contexts[index], own, strict=True)
+                pairs = zip(forward.contexts[index], own, strict=True)
                 keys, values = (torch.cat([before[:, first:position], mine[:, some]], 1) for before, mine in pairs)
                 attended.append(block.attend(queries[some], cos[some], sin[some], (keys, values), position - first, 1))
             block.finish(hidden, torch.cat(attended))
+
+
+def _fit(kernels: Kernels, model: Model, sample: Sample, track: Progress) -> Fit:
+    builder, layers = NetworkBuilder(kernels, model, sample), len(sample.shapes)
+    head = builder.build_language_model(track)
+    network, tensors = builder.finish()
+    before = builder.hidden.roll(1, 0) * sample.typical[:, None]
+    pieces = zip(*(x.split(TOKENS_AT_ONCE) for x in (sample.tokens, before)), strict=True)
+    guesses = guess((tokens, weights_of(head.logits(hidden))) for tokens, hidden in pieces)
+    embed = EmbeddingTables(network.embedding, network.model.vocabulary, lambda: model.loaded)
+    features = expected_features(kernels, embed, network.epsilon, guesses)
+    weight = sample.training / sample.training.sum()
+    inputs = regression.standardise(features, weight)
+    covariance = regression.moment(inputs.z, inputs.z, weight)
+    pairings = [rotary.halves(len(builder.frequencies))] * layers
+    fitter = SpreadFitter(kernels, sample, *rotary.arrange(builder.frequencies, [*pairings], sample.shapes), TAIL)
+    for layer in track(range(layers), "Calibrating: fitting the layers"):
+        x = fitter.residual(layer)
+        weights = regression.ridge_fit(inputs.z, x, weight, sample.held_out, covariance)
+        fitted = regression.quantize_map(kernels, inputs, weights, weight @ x, covariance=covariance)
+        mean = kernels.product(read_matrix(Tensors(fitted), Tensors(fitted), embed.width, x.shape[1], 1))(features)
+        spread = fitter.fit(layer, mean, fitter.residual(layer, mean), surprisal_level(guesses.surprisal))
+        tensors |= prefixed(layer, prefixed("map", fitted) | spread)
+    return Fit(sample, tensors | fitter.rope_tensors(), TAIL, network=network)

@@ -5,35 +5,50 @@ difference from the differences before it. A chunk with no reference is coded by
 """
 
 import functools
+import random
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from kvdelta.cache import KVCache
-from kvdelta.frame import Chunk, Prediction, damaged
+from kvdelta.format.frame import Chunk, Prediction, damaged
+from kvdelta.io.progress import Progress
 from kvdelta.kernels.interface import Kernels
-from kvdelta.predictors.base import ModelFinder, SpanCoder
+from kvdelta.models.model import ModelFinder
+from kvdelta.predictors.base import SpanCoder
 from kvdelta.predictors.linear import Linear, Link, follow, read_chain
-from kvdelta.predictors.parts import Rotary, independent_model, unturned
-from kvdelta.profile import Profile
-from kvdelta.spans import Expectation, Span, units
+from kvdelta.predictors.span import Expectation, Span, units
+from kvdelta.profiles.calibration.chain import Chain
+from kvdelta.profiles.calibration.job import Calibration, Fit
+from kvdelta.profiles.calibration.rotary import Order
+from kvdelta.profiles.calibration.sample import Sample
+from kvdelta.profiles.calibration.spread import SpreadFitter
+from kvdelta.profiles.parts import Rotary, derotated, independent_model
+from kvdelta.profiles.profile import Profile, prefixed
 
 
 def _aligned(chunk: Chunk, cache: KVCache) -> KVCache:
-    other, start = chunk.reference, chunk.setting - 1
+    other: KVCache | None = chunk.reference
+    start = chunk.reference_at or 0
     stop = start + chunk.stop - chunk.start
-    if (
-        not other
-        or other.shapes != cache.shapes
-        or stop > other.stop
-        or max(map(other.first, range(len(other.keys)))) > start
-    ):
+    if not other or other.shapes != cache.shapes or stop > other.stop or max(other.firsts) > start:
         raise damaged(f"tokens {chunk.start} to {chunk.stop} lie outside their reference")
     return other.slice(start, stop)
 
 
 class Sibling(Linear):
+    name, on_gpu, quantisers, lossy_fit, takes_reference = "sibling", False, (), None, True
+    calibration_tokens, takes_memory = 16384, False
+
+    @classmethod
+    def fit(cls, job: Calibration) -> Fit:
+        """On the same texts behind two different headers."""
+        pairs = _pair_up(job.windows)
+        ours, theirs = job.sample(pairs.ours), job.sample(pairs.theirs)
+        return _fit(job.kernels, job.other_fit(Linear.name), ours, theirs, pairs.partner, job.track)
+
     def __init__(self, kernels: Kernels, profile: Profile, find_model: ModelFinder) -> None:
         super().__init__(kernels, profile, find_model)
         self._deltas = read_chain(kernels, self._tensors.under("delta"), profile.info, len(self._rotary.columns), 0, 0)
@@ -41,10 +56,10 @@ class Sibling(Linear):
         self._readers = [kernels.coder(independent_model(m.channels, m.rotation, m.tail)) for m in models]
 
     def begin(self, cache: KVCache, prediction: Prediction) -> SpanCoder:
-        return functools.partial(self._choose, self._rotary.stretched(prediction.stretch))
+        return functools.partial(self._choose, self._rotary.scaled(prediction.stretch))
 
     def _choose(self, rotary: Rotary, span: Span) -> Iterator[None]:
-        return self._code_delta(rotary, span) if span.chunks[0].setting else self._code(rotary, None, span)
+        return self._code(rotary, None, span) if span.chunks[0].reference_at is None else self._code_delta(rotary, span)
 
     def _code_delta(self, rotary: Rotary, span: Span) -> Iterator[None]:
         others = [_aligned(chunk, span.cache) for chunk in span.chunks]
@@ -54,8 +69,11 @@ class Sibling(Linear):
         def code(index: int, link: Link, delta: Tensor) -> None:
             reader = self._readers[index]
             base = [
-                unturned(
-                    reader, (other.keys[index], other.values[index]), units(other, index, reader.model.channels), theirs
+                derotated(
+                    reader,
+                    other.rows(index, other.start, other.stop),
+                    units(other, index, reader.model.channels),
+                    theirs,
                 )
                 for other, theirs in zip(others, their_turns, strict=True)
             ]
@@ -64,3 +82,48 @@ class Sibling(Linear):
         yield from follow(
             self._deltas, torch.zeros(len(span.tokens), len(self._deltas[0].spread), dtype=torch.float32), code
         )
+
+
+class Pairs(NamedTuple):
+    ours: list[Tensor]
+    theirs: list[Tensor]
+    partner: Tensor  # For each of our tokens, end to end, its row among theirs. -1 in a header.
+
+
+def _pair_up(windows: list[Tensor]) -> Pairs:
+    """A header is the start of another window."""
+    chance, ours, theirs, partners, rows = random.Random(0), [], [], [], 0
+    for window in windows:
+        longest = max(len(window) // 4, 1)
+        text = window[longest:]
+        mine, other = (chance.choice(windows)[: max(round(longest ** chance.uniform(0.3, 1)), 1)] for _ in range(2))
+        ours.append(torch.cat([mine, text]))
+        theirs.append(torch.cat([other, text]))
+        partners += [torch.full_like(mine, -1), rows + len(other) + torch.arange(len(text))]
+        rows += len(theirs[-1])
+    return Pairs(ours, theirs, torch.cat(partners))
+
+
+def _fit(kernels: Kernels, linear: Profile, ours: Sample, theirs: Sample, partner: Tensor, track: Progress) -> Fit:
+    """The result holds a copy of `linear`, for the tokens that have no partner."""
+    known, info = linear.tensors(), linear.info
+    tensors, rotary = known.all(), Rotary.read(known.under("rope"))
+    orders = [Order(tensors[f"{layer}.channels"], tensors[f"{layer}.rotation"]) for layer in range(len(info.shapes))]
+    ours.restrict(partner >= 0)
+    fitter, reference = (SpreadFitter(kernels, sample, rotary, orders, info.tail) for sample in (ours, theirs))
+
+    def base(layer: int) -> Tensor:
+        return reference.residual(layer)[partner]
+
+    width = len(orders[0].channels)
+    hidden = tensors["0.map.weights"].shape[1]
+    chain = Chain(
+        kernels, ours, lambda j: fitter.residual(j, base(j)), torch.zeros(len(partner), width), width, hidden, None
+    )
+    for layer in track(range(len(orders)), "Calibrating: fitting the differences"):
+        fitted = chain.predict(layer) if layer else {}
+        mean = base(layer) + chain.mean(len(orders[layer].channels))
+        residual = fitter.residual(layer, mean)
+        tensors |= prefixed(f"delta.{layer}", fitted | fitter.fit(layer, mean, residual))
+        chain.absorb(residual, residual)
+    return Fit(ours, tensors, info.tail, info.embedding)

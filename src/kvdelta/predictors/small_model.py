@@ -6,34 +6,48 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from kvdelta.cache import KVCache
-from kvdelta.frame import Prediction
+from kvdelta.format.frame import Prediction
 from kvdelta.kernels.interface import Kernels
-from kvdelta.predictors.base import ModelFinder, SpanCoder
-from kvdelta.predictors.language import Reading, read_llama
-from kvdelta.predictors.linear import Linear
-from kvdelta.profile import Profile
-from kvdelta.spans import Span
+from kvdelta.models.model import ModelFinder
+from kvdelta.predictors.base import SpanCoder
+from kvdelta.predictors.linear import Linear, fit_chain
+from kvdelta.predictors.span import Span
+from kvdelta.profiles.calibration.job import Calibration, Fit
+from kvdelta.profiles.calibration.network import NetworkBuilder
+from kvdelta.profiles.language import ForwardPass, read_llama
+from kvdelta.profiles.profile import Network, Profile
 
 
-def helper_depths(helper_layers: int, layers: int) -> list[int]:
-    """For each of the target's layers but the first, the small model's layer at the same relative depth."""
-    return [-(-layer * (helper_layers - 1) // (layers - 1)) for layer in range(1, layers)]
+def _hints(kernels: Kernels, network: Network, states: Iterator[Tensor], layers: int) -> Iterator[Tensor]:
+    """For each of the target's layers but the first, the small model's state at the same relative depth."""
+    depths = [-(-layer * (len(network.windows) - 1) // (layers - 1)) for layer in range(1, layers)]
+    for depth, hidden in enumerate(states):
+        for _ in range(depths.count(depth)):
+            yield hidden / kernels.rms(hidden, network.epsilon)[:, None]
 
 
 class SmallModel(Linear):
-    needs_tokens = True
+    name, on_gpu, quantisers, lossy_fit = "small-model", False, (), None
+    needs_tokens = takes_helper = runs_llama = True
+
+    @classmethod
+    def fit(cls, job: Calibration) -> Fit:
+        sample = job.sample()
+        builder = NetworkBuilder(job.kernels, job.helper or job.model, sample)
+        states = builder.open_loop()
+        fit = fit_chain(job, sample, _hints(job.kernels, builder.network, states, len(sample.shapes)))
+        network, floats = builder.finish()
+        return fit._replace(tensors=fit.tensors | floats, network=network)
 
     def __init__(self, kernels: Kernels, profile: Profile, find_model: ModelFinder) -> None:
         self._llama = read_llama(kernels, profile, find_model, with_head=False)
         super().__init__(kernels, profile, find_model)
 
     def begin(self, cache: KVCache, prediction: Prediction) -> SpanCoder:
-        reading, depths = Reading(self._llama), helper_depths(len(self._llama.blocks), len(self._links))
+        helper = ForwardPass(self._llama)
 
         def hints(span: Span) -> Iterator[Tensor]:
-            reading.catch_up(cache.tokens[: span.start])
-            for depth, hidden in enumerate(reading.states(span.tokens)):
-                for _ in range(depths.count(depth)):
-                    yield hidden / self._kernels.rms(hidden, self._llama.network.epsilon)[:, None]
+            helper.catch_up(cache.tokens[: span.start])
+            yield from _hints(self._kernels, self._llama.network, helper.states(span.tokens), len(self._links))
 
-        return functools.partial(self._code, self._rotary.stretched(prediction.stretch), hints)
+        return functools.partial(self._code, self._rotary.scaled(prediction.stretch), hints)

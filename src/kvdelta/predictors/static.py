@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from kvdelta.cache import KVCache
-from kvdelta.frame import Prediction
+from kvdelta.format.frame import Prediction
 from kvdelta.kernels.interface import BLOCK, Coder, Kernels, padded
 from kvdelta.kernels.reference.rows import clean, divide, peak
-from kvdelta.predictors.base import Predictor, SpanCoder
-from kvdelta.predictors.parts import independent_model
-from kvdelta.spans import Expectation, Span, units
+from kvdelta.predictors.base import SpanCoder, Unfitted
+from kvdelta.predictors.lossy.turboquant import TurboQuant, TurboQuantProd
+from kvdelta.predictors.span import Expectation, Span, units
+from kvdelta.profiles.parts import independent_model
 
 _TAIL = 16
 _SCALE_BIAS = (127 - 36) * 4  # A scale's byte is the top of its float32 less this: quarter octaves from 2 ** -36.
@@ -47,16 +48,15 @@ def _coder(kernels: Kernels, channels: int) -> Coder:
     )
 
 
-class Static(Predictor):
-    def __init__(self, kernels: Kernels) -> None:
-        self._kernels = kernels
+class Static(Unfitted):
+    name, on_gpu, quantisers = "static", True, (TurboQuant, TurboQuantProd)
 
     def begin(self, cache: KVCache, prediction: Prediction) -> SpanCoder:
         return self.code
 
     def code(self, span: Span) -> Iterator[None]:
         lengths = torch.tensor(span.bounds, device=span.device).diff()
-        unturned = torch.empty(len(span.tokens), 0, dtype=torch.float32, device=span.device)
+        no_rope = torch.empty(len(span.tokens), 0, dtype=torch.float32, device=span.device)
         for layer, shape in enumerate(span.cache.shapes):
             if span.copy_if_raw(layer):  # As the sinks of a lossy frame are.
                 yield
@@ -68,6 +68,6 @@ class Static(Predictor):
             scale = _scales(codes[:, channels])
             mean = (quarters[:, channels].float() - 128.0) * 0.25 * scale
             each_token = mean.repeat_interleave(lengths, 0, output_size=len(span.tokens))
-            span.code(layer, Expectation(coder, each_token, scale * scale * 1.5, unturned, unturned))
+            span.code(layer, Expectation(coder, each_token, scale * scale * 1.5, no_rope, no_rope))
             del each_token
             yield

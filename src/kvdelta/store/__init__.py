@@ -14,32 +14,33 @@ from typing import Any, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from kvdelta import kernels, units
-from kvdelta.cache import KVCache, Producer, Provenance, Tokens, token_tensor
-from kvdelta.codec import Codec
-from kvdelta.contents import Contents
+from kvdelta import kernels
+from kvdelta.cache import KVCache, Producer, Provenance, Tokens, contents_of, token_tensor
+from kvdelta.codec import Codec, encoder_of
 from kvdelta.errors import CacheError, KVDeltaError, StoreError, StoreWarning, UsageError, VersionError
-from kvdelta.files import StrPath
-from kvdelta.frame import Frame
-from kvdelta.hf.model import Model
-from kvdelta.hf.prefill import surprisal
+from kvdelta.format.contents import Contents
+from kvdelta.format.frame import Frame
+from kvdelta.io import units
+from kvdelta.io.files import StrPath
 from kvdelta.kernels.words import FORMAT_OF, FORMATS
-from kvdelta.rung import Rung
+from kvdelta.models.model import Model
+from kvdelta.models.prefill import surprisal
+from kvdelta.predictors.rung import Rung
 from kvdelta.store import anchors, profiles, reports
 from kvdelta.store.ageing import Ageing
 from kvdelta.store.backends import folder_of, scheme_of
 from kvdelta.store.backends.base import DamagedIndex
 from kvdelta.store.backends.rehearsal import Rehearsal
 from kvdelta.store.background import Background
+from kvdelta.store.chunks import ChunkStorage
 from kvdelta.store.entry import root_id, token_bytes
 from kvdelta.store.inspection import Inspection, inspect
-from kvdelta.store.ledger import Settings, SharedSettings
 from kvdelta.store.mending import Mender
 from kvdelta.store.reader import Fault, Restoration, fetch_frame, obtain_profile
 from kvdelta.store.recoding import Recoder
 from kvdelta.store.removal import Removal
 from kvdelta.store.reports import Branch, Stats
-from kvdelta.store.shelves import Shelves
+from kvdelta.store.settings import Settings, SharedSettings
 from kvdelta.store.sources import CacheSource
 from kvdelta.store.trie import Step, Trie, cut, length_of, resumable
 from kvdelta.store.upkeep import Upkeep
@@ -97,14 +98,14 @@ class Store:
         self.codec, self.namespace = codec or Codec(), namespace
         self._locations = [_absolute(each) for each in _listed(location)]
         self._max_pending_bytes = max_pending_bytes and units.size_setting("max_pending_bytes", max_pending_bytes)
-        shelves = Shelves(self._locations)
-        self._attach(shelves, SharedSettings(shelves.backend, max_bytes, ttl, policy, ladder))
+        storage = ChunkStorage(self._locations)
+        self._attach(storage, SharedSettings(storage.backend, max_bytes, ttl, policy, ladder))
 
-    def _attach(self, shelves: Shelves, settings: SharedSettings) -> None:
-        self._shelves, self._settings, self._trie = shelves, settings, Trie(shelves.backend)
-        self._upkeep = Upkeep(self._trie, shelves, self._age)
-        mender = Mender(shelves, settings, self._upkeep, self.codec.prediction)
-        self._parts = Parts(self._trie, shelves, self._upkeep, mender)
+    def _attach(self, storage: ChunkStorage, settings: SharedSettings) -> None:
+        self._storage, self._settings, self._trie = storage, settings, Trie(storage.backend)
+        self._upkeep = Upkeep(self._trie, storage, self._age)
+        mender = Mender(storage, settings, self._upkeep, self.codec.prediction)
+        self._parts = Parts(self._trie, storage, self._upkeep, mender)
         self._ladder_codecs: dict[tuple[str | None, str], Codec] = {}
         self._background = Background(self.put, float(self._max_pending_bytes))
 
@@ -138,8 +139,11 @@ class Store:
         `predictor` may be any rung, such as "draft:128" or "linear@1.5".
         """
         source, rung = Model.of(model), Rung.parse(predictor)
-        with contextlib.closing(Shelves(_listed(location))) as shelves, contextlib.suppress(StoreError, VersionError):
-            profiles.obtain_default(shelves.backend, source.info.identity, rung.fit or "")
+        with (
+            contextlib.closing(ChunkStorage(_listed(location))) as storage,
+            contextlib.suppress(StoreError, VersionError),
+        ):
+            profiles.obtain_default(storage.backend, source.info.identity, rung.fit or "")
         return cls(location, Codec.on_rung(source, rung, small_model=small_model), **options)
 
     def __enter__(self) -> "Store":
@@ -155,7 +159,7 @@ class Store:
 
         def run(write: Write) -> Saved:
             source = CacheSource(self.codec, write, cache)
-            return write.run(cache.tokens, Contents.of(cache), [self.codec.profile], source, cache)
+            return write.run(cache.tokens, contents_of(cache), [self.codec.profile], source, cache)
 
         producer = cache.producer or self._producer(cache.dtype, len(cache))
         return self._write(producer, cache.provenance if promised == "exact" else promised, run)
@@ -170,7 +174,7 @@ class Store:
 
     def close(self) -> None:
         self.flush()
-        self._shelves.close()
+        self._storage.close()
 
     def get(
         self,
@@ -206,7 +210,7 @@ class Store:
         path, reason = self._match(token_tensor(tokens), dtype, producer, provenance)
         if not path:
             return Lookup(None, reason)
-        restoration = Restoration(self.codec, self._shelves, path, target)
+        restoration = Restoration(self.codec, self._storage, path, target)
         if fault := restoration.decode():
             reason = _warn(f"Tokens from {fault.entry.start:,} on were not restored. {fault.error}")
         cache = restoration.result()
@@ -239,13 +243,13 @@ class Store:
             shared = shared and all(stop == len(ids) for _, stop in ends)
         for entry, stop in ends:
             removal.prune(entry.id, stop if shared else math.inf)
-        anchors.collect(self._shelves.backend, recoder.survey.entries.keys() - removal.touched, recoder.survey.began)
-        self._shelves.backend.scrub()
+        anchors.collect(self._storage.backend, recoder.survey.entries.keys() - removal.touched, recoder.survey.began)
+        self._storage.backend.scrub()
         return removal.tokens
 
     def stats(self) -> Stats:
         settings = self._settings.read()
-        return reports.stats(self._trie.survey(), settings, profiles.total_bytes(self._shelves.backend))
+        return reports.stats(self._trie.survey(), settings, profiles.total_bytes(self._storage.backend))
 
     def branches(self, model: Any = None) -> list[Branch]:
         """The trie of the whole store, each branch before those that leave it. `d` is measured under a `model`."""
@@ -260,12 +264,12 @@ class Store:
         """
         if (
             not self._settings.unsaved
-            and not self._shelves.backend.exists()
-            and not any(self._shelves.backend.scan(""))
+            and not self._storage.backend.exists()
+            and not any(self._storage.backend.scan(""))
         ):
             return 0
         freed = self._upkeep.sweep(self._settings.save())
-        self._shelves.backend.scrub()
+        self._storage.backend.scrub()
         return freed
 
     def verify(self, *, repair: bool = False) -> list[str]:
@@ -282,7 +286,7 @@ class Store:
     # What follows is for kvdelta's own commands and engines, and may change.
 
     def inspect(self, *, mend_index: bool) -> Inspection:
-        backend = self._shelves.backend
+        backend = self._storage.backend
         if (problem := backend.check()) and not mend_index:
             return Inspection([problem], [])
         if problem:
@@ -298,9 +302,9 @@ class Store:
 
     def rehearsal(self) -> "Store":
         """A view whose changes stay in memory. It has no ladder, so it evicts what ageing might have kept."""
-        view, backend = copy.copy(self), Rehearsal(self._shelves.backend)
+        view, backend = copy.copy(self), Rehearsal(self._storage.backend)
         choices: dict[str, Any] = {**self._settings.unsaved, "ladder": ()}
-        view._attach(self._shelves.without_tiers(backend), SharedSettings(backend, **choices))
+        view._attach(self._storage.without_tiers(backend), SharedSettings(backend, **choices))
         return view
 
     def matched(self, tokens: Tokens, producer: Producer, provenance: Provenance | None = None) -> int:
@@ -314,8 +318,8 @@ class Store:
         path, _ = self._match(token_tensor(tokens), None, producer, provenance)
         for index, (entry, stop) in enumerate(path):
             try:
-                frame = fetch_frame(self._shelves, entry)
-                obtain_profile(self._shelves, frame)
+                frame = fetch_frame(self._storage, entry)
+                obtain_profile(self._storage, frame)
             except KVDeltaError as error:
                 _warn(f"Tokens from {entry.start:,} on were not restored. {error}")
                 return self._after_read(path[:index], Fault(entry, error))
@@ -341,7 +345,7 @@ class Store:
         try:
             return run(Write(self._parts, self._settings.save(), root))
         except DamagedIndex:
-            self._shelves.backend.repair()
+            self._storage.backend.repair()
         return run(Write(self._parts, self._settings.save(), root))
 
     def _age(self, settings: Settings, excess: float) -> None:
@@ -371,7 +375,7 @@ class Store:
         return path, next((why for length, why in reversed(shortfalls) if length_of(path) < length), None)
 
     def _adopt(self, kv: KVCache) -> KVCache:
-        cache = self.codec.adopt(kv)
+        cache = encoder_of(self.codec).adopt(kv)
         if cache.start:
             raise CacheError(f"This cache starts at position {cache.start}. Put it with all the tokens before that.")
         return cache
@@ -401,7 +405,7 @@ class Store:
 
     def _after_read(self, path: Sequence[Step], fault: Fault | None) -> None:
         """A store that is full, read-only or locked can still be read."""
-        with contextlib.suppress(StoreError, VersionError), self._shelves.backend.impatient():
+        with contextlib.suppress(StoreError, VersionError), self._storage.backend.impatient():
             if fault and fault.proven:
                 self._upkeep.discard(fault.entry)
             if path:

@@ -3,18 +3,17 @@
 import math
 import warnings
 
-from kvdelta.cache import KVCache
-from kvdelta.codec import Codec
-from kvdelta.contents import Contents
+from kvdelta.cache import KVCache, contents_of
+from kvdelta.codec import Codec, encoder_of
 from kvdelta.errors import KVDeltaError, StoreError, StoreWarning
-from kvdelta.frame import Chunk, Prediction
-from kvdelta.rung import QUANTISERS, Rung
+from kvdelta.format.frame import Chunk, Prediction
+from kvdelta.predictors.rung import Rung
 from kvdelta.store.entry import Entry, token_bytes, with_provenance
 from kvdelta.store.eviction import POLICIES
-from kvdelta.store.ledger import Settings
 from kvdelta.store.reader import fetch_frame
 from kvdelta.store.recoding import Recoder
 from kvdelta.store.removal import Removal
+from kvdelta.store.settings import Settings
 from kvdelta.store.sources import CacheSource
 from kvdelta.store.trie import Trie, length_of, tokens_of
 from kvdelta.store.writer import Write
@@ -61,15 +60,15 @@ class Ageing:
             (i + 1 for i, step in enumerate(path) if len(recoder.survey.children[step.entry.id]) > 1), default=0
         )
         own, root = [step.entry for step in path[shared:]], path[0].entry.parent_id
-        header = fetch_frame(recoder.shelves, leaf).header
+        header = fetch_frame(recoder.storage, leaf).header
         if rung.provenance == "exact":
-            due = [e for e in own if e.aged <= leaf.aged and e.rung not in (*QUANTISERS, "replay", rung.predictor)]
-            whole = not any(step.entry.gaps or step.entry.rung == "replay" for step in path)
-            if due and (whole or rung.predictor != "draft"):
+            due = [e for e in own if e.aged <= leaf.aged and e.method not in (None, rung.method) and not e.recomputed]
+            whole = not any(step.entry.gaps or step.entry.recomputed for step in path)
+            if due and (whole or not rung.method.needs_rows):
                 if not (cache := recoder.restore(leaf, leaf.stop)):
                     return False
                 self._recode(self._codec(header.prediction, rung), cache, due)
-        elif (target := with_provenance(root, rung.provenance)) != root and leaf.rung != "replay":
+        elif (target := with_provenance(root, rung.provenance)) != root and not leaf.recomputed:
             missing = leaf.stop - length_of(recoder.trie.match(target, token_bytes(tokens_of(path))))
             if missing * header.contents.numel / (leaf.stop - leaf.start) * (rung.bits or 0) / 8 < sum(
                 e.size for e in own
@@ -87,9 +86,11 @@ class Ageing:
         recoder.parts.mender.publish([codec.profile])
         for run in _adjacent(entries):
             plan = [Chunk(entry.start, entry.stop) for entry in run]
-            for entry, blob in zip(run, codec.compress_chunks(codec.adopt(cache), plan), strict=True):
+            for entry, blob in zip(
+                run, encoder_of(codec).chunk_frames(encoder_of(codec).adopt(cache), plan), strict=True
+            ):
                 if len(blob) < entry.size:
-                    if codec.predictor not in ("static", "linear"):
+                    if codec.rung.method.needs_tokens:
                         recoder.release(entry)
                     recoder.replace(recoder.survey.entries[entry.id], blob)
 
@@ -98,9 +99,9 @@ class Ageing:
         recoder = self._recoder
         as_it_was = Trie(recoder.trie.backend, lambda: leaf.used)
         write = Write(recoder.parts._replace(trie=as_it_was), self._settings, root, leaf.aged + 1)
-        cache = codec.adopt(cache)
+        cache = encoder_of(codec).adopt(cache)
         needed = [] if codec.prediction.replays else [codec.profile]
-        saved = write.run(cache.tokens, Contents.of(cache), needed, CacheSource(codec, write, cache))
+        saved = write.run(cache.tokens, contents_of(cache), needed, CacheSource(codec, write, cache))
         if not saved.id or recoder.trie.find(leaf.key, leaf.id) != leaf:  # It was used meanwhile.
             return False
         Removal(recoder).prune(leaf.id, math.inf)
@@ -109,7 +110,9 @@ class Ageing:
     def _codec(self, prediction: Prediction, rung: Rung) -> Codec:
         key = prediction.checkpoint, str(rung)
         if key not in self._codecs:
-            self._codecs[key] = Codec.on_rung(self._recoder.codec.model_for(prediction), rung, progress=False)
+            self._codecs[key] = Codec.on_rung(
+                encoder_of(self._recoder.codec).loader.model_for(prediction), rung, progress=False
+            )
         return self._codecs[key]
 
 

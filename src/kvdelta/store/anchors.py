@@ -8,7 +8,7 @@ from collections.abc import Collection
 
 from torch import Tensor
 
-from kvdelta import alignment
+from kvdelta.codec import alignment
 from kvdelta.store.backends.base import Backend
 from kvdelta.store.entry import Entry, seal, token_tensor_of, unseal
 from kvdelta.store.trie import Trie

@@ -5,10 +5,10 @@ import warnings
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from kvdelta.cache import KVCache, copy_rows
-from kvdelta.contents import Contents
+from kvdelta.cache import KVCache, contents_of, copy_rows
+from kvdelta.cache.memory import allocate
 from kvdelta.errors import KVDeltaError, StoreWarning
-from kvdelta.forking import ForkAware
+from kvdelta.io.forking import ForkAware
 from kvdelta.kernels.native import use_one_thread
 from kvdelta.store.writer import Saved
 
@@ -33,7 +33,7 @@ class Background(ForkAware):
     def submit(self, cache: KVCache) -> "Future[Saved]":
         with self._room:
             self._room.wait_for(lambda: self._has_room(cache.nbytes))
-            copy = Contents.of(cache).allocate(cache.tokens.clone(), cache.device)  # The engine may change its own.
+            copy = allocate(contents_of(cache), cache.tokens.clone(), cache.device)  # The engine may change its own.
             copy_rows(cache, copy)
             copy.lineage = cache.lineage
             return self._start(copy, cache.nbytes)

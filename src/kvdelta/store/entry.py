@@ -12,6 +12,8 @@ from torch import Tensor
 
 from kvdelta.cache import Producer, Provenance
 from kvdelta.errors import VersionError
+from kvdelta.predictors.base import Method
+from kvdelta.predictors.registry import PREDICTORS, QUANTISERS
 
 TOKEN_BYTES = 4  # Tokens are little-endian u32.
 
@@ -99,7 +101,22 @@ class Entry(NamedTuple):
     @property
     def stands_alone(self) -> bool:
         """Whether it decodes by itself, and so may be a reference. References are therefore never chained."""
-        return self.rung in ("static", "linear", "sibling") and not self.reference and not self.gaps
+        method = self.method
+        return method is not None and not method.needs_tokens and not self.reference and not self.gaps
+
+    @property
+    def method(self) -> type[Method] | None:
+        """None if it is lossy, or a later release's."""
+        return PREDICTORS.get(self.rung)
+
+    @property
+    def recomputed(self) -> bool:
+        return self.method is not None and self.method.recomputes
+
+    @property
+    def decodes_on_gpu(self) -> bool:
+        traits = self.method or QUANTISERS.get(self.rung)
+        return traits is not None and traits.on_gpu
 
     @property
     def stop(self) -> int:

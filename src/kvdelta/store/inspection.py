@@ -17,7 +17,7 @@ class Inspection(NamedTuple):
 def inspect(codec: Codec, parts: Parts) -> Inspection:
     survey, faults = parts.trie.survey(), {}
     for leaf in survey.leaves:
-        if fault := Restoration(codec, parts.shelves.without_tiers(), survey.path_to(leaf)).decode():
+        if fault := Restoration(codec, parts.storage.without_tiers(), survey.path_to(leaf)).decode():
             faults[fault.entry.id] = fault
     problems = [f"Chunk {id_[:12]}, from token {f.entry.start:,}: {f.error}" for id_, f in faults.items()]
     problems += [f"The record {name} is damaged." for name, _ in survey.damaged]

@@ -4,27 +4,27 @@ import warnings
 from collections.abc import Iterable, Sequence
 
 from kvdelta.cache import KVCache
-from kvdelta.codec import Codec
-from kvdelta.digests import row_digest
+from kvdelta.cache.row_digests import row_digest
+from kvdelta.codec import Codec, encoder_of
 from kvdelta.errors import ProfileError, StoreWarning
-from kvdelta.frame import Chunk, Prediction
+from kvdelta.format.frame import Chunk, Prediction
 from kvdelta.store import profiles
+from kvdelta.store.chunks import ChunkStorage, coding_of
 from kvdelta.store.entry import Entry
-from kvdelta.store.ledger import SharedSettings
 from kvdelta.store.reader import Damage, fetch_frame
-from kvdelta.store.shelves import Shelves, coding_of
+from kvdelta.store.settings import SharedSettings
 from kvdelta.store.trie import Step, cut
 from kvdelta.store.upkeep import Upkeep
 
 
 class Mender:
-    def __init__(self, shelves: Shelves, settings: SharedSettings, upkeep: Upkeep, own: Prediction) -> None:
-        self._shelves, self._settings, self._upkeep = shelves, settings, upkeep
+    def __init__(self, storage: ChunkStorage, settings: SharedSettings, upkeep: Upkeep, own: Prediction) -> None:
+        self._storage, self._settings, self._upkeep = storage, settings, upkeep
         self._profiles = {coding_of(own): own.profile}  # By `Entry.coding`. Only a frame's header names its profile.
 
     def publish(self, digests: Iterable[str | None]) -> None:
         for digest in filter(None, digests):
-            profiles.publish(self._shelves.backend, self._settings, digest)
+            profiles.publish(self._storage.backend, self._settings, digest)
 
     def mend(self, path: Sequence[Step], published: Sequence[str | None], cache: KVCache | None) -> list[Step] | None:
         """The part of a path that can be read, or None if a chunk of it was damaged and has been removed.
@@ -50,7 +50,7 @@ class Mender:
 
     def _profile_of(self, entry: Entry) -> str | None:
         if entry.coding not in self._profiles:
-            self._profiles[entry.coding] = fetch_frame(self._shelves, entry).header.prediction.profile
+            self._profiles[entry.coding] = fetch_frame(self._storage, entry).header.prediction.profile
         return self._profiles[entry.coding]
 
     def _put_back(self, digest: str | None) -> ProfileError | None:
@@ -64,5 +64,5 @@ class Mender:
         entry = step.entry
         if step.stop < entry.stop or row_digest(cache, entry.start, entry.stop).hex() != entry.digest:
             return False
-        blob = next(Codec().compress_chunks(cache, [Chunk(entry.start, entry.stop)]))
+        blob = next(encoder_of(Codec()).chunk_frames(cache, [Chunk(entry.start, entry.stop)]))
         return self._upkeep.replace(entry, blob) is not None

@@ -9,11 +9,12 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kvdelta import files, profile
 from kvdelta.errors import ProfileError, StoreError
+from kvdelta.io import files
+from kvdelta.profiles import profile
 from kvdelta.store.backends.base import Backend
 from kvdelta.store.entry import seal, unseal
-from kvdelta.store.ledger import SharedSettings
+from kvdelta.store.settings import SharedSettings
 
 _PROFILES = "profiles/"
 _PIECE_BYTES = 1 << 26

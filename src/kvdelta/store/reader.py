@@ -12,18 +12,18 @@ import torch
 from torch import Tensor
 
 from kvdelta import kernels
-from kvdelta.cache import KVCache, copy_rows
-from kvdelta.codec import Codec
-from kvdelta.contents import Contents
+from kvdelta.cache import KVCache, assemble, contents_of, copy_rows
+from kvdelta.cache.memory import allocate
+from kvdelta.codec import Codec, decoder_of
 from kvdelta.errors import FrameError, KVDeltaError, LimitError, StoreError
-from kvdelta.frame import Chunk, Frame, damaged
+from kvdelta.format.contents import Contents
+from kvdelta.format.frame import Chunk, Frame, damaged
 from kvdelta.store import profiles
+from kvdelta.store.chunks import ChunkStorage, written_at
 from kvdelta.store.entry import Entry, later_release, token_tensor_of
-from kvdelta.store.shelves import Shelves, written_at
 from kvdelta.store.trie import Step, Trie, cut, length_of, resumable, tokens_of
 
 _FETCHERS, _FETCHED_AHEAD = 4, 12
-_ON_ANY_DEVICE = ("static", "linear", "draft", "transform")
 
 
 class Damage(FrameError):
@@ -43,10 +43,10 @@ class Fault(NamedTuple):
         return isinstance(self.error, Damage)
 
 
-def fetch_frame(shelves: Shelves, entry: Entry) -> Frame:
+def fetch_frame(storage: ChunkStorage, entry: Entry) -> Frame:
     if written_at(entry.blob) is None:
         raise later_release(f"a chunk named {entry.blob!r}")
-    blob = shelves.fetch(entry.blob)
+    blob = storage.fetch(entry.blob)
     if blob is None:
         raise Damage("it is missing, or no longer matches its checksum")
     try:
@@ -59,20 +59,20 @@ def fetch_frame(shelves: Shelves, entry: Entry) -> Frame:
     return frame
 
 
-def obtain_profile(shelves: Shelves, frame: Frame) -> None:
+def obtain_profile(storage: ChunkStorage, frame: Frame) -> None:
     if digest := frame.header.prediction.profile:
-        profiles.obtain(shelves.backend, digest)
+        profiles.obtain(storage.backend, digest)
 
 
-def restore_alone(codec: Codec, shelves: Shelves, entry: Entry | None) -> KVCache:
+def restore_alone(codec: Codec, storage: ChunkStorage, entry: Entry | None) -> KVCache:
     """The rows of a reference."""
     if entry is None:
         raise Damage("the chunk that it is a delta against is gone")
     if not entry.stands_alone:
         raise damaged("the chunk that it is a delta against has been coded again")
-    frame = fetch_frame(shelves, entry)
-    obtain_profile(shelves, frame)
-    return codec.restore(frame, Contents.allocate)
+    frame = fetch_frame(storage, entry)
+    obtain_profile(storage, frame)
+    return decoder_of(codec).restore(frame)
 
 
 def _runs(path: Sequence[Step]) -> Iterator[list[Step]]:
@@ -94,12 +94,12 @@ class Restoration:
     """Decodes the steps of one path into one buffer, which has room for the unused ends of their chunks."""
 
     def __init__(
-        self, codec: Codec, shelves: Shelves, path: Sequence[Step], device: torch.device | None = None
+        self, codec: Codec, storage: ChunkStorage, path: Sequence[Step], device: torch.device | None = None
     ) -> None:
-        self._codec, self._shelves, self._path = codec, shelves, path
+        self._codec, self._storage, self._path = codec, storage, path
         self._tokens = tokens_of(path)
         self._reference: tuple[str, KVCache] | None = None
-        on_device = device and all(step.entry.rung in _ON_ANY_DEVICE for step in path)
+        on_device = device and all(step.entry.decodes_on_gpu for step in path)
         self._device = kernels.select(device=device).device if on_device else None
         self._buffer: KVCache | None = None
         self._held: dict[int, Contents] = {}  # What each decoded entry holds, by its start.
@@ -108,7 +108,7 @@ class Restoration:
     def borrow(self, cache: KVCache, count: int) -> None:
         """Take the first `count` steps' rows from a whole cache that has the same bits, instead of decoding them."""
         self._reached = length_of(self._path[:count])
-        self._held[0] = Contents.of(cache.slice(0, self._reached))
+        self._held[0] = contents_of(cache.slice(0, self._reached))
         copy_rows(cache.slice(0, self._reached), self._allocate(self._held[0]))
 
     def decode(self, *, ahead: bool = True) -> Fault | None:
@@ -145,14 +145,14 @@ class Restoration:
         return self._view(functools.reduce(Contents.join, parts), self._tokens[:length])
 
     def _fetch(self, entry: Entry) -> Frame:
-        return fetch_frame(self._shelves, entry)
+        return fetch_frame(self._storage, entry)
 
     def _chunk(self, step: Step, frame: Frame) -> Chunk:
         if not step.entry.reference:
             return frame.chunk(0)
         key, id_ = step.entry.reference
         if self._reference is None or self._reference[0] != id_:
-            self._reference = id_, restore_alone(self._codec, self._shelves, Trie(self._shelves.backend).find(key, id_))
+            self._reference = id_, restore_alone(self._codec, self._storage, Trie(self._storage.backend).find(key, id_))
         return frame.chunk(0)._replace(reference=self._reference[1])
 
     def _fetch_ahead(self, entries: Sequence[Entry]) -> Generator[Frame, None, None]:
@@ -170,7 +170,7 @@ class Restoration:
     def _decode(self, run: Sequence[Step], frames: Iterator[Frame]) -> None:
         first, start = next(frames), run[0].entry.start
         header = first.header
-        obtain_profile(self._shelves, first)
+        obtain_profile(self._storage, first)
         self._allocate(header.contents)
         stop = run[-1].entry.stop
         held = header.contents.with_firsts(start, stop, header.contents.firsts)
@@ -180,14 +180,14 @@ class Restoration:
             contents, torch.cat([self._tokens[:start], *(token_tensor_of(step.entry.tokens) for step in run)])
         )
         chunks = map(self._chunk, run, itertools.chain([first], frames))
-        for step, _ in zip(run, self._codec.decompress_chunks(view, header.prediction, chunks), strict=True):
+        for step, _ in zip(run, decoder_of(self._codec).chunks(view, header.prediction, chunks), strict=True):
             self._reached = step.stop
 
     def _allocate(self, like: Contents) -> KVCache:
         if self._buffer is None:
             room = max(step.entry.stop for step in self._path)
             whole = like.with_firsts(0, room, [0] * len(like.layers))
-            self._buffer = whole.allocate(torch.zeros(room, dtype=torch.int64), self._device)
+            self._buffer = allocate(whole, torch.zeros(room, dtype=torch.int64), self._device)
         return self._buffer
 
     def _view(self, contents: Contents, tokens: Tensor) -> KVCache:
@@ -195,4 +195,4 @@ class Restoration:
         rows = [
             part for layer, first in enumerate(contents.firsts) for part in buffer.rows(layer, first, contents.stop)
         ]
-        return contents.assemble(tokens, rows)
+        return assemble(contents, tokens, rows)

@@ -3,9 +3,8 @@
 import contextlib
 
 from kvdelta.cache import KVCache
-from kvdelta.codec import Codec
-from kvdelta.contents import Contents
-from kvdelta.frame import Chunk
+from kvdelta.codec import Codec, decoder_of, encoder_of
+from kvdelta.format.frame import Chunk
 from kvdelta.store.entry import Entry
 from kvdelta.store.reader import Damage, Restoration, fetch_frame, obtain_profile, restore_alone
 from kvdelta.store.trie import cut
@@ -17,11 +16,11 @@ class Recoder:
 
     def __init__(self, codec: Codec, parts: Parts) -> None:
         self.codec, self.parts, self.survey = codec, parts, parts.trie.survey()
-        self.trie, self.shelves, self.upkeep = parts.trie, parts.shelves, parts.upkeep
+        self.trie, self.storage, self.upkeep = parts.trie, parts.storage, parts.upkeep
 
     def restore(self, entry: Entry, stop: int) -> KVCache | None:
         """The path through `entry` up to `stop`, or None if it is damaged."""
-        restoration = Restoration(self.codec, self.shelves, cut(self.survey.path_to(entry), stop))
+        restoration = Restoration(self.codec, self.storage, cut(self.survey.path_to(entry), stop))
         fault = restoration.decode(ahead=False)
         if fault and not fault.proven:
             raise fault.error
@@ -39,10 +38,10 @@ class Recoder:
         for id_ in self.survey.dependants.pop(reference.id, ()):
             if (entry := self.survey.entries.get(id_)) and entry.reference:
                 with contextlib.suppress(Damage):
-                    frame = fetch_frame(self.shelves, entry)
-                    obtain_profile(self.shelves, frame)
-                    rows = self.codec.restore(
-                        frame, Contents.allocate, reference=restore_alone(self.codec, self.shelves, reference)
+                    frame = fetch_frame(self.storage, entry)
+                    obtain_profile(self.storage, frame)
+                    rows = decoder_of(self.codec).restore(
+                        frame, reference=restore_alone(self.codec, self.storage, reference)
                     )
                     plan = [Chunk(entry.start, entry.stop)]
-                    self.replace(entry, next(self.codec.compress_chunks(rows, plan, frame.header.prediction)))
+                    self.replace(entry, next(encoder_of(self.codec).chunk_frames(rows, plan, frame.header.prediction)))

@@ -1,7 +1,7 @@
 """Removing a conversation, down to the last token that it does not share."""
 
-from kvdelta.codec import Codec
-from kvdelta.frame import Chunk
+from kvdelta.codec import Codec, encoder_of
+from kvdelta.format.frame import Chunk
 from kvdelta.store.entry import Entry
 from kvdelta.store.recoding import Recoder
 
@@ -41,6 +41,6 @@ class Removal:
         self._recoder.release(entry)
         if (cache := self._recoder.restore(entry, stop)) is None:  # Nothing below it could be restored either.
             self._drop(entry)
-        elif self._recoder.replace(entry, next(Codec().compress_chunks(cache, [Chunk(entry.start, stop)]))):
+        elif self._recoder.replace(entry, next(encoder_of(Codec()).chunk_frames(cache, [Chunk(entry.start, stop)]))):
             self.touched.add(entry.id)
             self.tokens += entry.stop - stop

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from kvdelta.store.entry import Entry
-from kvdelta.store.ledger import Settings
+from kvdelta.store.settings import Settings
 from kvdelta.store.trie import Survey, tokens_of
 
 

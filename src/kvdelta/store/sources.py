@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-from kvdelta import alignment, frame
-from kvdelta.cache import KVCache, copy_rows
-from kvdelta.codec import Codec
-from kvdelta.contents import Contents
-from kvdelta.digests import row_digest
+from kvdelta.cache import KVCache, contents_of, copy_rows
+from kvdelta.cache.memory import allocate
+from kvdelta.cache.row_digests import row_digest
+from kvdelta.codec import Codec, alignment, encoder_of
 from kvdelta.errors import FrameError, ProfileError, VersionError
-from kvdelta.frame import Frame
+from kvdelta.format import frame
+from kvdelta.format.frame import Frame
 from kvdelta.store import anchors
 from kvdelta.store.entry import Entry
 from kvdelta.store.reader import Damage, Restoration, restore_alone
@@ -26,20 +26,20 @@ class CacheSource:
 
     def __call__(self, path: Sequence[Step]) -> Iterator[Coded] | None:
         start, codec, cache = length_of(path), self._codec, self._cache
-        if codec.predictor == "sibling":
+        if codec.rung.method.takes_reference:
             return self._with_deltas(path[-1] if path else None, start)
         bounds = frame.chunk_bounds(start, len(cache))
         if path and start < path[-1].entry.stop and start + 2 * _FIRST_CHUNK_OF_BRANCH <= bounds[1]:
             bounds.insert(1, start + _FIRST_CHUNK_OF_BRANCH)
-        if codec.predictor == "draft":
-            dropped = any(map(cache.first, range(len(cache.keys))))
-            if dropped or any(step.entry.gaps or step.entry.rung == "replay" for step in path):
+        if codec.rung.method.needs_rows:
+            dropped = any(cache.firsts)
+            if dropped or any(step.entry.gaps or step.entry.recomputed for step in path):
                 codec = Codec()  # The rows that a closed loop would read are gone, or may come back different.
             elif stored := self._on_stored_prefix(path):
                 cache = stored
             else:
                 return None
-        return map(Coded, codec.compress_chunks(cache, frame.cut(bounds)))
+        return map(Coded, encoder_of(codec).chunk_frames(cache, frame.cut(bounds)))
 
     def _with_deltas(self, last: Step | None, start: int) -> Iterator[Coded]:
         """The nearest conversation by `d` is the one that the path leaves. Anchors find those with other starts."""
@@ -50,14 +50,14 @@ class CacheSource:
             found = {entry.id: entry for entry in (*nearest, *anchors.find(write.trie, write.root, part.tokens))}
             usable = [(entry, rows) for entry in found.values() if (rows := self._reference(entry))]
             plan = alignment.plan(part, [rows for _, rows in usable])
-            for chunk, blob in zip(plan, self._codec.compress_chunks(cache, plan), strict=True):
+            for chunk, blob in zip(plan, encoder_of(self._codec).chunk_frames(cache, plan), strict=True):
                 used = Frame(blob).header.reference
                 yield Coded(blob, next((e for e, rows in usable if used and rows is chunk.reference), None))
 
     def _reference(self, entry: Entry) -> KVCache | None:
         try:
             if entry.stands_alone and self._write.protect(entry):
-                rows = restore_alone(self._codec, self._write.shelves, entry)
+                rows = restore_alone(self._codec, self._write.storage, entry)
                 return rows if alignment.fits(self._cache, rows) else None
         except Damage:
             self._write.upkeep.discard(entry)
@@ -74,7 +74,7 @@ class CacheSource:
             agreeing += 1
         if agreeing == len(path):
             return cache
-        restoration = Restoration(self._codec, self._write.shelves, path, cache.device)
+        restoration = Restoration(self._codec, self._write.storage, path, cache.device)
         if agreeing:
             restoration.borrow(cache, agreeing)
         if fault := restoration.decode(ahead=False):
@@ -82,7 +82,7 @@ class CacheSource:
                 raise fault.error
             self._write.upkeep.discard(fault.entry)
             return None
-        merged = Contents.of(cache).allocate(cache.tokens, cache.device)
+        merged = allocate(contents_of(cache), cache.tokens, cache.device)
         for part in filter(None, (restoration.result(), cache.slice(length_of(path), len(cache)))):
             copy_rows(part, merged)
         return merged

@@ -4,20 +4,20 @@ import time
 from collections.abc import Callable
 
 from kvdelta.store import anchors, eviction
+from kvdelta.store.chunks import CHUNKS, LOW_WATER, ChunkStorage, save_chunk, written_at
 from kvdelta.store.entry import Entry
 from kvdelta.store.eviction import POLICIES, footprint
-from kvdelta.store.ledger import Settings, Usage
-from kvdelta.store.shelves import CHUNKS, LOW_WATER, Shelves, shelve, written_at
+from kvdelta.store.settings import Settings, Usage
 from kvdelta.store.trie import Survey, Trie
 
 LEASE_SECONDS = 600  # How long a writer may take over one step, and so how long a killed one's traces are kept.
 
 
 class Upkeep:
-    def __init__(self, trie: Trie, shelves: Shelves, age: Callable[[Settings, float], None]) -> None:
+    def __init__(self, trie: Trie, storage: ChunkStorage, age: Callable[[Settings, float], None]) -> None:
         """`age` is asked to save some bytes before any are evicted."""
         self._age = age
-        self._trie, self._shelves, self.usage = trie, shelves, Usage(trie.backend)
+        self._trie, self._storage, self.usage = trie, storage, Usage(trie.backend)
 
     def sweep_if_due(self, settings: Settings, total: float, swept: float) -> None:
         """`total` and `swept` are the usage record's."""
@@ -36,7 +36,7 @@ class Upkeep:
 
         def forget(entry: Entry) -> None:
             freed.append(entry)
-            self._shelves.delete(entry.blob)
+            self._storage.delete(entry.blob)
 
         for orphan in self._orphans(survey):
             if self._trie.remove_unchanged(orphan):
@@ -60,13 +60,13 @@ class Upkeep:
 
         removed = self._trie.change(entry.key, entry.id, remove) is None and found == [True]
         if removed:
-            self._shelves.delete(entry.blob)
+            self._storage.delete(entry.blob)
             self.usage.add(-footprint(entry))
         return removed
 
     def replace(self, entry: Entry, blob: bytes) -> Entry | None:
         """One compare-and-swap changes an entry's frame for one that needs no reference. None if it had changed."""
-        new = shelve(self._shelves, blob, entry._replace(reference=None))
+        new = save_chunk(self._storage, blob, entry._replace(reference=None))
 
         def swap(current: Entry) -> Entry:
             usage = {name: getattr(current, name) for name in ("used", "visits", "leases")}
@@ -74,7 +74,7 @@ class Upkeep:
 
         result = self._trie.change(entry.key, entry.id, swap)
         replaced = result is not None and result.blob == new.blob
-        self._shelves.delete(entry.blob if replaced else new.blob)
+        self._storage.delete(entry.blob if replaced else new.blob)
         if replaced:
             self.usage.add(footprint(new) - footprint(entry))
         return new if replaced else None
@@ -100,4 +100,4 @@ class Upkeep:
         for name in set(backend.blobs(CHUNKS)) - wanted:
             written = written_at(name.removeprefix(CHUNKS))
             if written is not None and written < abandoned:
-                self._shelves.delete(name.removeprefix(CHUNKS))
+                self._storage.delete(name.removeprefix(CHUNKS))

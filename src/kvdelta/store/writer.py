@@ -8,14 +8,14 @@ from typing import NamedTuple
 from torch import Tensor
 
 from kvdelta.cache import KVCache
-from kvdelta.contents import Contents
 from kvdelta.errors import CacheError, StoreError
+from kvdelta.format.contents import Contents
 from kvdelta.store import anchors
+from kvdelta.store.chunks import ChunkStorage, layout_of, save_chunk
 from kvdelta.store.entry import TOKEN_BYTES, Entry, child_key, chunk_id, token_bytes
 from kvdelta.store.eviction import footprint
-from kvdelta.store.ledger import Settings
 from kvdelta.store.mending import Mender
-from kvdelta.store.shelves import Shelves, layout_of, shelve
+from kvdelta.store.settings import Settings
 from kvdelta.store.trie import Step, Trie, length_of, resumable
 from kvdelta.store.upkeep import LEASE_SECONDS, Upkeep
 
@@ -26,7 +26,7 @@ class Parts(NamedTuple):
     """What the operations on one store share."""
 
     trie: Trie
-    shelves: Shelves
+    storage: ChunkStorage
     upkeep: Upkeep
     mender: Mender
 
@@ -56,7 +56,7 @@ class Write:
 
     def __init__(self, parts: Parts, settings: Settings, root: str, aged: int = 0) -> None:
         settings.check_known()
-        self.trie, self.shelves, self.upkeep, self.root = parts.trie, parts.shelves, parts.upkeep, root
+        self.trie, self.storage, self.upkeep, self.root = parts.trie, parts.storage, parts.upkeep, root
         self._mender, self._settings, self._aged = parts.mender, settings, aged
         self._tip: list[tuple[Entry, float]] = []  # Leases, with their deadlines.
         self._references: list[tuple[Entry, float]] = []
@@ -136,7 +136,7 @@ class Write:
             position, now = length_of(path), self.trie.clock()
             parent_key, parent_id = (path[-1].entry.key, path[-1].entry.id) if path else ("", self.root)
             key = child_key(parent_id, position, tokens[position * TOKEN_BYTES : (position + 1) * TOKEN_BYTES])
-            entry = shelve(self.shelves, blob, Entry(b"", key, "", parent_key, parent_id, position, "", 0, 0))
+            entry = save_chunk(self.storage, blob, Entry(b"", key, "", parent_key, parent_id, position, "", 0, 0))
             entry = entry._replace(
                 id=chunk_id(key, entry.tokens, entry.digest),
                 turn=turn,
@@ -148,12 +148,12 @@ class Write:
             size += footprint(entry)
             fits = size <= self._settings.max_bytes
             if not fits or not self.trie.add(entry):
-                self.shelves.delete(entry.blob)
+                self.storage.delete(entry.blob)
                 return not fits
             held, self._tip = self._tip, [(entry, now + LEASE_SECONDS)]
             self._release(held)
             self._uncounted += footprint(entry)
-            if entry.rung == "sibling" and entry.stands_alone:
+            if entry.method and entry.method.takes_reference and entry.stands_alone:
                 anchors.publish(self.trie, self.root, entry)
             self._new_tokens, self._new_bytes = self._new_tokens + entry.stop - position, self._new_bytes + len(blob)
             path.append(Step(entry, entry.stop))

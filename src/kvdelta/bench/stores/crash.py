@@ -15,7 +15,6 @@ from typing import Any
 
 import transformers
 
-from kvdelta import profile, scratch
 from kvdelta.bench.stores.crash_workers import (
     KEPT_BYTES,
     ROLES,
@@ -26,9 +25,11 @@ from kvdelta.bench.stores.crash_workers import (
     ordinary_tokens,
     work,
 )
-from kvdelta.calibration import calibrate
 from kvdelta.errors import KVDeltaError, StoreWarning, UsageError
-from kvdelta.progress import Progress
+from kvdelta.io import scratch
+from kvdelta.io.progress import Progress
+from kvdelta.predictors.calibration import calibrate
+from kvdelta.profiles import profile
 from kvdelta.store.backends import connect, scheme_of
 
 _CHURN_BYTES = 2_500_000

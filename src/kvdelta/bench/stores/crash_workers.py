@@ -14,12 +14,12 @@ from typing import Any
 import torch
 import transformers
 
-from kvdelta import profile
 from kvdelta.cache import KVCache
 from kvdelta.codec import Codec
 from kvdelta.errors import StoreWarning
-from kvdelta.hf.model import load_model
-from kvdelta.hf.prefill import prefill
+from kvdelta.models.model import load_model
+from kvdelta.models.prefill import prefill
+from kvdelta.profiles import profile
 from kvdelta.store import Store
 from kvdelta.store.backends import connect
 from kvdelta.store.entry import Entry, token_tensor_of

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
-from kvdelta import scratch
 from kvdelta.errors import KVDeltaError
-from kvdelta.frame import CHUNK_TOKENS
-from kvdelta.progress import Progress
+from kvdelta.format.frame import CHUNK_TOKENS
+from kvdelta.io import scratch
+from kvdelta.io.progress import Progress
 from kvdelta.store.backends import connect
 from kvdelta.store.entry import TOKEN_BYTES, Entry, child_key, chunk_id
 from kvdelta.store.trie import Trie, length_of

@@ -13,14 +13,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvdelta import files
 from kvdelta.bench.stores.lookup import extend
 from kvdelta.errors import UsageError
-from kvdelta.progress import Progress
+from kvdelta.io import files
+from kvdelta.io.progress import Progress
 from kvdelta.store import eviction
 from kvdelta.store.backends import connect
+from kvdelta.store.chunks import LOW_WATER
 from kvdelta.store.entry import Entry
-from kvdelta.store.shelves import LOW_WATER
 from kvdelta.store.trie import Trie
 
 BLOCK_TOKENS = 512

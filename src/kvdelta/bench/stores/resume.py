@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
-from kvdelta import scratch
 from kvdelta.bench import texts
 from kvdelta.bench.meters import measure
 from kvdelta.codec import Codec
-from kvdelta.engines.transformers import generate
+from kvdelta.engines.transformers.generation import generate
 from kvdelta.errors import KVDeltaError
-from kvdelta.hf import prefill
-from kvdelta.hf.model import Model, load_model
+from kvdelta.io import scratch
+from kvdelta.models import prefill
+from kvdelta.models.model import Model, load_model
 from kvdelta.store import Store
 
 _CONVERSATIONS, _OWN_TOKENS = 20, 200

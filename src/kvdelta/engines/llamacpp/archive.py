@@ -12,18 +12,21 @@ from typing import BinaryIO
 import xxhash
 from torch import Tensor
 
-from kvdelta import files, frame, streaming
 from kvdelta.cache import KVCache
-from kvdelta.codec import Codec
-from kvdelta.contents import Contents
+from kvdelta.cache.memory import create_file
+from kvdelta.codec import Codec, encoder_of, streaming
 from kvdelta.engines.llamacpp import convert, slots
 from kvdelta.engines.llamacpp.slots import Layout
 from kvdelta.errors import ModelError
-from kvdelta.frame import Frame, damaged
-from kvdelta.mapped import Maps
-from kvdelta.progress import Progress
+from kvdelta.format import frame
+from kvdelta.format.contents import Contents
+from kvdelta.format.frame import Frame, damaged
+from kvdelta.io import files
+from kvdelta.io.mapped import Maps
+from kvdelta.io.progress import Progress
 
 MAGIC = b"\x89KVS\r\n\x1a\n"
+_VERSION = 1
 _BLOCK = 1 << 24
 _SIZES = struct.Struct("<IIQ")  # A block's size, its deflated size, and the checksum of what it inflates to.
 
@@ -52,7 +55,7 @@ def compress(codec: Codec, data: memoryview, file: BinaryIO, scratch: Path, maps
         file.write(frame.opening(MAGIC, Header(len(data)))[0])
         file.writelines(_deflate(data, maps))
         return None
-    shapes = codec.shapes()
+    shapes = encoder_of(codec).shapes
     if shapes and not slot.fits(shapes):
         if len(slot.closing) <= 4 * slots.count_streams(data):
             raise ModelError(
@@ -70,7 +73,7 @@ def compress(codec: Codec, data: memoryview, file: BinaryIO, scratch: Path, maps
     with files.scratch_folder(scratch) as folder:
 
         def allocate(contents: Contents, tokens: Tensor) -> KVCache:
-            return maps.create_cache(folder / "rows", contents, tokens)
+            return create_file(maps, folder / "rows", contents, tokens)
 
         kv = convert.to_cache(slot, shapes, layout.interleaved, allocate, copied=maps.release)
         streaming.write_frame(codec, kv, file, maps, track)
@@ -82,16 +85,15 @@ class Archive:
 
     def __init__(self, data: memoryview) -> None:
         self._data = data
-        _, self.header, _, at = frame.read_opening(data, MAGIC, Header)
+        _, self.header, _, at = frame.read_opening(data, MAGIC, Header, _VERSION)
         self._opening, at = self._blocks(at, self.header.opening)
         self._closing, at = self._blocks(at, self.header.closing)
         self.frame = Frame(data[at:]) if self.header.layout else None
         if self.frame and self.header.layout:
             contents = self.frame.header.contents
             whole = not contents.start and contents.numel and not any(layer.first for layer in contents.layers)
-            if not whole or not slots.can_write(
-                contents.dtype, [layer.shape for layer in contents.layers], self.header.layout
-            ):
+            shapes = [layer.shape for layer in contents.layers if layer.shape]
+            if not whole or not contents.plain or not slots.can_write(contents.dtype, shapes, self.header.layout):
                 raise damaged("its frame does not hold a slot's rows")
         elif at != len(data):
             raise damaged(f"{len(data) - at:,} bytes follow its end")

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 
-from kvdelta.cache import KVCache, Shape
-from kvdelta.codec import Allocator, Codec
-from kvdelta.contents import Contents, Layer
+from kvdelta.cache import KVCache, Shape, memory
+from kvdelta.codec import Codec, encoder_of
+from kvdelta.codec.decoder import Allocator
 from kvdelta.engines.llamacpp.slots import Slot
-from kvdelta.frame import Chunk
+from kvdelta.format.contents import Contents, Layer
+from kvdelta.format.frame import Chunk
 from kvdelta.kernels.words import FORMAT_OF
 
 _PROBED_TOKENS = 128
@@ -16,7 +17,7 @@ def to_cache(
     slot: Slot,
     shapes: tuple[Shape, ...],
     interleaved: bool,
-    allocate: Allocator = Contents.allocate,
+    allocate: Allocator = memory.allocate,
     count: int | None = None,
     copied: Callable[[], None] = lambda: None,
 ) -> KVCache:
@@ -40,9 +41,9 @@ def is_interleaved(codec: Codec, slot: Slot, shapes: tuple[Shape, ...]) -> bool:
 
     def misfit(interleaved: bool) -> float:
         kv = to_cache(slot, shapes, interleaved, count=_PROBED_TOKENS)
-        coding = codec.coding(codec.prediction, kv)
-        chunk = Chunk(0, len(kv), setting=coding.quantiser.setting(codec.bits or 0) if coding.quantiser else 0)
-        if codec.rung.quantiser in (None, "transform"):
+        coding = encoder_of(codec).loader.coding(codec.prediction, kv)
+        chunk = Chunk(0, len(kv), qp=coding.quantiser.qp_for(codec.bits or 0) if coding.quantiser else 0)
+        if not coding.quantiser or coding.quantiser.fitted:
             return next(coding.encode([chunk])).size
         span = coding.encoding([chunk])  # TurboQuant's size is fixed, so its error tells instead.
         list(coding.layers(span))

@@ -2,35 +2,28 @@
 
 import contextlib
 import hashlib
-import http.client
 import json
 import re
 import secrets
-import urllib.error
-import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from kvdelta import files, scratch
 from kvdelta.cache import KVCache, Producer, Provenance, Tokens, token_tensor
-from kvdelta.digests import file_digest, tensor_digest
-from kvdelta.engines.llamacpp import convert, slots
+from kvdelta.codec import encoder_of
+from kvdelta.engines.llamacpp import client, convert, slots
 from kvdelta.engines.llamacpp.slots import Layout
 from kvdelta.errors import CacheError, EngineError, ModelError, UsageError
+from kvdelta.format.digests import file_digest, tensor_digest
+from kvdelta.format.frame import SINKS
+from kvdelta.io import files, scratch
+from kvdelta.io.mapped import Maps
 from kvdelta.kernels.words import FORMAT_OF
-from kvdelta.lossy.rate import SINKS
-from kvdelta.mapped import Maps
 from kvdelta.store import Store
 from kvdelta.store.writer import Saved
 
 _Order = Literal["interleaved", "halves", "flat"]  # Of a key's channels. Without a model, heads are not told apart.
-_REPLY_SECONDS = 600  # A slot is saved only once its request has ended.
 _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")  # llama.cpp finds the files of a split GGUF by this name.
-
-
-class _Refused(EngineError):
-    pass
 
 
 def _shards(model: Path) -> list[Path]:
@@ -76,7 +69,7 @@ class LlamaServer:
                 raise CacheError(
                     f"Slot {slot} cannot go in a store, since {cause}. `kvdelta compress` takes any slot file."
                 ) from cause
-            heads = store.codec.shapes()
+            heads = encoder_of(store.codec).shapes
             shapes = heads or saved.flat_shapes()
             if not saved.fits(shapes):
                 raise ModelError("Wrong model: the slot's layers are not the codec's. Name the GGUF's own checkpoint.")
@@ -98,7 +91,7 @@ class LlamaServer:
             if kv := store.get(ids, producer=producers[dtype, order], provenance=provenance):
                 try:
                     return self._replace(slot, kv, order == "interleaved")
-                except _Refused as error:  # The store may also have it in the server's own cache type.
+                except client.Refused as error:  # The store may also have it in the server's own cache type.
                     refusal = refusal or error
         if refusal:
             raise refusal
@@ -117,11 +110,11 @@ class LlamaServer:
             for transposed in (False, True):  # It does not say if flash attention is on, but refuses the wrong one.
                 with files.reporting("write", path), path.open("wb") as file:
                     file.writelines(slots.write(kv, Layout(transposed, interleaved), streams))
-                with contextlib.suppress(_Refused):
+                with contextlib.suppress(client.Refused):
                     return int(self._act(slot, "restore", path, "n_restored"))
-            with contextlib.suppress(_Refused):
+            with contextlib.suppress(client.Refused):
                 self._act(slot, "restore", before, "n_restored")
-        raise _Refused(
+        raise client.Refused(
             f"The server refused {len(kv):,} tokens of {FORMAT_OF[kv.dtype].name}. "
             "Check its context size and its cache type."
         )
@@ -186,18 +179,4 @@ class LlamaServer:
         return self._call(f"/slots/{int(slot)}?action={action}", {"filename": path.name}, field)
 
     def _call(self, route: str, body: object, field: str | None = None) -> Any:
-        request = urllib.request.Request(self._url + route, None if body is None else json.dumps(body).encode())
-        request.add_header("Content-Type", "application/json")
-        if self._api_key:
-            request.add_unredirected_header("Authorization", f"Bearer {self._api_key}")
-        try:
-            with urllib.request.urlopen(request, timeout=_REPLY_SECONDS) as response:
-                reply = json.load(response)
-            return reply if field is None else reply[field]
-        except urllib.error.HTTPError as error:
-            said = error.read(300).decode(errors="replace")
-            raise _Refused(
-                f"The server refused {route}: {said}\nCheck the API key and its --slot-save-path."
-            ) from error
-        except (OSError, ValueError, KeyError, TypeError, http.client.HTTPException) as error:
-            raise EngineError(f"No llama-server answers at {self._url} ({error}). Check the address.") from error
+        return client.call(self._url, route, body, field, self._api_key)

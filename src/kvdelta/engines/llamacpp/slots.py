@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvdelta import limits
 from kvdelta.cache import KVCache, Shape
+from kvdelta.format import limits
+from kvdelta.io.mapped import tensor_at
 from kvdelta.kernels.words import FORMAT_OF, FORMATS, as_integers
-from kvdelta.mapped import tensor_at
 
 MAGIC = struct.pack("<I", 0x67677371)
 _VERSION = 2

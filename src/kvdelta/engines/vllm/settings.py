@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kvdelta import files, units
 from kvdelta.cache import Producer, Provenance
-from kvdelta.digests import file_digest
 from kvdelta.errors import EngineError, UsageError
-from kvdelta.hf.model import Model
-from kvdelta.rung import Rung
+from kvdelta.format.digests import file_digest
+from kvdelta.io import files, units
+from kvdelta.models.model import Model
+from kvdelta.predictors.rung import Rung
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from kvdelta.cache import KVCache, Provenance, Shape, worst
+from kvdelta.codec import encoder_of
 from kvdelta.engines.vllm import layouts
 from kvdelta.engines.vllm.layouts import Pages
 from kvdelta.engines.vllm.planner import Transfer
@@ -36,7 +37,7 @@ class Worker:
         if (slots := layers[0][0].shape[2]) != block:
             raise EngineError(f"The attention back end splits vLLM's blocks of {block}. Use --block-size {slots}.")
         self._shapes = tuple(Shape(k.shape[1], k.shape[3], v.shape[1], v.shape[3]) for k, v in layers)
-        if store.codec.shapes() not in (None, self._shapes):
+        if encoder_of(store.codec).shapes not in (None, self._shapes):
             raise EngineError(
                 "vLLM's layers are not those of the checkpoint. Turn speculative decoding off, or use the static rung."
             )
@@ -98,7 +99,7 @@ class Worker:
         except KVDeltaError as error:
             warnings.warn(f"A cache was not loaded. {error}", StoreWarning, stacklevel=1)
             return None
-        return kv if kv and kv.shapes == self._shapes and not any(map(kv.first, range(len(kv.keys)))) else None
+        return kv if kv and kv.shapes == self._shapes and not any(kv.firsts) else None
 
     def _copy(self, transfer: Transfer) -> KVCache:
         kv = layouts.gather(self._layers, transfer.blocks, transfer.tokens)

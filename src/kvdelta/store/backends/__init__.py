@@ -4,9 +4,9 @@ import importlib.util
 import re
 from pathlib import Path
 
-from kvdelta import files
 from kvdelta.errors import UsageError
-from kvdelta.files import StrPath
+from kvdelta.io import files
+from kvdelta.io.files import StrPath
 from kvdelta.store.backends import sqlite
 from kvdelta.store.backends.base import Backend
 from kvdelta.store.backends.folder import FolderBackend

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from kvdelta import files, scratch
 from kvdelta.errors import StoreError, UsageError
+from kvdelta.io import files, scratch
 from kvdelta.store.backends import sqlite
 from kvdelta.store.backends.base import Backend, DamagedIndex
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import ClassVar
 
-from kvdelta.forking import Lock
+from kvdelta.io.forking import Lock
 from kvdelta.store.backends.base import Backend
 
 

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from kvdelta import files
-from kvdelta.forking import ForkAware
+from kvdelta.io import files
+from kvdelta.io.forking import ForkAware
 
 NAME = "index.sqlite"
 _PATIENT_SECONDS, _IMPATIENT_SECONDS = 20.0, 0.02

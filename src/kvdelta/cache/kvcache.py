@@ -1,0 +1,337 @@
+"""A KV cache with its tokens."""
+
+import copy
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, get_args
+
+import torch
+from torch import Tensor
+
+from kvdelta.cache import describing, lists
+from kvdelta.cache.layers import Layer, Rows, State, combine, rows_of, split
+from kvdelta.cache.tokens import Tokens, token_tensor
+from kvdelta.errors import CacheError
+from kvdelta.format import cachefile, limits
+from kvdelta.format.contents import Contents, Producer, Provenance, Shape
+from kvdelta.format.frame import Lineage
+from kvdelta.io.files import StrPath
+from kvdelta.kernels.words import FORMAT_OF, as_integers
+
+if TYPE_CHECKING:
+    from transformers import DynamicCache
+
+_ORIGIN = ("provenance", "producer", "quantised", "lineage")  # What rides along through a transformers cache.
+
+
+class KVCache:
+    """One sequence's cache, as the engine holds it (keys after RoPE).
+
+    This constructor takes attention layers as lists. `from_layers` takes every kind of layer.
+
+    Args:
+        tokens: The token ids.
+        keys, values: For each layer, `[kv_heads, rows, head_dim]` or a batch of one such, on any device. A row is a
+            token.
+        windows: For each layer, its sliding window, or None for full attention. A sliding layer may hold only the
+            last rows.
+        key_scales, value_scales: For an FP8 cache, what each layer's elements are multiplied by: one, or one per head.
+        start: The position of the first token. Only a cache that starts at 0 can be resumed.
+        provenance: "exact", or "recomputed" or "lossy" if its bits, or its context's, are not the engine's own.
+        producer: What computed it. A codec assumes its own model when this is None.
+        placeholders: Where the engine's cache has layers that hold nothing, such as those that share another's rows.
+        quantised: The position up to which its rows came from a lossy frame. They are never quantised again.
+
+    Attributes:
+        attention: The layers that have rows. Wherever a method takes a `layer`, that is an index into these.
+        states: The recurrent and convolutional states, by their index among all the model's layers.
+    """
+
+    def __init__(
+        self,
+        tokens: Tokens,
+        keys: Sequence[Tensor],
+        values: Sequence[Tensor],
+        *,
+        windows: Sequence[int | None] | None = None,
+        key_scales: lists.Scales | None = None,
+        value_scales: lists.Scales | None = None,
+        start: int = 0,
+        provenance: Provenance = "exact",
+        producer: Producer | None = None,
+        placeholders: Sequence[int] = (),
+        quantised: int = 0,
+    ) -> None:
+        self.tokens = token_tensor(tokens)
+        self.start, self.provenance, self.producer, self.quantised = start, provenance, producer, quantised
+        self.lineage: Lineage | None = None
+        self.layers = describing.with_gaps(lists.to_rows(keys, values, windows, key_scales, value_scales), placeholders)
+        self.check()
+
+    @classmethod
+    def from_layers(
+        cls,
+        tokens: Tokens,
+        layers: Iterable[Layer],
+        *,
+        start: int = 0,
+        provenance: Provenance = "exact",
+        producer: Producer | None = None,
+        quantised: int = 0,
+    ) -> "KVCache":
+        """From a `Rows`, `Window`, `State`, `Hybrid` or None for each of the model's layers."""
+        kv = cls([], [], [], start=start, provenance=provenance, producer=producer, quantised=quantised)
+        kv.tokens, kv.layers = token_tensor(tokens), list(layers)
+        kv.check()
+        return kv
+
+    @classmethod
+    def from_transformers(cls, past_key_values: Any, tokens: Tokens) -> "KVCache":
+        """Wrap a transformers cache, without copying its rows. `tokens` are those that the model has run."""
+        from kvdelta.cache import transformers
+
+        ids = token_tensor(tokens)
+        kv = cls.from_layers(ids, transformers.read_layers(past_key_values, len(ids)))
+        vars(kv).update(getattr(past_key_values, transformers.ORIGIN, {}))
+        return kv
+
+    def to_transformers(
+        self, *, dtype: torch.dtype | None = None, device: torch.device | str | None = None
+    ) -> "DynamicCache":
+        """A cache that a model can continue from. FP8 rows are scaled back to `dtype`, bf16 by default."""
+        from kvdelta.cache import transformers
+
+        self.prefix(self.stop)  # Raises unless it can be resumed.
+        cache = transformers.build_cache([self.layers], self.tokens, self.dtype, dtype, device)
+        setattr(cache, transformers.ORIGIN, {name: getattr(self, name) for name in _ORIGIN})
+        return cache
+
+    @classmethod
+    def load(cls, path: StrPath) -> "KVCache":
+        """Read a raw cache file."""
+        contents, tokens, tensors = cachefile.read(Path(path))
+        return cls(tokens, tensors[0::2], tensors[1::2]) if contents is None else assemble(contents, tokens, tensors)
+
+    def save(self, path: StrPath, *, overwrite: bool = False) -> None:
+        """Write a raw cache file: uncompressed safetensors, with the tokens."""
+        self.check()
+        cachefile.write(Path(path), contents_of(self), self.tokens, self.tensors(), overwrite)
+
+    def __copy__(self) -> "KVCache":
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle would write a shared buffer once for each view of it, and cannot read FP8. So integer copies go."""
+        tensors = [as_integers(tensor.detach()).clone() for tensor in self.tensors()]
+        return _unpickled, (contents_of(self), self.tokens.clone(), tensors), {"lineage": self.lineage}
+
+    def __len__(self) -> int:
+        return self.tokens.shape[0]
+
+    def __repr__(self) -> str:
+        states = f", {len(self.states)} states" if self.states else ""
+        layers = f"{len(self.attention)} layers{states}"
+        return f"KVCache({len(self)} tokens, {layers}, {FORMAT_OF[self.dtype].name}, {self.provenance})"
+
+    @property
+    def layers(self) -> Sequence[Layer]:
+        """One for each of the model's layers."""
+        rows = describing.with_gaps(self.attention, self._rowless)
+        return tuple(combine(each, self.states.get(index)) for index, each in enumerate(rows))
+
+    @layers.setter
+    def layers(self, layers: Sequence[Layer]) -> None:
+        pairs = [split(layer) for layer in layers]
+        self.attention: tuple[Rows, ...] = tuple(rows for rows, _ in pairs if rows)
+        self.states: dict[int, State] = {index: state for index, (_, state) in enumerate(pairs) if state}
+        self._rowless = tuple(index for index, (rows, _) in enumerate(pairs) if not rows)
+
+    # The attention layers as the constructor's lists. Assigning to a list, or to an item of one, changes the cache.
+    keys, values = lists.Parts("keys"), lists.Parts("values")
+    key_scales, value_scales = lists.PartScales("keys"), lists.PartScales("values")
+
+    @property
+    def windows(self) -> Sequence[int | None]:
+        return tuple(layer.window for layer in self.attention)
+
+    @windows.setter
+    def windows(self, windows: Sequence[int | None]) -> None:
+        lists.change_each(self, windows, lambda layer, window: rows_of(layer.parts, layer.scales, window))
+
+    @property
+    def placeholders(self) -> tuple[int, ...]:
+        return tuple(index for index in self._rowless if index not in self.states)
+
+    @property
+    def stop(self) -> int:
+        """The position after the last token."""
+        return self.start + len(self)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of its first part. In most caches, all rows share it."""
+        if self.attention:
+            return self.attention[0].pair[0].dtype
+        floats = (x.dtype for state in self.states.values() for x in state.parts.values() if x.dtype in FORMAT_OF)
+        return next(floats, torch.float32)
+
+    @property
+    def device(self) -> torch.device:
+        return self.attention[0].pair[0].device if self.attention else torch.device("cpu")
+
+    @property
+    def shapes(self) -> tuple[Shape, ...]:
+        return tuple(layer.shape for layer in self.attention)
+
+    @property
+    def firsts(self) -> list[int]:
+        return [self.stop - layer.count for layer in self.attention]
+
+    @property
+    def holds_state(self) -> bool:
+        """Whether it has states, and they are those after its last token."""
+        return bool(self.states) and all(state.held for state in self.states.values())
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors())
+
+    def numel(self) -> int:
+        return sum(tensor.numel() for tensor in self.tensors())
+
+    def tensors(self) -> list[Tensor]:
+        """Every part of every layer's rows, and then of the states that it holds."""
+        layers: list[Rows | State] = [*self.attention, *(self.states.values() if self.holds_state else ())]
+        return [part for layer in layers for part in layer.parts.values()]
+
+    def first(self, layer: int) -> int:
+        """The position of the first row that a layer holds."""
+        return self.stop - self.attention[layer].count
+
+    def held(self, layer: int, start: int, stop: int) -> slice:
+        """Which of a layer's rows are those for the positions from `start` to `stop`."""
+        first = self.first(layer)
+        return slice(max(start - first, 0), max(stop - first, 0))
+
+    def rows(self, layer: int, start: int, stop: int) -> tuple[Tensor, Tensor]:
+        """Views of the keys and values that a layer holds for the positions from `start` to `stop`."""
+        (keys, values), held = self.attention[layer].pair, self.held(layer, start, stop)
+        return keys[:, held], values[:, held]
+
+    def resumable(self, length: int | None = None) -> bool:
+        """Whether every layer holds what the model needs to go on after `length` tokens (all of them by default)."""
+        length = self.stop if length is None else length
+        if self.start or not 0 <= length <= self.stop:
+            return False
+        needed = (0 if window is None else max(length - window + 1, 0) for window in self.windows)
+        has_rows = all(first <= at for first, at in zip(self.firsts, needed, strict=True))
+        return not length or (has_rows and (not self.states or (self.holds_state and length == self.stop)))
+
+    def prefix(self, length: int) -> "KVCache":
+        """A view of the first `length` tokens that a model can continue from."""
+        if not self.resumable(length):
+            cause = "it does not hold the rows before that, as when a sliding window has dropped them"
+            if self.states:
+                cause = "a recurrent state is valid at only one position, and it does not hold that one's"
+            raise CacheError(
+                f"This cache of positions {self.start} to {self.stop} cannot be resumed at {length}: {cause}. "
+                "Prefill instead."
+            )
+        return self.slice(0, length)
+
+    def slice(self, start: int, stop: int) -> "KVCache":
+        """A view of what is held for the positions from `start` to `stop`. See `prefix` for one to resume from."""
+        if not self.start <= start <= stop <= self.stop:
+            raise CacheError(
+                f"Positions {start} to {stop} are not within {self.start} to {self.stop}. Ask for a range inside."
+            )
+        part = copy.copy(self) if stop == self.stop else self.without_states()
+        views = ((layer, self.held(index, start, stop)) for index, layer in enumerate(self.attention))
+        part.attention = tuple(
+            layer.with_parts({name: rows[:, held] for name, rows in layer.parts.items()}) for layer, held in views
+        )
+        part.tokens, part.start = self.tokens[start - self.start : stop - self.start], start
+        return part
+
+    def without_states(self) -> "KVCache":
+        """A view of its rows. It still knows that the model has states, and so cannot be resumed if it does."""
+        other = copy.copy(self)
+        other.states = {index: state.dropped() for index, state in self.states.items()}
+        return other
+
+    def to(self, device: torch.device | str) -> "KVCache":
+        """The cache on `device`, with each row's channels adjacent in memory. Copies only what it must."""
+
+        def move(part: Tensor) -> Tensor:
+            part = part.detach().to(device)
+            adjacent = not part.ndim or part.stride(-1) == 1
+            return part if adjacent else torch.empty(part.shape, dtype=part.dtype, device=device).copy_(part)
+
+        return self.map(move)
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "KVCache":
+        """The cache with `change` applied to each of its tensors, such as `torch.clone`."""
+        other = copy.copy(self)
+        other.attention = tuple(layer.map(change) for layer in self.attention)
+        other.states = {index: state.map(change) for index, state in self.states.items()}
+        return other
+
+    def same_bits(self, other: "KVCache") -> bool:
+        """Whether the tokens, the scales and every bit of every row and state agree."""
+        ours, theirs = ((kv.start, contents_of(kv).slots, kv.scales()) for kv in (self, other))
+        if ours != theirs or not torch.equal(self.tokens, other.tokens):
+            return False
+        pairs = zip(self.tensors(), other.tensors(), strict=True)
+        return all(torch.equal(as_integers(a.cpu()), as_integers(b.cpu())) for a, b in pairs)
+
+    def scales(self) -> tuple[tuple[float, ...], ...]:
+        """Each layer's key scales and then each layer's value scales. Empty for a cache with none."""
+        names = sorted({name for layer in self.attention for name in layer.scales})
+        return tuple(tuple(x.scales[name].tolist()) for name in names for x in self.attention if name in x.scales)
+
+    def check(self) -> None:
+        """Raise `CacheError` unless the parts fit together."""
+        if len(self) and not self.attention and not self.states:
+            raise CacheError("There are tokens, and 0 layers that hold anything. Give every layer of the model.")
+        if self.start < 0 or self.provenance not in get_args(Provenance):
+            raise CacheError(f"`start` must not be negative, and `provenance` must be one of {get_args(Provenance)}.")
+        limits.check_limit("tokens", self.stop, limits.MAX_TOKENS)
+        limits.check_limit("layers", len(self.attention) + len(self._rowless), limits.MAX_LAYERS)
+        for index, layer in enumerate(self.attention):
+            layer.check(index, len(self))
+        for index, state in self.states.items():
+            state.check(index)
+
+
+def contents_of(kv: KVCache) -> Contents:
+    layers, scales = describing.describe_rows(kv.attention, kv.start, kv.stop)
+    details = kv.provenance, kv.producer, scales, kv._rowless, min(kv.quantised, kv.stop)
+    states = describing.describe_states(kv.states)
+    return Contents(kv.start, kv.stop, FORMAT_OF[kv.dtype].name, layers, *details, states, kv.holds_state)
+
+
+def assemble(contents: Contents, tokens: Tensor, tensors: Iterable[Tensor]) -> KVCache:
+    """The cache with these tensors, which come in the order of `contents.slots`."""
+    return KVCache.from_layers(
+        tokens,
+        describing.layers_of(contents, tensors),
+        start=contents.start,
+        provenance=contents.provenance,
+        producer=contents.producer,
+        quantised=contents.quantised,
+    )
+
+
+def _unpickled(contents: Contents, tokens: Tensor, tensors: list[Tensor]) -> KVCache:
+    return assemble(contents, tokens, (x.view(slot.dtype) for x, slot in zip(tensors, contents.slots, strict=True)))
+
+
+def copy_rows(source: KVCache, target: KVCache) -> None:
+    """Copy the rows that both hold."""
+    for index, (theirs, ours) in enumerate(zip(source.attention, target.attention, strict=True)):
+        start, stop = max(source.first(index), target.first(index)), min(source.stop, target.stop)
+        for new, old in zip(theirs.parts.values(), ours.parts.values(), strict=True):
+            rows = as_integers(new)[:, source.held(index, start, stop)]
+            as_integers(old)[:, target.held(index, start, stop)].copy_(rows)

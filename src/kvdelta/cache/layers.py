@@ -1,0 +1,173 @@
+"""The kinds of layer that a cache holds. Each has named parts, and each part has a dtype of its own."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from kvdelta.errors import CacheError
+from kvdelta.format import limits
+from kvdelta.format.contents import DTYPE_NAMES, PART_NAME, Shape, predicted_parts
+from kvdelta.kernels.words import FORMAT_OF, FORMATS
+
+Change = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """A row for every token, so that it can be trimmed to any length.
+
+    Args:
+        parts: Each is `[heads, rows, head_dim]`: "keys" and "values", a "latent", an "indexer"'s keys, and so on.
+        scales: For FP8 parts, by name, what their elements are multiplied by: one number, or one for each head.
+    """
+
+    parts: Mapping[str, Tensor]
+    scales: Mapping[str, Tensor] = field(default_factory=dict)
+    window: int | None = field(default=None, init=False)
+
+    @property
+    def count(self) -> int:
+        return next(iter(self.parts.values())).shape[1]
+
+    @functools.cached_property
+    def pair_names(self) -> tuple[str, str]:
+        names = list(self.parts)
+        return names[0], names[predicted_parts([part.dtype for part in self.parts.values()]) - 1]
+
+    @functools.cached_property
+    def pair(self) -> tuple[Tensor, Tensor]:
+        """What a predictor models, as its keys and values. One part alone is taken as its two halves."""
+        first, second = self.pair_names
+        if first != second:
+            return self.parts[first], self.parts[second]
+        keys, values = self.parts[first].tensor_split(2, 2)
+        return keys, values
+
+    @property
+    def others(self) -> list[Tensor]:
+        """The parts that are packed without a prediction."""
+        return [part for name, part in self.parts.items() if name not in self.pair_names]
+
+    @property
+    def shape(self) -> Shape:
+        keys, values = self.pair
+        return Shape(keys.shape[0], keys.shape[2], values.shape[0], values.shape[2])
+
+    def map(self, change: Change) -> "Rows":
+        return self.with_parts({name: change(part) for name, part in self.parts.items()})
+
+    def with_parts(self, parts: Mapping[str, Tensor]) -> "Rows":
+        return rows_of(parts, self.scales, self.window)
+
+    def check(self, index: int, tokens: int) -> None:
+        _check_parts(index, self.parts)
+        for name, part in self.parts.items():
+            where = f"Layer {index}'s {name}"
+            if part.is_meta:
+                raise CacheError(f"{where} are not a dense torch tensor. Convert them to one.")
+            if part.ndim != 3 or not part.shape[0] * part.shape[2]:
+                raise CacheError(
+                    f"{where} have shape {list(part.shape)}. "
+                    "Pass one sequence, not a batch, as [kv_heads, tokens, head_dim]."
+                )
+            if part.dtype not in FORMAT_OF:
+                raise CacheError(f"{where} are {part.dtype}. Rows must be in one of {', '.join(FORMATS)}.")
+            rows = part.shape[1]
+            if rows != self.count or rows > tokens or (rows < tokens and self.window is None):
+                raise CacheError(
+                    f"{where} hold {rows} tokens, but {tokens} token ids were given. Pass exactly the tokens that "
+                    "the model has run (`generate` has not run its last one), and `windows` for sliding layers."
+                )
+        channels = sum(part.shape[0] * part.shape[2] for part in self.parts.values())
+        limits.check_limit("channels in a layer", channels, limits.MAX_CHANNELS)
+        if not self.pair[1].shape[2]:
+            raise CacheError(f"Layer {index}'s first part has one channel in a head. Put a wider part first.")
+        for name, scale in self.scales.items():
+            scaled = self.parts.get(name)
+            if scaled is None or scaled.dtype.itemsize != 1:
+                raise CacheError(f"Layer {index} has a scale for {name!r}. Scales belong to FP8 parts.")
+            if not isinstance(scale, Tensor) or scale.dtype != torch.float32 or scale.ndim != 1:
+                raise CacheError(f"Layer {index}'s scale for {name!r} is not a float32 vector. Convert it to one.")
+            if len(scale) not in (1, len(scaled)) or not bool((scale.isfinite() & (scale > 0)).all()):
+                raise CacheError("A layer's scale must be positive and finite: one number, or one for each head.")
+
+
+@dataclass(frozen=True, eq=False)
+class Window(Rows):
+    """The rows of a sliding window. It may hold only the last ones, and then resumes only where it is full."""
+
+    window: int = field(kw_only=True)
+
+    def check(self, index: int, tokens: int) -> None:
+        if not (isinstance(self.window, int) and 0 < self.window < 1 << 62):
+            raise CacheError(
+                f"Layer {index} has a window of {self.window!r}. Give a positive integer, or None for full attention."
+            )
+        super().check(index, tokens)
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """Recurrent or convolutional state, which is valid only after the cache's last token. Parts have any shape."""
+
+    parts: Mapping[str, Tensor]
+
+    @property
+    def held(self) -> bool:
+        """False in a cache that was cut short. Its parts then have their shapes and dtypes, and no data."""
+        return not any(part.is_meta for part in self.parts.values())
+
+    def dropped(self) -> "State":
+        return self.map(lambda part: torch.empty_like(part, device="meta"))
+
+    def map(self, change: Change) -> "State":
+        return State({name: change(part) for name, part in self.parts.items()}) if self.held else self
+
+    def check(self, index: int) -> None:
+        _check_parts(index, self.parts)
+        for name, part in self.parts.items():
+            if part.dtype not in DTYPE_NAMES or not part.numel() or part.ndim > 8:
+                raise CacheError(
+                    f"Layer {index}'s state {name!r} is {part.dtype} of shape {list(part.shape)}, which cannot be "
+                    f"kept. A state is not empty, and is one of {', '.join(DTYPE_NAMES.values())}."
+                )
+            limits.check_limit("elements in a part", part.numel(), limits.MAX_STATE_ELEMENTS)
+
+
+@dataclass(frozen=True, eq=False)
+class Hybrid:
+    """A layer that runs attention and a recurrence side by side."""
+
+    rows: Rows
+    state: State
+
+
+Layer = Rows | State | Hybrid | None  # None holds nothing, as in a layer that shares another's rows.
+
+
+def rows_of(parts: Mapping[str, Tensor], scales: Mapping[str, Tensor], window: int | None) -> Rows:
+    return Rows(parts, scales) if window is None else Window(parts, scales, window=window)
+
+
+def split(layer: Layer) -> tuple[Rows | None, State | None]:
+    if isinstance(layer, Hybrid):
+        return layer.rows, layer.state
+    if not isinstance(layer, Rows | State | None):
+        raise CacheError(f"A layer is a {type(layer).__name__}. Give Rows, Window, State, Hybrid or None.")
+    return (None, layer) if isinstance(layer, State) else (layer, None)
+
+
+def combine(rows: Rows | None, state: State | None) -> Layer:
+    return Hybrid(rows, state) if rows and state else rows or state
+
+
+def _check_parts(index: int, parts: Mapping[str, Tensor]) -> None:
+    limits.check_limit("parts in a layer", len(parts), limits.MAX_PARTS)
+    if not parts or not all(isinstance(name, str) and PART_NAME.fullmatch(name) for name in parts):
+        raise CacheError(f"Layer {index} has the parts {list(parts)}. Name each in small letters, digits and _.")
+    for name, part in parts.items():
+        if not isinstance(part, Tensor) or part.layout != torch.strided:
+            raise CacheError(f"Layer {index}'s {name} are not a dense torch tensor. Convert them to one.")

@@ -1,0 +1,242 @@
+"""transformers' caches to kvdelta's layers and back."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import cache_utils
+
+from kvdelta.cache.layers import Layer, Rows, State, combine, rows_of, split
+from kvdelta.cache.restored import RestoredCache
+from kvdelta.errors import CacheError
+
+ORIGIN = "kvdelta_origin"  # The attribute in which provenance and producer ride along.
+
+# Classes are matched by exact name: a subclass may hold more state, and that must never be dropped silently.
+_CACHES = {"Cache", "DynamicCache", "RestoredCache", "StaticCache", "QuantizedCache"}
+# The class of a dynamic layer, by whether it slides and by what it has besides keys and values.
+_DYNAMIC = {
+    (False, None): "DynamicLayer",
+    (True, None): "DynamicSlidingWindowLayer",
+    (False, "recurrent"): "LinearAttentionAndFullAttentionLayer",
+    (True, "recurrent"): "LinearAttentionAndSlidingWindowAttentionLayer",
+    (False, "compressed"): "DynamicCompressedLayer",
+    (True, "compressed"): "DynamicSlidingWindowCompressedLayer",
+}
+_WITH_ROWS = {name: kind for kind, name in _DYNAMIC.items()} | {
+    "StaticLayer": (False, None),
+    "StaticSlidingWindowLayer": (True, None),
+    "Fp8QuantizedLayer": (False, None),
+    "LinearAttentionAndStaticFullAttentionLayer": (False, "recurrent"),
+    "LinearAttentionAndStaticSlidingWindowAttentionLayer": (True, "recurrent"),
+}
+_RECURRENT = ("conv", "recurrent")
+
+Select = Callable[[Tensor], Tensor]  # From a batch, one sequence.
+
+
+def _refuse(what: str, thing: object) -> CacheError:
+    return CacheError(
+        f"{what} is a {type(thing).__name__}, which may hold state that kvdelta does not know and so cannot keep. "
+        "Use a DynamicCache, and a model that keeps all its state in transformers' own layer classes."
+    )
+
+
+def _only(part: Tensor) -> Tensor:
+    if len(part) != 1:
+        raise CacheError(
+            f"The cache holds a batch of {len(part)} sequences, and kvdelta takes one. Select each in turn."
+        )
+    return part[0]
+
+
+def read_layers(cache: Any, length: int, sequence: int | None = None, padding: int = 0) -> list[Layer]:
+    """Rows are views. States are copies, since a model changes its own in place.
+
+    Args:
+        length: How many tokens the cache has seen, padding included.
+        sequence, padding: Which of a batch to read, and how many tokens pad it on the left.
+    """
+    select: Select = _only if sequence is None else lambda part: part[sequence]
+    if isinstance(cache, tuple | list) and all(isinstance(layer, tuple | list) and len(layer) == 2 for layer in cache):
+        return [Rows({"keys": select(keys), "values": select(values)}) for keys, values in cache]
+    if type(cache).__name__ == "CompressedCache":
+        raise CacheError("A CompressedCache is not expanded whole. Keep it with its own `save(store)`.")
+    if type(cache).__name__ not in _CACHES:
+        raise _refuse("The cache", cache)
+    layers = [_read_layer(index, layer, length, select, padding) for index, layer in enumerate(cache.layers)]
+    return layers if any(layers) else []
+
+
+def _read_layer(index: int, layer: Any, length: int, select: Select, padding: int) -> Layer:
+    kind = type(layer).__name__
+    if kind == "DummyLayer":
+        return None
+    if kind == "LinearAttentionLayer":
+        return _read_recurrent(index, layer, length, select)
+    if kind not in _WITH_ROWS:
+        raise _refuse(f"Layer {index}", layer)
+    slides, extra = _WITH_ROWS[kind]
+    state = _read_recurrent(index, layer, length, select) if extra == "recurrent" else None
+    if not layer.is_initialized:
+        return state
+    _check_length(index, int(layer.get_seq_length()), length)
+    if kind == "Fp8QuantizedLayer":  # It has no public way to its elements.
+        stored = {"keys": layer._quantized_keys, "values": layer._quantized_values}
+        parts = {name: part for name, (part, _) in stored.items()}
+        scales = {name: scale.detach().float().cpu().flatten() for name, (_, scale) in stored.items()}
+    else:
+        parts, scales = {"keys": layer.keys, "values": layer.values}, {}
+    parts = {name: select(part)[:, :length] for name, part in parts.items()}
+    dropped = length - parts["keys"].shape[1]
+    parts = {name: part[:, max(padding - dropped, 0) :] for name, part in parts.items()}
+    if extra == "compressed":
+        state = _read_compressed(layer, select, parts, length)
+    window = (getattr(layer, "sliding_window", None) or int(layer.get_max_length())) if slides else None
+    return combine(rows_of(parts, scales, window), state)
+
+
+def _check_length(index: int, seen: int, length: int) -> None:
+    if seen != length:
+        raise CacheError(
+            f"Layer {index} has seen {seen} tokens, but {length} token ids were given. "
+            "Pass exactly the tokens that the model has run (`generate` has not run its last one)."
+        )
+
+
+def _read_recurrent(index: int, layer: Any, length: int, select: Select) -> State | None:
+    if not hasattr(layer, "cumulative_length_linear"):
+        raise CacheError(
+            f"Layer {index} is a {type(layer).__name__} that does not count its tokens, so its state cannot be "
+            "placed. Upgrade transformers."
+        )
+    parts = {}
+    for name in _RECURRENT:
+        for number, part in getattr(layer, f"{name}_states").items():
+            if part is not None:  # While it records its past, a convolution holds more than it reads.
+                needed = part[..., -layer.conv_kernel_size[number] :] if name == "conv" else part
+                parts[f"{name}_{number}"] = select(needed).clone(memory_format=torch.contiguous_format)
+    if length and not parts:
+        raise CacheError(
+            f"Layer {index} is a {type(layer).__name__} that the model has left empty, so the model keeps that "
+            "layer's state elsewhere. kvdelta cannot keep it: use a model that keeps its state in its cache."
+        )
+    if "conv_0" in parts:
+        _check_length(index, int(layer.cumulative_length_linear), length)
+    return State(parts) if parts else None
+
+
+def _read_compressed(layer: Any, select: Select, rows: dict[str, Tensor], length: int) -> State | None:
+    """A stream with an entry for each token, as an indexer has, joins `rows`. One that pools tokens is state."""
+    state = {}
+    for name, stream in layer.compressed_states.items():
+        tail = layer.compression_tails.get(name)
+        if tail is None and rows["keys"].shape[1] == length == stream.shape[1]:
+            rows[name] = select(stream)[None]
+        else:
+            state[f"stream_{name}"] = select(stream).clone()
+            state |= {} if tail is None else {f"tail_{name}": select(tail).clone()}
+    return State(state) if state else None
+
+
+def can_pad(layers: Sequence[Layer]) -> bool:
+    """Whether sequences of unlike lengths can share a batch. Compressed streams are not aligned with the rows."""
+    return all(_extra(*split(layer)) != "compressed" for layer in layers)
+
+
+def _extra(rows: Rows | None, state: State | None) -> str | None:
+    if state and all(name.rpartition("_")[0] in _RECURRENT for name in state.parts):
+        return "recurrent"
+    return "compressed" if state or (rows and len(rows.parts) > 2) else None
+
+
+def build_cache(
+    sequences: Sequence[Sequence[Layer]],
+    tokens: Tensor,
+    own: torch.dtype,
+    dtype: torch.dtype | None,
+    device: torch.device | str | None,
+) -> RestoredCache:
+    """A batch, in which shorter sequences are padded on the left. One with no layers has no tokens.
+
+    Args:
+        tokens: Those of the longest sequence.
+        own, dtype: The sequences' dtype, and the one to convert it and FP8 to. Other parts keep theirs.
+    """
+    target = dtype or (torch.bfloat16 if own.itemsize == 1 else own)
+
+    def convert(part: Tensor, scale: Tensor | None = None) -> Tensor:
+        part = part.to(device)
+        if scale is not None:
+            return (part.float() * scale.to(part.device)[:, None, None]).to(target)
+        return part.to(target) if part.dtype == own or part.dtype.itemsize == 1 else part
+
+    cache, filled = RestoredCache(), [layers for layers in sequences if layers]
+    for index in range(len(filled[0]) if filled else 0):
+        pairs = [split(layers[index]) if layers else (None, None) for layers in sequences]
+        rows = [
+            each and {name: convert(part, each.scales.get(name)) for name, part in each.parts.items()}
+            for each, _ in pairs
+        ]
+        states = [each and {name: convert(part) for name, part in each.parts.items()} for _, each in pairs]
+        window = max((each.window or 0 for each, _ in pairs if each), default=0)
+        extra = _extra(*split(filled[0][index]))
+        cache.layers.append(
+            _build_layer(index, _stack(rows, len(tokens), window), _stack(states), window, extra, len(tokens))
+        )
+    cache.tokens = tokens
+    if len(sequences) == 1 and filled:
+        cache.first_with_rows = next((index for index, layer in enumerate(filled[0]) if split(layer)[0]), None)
+    return cache
+
+
+def _stack(
+    sequences: Sequence[dict[str, Tensor] | None], length: int | None = None, window: int = 0
+) -> dict[str, Tensor]:
+    """Zeros stand for padding, and for a sequence with no tokens. With a `length`, the parts are rows."""
+    stacked = {}
+    for name, like in next(filter(None, sequences), {}).items():
+        parts = [each[name] if each else torch.zeros_like(like) for each in sequences]
+        if length is not None:
+            count = min(length, window - 1) if window else length
+            parts = [
+                x if x.shape[1] == count else torch.nn.functional.pad(x, (0, 0, count - x.shape[1], 0)) for x in parts
+            ]
+        stacked[name] = parts[0][None] if len(parts) == 1 else torch.stack(parts)
+    return stacked
+
+
+def _build_layer(
+    index: int, rows: dict[str, Tensor], state: dict[str, Tensor], window: int, extra: str | None, length: int
+) -> Any:
+    if not rows and not state:
+        return getattr(cache_utils, "DummyLayer", cache_utils.DynamicLayer)()
+    kind = _DYNAMIC[bool(window), extra] if rows else "LinearAttentionLayer"
+    foreign = [name for name in state if extra != "recurrent" and not (rows and name.startswith(("stream_", "tail_")))]
+    if foreign or (rows and not {"keys", "values"} <= rows.keys()) or not hasattr(cache_utils, kind):
+        raise CacheError(
+            f"This release of transformers has no layer for the parts {[*rows, *state]} of layer {index}. "
+            "Give the cache to the engine that made it."
+        )
+    options = {"sliding_window": window} if window else {}
+    if extra == "recurrent":
+        options["number_of_states"] = 1 + max(int(name.rpartition("_")[2]) for name in state)
+    layer = getattr(cache_utils, kind)(**options)
+    if not length:
+        return layer
+    if rows:
+        layer.update(rows.pop("keys"), rows.pop("values"))
+    if window:
+        layer.cumulative_length = length
+    for name, part in rows.items():
+        layer.compressed_states[name] = part[:, 0].clone()
+    for name, part in state.items():
+        role, _, key = name.partition("_")
+        if role in _RECURRENT:
+            getattr(layer, f"update_{role}_state")(part, state_idx=int(key))
+        else:
+            (layer.compressed_states if role == "stream" else layer.compression_tails)[key] = part.clone()
+    if extra == "recurrent":
+        layer.cumulative_length_linear.fill_(length)
+    return layer

@@ -1,0 +1,72 @@
+"""Finding the runs of tokens that a cache shares with others, and coding them as deltas where that is smaller."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kvdelta.cache import KVCache
+from kvdelta.codec.loop import Coding
+from kvdelta.errors import CacheError
+from kvdelta.format import frame
+from kvdelta.format.frame import CHUNK_TOKENS, Chunk
+
+GRAM = 12  # The shortest run that is worth a chunk of its own.
+
+
+def grams(tokens: Tensor) -> NDArray[np.uint64]:
+    """A hash of the `GRAM` tokens from each position."""
+    ids = tokens.numpy().astype(np.uint64)
+    hashes = np.zeros(max(len(ids) - GRAM + 1, 0), np.uint64)
+    for offset in range(GRAM):
+        hashes = (hashes + ids[offset : offset + len(hashes)]) * np.uint64(0x9E3779B97F4A7C15)
+        hashes ^= hashes >> np.uint64(29)
+    return hashes
+
+
+def fits(cache: KVCache, reference: KVCache) -> bool:
+    whole = all(first == reference.start for first in reference.firsts)
+    return whole and (cache.shapes, cache.dtype) == (reference.shapes, reference.dtype)
+
+
+def plan(part: KVCache, references: Sequence[KVCache]) -> list[Chunk]:
+    """Chunks that cover `part`. One with a reference has the same tokens as that has from `reference_at` on."""
+    if not all(fits(part, reference) for reference in references):
+        raise CacheError("A reference must have the cache's layers and dtype, and all its rows. Choose another.")
+    known: dict[int, tuple[KVCache, int]] = {}
+    for other in references:
+        for offset, gram in enumerate(grams(other.tokens).tolist()):
+            known.setdefault(gram, (other, offset))
+    chunks: list[Chunk] = []
+    done = part.start
+    following: tuple[KVCache, int] | None = None  # Where the last run would go on. Repeated text has several matches.
+    for at, gram in enumerate(grams(part.tokens).tolist(), part.start):
+        if at < done or gram not in known:
+            continue
+        ours = part.tokens[at - part.start :][:CHUNK_TOKENS]
+        options = [
+            (_shared(ours, other.tokens[offset:]), other, offset)
+            for other, offset in filter(None, (following, known[gram]))
+        ]
+        length, other, offset = max(options, key=lambda option: option[0])
+        if length >= GRAM:
+            chunks += frame.cut(frame.chunk_bounds(done, at))
+            chunks.append(Chunk(at, at + length, reference_at=other.start + offset, reference=other))
+            done, following = at + length, (other, offset + length)
+    return chunks + frame.cut(frame.chunk_bounds(done, part.stop))
+
+
+def _shared(ours: Tensor, theirs: Tensor) -> int:
+    count = min(len(ours), len(theirs))
+    return int((ours[:count] == theirs[:count]).cumprod(0).sum())
+
+
+def encode_smaller(coding: Coding, chunks: Sequence[Chunk]) -> Iterator[Chunk]:
+    """Each chunk with its reference or without, whichever is smaller."""
+    for batch in coding.batches(chunks):
+        alone = coding.encode(Chunk(chunk.start, chunk.stop) for chunk in batch)
+        if batch[0].reference is not None:
+            yield from (min(pair, key=lambda c: c.size) for pair in zip(alone, coding.encode(batch), strict=True))
+        else:
+            yield from alone

@@ -1,0 +1,104 @@
+"""Frames to caches, in the order of docs/format.md: the header, the tokens, the chunks, and then the state."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from kvdelta.cache import KVCache, contents_of, copy_rows
+from kvdelta.cache.memory import allocate as allocate_in_memory
+from kvdelta.cache.row_digests import row_digest
+from kvdelta.codec import packing
+from kvdelta.codec.loading import Loader
+from kvdelta.errors import CacheError, UsageError
+from kvdelta.format.contents import Contents
+from kvdelta.format.frame import Chunk, Frame, Header, Prediction
+from kvdelta.predictors import replay
+from kvdelta.predictors.replay import Replay
+
+Allocator = Callable[[Contents, Tensor], KVCache]  # From a description and tokens, a cache whose tensors are unset.
+
+
+class Decoder:
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+
+    def restore(
+        self,
+        frame: Frame,
+        allocate: Allocator = allocate_in_memory,
+        prefix: KVCache | None = None,
+        reference: KVCache | None = None,
+        start: int | None = None,
+        stop: int | None = None,
+        reached: Callable[[int], None] = lambda _: None,
+    ) -> KVCache:
+        """The positions from `start` to `stop` of `prefix` and the frame. `prefix` ends where the frame starts."""
+        prediction, contents = frame.header.prediction, frame.header.contents
+        self._loader.check_model(prediction)
+        if prefix is not None:
+            contents = contents_of(prefix).join(contents)
+        start, stop = _checked_range(contents, start, stop)
+        looks_back = self._check_context(frame, prefix)
+        reference = _checked_reference(frame.header, reference)
+
+        tokens = self._tokens(frame, prefix)
+
+        first = contents.start if looks_back else start
+        wanted = frame.holding(first, stop)
+        low, high = (min(first, frame.bounds[wanted.start]), frame.bounds[wanted.stop]) if wanted else (start, stop)
+        cache = allocate(contents.narrow(low, high), tokens[low - contents.start : high - contents.start])
+        if prefix is not None:
+            copy_rows(prefix, cache)
+        for position in self.chunks(cache, prediction, (frame.chunk(i)._replace(reference=reference) for i in wanted)):
+            reached(position)
+        if prediction.replays and all(replay.matches(cache, frame.chunk(index)) for index in wanted):
+            cache.provenance = prefix.provenance if prefix else "exact"
+
+        if contents.holds_state and stop == contents.stop:
+            packing.unpack_states(frame.state(), cache)
+        return cache.slice(start, stop)
+
+    def chunks(self, cache: KVCache, prediction: Prediction, chunks: Iterable[Chunk]) -> Iterator[int]:
+        """Fill in the rows of `cache` that consecutive chunks hold, yielding how far they are sound."""
+        self._loader.check_model(prediction)
+        if prediction.replays:
+            return replay.recompute(self._loader.replayer(prediction, cache), cache, chunks)
+        return self._loader.coding(prediction, cache).decode(chunks)
+
+    def _check_context(self, frame: Frame, prefix: KVCache | None) -> bool:
+        """Whether its chunks depend on what comes before them. If so, `prefix` must be what they were coded against."""
+        prediction, start = frame.header.prediction, frame.bounds[0]
+        looks_back = prediction.replays or self._loader.load(prediction).method.needs_tokens
+        if looks_back and start:
+            context = prefix is not None and self._loader.context(prediction, prefix)
+            if not context or context.digest(start) != frame.header.context:
+                raise CacheError(
+                    f"The frame was coded against the {start} tokens before it. Pass that very cache as `prefix`."
+                )
+        return looks_back
+
+    def _tokens(self, frame: Frame, prefix: KVCache | None) -> Tensor:
+        """The prefix's and then the frame's, which are listed, or else coded in its one stream."""
+        earlier, own = frame.tokens[:0] if prefix is None else prefix.tokens, frame.tokens
+        if isinstance(method := self._loader.load(frame.header.prediction).method, Replay) and frame.bounds[1:]:
+            own = method.decode(frame.chunk(0), earlier)
+        return torch.cat([earlier, own])
+
+
+def _checked_range(contents: Contents, start: int | None, stop: int | None) -> tuple[int, int]:
+    start, stop = contents.start if start is None else start, contents.stop if stop is None else stop
+    if not contents.start <= start <= stop <= contents.stop:
+        raise UsageError(
+            f"The frame holds positions {contents.start} to {contents.stop}. Ask for a range within those."
+        )
+    return start, stop
+
+
+def _checked_reference(header: Header, reference: KVCache | None) -> KVCache | None:
+    if header.reference is None:
+        return None
+    reference = reference.to("cpu") if isinstance(reference, KVCache) else None
+    if reference is None or row_digest(reference, reference.start, reference.stop).hex() != header.reference:
+        raise CacheError("The frame is a delta against another cache. Pass that very cache as `reference`.")
+    return reference

@@ -1,0 +1,131 @@
+"""Caches to frames."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+
+from kvdelta.cache import KVCache, Producer, Shape, contents_of
+from kvdelta.cache.identity import ObservedProducer
+from kvdelta.cache.row_digests import row_digest
+from kvdelta.codec import alignment, packing, rate
+from kvdelta.codec.loading import Loader
+from kvdelta.codec.loop import Context
+from kvdelta.errors import CacheError, UsageError
+from kvdelta.format import frame
+from kvdelta.format.frame import Chunk, Header, Prediction
+from kvdelta.kernels.words import FORMAT_OF
+from kvdelta.predictors import replay
+from kvdelta.predictors.replay import Replay
+from kvdelta.predictors.rung import Rung
+
+
+class Encoder:
+    def __init__(self, loader: Loader, rung: Rung, prediction: Prediction) -> None:
+        self.loader, self.rung, self.prediction = loader, rung, prediction
+
+    @property
+    def shapes(self) -> tuple[Shape, ...] | None:
+        """The layers that its profile was made for."""
+        info = self.loader.load(self.prediction).info
+        return info.shapes if info else None
+
+    def producer(self, dtype: torch.dtype, length: int) -> Producer | None:
+        model = self.loader.model
+        return model.current_info().producer(FORMAT_OF[dtype].name, length) if model else None
+
+    def frame(
+        self, kv: KVCache, start: int | None, reference: KVCache | None, reached: Callable[[int], None]
+    ) -> Iterator[bytes]:
+        """One frame, in pieces that are each coded when they are asked for."""
+        cache = self._attributed(kv)
+        part, prediction = cache.slice(kv.start if start is None else start, kv.stop), self.prediction_for(cache)
+        plan = frame.cut(frame.chunk_bounds(part.start, part.stop))
+        if reference is not None:
+            if not self.rung.method.takes_reference:
+                raise UsageError(
+                    f"The {self.rung.predictor} predictor takes no reference. Use sibling, or leave it out."
+                )
+            reference = self._attributed(reference)
+            plan = alignment.plan(part, [reference])
+        if isinstance(method := self.loader.load(prediction).method, Replay):
+            self.loader.replayer(prediction, cache)
+            chunks: Iterable[Chunk] = replay.encode(cache, part.start, method)
+        else:
+            chunks = self._encode(prediction, cache, plan)
+        header = _header(prediction, self.loader.context(prediction, cache), part, reference)
+        return frame.write(header, part.tokens, _reporting(chunks, reached), packing.pack_states(part))
+
+    def chunk_frames(self, cache: KVCache, plan: list[Chunk], prediction: Prediction | None = None) -> Iterator[bytes]:
+        """An adopted cache's planned runs as frames of one chunk each, with no state. `replay` lists its tokens."""
+        cache, prediction = cache.without_states(), prediction or self.prediction_for(cache)
+        if prediction.replays:
+            prediction = dataclasses.replace(prediction, profile=None, stretch=())
+            self.loader.replayer(prediction, cache)
+            chunks: Iterable[Chunk] = (replay.describe(cache, chunk.start, chunk.stop) for chunk in plan)
+        else:
+            chunks = self._encode(prediction, cache, plan)
+        context = self.loader.context(prediction, cache)
+        for chunk in chunks:
+            part = cache.slice(chunk.start, chunk.stop)
+            yield b"".join(frame.write(_header(prediction, context, part, chunk.reference), part.tokens, [chunk]))
+
+    def adopt(self, kv: KVCache) -> KVCache:
+        """A checked view of `kv` where it will be coded, with the producer under which a store files it.
+
+        That is the codec's model, unless `kv` names another. A codec with no model looks caches up under no producer,
+        so it files those of `prefill` under none too.
+        """
+        cache = self._attributed(kv)
+        if self.loader.model is None and isinstance(cache.producer, ObservedProducer):
+            cache.producer = None
+        return cache
+
+    def producer_of(self, kv: KVCache) -> Producer | None:
+        """A prefill by the codec's checkpoint, as loaded in the cache's dtype, counts as the codec's model's."""
+        model, made = self.loader.model, kv.producer
+        dtype = kv.dtype if kv.dtype.itemsize > 1 else None  # Any dtype may compute FP8 rows.
+        if not (model and isinstance(made, ObservedProducer) and model.is_source_of(made.identity, dtype)):
+            return made
+        return Producer(model.name, model.current_info().identity, made.dtype, made.rope)
+
+    def prediction_for(self, cache: KVCache) -> Prediction:
+        """With the frequencies of the cache's RoPE regime."""
+        if self.loader.model and cache.producer and self.prediction.profile:
+            factors = self.loader.model.info.frequency_factors(cache.producer.rope)
+            return dataclasses.replace(self.prediction, stretch=factors)
+        return self.prediction
+
+    def _attributed(self, kv: KVCache) -> KVCache:
+        if not isinstance(kv, KVCache):
+            raise CacheError(
+                f"Expected a KVCache, not {type(kv).__name__}. Use KVCache.from_transformers(cache, tokens)."
+            )
+        kv.check()
+        cache = kv.to(self.loader.device_for(self.prediction, kv.device))
+        cache.producer = self.producer_of(kv) or self.producer(kv.dtype, kv.stop)
+        return cache
+
+    def _encode(self, prediction: Prediction, cache: KVCache, plan: list[Chunk]) -> Iterator[Chunk]:
+        coding = self.loader.coding(prediction, cache)
+        if prediction.quantiser and self.rung.bits:
+            return rate.encode(coding, prediction, plan, self.rung.bits)
+        if any(chunk.reference is not None for chunk in plan):
+            return alignment.encode_smaller(coding, plan)
+        return coding.encode(plan)
+
+
+def _header(prediction: Prediction, context: Context | None, part: KVCache, reference: KVCache | None) -> Header:
+    contents = contents_of(part)
+    if prediction.quantiser:
+        contents = dataclasses.replace(contents, provenance="lossy", quantised=part.stop)
+    elif prediction.replays:
+        contents = dataclasses.replace(contents, provenance="recomputed", quantised=0)
+    against = None if reference is None else row_digest(reference, reference.start, reference.stop).hex()
+    return Header(contents, prediction, context.digest(part.start) if context and part.start else None, against)
+
+
+def _reporting(chunks: Iterable[Chunk], reached: Callable[[int], None]) -> Iterator[Chunk]:
+    for chunk in chunks:
+        yield chunk
+        reached(chunk.stop)

@@ -1,0 +1,211 @@
+"""`Codec`: caches to frames and back."""
+
+import copy
+import functools
+import io
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from kvdelta import kernels
+from kvdelta.cache import KVCache, Producer
+from kvdelta.cache.memory import allocate
+from kvdelta.codec import rate
+from kvdelta.codec.decoder import Decoder
+from kvdelta.codec.encoder import Encoder
+from kvdelta.codec.loading import Loader
+from kvdelta.errors import UsageError
+from kvdelta.format.frame import Buffer, Frame, Prediction
+from kvdelta.io.files import StrPath
+from kvdelta.models.model import Model
+from kvdelta.predictors.choosing import choose_profile
+from kvdelta.predictors.rung import Rung
+
+
+class Codec:
+    """Compresses caches and restores them, without loss unless `bits` asks for it. Threads may share one.
+
+    `Codec(predictor="static")` needs no model. The other predictors come from `from_pretrained` or `from_model`.
+    """
+
+    def __init__(self, predictor: str = "static", *, bits: float | None = None, quantiser: str | None = None) -> None:
+        rung = Rung(predictor, bits=bits, quantiser=quantiser)
+        if rung.fit:
+            raise UsageError(
+                f"The {predictor} predictor needs a model. Use Codec.from_pretrained(name, predictor={predictor!r})."
+            )
+        self._assemble(Loader(), rung, Prediction(predictor, quantiser=rung.quantiser))
+
+    def _assemble(self, loader: Loader, rung: Rung, prediction: Prediction) -> None:
+        self.rung, self.prediction = rung, prediction
+        self._encoder, self._decoder = Encoder(loader, rung, prediction), Decoder(loader)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        model: StrPath,
+        predictor: str = "linear",
+        *,
+        bits: float | None = None,
+        quantiser: str | None = None,
+        profile: StrPath | None = None,
+        window: int | None = None,
+        top_k: int | None = None,
+        small_model: StrPath | None = None,
+        progress: bool = True,
+    ) -> "Codec":
+        """A codec for a model on the Hugging Face hub or in a folder. The first use of a predictor calibrates it.
+
+        Args:
+            predictor: "linear", "draft", "sibling", "small-model", "next-token", "replay" or "static".
+            bits: Lose precision, down to about this many bits per value: from 0.25 to 4.
+            quantiser: With `bits`: "transform" (the default for "linear"), "turboquant" or "turboquant-prod".
+            profile: A profile's name, digest or file, in place of the model's default.
+            window: For "draft": attend to only the first tokens and the last `window`, at a constant cost per token.
+            top_k: For "next-token": run this many candidates, instead of the form that is linear in the embedding.
+            small_model: For "small-model": a smaller Llama-family model with the same tokenizer.
+            progress: Whether calibration shows a progress bar.
+        """
+        return cls.on_rung(
+            Model(model), Rung(predictor, window, top_k, bits, quantiser), profile, small_model, progress
+        )
+
+    @classmethod
+    def from_model(
+        cls,
+        model: Any,
+        predictor: str = "linear",
+        *,
+        tokenizer: Any = None,
+        bits: float | None = None,
+        quantiser: str | None = None,
+        profile: StrPath | None = None,
+        window: int | None = None,
+        top_k: int | None = None,
+        small_model: StrPath | None = None,
+        progress: bool = True,
+    ) -> "Codec":
+        """As `from_pretrained`, for a loaded transformers model. Only calibration needs `tokenizer`."""
+        rung = Rung(predictor, window, top_k, bits, quantiser)
+        return cls.on_rung(Model.wrap(model, tokenizer), rung, profile, small_model, progress)
+
+    @classmethod
+    def on_rung(
+        cls,
+        model: Any,
+        rung: Rung | str,
+        profile: StrPath | None = None,
+        small_model: StrPath | None = None,
+        progress: bool = True,
+    ) -> "Codec":
+        """For a model by name or loaded, and a rung such as "draft:128" or "linear@1.5"."""
+        source, rung = Model.of(model), rung if isinstance(rung, Rung) else Rung.parse(rung)
+        if (small_model is not None and not rung.method.takes_helper) or (profile is not None and not rung.fit):
+            raise UsageError(
+                f"The {rung.predictor} predictor takes no {'profile' if small_model is None else 'small model'}. "
+                "Leave it out."
+            )
+        codec, helper = cls(), None if small_model is None else Model.of(small_model)
+        digest = choose_profile(source, rung.fit, profile, helper, progress).digest if rung.fit else None
+        prediction = Prediction(
+            rung.predictor, source.name, source.info.checkpoint, digest, rung.window, (), rung.top_k, rung.quantiser
+        )
+        (loader := Loader(source, helper)).load(prediction)
+        codec._assemble(loader, rung, prediction)
+        return codec
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Codec":
+        """A codec never changes, and a copy must go on following the same loaded model."""
+        return copy.copy(self)
+
+    def __repr__(self) -> str:
+        return f"Codec({str(self.rung)!r}, model={self.prediction.model!r})"
+
+    @property
+    def predictor(self) -> str:
+        return self.rung.predictor
+
+    @property
+    def bits(self) -> float | None:
+        return self.rung.bits
+
+    @property
+    def profile(self) -> str | None:
+        """The digest of the profile that `compress` uses."""
+        return self.prediction.profile
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """The dtype of the model that `from_model` was given."""
+        model = self._encoder.loader.model
+        return model.given_dtype if model else None
+
+    def producer(self, dtype: torch.dtype, length: int) -> Producer | None:
+        """The codec's model as it is now, as the producer of a prefill of `length` tokens."""
+        return self._encoder.producer(dtype, length)
+
+    def compress(self, kv: KVCache, *, start: int | None = None, reference: KVCache | None = None) -> bytes:
+        """A frame that holds `kv`, tokens included.
+
+        Args:
+            start: Hold only the part from this position on.
+            reference: For "sibling": a cache that shares runs of tokens with `kv`. `decompress` needs it too.
+        """
+        out = io.BytesIO()  # Joining would hold the frame twice.
+        out.writelines(self.compress_iter(kv, start=start, reference=reference))
+        return out.getvalue()
+
+    def compress_iter(
+        self,
+        kv: KVCache,
+        *,
+        start: int | None = None,
+        reference: KVCache | None = None,
+        reached: Callable[[int], None] = lambda _: None,
+    ) -> Iterator[bytes]:
+        """What `compress` returns, in pieces, each coded when it is asked for. `reached` is told each position."""
+        return self._encoder.frame(kv, start, reference, reached)
+
+    def decompress(
+        self,
+        blob: Buffer,
+        *,
+        prefix: KVCache | None = None,
+        reference: KVCache | None = None,
+        start: int | None = None,
+        stop: int | None = None,
+        device: torch.device | str = "cpu",
+    ) -> KVCache:
+        """The cache in a frame, whichever predictor or rate wrote it. Its `provenance` says whether it is exact.
+
+        Args:
+            prefix: For a frame written with `start`: the cache before it, which the result then begins with.
+            reference: For a frame written with one: that very cache.
+            start, stop: Restore only these positions. `static` and `linear` decode only the chunks that hold them.
+            device: Where the result goes. On a CUDA device it is also decoded there.
+        """
+        frame, target = Frame(blob), kernels.usable_device(device)
+        place = self._encoder.loader.device_for(frame.header.prediction, target)
+        prefix = None if prefix is None else self._before(frame, prefix)
+        cache = self._decoder.restore(frame, functools.partial(allocate, device=place), prefix, reference, start, stop)
+        if frame.header.prediction.quantiser:
+            cache.lineage = rate.lineage_of(cache, frame, prefix)
+        return cache.to(target)
+
+    def _before(self, frame: Frame, prefix: KVCache) -> KVCache:
+        """The part of `prefix` that the frame continues, with the producer that `compress` would have given it."""
+        contents = frame.header.contents
+        prefix = prefix.slice(prefix.start, min(max(contents.start, prefix.start), prefix.stop)).to("cpu")
+        if prefix.producer and contents.producer and not prefix.producer.same_as(contents.producer):
+            prefix.producer = self._encoder.producer_of(prefix)
+        return prefix
+
+
+def encoder_of(codec: Codec) -> Encoder:
+    """For kvdelta's own stores, files and engines."""
+    return codec._encoder
+
+
+def decoder_of(codec: Codec) -> Decoder:
+    return codec._decoder

@@ -1,0 +1,147 @@
+"""From what a frame names to the predictor, the kernels and the model that code it."""
+
+from typing import NamedTuple
+
+import torch
+
+from kvdelta import kernels
+from kvdelta.cache import KVCache, check_token_ids
+from kvdelta.codec.loop import Coding, Context
+from kvdelta.errors import ModelError
+from kvdelta.format import frame, records
+from kvdelta.format.frame import Prediction
+from kvdelta.io.forking import Lock
+from kvdelta.kernels.interface import Kernels
+from kvdelta.models.model import Model
+from kvdelta.predictors import replay
+from kvdelta.predictors.base import Method, Predictor, Unfitted
+from kvdelta.predictors.lossy.base import Quantiser
+from kvdelta.predictors.registry import FITS, PREDICTORS, QUANTISERS
+from kvdelta.predictors.static import Static
+from kvdelta.profiles import profile
+from kvdelta.profiles.profile import ProfileInfo
+
+CPU = torch.device("cpu")
+
+
+class Loaded(NamedTuple):
+    method: Method
+    info: ProfileInfo | None = None
+    quantiser: Quantiser | None = None
+
+
+def traits(prediction: Prediction) -> tuple[type[Method], type[Quantiser] | None]:
+    """Raises `VersionError` for a later release's."""
+    if prediction.predictor not in PREDICTORS:
+        raise records.unknown("predictor", prediction.predictor)
+    if prediction.quantiser is not None and prediction.quantiser not in QUANTISERS:
+        raise records.unknown("quantiser", prediction.quantiser)
+    method, quantiser = PREDICTORS[prediction.predictor], QUANTISERS.get(prediction.quantiser or "")
+    if quantiser and quantiser not in method.quantisers:
+        raise frame.damaged("its quantiser is not one of its predictor's")
+    return method, quantiser
+
+
+class Loader:
+    """What a codec's encoder and decoder share. It keeps what it has loaded, and threads may share one."""
+
+    def __init__(self, model: Model | None = None, helper: Model | None = None) -> None:
+        self.model, self._helper, self._kernels = model, helper, kernels.select(device=CPU)
+        self._models = [each for each in (model, helper) if each]
+        self._loaded: dict[tuple[Kernels, str, str | None, str | None], Loaded] = {}
+        self._lock = Lock()
+
+    def __reduce__(self) -> tuple[type["Loader"], tuple[Model | None, ...]]:
+        """What it has loaded is native, and is loaded again where it is next needed."""
+        return Loader, (self.model, self._helper)
+
+    def load(self, prediction: Prediction, backend: Kernels | None = None) -> Loaded:
+        backend = backend or self._kernels_for(prediction, CPU)
+        key = backend, prediction.predictor, prediction.quantiser, prediction.profile
+        with self._lock:
+            if key not in self._loaded:
+                self._loaded[key] = self._read(backend, prediction)
+            return self._loaded[key]
+
+    def device_for(self, prediction: Prediction, device: torch.device) -> torch.device:
+        """Where a cache on `device` is coded."""
+        return self._kernels_for(prediction, device).device
+
+    def coding(self, prediction: Prediction, cache: KVCache) -> Coding:
+        """Raises `ModelError` if the cache does not fit the predictor's model."""
+        backend = self._kernels_for(prediction, cache.device)
+        if backend.device != cache.device:  # GPU kernels are forced, and the cache lies in a file or must stay here.
+            backend = kernels.host(backend)
+        method, info, quantiser = self.load(prediction, backend)
+        if not cache.shapes or not isinstance(method, Predictor):
+            method = Static(backend)
+        elif info:
+            if cache.shapes != info.shapes:
+                raise ModelError(
+                    f"Wrong model: the cache has {len(cache.shapes)} layers like {cache.shapes[0]}, and "
+                    f"{info.model.name!r} has {len(info.shapes)} like {info.shapes[0]}. "
+                    "Use the cache's own model, or the static predictor."
+                )
+            check_token_ids(cache.tokens, info.model.vocabulary)
+        elif self.model:
+            check_token_ids(cache.tokens, self.model.info.vocabulary)
+        return Coding(backend, cache, method.begin(cache, prediction), quantiser)
+
+    def context(self, prediction: Prediction, cache: KVCache) -> Context | None:
+        """None if chunks stand alone."""
+        method = traits(prediction)[0]
+        return Context(cache, method.needs_rows) if method.needs_tokens else None
+
+    def check_model(self, prediction: Prediction) -> None:
+        if self.model and prediction.checkpoint is not None and not self.model.with_checkpoint(prediction.checkpoint):
+            raise ModelError(
+                f"Wrong model: the frame was written for {prediction.model!r}, whose weights are not those of this "
+                f"codec's {self.model.name!r}. Use that checkpoint."
+            )
+
+    def model_for(self, prediction: Prediction) -> Model:
+        """The codec's own model if it is the one named, and otherwise the one of that name."""
+        if self.model and prediction.checkpoint is None:
+            return self.model
+        return self._model_named(prediction.model or "", prediction.checkpoint)
+
+    def replayer(self, prediction: Prediction, cache: KVCache) -> Model:
+        """The model that would compute this cache again."""
+        model = self.model_for(prediction)
+        if cache.producer:
+            model = model.with_identity(cache.producer.identity, cache.dtype) or model
+        replay.check(model, cache)
+        return model
+
+    def _model_named(self, name: str, checkpoint: str | None) -> Model:
+        """The first that has these weights, in any dtype, among its own models and the one of that name.
+
+        Failing that, the named one as it is. It may still have what is needed, such as an adapted model's embedding.
+        """
+        named = Model(name)
+        if checkpoint is None:
+            return named
+        own = sorted(self._models, key=lambda model: model.info.checkpoint != checkpoint)  # Spares a search.
+        return next(filter(None, (model.with_checkpoint(checkpoint) for model in (*own, named))), named)
+
+    def _kernels_for(self, prediction: Prediction, device: torch.device) -> Kernels:
+        method, quantiser = traits(prediction)
+        if not method.on_gpu or (quantiser and not quantiser.on_gpu):
+            return kernels.host(self._kernels)
+        return self._kernels if device.type == "cpu" else kernels.select(device=device)
+
+    def _read(self, backend: Kernels, prediction: Prediction) -> Loaded:
+        method, quantiser = traits(prediction)
+        if issubclass(method, Unfitted):
+            return Loaded(method(backend), None, quantiser(backend, None) if quantiser else None)
+        if method.recomputes and prediction.profile is None:
+            return Loaded(Static(backend))
+        found = profile.by_digest(prediction.profile or "")
+        if (fit := found.info.predictor) not in FITS:
+            raise records.unknown("kind of profile", fit)
+        if fit != method.fit_name(quantiser):
+            raise frame.damaged("its profile is for another predictor")
+        fitted = FITS[fit](backend, found, lambda info: self._model_named(info.name, info.checkpoint))
+        for model in self._models:
+            model.release()
+        return Loaded(fitted, found.info, quantiser(backend, found) if quantiser else None)

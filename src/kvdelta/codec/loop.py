@@ -1,0 +1,100 @@
+"""A cache to chunks and back, a few chunks at a time, so that working memory does not grow with its length."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import xxhash
+
+from kvdelta.cache import KVCache, contents_of
+from kvdelta.cache.memory import allocate
+from kvdelta.cache.row_digests import digest_of, row_sums
+from kvdelta.codec import packing
+from kvdelta.codec.exact_span import DecodingSpan, EncodingSpan
+from kvdelta.codec.lossy_span import LossySpan
+from kvdelta.errors import CacheError
+from kvdelta.format.frame import Chunk, damaged
+from kvdelta.kernels.interface import Kernels, Sums
+from kvdelta.predictors.base import SpanCoder
+from kvdelta.predictors.lossy.base import Quantiser
+from kvdelta.predictors.span import Span
+from kvdelta.predictors.static import Static
+
+
+@dataclass(frozen=True)
+class Coding:
+    """One pass of a predictor over one cache. With a quantiser, a chunk whose `qp` is 0 is exact, by `static`."""
+
+    kernels: Kernels
+    cache: KVCache
+    predict: SpanCoder
+    quantiser: Quantiser | None = None
+
+    def encode(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+        for batch in self.batches(chunks):
+            span = self.encoding(batch)
+            coded = zip(
+                batch, self._run(span), span.streams, packing.pack_others(self.kernels, self.cache, batch), strict=True
+            )
+            for chunk, digest, streams, others in coded:
+                yield chunk._replace(digest=digest, streams=[*streams, *others])
+
+    def decode(self, chunks: Iterable[Chunk]) -> Iterator[int]:
+        """Fill in the rows that consecutive chunks hold, and yield the end of each once it is checked."""
+        for batch in self.batches(chunks):
+            packing.unpack_others(self.kernels, self.cache, batch)
+            for chunk, digest in zip(batch, self._run(self.decoding(batch)), strict=True):
+                if digest != chunk.digest:
+                    raise damaged(f"tokens {chunk.start} to {chunk.stop} do not decode to their checksum")
+                yield chunk.stop
+
+    def batches(self, chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
+        """Runs that can share a span."""
+        for _, alike in itertools.groupby(chunks, lambda c: (c.qp, c.reference_at is None)):
+            while batch := list(itertools.islice(alike, self.kernels.chunks_at_once())):
+                yield batch
+
+    def encoding(self, batch: Sequence[Chunk], restored: KVCache | None = None) -> Span:
+        """Args:
+        restored: Where a lossy span may put the rows that it will decode to.
+        """
+        if not self.quantiser or not batch[0].qp:
+            return EncodingSpan(self.cache, batch)
+        if restored is None:
+            part = self.cache.slice(batch[0].start, batch[-1].stop)
+            restored = allocate(contents_of(part), part.tokens, part.device)
+        return LossySpan(restored, batch, self.quantiser, self.cache)
+
+    def decoding(self, batch: Sequence[Chunk]) -> Span:
+        if self.quantiser and batch[0].qp:
+            return LossySpan(self.cache, batch, self.quantiser)
+        return DecodingSpan(self.cache, batch)
+
+    def layers(self, span: Span) -> Iterator[None]:
+        """Each step codes one more layer."""
+        exact = self.quantiser and not span.chunks[0].qp
+        return Static(self.kernels).code(span) if exact else self.predict(span)
+
+    def _run(self, span: Span) -> list[bytes]:
+        for _ in self.layers(span):
+            pass
+        return [digest_of(sums) for sums in row_sums(span.cache, span.bounds, self.cache)]
+
+
+class Context:
+    """Digests of a cache's tokens, and perhaps its rows, up to rising positions: what a chunk is coded against."""
+
+    def __init__(self, cache: KVCache, with_rows: bool) -> None:
+        self._cache, self._with_rows, self._position = cache, with_rows, 0
+        self._sums: Sums | int = 0
+
+    def digest(self, stop: int) -> str:
+        cache, rows = self._cache, b""
+        if cache.start or (self._with_rows and any(cache.firsts)):
+            raise CacheError(
+                "This predictor needs every earlier row, and the cache lacks some. Code it whole, or use `linear`."
+            )
+        if self._with_rows:
+            self._sums = sums = row_sums(cache, [self._position, stop])[0] + self._sums
+            self._position, rows = stop, digest_of(sums)
+        return xxhash.xxh3_128_hexdigest(rows + cache.tokens[:stop].numpy().astype("<u4").tobytes())

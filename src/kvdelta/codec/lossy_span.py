@@ -1,0 +1,50 @@
+"""The shared loop when it is lossy: the residual is quantised, and the predictor goes on from what is restored."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from kvdelta.cache import KVCache, Shape
+from kvdelta.format.frame import Chunk
+from kvdelta.kernels.interface import Batch, Observation
+from kvdelta.predictors.lossy.base import Quantiser, Target
+from kvdelta.predictors.span import Expectation, Span
+
+
+class LossySpan(Span):
+    """Writes restored rows into `cache`. With a `source` it encodes that, and without one it decodes."""
+
+    def __init__(
+        self, cache: KVCache, chunks: Sequence[Chunk], quantiser: Quantiser, source: KVCache | None = None
+    ) -> None:
+        super().__init__(cache, chunks)
+        self._quantiser, self._source = quantiser, source
+
+    def note(self, layer: int, size: int, describe: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        """It keeps no side information. To `static`, these bytes are a mean of zero."""
+        return torch.full((len(self.chunks), size), 128, dtype=torch.uint8, device=self.device)
+
+    def _transfer(self, layer: int, chunks: range, batch: Batch, expectation: Expectation) -> Observation:
+        coder, tokens = expectation.coder, batch.bounds[-1]
+        (key_heads, _, key_dim), (value_heads, _, value_dim) = batch.keys.shape, batch.values.shape
+        target = Target(
+            layer,
+            Shape(key_heads, key_dim, value_heads, value_dim),
+            coder.model.channels,
+            batch.mean,
+            batch.bounds,
+            self.chunks[0].qp,
+            None if expectation.surprisal is None else expectation.surprisal[-tokens:],
+        )
+        if self._source is None:
+            self._quantiser.decode(target, [self.streams[chunk][layer] for chunk in chunks])
+        else:
+            keys, values = self._source.rows(layer, self.start, self.stop)
+            true = dataclasses.replace(batch, keys=keys, values=values, absorb=False)
+            residual = coder.decode(true, [None] * len(chunks))[1].residual
+            for chunk, stream in zip(chunks, self._quantiser.encode(target, residual), strict=True):
+                self.streams[chunk][layer] = stream
+        coder.emit(batch)
+        return Observation(batch.mean, batch.history.new_zeros(coder.model.blocks, tokens))

@@ -1,0 +1,86 @@
+"""What no predictor models is packed by the `fast` kernels: recurrent state, and a layer's further parts."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+import xxhash
+from torch import Tensor
+
+from kvdelta import kernels
+from kvdelta.cache import KVCache
+from kvdelta.format.frame import Chunk, PackedState, damaged
+from kvdelta.kernels.interface import Kernels
+from kvdelta.predictors.span import pack, unpack
+
+_PIECE_ELEMENTS = 1 << 18  # A state is cut into pieces, so that threads can share it.
+_NARROWEST_ROW = 16
+
+
+def _others(cache: KVCache, chunks: Sequence[Chunk]) -> list[Tensor]:
+    layers = [(index, others) for index, layer in enumerate(cache.attention) if (others := layer.others)]
+    return [
+        part[:, cache.held(index, chunk.start, chunk.stop)]
+        for chunk in chunks
+        for index, others in layers
+        for part in others
+    ]
+
+
+def pack_others(backend: Kernels, cache: KVCache, chunks: Sequence[Chunk]) -> list[list[bytes]]:
+    """For each chunk, the streams that follow its layers'."""
+    streams = pack(backend, _others(cache, chunks))
+    each = len(streams) // len(chunks)
+    return [streams[index * each : (index + 1) * each] for index in range(len(chunks))]
+
+
+def unpack_others(backend: Kernels, cache: KVCache, chunks: Sequence[Chunk]) -> None:
+    unpack(
+        backend,
+        [stream for chunk in chunks for stream in chunk.streams[len(cache.attention) :]],
+        _others(cache, chunks),
+    )
+
+
+def _pieces(parts: Sequence[Tensor]) -> Iterator[Tensor]:
+    """Views of contiguous parts as `[heads, rows, dim]`. Integers pass as fp32 of the same bytes."""
+    for part in parts:
+        flat = part.view(-1) if part.is_floating_point() else part.view(-1).view(torch.float32)
+        dim = part.shape[-1] if part.ndim and _NARROWEST_ROW <= part.shape[-1] <= _PIECE_ELEMENTS else 1
+        if dim == 1 and len(flat) % _NARROWEST_ROW == 0:
+            dim = _NARROWEST_ROW
+        rows = (
+            part.shape[-2] if part.ndim > 2 and dim == part.shape[-1] and part.is_floating_point() else len(flat) // dim
+        )
+        heads = flat.view(-1, rows, dim)
+        for group in heads.split(max(_PIECE_ELEMENTS // (rows * dim), 1)):
+            yield from group.split(_PIECE_ELEMENTS // dim, 1)
+
+
+def _state_parts(cache: KVCache) -> list[Tensor]:
+    return [part for state in cache.states.values() for part in state.parts.values()]
+
+
+def _digest(parts: Sequence[Tensor]) -> bytes:
+    hasher = xxhash.xxh3_128()
+    for part in parts:
+        hasher.update(part.view(-1).view(torch.uint8).numpy().data)
+    return hasher.digest()
+
+
+def pack_states(cache: KVCache) -> PackedState | None:
+    """On the CPU, which must read every byte for the digest anyway."""
+    if not cache.holds_state:
+        return None
+    parts = [part.cpu().contiguous() for part in _state_parts(cache)]
+    return PackedState(_digest(parts), pack(kernels.host(kernels.select()), list(_pieces(parts))))
+
+
+def unpack_states(packed: PackedState, cache: KVCache) -> None:
+    targets = _state_parts(cache)
+    parts = [part if part.is_cpu else torch.empty_like(part, device="cpu") for part in targets]
+    unpack(kernels.host(kernels.select()), packed.streams, list(_pieces(parts)))
+    if _digest(parts) != packed.digest:
+        raise damaged("its state does not decode to its checksum")
+    for target, part in zip(targets, parts, strict=True):
+        if target is not part:
+            target.copy_(part)

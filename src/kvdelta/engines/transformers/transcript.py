@@ -1,0 +1,61 @@
+"""Named conversations' text. It is kept with the profiles, so eviction never touches it."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from kvdelta.format import records
+from kvdelta.io import files
+from kvdelta.io.names import checked
+
+
+@dataclass(frozen=True)
+class Turn:
+    user: str
+    assistant: str
+    first: int = 0  # The earliest turn that was still in the model's context.
+    system: str | None = None
+    chunk: str | None = None  # The id of its cache's last chunk.
+
+
+def _folder() -> Path:
+    return files.data_folder() / "chats"
+
+
+def names() -> list[str]:
+    with files.reporting("read", _folder()):
+        return sorted(path.stem for path in _folder().glob("[!.]*.jsonl"))
+
+
+class Transcript:
+    """One line of JSON for each turn. Lines are only ever added, and fields of later releases are passed over."""
+
+    def __init__(self, name: str) -> None:
+        stem = checked(name, "conversation")
+        self.path = _folder() / f"{name if name in names() else stem}.jsonl"
+        self.turns: list[Turn] = []
+        self.unreadable: list[int] = []  # Line numbers.
+        for number, line in enumerate(files.read_text(self.path).split("\n") if files.is_file(self.path) else (), 1):
+            try:
+                if line.strip():
+                    self.turns.append(records.from_json(Turn, line, skip_unknown=True))
+            except ValueError:
+                self.unreadable.append(number)
+
+    def append(self, turn: Turn) -> None:
+        files.make_folder(self.path.parent)
+        with files.reporting("write", self.path), open(self.path, "a+b", opener=_private) as file:
+            file.seek(max(file.tell() - 1, 0))
+            torn = file.read(1) not in (b"", b"\n")
+            file.write(b"\n" * torn + records.to_json(turn).encode() + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+        self.turns.append(turn)
+
+    def delete(self) -> None:
+        with files.reporting("delete", self.path):
+            self.path.unlink()
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)

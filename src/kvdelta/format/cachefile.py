@@ -1,0 +1,68 @@
+"""Raw caches as safetensors: `tokens`, then `keys.N` and `values.N`, or whatever parts each layer has."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from torch import Tensor
+
+from kvdelta.errors import CacheError
+from kvdelta.format import records
+from kvdelta.format.contents import DTYPE_NAMES, Contents, Slot
+from kvdelta.io import files, tensorfile
+
+KEY = "kvdelta.cache"
+_SAFETENSORS_DTYPES = {"bf16": "BF16", "fp16": "F16", "fp32": "F32", "fp8_e4m3": "F8_E4M3", "fp8_e5m2": "F8_E5M2"} | {
+    "int32": "I32",
+    "int64": "I64",
+}
+_REMEDY = (
+    "A raw cache is a safetensors file with `tokens`, `keys.0`, `values.0` and so on; `kvdelta prefill` writes one."
+)
+
+
+def write(path: Path, contents: Contents, tokens: Tensor, tensors: Sequence[Tensor], overwrite: bool) -> None:
+    named = {"tokens": tokens} | {slot.name: tensor for slot, tensor in zip(contents.slots, tensors, strict=True)}
+    with files.atomic_path(path, overwrite) as temporary:
+        tensorfile.write(temporary, named, {KEY: records.to_json(contents)})
+
+
+def read(path: Path) -> tuple[Contents | None, Tensor, list[Tensor]]:
+    """Other programs may leave the description out. The tensors are then each layer's keys and values in turn."""
+    with tensorfile.opened(path, CacheError, _REMEDY) as file:
+        tensors, described = tensorfile.read_all(file), (file.metadata() or {}).get(KEY)
+        contents = None if described is None else records.from_json(Contents, described)
+        wanted = [f"{part}.{layer}" for layer in range(len(tensors) // 2) for part in ("keys", "values")]
+        wanted = [slot.name for slot in contents.slots] if contents else wanted
+        if strangers := sorted(set(tensors) ^ {"tokens", *wanted}):
+            raise ValueError(f"tensor {strangers[0]!r} is {'unexpected' if strangers[0] in tensors else 'missing'}")
+        return contents, tensors["tokens"], [tensors[name] for name in wanted]
+
+
+def offsets(slots: Sequence[Slot]) -> list[int]:
+    """Where each tensor starts. Wider dtypes go first, so that all are aligned with no gaps between them."""
+    found, at = [0] * len(slots), 0
+    for index in sorted(range(len(slots)), key=lambda index: -slots[index].dtype.itemsize):
+        found[index], at = at, at + slots[index].nbytes
+    return found
+
+
+def opening(contents: Contents, tokens: Tensor) -> bytes:
+    """All of a file that comes before the cache's tensors. safetensors itself can only write what is in memory."""
+    described: dict[str, object] = {
+        "__metadata__": {KEY: records.to_json(contents)},
+        "tokens": {"dtype": "I64", "shape": [len(tokens)], "data_offsets": [0, tokens.nbytes]},
+    }
+    for slot, at in zip(contents.slots, offsets(contents.slots), strict=True):
+        dtype, start = _SAFETENSORS_DTYPES[DTYPE_NAMES[slot.dtype]], tokens.nbytes + at
+        described[slot.name] = {"dtype": dtype, "shape": slot.shape, "data_offsets": [start, start + slot.nbytes]}
+    text = json.dumps(described).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text + tokens.numpy().tobytes()
+
+
+def starts(data: memoryview) -> dict[str, int]:
+    """Where each tensor of a sound file starts."""
+    body = 8 + int.from_bytes(data[:8], "little")
+    described = json.loads(bytes(data[8:body]))
+    return {name: body + each["data_offsets"][0] for name, each in described.items() if name != "__metadata__"}

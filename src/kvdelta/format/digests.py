@@ -1,0 +1,47 @@
+"""Checksums of tensors. They catch accidents, not forgeries."""
+
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+import xxhash
+from torch import Tensor
+
+from kvdelta.io import files
+
+
+def _feed(hasher: xxhash.xxh3_128, tensor: Tensor) -> None:
+    if tensor.numel():
+        hasher.update(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+
+
+def tensor_digest(tensor: Tensor) -> str:
+    hasher = xxhash.xxh3_128(f"{tensor.dtype.itemsize}{list(tensor.shape)}".encode())
+    _feed(hasher, tensor)
+    return hasher.hexdigest()
+
+
+def tensors_digest(tensors: Mapping[str, Tensor]) -> str:
+    return xxhash.xxh3_128_hexdigest(
+        "".join(f"{name}={tensor_digest(tensors[name])};" for name in sorted(tensors)).encode()
+    )
+
+
+def file_digest(path: Path) -> str:
+    """Of a file, or of the files in a folder. It is read again only when one of them seems to have changed."""
+    with files.reporting("read", path):
+        found = sorted(each for each in path.iterdir() if each.is_file()) if path.is_dir() else [path]
+        stats = [(each, each.stat()) for each in found]
+        return _contents_digest(tuple((each, s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for each, s in stats))
+
+
+@functools.lru_cache(256)
+def _contents_digest(stamps: tuple[tuple[Path, int, int, int, int], ...]) -> str:
+    hasher = xxhash.xxh3_128()
+    for path, size, *_ in stamps:
+        hasher.update(size.to_bytes(8, "little"))
+        with path.open("rb") as file:
+            while piece := file.read(1 << 22):
+                hasher.update(piece)
+    return hasher.hexdigest()

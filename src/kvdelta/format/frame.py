@@ -1,0 +1,296 @@
+"""The frame: a header, the tokens, and chunks of coded streams. docs/format.md gives the layout."""
+
+import bisect
+import itertools
+import struct
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from kvdelta.errors import FrameError, VersionError
+from kvdelta.format import limits, records
+from kvdelta.format.contents import Contents
+
+MAGIC = b"\x89KVD\r\n\x1a\n"
+VERSION = 2  # The latest that is read. A frame is written in the earliest version that can hold it.
+CHUNK_TOKENS = 256
+SINKS = 4  # Attention leans on the first tokens. Lossy rungs keep them exact, and a windowed draft still sees them.
+
+T = TypeVar("T")
+Buffer = bytes | bytearray | memoryview
+
+_OPENING = struct.Struct("<8sIIQ")  # Magic, version, the header's size and its checksum.
+_CHECKSUM = struct.Struct("<Q")
+_CHUNK = struct.Struct("<II16s")  # Its token count, its parameter, and the digest of its rows.
+_STATE = struct.Struct("<I16s")  # How many streams the states take, and the digest of their bytes.
+_FIRST_PREDICTORS = ("static", "linear", "draft", "small-model", "next-token", "sibling", "replay")  # Of version 1.
+_MAX_RATIO = 1 << 15  # The coder never gives a word all the slots, so no frame is smaller than this.
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """What decoding needs besides the frame."""
+
+    predictor: str
+    model: str | None = None  # A name, for messages.
+    checkpoint: str | None = None
+    profile: str | None = None
+    window: int | None = None
+    stretch: tuple[float, ...] = ()  # What the RoPE regime multiplies each frequency by.
+    top_k: int | None = None
+    quantiser: str | None = None
+
+    def __post_init__(self) -> None:
+        if (self.window is not None and self.window < 1) or not 0 <= (self.top_k or 0) <= limits.MAX_TOP_K:
+            raise ValueError("its window or its top_k is impossible")
+
+    @property
+    def replays(self) -> bool:
+        return self.predictor == "replay"
+
+    @property
+    def codes_tokens(self) -> bool:
+        """Whether the tokens are in a stream, rather than listed."""
+        return self.replays and self.profile is not None
+
+
+@dataclass(frozen=True)
+class Header:
+    contents: Contents
+    prediction: Prediction
+    context: str | None = None  # The digest of the earlier tokens, or tokens and rows, that it was coded against.
+    reference: str | None = None  # The digest of another cache's rows that it was coded against.
+
+    def __post_init__(self) -> None:
+        needed = "lossy" if self.prediction.quantiser else "recomputed" if self.prediction.replays else None
+        if needed not in (None, self.contents.provenance):
+            raise ValueError(f"it is not marked as {needed}")
+
+    @property
+    def version(self) -> int:
+        """The earliest that can hold it."""
+        return 1 if self.contents.plain and self.prediction.predictor in _FIRST_PREDICTORS else 2
+
+    @property
+    def streams(self) -> int:
+        """In each chunk: one for each layer with rows, and then one for each part that no predictor models."""
+        layers = self.contents.layers
+        return 1 if self.prediction.replays else len(layers) + sum(layer.packed_parts for layer in layers)
+
+
+class Chunk(NamedTuple):
+    """A run of tokens that is coded as one. Until it is encoded, it has no digest and no streams."""
+
+    start: int
+    stop: int
+    digest: bytes = b""  # Of the rows that it decodes to.
+    streams: Sequence[bytes | memoryview] = ()
+    qp: int = 0  # The quantisation parameter, or 0 if the chunk is exact.
+    reference_at: int | None = None  # For a delta: where its tokens start in the reference.
+    reference: Any = None  # That cache. It is not part of a frame.
+
+    @property
+    def parameter(self) -> int:
+        """A frame has one field for both `qp` and `reference_at`, since no predictor has both."""
+        return self.qp if self.reference_at is None else self.reference_at + 1
+
+    @property
+    def size(self) -> int:
+        return _CHUNK.size + sum(4 + len(stream) for stream in self.streams) + _CHECKSUM.size
+
+    def detached(self) -> "Chunk":
+        """With its own copy of its streams, so that it outlasts its frame's buffer and can be pickled."""
+        return self._replace(streams=[bytes(stream) for stream in self.streams])
+
+
+class PackedState(NamedTuple):
+    """Every layer's recurrent and convolutional state."""
+
+    digest: bytes
+    streams: Sequence[bytes | memoryview]
+
+
+class Lineage(NamedTuple):
+    """The lossy chunks that a cache was restored from. A later frame takes them over instead of quantising again."""
+
+    prediction: Prediction
+    tokens: Tensor
+    start: int
+    chunks: Sequence[Chunk]
+
+
+def cut(bounds: Iterable[int], qp: int = 0) -> list[Chunk]:
+    return [Chunk(start, stop, qp=qp) for start, stop in itertools.pairwise(bounds)]
+
+
+def chunk_bounds(start: int, stop: int) -> list[int]:
+    """Unless there is a reason to cut elsewhere, chunks end at multiples of `CHUNK_TOKENS`."""
+    return (
+        [start, *range((start // CHUNK_TOKENS + 1) * CHUNK_TOKENS, stop, CHUNK_TOKENS), stop]
+        if start < stop
+        else [start]
+    )
+
+
+def damaged(cause: str) -> FrameError:
+    return FrameError(f"The frame is damaged: {cause}. Use another copy, or prefill the text again.")
+
+
+def _record(body: bytes, seed: int) -> tuple[bytes, bytes]:
+    return body, _CHECKSUM.pack(xxhash.xxh3_64_intdigest(body, seed))
+
+
+def take(data: memoryview, at: int, size: int) -> memoryview:
+    if at + size > len(data):
+        raise damaged(f"it is truncated, at {len(data):,} of at least {at + size:,} bytes")
+    return data[at : at + size]
+
+
+def opening(magic: bytes, header: object, version: int = 1) -> tuple[bytes, int]:
+    """A file's first bytes, and its header's checksum."""
+    text = records.to_json(header).encode()
+    limits.check_limit("bytes of header", len(text), limits.MAX_HEADER_BYTES)
+    seed = xxhash.xxh3_64_intdigest(text)
+    return _OPENING.pack(magic, version, len(text), seed) + text, seed
+
+
+def read_opening(data: memoryview, magic: bytes, kind: type[T], latest: int) -> tuple[int, T, int, int]:
+    """The version, the header, its checksum, and where it ends."""
+    if not data or not magic.startswith(bytes(data[: len(magic)])):
+        raise FrameError("This is not a kvdelta frame: it does not start like one. Pass what `compress` wrote.")
+    _, version, size, checksum = _OPENING.unpack(take(data, 0, _OPENING.size))
+    if version > latest:
+        raise VersionError(
+            f"The frame has format version {version}, and this kvdelta reads up to {latest}. Upgrade kvdelta."
+        )
+    limits.check_limit("bytes of header", size, limits.MAX_HEADER_BYTES)
+    text = bytes(take(data, _OPENING.size, size))
+    if version < 1 or xxhash.xxh3_64_intdigest(text) != checksum:
+        raise damaged("the checksum of its header is wrong")
+    try:
+        return version, records.from_json(kind, text), checksum, _OPENING.size + size
+    except ValueError as error:
+        raise damaged(f"its header is malformed ({error})") from error
+
+
+def _with_streams(fields: bytes, streams: Sequence[bytes | memoryview]) -> bytes:
+    return b"".join([fields, struct.pack(f"<{len(streams)}I", *map(len, streams)), *streams])
+
+
+def write(header: Header, tokens: Tensor, chunks: Iterable[Chunk], state: PackedState | None = None) -> Iterator[bytes]:
+    """A frame's bytes, piece by piece."""
+    first, seed = opening(MAGIC, header, header.version)
+    yield first
+    yield from _record(b"" if header.prediction.codes_tokens else tokens.numpy().astype("<u4").tobytes(), seed)
+    index = 0
+    for index, chunk in enumerate(chunks, 1):
+        fields = _CHUNK.pack(chunk.stop - chunk.start, chunk.parameter, chunk.digest)
+        yield from _record(_with_streams(fields, chunk.streams), seed ^ index)
+    if state:
+        yield from _record(
+            _with_streams(_STATE.pack(len(state.streams), state.digest), state.streams), seed ^ index + 1
+        )
+
+
+class Frame:
+    """A parsed frame. Its header and its length are checked at once, and each chunk when it is read."""
+
+    def __init__(self, data: Buffer) -> None:
+        try:
+            self._data = memoryview(data).cast("B")
+        except TypeError as error:
+            raise FrameError(f"A frame is bytes, not {type(data).__name__}. Pass what `compress` returned.") from error
+        self.version, self.header, self._seed, at = read_opening(self._data, MAGIC, Header, VERSION)
+        if self.version == 1 and not self.header.contents.plain:
+            raise damaged("its header has layers that version 1 cannot hold")
+        self._offsets: list[int] = []  # Where each record after the tokens starts, and then where the last ends.
+        for read_section in self._SECTIONS[self.version]:
+            at = read_section(self, at)
+        self._offsets.append(at)
+        if len(take(self._data, 0, at)) != len(self._data):
+            raise damaged(f"{len(self._data) - at:,} bytes follow its end")
+        size = self.header.contents.nbytes
+        if size > _MAX_RATIO * len(self._data) and not self.header.prediction.replays:
+            raise damaged(f"its {len(self._data):,} bytes cannot hold the {size:,} that it declares")
+
+    # Each section's reader is given where it starts, and returns where it ends.
+
+    def _read_tokens(self, at: int) -> int:
+        contents = self.header.contents
+        size = 0 if self.header.prediction.codes_tokens else 4 * (contents.stop - contents.start)
+        self.tokens = torch.from_numpy(np.frombuffer(self._checked(at, size, 0, "its tokens"), "<u4").astype(np.int64))
+        return at + size + _CHECKSUM.size
+
+    def _find_chunks(self, at: int) -> int:
+        contents, self._streams = self.header.contents, self.header.streams
+        self.bounds = [contents.start]
+        while (left := contents.stop - self.bounds[-1]) > 0:
+            tokens = _CHUNK.unpack(take(self._data, at, _CHUNK.size))[0]
+            if tokens != left if self.header.prediction.replays else not 0 < tokens <= min(left, CHUNK_TOKENS):
+                raise damaged(f"the chunk at token {self.bounds[-1]} has an impossible length")
+            self.bounds.append(self.bounds[-1] + tokens)
+            at = self._skip_record(at, _CHUNK.size, self._streams)
+        return at
+
+    def _find_state(self, at: int) -> int:
+        if not self.header.contents.holds_state:
+            return at
+        return self._skip_record(at, _STATE.size, _STATE.unpack(take(self._data, at, _STATE.size))[0])
+
+    _SECTIONS: ClassVar[dict[int, tuple[Callable[["Frame", int], int], ...]]] = {
+        1: (_read_tokens, _find_chunks),
+        2: (_read_tokens, _find_chunks, _find_state),
+    }
+
+    def _skip_record(self, at: int, fields: int, streams: int) -> int:
+        self._offsets.append(at)
+        sizes = take(self._data, at + fields, 4 * streams)
+        return at + fields + len(sizes) + sum(struct.unpack(f"<{streams}I", sizes)) + _CHECKSUM.size
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def holding(self, start: int, stop: int) -> range:
+        """The indices of the chunks that hold any position from `start` to `stop`."""
+        first = max(bisect.bisect_right(self.bounds, start) - 1, 0)
+        return range(first, min(bisect.bisect_left(self.bounds, stop), len(self.bounds) - 1))
+
+    def chunks(self) -> list[Chunk]:
+        return [self.chunk(index) for index in range(len(self.bounds) - 1)]
+
+    def chunk(self, index: int) -> Chunk:
+        start, stop = self.bounds[index : index + 2]
+        body = self._body(index, f"tokens {start} to {stop}")
+        (_, parameter, digest), streams = _CHUNK.unpack_from(body), _split(body[_CHUNK.size :], self._streams)
+        if self.header.prediction.quantiser or not parameter:
+            return Chunk(start, stop, digest, streams, qp=parameter)
+        return Chunk(start, stop, digest, streams, reference_at=parameter - 1)
+
+    def state(self) -> PackedState:
+        """For a frame whose contents hold one."""
+        body = self._body(len(self.bounds) - 1, "its state")
+        count, digest = _STATE.unpack_from(body)
+        return PackedState(digest, _split(body[_STATE.size :], count))
+
+    def _body(self, index: int, what: str) -> memoryview:
+        at, end = self._offsets[index : index + 2]
+        return self._checked(at, end - at - _CHECKSUM.size, index + 1, what)
+
+    def _checked(self, at: int, size: int, index: int, what: str) -> memoryview:
+        body = take(self._data, at, size)
+        if _CHECKSUM.pack(xxhash.xxh3_64_intdigest(body, self._seed ^ index)) != take(
+            self._data, at + size, _CHECKSUM.size
+        ):
+            raise damaged(f"the checksum of {what} is wrong")
+        return body
+
+
+def _split(data: memoryview, count: int) -> list[memoryview]:
+    """Streams, which follow their sizes."""
+    ends = itertools.accumulate(struct.unpack_from(f"<{count}I", data), initial=4 * count)
+    return [data[start:stop] for start, stop in itertools.pairwise(ends)]

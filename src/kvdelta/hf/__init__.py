@@ -1,1 +1,0 @@
-"""Everything that touches transformers: its models, its caches and its prefill."""

@@ -1,0 +1,117 @@
+"""Where kvdelta keeps its data, and how it reads and writes files without losing any."""
+
+import io
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import platformdirs
+
+from kvdelta.errors import UsageError
+from kvdelta.io import scratch
+
+StrPath = str | os.PathLike[str]
+
+
+def data_folder() -> Path:
+    """For what cannot be made again: profiles."""
+    return expanded(os.environ.get("KVDELTA_HOME") or platformdirs.user_data_dir("kvdelta"))
+
+
+def cache_folder() -> Path:
+    """For what can be made again."""
+    return data_folder() / "cache" if os.environ.get("KVDELTA_HOME") else Path(platformdirs.user_cache_dir("kvdelta"))
+
+
+def expanded(path: StrPath) -> Path:
+    """With `~` replaced by the home folder."""
+    try:
+        return Path(path).expanduser()
+    except RuntimeError as error:
+        raise UsageError(f"{path} names a home folder that this machine does not have. Check the path.") from error
+
+
+def is_file(path: StrPath) -> bool:
+    """False also for a name that no file could have, such as one that is too long."""
+    return os.path.isfile(path)  # noqa: PTH113
+
+
+@contextmanager
+def reporting(action: str, path: StrPath) -> Iterator[None]:
+    """Turn the operating system's complaint about `path` into a `UsageError`."""
+    try:
+        yield
+    except OSError as error:
+        cause = error.strerror or error
+        raise UsageError(f"Cannot {action} {path}: {cause}. Check the path, its permissions and free space.") from error
+
+
+def make_folder(path: Path) -> Path:
+    with reporting("create", path):
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return path
+
+
+def check_free(path: Path, overwrite: bool) -> None:
+    """Fail before the work rather than after it."""
+    with reporting("write", path):
+        if path.is_dir():
+            raise UsageError(f"{path} is a folder. Name a file.")
+        if not path.parent.is_dir():
+            raise UsageError(f"The folder {path.parent} does not exist. Create it first.")
+        if os.path.lexists(path) and not overwrite:
+            raise UsageError(
+                f"{path} already exists. Choose another name, or replace it with --force (overwrite=True)."
+            )
+        if path.exists() and not path.is_file():
+            raise UsageError(f"{path} is not a regular file. Name one.")
+
+
+@contextmanager
+def scratch_folder(parent: Path, prefix: str = scratch.HIDDEN) -> Iterator[Path]:
+    """A temporary folder in `parent`, which is made if need be."""
+    with reporting("write in", parent), scratch.folder(make_folder(parent), prefix) as folder:
+        yield folder
+
+
+@contextmanager
+def atomic_path(path: Path, overwrite: bool) -> Iterator[Path]:
+    """Yield a temporary file that becomes `path`, private to the user, only if the block succeeds."""
+    check_free(path, overwrite)
+    with reporting("write", path), scratch.folder(path.parent) as folder:
+        (temporary := folder / "part").touch()
+        yield temporary
+        temporary.chmod(0o600)
+        with temporary.open("rb+") as file:
+            os.fsync(file.fileno())
+        if not overwrite:
+            try:
+                os.link(temporary, path)  # Unlike a rename, this fails if the name was taken meanwhile.
+                return
+            except OSError:
+                check_free(path, overwrite)  # Still free: this file system has no hard links.
+        temporary.replace(path)
+
+
+def write_bytes(path: Path, data: bytes, overwrite: bool) -> None:
+    with atomic_path(path, overwrite) as temporary:
+        temporary.write_bytes(data)
+
+
+def read_bytes(path: StrPath) -> bytes:
+    with reporting("read", path):
+        return Path(path).read_bytes()
+
+
+def read_text(path: StrPath, *, newlines: bool = True) -> str:
+    """A text file in UTF-8, UTF-16 or UTF-32. With `newlines`, every kind of line end becomes a line feed."""
+    data = read_bytes(path)
+    try:
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), newline=None if newlines else "").read()
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path} is not UTF-8 text (see byte {error.start:,}). Save it as UTF-8.") from error
+    if "\0" in text:
+        raise UsageError(f"{path} holds NUL characters, so it is not UTF-8 text. Save it as UTF-8.")
+    return text

@@ -1,0 +1,47 @@
+"""Files as memory, so that a cache of any size passes through a fixed amount of it."""
+
+import mmap
+import os
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from kvdelta.io import files
+
+
+class Maps:
+    """The files that one job has mapped. `release` gives their pages back; they are read again when next touched."""
+
+    def __init__(self) -> None:
+        self._maps: list[mmap.mmap] = []
+
+    def release(self) -> None:
+        for mapped in self._maps if hasattr(mmap, "MADV_DONTNEED") else ():
+            mapped.madvise(mmap.MADV_DONTNEED)
+
+    def read(self, path: Path) -> memoryview:
+        """It is writable only because torch insists. Nothing written would reach the file."""
+        with files.reporting("read", path), path.open("rb") as file:
+            if not os.fstat(file.fileno()).st_size:  # Empty, or a pipe.
+                return memoryview(bytearray(file.read()))
+            self._maps.append(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+        return memoryview(self._maps[-1])
+
+    def create(self, path: Path, opening: bytes, size: int) -> memoryview:
+        """`opening` and `size` more bytes. The space is taken now: a mapped write cannot report a full disk."""
+        with files.reporting("write", path), path.open("wb+") as file:
+            file.write(opening)
+            file.flush()
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(file.fileno(), 0, len(opening) + size)
+            file.truncate(len(opening) + size)
+            self._maps.append(mmap.mmap(file.fileno(), 0))
+        return memoryview(self._maps[-1])
+
+
+def tensor_at(data: memoryview, offset: int, dtype: torch.dtype, *shape: int) -> Tensor:
+    count = torch.Size(shape).numel()
+    return (
+        torch.frombuffer(data, dtype=dtype, count=count, offset=offset) if count else torch.empty(0, dtype=dtype)
+    ).view(shape)

@@ -1,0 +1,44 @@
+"""safetensors files, with failures turned into kvdelta's errors."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+from torch import Tensor
+
+from kvdelta.errors import KVDeltaError, UsageError
+from kvdelta.io import files
+
+
+@contextmanager
+def opened(path: Path, error: type[KVDeltaError], remedy: str) -> Iterator[Any]:
+    """Map a file. A `ValueError` raised in the block is reported as damage too."""
+    with files.reporting("read", path):
+        path.open("rb").close()  # safetensors does not say why a file cannot be opened.
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                yield file
+        except (safetensors.SafetensorError, ValueError) as cause:
+            raise error(f"{path} is damaged or of another kind ({cause}). {remedy}") from cause
+
+
+def read_all(file: Any) -> dict[str, Tensor]:
+    names = file.keys()
+    return {name: file.get_tensor(name) for name in names}
+
+
+def write(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    """Tensors that share memory are copied, as safetensors requires."""
+    owners: set[int] = set()
+    separate = {}
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        separate[name] = tensor.clone() if tensor.data_ptr() in owners else tensor
+        owners.add(tensor.data_ptr())
+    try:
+        safetensors.torch.save_file(separate, path, metadata)
+    except safetensors.SafetensorError as cause:
+        raise UsageError(f"Cannot write in {path.parent}: {cause}. Check its permissions and free space.") from cause

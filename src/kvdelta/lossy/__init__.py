@@ -1,1 +1,0 @@
-"""Quantisers, which replace the exact coder when loss is asked for. Predictors do not know the difference."""

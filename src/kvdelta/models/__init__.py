@@ -1,0 +1,1 @@
+"""Loading, describing and running transformers checkpoints."""

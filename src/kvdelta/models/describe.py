@@ -1,0 +1,110 @@
+"""Working out a loaded model's `ModelInfo`."""
+
+import hashlib
+import json
+import re
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvdelta.cache.identity import ModelInfo, RopeScaling
+from kvdelta.errors import ModelError
+from kvdelta.format.digests import tensor_digest
+from kvdelta.models import adapters
+
+
+def body_of(model: Any) -> Any:
+    """The model without its head, and without PEFT's wrappers. Adapters are inside it."""
+    return (model.get_base_model() if hasattr(model, "get_base_model") else model).base_model
+
+
+_NO_EFFECT = re.compile(
+    r".*(dtype|_token_id|dropout|pdrop)|_name_or_path|transformers_version|transformers\.js_config|architectures"
+    r"|use_cache|initializer_range|id2label|label2id|task_specific_params|output_\w+|return_dict"
+)
+
+
+def narrowest(weights: Tensor) -> Tensor:
+    """The same values in the first dtype that holds them, so that the dtype that a model was loaded in is no matter."""
+    weights = weights.detach().cpu()
+    if weights.dtype in (torch.float16, torch.float32, torch.float64):
+        sample = weights.flatten()[:256]
+        for dtype in (torch.bfloat16, torch.float16, torch.float32):
+            if all(torch.equal(part.to(dtype).to(part.dtype), part) for part in (sample, weights)):
+                return weights.to(dtype)
+    return weights
+
+
+def _sha256(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def _settings(model: Any) -> dict[str, Any]:
+    """The config's departures from its class's defaults, which new releases of transformers add to."""
+    config = model.config
+    try:
+        defaults = type(config)().to_dict()
+    except (TypeError, ValueError):  # Some composite configs have no defaults.
+        defaults = {}
+    settings = {k: v for k, v in config.to_dict().items() if v != defaults.get(k) and not _NO_EFFECT.fullmatch(k)}
+    return {**settings, "model_type": config.model_type, "adapters": adapters.active_settings(model)}
+
+
+def _rope_scaling(model: Any) -> RopeScaling | None:
+    config = model.config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "dynamic":
+        pairs = next(len(buffer) for name, buffer in model.named_buffers() if name.endswith("inv_freq"))
+        return RopeScaling(config.max_position_embeddings, pairs, factor=float(rope["factor"]))
+    if rope.get("rope_type") == "longrope":
+        stretch = tuple(short / long for short, long in zip(rope["short_factor"], rope["long_factor"], strict=True))
+        return RopeScaling(rope["original_max_position_embeddings"], len(stretch), long_stretch=stretch)
+    return None
+
+
+_described: weakref.WeakKeyDictionary[Any, tuple[str, ModelInfo]] = weakref.WeakKeyDictionary()
+
+
+def _fingerprint(model: Any) -> str:
+    """Changes when a weight is replaced or written to. A write through `.data` shows only in the sampled values."""
+    marks = []
+    for parameter in model.parameters():
+        flat = parameter.detach().reshape(-1)
+        sample = [] if flat.is_meta else flat[:: len(flat) // 61 | 1].tolist()
+        marks.append((parameter.data_ptr(), parameter.is_inference() or parameter._version, hash(tuple(sample))))
+    return _sha256([marks, _settings(model)])
+
+
+def describe(model: Any, name: str) -> ModelInfo:
+    """A model may change between calls, but its weights are read again only if it seems to have."""
+    if not hasattr(model, "get_input_embeddings") or model.config.is_encoder_decoder:
+        raise ModelError(f"{name} is not a decoder-only transformers model. Pass one, as AutoModelForCausalLM loads.")
+    fingerprint = _fingerprint(model)
+    if model not in _described or _described[model][0] != fingerprint:
+        _described[model] = fingerprint, _describe(model, name)
+    return _described[model][1]
+
+
+def is_offloaded(model: Any) -> bool:
+    return any(parameter.is_meta for parameter in body_of(model).parameters())
+
+
+def checkpoint_with_inactive_adapters(model: Any) -> str | None:
+    """The digest of all its weights, which earlier frames and profiles may hold. None without inactive adapters."""
+    body = body_of(model)
+    everything = list(body.parameters())
+    if len(everything) == len(adapters.active_weights(body, model)):
+        return None
+    return _sha256(sorted(tensor_digest(narrowest(parameter)) for parameter in everything))
+
+
+def _describe(model: Any, name: str) -> ModelInfo:
+    if is_offloaded(model):
+        raise ModelError(f"Some of {name}'s weights are offloaded. Load it whole, or use Codec.from_pretrained.")
+    active = adapters.active_weights(body_of(model), model)
+    weights = {key: tensor_digest(narrowest(parameter)) for key, parameter in active.items()}
+    vocabulary = model.get_input_embeddings().weight.shape[0]
+    checkpoint, identity = _sha256(sorted(weights.values())), _sha256([weights, _settings(model)])
+    return ModelInfo(name, model.config.model_type, vocabulary, checkpoint, identity, _rope_scaling(model))

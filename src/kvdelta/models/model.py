@@ -1,0 +1,219 @@
+"""A model by name, loaded only when its weights are needed."""
+
+import contextlib
+import copy
+import functools
+import hashlib
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kvdelta.cache.identity import ModelInfo
+from kvdelta.errors import KVDeltaError, ModelError
+from kvdelta.format import records
+from kvdelta.io import files
+from kvdelta.models import checkpoint
+
+_MODEL_FILES = (".json", ".safetensors")
+
+
+def load_model(name: str, dtype: torch.dtype | str = "auto", revision: str | None = None) -> Any:
+    """Only safetensors weights are read, and no code from the model's repository is run."""
+    from transformers import AutoModelForCausalLM
+
+    with loading(f"the model {name}"):
+        return AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, revision=revision, use_safetensors=True, trust_remote_code=False
+        )
+
+
+def load_tokenizer(name: str, revision: str | None = None) -> Any:
+    from transformers import AutoTokenizer
+
+    with loading(f"the tokenizer of {name}"):
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+        if len(tokenizer) <= len(tokenizer.all_special_ids):  # What transformers makes of a folder without one.
+            raise ValueError("it has no vocabulary")
+        return tokenizer
+
+
+@contextlib.contextmanager
+def loading(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # transformers, the hub client and safetensors share no base class.
+        cause = str(error).strip().partition("\n")[0]
+        raise ModelError(
+            f"Cannot load {what}: {cause}\nGive the hub id or the folder of a causal language model."
+        ) from error
+
+
+class Model:
+    """`revision` is a branch, tag or commit on the hub. `dtype` is the one to load in, if not the checkpoint's own."""
+
+    def __init__(
+        self,
+        name: files.StrPath,
+        loaded: Any = None,
+        tokenizer: Any = None,
+        *,
+        revision: str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        self.name, self._revision, self._dtype = str(name), revision, dtype
+        self._variants: dict[torch.dtype | None, Model] = {}  # Its files by the dtype of the load. None is the usual.
+        with contextlib.suppress(OSError, RuntimeError):  # Then it is no folder, and loading will say what is wrong.
+            if self.name and (folder := Path(name).expanduser()).is_dir():
+                self.name = str(folder.resolve())
+        self._given, self._loaded, self._tokenizer = loaded is not None, loaded, tokenizer
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Weights travel only if they are the caller's, which may differ from their files."""
+        return vars(self) | {"_variants": {}} | ({} if self._given else {"_loaded": None})
+
+    @classmethod
+    def wrap(cls, model: Any, tokenizer: Any = None) -> "Model":
+        if not isinstance(model, torch.nn.Module):
+            raise ModelError(
+                f"Expected a loaded transformers model, not {type(model).__name__}. For a name, use from_pretrained."
+            )
+        commit = getattr(getattr(model, "config", None), "_commit_hash", None)
+        return cls(getattr(model, "name_or_path", "") or type(model).__name__, model, tokenizer, revision=commit)
+
+    @classmethod
+    def of(cls, model: Any, tokenizer: Any = None) -> "Model":
+        """From a name or from a loaded model."""
+        if isinstance(model, Model):
+            return model
+        return cls(model) if isinstance(model, str | os.PathLike) else cls.wrap(model, tokenizer)
+
+    @property
+    def loaded(self) -> Any:
+        if self._loaded is None:
+            self._loaded = load_model(self.name, self._dtype or "auto", self._revision)
+        return self._loaded
+
+    @property
+    def tokenizer(self) -> Any:
+        if self._tokenizer is None:
+            if self._given and not getattr(self._loaded, "name_or_path", ""):
+                raise ModelError(f"{self.name} was not loaded by name, so its tokenizer is unknown. Pass `tokenizer=`.")
+            self._tokenizer = load_tokenizer(self.name, self._revision)
+        return self._tokenizer
+
+    @property
+    def given_dtype(self) -> torch.dtype | None:
+        return self._loaded.dtype if self._given else None
+
+    def in_dtype(self, dtype: torch.dtype) -> Any:
+        if self.loaded.dtype == dtype:
+            return self.loaded
+        if self._given or self._dtype:
+            return copy.deepcopy(self.loaded).to(dtype)
+        return load_model(self.name, dtype, self._revision)
+
+    def on(self, device: str) -> Any:
+        try:
+            return self.loaded.to(device)
+        except (RuntimeError, AssertionError) as error:  # torch asserts when it was built without the device.
+            raise ModelError(
+                f"Cannot move the model to {device!r}: {error}. Name a device such as cpu or cuda."
+            ) from error
+
+    def release(self) -> None:
+        """Let go of the float weights, unless they are the caller's."""
+        for model in (self, *self._variants.values()):
+            if not model._given:
+                model._loaded = None
+
+    @functools.cached_property
+    def info(self) -> ModelInfo:
+        """Remembered for as long as the model's files stay untouched, so that most runs never load them."""
+        if memo := self._memo():
+            with contextlib.suppress(OSError, ValueError):
+                return records.from_json(ModelInfo, memo.read_bytes())
+        from kvdelta.models.describe import describe
+
+        info = describe(self.loaded, self.name)
+        if memo := self._memo():
+            with contextlib.suppress(KVDeltaError):
+                files.make_folder(memo.parent)
+                files.write_bytes(memo, records.to_json(info).encode(), overwrite=True)
+        return info
+
+    def current_info(self) -> ModelInfo:
+        """The caller may have trained its own model, or switched its adapter, since `info` was taken."""
+        if not self._given:
+            return self.info
+        from kvdelta.models.describe import describe
+
+        return describe(self._loaded, self.name)
+
+    def with_checkpoint(self, digest: str) -> "Model | None":
+        """This model, or its files as loaded in another dtype: whichever has the weights with this digest.
+
+        A load in a dtype that cannot hold every weight rounds some, and so changes both of `info`'s digests.
+        """
+        if digest == self.info.checkpoint or digest in (self.current_info().checkpoint, self._with_inactive_adapters):
+            return self
+        if self._find_variant(lambda info: info.checkpoint == self.info.checkpoint):
+            return self._find_variant(lambda info: info.checkpoint == digest)
+        return None
+
+    def with_identity(self, digest: str, dtype: torch.dtype | None = None) -> "Model | None":
+        """As `with_checkpoint`, where the config must agree too. With a `dtype`, only that other one is tried."""
+        if digest == (own := self.current_info().identity):
+            return self
+        if self._find_variant(lambda info: info.identity == own):
+            return self._find_variant(lambda info: info.identity == digest, dtype)
+        return None
+
+    def is_source_of(self, identity: str, dtype: torch.dtype | None) -> bool:
+        """Whether this model is its files as they usually load, and a load of them in `dtype` has that identity."""
+        if (own := self.current_info().identity) == identity:
+            return True
+        source = self._find_variant(lambda info: info.identity == own)
+        return bool(source and not source._dtype and self._find_variant(lambda info: info.identity == identity, dtype))
+
+    def _find_variant(self, wanted: Callable[[ModelInfo], bool], dtype: torch.dtype | None = None) -> "Model | None":
+        """Among the ways to load the model's files. Each is loaded at most once on a machine, as `info` is kept."""
+        if not self._variants and (folder := checkpoint.local_folder(self.name, self._revision)):
+            usual = Model(self.name, revision=self._revision) if self._given or self._dtype else self
+            others = checkpoint.other_dtypes(folder)
+            self._variants = {each: usual for each in (None, *checkpoint.DTYPES) if each not in others}
+            self._variants |= {each: Model(self.name, revision=self._revision, dtype=each) for each in others}
+        for each, variant in self._variants.items():
+            if dtype in (None, each):
+                with contextlib.suppress(ModelError):  # Files that transformers cannot load are no match.
+                    if wanted(variant._info_alone()):
+                        return variant
+        return None
+
+    def _info_alone(self) -> ModelInfo:
+        """`info`, without keeping weights that were loaded just for it."""
+        loaded = self._loaded
+        info, self._loaded = self.info, loaded
+        return info
+
+    @functools.cached_property
+    def _with_inactive_adapters(self) -> str | None:
+        from kvdelta.models.describe import checkpoint_with_inactive_adapters
+
+        return checkpoint_with_inactive_adapters(self._loaded) if self._given else None
+
+    def _memo(self) -> Path | None:
+        if self._given or not (folder := checkpoint.local_folder(self.name, self._revision)):
+            return None
+        try:
+            stats = [(path.name, path.stat()) for path in sorted(folder.iterdir()) if path.suffix in _MODEL_FILES]
+        except OSError:
+            return None
+        signature = repr([self.name, *((name, s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for name, s in stats)])
+        signature += str(self._dtype or "")
+        return files.cache_folder() / "models" / f"{hashlib.sha256(signature.encode()).hexdigest()}.json"
+
+
+ModelFinder = Callable[[ModelInfo], Model]  # Asked only when something derived from a checkpoint is not cached.

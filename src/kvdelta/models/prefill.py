@@ -1,0 +1,199 @@
+"""Running a transformers model for its cache."""
+
+import contextlib
+import functools
+import inspect
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from transformers import DynamicCache, cache_utils
+
+from kvdelta.cache import KVCache, Tokens, check_token_ids, token_tensor
+from kvdelta.cache.identity import ObservedProducer
+from kvdelta.errors import ModelError, UsageError
+from kvdelta.kernels.words import FORMAT_OF, FORMATS
+from kvdelta.models.describe import body_of, is_offloaded
+from kvdelta.models.model import Model, load_model
+
+_PRODUCTS = {torch.nn.functional.linear, torch.addmm, torch.matmul, torch.nn.functional.scaled_dot_product_attention}
+_HALVES = (torch.bfloat16, torch.float16)
+
+
+def _is_one_token(func: Callable[..., Any], args: Any) -> bool:
+    """Then widening the weights costs more than the product."""
+    x = args[1] if func is torch.addmm else args[0]
+    return bool(x.ndim < 2 or x.shape[-2] == 1)
+
+
+class _WideProducts(TorchFunctionMode):
+    """Multiplies 16-bit tensors in fp32 and rounds the result, which is several times faster on most CPUs."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func not in _PRODUCTS or not args or args[0].dtype not in _HALVES or _is_one_token(func, args):
+            return func(*args, **kwargs)
+
+        def widen(x: Any) -> Any:
+            return x.float() if isinstance(x, Tensor) and x.dtype in _HALVES else x
+
+        return func(*map(widen, args), **{name: widen(x) for name, x in kwargs.items()}).to(args[0].dtype)
+
+
+def multiplies_natively(dtype: torch.dtype) -> bool:
+    """Whether this CPU has instructions for products in a 16-bit dtype."""
+    features: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    return dtype == torch.bfloat16 and any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
+def quick_products(model: Any) -> contextlib.AbstractContextManager[Any]:
+    slow = model.device.type == "cpu" and model.dtype in _HALVES and not multiplies_natively(model.dtype)
+    return _WideProducts() if slow else contextlib.nullcontext()
+
+
+@functools.cache
+def cache_argument() -> str:
+    """transformers renamed the argument that takes a cache."""
+    from transformers import LlamaModel
+
+    return "cache" if "cache" in inspect.signature(LlamaModel.forward).parameters else "past_key_values"
+
+
+def new_cache(model: Any, *, whole: bool = False) -> DynamicCache:
+    """An empty cache. In a `whole` one, sliding layers keep every row; the mask still applies the window."""
+    cache = DynamicCache(config=model.config)
+    if whole:
+        for index, layer in enumerate(cache.layers):
+            if type(layer) is cache_utils.DynamicSlidingWindowLayer:
+                cache.layers[index] = cache_utils.DynamicLayer()
+    return cache
+
+
+def context_limit(model: Any) -> int | None:
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    return limit if isinstance(limit, int) else None
+
+
+@contextlib.contextmanager
+def evaluating(model: Any) -> Iterator[None]:
+    was_training = model.training
+    try:
+        if was_training:
+            model.eval()
+        yield
+    finally:
+        if was_training:
+            model.train()
+
+
+def run(model: Any, ids: Tensor, cache: Any, **options: Any) -> Any:
+    """Run tokens through the model's body. A prefill needs no logits."""
+    try:
+        with torch.no_grad(), evaluating(model):
+            options[cache_argument()] = cache
+            return body_of(model)(input_ids=ids[None].to(model.device), use_cache=True, **options)
+    except IndexError as error:
+        raise ModelError(
+            f"The model cannot run this many tokens: its context is {context_limit(model)}. Use fewer."
+        ) from error
+
+
+def _reset_rope(model: Any, ids: Tensor) -> None:
+    """A dynamic RoPE keeps the frequencies of the longest prompt that it has seen, until it sees a short one."""
+    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    if rope.get("rope_type") == "dynamic" and len(ids) >= (context_limit(model) or 0):
+        run(model, ids[:1], new_cache(model))
+
+
+def run_fresh(model: Any, ids: Tensor, *, whole: bool = False) -> KVCache:
+    """A prefill exactly as transformers does it on a model that has just been loaded."""
+    _reset_rope(model, ids)
+    cache = new_cache(model, whole=whole)
+    run(model, ids, cache)
+    return KVCache.from_transformers(cache, ids)
+
+
+class _RoundingLayer(cache_utils.DynamicLayer):
+    """Holds FP8 words, and gives attention the rounded values, as a serving engine with an FP8 cache does."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._word_dtype = dtype
+        self.words: list[Tensor] = []
+        self.scales: list[Tensor] = []
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        rounded = []
+        for states in (key_states, value_states):
+            scale = states.abs().amax().float().clamp(min=1e-6) / torch.finfo(self._word_dtype).max
+            words = (states.float() / scale).to(self._word_dtype)
+            rounded.append((words.float() * scale).to(states.dtype))
+            self.words.append(words[0])
+            self.scales.append(scale)
+        return super().update(rounded[0], rounded[1])
+
+
+def load_for(source: Model, dtype: str | None) -> tuple[Any, torch.dtype | None]:
+    """The model and the `fp8` argument that give a cache in the dtype of this name, or in the checkpoint's own."""
+    if dtype is None:
+        return source.loaded, None
+    if dtype not in FORMATS:
+        raise UsageError(f"There is no cache dtype {dtype!r}. Choose one of {', '.join(FORMATS)}.")
+    word = FORMATS[dtype]
+    return (source.loaded, word.dtype) if word.size == 1 else (load_model(source.name, word.dtype), None)
+
+
+def prefill(model: Any, tokens: Tokens, *, fp8: torch.dtype | None = None) -> KVCache:
+    """The cache of `tokens` under a transformers model, in the model's dtype or in the FP8 dtype given.
+
+    Its `producer` is the model as it is now, or None if some weights are offloaded and so cannot be read.
+    """
+    source = Model.wrap(model)
+    info = None if is_offloaded(model) else source.info
+    kv = compute(model, tokens, fp8=fp8)
+    if info:
+        kv.producer = ObservedProducer(**vars(info.producer(FORMAT_OF[kv.dtype].name, len(kv))))
+    return kv
+
+
+def compute(model: Any, tokens: Tokens, *, fp8: torch.dtype | None = None) -> KVCache:
+    """`prefill` without the producer. This is the one to time, since naming the producer reads the weights."""
+    ids = token_tensor(tokens)
+    if not len(ids):
+        raise UsageError("There are no tokens to prefill. Give some text.")
+    check_token_ids(ids, model.get_input_embeddings().weight.shape[0])
+    with quick_products(model):
+        return run_fresh(model, ids) if fp8 is None else _run_rounding(model, ids, fp8)
+
+
+def _run_rounding(model: Any, ids: Tensor, fp8: torch.dtype) -> KVCache:
+    cache = new_cache(model, whole=True)
+    if any(type(layer) is not cache_utils.DynamicLayer for layer in cache.layers):
+        raise ModelError(
+            "An FP8 prefill needs a model whose layers all hold keys and values. Use the model's own dtype."
+        )
+    cache.layers[:] = rounding = [_RoundingLayer(fp8) for _ in cache.layers]
+    _reset_rope(model, ids)
+    run(model, ids, cache)
+    keys, values = zip(*(layer.words for layer in rounding), strict=True)
+    key_scales, value_scales = zip(*(layer.scales for layer in rounding), strict=True)
+    return KVCache(ids, keys, values, key_scales=key_scales, value_scales=value_scales)
+
+
+def log_probabilities(model: Any, ids: Tensor, cache: Any) -> Tensor:
+    """Run tokens on top of a cache, for the float32 distribution after each."""
+    with torch.no_grad(), evaluating(model), quick_products(model):
+        logits: Tensor = model(ids[None].to(model.device), use_cache=True, **{cache_argument(): cache}).logits[0]
+    return logits.float().log_softmax(1).cpu()
+
+
+def surprisal(model: Any, ids: Tensor) -> float:
+    """In bits. The first token is taken to be one of the vocabulary at random."""
+    vocabulary, cache = model.get_input_embeddings().weight.shape[0], new_cache(model)
+    check_token_ids(ids, vocabulary)
+    pieces = zip(ids[:-1].split(512), ids[1:].split(512), strict=True)
+    nats = sum(float(log_probabilities(model, x, cache).gather(1, y[:, None]).sum()) for x, y in pieces if len(x))
+    return math.log2(vocabulary) - nats / math.log(2)

@@ -1,0 +1,1 @@
+"""Quantisers, which a lossy rung puts between a predictor and the coder."""

@@ -1,0 +1,88 @@
+"""A rung of the ladder: a predictor with its settings, and how one is written as text."""
+
+import re
+from dataclasses import dataclass
+
+from kvdelta.cache import Provenance
+from kvdelta.errors import UsageError
+from kvdelta.format import limits
+from kvdelta.predictors.base import Method
+from kvdelta.predictors.registry import PREDICTORS, QUANTISERS
+
+_TEXT = re.compile(r"([^:@/]*)(?::([0-9]{1,9}))?(?:@([0-9]{1,2}(?:\.[0-9]+)?))?(?:/(.*))?")
+
+
+@dataclass(frozen=True)
+class Rung:
+    predictor: str
+    window: int | None = None
+    top_k: int | None = None
+    bits: float | None = None
+    quantiser: str | None = None
+
+    def __post_init__(self) -> None:
+        name = self.predictor
+        if name not in PREDICTORS:
+            raise UsageError(f"There is no predictor {name!r}. Choose one of {', '.join(PREDICTORS)}.")
+        if self.window is not None and (
+            self.method.count != "window" or type(self.window) is not int or self.window < 1
+        ):
+            raise UsageError(
+                f"A window of {self.window!r} does not suit {name}. Only draft takes one: a positive number of tokens."
+            )
+        if self.top_k is not None and (
+            self.method.count != "top_k" or type(self.top_k) is not int or not 0 < self.top_k <= limits.MAX_TOP_K
+        ):
+            raise UsageError(
+                f"A top_k of {self.top_k!r} does not suit {name}. Only next-token takes one: 1 to {limits.MAX_TOP_K}."
+            )
+        if self.bits is not None or self.quantiser is not None:
+            self._check_loss()
+
+    def _check_loss(self) -> None:
+        name, bits, choices = self.predictor, self.bits, [each.name for each in self.method.quantisers]
+        if not choices:
+            lossy = ", ".join(other for other, method in PREDICTORS.items() if method.quantisers)
+            raise UsageError(f"{name} has no lossy form. Leave out bits, or use one of {lossy}.")
+        quantiser = choices[0] if self.quantiser is None else self.quantiser
+        object.__setattr__(self, "quantiser", quantiser)
+        if quantiser not in choices:
+            raise UsageError(f"{name} has no quantiser {quantiser!r}. Choose one of {', '.join(choices)}.")
+        if not isinstance(bits, int | float) or isinstance(bits, bool) or not 0.25 <= bits <= 4:
+            raise UsageError(f"bits is {bits!r}. Give a number from 0.25 to 4, or leave it out to lose nothing.")
+        if not QUANTISERS[quantiser].fitted and bits % 1:
+            raise UsageError(f"TurboQuant cannot spend {bits} bits on a value. Ask for 1, 2, 3 or 4.")
+
+    @classmethod
+    def parse(cls, text: str) -> "Rung":
+        """`PREDICTOR[:N][@BITS][/QUANTISER]`, where N is a window or a top_k. `lossy` is short for `linear@1`."""
+        found = _TEXT.fullmatch("linear@1" if text == "lossy" else str(text))
+        if not found:
+            raise UsageError(f"{text!r} is not a rung. Write one like linear, draft:128, linear@1.5 or static@4.")
+        name, count, bits = found[1], found[2] and int(found[2]), found[3] and float(found[3])
+        window, top_k = (None, count) if PREDICTORS.get(name, Method).count == "top_k" else (count, None)
+        return cls(name, window, top_k, bits, found[4])  # type: ignore[arg-type]
+
+    def __str__(self) -> str:
+        count = self.window or self.top_k
+        usual = self.quantiser is None or self.quantiser == self.method.quantisers[0].name
+        parts = (
+            f":{count}" if count else "",
+            f"@{self.bits:g}" if self.bits else "",
+            "" if usual else f"/{self.quantiser}",
+        )
+        return self.predictor + "".join(parts)
+
+    @property
+    def method(self) -> type[Method]:
+        return PREDICTORS[self.predictor]
+
+    @property
+    def fit(self) -> str | None:
+        """The kind of profile that it needs."""
+        return self.method.fit_name(QUANTISERS[self.quantiser] if self.quantiser else None)
+
+    @property
+    def provenance(self) -> Provenance:
+        """The best that its frames promise."""
+        return "lossy" if self.bits else "recomputed" if self.method.recomputes else "exact"

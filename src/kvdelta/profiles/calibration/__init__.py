@@ -1,0 +1,1 @@
+"""Tools for fitting profiles. Any arithmetic is allowed here, because the results are stored."""

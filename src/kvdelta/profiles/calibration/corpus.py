@@ -1,0 +1,134 @@
+"""Calibration text, cut into windows of tokens. The default needs no download."""
+
+import inspect
+import itertools
+import json
+import warnings
+from collections.abc import Iterator, Sequence
+from importlib import import_module, resources
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvdelta.errors import ModelError, UsageError
+from kvdelta.models.model import Model
+from kvdelta.models.prefill import context_limit
+
+WINDOW = 512
+FEWEST_TOKENS = 1024
+
+_MODULES = ("statistics", "heapq", "textwrap", "fractions", "calendar", "difflib", "json.decoder", "argparse", "random")
+
+
+def _written(name: str) -> str:
+    return (resources.files(__package__) / "text" / name).read_text(encoding="utf-8")
+
+
+def _chat(tokenizer: Any) -> list[str]:
+    conversations = []
+    for turns in json.loads(_written("chat.json")):
+        messages = [
+            {"role": role, "content": text} for role, text in zip(itertools.cycle(["user", "assistant"]), turns)
+        ]
+        if tokenizer.chat_template:
+            conversations.append(str(tokenizer.apply_chat_template(messages, tokenize=False)))
+        else:
+            conversations.append("".join(f"{m['role'].title()}: {m['content']}\n\n" for m in messages))
+    return ["".join(conversations)]
+
+
+def _library_code() -> list[str]:
+    """The middles of some modules of Python's own library."""
+    pieces = []
+    for name in _MODULES:
+        try:
+            source = inspect.getsource(import_module(name))
+        except OSError:  # This Python was installed without its sources.
+            continue
+        pieces.append(source[len(source) // 3 :][:6000])
+    return pieces
+
+
+def _manual() -> list[str]:
+    from pydoc_data.topics import topics
+
+    return [text[:3000] for text in topics.values() if len(text) > 3000]
+
+
+def _cut(tokenizer: Any, texts: Sequence[str], size: int) -> list[Tensor]:
+    """Windows, taken from the texts in turn. Each starts as a prompt would."""
+    opening = tokenizer("")["input_ids"][:1]
+    cuts = []
+    for text in texts:
+        ids = torch.tensor(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], dtype=torch.int64)
+        cuts.append(
+            [torch.cat([ids.new_tensor(opening), piece]) for piece in ids.split(size - len(opening)) if len(piece) > 1]
+        )
+    return [window for row in itertools.zip_longest(*cuts) for window in row if window is not None]
+
+
+def _scrambled(pool: list[Tensor], vocabulary: int) -> Iterator[Tensor]:
+    """Real text with some tokens replaced at random, which reaches the words and contexts that the text lacks."""
+    generator = torch.Generator().manual_seed(0)
+    for window in itertools.cycle(pool):
+        replaced = torch.rand(len(window), generator=generator) < 0.15
+        replaced[0] = False
+        yield window.where(~replaced, (torch.rand(len(window), generator=generator) ** 2 * vocabulary).long())
+
+
+def _mixture(tokenizer: Any, size: int, vocabulary: int) -> Iterator[Tensor]:
+    prose = _cut(tokenizer, [_written("prose.txt")], size)
+    chat, languages = _cut(tokenizer, _chat(tokenizer), size), _cut(tokenizer, [_written("languages.txt")], size)
+    code = _cut(tokenizer, [_written("code.txt")], size)
+    library, manual = _cut(tokenizer, _library_code(), size), _cut(tokenizer, _manual(), size)
+    scrambled = _scrambled(prose + chat, vocabulary)
+    kinds = [iter(windows) for windows in (prose, chat, code, languages, library, manual)]
+    # A kind that has run out gives its turns to scrambled text.
+    for kind in itertools.cycle([0, 2, 1, 0, 4, 3, 0, 5, 0]):
+        window = next(kinds[kind], None)
+        yield next(scrambled) if window is None else window
+
+
+def _random(size: int, vocabulary: int) -> Iterator[Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    while True:
+        yield torch.randint(vocabulary, (size,), generator=generator)
+
+
+def _spread_out(windows: list[Tensor], tokens: int) -> list[Tensor]:
+    """Put an even selection first, so that a long text is not judged by its opening."""
+    step = max(sum(map(len, windows)) // tokens, 1)
+    return [window for offset in range(step) for window in windows[offset::step]]
+
+
+def windows(model: Model, texts: Sequence[str] | None, tokens: int) -> list[Tensor]:
+    if tokens < FEWEST_TOKENS:
+        raise UsageError(f"{tokens} tokens are too few to calibrate on. Ask for {FEWEST_TOKENS} or more.")
+    rope, vocabulary = model.info.rope, model.info.vocabulary
+    size = min(WINDOW, context_limit(model.loaded) or WINDOW, rope.threshold - 1 if rope else WINDOW)
+    try:
+        tokenizer = model.tokenizer
+        if len(tokenizer) > vocabulary:
+            raise ModelError(f"The tokenizer of {model.name} has more tokens than the model. Pass the model's own.")
+    except ModelError:
+        if texts is not None:
+            raise
+        warnings.warn(f"{model.name} has no usable tokenizer, so it is calibrated on random tokens.", stacklevel=2)
+        source = _random(size, vocabulary)
+    else:
+        own = [texts] if isinstance(texts, str) else texts
+        source = (
+            _mixture(tokenizer, size, vocabulary)
+            if own is None
+            else iter(_spread_out(_cut(tokenizer, own, size), tokens))
+        )
+    chosen, total = [], 0
+    while total < tokens - 1 and (window := next(source, None)) is not None:
+        chosen.append(window[: tokens - total])
+        total += len(chosen[-1])
+    if total < FEWEST_TOKENS - 1:
+        raise UsageError(
+            f"The text has only {total} tokens. Give {FEWEST_TOKENS} at least, and {tokens} for the best result."
+        )
+    return chosen

@@ -1,0 +1,47 @@
+"""A model's embedding tables, which are looked up in a mapped copy and so cost memory only for the rows used."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvdelta.kernels.reference.rows import clean
+from kvdelta.models.describe import narrowest
+from kvdelta.profiles import derived
+from kvdelta.profiles.profile import malformed
+
+
+def embedding_tables(model: Any) -> dict[str, Tensor]:
+    """The token table, and the position table of a model that learns one."""
+    tokens = model.get_input_embeddings()
+    found = {"tokens": narrowest(tokens.weight)}
+    for name, module in model.named_modules():
+        if name.endswith(("wpe", "embed_positions")) and getattr(module, "embedding_dim", 0) == tokens.weight.shape[1]:
+            found["positions"] = narrowest(module.weight[getattr(module, "offset", 0) :])
+    return found
+
+
+class EmbeddingTables:
+    def __init__(
+        self, digest: str, vocabulary: int, load_model: Callable[[], Any], device: torch.device | None = None
+    ) -> None:
+        tensors = derived.load(digest, lambda: embedding_tables(load_model()), device)
+        if "tokens" not in tensors:
+            raise malformed("it names no embedding")
+        self._tokens = tensors.get("tokens", vocabulary, None, dtype=None)
+        if not self._tokens.is_floating_point() or not self._tokens.numel():
+            raise malformed("its embedding is impossible")
+        self.width = self._tokens.shape[1]
+        self._positions = tensors.get("positions", None, self.width, dtype=None) if "positions" in tensors else None
+
+    @property
+    def positional(self) -> bool:
+        return self._positions is not None
+
+    def __call__(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        rows = self._tokens.index_select(0, tokens.to(self._tokens.device)).float()
+        if self._positions is None:
+            return rows
+        places = positions.to(rows.device).clamp(max=len(self._positions) - 1)
+        return clean(rows) + clean(self._positions.index_select(0, places).float())

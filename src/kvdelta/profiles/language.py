@@ -1,0 +1,73 @@
+"""The integer pass as a language model: it reads tokens, and keeps its own keys and values."""
+
+from collections import deque
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from kvdelta.kernels import tables
+from kvdelta.kernels.interface import Kernels
+from kvdelta.kernels.reference import rows
+from kvdelta.models.model import ModelFinder
+from kvdelta.profiles.llama import Context, IntegerLlama, split_heads
+from kvdelta.profiles.profile import Profile, malformed
+
+_CATCH_UP_TOKENS = 1024
+_LOG2_E = float.fromhex("0x1.715476p0")
+
+
+def read_llama(kernels: Kernels, profile: Profile, find_model: ModelFinder, *, with_head: bool) -> IntegerLlama:
+    network = profile.info.network
+    if not network or network.head != with_head or network.model.vocabulary < profile.info.model.vocabulary:
+        raise malformed("it has no network for its vocabulary")
+    floats = profile.tensors(kernels.device).under("network")
+    return IntegerLlama(kernels, network, floats, lambda: find_model(network.model).loaded)
+
+
+def weights_of(logits: Tensor) -> Tensor:
+    """int64: a distribution's probabilities, scaled so that the largest is 2 ** 24."""
+    logits = rows.clean(logits)
+    below = ((logits - logits.amax(1, keepdim=True)) * _LOG2_E).clamp(min=-40.0)
+    return (rows.power_of_two(below) * 2.0**24).long()
+
+
+class ForwardPass:
+    """One run over one sequence."""
+
+    def __init__(self, llama: IntegerLlama) -> None:
+        self._llama, self.position = llama, 0
+        self.contexts: dict[int, Context] = {}
+        self._last = torch.zeros(1, llama.network.hidden, dtype=torch.float32)
+
+    def states(self, tokens: Tensor) -> Iterator[Tensor]:
+        """What each layer is given, and then what a head is. Each is changed in place to make the next."""
+        llama, positions = self._llama, torch.arange(self.position, self.position + len(tokens))
+        self.position += len(tokens)
+        cos, sin = tables.cos_sin(positions, llama.frequencies, torch.float32)
+        yield (hidden := llama.embed(tokens, positions))
+        for index, block in enumerate(llama.blocks if llama.network.head else llama.blocks[:-1]):
+            keys, values = split_heads(llama.network, block.keys_values(hidden), cos, sin)
+            if earlier := self.contexts.get(index):
+                keys, values = torch.cat([earlier[0], keys], 1), torch.cat([earlier[1], values], 1)
+            self.contexts[index] = keys, values
+            block.advance(hidden, cos, sin, (keys, values), 0, block.window)
+            yield hidden
+
+    def read(self, tokens: Tensor) -> Tensor:
+        """The last state of the token before each of these. Zeros stand before the first of all."""
+        hidden = torch.cat([self._last, deque(self.states(tokens), 1)[0]])
+        self._last = hidden[-1:]
+        return hidden[:-1]
+
+    def catch_up(self, tokens: Tensor) -> None:
+        """`tokens` is the sequence from its start."""
+        while self.position < len(tokens):
+            self.read(tokens[self.position : self.position + _CATCH_UP_TOKENS])
+
+    def weights_before(self, tokens: Tensor) -> Tensor:
+        """Read tokens, and return the distribution that each was expected from."""
+        return weights_of(self._llama.blocks[-1].logits(self.read(tokens)))
+
+    def next_weights(self) -> Tensor:
+        return weights_of(self._llama.blocks[-1].logits(self._last))

@@ -1,0 +1,197 @@
+"""The integer forward pass of the Llama family: Llama, Mistral, Qwen2 and Qwen3."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvdelta.cache import Shape
+from kvdelta.errors import ModelError
+from kvdelta.format import limits
+from kvdelta.kernels import host
+from kvdelta.kernels.fine import FineProduct, quantize_remainder
+from kvdelta.kernels.interface import PANEL, HeadGains, Kernels, Product, hadamard_size, padded
+from kvdelta.kernels.reference import rows
+from kvdelta.profiles import derived
+from kvdelta.profiles.embedding import EmbeddingTables
+from kvdelta.profiles.parts import read_matrix
+from kvdelta.profiles.profile import Network, Tensors, malformed, prefixed
+
+ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
+PRODUCTS = ("kv", "q", "o", "gate_up", "down")
+_FINE = "kv"  # Its rounding goes straight into the residual, where it would outweigh that of all the others.
+
+Map = Product | FineProduct
+Context = tuple[Tensor, Tensor]  # Keys and values, float32 [kv_heads, length, head_dim].
+
+
+def check_architecture(name: str, architecture: str, predictor: str) -> None:
+    if architecture not in ARCHITECTURES:
+        raise ModelError(
+            f"The {predictor} predictor runs only the Llama family ({', '.join(ARCHITECTURES)}), and {name} is "
+            f"{architecture}. The predictors `linear` and `static` work for it."
+        )
+
+
+def check_shapes(network: Network, shapes: tuple[Shape, ...]) -> None:
+    if shapes != (Shape(*[network.kv_heads, network.head_dim] * 2),) * len(network.windows):
+        raise malformed("its network does not match its layers")
+
+
+def float_weights(model: Any, index: int, product: str) -> tuple[Tensor, Tensor, Tensor]:
+    """A product's weights and bias, with rows padded, and the norm gain on its inputs."""
+    layer = model.get_decoder().layers[index]
+    attention, mlp = layer.self_attn, layer.mlp
+    modules, norm = {
+        "kv": ((attention.k_proj, attention.v_proj), layer.input_layernorm),
+        "q": ((attention.q_proj,), layer.input_layernorm),
+        "o": ((attention.o_proj,), None),
+        "gate_up": ((mlp.gate_proj, mlp.up_proj), layer.post_attention_layernorm),
+        "down": ((mlp.down_proj,), None),
+        "head": ((model.get_output_embeddings(),), model.get_decoder().norm),
+    }[product]
+    if modules[0] is None:
+        raise ModelError("This predictor needs the model's output head. Load it with AutoModelForCausalLM.")
+    if any(m.weight.dtype.itemsize < 2 or m.weight.shape != (m.out_features, m.in_features) for m in modules):
+        raise ModelError(
+            "The integer forward pass needs unquantised weights. Use the original checkpoint, or `linear`."
+        )
+
+    def join(parts: list[Tensor]) -> Tensor:
+        parts = [part.detach().cpu().float() for part in parts]
+        if product == "gate_up":
+            eights = [torch.nn.functional.pad(part, (0, 0, 0, -len(part) % 8)).unflatten(0, (-1, 8)) for part in parts]
+            return torch.stack(eights, 1).flatten(0, 2)
+        return torch.nn.functional.pad(torch.cat(parts), (0, 0, 0, -sum(map(len, parts)) % PANEL))
+
+    weights = join([m.weight for m in modules])
+    bias = join([(torch.zeros(m.out_features) if m.bias is None else m.bias)[:, None] for m in modules])[:, 0]
+    return weights, bias, torch.ones_like(weights[0]) if norm is None else norm.weight.detach().cpu().float()
+
+
+def quantize_product(kernels: Kernels, product: str, weights: Tensor, norm: Tensor, gain: Tensor) -> dict[str, Tensor]:
+    """The weights take the inverse of the activations' gain, and the same rotation."""
+    source = weights, rows.pad(norm) / gain, hadamard_size(len(gain))
+    whole, scale = kernels.quantize(*source)
+    tensors = {"weights": whole, "scale": scale}
+    if product == _FINE:
+        tensors["remainder"], tensors["remainder_scale"] = quantize_remainder(kernels, *source, whole, scale)
+    return tensors
+
+
+def _layer_products(network: Network, index: int) -> tuple[str, ...]:
+    if index < len(network.windows) - 1:
+        return PRODUCTS
+    return (*PRODUCTS, "head") if network.head else PRODUCTS[:1]  # Only the head reads the last layer's output.
+
+
+def _derive(kernels: Kernels, network: Network, floats: Tensors, model: Any) -> dict[str, Tensor]:
+    if len(network.windows) > len(getattr(model.get_decoder(), "layers", ())):
+        raise malformed("its network has layers that the model lacks")
+    tensors: dict[str, Tensor] = {}
+    for index in range(len(network.windows)):
+        for product in _layer_products(network, index):
+            weights, _, norm = float_weights(model, index, product)
+            gain = floats.under(index).under(product).get("gain", padded(len(norm))).cpu()
+            tensors |= prefixed(f"{index}.{product}", quantize_product(kernels, product, weights, norm, gain))
+    return tensors
+
+
+def read_product(kernels: Kernels, network: Network, floats: Tensors, weights: Tensors, product: str) -> Map:
+    queries = network.heads * network.head_dim
+    inputs, outputs = {
+        "kv": (network.hidden, 2 * network.kv_heads * network.head_dim),
+        "q": (network.hidden, queries),
+        "o": (queries, network.hidden),
+        "gate_up": (network.hidden, network.intermediate),
+        "down": (network.intermediate, network.hidden),
+        "head": (network.hidden, network.model.vocabulary),
+    }[product]
+    matrix = read_matrix(
+        floats.under(product), weights.under(product), inputs, outputs, hadamard_size(inputs), product == "gate_up"
+    )
+    if product != _FINE:
+        return kernels.product(matrix)
+    remainder = weights.under(product).get("remainder", *matrix.weights.shape, dtype=torch.int8)
+    return FineProduct(kernels, matrix, remainder, weights.under(product).get("remainder_scale", len(remainder)))
+
+
+class Block:
+    """One decoder layer. `products` may be filled in as they are needed, which is how calibration builds it."""
+
+    def __init__(
+        self, kernels: Kernels, network: Network, index: int, floats: Tensors, products: dict[str, Map]
+    ) -> None:
+        self._kernels, self._network, self._floats, self._products = kernels, network, floats, products
+        self.window = min(network.windows[index] or limits.MAX_TOKENS, limits.MAX_TOKENS)
+
+    def keys_values(self, hidden: Tensor) -> Tensor:
+        """[tokens, keys before RoPE and then values]"""
+        both = self._products["kv"](hidden, epsilon=self._network.epsilon)
+        keys = both[:, : both.shape[1] // 2]
+        if "key_norm" in self._floats:
+            keys.copy_(self._head_norm(keys, "key_norm"))
+        if self._network.amplitude != 1.0:
+            keys *= keys.new_tensor(self._network.amplitude)
+        return both
+
+    def queries(self, hidden: Tensor) -> Tensor:
+        queries = self._products["q"](hidden, epsilon=self._network.epsilon)
+        return self._head_norm(queries, "query_norm") if "query_norm" in self._floats else queries
+
+    def attend(self, queries: Tensor, cos: Tensor, sin: Tensor, context: Context, sinks: int, window: int) -> Tensor:
+        shape = self._network.kv_heads, padded(self._network.head_dim)
+        gains = HeadGains(*(self._floats.get(name, *shape) for name in ("key_centre", "key_gain", "query_gain")))
+        return self._kernels.attend(queries, cos, sin, *context, gains, sinks, window)
+
+    def advance(self, hidden: Tensor, cos: Tensor, sin: Tensor, context: Context, sinks: int, window: int) -> None:
+        self.finish(hidden, self.attend(self.queries(hidden), cos, sin, context, sinks, window))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """For the last layer of a network with a head, from its output."""
+        return self._products["head"](hidden, epsilon=self._network.epsilon)
+
+    def finish(self, hidden: Tensor, attended: Tensor) -> None:
+        """Add the layer's attention and then its MLP to `hidden`."""
+        self._products["o"](attended, into=hidden)
+        self._products["down"](self._products["gate_up"](hidden, epsilon=self._network.epsilon), into=hidden)
+
+    def _head_norm(self, x: Tensor, name: str) -> Tensor:
+        heads = x.reshape(-1, self._network.head_dim)
+        normal = heads / self._kernels.rms(heads, self._network.epsilon)[:, None]
+        gain = self._floats.get(name, self._network.head_dim)
+        return (normal * gain).view(len(x), -1)
+
+
+def split_heads(network: Network, keys_values: Tensor, cos: Tensor, sin: Tensor) -> Context:
+    """The output of `Block.keys_values` as a cache would hold it."""
+    keys, values = keys_values.view(len(keys_values), 2, network.kv_heads, network.head_dim).permute(1, 2, 0, 3)
+    return rows.rotate(keys, cos, sin).contiguous(), values.contiguous()
+
+
+class IntegerLlama:
+    def __init__(self, kernels: Kernels, network: Network, floats: Tensors, load_model: Callable[[], Any]) -> None:
+        sizes = (
+            network.hidden,
+            network.intermediate,
+            network.heads,
+            network.kv_heads,
+            network.head_dim,
+            len(network.windows),
+        )
+        if min(sizes) < 1 or network.heads % network.kv_heads or network.head_dim % 2 or min(network.windows) < 0:
+            raise malformed("its network is impossible")
+        self.network = network
+        self.frequencies = floats.get("frequencies", network.head_dim // 2)
+        self.embed = EmbeddingTables(network.embedding, network.model.vocabulary, load_model, kernels.device)
+        if self.embed.width != network.hidden:
+            raise malformed("its embedding does not fit its network")
+        weights = derived.load(
+            network.weights, lambda: _derive(host(kernels), network, floats, load_model()), kernels.device
+        )
+        self.blocks = []
+        for index in range(len(network.windows)):
+            mine = floats.under(index), weights.under(index)
+            products = {name: read_product(kernels, network, *mine, name) for name in _layer_products(network, index)}
+            self.blocks.append(Block(kernels, network, index, mine[0], products))

@@ -1,0 +1,94 @@
+"""The pieces of a profile that predictors share, and how they are read from its tensors."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kvdelta.cache import Shape
+from kvdelta.format.frame import chunk_bounds
+from kvdelta.kernels import tables
+from kvdelta.kernels.interface import BLOCK, PANEL, Batch, Coder, LayerModel, Matrix, padded
+from kvdelta.profiles.profile import Tensors, malformed
+
+
+def independent_model(channels: Tensor, rotation: Tensor, tail: int, level_weights: Tensor | None = None) -> LayerModel:
+    """A model in which no block predicts another's values."""
+    blocks = len(rotation)
+    zeros = torch.zeros(blocks, blocks, dtype=torch.int32, device=channels.device)
+    gain = torch.ones_like(channels, dtype=torch.float32)
+    return LayerModel(channels, rotation, zeros if level_weights is None else level_weights, zeros[0], gain, None, tail)
+
+
+def derotated(coder: Coder, rows: tuple[Tensor, Tensor], unit: Tensor, turn: tuple[Tensor, Tensor]) -> Tensor:
+    """Keys and values as floats, rotated back and in coding order. `coder` is for an `independent_model`."""
+    tokens = rows[0].shape[1]
+    bounds = chunk_bounds(0, tokens)
+    ones, none = torch.ones_like(unit).expand(len(bounds) - 1, -1), unit.new_zeros(0, tokens, dtype=torch.int32)
+    batch = Batch(*rows, unit, torch.zeros_like(unit).expand(tokens, -1), ones, *turn, none, bounds)
+    return coder.decode(batch, [None] * len(ones))[1].residual
+
+
+def read_layer_model(tensors: Tensors, shape: Shape, history: int, columns: int, tail: int) -> LayerModel:
+    rotation = tensors.get("rotation", None, dtype=torch.int32)
+    blocks = len(rotation)
+    channels = tensors.get("channels", blocks * BLOCK, dtype=torch.int32)
+    if sorted(channels[channels != -1].tolist()) != list(range(shape.channels)) or not blocks:
+        raise malformed("a layer's channels do not match its shape")
+    if not 1 <= tail <= tables.MAX_TAIL or any(
+        column >= 0 and column + BLOCK // 2 > columns for column in rotation.tolist()
+    ):
+        raise malformed("a layer's distribution or rotation is out of range")
+    if "level_weights" not in tensors:
+        return independent_model(channels, rotation, tail)
+    pairs = blocks * (blocks - 1) // 2 * BLOCK
+    return LayerModel(
+        channels,
+        rotation,
+        tensors.get("level_weights", blocks, history + blocks, dtype=torch.int32),
+        tensors.get("level_bias", blocks, dtype=torch.int32),
+        tensors.get("residual_gain", blocks * BLOCK),
+        (tensors.get("regression", pairs, BLOCK, dtype=torch.int8), tensors.get("regression_scale", pairs))
+        if pairs
+        else None,
+        tail,
+    )
+
+
+def read_matrix(
+    floats: Tensors, weights: Tensors, inputs: int, outputs: int, hadamard: int, gated: bool = False
+) -> Matrix:
+    rows, width = padded(outputs * (2 if gated else 1), PANEL), padded(inputs)
+    return Matrix(
+        weights.get("weights", rows, width, dtype=torch.int8),
+        weights.get("scale", rows),
+        floats.get("bias", rows),
+        floats.get("centre", width),
+        floats.get("gain", width),
+        hadamard,
+        outputs,
+        gated,
+    )
+
+
+@dataclass(frozen=True)
+class Rotary:
+    frequencies: Tensor  # The model's, in radians per token.
+    columns: Tensor  # int32: the frequency behind each column of the coder's cos and sin, or -1 for none.
+
+    @classmethod
+    def read(cls, tensors: Tensors) -> "Rotary":
+        rotary = cls(tensors.get("frequencies", None), tensors.get("columns", None, dtype=torch.int32))
+        in_range = (rotary.columns >= -1) & (rotary.columns < len(rotary.frequencies))
+        if not in_range.all() or not rotary.frequencies.abs().le(1024).all():
+            raise malformed("its RoPE is out of range")
+        return rotary
+
+    def scaled(self, stretch: tuple[float, ...]) -> "Rotary":
+        if len(stretch) != len(self.frequencies):
+            return self
+        factors = self.frequencies.new_tensor(stretch).clamp(2.0**-20, 2.0**20)
+        return Rotary(self.frequencies * factors, self.columns)
+
+    def for_coder(self, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        return tables.cos_sin(positions, torch.nn.functional.pad(self.frequencies, (0, 1))[self.columns], dtype)

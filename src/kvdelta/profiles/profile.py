@@ -1,0 +1,244 @@
+"""Profiles: the results of calibration, as immutable safetensors files named by their SHA-256.
+
+A profile is data, not a cache. Calibration is not reproducible, so a lost profile loses every frame made with it.
+Each fit is a file of its own. A model's fits that share a name make up what users call one profile.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import re
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from kvdelta.cache import Shape
+from kvdelta.cache.identity import ModelInfo
+from kvdelta.errors import KVDeltaError, ProfileError, VersionError
+from kvdelta.format import limits, records
+from kvdelta.io import files, names, tensorfile
+
+VERSION = 1
+DEFAULT_NAME = "default"
+
+_KEY, _VERSION_KEY = "kvdelta.profile", "kvdelta.version"
+_REMEDY = "Import a good copy with `kvdelta profile import`."
+
+
+@dataclass(frozen=True)
+class Network:
+    """A Llama-family model, as the integer forward pass needs it."""
+
+    model: ModelInfo
+    hidden: int
+    intermediate: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    windows: tuple[int, ...]  # For each layer; 0 is full attention.
+    epsilon: float
+    amplitude: float  # What RoPE multiplies keys by, besides turning them.
+    embedding: str  # Digests of what is derived from the checkpoint.
+    weights: str
+    head: bool = False  # Whether it goes on to the next token's logits.
+
+
+@dataclass(frozen=True)
+class Embedding:
+    """A model's input embedding, as a feature."""
+
+    digest: str
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class ProfileInfo:
+    predictor: str
+    name: str
+    model: ModelInfo
+    shapes: tuple[Shape, ...]
+    tokens: int  # How many it was calibrated on.
+    tail: int
+    embedding: Embedding | None = None
+    network: Network | None = None
+
+    def __post_init__(self) -> None:
+        limits.check_limit("layers", len(self.shapes), limits.MAX_LAYERS)
+        limits.check_limit("tokens in a vocabulary", self.model.vocabulary, limits.MAX_TOKEN_ID + 1)
+        for shape in self.shapes:
+            limits.check_limit("channels in a layer", shape.channels, limits.MAX_CHANNELS)
+        if self.model.vocabulary < 1 or any(min(vars(shape).values()) < 1 for shape in self.shapes):
+            raise ValueError("its vocabulary or a layer's shape is impossible")
+
+
+class Tensors:
+    """A profile's tensors under a prefix. Each is checked against the shape that its reader expects."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], prefix: str = "", device: torch.device | None = None) -> None:
+        self._tensors, self._prefix, self._device = tensors, prefix, device
+
+    def __contains__(self, name: str) -> bool:
+        return self._prefix + name in self._tensors
+
+    def under(self, name: str | int) -> "Tensors":
+        return Tensors(self._tensors, f"{self._prefix}{name}.", self._device)
+
+    def get(self, name: str, *shape: int | None, dtype: torch.dtype | None = torch.float32) -> Tensor:
+        tensor = self._tensors.get(self._prefix + name)
+        if tensor is None or tensor.ndim != len(shape) or dtype not in (None, tensor.dtype):
+            raise malformed(f"{self._prefix}{name} is missing or of the wrong type")
+        if any(size not in (None, actual) for size, actual in zip(shape, tensor.shape, strict=True)):
+            raise malformed(f"{self._prefix}{name} has the wrong shape")
+        return tensor.to(self._device) if self._device else tensor
+
+    def all(self) -> dict[str, Tensor]:
+        return dict(self._tensors)
+
+
+def malformed(cause: str) -> ProfileError:
+    return ProfileError(f"The profile is malformed: {cause}. {_REMEDY}")
+
+
+def prefixed(prefix: str | int, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {f"{prefix}.{name}": tensor for name, tensor in tensors.items()}
+
+
+@dataclass(frozen=True)
+class Profile:
+    digest: str
+    path: Path
+    info: ProfileInfo
+
+    def tensors(self, device: torch.device | None = None) -> Tensors:
+        return Tensors(self._mapped, device=device)
+
+    @functools.cached_property
+    def _mapped(self) -> dict[str, Tensor]:
+        self.check()
+        with tensorfile.opened(self.path, ProfileError, _REMEDY) as file:
+            return tensorfile.read_all(file)
+
+    def check(self) -> None:
+        if _file_digest(self.path) != self.digest:
+            raise ProfileError(f"{self.path} is damaged: it no longer matches its digest. {_REMEDY}")
+
+
+def folder() -> Path:
+    return files.data_folder() / "profiles"
+
+
+def _file_digest(path: Path) -> str:
+    """A file is read again only when it seems to have changed."""
+    with files.reporting("read", path):
+        status = path.stat()
+        return _sha256(path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+@functools.lru_cache(64)
+def _sha256(path: Path, *stamp: int) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while piece := file.read(1 << 20):
+            digest.update(piece)
+    return digest.hexdigest()
+
+
+def _read_info(path: Path) -> ProfileInfo:
+    with tensorfile.opened(path, ProfileError, _REMEDY) as file:
+        metadata = file.metadata() or {}
+        if _KEY not in metadata:
+            raise ValueError("it is not a kvdelta profile")
+        if (version := int(metadata.get(_VERSION_KEY, ""))) > VERSION:
+            raise VersionError(
+                f"{path} has profile version {version}, and this kvdelta reads up to {VERSION}. Upgrade kvdelta."
+            )
+        return records.from_json(ProfileInfo, metadata[_KEY])
+
+
+def save(info: ProfileInfo, tensors: Mapping[str, Tensor]) -> Profile:
+    with files.scratch_folder(folder()) as scratch:
+        tensorfile.write(scratch / "new", tensors, {_KEY: records.to_json(info), _VERSION_KEY: str(VERSION)})
+        return install(scratch / "new")
+
+
+def install(source: Path, *, oldest: bool = False) -> Profile:
+    """Copy a profile's file into the data folder, unless a sound copy is there.
+
+    The newest profile of a name is the one in use, so one that is installed as the `oldest` displaces none.
+    """
+    info, digest = _read_info(source), _file_digest(source)
+    profile = Profile(digest, _path(digest), info)
+    if not is_sound(digest):
+        files.make_folder(folder())
+        with files.atomic_path(profile.path, overwrite=True) as temporary:
+            shutil.copyfile(source, temporary)
+            if oldest and profile.path.exists():  # A mended copy keeps its place in the order.
+                shutil.copystat(profile.path, temporary)
+            elif oldest:
+                os.utime(temporary, (0, 0))
+    return profile
+
+
+def _path(digest: str) -> Path:
+    return folder() / f"{digest}.safetensors"
+
+
+def is_installed(digest: str) -> bool:
+    return is_digest(digest) and files.is_file(_path(digest))
+
+
+def is_sound(digest: str) -> bool:
+    """Whether this machine has an undamaged copy, be it one that this release can read or not."""
+    return is_installed(digest) and _file_digest(_path(digest)) == digest
+
+
+def export(profile: Profile, target: Path, overwrite: bool) -> None:
+    profile.check()
+    with files.atomic_path(target, overwrite) as temporary:
+        shutil.copyfile(profile.path, temporary)
+
+
+def _paths(digest: str) -> list[Path]:
+    """Those whose digests start so. Other files in the folder are passed over."""
+    with files.reporting("read", folder()):
+        return [path for path in folder().glob(f"{digest}*.safetensors") if is_digest(path.stem)]
+
+
+def installed() -> list[Profile]:
+    """Those that can be read, newest first."""
+    found = []
+    for path in _paths(""):
+        with contextlib.suppress(KVDeltaError, OSError):
+            found.append((path.stat().st_mtime_ns, Profile(path.stem, path, _read_info(path))))
+    return [profile for _, profile in sorted(found, key=lambda pair: -pair[0])]
+
+
+def named(name: str, predictor: str, identity: str, helper: str | None = None) -> Profile | None:
+    """The newest. `helper` is the checkpoint that its network must have."""
+    for found in installed():
+        info = found.info
+        helps = helper is None or (info.network is not None and info.network.model.checkpoint == helper)
+        same_name = names.normal(info.name) == names.normal(name)
+        if same_name and (info.predictor, info.model.identity) == (predictor, identity) and helps:
+            return found
+    return None
+
+
+def is_digest(text: str) -> bool:
+    return re.fullmatch("[0-9a-f]{8,64}", text) is not None
+
+
+def by_digest(digest: str) -> Profile:
+    """`digest` may be its first 8 or more characters."""
+    paths = _paths(digest) if is_digest(digest) else []
+    if len(paths) != 1:
+        raise ProfileError(
+            f"Profile {digest[:16]!r} is missing from {folder()}. Calibrating again cannot replace it: "
+            "run `kvdelta profile export` where it was made, and `kvdelta profile import` here."
+        )
+    return Profile(paths[0].stem, paths[0], _read_info(paths[0]))

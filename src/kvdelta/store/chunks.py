@@ -1,0 +1,166 @@
+"""Where frames are kept: the store's own back end, and faster tiers that hold copies of the recently used ones.
+
+A frame's name holds its checksum and is never used again, so a copy is either right or seen to be damaged.
+"""
+
+import contextlib
+import copy
+import re
+import secrets
+import time
+from collections.abc import Sequence
+from urllib.parse import unquote
+
+import xxhash
+
+from kvdelta.errors import StoreError, UsageError, VersionError
+from kvdelta.format import records
+from kvdelta.format.contents import Contents
+from kvdelta.format.frame import Frame, Prediction
+from kvdelta.io.files import StrPath
+from kvdelta.io.units import parse_size
+from kvdelta.store.backends import connect
+from kvdelta.store.backends.base import Backend
+from kvdelta.store.entry import Entry, seal, token_bytes, unseal
+from kvdelta.store.settings import Usage
+
+CHUNKS = "chunks/"
+LOW_WATER = 0.95  # Eviction reads the whole index, so it frees enough to last a while.
+
+_COPIES = "copies/"
+_CAP = "max_bytes="
+_TIER_BYTES = 1_000_000_000
+_NAME = re.compile(r"([0-9a-f]{16})-([0-9]{1,12})-[0-9a-f]{16}")
+
+
+def written_at(name: str) -> float | None:
+    """None if this is not a name that a store gives."""
+    found = _NAME.fullmatch(name)
+    return int(found[2]) if found else None
+
+
+def _sound(name: str, blob: bytes | None) -> bytes | None:
+    return blob if blob is not None and name.startswith(xxhash.xxh3_64_hexdigest(blob)) else None
+
+
+class Tier:
+    """Copies, of which the least recently used go first."""
+
+    def __init__(self, location: StrPath) -> None:
+        place, mark, query = str(location).rpartition("?")
+        options = query.split("&") if mark else []
+        caps = [option.removeprefix(_CAP) for option in options if option.startswith(_CAP)]
+        others = "&".join(option for option in options if not option.startswith(_CAP))
+        self._max_bytes = parse_size(unquote(caps[-1])) if caps else _TIER_BYTES
+        self.backend = connect(f"{place}?{others}".removesuffix("?") if caps else location)
+        self._usage = Usage(self.backend, "copied")
+
+    def fetch(self, name: str) -> bytes | None:
+        if blob := _sound(name, self.backend.fetch(_COPIES + name)):
+            with contextlib.suppress(StoreError), self.backend.impatient():
+                self.backend.update(_COPIES + name, lambda _: seal([time.time(), len(blob)]))
+        return blob
+
+    def keep(self, name: str, blob: bytes) -> None:
+        self.backend.update(_COPIES + name, lambda _: seal([time.time(), len(blob)]))
+        over = self._usage.add(len(blob))[0] > self._max_bytes
+        self.backend.upload(_COPIES + name, blob)
+        if over:
+            self._trim()
+
+    def delete(self, name: str) -> None:
+        self.backend.delete(_COPIES + name)
+        self.backend.update(_COPIES + name, lambda _: None)
+
+    def _trim(self) -> None:
+        counted = self._usage.read()[0]
+        copies = sorted(
+            (opened[0][:2] if (opened := unseal(record)) else [0, 0], name)
+            for name, record in self.backend.scan(_COPIES)
+        )
+        total = sum(size for (_, size), _ in copies)
+        for (_, size), name in copies:
+            if total > LOW_WATER * self._max_bytes:
+                self.delete(name.removeprefix(_COPIES))
+                total -= size
+        self._usage.add(total - counted)
+
+
+class ChunkStorage:
+    """A tier that fails is passed over. Only the last location, which holds the index, has to work."""
+
+    def __init__(self, locations: Sequence[StrPath]) -> None:
+        if not locations or re.search("[?&]max_bytes=", str(locations[-1])):
+            raise UsageError(
+                "The last location must be the store itself. Its cap is `max_bytes=`, not part of its URL."
+            )
+        self.backend: Backend = connect(locations[-1])
+        self._tiers = [Tier(location) for location in locations[:-1]]
+
+    def without_tiers(self, backend: Backend | None = None) -> "ChunkStorage":
+        bare = copy.copy(self)
+        bare.backend, bare._tiers = backend or self.backend, []
+        return bare
+
+    def save(self, blob: bytes) -> str:
+        name = f"{xxhash.xxh3_64_hexdigest(blob)}-{int(time.time())}-{secrets.token_hex(8)}"
+        self.backend.upload(CHUNKS + name, blob)
+        self._copy(name, blob, self._tiers)
+        return name
+
+    def fetch(self, name: str) -> bytes | None:
+        """None if it is missing or damaged."""
+        if written_at(name) is None:
+            return None
+        for depth, tier in enumerate(self._tiers):
+            with contextlib.suppress(StoreError):
+                if blob := tier.fetch(name):
+                    self._copy(name, blob, self._tiers[:depth])
+                    return blob
+        if blob := _sound(name, self.backend.fetch(CHUNKS + name)):
+            self._copy(name, blob, self._tiers)
+        return blob
+
+    def delete(self, name: str) -> None:
+        if written_at(name) is None:
+            return
+        self.backend.delete(CHUNKS + name)
+        for tier in self._tiers:
+            with contextlib.suppress(StoreError):
+                tier.delete(name)
+
+    def close(self) -> None:
+        for backend in (self.backend, *(tier.backend for tier in self._tiers)):
+            backend.close()
+
+    @staticmethod
+    def _copy(name: str, blob: bytes, tiers: Sequence[Tier]) -> None:
+        for tier in tiers:
+            with contextlib.suppress(StoreError, VersionError), tier.backend.impatient():
+                tier.keep(name, blob)
+
+
+def layout_of(contents: Contents) -> str:
+    return xxhash.xxh3_64_hexdigest(repr((contents.row_layout(), contents.scales)).encode())
+
+
+def coding_of(prediction: Prediction) -> str:
+    return xxhash.xxh3_64_hexdigest(records.to_json(prediction).encode())
+
+
+def save_chunk(storage: ChunkStorage, blob: bytes, entry: Entry) -> Entry:
+    """Save a frame, and return `entry` with the fields that describe it."""
+    frame = Frame(blob)
+    contents, prediction = frame.header.contents, frame.header.prediction
+    gaps = {(layer.first, layer.window) for layer in contents.layers if layer.first and layer.window}
+    return entry._replace(
+        tokens=token_bytes(frame.tokens),
+        blob=storage.save(blob),
+        size=len(blob),
+        raw_size=contents.nbytes,
+        digest=frame.chunk(0).digest.hex(),
+        layout=layout_of(contents),
+        coding=coding_of(prediction),
+        rung=prediction.quantiser or prediction.predictor,
+        gaps=[list(gap) for gap in sorted(gaps)] or None,
+    )
