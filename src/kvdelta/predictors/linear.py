@@ -171,6 +171,7 @@ def fit_chain(job: Calibration, sample: Sample, hints: Iterator[Tensor] | None =
     embedding = Embedding(derived.save(embedding_tables(model.loaded)), float(next(filter(None, epsilons), 1e-5)))
     embed = EmbeddingTables(embedding.digest, model.info.vocabulary, lambda: model.loaded)
     fitter = SpreadFitter(kernels, sample, *rotary.detect(model.loaded, sample.tokens[1:2], sample.shapes), TAIL)
+    fitter.find_ties()
     transform = TransformFitter(kernels, model.loaded, fitter, track) if job.lossy else None
     model.release()
 
@@ -184,7 +185,8 @@ def fit_chain(job: Calibration, sample: Sample, hints: Iterator[Tensor] | None =
     )
     del features, state
     for layer in track(range(layers), "Calibrating: fitting the layers"):
-        fitted = chain.predict(layer, next(hints) if hints else None) if layer else prefixed("map", first)
+        hint = next(hints) if hints and layer else None
+        fitted = chain.predict(layer, hint, fitter.ties.get(layer)) if layer else prefixed("map", first)
         mean = chain.mean(len(fitter.orders[layer].channels))
         residual = fitter.residual(layer, mean)
         coding, restored = (

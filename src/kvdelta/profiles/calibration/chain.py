@@ -9,6 +9,7 @@ from kvdelta.kernels.interface import BLOCK, Kernels, padded
 from kvdelta.profiles.calibration import regression
 from kvdelta.profiles.calibration.regression import Standardised, moment, standardise
 from kvdelta.profiles.calibration.sample import Sample
+from kvdelta.profiles.calibration.ties import Tie
 from kvdelta.profiles.parts import read_matrix
 from kvdelta.profiles.profile import Tensors, prefixed
 
@@ -90,7 +91,7 @@ class Chain:
     def mean(self, width: int) -> Tensor:
         return self._state[:, :width]
 
-    def predict(self, layer: int, hint: Tensor | None = None) -> dict[str, Tensor]:
+    def predict(self, layer: int, hint: Tensor | None = None, tie: Tie | None = None) -> dict[str, Tensor]:
         """Fit a layer's map, and move the state on through it."""
         x, weight, raw = self._target(layer), self._weight, self._state[:, -self._carried :]
         raw, width = raw if hint is None else torch.cat([raw, hint], 1), x.shape[1]
@@ -103,6 +104,8 @@ class Chain:
         outputs = weights.shape[1]
         bias = torch.nn.functional.pad(weight @ x, (0, outputs - width))
         fitted = regression.quantize_map(self._kernels, inputs, weights, bias, covariance=covariance)
+        if tie:
+            tie.apply_to_map(fitted)
         fitted["sizes"] = torch.tensor([self._carried, outputs], dtype=torch.int32)
         self._state = self._kernels.product(read_matrix(Tensors(fitted), Tensors(fitted), raw.shape[1], outputs, 1))(
             raw

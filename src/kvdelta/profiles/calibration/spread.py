@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kvdelta.format.frame import chunk_bounds
 from kvdelta.kernels.interface import BLOCK, Batch, Kernels, LayerModel, Observation
-from kvdelta.profiles.calibration import regression
+from kvdelta.profiles.calibration import regression, ties
 from kvdelta.profiles.calibration.rotary import Order
 from kvdelta.profiles.calibration.sample import Sample
 from kvdelta.profiles.parts import Rotary, independent_model
@@ -62,8 +62,15 @@ class SpreadFitter:
     tail: int
 
     def __post_init__(self) -> None:
+        self.ties: dict[int, ties.Tie] = {}
         self._turn = self.rotary.for_coder(self.sample.positions, self.sample.dtype)
         self._history = torch.zeros(0, len(self.sample.tokens), dtype=torch.int32)
+
+    def find_ties(self) -> None:
+        """Before any layer is fitted: reorder those whose keys follow from their values."""
+        for layer, shape in enumerate(self.sample.shapes):
+            if found := ties.find(self.residual(layer)[self.sample.held_out], self.orders[layer], shape):
+                self.orders[layer], self.ties[layer] = found
 
     def rope_tensors(self) -> dict[str, Tensor]:
         return {"rope.frequencies": self.rotary.frequencies, "rope.columns": self.rotary.columns}
@@ -87,6 +94,8 @@ class SpreadFitter:
         gain = regression.standardise(residual, weight).gain
         z = residual * gain
         weights = _block_regression(z, weight, sample.held_out) / gain[:, None]
+        if layer in self.ties:
+            self.ties[layer].apply_to_regression(weights, gain)
         spread = self.spread(residual - z @ weights.T, regression.robust_weights(residual, sample.typical))
 
         blocks = len(order.rotation)
