@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 
 from kvdelta.cache import KVCache, Producer, Shape, contents_of
-from kvdelta.cache.identity import ObservedProducer
+from kvdelta.cache.identity import ModelInfo, ObservedProducer
 from kvdelta.cache.row_digests import row_digest
 from kvdelta.codec import alignment, packing, rate
 from kvdelta.codec.loading import Loader
@@ -31,8 +31,13 @@ class Encoder:
         return info.shapes if info else None
 
     def producer(self, dtype: torch.dtype, length: int) -> Producer | None:
-        model = self.loader.model
-        return model.current_info().producer(FORMAT_OF[dtype].name, length) if model else None
+        info = self.loader.model.current_info() if self.loader.model else self._profiles_model()
+        return info.producer(FORMAT_OF[dtype].name, length) if info and info.identity else None
+
+    def _profiles_model(self) -> ModelInfo | None:
+        """What its profile was fitted on. Its identity is empty if that was caches that named no producer."""
+        info = self.loader.load(self.prediction).info if self.prediction.profile else None
+        return info.model if info else None
 
     def frame(
         self, kv: KVCache, start: int | None, reference: KVCache | None, reached: Callable[[int], None]
@@ -73,11 +78,11 @@ class Encoder:
     def adopt(self, kv: KVCache) -> KVCache:
         """A checked view of `kv` where it will be coded, with the producer under which a store files it.
 
-        That is the codec's model, unless `kv` names another. A codec with no model looks caches up under no producer,
-        so it files those of `prefill` under none too.
+        That is the codec's model or its profile's, unless `kv` names another. A codec with neither looks caches up
+        under no producer, so it files those of `prefill` under none too.
         """
         cache = self._attributed(kv)
-        if self.loader.model is None and isinstance(cache.producer, ObservedProducer):
+        if isinstance(cache.producer, ObservedProducer) and not (self.loader.model or self.producer(kv.dtype, 0)):
             cache.producer = None
         return cache
 
@@ -91,9 +96,9 @@ class Encoder:
 
     def prediction_for(self, cache: KVCache) -> Prediction:
         """With the frequencies of the cache's RoPE regime."""
-        if self.loader.model and cache.producer and self.prediction.profile:
-            factors = self.loader.model.info.frequency_factors(cache.producer.rope)
-            return dataclasses.replace(self.prediction, stretch=factors)
+        info = self.loader.model.info if self.loader.model and self.prediction.checkpoint else self._profiles_model()
+        if info and cache.producer and self.prediction.profile:
+            return dataclasses.replace(self.prediction, stretch=info.frequency_factors(cache.producer.rope))
         return self.prediction
 
     def _attributed(self, kv: KVCache) -> KVCache:

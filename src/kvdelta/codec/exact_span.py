@@ -1,9 +1,10 @@
 """The two directions of a lossless span: writing each layer's streams, and reading them."""
 
+import contextlib
 import dataclasses
 import itertools
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -12,12 +13,11 @@ from kvdelta.cache import KVCache
 from kvdelta.format.frame import Chunk, damaged
 from kvdelta.kernels.interface import BLOCK, MAX_LANES, Batch, Observation, Stream
 from kvdelta.kernels.words import as_integers
-from kvdelta.predictors.span import Expectation, Span, lanes_for
+from kvdelta.predictors.span import IN_PLACE, Expectation, Span, lanes_for, only_layer
 
 _OPENING = struct.Struct("<Bb")  # A stream's lanes in blocks, or 0 for raw words, and its gain.
-
-
 _MAX_GAIN = 16
+_FALLBACK = 0x80  # Added to the first byte of a stream that the fallback predictor wrote.
 
 
 def _amplified(batch: Batch, gains: Sequence[int]) -> Batch:
@@ -38,6 +38,15 @@ class EncodingSpan(Span):
             notes[chunk] = describe(*self._rows(layer, chunk))
         self._notes = {(layer, chunk): note.tobytes() for chunk, note in enumerate(notes.cpu().numpy())}
         return notes
+
+    @contextlib.contextmanager
+    def fallback(self, layer: int, other: Callable[[Span], Iterator[None]]) -> Iterator[None]:
+        yield
+        rival = self.over(lambda cache: only_layer(cache, layer), [[b""] for _ in self.chunks])
+        list(other(rival))
+        for ours, (theirs,) in zip(self.streams, rival.streams, strict=True):
+            if len(theirs) < len(ours[layer]):
+                ours[layer] = bytes([theirs[0] + _FALLBACK]) + theirs[1:]
 
     def _transfer(self, layer: int, chunks: range, batch: Batch, expectation: Expectation) -> Observation:
         coder, gains = expectation.coder, [expectation.gains[0]] * len(chunks)
@@ -73,13 +82,23 @@ class DecodingSpan(Span):
         self._note_sizes: dict[int, int] = {}
 
     def note(self, layer: int, size: int, describe: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-        self._note_sizes[layer] = size
+        self._note_sizes = {layer: size}
         notes = torch.zeros(len(self.streams), size, dtype=torch.uint8)
         for chunk in self._chunks(layer):
             lanes, _, data = self._open(layer, chunk)
             if lanes:
                 notes[chunk] = torch.frombuffer(bytearray(data[:size]), dtype=torch.uint8)
         return notes.to(self.device)
+
+    @contextlib.contextmanager
+    def fallback(self, layer: int, other: Callable[[Span], Iterator[None]]) -> Iterator[None]:
+        for chunk in self._chunks(layer):
+            stream = self.streams[chunk][layer]
+            if stream and stream[0] >= _FALLBACK:
+                theirs = bytes([stream[0] - _FALLBACK]) + stream[1:]
+                list(other(self.over(lambda cache: only_layer(cache, layer), [[theirs]], [self.chunks[chunk]])))
+                self.streams[chunk][layer] = IN_PLACE
+        yield
 
     def copy_if_raw(self, layer: int) -> bool:
         opened = [(chunk, *self._open(layer, chunk)) for chunk in self._chunks(layer)]
@@ -91,6 +110,8 @@ class DecodingSpan(Span):
 
     def _open(self, layer: int, chunk: int) -> tuple[int, int, bytes | memoryview]:
         stream = self.streams[chunk][layer]
+        if stream is IN_PLACE:
+            return 0, 0, stream
         if len(stream) > _OPENING.size:
             blocks, gain = _OPENING.unpack_from(stream)
             data = stream[_OPENING.size :]
@@ -117,6 +138,8 @@ class DecodingSpan(Span):
         return seen
 
     def _copy_raw(self, layer: int, chunk: int, data: bytes | memoryview) -> None:
+        if data is IN_PLACE:
+            return
         keys, values = map(as_integers, self._rows(layer, chunk))
         if len(data) != keys.nbytes + values.nbytes:
             raise damaged(f"a raw stream of layer {layer} has the wrong length")

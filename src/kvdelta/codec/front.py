@@ -3,7 +3,7 @@
 import copy
 import functools
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -15,18 +15,21 @@ from kvdelta.codec import rate
 from kvdelta.codec.decoder import Decoder
 from kvdelta.codec.encoder import Encoder
 from kvdelta.codec.loading import Loader
-from kvdelta.errors import UsageError
+from kvdelta.errors import ProfileError, UsageError
 from kvdelta.format.frame import Buffer, Frame, Prediction
 from kvdelta.io.files import StrPath
 from kvdelta.models.model import Model
+from kvdelta.predictors.calibration import fit_from_caches
 from kvdelta.predictors.choosing import choose_profile
 from kvdelta.predictors.rung import Rung
+from kvdelta.profiles.profile import LEARNED_NAME, Profile
 
 
 class Codec:
     """Compresses caches and restores them, without loss unless `bits` asks for it. Threads may share one.
 
-    `Codec(predictor="static")` needs no model. The other predictors come from `from_pretrained` or `from_model`.
+    `Codec(predictor="static")` needs no model. The other predictors come from `from_pretrained`, `from_model` or
+    `from_caches`.
     """
 
     def __init__(self, predictor: str = "static", *, bits: float | None = None, quantiser: str | None = None) -> None:
@@ -91,6 +94,39 @@ class Codec:
         return cls.on_rung(Model.wrap(model, tokenizer), rung, profile, small_model, progress)
 
     @classmethod
+    def from_caches(
+        cls,
+        caches: Iterable[KVCache],
+        config: Any = None,
+        predictor: str = "linear",
+        bits: float | None = None,
+        *,
+        name: str = LEARNED_NAME,
+        keep_tokens: bool = False,
+        weighting: str | None = None,
+        progress: bool = True,
+    ) -> "Codec":
+        """Fit a profile on one model's caches, and save it. Its frames decode with that profile alone.
+
+        Args:
+            caches: They are read once. 1,024 tokens in all are the least, and 16,384 give a good fit.
+            config: A transformers config, the path or hub id of one, or a GGUF's path. It gives RoPE's frequencies,
+                and no weights are read. Without one, the usual frequencies are tried.
+            predictor: "linear" or "layerwise".
+            bits: Lose precision, down to about this many bits per value: from 0.25 to 4.
+            name: What `kvdelta profile list` and `--profile` know the profile by.
+            keep_tokens: Let a lossless profile hold the ids and first-layer rows of the caches' common tokens.
+                Frames are smaller, and whoever has the profile can tell that those tokens occurred.
+            weighting: With `bits`: how errors are weighed. Only "variance" works without the model.
+        """
+        rung = Rung(predictor, bits=bits)
+        fit = rung.fit or predictor
+        made = fit_from_caches(
+            caches, config, fit, name=name, keep_tokens=keep_tokens, weighting=weighting, progress=progress
+        )
+        return codec_for(made, rung)
+
+    @classmethod
     def on_rung(
         cls,
         model: Any,
@@ -107,13 +143,20 @@ class Codec:
                 "Leave it out."
             )
         codec, helper = cls(), None if small_model is None else Model.of(small_model)
-        digest = choose_profile(source, rung.fit, profile, helper, progress).digest if rung.fit else None
-        prediction = Prediction(
-            rung.predictor, source.name, source.info.checkpoint, digest, rung.window, (), rung.top_k, rung.quantiser
-        )
-        (loader := Loader(source, helper)).load(prediction)
-        codec._assemble(loader, rung, prediction)
-        return codec
+        found = choose_profile(source, rung.fit, profile, helper, progress) if rung.fit else None
+        return codec._open(rung, found, source, helper)
+
+    def _open(self, rung: Rung, profile: Profile | None, model: Model | None, helper: Model | None = None) -> "Codec":
+        name = checkpoint = None
+        if model and not (profile and profile.info.from_caches):
+            name, checkpoint = model.name, model.info.checkpoint
+        elif profile:
+            name, checkpoint = profile.info.model.name or None, profile.info.model.checkpoint or None
+        digest = profile.digest if profile else None
+        prediction = Prediction(rung.predictor, name, checkpoint, digest, rung.window, (), rung.top_k, rung.quantiser)
+        (loader := Loader(model, helper)).load(prediction)
+        self._assemble(loader, rung, prediction)
+        return self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Codec":
         """A codec never changes, and a copy must go on following the same loaded model."""
@@ -200,6 +243,14 @@ class Codec:
         if prefix.producer and contents.producer and not prefix.producer.same_as(contents.producer):
             prefix.producer = self._encoder.producer_of(prefix)
         return prefix
+
+
+def codec_for(profile: Profile, rung: Rung | str, model: Model | None = None) -> Codec:
+    """A codec that writes with an installed profile. Without a `model`, it stands for the profile's producer."""
+    rung = rung if isinstance(rung, Rung) else Rung.parse(rung)
+    if profile.info.predictor != rung.fit:
+        raise ProfileError(f"That profile is for {profile.info.predictor}, not {rung}. Ask for that predictor.")
+    return Codec()._open(rung, profile, model)
 
 
 def encoder_of(codec: Codec) -> Encoder:

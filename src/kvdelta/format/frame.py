@@ -58,6 +58,11 @@ class Prediction:
         """Whether the tokens are in a stream, rather than listed."""
         return self.replays and self.profile is not None
 
+    @property
+    def version(self) -> int:
+        """The earliest that can hold it. In version 1, every profile was fitted on a checkpoint."""
+        return 1 if self.predictor in _FIRST_PREDICTORS and (self.checkpoint or not self.profile) else 2
+
 
 @dataclass(frozen=True)
 class Header:
@@ -74,7 +79,7 @@ class Header:
     @property
     def version(self) -> int:
         """The earliest that can hold it."""
-        return 1 if self.contents.plain and self.prediction.predictor in _FIRST_PREDICTORS else 2
+        return max(1 if self.contents.plain else 2, self.prediction.version)
 
     @property
     def streams(self) -> int:

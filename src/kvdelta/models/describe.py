@@ -52,8 +52,8 @@ def _settings(model: Any) -> dict[str, Any]:
     return {**settings, "model_type": config.model_type, "adapters": adapters.active_settings(model)}
 
 
-def _rope_scaling(model: Any) -> RopeScaling | None:
-    config = model.config.get_text_config()
+def rope_scaling(model: Any, config: Any) -> RopeScaling | None:
+    """`model` may be just its rotary embedding."""
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "dynamic":
         pairs = next(len(buffer) for name, buffer in model.named_buffers() if name.endswith("inv_freq"))
@@ -107,4 +107,5 @@ def _describe(model: Any, name: str) -> ModelInfo:
     weights = {key: tensor_digest(narrowest(parameter)) for key, parameter in active.items()}
     vocabulary = model.get_input_embeddings().weight.shape[0]
     checkpoint, identity = _sha256(sorted(weights.values())), _sha256([weights, _settings(model)])
-    return ModelInfo(name, model.config.model_type, vocabulary, checkpoint, identity, _rope_scaling(model))
+    rope = rope_scaling(model, model.config.get_text_config())
+    return ModelInfo(name, model.config.model_type, vocabulary, checkpoint, identity, rope)

@@ -10,7 +10,7 @@ from kvdelta.kernels.interface import Kernels
 from kvdelta.models.model import ModelFinder
 from kvdelta.predictors.lossy.base import Quantiser
 from kvdelta.predictors.span import Span
-from kvdelta.profiles.calibration.job import Calibration, Fit
+from kvdelta.profiles.calibration.job import CacheCalibration, CacheFit, Calibration, Fit
 from kvdelta.profiles.profile import Profile
 
 SpanCoder = Callable[[Span], Iterator[None]]
@@ -41,6 +41,8 @@ class Fitted(Method, ABC):
     lossy_fit: ClassVar[str | None] = None  # The kind of profile for a fitted quantiser. The usual kind is `name`.
     calibration_tokens: ClassVar[int] = 16384
     takes_memory: ClassVar[bool] = False
+    fits_on_caches: ClassVar[bool] = False  # Whether it has `fit_caches`.
+    cache_tokens: ClassVar[int | None] = None  # The most that `fit_caches` reads, unless it is told otherwise.
     runs_llama: ClassVar[bool] = False  # Whether it runs its model, or else its helper, by the integer forward pass.
 
     @abstractmethod
@@ -49,6 +51,10 @@ class Fitted(Method, ABC):
     @classmethod
     @abstractmethod
     def fit(cls, job: Calibration) -> Fit: ...
+
+    @classmethod
+    def fit_caches(cls, job: CacheCalibration) -> CacheFit:
+        raise NotImplementedError
 
     @classmethod
     def fit_name(cls, quantiser: type[Quantiser] | None) -> str | None:

@@ -45,7 +45,7 @@ def choose_profile(
         )
     if found.info.predictor != predictor:
         raise ProfileError(f"That profile is for {found.info.predictor}, not {predictor}. Ask for that predictor.")
-    if not model.with_checkpoint(found.info.model.checkpoint):
+    if not found.info.from_caches and not model.with_checkpoint(found.info.model.checkpoint):
         raise ModelError(
             f"Wrong model: that profile is for {found.info.model.name!r}, not {model.name!r}. Use that checkpoint."
         )

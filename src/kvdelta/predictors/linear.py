@@ -2,6 +2,9 @@
 
 A token's state is its last decoded layer beside a short memory of the layers before that. One int8 product takes
 the state to the next layer's prediction and the next memory.
+
+A profile that was fitted on a checkpoint predicts the first layer from the token's embedding. One that was fitted on
+caches has no embedding, and codes that layer alone.
 """
 
 import functools
@@ -14,20 +17,24 @@ from torch import Tensor
 
 from kvdelta.cache import KVCache
 from kvdelta.format.frame import Prediction
+from kvdelta.io.progress import Progress
 from kvdelta.kernels.interface import Coder, Kernels, Product, padded
 from kvdelta.kernels.reference.rows import clean, exact_product
 from kvdelta.models.model import ModelFinder
+from kvdelta.predictors.alone import Alone, fit_first_layer
 from kvdelta.predictors.base import Fitted, Predictor, SpanCoder
 from kvdelta.predictors.lossy.base import Quantiser
 from kvdelta.predictors.lossy.transform import Transform
 from kvdelta.predictors.lossy.transform_fit import TransformFitter
 from kvdelta.predictors.lossy.turboquant import TurboQuant, TurboQuantProd
 from kvdelta.predictors.span import Expectation, Span
+from kvdelta.predictors.static import Static
 from kvdelta.profiles import derived
 from kvdelta.profiles.calibration import regression, rotary
 from kvdelta.profiles.calibration.chain import Chain
-from kvdelta.profiles.calibration.job import Calibration, Fit
+from kvdelta.profiles.calibration.job import CacheCalibration, CacheFit, Calibration, Fit
 from kvdelta.profiles.calibration.regression import standardise
+from kvdelta.profiles.calibration.rope_finder import RopeFinder
 from kvdelta.profiles.calibration.sample import Sample
 from kvdelta.profiles.calibration.spread import TAIL, SpreadFitter
 from kvdelta.profiles.embedding import EmbeddingTables, embedding_tables
@@ -55,6 +62,19 @@ class FirstLayer:
 
     def __call__(self, features: Tensor) -> Tensor:
         return exact_product(features, self._weights) * self._scale + self._bias
+
+
+class Embedded:
+    """From tokens to the first state: the first layer's prediction, and then the embedding as its memory."""
+
+    def __init__(self, kernels: Kernels, embed: EmbeddingTables, epsilon: float, first: FirstLayer) -> None:
+        self._kernels, self._embed, self._epsilon, self._first = kernels, embed, epsilon, first
+
+    def __call__(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        distinct, where = (tokens, None) if self._embed.positional else tokens.unique(return_inverse=True)
+        features = token_features(self._kernels, self._embed, self._epsilon, distinct, positions)
+        state = torch.cat([self._first(features), features], 1)
+        return state if where is None else state.index_select(0, where.to(state.device))
 
 
 @dataclass(frozen=True)
@@ -87,7 +107,7 @@ def read_chain(
                 raise malformed(f"layer {index}'s map does not fit its neighbours")
             product, state = kernels.product(read_matrix(stored, stored, inputs + hints, outputs, 1)), outputs
         links.append(Link(kernels.coder(model), mine.get("spread", width), product, inputs))
-        history = model.blocks
+        history = model.blocks if index or info.embedding else 0
     return links
 
 
@@ -112,44 +132,60 @@ class Linear(Fitted, Predictor):
     quantisers: ClassVar[tuple[type[Quantiser], ...]] = (Transform, TurboQuant, TurboQuantProd)
     lossy_fit: ClassVar[str | None] = "lossy"
     calibration_tokens, takes_memory = 28672, True
+    fits_on_caches: ClassVar[bool] = True
+    cache_tokens = calibration_tokens
 
     @classmethod
     def fit(cls, job: Calibration) -> Fit:
         return fit_chain(job, job.sample())
 
+    @classmethod
+    def fit_caches(cls, job: CacheCalibration) -> CacheFit:
+        return _fit_caches(job, Sample(job.excerpts, job.folder))
+
     def __init__(self, kernels: Kernels, profile: Profile, find_model: ModelFinder) -> None:
         info, self._tensors = profile.info, profile.tensors(kernels.device)
-        if not info.embedding or not info.shapes:
+        if not info.shapes or not (info.embedding or (info.from_caches and self.fits_on_caches)):
             raise malformed("it has no embedding or no layers")
-        self._kernels, self._epsilon = kernels, info.embedding.epsilon
-        self._rotary = Rotary.read(self._tensors.under("rope"))
-        self._embed = EmbeddingTables(
-            info.embedding.digest, info.model.vocabulary, lambda: find_model(info.model).loaded, kernels.device
-        )
-        hints = info.network.hidden if info.network else 0
-        self._links = read_chain(kernels, self._tensors, info, len(self._rotary.columns), self._embed.width, hints)
-        self._first = FirstLayer(self._tensors.under("0.map"), self._embed.width, len(self._links[0].spread))
+        self._kernels, self._rotary = kernels, Rotary.read(self._tensors.under("rope"))
+        columns = len(self._rotary.columns)
+        self._first: Embedded | Alone
+        if info.embedding:
+            embed = EmbeddingTables(
+                info.embedding.digest, info.model.vocabulary, lambda: find_model(info.model).loaded, kernels.device
+            )
+            hints = info.network.hidden if info.network else 0
+            self._links = read_chain(kernels, self._tensors, info, columns, embed.width, hints)
+            first = FirstLayer(self._tensors.under("0.map"), embed.width, len(self._links[0].spread))
+            self._first = Embedded(kernels, embed, info.embedding.epsilon, first)
+        else:
+            self._links = read_chain(kernels, self._tensors, info, columns, 0, 0)
+            self._first = Alone(kernels, self._tensors.under(0), self._links[0].coder)
         held = (padded(link.inputs) + 4 * link.coder.model.blocks for link in self._links)
-        self.bytes_between_layers = max(held) + 4 + 8 * len(self._rotary.columns)
+        self.bytes_between_layers = max(held) + 4 + 8 * columns
 
     def begin(self, cache: KVCache, prediction: Prediction) -> SpanCoder:
         return functools.partial(self._code, self._rotary.scaled(prediction.stretch), None)
 
     def _code(self, rotary: Rotary, hints: Hints | None, span: Span) -> Iterator[None]:
-        turn = rotary.for_coder(span.positions, span.cache.dtype)
+        first, turn = self._first, rotary.for_coder(span.positions, span.cache.dtype)
 
         def code(index: int, link: Link, mean: Tensor) -> None:
             span.code(index, Expectation(link.coder, mean, link.spread, *turn), absorb=True)
 
-        yield from follow(
-            self._links, self._first_state(span.tokens, span.positions), code, hints(span) if hints else None
-        )
+        if isinstance(first, Embedded):
+            yield from follow(self._links, first(span.tokens, span.positions), code, hints(span) if hints else None)
+            return
 
-    def _first_state(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        distinct, where = (tokens, None) if self._embed.positional else tokens.unique(return_inverse=True)
-        features = token_features(self._kernels, self._embed, self._epsilon, distinct, positions)
-        state = torch.cat([self._first(features), features], 1)
-        return state if where is None else state.index_select(0, where.to(state.device))
+        def code_or_fall_back(index: int, link: Link, mean: Tensor) -> None:
+            with span.fallback(index, Static(self._kernels).code):
+                if index:
+                    code(index, link, mean)
+                else:
+                    mean.copy_(first.code(span, 0, turn, absorb=True))
+
+        spread = self._links[0].spread
+        yield from follow(self._links, spread.new_empty(len(span.tokens), len(spread)), code_or_fall_back)
 
 
 def _first_layer(features: Tensor, x: Tensor, weight: Tensor) -> dict[str, Tensor]:
@@ -166,34 +202,70 @@ def _first_layer(features: Tensor, x: Tensor, weight: Tensor) -> dict[str, Tenso
 def fit_chain(job: Calibration, sample: Sample, hints: Iterator[Tensor] | None = None) -> Fit:
     """`hints` gives more inputs for each layer after the first. A lossy fit learns less of each layer."""
     kernels, model, track = job.kernels, job.model, job.track
-    config, layers = model.loaded.config.get_text_config(), len(sample.shapes)
+    config = model.loaded.config.get_text_config()
     epsilons = (getattr(config, name, None) for name in ("rms_norm_eps", "layer_norm_epsilon", "layer_norm_eps"))
     embedding = Embedding(derived.save(embedding_tables(model.loaded)), float(next(filter(None, epsilons), 1e-5)))
     embed = EmbeddingTables(embedding.digest, model.info.vocabulary, lambda: model.loaded)
     fitter = SpreadFitter(kernels, sample, *rotary.detect(model.loaded, sample.tokens[1:2], sample.shapes), TAIL)
     fitter.find_ties()
-    transform = TransformFitter(kernels, model.loaded, fitter, track) if job.lossy else None
+    transform = TransformFitter(kernels, model.loaded, fitter, track, job.weighting) if job.lossy else None
     model.release()
 
     features = token_features(kernels, embed, embedding.epsilon, sample.tokens, sample.positions)
     first = _first_layer(features, fitter.residual(0), sample.training / sample.training.sum())
     state = torch.cat([FirstLayer(Tensors(first), embed.width, len(first["bias"]))(features), features], 1)
     # The first layer is itself a function of the embedding, so only that is carried.
-    chain, tensors = (
-        Chain(kernels, sample, fitter.residual, state, embed.width, embed.width, job.memory),
-        fitter.rope_tensors(),
-    )
+    chain = Chain(kernels, sample, fitter.residual, state, embed.width, embed.width, job.memory)
     del features, state
-    for layer in track(range(layers), "Calibrating: fitting the layers"):
-        hint = next(hints) if hints and layer else None
-        fitted = chain.predict(layer, hint, fitter.ties.get(layer)) if layer else prefixed("map", first)
-        mean = chain.mean(len(fitter.orders[layer].channels))
-        residual = fitter.residual(layer, mean)
-        coding, restored = (
-            transform.fit(layer, residual) if transform else (fitter.fit(layer, mean, residual), residual)
-        )
-        tensors |= prefixed(layer, fitted | coding)
-        chain.absorb(residual, restored)
+    tensors = prefixed(0, prefixed("map", first) | _fit_coding(0, chain, fitter, transform))
+    later, tail = _fit_later_layers(chain, fitter, transform, track, hints)
+    return Fit(sample, tensors | later, tail, embedding)
+
+
+def _fit_caches(job: CacheCalibration, sample: Sample) -> CacheFit:
+    finder = RopeFinder(job.config.frequency_sets)
+    orders = [finder.order(sample, layer) for layer in range(len(sample.shapes))]
+    fitter = SpreadFitter(job.kernels, sample, finder.rotary, orders, TAIL)
+    fitter.find_ties()
+    transform = TransformFitter(job.kernels, None, fitter, job.track, job.weighting) if job.lossy else None
+
+    state = torch.zeros(len(sample.tokens), len(orders[0].channels))
+    hidden = job.config.hidden or max(shape.channels for shape in sample.shapes)
+    chain = Chain(job.kernels, sample, fitter.residual, state, state.shape[1], hidden, job.memory)
     if transform:
-        return Fit(sample, tensors | transform.tables(), transform.tail, embedding)
-    return Fit(sample, tensors, TAIL, embedding)
+        state += (mean := fitter.residual(0)[sample.held[0]].mean(0))
+        first = {"mean": mean} | _fit_coding(0, chain, fitter, transform)
+    else:
+        first = fit_first_layer(fitter, job.keep_tokens)
+        state += first["mean"]
+        state += fitter.residual(0, state)
+        fitter.forget_levels()
+    del state
+    later, tail = _fit_later_layers(chain, fitter, transform, job.track)
+    return CacheFit(prefixed(0, first) | later, tail)
+
+
+def _fit_later_layers(
+    chain: Chain,
+    fitter: SpreadFitter,
+    transform: TransformFitter | None,
+    track: Progress,
+    hints: Iterator[Tensor] | None = None,
+) -> CacheFit:
+    """The tensors of every layer but the first, and those that all layers share."""
+    tensors = fitter.rope_tensors()
+    for layer in track(range(1, len(fitter.orders)), "Calibrating: fitting the layers"):
+        fitter.sample.use(fitter.sample.held[layer])
+        fitted = chain.predict(layer, next(hints) if hints else None, fitter.ties.get(layer))
+        tensors |= prefixed(layer, fitted | _fit_coding(layer, chain, fitter, transform))
+    return CacheFit(tensors | transform.tables(), transform.tail) if transform else CacheFit(tensors, TAIL)
+
+
+def _fit_coding(layer: int, chain: Chain, fitter: SpreadFitter, transform: TransformFitter | None) -> dict[str, Tensor]:
+    """How what the chain leaves of a layer is coded. The chain then learns what a decoder would."""
+    fitter.sample.use(fitter.sample.held[layer])
+    mean = chain.mean(len(fitter.orders[layer].channels))
+    residual = fitter.residual(layer, mean)
+    coding, restored = transform.fit(layer, residual) if transform else (fitter.fit(layer, mean, residual), residual)
+    chain.absorb(residual, restored)
+    return coding

@@ -40,7 +40,7 @@ def _aligned(chunk: Chunk, cache: KVCache) -> KVCache:
 
 class Sibling(Linear):
     name, on_gpu, quantisers, lossy_fit, takes_reference = "sibling", False, (), None, True
-    calibration_tokens, takes_memory = 16384, False
+    calibration_tokens, takes_memory, fits_on_caches = 16384, False, False
 
     @classmethod
     def fit(cls, job: Calibration) -> Fit:

@@ -29,6 +29,7 @@ def _hints(kernels: Kernels, network: Network, states: Iterator[Tensor], layers:
 class SmallModel(Linear):
     name, on_gpu, quantisers, lossy_fit = "small-model", False, (), None
     needs_tokens = takes_helper = runs_llama = True
+    fits_on_caches = False
 
     @classmethod
     def fit(cls, job: Calibration) -> Fit:

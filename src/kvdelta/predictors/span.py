@@ -4,17 +4,30 @@ A predictor is given a `Span`, a run of chunks. Layer by layer it says what it e
 Whether the true words were written or read in between is hidden from it, so the two directions cannot drift apart.
 """
 
+import contextlib
+import copy
+import dataclasses
+import itertools
+import struct
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from kvdelta.cache import KVCache
-from kvdelta.format.frame import Chunk, damaged
+from kvdelta.cache.layers import Rows, rows_of
+from kvdelta.format.frame import Chunk, cut, damaged
 from kvdelta.kernels.interface import BLOCK, MAX_LANES, Batch, Coder, Kernels, Observation
+from kvdelta.kernels.words import as_integers
 
+Streams = list[list[bytes | memoryview]]  # By chunk, and then by layer or by piece.
+
+# Stands for a stream whose words are already in the cache, so that they need only be observed.
+IN_PLACE = memoryview(b"")
+
+_IN_PIECES = b"\x40"  # The first byte of a stream that holds several.
 _CHANNELS_PER_LANE = 6  # A lane costs 3 bytes, and more of them decode faster.
 
 
@@ -35,10 +48,14 @@ class Span(ABC):
     """`cache` holds the true rows before `start`, and those of each layer that has been coded."""
 
     def __init__(self, cache: KVCache, chunks: Sequence[Chunk]) -> None:
+        self._decoding = bool(chunks[0].streams)
+        self._bind(cache, chunks, [list(chunk.streams) or [b""] * len(cache.attention) for chunk in chunks])
+
+    def _bind(self, cache: KVCache, chunks: Sequence[Chunk], streams: Streams) -> None:
         self.cache, self.chunks, self.start, self.stop = cache, chunks, chunks[0].start, chunks[-1].stop
         self.bounds, self.device = [self.start, *(chunk.stop for chunk in chunks)], cache.device
         self.tokens = cache.tokens[self.start - cache.start : self.stop - cache.start]
-        self.streams = [list(chunk.streams) or [b""] * len(cache.attention) for chunk in chunks]  # By chunk and layer.
+        self.streams = streams
         self._levels = torch.zeros(0, len(self.tokens), dtype=torch.int32, device=self.device)
 
     @property
@@ -59,14 +76,22 @@ class Span(ABC):
         """For a predictor that needs no residual: fill in a layer whose streams are all raw, and say if it was."""
         return False
 
+    @contextlib.contextmanager
+    def fallback(self, layer: int, other: Callable[["Span"], Iterator[None]]) -> Iterator[None]:
+        """Around the coding of a layer: a lossless chunk keeps the `other` predictor's stream, if that is smaller."""
+        yield
+
+    def missing(self, layer: int) -> int:
+        """For how many of the first tokens a layer holds no row."""
+        return min(max(self.cache.first(layer) - self.start, 0), self.stop - self.start)
+
     def code(self, layer: int, expectation: Expectation, *, absorb: bool = False) -> Tensor:
         """Write or read a layer. Returns its residual, [tokens, width], which is zero where the layer holds no row.
 
         With `absorb`, the residual is added to the mean in place, and the mean is returned.
         """
         model, chunks = expectation.coder.model, self._chunks(layer)
-        missing = min(max(self.cache.first(layer) - self.start, 0), self.stop - self.start)
-        history = self._levels
+        missing, history = self.missing(layer), self._levels
         if expectation.surprisal is not None:
             history = torch.cat([surprisal_level(expectation.surprisal), history])
         if chunks:
@@ -91,12 +116,88 @@ class Span(ABC):
             return expectation.mean
         return torch.nn.functional.pad(residual, (0, 0, missing, 0)) if missing else residual
 
+    def over(self, view: Callable[[KVCache], KVCache], streams: Streams, chunks: Sequence[Chunk] = ()) -> "Span":
+        """A span that goes the same way, over a view of each cache that this one holds, with streams of its own."""
+        inner = copy.copy(self)
+        vars(inner).update({name: view(held) for name, held in vars(self).items() if isinstance(held, KVCache)})
+        inner._bind(inner.cache, chunks or self.chunks, streams)
+        return inner
+
+    @contextlib.contextmanager
+    def pieces(self, layer: int, count: int) -> Iterator[Streams]:
+        """A layer's streams as `count` pieces each, which the encoder fills in and the decoder reads."""
+        pieces: Streams = [[b""] * count for _ in self.chunks]
+        for chunk in self._chunks(layer) if self._decoding else ():
+            pieces[chunk] = _split(self.streams[chunk][layer], count)
+        yield pieces
+        for chunk in () if self._decoding else self._chunks(layer):
+            self.streams[chunk][layer] = _joined(pieces[chunk])
+
+    def code_rows(self, layer: int, picked: Tensor, expectation: Expectation, pieces: Streams, piece: int) -> None:
+        """Write or read only some tokens' rows, exactly, and leave their values in the expectation's mean.
+
+        Args:
+            picked: Rising indices among the span's tokens, on the CPU.
+            piece: Which of each chunk's `pieces` holds them.
+        """
+        if not len(picked):
+            return
+        ends = torch.searchsorted(picked, torch.tensor(self.bounds) - self.start)
+        chunks = ends.diff().nonzero()[:, 0].tolist()
+        at = picked.to(self.device)
+        rows = at + (self.start - self.cache.first(layer))
+
+        def gathered(cache: KVCache) -> KVCache:
+            part = only_layer(cache, layer).map(lambda x: as_integers(x).index_select(1, rows).view(x.dtype))
+            part.tokens, part.start = self.tokens[picked], 0
+            return part
+
+        inner = self.over(gathered, [[pieces[chunk][piece]] for chunk in chunks], cut(ends.unique().tolist()))
+        narrowed = dataclasses.replace(
+            expectation, mean=expectation.mean[at], cos=expectation.cos[at], sin=expectation.sin[at]
+        )
+        expectation.mean[at] = inner.code(0, narrowed, absorb=True)
+        for chunk, (stream,) in zip(chunks, inner.streams, strict=True):
+            pieces[chunk][piece] = stream
+        if self._decoding:
+            for ours, theirs in zip(self.cache.attention[layer].pair, inner.cache.attention[0].pair, strict=True):
+                as_integers(ours).index_copy_(1, rows, as_integers(theirs))
+
     def _chunks(self, layer: int) -> range:
         """Those in which a layer holds any row."""
         return range(sum(stop <= self.cache.first(layer) for stop in self.bounds[1:]), len(self.bounds) - 1)
 
     def _rows(self, layer: int, chunk: int) -> tuple[Tensor, Tensor]:
         return self.cache.rows(layer, self.bounds[chunk], self.bounds[chunk + 1])
+
+
+def _joined(pieces: Sequence[bytes | memoryview]) -> bytes | memoryview:
+    sizes = [len(piece) for piece in pieces[:-1]]
+    return b"".join([_IN_PIECES, struct.pack(f"<{len(sizes)}I", *sizes), *pieces]) if sizes else pieces[0]
+
+
+def _split(stream: bytes | memoryview, count: int) -> list[bytes | memoryview]:
+    if count == 1 or stream is IN_PLACE:
+        return [stream] * count
+    start = 1 + 4 * (count - 1)
+    if len(stream) >= start and stream[:1] == _IN_PIECES:
+        ends = [*itertools.accumulate(struct.unpack_from(f"<{count - 1}I", stream, 1), initial=start), len(stream)]
+        if ends[-2] <= ends[-1]:
+            return [stream[first:last] for first, last in itertools.pairwise(ends)]
+    raise damaged("a stream's pieces are malformed")
+
+
+def predicted_rows(rows: Rows) -> Rows:
+    """Just the two parts that a predictor models, as "keys" and "values"."""
+    names = dict(zip(("keys", "values"), rows.pair_names, strict=True))
+    scales = {name: rows.scales[own] for name, own in names.items() if own in rows.scales}
+    return rows_of(dict(zip(names, rows.pair, strict=True)), scales, rows.window)
+
+
+def only_layer(cache: KVCache, layer: int) -> KVCache:
+    view = copy.copy(cache)
+    view.layers = [predicted_rows(cache.attention[layer])]
+    return view
 
 
 def units(cache: KVCache, layer: int, channels: Tensor) -> Tensor:

@@ -23,9 +23,11 @@ from kvdelta.errors import KVDeltaError, ProfileError, VersionError
 from kvdelta.format import limits, records
 from kvdelta.io import files, names, tensorfile
 
-VERSION = 1
+VERSION = 2  # The latest that is read. A profile is written in the earliest version that can hold it.
 DEFAULT_NAME = "default"
+LEARNED_NAME = "learned"  # For a fit on caches, which is never a default.
 
+_FIRST_FITS = ("linear", "lossy", "draft", "small-model", "next-token", "sibling", "replay")  # Of version 1.
 _KEY, _VERSION_KEY = "kvdelta.profile", "kvdelta.version"
 _REMEDY = "Import a good copy with `kvdelta profile import`."
 
@@ -75,6 +77,15 @@ class ProfileInfo:
         if self.model.vocabulary < 1 or any(min(vars(shape).values()) < 1 for shape in self.shapes):
             raise ValueError("its vocabulary or a layer's shape is impossible")
 
+    @property
+    def from_caches(self) -> bool:
+        """Whether it was fitted with no checkpoint. Its frames then name none."""
+        return not self.model.checkpoint
+
+    @property
+    def version(self) -> int:
+        return 1 if self.predictor in _FIRST_FITS and not self.from_caches else 2
+
 
 class Tensors:
     """A profile's tensors under a prefix. Each is checked against the shape that its reader expects."""
@@ -113,6 +124,11 @@ class Profile:
     digest: str
     path: Path
     info: ProfileInfo
+
+    @property
+    def version(self) -> int:
+        """The earliest version of the format that can hold it."""
+        return self.info.version
 
     def tensors(self, device: torch.device | None = None) -> Tensors:
         return Tensors(self._mapped, device=device)
@@ -162,7 +178,7 @@ def _read_info(path: Path) -> ProfileInfo:
 
 def save(info: ProfileInfo, tensors: Mapping[str, Tensor]) -> Profile:
     with files.scratch_folder(folder()) as scratch:
-        tensorfile.write(scratch / "new", tensors, {_KEY: records.to_json(info), _VERSION_KEY: str(VERSION)})
+        tensorfile.write(scratch / "new", tensors, {_KEY: records.to_json(info), _VERSION_KEY: str(info.version)})
         return install(scratch / "new")
 
 

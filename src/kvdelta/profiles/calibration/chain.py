@@ -85,15 +85,16 @@ class Chain:
         memory: int | None,
     ) -> None:
         self._kernels, self._sample, self._target, self._hidden, self._memory = kernels, sample, target, hidden, memory
-        self._state, self._carried, self._weight = state, carried, sample.training / sample.training.sum()
-        self._future, self._first = _Future(target, len(sample.shapes), self._weight), True
+        self._state, self._carried, self._weight, self._first = state, carried, torch.ones(len(state)), True
+        self._future = _Future(target, len(sample.shapes), sample.training / sample.training.sum())
 
     def mean(self, width: int) -> Tensor:
         return self._state[:, :width]
 
     def predict(self, layer: int, hint: Tensor | None = None, tie: Tie | None = None) -> dict[str, Tensor]:
         """Fit a layer's map, and move the state on through it."""
-        x, weight, raw = self._target(layer), self._weight, self._state[:, -self._carried :]
+        x, weight, raw = self._target(layer), self._weight * self._sample.training, self._state[:, -self._carried :]
+        weight /= weight.sum()
         raw, width = raw if hint is None else torch.cat([raw, hint], 1), x.shape[1]
         inputs = standardise(raw, weight)
         covariance = moment(inputs.z, inputs.z, weight)
@@ -118,4 +119,6 @@ class Chain:
         """`restored` is what a decoder learns of `residual`."""
         self.mean(residual.shape[1]).add_(restored)
         if not self._first:
-            self._weight = regression.robust_weights(residual, self._sample.training)
+            training = self._sample.training
+            weight = regression.robust_weights(residual, training)
+            self._weight = weight.where(training, weight[training].median())  # The next layer may hold other rows.

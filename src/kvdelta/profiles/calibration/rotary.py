@@ -16,6 +16,7 @@ from kvdelta.cache import KVCache, Shape
 from kvdelta.kernels.interface import BLOCK
 from kvdelta.kernels.reference.rows import rotate
 from kvdelta.models import prefill
+from kvdelta.models.configs import frequency_sets
 from kvdelta.profiles.parts import Rotary
 
 _HALF = BLOCK // 2
@@ -43,14 +44,7 @@ def halves(pairs: int) -> Pairing:
     return Pairing(0, torch.arange(pairs), torch.arange(pairs) + pairs)
 
 
-def _frequency_sets(model: Any) -> list[Tensor]:
-    sets = [b.detach().cpu().float() for name, b in model.named_buffers() if name.endswith("inv_freq") and b.ndim == 1]
-    if dim := getattr(model.config, "rotary_dim", None):  # GPT-J and its kin keep a table of sines instead.
-        sets.append(10000.0 ** -(torch.arange(0, dim, 2) / dim))
-    return [s for i, s in enumerate(sets) if not any(torch.equal(s, other) for other in sets[:i])]
-
-
-def _candidates(sets: list[Tensor], head_dim: int) -> Iterator[Pairing]:
+def candidates(sets: list[Tensor], head_dim: int) -> Iterator[Pairing]:
     offset = 0
     for frequencies in sets:
         pairs = len(frequencies)
@@ -73,7 +67,7 @@ def _misfit(keys: Tensor, positions: Tensor, frequencies: Tensor, pairing: Pairi
 
 
 def _best_pairing(part: Tensor, positions: Tensor, sets: list[Tensor]) -> Pairing | None:
-    options = [None, *_candidates(sets, part.shape[2])]
+    options = [None, *candidates(sets, part.shape[2])]
     misfits = [_misfit(part, positions, torch.cat(sets), option) for option in options]
     return options[misfits.index(min(misfits))]
 
@@ -82,11 +76,11 @@ def detect(model: Any, token: Tensor, shapes: tuple[Shape, ...]) -> tuple[Rotary
     positions = torch.tensor([0, 1, 5, 23])
     positions = positions[positions < (prefill.context_limit(model) or 24)]
     probes = []
-    for position in positions if _frequency_sets(model) else ():
+    for position in positions if frequency_sets(model, model.config) else ():
         cache = prefill.new_cache(model, whole=True)
         prefill.run(model, token, cache, position_ids=position.view(1, 1).to(model.device))
         probes.append([layer.pair for layer in KVCache.from_transformers(cache, token).attention])
-    sets = _frequency_sets(model)  # Only now: a dynamic RoPE has gone back to its short frequencies.
+    sets = frequency_sets(model, model.config)  # Only now: a dynamic RoPE has gone back to its short frequencies.
     frequencies = torch.cat([torch.zeros(0), *sets])
     pairings: list[Pairing | None] = [None] * len(shapes)
     for layer, rows in enumerate(zip(*probes, strict=True)):
@@ -97,10 +91,16 @@ def detect(model: Any, token: Tensor, shapes: tuple[Shape, ...]) -> tuple[Rotary
 
 
 def arrange(
-    frequencies: Tensor, pairings: list[Pairing | None], shapes: tuple[Shape, ...]
+    frequencies: Tensor,
+    pairings: list[Pairing | None],
+    shapes: tuple[Shape, ...],
+    columns: dict[tuple[int, ...], int] | None = None,
 ) -> tuple[Rotary, list[Order]]:
-    """Rotated pairs come first, 16 to a block, and then every other channel in its own order."""
-    columns: dict[tuple[int, ...], int] = {}
+    """Rotated pairs come first, 16 to a block, and then every other channel in its own order.
+
+    Calls that share `columns` share one `Rotary`, which the last of them returns.
+    """
+    columns = {} if columns is None else columns
     orders = []
     for pairing, shape in zip(pairings, shapes, strict=True):
         channels: list[int] = []

@@ -1,6 +1,7 @@
-"""A model's caches for the calibration text. They wait on disk, so that only one layer is in memory at a time."""
+"""The rows that a fit works on. They may wait on disk, so that only one layer is in memory at a time."""
 
 import itertools
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,58 +11,93 @@ from torch import Tensor
 
 from kvdelta.cache import KVCache
 from kvdelta.errors import ModelError
-from kvdelta.io.progress import Progress
 from kvdelta.kernels.reference.rows import clean
 from kvdelta.models import prefill
+from kvdelta.profiles.calibration.excerpts import Excerpt
+from kvdelta.profiles.parts import Rotary
 
-_HELD_OUT_RUN = 64  # Every eighth run of this many tokens is kept out of the fits, to check them.
+_HELD_OUT_RUN = 64
+
+
+def held_out_rows(index: Tensor, count: int) -> Tensor:
+    """Which of `count` rows are kept out of a fit, to check it: every eighth run, since neighbours are alike."""
+    return index // min(max(count // 16, 1), _HELD_OUT_RUN) % 8 == 7
 
 
 class Spill:
-    """Tensors on disk, which grow along their first dimension."""
+    """Tensors that grow along their first dimension: on disk, or in memory if there is no folder."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path | None) -> None:
         self._folder = folder
         self._kinds: dict[str, tuple[torch.dtype, torch.Size]] = {}
+        self._in_memory: dict[str, list[Tensor]] = {}
 
     def append(self, name: str, rows: Tensor) -> None:
+        if self._folder is None:
+            self._in_memory.setdefault(name, []).append(rows)
+            return
         self._kinds[name] = rows.dtype, rows.shape[1:]
         with (self._folder / name).open("ab") as file:
-            file.write(rows.cpu().contiguous().view(torch.uint8).numpy().data)
+            file.write(rows.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
 
     def read(self, name: str) -> Tensor:
+        if self._folder is None:
+            return torch.cat(self._in_memory[name])
         dtype, shape = self._kinds[name]
         return torch.from_numpy(np.fromfile(self._folder / name, np.uint8)).view(dtype).view(-1, *shape)
 
 
-class Sample:
-    """Rows are the tokens of all windows, end to end."""
+def run_model(model: Any, windows: Iterable[Tensor], with_hidden: bool) -> Iterator[Excerpt]:
+    for ids in windows:
+        cache = prefill.new_cache(model, whole=True)
+        with prefill.quick_products(model):
+            output = prefill.run(model, ids, cache, output_hidden_states=with_hidden)
+        layers = [rows.pair for rows in KVCache.from_transformers(cache, ids).attention]
+        for layer, (keys, values) in enumerate(layers):
+            if not (keys.isfinite().all() and values.isfinite().all()):
+                raise ModelError(f"The model's cache overflows in layer {layer}. Load it in bf16 or fp32 to calibrate.")
+        hidden = [states[0] for states in output.hidden_states[: len(layers)]] if with_hidden else []
+        held = torch.ones(len(layers), len(ids), dtype=torch.bool)
+        yield Excerpt(ids, torch.arange(len(ids)), layers, held, hidden=hidden)
 
-    def __init__(self, model: Any, windows: list[Tensor], folder: Path, track: Progress, *, with_hidden: bool) -> None:
-        self.tokens = torch.cat(windows)
-        self.positions = torch.cat([torch.arange(len(window)) for window in windows])
-        self.windows = list(
-            itertools.starmap(slice, itertools.pairwise(itertools.accumulate(map(len, windows), initial=0)))
-        )
-        held_out = torch.arange(len(self.tokens)) // _HELD_OUT_RUN % 8 == 7
-        self.typical = self.positions > 0  # The first token is an outlier in most models.
-        self.training, self.held_out = self.typical & ~held_out, self.typical & held_out
-        self.spill = Spill(folder)
-        for ids in track(windows, "Calibrating: running the model"):
-            cache = prefill.new_cache(model, whole=True)
-            with prefill.quick_products(model):
-                output = prefill.run(model, ids, cache, output_hidden_states=with_hidden)
-            kv = KVCache.from_transformers(cache, ids)
-            self.shapes, self.dtype = kv.shapes, kv.dtype
-            for layer, (keys, values) in enumerate(rows.pair for rows in kv.attention):
-                if not (keys.isfinite().all() and values.isfinite().all()):
-                    raise ModelError(
-                        f"The model's cache overflows in layer {layer}. Load it in bf16 or fp32 to calibrate."
-                    )
+
+class Sample:
+    """Rows are the tokens of all excerpts, end to end.
+
+    Attributes:
+        windows: Each excerpt's rows.
+        held: bool [layers, rows]: false where a layer has no row to fit on.
+        typical: The rows that fits may use. Each is either in `training` or `held_out`.
+    """
+
+    def __init__(self, excerpts: Iterable[Excerpt], folder: Path | None = None) -> None:
+        self.spill, self.stretches = Spill(folder), list[tuple[float, ...]]()
+        tokens, positions, held = [], [], []
+        for excerpt in excerpts:
+            self.shapes, self.dtype = excerpt.shapes, excerpt.layers[0][0].dtype
+            tokens.append(excerpt.tokens)
+            positions.append(excerpt.positions)
+            held.append(excerpt.held)
+            self.stretches.append(excerpt.stretch)
+            for layer, (keys, values) in enumerate(excerpt.layers):
                 self.spill.append(f"keys.{layer}", keys.transpose(0, 1))
                 self.spill.append(f"values.{layer}", values.transpose(0, 1))
-                if with_hidden:
-                    self.spill.append(f"hidden.{layer}", output.hidden_states[layer][0])
+            for layer, hidden in enumerate(excerpt.hidden):
+                self.spill.append(f"hidden.{layer}", hidden)
+        self.tokens, self.positions, self.held = torch.cat(tokens), torch.cat(positions), torch.cat(held, 1)
+        bounds = itertools.accumulate(map(len, tokens), initial=0)
+        self.windows = list(itertools.starmap(slice, itertools.pairwise(bounds)))
+        self.use(torch.ones(len(self.tokens), dtype=torch.bool))
+
+    def use(self, rows: Tensor) -> None:
+        """Have the next fits use these rows, and hold some of them out."""
+        held_out = held_out_rows(rows.cumsum(0) - 1, int(rows.sum()))
+        self.typical = rows & (self.positions > 0)  # The first token is an outlier in most models.
+        self.training, self.held_out = self.typical & ~held_out, self.typical & held_out
+
+    def restrict(self, rows: Tensor) -> None:
+        """Leave the other rows out of the next fits."""
+        self.typical, self.training, self.held_out = (x & rows for x in (self.typical, self.training, self.held_out))
 
     def words(self, layer: int) -> tuple[Tensor, Tensor]:
         """Keys and values, [heads, rows, head_dim]."""
@@ -71,6 +107,10 @@ class Sample:
         """What the layer was given."""
         return clean(self.spill.read(f"hidden.{layer}").float())
 
-    def restrict(self, rows: Tensor) -> None:
-        """Leave the other rows out of every fit."""
-        self.typical, self.training, self.held_out = (x & rows for x in (self.typical, self.training, self.held_out))
+    def turn(self, rotary: Rotary) -> tuple[Tensor, Tensor]:
+        """Each row's cos and sin, in its own sequence's RoPE regime."""
+        turns = [
+            rotary.scaled(stretch).for_coder(self.positions[window], self.dtype)
+            for window, stretch in zip(self.windows, self.stretches, strict=True)
+        ]
+        return torch.cat([cos for cos, _ in turns]), torch.cat([sin for _, sin in turns])

@@ -63,24 +63,34 @@ class SpreadFitter:
 
     def __post_init__(self) -> None:
         self.ties: dict[int, ties.Tie] = {}
-        self._turn = self.rotary.for_coder(self.sample.positions, self.sample.dtype)
+        self._turn = self.sample.turn(self.rotary)
+        self.forget_levels()
+
+    def forget_levels(self) -> None:
+        """Have the next layer read no levels from the one before."""
         self._history = torch.zeros(0, len(self.sample.tokens), dtype=torch.int32)
 
     def find_ties(self) -> None:
         """Before any layer is fitted: reorder those whose keys follow from their values."""
         for layer, shape in enumerate(self.sample.shapes):
-            if found := ties.find(self.residual(layer)[self.sample.held_out], self.orders[layer], shape):
+            if found := ties.find(self.residual(layer)[self.sample.held[layer]][::8], self.orders[layer], shape):
                 self.orders[layer], self.ties[layer] = found
 
     def rope_tensors(self) -> dict[str, Tensor]:
         return {"rope.frequencies": self.rotary.frequencies, "rope.columns": self.rotary.columns}
 
     def residual(self, layer: int, mean: Tensor | None = None) -> Tensor:
-        """A layer's words, rotated back and in coding order, less `mean`."""
-        order = self.orders[layer]
-        ones = torch.ones(len(order.channels))
-        mean = torch.zeros_like(ones).expand(len(self.sample.tokens), -1) if mean is None else mean
-        return self._observe(layer, independent_model(order.channels, order.rotation, self.tail), mean, ones).residual
+        """A layer's words, rotated back and in coding order, less `mean`.
+
+        A row that the layer lacks is as expected: it is `mean`, or without one, the mean of the other rows.
+        """
+        order, held = self.orders[layer], self.sample.held[layer]
+        model, ones = independent_model(order.channels, order.rotation, self.tail), torch.ones(len(order.channels))
+        expected = torch.zeros_like(ones).expand(len(held), -1) if mean is None else mean
+        residual = self._observe(layer, model, expected, ones).residual
+        if not held.all():
+            residual[~held] = residual[held].mean(0) if mean is None else 0.0
+        return residual
 
     def spread(self, errors: Tensor, weight: Tensor) -> Tensor:
         size = weight.sqrt() @ errors.abs() / weight.sqrt().sum() / mean_size(self.tail)
@@ -104,7 +114,7 @@ class SpreadFitter:
         whole, scale = self.kernels.quantize(pairs, torch.ones(BLOCK), 1)
         model = independent_model(order.channels, order.rotation, self.tail)
         model = dataclasses.replace(model, residual_gain=gain, regression=(whole, scale) if blocks > 1 else None)
-        own = self._observe(layer, model, mean, spread).levels
+        own = self._observe(layer, model, mean, spread).levels * sample.held[layer]
         levels, self._history = torch.cat([self._history, own]), own
 
         level_weights = _level_weights(levels[:, sample.typical], history)

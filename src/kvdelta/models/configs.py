@@ -1,0 +1,85 @@
+"""What a fit on caches takes from a model's config. No weights are read, and no model is built."""
+
+import contextlib
+import importlib
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvdelta.cache.identity import RopeScaling
+from kvdelta.errors import UsageError
+from kvdelta.models.describe import rope_scaling
+from kvdelta.models.model import loading
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    name: str = ""
+    architecture: str = ""
+    hidden: int | None = None
+    head_dims: tuple[int, int] | None = None  # Of the keys, and of the values.
+    frequency_sets: tuple[Tensor, ...] = ()  # RoPE's, in radians per token. Each kind of layer may have its own.
+    scaling: RopeScaling | None = None
+
+
+def default_frequencies(base: float, dim: int) -> Tensor:
+    return torch.as_tensor(1.0 / base ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim))
+
+
+def frequency_sets(module: torch.nn.Module, config: Any) -> list[Tensor]:
+    """The distinct sets of RoPE frequencies in a model, or in its rotary embeddings."""
+    buffers = module.named_buffers()
+    sets = [b.detach().cpu().float() for name, b in buffers if name.endswith("inv_freq") and b.ndim == 1]
+    if dim := getattr(config, "rotary_dim", None):  # GPT-J and its kin keep a table of sines instead.
+        sets.append(10000.0 ** -(torch.arange(0, dim, 2) / dim))
+    return [s for i, s in enumerate(sets) if not any(torch.equal(s, other) for other in sets[:i])]
+
+
+def from_transformers(config: Any) -> ModelConfig:
+    """`config` is a transformers config, or the hub id, folder or file of one."""
+    from transformers import AutoConfig, PreTrainedConfig
+
+    if isinstance(config, str | os.PathLike):
+        with loading(f"the config of {config}"):
+            config = AutoConfig.from_pretrained(os.path.expanduser(config), trust_remote_code=False)  # noqa: PTH111
+    if not isinstance(config, PreTrainedConfig):
+        raise UsageError(
+            f"The config is a {type(config).__name__}. Give a transformers config, its path or hub id, or a GGUF."
+        )
+    text = config.get_text_config()
+    rotaries = _rotary_embeddings(text)
+    hidden, heads = _size(text, "hidden_size"), _size(text, "num_attention_heads")
+    dim = _size(text, "head_dim") or (hidden // heads if hidden and heads else None)
+    return ModelConfig(
+        config.name_or_path,
+        config.model_type,
+        hidden,
+        (dim, _size(text, "v_head_dim") or dim) if dim else None,
+        tuple(frequency_sets(torch.nn.ModuleList(rotaries), text)),
+        rope_scaling(rotaries[0], text) if rotaries else None,
+    )
+
+
+def _size(config: Any, name: str) -> int | None:
+    """None if it is absent, or differs from layer to layer."""
+    with contextlib.suppress(Exception):  # transformers has an error of its own for the second case.
+        if isinstance(size := getattr(config, name), int) and size > 0:
+            return size
+    return None
+
+
+def _rotary_embeddings(config: Any) -> list[torch.nn.Module]:
+    """The architecture's own modules, which know its scaling and its kinds of layer."""
+    try:
+        modeling = importlib.import_module(type(config).__module__.replace(".configuration_", ".modeling_"))
+    except ImportError:
+        return []
+    found = []
+    for name, kind in vars(modeling).items():
+        if name.endswith("RotaryEmbedding") and "Vision" not in name:
+            with contextlib.suppress(Exception):  # Another modality's, which needs another config.
+                found.append(kind(config))
+    return found

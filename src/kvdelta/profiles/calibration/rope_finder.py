@@ -1,0 +1,124 @@
+"""Finding each layer's RoPE from its rows, where there is no model to probe.
+
+Two rows for the same token are alike, and any two rows share a mean, but only once they are rotated back. So each
+candidate is scored by the bits that one row would take given another. It has no parameters, and cannot overfit.
+"""
+
+import dataclasses
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from kvdelta.kernels.reference.rows import clean
+from kvdelta.models.configs import default_frequencies
+from kvdelta.profiles.calibration import rotary
+from kvdelta.profiles.calibration.rotary import Order, Pairing
+from kvdelta.profiles.calibration.sample import Sample
+from kvdelta.profiles.parts import Rotary
+
+_USUAL_BASES = (1e4, 5e4, 1e5, 1.5e5, 5e5, 1e6, 2e6, 5e6, 1e7)
+_ROWS, _HEADS = 512, 2  # How many are compared.
+_MARGIN = 0.03  # In bits per value: how much a RoPE must save over none, and a guess over the config's.
+
+
+class _Comparison:
+    """One part of a layer, in pairs of rows."""
+
+    def __init__(self, part: Tensor, rows: Tensor, partners: Tensor, distances: Tensor) -> None:
+        self._ours, self._theirs = (clean(part[:_HEADS, at].float()) for at in (rows, partners))
+        self._distances, self._dim = distances, part.shape[2]
+        self._energy = (self._ours.square() + self._theirs.square()).sum((0, 1))
+        self._aligned = (self._ours * self._theirs).sum(0)
+        self._crossed: dict[tuple[int, ...], Tensor] = {}
+
+    def best(self, sets: Sequence[Tensor], stretch: tuple[float, ...]) -> tuple[float, Tensor, Pairing] | None:
+        """The bits that the best candidate saves on each value, its frequencies, and its pairing."""
+        scored = []
+        for frequencies in sets:
+            angles = self._distances[:, None] * Rotary(frequencies, frequencies[:0]).scaled(stretch).frequencies
+            turn = angles.cos(), angles.sin()
+            scored += [(self._saving(p, *turn), frequencies, p) for p in rotary.candidates([frequencies], self._dim)]
+        return max(scored, key=lambda each: each[0], default=None)
+
+    def _saving(self, pairing: Pairing, cos: Tensor, sin: Tensor) -> float:
+        first, second = pairing.first, pairing.second
+        if (key := (*first.tolist(), *second.tolist())) not in self._crossed:
+            ours, theirs = self._ours, self._theirs
+            self._crossed[key] = (ours[..., second] * theirs[..., first] - ours[..., first] * theirs[..., second]).sum(
+                0
+            )
+        energy, aligned = self._energy[first] + self._energy[second], self._aligned[:, first] + self._aligned[:, second]
+        errors = energy - 2 * torch.stack([aligned.sum(0), (aligned * cos + self._crossed[key] * sin).sum(0)])
+        unturned, turned = errors.maximum(1e-5 * energy + 1e-30).log2().sum(1)
+        return float(unturned - turned) / self._dim
+
+
+class RopeFinder:
+    """Tries the config's frequencies, and those of the usual bases on a whole head, half of one and a quarter."""
+
+    def __init__(self, known: Sequence[Tensor]) -> None:
+        self._known = [each for each in known if len(each) and bool(each.abs().le(1024).all())]
+        self._used = list(self._known)
+        self._columns: dict[tuple[int, ...], int] = {}
+
+    @property
+    def rotary(self) -> Rotary:
+        """For every order that it has given so far."""
+        return rotary.arrange(self._frequencies, [], (), self._columns)[0]
+
+    @property
+    def _frequencies(self) -> Tensor:
+        return torch.cat([torch.zeros(0), *self._used])
+
+    def order(self, sample: Sample, layer: int) -> Order:
+        pairings, shapes = [self.pairing(sample, layer)], (sample.shapes[layer],)
+        return rotary.arrange(self._frequencies, pairings, shapes, self._columns)[1][0]
+
+    def pairing(self, sample: Sample, layer: int) -> Pairing | None:
+        stretch, rows, partners = _pairs_of_rows(sample, layer)
+        distances = (sample.positions[rows] - sample.positions[partners]).float()
+        found, needed = None, _MARGIN
+        for in_values, part in enumerate(sample.words(layer)):
+            comparison, dim = _Comparison(part, rows, partners, distances), part.shape[2]
+            sizes = [size for size in (dim, dim // 2, dim // 4) if size >= 4 and size % 2 == 0]
+            guesses = [default_frequencies(base, size) for size in sizes for base in _USUAL_BASES]
+            for best in (comparison.best(self._known, stretch), comparison.best(guesses, ())):
+                if best and best[0] > needed:
+                    found, needed = (
+                        (best[1], dataclasses.replace(best[2], in_values=bool(in_values))),
+                        best[0] + _MARGIN,
+                    )
+        return found and dataclasses.replace(found[1], offset=self._offset(found[0]))
+
+    def _offset(self, frequencies: Tensor) -> int:
+        same = [torch.equal(frequencies, each) for each in self._used]
+        if not any(same):
+            if self._known and len(self._used) == len(self._known):
+                warnings.warn(
+                    "The config's RoPE does not fit some layers of these caches, so theirs was found from their rows. "
+                    "Check that the config is the model's own.",
+                    stacklevel=2,
+                )
+            self._used.append(frequencies)
+        return sum(map(len, self._used[: [*same, True].index(True)]))
+
+
+def _pairs_of_rows(sample: Sample, layer: int) -> tuple[tuple[float, ...], Tensor, Tensor]:
+    """The commonest RoPE regime, some of its rows, and a partner for each, with the same token if there is one."""
+    held = sample.held[layer] & (sample.positions > 0)
+    counts = Counter[tuple[float, ...]]()
+    for window, stretch in zip(sample.windows, sample.stretches, strict=True):
+        counts[stretch] += int(held[window].sum())
+    regime = max(counts, key=counts.__getitem__)
+    for window, stretch in zip(sample.windows, sample.stretches, strict=True):
+        held[window] &= stretch == regime
+    rows = held.nonzero()[:, 0]
+    rows = rows[sample.tokens[rows].argsort(stable=True)]
+    rows, partners = rows[1:], rows[:-1]
+    if int((same := sample.tokens[rows] == sample.tokens[partners]).sum()) >= _ROWS // 4:
+        rows, partners = rows[same], partners[same]
+    step = len(rows) // _ROWS + 1
+    return regime, rows[::step], partners[::step]
