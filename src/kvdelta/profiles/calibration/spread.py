@@ -97,6 +97,8 @@ class SpreadFitter:
         if layer in self.ties:
             self.ties[layer].apply_to_regression(weights, gain)
         spread = self.spread(residual - z @ weights.T, regression.robust_weights(residual, sample.typical))
+        if layer in self.ties:
+            self.ties[layer].apply_to_spread(spread, gain)
 
         blocks = len(order.rotation)
         later, earlier = torch.tril_indices(blocks, blocks, -1)

@@ -13,6 +13,7 @@ from kvdelta.cache import Shape
 from kvdelta.kernels.interface import BLOCK
 from kvdelta.profiles.calibration.rotary import Order
 
+_ROUNDING = 0.006  # The deviation that int8 adds to an input of deviation 1.
 _MOST_MISFIT = 0.02  # Relative to the keys' size. Rounding to bf16 leaves about 0.004.
 
 
@@ -34,6 +35,10 @@ class Tie(NamedTuple):
         """`weights` is [outputs, inputs], for inputs that are multiplied by `gain`."""
         weights[self.keys] = 0
         weights[self.keys, self.values] = self.factors / gain[self.values]
+
+    def apply_to_spread(self, spread: Tensor, gain: Tensor) -> None:
+        """The kernels round a regression's inputs to int8, which leaves a key unsure even where its factor is 1."""
+        spread[self.keys] += (_ROUNDING * self.factors / gain[self.values]).square()
 
 
 def find(x: Tensor, order: Order, shape: Shape) -> tuple[Order, Tie] | None:
