@@ -1,5 +1,6 @@
 """From what a frame names to the predictor, the kernels and the model that code it."""
 
+import dataclasses
 from typing import NamedTuple
 
 import torch
@@ -144,4 +145,7 @@ class Loader:
         fitted = FITS[fit](backend, found, lambda info: self._model_named(info.name, info.checkpoint))
         for model in self._models:
             model.release()
-        return Loaded(fitted, found.info, quantiser(backend, found) if quantiser else None)
+        if not quantiser:
+            return Loaded(fitted, found.info)
+        as_coded = dataclasses.replace(found.info, shapes=fitted.coded_shapes(found.info.shapes))
+        return Loaded(fitted, found.info, quantiser(backend, dataclasses.replace(found, info=as_coded)))

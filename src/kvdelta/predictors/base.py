@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import ClassVar, Literal
 
-from kvdelta.cache import KVCache
+from kvdelta.cache import KVCache, Shape
 from kvdelta.format.frame import Prediction
 from kvdelta.kernels.interface import Kernels
 from kvdelta.models.model import ModelFinder
@@ -55,6 +55,11 @@ class Fitted(Method, ABC):
     @classmethod
     def fit_caches(cls, job: CacheCalibration) -> CacheFit:
         raise NotImplementedError
+
+    @classmethod
+    def coded_shapes(cls, shapes: tuple[Shape, ...]) -> tuple[Shape, ...]:
+        """What it codes as layers, which is how its profile's tensors are numbered."""
+        return shapes
 
     @classmethod
     def fit_name(cls, quantiser: type[Quantiser] | None) -> str | None:

@@ -165,7 +165,7 @@ def _fit(kernels: Kernels, model: Model, sample: Sample, track: Progress) -> Fit
     fitter = SpreadFitter(
         kernels, sample, *rotary.arrange(builder.frequencies, [pairing] * layers, sample.shapes), TAIL
     )
-    tensors = fitter.rope_tensors()
+    tensors = fitter.rotary.tensors()
     for layer in track(range(layers), "Calibrating: fitting the draft"):
         mean = builder.open(layer).index_select(1, fitter.orders[layer].channels.clamp(min=0))
         residual = fitter.residual(layer, mean)

@@ -34,7 +34,7 @@ from kvdelta.profiles.calibration import regression, rotary
 from kvdelta.profiles.calibration.chain import Chain
 from kvdelta.profiles.calibration.job import CacheCalibration, CacheFit, Calibration, Fit
 from kvdelta.profiles.calibration.regression import standardise
-from kvdelta.profiles.calibration.rope_finder import RopeFinder
+from kvdelta.profiles.calibration.rope_finder import RopeFinder, fitter_for
 from kvdelta.profiles.calibration.sample import Sample
 from kvdelta.profiles.calibration.spread import TAIL, SpreadFitter
 from kvdelta.profiles.embedding import EmbeddingTables, embedding_tables
@@ -223,13 +223,10 @@ def fit_chain(job: Calibration, sample: Sample, hints: Iterator[Tensor] | None =
 
 
 def _fit_caches(job: CacheCalibration, sample: Sample) -> CacheFit:
-    finder = RopeFinder(job.config.frequency_sets)
-    orders = [finder.order(sample, layer) for layer in range(len(sample.shapes))]
-    fitter = SpreadFitter(job.kernels, sample, finder.rotary, orders, TAIL)
-    fitter.find_ties()
+    fitter = fitter_for(job.kernels, RopeFinder(job.config.frequency_sets), sample)
     transform = TransformFitter(job.kernels, None, fitter, job.track, job.weighting) if job.lossy else None
 
-    state = torch.zeros(len(sample.tokens), len(orders[0].channels))
+    state = torch.zeros(len(sample.tokens), len(fitter.orders[0].channels))
     hidden = job.config.hidden or max(shape.channels for shape in sample.shapes)
     chain = Chain(job.kernels, sample, fitter.residual, state, state.shape[1], hidden, job.memory)
     if transform:
@@ -253,7 +250,7 @@ def _fit_later_layers(
     hints: Iterator[Tensor] | None = None,
 ) -> CacheFit:
     """The tensors of every layer but the first, and those that all layers share."""
-    tensors = fitter.rope_tensors()
+    tensors = fitter.rotary.tensors()
     for layer in track(range(1, len(fitter.orders)), "Calibrating: fitting the layers"):
         fitter.sample.use(fitter.sample.held[layer])
         fitted = chain.predict(layer, next(hints) if hints else None, fitter.ties.get(layer))

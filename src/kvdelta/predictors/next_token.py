@@ -149,4 +149,4 @@ def _fit(kernels: Kernels, model: Model, sample: Sample, track: Progress) -> Fit
         mean = kernels.product(read_matrix(Tensors(fitted), Tensors(fitted), embed.width, x.shape[1], 1))(features)
         spread = fitter.fit(layer, mean, fitter.residual(layer, mean), surprisal_level(guesses.surprisal))
         tensors |= prefixed(layer, prefixed("map", fitted) | spread)
-    return Fit(sample, tensors | fitter.rope_tensors(), TAIL, network=network)
+    return Fit(sample, tensors | fitter.rotary.tensors(), TAIL, network=network)

@@ -84,6 +84,9 @@ class Rotary:
             raise malformed("its RoPE is out of range")
         return rotary
 
+    def tensors(self) -> dict[str, Tensor]:
+        return {"rope.frequencies": self.frequencies, "rope.columns": self.columns}
+
     def scaled(self, stretch: tuple[float, ...]) -> "Rotary":
         if len(stretch) != len(self.frequencies):
             return self

@@ -154,6 +154,10 @@ class TransformFitter:
     def tables(self) -> dict[str, Tensor]:
         return rate_tables(self._scales, sum(shape.channels for shape in self._fitter.sample.shapes))
 
+    @property
+    def roots(self) -> list[Tensor]:
+        return self._roots
+
     def _weigh(self, weighting: str, model: Any, track: Progress) -> list[Tensor]:
         fitter = self._fitter
         if weighting == "fisher":

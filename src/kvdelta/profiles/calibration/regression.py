@@ -13,6 +13,7 @@ from kvdelta.profiles.calibration.rounding import compensate
 RIDGES = (2e-4, 2e-3, 2e-2, 2e-1)
 
 _ROWS_AT_ONCE = 1024
+_BAND = 256
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,12 @@ def standardise(x: Tensor, weight: Tensor) -> Standardised:
         sum(w @ part.square() for w, part in zip(weight.split(_ROWS_AT_ONCE), z.split(_ROWS_AT_ONCE), strict=True))
         ** 0.5
     )
-    deviation = torch.as_tensor(deviation)
-    gain = 1 / deviation.clamp(min=1e-3 * float(deviation.mean()) + 1e-9)  # A channel may be constant.
+    gain = gain_for(torch.as_tensor(deviation))
     return Standardised(z.mul_(gain), mean, gain)
+
+
+def gain_for(deviation: Tensor) -> Tensor:
+    return 1 / deviation.clamp(min=1e-3 * float(deviation.mean()) + 1e-9)  # A channel may be constant.
 
 
 def robust_weights(residual: Tensor, used: Tensor) -> Tensor:
@@ -51,8 +55,13 @@ def moment(a: Tensor, b: Tensor, weight: Tensor) -> Tensor:
     """The weighted mean of the outer products of their rows."""
     total = torch.zeros(a.shape[1], b.shape[1])
     for some_a, some_b, some_weight in zip(*(x.split(_ROWS_AT_ONCE) for x in (a, b, weight)), strict=True):
-        total.addmm_((some_a * some_weight[:, None]).T, some_b)
-    return total
+        weighted = (some_a * some_weight[:, None]).T
+        if a is b:  # The result is symmetric, so only its lower triangle is summed, in bands.
+            for top in range(0, len(total), _BAND):
+                total[top : top + _BAND, : top + _BAND].addmm_(weighted[top : top + _BAND], some_b[:, : top + _BAND])
+        else:
+            total.addmm_(weighted, some_b)
+    return total.tril() + total.tril(-1).T if a is b else total
 
 
 def factor(covariance: Tensor, ridge: float) -> Tensor:

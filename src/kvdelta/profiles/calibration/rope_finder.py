@@ -12,11 +12,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from kvdelta.kernels.interface import Kernels
 from kvdelta.kernels.reference.rows import clean
 from kvdelta.models.configs import default_frequencies
 from kvdelta.profiles.calibration import rotary
 from kvdelta.profiles.calibration.rotary import Order, Pairing
 from kvdelta.profiles.calibration.sample import Sample
+from kvdelta.profiles.calibration.spread import TAIL, SpreadFitter
 from kvdelta.profiles.parts import Rotary
 
 _USUAL_BASES = (1e4, 5e4, 1e5, 1.5e5, 5e5, 1e6, 2e6, 5e6, 1e7)
@@ -104,6 +106,14 @@ class RopeFinder:
                 )
             self._used.append(frequencies)
         return sum(map(len, self._used[: [*same, True].index(True)]))
+
+
+def fitter_for(kernels: Kernels, finder: RopeFinder, sample: Sample) -> SpreadFitter:
+    """With each layer's coding order found from its rows."""
+    orders = [finder.order(sample, layer) for layer in range(len(sample.shapes))]
+    fitter = SpreadFitter(kernels, sample, finder.rotary, orders, TAIL)
+    fitter.find_ties()
+    return fitter
 
 
 def _pairs_of_rows(sample: Sample, layer: int) -> tuple[tuple[float, ...], Tensor, Tensor]:

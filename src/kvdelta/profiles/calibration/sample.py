@@ -103,6 +103,13 @@ class Sample:
         """Keys and values, [heads, rows, head_dim]."""
         return self.spill.read(f"keys.{layer}").transpose(0, 1), self.spill.read(f"values.{layer}").transpose(0, 1)
 
+    def excerpts(self, layer: int) -> Iterator[Excerpt]:
+        """One layer's rows, as they came."""
+        keys, values = self.words(layer)
+        for at, stretch in zip(self.windows, self.stretches, strict=True):
+            rows = keys[:, at], values[:, at]
+            yield Excerpt(self.tokens[at], self.positions[at], [rows], self.held[layer : layer + 1, at], stretch)
+
     def hidden(self, layer: int) -> Tensor:
         """What the layer was given."""
         return clean(self.spill.read(f"hidden.{layer}").float())

@@ -23,11 +23,10 @@ def mean_size(tail: int) -> float:
     return 2 * math.sqrt(freedom / math.pi) / (freedom - 1) * math.exp(math.lgamma(tail) - math.lgamma(tail - 0.5))
 
 
-def _block_regression(z: Tensor, weight: Tensor, held_out: Tensor) -> Tensor:
+def _block_regression(covariance: Tensor, z_held: Tensor) -> Tensor:
     """With covariance `L L^T` and `D` the block diagonal of `L`, `I - D L^-1` predicts a block from those before."""
-    covariance, z_held, identity = regression.moment(z, z, weight), z[held_out], torch.eye(z.shape[1])
-    block = torch.arange(z.shape[1]) // BLOCK
-    best, least = identity * 0, torch.inf
+    block = torch.arange(len(covariance)) // BLOCK
+    best, least = torch.zeros_like(covariance), torch.inf
     for ridge in (*regression.RIDGES, 2.0):
         lower = regression.factor(covariance, ridge)
         innovate = torch.linalg.solve_triangular(lower, lower * (block == block[:, None]), upper=False, left=False)
@@ -76,9 +75,6 @@ class SpreadFitter:
             if found := ties.find(self.residual(layer)[self.sample.held[layer]][::8], self.orders[layer], shape):
                 self.orders[layer], self.ties[layer] = found
 
-    def rope_tensors(self) -> dict[str, Tensor]:
-        return {"rope.frequencies": self.rotary.frequencies, "rope.columns": self.rotary.columns}
-
     def residual(self, layer: int, mean: Tensor | None = None) -> Tensor:
         """A layer's words, rotated back and in coding order, less `mean`.
 
@@ -96,14 +92,20 @@ class SpreadFitter:
         size = weight.sqrt() @ errors.abs() / weight.sqrt().sum() / mean_size(self.tail)
         return size.clamp(2.0**-24, 2.0**24).square()
 
-    def fit(self, layer: int, mean: Tensor, residual: Tensor, hint: Tensor | None = None) -> dict[str, Tensor]:
-        """`hint` is levels that go before the previous layer's."""
+    def fit(
+        self, layer: int, mean: Tensor, residual: Tensor, hint: Tensor | None = None, covariance: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        """Args:
+        hint: Levels that go before the previous layer's.
+        covariance: The residual's, if it is known from other rows than the sample's.
+        """
         self._history = self._history if hint is None else torch.cat([hint, self._history])
         order, sample, history = self.orders[layer], self.sample, len(self._history)
-        weight = regression.robust_weights(residual, sample.training)
-        gain = regression.standardise(residual, weight).gain
+        if covariance is None:
+            covariance = regression.moment(residual, residual, regression.robust_weights(residual, sample.training))
+        gain = regression.gain_for(covariance.diagonal().clamp(min=0).sqrt())
         z = residual * gain
-        weights = _block_regression(z, weight, sample.held_out) / gain[:, None]
+        weights = _block_regression(covariance * gain * gain[:, None], z[sample.held_out]) / gain[:, None]
         if layer in self.ties:
             self.ties[layer].apply_to_regression(weights, gain)
         spread = self.spread(residual - z @ weights.T, regression.robust_weights(residual, sample.typical))

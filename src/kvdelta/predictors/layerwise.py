@@ -1,0 +1,87 @@
+"""`layerwise`: each layer alone, in independent groups of channels.
+
+A channel is predicted only from its group's earlier blocks, so the cost of a value does not grow with the model's
+width. Layers can be decoded in any order, and a fit needs only each group's mean and covariance.
+"""
+
+import copy
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import ClassVar
+
+from kvdelta.cache import KVCache, Shape
+from kvdelta.cache.layers import Rows, rows_of
+from kvdelta.format.frame import Prediction
+from kvdelta.kernels.interface import Kernels
+from kvdelta.models.model import ModelFinder
+from kvdelta.predictors import layerwise_fit
+from kvdelta.predictors.alone import Alone
+from kvdelta.predictors.base import Fitted, Predictor, SpanCoder
+from kvdelta.predictors.lossy.base import Quantiser
+from kvdelta.predictors.lossy.transform import Transform
+from kvdelta.predictors.span import Span, predicted_rows
+from kvdelta.predictors.static import Static
+from kvdelta.profiles.calibration.job import CacheCalibration, CacheFit, Calibration, Fit
+from kvdelta.profiles.groups import groups_of
+from kvdelta.profiles.parts import Rotary, read_layer_model
+from kvdelta.profiles.profile import Profile
+
+
+def _grouped_rows(layer: Rows) -> Iterator[Rows]:
+    rows = predicted_rows(layer)
+    for group in groups_of(rows.shape):
+        cuts = group._asdict()
+        parts = {name: cuts[name].of(part) for name, part in rows.parts.items()}
+        scales = {name: scale[cuts[name].heads] if len(scale) > 1 else scale for name, scale in rows.scales.items()}
+        yield rows_of(parts, scales, rows.window)
+
+
+def _grouped(cache: KVCache) -> KVCache:
+    """A view that has a layer for each group."""
+    view = copy.copy(cache)
+    view.layers = [rows for layer in cache.attention for rows in _grouped_rows(layer)]
+    return view
+
+
+class Layerwise(Fitted, Predictor):
+    name, on_gpu, fits_on_caches = "layerwise", True, True
+    quantisers: ClassVar[tuple[type[Quantiser], ...]] = (Transform,)
+    lossy_fit = "layerwise-lossy"
+
+    @classmethod
+    def fit(cls, job: Calibration) -> Fit:
+        return layerwise_fit.fit_on_model(job)
+
+    @classmethod
+    def fit_caches(cls, job: CacheCalibration) -> CacheFit:
+        return layerwise_fit.fit_on_caches(job)
+
+    @classmethod
+    def coded_shapes(cls, shapes: tuple[Shape, ...]) -> tuple[Shape, ...]:
+        return tuple(group.shape for shape in shapes for group in groups_of(shape))
+
+    def __init__(self, kernels: Kernels, profile: Profile, find_model: ModelFinder) -> None:
+        info, tensors = profile.info, profile.tensors(kernels.device)
+        self._static, self._rotary = Static(kernels), Rotary.read(tensors.under("rope"))
+        self._groups = []
+        for index, shape in enumerate(self.coded_shapes(info.shapes)):
+            model = read_layer_model(tensors.under(index), shape, 0, len(self._rotary.columns), info.tail)
+            self._groups.append(Alone(kernels, tensors.under(index), kernels.coder(model)))
+        self._firsts = list(itertools.accumulate((len(groups_of(shape)) for shape in info.shapes), initial=0))
+        self.bytes_between_layers = 4 * 32 + 8 * len(self._rotary.columns)  # A group's levels, and cos and sin.
+
+    def begin(self, cache: KVCache, prediction: Prediction) -> SpanCoder:
+        return functools.partial(self._code, self._rotary.scaled(prediction.stretch))
+
+    def _code(self, rotary: Rotary, span: Span) -> Iterator[None]:
+        turn = rotary.for_coder(span.positions, span.cache.dtype)
+        grouped = span.over(_grouped, [[b""] * len(self._groups) for _ in span.chunks])
+        for layer, (first, last) in enumerate(itertools.pairwise(self._firsts)):
+            with span.fallback(layer, self._static.code), span.pieces(layer, last - first) as pieces:
+                for streams, given in zip(grouped.streams, pieces, strict=True):
+                    streams[first:last] = given
+                for index in range(first, last):
+                    self._groups[index].code(grouped, index, turn)
+                pieces[:] = [streams[first:last] for streams in grouped.streams]
+            yield

@@ -1,0 +1,55 @@
+"""Cutting a layer into groups of channels that are coded independently. A group is a view, like a narrower layer."""
+
+import functools
+from typing import NamedTuple
+
+from torch import Tensor
+
+from kvdelta.cache import Shape
+
+GROUP_CHANNELS = 1024
+
+
+class Cut(NamedTuple):
+    """What a group takes of a layer's keys, or of its values."""
+
+    heads: slice
+    dims: slice
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.heads.stop - self.heads.start, self.dims.stop - self.dims.start
+
+    def of(self, part: Tensor) -> Tensor:
+        return part[self.heads, :, self.dims]
+
+
+class Group(NamedTuple):
+    keys: Cut
+    values: Cut
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(*self.keys.size, *self.values.size)
+
+    def of(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        return self.keys.of(keys), self.values.of(values)
+
+
+def _cut(heads: int, dim: int, index: int, count: int) -> Cut:
+    """Whole heads if there are enough, since RoPE pairs channels within a head."""
+    if heads >= count:
+        return Cut(slice(index * heads // count, (index + 1) * heads // count), slice(0, dim))
+    return Cut(slice(0, heads), slice(index * dim // count, (index + 1) * dim // count))
+
+
+@functools.lru_cache(64)
+def groups_of(shape: Shape) -> tuple[Group, ...]:
+    """The fewest that have at most `GROUP_CHANNELS` each. Every group needs some keys and some values."""
+    parts = (shape.key_heads, shape.key_dim), (shape.value_heads, shape.value_dim)
+    most = min(max(part) for part in parts)
+    for count in range(min(-(-shape.channels // GROUP_CHANNELS), most), most + 1):
+        groups = tuple(Group(*(_cut(*part, index, count) for part in parts)) for index in range(count))
+        if all(group.shape.channels <= GROUP_CHANNELS for group in groups):
+            break
+    return groups
