@@ -74,7 +74,10 @@ def compress(
     cache: Annotated[Path, typer.Argument(help="A raw cache, as `prefill` writes, or a llama.cpp slot file.")],
     out: options.Output = None,
     model: options.RecordedModel = None,
-    predictor: options.Predictor = "linear",
+    predictor: Annotated[
+        str | None,
+        typer.Option("--predictor", "-p", help="A predictor or a rung. By default, the profile's or linear."),
+    ] = None,
     bits: options.Bits = None,
     quantiser: Annotated[
         str | None, typer.Option(help="With --bits: transform, turboquant or turboquant-prod.")
@@ -89,21 +92,32 @@ def compress(
     """Compress a raw cache or a slot file. Nothing is lost, unless --bits asks for it."""
     target = _target(cache, out, ".kvd", force)
     from kvdelta.cache.memory import map_file
-    from kvdelta.codec import streaming
+    from kvdelta.codec import codec_for, streaming
     from kvdelta.engines.llamacpp import archive, slots
     from kvdelta.io.mapped import Maps
     from kvdelta.io.progress import Progress
+    from kvdelta.predictors.choosing import learned_profile
+    from kvdelta.predictors.registry import FITS
     from kvdelta.predictors.rung import Rung
 
-    rung, maps = Rung.parse(options.rung(predictor, bits, window, quantiser)), Maps()
+    rung, maps = Rung.parse(options.rung(predictor or "linear", bits, window, quantiser)), Maps()
     data = maps.read(cache)
     kv = None if data[: len(slots.MAGIC)] == slots.MAGIC else map_file(maps, cache)
-    if not rung.fit and (model, small_model, profile) == (None,) * 3:
+    lossy = rung.fit == "lossy"
+    fits = [rung.fit or ""] if predictor else [fit for fit, each in FITS.items() if (fit == each.lossy_fit) == lossy]
+    identity = kv.producer.identity if kv is not None and kv.producer else ""
+    if profile and not (model or small_model) and (learned := learned_profile(profile, fits, identity)):
+        own = FITS.get(learned.info.predictor, rung.method).name
+        codec = codec_for(learned, options.rung(predictor or own, bits, window, quantiser))
+    elif not rung.fit and (model, small_model, profile) == (None,) * 3:
         codec = kvdelta.Codec(rung.predictor, bits=rung.bits, quantiser=rung.quantiser)
     elif name := model or (kv is not None and kv.producer and kv.producer.name):
         codec = kvdelta.Codec.on_rung(name, rung, profile, small_model)
     else:
-        raise UsageError(f"{cache} does not say which model made it. Name one with --model, or use --predictor static.")
+        raise UsageError(
+            f"{cache} does not say which model made it. Name one with --model, give a --profile that was fitted on "
+            "caches (see `kvdelta profile list`), or use --predictor static."
+        )
     if kv is None and reference:
         raise UsageError("A slot file takes no --reference. Leave it out, or keep slots in a store with sibling.")
     start = time.perf_counter()

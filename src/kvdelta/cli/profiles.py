@@ -1,8 +1,9 @@
 """Commands on profiles."""
 
 import time
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -11,36 +12,86 @@ from kvdelta.cli import options, output
 from kvdelta.errors import UsageError
 from kvdelta.io import files, units
 
+if TYPE_CHECKING:
+    from kvdelta.models.configs import ModelConfig
+
 app = typer.Typer(
     help="List, export and import profiles. A frame cannot be decoded without its profile.", no_args_is_help=True
 )
 
 
+_STORE_TOKENS = 32768  # How many a fit reads from a store, unless --tokens says otherwise.
+
+
 def calibrate(
-    model: options.Model,
+    caches: Annotated[
+        list[Path] | None, typer.Argument(help="Raw caches or llama.cpp slot files to fit on, in place of a model.")
+    ] = None,
+    model: Annotated[str | None, typer.Option("--model", "-m", help="A Hugging Face id or a folder, to run.")] = None,
     predictor: Annotated[
-        str, typer.Option("--predictor", "-p", help="A predictor, or lossy for linear with --bits.")
+        str, typer.Option("--predictor", "-p", help="A predictor. For use with --bits: lossy or layerwise-lossy.")
     ] = "linear",
     text: Annotated[list[Path] | None, typer.Option(help="A text file like what will be cached. Repeatable.")] = None,
+    store: Annotated[str | None, typer.Option("--store", "-s", help="Fit on the caches in this folder or URL.")] = None,
+    namespace: Annotated[str | None, typer.Option(help="With --store: whose caches.")] = None,
+    config: Annotated[
+        str | None, typer.Option(help="For caches: the model's GGUF, or its config's id or path. No weights are read.")
+    ] = None,
+    keep_tokens: Annotated[
+        bool, typer.Option("--keep-tokens", help="For caches: list their common tokens, for smaller frames.")
+    ] = False,
+    weighting: Annotated[
+        str | None, typer.Option(help="For a lossy fit: fisher, heads, or variance, which alone needs no model.")
+    ] = None,
     tokens: Annotated[int | None, typer.Option(help="How many tokens to fit on, at most.")] = None,
-    name: Annotated[str, typer.Option(help="The name that --profile will know it by.")] = "default",
+    name: Annotated[
+        str | None, typer.Option(help="The name that --profile will know it by: default, or for caches, learned.")
+    ] = None,
     memory: Annotated[
         int | None, typer.Option(help="For linear: values carried between layers. More is smaller and slower.")
     ] = None,
     small_model: options.SmallModel = None,
     json: options.Json = False,
 ) -> None:
-    """Fit a predictor to a model, and save the profile."""
+    """Fit a predictor to a model, or to caches that it has made, and save the profile."""
+    if sum(map(bool, (caches, model, store))) != 1:
+        raise UsageError("Give one thing to fit on: a model (--model), cache files, or a store (--store).")
+    unsuited = {"--namespace": namespace and not store}
+    unsuited |= (
+        {"--config": config, "--keep-tokens": keep_tokens} if model else {"--text": text, "--small-model": small_model}
+    )
+    if given := [option for option, value in unsuited.items() if value]:
+        source = "a model" if model else "a store" if store else "cache files"
+        raise UsageError(f"{given[0]} does not suit a fit on {source}. Leave it out.")
     texts = [files.read_text(path) for path in text] if text else None
+    from kvdelta.predictors.calibration import fit_from_caches, read_config
     from kvdelta.profiles import profile
 
     start = time.perf_counter()
-    digest = kvdelta.calibrate(
-        model, predictor, texts=texts, tokens=tokens, name=name, memory=memory, small_model=small_model
-    )
-    made = profile.by_digest(digest)
+    shared: dict[str, Any] = {"tokens": tokens, "memory": memory, "weighting": weighting, "progress": True}
+    shared |= {} if name is None else {"name": name}
+    if model:
+        made = profile.by_digest(kvdelta.calibrate(model, predictor, texts=texts, small_model=small_model, **shared))
+    else:
+        settings = read_config(config)
+        found = _stored(store, namespace, tokens or _STORE_TOKENS) if store else _in_files(caches or [], settings)
+        made = fit_from_caches(found, settings, predictor, keep_tokens=keep_tokens, **shared)
     figures = {"tokens": made.info.tokens, "bytes": made.path.stat().st_size, "seconds": time.perf_counter() - start}
-    output.fields({"profile": digest, "file": str(made.path), **figures}, json)
+    output.fields({"profile": made.digest, "name": made.info.name, "file": str(made.path), **figures}, json)
+
+
+def _in_files(paths: list[Path], config: "ModelConfig") -> Iterator["kvdelta.KVCache"]:
+    from kvdelta.engines.llamacpp import fitting
+
+    slots = [path for path in paths if fitting.is_slot_file(path)]
+    interleaved = bool(slots) and fitting.is_interleaved(max(slots, key=lambda path: path.stat().st_size), config)
+    for path in paths:
+        yield fitting.read_cache(path, config, interleaved) if path in slots else kvdelta.KVCache.load(path)
+
+
+def _stored(location: str, namespace: str | None, tokens: int) -> Iterator["kvdelta.KVCache"]:
+    with kvdelta.Store(location, namespace=namespace or "") as store:
+        yield from store.caches(tokens)
 
 
 @app.command("list")

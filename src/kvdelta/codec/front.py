@@ -61,7 +61,7 @@ class Codec:
         """A codec for a model on the Hugging Face hub or in a folder. The first use of a predictor calibrates it.
 
         Args:
-            predictor: "linear", "draft", "sibling", "small-model", "next-token", "replay" or "static".
+            predictor: "linear", "layerwise", "draft", "sibling", "small-model", "next-token", "replay" or "static".
             bits: Lose precision, down to about this many bits per value: from 0.25 to 4.
             quantiser: With `bits`: "transform" (the default for "linear"), "turboquant" or "turboquant-prod".
             profile: A profile's name, digest or file, in place of the model's default.
@@ -249,7 +249,10 @@ def codec_for(profile: Profile, rung: Rung | str, model: Model | None = None) ->
     """A codec that writes with an installed profile. Without a `model`, it stands for the profile's producer."""
     rung = rung if isinstance(rung, Rung) else Rung.parse(rung)
     if profile.info.predictor != rung.fit:
-        raise ProfileError(f"That profile is for {profile.info.predictor}, not {rung}. Ask for that predictor.")
+        raise ProfileError(
+            f"That profile is for {profile.info.predictor}, not {rung.fit or rung}. Ask for that predictor, with bits "
+            "if the profile is lossy."
+        )
     return Codec()._open(rung, profile, model)
 
 

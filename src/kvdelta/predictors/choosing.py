@@ -1,9 +1,10 @@
 """From a model and what a user asked for to a profile."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 from kvdelta.errors import ModelError, ProfileError
-from kvdelta.io import files
+from kvdelta.io import files, names
 from kvdelta.io.files import StrPath
 from kvdelta.models.model import Model
 from kvdelta.predictors.calibration import fit_profile
@@ -25,6 +26,27 @@ def _named_in_another_dtype(name: str, predictor: str, model: Model, helper: Mod
     return None
 
 
+def _given(wanted: str) -> Profile | None:
+    """By its file or its digest."""
+    if files.is_file(wanted):
+        return profile.install(Path(wanted))
+    return profile.by_digest(wanted) if profile.is_digest(wanted) else None
+
+
+def learned_profile(wanted: str, fits: Collection[str], identity: str) -> Profile | None:
+    """One that was fitted on caches, by its name, file or digest.
+
+    A name stands for the newest of these `fits` that is not known to be for another producer than `identity`.
+    """
+    for found in profile.installed():
+        info = found.info
+        ours = not identity or info.model.identity in ("", identity)
+        if names.normal(info.name) == names.normal(wanted) and info.predictor in fits and ours:
+            return found if info.from_caches else None
+    given = _given(wanted)
+    return given if given and given.info.from_caches else None
+
+
 def choose_profile(
     model: Model, predictor: str, wanted: StrPath | None, helper: Model | None, progress: bool
 ) -> Profile:
@@ -34,11 +56,7 @@ def choose_profile(
         return found
     if name == profile.DEFAULT_NAME:
         return fit_profile(model, predictor, helper=helper, progress=progress)
-    if files.is_file(name):
-        found = profile.install(Path(name))
-    elif profile.is_digest(name):
-        found = profile.by_digest(name)
-    else:
+    if not (found := learned_profile(name, [predictor], model.info.identity) or _given(name)):
         raise ProfileError(
             f"{model.name} has no {predictor} profile named {name!r}. "
             "See `kvdelta profile list`, or run `kvdelta calibrate`."
