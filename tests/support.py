@@ -52,11 +52,12 @@ def rewrite(blob, change_header=None, change_chunks=None):
     """A frame changed behind its checksums' backs."""
     parsed = frame.Frame(blob)
     chunks = change_chunks(parsed.chunks()) if change_chunks else parsed.chunks()
+    state = parsed.state() if parsed.header.contents.holds_state else None
     fields = json.loads(records.to_json(parsed.header))
     if change_header:
         change_header(fields)
     with mock.patch.object(records, "to_json", lambda _: json.dumps(fields)):
-        return b"".join(frame.write(parsed.header, parsed.tokens, chunks))
+        return b"".join(frame.write(parsed.header, parsed.tokens, chunks, state))
 
 
 def kvdelta_command(*arguments, stdin=None, **environment):

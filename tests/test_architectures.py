@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support import bits_per_value, next_logits, same_bits
-from zoo import LLAMA_FAMILY, OTHERS, some_tokens
+from zoo import LLAMA_FAMILY, OTHERS, build, some_tokens, tokenizer
 
 import kvdelta
 from kvdelta import CacheError, Codec, KVCache, ModelError
@@ -99,13 +99,27 @@ def test_draft_names_the_predictors_that_work_instead(zoo):
         Codec.from_pretrained(zoo.folder("gpt2"), "draft")
 
 
-def test_recurrent_state_is_refused_by_name(zoo):
-    for attempt in (
-        lambda: zoo.cache(9, "recurrent"),
-        lambda: Codec.from_pretrained(zoo.folder("recurrent"), progress=False),
-    ):
-        with pytest.raises(CacheError, match="Layer 0 is a LinearAttention"):
-            attempt()
+def layer_bits(codec, kv):
+    streams = Frame(codec.compress(kv)).chunks()[0].streams
+    return [8 * len(stream) / len(kv) / shape.channels for stream, shape in zip(streams, kv.shapes, strict=False)]
+
+
+def test_linear_finds_the_rotated_part_of_a_latent_cache(zoo):
+    tensors = profile.by_digest(zoo.codec("linear", "deepseek").profile).tensors().under(0)
+    channels, rotation = (tensors.get(name, None, dtype=torch.int32) for name in ("channels", "rotation"))
+    assert rotation[0] >= 0 and sorted(channels[:32][channels[:32] >= 0].tolist()) == list(range(24, 32))
+
+
+def test_keys_follow_from_values_where_one_projection_gives_both(monkeypatch):
+    settings = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "num_kv_shared_layers": 0}
+    model = build("gemma4", **settings, hidden_size=128, global_head_dim=64, sliding_window=512).bfloat16()
+    kv, sizes = kvdelta.prefill(model, some_tokens(256)), []
+    for name in ("tied", "untied"):
+        kvdelta.calibrate(model, tokens=4096, tokenizer=tokenizer(), name=name, progress=False)
+        sizes.append(layer_bits(codec := Codec.from_model(model, profile=name), kv)[3])
+        assert codec.decompress(codec.compress(kv)).same_bits(kv)
+        monkeypatch.setattr("kvdelta.profiles.calibration.ties.find", lambda *_: None)
+    assert sizes[0] < min(sizes[1] - 0.2, 7)
 
 
 def test_values_follow_from_keys_in_a_wide_model(zoo):

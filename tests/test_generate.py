@@ -127,7 +127,7 @@ def test_rope_regimes_never_mix(zoo):
         {"pixel_values": torch.zeros(1, 3, 8, 8)},
         {"inputs_embeds": torch.zeros(1, 100, 64)},
         {"position_ids": torch.arange(100)[None] + 5},
-        {"attention_mask": (torch.arange(100) > 3)[None]},
+        {"attention_mask": (torch.arange(100) != 3)[None]},
         {"something_new": torch.zeros(1)},
         {"num_beams": 2},
         {"cache_implementation": "static"},

@@ -177,7 +177,7 @@ def test_a_wrapped_window_resumes_only_where_it_is_full(zoo, talk, rung, name):
     store, model = Store("memory://", zoo.codec(rung, name)), zoo.model(name)
     caches = [talk(length, 0, 0, name=name) for length in (20, 270, 280)] + [talk(100, 60, 0, name=name)]
     assert [store.put(kv).tokens for kv in caches] == [20, 270, 280, 160]
-    assert [len(store.get(SHARED[:length]) or ()) for length in (10, 269, 270, 275, 300)] == [10, 20, 270, 275, 280]
+    assert [len(store.get(SHARED[:length]) or ()) for length in (10, 269, 270, 275, 300)] == [10, 20, 270, 270, 280]
     for kv in caches:
         ours, theirs = (next_logits(model, cache.to_transformers(), SHARED[:2]) for cache in (store.get(kv.tokens), kv))
         torch.testing.assert_close(ours, theirs, atol=0.1, rtol=0)

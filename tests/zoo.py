@@ -84,7 +84,63 @@ OTHERS = {
         },
     ),  # Widths that differ by layer, and layers that share rows.
 }
+_EXPERTS = {"num_experts": 2, "num_local_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 16}
+_DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention", "full_attention"],
+    "num_hidden_layers": 4,
+    "head_dim": 16,
+    **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 16),
+    **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 2),
+}
+_MAMBA2 = {"mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_state": 16, "mamba_chunk_size": 16}
+_LATENT = OTHERS["deepseek"][1]
+_PARTIAL_MROPE = _rope("default", partial_rotary_factor=0.5, mrope_section=[2, 1, 1], mrope_interleaved=True)
+# What else people run, by transformers' model type. docs/models.md has a row for each.
+MODERN = {
+    "qwen3_5_text": {**_DELTA_NET, **_PARTIAL_MROPE},
+    "qwen3_next": {**_DELTA_NET, **_EXPERTS, "shared_expert_intermediate_size": 16},
+    "olmo_hybrid": {"num_hidden_layers": 4},
+    "nemotron_h": {
+        "num_hidden_layers": 4,
+        "layers_block_type": ["mamba", "mlp", "attention", "mamba"],
+        **{"head_dim": 16, "mamba_num_heads": 4, "mamba_head_dim": 32, "ssm_state_size": 16, "n_groups": 1},
+        "chunk_size": 16,
+    },
+    "granitemoehybrid": {"layer_types": ["mamba", "attention", "mamba"], **_MAMBA2, **_EXPERTS},
+    "bamba": {"attn_layer_indices": [1], **_MAMBA2},
+    "falcon_h1": {"mamba_d_ssm": 128, "head_dim": 16, **_MAMBA2},
+    "lfm2": {"layer_types": ["conv", "full_attention", "conv"]},
+    "mamba2": {"num_heads": 4, "head_dim": 32, "state_size": 16, "n_groups": 1, "chunk_size": 16},
+    "jamba": {"attn_layer_period": 3, "attn_layer_offset": 1, "num_experts": 2, "use_mamba_kernels": False},
+    "falcon_mamba": {},
+    "gpt_oss": {"head_dim": 16, "max_position_embeddings": 131072, **_MIXED, **_EXPERTS},
+    "olmo3": _MIXED,
+    "llama4_text": {
+        "num_hidden_layers": 4,
+        "head_dim": 16,
+        "intermediate_size_mlp": 32,
+        "attention_chunk_size": 40,
+        **_EXPERTS,
+    },
+    "qwen3_moe": {"head_dim": 16, **_EXPERTS},
+    "phi3": {"original_max_position_embeddings": 2048},
+    "glm_moe_dsa": {**_LATENT, "index_topk": 1024, "index_head_dim": 16, "index_n_heads": 2},
+    "deepseek_v4": {
+        "head_dim": 16,
+        "sliding_window": 40,
+        "n_routed_experts": 2,
+        "num_experts_per_tok": 1,
+        "moe_intermediate_size": 16,
+        "q_lora_rank": 16,
+        "o_lora_rank": 16,
+        "o_groups": 2,
+        "index_head_dim": 16,
+        "index_n_heads": 2,
+    },
+}
+UNRESUMABLE = {"recurrent_gemma": {"lru_width": 64}, "rwkv": {}, "minimax": {"head_dim": 16, **_EXPERTS}}
 _ALL = {
+    **{kind: (kind, settings) for kind, settings in (MODERN | UNRESUMABLE).items()},
     **LLAMA_FAMILY,
     **OTHERS,
     "other-llama": ("llama", {}),
@@ -116,6 +172,10 @@ def build(name, **changes):
             if parameter.ndim == 1:  # Biases of zero and gains of one would hide their being ignored.
                 parameter.data += 0.2 * torch.randn_like(parameter)
     return model.eval()
+
+
+def model_type(name):
+    return _ALL[name][0]
 
 
 def some_tokens(count, seed=1):

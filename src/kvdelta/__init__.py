@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from kvdelta.cache import Hybrid, KVCache, Producer, Rows, State, Window
     from kvdelta.codec import Codec
     from kvdelta.engines.transformers.compressed_cache import CompressedCache
-    from kvdelta.engines.transformers.generation import generate
+    from kvdelta.engines.transformers.generation import generate, with_store
     from kvdelta.models.prefill import prefill
     from kvdelta.predictors.calibration import calibrate
     from kvdelta.store import Store
@@ -51,6 +51,7 @@ __all__ = [
     "calibrate",
     "generate",
     "prefill",
+    "with_store",
 ]
 
 # These import torch, so they load on first use and `kvdelta --help` stays instant.
@@ -67,6 +68,7 @@ _LAZY = {
     "prefill": "models.prefill",
     "Store": "store",
     "generate": "engines.transformers.generation",
+    "with_store": "engines.transformers.generation",
 }
 
 

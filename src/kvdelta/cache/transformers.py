@@ -140,6 +140,11 @@ def _read_compressed(layer: Any, select: Select, rows: dict[str, Tensor], length
     return State(state) if state else None
 
 
+def takes_checkpoints(cache: Any) -> bool:
+    """Whether it has layers that cannot be trimmed to an earlier length."""
+    return any(type(layer).__name__ not in ("DynamicLayer", "DummyLayer") for layer in cache.layers)
+
+
 def can_pad(layers: Sequence[Layer]) -> bool:
     """Whether sequences of unlike lengths can share a batch. Compressed streams are not aligned with the rows."""
     return all(_extra(*split(layer)) != "compressed" for layer in layers)
@@ -176,10 +181,10 @@ def build_cache(
     for index in range(len(filled[0]) if filled else 0):
         pairs = [split(layers[index]) if layers else (None, None) for layers in sequences]
         rows = [
-            each and {name: convert(part, each.scales.get(name)) for name, part in each.parts.items()}
+            {name: convert(part, each.scales.get(name)) for name, part in each.parts.items()} if each else None
             for each, _ in pairs
         ]
-        states = [each and {name: convert(part) for name, part in each.parts.items()} for _, each in pairs]
+        states = [{name: convert(part) for name, part in each.parts.items()} if each else None for _, each in pairs]
         window = max((each.window or 0 for each, _ in pairs if each), default=0)
         extra = _extra(*split(filled[0][index]))
         cache.layers.append(

@@ -89,8 +89,19 @@ def evaluating(model: Any) -> Iterator[None]:
             model.train()
 
 
+def _has_state(cache: Any) -> bool:
+    return any(hasattr(layer, "conv_states") for layer in cache.layers)
+
+
+def _takes_positions(body: Any) -> bool:
+    return "position_ids" in inspect.signature(body.forward).parameters
+
+
 def run(model: Any, ids: Tensor, cache: Any, **options: Any) -> Any:
     """Run tokens through the model's body. A prefill needs no logits."""
+    if "position_ids" not in options and _has_state(cache) and _takes_positions(body_of(model)):
+        # Some recurrent families, such as Bamba, would count from 0 whatever their cache holds.
+        options["position_ids"] = torch.arange(len(ids), device=model.device)[None] + int(cache.get_seq_length())
     try:
         with torch.no_grad(), evaluating(model):
             options[cache_argument()] = cache

@@ -8,14 +8,16 @@ from kvdelta.codec import Codec, encoder_of
 from kvdelta.errors import KVDeltaError, StoreError, StoreWarning
 from kvdelta.format.frame import Chunk, Prediction
 from kvdelta.predictors.rung import Rung
+from kvdelta.store.checkpoints import Checkpoints
 from kvdelta.store.entry import Entry, token_bytes, with_provenance
 from kvdelta.store.eviction import POLICIES
-from kvdelta.store.reader import fetch_frame
+from kvdelta.store.reader import decode_alone, fetch_checkpoint, fetch_frame
 from kvdelta.store.recoding import Recoder
 from kvdelta.store.removal import Removal
 from kvdelta.store.settings import Settings
+from kvdelta.store.snapshots import Snapshot
 from kvdelta.store.sources import CacheSource
-from kvdelta.store.trie import Trie, length_of, tokens_of
+from kvdelta.store.trie import Step, Trie, checkpoints_on, length_of, tokens_of
 from kvdelta.store.writer import Write
 
 _COLDER = 4.0  # Each rung further down takes a conversation this much colder.
@@ -63,12 +65,12 @@ class Ageing:
         header = fetch_frame(recoder.storage, leaf).header
         if rung.provenance == "exact":
             due = [e for e in own if e.aged <= leaf.aged and e.method not in (None, rung.method) and not e.recomputed]
-            whole = not any(step.entry.gaps or step.entry.recomputed for step in path)
+            whole = not any(step.entry.gaps or step.entry.lacks or step.entry.recomputed for step in path)
             if due and (whole or not rung.method.needs_rows):
                 if not (cache := recoder.restore(leaf, leaf.stop)):
                     return False
                 self._recode(self._codec(header.prediction, rung), cache, due)
-        elif (target := with_provenance(root, rung.provenance)) != root and not leaf.recomputed:
+        elif (target := with_provenance(root, rung.provenance)) != root and _can_move(path, rung):
             missing = leaf.stop - length_of(recoder.trie.match(target, token_bytes(tokens_of(path))))
             if missing * header.contents.numel / (leaf.stop - leaf.start) * (rung.bits or 0) / 8 < sum(
                 e.size for e in own
@@ -101,7 +103,16 @@ class Ageing:
         write = Write(recoder.parts._replace(trie=as_it_was), self._settings, root, leaf.aged + 1)
         cache = encoder_of(codec).adopt(cache)
         needed = [] if codec.prediction.replays else [codec.profile]
-        saved = write.run(cache.tokens, contents_of(cache), needed, CacheSource(codec, write, cache))
+        snapshots = [
+            Snapshot(
+                decode_alone(recoder.codec, recoder.storage, fetch_checkpoint(recoder.storage, each)),
+                cache.tokens[: each.position],
+                each.branch,
+            )
+            for _, each in checkpoints_on(recoder.survey.path_to(leaf))
+        ]
+        checkpoints = Checkpoints(codec, snapshots, len(snapshots)) if snapshots else None
+        saved = write.run(cache.tokens, contents_of(cache), needed, CacheSource(codec, write, cache), None, checkpoints)
         if not saved.id or recoder.trie.find(leaf.key, leaf.id) != leaf:  # It was used meanwhile.
             return False
         Removal(recoder).prune(leaf.id, math.inf)
@@ -114,6 +125,11 @@ class Ageing:
                 encoder_of(self._recoder.codec).loader.model_for(prediction), rung, progress=False
             )
         return self._codecs[key]
+
+
+def _can_move(path: list[Step], rung: Rung) -> bool:
+    """`replay` has no checkpoints."""
+    return not path[-1].entry.recomputed and not (rung.method.recomputes and any(step.entry.lacks for step in path))
 
 
 def _adjacent(entries: list[Entry]) -> list[list[Entry]]:

@@ -2,21 +2,23 @@
 
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from kvdelta.cache import KVCache, contents_of, copy_rows
+from kvdelta.cache import KVCache, contents_of
 from kvdelta.cache.memory import allocate
 from kvdelta.errors import KVDeltaError, StoreWarning
 from kvdelta.io.forking import ForkAware
 from kvdelta.kernels.native import use_one_thread
+from kvdelta.kernels.words import as_integers
+from kvdelta.store.snapshots import Snapshot
 from kvdelta.store.writer import Saved
 
 
 class Background(ForkAware):
     """One thread, and copies of the caches that wait for it. A caller waits while those are over `max_bytes`."""
 
-    def __init__(self, put: Callable[[KVCache], Saved], max_bytes: float) -> None:
+    def __init__(self, put: Callable[..., Saved], max_bytes: float) -> None:
         self._put, self._max_bytes = put, max_bytes
         self._start_empty()
         self.watch_forks()
@@ -30,24 +32,26 @@ class Background(ForkAware):
         self._room = threading.Condition()
         self._sizes: list[int] = []
 
-    def submit(self, cache: KVCache) -> "Future[Saved]":
+    def submit(self, cache: KVCache, snapshots: Sequence[Snapshot]) -> "Future[Saved]":
+        size = cache.nbytes + sum(snapshot.cache.nbytes for snapshot in snapshots)
         with self._room:
-            self._room.wait_for(lambda: self._has_room(cache.nbytes))
+            self._room.wait_for(lambda: self._has_room(size))
             copy = allocate(contents_of(cache), cache.tokens.clone(), cache.device)  # The engine may change its own.
-            copy_rows(cache, copy)
+            for ours, theirs in zip(copy.tensors(), cache.tensors(), strict=True):
+                as_integers(ours).copy_(as_integers(theirs))
             copy.lineage = cache.lineage
-            return self._start(copy, cache.nbytes)
+            return self._start(size, copy, snapshots)
 
     def offer(self, size: int, copy: Callable[[], KVCache]) -> "Future[Saved] | None":
         """For a caller that must not wait: None if there is no room."""
         with self._room:
-            return self._start(copy(), size) if self._has_room(size) else None
+            return self._start(size, copy()) if self._has_room(size) else None
 
     def _has_room(self, size: int) -> bool:
         return not self._sizes or sum(self._sizes) + size <= self._max_bytes
 
-    def _start(self, cache: KVCache, size: int) -> "Future[Saved]":
-        future = self._worker.submit(self._put, cache)
+    def _start(self, size: int, *arguments: object) -> "Future[Saved]":
+        future = self._worker.submit(self._put, *arguments)
         self._sizes.append(size)
         future.add_done_callback(lambda done: self._finish(done, size))
         return future

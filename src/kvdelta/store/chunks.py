@@ -8,7 +8,7 @@ import copy
 import re
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from urllib.parse import unquote
 
 import xxhash
@@ -96,6 +96,7 @@ class ChunkStorage:
             )
         self.backend: Backend = connect(locations[-1])
         self._tiers = [Tier(location) for location in locations[:-1]]
+        self.require_version: Callable[[int], None] = lambda _: None  # Raises the store's, before a new kind goes in.
 
     def without_tiers(self, backend: Backend | None = None) -> "ChunkStorage":
         bare = copy.copy(self)
@@ -153,7 +154,12 @@ def save_chunk(storage: ChunkStorage, blob: bytes, entry: Entry) -> Entry:
     frame = Frame(blob)
     contents, prediction = frame.header.contents, frame.header.prediction
     gaps = {(layer.first, layer.window) for layer in contents.layers if layer.first and layer.window}
+    sliding = [layer for layer in contents.layers if layer.window]
+    bare = bool(sliding) and all(layer.first == contents.stop for layer in sliding) and not prediction.replays
+    lacks = [name for name, lacking in (("state", contents.states), ("windows", bare)) if lacking]
+    storage.require_version(2 if lacks else frame.version)
     return entry._replace(
+        lacks=lacks or None,
         tokens=token_bytes(frame.tokens),
         blob=storage.save(blob),
         size=len(blob),

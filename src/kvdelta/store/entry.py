@@ -76,6 +76,20 @@ def later_release(what: str) -> VersionError:
     return VersionError(f"The store has {what}, which a later release wrote. Upgrade kvdelta.")
 
 
+class Checkpoint(NamedTuple):
+    """A frame with the states and the sliding windows that a model needs to go on from one position."""
+
+    position: int
+    blob: str
+    size: int
+    raw_size: int
+    coding: str  # As an entry's.
+    written: float
+    branch: bool = False  # Whether prompts have been seen to part here. It then serves many, and is never thinned.
+    # For one within a prompt, the later checkpoints of the same turn: their entries' keys and ids, and their positions.
+    later: list[list[Any]] | None = None
+
+
 class Entry(NamedTuple):
     tokens: bytes
     key: str
@@ -97,6 +111,21 @@ class Entry(NamedTuple):
     rung: str = ""  # Its predictor, or its quantiser if it is lossy.
     reference: list[str] | None = None  # The key and id of the entry that it is a delta against.
     aged: int = 0  # How many rungs of the store's ladder it has been through.
+    # These two are in version 2 of the store only.
+    lacks: list[str] | None = None  # "state", "windows" or both: what it leaves to checkpoints.
+    checkpoints: list[Checkpoint] | None = None  # After its first token, and up to its last.
+
+    @property
+    def blobs(self) -> list[str]:
+        return [self.blob, *(checkpoint.blob for checkpoint in self.checkpoints or ())]
+
+    @property
+    def total_size(self) -> int:
+        return self.size + sum(checkpoint.size for checkpoint in self.checkpoints or ())
+
+    @property
+    def lacks_windows(self) -> bool:
+        return "windows" in (self.lacks or ())
 
     @property
     def stands_alone(self) -> bool:
@@ -126,11 +155,17 @@ class Entry(NamedTuple):
         return any(deadline > now for deadline in self.leases or ())
 
     def to_record(self) -> bytes:
-        return seal(self[1:], self.tokens)
+        return seal(self[1:] if self.lacks or self.checkpoints else self[1:-2], self.tokens)
 
     @classmethod
     def from_record(cls, record: bytes | None) -> "Entry | None":
-        opened = unseal(record)
-        if opened and len(opened[0]) != len(cls._fields) - 1:
-            raise later_release(f"an entry of {len(opened[0])} fields")
-        return cls._make([opened[1], *opened[0]]) if opened else None
+        if not (opened := unseal(record)):
+            return None
+        fields, tokens = opened
+        if len(fields) == len(cls._fields) - 3:
+            return cls(tokens, *fields)
+        try:
+            entry = cls._make([tokens, *fields])
+            return entry._replace(checkpoints=entry.checkpoints and list(map(Checkpoint._make, entry.checkpoints)))
+        except TypeError:
+            raise later_release("an entry with unknown fields") from None

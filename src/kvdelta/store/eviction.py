@@ -38,8 +38,11 @@ POLICIES: dict[str, Policy] = {"predictive": Predictive(), "lru": least_recent}
 
 
 def footprint(entry: Entry) -> int:
-    """A chunk's bytes, with a bound on its record's."""
-    return entry.size + len(entry.tokens) + 680 + 24 * len(entry.gaps or ()) + 70 * len(entry.reference or ())
+    """The bytes of a chunk and its checkpoints, with a bound on its record's."""
+    record = len(entry.tokens) + 680 + 24 * len(entry.gaps or ()) + 70 * len(entry.reference or ())
+    for checkpoint in entry.checkpoints or ():
+        record += 160 + 150 * len(checkpoint.later or ())
+    return entry.total_size + record
 
 
 def evict(

@@ -57,7 +57,7 @@ def publish(backend: Backend, settings: SharedSettings, digest: str) -> None:
         piece_bytes = int(min(largest, _PIECE_BYTES)) if size > largest else 0
         new = _Record(found.info.model.identity, found.info.predictor, found.info.name, size, piece_bytes)
         if piece_bytes:
-            settings.save(version=2)
+            settings.require_version(2)
         for name in new.blobs(digest):
             backend.upload(name, file.read(piece_bytes or size))
     backend.update(_PROFILES + digest, lambda _: seal(new if piece_bytes else new[:-1]))

@@ -13,15 +13,15 @@ from torch import Tensor
 
 from kvdelta import kernels
 from kvdelta.cache import KVCache, assemble, contents_of, copy_rows
-from kvdelta.cache.memory import allocate
+from kvdelta.cache.memory import allocate_slots
 from kvdelta.codec import Codec, decoder_of
 from kvdelta.errors import FrameError, KVDeltaError, LimitError, StoreError
 from kvdelta.format.contents import Contents
 from kvdelta.format.frame import Chunk, Frame, damaged
-from kvdelta.store import profiles
+from kvdelta.store import profiles, snapshots
 from kvdelta.store.chunks import ChunkStorage, written_at
-from kvdelta.store.entry import Entry, later_release, token_tensor_of
-from kvdelta.store.trie import Step, Trie, cut, length_of, resumable, tokens_of
+from kvdelta.store.entry import Checkpoint, Entry, later_release, token_tensor_of
+from kvdelta.store.trie import Step, Trie, cut, length_of, resume_points, tokens_of
 
 _FETCHERS, _FETCHED_AHEAD = 4, 12
 
@@ -36,6 +36,7 @@ class Damage(FrameError):
 class Fault(NamedTuple):
     entry: Entry
     error: KVDeltaError
+    checkpoint: Checkpoint | None = None  # The one that failed, if the entry's own chunk did not.
 
     @property
     def proven(self) -> bool:
@@ -43,19 +44,30 @@ class Fault(NamedTuple):
         return isinstance(self.error, Damage)
 
 
-def fetch_frame(storage: ChunkStorage, entry: Entry) -> Frame:
-    if written_at(entry.blob) is None:
-        raise later_release(f"a chunk named {entry.blob!r}")
-    blob = storage.fetch(entry.blob)
+def _parsed(storage: ChunkStorage, name: str) -> tuple[Frame, list[Chunk]]:
+    if written_at(name) is None:
+        raise later_release(f"a chunk named {name!r}")
+    blob = storage.fetch(name)
     if blob is None:
         raise Damage("it is missing, or no longer matches its checksum")
     try:
         frame = Frame(blob)
-        chunks = frame.chunks()
+        return frame, frame.chunks()
     except (FrameError, LimitError) as error:  # It is just as it was written, so its writer knew another format.
         raise later_release(f"a chunk that this kvdelta cannot parse ({error})") from error
+
+
+def fetch_frame(storage: ChunkStorage, entry: Entry) -> Frame:
+    frame, chunks = _parsed(storage, entry.blob)
     if [(chunk.start, chunk.stop, chunk.digest.hex()) for chunk in chunks] != [(entry.start, entry.stop, entry.digest)]:
         raise Damage("it is not the chunk that the index names")
+    return frame
+
+
+def fetch_checkpoint(storage: ChunkStorage, checkpoint: Checkpoint) -> Frame:
+    frame, _ = _parsed(storage, checkpoint.blob)
+    if frame.bounds[-1] != checkpoint.position:
+        raise Damage("it is not the checkpoint that the index names")
     return frame
 
 
@@ -70,9 +82,16 @@ def restore_alone(codec: Codec, storage: ChunkStorage, entry: Entry | None) -> K
         raise Damage("the chunk that it is a delta against is gone")
     if not entry.stands_alone:
         raise damaged("the chunk that it is a delta against has been coded again")
-    frame = fetch_frame(storage, entry)
+    return decode_alone(codec, storage, fetch_frame(storage, entry))
+
+
+def decode_alone(codec: Codec, storage: ChunkStorage, frame: Frame) -> KVCache:
     obtain_profile(storage, frame)
     return decoder_of(codec).restore(frame)
+
+
+def _alike(a: Entry, b: Entry) -> bool:
+    return a.coding == b.coding and ((a.lacks_windows and b.lacks_windows) or not (a.gaps or b.gaps))
 
 
 def _runs(path: Sequence[Step]) -> Iterator[list[Step]]:
@@ -80,9 +99,7 @@ def _runs(path: Sequence[Step]) -> Iterator[list[Step]]:
     run: list[Step] = []
     for step in path:
         last = run[-1] if run else None
-        if last and (
-            last.stop < last.entry.stop or last.entry.coding != step.entry.coding or step.entry.gaps or last.entry.gaps
-        ):
+        if last and (last.stop < last.entry.stop or not _alike(last.entry, step.entry)):
             yield run
             run = []
         run.append(step)
@@ -101,7 +118,8 @@ class Restoration:
         self._reference: tuple[str, KVCache] | None = None
         on_device = device and all(step.entry.decodes_on_gpu for step in path)
         self._device = kernels.select(device=device).device if on_device else None
-        self._buffer: KVCache | None = None
+        self._buffer: list[list[Tensor]] | None = None  # Each part of each layer.
+        self.bad_checkpoints: list[Fault] = []
         self._held: dict[int, Contents] = {}  # What each decoded entry holds, by its start.
         self._reached = 0
 
@@ -109,7 +127,7 @@ class Restoration:
         """Take the first `count` steps' rows from a whole cache that has the same bits, instead of decoding them."""
         self._reached = length_of(self._path[:count])
         self._held[0] = contents_of(cache.slice(0, self._reached))
-        copy_rows(cache.slice(0, self._reached), self._allocate(self._held[0]))
+        copy_rows(cache.slice(0, self._reached), self._view(self._held[0], self._tokens[: self._reached]))
 
     def decode(self, *, ahead: bool = True) -> Fault | None:
         """Go as far as the chunks are sound. Fetching `ahead` takes threads, which an exiting process cannot start."""
@@ -134,11 +152,22 @@ class Restoration:
                 return Fault(step.entry, error)
         return None
 
-    def result(self, *, to_resume: bool = True) -> KVCache | None:
-        """What was decoded, or as much of it as a model can go on from."""
-        path = cut(self._path, self._reached)
-        length = length_of(resumable(path) if to_resume else path)
-        if not length:
+    def result(self) -> KVCache | None:
+        """As much of what was decoded as a model can go on from. A checkpoint that fails gives way to an earlier."""
+        for position, entry, checkpoint in resume_points(cut(self._path, self._reached)):
+            rows = self.rows(position)
+            if not (rows and entry and checkpoint):
+                return rows
+            try:
+                snapshot = decode_alone(self._codec, self._storage, fetch_checkpoint(self._storage, checkpoint))
+                return snapshots.completed(rows, snapshot)
+            except KVDeltaError as error:
+                self.bad_checkpoints.append(Fault(entry, error, checkpoint))
+        return None
+
+    def rows(self, length: int | None = None) -> KVCache | None:
+        """The rows that were decoded, or the first of them."""
+        if not (length := self._reached if length is None else length):
             return None
         stops = [*sorted(start for start in self._held if start < length), length]
         parts = [self._held[start].narrow(start, stop) for start, stop in itertools.pairwise(stops)]
@@ -171,11 +200,11 @@ class Restoration:
         first, start = next(frames), run[0].entry.start
         header = first.header
         obtain_profile(self._storage, first)
-        self._allocate(header.contents)
-        stop = run[-1].entry.stop
-        held = header.contents.with_firsts(start, stop, header.contents.firsts)
+        stop, bare = run[-1].entry.stop, run[0].entry.lacks_windows
+        firsts = [stop if bare and layer.window else layer.first or 0 for layer in header.contents.layers]
+        held = header.contents.with_firsts(start, stop, firsts)
         self._held[start] = dataclasses.replace(held, quantised=stop) if header.prediction.quantiser else held
-        contents = header.contents.with_firsts(0, stop, [layer.first or 0 for layer in header.contents.layers])
+        contents = header.contents.with_firsts(0, stop, firsts)
         view = self._view(
             contents, torch.cat([self._tokens[:start], *(token_tensor_of(step.entry.tokens) for step in run)])
         )
@@ -183,16 +212,16 @@ class Restoration:
         for step, _ in zip(run, decoder_of(self._codec).chunks(view, header.prediction, chunks), strict=True):
             self._reached = step.stop
 
-    def _allocate(self, like: Contents) -> KVCache:
-        if self._buffer is None:
-            room = max(step.entry.stop for step in self._path)
-            whole = like.with_firsts(0, room, [0] * len(like.layers))
-            self._buffer = allocate(whole, torch.zeros(room, dtype=torch.int64), self._device)
-        return self._buffer
+    def _allocate(self, like: Contents) -> list[list[Tensor]]:
+        """A sliding layer gets room only as far as the chunks hold its rows."""
+        room = max(step.entry.stop for step in self._path)
+        window_room = max((step.entry.stop for step in self._path if not step.entry.lacks_windows), default=0)
+        sized = like.with_firsts(0, room, [room - window_room if layer.window else 0 for layer in like.layers])
+        parts = iter(allocate_slots(sized.slots, self._device))
+        return [[next(parts) for _ in range(len(layer.parts) or 2)] for layer in like.layers]
 
     def _view(self, contents: Contents, tokens: Tensor) -> KVCache:
-        buffer = self._allocate(contents)
-        rows = [
-            part for layer, first in enumerate(contents.firsts) for part in buffer.rows(layer, first, contents.stop)
-        ]
-        return assemble(contents, tokens, rows)
+        if self._buffer is None:
+            self._buffer = self._allocate(contents)
+        layers = zip(self._buffer, contents.firsts, strict=True)
+        return assemble(contents, tokens, [part[:, first : contents.stop] for parts, first in layers for part in parts])

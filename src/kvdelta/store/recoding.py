@@ -24,7 +24,7 @@ class Recoder:
         fault = restoration.decode(ahead=False)
         if fault and not fault.proven:
             raise fault.error
-        return None if fault else restoration.result(to_resume=False)
+        return None if fault else restoration.rows()
 
     def replace(self, entry: Entry, blob: bytes) -> bool:
         """False if the entry had changed."""

@@ -22,12 +22,14 @@ class Stats:
     raw_bytes: int  # What each conversation's own raw cache would take.
     deduplication_saving: int
     coding_saving: int
-    stored_bytes: int  # Chunks and index.
+    stored_bytes: int  # Chunks, checkpoints and index.
     profile_bytes: int
     max_bytes: float
     ttl: float
     policy: str
     ladder: tuple[str, ...]
+    checkpoints: int = 0
+    checkpoint_bytes: int = 0  # Part of `stored_bytes`.
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,10 @@ def stats(survey: Survey, settings: Settings, profile_bytes: int) -> Stats:
         before[entry.id] = before[parent.id] + parent.raw_size * share if parent else 0
     ends = [entry for entry in survey.reachable if survey.is_end(entry)]
     raw, distinct = round(sum(before[e.id] + e.raw_size for e in ends)), sum(e.raw_size for e in survey.reachable)
-    stored = survey.index_bytes + sum(entry.size for entry in survey.entries.values())
+    last = sum(entry.checkpoints[-1].raw_size for entry in ends if entry.checkpoints)  # A raw cache has one state.
+    raw, distinct = raw + last, distinct + last
+    checkpoints = [each for entry in survey.entries.values() for each in entry.checkpoints or ()]
+    stored = survey.index_bytes + sum(entry.total_size for entry in survey.entries.values())
     return Stats(
         len(ends),
         len(survey.entries),
@@ -71,6 +76,8 @@ def stats(survey: Survey, settings: Settings, profile_bytes: int) -> Stats:
         settings.ttl,
         settings.policy,
         tuple(settings.ladder),
+        len(checkpoints),
+        sum(each.size for each in checkpoints),
     )
 
 
@@ -109,7 +116,7 @@ def branches(survey: Survey, surprisal: Callable[[Tensor], float] | None) -> Ite
             depth,
             first.start,
             last.stop,
-            sum(entry.size for entry in run),
+            sum(entry.total_size for entry in run),
             max(entry.used for entry in run) if survey.is_end(last) else latest[first.id],
             sum(entry.visits for entry in run),
             survey.is_end(last),

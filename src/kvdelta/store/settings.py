@@ -99,6 +99,11 @@ class SharedSettings:
         self.unsaved = {}
         return self._merge(saved)[0]
 
+    def require_version(self, version: int) -> None:
+        """Release 0.1 deletes what it cannot read, unless the store's version keeps it out."""
+        if self.last.version < version:
+            self.save(version)
+
     def _merge(self, record: bytes | None) -> tuple[Settings, list[Any]]:
         """With the fields that a later release has added, which are passed on untouched."""
         fields, known = (unseal(record) or ([], b""))[0], len(Settings._fields)

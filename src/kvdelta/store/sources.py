@@ -83,6 +83,6 @@ class CacheSource:
             self._write.upkeep.discard(fault.entry)
             return None
         merged = allocate(contents_of(cache), cache.tokens, cache.device)
-        for part in filter(None, (restoration.result(), cache.slice(length_of(path), len(cache)))):
+        for part in filter(None, (restoration.rows(), cache.slice(length_of(path), len(cache)))):
             copy_rows(part, merged)
         return merged

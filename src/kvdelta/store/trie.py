@@ -13,7 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from kvdelta.store.backends.base import Backend
-from kvdelta.store.entry import TOKEN_BYTES, Entry, child_key, token_tensor_of
+from kvdelta.store.entry import TOKEN_BYTES, Checkpoint, Entry, child_key, token_tensor_of
 
 _ENTRIES = "entries/"
 
@@ -44,13 +44,32 @@ def length_of(path: Sequence[Step]) -> int:
     return path[-1].stop if path else 0
 
 
-def resumable(path: Sequence[Step]) -> list[Step]:
-    """The longest part of a path at whose end every sliding window is full."""
+class ResumePoint(NamedTuple):
+    position: int
+    entry: Entry | None = None  # The one that has the checkpoint.
+    checkpoint: Checkpoint | None = None  # None where the chunks' own rows suffice.
+
+
+def checkpoints_on(path: Sequence[Step]) -> list[tuple[Entry, Checkpoint]]:
+    """The deepest first."""
+    found = [(entry, each) for entry, stop in path for each in entry.checkpoints or () if each.position <= stop]
+    return sorted(found, key=lambda pair: -pair[1].position)
+
+
+def resume_points(path: Sequence[Step]) -> list[ResumePoint]:
+    """Where a model can go on from, the deepest first. The last needs no checkpoint, and may be 0."""
     length = length_of(path)
     for entry, stop in reversed(path):
         if any(length < min(first, stop) + window - 1 for first, window in entry.gaps or ()):
             length = entry.start
-    return cut(path, length)
+    if any("state" in (entry.lacks or ()) for entry, _ in path):
+        length = 0
+    deeper = [ResumePoint(each.position, entry, each) for entry, each in checkpoints_on(path) if each.position > length]
+    return [*deeper, ResumePoint(length)]
+
+
+def resumable(path: Sequence[Step]) -> list[Step]:
+    return cut(path, resume_points(path)[0].position)
 
 
 class Trie:

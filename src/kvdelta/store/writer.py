@@ -11,6 +11,7 @@ from kvdelta.cache import KVCache
 from kvdelta.errors import CacheError, StoreError
 from kvdelta.format.contents import Contents
 from kvdelta.store import anchors
+from kvdelta.store.checkpoints import Checkpoints
 from kvdelta.store.chunks import ChunkStorage, layout_of, save_chunk
 from kvdelta.store.entry import TOKEN_BYTES, Entry, child_key, chunk_id, token_bytes
 from kvdelta.store.eviction import footprint
@@ -69,10 +70,15 @@ class Write:
         needed: Sequence[str | None],
         source: Source,
         cache: KVCache | None = None,
+        checkpoints: Checkpoints | None = None,
     ) -> Saved:
         """`needed` is the profiles that its frames use. `cache` has the rows, if they are at hand."""
         try:
             path = self._write(token_bytes(ids), contents, needed, source, cache)
+            if checkpoints:
+                checkpoints.save(self.storage, self.upkeep, path, len(ids), self.trie.clock(), self._settings.max_bytes)
+                self._uncounted += checkpoints.growth
+                self._new_bytes += checkpoints.new_bytes
             usage = self._count()
             if not self._aged:
                 self.upkeep.sweep_if_due(self._settings, *usage)

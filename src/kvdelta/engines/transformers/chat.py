@@ -1,5 +1,6 @@
 """A conversation with a transformers model that resumes from a store."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -44,6 +45,9 @@ class Chat:
         first, prompt = self._fit(text, tell)
         options: dict[str, Any] = {"do_sample": self.temperature > 0, "max_new_tokens": self.max_new_tokens}
         options |= {"compressed": self.compressed, "provenance": self.provenance}
+        pairs = zip(prompt, self._render(self.transcript.turns[first:], text, with_opening=False), strict=False)
+        shared = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
+        options["checkpoints"] = [shared] if shared else []  # The template may render what follows differently.
         if self.temperature > 0:
             options["temperature"] = self.temperature
         if not self.tokenizer.chat_template:
@@ -76,18 +80,16 @@ class Chat:
             )
         return first, prompt
 
-    def _render(self, turns: list[Turn], text: str) -> list[int]:
+    def _render(self, turns: list[Turn], text: str, with_opening: bool = True) -> list[int]:
+        """`with_opening` adds what the template puts before a reply."""
         said = [("system", self.system)] if self.system else []
         said += [pair for turn in turns for pair in (("user", turn.user), ("assistant", turn.assistant))]
         said.append(("user", text))
         if not self.tokenizer.chat_template:
-            return list(
-                self.tokenizer("".join(f"{role.title()}: {words}\n" for role, words in said) + "Assistant:")[
-                    "input_ids"
-                ]
-            )
+            plain = "".join(f"{role.title()}: {words}\n" for role, words in said)
+            return list(self.tokenizer(plain + "Assistant:" * with_opening)["input_ids"])
         messages = [{"role": role, "content": self._as_text(words)} for role, words in said]
-        rendered = self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        rendered = self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=with_opening)
         return list(self.tokenizer(rendered, add_special_tokens=False)["input_ids"])
 
     def _as_text(self, words: str) -> str:

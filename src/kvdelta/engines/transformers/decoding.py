@@ -29,8 +29,8 @@ def is_speculative(settings: Any, options: dict[str, Any]) -> bool:
 
 
 def check_mode(settings: Any, options: dict[str, Any]) -> None:
-    if (settings.num_beams or 1) > 1 or (settings.num_return_sequences or 1) > 1 or settings.token_healing:
-        raise UsageError("Beam search, several replies and token healing do not keep one cache. Call model.generate.")
+    if (settings.num_beams or 1) > 1 or settings.token_healing:
+        raise UsageError("Beam search and token healing do not keep one cache. Call model.generate.")
     if options.get("custom_generate") is not None:
         raise UsageError("`custom_generate` may do anything with the cache, so no store keeps it. Call model.generate.")
     mode = settings.get_generation_mode(options.get("assistant_model"))

@@ -1,83 +1,43 @@
 """`generate` for transformers, resuming from a store."""
 
 import contextlib
-import warnings
+import copy
+import functools
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from kvdelta.cache import KVCache, Producer, Provenance, Tokens, check_token_ids, token_tensor
-from kvdelta.engines.transformers import decoding
-from kvdelta.engines.transformers.compressed_cache import PREFILL_TOKENS, CompressedCache
-from kvdelta.engines.transformers.resuming import skipping_cached
-from kvdelta.errors import KVDeltaError, StoreWarning, UsageError
-from kvdelta.kernels.words import FORMAT_OF
-from kvdelta.models import prefill
+from kvdelta.cache import Provenance, Tokens, check_token_ids, transformers
+from kvdelta.engines.transformers import decoding, inputs
+from kvdelta.engines.transformers.prompt import Prompt, text_ends
+from kvdelta.engines.transformers.resuming import Inputs, edit_passes, skipping_cached
+from kvdelta.errors import UsageError
+from kvdelta.models import continuation, prefill
 from kvdelta.models.model import Model
 from kvdelta.store import Store
+from kvdelta.store.snapshots import Snapshot
 from kvdelta.store.writer import Saved
 
-_NOT_TOKENS = ("pixel", "image", "video", "audio", "_embeds", "position", "token_type", "adapter_names")
-_OWN_CACHE = ("cache", "past_key_values", "cache_implementation")
-_GUIDANCE = ("negative_prompt_ids", "negative_prompt_attention_mask")  # These run with a cache of their own.
+
+class Hit(NamedTuple):
+    """What the store did for one sequence."""
+
+    reused_tokens: int
+    reason: str | None  # Why more of the prompt was not reused. Its last token never is.
+    saved: Saved | None  # None if saving failed, was impossible, or goes on in the background.
 
 
 @dataclass(frozen=True)
 class Generation:
-    sequences: Tensor  # [1, prompt and reply], as `model.generate` gives.
-    reused_tokens: int
-    reason: str | None  # Why more of the prompt was not reused. Its last token never is.
-    saved: Saved | None  # None if saving failed, was impossible, or goes on in the background.
+    sequences: Tensor  # [sequences, prompt and reply], as `model.generate` gives.
+    reused_tokens: int  # Summed over the prompts.
+    reason: str | None  # The first of the hits' reasons.
+    saved: Saved | None  # The first sequence's.
     output: Any  # Whatever `model.generate` returned.
-
-
-def _check_options(model: Any, length: int, options: dict[str, Any]) -> None:
-    """A store finds caches by their tokens, so nothing else may shape them."""
-    for name, value in options.items():
-        if value is None or name in _GUIDANCE:
-            continue
-        if name == "attention_mask":
-            mask = torch.as_tensor(value)
-            if mask.numel() != length or not mask.all():
-                raise UsageError(
-                    "Padding and custom masks change the cache but not its tokens. Pass one prompt, unpadded."
-                )
-        elif (isinstance(value, Tensor) and not name.endswith("_token_id")) or any(
-            word in name for word in _NOT_TOKENS
-        ):
-            raise UsageError(
-                f"`{name}` changes the cache but not its tokens, so no store can key it. Call model.generate."
-            )
-        elif name in _OWN_CACHE:
-            raise UsageError(f"`{name}` cannot be used, because the store supplies the cache. Leave it out.")
-    if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
-        raise UsageError(
-            "Prompt tuning adds rows that no token stands for, so no store can key them. Call model.generate."
-        )
-
-
-def _save(
-    store: Store, cache: Any, sequence: Tensor, producer: Producer, limit: int | None, background: bool
-) -> Saved | None:
-    try:
-        length = cache.get_seq_length()
-        kept = length if limit is None else min(length, limit)
-        if not kept:
-            return None
-        if isinstance(cache, CompressedCache):
-            cache.crop(kept - length)
-            return cache.save(store)
-        kv = KVCache.from_transformers(cache, sequence[:length])
-        kv = kv.slice(0, kept)
-        kv.producer = producer
-        if not background:
-            return store.put(kv)
-        store.put_later(kv)
-    except KVDeltaError as error:
-        warnings.warn(f"The cache was not saved. {error}", StoreWarning, stacklevel=3)
-    return None
+    hits: tuple[Hit, ...] = ()  # One for each sequence.
 
 
 def generate(
@@ -88,6 +48,7 @@ def generate(
     background: bool = False,
     provenance: Provenance | None = None,
     compressed: bool = False,
+    checkpoints: Sequence[int] | None = None,
     **options: Any,
 ) -> Generation:
     """Restore the longest stored prefix, prefill the rest, call `model.generate(**options)`, and save the cache.
@@ -96,50 +57,126 @@ def generate(
     takes greedy search, sampling and speculative decoding, and raises `UsageError` for other ways of decoding.
 
     Args:
+        input_ids: One prompt, or a batch that is padded on the left, with its `attention_mask`.
         background: Whether to return before the cache is saved. See `Store.put_later`.
         provenance: The worst cache that it may resume from. See `Store.get`.
         compressed: Whether to generate from a `CompressedCache` with the store's codec, in less memory and more time.
+        checkpoints: For a model with recurrent state or sliding windows: positions in the prompt, padding aside, that
+            the next prompt is likely to share. By default, just after the last token that ends a turn.
     """
-    ids = token_tensor([] if input_ids is None else input_ids)
-    _check_options(model, len(ids), options)
-    if not len(ids):
-        raise UsageError("The prompt is empty. Pass its token ids as `input_ids`.")
+    inputs.check_options(model, options)
     info = Model.wrap(model).info  # Not the codec's: this model may have other weights or adapters by now.
-    check_token_ids(ids, info.vocabulary)
     settings = decoding.settings_of(model, options)
     decoding.check_mode(settings, options)
-    speculative = decoding.is_speculative(settings, options)
-    producer = info.producer(FORMAT_OF[model.dtype].name, len(ids))
-    storable = not producer.rope.startswith("dynamic")
-    last_changes_regime = info.producer(producer.dtype, len(ids) - 1) != producer
-    cache: Any = CompressedCache(store.codec, model) if compressed else prefill.new_cache(model, whole=True)
-    reason: str | None = "the prompt is past the threshold of a dynamic RoPE, where each length has other keys"
-    if storable and compressed:
-        loaded = 0 if last_changes_regime else cache.load(store, ids[:-1], provenance=provenance)
-        reason = f"the store has only {loaded:,} tokens that can stay compressed" if loaded < len(ids) - 1 else None
-    elif storable:
-        found, reason = store.lookup(ids[:-1], producer=producer, provenance=provenance, device=model.device)
-        cache = found.to_transformers() if found else cache
-        del found
-    reused = cache.get_seq_length()
+    ids, paddings = inputs.padded_batch(input_ids, options.get("attention_mask"), settings.pad_token_id)
+    check_token_ids(ids, info.vocabulary)
+    speculative, copies = decoding.is_speculative(settings, options), settings.num_return_sequences or 1
+    batched = len(ids) * copies > 1 or any(paddings)
+    if not continuation.takes_several_tokens(model) and speculative:
+        raise UsageError(
+            "This model goes on from its state one token at a time, so it cannot check a draft. Leave it out."
+        )
+    if batched and (compressed or speculative or (info.rope and ids.shape[1] > info.rope.threshold)):
+        raise UsageError(
+            "A compressed cache, speculative decoding and prompts past a RoPE's threshold take one unpadded prompt "
+            "and one reply. Pass each alone."
+        )
+    if checkpoints is not None and not all(type(position) is int and position > 0 for position in checkpoints):
+        raise UsageError(f"`checkpoints` is {checkpoints!r}. Give positions in the prompt, such as [120].")
 
-    # The last token always runs apart, so that a prompt gets the same logits whether the rest was restored or not.
-    # That is impossible only where the last token is what takes the prompt into another RoPE regime.
-    chunk = None if producer.rope else settings.prefill_chunk_size  # Early chunks would fall in the shorter regime.
-    if compressed and not producer.rope:
-        cache.prefill(ids[:-1], chunk or PREFILL_TOKENS)
-    elif reused < len(ids) - 1 and not last_changes_regime:
-        for piece in ids[reused:-1].split(chunk or len(ids)):
-            prefill.run(model, piece, cache)
-    prompt = ids[None].to(model.device)
-    fixed = {"attention_mask": torch.ones_like(prompt), "use_cache": True, prefill.cache_argument(): cache}
+    end_tokens = set(
+        torch.as_tensor(settings.eos_token_id if settings.eos_token_id is not None else []).flatten().tolist()
+    )
+    prompts = [Prompt(model, info, store, row[padding:], padding) for row, padding in zip(ids, paddings, strict=True)]
+    method = store.codec.rung.method
+    for prompt in prompts:
+        if compressed:
+            prompt.prepare_compressed(provenance, settings.prefill_chunk_size)
+        else:
+            ends = text_ends(prompt.ids, end_tokens) if checkpoints is None else checkpoints
+            prompt.prepare(provenance, settings.prefill_chunk_size, method.needs_rows or method.recomputes, ends)
+    owners = [prompt for prompt in prompts for _ in range(copies)]  # Of each sequence.
+    cache = _batch(model, prompts, copies, ids) if batched else prompts[0].cache
+
+    mask = torch.arange(ids.shape[1]) >= torch.tensor(paddings)[:, None]
+    fixed = {"attention_mask": mask.long().to(model.device), "use_cache": True, prefill.cache_argument(): cache}
     fixed |= {name: None for name in ("cache_implementation", "prefill_chunk_size") if getattr(settings, name)}
-    with skipping_cached(model, cache, ids) if speculative else contextlib.nullcontext():
-        output = model.generate(input_ids=prompt, **(options | fixed))
+    at_end: dict[int, Snapshot] = {}
+    with contextlib.ExitStack() as hooks:
+        if speculative:
+            hooks.enter_context(skipping_cached(model, cache, ids[0]))
+        if batched and transformers.takes_checkpoints(cache):
+            seen = [row[:-1].tolist() for row in ids.repeat_interleave(copies, 0)]
+            hooks.enter_context(
+                edit_passes(model, cache, functools.partial(_note_ends, owners, end_tokens, seen, at_end))
+            )
+        output = model.generate(input_ids=ids.to(model.device), **(options | fixed))
     sequences = output if isinstance(output, Tensor) else output.sequences
-    limit = None
-    if info.rope and not producer.rope:
-        # A pass that ends past the threshold gives all its rows the other regime, and any pass with a draft may have.
-        limit = len(ids) - 1 if speculative else info.rope.threshold
-    saved = _save(store, cache, sequences[0], producer, limit, background) if storable else None
-    return Generation(sequences, reused, reason, saved, output)
+
+    hits, length = [], int(cache.get_seq_length())
+    for index, (prompt, row) in enumerate(zip(owners, sequences.cpu(), strict=True)):
+        kept = min(length, _reply_end(row, ids.shape[1], end_tokens, settings.pad_token_id)) if batched else length
+        if info.rope and not prompt.producer.rope:
+            # A pass that ends past the threshold gives all its rows the other regime. One with a draft may have.
+            kept = min(kept, ids.shape[1] - 1 if speculative else info.rope.threshold)
+        tokens, sequence = row[prompt.padding : length], index if batched else None
+        saved = prompt.save(cache, tokens, sequence, kept - prompt.padding, at_end.get(index), background)
+        hits.append(Hit(prompt.reused, prompt.reason, saved))
+    reused, reason = sum(prompt.reused for prompt in prompts), next((hit.reason for hit in hits if hit.reason), None)
+    return Generation(sequences, reused, reason, hits[0].saved, output, tuple(hits))
+
+
+def with_store(model: Any, store: Store, **settings: Any) -> Any:
+    """The same model, whose own `generate` resumes from a store: for a `pipeline`, or any code that calls it.
+
+    The weights are shared, and `model` itself is unchanged. `settings` are those of `kvdelta.generate`.
+    """
+    Model.wrap(model)  # Raises for anything but a loaded model.
+    twin = copy.copy(model)
+
+    def resuming(inputs: Tokens | None = None, generation_config: Any = None, **options: Any) -> Any:
+        ids = options.pop("input_ids", inputs)
+        config = twin.generation_config if generation_config is None else generation_config
+        return generate(model, store, ids, generation_config=config, **settings | options).output
+
+    vars(twin)["generate"] = resuming
+    return twin
+
+
+def _batch(model: Any, prompts: Sequence[Prompt], copies: int, ids: Tensor) -> Any:
+    """One cache for all the sequences, which takes the place of each prompt's own."""
+    each = [prompt.read(prompt.cache, prompt.ids[:-1], None).layers for prompt in prompts]
+    for prompt in prompts:
+        prompt.cache = None
+    if not any(each):
+        return prefill.new_cache(model)
+    if any(prompt.padding for prompt in prompts) and not all(map(transformers.can_pad, each)):
+        raise UsageError("This model's indexer cannot resume a padded batch. Pass each prompt alone.")
+    sequences = [layers for layers in each for _ in range(copies)]
+    return transformers.build_cache(sequences, ids[0, :-1], model.dtype, None, None)
+
+
+def _note_ends(
+    owners: Sequence[Prompt],
+    end_tokens: Collection[int],
+    seen: list[list[int]],
+    at_end: dict[int, Snapshot],
+    cache: Any,
+    pass_inputs: Inputs,
+) -> Inputs:
+    """A sequence that ends early is fed padding, which moves its state on. So that is copied when its reply ends."""
+    for index, (prompt, token) in enumerate(zip(owners, pass_inputs["input_ids"][:, -1].tolist(), strict=True)):
+        tokens = seen[index][prompt.padding :] if token in end_tokens and index not in at_end else []
+        if len(tokens) >= len(prompt.ids):
+            at_end[index] = Snapshot.of(prompt.read(cache, torch.tensor(tokens), index))
+        seen[index].append(token)
+    return pass_inputs
+
+
+def _reply_end(row: Tensor, start: int, end_tokens: Collection[int], pad_token: int | None) -> int:
+    """The position of a reply's last token, in a batch in which others may have gone on."""
+    tokens = row.tolist()
+    last = next((position for position in range(start, len(tokens)) if tokens[position] in end_tokens), len(tokens) - 1)
+    while last > start and tokens[last] == pad_token and pad_token not in end_tokens:
+        last -= 1
+    return last

@@ -65,7 +65,7 @@ def skipping_cached(model: Any, cache: Any, prompt: Tensor) -> Iterator[None]:
     """For one call of `model.generate`, whose cache holds some of `prompt` but not its last token."""
 
     def skip(cache: Any, inputs: Inputs) -> Inputs:
-        held, ids = cache.get_seq_length(), inputs["input_ids"][0, : len(prompt)]
+        held, ids = int(cache.get_seq_length()), inputs["input_ids"][0, : len(prompt)]
         starts_over = held < len(prompt) and not first_position(inputs) and torch.equal(ids.cpu(), prompt)
         return without_first(held, inputs) if starts_over else inputs
 

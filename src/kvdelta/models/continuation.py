@@ -1,0 +1,73 @@
+"""Finding out whether a model goes on correctly from a restored state, by trying it on a few tokens.
+
+Some families keep state outside their cache. Others read their recurrent state only when they are given one token, and
+silently start from zero when they are given several.
+"""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvdelta.cache import KVCache, State
+from kvdelta.errors import CacheError, ModelError
+from kvdelta.models import prefill
+
+_PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
+_TOLERANCE = 0.02  # GPU kernels may not repeat themselves to the bit.
+
+_known: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+
+
+def takes_several_tokens(model: Any) -> bool:
+    """False if it goes on from a state only a token at a time. Raises for a model that cannot be resumed at all."""
+    if model not in _known:
+        plain = all(type(layer).__name__ in _PLAIN_LAYERS for layer in prefill.new_cache(model).layers)
+        own_cache = not getattr(model, "_supports_default_dynamic_cache", lambda: True)()
+        _known[model] = (plain and not own_cache and not getattr(model, "_is_stateful", False)) or _probe(model)
+    return _known[model]
+
+
+def _refuse(model: Any, cause: str) -> ModelError:
+    return ModelError(f"{type(model).__name__} cannot be resumed: {cause}. Call model.generate, without a store.")
+
+
+def _probe(model: Any) -> bool:
+    ids = torch.arange(2, 10) % model.get_input_embeddings().weight.shape[0]
+    first, later, cache = ids[:5], ids[5:], prefill.new_cache(model)
+    try:
+        prefill.run(model, first, cache)
+    except (ValueError, TypeError, AttributeError) as error:
+        raise _refuse(model, f"it does not run with transformers' own cache ({error})") from error
+    try:
+        kv = KVCache.from_transformers(cache, first)
+    except CacheError as error:
+        raise _refuse(model, f"its cache does not hold its state ({str(error).partition('. ')[0]})") from error
+
+    def after(start: Any, tokens: Tensor) -> Tensor:
+        states: Tensor = prefill.run(model, tokens, start)[0].float()
+        return states
+
+    direct = after(cache, later[:1])  # This also moves on any state that the model's modules hold.
+    if not (after(kv.to_transformers(), later[:1]) - direct).norm() <= _TOLERANCE * direct.norm():
+        raise _refuse(model, "it has state that its cache does not hold")
+    names = {name for state in kv.states.values() for name in state.parts if name.startswith(("conv", "recurrent"))}
+    usual = after(kv.to_transformers(), later)
+    return all((after(_disturbed(kv, name).to_transformers(), later) != usual).any() for name in names)
+
+
+def _disturbed(kv: KVCache, name: str) -> KVCache:
+    """With one part of every state far from what it was."""
+    other = kv.slice(0, len(kv))
+    other.states = {
+        index: State({each: _shifted(part) if each == name else part for each, part in state.parts.items()})
+        for index, state in kv.states.items()
+    }
+    return other
+
+
+def _shifted(part: Tensor) -> Tensor:
+    if not part.is_floating_point():  # Token ids must stay within the vocabulary.
+        return torch.zeros_like(part)
+    return part + torch.arange(part.numel(), device=part.device).remainder(7).view_as(part).to(part.dtype)

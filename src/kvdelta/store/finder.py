@@ -1,0 +1,137 @@
+"""Look-ups: from tokens to the deepest point that a model can go on from, and why it is no deeper."""
+
+import contextlib
+import itertools
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvdelta.cache import KVCache
+from kvdelta.codec import Codec
+from kvdelta.errors import KVDeltaError, StoreError, StoreWarning, VersionError
+from kvdelta.format.frame import Frame
+from kvdelta.store.entry import token_bytes
+from kvdelta.store.reader import Fault, Restoration, fetch_frame, obtain_profile
+from kvdelta.store.settings import SharedSettings
+from kvdelta.store.trie import Step, cut, length_of, resumable, resume_points
+from kvdelta.store.upkeep import named
+from kvdelta.store.writer import Parts
+
+_NOTHING = "nothing stored for this model, dtype and namespace starts with the same token"
+_WORTH_A_CHECKPOINT = 16  # The fewest tokens that a checkpoint at a branch must save.
+
+
+class Match(NamedTuple):
+    path: list[Step]  # As far as it can be resumed.
+    reason: str | None  # Why it ends before the tokens do.
+    branch: int | None = None  # Where the tokens leave the stored ones, if a checkpoint there would have helped.
+
+
+class Found(NamedTuple):
+    cache: KVCache | None
+    reason: str | None
+    branch: int | None = None
+
+
+def _warn(message: str) -> str:
+    warnings.warn(message, StoreWarning, stacklevel=5)
+    return message
+
+
+def _branch(matched: Sequence[Step]) -> int | None:
+    position, entry, checkpoint = resume_points(matched)[0]
+    if length_of(matched) - position < _WORTH_A_CHECKPOINT:
+        return None
+    # Parting from the reply that was written with a prompt is what a template does, not another conversation.
+    same_turn = entry and checkpoint and checkpoint.later is not None and entry.turn == matched[-1].entry.turn
+    return None if same_turn else length_of(matched)
+
+
+def _lacking(fresh: Sequence[Step], length: int) -> str:
+    what = "a sliding window"
+    if any("state" in (step.entry.lacks or ()) for step in fresh):
+        what = "a recurrent state"
+    deepest = f"the deepest checkpoint within them is at {length:,}" if length else "no checkpoint lies within them"
+    return (
+        f"the store has the first {length_of(fresh):,} tokens, but {what} resumes only at a checkpoint, and {deepest}"
+    )
+
+
+def remove(parts: Parts, fault: Fault) -> None:
+    if fault.checkpoint:
+        parts.upkeep.usage.add(-parts.upkeep.drop_checkpoints(fault.entry, named(fault.checkpoint.blob)))
+    else:
+        parts.upkeep.discard(fault.entry)
+
+
+class Finder:
+    """Damage, an outage or a later release's data give less, with a warning, and never an error."""
+
+    def __init__(self, codec: Codec, parts: Parts, settings: SharedSettings) -> None:
+        self._codec, self._parts, self._settings = codec, parts, settings
+
+    def match(self, roots: Sequence[str], ids: Tensor) -> Match:
+        """From the index alone. Of paths that resume equally far, the first root's is taken."""
+        try:
+            ttl, now = self._settings.read().ttl, self._parts.trie.clock()
+            paths = [self._walk(root, ids) for root in roots]
+        except (StoreError, VersionError) as error:
+            return Match([], _warn(str(error)))
+        pairs = [(path, list(itertools.takewhile(lambda step: now - step.entry.used <= ttl, path))) for path in paths]
+        matched, fresh = max(pairs, key=lambda pair: (length_of(resumable(pair[1])), length_of(pair[0])))
+        path, reason = resumable(fresh), None
+        if length_of(path) < length_of(fresh):
+            reason = _lacking(fresh, length_of(path))
+        elif length_of(path) < length_of(matched):
+            reason = "the rest has expired"
+        elif length_of(path) < len(ids):
+            reason = f"the store has only the first {length_of(matched):,} tokens" if matched else _NOTHING
+        return Match(path, reason, _branch(fresh))
+
+    def restore(self, match: Match, device: torch.device) -> Found:
+        path, reason, branch = match
+        if not path:
+            return Found(None, reason, branch)
+        restoration = Restoration(self._codec, self._parts.storage, path, device)
+        fault, cache = restoration.decode(), restoration.result()
+        faults = [*filter(None, [fault]), *restoration.bad_checkpoints]
+        if faults:
+            reason = _warn(f"Tokens from {len(cache or ()):,} on were not restored. {faults[0].error}")
+        self._after_read(cut(path, len(cache or ())), faults)
+        return Found(cache.to(device) if cache else None, reason, branch)
+
+    def frames(self, match: Match) -> Iterator[tuple[Frame, int]]:
+        """Undecoded, each with the position where the path leaves it."""
+        for index, (entry, stop) in enumerate(match.path):
+            try:
+                frame = fetch_frame(self._parts.storage, entry)
+                obtain_profile(self._parts.storage, frame)
+            except KVDeltaError as error:
+                _warn(f"Tokens from {entry.start:,} on were not restored. {error}")
+                return self._after_read(match.path[:index], [Fault(entry, error)])
+            yield frame, stop
+        return self._after_read(match.path, [])
+
+    def _walk(self, root: str, ids: Tensor) -> list[Step]:
+        """The path, as far as this release can read its records."""
+        path: list[Step] = []
+        try:
+            for step in self._parts.trie.walk(root, token_bytes(ids)):
+                path.append(step)
+        except VersionError as error:
+            _warn(f"Tokens from {length_of(path):,} on were not restored. {error}")
+        return path
+
+    def _after_read(self, path: Sequence[Step], faults: Sequence[Fault]) -> None:
+        """A store that is full, read-only or locked can still be read."""
+        trie = self._parts.trie
+        with contextlib.suppress(StoreError, VersionError), trie.backend.impatient():
+            for fault in faults:
+                if fault.proven:
+                    remove(self._parts, fault)
+            if path:
+                trie.touch(path[-1].entry)
+                trie.refresh(path[:-1], self._settings.last.ttl)

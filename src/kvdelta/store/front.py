@@ -1,0 +1,406 @@
+"""`Store`, through which programs use a store."""
+
+import contextlib
+import copy
+import functools
+import itertools
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple, get_args
+
+import torch
+from torch import Tensor
+
+from kvdelta import kernels
+from kvdelta.cache import KVCache, Producer, Provenance, Tokens, contents_of, token_tensor, worst
+from kvdelta.codec import Codec, encoder_of
+from kvdelta.errors import CacheError, StoreError, UsageError, VersionError
+from kvdelta.format.contents import Contents
+from kvdelta.format.frame import Frame
+from kvdelta.io import units
+from kvdelta.io.files import StrPath
+from kvdelta.kernels.words import FORMAT_OF, FORMATS
+from kvdelta.models.model import Model
+from kvdelta.models.prefill import surprisal
+from kvdelta.predictors.rung import Rung
+from kvdelta.store import anchors, finder, profiles, reports
+from kvdelta.store.ageing import Ageing
+from kvdelta.store.backends import folder_of, scheme_of
+from kvdelta.store.backends.base import DamagedIndex
+from kvdelta.store.backends.rehearsal import Rehearsal
+from kvdelta.store.background import Background
+from kvdelta.store.checkpoints import DEFAULT_LIMIT, Checkpoints
+from kvdelta.store.chunks import ChunkStorage
+from kvdelta.store.entry import root_id, token_bytes
+from kvdelta.store.finder import Finder, Found, Match
+from kvdelta.store.inspection import Inspection, inspect
+from kvdelta.store.mending import Mender
+from kvdelta.store.recoding import Recoder
+from kvdelta.store.removal import Removal
+from kvdelta.store.reports import Branch, Stats
+from kvdelta.store.settings import Settings, SharedSettings
+from kvdelta.store.snapshots import Snapshot, needs_checkpoints, rows_only
+from kvdelta.store.sources import CacheSource
+from kvdelta.store.trie import Step, Trie, length_of
+from kvdelta.store.upkeep import Upkeep
+from kvdelta.store.writer import Coded, Parts, Saved, Write
+
+Location = StrPath | Sequence[StrPath]
+
+
+class Lookup(NamedTuple):
+    cache: KVCache | None
+    reason: str | None  # Why it holds fewer tokens than were asked for.
+
+
+def _listed(location: Location) -> list[StrPath]:
+    return [location] if isinstance(location, str | os.PathLike) else list(location)
+
+
+def _absolute(location: StrPath) -> StrPath:
+    """So that a pickled store opens the same folder from another working directory."""
+    return location if "?" in str(location) else folder_of(location) or location
+
+
+class Store:
+    """Caches by their tokens, with shared prefixes kept once. Threads may share one.
+
+    It works in a forked child. Pickled, it opens the same location again.
+
+    Args:
+        location: A folder, or a `memory://`, `redis://` or `s3://` URL. Or several, fastest first: the last is the
+            store, and the others hold copies of its chunks, up to their own `?max_bytes=2GB`.
+        codec: What codes new chunks. Chunks of every predictor are read.
+        max_bytes: The cap on chunks and index, in bytes or as "50GB": 10 GB at first.
+        ttl: The time without use after which a conversation expires, in seconds or as "30d": `math.inf` at first.
+        policy: "predictive" at first, or "lru".
+        ladder: Rungs, such as `["draft", "linear@1", "replay"]`, that cold conversations go down before any is
+            evicted: none at first. These four are saved in the store, and None keeps what is there.
+        namespace: Caches in one namespace are never served to another.
+        max_checkpoints: How many recurrent states, or wrapped windows, a conversation keeps.
+        max_pending_bytes: How much `put_later` may hold before it makes its caller wait.
+    """
+
+    def __init__(
+        self,
+        location: Location,
+        codec: Codec | None = None,
+        max_bytes: float | str | None = None,
+        namespace: str = "",
+        *,
+        ttl: float | str | None = None,
+        policy: str | None = None,
+        ladder: Sequence[str] | None = None,
+        max_pending_bytes: float | str = 1_000_000_000,
+        max_checkpoints: int = DEFAULT_LIMIT,
+    ) -> None:
+        if not isinstance(codec, Codec | None) or not isinstance(namespace, str):
+            raise UsageError("A store takes a Codec, and a string as its namespace.")
+        if type(max_checkpoints) is not int or max_checkpoints < 1:
+            raise UsageError(f"max_checkpoints is {max_checkpoints!r}. Give a whole number, of 1 or more.")
+        self.codec, self.namespace, self._max_checkpoints = codec or Codec(), namespace, max_checkpoints
+        self._locations = [_absolute(each) for each in _listed(location)]
+        self._max_pending_bytes = max_pending_bytes and units.size_setting("max_pending_bytes", max_pending_bytes)
+        storage = ChunkStorage(self._locations)
+        self._attach(storage, SharedSettings(storage.backend, max_bytes, ttl, policy, ladder))
+
+    def _attach(self, storage: ChunkStorage, settings: SharedSettings) -> None:
+        self._storage, self._settings, self._trie = storage, settings, Trie(storage.backend)
+        self._upkeep = Upkeep(self._trie, storage, self._age)
+        mender = Mender(storage, settings, self._upkeep, self.codec.prediction)
+        self._parts = Parts(self._trie, storage, self._upkeep, mender)
+        storage.require_version, self._finder = settings.require_version, Finder(self.codec, self._parts, settings)
+        self._ladder_codecs: dict[tuple[str | None, str], Codec] = {}
+        self._background = Background(self.put, float(self._max_pending_bytes))
+
+    def __copy__(self) -> "Store":
+        """Another handle on the same chunks."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Store":
+        return copy.copy(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if scheme_of(self._locations[-1]) == "memory":
+            raise UsageError("A memory:// store cannot leave its process. Use a folder, or a redis:// or s3:// URL.")
+        options = {"namespace": self.namespace, **self._settings.unsaved}
+        options |= {"max_pending_bytes": self._max_pending_bytes, "max_checkpoints": self._max_checkpoints}
+        return functools.partial(type(self), **options), (self._locations, self.codec)
+
+    @classmethod
+    def for_model(
+        cls,
+        location: Location,
+        model: Any,
+        predictor: str = "linear",
+        *,
+        small_model: StrPath | None = None,
+        **options: Any,
+    ) -> "Store":
+        """A store with a codec for `model`, a name or a loaded one. A host with no profile takes the store's.
+
+        `predictor` may be any rung, such as "draft:128" or "linear@1.5".
+        """
+        source, rung = Model.of(model), Rung.parse(predictor)
+        with (
+            contextlib.closing(ChunkStorage(_listed(location))) as storage,
+            contextlib.suppress(StoreError, VersionError),
+        ):
+            profiles.obtain_default(storage.backend, source.info.identity, rung.fit or "")
+        return cls(location, Codec.on_rung(source, rung, small_model=small_model), **options)
+
+    def __enter__(self) -> "Store":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def put(self, kv: KVCache, checkpoints: Sequence[KVCache | Snapshot] = ()) -> Saved:
+        """Code and write the tokens that the store lacks. Of those that it has, the first writer's bits stand.
+
+        A cache with a recurrent state or a wrapped window can be resumed only at checkpoints. Its end is one.
+
+        Args:
+            checkpoints: The caches of earlier points in the same sequence, to resume at those too.
+        """
+        cache, codec = self._adopt(kv), self.codec
+        snapshots = self._snapshots(cache, checkpoints)
+        if needs_checkpoints(cache) and not codec.rung.method.recomputes:
+            snapshots += [Snapshot.of(cache)] if len(cache) and cache.resumable() else []
+            cache = rows_only(cache)
+        promised = codec.rung.provenance
+
+        def run(write: Write) -> Saved:
+            saving = Checkpoints(codec, snapshots, self._max_checkpoints) if snapshots else None
+            source = CacheSource(codec, write, cache)
+            return write.run(cache.tokens, contents_of(cache), [codec.profile], source, cache, saving)
+
+        producer = cache.producer or self._producer(cache.dtype, len(cache))
+        return self._write(producer, cache.provenance if promised == "exact" else promised, run)
+
+    def put_later(self, kv: KVCache, checkpoints: Sequence[KVCache | Snapshot] = ()) -> "Future[Saved]":
+        """`put`, on a copy and in the background. A failure is a warning as well as the future's exception."""
+        cache = self._adopt(kv)
+        return self._background.submit(cache, self._snapshots(cache, checkpoints))
+
+    def flush(self) -> None:
+        """Wait for every `put_later`."""
+        self._background.flush()
+
+    def close(self) -> None:
+        self.flush()
+        self._storage.close()
+
+    def get(
+        self,
+        tokens: Tokens,
+        *,
+        dtype: torch.dtype | None = None,
+        producer: Producer | None = None,
+        provenance: Provenance | None = None,
+        device: torch.device | str = "cpu",
+    ) -> KVCache | None:
+        """The cache of the longest stored prefix of `tokens`. Damage or an outage gives less, with a warning.
+
+        Args:
+            dtype: By default, that of the codec's loaded model. If it has none, whichever dtype matches most.
+            producer: What the cache must come from, if not from the codec's model.
+            provenance: The worst that is accepted: "exact", then "recomputed", then "lossy". By default, that of
+                what the store's codec writes.
+            device: Where the cache goes. On a CUDA device it is also decoded there.
+        """
+        return self.lookup(tokens, dtype=dtype, producer=producer, provenance=provenance, device=device).cache
+
+    def lookup(
+        self,
+        tokens: Tokens,
+        *,
+        dtype: torch.dtype | None = None,
+        producer: Producer | None = None,
+        provenance: Provenance | None = None,
+        device: torch.device | str = "cpu",
+    ) -> Lookup:
+        """`get`, with the reason for any shortfall."""
+        return Lookup(*self.find(tokens, dtype, producer, provenance, device)[:2])
+
+    def remove(self, conversation: Tokens | str, *, shared: bool = True) -> int:
+        """Erase a conversation's own tokens and cache, and return how many tokens that was.
+
+        Args:
+            conversation: Its tokens, or its id (the first 8 or more characters).
+            shared: Whether the conversations that go on from its end are erased with it.
+        """
+        self.flush()
+        self._settings.read()
+        recoder = Recoder(self.codec, self._parts)
+        removal = Removal(recoder)
+        if isinstance(conversation, str):
+            found = [e for e in recoder.survey.reachable if len(conversation) >= 8 and e.id.startswith(conversation)]
+            ends = [Step(entry, entry.stop) for entry in found if len(found) == 1]
+        else:
+            ids = token_tensor(conversation)
+            roots = self._roots(len(ids), None, None, get_args(Provenance))
+            paths = [self._trie.match(root, token_bytes(ids)) for root in roots]
+            ends = [
+                path[-1]
+                for path in paths
+                if path and (path[-1].stop == len(ids) or path[-1].stop == path[-1].entry.stop)
+            ]
+            shared = shared and all(stop == len(ids) for _, stop in ends)
+        for entry, stop in ends:
+            removal.prune(entry.id, stop if shared else math.inf)
+        anchors.collect(self._storage.backend, recoder.survey.entries.keys() - removal.touched, recoder.survey.began)
+        self._storage.backend.scrub()
+        return removal.tokens
+
+    def stats(self) -> Stats:
+        settings = self._settings.read()
+        return reports.stats(self._trie.survey(), settings, profiles.total_bytes(self._storage.backend))
+
+    def branches(self, model: Any = None) -> list[Branch]:
+        """The trie of the whole store, each branch before those that leave it. `d` is measured under a `model`."""
+        self._settings.read()
+        measure = None if model is None else functools.partial(surprisal, Model.of(model).loaded)
+        return list(reports.branches(self._trie.survey(), measure))
+
+    def gc(self) -> int:
+        """Apply the cap, the ladder and the expiry now, and remove what killed writers left.
+
+        Returns the bytes freed.
+        """
+        if (
+            not self._settings.unsaved
+            and not self._storage.backend.exists()
+            and not any(self._storage.backend.scan(""))
+        ):
+            return 0
+        freed = self._upkeep.sweep(self._settings.save())
+        self._storage.backend.scrub()
+        return freed
+
+    def verify(self, *, repair: bool = False) -> list[str]:
+        """Decode every conversation, and describe what is wrong.
+
+        To `repair` is to rebuild a lost or damaged index and to remove the bad chunks. Chunks that only this machine
+        or this release cannot read are described, and stay.
+        """
+        found = self.inspect(mend_index=repair)
+        if repair:
+            self.repair(found)
+        return found.problems
+
+    # What follows is for kvdelta's own commands and engines, and may change.
+
+    def inspect(self, *, mend_index: bool) -> Inspection:
+        backend = self._storage.backend
+        if (problem := backend.check()) and not mend_index:
+            return Inspection([problem], [])
+        if problem:
+            backend.repair()
+        self._settings.read()
+        found = inspect(self.codec, self._parts)
+        return found._replace(problems=[problem, *found.problems]) if problem else found
+
+    def repair(self, found: Inspection) -> None:
+        for fault in found.bad:
+            finder.remove(self._parts, fault)
+        self.gc()
+
+    def rehearsal(self) -> "Store":
+        """A view whose changes stay in memory. It has no ladder, so it evicts what ageing might have kept."""
+        view, backend = copy.copy(self), Rehearsal(self._storage.backend)
+        choices: dict[str, Any] = {**self._settings.unsaved, "ladder": ()}
+        view._attach(self._storage.without_tiers(backend), SharedSettings(backend, **choices))
+        return view
+
+    def find(
+        self,
+        tokens: Tokens,
+        dtype: torch.dtype | None,
+        producer: Producer | None,
+        provenance: Provenance | None,
+        device: torch.device | str,
+    ) -> Found:
+        """`lookup`, with where a checkpoint would have served it better."""
+        target = kernels.usable_device(device)
+        return self._finder.restore(self._match(tokens, dtype, producer, provenance), target)
+
+    def matched(self, tokens: Tokens, producer: Producer, provenance: Provenance | None = None) -> int:
+        """How many tokens `get` should return, from the index alone."""
+        return length_of(self._match(tokens, None, producer, provenance).path)
+
+    def get_frames(
+        self, tokens: Tokens, producer: Producer | None, provenance: Provenance | None
+    ) -> Iterator[tuple[Frame, int]]:
+        """The frames of the longest prefix, undecoded, each with the position where the path leaves it."""
+        return self._finder.frames(self._match(tokens, None, producer, provenance))
+
+    def put_frames(
+        self,
+        tokens: Tensor,
+        contents: Contents,
+        needed: Sequence[str | None],
+        frames_from: Callable[[int], Iterator[bytes]],
+    ) -> Saved:
+        """`put`, for chunks that are coded already and stand alone. `needed` is their profiles."""
+        return self._write(
+            contents.producer or self._producer(FORMATS[contents.dtype].dtype, len(tokens)),
+            contents.provenance,
+            lambda write: write.run(tokens, contents, needed, lambda path: map(Coded, frames_from(length_of(path)))),
+        )
+
+    def _write(self, producer: Producer, provenance: Provenance, run: Callable[[Write], Saved]) -> Saved:
+        root = root_id(self.namespace, producer, provenance)
+        try:
+            return run(Write(self._parts, self._settings.save(), root))
+        except DamagedIndex:
+            self._storage.backend.repair()
+        return run(Write(self._parts, self._settings.save(), root))
+
+    def _age(self, settings: Settings, excess: float) -> None:
+        Ageing(Recoder(self.codec, self._parts), settings, self._ladder_codecs).run(excess)
+
+    def _match(
+        self, tokens: Tokens, dtype: torch.dtype | None, producer: Producer | None, provenance: Provenance | None
+    ) -> Match:
+        ids, order, accepted = token_tensor(tokens), get_args(Provenance), provenance or self.codec.rung.provenance
+        if accepted not in order:
+            raise UsageError(f"There is no provenance {accepted!r}. Choose one of {', '.join(order)}.")
+        roots = self._roots(len(ids), dtype or self.codec.dtype, producer, order[: order.index(accepted) + 1])
+        return self._finder.match(roots, ids)
+
+    def _snapshots(self, cache: KVCache, checkpoints: Sequence[KVCache | Snapshot]) -> list[Snapshot]:
+        snapshots = [each if isinstance(each, Snapshot) else Snapshot.of(each) for each in checkpoints]
+        for snapshot in snapshots:
+            theirs, ours, made = snapshot.cache, cache, encoder_of(self.codec).producer_of(snapshot.cache)
+            if (
+                not torch.equal(snapshot.tokens, cache.tokens[: len(snapshot.tokens)])
+                or (theirs.shapes, theirs.dtype, theirs.states.keys()) != (ours.shapes, ours.dtype, ours.states.keys())
+                or worst(theirs.provenance, ours.provenance) != ours.provenance
+                or (made and ours.producer and not made.same_as(ours.producer))
+            ):
+                raise CacheError("A checkpoint is not an earlier point of this cache. Take it from the same run.")
+        return snapshots
+
+    def _adopt(self, kv: KVCache) -> KVCache:
+        cache = encoder_of(self.codec).adopt(kv)
+        if cache.start:
+            raise CacheError(f"This cache starts at position {cache.start}. Put it with all the tokens before that.")
+        return cache
+
+    def _producer(self, dtype: torch.dtype, length: int) -> Producer:
+        if dtype not in FORMAT_OF:
+            raise UsageError(f"No cache is {dtype}. Choose one of {', '.join(map(str, FORMAT_OF))}.")
+        return self.codec.producer(dtype, length) or Producer("", "", FORMAT_OF[dtype].name)
+
+    def _roots(
+        self, length: int, dtype: torch.dtype | None, producer: Producer | None, provenances: Sequence[Provenance]
+    ) -> list[str]:
+        """With neither a producer nor a dtype, those of every dtype."""
+        dtypes = [dtype] if dtype else FORMAT_OF
+        producers = [producer] if producer else [self._producer(each, length) for each in dtypes]
+        return [root_id(self.namespace, *pair) for pair in itertools.product(producers, provenances)]

@@ -1,0 +1,140 @@
+"""Where a store keeps recurrent states and wrapped windows, and how many."""
+
+import pytest
+import torch
+from stores import blobs, entries, lengths
+from zoo import build, some_tokens
+
+import kvdelta
+from kvdelta import CacheError, Codec, Store, StoreWarning
+from kvdelta.store.backends import connect
+from kvdelta.store.entry import unseal
+
+pytestmark = pytest.mark.filterwarnings("error::kvdelta.StoreWarning")
+GREEDY = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False}
+END, OPENING = torch.tensor([1]), torch.tensor([0, 9, 8])  # Of a turn, and of a reply.
+
+
+@pytest.fixture(scope="module")
+def model():
+    return build("lfm2")
+
+
+def positions(location):
+    return sorted(each.position for entry in entries(location) for each in entry.checkpoints or ())
+
+
+def ask(model, store, *pieces):
+    return kvdelta.generate(model, store, torch.cat([*pieces, END, OPENING]), **GREEDY)
+
+
+@pytest.mark.parametrize(("name", "turns"), [("lfm2", 50), ("qwen2", 12)])
+@pytest.mark.parametrize("rendered_again", [False, True])
+def test_a_long_chat_keeps_four_checkpoints_and_writes_each_row_once(name, turns, rendered_again):
+    """A template that renders a reply again drops part of its opening."""
+    model, store, history, written, shared = build(name), Store("memory://", Codec("fast")), some_tokens(50), 0, 0
+    for turn in range(turns):
+        message = some_tokens(8, turn + 2)
+        result = ask(model, store, history, message)
+        assert result.reused_tokens == shared and store.stats().checkpoints <= 4
+        said, written = result.sequences[0], written + result.saved.new_tokens
+        before, shared = shared, len(history) + 9 if rendered_again else len(said) - 1
+        earlier, history = history, torch.cat([said[:-5], said[-3:]]) if rendered_again else said
+    assert written == store.stats().stored_tokens <= len(history) + 5 * turns
+    assert ask(model, store, earlier, some_tokens(8, 99)).reused_tokens == before
+
+
+def test_twenty_chats_share_the_checkpoint_of_their_system_prompt(model):
+    store, system = Store("memory://system", Codec("fast")), some_tokens(100)
+    results = [ask(model, store, system, torch.tensor([10 + chat]), some_tokens(5, chat)) for chat in range(20)]
+    assert [result.reused_tokens for result in results] == [0, 0, *[100] * 18] and positions("memory://system").count(
+        100
+    ) == 1
+    assert "resumes only at a checkpoint, and no checkpoint lies within" in results[1].reason
+    said = results[0].sequences[0]
+    for turn in range(4):
+        said = ask(model, store, said, some_tokens(5, turn)).sequences[0]
+    assert ask(model, store, system, some_tokens(5, 77)).reused_tokens == 100
+
+
+def test_get_returns_the_deepest_checkpoint_and_says_so(model, location):
+    ids, store = some_tokens(300), Store(location)
+    caches = [kvdelta.prefill(model, ids[:length]) for length in (100, 280, 300)]
+    assert store.put_later(caches[2], caches[:2]).result().tokens == 300
+    assert [len(store.get(ids[:length]) or ()) for length in (99, 100, 279, 299, 300)] == [0, 100, 100, 280, 300]
+    assert "deepest checkpoint within them is at 100" in store.lookup(ids[:279]).reason
+    assert store.get(ids).same_bits(caches[2]) and store.put(caches[2], caches[:2]).new_bytes == 0
+    assert unseal(connect(location).read("settings"))[0][0] == 2 and store.gc() == 0 and len(blobs(location)) == 5
+
+
+def test_a_store_of_plain_caches_stays_at_version_1(talk, zoo):
+    Store("memory://plain", zoo.codec("linear")).put(talk(300, 0, 0))
+    records = dict(connect("memory://plain").scan(""))
+    assert unseal(records["settings"])[0][0] == 1
+    assert {len(unseal(record)[0]) for name, record in records.items() if name.startswith("entries/")} == {19}
+
+
+def test_a_checkpoint_of_other_tokens_or_another_model_is_refused(model):
+    kv = kvdelta.prefill(model, some_tokens(30))
+    for other in (kvdelta.prefill(model, some_tokens(9, 2)), kvdelta.prefill(build("recurrent"), kv.tokens[:9])):
+        with pytest.raises(CacheError, match="not an earlier point"):
+            Store("memory://", Codec.from_model(model, "static")).put(kv, [other])
+
+
+@pytest.mark.parametrize("harm", ["deleted", "altered"])
+def test_a_bad_checkpoint_gives_way_to_an_earlier_and_is_written_again(model, tmp_path, harm):
+    ids, store, backend = some_tokens(60), Store(tmp_path), connect(tmp_path)
+    early, late = (kvdelta.prefill(model, ids[:length]) for length in (20, 60))
+    store.put(late, [early])
+    name = "chunks/" + entries(tmp_path)[0].checkpoints[-1].blob
+    backend.delete(name) if harm == "deleted" else backend.upload(name, b"rot")
+    assert "checkpoint at token 60" in store.verify()[0]
+    with pytest.warns(StoreWarning, match="from 20 on"):
+        assert lengths(store, late) == [20]
+    assert store.put(late).tokens == 60 and store.get(ids).same_bits(late) and not store.verify()
+
+
+def test_older_checkpoints_go_before_any_rows(model, tmp_path):
+    store, said = Store(tmp_path, max_checkpoints=99), some_tokens(30)
+    for turn in range(5):
+        said = ask(model, store, said, some_tokens(5, turn)).sequences[0]
+    before, kept = store.stats(), positions(tmp_path)
+    Store(tmp_path, max_bytes=before.stored_bytes + 1000 - before.checkpoint_bytes / 4).gc()
+    after = store.stats()
+    assert after.stored_tokens == before.stored_tokens and after.stored_bytes <= after.max_bytes
+    assert 3 <= after.checkpoints < 15 and positions(tmp_path) == kept[-after.checkpoints :]
+
+
+def test_removal_takes_a_conversations_checkpoints_out_of_a_shared_chunk(model, tmp_path):
+    store, system = Store(tmp_path), some_tokens(50)
+    secret, other = (ask(model, store, system, some_tokens(20, chat)) for chat in (5, 6))
+    assert store.remove(secret.saved.id) == 26 and positions(tmp_path) == [50, 71, 73, 76]
+    assert len(blobs(tmp_path)) == 6 and ask(model, store, other.sequences[0]).reused_tokens == 76
+    assert store.remove(store.branches()[-1].id) and not blobs(tmp_path)
+
+
+def test_a_hybrid_conversation_goes_down_the_ladder_with_its_checkpoints(zoo, tmp_path):
+    kv, codec = zoo.cache(300, "lfm2"), zoo.codec("static", "lfm2")
+    Store(tmp_path, codec).put(kv)
+    store = Store(tmp_path, codec, max_bytes=0.7 * Store(tmp_path).stats().stored_bytes, ladder=["static@2"])
+    store.gc()
+    aged = store.get(kv.tokens, provenance="lossy")
+    assert store.get(kv.tokens) is None and len(aged) == 300
+    assert torch.equal(aged.states[0].parts["conv_0"], kv.states[0].parts["conv_0"])
+
+
+def test_sliding_layers_are_not_held_whole(zoo):
+    model, store = zoo.model("mistral"), Store("memory://", zoo.codec("linear", "mistral"))
+    result = kvdelta.generate(model, store, some_tokens(1000), return_dict_in_generate=True, **GREEDY)
+    held = store.get(result.sequences[0])
+    assert held.firsts == [1002 - 39] * 3 and store.stats().stored_bytes < 0.25 * 1002 * 3 * 128
+
+
+@pytest.mark.parametrize("name", ["qwen2", "lfm2", "qwen3_5_text"])
+def test_speculation_resumes_from_a_checkpoint(name):
+    model, store, ids = build(name), Store("memory://"), some_tokens(20).repeat(4)
+    options = {"max_new_tokens": 10, "min_new_tokens": 10, "do_sample": False}
+    for reused in (0, 89):
+        result = kvdelta.generate(model, store, ids, prompt_lookup_num_tokens=3, **options)
+        assert result.reused_tokens == reused and torch.equal(result.sequences, model.generate(ids[None], **options))
+        ids = torch.cat([result.sequences[0], ids[:9]])
