@@ -26,7 +26,7 @@ def backend(request, monkeypatch, golden_home):
 def test_every_predictor_and_quantiser_has_frames():
     assert sorted(GOLDEN.glob("*.kvd")) == sorted(frame_path(*case) for case in frames())
     used = [Frame(frame_path(*case).read_bytes()).header.prediction for case in frames()]
-    assert {each.predictor for each in used} == set(PREDICTORS)
+    assert {each.predictor for each in used} == {name for name, method in PREDICTORS.items() if not method.written_as}
     assert {each.quantiser for each in used} == {None, *QUANTISERS}
 
 

@@ -32,7 +32,10 @@ Output = Annotated[Path | None, typer.Option("--output", "-o", help="The file to
 Force = Annotated[bool, typer.Option("--force", "-f", help="Replace the output if it exists.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Predictor = Annotated[
-    str, typer.Option("--predictor", "-p", help="linear, draft, sibling, small-model, next-token, replay or static.")
+    str,
+    typer.Option(
+        "--predictor", "-p", help="linear, layerwise, fast, static, draft, sibling, replay, or for a store auto."
+    ),
 ]
 Bits = Annotated[float | None, typer.Option(help="Lose precision, down to this many bits per value: 0.25 to 4.")]
 Device = Annotated[str, typer.Option(help="cpu, or a GPU such as cuda.")]

@@ -49,6 +49,7 @@ def _goes_ahead(
     freed, chunks = before.stored_bytes - after.stored_bytes, before.chunks - after.chunks
     if dry_run:
         figures = {"would_free_bytes": freed, "would_remove_chunks": chunks, "stored_bytes": before.stored_bytes}
+        figures["would_free_profile_bytes"] = before.profile_bytes - after.profile_bytes
         output.fields(figures, json)
         return False
     if freed > before.stored_bytes / 2:
@@ -149,14 +150,18 @@ def gc(
         str | None,
         typer.Option(help="Set the rungs that cold conversations go down, such as draft,linear@1,replay, or none."),
     ] = None,
+    profiles: Annotated[bool, typer.Option("--profiles", help="Also remove the profiles that no chunk needs.")] = False,
     dry_run: DryRun = False,
     yes: Yes = False,
     json: options.Json = False,
 ) -> None:
-    """Apply the cap, the ladder and the expiry now, and remove what killed writers left."""
+    """Apply the cap, the ladder and the expiry now, finish any learning, and remove what killed writers left."""
     with _open(store, max_bytes=max_bytes, ttl=ttl, policy=policy, ladder="" if ladder == "none" else ladder) as opened:
-        if _goes_ahead(opened, lambda view: view.gc(), dry_run, yes, json):
-            output.fields({"freed_bytes": opened.gc(), "stored_bytes": opened.stats().stored_bytes}, json)
+        if _goes_ahead(opened, lambda view: view.gc(profiles=profiles), dry_run, yes, json):
+            opened.learn()
+            output.fields(
+                {"freed_bytes": opened.gc(profiles=profiles), "stored_bytes": opened.stats().stored_bytes}, json
+            )
 
 
 @app.command()

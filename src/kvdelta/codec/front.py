@@ -21,7 +21,9 @@ from kvdelta.io.files import StrPath
 from kvdelta.models.model import Model
 from kvdelta.predictors.calibration import fit_from_caches
 from kvdelta.predictors.choosing import choose_profile
+from kvdelta.predictors.fast import Fast
 from kvdelta.predictors.rung import Rung
+from kvdelta.profiles.calibration.sample import NoRows
 from kvdelta.profiles.profile import LEARNED_NAME, Profile
 
 
@@ -38,7 +40,7 @@ class Codec:
             raise UsageError(
                 f"The {predictor} predictor needs a model. Use Codec.from_pretrained(name, predictor={predictor!r})."
             )
-        self._assemble(Loader(), rung, Prediction(predictor, quantiser=rung.quantiser))
+        self._assemble(Loader(), rung, Prediction(rung.method.written_as or predictor, quantiser=rung.quantiser))
 
     def _assemble(self, loader: Loader, rung: Rung, prediction: Prediction) -> None:
         self.rung, self.prediction = rung, prediction
@@ -143,7 +145,10 @@ class Codec:
                 "Leave it out."
             )
         codec, helper = cls(), None if small_model is None else Model.of(small_model)
-        found = choose_profile(source, rung.fit, profile, helper, progress) if rung.fit else None
+        try:
+            found = choose_profile(source, rung.fit, profile, helper, progress) if rung.fit else None
+        except NoRows:
+            rung, found = Rung(Fast.name), None
         return codec._open(rung, found, source, helper)
 
     def _open(self, rung: Rung, profile: Profile | None, model: Model | None, helper: Model | None = None) -> "Codec":
@@ -153,7 +158,16 @@ class Codec:
         elif profile:
             name, checkpoint = profile.info.model.name or None, profile.info.model.checkpoint or None
         digest = profile.digest if profile else None
-        prediction = Prediction(rung.predictor, name, checkpoint, digest, rung.window, (), rung.top_k, rung.quantiser)
+        prediction = Prediction(
+            rung.method.written_as or rung.predictor,
+            name,
+            checkpoint,
+            digest,
+            rung.window,
+            (),
+            rung.top_k,
+            rung.quantiser,
+        )
         (loader := Loader(model, helper)).load(prediction)
         self._assemble(loader, rung, prediction)
         return self
@@ -251,6 +265,15 @@ def codec_for(profile: Profile, rung: Rung | str, model: Model | None = None) ->
     if profile.info.predictor != rung.fit:
         raise ProfileError(f"That profile is for {profile.info.predictor}, not {rung}. Ask for that predictor.")
     return Codec()._open(rung, profile, model)
+
+
+def with_profile(codec: Codec, profile: Profile) -> Codec:
+    """A lossless codec for a profile that was fitted on caches. It shares all that `codec` has loaded."""
+    other, rung, loader = Codec(), Rung(profile.info.predictor), codec._encoder.loader
+    prediction = Prediction(rung.predictor, profile.info.model.name or None, profile=profile.digest)
+    loader.load(prediction)
+    other._assemble(loader, rung, prediction)
+    return other
 
 
 def encoder_of(codec: Codec) -> Encoder:

@@ -64,6 +64,11 @@ class Loader:
                 self._loaded[key] = self._read(backend, prediction)
             return self._loaded[key]
 
+    def forget(self, digest: str) -> None:
+        """Let go of a profile. It is loaded again if a frame needs it."""
+        with self._lock:
+            self._loaded = {key: loaded for key, loaded in self._loaded.items() if key[3] != digest}
+
     def device_for(self, prediction: Prediction, device: torch.device) -> torch.device:
         """Where a cache on `device` is coded."""
         return self._kernels_for(prediction, device).device

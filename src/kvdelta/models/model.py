@@ -105,6 +105,11 @@ class Model:
         return self._tokenizer
 
     @property
+    def config(self) -> Any:
+        """Its transformers config, or else the name to read that by, so that no weights are loaded for it."""
+        return self._loaded.config if self._loaded is not None else self.name
+
+    @property
     def given_dtype(self) -> torch.dtype | None:
         return self._loaded.dtype if self._given else None
 

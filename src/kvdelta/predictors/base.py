@@ -27,6 +27,8 @@ class Method:
     recomputes: ClassVar[bool] = False  # Whether it keeps no rows, and has the model compute them again.
     on_gpu: ClassVar[bool] = False
     quantisers: ClassVar[tuple[type[Quantiser], ...]] = ()  # For its lossy forms. The first is the default.
+    learns: ClassVar["type[Fitted] | None"] = None  # What a store fits on its own chunks, and then codes with.
+    written_as: ClassVar[str | None] = None  # The predictor that its frames name, if that is another.
     count: ClassVar[Literal["window", "top_k"] | None] = None  # What N means in the rung NAME:N.
 
     @classmethod
@@ -69,7 +71,6 @@ class Fitted(Method, ABC):
 class Predictor(Method, ABC):
     """A method that codes the rows."""
 
-    layer_at_a_time: ClassVar[bool] = True  # Whether it touches only one layer's rows between yields.
     bytes_between_layers = 0  # What a span holds for each token while it waits to code its next layer.
 
     @abstractmethod

@@ -121,7 +121,7 @@ def fit_from_caches(
     weighting: str | None = None,
     tokens: int | None = None,
     memory: int | None = None,
-    progress: bool = False,
+    progress: bool | Progress = False,
 ) -> Profile:
     """Fit and save a profile, which becomes no model's default. It may run in a background thread.
 
@@ -142,11 +142,10 @@ def fit_from_caches(
         raise UsageError(f"The caches are a {type(caches).__name__}. Give a list or an iterator of KVCache.")
     settings, lossy = read_config(config), fit == method.lossy_fit
     reader, backend = CacheReader(caches, settings, tokens or method.cache_tokens), kernels.host(kernels.select())
+    track = progress if isinstance(progress, Progress) else Progress(progress)
     with files.scratch_folder(files.cache_folder(), "calibration-") as folder:
         tensors, tail = method.fit_caches(
-            CacheCalibration(
-                backend, reader, settings, folder, Progress(progress), memory, lossy, weighting, keep_tokens
-            )
+            CacheCalibration(backend, reader, settings, folder, track, memory, lossy, weighting, keep_tokens)
         )
     return profile.save(profile.ProfileInfo(fit, name, reader.model, reader.shapes, reader.tokens, tail), tensors)
 

@@ -1,7 +1,9 @@
 """The one list of predictors."""
 
+from kvdelta.predictors.auto import Auto
 from kvdelta.predictors.base import Fitted, Method
 from kvdelta.predictors.draft import Draft
+from kvdelta.predictors.fast import Fast
 from kvdelta.predictors.layerwise import Layerwise
 from kvdelta.predictors.linear import Linear
 from kvdelta.predictors.next_token import NextToken
@@ -10,7 +12,7 @@ from kvdelta.predictors.sibling import Sibling
 from kvdelta.predictors.small_model import SmallModel
 from kvdelta.predictors.static import Static
 
-_ALL: tuple[type[Method], ...] = (Static, Layerwise, Linear, Draft, SmallModel, NextToken, Sibling, Replay)
+_ALL: tuple[type[Method], ...] = (Auto, Fast, Static, Layerwise, Linear, Draft, SmallModel, NextToken, Sibling, Replay)
 
 PREDICTORS = {method.name: method for method in _ALL}
 QUANTISERS = {quantiser.name: quantiser for method in _ALL for quantiser in method.quantisers}

@@ -25,7 +25,7 @@ from kvdelta.kernels.words import FORMAT_OF, FORMATS
 from kvdelta.models.model import Model
 from kvdelta.models.prefill import surprisal
 from kvdelta.predictors.rung import Rung
-from kvdelta.store import anchors, finder, profiles, reports
+from kvdelta.store import anchors, finder, profiles, reports, sampling
 from kvdelta.store.ageing import Ageing
 from kvdelta.store.backends import folder_of, scheme_of
 from kvdelta.store.backends.base import DamagedIndex
@@ -36,7 +36,10 @@ from kvdelta.store.chunks import ChunkStorage
 from kvdelta.store.entry import root_id, token_bytes
 from kvdelta.store.finder import Finder, Found, Match
 from kvdelta.store.inspection import Inspection, inspect
+from kvdelta.store.learning import Learner
 from kvdelta.store.mending import Mender
+from kvdelta.store.needs import needed_profiles
+from kvdelta.store.profiles import remove_unless
 from kvdelta.store.recoding import Recoder
 from kvdelta.store.removal import Removal
 from kvdelta.store.reports import Branch, Stats
@@ -112,6 +115,7 @@ class Store:
         mender = Mender(storage, settings, self._upkeep, self.codec.prediction)
         self._parts = Parts(self._trie, storage, self._upkeep, mender)
         storage.require_version, self._finder = settings.require_version, Finder(self.codec, self._parts, settings)
+        self._learner = Learner(self.codec, self._parts)
         self._ladder_codecs: dict[tuple[str | None, str], Codec] = {}
         self._background = Background(self.put, float(self._max_pending_bytes))
 
@@ -167,17 +171,21 @@ class Store:
         Args:
             checkpoints: The caches of earlier points in the same sequence, to resume at those too.
         """
-        cache, codec = self._adopt(kv), self.codec
+        cache, method = self._adopt(kv), self.codec.rung.method
         snapshots = self._snapshots(cache, checkpoints)
-        if needs_checkpoints(cache) and not codec.rung.method.recomputes:
+        if needs_checkpoints(cache) and not method.recomputes:
             snapshots += [Snapshot.of(cache)] if len(cache) and cache.resumable() else []
             cache = rows_only(cache)
-        promised = codec.rung.provenance
+        promised = self.codec.rung.provenance
 
         def run(write: Write) -> Saved:
+            codec = self._learner.codec_for(write.root, cache) if method.learns else self.codec
             saving = Checkpoints(codec, snapshots, self._max_checkpoints) if snapshots else None
             source = CacheSource(codec, write, cache)
-            return write.run(cache.tokens, contents_of(cache), [codec.profile], source, cache, saving)
+            saved = write.run(cache.tokens, contents_of(cache), [codec.profile], source, cache, saving)
+            if method.learns and saved.new_tokens and cache.attention:
+                self._learner.note(write.root, saved.new_tokens, write.coded_bytes / max(write.raw_bytes, 1))
+            return saved
 
         producer = cache.producer or self._producer(cache.dtype, len(cache))
         return self._write(producer, cache.provenance if promised == "exact" else promised, run)
@@ -193,6 +201,7 @@ class Store:
 
     def close(self) -> None:
         self.flush()
+        self._learner.stop()
         self._storage.close()
 
     def get(
@@ -267,10 +276,30 @@ class Store:
         measure = None if model is None else functools.partial(surprisal, Model.of(model).loaded)
         return list(reports.branches(self._trie.survey(), measure))
 
-    def gc(self) -> int:
+    def learn(self) -> None:
+        """Finish the learning that is due for the rung `auto`, instead of leaving it to the background."""
+        self.flush()
+        self._settings.read()
+        self._learner.catch_up()
+
+    def caches(self, limit_tokens: float = math.inf, producer: Producer | None = None) -> Iterator[KVCache]:
+        """The namespace's exact chunks as caches to fit on, the most recently used first.
+
+        They are one producer's: by default, whichever was last used. Those of `draft` and deltas are left out.
+        """
+        self._settings.read()
+        survey = self._trie.survey()
+        root = sampling.latest_root(survey, self._storage, self.namespace, producer)
+        entries = sampling.entries_under(survey, root) if root else []
+        return sampling.caches(self.codec, self._storage, sampling.first_tokens(entries, limit_tokens))
+
+    def gc(self, *, profiles: bool = False) -> int:
         """Apply the cap, the ladder and the expiry now, and remove what killed writers left.
 
         Returns the bytes freed.
+
+        Args:
+            profiles: Also remove the store's copies of the profiles that none of its chunks needs.
         """
         if (
             not self._settings.unsaved
@@ -279,6 +308,8 @@ class Store:
         ):
             return 0
         freed = self._upkeep.sweep(self._settings.save())
+        if profiles:
+            freed += remove_unless(self._storage.backend, lambda: needed_profiles(self._parts))
         self._storage.backend.scrub()
         return freed
 

@@ -6,7 +6,7 @@ A profile that is larger than the back end's largest blob is kept in pieces, whi
 import contextlib
 import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from kvdelta.errors import ProfileError, StoreError
@@ -56,8 +56,7 @@ def publish(backend: Backend, settings: SharedSettings, digest: str) -> None:
         size, largest = found.path.stat().st_size, backend.largest_blob
         piece_bytes = int(min(largest, _PIECE_BYTES)) if size > largest else 0
         new = _Record(found.info.model.identity, found.info.predictor, found.info.name, size, piece_bytes)
-        if piece_bytes:
-            settings.require_version(2)
+        settings.require_version(2 if piece_bytes else found.version)
         for name in new.blobs(digest):
             backend.upload(name, file.read(piece_bytes or size))
     backend.update(_PROFILES + digest, lambda _: seal(new if piece_bytes else new[:-1]))
@@ -110,6 +109,32 @@ def obtain_default(backend: Backend, identity: str, fit: str) -> None:
             with contextlib.suppress(ProfileError):
                 obtain(backend, digest)
                 obtained = True
+
+
+def is_published(backend: Backend, digest: str) -> bool:
+    return backend.read(_PROFILES + digest) is not None
+
+
+def remove_unless(backend: Backend, needed: Callable[[], Collection[str | None]]) -> int:
+    """Remove the profiles that are not `needed`, and return the bytes freed.
+
+    Their records go first, and `needed` is then asked again. So a write that was under way either shows in the answer,
+    or its host finds the record gone at its next write, and puts the profile back.
+    """
+    wanted = needed()
+    unwanted = {digest: record for digest, record in _listed(backend).items() if digest not in wanted}
+    sealed = {digest: backend.read(_PROFILES + digest) for digest in unwanted}
+    for digest in unwanted:
+        backend.update(_PROFILES + digest, lambda _: None)
+    wanted, freed = needed() if unwanted else wanted, 0
+    for digest, record in unwanted.items():
+        if digest in wanted or is_published(backend, digest):
+            backend.swap(_PROFILES + digest, None, sealed[digest])
+            continue
+        for name in record.blobs(digest):
+            backend.delete(name)
+        freed += record.size
+    return freed
 
 
 def total_bytes(backend: Backend) -> int:

@@ -61,7 +61,8 @@ class Write:
         self._mender, self._settings, self._aged = parts.mender, settings, aged
         self._tip: list[tuple[Entry, float]] = []  # Leases, with their deadlines.
         self._references: list[tuple[Entry, float]] = []
-        self._new_tokens = self._new_bytes = self._uncounted = 0
+        self.coded_bytes = self.raw_bytes = 0  # Of its chunks.
+        self._new_tokens = self._uncounted = 0
 
     def run(
         self,
@@ -78,7 +79,6 @@ class Write:
             if checkpoints:
                 checkpoints.save(self.storage, self.upkeep, path, len(ids), self.trie.clock(), self._settings.max_bytes)
                 self._uncounted += checkpoints.growth
-                self._new_bytes += checkpoints.new_bytes
             usage = self._count()
             if not self._aged:
                 self.upkeep.sweep_if_due(self._settings, *usage)
@@ -89,7 +89,8 @@ class Write:
                 if self._uncounted:
                     self._count()
         last = path[-1].entry.id if path else None
-        return Saved(length_of(resumable(path)), self._new_tokens, self._new_bytes, last)
+        new_bytes = self.coded_bytes + (checkpoints.new_bytes if checkpoints else 0)
+        return Saved(length_of(resumable(path)), self._new_tokens, new_bytes, last)
 
     def _write(
         self, tokens: bytes, contents: Contents, needed: Sequence[str | None], source: Source, cache: KVCache | None
@@ -161,7 +162,8 @@ class Write:
             self._uncounted += footprint(entry)
             if entry.method and entry.method.takes_reference and entry.stands_alone:
                 anchors.publish(self.trie, self.root, entry)
-            self._new_tokens, self._new_bytes = self._new_tokens + entry.stop - position, self._new_bytes + len(blob)
+            self._new_tokens += entry.stop - position
+            self.coded_bytes, self.raw_bytes = self.coded_bytes + entry.size, self.raw_bytes + entry.raw_size
             path.append(Step(entry, entry.stop))
         return True
 

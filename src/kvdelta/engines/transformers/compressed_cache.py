@@ -62,7 +62,7 @@ def _note_tokens(owner: "weakref.ref[CompressedCache]", _: object, arguments: tu
 
 
 def _decodes_by_layer(method: type[Method]) -> bool:
-    return issubclass(method, Predictor) and method.layer_at_a_time and not method.needs_tokens
+    return issubclass(method, Predictor) and not method.needs_tokens
 
 
 def _stands_alone(frame: Frame) -> bool:

@@ -24,6 +24,10 @@ def held_out_rows(index: Tensor, count: int) -> Tensor:
     return index // min(max(count // 16, 1), _HELD_OUT_RUN) % 8 == 7
 
 
+class NoRows(ModelError):
+    """The model has only recurrent state."""
+
+
 class Spill:
     """Tensors that grow along their first dimension: on disk, or in memory if there is no folder."""
 

@@ -1,0 +1,8 @@
+"""`auto`: a store starts with `fast`, and learns a profile from what it holds. Outside a store it is just `fast`."""
+
+from kvdelta.predictors.fast import Fast
+from kvdelta.predictors.linear import Linear
+
+
+class Auto(Fast):
+    name, written_as, learns = "auto", Fast.name, Linear

@@ -1,0 +1,176 @@
+"""The rung `auto`: a store that fits a profile on what it holds."""
+
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+from stores import entries
+from zoo import some_tokens
+
+import kvdelta
+from kvdelta import Codec, KVCache, Store, StoreWarning
+from kvdelta.profiles import profile
+from kvdelta.store import learning, lessons
+from kvdelta.store.backends import connect
+
+pytestmark = pytest.mark.filterwarnings("error::kvdelta.StoreWarning")
+MIXING = torch.randn(2, 8, 3 * 64, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch, new_home):
+    new_home()
+    monkeypatch.setattr(lessons, "_FIRST_TOKENS", 2048)
+    monkeypatch.setattr(lessons, "_RECENT_TOKENS", 1024)
+    monkeypatch.setattr(lessons, "_DRIFT_TOKENS", 2048)
+
+
+def traffic(seed, kind=0, count=512, noise=0.1):
+    """Rows that eight hidden values explain. Another `kind` mixes those differently."""
+    generator = torch.Generator().manual_seed(seed)
+    rows = torch.randn(count, 8, generator=generator) @ MIXING[kind] + noise * torch.randn(
+        count, 192, generator=generator
+    )
+    parts = rows.bfloat16().view(count, 6, 2, 16).permute(1, 2, 0, 3)
+    return KVCache(torch.cat([torch.tensor([seed]), some_tokens(count - 1, seed)]), parts[0::2], parts[1::2])
+
+
+def feed(store, seeds, **options):
+    """The bits for each value of the last cache."""
+    for seed in seeds:
+        kv = traffic(seed, **options)
+        saved = store.put(kv)
+        store.learn()
+    return 8 * saved.new_bytes / kv.numel()
+
+
+def learnt(location):
+    return [lesson.profile for lesson in lessons.every(connect(location)).values()]
+
+
+def test_it_saves_at_once_learns_in_the_background_and_recodes_what_it_held(location, new_home):
+    store = Store(location, Codec("auto"))
+    before = [store.put(traffic(seed)).new_bytes for seed in range(4)]
+    store._learner.wait()
+    assert {entry.rung for entry in entries(location)} == {"linear"} and store.put(traffic(9)).new_bytes < 0.8 * min(
+        before
+    )
+    assert store.stats().stored_bytes < sum(before) and not store.verify()
+    new_home("a host that never fitted")
+    assert all(Store(location).get(kv.tokens).same_bits(kv) for kv in map(traffic, (0, 3, 9)))
+
+
+def test_requests_go_on_while_a_fit_is_stuck_and_close_gives_it_up(tmp_path, monkeypatch):
+    store, started, gate, fit = (
+        Store(tmp_path / "kv", Codec("auto")),
+        threading.Event(),
+        threading.Event(),
+        learning.fit_from_caches,
+    )
+    monkeypatch.setattr(learning, "fit_from_caches", lambda *a, **k: (started.set(), gate.wait(60), fit(*a, **k))[2])
+    for seed in range(6):
+        store.put(kv := traffic(seed))
+        assert store.get(kv.tokens).same_bits(kv)
+    assert started.wait(60)
+    store._learner._closing.set(), gate.set(), store.close()
+    assert learnt(tmp_path / "kv") == [None] and not profile.installed()
+    Store(tmp_path / "kv").learn()
+    assert learnt(tmp_path / "kv") == [profile.installed()[0].digest]
+
+
+def test_a_killed_fit_is_taken_over_when_its_lease_runs_out(tmp_path):
+    store = Store(tmp_path / "kv", Codec("auto"))
+    feed(store, range(3))
+    (root,) = lessons.every(backend := connect(tmp_path / "kv"))
+    lessons.change(backend, root, lambda lesson: lesson._replace(tokens=5000))
+    program = (
+        "import os, sys, kvdelta; from kvdelta.store import learning\n"
+        "learning.fit_from_caches = lambda *a, **k: os.kill(os.getpid(), 9); kvdelta.Store(sys.argv[1]).learn()"
+    )
+    assert subprocess.run([sys.executable, "-c", program, tmp_path / "kv"], check=False).returncode == -9
+    feed(store, [3])
+    assert learnt(tmp_path / "kv") == [None]
+    now = lessons.read(backend, root).lease + 1
+    store._trie.clock = lambda: now
+    store.learn()
+    assert learnt(tmp_path / "kv") != [None]
+
+
+def test_it_does_not_switch_to_a_profile_that_is_no_smaller(tmp_path, monkeypatch):
+    monkeypatch.setattr(learning, "_WORTH_SWITCHING", 0.9)  # On noise, `static`'s fallback beats `fast` by a little.
+    feed(Store(tmp_path / "kv", Codec("auto")), range(5), noise=1000.0)
+    assert (
+        learnt(tmp_path / "kv") == [None]
+        and not profile.installed()
+        and not Store(tmp_path / "kv").stats().profile_bytes
+    )
+
+
+def test_repeated_text_is_no_reason_to_warn_or_to_try_at_every_write(tmp_path):
+    store = Store(tmp_path / "kv", Codec("auto"))
+    for seed in range(5):
+        kv = traffic(seed)
+        kv.tokens[1:] = 7
+        store.put(kv), store.learn()
+    (lesson,) = lessons.every(connect(tmp_path / "kv")).values()
+    assert (lesson.profile, lesson.tried_at) == (None, 2048)
+
+
+def test_it_fits_again_when_traffic_drifts_and_the_old_profile_can_be_collected(tmp_path, run):
+    store = Store("kv", Codec("auto"))
+    feed(store, range(19))
+    old, (lesson,) = learnt("kv"), lessons.every(connect("kv")).values()
+    drifted = feed(store, [100], kind=1)
+    assert lesson.tried_at == 8192 and feed(store, range(101, 107), kind=1) < drifted - 1 and learnt("kv") != old
+    for branch in store.branches():
+        if branch.id not in {store.put(traffic(106, kind=1)).id}:
+            store.remove(branch.id)
+    assert run("store", "gc", "--profiles", "-s", "kv").code == 0
+    assert [name[9:] for name in connect("kv").blobs("profiles/")] == learnt("kv") and not store.verify()
+
+
+def test_hosts_converge_on_one_profile(tmp_path, new_home):
+    hosts = {name: Store(tmp_path / "kv", Codec("auto")) for name in "ab"}
+    for seed in range(7):
+        new_home(name := "ab"[seed % 2])
+        hosts[name].put(traffic(seed)), hosts[name]._learner.wait()
+    assert len(list(connect(tmp_path / "kv").blobs("profiles/"))) == 1
+    assert {host._learner._codecs[root].profile for host in hosts.values() for root in host._learner._codecs} == {
+        *learnt(tmp_path / "kv")
+    }
+
+
+def test_learning_stays_within_a_namespace_and_keeps_no_token_ids(tmp_path):
+    ours, theirs = (Store(tmp_path / "kv", Codec("auto"), namespace=name) for name in ("ours", "theirs"))
+    assert feed(ours, range(5)) < feed(theirs, [50]) - 1 and sum(map(len, theirs.caches())) == 512
+    (found,) = profile.installed()
+    assert not any("token" in name for name in found.tensors().all())
+
+
+def test_a_failing_fit_warns_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(learning, "fit_from_caches", lambda *a, **k: 1 / 0)
+    store = Store(tmp_path / "kv", Codec("auto"))
+    with pytest.warns(StoreWarning, match="could not learn.*ZeroDivisionError") as caught:
+        for seed in range(6):
+            store.put(traffic(seed)), store._learner.wait()
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2", "lfm2"])
+def test_generate_learns_on_a_models_own_caches(zoo, name, tmp_path):
+    model = zoo.model(name)
+    with Store.for_model(tmp_path / "kv", model, "auto") as store:
+        said = [
+            kvdelta.generate(model, store, some_tokens(250, seed), max_new_tokens=1).sequences[0] for seed in range(10)
+        ]
+        store.learn()
+        assert learnt(tmp_path / "kv") != [None]
+        assert [kvdelta.generate(model, store, ids, max_new_tokens=1).reused_tokens for ids in said] == [250] * 10
+
+
+def test_a_profile_is_calibrated_from_a_stores_contents(run):
+    feed(Store("kv", namespace="team"), range(4))
+    assert run("calibrate", "--store", "kv", "--namespace", "team", "--json").json()["tokens"] > 2000
+    assert "too few" in run("calibrate", "--store", "kv").error
