@@ -10,14 +10,16 @@ import torch
 from torch import Tensor
 
 from kvdelta.cache import KVCache
+from kvdelta.codec.estimate import least_static_bytes
 from kvdelta.format.frame import Chunk, damaged
 from kvdelta.kernels.interface import BLOCK, MAX_LANES, Batch, Observation, Stream
 from kvdelta.kernels.words import as_integers
+from kvdelta.predictors.base import SpanCoder
 from kvdelta.predictors.span import IN_PLACE, Expectation, Span, lanes_for, only_layer
 
 _OPENING = struct.Struct("<Bb")  # A stream's lanes in blocks, or 0 for raw words, and its gain.
 _MAX_GAIN = 16
-_FALLBACK = 0x80  # Added to the first byte of a stream that the fallback predictor wrote.
+_FALLBACK = 0x80  # Added to the first byte of a stream that `static` wrote in a predictor's stead.
 
 
 def _amplified(batch: Batch, gains: Sequence[int]) -> Batch:
@@ -25,6 +27,14 @@ def _amplified(batch: Batch, gains: Sequence[int]) -> Batch:
         return batch
     factors = torch.tensor([[2.0**gain] for gain in gains], dtype=torch.float32, device=batch.spread.device)
     return dataclasses.replace(batch, spread=batch.spread * factors)
+
+
+def _code_alone(span: Span, layer: int, chunk: int, code: SpanCoder, stream: bytes) -> bytes | memoryview:
+    """Write or read one layer of one chunk, as if the cache had no other."""
+    inner = span.over(lambda cache: only_layer(cache, layer), [[stream]], [span.chunks[chunk]])
+    for _ in code(inner):
+        pass
+    return inner.streams[0][0]
 
 
 class EncodingSpan(Span):
@@ -40,13 +50,14 @@ class EncodingSpan(Span):
         return notes
 
     @contextlib.contextmanager
-    def fallback(self, layer: int, other: Callable[[Span], Iterator[None]]) -> Iterator[None]:
+    def fallback(self, layer: int, static: SpanCoder) -> Iterator[None]:
         yield
-        rival = self.over(lambda cache: only_layer(cache, layer), [[b""] for _ in self.chunks])
-        list(other(rival))
-        for ours, (theirs,) in zip(self.streams, rival.streams, strict=True):
-            if len(theirs) < len(ours[layer]):
-                ours[layer] = bytes([theirs[0] + _FALLBACK]) + theirs[1:]
+        for chunk in self._chunks(layer):
+            ours = self.streams[chunk][layer]
+            if len(ours) >= least_static_bytes(*self._rows(layer, chunk)):
+                theirs = _code_alone(self, layer, chunk, static, b"")
+                if len(theirs) < len(ours):
+                    self.streams[chunk][layer] = bytes([theirs[0] + _FALLBACK]) + theirs[1:]
 
     def _transfer(self, layer: int, chunks: range, batch: Batch, expectation: Expectation) -> Observation:
         coder, gains = expectation.coder, [expectation.gains[0]] * len(chunks)
@@ -91,12 +102,11 @@ class DecodingSpan(Span):
         return notes.to(self.device)
 
     @contextlib.contextmanager
-    def fallback(self, layer: int, other: Callable[[Span], Iterator[None]]) -> Iterator[None]:
+    def fallback(self, layer: int, static: SpanCoder) -> Iterator[None]:
         for chunk in self._chunks(layer):
             stream = self.streams[chunk][layer]
             if stream and stream[0] >= _FALLBACK:
-                theirs = bytes([stream[0] - _FALLBACK]) + stream[1:]
-                list(other(self.over(lambda cache: only_layer(cache, layer), [[theirs]], [self.chunks[chunk]])))
+                _code_alone(self, layer, chunk, static, bytes([stream[0] - _FALLBACK]) + stream[1:])
                 self.streams[chunk][layer] = IN_PLACE
         yield
 

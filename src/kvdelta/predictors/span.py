@@ -77,8 +77,8 @@ class Span(ABC):
         return False
 
     @contextlib.contextmanager
-    def fallback(self, layer: int, other: Callable[["Span"], Iterator[None]]) -> Iterator[None]:
-        """Around the coding of a layer: a lossless chunk keeps the `other` predictor's stream, if that is smaller."""
+    def fallback(self, layer: int, static: Callable[["Span"], Iterator[None]]) -> Iterator[None]:
+        """Around the coding of a layer: a lossless chunk keeps `static`'s stream, if that is smaller."""
         yield
 
     def missing(self, layer: int) -> int:

@@ -8,6 +8,7 @@ import dataclasses
 import warnings
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,34 +27,38 @@ _ROWS, _HEADS = 512, 2  # How many are compared.
 _MARGIN = 0.03  # In bits per value: how much a RoPE must save over none, and a guess over the config's.
 
 
+class _Candidate(NamedTuple):
+    saving: float  # In bits per value, against no rotation.
+    frequencies: Tensor
+    pairing: Pairing
+
+
 class _Comparison:
     """One part of a layer, in pairs of rows."""
 
     def __init__(self, part: Tensor, rows: Tensor, partners: Tensor, distances: Tensor) -> None:
         self._ours, self._theirs = (clean(part[:_HEADS, at].float()) for at in (rows, partners))
         self._distances, self._dim = distances, part.shape[2]
-        self._energy = (self._ours.square() + self._theirs.square()).sum((0, 1))
-        self._aligned = (self._ours * self._theirs).sum(0)
-        self._crossed: dict[tuple[int, ...], Tensor] = {}
+        # For each way to pair the channels: the pairs' summed squares, and their dot and cross products by row.
+        self._paired: dict[tuple[int, int, int], tuple[Tensor, Tensor, Tensor]] = {}
 
-    def best(self, sets: Sequence[Tensor], stretch: tuple[float, ...]) -> tuple[float, Tensor, Pairing] | None:
-        """The bits that the best candidate saves on each value, its frequencies, and its pairing."""
+    def best(self, sets: Sequence[Tensor], stretch: tuple[float, ...]) -> _Candidate | None:
         scored = []
         for frequencies in sets:
             angles = self._distances[:, None] * Rotary(frequencies, frequencies[:0]).scaled(stretch).frequencies
             turn = angles.cos(), angles.sin()
-            scored += [(self._saving(p, *turn), frequencies, p) for p in rotary.candidates([frequencies], self._dim)]
-        return max(scored, key=lambda each: each[0], default=None)
+            for pairing in rotary.candidates([frequencies], self._dim):
+                scored.append(_Candidate(self._saving(pairing, *turn), frequencies, pairing))
+        return max(scored, key=lambda each: each.saving, default=None)
 
     def _saving(self, pairing: Pairing, cos: Tensor, sin: Tensor) -> float:
         first, second = pairing.first, pairing.second
-        if (key := (*first.tolist(), *second.tolist())) not in self._crossed:
-            ours, theirs = self._ours, self._theirs
-            self._crossed[key] = (ours[..., second] * theirs[..., first] - ours[..., first] * theirs[..., second]).sum(
-                0
-            )
-        energy, aligned = self._energy[first] + self._energy[second], self._aligned[:, first] + self._aligned[:, second]
-        errors = energy - 2 * torch.stack([aligned.sum(0), (aligned * cos + self._crossed[key] * sin).sum(0)])
+        if (key := (len(first), int(first[0]), int(second[0]))) not in self._paired:
+            (a, b), (c, d) = ((rows[..., first], rows[..., second]) for rows in (self._ours, self._theirs))
+            energy = (a * a + b * b + c * c + d * d).sum((0, 1))
+            self._paired[key] = energy, (a * c + b * d).sum(0), (b * c - a * d).sum(0)
+        energy, along, across = self._paired[key]
+        errors = energy - 2 * torch.stack([along.sum(0), (along * cos + across * sin).sum(0)])
         unturned, turned = errors.maximum(1e-5 * energy + 1e-30).log2().sum(1)
         return float(unturned - turned) / self._dim
 
@@ -82,18 +87,18 @@ class RopeFinder:
     def pairing(self, sample: Sample, layer: int) -> Pairing | None:
         stretch, rows, partners = _pairs_of_rows(sample, layer)
         distances = (sample.positions[rows] - sample.positions[partners]).float()
-        found, needed = None, _MARGIN
         for in_values, part in enumerate(sample.words(layer)):
             comparison, dim = _Comparison(part, rows, partners, distances), part.shape[2]
             sizes = [size for size in (dim, dim // 2, dim // 4) if size >= 4 and size % 2 == 0]
             guesses = [default_frequencies(base, size) for size in sizes for base in _USUAL_BASES]
+            found, needed = None, _MARGIN
             for best in (comparison.best(self._known, stretch), comparison.best(guesses, ())):
-                if best and best[0] > needed:
-                    found, needed = (
-                        (best[1], dataclasses.replace(best[2], in_values=bool(in_values))),
-                        best[0] + _MARGIN,
-                    )
-        return found and dataclasses.replace(found[1], offset=self._offset(found[0]))
+                if best and best.saving > needed:
+                    found, needed = best, best.saving + _MARGIN
+            if found:
+                offset = self._offset(found.frequencies)
+                return dataclasses.replace(found.pairing, offset=offset, in_values=bool(in_values))
+        return None
 
     def _offset(self, frequencies: Tensor) -> int:
         same = [torch.equal(frequencies, each) for each in self._used]
