@@ -2,16 +2,23 @@
 
 from pathlib import Path
 
-from kvdelta import Codec
+import torch
+
+from kvdelta import Codec, KVCache
+from kvdelta.codec import codec_for
 from kvdelta.kernels.words import FORMATS
 from kvdelta.predictors.rung import Rung
+from kvdelta.profiles import profile
 
 GOLDEN = Path(__file__).resolve().parent / "golden"
 REFERENCE = "reference"
 RUNGS = (
     *("static", "linear", "draft", "draft:8", "small-model", "next-token", "next-token:2", "sibling", "replay"),
     *("linear@1", "linear@4", "static@2", "static@3/turboquant-prod", "linear@1/turboquant", "next-token@2"),
+    *("layerwise", "layerwise@2"),
 )
+LEARNED = GOLDEN / "learned"  # Profiles that were fitted on caches, each with a raw cache and its frame.
+LEARNED_RUNGS = ("linear", "linear@2", "layerwise")
 
 _TEXT = [(7 * i * i + 3 * i) % 311 + 2 for i in range(200)]
 STORED = (  # The golden store's conversations, in the order written.
@@ -41,3 +48,29 @@ def raw_path(dtype, kind=None):
 def open_codec(rung, model=GOLDEN / "model"):
     fit = Rung.parse(rung).fit
     return Codec.on_rung(model, rung, fit and GOLDEN / f"{fit}.profile")
+
+
+def learned_paths(rung):
+    """The profile, the raw cache and the frame."""
+    return [LEARNED / f"{rung.replace('@', '_')}.{suffix}" for suffix in ("profile", "safetensors", "kvd")]
+
+
+def learned_codec(rung):
+    return codec_for(profile.install(learned_paths(rung)[0]), rung)
+
+
+def correlated(count, heads=2, dim=16, layers=2, seed=0):
+    """Rows that all follow from a few numbers for each token. The first layer's are the token's alone."""
+    fixed, own = torch.Generator().manual_seed(99), torch.Generator().manual_seed(seed)
+    tokens = torch.randint(320, (count,), generator=own)
+    causes, parts = torch.randn(320, 8, generator=fixed)[tokens], []
+    for layer in range(layers):
+        rows = causes @ torch.randn(8, 2 * heads * dim, generator=fixed)
+        noise = (
+            torch.randn(320, rows.shape[1], generator=fixed)[tokens]
+            if not layer
+            else torch.randn(rows.shape, generator=own)
+        )
+        parts.append((rows + 0.2 * noise).bfloat16().view(count, 2, heads, dim).permute(1, 2, 0, 3))
+        causes = causes + 0.3 * torch.randn(causes.shape, generator=own)
+    return KVCache(tokens, [keys for keys, _ in parts], [values for _, values in parts])

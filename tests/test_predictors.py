@@ -15,7 +15,10 @@ from kvdelta import CacheError, Codec, KVCache, ModelError, kernels
 from kvdelta.format.frame import Frame
 from kvdelta.kernels.words import FORMATS
 
-INDEPENDENT, CONTEXTUAL = ["static", "linear", "sibling"], ["draft", "draft:16", "small-model", "next-token"]
+INDEPENDENT, CONTEXTUAL = (
+    ["static", "layerwise", "linear", "sibling"],
+    ["draft", "draft:16", "small-model", "next-token"],
+)
 every_rung = pytest.mark.parametrize("rung", INDEPENDENT + CONTEXTUAL)
 every_dtype = pytest.mark.parametrize("dtype", [word.dtype for word in FORMATS.values()], ids=FORMATS)
 
@@ -50,7 +53,10 @@ def test_every_dtype_shrinks(zoo, rung, dtype):
 
 def test_each_rung_is_smaller_than_the_last(zoo):
     kv = zoo.cache(512)
-    sizes = [bits_per_value(zoo.codec(rung).compress(kv), kv) for rung in ("static", "linear", "draft:400", "draft")]
+    sizes = [
+        bits_per_value(zoo.codec(rung).compress(kv), kv)
+        for rung in ("static", "layerwise", "linear", "draft:400", "draft")
+    ]
     assert all(larger > smaller + 0.3 for larger, smaller in itertools.pairwise(sizes))
 
 
@@ -170,7 +176,7 @@ def test_token_ids_are_checked_against_the_vocabulary(zoo, rung):
         zoo.codec(rung).compress(kv)
 
 
-@pytest.mark.parametrize("rung", ["linear", *CONTEXTUAL])
+@pytest.mark.parametrize("rung", ["layerwise", "linear", *CONTEXTUAL])
 def test_another_models_cache_is_refused(zoo, rung):
     with pytest.raises(ModelError, match="Wrong model"):
         zoo.codec(rung).compress(zoo.cache(5, "small-llama"))

@@ -8,7 +8,21 @@ import tempfile
 from pathlib import Path
 
 import torch
-from goldens import GOLDEN, REFERENCE, RUNGS, STORED, frame_path, frames, open_codec, raw_path
+from goldens import (
+    GOLDEN,
+    LEARNED,
+    LEARNED_RUNGS,
+    REFERENCE,
+    RUNGS,
+    STORED,
+    correlated,
+    frame_path,
+    frames,
+    learned_codec,
+    learned_paths,
+    open_codec,
+    raw_path,
+)
 from transformers import AutoModelForCausalLM
 from zoo import build, some_tokens, tokenizer
 
@@ -74,6 +88,31 @@ def write_store(model):
             store.get(tokens).save(raw_path("bf16", f"stored-{index}"))
 
 
+def write_learned():
+    """Each frame has listed, new and repeated tokens, and a last layer that falls back. `layerwise` has groups."""
+    LEARNED.mkdir(exist_ok=True)
+    for rung in LEARNED_RUNGS:
+        (saved, raw, frame), parsed = learned_paths(rung), Rung.parse(rung)
+        if frame.exists():
+            continue
+        seen, kv = (correlated(count, layers=3, seed=count) for count in (1100, 20))
+        kv.tokens[14:] = torch.tensor([400, 401, 400, 402, 401, 400])
+        kv.values[2] *= 1024
+        for rows in kv.attention[0].pair:
+            rows[:, 14:] = rows[:, [14, 15, 14, 17, 15, 14]]
+        if parsed.predictor == "layerwise":
+            for each in (seen, kv):
+                each.layers = [each.layers[0], each.attention[1].map(lambda x: x.repeat(1, 1, 17)), each.layers[2]]
+        codec = kvdelta.Codec.from_caches([seen], None, parsed.predictor, parsed.bits, keep_tokens=True)
+        made = profile.by_digest(codec.profile)
+        tensors = made.tensors().all()
+        if parsed.predictor == "layerwise":  # The wide groups' regressions would be most of this folder.
+            tensors = {k: v for k, v in tensors.items() if not k.startswith(("1.reg", "2.reg", "1.lev", "2.lev"))}
+        profile.export(profile.save(made.info, tensors), saved, overwrite=False)
+        kv.save(raw)
+        frame.write_bytes(learned_codec(rung).compress(kv))
+
+
 def main():
     if not (GOLDEN / "model").exists():
         small = build("qwen3", hidden_size=32, intermediate_size=40, head_dim=8, tie_word_embeddings=True)
@@ -84,6 +123,7 @@ def main():
     write_frames(model)
     write_slot(model)
     write_store(model)
+    write_learned()
 
 
 if __name__ == "__main__":
