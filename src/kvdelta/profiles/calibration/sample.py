@@ -57,6 +57,8 @@ def run_model(model: Any, windows: Iterable[Tensor], with_hidden: bool) -> Itera
         with prefill.quick_products(model):
             output = prefill.run(model, ids, cache, output_hidden_states=with_hidden)
         layers = [rows.pair for rows in KVCache.from_transformers(cache, ids).attention]
+        if not layers:
+            raise NoRows("This model has only recurrent state, which no predictor models. It needs no profile.")
         for layer, (keys, values) in enumerate(layers):
             if not (keys.isfinite().all() and values.isfinite().all()):
                 raise ModelError(f"The model's cache overflows in layer {layer}. Load it in bf16 or fp32 to calibrate.")
