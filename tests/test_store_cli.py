@@ -55,6 +55,7 @@ def test_the_benchmarks_run(run, zoo, tmp_path):
     common = "-m", zoo.folder("llama"), "--text", "text", "--json"
     assert run("store", "bench", "resume", *common, "--tokens", 600).json()["reused_tokens"] == 599
     assert run("store", "bench", "share", *common, "--tokens", 300).json()["conversations"] == 20
+    assert [row["tokens"] for row in run("store", "bench", "learn", *common, "--tokens", 2048).json()] == [1024, 2048]
     assert run("store", "bench", "lookup", "--chunks", 2000, "--json").json()["prompt_tokens"] == 17 * 256
     (tmp_path / "trace").write_text(
         "".join(json.dumps({"timestamp": i, "hash_ids": [0, i % 3 + 1]}) + "\n" for i in range(12))

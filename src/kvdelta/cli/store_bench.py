@@ -43,6 +43,33 @@ def share(
 
 
 @app.command()
+def learn(
+    model: options.Model = options.DEMO_MODEL,
+    text: options.Text = None,
+    tokens: Annotated[int, typer.Option(min=1024, help="How many tokens to save in all.")] = 40960,
+    json: options.Json = False,
+) -> None:
+    """The size and restore speed of a new store with the rung auto, as it fills."""
+    from kvdelta.bench.stores import learn
+    from kvdelta.io.progress import Progress
+
+    rows = learn.run(model, text, tokens, Progress(True))
+    if json:
+        return output.as_json(rows)
+    cells = [
+        (
+            f"{r.tokens:,}",
+            f"{r.stored_bits:.2f}",
+            f"{r.new_bits:.2f}",
+            f"{r.restore_bytes_per_second / 1e6:,.0f}",
+            f"{r.learning_seconds:.0f}",
+        )
+        for r in rows
+    ]
+    return output.table(["tokens", "bits per value, stored", "new", "restore, MB/s", "learning, s"], cells, 0)
+
+
+@app.command()
 def lookup(
     chunks: Annotated[int, typer.Option(min=1, help="Each takes 2 kB of disk.")] = 1_000_000, json: options.Json = False
 ) -> None:
