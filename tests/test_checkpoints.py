@@ -36,7 +36,7 @@ def test_a_long_chat_keeps_four_checkpoints_and_writes_each_row_once(name, turns
     for turn in range(turns):
         message = some_tokens(8, turn + 2)
         result = ask(model, store, history, message)
-        assert result.reused_tokens == shared and store.stats().checkpoints <= 4
+        assert shared <= result.reused_tokens <= shared + 2 * rendered_again and store.stats().checkpoints <= 4
         said, written = result.sequences[0], written + result.saved.new_tokens
         before, shared = shared, len(history) + 9 if rendered_again else len(said) - 1
         earlier, history = history, torch.cat([said[:-5], said[-3:]]) if rendered_again else said

@@ -17,7 +17,7 @@ FAMILIES = {model_type(name): name for name in reversed([*LLAMA_FAMILY, *OTHERS,
 PAGE = (Path(__file__).parent.parent / "docs" / "models.md").read_text()
 TABLE = {
     kind: (layers, notes)
-    for kinds, layers, notes in re.findall(r"^\| (`.*?) \| (.*?) \| .*? \|(.*)\|$", PAGE, re.MULTILINE)
+    for kinds, layers, notes in re.findall(r"^\| (`[a-z].*?) \| (.*?) \| .*? \|(.*)\|$", PAGE, re.MULTILINE)
     for kind in re.findall(r"`(\w+)`", kinds)
 }
 

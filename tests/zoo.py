@@ -84,7 +84,13 @@ OTHERS = {
         },
     ),  # Widths that differ by layer, and layers that share rows.
 }
-_EXPERTS = {"num_experts": 2, "num_local_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 16}
+_EXPERTS = {
+    "num_experts": 2,
+    "num_local_experts": 2,
+    "num_experts_per_tok": 1,
+    "moe_intermediate_size": 16,
+    "intermediate_size": 32,
+}
 _DELTA_NET = {
     "layer_types": ["linear_attention", "full_attention", "linear_attention", "full_attention"],
     "num_hidden_layers": 4,
@@ -111,7 +117,7 @@ MODERN = {
     "falcon_h1": {"mamba_d_ssm": 128, "head_dim": 16, **_MAMBA2},
     "lfm2": {"layer_types": ["conv", "full_attention", "conv"]},
     "mamba2": {"num_heads": 4, "head_dim": 32, "state_size": 16, "n_groups": 1, "chunk_size": 16},
-    "jamba": {"attn_layer_period": 3, "attn_layer_offset": 1, "num_experts": 2, "use_mamba_kernels": False},
+    "jamba": {"attn_layer_period": 3, "attn_layer_offset": 1, "use_mamba_kernels": False, **_EXPERTS},
     "falcon_mamba": {},
     "gpt_oss": {"head_dim": 16, "max_position_embeddings": 131072, **_MIXED, **_EXPERTS},
     "olmo3": _MIXED,
@@ -131,6 +137,7 @@ MODERN = {
         "n_routed_experts": 2,
         "num_experts_per_tok": 1,
         "moe_intermediate_size": 16,
+        "intermediate_size": 16,
         "q_lora_rank": 16,
         "o_lora_rank": 16,
         "o_groups": 2,

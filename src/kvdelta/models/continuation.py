@@ -24,8 +24,7 @@ def takes_several_tokens(model: Any) -> bool:
     """False if it goes on from a state only a token at a time. Raises for a model that cannot be resumed at all."""
     if model not in _known:
         plain = all(type(layer).__name__ in _PLAIN_LAYERS for layer in prefill.new_cache(model).layers)
-        own_cache = not getattr(model, "_supports_default_dynamic_cache", lambda: True)()
-        _known[model] = (plain and not own_cache and not getattr(model, "_is_stateful", False)) or _probe(model)
+        _known[model] = (plain and not getattr(model, "_is_stateful", False)) or _probe(model)
     return _known[model]
 
 
@@ -36,10 +35,7 @@ def _refuse(model: Any, cause: str) -> ModelError:
 def _probe(model: Any) -> bool:
     ids = torch.arange(2, 10) % model.get_input_embeddings().weight.shape[0]
     first, later, cache = ids[:5], ids[5:], prefill.new_cache(model)
-    try:
-        prefill.run(model, first, cache)
-    except (ValueError, TypeError, AttributeError) as error:
-        raise _refuse(model, f"it does not run with transformers' own cache ({error})") from error
+    prefill.run(model, first, cache)
     try:
         kv = KVCache.from_transformers(cache, first)
     except CacheError as error:

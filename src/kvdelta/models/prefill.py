@@ -64,6 +64,11 @@ def cache_argument() -> str:
 
 def new_cache(model: Any, *, whole: bool = False) -> DynamicCache:
     """An empty cache. In a `whole` one, sliding layers keep every row; the mask still applies the window."""
+    if not getattr(model, "_supports_default_dynamic_cache", lambda: True)():
+        raise ModelError(
+            f"{type(model).__name__} has a cache class of its own, whose state kvdelta cannot keep. "
+            "Call model.generate, without a store."
+        )
     cache = DynamicCache(config=model.config)
     if whole:
         for index, layer in enumerate(cache.layers):

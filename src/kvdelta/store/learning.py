@@ -158,48 +158,46 @@ class Learner(ForkAware):
 
     def _try_fit(self, root: str, lesson: Lesson, lease: _Lease) -> Lesson:
         """A fit that fails is not tried again until the next is due. One that is stopped or killed is."""
-        winner = None
+        winner, ratio = None, lesson.recent
         try:
-            winner = self._fit(root, lesson, lease)
+            winner, ratio = self._fit(root, lesson, lease)
         except (UsageError, CacheError):  # Too little that is not repeated, or nothing that a predictor models.
             pass
         except _Stopped:
             raise
         except Exception:
-            lease.change(lambda each: each._replace(tried_at=each.tokens))
+            lease.change(lambda each: each.tried(None, ratio))
             raise
-        # The rate that is expected starts again from the writes that follow.
-        lesson = lease.change(
-            lambda each: each._replace(profile=winner or each.profile, tried_at=each.tokens, expected=0.0, recent=0.0)
-        )
+        lesson = lease.change(lambda each: each.tried(winner, ratio))
         if winner and lesson.profile == winner:
             self._follow(root, winner)
         return lesson
 
-    def _fit(self, root: str, lesson: Lesson, lease: _Lease) -> str | None:
-        """The digest of a new profile, if the held-out chunks come out smaller with it. It is then in the store."""
+    def _fit(self, root: str, lesson: Lesson, lease: _Lease) -> tuple[str | None, float]:
+        """A new profile's digest, if the held-out chunks come out smaller with it, and the better ratio on those.
+
+        A profile that wins is put in the store.
+        """
         base, storage = self._base, self._parts.storage
-        entries = sampling.first_tokens(sampling.entries_under(self._parts.trie.survey(), root), _SAMPLE_TOKENS)
+        count = min(lesson.drifted, _SAMPLE_TOKENS) if lesson.has_drifted else _SAMPLE_TOKENS
+        entries = sampling.first_tokens(sampling.entries_under(self._parts.trie.survey(), root), count)
         held_out = sampling.first_tokens(entries, _HELD_OUT * sum(entry.stop - entry.start for entry in entries))
         training = lease.over(sampling.caches(base, storage, entries[len(held_out) :]))
         model, method = encoder_of(base).loader.model, base.rung.method.learns or Auto.learns
         fitted = fit_from_caches(training, model and model.config, method.name, name=Auto.name, progress=lease)
         try:
-            rivals = with_profile(base, fitted), self._codecs.get(root, base)
-            sizes = [
-                [len(codec.compress(kv)) for codec in rivals]
-                for kv in lease.over(sampling.caches(base, storage, held_out))
-            ]
-            if sum(new for new, _ in sizes) < _WORTH_SWITCHING * sum(old for _, old in sizes):
+            new = old = raw = 0
+            candidate, current = with_profile(base, fitted), self._codecs.get(root, base)
+            for kv in lease.over(sampling.caches(base, storage, held_out)):
+                new, old, raw = new + len(candidate.compress(kv)), old + len(current.compress(kv)), raw + kv.nbytes
+            if new < _WORTH_SWITCHING * old:
                 self._parts.mender.publish([fitted.digest])
-                return fitted.digest
-        except BaseException:
-            self._discard(fitted, lesson)
-            raise
-        self._discard(fitted, lesson)
-        return None
+                return fitted.digest, new / raw
+            return None, old / max(raw, 1)
+        finally:
+            self._discard_unless_published(fitted, lesson)
 
-    def _discard(self, fitted: profile.Profile, lesson: Lesson) -> None:
+    def _discard_unless_published(self, fitted: profile.Profile, lesson: Lesson) -> None:
         """No chunk was coded with it, unless the fit gave the very profile that is in use."""
         if fitted.digest != lesson.profile and not profiles.is_published(self._backend, fitted.digest):
             encoder_of(self._base).loader.forget(fitted.digest)

@@ -11,7 +11,7 @@ from kvdelta.store.entry import seal, unseal
 
 _LEARNING = "learning/"
 _FIRST_TOKENS = 4608  # So that the third attempt has 16,384 tokens to fit on, and a ninth of its sample to hold out.
-_DRIFT, _DRIFT_TOKENS = 1.02, 8192
+_DRIFT, _DRIFT_TOKENS = 1.02, 18432
 _RECENT_TOKENS = 4096  # About how far back the running rate looks.
 
 
@@ -19,24 +19,33 @@ class Lesson(NamedTuple):
     profile: str | None = None  # The digest of the one that new chunks are coded with.
     tokens: int = 0  # How many have been written.
     tried_at: int = 0  # What `tokens` was when a fit was last tried.
-    expected: float = 0.0  # Stored bytes for each raw byte, as they were over the tokens that followed that attempt.
-    recent: float = 0.0  # The same, as a running mean.
+    expected: float = 0.0  # Stored bytes for each raw byte, on the chunks that were held out then.
+    recent: float = 0.0  # The same for new chunks, as a running mean.
+    drifted: int = 0  # For how many tokens that has stayed above what was expected.
     lease: float = 0.0  # Until when some host is at work on it.
     recoded: str | None = None  # The profile that the older chunks have been coded again with.
 
     def after(self, tokens: int, ratio: float) -> "Lesson":
         """With a write counted."""
-        since = self.tokens + tokens - self.tried_at
-        recent = self.recent + (ratio - self.recent) * min(tokens / min(since, _RECENT_TOKENS), 1)
-        expected = recent if since - tokens < _RECENT_TOKENS else self.expected
-        return self._replace(tokens=self.tokens + tokens, recent=recent, expected=expected)
+        recent = self.recent + (ratio - self.recent) * min(tokens / _RECENT_TOKENS, 1)
+        drifted = self.drifted + tokens if 0 < _DRIFT * self.expected < recent else 0
+        return self._replace(tokens=self.tokens + tokens, recent=recent, drifted=drifted)
+
+    def tried(self, profile: str | None, ratio: float) -> "Lesson":
+        """After a fit, which gave this profile unless it is None."""
+        return self._replace(
+            profile=profile or self.profile, tried_at=self.tokens, expected=ratio, recent=ratio, drifted=0
+        )
+
+    @property
+    def has_drifted(self) -> bool:
+        """Whether there is enough of the new traffic for a good fit on it alone."""
+        return self.drifted >= _DRIFT_TOKENS
 
     @property
     def fit_due(self) -> bool:
-        """Each time the tokens have doubled, and sooner if chunks have begun to come out larger."""
-        since = self.tokens - self.tried_at
-        drifted = since >= _DRIFT_TOKENS and self.recent > _DRIFT * self.expected
-        return drifted or since >= max(self.tried_at, _FIRST_TOKENS)
+        """Each time the tokens have doubled, and sooner if chunks have been coming out larger."""
+        return self.has_drifted or self.tokens - self.tried_at >= max(self.tried_at, _FIRST_TOKENS)
 
     def work_due(self, now: float) -> bool:
         return self.lease < now and (self.fit_due or self.recoded != self.profile)

@@ -130,11 +130,11 @@ class Upkeep:
                 deeper = [c.written for c in own if c.position > each.position]
                 deeper += [newest[child.id] for child in children if child.start >= each.position]
                 if not each.branch and max(deeper, default=0) > each.written:
-                    passed.append((each.written, each.blob, entry))
+                    passed.append((each, entry))
         freed = 0
-        for _, blob, entry in sorted(passed, key=lambda item: item[:2]):
+        for each, entry in sorted(passed, key=lambda pair: (pair[0].written, pair[0].position)):
             if freed < excess:
-                freed += self.drop_checkpoints(entry, named(blob))
+                freed += self.drop_checkpoints(entry, named(each.blob))
         if freed:
             self.usage.add(-freed)
         return freed
