@@ -25,29 +25,37 @@ class Parts(NamedTuple):
     header: dict
     tokens: bytes
     chunks: list  # Of [tokens, parameter, digest, streams].
+    state: bytes = b""  # The record's body.
 
     @classmethod
     def of(cls, blob):
         frame = Frame(blob)
         chunks = [[c.stop - c.start, c.parameter, c.digest, list(map(bytes, c.streams))] for c in frame.chunks()]
-        return cls(json.loads(records.to_json(frame.header)), frame.tokens.numpy().astype("<u4").tobytes(), chunks)
+        state = b""
+        if frame.header.contents.holds_state:
+            digest, streams = frame.state()
+            state = struct.pack(f"<I16s{len(streams)}I", len(streams), digest, *map(len, streams)) + b"".join(streams)
+        return cls(
+            json.loads(records.to_json(frame.header)), frame.tokens.numpy().astype("<u4").tobytes(), chunks, state
+        )
 
 
-def opening(chance, magic, header):
+def opening(chance, magic, header, version=1):
     """Its bytes, and its checksum."""
     text = json.dumps(header).encode()
     text = mutations.splice(chance, text) if chance.random() < 0.03 else text
     seed = xxh3_64_intdigest(text)
-    return struct.pack("<8sIIQ", magic, 1, len(text), seed) + text, seed
+    return struct.pack("<8sIIQ", magic, version, len(text), seed) + text, seed
 
 
 def write(chance, parts):
-    first, seed = opening(chance, MAGIC, parts.header)
+    first, seed = opening(chance, MAGIC, parts.header, 1 if chance.random() < 0.1 else 2)
     bodies = [parts.tokens] + [
         struct.pack(f"<II16s{len(streams)}I", tokens % 2**32, parameter % 2**32, digest, *map(len, streams))
         + b"".join(streams)
         for tokens, parameter, digest, streams in parts.chunks
     ]
+    bodies += [parts.state] if parts.state else []
     return first + b"".join(
         body + struct.pack("<Q", xxh3_64_intdigest(body, seed ^ i)) for i, body in enumerate(bodies)
     )
@@ -84,6 +92,8 @@ class Mutator:
         if kind < 9 or not chunks:
             parts = parts._replace(header=self._json(chance, parts.header))
             return _fitted(parts) if chance.random() < 0.4 else parts
+        if parts.state and chance.random() < 0.3:
+            return parts._replace(state=mutations.splice(chance, parts.state))
         if kind == 9:
             return parts._replace(tokens=mutations.spoil(chance, parts.tokens, "I"))
         chunk = chance.choice(chunks)

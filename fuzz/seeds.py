@@ -8,7 +8,7 @@ from unittest import mock
 from goldens import GOLDEN, REFERENCE, RUNGS, frame_path, frames, open_codec, raw_path
 
 from fuzz.frames import Parts
-from kvdelta import KVCache, kernels
+from kvdelta import Hybrid, KVCache, Rows, State, kernels
 from kvdelta.codec import encoder_of
 from kvdelta.format import frame
 from kvdelta.models.model import Model, load_model
@@ -45,11 +45,16 @@ def sound_frames():
         [part[:, first:] for part, first in zip(parts, (0, 9, 24), strict=True)] for parts in (kv.keys, kv.values)
     )
     sliding = KVCache(kv.tokens, *dropped, windows=[None, 16, 1])
+    first, second, third = kv.attention
+    state = State({"conv_0": first.parts["keys"][0], "recurrent_0": second.parts["values"].float()})
+    indexed = Rows({**third.parts, "indexer": third.parts["keys"][:1].half()})
+    hybrid = KVCache.from_layers(kv.tokens, [state, first, None, Hybrid(second, state), indexed])
+    for rung in ("fast", "static", "linear", "linear@1"):
+        add(codecs[rung].compress(hybrid))
     for rung, codec in codecs.items():
         add(codec.compress(kv, start=20), prefix=kv)
-        add(
-            next(encoder_of(codec).chunk_frames(encoder_of(codec).adopt(kv), frame.cut([0, 3])))
-        )  # As a store holds it.
+        encoder = encoder_of(codec)
+        add(next(encoder.chunk_frames(encoder.adopt(kv), frame.cut([0, 3]))))  # As a store holds it.
         if rung != "replay":
             add(codec.compress(sliding))
     return found

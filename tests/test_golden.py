@@ -9,6 +9,8 @@ from goldens import GOLDEN, REFERENCE, STORED, frame_path, frames, open_codec, r
 from kvdelta import KVCache, Store, kernels
 from kvdelta.format.frame import Frame
 from kvdelta.predictors.registry import PREDICTORS, QUANTISERS
+from kvdelta.store.backends import connect
+from kvdelta.store.entry import unseal
 
 
 @pytest.fixture(scope="module")
@@ -61,3 +63,15 @@ def test_the_golden_store_opens_whole_with_its_own_profiles(tmp_path, new_home):
                 assert found.same_bits(expected)
         assert any(branch.group for branch in store.branches())
         assert store.stats().ladder == ("draft", "linear@1") and not store.verify()
+
+
+@pytest.mark.filterwarnings("error::kvdelta.StoreWarning")
+@pytest.mark.parametrize(("rung", "version"), [("draft", 1), ("linear", 1), ("fast", 2)])
+def test_the_golden_store_can_be_extended_and_keeps_its_version_if_it_can(tmp_path, rung, version):
+    old = KVCache.load(raw_path("bf16", "stored-1"))
+    longer = KVCache(
+        [*old.tokens.tolist(), 5], *([torch.cat([x, x[:, :1]], 1) for x in parts] for parts in (old.keys, old.values))
+    )
+    with Store(shutil.copytree(GOLDEN / "store", tmp_path / "store"), open_codec(rung)) as store:
+        assert store.put(longer).new_tokens == 1 and store.get(longer.tokens).same_bits(longer)
+    assert unseal(connect(tmp_path / "store").read("settings"))[0][0] == version

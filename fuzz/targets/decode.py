@@ -4,13 +4,12 @@ import torch
 
 from fuzz import frames, seeds
 from kvdelta import Codec
-from kvdelta.cache.row_digests import parts_of
 from kvdelta.kernels.words import as_integers
 
 
 def words(cache):
     """A header may say that the same words are in other heads, or of another dtype."""
-    return [as_integers(part).transpose(0, 1).flatten().tolist() for part in parts_of(cache)]
+    return [as_integers(part).transpose(0, 1).flatten().tolist() for part in cache.without_states().tensors()]
 
 
 class Target:

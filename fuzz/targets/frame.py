@@ -14,8 +14,9 @@ class Target:
         parsed = frame.Frame(blob)
         chunks, contents = parsed.chunks(), parsed.header.contents
         assert (parsed.bounds[0], parsed.bounds[-1]) == (contents.start, contents.stop)
+        state = parsed.state() if contents.holds_state else None
         if chance.random() < 0.1:
-            again = frame.Frame(b"".join(frame.write(parsed.header, parsed.tokens, chunks)))
+            again = frame.Frame(b"".join(frame.write(parsed.header, parsed.tokens, chunks, state)))
             assert (again.header, again.tokens.tolist(), again.chunks()) == (
                 parsed.header,
                 parsed.tokens.tolist(),

@@ -109,7 +109,7 @@ def _read_recurrent(index: int, layer: Any, length: int, select: Select) -> Stat
     if not hasattr(layer, "cumulative_length_linear"):
         raise CacheError(
             f"Layer {index} is a {type(layer).__name__} that does not count its tokens, so its state cannot be "
-            "placed. Upgrade transformers."
+            "placed. Upgrade transformers to 5.25 or later."
         )
     parts = {}
     for name in _RECURRENT:
