@@ -160,6 +160,22 @@ def test_a_first_layer_that_has_dropped_rows_is_coded_in_two_passes(predictor):
 
 
 @both
+@pytest.mark.parametrize("absent", [0, 1])
+def test_a_layer_that_never_has_rows_is_left_to_static(predictor, absent):
+    def without(kv):
+        kv.layers = [
+            Window({name: x[:, :0] for name, x in layer.parts.items()}, window=9) if index == absent else layer
+            for index, layer in enumerate(kv.layers)
+        ]
+        return kv
+
+    codec, kv = fit([without(correlated(1500, layers=3))], None, predictor), correlated(300, layers=3, seed=1)
+    streams = Frame(codec.compress(kv)).chunk(0).streams
+    assert [stream[0] >= 0x80 for stream in streams] == [index == absent for index in range(3)]
+    assert saving(codec, kv) > 0.8 and saving(codec, without(kv)) > 1.2
+
+
+@both
 def test_token_ids_are_kept_only_when_asked_for(zoo, caches, predictor):
     *seen, kv = caches()
     plain, listed = (fit(seen, zoo.folder("llama"), predictor, keep_tokens=keep) for keep in (False, True))
@@ -226,7 +242,7 @@ def test_bad_input_is_named(zoo, caches, tmp_path):
         (UsageError, "have 600 tokens", (seen[:1],), {}),
         (UsageError, "3,000 tokens, of which 299", ([seen[0].prefix(300)] * 10,), {}),
         (UsageError, "of which 0", ([kv.map(lambda x: x * torch.inf) for kv in seen],), {}),
-        (UsageError, "Layer 1 has 27", (dropped,), {}),
+        (UsageError, "Layer 1 has 27", (dropped, None, "linear", 2), {}),
         (UsageError, "a list", (seen[0],), {}),
         (CacheError, "Expected a KVCache", ([b"frame"],), {}),
         (CacheError, "Cache 3 has 2 layers", ([*seen, zoo.cache(9, "small-llama")],), {}),

@@ -54,9 +54,9 @@ class EncodingSpan(Span):
         yield
         for chunk in self._chunks(layer):
             ours = self.streams[chunk][layer]
-            if len(ours) >= least_static_bytes(*self._rows(layer, chunk)):
+            if not ours or len(ours) >= least_static_bytes(*self._rows(layer, chunk)):
                 theirs = _code_alone(self, layer, chunk, static, b"")
-                if len(theirs) < len(ours):
+                if not ours or len(theirs) < len(ours):
                     self.streams[chunk][layer] = bytes([theirs[0] + _FALLBACK]) + theirs[1:]
 
     def _transfer(self, layer: int, chunks: range, batch: Batch, expectation: Expectation) -> Observation:

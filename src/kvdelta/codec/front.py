@@ -38,7 +38,8 @@ class Codec:
         rung = Rung(predictor, bits=bits, quantiser=quantiser)
         if rung.fit:
             raise UsageError(
-                f"The {predictor} predictor needs a model. Use Codec.from_pretrained(name, predictor={predictor!r})."
+                f"The {predictor} predictor needs a profile. Use Codec.from_pretrained(name, predictor={predictor!r}), "
+                "or Codec.from_caches."
             )
         self._assemble(Loader(), rung, Prediction(rung.method.written_as or predictor, quantiser=rung.quantiser))
 

@@ -141,7 +141,8 @@ def fit_from_caches(
     if isinstance(caches, str) or not isinstance(caches, Iterable):
         raise UsageError(f"The caches are a {type(caches).__name__}. Give a list or an iterator of KVCache.")
     settings, lossy = read_config(config), fit == method.lossy_fit
-    reader, backend = CacheReader(caches, settings, tokens or method.cache_tokens), kernels.host(kernels.select())
+    reader = CacheReader(caches, settings, tokens or method.cache_tokens, every_layer=lossy)
+    backend = kernels.host(kernels.select())
     track = progress if isinstance(progress, Progress) else Progress(progress)
     with files.scratch_folder(files.cache_folder(), "calibration-") as folder:
         tensors, tail = method.fit_caches(

@@ -6,9 +6,10 @@ width. Layers can be decoded in any order, and a fit needs only each group's mea
 
 import copy
 import functools
-import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import ClassVar
+
+from torch import Tensor
 
 from kvdelta.cache import KVCache, Shape
 from kvdelta.cache.layers import Rows, rows_of
@@ -24,7 +25,7 @@ from kvdelta.predictors.span import Span, predicted_rows
 from kvdelta.predictors.static import Static
 from kvdelta.profiles.calibration.job import CacheCalibration, CacheFit, Calibration, Fit
 from kvdelta.profiles.groups import groups_of
-from kvdelta.profiles.parts import Rotary, read_layer_model
+from kvdelta.profiles.parts import Rotary, fitted_layers, read_layer_model
 from kvdelta.profiles.profile import Profile
 
 
@@ -37,10 +38,10 @@ def _grouped_rows(layer: Rows) -> Iterator[Rows]:
         yield rows_of(parts, scales, rows.window)
 
 
-def _grouped(cache: KVCache) -> KVCache:
-    """A view that has a layer for each group."""
+def _grouped(layers: Iterable[int], cache: KVCache) -> KVCache:
+    """A view that has a layer for each group of these layers."""
     view = copy.copy(cache)
-    view.layers = [rows for layer in cache.attention for rows in _grouped_rows(layer)]
+    view.layers = [rows for layer in layers for rows in _grouped_rows(cache.attention[layer])]
     return view
 
 
@@ -64,11 +65,14 @@ class Layerwise(Fitted, Predictor):
     def __init__(self, kernels: Kernels, profile: Profile, find_model: ModelFinder) -> None:
         info, tensors = profile.info, profile.tensors(kernels.device)
         self._static, self._rotary = Static(kernels), Rotary.read(tensors.under("rope"))
-        self._groups = []
-        for index, shape in enumerate(self.coded_shapes(info.shapes)):
-            model = read_layer_model(tensors.under(index), shape, 0, len(self._rotary.columns), info.tail)
-            self._groups.append(Alone(kernels, tensors.under(index), kernels.coder(model)))
-        self._firsts = list(itertools.accumulate((len(groups_of(shape)) for shape in info.shapes), initial=0))
+        self._groups: list[Alone] = []
+        self._layers: dict[int, range] = {}  # The indices of each one's groups.
+        for layer in fitted_layers(tensors, len(info.shapes)):
+            groups = groups_of(info.shapes[layer])
+            self._layers[layer] = range(len(self._groups), len(self._groups) + len(groups))
+            for index, group in zip(self._layers[layer], groups, strict=True):
+                model = read_layer_model(tensors.under(index), group.shape, 0, len(self._rotary.columns), info.tail)
+                self._groups.append(Alone(kernels, tensors.under(index), kernels.coder(model)))
         self.bytes_between_layers = 4 * 32 + 8 * len(self._rotary.columns)  # A group's levels, and cos and sin.
 
     def begin(self, cache: KVCache, prediction: Prediction) -> SpanCoder:
@@ -76,12 +80,19 @@ class Layerwise(Fitted, Predictor):
 
     def _code(self, rotary: Rotary, span: Span) -> Iterator[None]:
         turn = rotary.for_coder(span.positions, span.cache.dtype)
-        grouped = span.over(_grouped, [[b""] * len(self._groups) for _ in span.chunks])
-        for layer, (first, last) in enumerate(itertools.pairwise(self._firsts)):
-            with span.fallback(layer, self._static.code), span.pieces(layer, last - first) as pieces:
-                for streams, given in zip(grouped.streams, pieces, strict=True):
-                    streams[first:last] = given
-                for index in range(first, last):
-                    self._groups[index].code(grouped, index, turn)
-                pieces[:] = [streams[first:last] for streams in grouped.streams]
+        grouped = span.over(functools.partial(_grouped, self._layers), [[b""] * len(self._groups) for _ in span.chunks])
+        for layer in range(len(span.cache.attention)):
+            with span.fallback(layer, self._static.code):
+                if layer in self._layers:
+                    self._code_layer(span, layer, grouped, turn)
             yield
+
+    def _code_layer(self, span: Span, layer: int, grouped: Span, turn: tuple[Tensor, Tensor]) -> None:
+        """Each piece of the layer's stream is the stream of one of `grouped`'s layers."""
+        indices = self._layers[layer]
+        with span.pieces(layer, len(indices)) as pieces:
+            for streams, given in zip(grouped.streams, pieces, strict=True):
+                streams[indices.start : indices.stop] = given
+            for index in indices:
+                self._groups[index].code(grouped, index, turn)
+            pieces[:] = [streams[indices.start : indices.stop] for streams in grouped.streams]

@@ -1,6 +1,7 @@
 """Fitting `layerwise`. Rows pass through once, and leave only each group's running sums and some held-out rows."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -14,13 +15,14 @@ from kvdelta.predictors.alone import fit_first_layer
 from kvdelta.predictors.lossy import transform_fit
 from kvdelta.predictors.lossy.transform_fit import TransformFitter
 from kvdelta.profiles.calibration import regression
-from kvdelta.profiles.calibration.excerpts import Excerpt
+from kvdelta.profiles.calibration.excerpts import FEWEST_ROWS, Excerpt
 from kvdelta.profiles.calibration.job import CacheCalibration, CacheFit, Calibration, Fit
 from kvdelta.profiles.calibration.rope_finder import RopeFinder, fitter_for
 from kvdelta.profiles.calibration.running import RunningSums
 from kvdelta.profiles.calibration.sample import Sample
 from kvdelta.profiles.calibration.spread import TAIL, SpreadFitter
 from kvdelta.profiles.groups import Group, groups_of
+from kvdelta.profiles.parts import list_layers
 from kvdelta.profiles.profile import prefixed
 
 _FIRST_LAYER_ROWS = 16384  # A lossless fit compares these by token, so it keeps them whole.
@@ -57,12 +59,14 @@ class _GroupFitter:
     def __init__(self, kernels: Kernels, finder: RopeFinder, lossy: bool) -> None:
         self._kernels, self._finder, self._keeps_first_layer = kernels, finder, not lossy
         self._shapes: dict[int, Shape] = {}
+        self._rows = Counter[int]()  # By layer.
         self._kept: dict[int, list[Excerpt]] = {}  # The first layer's, by group.
         self._sums: dict[tuple[int, int], RunningSums] = {}  # By layer and group.
 
     def add(self, layer: int, excerpt: Excerpt) -> None:
         (shape,), usable = excerpt.shapes, excerpt.held[0] & (excerpt.positions > 0)
         self._shapes[layer] = shape
+        self._rows[layer] += int(usable.sum())
         for index, group in enumerate(groups_of(shape)) if usable.any() else ():
             rows = dataclasses.replace(excerpt, layers=[group.of(*excerpt.layers[0])]).select(usable)
             if layer or not self._keeps_first_layer:
@@ -71,14 +75,17 @@ class _GroupFitter:
                 kept.append(rows)
 
     def lossless(self, track: Progress, keep_tokens: bool) -> CacheFit:
+        layers = [layer for layer in sorted(self._shapes) if self._rows[layer] >= FEWEST_ROWS]
+        self._sums = {key: sums for key, sums in self._sums.items() if key[0] in layers}
         groups = [
             fit_first_layer(fitter_for(self._kernels, self._finder, Sample(self._kept.pop(index))), keep_tokens)
             for index in sorted(self._kept)
+            if 0 in layers
         ]
         for _, mean, covariance, fitter in self._finished(track):
             means = mean.expand(len(fitter.sample.tokens), -1)
             groups.append({"mean": mean} | fitter.fit(0, means, fitter.residual(0, means), covariance=covariance))
-        return CacheFit(self._tensors(groups), TAIL)
+        return CacheFit(self._tensors(groups) | list_layers(layers, len(self._shapes)), TAIL)
 
     def lossy(self, track: Progress, weightings: Sequence[_Weighting] = ()) -> CacheFit:
         """Without `weightings`, errors are weighed by their heads' variances."""

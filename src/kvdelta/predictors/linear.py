@@ -7,6 +7,7 @@ A profile that was fitted on a checkpoint predicts the first layer from the toke
 caches has no embedding, and codes that layer alone.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -32,13 +33,14 @@ from kvdelta.predictors.static import Static
 from kvdelta.profiles import derived
 from kvdelta.profiles.calibration import regression, rotary
 from kvdelta.profiles.calibration.chain import Chain
+from kvdelta.profiles.calibration.excerpts import FEWEST_ROWS
 from kvdelta.profiles.calibration.job import CacheCalibration, CacheFit, Calibration, Fit
 from kvdelta.profiles.calibration.regression import standardise
 from kvdelta.profiles.calibration.rope_finder import RopeFinder, fitter_for
 from kvdelta.profiles.calibration.sample import Sample
 from kvdelta.profiles.calibration.spread import TAIL, SpreadFitter
 from kvdelta.profiles.embedding import EmbeddingTables, embedding_tables
-from kvdelta.profiles.parts import Rotary, read_layer_model, read_matrix
+from kvdelta.profiles.parts import Rotary, fitted_layers, list_layers, read_layer_model, read_matrix
 from kvdelta.profiles.profile import Embedding, Profile, ProfileInfo, Tensors, malformed, prefixed
 
 _NOTHING = torch.empty(0)
@@ -159,7 +161,9 @@ class Linear(Fitted, Predictor):
             first = FirstLayer(self._tensors.under("0.map"), embed.width, len(self._links[0].spread))
             self._first = Embedded(kernels, embed, info.embedding.epsilon, first)
         else:
-            self._links = read_chain(kernels, self._tensors, info, columns, 0, 0)
+            self._layers = fitted_layers(self._tensors, len(info.shapes))
+            fitted = dataclasses.replace(info, shapes=tuple(info.shapes[layer] for layer in self._layers))
+            self._links = read_chain(kernels, self._tensors, fitted, columns, 0, 0)
             self._first = Alone(kernels, self._tensors.under(0), self._links[0].coder)
         held = (padded(link.inputs) + 4 * link.coder.model.blocks for link in self._links)
         self.bytes_between_layers = max(held) + 4 + 8 * columns
@@ -168,24 +172,30 @@ class Linear(Fitted, Predictor):
         return functools.partial(self._code, self._rotary.scaled(prediction.stretch), None)
 
     def _code(self, rotary: Rotary, hints: Hints | None, span: Span) -> Iterator[None]:
-        first, turn = self._first, rotary.for_coder(span.positions, span.cache.dtype)
+        turn = rotary.for_coder(span.positions, span.cache.dtype)
+        if isinstance(self._first, Alone):
+            yield from self._code_without_embedding(self._first, span, turn)
+            return
 
         def code(index: int, link: Link, mean: Tensor) -> None:
             span.code(index, Expectation(link.coder, mean, link.spread, *turn), absorb=True)
 
-        if isinstance(first, Embedded):
-            yield from follow(self._links, first(span.tokens, span.positions), code, hints(span) if hints else None)
-            return
+        yield from follow(self._links, self._first(span.tokens, span.positions), code, hints(span) if hints else None)
 
-        def code_or_fall_back(index: int, link: Link, mean: Tensor) -> None:
-            with span.fallback(index, Static(self._kernels).code):
-                if index:
-                    code(index, link, mean)
-                else:
-                    mean.copy_(first.code(span, 0, turn, absorb=True))
+    def _code_without_embedding(self, first: Alone, span: Span, turn: tuple[Tensor, Tensor]) -> Iterator[None]:
+        def code(index: int, link: Link, mean: Tensor) -> None:
+            if index:
+                span.code(self._layers[index], Expectation(link.coder, mean, link.spread, *turn), absorb=True)
+            else:
+                mean.copy_(first.code(span, self._layers[0], turn, absorb=True))
 
-        spread = self._links[0].spread
-        yield from follow(self._links, spread.new_empty(len(span.tokens), len(spread)), code_or_fall_back)
+        spread, static = self._links[0].spread, Static(self._kernels)
+        chain = follow(self._links, spread.new_empty(len(span.tokens), len(spread)), code)
+        for layer in range(len(span.cache.attention)):
+            with span.fallback(layer, static.code):
+                if layer in self._layers:
+                    next(chain)
+            yield
 
 
 def _first_layer(features: Tensor, x: Tensor, weight: Tensor) -> dict[str, Tensor]:
@@ -223,6 +233,10 @@ def fit_chain(job: Calibration, sample: Sample, hints: Iterator[Tensor] | None =
 
 
 def _fit_caches(job: CacheCalibration, sample: Sample) -> CacheFit:
+    # A chain through a layer that is seldom there would be fitted on few rows, and so fail the layers after it.
+    rows = sample.held.sum(1)
+    enough = rows >= (0 if job.lossy else max(int(rows.max()) // 8, FEWEST_ROWS))
+    sample.keep_layers(layers := enough.nonzero()[:, 0].tolist())
     fitter = fitter_for(job.kernels, RopeFinder(job.config.frequency_sets), sample)
     transform = TransformFitter(job.kernels, None, fitter, job.track, job.weighting) if job.lossy else None
 
@@ -239,7 +253,7 @@ def _fit_caches(job: CacheCalibration, sample: Sample) -> CacheFit:
         fitter.forget_levels()
     del state
     later, tail = _fit_later_layers(chain, fitter, transform, job.track)
-    return CacheFit(prefixed(0, first) | later, tail)
+    return CacheFit(prefixed(0, first) | later | list_layers(layers, len(rows)), tail)
 
 
 def _fit_later_layers(

@@ -78,7 +78,10 @@ class Span(ABC):
 
     @contextlib.contextmanager
     def fallback(self, layer: int, static: Callable[["Span"], Iterator[None]]) -> Iterator[None]:
-        """Around the coding of a layer: a lossless chunk keeps `static`'s stream, if that is smaller."""
+        """Around the coding of a layer: a lossless chunk keeps `static`'s stream, if that is smaller.
+
+        It also does if nothing else codes the layer.
+        """
         yield
 
     def missing(self, layer: int) -> int:

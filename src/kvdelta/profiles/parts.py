@@ -55,6 +55,21 @@ def read_layer_model(tensors: Tensors, shape: Shape, history: int, columns: int,
     )
 
 
+def fitted_layers(tensors: Tensors, count: int) -> list[int]:
+    """Which of a cache's layers a profile models. A fit on caches leaves out those that held too few rows."""
+    if "layers" not in tensors:
+        return list(range(count))
+    layers: list[int] = tensors.get("layers", None, dtype=torch.int32).tolist()
+    if not layers or layers != sorted(set(layers) & set(range(count))) or "rates" in tensors:
+        raise malformed("its list of layers is impossible")
+    return layers
+
+
+def list_layers(layers: list[int], count: int) -> dict[str, Tensor]:
+    """What `fitted_layers` reads."""
+    return {} if len(layers) == count else {"layers": torch.tensor(layers, dtype=torch.int32)}
+
+
 def read_matrix(
     floats: Tensors, weights: Tensors, inputs: int, outputs: int, hadamard: int, gated: bool = False
 ) -> Matrix:

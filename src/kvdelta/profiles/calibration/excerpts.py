@@ -15,8 +15,9 @@ from kvdelta.format import limits
 from kvdelta.models.configs import ModelConfig
 from kvdelta.profiles.calibration.corpus import FEWEST_TOKENS
 
+FEWEST_ROWS = 64  # That a layer is fitted on.
+
 _EXCERPT_TOKENS = 1024
-_FEWEST_ROWS = 64  # In any one layer.
 _CONTEXT = 16  # A token is passed over if it was seen before at the end of the same run of this many.
 _REMEMBERED = 1 << 20  # Such runs.
 
@@ -54,10 +55,14 @@ class CacheReader:
 
     It passes over text that it has seen, such as a shared system prompt. Otherwise the held-out rows would be copies
     of those that were fitted on, and could not show overfitting. It also passes over lossy and non-finite rows.
+
+    Args:
+        limit: How many tokens to give, at most.
+        every_layer: Whether the fit needs rows in every layer, and not just in some.
     """
 
-    def __init__(self, caches: Iterable[KVCache], config: ModelConfig, limit: int | None) -> None:
-        self._caches, self._config, self._limit = caches, config, limit
+    def __init__(self, caches: Iterable[KVCache], config: ModelConfig, limit: int | None, every_layer: bool) -> None:
+        self._caches, self._config, self._limit, self._every_layer = caches, config, limit, every_layer
         self._producer: Producer | None = None
         self._dtypes: list[torch.dtype] = []
         self._seen: set[int] = set()
@@ -86,10 +91,10 @@ class CacheReader:
                 f"The caches have {given:,} tokens, of which {self.tokens:,} are neither repeated text, lossy nor "
                 f"non-finite. That is too few to fit on. Give {FEWEST_TOKENS:,} at least, and 16,384 for a good fit."
             )
-        if rows.min() < _FEWEST_ROWS:
+        if (rows.min() if self._every_layer else rows.max()) < FEWEST_ROWS:
             raise UsageError(
                 f"Layer {int(rows.argmin())} has {int(rows.min())} finite rows in all the caches, which is too few to "
-                f"fit on. Give more caches: each layer needs {_FEWEST_ROWS} at least."
+                f"fit on. Give more caches: a layer needs {FEWEST_ROWS} at least."
             )
 
     def _check(self, index: int, kv: KVCache) -> None:

@@ -93,7 +93,13 @@ class Sample:
         self.tokens, self.positions, self.held = torch.cat(tokens), torch.cat(positions), torch.cat(held, 1)
         bounds = itertools.accumulate(map(len, tokens), initial=0)
         self.windows = list(itertools.starmap(slice, itertools.pairwise(bounds)))
+        self._layers = list(range(len(self.shapes)))  # As the spill numbers them.
         self.use(torch.ones(len(self.tokens), dtype=torch.bool))
+
+    def keep_layers(self, layers: list[int]) -> None:
+        """Forget the others, and number these from 0."""
+        self._layers, self.held = [self._layers[layer] for layer in layers], self.held[layers]
+        self.shapes = tuple(self.shapes[layer] for layer in layers)
 
     def use(self, rows: Tensor) -> None:
         """Have the next fits use these rows, and hold some of them out."""
@@ -107,7 +113,8 @@ class Sample:
 
     def words(self, layer: int) -> tuple[Tensor, Tensor]:
         """Keys and values, [heads, rows, head_dim]."""
-        return self.spill.read(f"keys.{layer}").transpose(0, 1), self.spill.read(f"values.{layer}").transpose(0, 1)
+        keys, values = (self.spill.read(f"{part}.{self._layers[layer]}") for part in ("keys", "values"))
+        return keys.transpose(0, 1), values.transpose(0, 1)
 
     def excerpts(self, layer: int) -> Iterator[Excerpt]:
         """One layer's rows, as they came."""
