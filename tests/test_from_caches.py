@@ -11,19 +11,21 @@ import pytest
 import torch
 import transformers
 from goldens import LEARNED, LEARNED_RUNGS, correlated, learned_codec, learned_paths
-from support import bits_per_value, random_words, rewrite
+from support import bits_per_value, next_logits, random_words, rewrite
 from zoo import build, some_tokens
 
 import kvdelta
-from kvdelta import CacheError, Codec, FrameError, KVCache, ModelError, Store, UsageError, kernels
+from kvdelta import CacheError, Codec, CompressedCache, FrameError, KVCache, ModelError, Store, UsageError, kernels
 from kvdelta.cache import Shape
 from kvdelta.cache.layers import Rows, Window
+from kvdelta.codec import codec_for
 from kvdelta.codec.estimate import least_static_bytes
 from kvdelta.engines.llamacpp import slots
 from kvdelta.format.frame import Frame
 from kvdelta.kernels.words import FORMATS
 from kvdelta.models.configs import from_transformers
 from kvdelta.models.gguf_config import from_gguf
+from kvdelta.models.model import Model
 from kvdelta.predictors.calibration import fit_from_caches
 from kvdelta.profiles import profile
 from kvdelta.profiles.groups import groups_of
@@ -280,6 +282,18 @@ def test_lossy_rates_are_reached_with_less_error_than_turboquants(zoo, caches, p
     assert error(blob) < 0.7 * error(Codec(bits=3).compress(kv))
 
 
+def test_turboquant_takes_a_lossless_profile_and_a_resident_cache_takes_any(zoo, caches):
+    *seen, kv = caches()
+    made, model = profile.by_digest(fit(seen, keep_tokens=True).profile), zoo.model()
+    restored = Codec().decompress(codec_for(made, "linear@4/turboquant").compress(kv))
+    assert all((a - b).norm() < 0.15 * b.norm() for a, b in zip(restored.tensors(), kv.tensors(), strict=True))
+    resident, plain = CompressedCache(codec_for(made, "linear", Model.wrap(model)), model), transformers.DynamicCache()
+    with torch.no_grad():
+        for cache in (resident, plain):
+            model(kv.tokens[None], past_key_values=cache)
+    assert torch.equal(*(next_logits(model, cache, kv.tokens[:2]) for cache in (resident, plain)))
+
+
 @pytest.mark.parametrize(
     ("shape", "sizes"),
     [
@@ -374,6 +388,11 @@ def test_the_command_line_needs_no_model(zoo, caches, run):
     assert run("verify", "3.kvd", "--against", "3.safetensors").code == 0
     assert "for layerwise" in run("compress", "3.safetensors", "--profile", made["file"], "-f", "--bits", 2).error
     assert "fitted on caches" in run("compress", "3.safetensors", "--profile", "nobodys", "-f").error
+    with Store("store", namespace="ours") as store:
+        for kv in caches():
+            store.put(kv)
+    assert run("calibrate", "--store", "store", "--namespace", "ours", "--json").json()["tokens"] > 2000
+    assert "have 0 tokens" in run("calibrate", "--store", "store").error
     assert "one thing" in run("calibrate").error and "one thing" in run("calibrate", *files, "-m", "x").error
     assert "--keep-tokens does not suit" in run("calibrate", "-m", "x", "--keep-tokens").error
 

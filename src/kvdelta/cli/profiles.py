@@ -56,7 +56,7 @@ def calibrate(
     """Fit a predictor to a model, or to caches that it has made, and save the profile."""
     if sum(map(bool, (caches, model, store))) != 1:
         raise UsageError("Give one thing to fit on: a model (--model), cache files, or a store (--store).")
-    unsuited = {"--namespace": namespace and not store}
+    unsuited: dict[str, object] = {"--namespace": namespace and not store}
     unsuited |= (
         {"--config": config, "--keep-tokens": keep_tokens} if model else {"--text": text, "--small-model": small_model}
     )

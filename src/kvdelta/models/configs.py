@@ -54,7 +54,7 @@ def from_transformers(config: Any) -> ModelConfig:
     hidden, heads = _size(text, "hidden_size"), _size(text, "num_attention_heads")
     dim = _size(text, "head_dim") or (hidden // heads if hidden and heads else None)
     return ModelConfig(
-        config.name_or_path,
+        config.name_or_path or "",
         config.model_type,
         hidden,
         (dim, _size(text, "v_head_dim") or dim) if dim else None,

@@ -48,11 +48,11 @@ class Alone:
 
     def code(self, span: Span, layer: int, turn: tuple[Tensor, Tensor], *, absorb: bool = False) -> Tensor:
         """With `absorb`, the result is the layer's values, rotated back. Otherwise it means nothing."""
-        mean = self._mean.expand(len(span.tokens), -1)
-        if absorb or self._repeats or span.chunks[0].qp:
+        mean, lossy = self._mean.expand(len(span.tokens), -1), bool(span.chunks[0].qp)
+        if absorb or self._repeats or lossy:  # These write to it.
             mean = mean.clone(memory_format=torch.contiguous_format)
         expectation = Expectation(self._coder, mean, self._spread, *turn)
-        if not self._repeats:
+        if lossy or not self._repeats:
             return span.code(layer, expectation, absorb=absorb)
 
         lengths = torch.tensor(span.bounds).diff()

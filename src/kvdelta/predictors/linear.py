@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from kvdelta.cache import KVCache
+from kvdelta.errors import ProfileError
 from kvdelta.format.frame import Prediction
 from kvdelta.io.progress import Progress
 from kvdelta.kernels.interface import Coder, Kernels, Product, padded
@@ -169,6 +170,8 @@ class Linear(Fitted, Predictor):
         self.bytes_between_layers = max(held) + 4 + 8 * columns
 
     def begin(self, cache: KVCache, prediction: Prediction) -> SpanCoder:
+        if prediction.quantiser and len(self._links) < len(cache.attention):
+            raise ProfileError("This profile leaves out some layers, so it has no lossy form. Leave out bits.")
         return functools.partial(self._code, self._rotary.scaled(prediction.stretch), None)
 
     def _code(self, rotary: Rotary, hints: Hints | None, span: Span) -> Iterator[None]:
