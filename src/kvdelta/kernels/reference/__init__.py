@@ -6,7 +6,7 @@ holds exactly, so its order is free.
 
 import torch
 
-from kvdelta.kernels.reference import attention, checksum, layer, products, rows
+from kvdelta.kernels.reference import attention, checksum, fast, layer, products, rows
 
 
 class ReferenceKernels:
@@ -17,6 +17,8 @@ class ReferenceKernels:
     rms = staticmethod(rows.rms)
     attend = staticmethod(attention.attend)
     checksum = staticmethod(checksum.checksum)
+    pack = staticmethod(fast.pack)
+    unpack = staticmethod(fast.unpack)
     coder = staticmethod(layer.LayerCoder)
     product = staticmethod(products.ReferenceProduct)
 

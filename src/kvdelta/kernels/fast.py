@@ -1,0 +1,116 @@
+"""The constants and tables of the `fast` stream, which `Kernels.pack` writes. docs/format.md gives its layout.
+
+A word is split, from its highest bit down, into its *top* (sign, exponent and first mantissa bit), a few *middle* bits,
+and whole *low bytes*. Only the top is compressed. Without its sign it is the word's *level*: the logarithm of its size,
+in steps of about half an octave. The stream says what level to expect of each word, and a static table prices the
+difference.
+"""
+
+import functools
+import itertools
+from fractions import Fraction
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvdelta.kernels.words import WordFormat
+
+MAX_WORDS = 1 << 24  # In a part, so that an offset into its stream fits 32 bits.
+MAX_SIDE = 1 << 22  # Its rows, and its columns, so that a sum of 9-bit levels along either fits 32 bits.
+
+SLOT_BITS = 10  # With 6 middle bits a word then takes at most 16 bits from a state, which one refill makes good.
+STEPS = 32  # A symbol is `STEPS * sign + step`. The last step is never coded: it stands for all that are out of reach.
+EXPECTED_STEP = 20  # So a table reaches 10 octaves below the expected level, and 5 above.
+ESCAPE = 2 * STEPS - 1
+
+RAW = 0  # The first byte of a stream that holds its words as they are. In any other, it has these fields:
+LANE_FIELD, BY_COLUMN, BY_ROW = 7, 8, 16  # The stream has `8 << (first byte & LANE_FIELD)` lanes.
+MIN_LANES, MAX_LANES = 16, 256
+WORDS_PER_LANE = 384  # A lane wastes about 3 bytes, so this holds their cost to 0.06 bits a word.
+
+# What the encoder chooses by. It measures levels in 16ths.
+MIN_SHARED = 8  # A column's or a row's byte cannot pay for itself in fewer words than this.
+MIN_SPREAD = 1 << 15  # It pays where those words, times the square of its offset from the head, come to more than this.
+ALWAYS_BY_COLUMN = 64  # From this many rows on, the narrower tables alone pay for a column's byte.
+LEANS = (21, 8, 1)  # A column's shape counts how many of these, in 64ths, its rarer sign's share is below.
+
+
+class Shape(NamedTuple):
+    """Student's t, with `2 * tail - 1` degrees of freedom, in 16ths of the least number that has the expected level."""
+
+    mean: int
+    scale: int
+    tail: int
+
+
+# The first four are for columns that lean more and more to one sign. The last is for a mixture of unknown columns.
+# They were fitted to the keys and values of SmolLM2-135M and SmolLM3-3B.
+SHAPES = (Shape(0, 34, 6), Shape(19, 28, 6), Shape(24, 14, 4), Shape(20, 6, 3), Shape(0, 33, 3))
+MIXED = len(SHAPES) - 1
+
+
+class Split(NamedTuple):
+    """fp32 is coded as bf16 with two low bytes, and fp16 as fp8_e5m2 with one."""
+
+    level_bits: int
+    middle_bits: int
+    low_bytes: int
+
+
+def split_of(word: WordFormat) -> Split:
+    upper_bytes = 2 if word.exponent == 8 else 1
+    return Split(word.exponent + 1, 8 * upper_bytes - word.exponent - 2, word.size - upper_bytes)
+
+
+def lanes_for(words: int) -> int:
+    """What the encoder chooses: the largest power of two that leaves each lane enough words."""
+    return 1 << min(max(words // WORDS_PER_LANE, MIN_LANES), MAX_LANES).bit_length() - 1
+
+
+def first_byte(lanes: int, flags: int) -> int:
+    return (lanes // 16).bit_length() | flags
+
+
+def lanes_of(first: int) -> int:
+    """Zero unless it is the first byte of a coded stream."""
+    lanes = 8 << (first & LANE_FIELD)
+    return lanes if MIN_LANES <= lanes <= MAX_LANES and first <= LANE_FIELD | BY_COLUMN | BY_ROW else 0
+
+
+def check_shape(part: Tensor) -> None:
+    if part.dim() != 3 or not 0 < part.numel() <= MAX_WORDS or max(part.shape[1:]) > MAX_SIDE:
+        raise ValueError(f"A part of shape {list(part.shape)} is empty or too large, or is not [heads, rows, dim].")
+
+
+@functools.cache
+def frequencies() -> Tensor:
+    """int32 [2 * shapes, 64]: each symbol's slots. A shape has a table for even expected levels, then one for odd."""
+    return torch.tensor([_table(shape, parity) for shape in SHAPES for parity in (0, 1)], dtype=torch.int32)
+
+
+def _table(shape: Shape, parity: int) -> list[int]:
+    """In exact arithmetic, so that it is the same on every machine."""
+    # Levels start at 1, 1.5, 2, 3, 4, 6 and so on. Their widths alternate, which is why parity has its own tables.
+    starts = [(2 + level % 2) << level // 2 for level in range(parity, parity + STEPS)]
+    knee = (2 * shape.tail - 1) * shape.scale**2
+
+    def density(x: Fraction) -> int:
+        return int((knee / (knee + (16 * x / starts[EXPECTED_STEP] - shape.mean) ** 2)) ** shape.tail * 2**64)
+
+    masses = []
+    for sign in (1, -1):
+        for low, high in itertools.pairwise(starts):
+            points = (low + Fraction((high - low) * eighths, 8) for eighths in (1, 3, 5, 7))
+            masses.append((high - low) * sum(density(sign * x) for x in points))
+        masses.append(0)
+    # A symbol that would earn under a 16th of a slot is cheaper as an escape.
+    sixteenths = [(mass << SLOT_BITS + 4) // sum(masses) for mass in masses]
+    slots = [max((share + 8) // 16, 1) if share else 0 for share in sixteenths]
+    slots[ESCAPE] = 1
+    # Rounding leaves a few slots too many or too few. The largest symbols give or take one each.
+    surplus = sum(slots) - (1 << SLOT_BITS)
+    largest = sorted(range(len(slots)), key=lambda symbol: -slots[symbol])[:8]
+    for symbol in itertools.islice(itertools.cycle(largest), abs(surplus)):
+        slots[symbol] -= 1 if surplus > 0 else -1
+    return slots
