@@ -34,7 +34,7 @@ lint: $(BUILT)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-$(BUILT): pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*)
+$(BUILT): pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/* csrc/fast/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt torch scikit-build-core nanobind cmake ninja
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install --quiet --constraint constraints.txt --no-build-isolation --editable ".[dev]"

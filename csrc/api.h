@@ -104,6 +104,36 @@ struct Chunk {
   bool intact;
 };
 
+constexpr int kFastSlotBits = 10;
+constexpr int kSteps = 32;  // A symbol of a `fast` stream is `kSteps * sign + step`, and the last symbol is the escape.
+constexpr int kShapes = 5;  // Each has a table for even expected levels, and one for odd.
+
+// The tables of `fast` streams, in three forms. In the first two, the escape's entries are negative.
+struct FastTables {
+  // [shape, parity, symbol]: its first slot, and from bit 16 how many it has. One that has none gets the escape's entry.
+  int32_t by_symbol[kShapes][2 * 2 * kSteps];
+  // [shape, slot, parity]: the symbol that owns the slot. Bits 0 to 4 are its step, and each of bits 5 to 9 is its sign,
+  // since formats differ in where they want that. Bits 10 to 19 count its slots before this one, and 20 to 29 all of them.
+  int32_t by_slot[kShapes][2 << kFastSlotBits];
+  // For a search in registers, which hold 8 tables: [table / 8, symbol % 16, symbol / 16, table % 8], where a table is
+  // 2 * shape + parity. An entry is the symbol's first slot, above the symbol's own 6 bits.
+  alignas(64) uint16_t starts[2][16][4 * 8];
+};
+
+// A part and its `fast` stream. Packing is given `raw_size()` bytes, and leaves in `size` how many it used.
+struct Part {
+  Words words;
+  Index rows;
+  Format format;
+  uint8_t* stream;
+  Index size;
+
+  // Always inlined, so that the linker cannot share one instruction set's copy with another.
+  [[gnu::always_inline]] Index count() const { return words.heads * rows * words.width; }
+  [[gnu::always_inline]] Index raw_size() const { return 1 + count() * format.bytes; }
+  [[gnu::always_inline]] uint8_t* row(Index head, Index r) const { return words.data + head * words.head_stride + r * words.token_stride; }
+};
+
 struct Backend {
   void (*quantize)(Rows<const float> x, const float* gain, Index hadamard, Rows<int8_t> out, float* scale, int threads);
   void (*rms)(Rows<const float> x, float epsilon, float* out, int threads);
@@ -112,6 +142,8 @@ struct Backend {
   void (*attend)(const Attention&, int threads);
   void (*code)(const Layer&, Chunk* chunks, Index count, int threads);
   void (*checksum)(const Summand* parts, Index count, const Index* bounds, Index runs, uint32_t* sums, int threads);
+  void (*pack)(const FastTables&, Part* parts, Index count, int threads);
+  bool (*unpack)(const FastTables&, const Part* parts, Index count, int threads);
 };
 
 namespace portable { extern const Backend backend; }

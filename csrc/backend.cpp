@@ -26,9 +26,23 @@ namespace {  // Internal linkage keeps the linker from sharing one instruction s
 #include "streams.h"
 #include "layer.h"
 #include "checksum.h"
+#include "fast/layout.h"
+#include "fast/scales.h"
+#include "fast/tiles.h"
+#if defined(__AVX512BW__)
+#include "fast/reader_avx512.h"
+#include "fast/writer_x86.h"
+#elif defined(__AVX2__)
+#include "fast/reader_avx2.h"
+#include "fast/writer_x86.h"
+#else
+#include "fast/reader.h"
+#include "fast/writer.h"
+#endif
+#include "fast/parts.h"
 
 }  // namespace
 
-const Backend backend = {quantize_weights, rms, prepare, multiply, attend, code, checksum};
+const Backend backend = {quantize_weights, rms, prepare, multiply, attend, code, checksum, pack, unpack};
 
 }  // namespace kvdelta::KVDELTA_ISA

@@ -15,13 +15,14 @@ void sum_rows(const Words& words, Index start, Index stop, Index position, uint3
     for (Index t = start; t < stop; ++t) {
       const uint8_t* row = words.data + head * words.head_stride + t * words.token_stride;
       uint32_t key = uint32_t(position + t) * kPerToken + uint32_t(head * words.width) * kPerChannel;
+      prefetch_ahead(row, words.width * sizeof(Word));
       Index i = 0;
-      for (; i + kWidth <= words.width; i += kWidth, key += kWidth * kPerChannel) {
+      for (U keys = (U)kLane * kPerChannel + key; i + kWidth <= words.width; i += kWidth, keys += kWidth * kPerChannel) {
         const uint8_t* from = row + i * sizeof(Word);
         const U x = sizeof(Word) == 2 ? (U)load_u16(from) : __builtin_convertvector(load_as<Run>(from), U);
-        add_hashes(x + (U)kLane * kPerChannel + key, first, second);
+        add_hashes(x + keys, first, second);
       }
-      for (; i < words.width; ++i, key += kPerChannel) add_hashes(load_as<Word>(row + i * sizeof(Word)) + key, sums[0], sums[1]);
+      for (key += uint32_t(i) * kPerChannel; i < words.width; ++i, key += kPerChannel) add_hashes(load_as<Word>(row + i * sizeof(Word)) + key, sums[0], sums[1]);
     }
   sums[0] += uint32_t(wide_sum((I)first)), sums[1] += uint32_t(wide_sum((I)second));
 }

@@ -52,9 +52,9 @@ struct Reader {
   const uint8_t* data;
   Index at, size;
 
-  INLINE I refill(I state) {
-    const I hungry = (I)((U)state >> 16) == 0;
-    const unsigned set = lanes_set(hungry);
+  // The next word for each lane that wants one. Other lanes get anything.
+  INLINE I take(I wanted) {
+    const unsigned set = lanes_set(wanted);
     I words;
     if (__builtin_expect(at + 2 * kWidth <= size, 1)) {
       words = take_words(data + at, set);
@@ -64,7 +64,12 @@ struct Reader {
       words = take_words(last, set);
     }
     at += 2 * __builtin_popcount(set);
-    return select(hungry, (I)((U)state << 16) | words, state);
+    return words;
+  }
+
+  INLINE I refill(I state) {
+    const I hungry = (I)((U)state >> 16) == 0;
+    return select(hungry, (I)((U)state << 16) | take(hungry), state);
   }
 
   // Removes the top `count` bits of the state's low 16.

@@ -30,10 +30,17 @@ INLINE I load(const int32_t* from) { return load_as<I>(from); }
 template <class V>
 INLINE void store(void* to, V v) { std::memcpy(to, &v, sizeof v); }
 
+// Asks for `size` bytes a page past `now`, which a loop will soon reach. The CPU's own guesses stop at each page.
+// The address need not be valid.
+INLINE void prefetch_ahead(const void* now, Index size) {
+  for (Index at = 0; at < size; at += 64) __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(now) + 4096 + at));
+}
+
 #define SAME(lane) x
 INLINE F splat(float x) { return F{EACH_LANE(SAME)}; }
 INLINE I splat(int32_t x) { return I{EACH_LANE(SAME)}; }
 INLINE F to_float(I x) { return __builtin_convertvector(x, F); }
+INLINE I lanes_before(Index stop, Index first) { return kLane < int32_t(stop - first); }  // For items from `first` on.
 INLINE F magnitude(F x) { return (F)((I)x & 0x7fffffff); }
 INLINE I shift_left(I x, I n) { return (I)((U)x << (U)n); }
 INLINE I shift_right(I x, I n) { return (I)((U)x >> (U)n); }

@@ -14,6 +14,9 @@ class PackedWeights:
 class Tables:
     def __init__(self, cumulative: _Array, /) -> None: ...
 
+class FastTables:
+    def __init__(self, frequencies: _Array, /) -> None: ...
+
 class LayerModel:
     def __init__(
         self,
@@ -93,3 +96,15 @@ class Kernels:
     def checksum(
         self, parts: Sequence[_Array], size: int, stop: int, bounds: Sequence[int], sums: _Array, threads: int, /
     ) -> None: ...
+    def pack(
+        self, tables: FastTables, parts: Sequence[object], exponents: Sequence[int], threads: int, /
+    ) -> list[bytes]: ...
+    def unpack(
+        self,
+        tables: FastTables,
+        streams: Sequence[_Array],
+        parts: Sequence[object],
+        exponents: Sequence[int],
+        threads: int,
+        /,
+    ) -> bool: ...

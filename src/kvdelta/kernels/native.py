@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvdelta.kernels import _native, tables
+from kvdelta.kernels import _native, fast, tables
 from kvdelta.kernels.interface import (
     BLOCK,
     Activations,
@@ -33,6 +33,20 @@ def _floats(*shape: int) -> Tensor:
 @functools.cache
 def _tables(tail: int) -> _native.Tables:
     return _native.Tables(tables.cumulative(tail).flatten().numpy())
+
+
+@functools.cache
+def _fast_tables() -> _native.FastTables:
+    return _native.FastTables(fast.frequencies().numpy())
+
+
+def _lend(part: Tensor) -> object:
+    """As a DLPack capsule, which is several times quicker to make than a NumPy view. Older torch cannot lend FP8."""
+    return torch.to_dlpack(part if part.itemsize > 1 else as_integers(part))  # type: ignore[attr-defined]
+
+
+def _words_and_exponents(parts: Sequence[Tensor]) -> tuple[list[object], list[int]]:
+    return [_lend(part) for part in parts], [FORMAT_OF[part.dtype].exponent for part in parts]
 
 
 class NativeProduct(Product):
@@ -170,6 +184,13 @@ class NativeKernels:
         size = parts[0].dtype.itemsize if parts else 1
         self._kernels.checksum(arrays, size, stop, bounds, sums, torch.get_num_threads())
         return sums
+
+    def pack(self, parts: Sequence[Tensor]) -> list[bytes]:
+        return self._kernels.pack(_fast_tables(), *_words_and_exponents(parts), torch.get_num_threads())
+
+    def unpack(self, streams: Sequence[bytes | memoryview], parts: Sequence[Tensor]) -> bool:
+        arrays = [np.frombuffer(stream, np.uint8) for stream in streams]
+        return self._kernels.unpack(_fast_tables(), arrays, *_words_and_exponents(parts), torch.get_num_threads())
 
     def chunks_at_once(self) -> int:
         """The coder gives each thread whole chunks."""

@@ -1,0 +1,38 @@
+// The layout of a `fast` stream and of its words. kvdelta/kernels/fast.py explains the terms and the constants.
+
+constexpr int kByColumn = 8, kByRow = 16;  // Flags in a stream's first byte.
+constexpr Index kMinFastLanes = 16, kMaxFastLanes = 256, kWordsPerLane = 384;
+constexpr int kFastSlots = 1 << kFastSlotBits;
+constexpr int kSlotField = (kFastSlots - 1) << 1;  // Where the slot goes in an index of `FastTables::by_slot`.
+
+// How the words of one format divide into a top, middle bits and low bytes. The first two make the word's upper bits.
+template <class Unsigned, int Exponent>
+struct Split {
+  using Word = Unsigned;
+  using Upper = std::conditional_t<Exponent == 8, uint16_t, uint8_t>;
+  static constexpr int kLevelBits = Exponent + 1, kMiddleBits = 8 * sizeof(Upper) - kLevelBits - 1;
+  static constexpr int kLowBytes = sizeof(Word) - sizeof(Upper);
+  static constexpr int kLevelMask = (1 << kLevelBits) - 1, kMiddleMask = (1 << kMiddleBits) - 1;
+  static constexpr int kTakenBits = kFastSlotBits + kMiddleBits;      // What decoding a word reads of a state.
+  static constexpr int kSymbolMask = (kSteps - 1) | 1 << kLevelBits;  // Makes an entry of `FastTables::by_slot` a top.
+  using Low = std::conditional_t<kLowBytes == 2, uint16_t, uint8_t>;
+
+  static INLINE Word word(const uint8_t* row, Index i) { return load_as<Word>(row + i * sizeof(Word)); }
+  static INLINE uint16_t upper(const uint8_t* row, Index i) { return word(row, i) >> 8 * kLowBytes; }
+};
+
+// Where the fields of a coded stream start, which follows from its first byte and its part's shape.
+struct Fields {
+  static constexpr Index kHeads = 1;
+
+  Fields(const Part& part, int first_byte, int low_bytes)
+      : by_column(first_byte & kByColumn), by_row(first_byte & kByRow), lanes(8 << (first_byte & 7)),
+        columns(kHeads + 2 * part.words.heads), rows(columns + by_column * part.words.heads * part.words.width),
+        low(rows + by_row * part.words.heads * part.rows), states(low + low_bytes * part.count()), units(states + 4 * lanes) {}
+
+  // The shape that a context's shape of 0 stands for. Without bytes for columns, every word has the last, mixed one.
+  int first_shape() const { return by_column ? 0 : kShapes - 1; }
+
+  bool by_column, by_row;
+  Index lanes, columns, rows, low, states, units;
+};
