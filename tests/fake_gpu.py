@@ -50,12 +50,15 @@ class FakeGPU(TorchFunctionMode):
     def __init__(self):
         super().__init__()
         self.inexact, self.readbacks = set(), 0
+        self.addressed = []  # Tensors whose addresses were taken, and which the next launch may therefore touch.
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         name, kwargs, inputs = func.__name__, dict(kwargs or {}), _tensors((args, kwargs))
         placed = [_placed(tensor) for tensor in inputs]
         if name == "__get__" and func.__self__.__name__ == "device" and placed[0]:
             return DEVICE
+        if name == "data_ptr" and placed[0]:
+            self.addressed.append(args[0])
         if name == "pin_memory":
             return args[0].clone()
         target = "cpu" if name == "cpu" else kwargs.get("device")
@@ -86,7 +89,7 @@ class FakeGPU(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def _interpreting():
+def _interpreting(fake):
     builder, launch, call = (
         interpreter.interpreter_builder,
         interpreter.GridExecutor.__call__,
@@ -97,7 +100,7 @@ def _interpreting():
     def checked_launch(executor, *args, **kwargs):
         nonlocal starts, stops
         with torch._C.DisableTorchFunction():
-            tensors = _tensors(args)
+            tensors, fake.addressed = _tensors(args) + fake.addressed, []
             assert all(map(_placed, tensors)), f"{executor.fn.__name__} was given a tensor on the host."
             spans = sorted((x.data_ptr(), x.data_ptr() + _extent(x)) for x in tensors if x.numel())
             starts, stops = np.array([(0, 0), *spans], np.uint64).T
@@ -138,5 +141,6 @@ def _extent(x):
 
 @contextlib.contextmanager
 def plugged_in():
-    with _interpreting(), mock.patch.object(torch.cuda, "synchronize"), FakeGPU() as fake:
+    fake = FakeGPU()
+    with _interpreting(fake), mock.patch.object(torch.cuda, "synchronize"), fake:
         yield fake
