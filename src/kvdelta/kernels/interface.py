@@ -168,5 +168,18 @@ class Kernels(Hashable, Protocol):
     def checksum(self, parts: Sequence[Tensor], stop: int, bounds: Sequence[int]) -> Sums:
         """[runs between `bounds`, parts, 2]. Each part is [heads, rows, head_dim], and ends at position `stop`."""
 
+    def pack(self, parts: Sequence[Tensor]) -> list[bytes]:
+        """A `fast` stream for each part, at most one byte larger than its words. Threads take whole parts.
+
+        A part is [heads, rows, dim] in any word format, with its last dimension contiguous. It is not empty, and is
+        within `fast.MAX_WORDS` and `fast.MAX_SIDE`.
+        """
+
+    def unpack(self, streams: Sequence[bytes | memoryview], parts: Sequence[Tensor]) -> bool:
+        """Fill each part from its stream. False if any is malformed, and then the parts may hold anything.
+
+        A stream has no checksum: damage can also show as wrong words.
+        """
+
     def chunks_at_once(self) -> int:
         """How many chunks keep it busy."""

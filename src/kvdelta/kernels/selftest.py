@@ -8,13 +8,15 @@ import torch
 import xxhash
 from torch import Tensor
 
-from kvdelta.kernels import tables
+from kvdelta.kernels import fast, tables
 from kvdelta.kernels.interface import Batch, HeadGains, Kernels, LayerModel, Matrix, Stream
+from kvdelta.kernels.reference import fast as reference_fast
 from kvdelta.kernels.words import FORMATS, WordFormat, as_integers
 
 GOLDEN = {
     "products": "811a0732716a9089",
     "attention": "2f8c432ed0b9a083",
+    "fast": "decdcfe7847c8eb9",
     "bf16": "b59c0d3a1060ecc7",
     "fp16": "5a8cf7965cd49e7b",
     "fp32": "593d7ef3e2b58924",
@@ -87,12 +89,26 @@ def _coding(kernels: Kernels, noise: _Noise, word: WordFormat) -> Results:
     yield from (other.keys, other.values)
 
 
+def _fast(kernels: Kernels, noise: _Noise) -> Results:
+    def octaves(*shape: int) -> Tensor:
+        return ((noise.whole(*shape).int() >> 5) + 127 << 23).view(torch.float32)
+
+    x = (noise.signed(1, 14, 19) + noise.signed(1, 1, 19) * 2.0) * octaves(1, 1, 19) * octaves(1, 14, 1)
+    parts = [x.to(word.dtype) for word in FORMATS.values()]
+    parts += [noise.spoilt(1, 3, 99), noise.spoilt(1, 1, 5)]
+    wide = noise.signed(1, 64, 48).bfloat16()  # `pack` would give so many lanes only to a much larger part.
+    streams = [*kernels.pack(parts), reference_fast.write(wide.cpu(), fast.MAX_LANES)]
+    others = [torch.empty_like(part) for part in (*parts, wide)]
+    yield from (*streams, bytes([kernels.unpack(streams, others)]))
+    yield from others
+
+
 def digest(kernels: Kernels, case: str) -> str:
     noise, hasher = _Noise(kernels.device), xxhash.xxh3_64()
     if case in FORMATS:
         results = _coding(kernels, noise, FORMATS[case])
     else:
-        results = {"products": _products, "attention": _attention}[case](kernels, noise)
+        results = {"products": _products, "attention": _attention, "fast": _fast}[case](kernels, noise)
     for result in results:
         hasher.update(result if isinstance(result, bytes) else as_integers(result).cpu().numpy().tobytes())
     return hasher.hexdigest()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kvdelta.kernels.interface import Kernels, Sums
-from kvdelta.kernels.triton import attention, checksum, layer, products
+from kvdelta.kernels.triton import attention, checksum, fast, layer, products
 
 
 class TritonKernels:
@@ -27,6 +27,12 @@ class TritonKernels:
 
     def checksum(self, parts: Sequence[Tensor], stop: int, bounds: Sequence[int]) -> Sums:
         return checksum.checksum(self.device, parts, stop, bounds)
+
+    def pack(self, parts: Sequence[Tensor]) -> list[bytes]:
+        return fast.pack(self.device, parts)
+
+    def unpack(self, streams: Sequence[bytes | memoryview], parts: Sequence[Tensor]) -> bool:
+        return fast.unpack(self.device, streams, parts)
 
     def chunks_at_once(self) -> int:
         """More would keep more of a GPU busy, but working memory grows with them, and an engine leaves little."""

@@ -1,0 +1,106 @@
+"""`fast` streams. One launch covers all the parts of a call, which it finds by their addresses."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvdelta.kernels import fast
+from kvdelta.kernels.triton.launch import launch
+from kvdelta.kernels.triton.programs import fast as programs
+from kvdelta.kernels.triton.programs.scales import Part
+from kvdelta.kernels.words import FORMAT_OF
+
+
+@functools.cache
+def _by_symbol(device: torch.device) -> Tensor:
+    """Each symbol's first slot, and from bit 16 how many it has. One that has none gets the escape's entry."""
+    frequencies = fast.frequencies()
+    entries = frequencies << 16 | frequencies.cumsum(1).int() - frequencies
+    return entries.where(frequencies > 0, entries[:, fast.ESCAPE, None]).to(device)
+
+
+@functools.cache
+def _by_slot(device: torch.device) -> Tensor:
+    """Each slot's symbol, from bit 8 its place among that symbol's slots, and from bit 20 how many those are."""
+    symbols = itertools.chain.from_iterable(map(enumerate, fast.frequencies().tolist()))
+    entries = [slots << 20 | place << 8 | symbol for symbol, slots in symbols for place in range(slots)]
+    return torch.tensor(entries, dtype=torch.int32, device=device)
+
+
+def _describe(part: Tensor, device: torch.device, flags: int, lanes: int, stream_at: int) -> Part:
+    """With the offsets of a stream that has these flags, and that ends with its states."""
+    fast.check_shape(part)
+    if part.device != device or (part.shape[2] > 1 and part.stride(2) != 1):
+        raise ValueError(f"A part must be on {device}, with its last dimension contiguous.")
+    (heads, rows, dim), size, split = part.shape, part.itemsize, fast.split_of(FORMAT_OF[part.dtype])
+    offsets = heads * dim * bool(flags & fast.BY_COLUMN), heads * rows * bool(flags & fast.BY_ROW)
+    fields = itertools.accumulate((1 + 2 * heads, *offsets, part.numel() * split.low_bytes, 4 * lanes))
+    place = part.data_ptr(), part.stride(0) * size, part.stride(1) * size
+    return Part._make((*place, heads, rows, dim, size, *split, lanes, stream_at, *fields))
+
+
+def _launch(program: Any, described: list[Part], buffer: Tensor, table: Tensor, results: Tensor) -> None:
+    """Every launch has room for the most lanes, so each program is compiled once, by the self-test."""
+    arguments = torch.tensor(described, device=buffer.device), buffer, table, results
+    launch(program, buffer.device, (len(described),), *arguments, LANES=fast.MAX_LANES, num_warps=4)
+
+
+def pack(device: torch.device, parts: Sequence[Tensor]) -> list[bytes]:
+    """Its working memory is a little over the size of the parts, and that of the streams once more."""
+    if not parts:
+        return []
+    described, used = [], 0
+    for part in parts:
+        bare = _describe(part, device, fast.BY_COLUMN | fast.BY_ROW, fast.lanes_for(part.numel()), used)
+        described.append(bare._replace(end=bare.end + part.numel() * (bare.size - bare.low_bytes)))
+        used += described[-1].end
+    buffer = torch.empty(used, dtype=torch.uint8, device=device)
+    results = torch.zeros(len(parts), 2, dtype=torch.int32, device=device)
+    _launch(programs.pack, described, buffer, _by_symbol(device), results)
+
+    kept = [_kept(part, *result) for part, result in zip(described, results.tolist(), strict=True)]
+    fetched = torch.cat([buffer[start:stop] for _, ranges in kept for start, stop in ranges]).cpu()
+    bodies = fetched.split([sum(stop - start for start, stop in ranges) for _, ranges in kept])
+    return [bytes([first]) + body.numpy().data for (first, _), body in zip(kept, bodies, strict=True)]
+
+
+def _kept(part: Part, flags: int, units_at: int) -> tuple[int, list[tuple[int, int]]]:
+    """A stream's first byte, and the ranges of the buffer that hold the rest of it."""
+    if units_at:
+        first = fast.first_byte(part.lanes, flags)
+        ranges = [
+            (1, part.rows_at if flags & fast.BY_COLUMN else part.columns_at),
+            (part.rows_at if flags & fast.BY_ROW else part.low_at, part.states_at + 4 * part.lanes),
+            (units_at, part.end),
+        ]
+    else:
+        first, ranges = fast.RAW, [(1, 1 + part.heads * part.rows * part.dim * part.size)]
+    return first, [(part.stream_at + start, part.stream_at + stop) for start, stop in ranges]
+
+
+def unpack(device: torch.device, streams: Sequence[bytes | memoryview], parts: Sequence[Tensor]) -> bool:
+    described, used = [], 0
+    for stream, part in zip(streams, parts, strict=True):
+        if not stream:
+            return False
+        lanes = fast.lanes_of(stream[0])
+        bare = _describe(part, device, stream[0], lanes or fast.MIN_LANES, used)
+        if not (len(stream) == 1 + part.nbytes if stream[0] == fast.RAW else lanes and _fits(stream, bare)):
+            return False
+        described.append(bare._replace(end=len(stream)))
+        used += len(stream)
+    if not parts:
+        return True
+    buffer = torch.frombuffer(bytearray().join(streams), dtype=torch.uint8).to(device)
+    intact = torch.zeros(len(parts), dtype=torch.int32, device=device)
+    _launch(programs.unpack, described, buffer, _by_slot(device), intact)
+    return bool(intact.all())
+
+
+def _fits(stream: bytes | memoryview, bare: Part) -> bool:
+    """Whether a coded stream holds its states, and no more than two 16-bit units for each word."""
+    return bool(0 <= len(stream) - bare.end <= 4 * bare.heads * bare.rows * bare.dim)
