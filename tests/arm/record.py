@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from kvdelta.kernels import _native, native
+from kvdelta.kernels.words import as_integers
 
 TESTS = Path(__file__).resolve().parents[1]
 CALLS: list[str] = []
@@ -55,11 +56,13 @@ class Built:
 
 
 def main(folder):
-    kinds = ("PackedWeights", "Tables", "LayerModel", "Batch", "Kernels")
+    kinds = ("PackedWeights", "Tables", "FastTables", "LayerModel", "Batch", "Kernels")
     native._native = SimpleNamespace(**{kind: lambda *arguments, kind=kind: Built(kind, *arguments) for kind in kinds})
     native._native.limit_threads = _native.limit_threads
-    tests = [f"{TESTS}/test_golden.py::test_golden_frames_decode_and_are_written_again", f"{TESTS}/test_kernels.py"]
-    if failed := pytest.main([*tests, "-q", "-k", "not avx and not reference and not triton"]):
+    native._lend = lambda part: as_integers(part).numpy()  # A capsule could not be written down.
+    golden = "test_golden.py::test_golden_frames_decode_and_are_written_again"
+    tests = [f"{TESTS}/{name}" for name in (golden, "test_kernels.py", "test_fast_kernels.py")]
+    if failed := pytest.main([*tests, "-q", "-k", "not avx and not reference and not triton and not oversized"]):
         sys.exit(failed)
     folder.mkdir(exist_ok=True)
     (folder / "calls.jsonl").write_text("\n".join(dict.fromkeys(CALLS)))
