@@ -15,7 +15,7 @@ REFERENCE = "reference"
 RUNGS = (
     *("static", "linear", "draft", "draft:8", "small-model", "next-token", "next-token:2", "sibling", "replay"),
     *("linear@1", "linear@4", "static@2", "static@3/turboquant-prod", "linear@1/turboquant", "next-token@2"),
-    *("layerwise", "layerwise@2"),
+    *("layerwise", "layerwise@2", "fast"),
 )
 LEARNED = GOLDEN / "learned"  # Profiles that were fitted on caches, each with a raw cache and its frame.
 LEARNED_RUNGS = ("linear", "linear@2", "layerwise")

@@ -420,7 +420,7 @@ def test_settings_take_sizes_and_accept_what_their_rung_writes():
         ({"stor": "a"}, "Choose from store"),
         ({"store": 3}, "as str"),
         ({"wait_for_save": "yes"}, "as bool"),
-        ({"rung": "best", "accept": "exact"}, "Choose one of static"),
+        ({"rung": "best", "accept": "exact"}, "Choose one of auto"),
         ({"accept": "all"}, "Choose exact"),
         ({"max_bytes": "plenty"}, "size"),
     ],

@@ -108,7 +108,8 @@ def assert_right_rows(model, store, tokens, count):
     stored = store.get(tokens, producer=Model.wrap(model).info.producer(FORMAT_OF[model.dtype].name, len(tokens)))
     assert len(stored) == count
     fresh = prefill.run_fresh(model, tokens[:count], whole=True)
-    torch.testing.assert_close(stored.keys + stored.values, fresh.keys + fresh.values, atol=1e-4, rtol=1e-4)
+    held = [fresh.rows(layer, first, count) for layer, first in enumerate(stored.firsts)]
+    torch.testing.assert_close([layer.pair for layer in stored.attention], held, atol=1e-4, rtol=1e-4)
 
 
 def check_cold_and_warm(model, make_options):

@@ -16,7 +16,7 @@ from kvdelta.format.frame import Frame
 from kvdelta.kernels.words import FORMATS
 
 INDEPENDENT, CONTEXTUAL = (
-    ["static", "layerwise", "linear", "sibling"],
+    ["fast", "static", "layerwise", "linear", "sibling"],
     ["draft", "draft:16", "small-model", "next-token"],
 )
 every_rung = pytest.mark.parametrize("rung", INDEPENDENT + CONTEXTUAL)

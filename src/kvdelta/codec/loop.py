@@ -76,6 +76,7 @@ class Coding:
         return Static(self.kernels).code(span) if exact else self.predict(span)
 
     def _run(self, span: Span) -> list[bytes]:
+        span.stepwise = False
         for _ in self.layers(span):
             pass
         return [digest_of(sums) for sums in row_sums(span.cache, span.bounds, self.cache)]

@@ -95,7 +95,7 @@ def evaluating(model: Any) -> Iterator[None]:
 
 
 def _has_state(cache: Any) -> bool:
-    return any(hasattr(layer, "conv_states") for layer in cache.layers)
+    return any(hasattr(layer, "conv_states") for layer in getattr(cache, "layers", ()))
 
 
 def _takes_positions(body: Any) -> bool:

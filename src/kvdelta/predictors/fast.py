@@ -19,15 +19,19 @@ class Fast(Unfitted):
         return self._code
 
     def _code(self, span: Span) -> Iterator[None]:
-        runs, decoding = list(itertools.pairwise(span.bounds)), bool(span.chunks[0].streams)
-        for layer in range(len(span.cache.attention)):
-            parts = [part for start, stop in runs for part in span.cache.rows(layer, start, stop)]
-            if decoding:
-                unpack(self._kernels, [half for each in span.streams for half in _halves(each[layer])], parts)
+        """One call takes all the layers, so that threads share even a single chunk, unless they are wanted in turn."""
+        layers = range(len(span.cache.attention))
+        for group in [[layer] for layer in layers] if span.stepwise else [list(layers)]:
+            places = list(itertools.product(group, range(len(span.chunks))))
+            parts = [x for layer, chunk in places for x in span.cache.rows(layer, *span.bounds[chunk : chunk + 2])]
+            if span.chunks[0].streams:
+                unpack(
+                    self._kernels, [x for layer, chunk in places for x in _halves(span.streams[chunk][layer])], parts
+                )
             else:
                 packed = pack(self._kernels, parts)
-                for streams, keys, values in zip(span.streams, packed[0::2], packed[1::2], strict=True):
-                    streams[layer] = b"".join([_KEYS_SIZE.pack(len(keys)), keys, values]) if keys else b""
+                for (layer, chunk), keys, values in zip(places, packed[0::2], packed[1::2], strict=True):
+                    span.streams[chunk][layer] = b"".join([_KEYS_SIZE.pack(len(keys)), keys, values]) if keys else b""
             yield
 
 

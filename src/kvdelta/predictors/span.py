@@ -47,6 +47,8 @@ class Expectation:
 class Span(ABC):
     """`cache` holds the true rows before `start`, and those of each layer that has been coded."""
 
+    stepwise = True  # Whether its user looks at the layers as they are coded. If not, a predictor may code all at once.
+
     def __init__(self, cache: KVCache, chunks: Sequence[Chunk]) -> None:
         self._decoding = bool(chunks[0].streams)
         self._bind(cache, chunks, [list(chunk.streams) or [b""] * len(cache.attention) for chunk in chunks])

@@ -32,7 +32,7 @@ from kvdelta.store.backends.base import DamagedIndex
 from kvdelta.store.backends.rehearsal import Rehearsal
 from kvdelta.store.background import Background
 from kvdelta.store.checkpoints import DEFAULT_LIMIT, Checkpoints
-from kvdelta.store.chunks import ChunkStorage
+from kvdelta.store.chunks import CHUNKS, ChunkStorage
 from kvdelta.store.entry import root_id, token_bytes
 from kvdelta.store.finder import Finder, Found, Match
 from kvdelta.store.inspection import Inspection, inspect
@@ -301,11 +301,8 @@ class Store:
         Args:
             profiles: Also remove the store's copies of the profiles that none of its chunks needs.
         """
-        if (
-            not self._settings.unsaved
-            and not self._storage.backend.exists()
-            and not any(self._storage.backend.scan(""))
-        ):
+        backend = self._storage.backend
+        if not (self._settings.unsaved or backend.exists() or any(backend.scan("")) or any(backend.blobs(CHUNKS))):
             return 0
         freed = self._upkeep.sweep(self._settings.save())
         if profiles:
