@@ -1,10 +1,17 @@
-"""Fitting the lossy transform. Each layer is fitted on what the one before restores at about a bit per value."""
+"""Fitting the lossy transform.
 
+A *weighting* says what an error `e` in a layer costs: `|e @ root|^2`, for a lower triangular `root`. `TransformFitter`
+fits on a sample's rows. The functions before it need only covariances, so they also serve a fit from running sums.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from kvdelta.cache import Shape
+from kvdelta.errors import UsageError
 from kvdelta.format.frame import CHUNK_TOKENS
 from kvdelta.io.progress import Progress
 from kvdelta.kernels.interface import BLOCK, Kernels
@@ -13,13 +20,93 @@ from kvdelta.predictors.lossy.transform import DEAD_ZONE, DROPPED, MIDDLE, QPS, 
 from kvdelta.profiles.calibration import regression
 from kvdelta.profiles.calibration.chain import surprise
 from kvdelta.profiles.calibration.fisher import fisher_matrices
+from kvdelta.profiles.calibration.heads import head_variances
 from kvdelta.profiles.calibration.regression import Standardised, moment
 from kvdelta.profiles.calibration.spread import SpreadFitter, mean_size
 from kvdelta.profiles.profile import Tensors, prefixed
 
+WEIGHTINGS = ("fisher", "variance")
+TAIL = 4
+
 _OPEN_LOOP_BITS = 0.7  # Quantisation noise in the layer before raises this to about 1.
 _STREAM_BITS = 8 * 150
 _CODER_BITS = 0.02
+
+
+def choose_weighting(weighting: str | None, has_model: bool) -> str:
+    """The one asked for, or else the best that can be had. Call it early, so that a mistake costs no prefill."""
+    if weighting is None:
+        return "fisher" if has_model else "variance"
+    if weighting not in WEIGHTINGS:
+        raise UsageError(f"There is no weighting {weighting!r}. Choose one of {', '.join(WEIGHTINGS)}.")
+    if weighting != "variance" and not has_model:
+        raise UsageError(
+            f'The weighting "{weighting}" runs the model, and this fit has only caches. '
+            'Use "variance", or calibrate from the model.'
+        )
+    return weighting
+
+
+def variance_root(variances: Tensor, channels: Tensor, shape: Shape) -> Tensor:
+    """The root of the weighting "variance", from the variances of a layer's `channels`, or of a group of them."""
+    return head_variances(variances, channels, shape).rsqrt().diag()
+
+
+def reference_step(covariances: Sequence[Tensor], roots: Sequence[Tensor]) -> float:
+    """The step at which residuals of these covariances take about a bit per value, by reverse water-filling."""
+    pairs = zip(covariances, roots, strict=True)
+    variances = torch.cat([torch.linalg.eigvalsh(root.T @ covariance @ root) for covariance, root in pairs])
+    octaves = variances.clamp(min=1e-30).log2() / 2
+    levels = torch.linspace(float(octaves.median()) - 8, float(octaves.max()), 400)
+    rates = torch.stack([(octaves - level).clamp(min=0).mean() for level in levels])
+    return float(levels[(rates - _OPEN_LOOP_BITS).abs().argmin()].exp2() * 12**0.5)
+
+
+def transform_tensors(
+    kernels: Kernels, covariance: Tensor, root: Tensor, rows: Tensor | None = None
+) -> dict[str, Tensor]:
+    """`analysis.*`, `synthesis.*` and `scales`, for a layer or a group of its channels.
+
+    Args:
+        covariance: Of the residual.
+        root: The weighting's, divided by the `reference_step`.
+        rows: Some of the residual, to measure the components' scales on. Without them it is taken to be Gaussian.
+    """
+    variances, axes = (x.flip(-1).float() for x in torch.linalg.eigh((root.T @ covariance @ root).double()))
+    analysis, synthesis = root @ axes, torch.linalg.solve_triangular(root.T, axes, upper=True).T
+    sizes = (variances.clamp(min=0) * 2 / torch.pi).sqrt() if rows is None else (rows @ analysis).abs().mean(0)
+    scales, deviation = sizes / mean_size(TAIL), covariance.diagonal().clamp(min=0).sqrt()
+    tensors, zeros = {"scales": _index(scales.clamp(min=1e-9))}, torch.zeros(len(covariance))
+    for name, weights, gain in (
+        ("analysis", analysis, 1 / deviation.clamp(min=1e-3 * float(deviation.mean()) + 1e-9)),
+        ("synthesis", synthesis, scales.clamp(min=0.5).rsqrt()),
+    ):
+        inputs = Standardised(zeros, zeros, gain)
+        tensors |= prefixed(name, regression.quantize_map(kernels, inputs, weights / gain[:, None], zeros))
+    return tensors
+
+
+def rate_tables(scales: Sequence[Tensor], values: int) -> dict[str, Tensor]:
+    """For each scale, the mean size of a whole number. For each qp, the rate that it should reach.
+
+    Args:
+        scales: Those of every layer or group.
+        values: How many a token has in all.
+    """
+    freedom = 2 * TAIL - 1
+    x = torch.arange(0.0005, 40, 0.001)
+    density = (1 + x.square() / freedom) ** -TAIL
+    density, sizes, entropies = density / density.sum(), [], []
+    for scale in from_index(torch.arange(QPS)):
+        sizes.append(density @ (x * scale).round())
+        shares = torch.bincount((x * scale - DEAD_ZONE).round().abs().long(), density)
+        entropies.append(torch.special.entr(shares).sum() * 1.4427 + 1 - shares[0] + _CODER_BITS)
+    bits, rates = torch.stack(entropies), []
+    for qp in range(QPS):
+        blocks = (torch.cat(list(scales)) - qp + MIDDLE).view(-1, BLOCK)
+        coded = bits[blocks[blocks[:, 0] > DROPPED].clamp(0, QPS - 1)].sum()
+        rates.append((coded + len(scales) * _STREAM_BITS / CHUNK_TOKENS) / values)
+    return {"sizes": (torch.stack(sizes) * 4096).round().int(), "rates": torch.stack(rates)}
 
 
 def _index(scale: Tensor) -> Tensor:
@@ -27,67 +114,66 @@ def _index(scale: Tensor) -> Tensor:
 
 
 class TransformFitter:
-    tail = 4
+    """Fits the layers in turn, each on what the one before restores at about a bit per value.
 
-    def __init__(self, kernels: Kernels, model: Any, fitter: SpreadFitter, track: Progress) -> None:
-        self._kernels, self._fitter = kernels, fitter
-        self._roots = [
-            regression.factor(f / f.diagonal().mean(), 1e-6) * f.diagonal().mean().sqrt()
-            for f in fisher_matrices(model, fitter, track)
-        ]
-        self._step, self._scales = self._reference_step(), list[Tensor]()
+    Args:
+        model: A transformers model, or None if there are only caches.
+        weighting: One of `WEIGHTINGS`, or None for the best that can be had.
+        chained: Whether the predictor reads the previous layer.
+    """
+
+    tail = TAIL
+
+    def __init__(
+        self,
+        kernels: Kernels,
+        model: Any,
+        fitter: SpreadFitter,
+        track: Progress,
+        weighting: str | None = None,
+        *,
+        chained: bool = True,
+    ) -> None:
+        self._kernels, self._fitter, self._scales = kernels, fitter, list[Tensor]()
+        self._weight = fitter.sample.training / fitter.sample.training.sum()
+        self._roots = self._weigh(choose_weighting(weighting, model is not None), model, track)
+        self._step = reference_step(self._unpredicted(chained), self._roots)
 
     def fit(self, layer: int, residual: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         """The layer's tensors, and its residual as restored."""
         sample, root, width = self._fitter.sample, self._roots[layer] / self._step, residual.shape[1]
-        weight = regression.robust_weights(residual, sample.training)
-        covariance = moment(residual, residual, weight)
-        axes = torch.linalg.eigh((root.T @ covariance @ root).double()).eigenvectors.flip(1).float()
-        analysis, synthesis = root @ axes, torch.linalg.solve_triangular(root.T, axes, upper=True).T
-        scales = (residual[sample.typical][::4] @ analysis).abs().mean(0) / mean_size(self.tail)
-        zeros, deviation = torch.zeros(width), covariance.diagonal().sqrt()
-        tensors = {
-            "scales": _index(scales.clamp(min=1e-9)),
-            "spread": torch.ones(width),
-            **vars(self._fitter.orders[layer]),
-        }
-        for name, weights, gain in (
-            ("analysis", analysis, 1 / deviation.clamp(min=1e-3 * float(deviation.mean()) + 1e-9)),
-            ("synthesis", synthesis, scales.clamp(min=0.5).rsqrt()),
-        ):
-            inputs = Standardised(zeros, zeros, gain)
-            tensors |= prefixed(name, regression.quantize_map(self._kernels, inputs, weights / gain[:, None], zeros))
+        covariance = moment(residual, residual, regression.robust_weights(residual, sample.training))
+        tensors = transform_tensors(self._kernels, covariance, root, residual[sample.typical][::4])
+        tensors |= {"spread": torch.ones(width), **vars(self._fitter.orders[layer])}
         self._scales.append(tensors["scales"])
         forwards, backwards, _ = transform.read_layer(Tensors(tensors), width)
         whole = transform.whole_numbers(transform.quantize(self._kernels.product(forwards)(residual)))
         return tensors, self._kernels.product(backwards)(whole)
 
     def tables(self) -> dict[str, Tensor]:
-        """For each scale, the mean size of a whole number. For each qp, the rate that it should reach."""
-        freedom = 2 * self.tail - 1
-        x = torch.arange(0.0005, 40, 0.001)
-        density = (1 + x.square() / freedom) ** -self.tail
-        density, sizes, entropies = density / density.sum(), [], []
-        for scale in from_index(torch.arange(QPS)):
-            sizes.append(density @ (x * scale).round())
-            shares = torch.bincount((x * scale - DEAD_ZONE).round().abs().long(), density)
-            entropies.append(torch.special.entr(shares).sum() * 1.4427 + 1 - shares[0] + _CODER_BITS)
-        bits, values, rates = torch.stack(entropies), sum(s.channels for s in self._fitter.sample.shapes), []
-        for qp in range(QPS):
-            blocks = (torch.cat(self._scales) - qp + MIDDLE).view(-1, BLOCK)
-            coded = bits[blocks[blocks[:, 0] > DROPPED].clamp(0, QPS - 1)].sum()
-            rates.append((coded + len(self._scales) * _STREAM_BITS / CHUNK_TOKENS) / values)
-        return {"sizes": (torch.stack(sizes) * 4096).round().int(), "rates": torch.stack(rates)}
+        return rate_tables(self._scales, sum(shape.channels for shape in self._fitter.sample.shapes))
 
-    def _reference_step(self) -> float:
-        """By reverse water-filling, on what each layer's true values leave of the next."""
-        fitter, variances = self._fitter, []
-        weight, before = fitter.sample.training / fitter.sample.training.sum(), fitter.residual(0)
-        for layer, root in enumerate(self._roots):
-            x = fitter.residual(layer)
-            left, before = surprise(before, x, weight), x
-            variances.append(torch.linalg.eigvalsh(root.T @ moment(left, left, weight) @ root).clamp(min=1e-30))
-        octaves = torch.cat(variances).log2() / 2
-        levels = torch.linspace(float(octaves.median()) - 8, float(octaves.max()), 400)
-        rates = torch.stack([(octaves - level).clamp(min=0).mean() for level in levels])
-        return float(levels[(rates - _OPEN_LOOP_BITS).abs().argmin()].exp2() * 12**0.5)
+    def _weigh(self, weighting: str, model: Any, track: Progress) -> list[Tensor]:
+        fitter = self._fitter
+        if weighting == "fisher":
+            return [
+                regression.factor(f / f.diagonal().mean(), 1e-6) * f.diagonal().mean().sqrt()
+                for f in fisher_matrices(model, fitter, track)
+            ]
+        return [
+            variance_root(self._weight @ self._centred(layer).square(), order.channels, shape)
+            for layer, (order, shape) in enumerate(zip(fitter.orders, fitter.sample.shapes, strict=True))
+        ]
+
+    def _centred(self, layer: int) -> Tensor:
+        x = self._fitter.residual(layer)
+        return x - self._weight @ x
+
+    def _unpredicted(self, chained: bool) -> list[Tensor]:
+        """The covariance of each layer. If `chained`, of what the previous layer's true values leave of it."""
+        covariances, before = [], self._centred(0)
+        for layer in range(len(self._roots)):
+            x = self._centred(layer)
+            left, before = surprise(before, x, self._weight) if chained else x, x
+            covariances.append(moment(left, left, self._weight))
+        return covariances
