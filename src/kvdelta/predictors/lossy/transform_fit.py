@@ -20,12 +20,13 @@ from kvdelta.predictors.lossy.transform import DEAD_ZONE, DROPPED, MIDDLE, QPS, 
 from kvdelta.profiles.calibration import regression
 from kvdelta.profiles.calibration.chain import surprise
 from kvdelta.profiles.calibration.fisher import fisher_matrices
-from kvdelta.profiles.calibration.heads import head_variances
+from kvdelta.profiles.calibration.heads import head_root, head_variances
+from kvdelta.profiles.calibration.perturbing import head_sensitivities
 from kvdelta.profiles.calibration.regression import Standardised, moment
 from kvdelta.profiles.calibration.spread import SpreadFitter, mean_size
 from kvdelta.profiles.profile import Tensors, prefixed
 
-WEIGHTINGS = ("fisher", "variance")
+WEIGHTINGS = ("fisher", "heads", "variance")
 TAIL = 4
 
 _OPEN_LOOP_BITS = 0.7  # Quantisation noise in the layer before raises this to about 1.
@@ -49,7 +50,7 @@ def choose_weighting(weighting: str | None, has_model: bool) -> str:
 
 def variance_root(variances: Tensor, channels: Tensor, shape: Shape) -> Tensor:
     """The root of the weighting "variance", from the variances of a layer's `channels`, or of a group of them."""
-    return head_variances(variances, channels, shape).rsqrt().diag()
+    return head_root(1 / head_variances(variances, channels, shape), channels, shape)
 
 
 def reference_step(covariances: Sequence[Tensor], roots: Sequence[Tensor]) -> float:
@@ -160,10 +161,13 @@ class TransformFitter:
                 regression.factor(f / f.diagonal().mean(), 1e-6) * f.diagonal().mean().sqrt()
                 for f in fisher_matrices(model, fitter, track)
             ]
-        return [
-            variance_root(self._weight @ self._centred(layer).square(), order.channels, shape)
-            for layer, (order, shape) in enumerate(zip(fitter.orders, fitter.sample.shapes, strict=True))
-        ]
+        layers = [(order.channels, shape) for order, shape in zip(fitter.orders, fitter.sample.shapes, strict=True)]
+        variances = [head_variances(self._weight @ self._centred(i).square(), *layer) for i, layer in enumerate(layers)]
+        if weighting == "heads":
+            weights = head_sensitivities(model, fitter.sample, variances, track)
+        else:
+            weights = [1 / each for each in variances]
+        return [head_root(each, *layer) for each, layer in zip(weights, layers, strict=True)]
 
     def _centred(self, layer: int) -> Tensor:
         x = self._fitter.residual(layer)

@@ -1,5 +1,6 @@
 """How much each direction of a layer's keys and values matters to what the model predicts later."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,6 +24,34 @@ def _pairs(kv: KVCache) -> list[Tensor]:
     return [part for layer in kv.attention for part in layer.pair]
 
 
+def logits_of(model: Any, ids: Tensor, cache: Any) -> Tensor:
+    """Float32 [tokens, vocabulary], for tokens that follow a cache."""
+    output = model(ids[None].to(model.device), use_cache=True, **{prefill.cache_argument(): cache})
+    if not hasattr(output, "logits"):
+        raise ModelError(
+            "This weighting needs the model's output head. Load it with AutoModelForCausalLM, or use the weighting "
+            '"variance".'
+        )
+    logits: Tensor = output.logits[0]
+    return logits.float()
+
+
+def _drawn_loss(logits: Tensor, generator: torch.Generator) -> Tensor:
+    running = logits.detach().softmax(1).cumsum(1)
+    drawn = torch.searchsorted(running, torch.rand(len(logits), 1, generator=generator).to(running) * running[:, -1:])
+    return torch.nn.functional.cross_entropy(logits, drawn[:, 0], reduction="sum")
+
+
+def _backward(loss: Tensor, rows: list[Tensor]) -> tuple[Tensor, ...]:
+    try:
+        return torch.autograd.grad(loss, rows)
+    except RuntimeError as error:
+        raise ModelError(
+            f"The model gives no gradients for its cache ({str(error).partition(chr(10))[0]:.100}). "
+            'Calibrate with the weighting "heads", which needs only forward passes.'
+        ) from error
+
+
 def _gradients(model: Any, ids: Tensor, generator: torch.Generator) -> Iterator[tuple[Tensor, Tensor]]:
     """Of the log-likelihood of tokens that the model itself draws, for each layer's rows."""
     first, *later = ids.chunk(_PIECES)
@@ -32,17 +61,11 @@ def _gradients(model: Any, ids: Tensor, generator: torch.Generator) -> Iterator[
         kv = kv.map(Tensor.detach)
         rows = [part.detach().requires_grad_() for part in _pairs(kv)]
         kv.keys, kv.values = rows[0::2], rows[1::2]
-        cache = kv.to_transformers()
-        output = model(piece[None].to(model.device), use_cache=True, **{prefill.cache_argument(): cache})
-        if not hasattr(output, "logits"):
-            raise ModelError("Lossy coding needs the model's output head. Load it with AutoModelForCausalLM.")
-        logits = output.logits[0].float()
-        running = logits.detach().softmax(1).cumsum(1)
-        drawn = torch.searchsorted(
-            running, torch.rand(len(piece), 1, generator=generator).to(running) * running[:, -1:]
-        )
-        loss = torch.nn.functional.cross_entropy(logits, drawn[:, 0], reduction="sum")
-        for total, gradient in zip(totals, torch.autograd.grad(loss, rows), strict=True):
+        # A recurrent layer overwrites its state, which the backward pass still needs.
+        with torch.autograd.graph.allow_mutation_on_saved_tensors() if kv.states else contextlib.nullcontext():
+            cache = kv.to_transformers()
+            gradients = _backward(_drawn_loss(logits_of(model, piece, cache), generator), rows)
+        for total, gradient in zip(totals, gradients, strict=True):
             total[:, : len(kv)] += gradient.cpu()
         kv = KVCache.from_transformers(cache, ids[: len(kv) + len(piece)])
     return zip(totals[0::2], totals[1::2], strict=True)
