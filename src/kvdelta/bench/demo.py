@@ -12,9 +12,15 @@ import torch
 from kvdelta.bench import rungs, texts
 from kvdelta.bench.meters import measure
 from kvdelta.cache import KVCache
+from kvdelta.codec import Codec
 from kvdelta.models import prefill
 from kvdelta.models.model import Model, load_model
+from kvdelta.predictors.calibration import calibrate
+from kvdelta.predictors.rung import Rung
+from kvdelta.profiles import profile
 
+QUICK_PROFILE = "demo"  # A profile from so few tokens codes larger, so it must not become the model's default.
+_QUICK_TOKENS = 4096
 _NEW_TOKENS = 24
 
 
@@ -29,6 +35,8 @@ class Outcome:
     restore_speedup: float
     same_bits: bool
     same_continuation: bool
+    profile: str | None = None  # Its name.
+    calibration_tokens: int | None = None
 
 
 @dataclass(frozen=True)
@@ -50,12 +58,22 @@ def _continue(model: Any, kv: KVCache, token: torch.Tensor) -> list[int]:
     return generated
 
 
+def _open(source: Model, rung: str) -> Codec:
+    """With the model's default profile if it has one, and otherwise with a quick one."""
+    fit = Rung.parse(rung).fit
+    if fit is None or profile.named(profile.DEFAULT_NAME, fit, source.info.identity):
+        return rungs.open_codec(source.name, rung)
+    if not profile.named(QUICK_PROFILE, fit, source.info.identity):
+        calibrate(source.name, fit, tokens=_QUICK_TOKENS, name=QUICK_PROFILE)
+    return rungs.open_codec(source.name, rung, QUICK_PROFILE)
+
+
 def run(name: str, text: Path | None, tokens: int, predictors: Sequence[str]) -> Demo:
     source = Model(name)
     ids = texts.read_tokens(source, text)[: tokens + 1]
     texts.check_context(source, len(ids) + _NEW_TOKENS)
     kv = prefill.prefill(source.loaded, ids[:-1])
-    codecs = [rungs.open_codec(name, predictor) for predictor in predictors]
+    codecs = [_open(source, predictor) for predictor in predictors]
     baseline = measure(functools.partial(prefill.compute, load_model(source.name, torch.float32), kv.tokens), 2).seconds
     baseline = min(baseline, measure(functools.partial(prefill.compute, source.loaded, kv.tokens), 2).seconds)
     expected = _continue(source.loaded, kv, ids[-1])
@@ -68,7 +86,8 @@ def run(name: str, text: Path | None, tokens: int, predictors: Sequence[str]) ->
             restored = measure(functools.partial(codec.decompress, file.read()), 2)
         same = restored.result.same_bits(kv), _continue(source.loaded, restored.result, ids[-1]) == expected
         sizes = size, kv.nbytes / size, 8 * size / kv.numel()
-        outcomes.append(
-            Outcome(predictor, *sizes, encoded.seconds, restored.seconds, baseline / restored.seconds, *same)
-        )
+        times = encoded.seconds, restored.seconds, baseline / restored.seconds
+        info = profile.by_digest(codec.profile).info if codec.profile else None
+        fitted = (info.name, info.tokens) if info else (None, None)
+        outcomes.append(Outcome(predictor, *sizes, *times, *same, *fitted))
     return Demo(source.name, len(kv), kv.nbytes, baseline, source.tokenizer.decode(expected), outcomes)

@@ -55,6 +55,12 @@ def demo(
             rows,
         )
         output.say(f"The model goes on: {result.continuation!r}")
+        if quick := [o for o in result.outcomes if o.profile == demo.QUICK_PROFILE]:
+            output.say(
+                f"{' and '.join(o.predictor for o in quick)}: from a quick calibration on "
+                f"{quick[0].calibration_tokens:,} tokens, which only the demo uses. "
+                "A full one (`kvdelta calibrate`) gives smaller sizes."
+            )
     if not all(o.same_bits and o.same_continuation for o in result.outcomes):
         raise KVDeltaError("A restored cache differs from its original. This is a fault in kvdelta: please report it.")
 
