@@ -9,6 +9,7 @@ from kvdelta.kernels.interface import BLOCK, Kernels, padded
 from kvdelta.profiles.calibration import regression
 from kvdelta.profiles.calibration.regression import Standardised, moment, standardise
 from kvdelta.profiles.calibration.sample import Sample
+from kvdelta.profiles.calibration.ties import Tie
 from kvdelta.profiles.parts import read_matrix
 from kvdelta.profiles.profile import Tensors, prefixed
 
@@ -84,15 +85,16 @@ class Chain:
         memory: int | None,
     ) -> None:
         self._kernels, self._sample, self._target, self._hidden, self._memory = kernels, sample, target, hidden, memory
-        self._state, self._carried, self._weight = state, carried, sample.training / sample.training.sum()
-        self._future, self._first = _Future(target, len(sample.shapes), self._weight), True
+        self._state, self._carried, self._weight, self._first = state, carried, torch.ones(len(state)), True
+        self._future = _Future(target, len(sample.shapes), sample.training / sample.training.sum())
 
     def mean(self, width: int) -> Tensor:
         return self._state[:, :width]
 
-    def predict(self, layer: int, hint: Tensor | None = None) -> dict[str, Tensor]:
+    def predict(self, layer: int, hint: Tensor | None = None, tie: Tie | None = None) -> dict[str, Tensor]:
         """Fit a layer's map, and move the state on through it."""
-        x, weight, raw = self._target(layer), self._weight, self._state[:, -self._carried :]
+        x, weight, raw = self._target(layer), self._weight * self._sample.training, self._state[:, -self._carried :]
+        weight /= weight.sum()
         raw, width = raw if hint is None else torch.cat([raw, hint], 1), x.shape[1]
         inputs = standardise(raw, weight)
         covariance = moment(inputs.z, inputs.z, weight)
@@ -103,6 +105,8 @@ class Chain:
         outputs = weights.shape[1]
         bias = torch.nn.functional.pad(weight @ x, (0, outputs - width))
         fitted = regression.quantize_map(self._kernels, inputs, weights, bias, covariance=covariance)
+        if tie:
+            tie.apply_to_map(fitted)
         fitted["sizes"] = torch.tensor([self._carried, outputs], dtype=torch.int32)
         self._state = self._kernels.product(read_matrix(Tensors(fitted), Tensors(fitted), raw.shape[1], outputs, 1))(
             raw
@@ -115,4 +119,6 @@ class Chain:
         """`restored` is what a decoder learns of `residual`."""
         self.mean(residual.shape[1]).add_(restored)
         if not self._first:
-            self._weight = regression.robust_weights(residual, self._sample.training)
+            training = self._sample.training
+            weight = regression.robust_weights(residual, training)
+            self._weight = weight.where(training, weight[training].median())  # The next layer may hold other rows.

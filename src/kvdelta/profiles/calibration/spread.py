@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kvdelta.format.frame import chunk_bounds
 from kvdelta.kernels.interface import BLOCK, Batch, Kernels, LayerModel, Observation
-from kvdelta.profiles.calibration import regression
+from kvdelta.profiles.calibration import regression, ties
 from kvdelta.profiles.calibration.rotary import Order
 from kvdelta.profiles.calibration.sample import Sample
 from kvdelta.profiles.parts import Rotary, independent_model
@@ -23,11 +23,10 @@ def mean_size(tail: int) -> float:
     return 2 * math.sqrt(freedom / math.pi) / (freedom - 1) * math.exp(math.lgamma(tail) - math.lgamma(tail - 0.5))
 
 
-def _block_regression(z: Tensor, weight: Tensor, held_out: Tensor) -> Tensor:
+def _block_regression(covariance: Tensor, z_held: Tensor) -> Tensor:
     """With covariance `L L^T` and `D` the block diagonal of `L`, `I - D L^-1` predicts a block from those before."""
-    covariance, z_held, identity = regression.moment(z, z, weight), z[held_out], torch.eye(z.shape[1])
-    block = torch.arange(z.shape[1]) // BLOCK
-    best, least = identity * 0, torch.inf
+    block = torch.arange(len(covariance)) // BLOCK
+    best, least = torch.zeros_like(covariance), torch.inf
     for ridge in (*regression.RIDGES, 2.0):
         lower = regression.factor(covariance, ridge)
         innovate = torch.linalg.solve_triangular(lower, lower * (block == block[:, None]), upper=False, left=False)
@@ -62,32 +61,56 @@ class SpreadFitter:
     tail: int
 
     def __post_init__(self) -> None:
-        self._turn = self.rotary.for_coder(self.sample.positions, self.sample.dtype)
+        self.ties: dict[int, ties.Tie] = {}
+        self._turn = self.sample.turn(self.rotary)
+        self.forget_levels()
+
+    def forget_levels(self) -> None:
+        """Have the next layer read no levels from the one before."""
         self._history = torch.zeros(0, len(self.sample.tokens), dtype=torch.int32)
 
-    def rope_tensors(self) -> dict[str, Tensor]:
-        return {"rope.frequencies": self.rotary.frequencies, "rope.columns": self.rotary.columns}
+    def find_ties(self) -> None:
+        """Before any layer is fitted: reorder those whose keys follow from their values."""
+        for layer, shape in enumerate(self.sample.shapes):
+            if found := ties.find(self.residual(layer)[self.sample.held[layer]][::8], self.orders[layer], shape):
+                self.orders[layer], self.ties[layer] = found
 
     def residual(self, layer: int, mean: Tensor | None = None) -> Tensor:
-        """A layer's words, rotated back and in coding order, less `mean`."""
-        order = self.orders[layer]
-        ones = torch.ones(len(order.channels))
-        mean = torch.zeros_like(ones).expand(len(self.sample.tokens), -1) if mean is None else mean
-        return self._observe(layer, independent_model(order.channels, order.rotation, self.tail), mean, ones).residual
+        """A layer's words, rotated back and in coding order, less `mean`.
+
+        A row that the layer lacks is as expected: it is `mean`, or without one, the mean of the other rows.
+        """
+        order, held = self.orders[layer], self.sample.held[layer]
+        model, ones = independent_model(order.channels, order.rotation, self.tail), torch.ones(len(order.channels))
+        expected = torch.zeros_like(ones).expand(len(held), -1) if mean is None else mean
+        residual = self._observe(layer, model, expected, ones).residual
+        if not held.all():
+            residual[~held] = residual[held].mean(0) if mean is None else 0.0
+        return residual
 
     def spread(self, errors: Tensor, weight: Tensor) -> Tensor:
         size = weight.sqrt() @ errors.abs() / weight.sqrt().sum() / mean_size(self.tail)
         return size.clamp(2.0**-24, 2.0**24).square()
 
-    def fit(self, layer: int, mean: Tensor, residual: Tensor, hint: Tensor | None = None) -> dict[str, Tensor]:
-        """`hint` is levels that go before the previous layer's."""
+    def fit(
+        self, layer: int, mean: Tensor, residual: Tensor, hint: Tensor | None = None, covariance: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        """Args:
+        hint: Levels that go before the previous layer's.
+        covariance: The residual's, if it is known from other rows than the sample's.
+        """
         self._history = self._history if hint is None else torch.cat([hint, self._history])
         order, sample, history = self.orders[layer], self.sample, len(self._history)
-        weight = regression.robust_weights(residual, sample.training)
-        gain = regression.standardise(residual, weight).gain
+        if covariance is None:
+            covariance = regression.moment(residual, residual, regression.robust_weights(residual, sample.training))
+        gain = regression.gain_for(covariance.diagonal().clamp(min=0).sqrt())
         z = residual * gain
-        weights = _block_regression(z, weight, sample.held_out) / gain[:, None]
+        weights = _block_regression(covariance * gain * gain[:, None], z[sample.held_out]) / gain[:, None]
+        if layer in self.ties:
+            self.ties[layer].apply_to_regression(weights, gain)
         spread = self.spread(residual - z @ weights.T, regression.robust_weights(residual, sample.typical))
+        if layer in self.ties:
+            self.ties[layer].apply_to_spread(spread, gain)
 
         blocks = len(order.rotation)
         later, earlier = torch.tril_indices(blocks, blocks, -1)
@@ -95,7 +118,7 @@ class SpreadFitter:
         whole, scale = self.kernels.quantize(pairs, torch.ones(BLOCK), 1)
         model = independent_model(order.channels, order.rotation, self.tail)
         model = dataclasses.replace(model, residual_gain=gain, regression=(whole, scale) if blocks > 1 else None)
-        own = self._observe(layer, model, mean, spread).levels
+        own = self._observe(layer, model, mean, spread).levels * sample.held[layer]
         levels, self._history = torch.cat([self._history, own]), own
 
         level_weights = _level_weights(levels[:, sample.typical], history)
