@@ -6,6 +6,11 @@ import re
 import pytest
 from zoo import PROSE
 
+import kvdelta
+from kvdelta.bench import demo
+from kvdelta.predictors.linear import Linear
+from kvdelta.profiles import profile
+
 SEVENTY_B = {
     "model_type": "llama",
     "num_hidden_layers": 80,
@@ -31,6 +36,30 @@ def test_eval_ranks_the_rates_beside_the_other_quantisers(measure, tmp_path):
     assert 0 == rows["exact"]["kl"] < rows["linear@4"]["kl"] < rows["linear@1"]["kl"]
     assert rows["exact"]["top1_agreement"] == 1
     assert "linear" in (tmp_path / "kl.svg").read_text()
+
+
+def test_eval_has_a_row_for_each_weighting_and_each_named_profile(measure, zoo, monkeypatch):
+    monkeypatch.setattr(Linear, "calibration_tokens", 1024)
+    options = "eval", "--bits", 2, "--context", 256, "--windows", 1, "--facts", 0, "--json"
+    rows = measure(*options, "--profile", "default", "--weighting", "heads", "--weighting", "variance").json()["rows"]
+    kl = {row["method"]: row["kl"] for row in rows if row["method"].startswith("linear")}
+    assert list(kl) == [f"linear@2 ({name})" for name in ("default", "heads", "variance")]
+    assert len(set(kl.values())) == 3
+    again = measure(*options, "--profile", "weighting-heads").json()["rows"]
+    assert {row["method"]: row["kl"] for row in again}["linear@2"] == kl["linear@2 (heads)"]
+    assert "no weighting 'dice'" in measure(*options, "--weighting", "dice").error
+    assert "None of these rungs" in measure("eval", "-p", "static@2", "--weighting", "heads").error
+
+
+def test_the_first_demo_calibrates_quickly_and_leaves_no_default(run, zoo, new_home, monkeypatch):
+    new_home()
+    monkeypatch.setattr(demo, "_QUICK_TOKENS", 1024)
+    arguments = "demo", "-m", zoo.folder("llama"), "--tokens", 50, "-p", "linear"
+    assert "quick calibration on 1,024 tokens" in run(*arguments).out
+    assert [each.info.name for each in profile.installed()] == ["demo"]
+    kvdelta.calibrate(zoo.folder("llama"), tokens=1500, progress=False)
+    (outcome,) = run(*arguments, "--json").json()["outcomes"]
+    assert (outcome["profile"], outcome["calibration_tokens"]) == ("default", 1500)
 
 
 def test_floors_go_from_raw_to_the_texts_entropy(measure):

@@ -1,5 +1,6 @@
 """`kvdelta eval`: what each lossy method does to the model's predictions, beside what it costs in bytes."""
 
+import copy
 import functools
 import importlib.util
 import math
@@ -17,9 +18,15 @@ from torch import Tensor
 from kvdelta.bench import rungs, texts
 from kvdelta.cache import KVCache
 from kvdelta.codec import Codec
+from kvdelta.errors import UsageError
 from kvdelta.io.progress import Progress
 from kvdelta.models import prefill
 from kvdelta.models.model import Model
+from kvdelta.predictors.calibration import calibrate
+from kvdelta.predictors.lossy.transform_fit import choose_weighting
+from kvdelta.predictors.registry import QUANTISERS
+from kvdelta.predictors.rung import Rung
+from kvdelta.profiles import profile as profiles
 
 Method = Callable[[KVCache], tuple[KVCache, int]]  # The cache as restored, and the bytes that held it.
 
@@ -53,6 +60,47 @@ def label(rung: str) -> str:
     return f"TurboQuant {rung.removeprefix('static@')}" if rung.startswith("static@") else rung
 
 
+def _is_weighted(rung: str) -> bool:
+    quantiser = Rung.parse(rung).quantiser
+    return quantiser is not None and QUANTISERS[quantiser].fitted
+
+
+def _weighted_profile(source: Model, rung: str, weighting: str) -> str:
+    """The name of a profile with this weighting, from the built-in text. It is calibrated once."""
+    name, fit = f"weighting-{weighting}", Rung.parse(rung).fit or ""
+    if not profiles.named(name, fit, source.info.identity):
+        calibrate(source.name, fit, name=name, weighting=weighting)
+    return name
+
+
+def _codecs(source: Model, names: Sequence[str], named: Sequence[str], weightings: Sequence[str]) -> dict[str, Codec]:
+    """By label: each rung with each named profile and each weighting, or else with the model's default profile."""
+    for weighting in weightings:
+        choose_weighting(weighting, has_model=True)
+    if weightings and not any(map(_is_weighted, names)):
+        raise UsageError("None of these rungs weighs its errors. Add one such as linear@1, or leave out --weighting.")
+    codecs = {}
+    for rung in names:
+        choices: dict[str, str | None] = {name: name for name in named if Rung.parse(rung).fit}
+        if _is_weighted(rung):
+            choices |= {weighting: _weighted_profile(source, rung, weighting) for weighting in weightings}
+        for choice, profile in (choices or {"": None}).items():
+            suffix = f" ({choice})" if choice and (weightings or len(named) > 1) else ""
+            codecs[label(rung) + suffix] = rungs.open_codec(source.name, rung, profile)
+    return codecs
+
+
+def _with_rows(kv: KVCache, keys: list[Tensor], values: list[Tensor]) -> KVCache:
+    """Its states, and any other parts, stay as they are."""
+    other = copy.copy(kv)
+    other.keys, other.values = keys, values
+    return other
+
+
+def _other_bytes(kv: KVCache) -> int:
+    return kv.nbytes - sum(part.nbytes for part in (*kv.keys, *kv.values))
+
+
 def _through(codec: Codec, kv: KVCache) -> tuple[KVCache, int]:
     blob = codec.compress(kv)
     return codec.decompress(blob), len(blob)
@@ -64,7 +112,7 @@ def _fp8(kv: KVCache) -> tuple[KVCache, int]:
         return (part / scale).to(torch.float8_e4m3fn).float() * scale
 
     keys, values = ([cast(part.float()) for part in parts] for parts in (kv.keys, kv.values))
-    return KVCache(kv.tokens, keys, values, windows=kv.windows), kv.numel() + 8 * len(keys)
+    return _with_rows(kv, keys, values), sum(part.numel() + 4 for part in (*keys, *values)) + _other_bytes(kv)
 
 
 def held_bytes(thing: Any) -> int:
@@ -86,7 +134,7 @@ def _quantized(bits: int, kv: KVCache) -> tuple[KVCache, int]:
         k, v = layer.update(k[None, :, :1], v[None, :, :1])
         keys.append(k[0, :, :-1])
         values.append(v[0, :, :-1])
-    return KVCache(kv.tokens, keys, values, windows=kv.windows), size
+    return _with_rows(kv, keys, values), size + _other_bytes(kv)
 
 
 def _planted(tokenizer: Any, context: Tensor, index: int, count: int) -> tuple[Tensor, Tensor, int]:
@@ -108,9 +156,10 @@ def run(
     contexts: Sequence[int],
     windows: int,
     facts: int,
-    profile: str | None,
+    profile: str | Sequence[str] | None,
     device: str,
     track: Progress,
+    weightings: Sequence[str] = (),
 ) -> Quality:
     source = Model(name)
     cases = [
@@ -119,9 +168,8 @@ def run(
         for length in contexts
     ]
     methods: dict[str, Method] = {"exact": lambda kv: (kv, kv.nbytes), "FP8": _fp8}
-    for rung in names:
-        codec = rungs.open_codec(name, rung, profile)
-        methods[label(rung)] = functools.partial(_through, codec)
+    codecs = _codecs(source, names, [profile] if isinstance(profile, str) else profile or (), weightings)
+    methods |= {method: functools.partial(_through, codec) for method, codec in codecs.items()}
     missing = [] if importlib.util.find_spec("hqq") else ["hqq"]
     methods |= {f"QuantizedCache {bits}": functools.partial(_quantized, bits) for bits in (2, 4) if not missing}
     model = source.on(device)

@@ -75,7 +75,11 @@ def evaluate(
     ] = None,
     windows: Annotated[int, typer.Option(min=1, help="Windows from each text.")] = 4,
     facts: Annotated[int, typer.Option(min=0, help="Facts to plant, each at another depth.")] = 4,
-    profile: options.Profile = None,
+    profile: Annotated[list[str] | None, typer.Option(help="A profile's name, digest or file. Repeatable.")] = None,
+    weighting: Annotated[
+        list[str] | None,
+        typer.Option(help="fisher, heads or variance. Each is calibrated once, under a name of its own. Repeatable."),
+    ] = None,
     device: options.Device = "cpu",
     chart: options.Chart = None,
     force: options.Force = False,
@@ -90,7 +94,16 @@ def evaluate(
     asked = [*(options.rung("linear", rate) for rate in bits or ()), *(predictor or ())]
     names = list(dict.fromkeys([*(asked or quality.RUNGS), *quality.TURBOQUANT]))
     result = quality.run(
-        model, text or [None], names, context or [1024], windows, facts, profile, device, Progress(True)
+        model,
+        text or [None],
+        names,
+        context or [1024],
+        windows,
+        facts,
+        profile,
+        device,
+        Progress(True),
+        weighting or (),
     )
     if chart:
         charts.save(charts.quality_chart(result), chart, force)
