@@ -11,6 +11,7 @@ REFERENCE = "reference"
 RUNGS = (
     *("static", "linear", "draft", "draft:8", "small-model", "next-token", "next-token:2", "sibling", "replay"),
     *("linear@1", "linear@4", "static@2", "static@3/turboquant-prod", "linear@1/turboquant", "next-token@2"),
+    "linear@2/adaptive",
 )
 
 _TEXT = [(7 * i * i + 3 * i) % 311 + 2 for i in range(200)]
@@ -38,6 +39,11 @@ def raw_path(dtype, kind=None):
     return GOLDEN / ".".join(filter(None, (dtype, kind, "safetensors")))
 
 
+def profile_path(rung):
+    """lossy.profile was fitted for the transform quantiser alone, so the adaptive one has a file of its own."""
+    kind = "adaptive" if rung.endswith("/adaptive") else Rung.parse(rung).fit
+    return kind and GOLDEN / f"{kind}.profile"
+
+
 def open_codec(rung, model=GOLDEN / "model"):
-    fit = Rung.parse(rung).fit
-    return Codec.on_rung(model, rung, fit and GOLDEN / f"{fit}.profile")
+    return Codec.on_rung(model, rung, profile_path(rung))

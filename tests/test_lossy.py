@@ -3,14 +3,23 @@
 import pytest
 import torch
 from support import bits_per_value, next_logits, rewrite, threads
-from zoo import some_tokens
+from zoo import build, some_tokens, tokenizer
 
 import kvdelta
-from kvdelta import Codec, FrameError, KVCache, Store, UsageError, kernels
+from kvdelta import Codec, FrameError, KVCache, ModelError, Store, UsageError, kernels
 from kvdelta.format.frame import Frame
 from kvdelta.predictors.lossy import turboquant
+from kvdelta.profiles.calibration import fisher, perturbing
+from kvdelta.profiles.calibration.sample import Sample, run_model
 
-RUNGS = ["linear@2", "static@2", "static@3/turboquant-prod", "linear@2/turboquant", "next-token@2"]
+RUNGS = [
+    "linear@2",
+    "linear@2/transform",
+    "static@2",
+    "static@3/turboquant-prod",
+    "linear@2/turboquant",
+    "next-token@2",
+]
 every_rung = pytest.mark.parametrize("rung", RUNGS)
 
 
@@ -23,6 +32,23 @@ def extended(model, kv, count):
     cache, more = kv.to_transformers(), some_tokens(count, 9)
     next_logits(model, cache, more)
     return KVCache.from_transformers(cache, torch.cat([kv.tokens, more]))
+
+
+def fitted(model, weighting=None, rung="linear@2"):
+    options = {"tokens": 1024, "name": "weighed", "weighting": weighting, "tokenizer": tokenizer(), "progress": False}
+    return Codec.on_rung(model, rung, kvdelta.calibrate(model, "lossy", **options))
+
+
+def row_errors(restored, kv, layer):
+    """The values' squared error, as [heads, tokens], past the sinks."""
+    return (restored.values[layer].float() - kv.values[layer].float())[:, 4:].square().sum(2)
+
+
+def deaf_to_a_head():
+    """A model that ignores the second head of its last layer's values."""
+    model = build("llama")
+    model.model.layers[-1].self_attn.o_proj.weight.data[:, 32:] = 0
+    return model
 
 
 def turbo(x, bits, inner_product):
@@ -58,6 +84,83 @@ def test_prediction_helps_turboquant_and_the_transform_beats_both(zoo):
     kv, codecs = zoo.cache(600), map(zoo.codec, ("static@3", "linear@3/turboquant", "linear@3"))
     alone, on_residual, transform = (error(codec.decompress(codec.compress(kv)), kv) for codec in codecs)
     assert alone == pytest.approx(0.034, rel=0.25) and transform < on_residual < 0.9 * alone
+
+
+@pytest.mark.parametrize(("weighting", "knows"), [("fisher", True), ("heads", True), ("variance", False)])
+def test_a_weighting_that_runs_the_model_spends_nothing_on_a_head_that_it_ignores(weighting, knows):
+    model = deaf_to_a_head()
+    kv, codec = kvdelta.prefill(model, some_tokens(300)), fitted(model, weighting, "linear@3")
+    read, ignored = row_errors(codec.decompress(codec.compress(kv)), kv, -1).mean(1)
+    assert ignored > 4 * read if knows else ignored < 2 * read
+
+
+def test_perturbing_gives_the_same_weights_in_bf16_and_leaves_the_model_as_it_was():
+    model, variances = deaf_to_a_head().bfloat16(), [torch.ones(4)] * 3
+    sample = Sample(run_model(model, [some_tokens(100)], False))
+    narrow = perturbing.head_sensitivities(model, sample, variances, lambda items, _: items)
+    assert model.dtype == torch.bfloat16
+    torch.testing.assert_close(narrow, perturbing.head_sensitivities(model.float(), sample, variances, lambda x, _: x))
+
+
+def test_gradients_pass_through_a_state_that_is_changed_in_place():
+    model = build("qwen3_5_text")
+    kv, codec = kvdelta.prefill(model, some_tokens(100)), fitted(model, rung="linear@4")
+    restored = codec.decompress(codec.compress(kv.without_states()))
+    assert error(restored, kv) < 0.03
+
+
+def test_a_model_without_gradients_is_told_of_the_weighting_that_needs_none():
+    model = build("llama")
+    model.model.norm.register_forward_hook(lambda module, inputs, output: output.detach())
+    with pytest.raises(ModelError, match='the weighting "heads"'):
+        fitted(model)
+
+
+def test_impossible_weightings_are_named(zoo):
+    with pytest.raises(UsageError, match="no weighting 'dice'"):
+        fitted(zoo.model(), "dice")
+    with pytest.raises(UsageError, match='"heads" runs the model'):
+        Codec.from_caches([zoo.cache(1100)], bits=1, weighting="heads", progress=False)
+    with pytest.raises(UsageError, match="too short to weigh"):
+        kvdelta.calibrate(zoo.folder("llama"), "lossy", texts=["It is so. " * 4] * 60, tokens=1024, progress=False)
+
+
+def test_tokens_that_matter_more_get_finer_steps(monkeypatch):
+    """The gradients here say that a token matters if its first value in the last layer is positive."""
+
+    def gradients(model, ids, generator):
+        kv = kvdelta.prefill(model, ids)
+        size = 1 + 7 * (kv.values[-1][:1, :, :1] > 0)
+        return [[size * torch.randn(part.shape, generator=generator) for part in rows.pair] for rows in kv.attention]
+
+    monkeypatch.setattr(fisher, "_gradients", gradients)
+    model = build("llama")
+    kv, codec = kvdelta.prefill(model, some_tokens(500)), fitted(model, rung="linear@4")
+    errors, matters = row_errors(codec.decompress(codec.compress(kv)), kv, -1), kv.values[-1][0, 4:, 0] > 0
+    assert errors[:, ~matters].mean() > 1.6 * errors[:, matters].mean()
+
+
+def test_an_error_that_a_chunks_tokens_share_is_removed(zoo):
+    kv, shared = zoo.cache(512), {}
+    kv.values[2] = kv.values[2] + 0.2
+    for rung in ("linear@1", "linear@1/transform"):
+        restored = Codec().decompress(zoo.codec(rung).compress(kv))
+        shared[rung] = (restored.values[2].float() - kv.values[2].float())[:, 256:].mean(1).square().mean()
+    assert shared["linear@1"] < shared["linear@1/transform"] / 4
+
+
+def test_only_the_adaptive_quantiser_needs_a_later_version(zoo):
+    frames = [Frame(zoo.codec(rung).compress(zoo.cache(20))) for rung in ("linear@2", "linear@2/transform")]
+    assert [(f.header.prediction.quantiser, f.version) for f in frames] == [("adaptive", 2), ("transform", 1)]
+
+
+@pytest.mark.parametrize("change", [lambda s: s[:10], lambda s: s[:-2], lambda s: s[:8] + bytes([s[8] ^ 0xF0]) + s[9:]])
+def test_a_damaged_adaptive_stream_is_refused(zoo, change):
+    def damage(chunks):
+        return [*chunks[:-1], chunks[-1]._replace(streams=[change(bytes(s)) for s in chunks[-1].streams])]
+
+    with pytest.raises(FrameError, match="damaged"):
+        Codec().decompress(rewrite(zoo.codec("linear@2").compress(zoo.cache(40)), change_chunks=damage))
 
 
 @every_rung

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 import torch
-from goldens import GOLDEN, REFERENCE, RUNGS, STORED, frame_path, frames, open_codec, raw_path
+from goldens import GOLDEN, REFERENCE, RUNGS, STORED, frame_path, frames, open_codec, profile_path, raw_path
 from transformers import AutoModelForCausalLM
 from zoo import build, some_tokens, tokenizer
 
@@ -29,8 +29,8 @@ def load(dtype=torch.bfloat16):
 
 
 def write_profiles(model):
-    for fit in filter(None, dict.fromkeys(Rung.parse(rung).fit for rung in RUNGS)):
-        if (path := GOLDEN / f"{fit}.profile").exists():
+    for path, fit in {profile_path(rung): Rung.parse(rung).fit for rung in RUNGS if profile_path(rung)}.items():
+        if path.exists():
             profile.install(path)
         else:
             helper = model if fit == "small-model" else None

@@ -63,7 +63,8 @@ class Codec:
         Args:
             predictor: "linear", "draft", "sibling", "small-model", "next-token", "replay" or "static".
             bits: Lose precision, down to about this many bits per value: from 0.25 to 4.
-            quantiser: With `bits`: "transform" (the default for "linear"), "turboquant" or "turboquant-prod".
+            quantiser: With `bits`: "adaptive" (the default for "linear"), "transform", "turboquant" or
+                "turboquant-prod".
             profile: A profile's name, digest or file, in place of the model's default.
             window: For "draft": attend to only the first tokens and the last `window`, at a constant cost per token.
             top_k: For "next-token": run this many candidates, instead of the form that is linear in the embedding.
@@ -152,8 +153,8 @@ class Codec:
             name, checkpoint = model.name, model.info.checkpoint
         elif profile:
             name, checkpoint = profile.info.model.name or None, profile.info.model.checkpoint or None
-        digest = profile.digest if profile else None
-        prediction = Prediction(rung.predictor, name, checkpoint, digest, rung.window, (), rung.top_k, rung.quantiser)
+        digest, quantiser = profile.digest if profile else None, rung.quantiser_for(profile)
+        prediction = Prediction(rung.predictor, name, checkpoint, digest, rung.window, (), rung.top_k, quantiser)
         (loader := Loader(model, helper)).load(prediction)
         self._assemble(loader, rung, prediction)
         return self

@@ -29,6 +29,7 @@ _CHECKSUM = struct.Struct("<Q")
 _CHUNK = struct.Struct("<II16s")  # Its token count, its parameter, and the digest of its rows.
 _STATE = struct.Struct("<I16s")  # How many streams the states take, and the digest of their bytes.
 _FIRST_PREDICTORS = ("static", "linear", "draft", "small-model", "next-token", "sibling", "replay")  # Of version 1.
+_FIRST_QUANTISERS = (None, "transform", "turboquant", "turboquant-prod")
 _MAX_RATIO = 1 << 15  # The coder never gives a word all the slots, so no frame is smaller than this.
 
 
@@ -61,7 +62,8 @@ class Prediction:
     @property
     def version(self) -> int:
         """The earliest that can hold it. In version 1, every profile was fitted on a checkpoint."""
-        return 1 if self.predictor in _FIRST_PREDICTORS and (self.checkpoint or not self.profile) else 2
+        known = self.predictor in _FIRST_PREDICTORS and self.quantiser in _FIRST_QUANTISERS
+        return 1 if known and (self.checkpoint or not self.profile) else 2
 
 
 @dataclass(frozen=True)

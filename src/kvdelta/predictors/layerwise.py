@@ -18,6 +18,7 @@ from kvdelta.models.model import ModelFinder
 from kvdelta.predictors import layerwise_fit
 from kvdelta.predictors.alone import Alone
 from kvdelta.predictors.base import Fitted, Predictor, SpanCoder
+from kvdelta.predictors.lossy.adaptive import Adaptive
 from kvdelta.predictors.lossy.base import Quantiser
 from kvdelta.predictors.lossy.transform import Transform
 from kvdelta.predictors.span import Span, predicted_rows
@@ -46,7 +47,7 @@ def _grouped(cache: KVCache) -> KVCache:
 
 class Layerwise(Fitted, Predictor):
     name, on_gpu, fits_on_caches = "layerwise", True, True
-    quantisers: ClassVar[tuple[type[Quantiser], ...]] = (Transform,)
+    quantisers: ClassVar[tuple[type[Quantiser], ...]] = (Adaptive, Transform)
     lossy_fit = "layerwise-lossy"
 
     @classmethod

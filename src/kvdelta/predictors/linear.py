@@ -23,6 +23,7 @@ from kvdelta.kernels.reference.rows import clean, exact_product
 from kvdelta.models.model import ModelFinder
 from kvdelta.predictors.alone import Alone, fit_first_layer
 from kvdelta.predictors.base import Fitted, Predictor, SpanCoder
+from kvdelta.predictors.lossy.adaptive import Adaptive
 from kvdelta.predictors.lossy.base import Quantiser
 from kvdelta.predictors.lossy.transform import Transform
 from kvdelta.predictors.lossy.transform_fit import TransformFitter
@@ -129,7 +130,7 @@ def follow(
 
 class Linear(Fitted, Predictor):
     name, on_gpu = "linear", True
-    quantisers: ClassVar[tuple[type[Quantiser], ...]] = (Transform, TurboQuant, TurboQuantProd)
+    quantisers: ClassVar[tuple[type[Quantiser], ...]] = (Adaptive, Transform, TurboQuant, TurboQuantProd)
     lossy_fit: ClassVar[str | None] = "lossy"
     calibration_tokens, takes_memory = 28672, True
     fits_on_caches: ClassVar[bool] = True

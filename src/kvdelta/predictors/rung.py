@@ -8,6 +8,7 @@ from kvdelta.errors import UsageError
 from kvdelta.format import limits
 from kvdelta.predictors.base import Method
 from kvdelta.predictors.registry import PREDICTORS, QUANTISERS
+from kvdelta.profiles.profile import Profile
 
 _TEXT = re.compile(r"([^:@/]*)(?::([0-9]{1,9}))?(?:@([0-9]{1,2}(?:\.[0-9]+)?))?(?:/(.*))?")
 
@@ -81,6 +82,10 @@ class Rung:
     def fit(self) -> str | None:
         """The kind of profile that it needs."""
         return self.method.fit_name(QUANTISERS[self.quantiser] if self.quantiser else None)
+
+    def quantiser_for(self, profile: Profile | None) -> str | None:
+        """The one that writes its frames with this profile."""
+        return QUANTISERS[self.quantiser].for_profile(profile).name if self.quantiser and profile else self.quantiser
 
     @property
     def provenance(self) -> Provenance:

@@ -35,6 +35,11 @@ class Quantiser(ABC):
     @abstractmethod
     def __init__(self, kernels: Kernels, profile: Profile | None) -> None: ...
 
+    @classmethod
+    def for_profile(cls, profile: Profile) -> type["Quantiser"]:
+        """Itself, or an earlier form of itself if the profile was fitted for that one."""
+        return cls
+
     @abstractmethod
     def qp_for(self, bits: float) -> int:
         """Its first guess at the parameter that gives this many bits per value."""

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -34,22 +34,14 @@ from kvdelta.profiles.profile import Profile, Tensors, malformed
 
 QPS = 256
 MIDDLE = 128  # Scales and steps are indices: 16 to an octave, with this one for 1.
-DEAD_ZONE = 0.125
-DROPPED = MIDDLE - 42  # A block whose scales, in steps, are all below this is not coded.
 _OFFSET = 192.0
-_GAINS = 64  # A block's scales are raised by `2 * (gain - 32)` indices.
+GAINS = 64  # A block's scales are raised by `2 * (gain - 32)` indices.
 _REACH = 24  # How far the rate control may move from its first guess.
 
 
 def from_index(index: Tensor) -> Tensor:
     """A float's bits are a piecewise linear logarithm."""
     return (((index.int() - MIDDLE) << 19) + (127 << 23)).view(torch.float32)
-
-
-def quantize(components: Tensor) -> Tensor:
-    """The words for components that are measured in steps."""
-    x = clean(components).clamp(-(2.0**14), 2.0**14)
-    return ((x.abs() - DEAD_ZONE).round().copysign(x) + _OFFSET).bfloat16()
 
 
 def whole_numbers(words: Tensor) -> Tensor:
@@ -62,7 +54,7 @@ class _Layer(NamedTuple):
     scales: Tensor  # int32 [width], falling.
 
 
-class _Live(NamedTuple):
+class Live(NamedTuple):
     """A layer's first components: those that are worth coding at one qp."""
 
     analysis: Product
@@ -83,12 +75,23 @@ def read_layer(tensors: Tensors, width: int) -> _Layer:
 
 class Transform(Quantiser):
     name, fitted, on_gpu = "transform", True, True
+    rates_name: ClassVar[str] = "rates"  # The profile's table of the rate that each qp should reach.
+    scaled_rows: ClassVar[bool] = False  # Whether each row has a byte that sets its own step and scale.
+    dropped: ClassVar[int] = MIDDLE - 42  # A block whose scales, in steps, are all below this is not coded.
+    dead_zone: ClassVar[float] = 0.125  # How far towards zero a component is moved before it is rounded.
+
+    @classmethod
+    def quantize(cls, components: Tensor) -> Tensor:
+        """The words for components that are measured in steps."""
+        x = clean(components).clamp(-(2.0**14), 2.0**14)
+        return ((x.abs() - cls.dead_zone).round().copysign(x) + _OFFSET).bfloat16()
 
     def __init__(self, kernels: Kernels, profile: Profile | None) -> None:
         if profile is None:
             raise damaged("its quantiser has no profile")
         tensors, self._kernels, self._tail = profile.tensors(kernels.device), kernels, profile.info.tail
-        self._rates: list[float] = tensors.get("rates", QPS).tolist()
+        self._tensors = tensors
+        self._rates: list[float] = tensors.get(self.rates_name, QPS).tolist()
         self._sizes = tensors.get("sizes", QPS, dtype=torch.int32).long()
         if not all(math.isfinite(rate) and rate > 0 for rate in self._rates):
             raise malformed("its rates are impossible")
@@ -109,40 +112,32 @@ class Transform(Quantiser):
 
     def encode(self, target: Target, residual: Tensor) -> list[bytes]:
         live = self._live(target.layer, target.qp)
-        words = quantize(live.analysis(residual) * live.inverse)
+        words = self.quantize(live.analysis(residual) * live.inverse)
         whole = whole_numbers(words)
         running = torch.nn.functional.pad(whole.abs().unflatten(1, (-1, BLOCK)).sum(2).long().cumsum(0), (0, 0, 1, 0))
         bounds = torch.tensor(target.bounds, device=words.device)
         seen = running[bounds].diff(dim=0) * 4096 // bounds.diff()[:, None]
-        gains = (live.expected < seen[:, None]).sum(1).clamp(max=_GAINS - 1)
-        lanes = lanes_for(words.shape[1] // 2)
-        streams, _ = live.coder.encode(_batch(live, words, gains, target.bounds), lanes)
+        gains = (live.expected < seen[:, None]).sum(1).clamp(max=GAINS - 1)
+        streams = write(live, words, gains, target.bounds, [b""] * len(gains))
         _restore(live, whole, target.mean)
-        return [bytes([lanes // BLOCK, *note]) + stream for note, stream in zip(gains.tolist(), streams, strict=True)]
+        return streams
 
     def decode(self, target: Target, streams: Sequence[bytes | memoryview]) -> None:
+        live = self._checked(target)
+        gains, _, coded = split(live, target, streams, [0] * len(streams))
+        _restore(live, read(live, target, coded, gains, target.bounds), target.mean)
+
+    def _checked(self, target: Target) -> Live:
         if not 0 < target.qp < QPS:
             raise damaged("a chunk's step is impossible")
-        live = self._live(target.layer, target.qp)
-        blocks = live.coder.model.blocks
-        if any(
-            len(s) <= blocks or not 0 < s[0] * BLOCK <= MAX_LANES or max(s[1 : 1 + blocks]) >= _GAINS for s in streams
-        ):
-            raise damaged(f"a stream of layer {target.layer} is malformed")
-        gains = torch.from_numpy(np.array([list(s[1 : 1 + blocks]) for s in streams])).to(target.mean.device)
-        words = target.mean.new_empty(target.bounds[-1], blocks * BLOCK, dtype=torch.bfloat16)
-        coded = [Stream(s[0] * BLOCK, s[1 + blocks :]) for s in streams]
-        intact, seen = live.coder.decode(_batch(live, words, gains, target.bounds), coded)
-        if not intact:
-            raise damaged(f"layer {target.layer} does not decode")
-        _restore(live, seen.residual, target.mean)
+        return self._live(target.layer, target.qp)
 
-    def _prepare(self, index: int, qp: int) -> _Live:
+    def _prepare(self, index: int, qp: int) -> Live:
         scales = (self._layers[index].scales - qp + MIDDLE).view(-1, BLOCK)
-        blocks = max(int((scales[:, 0] > DROPPED).sum()), 1)
-        raised = _raised(scales[:blocks], torch.arange(_GAINS, device=scales.device)[:, None])
+        blocks = max(int((scales[:, 0] > self.dropped).sum()), 1)
+        raised = _raised(scales[:blocks], torch.arange(GAINS, device=scales.device)[:, None])
         step = from_index(torch.tensor(qp))
-        return _Live(
+        return Live(
             *self._products(index, blocks),
             scales[:blocks],
             self._sizes[raised].sum(2),
@@ -155,7 +150,9 @@ class Transform(Quantiser):
         rows = {name: getattr(analysis, name)[:count] for name in ("weights", "scale", "bias")}
         columns = {name: getattr(synthesis, name)[..., :count].contiguous() for name in ("weights", "centre", "gain")}
         order = torch.arange(count, dtype=torch.int32, device=scales.device)
-        model = independent_model(order, torch.full_like(order[::BLOCK], -1), self._tail)
+        level_weights = order.new_zeros(blocks, self.scaled_rows + blocks)
+        level_weights[:, : int(self.scaled_rows)] = 4096
+        model = independent_model(order, torch.full_like(order[::BLOCK], -1), self._tail, level_weights)
         return (
             self._kernels.product(dataclasses.replace(analysis, outputs=count, **rows)),
             self._kernels.product(dataclasses.replace(synthesis, **columns)),
@@ -163,19 +160,55 @@ class Transform(Quantiser):
         )
 
 
+def write(
+    live: Live, words: Tensor, gains: Tensor, bounds: Sequence[int], sides: list[bytes], levels: Tensor | None = None
+) -> list[bytes]:
+    """Each chunk's stream: its lanes, its gains, its side information and its coded words."""
+    lanes = lanes_for(words.shape[1] // 2)
+    streams, _ = live.coder.encode(_batch(live, words, gains, bounds, levels), lanes)
+    parts = zip(gains.tolist(), sides, streams, strict=True)
+    return [bytes([lanes // BLOCK, *its_gains]) + side + stream for its_gains, side, stream in parts]
+
+
+def split(
+    live: Live, target: Target, streams: Sequence[bytes | memoryview], side_sizes: Sequence[int]
+) -> tuple[Tensor, Tensor, list[Stream]]:
+    """The streams' gains, their bytes of side information end to end, and their coded words."""
+    side = 1 + live.coder.model.blocks  # Where that starts.
+    pairs = list(zip(streams, side_sizes, strict=True))
+    if any(len(s) < side + size or not 0 < s[0] * BLOCK <= MAX_LANES or max(s[1:side]) >= GAINS for s, size in pairs):
+        raise damaged(f"a stream of layer {target.layer} is malformed")
+    gains, sides = (
+        torch.from_numpy(np.frombuffer(b"".join(pieces), np.uint8).astype(np.int64)).to(target.mean.device)
+        for pieces in ([s[1:side] for s in streams], [s[side : side + size] for s, size in pairs])
+    )
+    return gains.view(len(streams), -1), sides, [Stream(s[0] * BLOCK, s[side + size :]) for s, size in pairs]
+
+
+def read(
+    live: Live, target: Target, coded: list[Stream], gains: Tensor, bounds: Sequence[int], levels: Tensor | None = None
+) -> Tensor:
+    """The whole numbers."""
+    words = target.mean.new_empty(bounds[-1], live.scales.numel(), dtype=torch.bfloat16)
+    intact, seen = live.coder.decode(_batch(live, words, gains, bounds, levels), coded)
+    if not intact:
+        raise damaged(f"layer {target.layer} does not decode")
+    return seen.residual
+
+
 def _raised(scales: Tensor, gains: Tensor) -> Tensor:
-    return (scales + (2 * gains[:, :, None] - _GAINS)).clamp(0, QPS - 1)
+    return (scales + (2 * gains[:, :, None] - GAINS)).clamp(0, QPS - 1)
 
 
-def _batch(live: _Live, words: Tensor, gains: Tensor, bounds: Sequence[int]) -> Batch:
+def _batch(live: Live, words: Tensor, gains: Tensor, bounds: Sequence[int], levels: Tensor | None) -> Batch:
     tokens, count = words.shape
     spread = from_index(_raised(live.scales, gains)).square().flatten(1)
     mean = spread.new_full((1, count), _OFFSET).expand(tokens, -1)
     none = mean[:, :0]
     keys, values = words[None].chunk(2, 2)
-    return Batch(keys, values, mean[0], mean, spread, none, none, none.T.int(), bounds)
+    return Batch(keys, values, mean[0], mean, spread, none, none, none.T.int() if levels is None else levels, bounds)
 
 
-def _restore(live: _Live, whole: Tensor, mean: Tensor) -> None:
+def _restore(live: Live, whole: Tensor, mean: Tensor) -> None:
     rows = live.synthesis.prepare(whole)
     live.synthesis.multiply(Activations(rows.whole, rows.scale * live.step), mean)

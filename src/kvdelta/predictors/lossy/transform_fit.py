@@ -16,11 +16,13 @@ from kvdelta.format.frame import CHUNK_TOKENS
 from kvdelta.io.progress import Progress
 from kvdelta.kernels.interface import BLOCK, Kernels
 from kvdelta.predictors.lossy import transform
-from kvdelta.predictors.lossy.transform import DEAD_ZONE, DROPPED, MIDDLE, QPS, from_index
+from kvdelta.predictors.lossy.adaptive import STEP_INDICES, USUAL, Adaptive
+from kvdelta.predictors.lossy.transform import MIDDLE, QPS, Transform, from_index
 from kvdelta.profiles.calibration import regression
 from kvdelta.profiles.calibration.chain import surprise
-from kvdelta.profiles.calibration.fisher import fisher_matrices
+from kvdelta.profiles.calibration.fisher import Gradients
 from kvdelta.profiles.calibration.heads import head_root, head_variances
+from kvdelta.profiles.calibration.importance import log_importance
 from kvdelta.profiles.calibration.perturbing import head_sensitivities
 from kvdelta.profiles.calibration.regression import Standardised, moment
 from kvdelta.profiles.calibration.spread import SpreadFitter, mean_size
@@ -32,6 +34,9 @@ TAIL = 4
 _OPEN_LOOP_BITS = 0.7  # Quantisation noise in the layer before raises this to about 1.
 _STREAM_BITS = 8 * 150
 _CODER_BITS = 0.02
+# A token's squared step falls as its importance to this power. Theory says 1, but the importance is only estimated.
+_IMPORTANCE_POWER = 0.7
+_IMPORTANCE_RIDGE = 0.05
 
 
 def choose_weighting(weighting: str | None, has_model: bool) -> str:
@@ -94,20 +99,29 @@ def rate_tables(scales: Sequence[Tensor], values: int) -> dict[str, Tensor]:
         scales: Those of every layer or group.
         values: How many a token has in all.
     """
-    freedom = 2 * TAIL - 1
     x = torch.arange(0.0005, 40, 0.001)
-    density = (1 + x.square() / freedom) ** -TAIL
-    density, sizes, entropies = density / density.sum(), [], []
-    for scale in from_index(torch.arange(QPS)):
-        sizes.append(density @ (x * scale).round())
-        shares = torch.bincount((x * scale - DEAD_ZONE).round().abs().long(), density)
-        entropies.append(torch.special.entr(shares).sum() * 1.4427 + 1 - shares[0] + _CODER_BITS)
-    bits, rates = torch.stack(entropies), []
-    for qp in range(QPS):
-        blocks = (torch.cat(list(scales)) - qp + MIDDLE).view(-1, BLOCK)
-        coded = bits[blocks[blocks[:, 0] > DROPPED].clamp(0, QPS - 1)].sum()
-        rates.append((coded + len(scales) * _STREAM_BITS / CHUNK_TOKENS) / values)
-    return {"sizes": (torch.stack(sizes) * 4096).round().int(), "rates": torch.stack(rates)}
+    density = (1 + x.square() / (2 * TAIL - 1)) ** -TAIL
+    density, stretched = density / density.sum(), [x * scale for scale in from_index(torch.arange(QPS))]
+    tables = {"sizes": (torch.stack([density @ each.round() for each in stretched]) * 4096).round().int()}
+    for kind in (Transform, Adaptive):
+        shares = [torch.bincount((each - kind.dead_zone).round().abs().long(), density) for each in stretched]
+        bits = torch.stack([torch.special.entr(each).sum() * 1.4427 + 1 - each[0] + _CODER_BITS for each in shares])
+        overhead, rates = len(scales) * (_STREAM_BITS / CHUNK_TOKENS + 8 * kind.scaled_rows), []
+        for qp in range(QPS):
+            blocks = (torch.cat(list(scales)) - qp + MIDDLE).view(-1, BLOCK)
+            rates.append((bits[blocks[blocks[:, 0] > kind.dropped].clamp(0, QPS - 1)].sum() + overhead) / values)
+        tables[kind.rates_name] = torch.stack(rates)
+    return tables
+
+
+def step_tensors(kernels: Kernels, rows: Tensor, importance: Tensor) -> dict[str, Tensor]:
+    """`step.*`: the map from a token's keys and values to its step. `importance` is each row's, in octaves."""
+    steps = importance[:, None] * (-_IMPORTANCE_POWER / 2 * 16 / STEP_INDICES)
+    weight = torch.full((len(rows),), 1 / len(rows))
+    inputs = regression.standardise(rows, weight)
+    ridge = max(_IMPORTANCE_RIDGE, rows.shape[1] / len(rows))  # Few rows leave more to chance.
+    weights = regression.solve(moment(inputs.z, inputs.z, weight), moment(inputs.z, steps, weight), ridge)
+    return prefixed("step", regression.quantize_map(kernels, inputs, weights, torch.tensor([float(USUAL)])))
 
 
 def _index(scale: Tensor) -> Tensor:
@@ -121,6 +135,10 @@ class TransformFitter:
         model: A transformers model, or None if there are only caches.
         weighting: One of `WEIGHTINGS`, or None for the best that can be had.
         chained: Whether the predictor reads the previous layer.
+
+    Attributes:
+        roots: Each layer's weighting.
+        importance: With gradients: some of the sample's rows, and how much each matters, by layer, in octaves.
     """
 
     tail = TAIL
@@ -137,37 +155,45 @@ class TransformFitter:
     ) -> None:
         self._kernels, self._fitter, self._scales = kernels, fitter, list[Tensor]()
         self._weight = fitter.sample.training / fitter.sample.training.sum()
-        self._roots = self._weigh(choose_weighting(weighting, model is not None), model, track)
-        self._step = reference_step(self._unpredicted(chained), self._roots)
+        self.importance: tuple[Tensor, Tensor] | None = None
+        if (weighting := choose_weighting(weighting, model is not None)) == "fisher":
+            self.roots, self.importance = self._weigh_by_gradients(Gradients(model, fitter, track))
+        else:
+            self.roots = self._weigh_heads(model if weighting == "heads" else None, track)
+        self._step = reference_step(self._unpredicted(chained), self.roots)
 
     def fit(self, layer: int, residual: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         """The layer's tensors, and its residual as restored."""
-        sample, root, width = self._fitter.sample, self._roots[layer] / self._step, residual.shape[1]
+        sample, root, width = self._fitter.sample, self.roots[layer] / self._step, residual.shape[1]
         covariance = moment(residual, residual, regression.robust_weights(residual, sample.training))
         tensors = transform_tensors(self._kernels, covariance, root, residual[sample.typical][::4])
         tensors |= {"spread": torch.ones(width), **vars(self._fitter.orders[layer])}
+        if self.importance:
+            rows, importance = self.importance
+            tensors |= step_tensors(self._kernels, self._fitter.residual(layer)[rows], importance[layer])
         self._scales.append(tensors["scales"])
         forwards, backwards, _ = transform.read_layer(Tensors(tensors), width)
-        whole = transform.whole_numbers(transform.quantize(self._kernels.product(forwards)(residual)))
+        whole = transform.whole_numbers(Adaptive.quantize(self._kernels.product(forwards)(residual)))
         return tensors, self._kernels.product(backwards)(whole)
 
     def tables(self) -> dict[str, Tensor]:
         return rate_tables(self._scales, sum(shape.channels for shape in self._fitter.sample.shapes))
 
-    @property
-    def roots(self) -> list[Tensor]:
-        return self._roots
+    def _weigh_by_gradients(self, gradients: Gradients) -> tuple[list[Tensor], tuple[Tensor, Tensor]]:
+        roots = [
+            regression.factor(f / f.diagonal().mean(), 1e-6) * f.diagonal().mean().sqrt()
+            for f in gradients.fisher_matrices()
+        ]
+        places = self._fitter.sample.positions[gradients.rows], gradients.windows
+        importance = [log_importance(gradients.of(layer), root, *places) for layer, root in enumerate(roots)]
+        return roots, (gradients.rows, torch.stack(importance))
 
-    def _weigh(self, weighting: str, model: Any, track: Progress) -> list[Tensor]:
+    def _weigh_heads(self, model: Any, track: Progress) -> list[Tensor]:
+        """By perturbing them if there is a model, and otherwise by their variances."""
         fitter = self._fitter
-        if weighting == "fisher":
-            return [
-                regression.factor(f / f.diagonal().mean(), 1e-6) * f.diagonal().mean().sqrt()
-                for f in fisher_matrices(model, fitter, track)
-            ]
         layers = [(order.channels, shape) for order, shape in zip(fitter.orders, fitter.sample.shapes, strict=True)]
         variances = [head_variances(self._weight @ self._centred(i).square(), *layer) for i, layer in enumerate(layers)]
-        if weighting == "heads":
+        if model is not None:
             weights = head_sensitivities(model, fitter.sample, variances, track)
         else:
             weights = [1 / each for each in variances]
@@ -180,7 +206,7 @@ class TransformFitter:
     def _unpredicted(self, chained: bool) -> list[Tensor]:
         """The covariance of each layer. If `chained`, of what the previous layer's true values leave of it."""
         covariances, before = [], self._centred(0)
-        for layer in range(len(self._roots)):
+        for layer in range(len(self.roots)):
             x = self._centred(layer)
             left, before = surprise(before, x, self._weight) if chained else x, x
             covariances.append(moment(left, left, self._weight))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kvdelta.cache import KVCache
-from kvdelta.errors import ModelError
+from kvdelta.errors import ModelError, UsageError
 from kvdelta.format.frame import SINKS
 from kvdelta.io.progress import Progress
 from kvdelta.models import prefill
@@ -71,20 +71,46 @@ def _gradients(model: Any, ids: Tensor, generator: torch.Generator) -> Iterator[
     return zip(totals[0::2], totals[1::2], strict=True)
 
 
-def fisher_matrices(model: Any, fitter: SpreadFitter, track: Progress) -> list[Tensor]:
-    """In coding order, for keys that are rotated back."""
-    sample, generator = fitter.sample, torch.Generator().manual_seed(0)
-    coders = [fitter.kernels.coder(independent_model(order.channels, order.rotation, 1)) for order in fitter.orders]
-    totals = [torch.zeros(len(order.channels), len(order.channels)) for order in fitter.orders]
-    windows = [window for window in sample.windows if window.stop - window.start > 8 * _PIECES]
-    count = min(-(-len(windows) * _TOKENS // len(sample.tokens)), len(windows))
-    for index in track(range(count), "Calibrating: weighing the channels"):
-        ids = sample.tokens[windows[index * len(windows) // count]]
-        turn = fitter.rotary.for_coder(torch.arange(len(ids)), torch.float32)
-        with prefill.evaluating(model), torch.inference_mode(False), torch.enable_grad(), prefill.quick_products(model):
-            gradients = _gradients(model, ids, generator)
-        for total, coder, rows in zip(totals, coders, gradients, strict=True):
-            flat = derotated(coder, rows, torch.ones(len(total)), turn)[SINKS:]
-            total.addmm_(flat.T, flat)
-    floor = 1e-6 * max(float(total.diagonal().mean()) for total in totals) + 1e-30
-    return [(1 - _SHRINKAGE) * total + (_SHRINKAGE * total.diagonal() + floor).diag() for total in totals]
+class Gradients:
+    """Those of some of a sample's rows, in coding order, for keys that are rotated back. They wait beside the sample.
+
+    Attributes:
+        rows: Which of the sample's rows they are.
+        windows: For each of those, the number of its window.
+    """
+
+    def __init__(self, model: Any, fitter: SpreadFitter, track: Progress) -> None:
+        sample, generator, rows = fitter.sample, torch.Generator().manual_seed(0), []
+        coders = [fitter.kernels.coder(independent_model(order.channels, order.rotation, 1)) for order in fitter.orders]
+        windows = [window for window in sample.windows if window.stop - window.start > 8 * _PIECES]
+        if not windows:
+            raise UsageError(f"Every text is {8 * _PIECES} tokens or shorter, too short to weigh. Give longer ones.")
+        count = min(-(-len(windows) * _TOKENS // len(sample.tokens)), len(windows))
+        self._spill = sample.spill
+        for index in track(range(count), "Calibrating: weighing the channels"):
+            window = windows[index * len(windows) // count]
+            ids = sample.tokens[window]
+            turn = fitter.rotary.for_coder(torch.arange(len(ids)), torch.float32)
+            with (
+                prefill.evaluating(model),
+                torch.inference_mode(False),
+                torch.enable_grad(),
+                prefill.quick_products(model),
+            ):
+                gradients = _gradients(model, ids, generator)
+            read = slice(SINKS, len(ids) - len(ids.chunk(_PIECES)[-1]))  # Nothing follows the last piece.
+            for layer, (coder, pair) in enumerate(zip(coders, gradients, strict=True)):
+                flat = derotated(coder, pair, torch.ones(len(coder.model.channels)), turn)
+                self._spill.append(f"gradients.{layer}", flat[read].bfloat16())
+            rows.append(torch.arange(window.start, window.stop)[read])
+        self.rows = torch.cat(rows)
+        self.windows = torch.arange(count).repeat_interleave(torch.tensor([len(each) for each in rows]))
+        self._layers = len(coders)
+
+    def of(self, layer: int) -> Tensor:
+        return self._spill.read(f"gradients.{layer}").float()
+
+    def fisher_matrices(self) -> list[Tensor]:
+        totals = [each.T @ each for each in map(self.of, range(self._layers))]
+        floor = 1e-6 * max(float(total.diagonal().mean()) for total in totals) + 1e-30
+        return [(1 - _SHRINKAGE) * total + (_SHRINKAGE * total.diagonal() + floor).diag() for total in totals]

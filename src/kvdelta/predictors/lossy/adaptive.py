@@ -1,0 +1,164 @@
+"""Transform coding with adaptive quantisation: each token has a step and a scale of its own in each layer.
+
+Attention reads a few tokens far more than the rest, and a token's keys and values tell which. The encoder gives those
+a finer step. It also codes each chunk's mean first, as one more row, and finely: attention averages over tokens, which
+cancels their separate errors but not an error that they share.
+
+A row has a byte of side information. Its high four bits are its step, and its low four bits are its scale.
+"""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvdelta.kernels.interface import BLOCK, Activations, Kernels, Product
+from kvdelta.kernels.reference.rows import clean
+from kvdelta.predictors.lossy import transform
+from kvdelta.predictors.lossy.base import Quantiser, Target
+from kvdelta.predictors.lossy.transform import GAINS, MIDDLE, QPS, Live, Transform, from_index
+from kvdelta.profiles.parts import read_matrix
+from kvdelta.profiles.profile import Profile
+
+USUAL = 8  # The step or scale, of 16, that leaves the chunk's own as it is.
+STEP_INDICES = 4  # From one of a row's steps to the next, in indices of 16 to an octave.
+_SCALE_INDICES = 6
+_CHOICES = 16
+_LEVELS_PER_INDEX = 16  # The coder's levels are 256 to an octave.
+
+
+class _Layout(NamedTuple):
+    """A run of chunks as rows: each chunk's mean, and then its tokens."""
+
+    bounds: list[int]  # Where each chunk's rows start, and the last one's end.
+    means: Tensor  # The row of each chunk's mean.
+    tokens: Tensor  # The row of each token.
+    counts: Tensor  # [chunks, 1]: how many tokens each has.
+    lowest: Tensor  # For each row, the index of its step 0, relative to the chunk's step.
+
+
+@functools.lru_cache(16)
+def _layout(token_bounds: tuple[int, ...], device: torch.device) -> _Layout:
+    counts = [last - first for first, last in itertools.pairwise(token_bounds)]
+    bounds = [bound + chunk for chunk, bound in enumerate(token_bounds)]
+    chunk_of = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
+    lowest = torch.full((bounds[-1],), MIDDLE - USUAL * STEP_INDICES)
+    # An error in a mean is repeated in n tokens, so its step is about sqrt(n) times finer.
+    lowest[bounds[:-1]] -= STEP_INDICES * torch.tensor([max((n * n).bit_length() - 2, 0) for n in counts])
+    tensors = torch.tensor(bounds[:-1]), torch.arange(len(chunk_of)) + chunk_of + 1
+    return _Layout(bounds, *(x.to(device) for x in (*tensors, torch.tensor(counts)[:, None], lowest)))
+
+
+def _by_chunk(x: Tensor, bounds: Sequence[int]) -> list[Tensor]:
+    """Views, [chunks, rows, ...], of the runs of chunks that are equally long. A run takes one operation."""
+    lengths = (last - first for first, last in itertools.pairwise(bounds))
+    runs = [(len(list(run)), length) for length, run in itertools.groupby(lengths)]
+    parts = x.split([chunks * length for chunks, length in runs])
+    return [part.unflatten(0, run) for part, run in zip(parts, runs, strict=True)]
+
+
+def _chunk_sums(x: Tensor, bounds: Sequence[int]) -> Tensor:
+    """Of whole numbers, so that their order is free."""
+    return torch.cat([run.sum(1, dtype=torch.int64) for run in _by_chunk(x, bounds)])
+
+
+def _add_to_chunks(x: Tensor, bounds: Sequence[int], rows: Tensor) -> None:
+    """Add each chunk's one row to all of its rows in `x`."""
+    runs = _by_chunk(x, bounds)
+    for run, its_rows in zip(runs, rows.split([len(run) for run in runs]), strict=True):
+        run.add_(its_rows[:, None])
+
+
+class Adaptive(Transform):
+    name = "adaptive"
+    rates_name, scaled_rows = "adaptive_rates", True
+    dropped = Transform.dropped - 8  # Rows with finer steps have a use for more components.
+    dead_zone = 0.0  # It would shrink every token towards its prediction, and that error does not average out.
+
+    @classmethod
+    def for_profile(cls, profile: Profile) -> type[Quantiser]:
+        return cls if cls.rates_name in profile.tensors() else Transform
+
+    def __init__(self, kernels: Kernels, profile: Profile | None) -> None:
+        super().__init__(kernels, profile)
+        ratios = from_index(torch.arange(QPS))
+        self._ratios, self._inverses = ratios.to(kernels.device), (torch.ones(QPS) / ratios).to(kernels.device)
+        self._step_map = functools.cache(self._read_step_map)
+        self._expected_sizes = functools.lru_cache(64 * len(self._layers))(self._tabulate_sizes)
+
+    def encode(self, target: Target, residual: Tensor) -> list[bytes]:
+        live, layout = self._live(target.layer, target.qp), _layout(tuple(target.bounds), residual.device)
+        steps = torch.full_like(layout.lowest, USUAL)
+        if step_map := self._step_map(target.layer):
+            steps[layout.tokens] = clean(step_map(target.mean + residual)[:, 0]).round().clamp(0, _CHOICES - 1).long()
+        indices = layout.lowest + STEP_INDICES * steps
+        words = self._quantize(live.analysis(residual) * live.inverse, indices, layout, target.bounds)
+        whole = transform.whole_numbers(words)
+        scales, gains = self._fit_scales(target, whole, layout)
+        notes = (steps * _CHOICES + scales).to(torch.uint8).cpu().numpy()
+        sides = [notes[first:last].tobytes() for first, last in itertools.pairwise(layout.bounds)]
+        streams = transform.write(live, words, gains, layout.bounds, sides, _levels(scales))
+        self._restore(live, whole, indices, layout, target)
+        return streams
+
+    def decode(self, target: Target, streams: Sequence[bytes | memoryview]) -> None:
+        live, layout = self._checked(target), _layout(tuple(target.bounds), target.mean.device)
+        sizes = [last - first for first, last in itertools.pairwise(layout.bounds)]
+        gains, notes, coded = transform.split(live, target, streams, sizes)
+        whole = transform.read(live, target, coded, gains, layout.bounds, _levels(notes & (_CHOICES - 1)))
+        self._restore(live, whole, layout.lowest + STEP_INDICES * (notes >> 4), layout, target)
+
+    def _quantize(self, components: Tensor, indices: Tensor, layout: _Layout, bounds: Sequence[int]) -> Tensor:
+        """The words of every row. `components` are the tokens', in the chunk's steps, and `indices` the rows' steps."""
+        components, inverses = clean(components).clamp(-(2.0**14), 2.0**14), self._inverses[indices][:, None]
+        means = (_chunk_sums((components * 256.0).round().int(), bounds) // layout.counts).float() * 2.0**-8
+        words = components.new_empty(len(indices), components.shape[1], dtype=torch.bfloat16)
+        words[layout.means] = self.quantize(means * inverses[layout.means])
+        restored = transform.whole_numbers(words[layout.means]) * self._ratios[indices[layout.means]][:, None]
+        _add_to_chunks(components, bounds, -restored)
+        words[layout.tokens] = self.quantize(components * inverses[layout.tokens])
+        return words
+
+    def _fit_scales(self, target: Target, whole: Tensor, layout: _Layout) -> tuple[Tensor, Tensor]:
+        """Each row's scale, and then each chunk's gain for each block: those that expect the sizes that they have."""
+        thresholds, expected = self._expected_sizes(target.layer, target.qp)
+        sizes = whole.abs().unflatten(1, (-1, BLOCK)).sum(2).long() * 4096
+        scales = (thresholds < sizes.sum(1, keepdim=True)).sum(1)
+        counts = _chunk_sums(scales[:, None] == torch.arange(_CHOICES, device=scales.device), layout.bounds)
+        by_gain = (expected * counts[:, None, :, None]).sum(2)
+        return scales, (by_gain < _chunk_sums(sizes, layout.bounds)[:, None]).sum(1).clamp(max=GAINS - 1)
+
+    def _tabulate_sizes(self, layer: int, qp: int) -> tuple[Tensor, Tensor]:
+        """A row's expected size halfway between its scales, and a block's by [gain, row's scale, block]."""
+        scales = self._live(layer, qp).scales
+
+        def raised_by(indices: Tensor) -> Tensor:
+            return self._sizes[(scales + indices[:, None, None]).clamp(0, QPS - 1)].sum(2)
+
+        rows = _SCALE_INDICES * (torch.arange(_CHOICES, device=scales.device) - USUAL)
+        both = 2 * torch.arange(GAINS, device=scales.device)[:, None] - GAINS + rows
+        table = raised_by(torch.arange(-MIDDLE, MIDDLE, device=scales.device))
+        return raised_by(rows[1:] - _SCALE_INDICES // 2).sum(1), table[both + MIDDLE]
+
+    def _read_step_map(self, layer: int) -> Product | None:
+        """From a token's keys and values to its step. A fit without gradients has none."""
+        tensors = self._tensors.under(layer).under("step")
+        width = len(self._layers[layer].scales)
+        return self._kernels.product(read_matrix(tensors, tensors, width, 1, 1)) if "weights" in tensors else None
+
+    def _restore(self, live: Live, whole: Tensor, indices: Tensor, layout: _Layout, target: Target) -> None:
+        rows = live.synthesis.prepare(whole)
+        scale = rows.scale * (self._ratios[indices] * live.step)
+
+        def select(which: Tensor) -> Activations:
+            return Activations(rows.whole.index_select(0, which), scale.index_select(0, which))
+
+        _add_to_chunks(target.mean, target.bounds, live.synthesis.multiply(select(layout.means)))
+        live.synthesis.multiply(select(layout.tokens), target.mean)
+
+
+def _levels(scales: Tensor) -> Tensor:
+    return ((scales - USUAL) * (_SCALE_INDICES * _LEVELS_PER_INDEX)).int()[None]
