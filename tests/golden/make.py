@@ -21,6 +21,7 @@ from goldens import (
     learned_codec,
     learned_paths,
     open_codec,
+    profile_path,
     raw_path,
 )
 from transformers import AutoModelForCausalLM
@@ -43,8 +44,8 @@ def load(dtype=torch.bfloat16):
 
 
 def write_profiles(model):
-    for fit in filter(None, dict.fromkeys(Rung.parse(rung).fit for rung in RUNGS)):
-        if (path := GOLDEN / f"{fit}.profile").exists():
+    for path, fit in {profile_path(rung): Rung.parse(rung).fit for rung in RUNGS if profile_path(rung)}.items():
+        if path.exists():
             profile.install(path)
         else:
             helper = model if fit == "small-model" else None
