@@ -19,7 +19,7 @@ RUNGS = (
     "linear@2/adaptive",
 )
 LEARNED = GOLDEN / "learned"  # Profiles that were fitted on caches, each with a raw cache and its frame.
-LEARNED_RUNGS = ("linear", "linear@2", "layerwise")
+LEARNED_RUNGS = ("linear", "linear@2", "layerwise", "layerwise@2")
 
 _TEXT = [(7 * i * i + 3 * i) % 311 + 2 for i in range(200)]
 STORED = (  # The golden store's conversations, in the order written.

@@ -137,7 +137,7 @@ def test_every_kind_of_layer_is_fitted(zoo, caches, predictor, kind):
             words = kv.map(lambda x: (x / scale[:, None, None]).to(torch.float8_e4m3fn))
             return KVCache(kv.tokens, words.keys, words.values, key_scales=[scale] * 3, value_scales=[scale] * 3)
         if kind == "hybrid":
-            return kv.without_states()
+            return kv
         return kv.map(lambda x: x[1:]) if kind == "shard" else kv.slice(100, 600)
 
     name = "recurrent" if kind == "hybrid" else "llama"
@@ -328,9 +328,10 @@ def test_a_wide_model_weighs_its_groups():
     model = build("llama", num_hidden_layers=1, head_dim=264)
     with pytest.warns(UserWarning, match="random tokens"):
         kvdelta.calibrate(model, "layerwise-lossy", tokens=1024, progress=False)
-    codec, kv = Codec.from_model(model, "layerwise", bits=2), kvdelta.prefill(model, some_tokens(200))
+    codec, kv = Codec.from_model(model, "layerwise", bits=1), kvdelta.prefill(model, some_tokens(200))
     restored = codec.decompress(codec.compress(kv))
-    assert all((a - b).norm() < 0.1 * b.norm() for a, b in zip(restored.tensors(), kv.tensors(), strict=True))
+    assert {"0.step.weights", "1.step.weights"} < tensors_of(codec).keys()
+    assert all((a - b).norm() < 0.15 * b.norm() for a, b in zip(restored.tensors(), kv.tensors(), strict=True))
 
 
 @pytest.mark.parametrize("rung", LEARNED_RUNGS)

@@ -101,13 +101,13 @@ def write_learned():
         kv.values[2] *= 1024
         for rows in kv.attention[0].pair:
             rows[:, 14:] = rows[:, [14, 15, 14, 17, 15, 14]]
-        if parsed.predictor == "layerwise":
+        if rung == "layerwise":
             for each in (seen, kv):
                 each.layers = [each.layers[0], each.attention[1].map(lambda x: x.repeat(1, 1, 17)), each.layers[2]]
         codec = kvdelta.Codec.from_caches([seen], None, parsed.predictor, parsed.bits, keep_tokens=True)
         made = profile.by_digest(codec.profile)
         tensors = made.tensors().all()
-        if parsed.predictor == "layerwise":  # The wide groups' regressions would be most of this folder.
+        if rung == "layerwise":  # The wide groups' regressions would be most of this folder.
             tensors = {k: v for k, v in tensors.items() if not k.startswith(("1.reg", "2.reg", "1.lev", "2.lev"))}
         profile.export(profile.save(made.info, tensors), saved, overwrite=False)
         kv.save(raw)

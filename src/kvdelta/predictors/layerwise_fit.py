@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -21,14 +21,11 @@ from kvdelta.profiles.calibration.rope_finder import RopeFinder, fitter_for
 from kvdelta.profiles.calibration.running import RunningSums
 from kvdelta.profiles.calibration.sample import Sample
 from kvdelta.profiles.calibration.spread import TAIL, SpreadFitter
-from kvdelta.profiles.groups import Group, groups_of
+from kvdelta.profiles.groups import groups_of
 from kvdelta.profiles.parts import list_layers
 from kvdelta.profiles.profile import prefixed
 
 _FIRST_LAYER_ROWS = 16384  # A lossless fit compares these by token, so it keeps them whole.
-
-# A layer's weighting, as `TransformFitter` has it: the channels in coding order, and the root.
-_Weighting = tuple[Tensor, Tensor]
 
 
 def fit_on_caches(job: CacheCalibration) -> CacheFit:
@@ -41,18 +38,43 @@ def fit_on_caches(job: CacheCalibration) -> CacheFit:
 
 def fit_on_model(job: Calibration) -> Fit:
     sample, model = job.sample(), job.model.loaded
-    finder, weightings = RopeFinder(frequency_sets(model, model.config)), []
-    if job.lossy:
-        whole = fitter_for(job.kernels, finder, sample)
-        roots = TransformFitter(job.kernels, model, whole, job.track, job.weighting, chained=False).roots
-        weightings = [(order.channels, root) for order, root in zip(whole.orders, roots, strict=True)]
+    finder = RopeFinder(frequency_sets(model, model.config))
+    weighting = _ModelWeighting(job, fitter_for(job.kernels, finder, sample)) if job.lossy else None
     del model
     job.model.release()
     fitter = _GroupFitter(job.kernels, finder, job.lossy)
     for layer in range(len(sample.shapes)):
         for excerpt in sample.excerpts(layer):
             fitter.add(layer, excerpt)
-    return Fit(sample, *(fitter.lossy(job.track, weightings) if job.lossy else fitter.lossless(job.track, False)))
+    return Fit(sample, *(fitter.lossy(job.track, weighting) if job.lossy else fitter.lossless(job.track, False)))
+
+
+class _ModelWeighting:
+    """A weighting that runs the model sees whole layers. This narrows it to groups."""
+
+    def __init__(self, job: Calibration, whole: SpreadFitter) -> None:
+        weighed = TransformFitter(job.kernels, job.model.loaded, whole, job.track, job.weighting, chained=False)
+        self._whole, self._roots, self._importance = whole, weighed.roots, weighed.importance
+
+    def root(self, layer: int, index: int, channels: Tensor) -> Tensor:
+        """It gives errors in a group's channels the cost that they have in the whole layer."""
+        rows = self._roots[layer][self._places(layer, index, channels)] * (channels >= 0)[:, None]
+        cost = rows @ rows.T
+        return regression.factor(cost / cost.diagonal().mean(), 1e-6) * cost.diagonal().mean().sqrt()
+
+    def step_tensors(self, layer: int, index: int, channels: Tensor) -> dict[str, Tensor]:
+        if not self._importance:
+            return {}
+        rows, importance = self._importance
+        x = self._whole.residual(layer)[rows][:, self._places(layer, index, channels)] * (channels >= 0)
+        return transform_fit.step_tensors(self._whole.kernels, x, importance[layer])
+
+    def _places(self, layer: int, index: int, channels: Tensor) -> Tensor:
+        """Where a group's channels are in its layer's coding order."""
+        shape, order = self._whole.sample.shapes[layer], self._whole.orders[layer].channels
+        keys, values = order.argsort()[-shape.channels :].tensor_split([shape.key_channels])
+        parts = groups_of(shape)[index].of(keys.view(shape.key_heads, 1, -1), values.view(shape.value_heads, 1, -1))
+        return torch.cat([part.flatten() for part in parts])[channels]
 
 
 class _GroupFitter:
@@ -87,20 +109,20 @@ class _GroupFitter:
             groups.append({"mean": mean} | fitter.fit(0, means, fitter.residual(0, means), covariance=covariance))
         return CacheFit(self._tensors(groups) | list_layers(layers, len(self._shapes)), TAIL)
 
-    def lossy(self, track: Progress, weightings: Sequence[_Weighting] = ()) -> CacheFit:
-        """Without `weightings`, errors are weighed by their heads' variances."""
-        finished, roots, groups = list(self._finished(Progress(False))), [], []
-        for (layer, index), _, covariance, fitter in finished:
-            channels, shape = fitter.orders[0].channels, self._shapes[layer]
-            roots.append(
-                _narrowed(weightings[layer], _in_layer(channels, groups_of(shape)[index], shape))
-                if weightings
-                else transform_fit.variance_root(covariance.diagonal(), channels, fitter.sample.shapes[0])
-            )
+    def lossy(self, track: Progress, weighting: _ModelWeighting | None = None) -> CacheFit:
+        """Without a `weighting`, errors are weighed by their heads' variances."""
+        finished, groups = list(self._finished(Progress(False))), []
+        roots = [
+            weighting.root(*key, fitter.orders[0].channels)
+            if weighting
+            else transform_fit.variance_root(covariance.diagonal(), fitter.orders[0].channels, fitter.sample.shapes[0])
+            for key, _, covariance, fitter in finished
+        ]
         step = transform_fit.reference_step([covariance for _, _, covariance, _ in finished], roots)
         for _ in track(range(len(finished)), "Calibrating: fitting the layers"):
-            (_, mean, covariance, fitter), root = finished.pop(0), roots.pop(0)
+            (key, mean, covariance, fitter), root = finished.pop(0), roots.pop(0)
             tensors = transform_fit.transform_tensors(self._kernels, covariance, root / step, fitter.residual(0) - mean)
+            tensors |= weighting.step_tensors(*key, fitter.orders[0].channels) if weighting else {}
             groups.append(tensors | {"mean": mean, "spread": torch.ones_like(mean), **vars(fitter.orders[0])})
         values = sum(shape.channels for shape in self._shapes.values())
         tables = transform_fit.rate_tables([group["scales"] for group in groups], values)
@@ -115,19 +137,3 @@ class _GroupFitter:
         for index, group in enumerate(groups):
             tensors |= prefixed(index, group)
         return tensors
-
-
-def _in_layer(channels: Tensor, group: Group, shape: Shape) -> Tensor:
-    """A group's channels as its layer numbers them. Padding stays -1."""
-    keys, values = torch.arange(shape.channels).tensor_split([shape.key_channels])
-    parts = group.of(keys.view(shape.key_heads, 1, -1), values.view(shape.value_heads, 1, -1))
-    return torch.cat([part.flatten() for part in parts])[channels].where(channels >= 0, -1)
-
-
-def _narrowed(weighting: _Weighting, channels: Tensor) -> Tensor:
-    """The root that gives errors in these channels the cost that they have in the whole layer."""
-    order, root = weighting
-    places = order.argsort()[int((order < 0).sum()) :]
-    rows = root[places[channels]] * (channels >= 0)[:, None]
-    cost = rows @ rows.T
-    return regression.factor(cost / cost.diagonal().mean(), 1e-6) * cost.diagonal().mean().sqrt()
