@@ -103,7 +103,7 @@ def compress(
     rung, maps = Rung.parse(options.rung(predictor or "linear", bits, window, quantiser)), Maps()
     data = maps.read(cache)
     kv = None if data[: len(slots.MAGIC)] == slots.MAGIC else map_file(maps, cache)
-    lossy = rung.fit == "lossy"
+    lossy = rung.fit != rung.predictor  # Only a fit for `bits` has a name of its own.
     fits = [rung.fit or ""] if predictor else [fit for fit, each in FITS.items() if (fit == each.lossy_fit) == lossy]
     identity = kv.producer.identity if kv is not None and kv.producer else ""
     if profile and not (model or small_model) and (learned := learned_profile(profile, fits, identity)):
