@@ -1,4 +1,5 @@
-// What the bindings hand to a back end. kvdelta/kernels/reference specifies every result, bit for bit.
+// The interface between the Python bindings (module.cpp) and the CPU back ends (backend.cpp): plain structs and a table
+// of functions. kvdelta/kernels/reference specifies every result, bit for bit.
 #pragma once
 
 #include <cstddef>
@@ -33,7 +34,7 @@ struct Weights {
 
 struct Preparation {
   Rows<const float> x;
-  Rows<int8_t> whole;  // If it has twice the rows of `x`, the second half takes what rounding left, in 64ths.
+  Rows<int8_t> whole;  // If it has twice the rows of `x`, the second half gets the rounding errors, in 64ths.
   float* scale;
   const float *centre, *gain;
   Index hadamard;
@@ -58,12 +59,12 @@ struct Attention {
   Index kv_heads, length, head_dim, hadamard, sinks, window;
 };
 
-// A floating-point word, by its size and the bits in its exponent.
+// The floating-point format of an element: its size in bytes, and the bits in its exponent.
 struct Format {
   int bytes, exponent;
 };
 
-// The words of one layer's keys or values, as [heads, tokens, width]. Strides are in bytes.
+// The elements of one layer's keys or values, as [heads, tokens, width]. Strides are in bytes.
 struct Words {
   uint8_t* data;
   Index heads, width, head_stride, token_stride;
@@ -79,10 +80,10 @@ struct Layer {
   const int32_t *channels, *rotation;
   const int32_t *level_weights, *level_bias;
   const float* residual_gain;
-  Weights regression;  // No outputs: no regression.
+  Weights regression;  // It has zero outputs if the layer uses no regression.
   const int32_t* cumulative;
   const uint8_t* symbols;
-  const int32_t* ranges;  // Laid out as `cumulative`: each symbol's first slot, and above it how many it has.
+  const int32_t* ranges;  // Laid out as `cumulative`: each symbol's first slot, and from bit 16 how many it has.
 };
 
 enum class Mode { observe, encode, decode, emit };
@@ -99,7 +100,9 @@ struct Chunk {
   Rows<int32_t> levels;
   Rows<float> residual;
   bool absorb;  // `residual` is `mean`, and the residual is added to it.
-  uint8_t* stream;  // Decoding reads `size` bytes. Encoding fills the end of `size` bytes and leaves what it used.
+  // Decoding reads `size` bytes. Encoding fills the buffer from its end, and then sets `stream` and `size` to the part
+  // that it used.
+  uint8_t* stream;
   Index size;
   bool intact;
 };
@@ -112,8 +115,9 @@ constexpr int kShapes = 5;  // Each has a table for even expected levels, and on
 struct FastTables {
   // [shape, parity, symbol]: its first slot, and from bit 16 how many it has. One that has none gets the escape's entry.
   int32_t by_symbol[kShapes][2 * 2 * kSteps];
-  // [shape, slot, parity]: the symbol that owns the slot. Bits 0 to 4 are its step, and each of bits 5 to 9 is its sign,
-  // since formats differ in where they want that. Bits 10 to 19 count its slots before this one, and 20 to 29 all of them.
+  // [shape, slot, parity]: the symbol that owns the slot. Bits 0 to 4 are its step, and each of bits 5 to 9 is its
+  // sign, since formats differ in where they need it. Bits 10 to 19 are the slot's index among the symbol's slots, and
+  // bits 20 to 29 are the number of those.
   int32_t by_slot[kShapes][2 << kFastSlotBits];
   // For a search in registers, which hold 8 tables: [table / 8, symbol % 16, symbol / 16, table % 8], where a table is
   // 2 * shape + parity. An entry is the symbol's first slot, above the symbol's own 6 bits.

@@ -188,7 +188,7 @@ void attend(const Attention& a, int threads) {
   const Index query_tasks = (queries + kQueriesPerTask - 1) / kQueriesPerTask;
   share(a.kv_heads * query_tasks, threads, [&](Tasks& tasks) {
     QueryTile tile(a, context);
-    for (Index task; tasks.take(task);) {  // Late queries cost most, so they go first.
+    for (Index task; tasks.take(task);) {  // Late queries see the most keys, so they go first.
       const Index start = (query_tasks - 1 - task % query_tasks) * kQueriesPerTask;
       for (Index at = start; at < least(start + kQueriesPerTask, queries); at += kTile) tile.run(task / query_tasks, at);
     }

@@ -1,4 +1,4 @@
-// Two sums of hashed words, which a GPU can compute too. kvdelta/kernels/reference/checksum.py specifies them.
+// The two sums of hashed elements behind a digest of rows. kvdelta/kernels/reference/checksum.py specifies them.
 
 template <class V>
 INLINE void add_hashes(V x, V& first, V& second) {

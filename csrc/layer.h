@@ -1,4 +1,5 @@
-// One layer of one chunk, block by block: predict, transfer the words, observe them.
+// Entropy-codes one layer of one chunk, as kvdelta/kernels/reference/layer.py specifies. For each block of channels it
+// refines the prediction, passes the elements through a Stream (streams.h), and takes their residuals and levels.
 
 template <class W, class Stream>
 class LayerCoder {
@@ -34,7 +35,7 @@ class LayerCoder {
       stream_.transfer(block, t, kParts * least(step, c_.tokens - t), grids_ + kParts * t, words_ + kParts * t);
   }
 
-  // The usual cases, with loops of a known length.
+  // Specialised for the usual 32 or 64 lanes, so that the loops have a length known at compile time.
   template <int Step>
   INLINE Index transfer_whole_steps(const BlockWords<W::kBytes>& block) {
     Index t = 0;
@@ -42,7 +43,7 @@ class LayerCoder {
     return t;
   }
 
-  // What the earlier blocks' residuals say about this one's.
+  // Sets `shift_`, the correction to this block's mean, by regression on the earlier blocks' residuals.
   NOINLINE void regress() {
     shift_.clear();
     if (!regresses_) return;
@@ -93,7 +94,7 @@ class LayerCoder {
     }
   }
 
-  // Only FP8 words come with a scale.
+  // Only FP8 elements have a scale to divide by.
   static INLINE Grid grid(F mean, F variance, F inverse) {
     return W::kBytes == 1 ? W::grid(mean * inverse, variance * inverse * inverse) : W::grid(mean, variance);
   }
@@ -103,7 +104,8 @@ class LayerCoder {
     return W::kBytes == 1 ? x * load(c_.unit + block_ * kBlock + kWidth * part) : x;
   }
 
-  // Leaves the standardised residual in `shift_`, which has served its purpose.
+  // Computes the block's residuals and levels. It reuses `shift_` to pass the standardised residual to
+  // quantize_residual.
   NOINLINE void observe(const BlockWords<W::kBytes>& block) {
     const Index at = block_ * kBlock, rotation = layer_.rotation[block_];
     F gain[kParts];
@@ -162,7 +164,7 @@ void code_chunk(const Layer& layer, Chunk& chunk, Stream&& stream) {
   LayerCoder<W, Stream>(layer, chunk, stream).run();
 }
 
-// Writes the words that are nearest to the mean.
+// Rotates the mean, and writes it to the cache rounded to the nearest finite elements.
 template <class W>
 void emit(const Layer& layer, Chunk& c) {
   for (Index at = 0; at < layer.blocks * kBlock; at += kBlock) {

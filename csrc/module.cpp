@@ -203,7 +203,7 @@ void fill_fast_tables(FastTables* tables, const Dense<const int32_t, 2>& frequen
   }
 }
 
-// Each array is [heads, rows, dim], of any type as wide as its words, which have `exponents[i]` bits of exponent.
+// Each array is [heads, rows, dim], of any type as wide as its elements, which have `exponents[i]` bits of exponent.
 template <class Array>
 std::vector<Part> parts_of(const std::vector<Array>& arrays, const std::vector<int>& exponents) {
   constexpr Index kMaxWords = 1 << 24, kMaxSide = 1 << 22;  // kvdelta/kernels/fast.py gives the reasons.
@@ -220,7 +220,7 @@ std::vector<Part> parts_of(const std::vector<Array>& arrays, const std::vector<i
   return parts;
 }
 
-// Slowest first.
+// The back ends that this CPU can run, slowest first.
 std::vector<std::pair<std::string, const Backend*>> available() {
   std::vector<std::pair<std::string, const Backend*>> found{{"portable", &portable::backend}};
 #ifdef KVDELTA_HAS_X86
@@ -299,7 +299,8 @@ class Kernels {
   std::vector<nb::bytes> encode(Batch& batch, Index lanes, int threads) const {
     std::vector<std::unique_ptr<uint8_t[]>> buffers;
     for (const Chunk& c : batch.chunks) {
-      // At most three rANS words per value, or one and an escaped word; then the count, the states and room to scribble.
+      // An element takes at most three rANS words, or one and its escaped bits. Then come the escape count, the states,
+      // and 32 bytes that Writer may overwrite.
       const Index size = c.tokens * batch.layer.blocks * kBlock * 6 + 4 + 4 * kMaxLanes + 32;
       buffers.emplace_back(new uint8_t[size]);
       batch.set_stream(buffers.size() - 1, Mode::encode, lanes, buffers.back().get(), size);
@@ -310,7 +311,7 @@ class Kernels {
     return streams;
   }
 
-  // A chunk with no stream has its words in place already. Returns whether every stream ended as it should.
+  // A chunk with no stream has its elements in place already. Returns whether every stream ended as it should.
   bool decode(Batch& batch, const std::vector<std::optional<std::pair<Index, Dense<const uint8_t>>>>& streams, int threads) const {
     REQUIRE(streams.size() == batch.chunks.size());
     for (size_t i = 0; i < streams.size(); ++i)

@@ -1,4 +1,5 @@
-// A linear map in int8, in two steps, each fused with the elementwise work beside it.
+// Matrix products in int8. `prepare` quantises the activations and `multiply` applies the weights, each fused with the
+// elementwise work beside it.
 
 inline void write_remainder(const float* row, Index width, float gain, int8_t* out) {
   for (Index i = 0; i < width; i += kBlock) {
@@ -29,7 +30,7 @@ void prepare(const Preparation& p, int threads) {
   });
 }
 
-// Gates and the values that they let through alternate, eight at a time.
+// Computes silu(gate) * up. In the two vectors, gates and ups alternate eight at a time.
 INLINE F gate(F first, F second) {
 #define GATE(lane) lane / 8 * 16 + lane % 8
 #define GATED(lane) GATE(lane) + 8

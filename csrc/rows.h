@@ -1,4 +1,4 @@
-// Steps on one row of floats, whose length is a multiple of kBlock.
+// Row-wise operations: RMS, the Hadamard transform and quantising to int8. A row's length is a multiple of kBlock.
 
 constexpr float kSmallestPeak = 0x1p-20f;
 

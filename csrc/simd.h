@@ -1,4 +1,5 @@
-// Vectors. The compiler lowers them for any CPU; x86 gets the instructions that it would not find.
+// The vector types and helpers that all kernels are written in. They use GCC's vector extensions, which compile for any
+// CPU, with x86 intrinsics where the compiler would not find the best instruction.
 
 #ifdef __AVX512F__
 constexpr int kWidth = 16;
@@ -30,8 +31,8 @@ INLINE I load(const int32_t* from) { return load_as<I>(from); }
 template <class V>
 INLINE void store(void* to, V v) { std::memcpy(to, &v, sizeof v); }
 
-// Asks for `size` bytes a page past `now`, which a loop will soon reach. The CPU's own guesses stop at each page.
-// The address need not be valid.
+// Prefetches `size` bytes one page past `now`, because the hardware prefetcher stops at page boundaries. The address
+// need not be valid.
 INLINE void prefetch_ahead(const void* now, Index size) {
   for (Index at = 0; at < size; at += 64) __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(now) + 4096 + at));
 }
@@ -40,7 +41,8 @@ INLINE void prefetch_ahead(const void* now, Index size) {
 INLINE F splat(float x) { return F{EACH_LANE(SAME)}; }
 INLINE I splat(int32_t x) { return I{EACH_LANE(SAME)}; }
 INLINE F to_float(I x) { return __builtin_convertvector(x, F); }
-INLINE I lanes_before(Index stop, Index first) { return kLane < int32_t(stop - first); }  // For items from `first` on.
+// A mask of the lanes whose items lie before `stop`, if lane 0 holds item `first`.
+INLINE I lanes_before(Index stop, Index first) { return kLane < int32_t(stop - first); }
 INLINE F magnitude(F x) { return (F)((I)x & 0x7fffffff); }
 INLINE I shift_left(I x, I n) { return (I)((U)x << (U)n); }
 INLINE I shift_right(I x, I n) { return (I)((U)x >> (U)n); }
@@ -152,7 +154,8 @@ INLINE int64_t wide_sum(I x) {
 
 // Zero stands in for anything outside [2^-60, 2^30), NaN included.
 INLINE F clean(F x) {
-  const I moved = (I)((U)magnitude(x) + (0x80000000u - (67u << 23)));  // The range now starts at the least integer.
+  // The valid range now starts at INT32_MIN, so one signed comparison tests both of its ends.
+  const I moved = (I)((U)magnitude(x) + (0x80000000u - (67u << 23)));
   return (F)((I)x & (moved < INT32_MIN + (90 << 23)));
 }
 

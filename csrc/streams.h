@@ -1,4 +1,5 @@
-// The three things that can happen to a block's words: they are known, written to a stream, or read from one.
+// The three Streams that LayerCoder (layer.h) runs with. Observer reads elements that are already in the cache, Encoder
+// also writes them to an rANS stream, and Decoder reads them from one.
 //
 // A stream is: u32 escape count, the escaped words, a u32 state per lane, then 16-bit rANS words.
 // `transfer` handles one step: `count` vectors, kParts to a token, from token `first`.
@@ -81,7 +82,7 @@ class Encoder {
   Index escapes_ = 0;
 };
 
-// Reads nothing outside the stream, whatever it holds. Damage shows as `intact` being false, or as wrong words.
+// Reads nothing outside the stream, whatever it holds. Damage shows as `intact` being false, or as wrong values.
 template <class W>
 class Decoder {
  public:

@@ -16,8 +16,8 @@ class Buffer {
   Index count_;
 };
 
-// Each thread takes its own run of tasks first, and then helps the others. From one step to the next it so meets the
-// same rows, which are still in its core's cache.
+// Hands out tasks. Each thread takes its own run of them first, and then steals from the others. In consecutive kernels
+// a thread therefore gets the same rows, which are still in its core's cache.
 class Tasks {
  public:
   struct alignas(64) Run { std::atomic<Index> next; Index stop; };

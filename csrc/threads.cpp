@@ -1,3 +1,4 @@
+// Runs the kernels' work on several threads: those of OpenMP if the process has loaded it, and otherwise new ones.
 #include <atomic>
 #include <new>
 #include <system_error>
@@ -52,7 +53,7 @@ void on_threads(int threads, void (*work)(void*, int), void* context) {
     try {
       for (int i = 1; i < threads; ++i) helpers.emplace_back(run, &job, i);
     } catch (const std::system_error&) {
-      // Threads help each other, so those that did start finish every task.
+      // Threads steal each other's tasks, so those that did start will finish them all.
     }
     run(&job, 0);
     for (auto& helper : helpers) helper.join();

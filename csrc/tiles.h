@@ -1,4 +1,5 @@
-// Exact integer products of kTile rows with a few columns. Activations have 128 added.
+// The innermost loops of matrix products, for each instruction set: exact integer products of kTile rows with a few
+// columns. The int8 activations are stored with 128 added, because x86 multiplies unsigned bytes by signed ones.
 
 constexpr int kTile = kWidth > 8 ? 12 : 6;
 constexpr Index kColumns = 2 * kWidth;

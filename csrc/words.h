@@ -1,11 +1,12 @@
-// Floating-point words as symbols. docs/format.md ("Coding a word") explains cells, fine bits and escapes.
+// Turns floating-point elements (`word` is one's bit pattern) into rANS symbols and back, as
+// kvdelta/kernels/reference/words.py specifies. docs/format.md explains cells, fine bits and escapes.
 
 constexpr int32_t kSlots = 1 << kSlotBits;
 
 INLINE I top_bit(I x) { return ((I)to_float(x) >> 23) - 127; }  // For x below 2^24. Zero gives -127.
 INLINE F two_to(I n) { return (F)((U)(n + 127) << 23); }
 
-// Where a word is expected: cells are 2^exponent wide, and `origin` is the cell of symbol 0.
+// The cells around an element's mean: they are 2^exponent wide, and `origin` is the cell of symbol 0.
 struct Grid { I exponent, origin, table; };
 
 // The slots of a symbol, then the fine bits within its cell.
@@ -17,7 +18,7 @@ struct WordFormat {
   static constexpr int kSign = Exponent + Mantissa;
   static constexpr int kFinest = 2 - (1 << (Exponent - 1)) - Mantissa;  // A subnormal's last place is 2^kFinest.
 
-  // A word's size is significand * 2^place. Infinities and NaNs read as large numbers.
+  // An element's magnitude is significand * 2^place. Infinities and NaNs read as large numbers.
   static INLINE void split(I head, I& significand, I& place) {
     const I size = head & ((1 << kSign) - 1), steps = max((size >> Mantissa) - 1, I{});
     significand = size - (steps << Mantissa);
@@ -31,7 +32,7 @@ struct WordFormat {
     return (F)((U)(to_float(significand) * two_to(place)) | (U)word >> kSign << 31);
   }
 
-  // The nearest word, with ties to even, or the largest finite one.
+  // The nearest element, with ties to even, or the largest finite one.
   static INLINE I round(F x) {
     if (Tail) return (I)x;
     constexpr int kLargest = ((1 << kSign) - 1) - (Exponent == 4 ? 1 : 1 << Mantissa), kDropped = 23 - Mantissa;
@@ -42,7 +43,8 @@ struct WordFormat {
   }
 
   static INLINE Grid grid(F mean, F variance) {
-    // A word stands for the values that round to it. Half a place more makes that the values that truncate to it.
+    // An element stands for the reals that round to it, but its cell is found by truncation. Adding half a unit in the
+    // last place to the mean makes up for that.
     mean = clean(mean);
     F size = magnitude(mean);
     if (!Tail) size += two_to(max(((I)size >> 23) - (127 + Mantissa), splat(kFinest > -100 ? kFinest : -100)) - 1);
@@ -52,7 +54,7 @@ struct WordFormat {
     return {exponent, centre - kCells / 2, level & 3};
   }
 
-  // The slots of cells [first, first + last_offset], which hold one word or one cell's worth of words.
+  // The slots of cells [first, first + last_offset]: one cell, or all the cells that one wide element spans.
   static INLINE void slots(const Grid& g, I first, I last_offset, const int32_t* cumulative, Symbol& s) {
     const I base = g.table << 8, low = first - g.origin;
     s.start = lookup(cumulative, base + clamp(low, I{}, splat(kCells)));
@@ -81,13 +83,13 @@ struct WordFormat {
     return s;
   }
 
-  // Decoding, first step: from the symbol that a slot belongs to, to its cell and all the slots of its word.
+  // Decoding, first step: from the symbol that owns a slot, find the cell and all the slots of its element.
   static INLINE Symbol find(const Grid& g, I symbol, const Layer& layer, I& cell) {
     cell = g.origin + symbol;
     const I shift = max(top_bit(cell ^ (cell >> 31)) - Mantissa, max(kFinest - g.exponent, I{}));
     Symbol s;
     s.escaped = symbol == kCells;
-    if (!lanes_set(-shift)) {  // No word is wider than its cell, so one look-up will do.
+    if (!lanes_set(-shift)) {  // No element is wider than its cell, so one look-up will do.
       const I range = lookup(layer.ranges, (g.table << 8) + symbol);
       s.start = range & 0xffff, s.frequency = range >> 16;
       return s;
@@ -98,7 +100,8 @@ struct WordFormat {
     return s;
   }
 
-  // Decoding, second step: from the cell and the next 16 bits to the word less its tail. `count` bits were its own.
+  // Decoding, second step: build the element, without its tail, from its cell and the next 16 bits of the state.
+  // `count` is set to how many of those bits belonged to it.
   static INLINE I assemble(const Grid& g, I cell, I bits, I& count) {
     const I negative = cell >> 31, size = cell ^ negative, finest = kFinest - g.exponent + 16;
     const I top = max(top_bit(size) + 16, top_bit(bits));

@@ -1,4 +1,7 @@
-"""Finding the runs of tokens that a cache shares with others, and coding them as deltas where that is smaller."""
+"""Planning chunks for the `sibling` predictor: finding the runs of tokens that a cache shares with reference caches.
+
+Each such run becomes a chunk, which is coded as a delta if that is smaller.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -31,7 +34,7 @@ def fits(cache: KVCache, reference: KVCache) -> bool:
 
 
 def plan(part: KVCache, references: Sequence[KVCache]) -> list[Chunk]:
-    """Chunks that cover `part`. One with a reference has the same tokens as that has from `reference_at` on."""
+    """Cut `part` into chunks. A chunk with a `reference` has the same tokens as that cache from `reference_at` on."""
     if not all(fits(part, reference) for reference in references):
         raise CacheError("A reference must have the cache's layers and dtype, and all its rows. Choose another.")
     known: dict[int, tuple[KVCache, int]] = {}
@@ -40,7 +43,8 @@ def plan(part: KVCache, references: Sequence[KVCache]) -> list[Chunk]:
             known.setdefault(gram, (other, offset))
     chunks: list[Chunk] = []
     done = part.start
-    following: tuple[KVCache, int] | None = None  # Where the last run would go on. Repeated text has several matches.
+    # The reference and offset just after the last match. Repeated text matches in several places, so this is tried too.
+    following: tuple[KVCache, int] | None = None
     for at, gram in enumerate(grams(part.tokens).tolist(), part.start):
         if at < done or gram not in known:
             continue
@@ -63,7 +67,7 @@ def _shared(ours: Tensor, theirs: Tensor) -> int:
 
 
 def encode_smaller(coding: Coding, chunks: Sequence[Chunk]) -> Iterator[Chunk]:
-    """Each chunk with its reference or without, whichever is smaller."""
+    """Encode each chunk both with its reference and without, and yield the smaller."""
     for batch in coding.batches(chunks):
         alone = coding.encode(Chunk(chunk.start, chunk.stop) for chunk in batch)
         if batch[0].reference is not None:

@@ -1,4 +1,4 @@
-"""From file to file, in flat memory."""
+"""Compressing and restoring between memory-mapped files, so that memory use does not grow with the cache."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -38,7 +38,8 @@ def write_cache(
     codec: Codec, frame: Frame, path: Path, maps: Maps, track: Progress, reference: KVCache | None = None
 ) -> KVCache:
     """Decode into a raw cache file, and return the cache that is mapped from it."""
-    if frame.header.prediction.replays:  # Its provenance is known only at the end, and a prefill holds it all anyway.
+    # A replayed cache is not streamed: its provenance is known only at the end, and a prefill holds it all in memory.
+    if frame.header.prediction.replays:
         kv = decoder_of(codec).restore(frame)
         kv.save(path, overwrite=True)
         return kv

@@ -1,4 +1,4 @@
-"""Checksums of tensors. They catch accidents, not forgeries."""
+"""Digests that identify tensors and files by their contents. They catch accidents, not forgeries."""
 
 import functools
 from collections.abc import Mapping
@@ -29,7 +29,7 @@ def tensors_digest(tensors: Mapping[str, Tensor]) -> str:
 
 
 def file_digest(path: Path) -> str:
-    """Of a file, or of the files in a folder. It is read again only when one of them seems to have changed."""
+    """The digest of a file, or of a folder's files. It is cached until a file's size, times or inode change."""
     with files.reporting("read", path):
         found = sorted(each for each in path.iterdir() if each.is_file()) if path.is_dir() else [path]
         stats = [(each, each.stat()) for each in found]

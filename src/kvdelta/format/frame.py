@@ -1,4 +1,8 @@
-"""The frame: a header, the tokens, and chunks of coded streams. docs/format.md gives the layout."""
+"""Reading and writing frames, the container format of a compressed cache: a header, the token ids, and chunks.
+
+This module lays out and checks the bytes. The coded streams within a chunk are opaque to it, and are the business of
+`kvdelta.codec`. docs/format.md gives the layout.
+"""
 
 import bisect
 import itertools
@@ -17,9 +21,10 @@ from kvdelta.format import limits, records
 from kvdelta.format.contents import Contents
 
 MAGIC = b"\x89KVD\r\n\x1a\n"
-VERSION = 2  # The latest that is read. A frame is written in the earliest version that can hold it.
+VERSION = 2  # The latest version that can be read. A frame is written in the earliest that can hold it.
 CHUNK_TOKENS = 256
-SINKS = 4  # Attention leans on the first tokens. Lossy rungs keep them exact, and a windowed draft still sees them.
+# The first tokens are attention sinks. Lossy rungs keep them exact, and `draft` attends to them even with a window.
+SINKS = 4
 
 T = TypeVar("T")
 Buffer = bytes | bytearray | memoryview
@@ -29,19 +34,20 @@ _CHECKSUM = struct.Struct("<Q")
 _CHUNK = struct.Struct("<II16s")  # Its token count, its parameter, and the digest of its rows.
 _STATE = struct.Struct("<I16s")  # How many streams the states take, and the digest of their bytes.
 _FIRST_PREDICTORS = ("static", "linear", "draft", "small-model", "next-token", "sibling", "replay")  # Of version 1.
-_MAX_RATIO = 1 << 15  # The coder never gives a word all the slots, so no frame is smaller than this.
+# No element is coded in zero bits, so a frame that claims a higher compression ratio than this is damaged.
+_MAX_RATIO = 1 << 15
 
 
 @dataclass(frozen=True)
 class Prediction:
-    """What decoding needs besides the frame."""
+    """How a frame was coded: the predictor, its settings, and the model and profile that decoding needs."""
 
     predictor: str
     model: str | None = None  # A name, for messages.
     checkpoint: str | None = None
     profile: str | None = None
     window: int | None = None
-    stretch: tuple[float, ...] = ()  # What the RoPE regime multiplies each frequency by.
+    stretch: tuple[float, ...] = ()  # RoPE frequency factors: a multiplier for each of the profile's frequencies.
     top_k: int | None = None
     quantiser: str | None = None
 
@@ -55,12 +61,12 @@ class Prediction:
 
     @property
     def codes_tokens(self) -> bool:
-        """Whether the tokens are in a stream, rather than listed."""
+        """Whether the token ids are entropy-coded in the chunk's stream, instead of being listed after the header."""
         return self.replays and self.profile is not None
 
     @property
     def version(self) -> int:
-        """The earliest that can hold it. In version 1, every profile was fitted on a checkpoint."""
+        """The earliest frame version that can describe this. Version 1 has no profile without a model checkpoint."""
         return 1 if self.predictor in _FIRST_PREDICTORS and (self.checkpoint or not self.profile) else 2
 
 
@@ -78,12 +84,12 @@ class Header:
 
     @property
     def version(self) -> int:
-        """The earliest that can hold it."""
+        """The earliest frame version that can hold this header."""
         return max(1 if self.contents.plain else 2, self.prediction.version)
 
     @property
     def streams(self) -> int:
-        """In each chunk: one for each layer with rows, and then one for each part that no predictor models."""
+        """The number of streams in a chunk: one for each layer with rows, and one for each part that is only packed."""
         layers = self.contents.layers
         return 1 if self.prediction.replays else len(layers) + sum(layer.packed_parts for layer in layers)
 
@@ -93,11 +99,11 @@ class Chunk(NamedTuple):
 
     start: int
     stop: int
-    digest: bytes = b""  # Of the rows that it decodes to.
+    digest: bytes = b""  # The digest of the rows that it decodes to.
     streams: Sequence[bytes | memoryview] = ()
     qp: int = 0  # The quantisation parameter, or 0 if the chunk is exact.
     reference_at: int | None = None  # For a delta: where its tokens start in the reference.
-    reference: Any = None  # That cache. It is not part of a frame.
+    reference: Any = None  # For a delta: the reference cache. It is not written to the frame.
 
     @property
     def parameter(self) -> int:
@@ -109,7 +115,7 @@ class Chunk(NamedTuple):
         return _CHUNK.size + sum(4 + len(stream) for stream in self.streams) + _CHECKSUM.size
 
     def detached(self) -> "Chunk":
-        """With its own copy of its streams, so that it outlasts its frame's buffer and can be pickled."""
+        """A copy that owns its streams' bytes, so that it outlasts its frame's buffer and can be pickled."""
         return self._replace(streams=[bytes(stream) for stream in self.streams])
 
 
@@ -121,7 +127,7 @@ class PackedState(NamedTuple):
 
 
 class Lineage(NamedTuple):
-    """The lossy chunks that a cache was restored from. A later frame takes them over instead of quantising again."""
+    """The lossy chunks that a cache was restored from. Saving it again reuses them, so no row is quantised twice."""
 
     prediction: Prediction
     tokens: Tensor
@@ -157,7 +163,7 @@ def take(data: memoryview, at: int, size: int) -> memoryview:
 
 
 def opening(magic: bytes, header: object, version: int = 1) -> tuple[bytes, int]:
-    """A file's first bytes, and its header's checksum."""
+    """Serialise the magic, version and header that start a file. Returns those bytes and the header's checksum."""
     text = records.to_json(header).encode()
     limits.check_limit("bytes of header", len(text), limits.MAX_HEADER_BYTES)
     seed = xxhash.xxh3_64_intdigest(text)
@@ -165,7 +171,7 @@ def opening(magic: bytes, header: object, version: int = 1) -> tuple[bytes, int]
 
 
 def read_opening(data: memoryview, magic: bytes, kind: type[T], latest: int) -> tuple[int, T, int, int]:
-    """The version, the header, its checksum, and where it ends."""
+    """Parse what `opening` wrote. Returns the version, the header, its checksum and the offset after it."""
     if not data or not magic.startswith(bytes(data[: len(magic)])):
         raise FrameError("This is not a kvdelta frame: it does not start like one. Pass what `compress` wrote.")
     _, version, size, checksum = _OPENING.unpack(take(data, 0, _OPENING.size))
@@ -277,7 +283,7 @@ class Frame:
         return Chunk(start, stop, digest, streams, reference_at=parameter - 1)
 
     def state(self) -> PackedState:
-        """For a frame whose contents hold one."""
+        """The packed recurrent state. Call this only if `header.contents.holds_state`."""
         body = self._body(len(self.bounds) - 1, "its state")
         count, digest = _STATE.unpack_from(body)
         return PackedState(digest, _split(body[_STATE.size :], count))
@@ -296,6 +302,6 @@ class Frame:
 
 
 def _split(data: memoryview, count: int) -> list[memoryview]:
-    """Streams, which follow their sizes."""
+    """Split `data`, which is `count` 32-bit sizes followed by that many streams, into the streams."""
     ends = itertools.accumulate(struct.unpack_from(f"<{count}I", data), initial=4 * count)
     return [data[start:stop] for start, stop in itertools.pairwise(ends)]

@@ -1,4 +1,4 @@
-"""The stated limits on declared sizes. They are checked before anything is allocated."""
+"""Limits on the sizes that a file may declare. Readers check them before allocating, so damage cannot use up memory."""
 
 import os
 

@@ -1,4 +1,7 @@
-"""Dataclasses to JSON and back. Files are untrusted, so reading checks every field's type."""
+"""Dataclasses to JSON and back, for the headers and metadata of kvdelta's files.
+
+Files are untrusted, so reading checks every field's type.
+"""
 
 import dataclasses
 import functools
@@ -16,7 +19,7 @@ T = TypeVar("T")
 
 
 def to_json(record: Any) -> str:
-    """Canonical JSON, in which a field at its default is left out, and equal neighbours are one with `times`."""
+    """Canonical JSON. Fields at their defaults are left out, and a run of equal objects becomes one with `times`."""
     return json.dumps(_plain(record), sort_keys=True, separators=(",", ":"), allow_nan=False)
 
 

@@ -16,17 +16,17 @@ StrPath = str | os.PathLike[str]
 
 
 def data_folder() -> Path:
-    """For what cannot be made again: profiles."""
+    """The folder for data that cannot be made again, such as profiles and chat transcripts."""
     return expanded(os.environ.get("KVDELTA_HOME") or platformdirs.user_data_dir("kvdelta"))
 
 
 def cache_folder() -> Path:
-    """For what can be made again."""
+    """The folder for data that can be made again, and so is safe to delete."""
     return data_folder() / "cache" if os.environ.get("KVDELTA_HOME") else Path(platformdirs.user_cache_dir("kvdelta"))
 
 
 def expanded(path: StrPath) -> Path:
-    """With `~` replaced by the home folder."""
+    """The path with `~` replaced by the home folder."""
     try:
         return Path(path).expanduser()
     except RuntimeError as error:
@@ -34,7 +34,7 @@ def expanded(path: StrPath) -> Path:
 
 
 def is_file(path: StrPath) -> bool:
-    """False also for a name that no file could have, such as one that is too long."""
+    """Like `Path.is_file`, but False instead of an error for an impossible name, such as one that is too long."""
     return os.path.isfile(path)  # noqa: PTH113
 
 
@@ -55,7 +55,7 @@ def make_folder(path: Path) -> Path:
 
 
 def check_free(path: Path, overwrite: bool) -> None:
-    """Fail before the work rather than after it."""
+    """Raise `UsageError` if `path` may not be written, so that a job fails before its work instead of after."""
     with reporting("write", path):
         if path.is_dir():
             raise UsageError(f"{path} is a folder. Name a file.")

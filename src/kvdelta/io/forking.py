@@ -1,4 +1,4 @@
-"""Carrying locks, threads and connections across `os.fork`, whose child has only the thread that called it."""
+"""Keeping locks, threads and connections usable after `os.fork`, whose child has only the thread that called it."""
 
 import os
 import threading

@@ -1,4 +1,4 @@
-"""Files as memory, so that a cache of any size passes through a fixed amount of it."""
+"""Memory-mapped files whose pages can be released, so that a cache of any size is processed in bounded memory."""
 
 import mmap
 import os
@@ -21,7 +21,7 @@ class Maps:
             mapped.madvise(mmap.MADV_DONTNEED)
 
     def read(self, path: Path) -> memoryview:
-        """It is writable only because torch insists. Nothing written would reach the file."""
+        """Map a file for reading. The view is copy-on-write, because torch wants a writable buffer."""
         with files.reporting("read", path), path.open("rb") as file:
             if not os.fstat(file.fileno()).st_size:  # Empty, or a pipe.
                 return memoryview(bytearray(file.read()))
@@ -29,7 +29,10 @@ class Maps:
         return memoryview(self._maps[-1])
 
     def create(self, path: Path, opening: bytes, size: int) -> memoryview:
-        """`opening` and `size` more bytes. The space is taken now: a mapped write cannot report a full disk."""
+        """Create and map a file of `opening` followed by `size` more bytes.
+
+        The disk space is reserved now, because a write through a mapping cannot report a full disk.
+        """
         with files.reporting("write", path), path.open("wb+") as file:
             file.write(opening)
             file.flush()

@@ -1,4 +1,4 @@
-"""The names that users give to profiles and conversations."""
+"""Validating the names that users give to profiles and conversations, which become file names."""
 
 import unicodedata
 
@@ -14,7 +14,7 @@ def normal(name: str) -> str:
 
 
 def checked(name: str, what: str) -> str:
-    """`name` in its normal spelling, if it is fit to be a file's."""
+    """`name` in its normal spelling. Raises `UsageError` if it is not fit to be a file name."""
 
     def allowed(char: str) -> bool:
         return unicodedata.category(char)[0] in "LMN" or char in "_.-" + _JOINERS

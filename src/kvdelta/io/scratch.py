@@ -35,7 +35,7 @@ def folder(parent: Path | None = None, prefix: str = HIDDEN) -> Iterator[Path]:
 
 
 def _create(parent: Path, prefix: str) -> tuple[Path, int]:
-    """Another process may clear a new folder before it is locked. Then this makes another."""
+    """Make and lock a new folder. If another process clears it away before it is locked, make another."""
     while True:
         path = Path(tempfile.mkdtemp(_SUFFIX, prefix, parent))
         with contextlib.suppress(FileNotFoundError):

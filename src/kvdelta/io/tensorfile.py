@@ -31,7 +31,7 @@ def read_all(file: Any) -> dict[str, Tensor]:
 
 
 def write(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
-    """Tensors that share memory are copied, as safetensors requires."""
+    """Write a safetensors file. Tensors that share memory are copied first, as safetensors requires."""
     owners: set[int] = set()
     separate = {}
     for name, tensor in tensors.items():

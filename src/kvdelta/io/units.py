@@ -1,4 +1,4 @@
-"""Sizes and bandwidths as people write them."""
+"""Parsing and formatting sizes, bandwidths and durations as people write them, such as "2GB" or "30d"."""
 
 import math
 import re
@@ -37,7 +37,7 @@ def _positive(name: str, value: object, forms: str) -> float:
 
 
 def parse_bandwidth(text: str) -> float:
-    """In bytes per second. A small b is bits."""
+    """A bandwidth in bytes per second. In `text`, a capital B means bytes and a small b means bits."""
     amount, unit = _parse(text, "B/s|Bps|b/s|bps|bit|bit/s", "a bandwidth. Write one like 200MB/s or 1Gbit/s")
     return amount if unit.startswith("B") else amount / 8
 

@@ -1,4 +1,8 @@
-"""The only arithmetic that feeds a probability. Every back end gives the same bits as `reference`."""
+"""The kernels, which do all the arithmetic that a coding probability depends on. This module selects a back end.
+
+The encoder and the decoder must compute identical probabilities on any machine, so every back end gives the same bits
+as `reference`. `interface` says what a back end provides.
+"""
 
 import functools
 import importlib.util
@@ -46,7 +50,7 @@ def _for_gpu(device: torch.device) -> Kernels:
 
 @functools.cache
 def _triton(device: torch.device) -> Kernels | str:
-    """Or else why not, and the remedy."""
+    """The Triton back end for `device`, or a message that says why it cannot be used and what to do about it."""
     if not importlib.util.find_spec("triton"):
         return "triton is not installed. Install kvdelta[triton]"
     try:
@@ -78,7 +82,7 @@ def _load(name: str) -> Kernels:
 
 
 def host(kernels: Kernels) -> Kernels:
-    """These, unless they need a GPU: then the fastest that do not."""
+    """A back end for CPU tensors: `kernels` itself, or the fastest CPU back end if `kernels` is Triton."""
     return _load(available()[-1]) if kernels.name == "triton" else kernels
 
 

@@ -1,9 +1,9 @@
 """The constants and tables of the `fast` stream, which `Kernels.pack` writes. docs/format.md gives its layout.
 
-A word is split, from its highest bit down, into its *top* (sign, exponent and first mantissa bit), a few *middle* bits,
-and whole *low bytes*. Only the top is compressed. Without its sign it is the word's *level*: the logarithm of its size,
-in steps of about half an octave. The stream says what level to expect of each word, and a static table prices the
-difference.
+An element is split, from its highest bit down, into its *top* (sign, exponent and first mantissa bit), a few *middle*
+bits, and whole *low bytes*. Only the top is compressed. Without its sign it is the element's *level*: the logarithm of
+its magnitude, in steps of about half an octave. The stream says what level to expect of each element, and the
+difference is entropy-coded with a static table.
 """
 
 import functools
@@ -16,28 +16,33 @@ from torch import Tensor
 
 from kvdelta.kernels.words import WordFormat
 
-MAX_WORDS = 1 << 24  # In a part, so that an offset into its stream fits 32 bits.
-MAX_SIDE = 1 << 22  # Its rows, and its columns, so that a sum of 9-bit levels along either fits 32 bits.
+MAX_WORDS = 1 << 24  # The most elements in a part, so that an offset into its stream fits 32 bits.
+MAX_SIDE = 1 << 22  # The most rows or columns in a part, so that a sum of 9-bit levels along either fits 32 bits.
 
-SLOT_BITS = 10  # With 6 middle bits a word then takes at most 16 bits from a state, which one refill makes good.
+SLOT_BITS = 10  # With 6 middle bits, an element takes at most 16 bits from a state, so one refill is enough.
 STEPS = 32  # A symbol is `STEPS * sign + step`. The last step is never coded: it stands for all that are out of reach.
 EXPECTED_STEP = 20  # So a table reaches 10 octaves below the expected level, and 5 above.
 ESCAPE = 2 * STEPS - 1
 
-RAW = 0  # The first byte of a stream that holds its words as they are. In any other, it has these fields:
+RAW = 0  # The first byte of an uncompressed stream. In any other stream, that byte has these fields:
 LANE_FIELD, BY_COLUMN, BY_ROW = 7, 8, 16  # The stream has `8 << (first byte & LANE_FIELD)` lanes.
 MIN_LANES, MAX_LANES = 16, 256
-WORDS_PER_LANE = 384  # A lane wastes about 3 bytes, so this holds their cost to 0.06 bits a word.
+WORDS_PER_LANE = 384  # A lane wastes about 3 bytes, so this holds that cost to 0.06 bits an element.
 
-# What the encoder chooses by. It measures levels in 16ths.
-MIN_SHARED = 8  # A column's or a row's byte cannot pay for itself in fewer words than this.
-MIN_SPREAD = 1 << 15  # It pays where those words, times the square of its offset from the head, come to more than this.
+# Thresholds by which the encoder chooses a stream's side information. It measures levels in 16ths.
+MIN_SHARED = 8  # A byte for a column or a row cannot pay for itself if fewer elements than this share it.
+# Such bytes pay if the elements that share one, times the mean squared offset from the head's level, exceed this.
+MIN_SPREAD = 1 << 15
 ALWAYS_BY_COLUMN = 64  # From this many rows on, the narrower tables alone pay for a column's byte.
-LEANS = (21, 8, 1)  # A column's shape counts how many of these, in 64ths, its rarer sign's share is below.
+# A column's shape is the number of these thresholds, in 64ths, that the share of its rarer sign falls below.
+LEANS = (21, 8, 1)
 
 
 class Shape(NamedTuple):
-    """Student's t, with `2 * tail - 1` degrees of freedom, in 16ths of the least number that has the expected level."""
+    """A Student's t distribution with `2 * tail - 1` degrees of freedom.
+
+    `mean` and `scale` are in 16ths of the smallest magnitude that has the expected level.
+    """
 
     mean: int
     scale: int
@@ -51,7 +56,7 @@ MIXED = len(SHAPES) - 1
 
 
 class Split(NamedTuple):
-    """fp32 is coded as bf16 with two low bytes, and fp16 as fp8_e5m2 with one."""
+    """The widths of an element's fields. fp32 is coded as bf16 with two low bytes, and fp16 as fp8_e5m2 with one."""
 
     level_bits: int
     middle_bits: int
@@ -64,7 +69,7 @@ def split_of(word: WordFormat) -> Split:
 
 
 def lanes_for(words: int) -> int:
-    """What the encoder chooses: the largest power of two that leaves each lane enough words."""
+    """The encoder's lane count: the largest power of two, within the limits, that leaves each `WORDS_PER_LANE`."""
     return 1 << min(max(words // WORDS_PER_LANE, MIN_LANES), MAX_LANES).bit_length() - 1
 
 
@@ -73,7 +78,7 @@ def first_byte(lanes: int, flags: int) -> int:
 
 
 def lanes_of(first: int) -> int:
-    """Zero unless it is the first byte of a coded stream."""
+    """The lane count in a stream's first byte, or 0 if the stream is raw or the byte is invalid."""
     lanes = 8 << (first & LANE_FIELD)
     return lanes if MIN_LANES <= lanes <= MAX_LANES and first <= LANE_FIELD | BY_COLUMN | BY_ROW else 0
 
@@ -90,7 +95,7 @@ def frequencies() -> Tensor:
 
 
 def _table(shape: Shape, parity: int) -> list[int]:
-    """In exact arithmetic, so that it is the same on every machine."""
+    """One table's slots for each symbol. The arithmetic is exact, so that they are the same on every machine."""
     # Levels start at 1, 1.5, 2, 3, 4, 6 and so on. Their widths alternate, which is why parity has its own tables.
     starts = [(2 + level % 2) << level // 2 for level in range(parity, parity + STEPS)]
     knee = (2 * shape.tail - 1) * shape.scale**2

@@ -1,5 +1,7 @@
-"""A product of about 13-bit factors, from three int8 products: of the rounded factors, and of each with what
-rounding left of the other.
+"""A matrix product with about 13 bits of precision, for the keys and values of the integer forward pass.
+
+It is the sum of three int8 products: the rounded activations by the rounded weights, and each of those by the other's
+rounding error.
 """
 
 import dataclasses
@@ -15,14 +17,14 @@ from kvdelta.kernels.reference.rows import divide
 def quantize_remainder(
     kernels: Kernels, weights: Tensor, gain: Tensor, hadamard: int, whole: Tensor, scale: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """What is left once `kernels.quantize(weights, gain, hadamard)` has given `whole` and `scale`, in the same form."""
+    """Quantise the rounding error of `whole, scale = kernels.quantize(weights, gain, hadamard)`, in the same form."""
     left = turn_weights(weights, gain, hadamard) - whole.float() * (scale * float(hadamard))[:, None]
     whole, scale = kernels.quantize(left, torch.ones_like(gain), 1)
     return whole, divide(scale, hadamard)
 
 
 class FineProduct:
-    """For a matrix that is not gated."""
+    """The sum of the three products, called like a `Product`. The matrix must not be gated."""
 
     def __init__(self, kernels: Kernels, matrix: Matrix, remainder: Tensor, remainder_scale: Tensor) -> None:
         self._rounded = kernels.product(dataclasses.replace(matrix, bias=torch.zeros_like(matrix.bias)))

@@ -1,4 +1,9 @@
-"""What a back end is given, and what it must provide. Tensors are float32 unless a comment says otherwise."""
+"""The interface that every kernel back end (reference, C++ and Triton) implements, and the data that it is given.
+
+Predictors compute with `Kernels`, and a `Coder` entropy-codes one layer around their prediction. A *level* is the
+logarithm of how large a token's residuals were in one block, relative to the expected spread. A *lane* is one of a
+stream's interleaved rANS states. Tensors are float32 unless a comment says otherwise.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
@@ -51,15 +56,19 @@ class HeadGains:
 
 @dataclass(frozen=True)
 class LayerModel:
-    """How a layer's words spread around a prediction. Channels are in coding order, `BLOCK` to a block."""
+    """The calibrated distribution of a layer's elements around a prediction.
+
+    Channels are in coding order, `BLOCK` to a block, and `width` is their number with padding.
+    """
 
     channels: Tensor  # int32 [width]: an index into a token's keys and then values, or -1 for padding.
-    rotation: Tensor  # int32 [blocks]: the first of the 16 columns of cos and sin that turn the block, or -1.
+    # int32 [blocks]: the first of the 16 columns of cos and sin that rotate the block, or -1 if it has no RoPE.
+    rotation: Tensor
     level_weights: Tensor  # int32 [blocks, history + blocks], in 4096ths.
     level_bias: Tensor  # int32 [blocks], in 256ths of an octave.
     residual_gain: Tensor  # [width]
     regression: tuple[Tensor, Tensor] | None  # int8 [32 * pairs, 32] and its row scales: (block, earlier block) pairs.
-    tail: int  # Words follow Student's t with 2 * tail - 1 degrees of freedom.
+    tail: int  # Elements follow Student's t with 2 * tail - 1 degrees of freedom.
 
     @property
     def blocks(self) -> int:
@@ -73,22 +82,24 @@ class LayerModel:
 
 @dataclass(frozen=True)
 class Batch:
-    """One layer over a run of chunks. Decoding writes into `keys` and `values`."""
+    """The arguments for coding one layer over consecutive chunks. Decoding writes into `keys` and `values`."""
 
     keys: Tensor  # [heads, tokens, head_dim] in the cache's dtype, with its last dimension contiguous.
     values: Tensor
-    unit: Tensor  # [width]: what an FP8 word is multiplied by.
+    unit: Tensor  # [width]: each channel's FP8 scale, which a stored element is multiplied by.
     mean: Tensor  # [tokens, width], before rotation.
     spread: Tensor  # [chunks, width]: the square of the distribution's scale at level 0.
     cos: Tensor  # [tokens, columns]
     sin: Tensor
     history: Tensor  # int32 [history, tokens]
     bounds: Sequence[int]  # Where the chunks start, and the last one ends.
-    absorb: bool = False  # Add the residual to `mean`, in place, and observe that sum in its stead.
+    absorb: bool = False  # If set, the residual is added to `mean` in place, and that sum is returned as the residual.
 
 
 class Observation(NamedTuple):
-    residual: Tensor  # [tokens, width]: the words, rotated back, less `mean`.
+    """What coding a layer tells the predictor. The encoder and the decoder get the same."""
+
+    residual: Tensor  # [tokens, width]: the de-rotated elements minus `mean`.
     levels: Tensor  # int32 [blocks, tokens]: how large the surprise was, in 256ths of an octave.
 
 
@@ -98,7 +109,7 @@ class Stream(NamedTuple):
 
 
 class Activations(NamedTuple):
-    """Rows as a product reads them."""
+    """The input rows of a product, quantised to int8 with one scale for each row."""
 
     whole: Tensor  # int8 [rows, padded inputs]
     scale: Tensor  # [rows]
@@ -110,14 +121,15 @@ class Product(ABC):
 
     @abstractmethod
     def prepare(self, x: Tensor, epsilon: float | None = None, remainder: bool = False) -> Activations:
-        """With `epsilon`, rows are RMS-normalised first.
+        """Centre, scale, transform and quantise the rows of `x`. With `epsilon`, they are RMS-normalised first.
 
-        With `remainder`, as many rows again follow, which hold what rounding left of the first, in 64ths.
+        With `remainder`, the result has twice the rows. The second half is the first's rounding error, in 64ths of a
+        step.
         """
 
     @abstractmethod
     def multiply(self, x: Activations, into: Tensor | None = None) -> Tensor:
-        """The result is a new tensor, or is added `into` one."""
+        """Multiply by the weights and add the bias. The result is a new tensor, or is added to `into` in place."""
 
 
 class Coder(Protocol):
@@ -125,13 +137,16 @@ class Coder(Protocol):
     def model(self) -> LayerModel: ...
 
     def encode(self, batch: Batch, lanes: int) -> tuple[list[bytes], Observation]:
-        """One stream per chunk."""
+        """Encode the layer with `lanes` rANS states, as one stream for each chunk."""
 
     def decode(self, batch: Batch, streams: Sequence[Stream | None]) -> tuple[bool, Observation]:
-        """A chunk with no stream has its words in place. The flag says whether every stream ended as it should."""
+        """Decode a stream for each chunk. The flag is True if every stream ended as a sound one does.
+
+        A chunk whose stream is None already has its elements in `batch`, and is only observed.
+        """
 
     def emit(self, batch: Batch) -> None:
-        """Write the finite words that are nearest to the rotated mean."""
+        """Rotate `mean`, round it to the nearest finite values, and write those to `keys` and `values`."""
 
 
 class Kernels(Hashable, Protocol):
@@ -166,20 +181,23 @@ class Kernels(Hashable, Protocol):
     def coder(self, model: LayerModel) -> Coder: ...
 
     def checksum(self, parts: Sequence[Tensor], stop: int, bounds: Sequence[int]) -> Sums:
-        """[runs between `bounds`, parts, 2]. Each part is [heads, rows, head_dim], and ends at position `stop`."""
+        """The two sums behind a digest of rows, as [runs between `bounds`, parts, 2].
+
+        Each part is [heads, rows, head_dim], and ends at position `stop`.
+        """
 
     def pack(self, parts: Sequence[Tensor]) -> list[bytes]:
-        """A `fast` stream for each part, at most one byte larger than its words. Threads take whole parts.
+        """A `fast` stream for each part, at most one byte larger than the raw part. Threads take whole parts.
 
-        A part is [heads, rows, dim] in any word format, with its last dimension contiguous. It is not empty, and is
+        A part is [heads, rows, dim] in any cache dtype, with its last dimension contiguous. It is not empty, and is
         within `fast.MAX_WORDS` and `fast.MAX_SIDE`.
         """
 
     def unpack(self, streams: Sequence[bytes | memoryview], parts: Sequence[Tensor]) -> bool:
-        """Fill each part from its stream. False if any is malformed, and then the parts may hold anything.
+        """Fill each part from its stream. Returns False if any is malformed, and then the parts may hold anything.
 
-        A stream has no checksum: damage can also show as wrong words.
+        A stream has no checksum, so damage can also show as wrong values.
         """
 
     def chunks_at_once(self) -> int:
-        """How many chunks keep it busy."""
+        """How many chunks to pass in one call to keep this back end busy."""

@@ -1,4 +1,4 @@
-"""The C++ back ends, `portable`, `avx2`, `avx512` and `neon`."""
+"""The C++ back ends (`portable`, `avx2`, `avx512` and `neon`): thin wrappers over the extension built from csrc/."""
 
 import ctypes
 import dataclasses
@@ -43,7 +43,10 @@ def _fast_tables() -> _native.FastTables:
 
 
 def _lend(part: Tensor) -> object:
-    """As a DLPack capsule, which is several times quicker to make than a NumPy view. Older torch cannot lend FP8."""
+    """A part as a DLPack capsule, which is several times quicker to make than a NumPy view.
+
+    FP8 goes as bytes, because older releases of torch cannot export it.
+    """
     return torch.to_dlpack(part if part.itemsize > 1 else as_integers(part))  # type: ignore[attr-defined]
 
 
@@ -201,7 +204,7 @@ class NativeKernels:
 
 
 def use_one_thread() -> None:
-    """For a background thread. A second team of workers would spin on the cores that the engine needs."""
+    """Make kernels single-threaded in the calling thread, so that background work leaves the cores to the engine."""
     torch.get_num_threads()  # torch sets a thread's count on first use, which would undo the next line.
     _native.limit_threads(1)
 

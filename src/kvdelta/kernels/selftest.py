@@ -1,4 +1,8 @@
-"""Golden values for a back end that is compiled on the user's machine, by a compiler that the tests never saw."""
+"""A self-test that the Triton back end must pass before it is used on a GPU.
+
+Triton compiles on the user's machine, perhaps with a compiler that the test suite never saw. So each kernel is run on
+fixed inputs, and a digest of its results is compared with `GOLDEN`.
+"""
 
 import dataclasses
 import hashlib
@@ -27,7 +31,7 @@ Results = Iterator[Tensor | bytes]
 
 
 class _Noise:
-    """The same numbers on every machine and in every release of torch."""
+    """Pseudo-random inputs that are the same on every machine and in every release of torch."""
 
     def __init__(self, device: torch.device) -> None:
         self.device, self._draws = device, 0

@@ -1,4 +1,4 @@
-"""Tables built in integers, so that they are the same on every machine."""
+"""The kernels' tables of probabilities, powers of two and cosines, built in integers so that all machines agree."""
 
 import functools
 import itertools
@@ -39,7 +39,7 @@ def eighths() -> Tensor:
 
 @functools.cache
 def _cosines() -> Tensor:
-    """One turn of the cosine, in multiples of 2 ** -23."""
+    """One period of the cosine, in multiples of 2 ** -23."""
     one = 1 << 96
     step = 0
     for _ in range(14):  # Halve a quarter turn down to one step.
@@ -58,7 +58,7 @@ def _rounded_cosines(coarse: bool, device: torch.device) -> Tensor:
 
 
 def cos_sin(positions: Tensor, frequencies: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """RoPE's factors, [positions, frequencies]. Engines round theirs to a bf16 cache's dtype, and so do these."""
+    """RoPE's cos and sin, each [positions, frequencies]. For a bf16 cache they are rounded to bf16, as engines do."""
     angles = positions.float()[:, None] * frequencies
     steps = (angles.double() * _STEPS_PER_RADIAN).round().long()
     table = _rounded_cosines(dtype == torch.bfloat16, positions.device)

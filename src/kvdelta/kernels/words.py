@@ -1,4 +1,4 @@
-"""The floating-point formats that a cache can be in."""
+"""The floating-point formats that a cache can be in. `WordFormat` gives the bit fields of one element."""
 
 from dataclasses import dataclass
 
@@ -38,5 +38,5 @@ FORMAT_OF = {word.dtype: word for word in FORMATS.values()}
 
 
 def as_integers(words: Tensor) -> Tensor:
-    """A view through which words can be copied and compared with no NaN being touched."""
+    """An integer view of a tensor, for copying and comparing its elements bit for bit, NaNs included."""
     return words.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[words.dtype.itemsize])

@@ -1,4 +1,4 @@
-"""Working out a loaded model's `ModelInfo`."""
+"""Working out a loaded model's `ModelInfo`: the digests of weights and config that caches and profiles are tied to."""
 
 import hashlib
 import json
@@ -16,7 +16,7 @@ from kvdelta.models import adapters
 
 
 def body_of(model: Any) -> Any:
-    """The model without its head, and without PEFT's wrappers. Adapters are inside it."""
+    """The model without its output head and PEFT's outer wrappers. It still contains the adapters' layers."""
     return (model.get_base_model() if hasattr(model, "get_base_model") else model).base_model
 
 
@@ -27,7 +27,7 @@ _NO_EFFECT = re.compile(
 
 
 def narrowest(weights: Tensor) -> Tensor:
-    """The same values in the first dtype that holds them, so that the dtype that a model was loaded in is no matter."""
+    """The weights in the narrowest dtype that holds them exactly, so that a wider load has the same digest."""
     weights = weights.detach().cpu()
     if weights.dtype in (torch.float16, torch.float32, torch.float64):
         sample = weights.flatten()[:256]
@@ -42,7 +42,10 @@ def _sha256(value: Any) -> str:
 
 
 def _settings(model: Any) -> dict[str, Any]:
-    """The config's departures from its class's defaults, which new releases of transformers add to."""
+    """The config fields that can affect a cache and differ from their defaults, with the active adapters' settings.
+
+    Defaults are left out because new releases of transformers add fields, which must not change a model's identity.
+    """
     config = model.config
     try:
         defaults = type(config)().to_dict()
@@ -53,7 +56,10 @@ def _settings(model: Any) -> dict[str, Any]:
 
 
 def rope_scaling(model: Any, config: Any) -> RopeScaling | None:
-    """`model` may be just its rotary embedding."""
+    """How a dynamic or long RoPE's frequencies depend on the sequence's length, or None for any other RoPE.
+
+    `model` may be just the rotary embedding module.
+    """
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "dynamic":
         pairs = next(len(buffer) for name, buffer in model.named_buffers() if name.endswith("inv_freq"))
@@ -78,7 +84,7 @@ def _fingerprint(model: Any) -> str:
 
 
 def describe(model: Any, name: str) -> ModelInfo:
-    """A model may change between calls, but its weights are read again only if it seems to have."""
+    """The model's `ModelInfo`. Hashing every weight is slow, so it is redone only if `_fingerprint` has changed."""
     if not hasattr(model, "get_input_embeddings") or model.config.is_encoder_decoder:
         raise ModelError(f"{name} is not a decoder-only transformers model. Pass one, as AutoModelForCausalLM loads.")
     fingerprint = _fingerprint(model)
@@ -92,7 +98,10 @@ def is_offloaded(model: Any) -> bool:
 
 
 def checkpoint_with_inactive_adapters(model: Any) -> str | None:
-    """The digest of all its weights, which earlier frames and profiles may hold. None without inactive adapters."""
+    """The checkpoint digest with inactive adapters' weights included, or None if the model has no such weights.
+
+    Frames and profiles from earlier releases may name a model by this digest.
+    """
     body = body_of(model)
     everything = list(body.parameters())
     if len(everything) == len(adapters.active_weights(body, model)):

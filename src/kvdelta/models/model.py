@@ -1,4 +1,7 @@
-"""A model by name, loaded only when its weights are needed."""
+"""`Model`, a handle on a transformers model that loads the weights only when they are needed.
+
+Its `info` is cached on disk, so a codec can usually check that it has the right model without loading it.
+"""
 
 import contextlib
 import copy
@@ -64,14 +67,15 @@ class Model:
         dtype: torch.dtype | None = None,
     ) -> None:
         self.name, self._revision, self._dtype = str(name), revision, dtype
-        self._variants: dict[torch.dtype | None, Model] = {}  # Its files by the dtype of the load. None is the usual.
-        with contextlib.suppress(OSError, RuntimeError):  # Then it is no folder, and loading will say what is wrong.
+        # The same files as loaded in each dtype. The key None is the default load.
+        self._variants: dict[torch.dtype | None, Model] = {}
+        with contextlib.suppress(OSError, RuntimeError):  # Not a usable folder: loading will say what is wrong.
             if self.name and (folder := Path(name).expanduser()).is_dir():
                 self.name = str(folder.resolve())
         self._given, self._loaded, self._tokenizer = loaded is not None, loaded, tokenizer
 
     def __getstate__(self) -> dict[str, Any]:
-        """Weights travel only if they are the caller's, which may differ from their files."""
+        """Pickle the weights only if the caller supplied them, since those may differ from the model's files."""
         return vars(self) | {"_variants": {}} | ({} if self._given else {"_loaded": None})
 
     @classmethod
@@ -85,7 +89,7 @@ class Model:
 
     @classmethod
     def of(cls, model: Any, tokenizer: Any = None) -> "Model":
-        """From a name or from a loaded model."""
+        """A `Model` for a hub id, a folder or a loaded model. One that is already a `Model` is returned as it is."""
         if isinstance(model, Model):
             return model
         return cls(model) if isinstance(model, str | os.PathLike) else cls.wrap(model, tokenizer)
@@ -106,7 +110,7 @@ class Model:
 
     @property
     def config(self) -> Any:
-        """Its transformers config, or else the name to read that by, so that no weights are loaded for it."""
+        """The transformers config if the model is loaded. Otherwise its name, by which the config can be read."""
         return self._loaded.config if self._loaded is not None else self.name
 
     @property
@@ -136,7 +140,7 @@ class Model:
 
     @functools.cached_property
     def info(self) -> ModelInfo:
-        """Remembered for as long as the model's files stay untouched, so that most runs never load them."""
+        """The model's `ModelInfo`. It is cached on disk until the files change, so most runs load no weights."""
         if memo := self._memo():
             with contextlib.suppress(OSError, ValueError):
                 return records.from_json(ModelInfo, memo.read_bytes())
@@ -150,7 +154,7 @@ class Model:
         return info
 
     def current_info(self) -> ModelInfo:
-        """The caller may have trained its own model, or switched its adapter, since `info` was taken."""
+        """Like `info`, but up to date if the caller has since trained its model or switched its adapter."""
         if not self._given:
             return self.info
         from kvdelta.models.describe import describe
@@ -169,7 +173,7 @@ class Model:
         return None
 
     def with_identity(self, digest: str, dtype: torch.dtype | None = None) -> "Model | None":
-        """As `with_checkpoint`, where the config must agree too. With a `dtype`, only that other one is tried."""
+        """Like `with_checkpoint`, but by identity, which covers the config too. `dtype` limits the loads tried."""
         if digest == (own := self.current_info().identity):
             return self
         if self._find_variant(lambda info: info.identity == own):
@@ -177,14 +181,17 @@ class Model:
         return None
 
     def is_source_of(self, identity: str, dtype: torch.dtype | None) -> bool:
-        """Whether this model is its files as they usually load, and a load of them in `dtype` has that identity."""
+        """Whether this model has `identity`, or is the default load of files that have it if loaded in `dtype`."""
         if (own := self.current_info().identity) == identity:
             return True
         source = self._find_variant(lambda info: info.identity == own)
         return bool(source and not source._dtype and self._find_variant(lambda info: info.identity == identity, dtype))
 
     def _find_variant(self, wanted: Callable[[ModelInfo], bool], dtype: torch.dtype | None = None) -> "Model | None":
-        """Among the ways to load the model's files. Each is loaded at most once on a machine, as `info` is kept."""
+        """The first load of the model's files, by dtype, whose `info` is `wanted`, or None.
+
+        `info` is cached on disk, so each variant is loaded for this at most once on a machine.
+        """
         if not self._variants and (folder := checkpoint.local_folder(self.name, self._revision)):
             usual = Model(self.name, revision=self._revision) if self._given or self._dtype else self
             others = checkpoint.other_dtypes(folder)

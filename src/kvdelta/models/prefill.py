@@ -1,4 +1,4 @@
-"""Running a transformers model for its cache."""
+"""Prefill: running a transformers model over tokens to get their `KVCache`, or their probabilities."""
 
 import contextlib
 import functools
@@ -24,7 +24,7 @@ _HALVES = (torch.bfloat16, torch.float16)
 
 
 def _is_one_token(func: Callable[..., Any], args: Any) -> bool:
-    """Then widening the weights costs more than the product."""
+    """Whether a product has one input row. Converting the weights to fp32 would then cost more than it saves."""
     x = args[1] if func is torch.addmm else args[0]
     return bool(x.ndim < 2 or x.shape[-2] == 1)
 
@@ -50,13 +50,14 @@ def multiplies_natively(dtype: torch.dtype) -> bool:
 
 
 def quick_products(model: Any) -> contextlib.AbstractContextManager[Any]:
+    """A context that speeds up a 16-bit model on a CPU that lacks instructions for its dtype. Elsewhere a no-op."""
     slow = model.device.type == "cpu" and model.dtype in _HALVES and not multiplies_natively(model.dtype)
     return _WideProducts() if slow else contextlib.nullcontext()
 
 
 @functools.cache
 def cache_argument() -> str:
-    """transformers renamed the argument that takes a cache."""
+    """The name of the `forward` argument that takes a cache, which differs between releases of transformers."""
     from transformers import LlamaModel
 
     return "cache" if "cache" in inspect.signature(LlamaModel.forward).parameters else "past_key_values"
@@ -133,7 +134,7 @@ def run_fresh(model: Any, ids: Tensor, *, whole: bool = False) -> KVCache:
 
 
 class _RoundingLayer(cache_utils.DynamicLayer):
-    """Holds FP8 words, and gives attention the rounded values, as a serving engine with an FP8 cache does."""
+    """Holds FP8 elements, and gives attention the rounded values, as a serving engine with an FP8 cache does."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -153,7 +154,7 @@ class _RoundingLayer(cache_utils.DynamicLayer):
 
 
 def load_for(source: Model, dtype: str | None) -> tuple[Any, torch.dtype | None]:
-    """The model and the `fp8` argument that give a cache in the dtype of this name, or in the checkpoint's own."""
+    """The model and the `fp8` argument with which `prefill` gives a cache in `dtype` (None: the checkpoint's own)."""
     if dtype is None:
         return source.loaded, None
     if dtype not in FORMATS:
@@ -207,7 +208,7 @@ def log_probabilities(model: Any, ids: Tensor, cache: Any) -> Tensor:
 
 
 def surprisal(model: Any, ids: Tensor) -> float:
-    """In bits. The first token is taken to be one of the vocabulary at random."""
+    """-log2 of the model's probability for `ids`. The first token counts as uniform over the vocabulary."""
     vocabulary, cache = model.get_input_embeddings().weight.shape[0], new_cache(model)
     check_token_ids(ids, vocabulary)
     pieces = zip(ids[:-1].split(512), ids[1:].split(512), strict=True)

@@ -1,7 +1,7 @@
-"""`draft`: the model's own checkpoint in int8, run in a closed loop on the true keys and values.
+"""The `draft` predictor, which runs the model's own checkpoint in int8 and codes the cache around its output.
 
-Speculative KV coding (Finn, 2026), with three additions: attention reads the rows just decoded, each block's
-residual predicts the next blocks', and a layer's residual corrects the hidden state.
+This is speculative KV coding (Finn, 2026), with three additions: attention reads the true rows just decoded, each
+block's residual predicts the next blocks', and a layer's residual corrects the hidden state.
 """
 
 import functools
@@ -45,7 +45,10 @@ class _Layer:
 
 
 def correct(kernels: Kernels, hidden: Tensor, correction: Product, residual: Tensor, epsilon: float) -> None:
-    """Keys and values come from the normalised state, so what they reveal is relative to its size."""
+    """Add to `hidden` the error that a layer's residual reveals in it.
+
+    Keys and values come from the normalised hidden state, so the correction is scaled back up by the state's RMS.
+    """
     hidden.add_(correction(residual).mul_(kernels.rms(hidden, epsilon)[:, None]))
 
 
@@ -83,7 +86,7 @@ class Draft(Fitted, Predictor):
 
     @classmethod
     def fit(cls, job: Calibration) -> Fit:
-        """Each layer is fitted on the corrected integer run that reaches it."""
+        """Fit layer by layer, each on the hidden states of the integer pass as the earlier layers corrected them."""
         return _fit(job.kernels, job.model, job.sample(with_hidden=True), job.track)
 
     def __init__(self, kernels: Kernels, profile: Profile, find_model: ModelFinder) -> None:

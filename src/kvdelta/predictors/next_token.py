@@ -1,7 +1,7 @@
-"""`next-token`: a token's keys and values as expected under the next-token distribution, before it is seen.
+"""The `next-token` predictor: a token's keys and values as expected from the model's next-token distribution.
 
-Sequential KV cache compression (Magarshak, arXiv 2604.15356). The expectation is either a linear map of the expected
-embedding, or a weighted sum over the `top_k` likeliest tokens, each of which is run through the integer pass.
+This is sequential KV cache compression (Magarshak, arXiv 2604.15356). The expectation is either a linear map of the
+expected embedding, or a weighted sum over the `top_k` likeliest tokens, each of which is run through the integer pass.
 """
 
 import functools
@@ -47,7 +47,7 @@ class Guesses(NamedTuple):
 
 
 def guess(pieces: Iterable[tuple[Tensor, Tensor]]) -> Guesses:
-    """From runs of tokens, each with the distributions that they were expected from."""
+    """Build `Guesses` from pieces of a sequence, each a run of tokens with the distribution that preceded each one."""
     found = []
     for tokens, weights in pieces:
         ranked = (weights << 32 | torch.arange(weights.shape[1])).topk(min(limits.MAX_TOP_K, weights.shape[1])).values
@@ -120,7 +120,8 @@ class NextToken(Fitted, Predictor):
             yield functools.reduce(torch.add, terms).index_select(1, coder.model.channels.clamp(min=0))
             queries, own, attended = block.queries(hidden), split_heads(llama.network, predicted, cos, sin), []
             for row, position in enumerate(range(span.start, span.stop)):
-                # To the kernel the true context is all sinks, and a window of one lets a candidate see itself.
+                # Each candidate must see the true context and itself, but no other candidate. So the whole context is
+                # passed as attention sinks, with a window of 1.
                 some, first = slice(row * count, (row + 1) * count), max(position - block.window + 1, 0)
                 pairs = zip(forward.contexts[index], own, strict=True)
                 keys, values = (torch.cat([before[:, first:position], mine[:, some]], 1) for before, mine in pairs)

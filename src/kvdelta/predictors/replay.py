@@ -1,4 +1,7 @@
-"""`replay`: only the tokens, coded under the integer pass's next-token distribution. The model recomputes the cache."""
+"""The `replay` rung, which stores only the tokens. Restoring recomputes the cache with a prefill.
+
+With a profile, the tokens are entropy-coded under the next-token distribution of the integer forward pass.
+"""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -34,7 +37,7 @@ def _ends(weights: Tensor) -> Tensor:
 
 
 class Replay(Fitted):
-    """An instance codes the tokens. A store lists them instead, and so needs no profile."""
+    """The entropy coder for the tokens. A store lists its tokens uncoded, so it needs neither this nor a profile."""
 
     name, calibration_tokens = "replay", 4096
     needs_tokens = recomputes = runs_llama = True
@@ -64,7 +67,11 @@ class Replay(Fitted):
         return state.to_bytes(_STATE_BYTES, "little") + out[::-1]
 
     def decode(self, chunk: Chunk, earlier: Tensor) -> Tensor:
-        """A few bytes can declare any number of tokens, and the integer pass keeps float32 rows for them all."""
+        """Decode a chunk's tokens, given those before it.
+
+        Memory is checked first: a few bytes can declare any number of tokens, and the integer pass keeps float32 keys
+        and values for them all.
+        """
         limits.check_memory("Replaying this frame", 4 * chunk.stop * self._channels)
         forward, data, tokens = self._after(earlier), bytes(chunk.streams[0]), []
         state, at = int.from_bytes(data[:_STATE_BYTES], "little"), _STATE_BYTES
@@ -91,7 +98,7 @@ class Replay(Fitted):
 
 
 def check(model: Model, cache: KVCache) -> None:
-    """Refuse a cache that a prefill by `model` would not stand in for."""
+    """Raise an error unless a prefill of the cache's tokens by `model` can reproduce the cache."""
     info, made = model.current_info(), cache.producer
     if cache.states:
         raise CacheError("replay recomputes rows, and this cache has recurrent state too. Use another rung.")
@@ -117,7 +124,11 @@ def matches(cache: KVCache, chunk: Chunk) -> bool:
 
 
 def recompute(model: Model, cache: KVCache, chunks: Iterable[Chunk]) -> Iterator[int]:
-    """Fill in the chunks' rows. Where there are two ways to multiply, the second is tried if the first differs."""
+    """Fill in the chunks' rows by prefill, and yield each chunk's end position.
+
+    On a CPU where `prefill.quick_products` applies, the original may have been computed with it or without. If the rows
+    miss their digests with it, the prefill is repeated without.
+    """
     wanted = list(chunks)
     if not wanted:
         return
@@ -130,6 +141,7 @@ def recompute(model: Model, cache: KVCache, chunks: Iterable[Chunk]) -> Iterator
         if fresh.shapes != cache.shapes:
             raise ModelError(f"Wrong model: {model.name!r} does not have this cache's layers. Use the cache's own.")
         copy_rows(fresh.slice(wanted[0].start, fresh.stop), cache)
-        if not wanted[0].streams[0] or all(matches(cache, chunk) for chunk in wanted):  # A store does not ask.
+        # A store's chunks have an empty stream, and are not worth a second prefill.
+        if not wanted[0].streams[0] or all(matches(cache, chunk) for chunk in wanted):
             break
     yield from (chunk.stop for chunk in wanted)

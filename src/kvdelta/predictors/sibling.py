@@ -1,7 +1,7 @@
-"""`sibling`: a run of tokens that another cache also holds, as an exact delta against that cache's rows.
+"""The `sibling` predictor, which codes tokens that another cache also holds as an exact delta against its rows.
 
-The reference's keys are rotated back from its positions, and a chain of maps like `linear`'s predicts each layer's
-difference from the differences before it. A chunk with no reference is coded by `linear`.
+That cache is the *reference*. Its keys are de-rotated from their own positions, and a chain of maps like `linear`'s
+predicts each layer's difference from those of the earlier layers. A chunk with no reference is coded by `linear`.
 """
 
 import functools
@@ -44,7 +44,7 @@ class Sibling(Linear):
 
     @classmethod
     def fit(cls, job: Calibration) -> Fit:
-        """On the same texts behind two different headers."""
+        """Fit on pairs of sequences that hold the same text after two different prefixes."""
         pairs = _pair_up(job.windows)
         ours, theirs = job.sample(pairs.ours), job.sample(pairs.theirs)
         return _fit(job.kernels, job.other_fit(Linear.name), ours, theirs, pairs.partner, job.track)
@@ -87,11 +87,11 @@ class Sibling(Linear):
 class Pairs(NamedTuple):
     ours: list[Tensor]
     theirs: list[Tensor]
-    partner: Tensor  # For each of our tokens, end to end, its row among theirs. -1 in a header.
+    partner: Tensor  # For each token of `ours`, concatenated: the index of its twin in `theirs`, or -1 within a prefix.
 
 
 def _pair_up(windows: list[Tensor]) -> Pairs:
-    """A header is the start of another window."""
+    """Put each window's text after two different prefixes, each cut from the start of a random window."""
     chance, ours, theirs, partners, rows = random.Random(0), [], [], [], 0
     for window in windows:
         longest = max(len(window) // 4, 1)
@@ -105,7 +105,7 @@ def _pair_up(windows: list[Tensor]) -> Pairs:
 
 
 def _fit(kernels: Kernels, linear: Profile, ours: Sample, theirs: Sample, partner: Tensor, track: Progress) -> Fit:
-    """The result holds a copy of `linear`, for the tokens that have no partner."""
+    """Fit the chain of differences. The result includes a copy of `linear`'s tensors, for chunks with no reference."""
     known, info = linear.tensors(), linear.info
     tensors, rotary = known.all(), Rotary.read(known.under("rope"))
     orders = [Order(tensors[f"{layer}.channels"], tensors[f"{layer}.rotation"]) for layer in range(len(info.shapes))]

@@ -1,4 +1,7 @@
-"""`small-model`: `linear`, helped by the hidden states of a smaller model with the same tokenizer."""
+"""The `small-model` predictor: `linear`, with the hidden states of a smaller model as extra inputs.
+
+The smaller model must have the same tokenizer, and is run by the integer forward pass.
+"""
 
 import functools
 from collections.abc import Iterator

@@ -1,4 +1,7 @@
-"""`static`: no model and no calibration. Each chunk carries a mean and a scale for every channel."""
+"""The `static` predictor, which needs no model and no calibration.
+
+Each chunk stores a mean and a scale for every channel, and its elements are coded around those.
+"""
 
 import functools
 from collections.abc import Iterator
@@ -16,7 +19,8 @@ from kvdelta.predictors.span import Expectation, Span, units
 from kvdelta.profiles.parts import independent_model
 
 _TAIL = 16
-_SCALE_BIAS = (127 - 36) * 4  # A scale's byte is the top of its float32 less this: quarter octaves from 2 ** -36.
+# A scale is stored as the top bits of its float32 minus this bias, so its byte counts quarter octaves from 2 ** -36.
+_SCALE_BIAS = (127 - 36) * 4
 
 
 def _scales(codes: Tensor) -> Tensor:
@@ -24,7 +28,11 @@ def _scales(codes: Tensor) -> Tensor:
 
 
 def _describe(unit: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """Each channel's mean absolute deviation, and then its mean in quarters of that. The sums are of integers."""
+    """A layer's side information: a byte for each channel's scale, and then a byte for each channel's mean.
+
+    The scale is the mean absolute deviation, and the mean is in quarters of it. The sums are of integers, so that every
+    machine gets the same bytes.
+    """
     x = clean(torch.cat([part.float().transpose(1, 2).flatten(0, 1) for part in (keys, values)]) * unit[:, None])
     gain = divide(2.0**15, peak(x))
     whole = (x * gain).round()
@@ -38,7 +46,7 @@ def _describe(unit: Tensor, keys: Tensor, values: Tensor) -> Tensor:
 
 @functools.lru_cache(maxsize=16)
 def _coder(kernels: Kernels, channels: int) -> Coder:
-    """A token's scale follows the mean level of its last blocks, shrunk towards the chunk's."""
+    """A coder with no fitted parts. It adapts each token's variance to the levels of its previous two blocks."""
     order = torch.arange(padded(channels), dtype=torch.int32, device=kernels.device)
     block = torch.arange(len(order) // BLOCK, dtype=torch.int32, device=kernels.device)
     recent = (block < block[:, None]) & (block >= block[:, None] - 2)
@@ -58,7 +66,8 @@ class Static(Unfitted):
         lengths = torch.tensor(span.bounds, device=span.device).diff()
         no_rope = torch.empty(len(span.tokens), 0, dtype=torch.float32, device=span.device)
         for layer, shape in enumerate(span.cache.shapes):
-            if span.copy_if_raw(layer):  # As the sinks of a lossy frame are.
+            # A raw stream, such as a lossy frame's attention sinks may be, needs no prediction.
+            if span.copy_if_raw(layer):
                 yield
                 continue
             coder = _coder(self._kernels, shape.channels)

@@ -1,4 +1,8 @@
-"""Tensors derived from a checkpoint by exact arithmetic. They are cached, and checked against a profile's digest."""
+"""A disk cache of the tensors that a profile needs but does not hold, such as the embedding and the int8 weights.
+
+They are derived from the checkpoint by exact arithmetic, so the profile records only their digest, which is checked on
+every load.
+"""
 
 import contextlib
 import re
@@ -26,7 +30,7 @@ def _read(digest: str) -> dict[str, Tensor]:
 
 
 def save(tensors: dict[str, Tensor]) -> str:
-    """Returns their digest. If the cache cannot be written, they are derived again next time."""
+    """Cache the tensors and return their digest. A failed write is ignored, since they can be derived again."""
     digest = tensors_digest(tensors)
     with contextlib.suppress(KVDeltaError):
         files.make_folder(_path(digest).parent)

@@ -1,4 +1,7 @@
-"""A model's embedding tables, which are looked up in a mapped copy and so cost memory only for the rows used."""
+"""A model's embedding tables, for predictors that start from the tokens.
+
+They are read from a memory-mapped copy, so the model need not be loaded and only the rows used take memory.
+"""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,7 @@
-"""The integer pass as a language model: it reads tokens, and keeps its own keys and values."""
+"""The integer forward pass as a language model, with its own KV cache and a next-token distribution.
+
+It depends on the tokens alone, so the encoder and the decoder can both run it.
+"""
 
 from collections import deque
 from collections.abc import Iterator
@@ -33,7 +36,7 @@ def weights_of(logits: Tensor) -> Tensor:
 
 
 class ForwardPass:
-    """One run over one sequence."""
+    """The state of the integer pass over one sequence: its position, and each layer's keys and values so far."""
 
     def __init__(self, llama: IntegerLlama) -> None:
         self._llama, self.position = llama, 0
@@ -41,7 +44,10 @@ class ForwardPass:
         self._last = torch.zeros(1, llama.network.hidden, dtype=torch.float32)
 
     def states(self, tokens: Tensor) -> Iterator[Tensor]:
-        """What each layer is given, and then what a head is. Each is changed in place to make the next."""
+        """Run `tokens`, yielding the hidden state that enters each layer, and then the head if there is one.
+
+        Every item is the same tensor, updated in place.
+        """
         llama, positions = self._llama, torch.arange(self.position, self.position + len(tokens))
         self.position += len(tokens)
         cos, sin = tables.cos_sin(positions, llama.frequencies, torch.float32)
@@ -55,18 +61,18 @@ class ForwardPass:
             yield hidden
 
     def read(self, tokens: Tensor) -> Tensor:
-        """The last state of the token before each of these. Zeros stand before the first of all."""
+        """Run `tokens`, and return the final hidden state of the token before each (zeros before position 0)."""
         hidden = torch.cat([self._last, deque(self.states(tokens), 1)[0]])
         self._last = hidden[-1:]
         return hidden[:-1]
 
     def catch_up(self, tokens: Tensor) -> None:
-        """`tokens` is the sequence from its start."""
+        """Run those of `tokens`, the sequence from its start, that have not been run yet."""
         while self.position < len(tokens):
             self.read(tokens[self.position : self.position + _CATCH_UP_TOKENS])
 
     def weights_before(self, tokens: Tensor) -> Tensor:
-        """Read tokens, and return the distribution that each was expected from."""
+        """Run `tokens`, and return for each the next-token distribution that the tokens before it gave."""
         return weights_of(self._llama.blocks[-1].logits(self.read(tokens)))
 
     def next_weights(self) -> Tensor:

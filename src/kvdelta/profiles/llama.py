@@ -1,4 +1,8 @@
-"""The integer forward pass of the Llama family: Llama, Mistral, Qwen2 and Qwen3."""
+"""The integer forward pass of the Llama family: Llama, Mistral, Qwen2 and Qwen3.
+
+It runs a checkpoint in int8 through the kernels, so it gives the same bits on every machine. The `draft`,
+`small-model`, `next-token` and `replay` predictors are built on it.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -20,7 +24,9 @@ from kvdelta.profiles.profile import Network, Tensors, malformed, prefixed
 
 ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
 PRODUCTS = ("kv", "q", "o", "gate_up", "down")
-_FINE = "kv"  # Its rounding goes straight into the residual, where it would outweigh that of all the others.
+# The product that is computed at higher precision. Its rounding error goes straight into the coded residual, where it
+# would outweigh that of all the other products.
+_FINE = "kv"
 
 Map = Product | FineProduct
 Context = tuple[Tensor, Tensor]  # Keys and values, float32 [kv_heads, length, head_dim].
@@ -71,7 +77,10 @@ def float_weights(model: Any, index: int, product: str) -> tuple[Tensor, Tensor,
 
 
 def quantize_product(kernels: Kernels, product: str, weights: Tensor, norm: Tensor, gain: Tensor) -> dict[str, Tensor]:
-    """The weights take the inverse of the activations' gain, and the same rotation."""
+    """Quantise a product's weights, with the norm's gain folded in.
+
+    They are divided by the activations' `gain` and given the same Hadamard transform, so that both cancel out.
+    """
     source = weights, rows.pad(norm) / gain, hadamard_size(len(gain))
     whole, scale = kernels.quantize(*source)
     tensors = {"weights": whole, "scale": scale}
@@ -127,7 +136,7 @@ class Block:
         self.window = min(network.windows[index] or limits.MAX_TOKENS, limits.MAX_TOKENS)
 
     def keys_values(self, hidden: Tensor) -> Tensor:
-        """[tokens, keys before RoPE and then values]"""
+        """The layer's keys before RoPE and then its values, side by side: [tokens, 2 * kv_heads * head_dim]."""
         both = self._products["kv"](hidden, epsilon=self._network.epsilon)
         keys = both[:, : both.shape[1] // 2]
         if "key_norm" in self._floats:
@@ -149,7 +158,7 @@ class Block:
         self.finish(hidden, self.attend(self.queries(hidden), cos, sin, context, sinks, window))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """For the last layer of a network with a head, from its output."""
+        """The logits for this layer's output. Only the last layer of a network with an output head has them."""
         return self._products["head"](hidden, epsilon=self._network.epsilon)
 
     def finish(self, hidden: Tensor, attended: Tensor) -> None:

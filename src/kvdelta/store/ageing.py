@@ -1,4 +1,8 @@
-"""Moving cold conversations down a ladder of rungs, so that fewer have to be evicted."""
+"""Ageing: a store that is over its cap recompresses its coldest conversations before it evicts any.
+
+The store's ladder lists rungs (codec settings, such as `draft`, `linear@1` and `replay`), and a conversation moves down
+one at a time. docs/store.md has the rules.
+"""
 
 import math
 import warnings
@@ -20,16 +24,16 @@ from kvdelta.store.sources import CacheSource
 from kvdelta.store.trie import Step, Trie, checkpoints_on, length_of, tokens_of
 from kvdelta.store.writer import Write
 
-_COLDER = 4.0  # Each rung further down takes a conversation this much colder.
+_COLDER = 4.0  # A conversation's eviction score is divided by this for each rung that it has already descended.
 
 
 class Ageing:
     def __init__(self, recoder: Recoder, settings: Settings, codecs: dict[tuple[str | None, str], Codec]) -> None:
-        """`codecs` keeps those that it opens, by checkpoint and rung."""
+        """`codecs` is the caller's cache of the codecs opened here, keyed by model checkpoint and rung."""
         self._recoder, self._settings, self._codecs = recoder, settings, codecs
 
     def run(self, excess: float) -> None:
-        """Go on until `excess` bytes are saved, or every conversation that is not being written is at the bottom."""
+        """Age conversations until `excess` bytes are saved, or none is left that can move down the ladder."""
         recoder, failed = self._recoder, set[str]()
         target = recoder.upkeep.usage.read()[0] - excess
         while recoder.upkeep.usage.read()[0] > target and (leaf := self._coldest(failed)):
@@ -56,7 +60,10 @@ class Ageing:
         return max((leaf for leaf in movable if leaf.id not in failed), key=coldness, default=None)
 
     def _demote(self, leaf: Entry, rung: Rung) -> bool:
-        """Only a conversation's own chunks change: what it shares may be in use."""
+        """Move the conversation that ends at `leaf` to `rung`, and return False if that failed.
+
+        Only its own chunks change, since those that it shares may be in use by other conversations.
+        """
         recoder, path = self._recoder, self._recoder.survey.path_to(leaf)
         shared = max(
             (i + 1 for i, step in enumerate(path) if len(recoder.survey.children[step.entry.id]) > 1), default=0
@@ -82,7 +89,10 @@ class Ageing:
         return True
 
     def _recode(self, codec: Codec, cache: KVCache, entries: list[Entry]) -> None:
-        """A chunk that a later one leaves midway holds rows beyond the path, and stays as it is."""
+        """Replace these chunks' frames with `codec`'s wherever those are smaller.
+
+        A chunk whose child branches off midway is skipped, because it holds rows that `cache` does not.
+        """
         recoder = self._recoder
         entries = [e for e in entries if all(child.start == e.stop for child in recoder.survey.children[e.id])]
         recoder.parts.mender.publish([codec.profile])
@@ -97,7 +107,10 @@ class Ageing:
                     recoder.replace(recoder.survey.entries[entry.id], blob)
 
     def _move(self, codec: Codec, cache: KVCache, leaf: Entry, root: str) -> bool:
-        """Other bits belong under another root. The copy is complete before the original goes."""
+        """Copy a conversation under `root` with a lossy or `replay` codec, and then remove the original.
+
+        Such a rung changes the rows' bits, so the result belongs under the root of another provenance.
+        """
         recoder = self._recoder
         as_it_was = Trie(recoder.trie.backend, lambda: leaf.used)
         write = Write(recoder.parts._replace(trie=as_it_was), self._settings, root, leaf.aged + 1)
@@ -128,7 +141,7 @@ class Ageing:
 
 
 def _can_move(path: list[Step], rung: Rung) -> bool:
-    """`replay` has no checkpoints."""
+    """Whether a path can be copied to `rung`. A replayed path cannot, and `replay` cannot hold checkpoints."""
     return not path[-1].entry.recomputed and not (rung.method.recomputes and any(step.entry.lacks for step in path))
 
 

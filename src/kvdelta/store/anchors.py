@@ -1,6 +1,7 @@
-"""An index of shared runs of tokens. The trie finds a conversation with the same start; this finds the others.
+"""An index of token runs, which finds stored chunks that a new one can be coded against as a delta (`sibling`).
 
-An anchor is a run whose hash is a multiple of 32, so the same text has the same anchors wherever it stands.
+The trie only finds conversations with the same prefix. Anchors find the same text at any position: an anchor is a run
+of tokens whose hash is a multiple of 32, so the choice depends on the text alone.
 """
 
 import hashlib
@@ -24,6 +25,7 @@ def _names(root: str, tokens: Tensor) -> list[str]:
 
 
 def publish(trie: Trie, root: str, entry: Entry) -> None:
+    """Point up to `_PER_ENTRY` of a chunk's anchors, evenly spread, at its entry."""
     names, record = _names(root, token_tensor_of(entry.tokens)), seal([entry.key, entry.id, trie.clock()])
     for name in names[:: max(-(-len(names) // _PER_ENTRY), 1)]:
         trie.backend.update(name, lambda _: record)
@@ -37,7 +39,7 @@ def find(trie: Trie, root: str, tokens: Tensor) -> list[Entry]:
 
 
 def collect(backend: Backend, kept: Collection[str], before: float) -> None:
-    """Remove the anchors that were made `before` a time, unless their entries are `kept`."""
+    """Remove damaged anchors, and those written earlier than `before` whose entry's id is not in `kept`."""
     for name, record in list(backend.scan(_ANCHORS)):
         opened = unseal(record)
         if not opened or (opened[0][1] not in kept and opened[0][2] < before):

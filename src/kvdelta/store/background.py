@@ -1,4 +1,4 @@
-"""Writes that the caller does not wait for."""
+"""The queue behind `Store.put_later` and the vLLM connector's saves, which writes caches on a background thread."""
 
 import threading
 import warnings
@@ -16,7 +16,7 @@ from kvdelta.store.writer import Saved
 
 
 class Background(ForkAware):
-    """One thread, and copies of the caches that wait for it. A caller waits while those are over `max_bytes`."""
+    """One writer thread, and a queue of copied caches. `submit` blocks while a copy would exceed `max_bytes`."""
 
     def __init__(self, put: Callable[..., Saved], max_bytes: float) -> None:
         self._put, self._max_bytes = put, max_bytes
@@ -24,7 +24,7 @@ class Background(ForkAware):
         self.watch_forks()
 
     def after_fork(self, in_child: bool) -> None:
-        if in_child:  # What is queued is the parent's to save.
+        if in_child:  # The parent process saves what was queued, so the child must not save it again.
             self._start_empty()
 
     def _start_empty(self) -> None:
@@ -36,14 +36,15 @@ class Background(ForkAware):
         size = cache.nbytes + sum(snapshot.cache.nbytes for snapshot in snapshots)
         with self._room:
             self._room.wait_for(lambda: self._has_room(size))
-            copy = allocate(contents_of(cache), cache.tokens.clone(), cache.device)  # The engine may change its own.
+            # Copied, because the engine may overwrite its cache before the write runs.
+            copy = allocate(contents_of(cache), cache.tokens.clone(), cache.device)
             for ours, theirs in zip(copy.tensors(), cache.tensors(), strict=True):
                 as_integers(ours).copy_(as_integers(theirs))
             copy.lineage = cache.lineage
             return self._start(size, copy, snapshots)
 
     def offer(self, size: int, copy: Callable[[], KVCache]) -> "Future[Saved] | None":
-        """For a caller that must not wait: None if there is no room."""
+        """Queue the result of `copy()` without blocking. If `size` bytes do not fit, return None and copy nothing."""
         with self._room:
             return self._start(size, copy()) if self._has_room(size) else None
 

@@ -1,6 +1,6 @@
-"""Where frames are kept: the store's own back end, and faster tiers that hold copies of the recently used ones.
+"""Where a store keeps its chunks' frames: in its own back end, with copies of recently used ones in faster tiers.
 
-A frame's name holds its checksum and is never used again, so a copy is either right or seen to be damaged.
+A frame's name contains its checksum and is never reused, so a copy cannot be stale, and damage is always detected.
 """
 
 import contextlib
@@ -25,7 +25,8 @@ from kvdelta.store.entry import Entry, seal, token_bytes, unseal
 from kvdelta.store.settings import Usage
 
 CHUNKS = "chunks/"
-LOW_WATER = 0.95  # Eviction reads the whole index, so it frees enough to last a while.
+# Eviction frees space down to this fraction of the cap. It reads the whole index, so it should not run often.
+LOW_WATER = 0.95
 
 _COPIES = "copies/"
 _CAP = "max_bytes="
@@ -34,7 +35,7 @@ _NAME = re.compile(r"([0-9a-f]{16})-([0-9]{1,12})-[0-9a-f]{16}")
 
 
 def written_at(name: str) -> float | None:
-    """None if this is not a name that a store gives."""
+    """The Unix time in a frame's name, or None if the name is not of the form that a store gives."""
     found = _NAME.fullmatch(name)
     return int(found[2]) if found else None
 
@@ -44,7 +45,7 @@ def _sound(name: str, blob: bytes | None) -> bytes | None:
 
 
 class Tier:
-    """Copies, of which the least recently used go first."""
+    """A faster location that caches copies of frames, and evicts the least recently used."""
 
     def __init__(self, location: StrPath) -> None:
         place, mark, query = str(location).rpartition("?")
@@ -87,7 +88,7 @@ class Tier:
 
 
 class ChunkStorage:
-    """A tier that fails is passed over. Only the last location, which holds the index, has to work."""
+    """Saves and fetches frames through the tiers. A tier that fails is skipped: only the last location must work."""
 
     def __init__(self, locations: Sequence[StrPath]) -> None:
         if not locations or re.search("[?&]max_bytes=", str(locations[-1])):
@@ -96,7 +97,8 @@ class ChunkStorage:
             )
         self.backend: Backend = connect(locations[-1])
         self._tiers = [Tier(location) for location in locations[:-1]]
-        self.require_version: Callable[[int], None] = lambda _: None  # Raises the store's, before a new kind goes in.
+        # A hook that raises the store's format version before a chunk that needs a later one is written.
+        self.require_version: Callable[[int], None] = lambda _: None
 
     def without_tiers(self, backend: Backend | None = None) -> "ChunkStorage":
         bare = copy.copy(self)
@@ -110,7 +112,7 @@ class ChunkStorage:
         return name
 
     def fetch(self, name: str) -> bytes | None:
-        """None if it is missing or damaged."""
+        """A frame from the fastest location that has a sound copy, or None if it is missing or damaged."""
         if written_at(name) is None:
             return None
         for depth, tier in enumerate(self._tiers):

@@ -1,4 +1,7 @@
-"""An entry: the index's record of one stored chunk. docs/store.md explains how keys chain."""
+"""The record that the store's index keeps for each chunk (`Entry`), with its serialisation and its hashed keys.
+
+docs/store.md explains how each key is derived from the parent's id.
+"""
 
 import hashlib
 import json
@@ -18,7 +21,8 @@ from kvdelta.predictors.registry import PREDICTORS, QUANTISERS
 TOKEN_BYTES = 4  # Tokens are little-endian u32.
 
 _OPENING = struct.Struct("<QI")  # A checksum of the rest, and the size of its JSON.
-_ENCODER, _DECODER = json.JSONEncoder(separators=(",", ":")), json.JSONDecoder()  # Eviction parses every record.
+# Made once, for speed: eviction parses every record in the store.
+_ENCODER, _DECODER = json.JSONEncoder(separators=(",", ":")), json.JSONDecoder()
 
 
 def token_bytes(tokens: Tensor) -> bytes:
@@ -52,12 +56,16 @@ def chunk_id(key: str, tokens: bytes, digest: str) -> str:
 
 
 def seal(fields: object, tail: bytes = b"") -> bytes:
+    """Serialise a record: a checksum, the size of the JSON, `fields` as JSON, and then `tail`."""
     text = _ENCODER.encode(fields).encode()
     return _OPENING.pack(xxhash.xxh3_64_intdigest(text + tail), len(text)) + text + tail
 
 
 def unseal(record: bytes | None) -> tuple[list[Any], bytes] | None:
-    """None for a record that is absent or damaged. One that is sound but not a list is a later release's."""
+    """Parse a record into its fields and its tail, or return None if it is absent or damaged.
+
+    A record whose checksum is right but which holds no JSON list comes from a later release, and raises `VersionError`.
+    """
     if record is None or len(record) < _OPENING.size:
         return None
     (checksum, size), body = _OPENING.unpack_from(record), record[_OPENING.size :]
@@ -77,43 +85,47 @@ def later_release(what: str) -> VersionError:
 
 
 class Checkpoint(NamedTuple):
-    """A frame with the states and the sliding windows that a model needs to go on from one position."""
+    """A stored frame of the recurrent states and sliding windows that a model needs to resume at one position."""
 
     position: int
     blob: str
     size: int
     raw_size: int
-    coding: str  # As an entry's.
+    coding: str  # A digest of the frame's predictor settings, like `Entry.coding`.
     written: float
-    branch: bool = False  # Whether prompts have been seen to part here. It then serves many, and is never thinned.
-    # For one within a prompt, the later checkpoints of the same turn: their entries' keys and ids, and their positions.
+    # Whether prompts have been seen to diverge here. Such a checkpoint serves many conversations, so it does not count
+    # towards `max_checkpoints`.
+    branch: bool = False
+    # For a checkpoint inside a prompt: the entry key, entry id and position of each later checkpoint of the same turn.
     later: list[list[Any]] | None = None
 
 
 class Entry(NamedTuple):
     tokens: bytes
     key: str
-    id: str  # Names every token and bit up to its end. It stays when the chunk is cut short, so its children do too.
+    # A hash that covers all tokens and rows up to the chunk's end. It is kept when the chunk is cut short, so that the
+    # chunk's children can still be found.
+    id: str
     parent_key: str  # Empty at the root.
     parent_id: str
     start: int
     blob: str
     size: int
     raw_size: int
-    digest: str = ""  # Of its rows.
+    digest: str = ""  # The digest of the chunk's rows.
     layout: str = ""  # A digest of its layers' shapes and scales.
     coding: str = ""  # A digest of its predictor's settings. Neighbours that share one are decoded together.
     gaps: list[list[int]] | None = None  # For sliding layers that lack its early rows: [first position, window].
     turn: int = 1  # How many writes made the path up to here.
     used: float = 0.0
-    visits: int = 0  # Requests that ended here, or in a descendant that is gone.
+    visits: int = 0  # Requests that ended here, or in a descendant that has been evicted.
     leases: list[float] | None = None  # A deadline for each write in flight that builds on it.
     rung: str = ""  # Its predictor, or its quantiser if it is lossy.
     reference: list[str] | None = None  # The key and id of the entry that it is a delta against.
     aged: int = 0  # How many rungs of the store's ladder it has been through.
     # These two are in version 2 of the store only.
-    lacks: list[str] | None = None  # "state", "windows" or both: what it leaves to checkpoints.
-    checkpoints: list[Checkpoint] | None = None  # After its first token, and up to its last.
+    lacks: list[str] | None = None  # "state", "windows" or both: what only checkpoints hold, and not the chunk.
+    checkpoints: list[Checkpoint] | None = None  # Those at positions in (start, stop].
 
     @property
     def blobs(self) -> list[str]:
@@ -129,13 +141,13 @@ class Entry(NamedTuple):
 
     @property
     def stands_alone(self) -> bool:
-        """Whether it decodes by itself, and so may be a reference. References are therefore never chained."""
+        """Whether the chunk decodes with no other chunk. Only such a chunk may be a delta's reference."""
         method = self.method
         return method is not None and not method.needs_tokens and not self.reference and not self.gaps
 
     @property
     def method(self) -> type[Method] | None:
-        """None if it is lossy, or a later release's."""
+        """The chunk's predictor class, or None if the chunk is lossy or its predictor is unknown to this release."""
         return PREDICTORS.get(self.rung)
 
     @property

@@ -1,4 +1,7 @@
-"""Choosing what to evict. Only leaves that no delta refers to go, so no chunk loses one that it was coded against."""
+"""The store's eviction policies, and the pass that removes chunks when the store is over its cap or they expire.
+
+Only leaves that no delta refers to are evicted, so a chunk never loses one that it was coded against.
+"""
 
 import heapq
 import math
@@ -8,7 +11,8 @@ from dataclasses import dataclass
 from kvdelta.store.entry import Entry
 from kvdelta.store.trie import Survey, Trie
 
-Policy = Callable[[Entry, float, int], float]  # From a leaf, its age and its sibling count to how much it should go.
+# Scores a leaf from its age in seconds and its number of siblings. The highest score is evicted first.
+Policy = Callable[[Entry, float, int], float]
 
 _ATTENTION_TOKENS = 8192  # About where attention doubles what a token costs to recompute.
 
@@ -38,7 +42,7 @@ POLICIES: dict[str, Policy] = {"predictive": Predictive(), "lru": least_recent}
 
 
 def footprint(entry: Entry) -> int:
-    """The bytes of a chunk and its checkpoints, with a bound on its record's."""
+    """The bytes that count against the cap for a chunk: its frame, its checkpoints and an upper bound on its record."""
     record = len(entry.tokens) + 680 + 24 * len(entry.gaps or ()) + 70 * len(entry.reference or ())
     for checkpoint in entry.checkpoints or ():
         record += 160 + 150 * len(checkpoint.later or ())

@@ -1,4 +1,7 @@
-"""Coding stored chunks again with the same bits, so that whatever was coded against them still decodes."""
+"""Re-encoding stored chunks in place, for upkeep such as ageing and removal.
+
+The new frame decodes to the same bits as the old one, so whatever was coded against the chunk still decodes.
+"""
 
 import contextlib
 
@@ -12,14 +15,14 @@ from kvdelta.store.writer import Parts
 
 
 class Recoder:
-    """It keeps its survey up to date with its own changes."""
+    """Restores and replaces chunks. It holds a snapshot of the index, `survey`, and applies its own changes to it."""
 
     def __init__(self, codec: Codec, parts: Parts) -> None:
         self.codec, self.parts, self.survey = codec, parts, parts.trie.survey()
         self.trie, self.storage, self.upkeep = parts.trie, parts.storage, parts.upkeep
 
     def restore(self, entry: Entry, stop: int) -> KVCache | None:
-        """The path through `entry` up to `stop`, or None if it is damaged."""
+        """Decode the path through `entry` up to position `stop`. Returns None if a chunk on it is damaged."""
         restoration = Restoration(self.codec, self.storage, cut(self.survey.path_to(entry), stop))
         fault = restoration.decode(ahead=False)
         if fault and not fault.proven:
@@ -27,14 +30,14 @@ class Recoder:
         return None if fault else restoration.rows()
 
     def replace(self, entry: Entry, blob: bytes) -> bool:
-        """False if the entry had changed."""
+        """Make `blob` the entry's frame. Returns False if the entry has changed since it was read."""
         new = self.upkeep.replace(entry, blob)
         if new:
             self.survey.replace(new)
         return new is not None
 
     def release(self, reference: Entry) -> None:
-        """Code the deltas against an entry without it. One that is damaged is of no more use anyway."""
+        """Re-encode the deltas against `reference` so that they no longer need it. Damaged ones are skipped."""
         for id_ in self.survey.dependants.pop(reference.id, ()):
             if (entry := self.survey.entries.get(id_)) and entry.reference:
                 with contextlib.suppress(Damage):

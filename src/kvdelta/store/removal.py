@@ -1,4 +1,4 @@
-"""Removing a conversation, down to the last token that it does not share."""
+"""Removing a conversation from a store. Tokens that it shares with others stay, even if that means cutting a chunk."""
 
 from kvdelta.codec import Codec, encoder_of
 from kvdelta.format.frame import Chunk
@@ -13,7 +13,7 @@ class Removal:
         self.touched: set[str] = set()  # The ids of the entries that lost tokens.
 
     def prune(self, id_: str, position: float) -> None:
-        """Remove what leaves an entry at `position` or later, and then all that only led there."""
+        """Remove the branches that leave an entry at `position` or later, and then the tokens that led only to them."""
         entry, children = self._survey.entries.get(id_), self._survey.children
         if entry is None or all(other.id != id_ for other in self._survey.reachable):
             return

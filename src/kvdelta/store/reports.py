@@ -1,4 +1,4 @@
-"""What a store holds, in figures."""
+"""Summaries of a store's index: its totals (`Stats`) and its tree of conversations (`Branch`)."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -13,11 +13,11 @@ from kvdelta.store.trie import Survey, tokens_of
 
 @dataclass(frozen=True)
 class Stats:
-    """Of the whole store, in every namespace. `raw_bytes - deduplication_saving - coding_saving == stored_bytes`."""
+    """Totals over all of a store's namespaces. `raw_bytes - deduplication_saving - coding_saving == stored_bytes`."""
 
     conversations: int
     chunks: int
-    tokens: int  # Of all conversations, with shared ones counted for each.
+    tokens: int  # The sum of all conversations' lengths, so a shared token counts once for each.
     stored_tokens: int
     raw_bytes: int  # What each conversation's own raw cache would take.
     deduplication_saving: int
@@ -34,9 +34,9 @@ class Stats:
 
 @dataclass(frozen=True)
 class Branch:
-    """A run of chunks, of which only the last has others leaving it."""
+    """An unbranched run of chunks in the trie: only its last chunk may have other branches leaving it."""
 
-    id: str  # Of its last chunk.
+    id: str  # The id of its last chunk.
     depth: int
     start: int
     stop: int
@@ -98,7 +98,7 @@ def _runs(survey: Survey, latest: dict[str, float]) -> Iterator[tuple[list[Entry
 
 
 def branches(survey: Survey, surprisal: Callable[[Tensor], float] | None) -> Iterator[Branch]:
-    """Each before those that leave it, and the most recently used first."""
+    """Every branch, depth first, with the most recently used of any siblings first."""
     latest: dict[str, float] = {}
     for entry in reversed(survey.reachable):
         latest[entry.id] = max([entry.used, *(latest[child.id] for child in survey.children[entry.id])])

@@ -1,4 +1,4 @@
-"""Coding the part of a cache that a path lacks."""
+"""The encoding side of a store's `put`: it turns the tokens that the store does not yet hold into chunk frames."""
 
 from collections.abc import Iterator, Sequence
 
@@ -15,7 +15,8 @@ from kvdelta.store.reader import Damage, Restoration, restore_alone
 from kvdelta.store.trie import Step, length_of
 from kvdelta.store.writer import Coded, Write
 
-# A path that leaves a chunk midway still decodes all of it. Where one conversation branches, others soon will.
+# A new branch starts with a short chunk, of this many tokens. Other conversations are likely to branch near the same
+# place, and a path that leaves a chunk midway still has to decode all of it.
 _FIRST_CHUNK_OF_BRANCH = 32
 _TOKENS_ALIGNED_AT_ONCE = 2048
 
@@ -25,6 +26,7 @@ class CacheSource:
         self._codec, self._write, self._cache = codec, write, cache
 
     def __call__(self, path: Sequence[Step]) -> Iterator[Coded] | None:
+        """Frames for the tokens after the stored prefix `path`, or None if that prefix turned out to be damaged."""
         start, codec, cache = length_of(path), self._codec, self._cache
         if codec.rung.method.takes_reference:
             return self._with_deltas(path[-1] if path else None, start)
@@ -34,7 +36,9 @@ class CacheSource:
         if codec.rung.method.needs_rows:
             dropped = any(cache.firsts)
             if dropped or any(step.entry.gaps or step.entry.recomputed for step in path):
-                codec = Codec()  # The rows that a closed loop would read are gone, or may come back different.
+                # This predictor reads the earlier rows, but they are missing or may be restored with other bits. So
+                # fall back to the default codec, which does not read them.
+                codec = Codec()
             elif stored := self._on_stored_prefix(path):
                 cache = stored
             else:
@@ -42,7 +46,10 @@ class CacheSource:
         return map(Coded, encoder_of(codec).chunk_frames(cache, frame.cut(bounds)))
 
     def _with_deltas(self, last: Step | None, start: int) -> Iterator[Coded]:
-        """The nearest conversation by `d` is the one that the path leaves. Anchors find those with other starts."""
+        """Encode from `start` on, as deltas against stored chunks where that is smaller.
+
+        The candidates are the chunk that the path leaves midway, if any, and the chunks that anchors point to.
+        """
         cache, write = self._cache, self._write
         nearest = [last.entry] if last and last.stop < last.entry.stop else []
         for first in range(start, len(cache), _TOKENS_ALIGNED_AT_ONCE):
@@ -66,7 +73,10 @@ class CacheSource:
         return None
 
     def _on_stored_prefix(self, path: Sequence[Step]) -> KVCache | None:
-        """The cache with the prefix's bits as the store has them, since those are what a reader will decode against."""
+        """The cache with its prefix replaced by the stored rows, since those are what a reader will decode against.
+
+        Returns None, after discarding the chunk at fault, if the stored prefix is damaged.
+        """
         cache, agreeing = self._cache, 0
         for entry, stop in path:
             if stop < entry.stop or row_digest(cache, entry.start, stop).hex() != entry.digest:

@@ -1,7 +1,8 @@
-"""The index: a radix trie whose every edge is one record, found by its key alone.
+"""The store's index: a radix trie over token ids, in which each edge is one chunk and has one record (an `Entry`).
 
-A chunk can leave its parent at any token, so a look-up reads one record for each chunk on its path and one more.
-No record lists children, and no lock is ever held: each change is one compare-and-swap.
+A chunk can branch off its parent at any token. Its key follows from its parent, its position and its first token, so a
+look-up reads one record for each chunk on its path and one more. No record lists children, and no lock is ever held:
+each change is one compare-and-swap.
 """
 
 import time
@@ -19,7 +20,7 @@ _ENTRIES = "entries/"
 
 
 class Step(NamedTuple):
-    """An entry on a path, which follows it up to `stop`."""
+    """One chunk on a path through the trie. The path uses its tokens up to position `stop`, which may be mid-chunk."""
 
     entry: Entry
     stop: int
@@ -46,18 +47,21 @@ def length_of(path: Sequence[Step]) -> int:
 
 class ResumePoint(NamedTuple):
     position: int
-    entry: Entry | None = None  # The one that has the checkpoint.
+    entry: Entry | None = None  # The entry that holds the checkpoint.
     checkpoint: Checkpoint | None = None  # None where the chunks' own rows suffice.
 
 
 def checkpoints_on(path: Sequence[Step]) -> list[tuple[Entry, Checkpoint]]:
-    """The deepest first."""
+    """The checkpoints that lie on a path, each with the entry that holds it, the deepest first."""
     found = [(entry, each) for entry, stop in path for each in entry.checkpoints or () if each.position <= stop]
     return sorted(found, key=lambda pair: -pair[1].position)
 
 
 def resume_points(path: Sequence[Step]) -> list[ResumePoint]:
-    """Where a model can go on from, the deepest first. The last needs no checkpoint, and may be 0."""
+    """The positions on a path from which a model can resume, the deepest first.
+
+    The last one needs no checkpoint, because the chunks' own rows suffice there. It may be position 0.
+    """
     length = length_of(path)
     for entry, stop in reversed(path):
         if any(length < min(first, stop) + window - 1 for first, window in entry.gaps or ()):
@@ -94,18 +98,19 @@ class Trie:
             parent = entry.id
 
     def add(self, entry: Entry) -> bool:
-        """False if another writer came first. A damaged record gives way."""
+        """Insert an entry. Returns False if another writer took its key first. A damaged record is overwritten."""
 
         def claim(old: bytes | None) -> bytes | None:
             other = Entry.from_record(old)
             return old if other and other.key == entry.key else entry.to_record()
 
-        # By its frame's name, since a write whose reply was lost may have been visited before it is read back.
+        # Compare frame names, not whole records. If the reply to our write was lost, a reader may have recorded a visit
+        # in the entry before we read it back.
         holder = Entry.from_record(self.backend.update(_ENTRIES + entry.key, claim))
         return holder is not None and holder.blob == entry.blob
 
     def change(self, key: str, id_: str, change: Callable[[Entry], Entry | None]) -> Entry | None:
-        """Change an entry, or remove it, if it is still there. Returns what it then is."""
+        """Apply `change` to an entry if it still exists, and return the result. A result of None removes the entry."""
 
         def apply(record: bytes | None) -> bytes | None:
             current = Entry.from_record(record)
@@ -122,7 +127,9 @@ class Trie:
         self.change(entry.key, entry.id, lambda e: e._replace(used=max(e.used, now), visits=e.visits + visits))
 
     def refresh(self, path: Sequence[Step], ttl: float) -> None:
-        """Only a path's last entry records each use. The others must still not expire while they are in use."""
+        """Keep a path's entries from expiring. A hit records its time only in the path's last entry, so the others are
+        touched here once they are older than a sixteenth of `ttl`.
+        """
         for entry, _ in path:
             if self.clock() - entry.used > ttl / 16:
                 self.touch(entry, visits=0)
@@ -135,7 +142,7 @@ class Trie:
 
 
 class Survey:
-    """The whole index at about one moment, as a tree."""
+    """A snapshot of the whole index, linked into a tree. It comes from one scan, so it is not atomic."""
 
     def __init__(self, trie: Trie) -> None:
         self.began, self.index_bytes = trie.clock(), 0

@@ -1,1 +1,1 @@
-"""llama.cpp: its slot files, and its server."""
+"""Support for llama.cpp: compressing its slot files, and moving a running server's slots to and from a store."""

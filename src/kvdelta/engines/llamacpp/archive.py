@@ -1,4 +1,7 @@
-"""A compressed slot file: a frame for its rows, and its other bytes beside that. docs/format.md gives the layout."""
+"""The slot archive, which is a compressed llama.cpp slot file.
+
+The keys and values go in a frame, and the bytes before and after them are deflated. docs/format.md gives the layout.
+"""
 
 import itertools
 import struct
@@ -33,7 +36,7 @@ _SIZES = struct.Struct("<IIQ")  # A block's size, its deflated size, and the che
 
 @dataclass(frozen=True)
 class Header:
-    opening: int  # The bytes before the rows, or all of them if there is no frame.
+    opening: int  # The number of bytes before the rows, or in the whole file if there is no frame.
     closing: int = 0
     layout: Layout | None = None
 
@@ -47,7 +50,7 @@ def _deflate(data: memoryview, maps: Maps) -> Iterator[bytes]:
 
 
 def compress(codec: Codec, data: memoryview, file: BinaryIO, scratch: Path, maps: Maps, track: Progress) -> int | None:
-    """Returns how many values the slot holds, unless it is of a kind that is only deflated."""
+    """Write an archive. Returns the number of cache elements, or None if the slot could only be deflated."""
     try:
         slot = slots.parse(data)
     except slots.Unmodelled as cause:

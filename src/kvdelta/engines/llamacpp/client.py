@@ -7,7 +7,7 @@ import httpx2
 
 from kvdelta.errors import EngineError
 
-_TIMEOUT = httpx2.Timeout(600, connect=10)  # A slot is saved only once its request has ended.
+_TIMEOUT = httpx2.Timeout(600, connect=10)  # Long, because the server saves a slot only once its request has ended.
 
 
 class Refused(EngineError):

@@ -1,4 +1,4 @@
-"""A slot as a `KVCache`."""
+"""Converting a parsed llama.cpp slot to a `KVCache`, with its keys in the channel order that transformers uses."""
 
 from collections.abc import Callable
 
@@ -32,9 +32,10 @@ def to_cache(
 
 
 def is_interleaved(codec: Codec, slot: Slot, shapes: tuple[Shape, ...]) -> bool:
-    """llama.cpp reorders some models' keys, and the file does not say which.
+    """Whether the slot's keys have their RoPE pairs in neighbouring channels.
 
-    The order that codes smaller is the one.
+    llama.cpp reorders some models' keys so, and the file does not say which. The first tokens are coded in both orders,
+    and the order that the codec predicts better wins.
     """
     if not codec.profile or codec.prediction.replays or any(shape.key_dim % 2 for shape in shapes):
         return False
@@ -45,7 +46,7 @@ def is_interleaved(codec: Codec, slot: Slot, shapes: tuple[Shape, ...]) -> bool:
         chunk = Chunk(0, len(kv), qp=coding.quantiser.qp_for(codec.bits or 0) if coding.quantiser else 0)
         if not coding.quantiser or coding.quantiser.fitted:
             return next(coding.encode([chunk])).size
-        span = coding.encoding([chunk])  # TurboQuant's size is fixed, so its error tells instead.
+        span = coding.encoding([chunk])  # TurboQuant's size is fixed, so compare its errors instead.
         list(coding.layers(span))
         return sum(float((a.float() - b.float()).abs().sum()) for a, b in zip(span.cache.keys, kv.keys, strict=True))
 

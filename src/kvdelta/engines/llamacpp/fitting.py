@@ -1,4 +1,8 @@
-"""Slot files as caches to fit a profile on. A file says neither how many heads it has, nor how its keys are ordered."""
+"""Reading llama.cpp slot files as calibration data for a profile.
+
+A slot file records neither its number of heads nor its keys' channel order. The first comes from the model's config,
+and the second is inferred from the keys.
+"""
 
 from pathlib import Path
 
@@ -40,7 +44,7 @@ def read_cache(path: Path, config: ModelConfig, interleaved: bool, count: int | 
 
 
 def is_interleaved(path: Path, config: ModelConfig) -> bool:
-    """Whether RoPE turns neighbouring channels throughout a key, as it does where llama.cpp has reordered them."""
+    """Whether RoPE rotates neighbouring channels in this file's keys, as it does if llama.cpp reordered them."""
     kv = read_cache(path, config, False, _PROBED_TOKENS)
     layers = [rows.pair for rows in kv.attention[:_PROBED_LAYERS]]
     held = torch.ones(len(layers), len(kv), dtype=torch.bool)

@@ -22,7 +22,8 @@ from kvdelta.kernels.words import FORMAT_OF
 from kvdelta.store import Store
 from kvdelta.store.writer import Saved
 
-_Order = Literal["interleaved", "halves", "flat"]  # Of a key's channels. Without a model, heads are not told apart.
+# The order of a key's channels. It is "flat" if the codec has no model, and so cannot tell heads apart.
+_Order = Literal["interleaved", "halves", "flat"]
 _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")  # llama.cpp finds the files of a split GGUF by this name.
 
 
@@ -52,14 +53,15 @@ class LlamaServer:
         with files.reporting("read", slot_folder):
             if not self._folder.is_dir():
                 raise UsageError(f"{slot_folder} is not a folder. Give the one in the server's --slot-save-path.")
-            scratch.clear_stale(self._folder, f"kvdelta-{'[0-9a-f]' * 16}.bin")  # The server writes these, unlocked.
+            # The server writes these files, so they have no lock.
+            scratch.clear_stale(self._folder, f"kvdelta-{'[0-9a-f]' * 16}.bin")
 
     def tokenize(self, prompt: str) -> list[int]:
-        """As the server does for a completion."""
+        """Tokenize a prompt as the server does for a completion, with special tokens."""
         return list(self._call("/tokenize", {"content": prompt, "add_special": True}, "tokens"))
 
     def save(self, store: Store, slot: int = 0) -> Saved:
-        """Put a slot's cache. A slot that was restored from a lossy cache is saved as lossy."""
+        """Save a slot's cache in the store. A slot that was restored from a lossy cache is saved as lossy."""
         with self._file() as path:
             try:
                 saved = slots.parse(self._dump(slot, path))
@@ -107,7 +109,9 @@ class LlamaServer:
                 ) from cause
             if kv.provenance != "exact" and len(kv) > SINKS:
                 files.write_bytes(self._mark(kv), str(len(kv)).encode(), overwrite=True)
-            for transposed in (False, True):  # It does not say if flash attention is on, but refuses the wrong one.
+            # Values are transposed unless flash attention is on. The server does not say which, but refuses the wrong
+            # layout.
+            for transposed in (False, True):
                 with files.reporting("write", path), path.open("wb") as file:
                     file.writelines(slots.write(kv, Layout(transposed, interleaved), streams))
                 with contextlib.suppress(client.Refused):
@@ -120,7 +124,7 @@ class LlamaServer:
         )
 
     def _producers(self) -> dict[tuple[str, _Order], Producer]:
-        """By dtype and key order."""
+        """The producers that this server's caches can be stored under, one for each dtype and key order."""
         shards = self._model_files()
         digests = [file_digest(shard) for shard in shards]
         adapters = [
@@ -154,7 +158,11 @@ class LlamaServer:
         return shards
 
     def _mark(self, kv: KVCache) -> Path:
-        """Notes inexact rows, which the server would forget. Whichever slot keeps any of them keeps the first."""
+        """The path of a marker file which records that a restored cache was inexact, since the server does not.
+
+        It is named by a digest of the first row after the attention sinks. Any slot that still has some of the inexact
+        rows has that one.
+        """
         row = kv.values[-1][:, SINKS : SINKS + 1].flatten()
         return self._folder / f".kvdelta-inexact-{tensor_digest(row)}"
 
@@ -168,7 +176,8 @@ class LlamaServer:
                 path.unlink(missing_ok=True)
 
     def _dump(self, slot: int, path: Path) -> memoryview:
-        if not 0 <= slot < (count := self._call("/props", None, "total_slots")):  # The server would take another.
+        # Given an id that is out of range, the server would use another slot.
+        if not 0 <= slot < (count := self._call("/props", None, "total_slots")):
             raise UsageError(f"The server has no slot {slot}. Choose one from 0 to {count - 1}.")
         self._act(slot, "save", path, "n_saved")
         if not path.exists():

@@ -1,4 +1,7 @@
-"""llama.cpp's slot files, which `docs/engines.md` lays out."""
+"""Parsing and writing slot files, in which llama.cpp saves one sequence's KV cache. docs/engines.md has the layout.
+
+In llama.cpp's terms, a cell holds one token's keys and values, and a stream is one of a server's separate KV buffers.
+"""
 
 import struct
 from collections.abc import Iterator, Sequence
@@ -34,7 +37,7 @@ class Layout:
 class Slot:
     opening: memoryview  # All before the first layer's keys.
     closing: memoryview  # All after the last layer's values.
-    tokens: Tensor  # For each cell.
+    tokens: Tensor  # The token id of each cell.
     in_order: bool  # Whether the cells are positions 0, 1, 2 and so on.
     transposed: bool
     keys: list[Tensor]  # [cells, channels]
@@ -45,11 +48,11 @@ class Slot:
         return widths == [(shape.key_channels, shape.channels) for shape in shapes]
 
     def flat_shapes(self) -> tuple[Shape, ...]:
-        """The file does not say how many heads there are."""
+        """Shapes that treat each layer as one wide head, since the file does not say how many heads there are."""
         return tuple(Shape(1, k.shape[1], 1, v.shape[1]) for k, v in zip(self.keys, self.values, strict=True))
 
     def copy_layer(self, layer: int, target: KVCache, interleaved: bool) -> None:
-        """Its first rows, as many as `target` has, in transformers' order."""
+        """Copy a layer's first `len(target)` rows into `target`, in the channel order that transformers uses."""
         pairs = (self.keys[layer], target.keys[layer], interleaved), (self.values[layer], target.values[layer], False)
         for ours, theirs, paired in pairs:
             heads = as_integers(ours[: len(target)]).unflatten(1, (len(theirs), -1)).transpose(0, 1)
@@ -108,7 +111,7 @@ def count_streams(data: memoryview) -> int:
 
 
 def parse(data: memoryview) -> Slot:
-    """Tensors are views of `data`."""
+    """Parse a slot file, or raise `Unmodelled`. The keys and values are views of `data`, not copies."""
     cursor = _Cursor(data)
     tokens, streams = cursor.opening()
     cells = next(filter(None, (cursor.numbers("<I")[0] for _ in range(streams))), 0)

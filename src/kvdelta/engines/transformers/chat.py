@@ -1,4 +1,4 @@
-"""A conversation with a transformers model that resumes from a store."""
+"""The conversation behind `kvdelta chat`: each turn restores its prefix from a store, and runs a transformers model."""
 
 import itertools
 from collections.abc import Callable
@@ -41,13 +41,15 @@ class Chat:
             self.system = self.transcript.turns[-1].system
 
     def reply(self, text: str, show: Callable[[str], None], tell: Callable[[str], None]) -> None:
-        """Stream the answer to `show`, and say how it went to `tell`."""
+        """Stream the answer's text to `show`, and pass status lines, such as the tokens restored, to `tell`."""
         first, prompt = self._fit(text, tell)
         options: dict[str, Any] = {"do_sample": self.temperature > 0, "max_new_tokens": self.max_new_tokens}
         options |= {"compressed": self.compressed, "provenance": self.provenance}
         pairs = zip(prompt, self._render(self.transcript.turns[first:], text, with_opening=False), strict=False)
         shared = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
-        options["checkpoints"] = [shared] if shared else []  # The template may render what follows differently.
+        # Checkpoint at the end of the user's message: the template may render what follows differently in the next
+        # turn.
+        options["checkpoints"] = [shared] if shared else []
         if self.temperature > 0:
             options["temperature"] = self.temperature
         if not self.tokenizer.chat_template:
@@ -63,7 +65,10 @@ class Chat:
         tell(f"[{result.reused_tokens:,} of {len(prompt):,} tokens restored{why}{cut}]")
 
     def _fit(self, text: str, tell: Callable[[str], None]) -> tuple[int, list[int]]:
-        """At the context limit, half of the turns go at once: each such cut costs a new prefill."""
+        """The index of the first turn that fits in the context, and the prompt from there on.
+
+        At the context limit the older half of the turns is dropped at once, because each cut costs a new prefill.
+        """
         turns, limit = self.transcript.turns, prefill.context_limit(self.model)
         first = before = min(max(turns[-1].first, 0), len(turns)) if turns else 0
         while len(prompt := self._render(turns[first:], text)) + self.max_new_tokens > (limit or float("inf")):
@@ -93,7 +98,7 @@ class Chat:
         return list(self.tokenizer(rendered, add_special_tokens=False)["input_ids"])
 
     def _as_text(self, words: str) -> str:
-        """A zero-width space keeps a typed marker, such as the one that ends a turn, from becoming the real one."""
+        """Break up special tokens in a message with a zero-width space, so that they are tokenized as plain text."""
         for token in self.tokenizer.added_tokens_decoder.values():
             if token.special:
                 words = words.replace(token.content, f"{token.content[0]}\u200b{token.content[1:]}")

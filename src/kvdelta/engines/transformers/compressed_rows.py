@@ -1,7 +1,8 @@
-"""A sequence whose old tokens stay compressed, and which is expanded a layer at a time into one buffer.
+"""The storage behind `CompressedCache`: one sequence whose older tokens stay compressed during generation.
 
-A forward pass calls `begin`, and then `layer` for each layer in turn. Every chunk has a generator that decodes one
-more layer at each call, and so does every chunk that the pass is sealing: the whole plain cache never exists.
+A forward pass calls `begin`, and then `layer` for each layer in turn. Each call decodes one more layer of every chunk
+into a buffer that all layers share, so the whole uncompressed cache never exists. The most recent tokens are an
+uncompressed *tail*. When it is long enough, the pass *seals* its older part: it encodes it into chunks, also by layer.
 """
 
 import copy
@@ -28,7 +29,7 @@ from kvdelta.kernels.words import FORMAT_OF
 from kvdelta.predictors.base import Predictor
 from kvdelta.predictors.span import Span
 
-RECENT = 32  # At least this many of the last tokens stay plain.
+RECENT = 32  # At least this many of the last tokens stay uncompressed.
 SEALED_AT_ONCE = 128
 _RATE_TOLERANCE = 0.03
 
@@ -38,7 +39,7 @@ Rows = tuple[Tensor, Tensor]
 @dataclass
 class _Pass:
     tokens: Tensor
-    view: KVCache  # Its layers all lie in the one buffer.
+    view: KVCache  # All of its layers alias the one buffer, so only the current layer is valid.
     coding: Coding
     decoders: list[Iterator[None]]
     encoders: list[tuple[Span, Iterator[None], list[Sums]]]
@@ -57,7 +58,8 @@ class CompressedRows:
         self._chunks: list[tuple[Prediction, Chunk]] = []
         self._tails = self._no_rows()  # For each layer, the plain rows after the last chunk.
         self._quantised = 0
-        self._qp, self._spent, self._values = 0, 0, 0  # The rate so far.
+        # For rate control: the quantisation parameter, and the bits and the elements in the lossy chunks so far.
+        self._qp, self._spent, self._values = 0, 0, 0
         self._pass: _Pass | None = None
 
     def __len__(self) -> int:
@@ -85,7 +87,7 @@ class CompressedRows:
         )
 
     def length_at(self, layer: int) -> int:
-        """During a pass, the layers that it has reached are longer."""
+        """The number of tokens in a layer. During a pass, the layers that have already run include the new tokens."""
         current = self._own_pass()
         return len(current.tokens) if current and layer < len(current.tails) else len(self)
 
@@ -98,7 +100,7 @@ class CompressedRows:
     def begin(self, new_tokens: Tensor) -> None:
         tokens, self._pass = torch.cat([self.tokens, new_tokens]), None
         if len(self._buffer) < (needed := len(tokens) * max(shape.channels for shape in self._shapes)):
-            self._buffer = self._buffer.new_empty(0)  # Not both at once.
+            self._buffer = self._buffer.new_empty(0)  # Free the old buffer before allocating the new one.
             self._buffer = self._buffer.new_empty(needed + needed // len(tokens) * 64)
         view = self._overlay(self._buffer, tokens, 0)
         decoders = []
@@ -118,7 +120,7 @@ class CompressedRows:
         self._pass = _Pass(tokens, view, coding, decoders, encoders, sealed)
 
     def layer(self, index: int, keys: Tensor, values: Tensor) -> Rows:
-        """Take a layer's new rows, and return all of its rows. They are good until the next call."""
+        """Append a layer's new rows, and return all of its rows as views that are valid only until the next call."""
         current = self._own_pass()
         if current is None or index != len(current.tails):
             raise CacheError(
@@ -145,7 +147,7 @@ class CompressedRows:
         return whole
 
     def crop(self, length: int) -> None:
-        """A chunk that is cut goes back to being plain."""
+        """Keep the first `length` tokens. If that cuts a chunk, its remaining rows become the uncompressed tail."""
         self._pass = None
         while self._chunks and self._chunks[-1][1].start >= length:
             self._chunks.pop()
@@ -215,7 +217,8 @@ class CompressedRows:
         self._spent, self._values, bits = self._spent + spent, self._values + values, self._codec.bits
         if values and bits and done.coding.quantiser:
             drift, latest = self._spent / self._values / bits - 1, spent / values / bits - 1
-            if abs(drift) > _RATE_TOLERANCE and drift * latest > 0:  # Chunks with one step decode together.
+            # Change the step only when the rate has drifted, because chunks with the same step decode in one batch.
+            if abs(drift) > _RATE_TOLERANCE and drift * latest > 0:
                 self._qp = done.coding.quantiser.correct(self._qp, spent / values, bits * (1 - drift / 4))
 
     def _expand(self, prediction: Prediction, chunk: Chunk) -> KVCache:

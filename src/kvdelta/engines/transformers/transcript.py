@@ -1,4 +1,4 @@
-"""Named conversations' text. It is kept with the profiles, so eviction never touches it."""
+"""The saved text of named chats. It is kept in the data folder, outside any store, so eviction never touches it."""
 
 import os
 from dataclasses import dataclass

@@ -1,4 +1,7 @@
-"""`KVDeltaConnector`, for vLLM's `--kv-transfer-config`. It only translates: see `planner` and `worker`."""
+"""`KVDeltaConnector`, the class to name in vLLM's `--kv-transfer-config`.
+
+It only adapts vLLM's connector interface. The logic is in `planner` on the scheduler's side, and in `worker`.
+"""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -91,7 +94,7 @@ class KVDeltaConnector(KVConnectorBase_V1):
         return False
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int, bool]:
-        """The request waits until its load has been reported, so nothing is ever computed on one that failed."""
+        """Loads are declared asynchronous, so a request waits for the outcome and never runs on a failed load."""
         count = self._planner.match(request, num_computed_tokens)
         return count, count > 0
 
@@ -110,7 +113,8 @@ class KVDeltaConnector(KVConnectorBase_V1):
 
     def reset_cache(self) -> bool:
         """vLLM calls this around a weight update, after it tries to empty its own cache, even if that failed."""
-        emptied = bool(self._kv_cache_manager.usage == 0)  # It fails while any block is in use, as by a load.
+        # vLLM's reset fails while any block is in use, for example by a load.
+        emptied = bool(self._kv_cache_manager.usage == 0)
         self._planner.reset(emptied)
         return emptied
 
@@ -136,10 +140,10 @@ class KVDeltaConnector(KVConnectorBase_V1):
             self._worker.load(self._get_connector_metadata().step.loads)
 
     def wait_for_layer_load(self, layer_name: str) -> None:
-        """A request runs only in the steps after its load."""
+        """Nothing to wait for: a request is scheduled only after its whole load has finished."""
 
     def save_kv_layer(self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: Any, **kwargs: Any) -> None:
-        """Saves start when the forward pass has ended."""
+        """Nothing is saved layer by layer: `wait_for_save` copies all layers once the forward pass has ended."""
 
     def wait_for_save(self) -> None:
         if self._worker and self.has_connector_metadata():

@@ -1,6 +1,6 @@
-"""Where vLLM's attention back ends keep a token's keys and values.
+"""Copying between vLLM's paged KV blocks and a `KVCache`, for each attention back end's memory layout.
 
-A layer is nominally [blocks, heads, slots, 2 * dim].
+vLLM gives each layer as a tensor of nominal shape [blocks, heads, slots, 2 * dim].
 """
 
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ Pages = tuple[Tensor, Tensor]  # Views of a layer's keys and values, each [block
 
 
 def _side_by_side(layer: Tensor) -> Pages:
-    """Strides put heads or slots outermost, and views follow either."""
+    """Keys and values are the halves of the last dimension. Views work whether heads or slots are outermost."""
     keys, values = layer.chunk(2, 3)
     return keys, values
 
@@ -47,7 +47,7 @@ def pages(layout: str, layer: Tensor) -> Pages:
 
 
 def gather(layers: Sequence[Pages], blocks: Sequence[int], tokens: Sequence[int]) -> KVCache:
-    """A copy of whole blocks in host memory, since vLLM has claimed a GPU's for itself."""
+    """Copy whole blocks into a `KVCache`. It is in host memory, since vLLM has reserved the GPU's memory."""
     index = torch.tensor(blocks, device=layers[0][0].device)
 
     def rows(part: Tensor) -> Tensor:
@@ -57,7 +57,7 @@ def gather(layers: Sequence[Pages], blocks: Sequence[int], tokens: Sequence[int]
 
 
 def scatter(layers: Sequence[Pages], blocks: Sequence[int], kv: KVCache) -> None:
-    """Write whole blocks."""
+    """Copy `kv` into these blocks, which it must fill exactly."""
     index = torch.tensor(blocks, device=layers[0][0].device)
     for parts, rows in zip(layers, zip(kv.keys, kv.values, strict=True), strict=True):
         for part, new in zip(parts, rows, strict=True):

@@ -1,4 +1,7 @@
-"""The scheduler's half: which blocks to load, and which prompts to save."""
+"""The scheduler's half of the vLLM connector: it decides which blocks to load and which prompts to save.
+
+Each engine step's decisions go to `worker` as a `Step`.
+"""
 
 import secrets
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -14,7 +17,7 @@ from kvdelta.store import Store
 class Transfer:
     producer: Producer
     tokens: list[int]  # From the sequence's start to the end of the last block.
-    blocks: list[int]  # Its last blocks, or all of them.
+    blocks: list[int]  # The ids of the blocks to transfer: the sequence's last ones, or all of them.
 
 
 @dataclass
@@ -27,9 +30,9 @@ class Step:
 class _Tracked:
     request: Any
     producer: Producer
-    held: int = 0  # Tokens in vLLM's own cache,
-    stored: int = 0  # and in the store.
-    looked_up: bool = False  # vLLM asks again in every step while a request waits for room.
+    held: int = 0  # The length of the prefix that vLLM's own cache holds.
+    stored: int = 0  # The length of the prefix that the store holds, rounded down to whole blocks.
+    looked_up: bool = False  # Saves repeated look-ups: vLLM asks again in every step while a request waits for room.
     loaded: Sequence[int] = ()
     failed: bool = False
 
@@ -55,7 +58,7 @@ class Planner:
         return max(min(tracked.stored, most) - held, 0) if self._loads else 0
 
     def allocated(self, request: Any, blocks: Sequence[int], count: int) -> None:
-        """The request has its blocks, and `count` tokens are to be loaded into them."""
+        """Queue a load of `count` tokens, now that vLLM has allocated the request's blocks."""
         if tracked := self._requests.get(request.request_id):
             stop, tracked.looked_up = tracked.held + count, False
             tracked.loaded = loaded = list(blocks[tracked.held // self._block : stop // self._block])
@@ -77,7 +80,7 @@ class Planner:
         return step
 
     def failed(self, blocks: Collection[int]) -> None:
-        """vLLM recomputes them, and they are saved anew. Those requests are never offered a load again."""
+        """Note blocks that failed to load. vLLM recomputes them, and their requests are saved anew but never loaded."""
         for tracked in self._requests.values() if blocks else ():
             if any(block in blocks for block in tracked.loaded):
                 tracked.failed, tracked.stored = True, 0
@@ -102,7 +105,11 @@ class Planner:
         return tokens // self._block * self._block
 
     def _track(self, request: Any) -> _Tracked | None:
-        """None for a request whose cache its tokens and the weights do not determine."""
+        """The request's state, or None if it must bypass the store.
+
+        It must if its tokens and known weights do not determine its cache (multimodal input, prompt embeddings or an
+        unidentified LoRA adapter), or while the store is suspended after a reset.
+        """
         if request.request_id not in self._requests:
             if self._suspended or request.mm_features or request.prompt_embeds is not None:
                 return None

@@ -21,7 +21,7 @@ from kvdelta.predictors.rung import Rung
 class Settings:
     store: str | list[str] = dataclasses.field(default_factory=lambda: str(files.cache_folder() / "store"))
     rung: str = "linear"
-    model: str | None = None  # The checkpoint that predicts, if vLLM's own is one that transformers cannot load.
+    model: str | None = None  # The checkpoint for the predictor, if transformers cannot load the one that vLLM serves.
     small_model: str | None = None
     namespace: str = ""
     accept: Provenance | None = None
@@ -55,7 +55,7 @@ class Settings:
         return self.accept or Rung.parse(self.rung).provenance
 
     def checkpoint(self, served: Any) -> Model:
-        """The model that predicts and gives the key, from vLLM's `ModelConfig`."""
+        """The model that the predictor uses and that caches are keyed by. `served` is vLLM's `ModelConfig`."""
         if self.model and self.model != served.model:
             return Model(self.model)
         # vLLM notes the commit that a branch stood at when it started. The branch may have moved since.
@@ -90,7 +90,10 @@ def check_engine(config: Any, cache_config: Any) -> None:
 
 
 def varied(producer: Producer, **changes: object) -> Producer:
-    """Whatever else shapes a cache, or must keep it apart, makes it another producer's."""
+    """A producer whose identity also covers `changes`, such as an adapter or a salt, so that its caches stay apart.
+
+    Changes with false values are ignored.
+    """
     if not any(changes.values()):
         return producer
     text = json.dumps([producer.identity, {name: x for name, x in changes.items() if x}], sort_keys=True, default=repr)
@@ -98,13 +101,16 @@ def varied(producer: Producer, **changes: object) -> Producer:
 
 
 class Adapters:
-    """LoRA adapters by their files' contents. vLLM reads an id's files once, or again without saying when."""
+    """Identifies LoRA adapters by their files' contents. vLLM may reload an adapter's files without saying so."""
 
     def __init__(self) -> None:
         self._digests: dict[int, str | None] = {}
 
     def digest(self, lora: Any) -> str | None:
-        """None unless it is certain which weights vLLM holds: from a local folder that has never changed."""
+        """The digest of an adapter's files, or None if it is uncertain which weights vLLM holds.
+
+        They are certain only for a local folder that has not changed since this adapter id was first seen.
+        """
         folder, now = Path(lora.lora_path).expanduser(), None
         with contextlib.suppress(UsageError):
             now = file_digest(folder) if lora.lora_path and folder.is_dir() else None

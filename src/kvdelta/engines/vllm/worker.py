@@ -1,4 +1,4 @@
-"""The worker's half: moving rows between vLLM's blocks and the store."""
+"""The worker's half of the vLLM connector: it moves rows between vLLM's blocks and the store, as `planner` decided."""
 
 import functools
 import threading
@@ -45,7 +45,8 @@ class Worker:
         self._counts, self._lock = Counter[str](), threading.Lock()
         self._failed: set[int] = set()
         self._finished: set[str] = set()
-        # Rows that are computed on top of inexact ones are inexact, and vLLM shares blocks between requests.
+        # The worst provenance loaded so far, which every later save is marked with. Rows computed on top of inexact
+        # ones are inexact, and vLLM shares blocks between requests.
         self._provenance: Provenance = "exact"
 
     def load(self, transfers: Mapping[str, Transfer]) -> None:
@@ -65,7 +66,7 @@ class Worker:
             self._count(load_seconds=time.perf_counter() - began)
 
     def save(self, transfers: Sequence[Transfer]) -> None:
-        """Only the copy is made here."""
+        """Copy the blocks out of vLLM, and queue them for the background thread. A full queue drops the save."""
         per_token = sum(shape.channels for shape in self._shapes) * self._layers[0][0].dtype.itemsize
         for transfer in transfers:
             copy = functools.partial(self._copy, transfer)
@@ -75,7 +76,7 @@ class Worker:
                 self._background.flush()
 
     def take_finished_loads(self) -> set[str]:
-        """Their requests, whether or not they failed."""
+        """The ids of the requests whose loads have ended since the last call, including loads that failed."""
         finished, self._finished = self._finished, set()
         return finished
 

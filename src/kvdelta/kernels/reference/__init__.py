@@ -1,7 +1,7 @@
-"""The specification, in torch: slow, readable, and bit for bit what every other back end computes.
+"""The reference back end, in torch: a slow, readable specification that every other back end matches bit for bit.
 
-Each float step is one IEEE operation, in the order written. Every sum is a sum of integers that float64 or int64
-holds exactly, so its order is free.
+Each float step is one IEEE operation, in the order written. Every sum is a sum of integers that float64 or int64 holds
+exactly, so the order of its terms does not matter.
 """
 
 import torch

@@ -1,4 +1,7 @@
-"""Two sums of hashed words. Their order is free, so a GPU can check a cache without sending it to the host."""
+"""The two sums of hashed elements from which a digest of rows is made (docs/format.md, "Digest of rows").
+
+Their terms can be added in any order, so a GPU can check a cache without sending it to the host.
+"""
 
 import itertools
 from collections.abc import Sequence

@@ -1,7 +1,7 @@
-"""Writing and reading a `fast` stream. `kvdelta.kernels.fast` explains the terms.
+"""The reference encoder and decoder of a `fast` stream. `kvdelta.kernels.fast` explains the terms.
 
-Words go to the lanes in turn, in the order [heads, rows, dim]. A lane's state holds, from its lowest bit up, the next
-word's middle bits, that word's slot in its table, and the rest.
+Elements go to the lanes in turn, in the order [heads, rows, dim]. A lane's state holds, from its lowest bit up, the
+next element's middle bits, that element's slot in its table, and the rest.
 """
 
 from collections.abc import Sequence
@@ -112,7 +112,7 @@ def _read(fields: _Fields, part: Tensor) -> Tensor:
 
 
 def _decode(fields: _Fields, tables: Tensor, origins: Tensor, split: Split, lanes: int) -> Tensor:
-    """Each word's top and middle bits. Whatever lies above those is to be dropped."""
+    """Each element's top and middle bits. Any higher bits in the result are overflow, which the caller drops."""
     starts, frequencies = _starts(), fast.frequencies()
     states, uppers = fields.take(lanes, 4), []
     for table, origin in zip(tables.split(lanes), origins.split(lanes), strict=True):

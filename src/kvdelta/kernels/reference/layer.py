@@ -1,4 +1,8 @@
-"""One layer of one chunk, block by block: predict, transfer the words, observe them."""
+"""The reference `Coder`, which entropy-codes one layer (docs/format.md, "Coding a layer").
+
+For each block of channels it refines the mean and the variance, writes or reads the elements, and takes the residuals
+and levels that inform later blocks. Both directions run the same loop, and differ only in their `Transfer`.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -13,7 +17,8 @@ from kvdelta.kernels.reference.rows import clean, divide
 from kvdelta.kernels.reference.words import Grid, WordReader, WordWriter, float_bits, lay_grid, value
 from kvdelta.kernels.words import FORMAT_OF, as_integers
 
-Transfer = Callable[[Grid, Tensor, Tensor], Tensor]  # From one step's grid, words and active lanes to its true words.
+# Writes or reads one rANS step. It takes the grid, the elements and the active lanes, and returns the true elements.
+Transfer = Callable[[Grid, Tensor, Tensor], Tensor]
 
 
 class LayerCoder:
@@ -95,7 +100,7 @@ class LayerCoder:
         return Observation(torch.cat(residuals, 1), levels[model.history :].int())
 
     def _regress(self, earlier: Sequence[tuple[Tensor, Tensor]], tokens: int) -> Tensor:
-        """What the earlier blocks' residuals say about the next one's."""
+        """The correction to the next block's mean, by int8 regression on the earlier blocks' residuals."""
         shift = torch.zeros(tokens, BLOCK, dtype=torch.float32)
         if self.model.regression:
             weights, scales = self.model.regression
@@ -112,7 +117,7 @@ class LayerCoder:
 
 
 def _put(words: Tensor, batch: Batch) -> None:
-    """`words` is [tokens, keys and then values]."""
+    """Copy `words`, which is [tokens, key channels and then value channels], into the batch's keys and values."""
     parts = words.split([part.shape[0] * part.shape[2] for part in (batch.keys, batch.values)], 1)
     for target, part in zip((batch.keys, batch.values), parts, strict=True):
         as_integers(target).copy_(part.unflatten(1, (len(target), -1)).transpose(0, 1))

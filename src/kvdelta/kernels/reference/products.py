@@ -1,4 +1,4 @@
-"""Linear maps in int8."""
+"""The reference for int8 matrix products, and for quantising their weights and activations."""
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ _LOG2_E = float.fromhex("0x1.715476p0")
 
 
 def _longest_group(whole: Tensor) -> Tensor:
-    """[rows, 1]: the square of its length."""
+    """[rows, 1]: the largest squared norm among each row's groups of 16, which `int8_gain` describes."""
     groups: Tensor = whole.long().square().unflatten(-1, (-1, 8, 2, 2)).sum((-3, -1))
     return groups.flatten(-2).amax(-1, keepdim=True)
 

@@ -1,4 +1,4 @@
-"""Steps on single values and on rows."""
+"""Elementwise and row-wise operations that the reference kernels share, each written to round alike everywhere."""
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ def pad(x: Tensor) -> Tensor:
 
 
 def divide(numerator: Tensor | float, denominator: Tensor | float) -> Tensor:
-    """One division. With a Python number on either side, torch may multiply by a reciprocal instead."""
+    """A true IEEE division. With a Python number on either side, torch may multiply by a reciprocal instead."""
     device = next((x.device for x in (numerator, denominator) if isinstance(x, Tensor)), None)
     both = (torch.as_tensor(x, dtype=torch.float32, device=device) for x in (numerator, denominator))
     a, b = torch.broadcast_tensors(*both)
@@ -51,7 +51,7 @@ def power_of_two(x: Tensor) -> Tensor:
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn each channel of a row's first half with its partner in the second."""
+    """Apply RoPE: rotate each channel of a row's first half with its partner in the second."""
     first, second = x.chunk(2, -1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
 

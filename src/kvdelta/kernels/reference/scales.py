@@ -9,7 +9,7 @@ from kvdelta.kernels import fast
 
 
 class Scales(NamedTuple):
-    """As the stream holds them."""
+    """The side information, in the form in which the stream stores it."""
 
     heads: Tensor  # [heads, 1, 1]: a level.
     columns: Tensor | None  # [heads, 1, dim]: the usual sign in bit 7, the shape in bits 5 and 6, and an offset + 16.
@@ -21,7 +21,7 @@ def _whole(sixteenths: Tensor) -> Tensor:
 
 
 def _pays(offsets: Tensor, shared: int) -> bool:
-    """Whether a byte for each of these offsets, which `shared` words use, is likely to save more than it costs."""
+    """Whether storing a byte for each offset is likely to save more than it costs, if `shared` elements use each."""
     return shared >= fast.MIN_SHARED and shared * int(offsets.square().sum()) > fast.MIN_SPREAD * offsets.numel()
 
 
@@ -47,7 +47,7 @@ def measure(tops: Tensor, level_bits: int) -> Scales:
 
 
 def expect(scales: Scales, size: torch.Size, level_bits: int) -> tuple[Tensor, Tensor]:
-    """For each word in turn, its table, and the top that symbol 0 stands for. Tops wrap around, as integers do."""
+    """For each element in order: its table, and the top that symbol 0 stands for. Tops wrap around at their width."""
     level, sign, shape = scales.heads, torch.tensor(0), torch.tensor(fast.MIXED)
     if scales.columns is not None:
         level, sign, shape = level + (scales.columns & 31) - 16, scales.columns >> 7, scales.columns >> 5 & 3

@@ -1,6 +1,7 @@
-"""Floating-point words as rANS symbols. docs/format.md ("Coding a word") explains cells, fine bits and escapes.
+"""The reference for coding one floating-point element as rANS symbols, given its predicted mean and variance.
 
-Words and all other integers here are int64.
+docs/format.md explains cells, fine bits and escapes. Elements are passed as their bit patterns (`words`), and those and
+all other integers here are int64.
 """
 
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from kvdelta.kernels.words import WordFormat
 
 
 class Grid(NamedTuple):
-    """Where words are expected."""
+    """For each element, the cells that the number line is cut into around its mean, and their probability table."""
 
     exponent: Tensor  # A cell is 2 ** exponent wide.
     origin: Tensor  # The cell of symbol 0.
@@ -53,7 +54,8 @@ def lay_grid(word: WordFormat, mean: Tensor, variance: Tensor) -> Grid:
     mean = clean(mean)
     size = mean.abs()
     if not word.tail:
-        # A word stands for the values that round to it. Half a place more makes that the values that truncate to it.
+        # An element stands for the reals that round to it, but its cell is found by truncation. Adding half a unit in
+        # the last place to the mean makes up for that.
         place = ((float_bits(size) >> 23) - 127 - word.mantissa).clamp(min=max(word.finest, -100))
         size = size + two_to(place - 1)
     level = (float_bits(variance.clamp(2.0**-80, 2.0**60)) >> 22) - 254  # Quarter octaves of scale.
@@ -73,7 +75,7 @@ def _slots(cumulative: Tensor, grid: Grid, cell: Tensor, shift: Tensor) -> tuple
 def _symbol(
     cumulative: Tensor, grid: Grid, slots: tuple[Tensor, Tensor], escaped: Tensor, active: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """An escape takes the last slots instead. Padding takes them all, which costs nothing."""
+    """The start and frequency to code. An escape takes the last slots. Padding takes them all, which costs no bits."""
     escape = cumulative[grid.table, CELLS]
     start = torch.where(escaped, escape, slots[0])
     frequency = torch.where(escaped, (1 << SLOT_BITS) - escape, slots[1])

@@ -1,4 +1,4 @@
-"""The `triton` back end, for CUDA devices. These modules allocate and launch; `programs` is what runs."""
+"""The `triton` back end, for CUDA devices. These modules allocate and launch, and the GPU code is in `programs`."""
 
 from collections.abc import Sequence
 
@@ -35,5 +35,5 @@ class TritonKernels:
         return fast.unpack(self.device, streams, parts)
 
     def chunks_at_once(self) -> int:
-        """More would keep more of a GPU busy, but working memory grows with them, and an engine leaves little."""
+        """More chunks would use the GPU better, but need more working memory, of which an engine leaves little."""
         return 32

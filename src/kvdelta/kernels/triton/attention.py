@@ -1,4 +1,4 @@
-"""Causal attention with int8 queries, keys and values."""
+"""Launches the Triton kernels for causal attention with int8 queries, keys and values."""
 
 from typing import NamedTuple
 

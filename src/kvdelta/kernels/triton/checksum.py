@@ -1,4 +1,4 @@
-"""Two sums of hashed words. Only the sums leave the device."""
+"""Launches the Triton kernel for the two sums behind a digest of rows. Only the sums leave the GPU."""
 
 from collections.abc import Sequence
 

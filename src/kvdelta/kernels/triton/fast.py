@@ -1,4 +1,4 @@
-"""`fast` streams. One launch covers all the parts of a call, which it finds by their addresses."""
+"""Packing and unpacking `fast` streams on a GPU. One launch covers all of a call's parts, by a table of addresses."""
 
 import functools
 import itertools
@@ -17,7 +17,10 @@ from kvdelta.kernels.words import FORMAT_OF
 
 @functools.cache
 def _by_symbol(device: torch.device) -> Tensor:
-    """Each symbol's first slot, and from bit 16 how many it has. One that has none gets the escape's entry."""
+    """The encoder's table: each symbol's first slot in bits 0 to 15, and its number of slots from bit 16.
+
+    A symbol with no slots gets the escape's entry.
+    """
     frequencies = fast.frequencies()
     entries = frequencies << 16 | frequencies.cumsum(1).int() - frequencies
     return entries.where(frequencies > 0, entries[:, fast.ESCAPE, None]).to(device)
@@ -25,14 +28,14 @@ def _by_symbol(device: torch.device) -> Tensor:
 
 @functools.cache
 def _by_slot(device: torch.device) -> Tensor:
-    """Each slot's symbol, from bit 8 its place among that symbol's slots, and from bit 20 how many those are."""
+    """The decoder's table: each slot's symbol, its index within that symbol from bit 8, and the frequency from 20."""
     symbols = itertools.chain.from_iterable(map(enumerate, fast.frequencies().tolist()))
     entries = [slots << 20 | place << 8 | symbol for symbol, slots in symbols for place in range(slots)]
     return torch.tensor(entries, dtype=torch.int32, device=device)
 
 
 def _describe(part: Tensor, device: torch.device, flags: int, lanes: int, stream_at: int) -> Part:
-    """With the offsets of a stream that has these flags, and that ends with its states."""
+    """The table row for a part, with the field offsets of a stream that has these flags. `end` is after the states."""
     fast.check_shape(part)
     if part.device != device or (part.shape[2] > 1 and part.stride(2) != 1):
         raise ValueError(f"A part must be on {device}, with its last dimension contiguous.")
@@ -44,13 +47,13 @@ def _describe(part: Tensor, device: torch.device, flags: int, lanes: int, stream
 
 
 def _launch(program: Any, described: list[Part], buffer: Tensor, table: Tensor, results: Tensor) -> None:
-    """Every launch has room for the most lanes, so each program is compiled once, by the self-test."""
+    """Always launch with the maximum of lanes, so that each kernel is compiled just once, during the self-test."""
     arguments = torch.tensor(described, device=buffer.device), buffer, table, results
     launch(program, buffer.device, (len(described),), *arguments, LANES=fast.MAX_LANES, num_warps=4)
 
 
 def pack(device: torch.device, parts: Sequence[Tensor]) -> list[bytes]:
-    """Its working memory is a little over the size of the parts, and that of the streams once more."""
+    """Pack the parts. GPU working memory is a little over the parts' size, plus one copy of the streams."""
     if not parts:
         return []
     described, used = [], 0
@@ -102,5 +105,5 @@ def unpack(device: torch.device, streams: Sequence[bytes | memoryview], parts: S
 
 
 def _fits(stream: bytes | memoryview, bare: Part) -> bool:
-    """Whether a coded stream holds its states, and no more than two 16-bit units for each word."""
+    """Whether a coded stream holds its states, and no more than two 16-bit units for each element."""
     return bool(0 <= len(stream) - bare.end <= 4 * bare.heads * bare.rows * bare.dim)

@@ -1,4 +1,4 @@
-"""One layer over a run of chunks, laid out as the programs read it."""
+"""`Job`: the inputs and scratch buffers for coding one layer over a run of chunks, as the Triton kernels read them."""
 
 import functools
 from typing import NamedTuple
@@ -16,8 +16,8 @@ class Job(NamedTuple):
 
     word: Tensor  # int32 [4]: see `programs.words.word_format`.
     width: int
-    row: int  # The keys and values of one token.
-    turns: int  # The columns of `cos` and `sin`.
+    row: int  # The number of key and value elements in one token.
+    turns: int  # The number of columns in `cos` and `sin`.
     channels: Tensor
     rotation: Tensor
     unit: Tensor

@@ -1,4 +1,4 @@
-"""Starting a program."""
+"""Launching Triton kernels, with fused multiply-add turned off so that their results match the reference's bits."""
 
 import contextlib
 from typing import Any
@@ -24,7 +24,7 @@ def with_dense_rows(x: Tensor) -> Tensor:
 
 
 def launch(program: Any, device: torch.device, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-    """On the device's current stream, without waiting for it."""
+    """Queue a kernel on the device's current stream, without waiting for it. An empty grid launches nothing."""
     if all(grid):
         # The interpreter computes with NumPy, which would warn of every overflow and NaN.
         place: contextlib.AbstractContextManager[Any]

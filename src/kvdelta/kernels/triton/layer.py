@@ -1,4 +1,8 @@
-"""One layer of many chunks. Decoding goes block by block; encoding knows every word, and takes all blocks at once."""
+"""The Triton `Coder`, which codes one layer of many chunks at once.
+
+Decoding goes block by block, since each block is predicted from the earlier ones. Encoding already knows every element,
+and so takes all blocks in one launch.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -68,7 +72,8 @@ class TritonCoder:
 
     def _observe_all(self, job: Job) -> None:
         self._observe(job, self._blocks)
-        if self._regression:  # It needs the residuals, and the levels then need it.
+        # The regression needs the residuals, and the levels need the regression, so observe a second time.
+        if self._regression:
             self._regress(job, self._blocks)
             self._observe(job, self._blocks)
 

@@ -1,4 +1,4 @@
-"""Linear maps in int8."""
+"""Launches the Triton kernels for int8 matrix products and for RMS."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from kvdelta.kernels.triton.launch import launch, power_of_two_from, tiles, with
 from kvdelta.kernels.triton.programs import products, rows
 
 _ROW_TILE = 2048  # Values that a program takes at a time from its rows.
-_COLUMNS = 512  # At most. It is also the longest Hadamard transform.
+_COLUMNS = 512  # The most columns in a tile, which is also the longest Hadamard transform.
 _TILE, _DEPTH = 128, 64  # Three stages of a gated product then fit the 99 KB of shared memory that small GPUs have.
 
 

@@ -1,4 +1,4 @@
-"""Streams between the host's bytes and the device's lanes. They cross once for a layer, not for each block."""
+"""Moving rANS streams between bytes on the host and buffers on the GPU, once for each layer, not for each block."""
 
 import functools
 from collections.abc import Sequence
@@ -36,13 +36,13 @@ def _team(lanes: int) -> dict[str, int]:
 
 
 def _ends(buffer: Tensor, starts: NDArray[np.int64], stops: NDArray[np.int64]) -> list[NDArray[Any]]:
-    """These ranges, fetched together."""
+    """Copy these ranges of a device buffer to the host, in one transfer."""
     joined = torch.cat([buffer[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)])
     return np.split(joined.cpu().numpy(), np.cumsum(stops - starts)[:-1])
 
 
 def write(job: Job, distributions: Tables, word: WordFormat, lanes: int, bounds: Sequence[int]) -> list[bytes]:
-    """`job` must have all its grids."""
+    """Encode a stream for each chunk. `job.grids` must already be filled in for every block."""
     chunks, team, depth = len(bounds) - 1, _team(lanes), 3 if word.tail else 2
     states, escapes = job.words.new_empty(chunks, team["LANES"]), job.words.new_empty(job.grids.numel())
     stream, starts = escapes.new_empty(depth * len(escapes), dtype=torch.int16), job.bounds.new_empty(chunks, 2)
@@ -57,7 +57,10 @@ def write(job: Job, distributions: Tables, word: WordFormat, lanes: int, bounds:
 
 
 def _parse(word: WordFormat, stream: Stream | None) -> tuple[NDArray[Any], ...]:
-    """Its escapes, states and words. One of an impossible length has states of zero, and so can never finish."""
+    """Split a stream into its escapes, states and 16-bit words.
+
+    A stream of an impossible length gets states of zero, so that `Reader.finished` reports it as damaged.
+    """
     lanes, data = stream or (0, bytes(4))
     count = int.from_bytes(data[:4], "little")
     states_at = 4 + count * word.size

@@ -1,4 +1,4 @@
-"""What a store needs of the place that holds it."""
+"""The interface between a store and the place that holds its data: a folder, memory, Redis or S3."""
 
 import math
 from abc import ABC, abstractmethod
@@ -27,7 +27,7 @@ class Backend(ABC):
 
     @abstractmethod
     def swap(self, name: str, old: bytes | None, new: bytes | None) -> bool:
-        """Replace a record if it is still `old`. None is no record, so this creates and deletes too."""
+        """Replace a record if it is still `old`, and say whether it was. None means absent, to create or delete."""
 
     @abstractmethod
     def scan(self, prefix: str) -> Iterator[tuple[str, bytes]]:
@@ -59,18 +59,18 @@ class Backend(ABC):
         return self.read("settings") is not None
 
     def check(self) -> str | None:
-        """What is wrong with the place itself, as opposed to a record or a blob in it."""
+        """Describe any damage to the back end itself, as opposed to one record or blob. None means that it is sound."""
         return None
 
     def repair(self) -> None:  # noqa: B027
         """Mend what `check` finds, keeping all that can be kept."""
 
     def impatient(self) -> AbstractContextManager[None]:
-        """Within it, this thread's writes fail rather than wait for another writer."""
+        """A context in which this thread's writes fail instead of waiting for another writer."""
         return nullcontext()
 
     def update(self, name: str, change: Callable[[bytes | None], bytes | None]) -> bytes | None:
-        """Apply `change` to a record, again if another writer got in between. Returns what the record then is."""
+        """Apply `change` to a record, retrying if another writer got in between. Returns the record's new value."""
         for _ in range(1000):
             old = self.read(name)
             new = change(old)

@@ -1,4 +1,4 @@
-"""What runs on the GPU. Each module follows the one of its name in `reference`, operation for operation.
+"""The Triton kernels. Each module follows its namesake in `reference`, operation for operation.
 
-Triton's `/`, `sqrt` and `exp` are approximate, and its conversions to integers truncate: none is used on a float.
+Triton's `/`, `sqrt` and `exp` are approximate, and its conversions to integers truncate, so none is used on a float.
 """

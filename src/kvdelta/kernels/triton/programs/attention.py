@@ -23,7 +23,7 @@ def _gains(gains, head, width, DIM: tl.constexpr):
 def prepare_context(
     keys, values, length, dim, gains, width, k, v, STAGES: tl.constexpr, TILE: tl.constexpr, DIM: tl.constexpr
 ):
-    """Values are left channel by channel, which is how an int8 product wants them."""
+    """Quantise keys and values. Values are stored channel by channel, the layout that the int8 product needs."""
     head, room = tl.program_id(1).to(tl.int64), tl.num_programs(0) * TILE
     token, channel = tl.program_id(0) * TILE + tl.arange(0, TILE), tl.arange(0, DIM)[None, :]
     source, live, row = (head * length + token) * dim, token < length, head * room + token
@@ -55,7 +55,7 @@ def prepare_queries(
 
 @triton.jit
 def _scores(step, view, TILE: tl.constexpr, DIM: tl.constexpr):
-    """Against the `step`th tile of keys that these queries can see, and where those keys are."""
+    """The masked scores against the `step`th tile of keys that these queries can see, and those keys' positions."""
     query, query_scale, query_at, keys, key_scales, sinks, window, sink_tiles, skipped = view
     key_at = tl.where(step < sink_tiles, step, step + skipped) * TILE + tl.arange(0, TILE)
     key = tl.load(keys + key_at[None, :].to(tl.int64) * DIM + tl.arange(0, DIM)[:, None])

@@ -1,4 +1,4 @@
-"""Two sums of hashed words."""
+"""The kernel for the two sums of hashed elements from which a digest of rows is made."""
 
 import triton
 import triton.language as tl
@@ -6,7 +6,7 @@ import triton.language as tl
 
 @triton.jit(do_not_specialize=["rows", "first"], do_not_specialize_on_alignment=["out"])
 def sum_rows(part, strides, rows, channels, dim, first, out, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """Both sums of each row, into [rows, 2]. `first` is the position of the first."""
+    """Write both sums of each row to `out`, which is [rows, 2]. `first` is the position of row 0."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     live, position = row < rows, (first + row).to(tl.uint32)[:, None]
     plain, weighted = tl.zeros((ROWS,), tl.uint32), tl.zeros((ROWS,), tl.uint32)

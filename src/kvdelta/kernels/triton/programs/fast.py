@@ -1,4 +1,4 @@
-"""Writing and reading `fast` streams. A program has one part, and a lane of its stream to each of its own lanes."""
+"""The kernels that write and read `fast` streams. Each program instance codes one part, vectorised over its lanes."""
 
 import triton
 import triton.language as tl
@@ -45,9 +45,9 @@ def _take(wanted, stream, at, end):
 
 @triton.jit(do_not_specialize_on_alignment=["buffer"])
 def pack(parts, buffer, by_symbol, results, LANES: tl.constexpr):
-    """A part's place in the buffer has room for every field, and its units go backwards from the end.
+    """Encode a part into its region of `buffer`, which has room for every field. Units go backwards from the end.
 
-    Its results are its flags, and where its units start, or 0 if the place holds a raw stream instead.
+    `results` gets the stream's flags and the offset of its units, or an offset of 0 if the region holds a raw stream.
     """
     part = scales.own_part(parts)
     stream, lane, count = buffer + part.stream_at, tl.arange(0, LANES), part.heads * part.rows * part.dim

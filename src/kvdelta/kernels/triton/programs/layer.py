@@ -1,4 +1,7 @@
-"""Predicting and observing a layer. A program has TILE tokens of one block, counted from `first_block`."""
+"""The kernels that predict a layer's blocks and take their residuals and levels.
+
+Each program instance handles TILE tokens of one block. Blocks are counted from `first_block`.
+"""
 
 import triton
 import triton.language as tl
@@ -104,7 +107,7 @@ def observe(job, tokens, first_block, history, residual_gain, TILE: tl.constexpr
 
 @triton.jit(do_not_specialize=["tokens", "first_block"])
 def emit(job, tokens, first_block, out, TILE: tl.constexpr):
-    """The rotated mean, in units of a word and in the cache's order."""
+    """Write the rotated mean to `out`, divided by any FP8 scale and in the cache's channel order."""
     block, token, live, column, at = _tile(job, tokens, first_block, TILE)
     x, rotation = tl.load(job.mean + at), tl.load(job.rotation + block)
     if rotation >= 0:

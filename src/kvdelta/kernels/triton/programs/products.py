@@ -1,4 +1,4 @@
-"""Linear maps in int8."""
+"""The kernels for int8 matrix products: `prepare` quantises the activations, and `multiply` applies the weights."""
 
 import triton
 import triton.language as tl
@@ -41,7 +41,7 @@ def prepare(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    """A row can outgrow the registers, so it waits in `turned` while its gain is found."""
+    """Quantise rows of activations. A row may not fit in registers, so it is kept in `turned` between passes."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     live, starts = row < rows, turned + row * width
     largest = tl.zeros((ROWS,), tl.float32)

@@ -1,4 +1,4 @@
-"""Steps on single values and on rows."""
+"""Elementwise and row-wise operations that the other Triton kernels share."""
 
 import triton
 import triton.language as tl
@@ -27,7 +27,7 @@ def clamp(x, low, high):
 
 @triton.jit
 def nearest(x):
-    """The nearest int32, ties to even, for |x| <= 2 ** 22: the last place of this sum is 1."""
+    """The nearest int32, ties to even, for |x| <= 2 ** 22. Adding 1.5 * 2 ** 23 rounds away the fraction bits."""
     return float_bits(x + 1.5 * 2.0**23) - 0x4B400000
 
 
@@ -50,7 +50,11 @@ def power_of_two(x):
 
 @triton.jit
 def hadamard(x, STAGES: tl.constexpr):
-    """Of each run of 2 ** STAGES values. A stage pairs neighbours and deals them out, and the last restores order."""
+    """The Walsh-Hadamard transform of each run of 2 ** STAGES values.
+
+    Each stage puts the sums of neighbours in a run's first half and their differences in its second. After the last
+    stage, the values are back in their natural order.
+    """
     rows: tl.constexpr = x.shape[0]
     width: tl.constexpr = x.shape[1]
     for _ in tl.static_range(STAGES):

@@ -1,4 +1,4 @@
-"""The side information of a `fast` stream, and the words of the part that it describes."""
+"""Computing and reading the side information of a `fast` stream, and addressing the elements of its part."""
 
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ TILE = tl.constexpr(32)  # Rows, and columns, that are summed at once.
 
 
 class Part(NamedTuple):
-    """A row of the int64 table that tells a launch about its parts. Strides and the word's size are in bytes."""
+    """A row of the int64 table that tells a launch about its parts. Strides and the element `size` are in bytes."""
 
     address: Any
     head_stride: Any
@@ -56,7 +56,7 @@ def own_part(parts):
 
 @triton.jit
 def address_of(part, index):
-    """Of a word, by its place in the order [heads, rows, dim]."""
+    """The address of an element, given its index in the order [heads, rows, dim]."""
     line = index // part.dim
     within = line // part.rows * part.head_stride + line % part.rows * part.row_stride
     return part.address + within + index % part.dim * part.size
@@ -148,7 +148,7 @@ def measure(part, stream):
 
 @triton.jit
 def expect(part, stream, flags, index, wanted):
-    """Each word's table, and the top that its symbol 0 stands for."""
+    """Each element's table, and the top that its symbol 0 stands for."""
     line, head, each = index // part.dim, index // part.dim // part.rows, tl.where(wanted, flags, 0)
     by_column, by_row = each & BY_COLUMN != 0, each & BY_ROW != 0
     level = tl.load(stream + 1 + 2 * head, wanted, 0).to(tl.int32)

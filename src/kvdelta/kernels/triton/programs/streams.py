@@ -1,4 +1,7 @@
-"""A chunk's words through its stream: token after token, a channel to a lane. A program has one chunk."""
+"""The kernels that write and read a layer's rANS streams.
+
+Each program instance handles one chunk. Within a block it goes token after token, with a channel to each lane.
+"""
 
 import triton
 import triton.language as tl
@@ -8,7 +11,7 @@ from kvdelta.kernels.triton.programs import rans, words
 
 @triton.jit
 def _step(job, block, first, count, step, lanes, LANES: tl.constexpr):
-    """Each lane's grid, where its word is, and whether it has one."""
+    """Each lane's grid, the address of its element, and whether it has one."""
     lane = tl.arange(0, LANES)
     token, column = first + step * (lanes // 32) + lane // 32, block * 32 + lane % 32
     channel = tl.load(job.channels + column)
@@ -24,7 +27,11 @@ def _chunk(job):
 
 @triton.jit(do_not_specialize=["lanes", "depth"])
 def write(job, tables, lanes, depth, states, stream, escapes, starts, LANES: tl.constexpr):
-    """A whole layer, backwards. A chunk fills the end of its share: a value has one escape, and `depth` words."""
+    """Encode a whole layer, last step first.
+
+    Each chunk fills its region of `stream` and `escapes` backwards from the end. The regions have room for `depth`
+    16-bit words and one escape for each element.
+    """
     word, chunk = words.word_format(job.word), tl.program_id(0)
     first, count = _chunk(job)
     escape_at = (first + count) * job.width
@@ -43,7 +50,11 @@ def write(job, tables, lanes, depth, states, stream, escapes, starts, LANES: tl.
 
 @triton.jit(do_not_specialize=["block"])
 def read(job, tables, block, states, stream, escapes, cursors, LANES: tl.constexpr):
-    """One block. A chunk's cursor is its lanes, or 0 for no stream, and then the unread ranges of both buffers."""
+    """Decode one block of each chunk.
+
+    A chunk's cursor is five numbers: its lanes (0 if it has no stream), and then the start and end of what is unread in
+    `stream` and in `escapes`.
+    """
     word, cursor = words.word_format(job.word), cursors + 5 * tl.program_id(0)
     first, count = _chunk(job)
     lanes = tl.load(cursor).to(tl.int32)

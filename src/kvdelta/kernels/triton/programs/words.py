@@ -1,7 +1,7 @@
-"""Floating-point words as rANS symbols, all in int32. A word's bits above its sign are ignored.
+"""Floating-point elements as rANS symbols, all in int32. Any bits above an element's sign are ignored.
 
-The word format is read at run time, so that one program serves every dtype. A grid is packed in one number: its
-origin, then 10 bits of exponent and 2 of table.
+The element format is read at run time, so that one kernel serves every dtype. A grid is packed in one number: from the
+top down, its origin, 10 bits of exponent and 2 of table.
 """
 
 import triton
@@ -84,14 +84,14 @@ def _symbol(cumulative, start, frequency, escaped, active):
 
 @triton.jit
 def _top_bits(bits, dropped, coded):
-    """The symbol that carries 16 bits but for the last `dropped`, or none of them."""
+    """The symbol that carries 16 bits but for the last `dropped`. Where `coded` is false, it carries none."""
     dropped = tl.where(coded, tl.minimum(dropped, 16), 16)
     return bits >> dropped << dropped, 1 << dropped
 
 
 @triton.jit
 def write(word, tables, grid, words, active, state, stream, at):
-    """One step, last symbol first. Returns the new state and position, and which words must escape."""
+    """Encode one step, last symbol first. Returns the new state and position, and which elements must escape."""
     mantissa, tail, _, _ = word
     exponent, origin, table = _unpack(grid)
     cumulative = tables.cumulative + table * 256
@@ -114,7 +114,7 @@ def write(word, tables, grid, words, active, state, stream, at):
 
 @triton.jit
 def read(word, tables, grid, active, state, stream, at, end):
-    """One step. Returns the new state and position, the words, and which of them escaped."""
+    """Decode one step. Returns the new state and position, the elements, and which of them escaped."""
     mantissa, tail, sign_bit, finest = word
     exponent, origin, table = _unpack(grid)
     cumulative = tables.cumulative + table * 256
