@@ -7,6 +7,7 @@ from zoo import build, some_tokens
 
 import kvdelta
 from kvdelta import CacheError, Codec, Store, StoreWarning
+from kvdelta.models.prefill import cache_argument
 from kvdelta.store.backends import connect
 from kvdelta.store.entry import unseal
 
@@ -138,3 +139,71 @@ def test_speculation_resumes_from_a_checkpoint(name):
         result = kvdelta.generate(model, store, ids, prompt_lookup_num_tokens=3, **options)
         assert result.reused_tokens == reused and torch.equal(result.sequences, model.generate(ids[None], **options))
         ids = torch.cat([result.sequences[0], ids[:9]])
+
+
+def test_a_short_conversation_resumes_behind_the_first_token_of_a_long_one(zoo):
+    model, store = zoo.model("gemma3"), Store("memory://")
+    store.put(kvdelta.prefill(model, some_tokens(100)))
+    short = kvdelta.prefill(model, torch.cat([some_tokens(100)[:1], some_tokens(20, 2)]))
+    assert store.put(short).tokens == 21 and lengths(store, short) == [21]
+
+
+def test_ageing_keeps_the_windows_of_a_conversations_first_turn(zoo, tmp_path):
+    model, codec, ids = zoo.model("gemma3"), zoo.codec("linear", "gemma3"), some_tokens(600)
+    store, early = Store(tmp_path, Codec.from_model(model, "fast")), kvdelta.prefill(model, ids[:38])
+    store.put(early), store.put(kvdelta.prefill(model, ids))
+    Store(tmp_path, codec, max_bytes=0.99 * store.stats().stored_bytes, ladder=["linear"]).gc()
+    assert "linear" in {entry.rung for entry in entries(tmp_path)} and store.get(early.tokens).same_bits(early)
+
+
+def test_a_conversation_that_fills_the_store_still_moves_its_checkpoint_on(tmp_path):
+    model, said = build("nemotron_h"), some_tokens(20)
+    state = Store("memory://").put(kvdelta.prefill(model, said)).new_bytes
+    store = Store(tmp_path, max_bytes=4.5 * state)
+    for turn in range(5):
+        result = ask(model, store, said, some_tokens(2, turn))
+        assert result.reused_tokens == (len(said) - 1 if turn else 0) and store.stats().stored_bytes <= 4.5 * state
+        said = result.sequences[0]
+
+
+@pytest.mark.parametrize(("given", "turns", "reused"), [(100, 3, [0, 0, 100, 100]), (20, 1, [0, 20, 100, 100])])
+def test_chats_come_to_share_a_document_wherever_the_given_checkpoint_is(model, given, turns, reused):
+    store, first_turns = Store("memory://"), []
+    for chat in range(4):
+        said = torch.cat([some_tokens(100), torch.tensor([10 + chat])])
+        for turn in range(turns):
+            ids = torch.cat([said, some_tokens(5, turn)])
+            result = kvdelta.generate(model, store, ids, checkpoints=[given], **GREEDY)
+            said, first_turns = result.sequences[0], first_turns + [result.reused_tokens] * (turn == 0)
+    assert first_turns == reused
+
+
+def test_whole_windows_resume_at_any_token(zoo):
+    model, store, ids = zoo.model("gemma3"), Store("memory://"), some_tokens(300)
+    results = [kvdelta.generate(model, store, ids[:n], whole_windows=True, **GREEDY) for n in (300, 200)]
+    assert [result.reused_tokens for result in results] == [0, 199] and not store.stats().checkpoints
+
+
+def test_plain_mistakes_are_named(model):
+    store, kv = Store("memory://"), kvdelta.prefill(model, some_tokens(30))
+    for remedy, mistake in {
+        r"such as \[120\]": lambda: kvdelta.generate(model, store, kv.tokens, checkpoints=12),
+        "list of caches": lambda: store.put(kv, kv),
+        "Pass a kvdelta.Store": lambda: kvdelta.generate(model, "kv", kv.tokens),
+    }.items():
+        with pytest.raises(kvdelta.UsageError, match=remedy):
+            mistake()
+
+
+@pytest.mark.parametrize("name", ["lfm2", "qwen3_5_text", "nemotron_h", "granitemoehybrid"])
+def test_a_restored_hybrid_refuses_to_run_its_tokens_again(name):
+    model, ids = build(name), some_tokens(100)
+    kv, argument = kvdelta.prefill(model, ids[:40]), cache_argument()
+    for prompt, options in ((ids[:40], {}), (ids, {"prompt_lookup_num_tokens": 3})):
+        with pytest.raises(CacheError, match="cached tokens again"):
+            model.generate(prompt[None], **{argument: kv.to_transformers()}, **options, **GREEDY)
+    plain = model.generate(ids[None], **GREEDY)
+    assert torch.equal(model.generate(ids[None], **{argument: kv.to_transformers()}, **GREEDY), plain)
+    store = Store("memory://", Codec.from_model(model, "fast"))
+    store.put(kv)
+    assert kvdelta.generate(model, store, torch.cat([ids[:40], ids]), **GREEDY).reused_tokens == 40

@@ -129,6 +129,7 @@ def test_it_fits_again_when_traffic_drifts_and_the_old_profile_can_be_collected(
             store.remove(branch.id)
     assert run("store", "gc", "--profiles", "-s", "kv").code == 0
     assert [name[9:] for name in connect("kv").blobs("profiles/")] == learnt("kv") and not store.verify()
+    assert [each.digest for each in profile.installed()] == learnt("kv")
 
 
 def test_hosts_converge_on_one_profile(tmp_path, new_home):
@@ -174,3 +175,17 @@ def test_a_profile_is_calibrated_from_a_stores_contents(run):
     feed(Store("kv", namespace="team"), range(4))
     assert run("calibrate", "--store", "kv", "--namespace", "team", "--json").json()["tokens"] > 2000
     assert "too few" in run("calibrate", "--store", "kv").error
+
+
+def test_a_store_without_a_model_removes_what_generate_saved_in_its_namespace(zoo, tmp_path):
+    ours, theirs = (Store(tmp_path / "kv", Codec("auto"), namespace=name) for name in ("ours", "theirs"))
+    said = [kvdelta.generate(zoo.model("llama"), store, some_tokens(50), max_new_tokens=1) for store in (ours, theirs)]
+    assert [ours.remove(said[0].sequences[0]) for _ in range(2)] == [50, 0] and theirs.stats().stored_tokens == 50
+
+
+def test_a_stores_codec_can_be_changed(tmp_path):
+    store = Store(tmp_path / "kv")
+    store.put_later(traffic(20))
+    store.codec = Codec("auto")
+    feed(store, range(4))
+    assert learnt(tmp_path / "kv") != [None] and store.get(traffic(20).tokens).same_bits(traffic(20))

@@ -190,9 +190,7 @@ def build_cache(
         cache.layers.append(
             _build_layer(index, _stack(rows, len(tokens), window), _stack(states), window, extra, len(tokens))
         )
-    cache.tokens = tokens
-    if len(sequences) == 1 and filled:
-        cache.first_with_rows = next((index for index, layer in enumerate(filled[0]) if split(layer)[0]), None)
+    cache.tokens, cache.watching = tokens, len(sequences) == len(filled) == 1
     return cache
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from kvdelta.cache.identity import ModelInfo
-from kvdelta.errors import KVDeltaError, ModelError
+from kvdelta.errors import KVDeltaError, ModelError, VersionError
 from kvdelta.format import records
 from kvdelta.io import files
 from kvdelta.models import checkpoint
@@ -122,6 +122,10 @@ class Model:
             return self.loaded
         if self._given or self._dtype:
             return copy.deepcopy(self.loaded).to(dtype)
+        return self.load_as(dtype)
+
+    def load_as(self, dtype: torch.dtype) -> Any:
+        """A new load of the model's files."""
         return load_model(self.name, dtype, self._revision)
 
     def on(self, device: str) -> Any:
@@ -142,7 +146,7 @@ class Model:
     def info(self) -> ModelInfo:
         """The model's `ModelInfo`. It is cached on disk until the files change, so most runs load no weights."""
         if memo := self._memo():
-            with contextlib.suppress(OSError, ValueError):
+            with contextlib.suppress(OSError, ValueError, VersionError):
                 return records.from_json(ModelInfo, memo.read_bytes())
         from kvdelta.models.describe import describe
 

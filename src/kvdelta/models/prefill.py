@@ -17,7 +17,7 @@ from kvdelta.cache.identity import ObservedProducer
 from kvdelta.errors import ModelError, UsageError
 from kvdelta.kernels.words import FORMAT_OF, FORMATS
 from kvdelta.models.describe import body_of, is_offloaded
-from kvdelta.models.model import Model, load_model
+from kvdelta.models.model import Model
 
 _PRODUCTS = {torch.nn.functional.linear, torch.addmm, torch.matmul, torch.nn.functional.scaled_dot_product_attention}
 _HALVES = (torch.bfloat16, torch.float16)
@@ -160,7 +160,7 @@ def load_for(source: Model, dtype: str | None) -> tuple[Any, torch.dtype | None]
     if dtype not in FORMATS:
         raise UsageError(f"There is no cache dtype {dtype!r}. Choose one of {', '.join(FORMATS)}.")
     word = FORMATS[dtype]
-    return (source.loaded, word.dtype) if word.size == 1 else (load_model(source.name, word.dtype), None)
+    return (source.loaded, word.dtype) if word.size == 1 else (source.load_as(word.dtype), None)
 
 
 def prefill(model: Any, tokens: Tokens, *, fp8: torch.dtype | None = None) -> KVCache:

@@ -208,6 +208,12 @@ def is_installed(digest: str) -> bool:
     return is_digest(digest) and files.is_file(_path(digest))
 
 
+def uninstall(digest: str) -> None:
+    if is_installed(digest):
+        with files.reporting("remove", _path(digest)):
+            _path(digest).unlink(missing_ok=True)
+
+
 def is_sound(digest: str) -> bool:
     """Whether this machine has an undamaged copy, be it one that this release can read or not."""
     return is_installed(digest) and _file_digest(_path(digest)) == digest

@@ -8,6 +8,7 @@ import math
 import warnings
 
 from kvdelta.cache import KVCache, contents_of
+from kvdelta.cache.row_digests import row_digest
 from kvdelta.codec import Codec, encoder_of
 from kvdelta.errors import KVDeltaError, StoreError, StoreWarning
 from kvdelta.format.frame import Chunk, Prediction
@@ -91,10 +92,12 @@ class Ageing:
     def _recode(self, codec: Codec, cache: KVCache, entries: list[Entry]) -> None:
         """Replace these chunks' frames with `codec`'s wherever those are smaller.
 
-        A chunk whose child branches off midway is skipped, because it holds rows that `cache` does not.
+        A chunk that holds rows which `cache` does not is skipped: one whose child branches off midway, or one with
+        windows that the conversation has since left behind.
         """
         recoder = self._recoder
         entries = [e for e in entries if all(child.start == e.stop for child in recoder.survey.children[e.id])]
+        entries = [e for e in entries if row_digest(cache, e.start, e.stop).hex() == e.digest]
         recoder.parts.mender.publish([codec.profile])
         for run in _adjacent(entries):
             plan = [Chunk(entry.start, entry.stop) for entry in run]

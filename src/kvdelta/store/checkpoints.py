@@ -62,7 +62,9 @@ class Checkpoints:
         offered = []
         if (new := point.checkpoint) is None or point.position < position:
             blob = self._codec.compress(snapshot.cache)
-            if len(blob) + sum(footprint(step.entry) for step in path) > max_bytes:
+            # Earlier turns' checkpoints do not count, since a full store removes those first.
+            earlier = sum(each.size for _, each in checkpoints_on(path) if not each.branch and each.written < now)
+            if len(blob) + sum(footprint(step.entry) for step in path) - earlier > max_bytes:
                 return None
             header = Frame(blob).header
             self._storage.require_version(2)

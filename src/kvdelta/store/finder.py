@@ -46,8 +46,8 @@ def _branch(matched: Sequence[Step]) -> int | None:
     if length_of(matched) - position < _WORTH_A_CHECKPOINT:
         return None
     # Parting from the reply that was written with a prompt is what a template does, not another conversation.
-    same_turn = entry and checkpoint and checkpoint.later is not None and entry.turn == matched[-1].entry.turn
-    return None if same_turn else length_of(matched)
+    ends_prompt = checkpoint and checkpoint.later is not None and len(checkpoint.later) <= 1
+    return None if entry and ends_prompt and entry.turn == matched[-1].entry.turn else length_of(matched)
 
 
 def _lacking(fresh: Sequence[Step], length: int) -> str:

@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, get_args
 
@@ -103,7 +103,7 @@ class Store:
             raise UsageError("A store takes a Codec, and a string as its namespace.")
         if type(max_checkpoints) is not int or max_checkpoints < 1:
             raise UsageError(f"max_checkpoints is {max_checkpoints!r}. Give a whole number, of 1 or more.")
-        self.codec, self.namespace, self._max_checkpoints = codec or Codec(), namespace, max_checkpoints
+        self._codec, self.namespace, self._max_checkpoints = codec or Codec(), namespace, max_checkpoints
         self._locations = [_absolute(each) for each in _listed(location)]
         self._max_pending_bytes = max_pending_bytes and units.size_setting("max_pending_bytes", max_pending_bytes)
         storage = ChunkStorage(self._locations)
@@ -118,6 +118,17 @@ class Store:
         self._learner = Learner(self.codec, self._parts)
         self._ladder_codecs: dict[tuple[str | None, str], Codec] = {}
         self._background = Background(self.put, float(self._max_pending_bytes))
+
+    @property
+    def codec(self) -> Codec:
+        """What codes new chunks. Setting it waits for the writes that are pending."""
+        return self._codec
+
+    @codec.setter
+    def codec(self, codec: Codec) -> None:
+        self.flush()
+        self._codec = codec
+        self._attach(self._storage, self._settings)
 
     def __copy__(self) -> "Store":
         """Another handle on the same chunks."""
@@ -173,9 +184,10 @@ class Store:
         """
         cache, method = self._adopt(kv), self.codec.rung.method
         snapshots = self._snapshots(cache, checkpoints)
-        if needs_checkpoints(cache) and not method.recomputes:
+        # Windows that have not wrapped need a checkpoint too, if they share a chunk with a conversation whose have.
+        if (cache.states or any(layer.window for layer in cache.attention)) and not method.recomputes:
             snapshots += [Snapshot.of(cache)] if len(cache) and cache.resumable() else []
-            cache = rows_only(cache)
+            cache = rows_only(cache) if needs_checkpoints(cache) else cache
         promised = self.codec.rung.provenance
 
         def run(write: Write) -> Saved:
@@ -240,7 +252,8 @@ class Store:
         """Erase a conversation's own tokens and cache, and return how many tokens that was.
 
         Args:
-            conversation: Its tokens, or its id (the first 8 or more characters).
+            conversation: Its tokens, or its id (the first 8 or more characters). Tokens are looked for under the
+                codec's model, or if it has none, under every model of the namespace.
             shared: Whether the conversations that go on from its end are erased with it.
         """
         self.flush()
@@ -254,6 +267,11 @@ class Store:
             ids = token_tensor(conversation)
             roots = self._roots(len(ids), None, None, get_args(Provenance))
             paths = [self._trie.match(root, token_bytes(ids)) for root in roots]
+            if not encoder_of(self.codec).loader.model:  # `generate` and vLLM file caches under their own model.
+                for root in {top.parent_id for top in recoder.survey.tops}.difference(roots):
+                    path = self._trie.match(root, token_bytes(ids))
+                    if path and sampling.producer_in(self.namespace, root, self._storage, path[0].entry):
+                        paths.append(path)
             ends = [
                 path[-1]
                 for path in paths
@@ -299,7 +317,8 @@ class Store:
         Returns the bytes freed.
 
         Args:
-            profiles: Also remove the store's copies of the profiles that none of its chunks needs.
+            profiles: Also remove the store's copies of the profiles that none of its chunks needs, and this
+                machine's copies of those that the store learnt.
         """
         backend = self._storage.backend
         if not (self._settings.unsaved or backend.exists() or any(backend.scan("")) or any(backend.blobs(CHUNKS))):
@@ -402,6 +421,8 @@ class Store:
         return self._finder.match(roots, ids)
 
     def _snapshots(self, cache: KVCache, checkpoints: Sequence[KVCache | Snapshot]) -> list[Snapshot]:
+        if not isinstance(checkpoints, Iterable):
+            raise UsageError("`checkpoints` is a list of caches. Write put(kv, [earlier]).")
         snapshots = [each if isinstance(each, Snapshot) else Snapshot.of(each) for each in checkpoints]
         for snapshot in snapshots:
             theirs, ours, made = snapshot.cache, cache, encoder_of(self.codec).producer_of(snapshot.cache)

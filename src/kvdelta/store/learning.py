@@ -170,6 +170,7 @@ class Learner(ForkAware):
             raise
         lesson = lease.change(lambda each: each.tried(winner, ratio))
         if winner and lesson.profile == winner:
+            self._parts.mender.publish([winner])  # Until now nothing needed it, so `gc` may have removed it.
             self._follow(root, winner)
         return lesson
 
@@ -185,23 +186,24 @@ class Learner(ForkAware):
         training = lease.over(sampling.caches(base, storage, entries[len(held_out) :]))
         model, method = encoder_of(base).loader.model, base.rung.method.learns or Auto.learns
         fitted = fit_from_caches(training, model and model.config, method.name, name=Auto.name, progress=lease)
+        new, old, raw, won = 0, 0, 0, False
         try:
-            new = old = raw = 0
             candidate, current = with_profile(base, fitted), self._codecs.get(root, base)
             for kv in lease.over(sampling.caches(base, storage, held_out)):
                 new, old, raw = new + len(candidate.compress(kv)), old + len(current.compress(kv)), raw + kv.nbytes
             if new < _WORTH_SWITCHING * old:
                 self._parts.mender.publish([fitted.digest])
-                return fitted.digest, new / raw
-            return None, old / max(raw, 1)
+                won = True
         finally:
-            self._discard_unless_published(fitted, lesson)
+            if not won:
+                self._discard_unless_published(fitted, lesson)
+        return (fitted.digest, new / raw) if won else (None, old / max(raw, 1))
 
     def _discard_unless_published(self, fitted: profile.Profile, lesson: Lesson) -> None:
         """No chunk was coded with it, unless the fit gave the very profile that is in use."""
         if fitted.digest != lesson.profile and not profiles.is_published(self._backend, fitted.digest):
             encoder_of(self._base).loader.forget(fitted.digest)
-            fitted.path.unlink(missing_ok=True)
+            profile.uninstall(fitted.digest)
 
     def _recode(self, root: str, codec: Codec, lease: _Lease) -> None:
         """Each chunk keeps its bits, so whatever builds on it is unaffected."""

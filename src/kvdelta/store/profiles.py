@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from kvdelta.errors import ProfileError, StoreError
 from kvdelta.io import files
+from kvdelta.predictors.auto import Auto
 from kvdelta.profiles import profile
 from kvdelta.store.backends.base import Backend
 from kvdelta.store.entry import seal, unseal
@@ -134,6 +135,8 @@ def remove_unless(backend: Backend, needed: Callable[[], Collection[str | None]]
         for name in record.blobs(digest):
             backend.delete(name)
         freed += record.size
+        if record.name == Auto.name:  # The store learnt it, so nothing else has a use for this machine's copy.
+            profile.uninstall(digest)
     return freed
 
 

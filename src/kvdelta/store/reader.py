@@ -64,6 +64,18 @@ def fetch_frame(storage: ChunkStorage, entry: Entry) -> Frame:
     return frame
 
 
+def fetch_current(storage: ChunkStorage, entry: Entry) -> tuple[Entry, Frame]:
+    """Like `fetch_frame`, but follows a chunk that has been coded again since `entry` was read."""
+    while True:
+        try:
+            return entry, fetch_frame(storage, entry)
+        except Damage:
+            current = Trie(storage.backend).find(entry.key, entry.id)
+            if current is None or current.blob == entry.blob:
+                raise
+            entry = current
+
+
 def fetch_checkpoint(storage: ChunkStorage, checkpoint: Checkpoint) -> Frame:
     frame, _ = _parsed(storage, checkpoint.blob)
     if frame.bounds[-1] != checkpoint.position:
@@ -80,9 +92,10 @@ def restore_alone(codec: Codec, storage: ChunkStorage, entry: Entry | None) -> K
     """The rows of a reference."""
     if entry is None:
         raise Damage("the chunk that it is a delta against is gone")
+    entry, frame = fetch_current(storage, entry)
     if not entry.stands_alone:
         raise damaged("the chunk that it is a delta against has been coded again")
-    return decode_alone(codec, storage, fetch_frame(storage, entry))
+    return decode_alone(codec, storage, frame)
 
 
 def decode_alone(codec: Codec, storage: ChunkStorage, frame: Frame) -> KVCache:
@@ -147,7 +160,10 @@ class Restoration:
             try:
                 if isinstance(failure, StoreError):
                     raise failure
-                self._decode([step], iter([self._fetch(step.entry)]))
+                entry, frame = fetch_current(self._storage, step.entry)
+                if entry.stop < step.stop:
+                    raise Damage("its end has just been removed")
+                self._decode([step._replace(entry=entry)], iter([frame]))
             except KVDeltaError as error:
                 return Fault(step.entry, error)
         return None

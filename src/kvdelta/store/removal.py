@@ -1,5 +1,7 @@
 """Removing a conversation from a store. Tokens that it shares with others stay, even if that means cutting a chunk."""
 
+from collections.abc import Callable
+
 from kvdelta.codec import Codec, encoder_of
 from kvdelta.format.frame import Chunk
 from kvdelta.store.entry import Entry
@@ -32,7 +34,7 @@ class Removal:
         for id_ in reversed([entry.id for entry in self._survey.below([top])]):
             entry = self._survey.entries[id_]
             self._recoder.release(entry)
-            self._recoder.upkeep.discard(entry)
+            self._until_done(entry, self._recoder.upkeep.discard)
             self._survey.drop(entry)
             self.touched.add(entry.id)
             self.tokens += entry.stop - entry.start
@@ -41,6 +43,14 @@ class Removal:
         self._recoder.release(entry)
         if (cache := self._recoder.restore(entry, stop)) is None:  # Nothing below it could be restored either.
             self._drop(entry)
-        elif self._recoder.replace(entry, next(encoder_of(Codec()).chunk_frames(cache, [Chunk(entry.start, stop)]))):
+            return
+        blob = next(encoder_of(Codec()).chunk_frames(cache, [Chunk(entry.start, stop)]))
+        if self._until_done(entry, lambda current: current.stop <= stop or self._recoder.replace(current, blob)):
             self.touched.add(entry.id)
             self.tokens += entry.stop - stop
+
+    def _until_done(self, entry: Entry | None, change: Callable[[Entry], bool]) -> bool:
+        """Retry `change`, which fails if the chunk has been coded again meanwhile. False if the chunk is gone."""
+        while entry and not change(entry):
+            entry = self._recoder.trie.find(entry.key, entry.id)
+        return entry is not None

@@ -6,8 +6,8 @@ from kvdelta.cache import KVCache, Producer
 from kvdelta.codec import Codec
 from kvdelta.errors import FrameError, ProfileError, VersionError
 from kvdelta.store.chunks import ChunkStorage
-from kvdelta.store.entry import Entry, root_id
-from kvdelta.store.reader import decode_alone, fetch_checkpoint, fetch_frame
+from kvdelta.store.entry import Entry, root_id, with_provenance
+from kvdelta.store.reader import decode_alone, fetch_checkpoint, fetch_current, fetch_frame
 from kvdelta.store.trie import Survey
 
 UNREADABLE = (FrameError, ProfileError, VersionError)  # A chunk that fails so is passed over.
@@ -30,14 +30,20 @@ def latest_root(survey: Survey, storage: ChunkStorage, namespace: str, producer:
         top.parent_id: entries_under(survey, top.parent_id) for top in {t.parent_id: t for t in survey.tops}.values()
     }
     for root, entries in sorted(roots.items(), key=lambda pair: -max((each.used for each in pair[1]), default=0)):
-        try:
-            contents = fetch_frame(storage, entries[0]).header.contents if entries else None
-        except UNREADABLE:
-            continue
-        made = contents and (contents.producer or Producer("", "", contents.dtype))
-        if made and root == root_id(namespace, made, "exact") and (producer is None or producer.same_as(made)):
+        made = producer_in(namespace, root, storage, entries[0]) if entries else None
+        if made and root == with_provenance(root, "exact") and (producer is None or producer.same_as(made)):
             return root
     return None
+
+
+def producer_in(namespace: str, root: str, storage: ChunkStorage, entry: Entry) -> Producer | None:
+    """Who made the caches under `root`, or None if it is another namespace's. `entry` is any chunk under it."""
+    try:
+        contents = fetch_current(storage, entry)[1].header.contents
+    except UNREADABLE:
+        return None
+    made = contents.producer or Producer("", "", contents.dtype)
+    return made if with_provenance(root, "exact") == root_id(namespace, made, "exact") else None
 
 
 def caches(codec: Codec, storage: ChunkStorage, entries: Sequence[Entry]) -> Iterator[KVCache]:

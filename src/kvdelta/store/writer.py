@@ -79,6 +79,8 @@ class Write:
             if checkpoints:
                 checkpoints.save(self.storage, self.upkeep, path, len(ids), self.trie.clock(), self._settings.max_bytes)
                 self._uncounted += checkpoints.growth
+            if self._new_tokens or self._uncounted:  # Until now nothing used the profiles, so `gc` may have taken them.
+                self._mender.publish(needed)
             usage = self._count()
             if not self._aged:
                 self.upkeep.sweep_if_due(self._settings, *usage)

@@ -49,6 +49,7 @@ def generate(
     provenance: Provenance | None = None,
     compressed: bool = False,
     checkpoints: Sequence[int] | None = None,
+    whole_windows: bool = False,
     **options: Any,
 ) -> Generation:
     """Restore the longest stored prefix, prefill the rest, call `model.generate(**options)`, and save the cache.
@@ -63,7 +64,10 @@ def generate(
         compressed: Whether to generate from a `CompressedCache` with the store's codec, in less memory and more time.
         checkpoints: For a model with recurrent state or sliding windows: positions in the prompt, padding aside, that
             the next prompt is likely to share. By default, just after the last token that ends a turn.
+        whole_windows: Whether sliding layers keep every row, so that any token can be resumed. It takes more memory.
     """
+    if not isinstance(store, Store):
+        raise UsageError(f"`store` is a {type(store).__name__}. Pass a kvdelta.Store, such as Store(path).")
     inputs.check_options(model, options)
     info = Model.wrap(model).info  # Not the codec's: this model may have other weights or adapters by now.
     settings = decoding.settings_of(model, options)
@@ -81,7 +85,9 @@ def generate(
             "A compressed cache, speculative decoding and prompts past a RoPE's threshold take one unpadded prompt "
             "and one reply. Pass each alone."
         )
-    if checkpoints is not None and not all(type(position) is int and position > 0 for position in checkpoints):
+    if checkpoints is not None and not (
+        isinstance(checkpoints, Collection) and all(type(position) is int and position > 0 for position in checkpoints)
+    ):
         raise UsageError(f"`checkpoints` is {checkpoints!r}. Give positions in the prompt, such as [120].")
 
     end_tokens = set(
@@ -89,12 +95,13 @@ def generate(
     )
     prompts = [Prompt(model, info, store, row[padding:], padding) for row, padding in zip(ids, paddings, strict=True)]
     method = store.codec.rung.method
+    whole = whole_windows or method.needs_rows or method.recomputes
     for prompt in prompts:
         if compressed:
             prompt.prepare_compressed(provenance, settings.prefill_chunk_size)
         else:
             ends = text_ends(prompt.ids, end_tokens) if checkpoints is None else checkpoints
-            prompt.prepare(provenance, settings.prefill_chunk_size, method.needs_rows or method.recomputes, ends)
+            prompt.prepare(provenance, settings.prefill_chunk_size, whole, ends)
     owners = [prompt for prompt in prompts for _ in range(copies)]  # Of each sequence.
     cache = _batch(model, prompts, copies, ids) if batched else prompts[0].cache
 

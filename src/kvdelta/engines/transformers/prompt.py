@@ -64,7 +64,7 @@ class Prompt:
             )
             if found:
                 self.cache, self.reused = found.to_transformers(), len(found)
-                self._origin = getattr(self.cache, transformers.ORIGIN)
+                self._origin, self.cache.watching = getattr(self.cache, transformers.ORIGIN), False
             del found
         if not (self._storable and transformers.takes_checkpoints(self.cache)) or self._last_changes_regime:
             self._run(self.reused, last, chunk)
@@ -75,7 +75,7 @@ class Prompt:
         for position in sorted(each for each in wanted if max(self.reused, 1) <= each <= last):
             self._run(reached, position, chunk)
             reached, kv = position, self.read(self.cache, self.ids[:position], None)
-            self._snapshots.append(Snapshot.of(kv, branch=position == branch and position not in (*ends, last)))
+            self._snapshots.append(Snapshot.of(kv, branch=position == branch != last))
 
     def read(self, cache: Any, tokens: Tensor, sequence: int | None) -> KVCache:
         """This prompt's sequence in a batch, or the only one. `tokens` has no padding."""

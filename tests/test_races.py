@@ -1,0 +1,61 @@
+"""Upkeep that happens in the middle of another operation. Hooks put it at the worst moment."""
+
+import pytest
+from stores import conversation, entries, lengths
+
+from kvdelta import Codec, Store
+from kvdelta.codec import encoder_of
+from kvdelta.format.frame import Chunk
+from kvdelta.store.reader import decode_alone, fetch_frame
+from kvdelta.store.trie import Trie
+
+pytestmark = pytest.mark.filterwarnings("error::kvdelta.StoreWarning")
+
+
+def after_first(monkeypatch, owner, name, action):
+    original = getattr(owner, name)
+
+    def hooked(*args, **kwargs):
+        monkeypatch.setattr(owner, name, original)
+        result = original(*args, **kwargs)
+        action()
+        return result
+
+    monkeypatch.setattr(owner, name, hooked)
+
+
+@pytest.fixture
+def two(zoo, tmp_path):
+    """A store of two conversations that part within a chunk, and a function that codes all its chunks again."""
+    store, caches = Store(tmp_path), [conversation(zoo, 300, 300, seed) for seed in (1, 2)]
+    for kv in caches:
+        store.put(kv)
+
+    def recode():
+        for entry in entries(tmp_path):
+            rows = decode_alone(store.codec, store._storage, fetch_frame(store._storage, entry))
+            blob = next(encoder_of(Codec("fast")).chunk_frames(rows, [Chunk(entry.start, entry.stop)]))
+            assert store._upkeep.replace(entry, blob)
+
+    return store, caches, recode
+
+
+def test_get_follows_chunks_that_are_coded_again(two, monkeypatch):
+    store, (kv, _), recode = two
+    after_first(monkeypatch, store._finder, "match", recode)
+    assert store.get(kv.tokens).same_bits(kv)
+
+
+def test_removal_erases_one_conversation_and_no_other_while_chunks_are_coded_again(two, monkeypatch):
+    store, caches, recode = two
+    after_first(monkeypatch, Trie, "survey", recode)
+    assert store.remove(caches[0].tokens) == 300
+    assert lengths(store, *caches) == [300, 600] and not store.verify()
+
+
+def test_gc_leaves_the_profile_of_a_write_in_flight(zoo, talk, tmp_path, monkeypatch, new_home):
+    store, kv = Store(tmp_path / "kv", zoo.codec("linear")), talk(300, 0, 0)
+    after_first(monkeypatch, store._parts.mender, "mend", lambda: Store(tmp_path / "kv").gc(profiles=True))
+    store.put(kv)
+    new_home("another host")
+    assert len(Store(tmp_path / "kv").get(kv.tokens, producer=store.codec.producer(kv.dtype, 300))) == 300
