@@ -17,8 +17,9 @@ from kvdelta.kernels.triton.launch import launch
 from kvdelta.kernels.triton.programs.rows import rms
 from kvdelta.kernels.words import FORMATS
 
-RUNGS = ("static", "linear", "draft", "draft:8", "linear@1", "linear@4")
+RUNGS = ("static", "linear", "draft", "draft:8", "linear@1", "linear@4", "linear@2/adaptive")
 SOME = (("fp8_e5m2", "static"), ("fp32", "linear"), ("bf16", "draft:8"), ("fp16", "linear@1"), ("fp8_e4m3", "draft"))
+SOME += (("bf16", "linear@2/adaptive"),)
 GOLDEN = SOME if INTERPRETED else [(dtype, rung) for dtype in FORMATS for rung in RUNGS]
 
 

@@ -118,7 +118,7 @@ class Adaptive(Transform):
         words = components.new_empty(len(indices), components.shape[1], dtype=torch.bfloat16)
         words[layout.means] = self.quantize(means * inverses[layout.means])
         restored = transform.whole_numbers(words[layout.means]) * self._ratios[indices[layout.means]][:, None]
-        _add_to_chunks(components, bounds, -restored)
+        _add_to_chunks(components, bounds, restored * -1.0)
         words[layout.tokens] = self.quantize(components * inverses[layout.tokens])
         return words
 
