@@ -21,7 +21,9 @@ from kvdelta.io.files import StrPath
 from kvdelta.models.model import Model
 from kvdelta.predictors.calibration import fit_from_caches
 from kvdelta.predictors.choosing import choose_profile
+from kvdelta.predictors.fast import Fast
 from kvdelta.predictors.rung import Rung
+from kvdelta.profiles.calibration.sample import NoRows
 from kvdelta.profiles.profile import LEARNED_NAME, Profile
 
 
@@ -38,7 +40,7 @@ class Codec:
             raise UsageError(
                 f"The {predictor} predictor needs a model. Use Codec.from_pretrained(name, predictor={predictor!r})."
             )
-        self._assemble(Loader(), rung, Prediction(predictor, quantiser=rung.quantiser))
+        self._assemble(Loader(), rung, Prediction(rung.method.written_as or predictor, quantiser=rung.quantiser))
 
     def _assemble(self, loader: Loader, rung: Rung, prediction: Prediction) -> None:
         self.rung, self.prediction = rung, prediction
@@ -61,7 +63,7 @@ class Codec:
         """A codec for a model on the Hugging Face hub or in a folder. The first use of a predictor calibrates it.
 
         Args:
-            predictor: "linear", "draft", "sibling", "small-model", "next-token", "replay" or "static".
+            predictor: "linear", "layerwise", "draft", "sibling", "small-model", "next-token", "replay" or "static".
             bits: Lose precision, down to about this many bits per value: from 0.25 to 4.
             quantiser: With `bits`: "adaptive" (the default for "linear"), "transform", "turboquant" or
                 "turboquant-prod".
@@ -144,7 +146,10 @@ class Codec:
                 "Leave it out."
             )
         codec, helper = cls(), None if small_model is None else Model.of(small_model)
-        found = choose_profile(source, rung.fit, profile, helper, progress) if rung.fit else None
+        try:
+            found = choose_profile(source, rung.fit, profile, helper, progress) if rung.fit else None
+        except NoRows:
+            rung, found = Rung(Fast.name), None
         return codec._open(rung, found, source, helper)
 
     def _open(self, rung: Rung, profile: Profile | None, model: Model | None, helper: Model | None = None) -> "Codec":
@@ -153,8 +158,17 @@ class Codec:
             name, checkpoint = model.name, model.info.checkpoint
         elif profile:
             name, checkpoint = profile.info.model.name or None, profile.info.model.checkpoint or None
-        digest, quantiser = profile.digest if profile else None, rung.quantiser_for(profile)
-        prediction = Prediction(rung.predictor, name, checkpoint, digest, rung.window, (), rung.top_k, quantiser)
+        digest = profile.digest if profile else None
+        prediction = Prediction(
+            rung.method.written_as or rung.predictor,
+            name,
+            checkpoint,
+            digest,
+            rung.window,
+            (),
+            rung.top_k,
+            rung.quantiser_for(profile),
+        )
         (loader := Loader(model, helper)).load(prediction)
         self._assemble(loader, rung, prediction)
         return self
@@ -250,8 +264,20 @@ def codec_for(profile: Profile, rung: Rung | str, model: Model | None = None) ->
     """A codec that writes with an installed profile. Without a `model`, it stands for the profile's producer."""
     rung = rung if isinstance(rung, Rung) else Rung.parse(rung)
     if profile.info.predictor != rung.fit:
-        raise ProfileError(f"That profile is for {profile.info.predictor}, not {rung}. Ask for that predictor.")
+        raise ProfileError(
+            f"That profile is for {profile.info.predictor}, not {rung.fit or rung}. Ask for that predictor, with bits "
+            "if the profile is lossy."
+        )
     return Codec()._open(rung, profile, model)
+
+
+def with_profile(codec: Codec, profile: Profile) -> Codec:
+    """A lossless codec for a profile that was fitted on caches. It shares all that `codec` has loaded."""
+    other, rung, loader = Codec(), Rung(profile.info.predictor), codec._encoder.loader
+    prediction = Prediction(rung.predictor, profile.info.model.name or None, profile=profile.digest)
+    loader.load(prediction)
+    other._assemble(loader, rung, prediction)
+    return other
 
 
 def encoder_of(codec: Codec) -> Encoder:

@@ -47,6 +47,8 @@ class Expectation:
 class Span(ABC):
     """`cache` holds the true rows before `start`, and those of each layer that has been coded."""
 
+    stepwise = True  # Whether its user looks at the layers as they are coded. If not, a predictor may code all at once.
+
     def __init__(self, cache: KVCache, chunks: Sequence[Chunk]) -> None:
         self._decoding = bool(chunks[0].streams)
         self._bind(cache, chunks, [list(chunk.streams) or [b""] * len(cache.attention) for chunk in chunks])
@@ -77,8 +79,8 @@ class Span(ABC):
         return False
 
     @contextlib.contextmanager
-    def fallback(self, layer: int, other: Callable[["Span"], Iterator[None]]) -> Iterator[None]:
-        """Around the coding of a layer: a lossless chunk keeps the `other` predictor's stream, if that is smaller."""
+    def fallback(self, layer: int, static: Callable[["Span"], Iterator[None]]) -> Iterator[None]:
+        """Around the coding of a layer: a lossless chunk keeps `static`'s stream, if that is smaller."""
         yield
 
     def missing(self, layer: int) -> int:
