@@ -80,7 +80,7 @@ def compress(
     ] = None,
     bits: options.Bits = None,
     quantiser: Annotated[
-        str | None, typer.Option(help="With --bits: transform, turboquant or turboquant-prod.")
+        str | None, typer.Option(help="With --bits: adaptive, transform, turboquant or turboquant-prod.")
     ] = None,
     window: Annotated[int | None, typer.Option(help="For draft: attend to only the last N tokens.")] = None,
     reference: Reference = None,
