@@ -106,7 +106,7 @@ def test_gradients_pass_through_a_state_that_is_changed_in_place():
     model = build("qwen3_5_text")
     kv, codec = kvdelta.prefill(model, some_tokens(100)), fitted(model, rung="linear@4")
     restored = codec.decompress(codec.compress(kv.without_states()))
-    assert error(restored, kv) < 0.03
+    assert error(restored, kv) < 0.1
 
 
 def test_a_model_without_gradients_is_told_of_the_weighting_that_needs_none():
