@@ -82,7 +82,7 @@ def test_frames_decode_with_the_profile_alone(zoo, caches, tmp_path, new_home, p
 @pytest.mark.filterwarnings("error:The config's RoPE")
 @pytest.mark.parametrize("name", ["yarn", "longrope", "gpt2", "gpt_neox", "gptj", "gemma3", "smollm3", "deepseek"])
 def test_each_layers_rope_is_the_one_that_probing_the_model_finds(zoo, caches, name):
-    ours = tensors_of(fit(caches(name)[:3], zoo.folder(name)))
+    ours = tensors_of(fit(caches(name)[:3], zoo.folder(name), "layerwise"))
     digest = kvdelta.calibrate(zoo.model(name), tokens=1024, name="probed", progress=False)
     probed = profile.by_digest(digest).tensors().all()
 
