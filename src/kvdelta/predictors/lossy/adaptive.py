@@ -28,6 +28,7 @@ STEP_INDICES = 4  # From one of a row's steps to the next, in indices of 16 to a
 _SCALE_INDICES = 6
 _CHOICES = 16
 _LEVELS_PER_INDEX = 16  # The coder's levels are 256 to an octave.
+_WIDEST = 160  # In indices. A component whose scale is more steps than this may exceed the largest word.
 
 
 class _Layout(NamedTuple):
@@ -88,6 +89,11 @@ class Adaptive(Transform):
         self._ratios, self._inverses = ratios.to(kernels.device), (torch.ones(QPS) / ratios).to(kernels.device)
         self._step_map = functools.cache(self._read_step_map)
         self._expected_sizes = functools.lru_cache(64 * len(self._layers))(self._tabulate_sizes)
+        self._finest = min(max(int(layer.scales.max()) for layer in self._layers) - _WIDEST, QPS - 1)
+
+    def qp_for(self, bits: float) -> int:
+        """Rows of low rank cannot use every rate, and then take fewer bits."""
+        return max(super().qp_for(bits), self._finest)
 
     def encode(self, target: Target, residual: Tensor) -> list[bytes]:
         live, layout = self._live(target.layer, target.qp), _layout(tuple(target.bounds), residual.device)
