@@ -151,9 +151,9 @@ class Codec:
             found = choose_profile(source, rung.fit, profile, helper, progress) if rung.fit else None
         except NoRows:
             rung, found = Rung(Fast.name), None
-        return codec._open(rung, found, source, helper)
+        return codec._open(rung, found, source, Loader(source, helper))
 
-    def _open(self, rung: Rung, profile: Profile | None, model: Model | None, helper: Model | None = None) -> "Codec":
+    def _open(self, rung: Rung, profile: Profile | None, model: Model | None, loader: Loader) -> "Codec":
         name = checkpoint = None
         if model and not (profile and profile.info.from_caches):
             name, checkpoint = model.name, model.info.checkpoint
@@ -162,7 +162,7 @@ class Codec:
         digest, quantiser = profile.digest if profile else None, rung.quantiser_for(profile)
         predictor = rung.method.written_as or rung.predictor
         prediction = Prediction(predictor, name, checkpoint, digest, rung.window, (), rung.top_k, quantiser)
-        (loader := Loader(model, helper)).load(prediction)
+        loader.load(prediction)
         self._assemble(loader, rung, prediction)
         return self
 
@@ -261,16 +261,12 @@ def codec_for(profile: Profile, rung: Rung | str, model: Model | None = None) ->
             f"That profile is for {profile.info.predictor}, not {rung.fit or rung}. Ask for that predictor, with bits "
             "if the profile is lossy."
         )
-    return Codec()._open(rung, profile, model)
+    return Codec()._open(rung, profile, model, Loader(model, None))
 
 
 def with_profile(codec: Codec, profile: Profile) -> Codec:
     """A lossless codec for a profile that was fitted on caches. It shares all that `codec` has loaded."""
-    other, rung, loader = Codec(), Rung(profile.info.predictor), codec._encoder.loader
-    prediction = Prediction(rung.predictor, profile.info.model.name or None, profile=profile.digest)
-    loader.load(prediction)
-    other._assemble(loader, rung, prediction)
-    return other
+    return Codec()._open(Rung(profile.info.predictor), profile, None, codec._encoder.loader)
 
 
 def encoder_of(codec: Codec) -> Encoder:

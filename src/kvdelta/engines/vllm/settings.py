@@ -16,6 +16,8 @@ from kvdelta.io import files, units
 from kvdelta.models.model import Model
 from kvdelta.predictors.rung import Rung
 
+_CACHE_DTYPES = ("auto", "bfloat16", "float16")  # Those of `--kv-cache-dtype` that kvdelta reads.
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -83,7 +85,7 @@ def check_engine(config: Any, cache_config: Any) -> None:
             f"kvdelta needs every layer to keep every token's keys and values, not {', '.join(kinds)}. Remove the "
             "connector."
         )
-    if config.cache_config.cache_dtype not in ("auto", "bfloat16", "float16"):
+    if config.cache_config.cache_dtype not in _CACHE_DTYPES:
         raise EngineError(
             f"kvdelta cannot read vLLM's {config.cache_config.cache_dtype} cache. Use --kv-cache-dtype auto."
         )
