@@ -65,13 +65,13 @@ struct Format {
 };
 
 // The elements of one layer's keys or values, as [heads, tokens, width]. Strides are in bytes.
-struct Words {
+struct Elements {
   uint8_t* data;
   Index heads, width, head_stride, token_stride;
 };
 
 struct Summand {
-  Words words;
+  Elements elements;
   Index bytes, rows, position;
 };
 
@@ -93,7 +93,7 @@ struct Chunk {
   Mode mode;
   Format format;
   Index tokens, lanes;
-  Words keys, values;
+  Elements keys, values;
   Rows<const float> mean, cos, sin;
   const float *spread, *unit;
   Rows<const int32_t> history;
@@ -126,16 +126,16 @@ struct FastTables {
 
 // A part and its `fast` stream. Packing is given `raw_size()` bytes, and leaves in `size` how many it used.
 struct Part {
-  Words words;
+  Elements elements;
   Index rows;
   Format format;
   uint8_t* stream;
   Index size;
 
   // Always inlined, so that the linker cannot share one instruction set's copy with another.
-  [[gnu::always_inline]] Index count() const { return words.heads * rows * words.width; }
+  [[gnu::always_inline]] Index count() const { return elements.heads * rows * elements.width; }
   [[gnu::always_inline]] Index raw_size() const { return 1 + count() * format.bytes; }
-  [[gnu::always_inline]] uint8_t* row(Index head, Index r) const { return words.data + head * words.head_stride + r * words.token_stride; }
+  [[gnu::always_inline]] uint8_t* row(Index head, Index r) const { return elements.data + head * elements.head_stride + r * elements.token_stride; }
 };
 
 struct Backend {

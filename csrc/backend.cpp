@@ -22,7 +22,7 @@ namespace {  // Internal linkage keeps the linker from sharing one instruction s
 #include "product.h"
 #include "attention.h"
 #include "rans.h"
-#include "words.h"
+#include "elements.h"
 #include "streams.h"
 #include "layer.h"
 #include "checksum.h"

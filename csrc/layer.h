@@ -8,14 +8,14 @@ class LayerCoder {
       : layer_(layer), c_(chunk), stream_(stream), padded_(round_up(chunk.tokens, 3 * kWidth)),
         regresses_(layer.regression.outputs > 0), shift_(padded_ * kBlock), variance_(padded_),
         levels_((layer.history + layer.blocks) * padded_), scales_(regresses_ ? layer.blocks * padded_ : 0),
-        activations_(regresses_ ? layer.blocks * padded_ * kBlock : 0), grids_(padded_ * kParts), words_(padded_ * kParts) {
+        activations_(regresses_ ? layer.blocks * padded_ * kBlock : 0), grids_(padded_ * kParts), elements_(padded_ * kParts) {
     levels_.clear(), scales_.clear(), activations_.clear();
     for (Index j = 0; j < layer.history; ++j) std::memcpy(levels_ + j * padded_, c_.history[j], c_.tokens * sizeof(int32_t));
   }
 
   void run() {
     for (block_ = 0; block_ < layer_.blocks; ++block_) {
-      const BlockWords<W::kBytes> block(c_, layer_.channels + block_ * kBlock);
+      const BlockElements<W::kBytes> block(c_, layer_.channels + block_ * kBlock);
       regress();
       if (Stream::kNeedsGrids) expect_variance(), lay_grids();
       transfer(block);
@@ -26,20 +26,20 @@ class LayerCoder {
   }
 
  private:
-  NOINLINE void transfer(const BlockWords<W::kBytes>& block) {
+  NOINLINE void transfer(const BlockElements<W::kBytes>& block) {
     const Index step = c_.lanes / kBlock;
     Index t = 0;
     if (step == 1) t = transfer_whole_steps<1>(block);
     if (step == 2) t = transfer_whole_steps<2>(block);
     for (; t < c_.tokens; t += step)
-      stream_.transfer(block, t, kParts * least(step, c_.tokens - t), grids_ + kParts * t, words_ + kParts * t);
+      stream_.transfer(block, t, kParts * least(step, c_.tokens - t), grids_ + kParts * t, elements_ + kParts * t);
   }
 
   // Specialised for the usual 32 or 64 lanes, so that the loops have a length known at compile time.
   template <int Step>
-  INLINE Index transfer_whole_steps(const BlockWords<W::kBytes>& block) {
+  INLINE Index transfer_whole_steps(const BlockElements<W::kBytes>& block) {
     Index t = 0;
-    for (; t + Step <= c_.tokens; t += Step) stream_.transfer(block, t, kParts * Step, grids_ + kParts * t, words_ + kParts * t);
+    for (; t + Step <= c_.tokens; t += Step) stream_.transfer(block, t, kParts * Step, grids_ + kParts * t, elements_ + kParts * t);
     return t;
   }
 
@@ -84,8 +84,8 @@ class LayerCoder {
         F x = load(mean) + load(shift), y = load(mean + 16) + load(shift + 16), vx = spread[i], vy = spread[i + kHalf];
         if (rotation >= 0) {
           const F cos = load(c_.cos[t] + rotation + kWidth * i), sin = load(c_.sin[t] + rotation + kWidth * i);
-          const F turned = x * cos - y * sin, cos2 = cos * cos, sin2 = sin * sin;
-          y = y * cos + x * sin, x = turned;
+          const F rotated = x * cos - y * sin, cos2 = cos * cos, sin2 = sin * sin;
+          y = y * cos + x * sin, x = rotated;
           vx = spread[i] * cos2 + spread[i + kHalf] * sin2, vy = spread[i + kHalf] * cos2 + spread[i] * sin2;
         }
         grids_[kParts * t + i] = grid(x, vx * variance_[t], inverse[i]);
@@ -100,13 +100,13 @@ class LayerCoder {
   }
 
   INLINE F value(Index t, int part) const {
-    const F x = W::value(words_[kParts * t + part]);
+    const F x = W::value(elements_[kParts * t + part]);
     return W::kBytes == 1 ? x * load(c_.unit + block_ * kBlock + kWidth * part) : x;
   }
 
   // Computes the block's residuals and levels. It reuses `shift_` to pass the standardised residual to
   // quantize_residual.
-  NOINLINE void observe(const BlockWords<W::kBytes>& block) {
+  NOINLINE void observe(const BlockElements<W::kBytes>& block) {
     const Index at = block_ * kBlock, rotation = layer_.rotation[block_];
     F gain[kParts];
     int32_t active = 0;
@@ -121,8 +121,8 @@ class LayerCoder {
       if (rotation >= 0)
         UNROLL for (int i = 0; i < kHalf; ++i) {
           const F cos = load(c_.cos[t] + rotation + kWidth * i), sin = load(c_.sin[t] + rotation + kWidth * i);
-          const F turned = x[i] * cos + x[i + kHalf] * sin;
-          x[i + kHalf] = x[i + kHalf] * cos - x[i] * sin, x[i] = turned;
+          const F rotated = x[i] * cos + x[i + kHalf] * sin;
+          x[i + kHalf] = x[i + kHalf] * cos - x[i] * sin, x[i] = rotated;
         }
       I surprise = {};
       UNROLL for (int i = 0; i < kParts; ++i) {
@@ -156,7 +156,7 @@ class LayerCoder {
   Buffer<float> scales_;
   Buffer<uint8_t> activations_;
   Buffer<Grid> grids_;
-  Buffer<I> words_;
+  Buffer<I> elements_;
 };
 
 template <class W, class Stream>
@@ -168,7 +168,7 @@ void code_chunk(const Layer& layer, Chunk& chunk, Stream&& stream) {
 template <class W>
 void emit(const Layer& layer, Chunk& c) {
   for (Index at = 0; at < layer.blocks * kBlock; at += kBlock) {
-    const BlockWords<W::kBytes> block(c, layer.channels + at);
+    const BlockElements<W::kBytes> block(c, layer.channels + at);
     const Index rotation = layer.rotation[at / kBlock];
     for (int i = 0; i < kHalf; ++i) {
       const Index first = at + kWidth * i, second = first + kBlock / 2;
@@ -177,8 +177,8 @@ void emit(const Layer& layer, Chunk& c) {
         F x = load(c.mean[t] + first), y = load(c.mean[t] + second);
         if (rotation >= 0) {
           const F cos = load(c.cos[t] + rotation + kWidth * i), sin = load(c.sin[t] + rotation + kWidth * i);
-          const F turned = x * cos - y * sin;
-          y = y * cos + x * sin, x = turned;
+          const F rotated = x * cos - y * sin;
+          y = y * cos + x * sin, x = rotated;
         }
         if (W::kBytes == 1) x *= first_inverse, y *= second_inverse;
         block.write(i, t, W::round(clean(x))), block.write(i + kHalf, t, W::round(clean(y)));

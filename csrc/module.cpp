@@ -140,19 +140,19 @@ class LayerModel {
 };
 
 // The arrays of one layer over a run of chunks, cut into a Chunk for each.
-class Batch {
+class LayerSlice {
  public:
-  Batch(const LayerModel& model, std::pair<int, int> word, Strided<uint8_t, 3> keys, Strided<uint8_t, 3> values,
+  LayerSlice(const LayerModel& model, std::pair<int, int> element, Strided<uint8_t, 3> keys, Strided<uint8_t, 3> values,
         Floats unit, Strided<const float, 2> mean, Strided<const float, 2> spread, Strided<const float, 2> cos,
         Strided<const float, 2> sin, Strided<const int32_t, 2> history, Strided<float, 2> residual,
         Strided<int32_t, 2> levels, const std::vector<Index>& bounds)
       : layer(model.view) {
-    const Format format{word.first, word.second};
+    const Format format{element.first, element.second};
     REQUIRE(format.bytes == 1 || format.bytes == 2 || format.bytes == 4);
     const Index tokens = keys.shape(1), width = layer.blocks * kBlock, chunk_count = Index(bounds.size()) - 1;
-    const auto words = [&](const Strided<uint8_t, 3>& a, Index first) {
+    const auto elements = [&](const Strided<uint8_t, 3>& a, Index first) {
       REQUIRE(Index(a.shape(1)) == tokens && a.size() > 0 && (a.shape(2) == 1 || a.stride(2) == 1) && a.shape(2) % format.bytes == 0);
-      return Words{a.data() + first * a.stride(1), Index(a.shape(0)), Index(a.shape(2)) / format.bytes, a.stride(0), a.stride(1)};
+      return Elements{a.data() + first * a.stride(1), Index(a.shape(0)), Index(a.shape(2)) / format.bytes, a.stride(0), a.stride(1)};
     };
     const auto shaped = [](auto r, Index height, Index length) { return r.rows == height && r.width == length; };
     REQUIRE(chunk_count > 0 && bounds.front() == 0 && bounds.back() == tokens);
@@ -163,7 +163,7 @@ class Batch {
     REQUIRE(model.last_rotation < 0 || model.last_rotation + kBlock / 2 <= Index(cos.shape(1)));
     for (Index i = 0; i < chunk_count; ++i) {
       const Index first = bounds[i];
-      const Words k = words(keys, first), v = words(values, first);
+      const Elements k = elements(keys, first), v = elements(values, first);
       REQUIRE(model.last_channel < k.heads * k.width + v.heads * v.width);
       chunks.push_back({Mode::observe, format, bounds[i + 1] - first, kBlock, k, v, from_row(rows(mean), first),
                         from_row(rows(cos), first), from_row(rows(sin), first), rows(spread)[i], unit.data(),
@@ -206,14 +206,14 @@ void fill_fast_tables(FastTables* tables, const Dense<const int32_t, 2>& frequen
 // Each array is [heads, rows, dim], of any type as wide as its elements, which have `exponents[i]` bits of exponent.
 template <class Array>
 std::vector<Part> parts_of(const std::vector<Array>& arrays, const std::vector<int>& exponents) {
-  constexpr Index kMaxWords = 1 << 24, kMaxSide = 1 << 22;  // kvdelta/kernels/fast.py gives the reasons.
+  constexpr Index kMaxElements = 1 << 24, kMaxSide = 1 << 22;  // kvdelta/kernels/fast.py gives the reasons.
   REQUIRE(exponents.size() == arrays.size());
   std::vector<Part> parts;
   for (const Array& a : arrays) {
     const int bytes = a.itemsize(), exponent = exponents[parts.size()];
     const Index heads = a.shape(0), height = a.shape(1), width = a.shape(2);
     REQUIRE((exponent == 8 && (bytes == 2 || bytes == 4)) || (exponent == 5 && (bytes == 1 || bytes == 2)) || (exponent == 4 && bytes == 1));
-    REQUIRE(count(a) > 0 && count(a) <= kMaxWords && height <= kMaxSide && width <= kMaxSide && (width == 1 || a.stride(2) == 1));
+    REQUIRE(count(a) > 0 && count(a) <= kMaxElements && height <= kMaxSide && width <= kMaxSide && (width == 1 || a.stride(2) == 1));
     auto* data = static_cast<uint8_t*>(const_cast<void*>(a.data()));
     parts.push_back({{data, heads, width, a.stride(0) * bytes, a.stride(1) * bytes}, height, {bytes, exponent}, nullptr, 0});
   }
@@ -296,28 +296,28 @@ class Kernels {
     backend_->attend(a, threads);
   }
 
-  std::vector<nb::bytes> encode(Batch& batch, Index lanes, int threads) const {
+  std::vector<nb::bytes> encode(LayerSlice& layer_slice, Index lanes, int threads) const {
     std::vector<std::unique_ptr<uint8_t[]>> buffers;
-    for (const Chunk& c : batch.chunks) {
+    for (const Chunk& c : layer_slice.chunks) {
       // An element takes at most three rANS words, or one and its escaped bits. Then come the escape count, the states,
       // and 32 bytes that Writer may overwrite.
-      const Index size = c.tokens * batch.layer.blocks * kBlock * 6 + 4 + 4 * kMaxLanes + 32;
+      const Index size = c.tokens * layer_slice.layer.blocks * kBlock * 6 + 4 + 4 * kMaxLanes + 32;
       buffers.emplace_back(new uint8_t[size]);
-      batch.set_stream(buffers.size() - 1, Mode::encode, lanes, buffers.back().get(), size);
+      layer_slice.set_stream(buffers.size() - 1, Mode::encode, lanes, buffers.back().get(), size);
     }
-    run(batch, threads);
+    run(layer_slice, threads);
     std::vector<nb::bytes> streams;
-    for (const Chunk& c : batch.chunks) streams.emplace_back(c.stream, c.size);
+    for (const Chunk& c : layer_slice.chunks) streams.emplace_back(c.stream, c.size);
     return streams;
   }
 
   // A chunk with no stream has its elements in place already. Returns whether every stream ended as it should.
-  bool decode(Batch& batch, const std::vector<std::optional<std::pair<Index, Dense<const uint8_t>>>>& streams, int threads) const {
-    REQUIRE(streams.size() == batch.chunks.size());
+  bool decode(LayerSlice& layer_slice, const std::vector<std::optional<std::pair<Index, Dense<const uint8_t>>>>& streams, int threads) const {
+    REQUIRE(streams.size() == layer_slice.chunks.size());
     for (size_t i = 0; i < streams.size(); ++i)
-      if (const auto& s = streams[i]) batch.set_stream(i, Mode::decode, s->first, const_cast<uint8_t*>(s->second.data()), count(s->second));
-    run(batch, threads);
-    return std::all_of(batch.chunks.begin(), batch.chunks.end(), [](const Chunk& c) { return c.intact; });
+      if (const auto& s = streams[i]) layer_slice.set_stream(i, Mode::decode, s->first, const_cast<uint8_t*>(s->second.data()), count(s->second));
+    run(layer_slice, threads);
+    return std::all_of(layer_slice.chunks.begin(), layer_slice.chunks.end(), [](const Chunk& c) { return c.intact; });
   }
 
   void checksum(const std::vector<Strided<const uint8_t, 3>>& parts, Index bytes, Index stop, const std::vector<Index>& bounds,
@@ -326,8 +326,8 @@ class Kernels {
     std::vector<Summand> summands;
     for (const auto& a : parts) {
       REQUIRE(a.size() == 0 || a.shape(2) == 1 || a.stride(2) == 1);
-      const Words words{const_cast<uint8_t*>(a.data()), Index(a.shape(0)), Index(a.shape(2)) / bytes, a.stride(0), a.stride(1)};
-      summands.push_back({words, bytes, Index(a.shape(1)), stop - Index(a.shape(1))});
+      const Elements elements{const_cast<uint8_t*>(a.data()), Index(a.shape(0)), Index(a.shape(2)) / bytes, a.stride(0), a.stride(1)};
+      summands.push_back({elements, bytes, Index(a.shape(1)), stop - Index(a.shape(1))});
     }
     nb::gil_scoped_release released;
     backend_->checksum(summands.data(), summands.size(), bounds.data(), sums.shape(0), sums.data(), threads);
@@ -365,15 +365,15 @@ class Kernels {
     return backend_->unpack(tables, parts.data(), parts.size(), threads);
   }
 
-  void emit(Batch& batch, int threads) const {
-    for (Chunk& chunk : batch.chunks) chunk.mode = Mode::emit;
-    run(batch, threads);
+  void emit(LayerSlice& layer_slice, int threads) const {
+    for (Chunk& chunk : layer_slice.chunks) chunk.mode = Mode::emit;
+    run(layer_slice, threads);
   }
 
  private:
-  void run(Batch& batch, int threads) const {
+  void run(LayerSlice& layer_slice, int threads) const {
     nb::gil_scoped_release released;
-    backend_->code(batch.layer, batch.chunks.data(), batch.chunks.size(), threads);
+    backend_->code(layer_slice.layer, layer_slice.chunks.data(), layer_slice.chunks.size(), threads);
   }
 
   const Backend* backend_ = nullptr;
@@ -397,12 +397,12 @@ NB_MODULE(_native, m) {
       .def(nb::init<Integers, Integers, Dense<const int32_t, 2>, Integers, Floats, const PackedWeights*, const Tables&>(),
            "channels"_a, "rotation"_a, "level_weights"_a, "level_bias"_a, "residual_gain"_a,
            "regression"_a.none(), "tables"_a, nb::keep_alive<1, 7>(), nb::keep_alive<1, 8>());
-  // A batch borrows its arguments: they must outlive it, and none may be a converted copy.
-  nb::class_<Batch>(m, "Batch").def(
+  // A slice borrows its arguments: they must outlive it, and none may be a converted copy.
+  nb::class_<LayerSlice>(m, "LayerSlice").def(
       nb::init<const LayerModel&, std::pair<int, int>, Strided<uint8_t, 3>, Strided<uint8_t, 3>, Floats, Strided<const float, 2>,
                Strided<const float, 2>, Strided<const float, 2>, Strided<const float, 2>, Strided<const int32_t, 2>,
                Strided<float, 2>, Strided<int32_t, 2>, const std::vector<Index>&>(),
-      "model"_a, "word"_a, "keys"_a.noconvert(), "values"_a.noconvert(), "unit"_a.noconvert(), "mean"_a.noconvert(),
+      "model"_a, "element"_a, "keys"_a.noconvert(), "values"_a.noconvert(), "unit"_a.noconvert(), "mean"_a.noconvert(),
       "spread"_a.noconvert(), "cos"_a.noconvert(), "sin"_a.noconvert(), "history"_a.noconvert(), "residual"_a.noconvert(),
       "levels"_a.noconvert(), "bounds"_a);
   nb::class_<Kernels>(m, "Kernels")

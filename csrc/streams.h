@@ -1,7 +1,7 @@
 // The three Streams that LayerCoder (layer.h) runs with. Observer reads elements that are already in the cache, Encoder
 // also writes them to an rANS stream, and Decoder reads them from one.
 //
-// A stream is: u32 escape count, the escaped words, a u32 state per lane, then 16-bit rANS words.
+// A stream is: u32 escape count, the escaped elements, a u32 state per lane, then 16-bit rANS words.
 // `transfer` handles one step: `count` vectors, kParts to a token, from token `first`.
 
 constexpr Index kMaxParts = kMaxLanes / kWidth;
@@ -12,8 +12,8 @@ struct Observer {
 
   explicit Observer(Chunk& chunk) { chunk.intact = true; }
 
-  INLINE void transfer(const BlockWords<W::kBytes>& block, Index first, Index count, const Grid*, I* words) {
-    for (Index i = 0; i < count; ++i) words[i] = block.read(i % kParts, first + i / kParts);
+  INLINE void transfer(const BlockElements<W::kBytes>& block, Index first, Index count, const Grid*, I* elements) {
+    for (Index i = 0; i < count; ++i) elements[i] = block.read(i % kParts, first + i / kParts);
   }
 
   void finish() {}
@@ -28,16 +28,16 @@ class Encoder {
   Encoder(Chunk& chunk, const Layer& layer)
       : chunk_(chunk), layer_(layer), notes_(chunk.tokens * layer.blocks * kParts * kNoteSize), next_(notes_) {}
 
-  INLINE void transfer(const BlockWords<W::kBytes>& block, Index first, Index count, const Grid* grids, I* words) {
+  INLINE void transfer(const BlockElements<W::kBytes>& block, Index first, Index count, const Grid* grids, I* elements) {
     for (Index i = 0; i < count; ++i, next_ += kNoteSize) {
-      const I active = block.active[i % kParts], word = words[i] = block.read(i % kParts, first + i / kParts);
-      const Symbol s = W::describe(grids[i], word, layer_.cumulative);
+      const I active = block.active[i % kParts], element = elements[i] = block.read(i % kParts, first + i / kParts);
+      const Symbol s = W::describe(grids[i], element, layer_.cumulative);
       const I coded = active & ~s.escaped;
       next_[0] = select(active, s.start | (s.frequency - 1) << 16, splat((kSlots - 1) << 16));
       next_[1] = (s.bits | s.count << 16) & active;
-      if (W::kTail) next_[2] = ((word & ((1 << W::kTail) - 1)) << (16 - W::kTail) | W::kTail << 16) & coded;
+      if (W::kTail) next_[2] = ((element & ((1 << W::kTail) - 1)) << (16 - W::kTail) | W::kTail << 16) & coded;
       for (unsigned set = lanes_set(s.escaped & active); set; set &= set - 1) {
-        const int32_t escaped = word[__builtin_ctz(set)];
+        const int32_t escaped = element[__builtin_ctz(set)];
         std::memcpy(chunk_.stream + 4 + escapes_++ * W::kBytes, &escaped, W::kBytes);
       }
     }
@@ -96,7 +96,7 @@ class Decoder {
     reader_.at = states_at + 4 * chunk.lanes;
   }
 
-  INLINE void transfer(const BlockWords<W::kBytes>& block, Index first, Index count, const Grid* grids, I* words) {
+  INLINE void transfer(const BlockElements<W::kBytes>& block, Index first, Index count, const Grid* grids, I* elements) {
     Reader reader = reader_;
     I cells[kMaxParts], escaped[kMaxParts], any_escaped = {};
     for (Index i = 0; i < count; ++i) cells[i] = lookup(layer_.symbols, (grids[i].table << kSlotBits) + (states_[i] & (kSlots - 1)));
@@ -109,19 +109,19 @@ class Decoder {
     for (Index i = 0; i < count; ++i) states_[i] = reader.refill(states_[i]);
     for (Index i = 0; i < count; ++i) {
       I bits;
-      words[i] = W::assemble(grids[i], cells[i], states_[i] & 0xffff, bits) & block.active[i % kParts];
+      elements[i] = W::assemble(grids[i], cells[i], states_[i] & 0xffff, bits) & block.active[i % kParts];
       states_[i] = reader.pop_bits(states_[i], bits & block.active[i % kParts] & ~escaped[i]);
     }
     if (W::kTail)
       for (Index i = 0; i < count; ++i) {
-        words[i] = ((I)((U)words[i] << W::kTail) | (states_[i] & 0xffff) >> (16 - W::kTail)) & block.active[i % kParts];
+        elements[i] = ((I)((U)elements[i] << W::kTail) | (states_[i] & 0xffff) >> (16 - W::kTail)) & block.active[i % kParts];
         states_[i] = reader.pop_bits(states_[i], W::kTail & block.active[i % kParts] & ~escaped[i]);
       }
     reader_ = reader;
     if (__builtin_expect(lanes_set(any_escaped), 0))
       for (Index i = 0; i < count; ++i)
-        for (unsigned set = lanes_set(escaped[i]); set; set &= set - 1) words[i][__builtin_ctz(set)] = next_escape();
-    for (Index i = 0; i < count; ++i) block.write(i % kParts, first + i / kParts, words[i]);
+        for (unsigned set = lanes_set(escaped[i]); set; set &= set - 1) elements[i][__builtin_ctz(set)] = next_escape();
+    for (Index i = 0; i < count; ++i) block.write(i % kParts, first + i / kParts, elements[i]);
   }
 
   void finish() {
@@ -131,10 +131,10 @@ class Decoder {
 
  private:
   int32_t next_escape() {
-    int32_t word = 0;
-    if (used_ < escapes_) std::memcpy(&word, chunk_.stream + 4 + used_ * W::kBytes, W::kBytes);
+    int32_t element = 0;
+    if (used_ < escapes_) std::memcpy(&element, chunk_.stream + 4 + used_ * W::kBytes, W::kBytes);
     ++used_;
-    return word;
+    return element;
   }
 
   Chunk& chunk_;

@@ -6,7 +6,7 @@ import torch
 
 from kvdelta import Codec, KVCache
 from kvdelta.codec import codec_for
-from kvdelta.kernels.words import FORMATS
+from kvdelta.kernels.elements import FORMATS
 from kvdelta.predictors.rung import Rung
 from kvdelta.profiles import profile
 
@@ -34,7 +34,7 @@ STORED = (  # The golden store's conversations, in the order written.
 
 def frames():
     """Every dtype with every rung. `replay` cannot recompute FP8."""
-    return [(name, rung) for name, word in FORMATS.items() for rung in RUNGS if rung != "replay" or word.size > 1]
+    return [(name, rung) for name, element in FORMATS.items() for rung in RUNGS if rung != "replay" or element.size > 1]
 
 
 def frame_path(dtype, rung):

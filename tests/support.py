@@ -16,7 +16,7 @@ from kvdelta.models.prefill import cache_argument
 NATIVE = kernels.available()[1:]
 
 
-def random_words(shape, dtype):
+def random_elements(shape, dtype):
     """Every bit pattern is equally likely."""
     return torch.randint(256, (*shape[:-1], shape[-1] * dtype.itemsize), dtype=torch.uint8).view(dtype)
 

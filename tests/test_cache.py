@@ -98,7 +98,7 @@ def test_a_static_cache_gives_only_its_filled_rows(zoo, name, count):
     torch.testing.assert_close(*(next_logits(model, x.to_transformers(), some_tokens(3)) for x in (kv, dynamic)))
 
 
-def test_transformers_fp8_cache_keeps_its_words_and_scales(zoo):
+def test_transformers_fp8_cache_keeps_its_elements_and_scales(zoo):
     model = zoo.model()
     cache = transformers.QuantizedCache("fp8", model.config)
     prefill.run(model, some_tokens(20), cache)

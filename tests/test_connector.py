@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import random_words, same_bits
+from support import random_elements, same_bits
 
 from kvdelta import Codec, KVCache, Store
 from kvdelta.engines.vllm import layouts
@@ -33,7 +33,7 @@ class Engine:
         self.producer = codec.producer(torch.bfloat16, 0)
         self.planner = Planner(Store(location), self.producer, BLOCK, settings.provenance, loads=loads, saves=saves)
         with torch.inference_mode():
-            tensors = [random_words((BLOCKS, HEADS, BLOCK, 2 * DIM), torch.bfloat16) for _ in range(3)]
+            tensors = [random_elements((BLOCKS, HEADS, BLOCK, 2 * DIM), torch.bfloat16) for _ in range(3)]
         self.layers = [layouts.pages("CPU_ATTN vec", tensor) for tensor in tensors]
         self.worker = Worker(self.store, self.layers, BLOCK, settings)
 
@@ -130,7 +130,7 @@ GPU = [gpu_layer((0, 1, 2, 3)), gpu_layer((0, 2, 1, 3)), gpu_layer((1, 0, 2, 3))
     ],
 )
 def test_rows_are_read_and_written_where_the_back_end_keeps_them(layout, build):
-    keys, values = (random_words((5, 3, 8, 6), torch.bfloat16) for _ in range(2))
+    keys, values = (random_elements((5, 3, 8, 6), torch.bfloat16) for _ in range(2))
     layer = build(keys, values)
     pages = [layouts.pages(layout, layer)]
     kv = layouts.gather(pages, [4, 1], range(16))

@@ -15,7 +15,7 @@ from zoo import PROSE, VOCABULARY, build, some_tokens, tokenizer
 
 import kvdelta
 from kvdelta import CacheError, Codec, CompressedCache, KVCache, Store, StoreWarning, UsageError
-from kvdelta.kernels.words import FORMAT_OF
+from kvdelta.kernels.elements import FORMAT_OF
 from kvdelta.models import prefill
 from kvdelta.models.model import Model
 

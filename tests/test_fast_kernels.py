@@ -4,28 +4,30 @@ import random
 
 import pytest
 import torch
-from support import NATIVE, random_words, same_bits, threads
+from support import NATIVE, random_elements, same_bits, threads
 
 from kvdelta import kernels
 from kvdelta.kernels import fast
-from kvdelta.kernels.words import FORMATS, as_integers
+from kvdelta.kernels.elements import FORMATS, as_integers
 
 REFERENCE = kernels.select("reference")
 native = pytest.mark.parametrize("backend", [kernels.select(name) for name in NATIVE], ids=NATIVE)
-every_format = pytest.mark.parametrize("word", FORMATS.values(), ids=FORMATS)
+every_format = pytest.mark.parametrize("element", FORMATS.values(), ids=FORMATS)
 
-# Between them: one word, a partial last step, rows that straddle tiles, and every count of lanes.
+# Between them: one element, a partial last step, rows that straddle tiles, and every count of lanes.
 SMALL = [(1, 1, 1), (3, 1, 64), (2, 9, 17), (1, 70, 3), (1, 400, 1), (1, 2, 333)]
 LARGE = [(2, 65, 100), (3, 130, 64), (1, 49, 1024), (2, 400, 128), (1, 3001, 33)]
 ALL_FLAGS = {0, fast.BY_COLUMN, fast.BY_ROW, fast.BY_COLUMN | fast.BY_ROW}
 
 
 def rows_like(shape, dtype, columns=1.0, rows=0.0, means=1.0, odd=0.01):
-    """Normal numbers whose scales vary by so many octaves, with column means, and a share of arbitrary words."""
+    """Normal numbers whose scales vary by so many octaves, with column means, and a share of arbitrary elements."""
     heads, height, dim = shape
     octaves = torch.randn(heads, 1, 1) + columns * torch.randn(heads, 1, dim) + rows * torch.randn(heads, height, 1)
     part = ((torch.randn(shape) + means * torch.randn(heads, 1, dim) ** 3) * 2**octaves).to(dtype)
-    as_integers(part).copy_(as_integers(random_words(shape, dtype)).where(torch.rand(shape) < odd, as_integers(part)))
+    as_integers(part).copy_(
+        as_integers(random_elements(shape, dtype)).where(torch.rand(shape) < odd, as_integers(part))
+    )
     return part
 
 
@@ -35,7 +37,7 @@ def assortment(shapes, dtype):
 
 
 def blanks(parts):
-    return [random_words(part.shape, part.dtype) for part in parts]
+    return [random_elements(part.shape, part.dtype) for part in parts]
 
 
 def restored(backend, streams, parts):
@@ -55,7 +57,7 @@ def damaged(stream, chance):
 
 
 def outcome(backend, stream, part, move=lambda x: x):
-    """The words, or None for a refusal."""
+    """The elements, or None for a refusal."""
     out = move(torch.zeros_like(as_integers(part))).view(part.dtype)
     return as_integers(out).cpu().tolist() if backend.unpack([stream], [out]) else None
 
@@ -90,9 +92,11 @@ def test_back_ends_write_and_read_the_same_bytes(backend, packed, count):
 
 @native
 @every_format
-def test_every_bit_pattern_survives_in_a_coded_stream(backend, word):
-    part = rows_like((8, 512, 128), word.dtype, odd=0)
-    patterns = torch.arange(1 << 16) * (0x10001 if word.size == 4 else 1)  # For fp32, every upper and every low half.
+def test_every_bit_pattern_survives_in_a_coded_stream(backend, element):
+    part = rows_like((8, 512, 128), element.dtype, odd=0)
+    patterns = torch.arange(1 << 16) * (
+        0x10001 if element.size == 4 else 1
+    )  # For fp32, every upper and every low half.
     as_integers(part)[0] = patterns.view(512, 128)
     streams = backend.pack([part])
     assert streams[0][0] != fast.RAW and restored(backend, streams, [part])
@@ -100,9 +104,9 @@ def test_every_bit_pattern_survives_in_a_coded_stream(backend, word):
 
 @native
 @every_format
-def test_noise_costs_one_byte_and_constants_survive(backend, word):
-    noise = random_words((2, 70, 40), word.dtype)
-    constants = [torch.full_like(as_integers(noise), -value).view(word.dtype) for value in (0, 1, 128)]
+def test_noise_costs_one_byte_and_constants_survive(backend, element):
+    noise = random_elements((2, 70, 40), element.dtype)
+    constants = [torch.full_like(as_integers(noise), -value).view(element.dtype) for value in (0, 1, 128)]
     streams = backend.pack([noise, *constants])
     assert streams == REFERENCE.pack([noise, *constants]) and restored(backend, streams, [noise, *constants])
     assert len(streams[0]) == noise.nbytes + 1 and all(len(stream) < noise.nbytes for stream in streams[1:])
@@ -111,12 +115,12 @@ def test_noise_costs_one_byte_and_constants_survive(backend, word):
 @pytest.fixture(scope="module")
 def strided():
     torch.manual_seed(3)
-    wholes = [rows_like((4, 40, 128), word.dtype) for word in FORMATS.values()]
+    wholes = [rows_like((4, 40, 128), element.dtype) for element in FORMATS.values()]
     return wholes, REFERENCE.pack([view for whole in wholes for view in views(whole)])
 
 
 @native
-def test_strided_parts_of_mixed_formats_touch_only_their_own_words(backend, strided):
+def test_strided_parts_of_mixed_formats_touch_only_their_own_elements(backend, strided):
     wholes, streams = strided
     out = blanks(wholes)
     expected = [whole.clone() for whole in out]
@@ -157,9 +161,9 @@ def damage():
     """Damaged streams, each with its part and with what the reference makes of it."""
     torch.manual_seed(2)
     chance, cases = random.Random(0), []
-    for word in FORMATS.values():
+    for element in FORMATS.values():
         for shape, tries in ((2, 9, 17), 20), ((1, 200, 128), 2):
-            part = rows_like(shape, word.dtype, 2, 1)
+            part = rows_like(shape, element.dtype, 2, 1)
             (stream,) = REFERENCE.pack([part])
             cases += [(damaged(stream, chance), part) for _ in range(tries)]
     return [(bad, part, outcome(REFERENCE, bad, part)) for bad, part in cases]
@@ -172,7 +176,7 @@ def test_back_ends_agree_about_damaged_streams(backend, damage):
 
 
 @pytest.mark.parametrize("name", kernels.available())
-@pytest.mark.parametrize("shape", [(1, 0, 8), (1, fast.MAX_SIDE + 1, 1), (fast.MAX_WORDS + 1, 1, 1)])
+@pytest.mark.parametrize("shape", [(1, 0, 8), (1, fast.MAX_SIDE + 1, 1), (fast.MAX_ELEMENTS + 1, 1, 1)])
 def test_empty_and_oversized_parts_are_errors(name, shape):
     with pytest.raises(ValueError):
         kernels.select(name).pack([torch.zeros(1, 1, shape[2]).expand(shape)])
@@ -180,8 +184,8 @@ def test_empty_and_oversized_parts_are_errors(name, shape):
 
 def test_triton_writes_and_reads_the_same_bytes(triton):
     spreads = zip(FORMATS.values(), (3, 3, 0, 0, 0), (3, 0, 3, 0, 0), strict=True)
-    parts = [rows_like((1, 12, 25), word.dtype, columns, rows, means=0, odd=0) for word, columns, rows in spreads]
-    parts += [rows_like((2, 40, 3), torch.float32), random_words((2, 3, 5), torch.float32)]
+    parts = [rows_like((1, 12, 25), element.dtype, columns, rows, means=0, odd=0) for element, columns, rows in spreads]
+    parts += [rows_like((2, 40, 3), torch.float32), random_elements((2, 3, 5), torch.float32)]
     expected = REFERENCE.pack(parts)
     assert {stream[0] & ~fast.LANE_FIELD for stream in expected if stream[0]} == ALL_FLAGS and expected[-1][0] == 0
     assert triton.pack([part.to(triton.device) for part in parts]) == expected
@@ -190,7 +194,7 @@ def test_triton_writes_and_reads_the_same_bytes(triton):
 
 
 def test_triton_takes_strided_parts_with_different_counts_of_lanes(triton, monkeypatch):
-    monkeypatch.setattr(fast, "WORDS_PER_LANE", 16)  # The interpreter is slow, so small parts get many lanes.
+    monkeypatch.setattr(fast, "ELEMENTS_PER_LANE", 16)  # The interpreter is slow, so small parts get many lanes.
     whole = rows_like((4, 40, 128), torch.bfloat16, 2, 2)
     streams, out = REFERENCE.pack(views(whole)), torch.zeros_like(whole).to(triton.device)
     expected = torch.zeros_like(whole)

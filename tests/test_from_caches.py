@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers
 from goldens import LEARNED, LEARNED_RUNGS, correlated, learned_codec, learned_paths
-from support import bits_per_value, next_logits, random_words, rewrite
+from support import bits_per_value, next_logits, random_elements, rewrite
 from zoo import build, some_tokens
 
 import kvdelta
@@ -22,7 +22,7 @@ from kvdelta.codec import codec_for
 from kvdelta.codec.estimate import least_static_bytes
 from kvdelta.engines.llamacpp import slots
 from kvdelta.format.frame import Frame
-from kvdelta.kernels.words import FORMATS
+from kvdelta.kernels.elements import FORMATS
 from kvdelta.models.configs import from_transformers
 from kvdelta.models.gguf_config import from_gguf
 from kvdelta.models.model import Model
@@ -134,8 +134,8 @@ def test_every_kind_of_layer_is_fitted(zoo, caches, predictor, kind):
             return KVCache.from_layers(kv.tokens, [Rows({"latent": torch.cat([v, k], 2)}) for k, v in pairs])
         if kind == "fp8":
             scale = torch.tensor([0.02, 0.3]) * (index + 1)
-            words = kv.map(lambda x: (x / scale[:, None, None]).to(torch.float8_e4m3fn))
-            return KVCache(kv.tokens, words.keys, words.values, key_scales=[scale] * 3, value_scales=[scale] * 3)
+            elements = kv.map(lambda x: (x / scale[:, None, None]).to(torch.float8_e4m3fn))
+            return KVCache(kv.tokens, elements.keys, elements.values, key_scales=[scale] * 3, value_scales=[scale] * 3)
         if kind == "hybrid":
             return kv
         return kv.map(lambda x: x[1:]) if kind == "shard" else kv.slice(100, 600)
@@ -211,7 +211,7 @@ def test_no_profile_makes_a_frame_larger_than_statics(zoo, caches, predictor, fi
         "other rows": lambda: [each.map(lambda x: x * 300 + 50) for each in seen],
         "zeros": lambda: [each.map(torch.zeros_like) for each in seen],
         "any bits": lambda: [
-            each.map(lambda x: random_words(x.shape, x.dtype).nan_to_num(0, 0, 0) / 1e3) for each in seen
+            each.map(lambda x: random_elements(x.shape, x.dtype).nan_to_num(0, 0, 0) / 1e3) for each in seen
         ],
         "two tokens": lambda: [kvdelta.prefill(zoo.model(), each.tokens % 2) for each in seen],
         "some NaNs": lambda: [
@@ -225,7 +225,7 @@ def test_no_profile_makes_a_frame_larger_than_statics(zoo, caches, predictor, fi
     assert fitted_on != "some NaNs" or saving(codec, kv) > 1.5
 
 
-@pytest.mark.parametrize("dtype", [word.dtype for word in FORMATS.values()], ids=FORMATS)
+@pytest.mark.parametrize("dtype", [element.dtype for element in FORMATS.values()], ids=FORMATS)
 def test_the_estimate_of_statics_size_is_a_little_low(zoo, dtype):
     kv = zoo.cache(256, dtype=dtype)
     for layer, stream in enumerate(Frame(STATIC.compress(kv)).chunk(0).streams):
@@ -315,8 +315,8 @@ def test_groups_cover_a_layer_once(shape, sizes):
 def test_wide_layers_are_coded_in_groups():
     *seen, kv = (correlated(count, 3, 176, seed=count) for count in (800, 801, 300))
     scale = torch.tensor([0.1, 0.5, 2.0])
-    words = kv.map(lambda x: (x / scale[:, None, None]).to(torch.float8_e4m3fn))
-    fp8 = KVCache(kv.tokens, words.keys, words.values, key_scales=[scale] * 2, value_scales=[scale] * 2)
+    elements = kv.map(lambda x: (x / scale[:, None, None]).to(torch.float8_e4m3fn))
+    fp8 = KVCache(kv.tokens, elements.keys, elements.values, key_scales=[scale] * 2, value_scales=[scale] * 2)
     codec = fit(seen, None, "layerwise")
     assert [len(tensors_of(codec)[f"{group}.mean"]) for group in range(4)] == [352, 704] * 2
     assert saving(codec, kv) > 3 and saving(codec, fp8) > 2

@@ -5,19 +5,19 @@ import math
 
 import pytest
 import torch
-from support import NATIVE, random_words, same_bits, threads
+from support import NATIVE, random_elements, same_bits, threads
 
 from kvdelta import kernels
 from kvdelta.errors import UsageError
 from kvdelta.kernels import tables
+from kvdelta.kernels.elements import FORMATS
 from kvdelta.kernels.fine import FineProduct, quantize_remainder
-from kvdelta.kernels.interface import Batch, HeadGains, LayerModel, Matrix, Stream, hadamard_size, padded
+from kvdelta.kernels.interface import HeadGains, LayerModel, LayerSlice, Matrix, Stream, hadamard_size, padded
 from kvdelta.kernels.reference import products, rows
-from kvdelta.kernels.words import FORMATS
 
 REFERENCE = kernels.select("reference")
 native = pytest.mark.parametrize("backend", [kernels.select(name) for name in NATIVE], ids=NATIVE)
-every_format = pytest.mark.parametrize("word", FORMATS.values(), ids=FORMATS)
+every_format = pytest.mark.parametrize("element", FORMATS.values(), ids=FORMATS)
 
 
 def spoil(x):
@@ -131,7 +131,7 @@ def test_attention_is_close_to_float():
     assert (REFERENCE.attend(queries, cos, sin, keys, values, gains, 0, 90) - exact).norm() < 0.02 * exact.norm()
 
 
-def coding_case(word, bounds, noise):
+def coding_case(element, bounds, noise):
     """Two heads of 20 key channels and 12 value channels, so that blocks are scattered and padded."""
     tokens, pairs = bounds[-1], [head * 20 + i for head in range(2) for i in range(10)]
     halves = [[c + shift for c in pairs[at : at + 16]] for at in (0, 16) for shift in (0, 10)]
@@ -147,8 +147,8 @@ def coding_case(word, bounds, noise):
         regression,
         4,
     )
-    cos, sin = tables.cos_sin(torch.arange(tokens), torch.rand(32), word.dtype)
-    mean, unit = torch.randn(tokens, 96), torch.full((96,), 0.25 if word.size == 1 else 1.0)
+    cos, sin = tables.cos_sin(torch.arange(tokens), torch.rand(32), element.dtype)
+    mean, unit = torch.randn(tokens, 96), torch.full((96,), 0.25 if element.size == 1 else 1.0)
     true = torch.cat(
         [
             *(rows.rotate(mean[:, 2 * i : 2 * i + 32], cos[:, i : i + 16], sin[:, i : i + 16]) for i in (0, 16)),
@@ -156,45 +156,52 @@ def coding_case(word, bounds, noise):
         ],
         1,
     )
-    words = torch.zeros(tokens, 64)
-    words[:, channels[channels >= 0]] = ((true + noise * torch.randn(tokens, 96)) / unit)[:, channels >= 0]
+    elements = torch.zeros(tokens, 64)
+    elements[:, channels[channels >= 0]] = ((true + noise * torch.randn(tokens, 96)) / unit)[:, channels >= 0]
     keys, values = (
-        part.unflatten(1, (2, -1)).transpose(0, 1).to(word.dtype).contiguous() for part in words.split([40, 24], 1)
+        part.unflatten(1, (2, -1)).transpose(0, 1).to(element.dtype).contiguous()
+        for part in elements.split([40, 24], 1)
     )
     spread = torch.full((len(bounds) - 1, 96), 0.8 * noise**2)
-    return model, Batch(keys, values, unit, mean, spread, cos, sin, torch.randint(-99, 99, (2, tokens)).int(), bounds)
+    return model, LayerSlice(
+        keys, values, unit, mean, spread, cos, sin, torch.randint(-99, 99, (2, tokens)).int(), bounds
+    )
 
 
-def blank(batch):
-    return dataclasses.replace(batch, keys=torch.zeros_like(batch.keys), values=torch.zeros_like(batch.values))
+def blank(layer_slice):
+    return dataclasses.replace(
+        layer_slice, keys=torch.zeros_like(layer_slice.keys), values=torch.zeros_like(layer_slice.values)
+    )
 
 
 @every_format
 @pytest.mark.parametrize("lanes", [32, 64, 96])
 @pytest.mark.parametrize("noise", [1e-6, 0.01, 1.0, 1e4, "any bits"])
-def test_coders_agree_and_round_trip(word, lanes, noise):
-    model, batch = coding_case(word, [0, 1, 12, 20], 1.0 if noise == "any bits" else noise)
+def test_coders_agree_and_round_trip(element, lanes, noise):
+    model, layer_slice = coding_case(element, [0, 1, 12, 20], 1.0 if noise == "any bits" else noise)
     if noise == "any bits":
-        keys, values = (random_words(part.shape, word.dtype) for part in (batch.keys, batch.values))
-        batch = dataclasses.replace(batch, keys=keys, values=values, mean=spoil(batch.mean))
-    streams, seen = REFERENCE.coder(model).encode(batch, lanes)
+        keys, values = (random_elements(part.shape, element.dtype) for part in (layer_slice.keys, layer_slice.values))
+        layer_slice = dataclasses.replace(layer_slice, keys=keys, values=values, mean=spoil(layer_slice.mean))
+    streams, seen = REFERENCE.coder(model).encode(layer_slice, lanes)
     for count, name in enumerate(kernels.available(), 1):
         with threads(count):
-            coder, empty = kernels.select(name).coder(model), blank(batch)
-            assert coder.encode(batch, lanes)[0] == streams
+            coder, empty = kernels.select(name).coder(model), blank(layer_slice)
+            assert coder.encode(layer_slice, lanes)[0] == streams
             intact, decoded = coder.decode(empty, [Stream(lanes, stream) for stream in streams])
-            assert intact and same_bits(empty.keys, batch.keys) and same_bits(empty.values, batch.values)
+            assert intact and same_bits(empty.keys, layer_slice.keys) and same_bits(empty.values, layer_slice.values)
             assert all(map(same_bits, decoded, seen))
-            assert all(map(same_bits, coder.decode(batch, [None] * 3)[1], seen))
+            assert all(map(same_bits, coder.decode(layer_slice, [None] * 3)[1], seen))
 
 
 @native
 @every_format
-def test_emitted_words_agree(backend, word):
-    model, batch = coding_case(word, [0, 30, 200], 1.0)
-    ties = (torch.randint(-4096, 4096, batch.mean.shape) + 0.5) * 2.0 ** torch.randint(-30, 9, batch.mean.shape)
-    for mean in (batch.mean, spoil(ties), torch.randint(-999, 999, ties.shape) / 2048):
-        ours, theirs = (blank(dataclasses.replace(batch, mean=mean)) for _ in range(2))
+def test_emitted_words_agree(backend, element):
+    model, layer_slice = coding_case(element, [0, 30, 200], 1.0)
+    ties = (torch.randint(-4096, 4096, layer_slice.mean.shape) + 0.5) * 2.0 ** torch.randint(
+        -30, 9, layer_slice.mean.shape
+    )
+    for mean in (layer_slice.mean, spoil(ties), torch.randint(-999, 999, ties.shape) / 2048):
+        ours, theirs = (blank(dataclasses.replace(layer_slice, mean=mean)) for _ in range(2))
         backend.coder(model).emit(ours), REFERENCE.coder(model).emit(theirs)
         assert same_bits(ours.keys, theirs.keys) and same_bits(ours.values, theirs.values)
         assert ours.keys.float().isfinite().all() and ours.keys.float().any()
@@ -203,17 +210,20 @@ def test_emitted_words_agree(backend, word):
 @native
 @pytest.mark.parametrize("name", ["bf16", "fp16", "fp8_e4m3", "fp8_e5m2"])
 @pytest.mark.parametrize("spread", [1e-12, 1e-4, 1e4])
-def test_every_word_round_trips_when_it_is_expected(backend, name, spread):
-    word = FORMATS[name]
+def test_every_element_round_trips_when_it_is_expected(backend, name, spread):
+    element = FORMATS[name]
     every = (
-        torch.arange(256**word.size).to(torch.uint8 if word.size == 1 else torch.int16).view(word.dtype).view(-1, 32)
+        torch.arange(256**element.size)
+        .to(torch.uint8 if element.size == 1 else torch.int16)
+        .view(element.dtype)
+        .view(-1, 32)
     )
     tokens, integers = len(every), torch.zeros(1, 1, dtype=torch.int32)
     coder = backend.coder(
         LayerModel(torch.arange(32).int(), integers[0] - 1, integers, integers[0], torch.ones(32), None, 4)
     )
     none = torch.zeros(tokens, 0)
-    batch = Batch(
+    layer_slice = LayerSlice(
         every[None, :, :16],
         every[None, :, 16:],
         torch.ones(32),
@@ -224,39 +234,39 @@ def test_every_word_round_trips_when_it_is_expected(backend, name, spread):
         none.T.int(),
         [0, tokens],
     )
-    empty = blank(batch)
-    assert coder.decode(empty, [Stream(32, coder.encode(batch, 32)[0][0])])[0]
+    empty = blank(layer_slice)
+    assert coder.decode(empty, [Stream(32, coder.encode(layer_slice, 32)[0][0])])[0]
     assert same_bits(torch.cat([empty.keys, empty.values], 2)[0], every)
 
 
 @pytest.mark.parametrize(("name", "noise"), [("bf16", 1.0), ("bf16", 0.01), ("fp16", 0.1), ("fp8_e4m3", 0.02)])
 def test_size_is_close_to_the_ideal_code_length(name, noise):
-    word = FORMATS[name]
-    model, batch = coding_case(word, [0, 2000], noise)
+    element = FORMATS[name]
+    model, layer_slice = coding_case(element, [0, 2000], noise)
     flat = dataclasses.replace(model, regression=None, level_weights=model.level_weights * 0, tail=32)
-    batch = dataclasses.replace(batch, spread=batch.spread / 0.8)
+    layer_slice = dataclasses.replace(layer_slice, spread=layer_slice.spread / 0.8)
     only_values = dataclasses.replace(flat, channels=model.channels.where(model.channels >= 40, -1))
-    (stream,), _ = kernels.select().coder(only_values).encode(batch, 32)
+    (stream,), _ = kernels.select().coder(only_values).encode(layer_slice, 32)
 
-    words = batch.values.transpose(0, 1).flatten(1)
-    bits = words.view(torch.uint8 if word.size == 1 else torch.int16)
-    size, unit = words.double().abs(), float(batch.unit[0])
-    above, below = ((bits + step).view(word.dtype).double().abs() for step in (1, -1))
+    elements = layer_slice.values.transpose(0, 1).flatten(1)
+    bits = elements.view(torch.uint8 if element.size == 1 else torch.int16)
+    size, unit = elements.double().abs(), float(layer_slice.unit[0])
+    above, below = ((bits + step).view(element.dtype).double().abs() for step in (1, -1))
     below = torch.where(size == 0, 0.0, below)
     normal = torch.distributions.Normal(
-        batch.mean[:, 64:88].double() * torch.ones(1).copysign(words.float()) / unit, noise / unit
+        layer_slice.mean[:, 64:88].double() * torch.ones(1).copysign(elements.float()) / unit, noise / unit
     )
     ideal = -(normal.cdf((size + above) / 2) - normal.cdf((size + below) / 2)).log2().mean()
-    assert ideal - 0.01 < 8 * (len(stream) - 132) / words.numel() < ideal + 0.06
+    assert ideal - 0.01 < 8 * (len(stream) - 132) / elements.numel() < ideal + 0.06
 
 
 @pytest.mark.parametrize("name", kernels.available())
 @every_format
-def test_damaged_streams_are_noticed(name, word):
-    model, batch = coding_case(word, [0, 9], 0.3)
+def test_damaged_streams_are_noticed(name, element):
+    model, layer_slice = coding_case(element, [0, 9], 0.3)
     coder = kernels.select(name).coder(model)
-    (stream,), _ = coder.encode(batch, 32)
-    noise = bytes(random_words((len(stream),), torch.uint8).tolist())
+    (stream,), _ = coder.encode(layer_slice, 32)
+    noise = bytes(random_elements((len(stream),), torch.uint8).tolist())
     for data in (
         b"",
         stream[:3],
@@ -267,20 +277,20 @@ def test_damaged_streams_are_noticed(name, word):
         bytes(4) + noise,
         bytes(len(stream)),
     ):
-        assert not coder.decode(blank(batch), [Stream(32, data)])[0]
+        assert not coder.decode(blank(layer_slice), [Stream(32, data)])[0]
 
 
 @native
 def test_shapes_that_do_not_fit_never_reach_a_kernel(backend):
-    model, batch = coding_case(FORMATS["bf16"], [0, 9], 0.3)
+    model, layer_slice = coding_case(FORMATS["bf16"], [0, 9], 0.3)
     for wrong in (
-        {"mean": batch.mean[:8]},
-        {"values": batch.values[:1]},
-        {"cos": batch.cos[:, :20]},
+        {"mean": layer_slice.mean[:8]},
+        {"values": layer_slice.values[:1]},
+        {"cos": layer_slice.cos[:, :20]},
         {"bounds": [0, 10]},
     ):
         with pytest.raises(ValueError, match="kernel arguments"):
-            backend.coder(model).encode(dataclasses.replace(batch, **wrong), 32)
+            backend.coder(model).encode(dataclasses.replace(layer_slice, **wrong), 32)
 
 
 def test_unknown_back_end_is_named(monkeypatch):

@@ -5,11 +5,11 @@ import random
 
 import pytest
 import torch
-from support import random_words, rewrite, same_bits
+from support import random_elements, rewrite, same_bits
 
 from kvdelta import CacheError, Codec, FrameError, Hybrid, KVCache, LimitError, Rows, State, Store, Window
 from kvdelta.format.frame import Frame
-from kvdelta.kernels.words import FORMAT_OF
+from kvdelta.kernels.elements import FORMAT_OF
 
 
 def random_cache(seed):
@@ -23,7 +23,7 @@ def random_cache(seed):
         names = chance.choice([["keys", "values"], ["latent"], ["keys", "values", "indexer"]])
         dtype = chance.choice(dtypes)
         parts = {
-            name: random_words(
+            name: random_elements(
                 (chance.randint(1, 3), held, chance.choice([2, 5, 16])), chance.choice([dtype, *dtypes[:1]])
             )
             for name in names
@@ -36,7 +36,7 @@ def random_cache(seed):
         kinds = [*dtypes, torch.int64, torch.int32]
         return State(
             {
-                f"part_{i}": random_words(chance.choice(shapes), chance.choice(kinds))
+                f"part_{i}": random_elements(chance.choice(shapes), chance.choice(kinds))
                 for i in range(chance.randint(1, 3))
             }
         )

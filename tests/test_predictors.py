@@ -7,20 +7,20 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import bits_per_value, random_words, same_bits, threads
+from support import bits_per_value, random_elements, same_bits, threads
 from zoo import some_tokens
 
 import kvdelta
 from kvdelta import CacheError, Codec, KVCache, ModelError, kernels
 from kvdelta.format.frame import Frame
-from kvdelta.kernels.words import FORMATS
+from kvdelta.kernels.elements import FORMATS
 
 INDEPENDENT, CONTEXTUAL = (
     ["fast", "static", "layerwise", "linear", "sibling"],
     ["draft", "draft:16", "small-model", "next-token"],
 )
 every_rung = pytest.mark.parametrize("rung", INDEPENDENT + CONTEXTUAL)
-every_dtype = pytest.mark.parametrize("dtype", [word.dtype for word in FORMATS.values()], ids=FORMATS)
+every_dtype = pytest.mark.parametrize("dtype", [element.dtype for element in FORMATS.values()], ids=FORMATS)
 
 
 def replace_rows(kv, change):
@@ -63,7 +63,10 @@ def test_each_rung_is_smaller_than_the_last(zoo):
 @every_rung
 @every_dtype
 def test_any_bits_round_trip_and_cost_at_most_their_size(zoo, rung, dtype):
-    codec, kv = zoo.codec(rung), replace_rows(zoo.cache(300, dtype=dtype), lambda part: random_words(part.shape, dtype))
+    codec, kv = (
+        zoo.codec(rung),
+        replace_rows(zoo.cache(300, dtype=dtype), lambda part: random_elements(part.shape, dtype)),
+    )
     blob = codec.compress(kv)
     assert codec.decompress(blob).same_bits(kv)
     assert len(blob) < kv.nbytes + 4 * len(kv) + 1500
@@ -73,11 +76,11 @@ def test_any_bits_round_trip_and_cost_at_most_their_size(zoo, rung, dtype):
 @every_dtype
 def test_all_back_ends_write_and_read_the_same_bytes(zoo, monkeypatch, rung, dtype):
     def spoil(part):
-        words, noise = (
+        elements, noise = (
             x.view(torch.uint8).unflatten(2, (-1, dtype.itemsize))
-            for x in (part.contiguous(), random_words(part.shape, dtype))
+            for x in (part.contiguous(), random_elements(part.shape, dtype))
         )
-        return torch.where(torch.rand(*part.shape, 1) < 0.01, noise, words).flatten(2).view(dtype)
+        return torch.where(torch.rand(*part.shape, 1) < 0.01, noise, elements).flatten(2).view(dtype)
 
     kv = replace_rows(zoo.cache(36, dtype=dtype), spoil)
     with threads(2):
@@ -192,8 +195,8 @@ def test_threads_share_a_codec(zoo, rung):
 @pytest.mark.parametrize("rung", ["static", "linear", "draft"])
 def test_fp8_scales_may_differ_by_head(zoo, rung):
     plain, scale = zoo.cache(256), torch.tensor([0.01, 0.2])
-    words = replace_rows(plain, lambda x: (x / scale[:, None, None]).to(torch.float8_e4m3fn))
-    kv = KVCache(plain.tokens, words.keys, words.values, key_scales=[scale] * 3, value_scales=[scale] * 3)
+    elements = replace_rows(plain, lambda x: (x / scale[:, None, None]).to(torch.float8_e4m3fn))
+    kv = KVCache(plain.tokens, elements.keys, elements.values, key_scales=[scale] * 3, value_scales=[scale] * 3)
     blob = zoo.codec(rung).compress(kv)
     restored = Codec().decompress(blob)
     assert restored.same_bits(kv) and same_bits(restored.key_scales[2], scale)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import random_words
+from support import random_elements
 
 from kvdelta import Codec, KVCache
 from kvdelta.engines.llamacpp import archive, convert, slots
@@ -83,8 +83,8 @@ def test_a_slot_comes_back_byte_for_byte_and_as_small_as_its_cache(zoo, kv, roun
 @pytest.mark.parametrize("flash", [True, False])
 @pytest.mark.parametrize("dtype", GGML)
 def test_any_bits_come_back_without_a_model(round_trip, dtype, flash):
-    words = [random_words((1, 9, 6), dtype) for _ in range(4)]
-    data = slot_file(KVCache(range(9), words[:2], words[2:]), flash=flash)
+    elements = [random_elements((1, 9, 6), dtype) for _ in range(4)]
+    data = slot_file(KVCache(range(9), elements[:2], elements[2:]), flash=flash)
     compressed, back = round_trip(data, "-p", "static")
     assert back == data and "Warning" not in compressed.err
 

@@ -4,17 +4,19 @@ import signal
 
 import pytest
 import torch
-from support import random_words
+from support import random_elements
 
 from kvdelta import Codec, KVCache
 from kvdelta.io.mapped import Maps
-from kvdelta.kernels.words import FORMATS
+from kvdelta.kernels.elements import FORMATS
 
 
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("count", [0, 3000])
 def test_a_streamed_frame_is_the_one_that_the_library_writes(run, tmp_path, name, count):
-    keys, values = ([random_words((2, rows, 5), FORMATS[name].dtype) for rows in (count, count // 3)] for _ in range(2))
+    keys, values = (
+        [random_elements((2, rows, 5), FORMATS[name].dtype) for rows in (count, count // 3)] for _ in range(2)
+    )
     kv = KVCache(torch.arange(count), keys, values, windows=[None, 1001])
     kv.save("raw")
     assert run("compress", "raw", "-p", "static").code == run("decompress", "raw.kvd").code == 0

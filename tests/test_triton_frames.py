@@ -13,9 +13,9 @@ from kvdelta.engines.transformers import compressed_rows
 from kvdelta.engines.vllm import layouts
 from kvdelta.errors import UsageError
 from kvdelta.format.frame import Frame
+from kvdelta.kernels.elements import FORMATS
 from kvdelta.kernels.triton.launch import launch
 from kvdelta.kernels.triton.programs.rows import rms
-from kvdelta.kernels.words import FORMATS
 
 RUNGS = ("static", "linear", "draft", "draft:8", "linear@1", "linear@4", "linear@2/adaptive")
 SOME = (("fp8_e5m2", "static"), ("fp32", "linear"), ("bf16", "draft:8"), ("fp16", "linear@1"), ("fp8_e4m3", "draft"))

@@ -5,11 +5,11 @@ import dataclasses
 import pytest
 import torch
 from gpu import INTERPRETED, more, moved, only_fake
-from support import random_words, same_bits
+from support import random_elements, same_bits
 from test_kernels import REFERENCE, attention_case, blank, coding_case, every_format, make_matrix, spoil
 
+from kvdelta.kernels.elements import FORMATS
 from kvdelta.kernels.interface import Stream
-from kvdelta.kernels.words import FORMATS
 
 
 def agree(ours, theirs):
@@ -76,14 +76,16 @@ def test_attention_sums_beyond_32_bits(triton):
 
 @every_format
 @pytest.mark.parametrize(("noise", "lanes"), [(1e-6, 1024), (0.3, 96), ("any bits", 160), *more((1e4, 32), (0.01, 64))])
-def test_coder(triton, word, noise, lanes):
-    model, batch = coding_case(word, [0, 5] if INTERPRETED else [0, 1, 257, 400], 1.0 if noise == "any bits" else noise)
+def test_coder(triton, element, noise, lanes):
+    model, batch = coding_case(
+        element, [0, 5] if INTERPRETED else [0, 1, 257, 400], 1.0 if noise == "any bits" else noise
+    )
     batch = dataclasses.replace(batch, spread=batch.spread * (torch.rand(batch.spread.shape) + 0.5))
     if noise == "any bits":
-        keys, values = (random_words(part.shape, word.dtype) for part in (batch.keys, batch.values))
+        keys, values = (random_elements(part.shape, element.dtype) for part in (batch.keys, batch.values))
         batch = dataclasses.replace(batch, keys=keys, values=values, mean=spoil(batch.mean))
     streams, seen = REFERENCE.coder(model).encode(batch, lanes)
-    assert noise != "any bits" or any(streams[-1][:4]), "Some words must escape."
+    assert noise != "any bits" or any(streams[-1][:4]), "Some elements must escape."
     coder, empty = triton.coder(moved(model)), moved(blank(batch))
     written, observed = coder.encode(moved(batch), lanes)
     assert written == streams and agree(observed, seen)
@@ -110,8 +112,8 @@ def test_a_long_history_of_levels_wraps_at_32_bits(triton):
 
 
 @every_format
-def test_emit(triton, word):
-    model, batch = coding_case(word, [0, 30, 50], 1.0)
+def test_emit(triton, element):
+    model, batch = coding_case(element, [0, 30, 50], 1.0)
     ties = (torch.randint(-4096, 4096, batch.mean.shape) + 0.5) * 2.0 ** torch.randint(-30, 9, batch.mean.shape)
     for mean in (batch.mean, spoil(ties)):
         theirs = blank(dataclasses.replace(batch, mean=mean))
@@ -124,7 +126,7 @@ def test_emit(triton, word):
 def test_damaged_streams_are_noticed_and_never_read_beyond(triton, name):
     model, batch = coding_case(FORMATS[name], [0, 4], 0.3)
     (stream,), _ = REFERENCE.coder(model).encode(batch, 128)
-    noise, coder = bytes(random_words((len(stream),), torch.uint8).tolist()), triton.coder(moved(model))
+    noise, coder = bytes(random_elements((len(stream),), torch.uint8).tolist()), triton.coder(moved(model))
     escaping, spare_escape = bytes(4) + b"\xff" * 512, bytes([stream[0] + 1]) + stream[1:4] + bytes(FORMATS[name].size)
     cut = b"", stream[:100], stream[:-1], stream[:-2]
     for data in (*cut, stream + bytes(2), noise, bytes(4) + noise[4:], escaping, spare_escape + stream[4:]):
@@ -145,8 +147,8 @@ def test_a_layer_reads_back_from_the_device_once_to_decode_and_four_times_to_enc
 @pytest.mark.parametrize("bounds", [[100, 140], [105, 106, 106, 130], [100, 102], [140]])
 def test_checksum(triton, dtype, bounds):
     parts = (
-        random_words((3, 40, 50), dtype),
-        random_words((9, 2, 7), dtype).transpose(0, 1),
+        random_elements((3, 40, 50), dtype),
+        random_elements((9, 2, 7), dtype).transpose(0, 1),
         torch.empty(1, 0, 4, dtype=dtype),
     )
     ours, theirs = triton.checksum(moved(parts), 140, bounds), REFERENCE.checksum(parts, 140, bounds)

@@ -1,10 +1,10 @@
 // Writing and reading `fast` streams. kvdelta/kernels/reference/fast.py specifies them.
 
-// Coding stops at the first tile that takes it past the raw size. A word makes at most two 16-bit units, and the writer
+// Coding stops at the first tile that takes it past the raw size. An element makes at most two 16-bit units, and the writer
 // scribbles on 32 bytes more.
-INLINE Index scratch_size(const Part& part) { return part.raw_size() + 4 * kTileWords + 32; }
+INLINE Index scratch_size(const Part& part) { return part.raw_size() + 4 * kTileElements + 32; }
 
-// A word's index into `FastTables::by_symbol`.
+// An element's index into `FastTables::by_symbol`.
 template <class S>
 INLINE uint16_t symbol_of(uint16_t upper, uint16_t context) {
   const uint16_t relative = (upper >> S::kMiddleBits) - context, level = relative & S::kLevelMask;
@@ -23,19 +23,19 @@ INLINE void look_up_ranges(const int32_t* table, const uint16_t* symbols, int32_
 }
 
 template <class S>
-INLINE void split_words(Index count, const uint8_t* __restrict words, uint16_t* __restrict uppers, uint8_t* __restrict low) {
+INLINE void split_elements(Index count, const uint8_t* __restrict elements, uint16_t* __restrict uppers, uint8_t* __restrict low) {
   for (Index i = 0; i < count; ++i) {
-    uppers[i] = S::upper(words, i);
-    if (S::kLowBytes) store(low + i * S::kLowBytes, typename S::Low(S::word(words, i)));
+    uppers[i] = S::upper(elements, i);
+    if (S::kLowBytes) store(low + i * S::kLowBytes, typename S::Low(S::element(elements, i)));
   }
 }
 
 template <class S>
-INLINE void join_words(Index count, const uint16_t* __restrict uppers, const uint8_t* __restrict low, uint8_t* __restrict words) {
-  using Word = typename S::Word;
+INLINE void join_elements(Index count, const uint16_t* __restrict uppers, const uint8_t* __restrict low, uint8_t* __restrict elements) {
+  using Element = typename S::Element;
   for (Index i = 0; i < count; ++i) {
-    const Word below = S::kLowBytes ? load_as<typename S::Low>(low + i * S::kLowBytes) : 0;
-    store(words + i * sizeof(Word), Word(Word(uppers[i]) << 8 * S::kLowBytes | below));
+    const Element below = S::kLowBytes ? load_as<typename S::Low>(low + i * S::kLowBytes) : 0;
+    store(elements + i * sizeof(Element), Element(Element(uppers[i]) << 8 * S::kLowBytes | below));
   }
 }
 
@@ -44,7 +44,7 @@ template <class S>
 bool pack_coded(const FastTables& tables, Part& part, uint8_t* scratch) {
   const Survey<S> survey(part);
   int first_byte = survey.flags() + 1;
-  for (Index lanes = kMinFastLanes; lanes < kMaxFastLanes && 2 * lanes * kWordsPerLane <= part.count(); lanes *= 2) ++first_byte;
+  for (Index lanes = kMinFastLanes; lanes < kMaxFastLanes && 2 * lanes * kElementsPerLane <= part.count(); lanes *= 2) ++first_byte;
   const Fields fields(part, first_byte, S::kLowBytes);
   if (fields.units >= part.raw_size()) return false;
   part.stream[0] = first_byte;
@@ -53,13 +53,13 @@ bool pack_coded(const FastTables& tables, Part& part, uint8_t* scratch) {
   const Tiles<S> tiles(part, fields);
   uint8_t* const end = scratch + scratch_size(part);
   FastWriter<S> writer(fields.lanes, end);
-  alignas(64) uint16_t contexts[kTileWords], uppers[kTileWords] = {}, symbols[kTileWords] = {};
-  alignas(64) int32_t ranges[kTileWords];
-  for (Index first = (part.count() - 1) / kTileWords * kTileWords; first >= 0; first -= kTileWords) {
-    const Index count = least(kTileWords, part.count() - first);
+  alignas(64) uint16_t contexts[kTileElements], uppers[kTileElements] = {}, symbols[kTileElements] = {};
+  alignas(64) int32_t ranges[kTileElements];
+  for (Index first = (part.count() - 1) / kTileElements * kTileElements; first >= 0; first -= kTileElements) {
+    const Index count = least(kTileElements, part.count() - first);
     uint8_t* const low = part.stream + fields.low + first * S::kLowBytes;
-    if (!tiles.repeats(first + kTileWords)) tiles.load_contexts(first, count, contexts);
-    tiles.each_run(first, count, [&](uint8_t* words, Index at, Index run) { split_words<S>(run, words, uppers + at, low + at * S::kLowBytes); });
+    if (!tiles.repeats(first + kTileElements)) tiles.load_contexts(first, count, contexts);
+    tiles.each_run(first, count, [&](uint8_t* elements, Index at, Index run) { split_elements<S>(run, elements, uppers + at, low + at * S::kLowBytes); });
     for (Index i = 0; i < count; ++i) symbols[i] = symbol_of<S>(uppers[i], contexts[i]);
     look_up_ranges(tables.by_symbol[fields.first_shape()], symbols, ranges, count);
     writer.write(uppers, ranges, count);
@@ -78,22 +78,22 @@ bool unpack_coded(const FastTables& tables, const Part& part) {
   if (!known || fields.units > part.size) return false;
   const Tiles<S> tiles(part, fields);
   FastReader<S> reader(tables, fields, part.stream, part.size);
-  // With 16 lanes, a vector of 32 can start in the tile's last 16 words.
-  alignas(64) uint16_t contexts[kTileWords + 16] = {}, uppers[kTileWords + 16];
-  for (Index first = 0; first < part.count(); first += kTileWords) {
-    const Index count = least(kTileWords, part.count() - first);
+  // With 16 lanes, a vector of 32 can start in the tile's last 16 elements.
+  alignas(64) uint16_t contexts[kTileElements + 16] = {}, uppers[kTileElements + 16];
+  for (Index first = 0; first < part.count(); first += kTileElements) {
+    const Index count = least(kTileElements, part.count() - first);
     if (!tiles.repeats(first)) tiles.load_contexts(first, count, contexts);
-    // A bf16 word is all upper bits, so the reader can put it in place, if the tile ends where a vector does.
-    const bool whole_vectors = count == kTileWords && fields.lanes >= 32;
-    if (uint8_t* words = std::is_same_v<S, Split<uint16_t, 8>> && whole_vectors ? tiles.dense(first, count) : nullptr) {
-      reader.read(contexts, reinterpret_cast<uint16_t*>(words), count);
+    // A bf16 element is all upper bits, so the reader can put it in place, if the tile ends where a vector does.
+    const bool whole_vectors = count == kTileElements && fields.lanes >= 32;
+    if (uint8_t* elements = std::is_same_v<S, Split<uint16_t, 8>> && whole_vectors ? tiles.dense(first, count) : nullptr) {
+      reader.read(contexts, reinterpret_cast<uint16_t*>(elements), count);
       continue;
     }
     reader.read(contexts, uppers, count);
     const uint8_t* const low = part.stream + fields.low + first * S::kLowBytes;
-    tiles.each_run(first, count, [&](uint8_t* words, Index at, Index run) {
-      prefetch_ahead(words, run * sizeof(typename S::Word));
-      join_words<S>(run, uppers + at, low + at * S::kLowBytes, words);
+    tiles.each_run(first, count, [&](uint8_t* elements, Index at, Index run) {
+      prefetch_ahead(elements, run * sizeof(typename S::Element));
+      join_elements<S>(run, uppers + at, low + at * S::kLowBytes, elements);
     });
   }
   return reader.finished();
@@ -109,8 +109,8 @@ bool with_split(Format format, Visit visit) {
 // Calls `copy(row, its place in a raw stream, its size)` for each row.
 template <class Copy>
 void each_raw_row(const Part& part, Copy copy) {
-  const Index size = part.words.width * part.format.bytes;
-  for (Index head = 0; head < part.words.heads; ++head)
+  const Index size = part.elements.width * part.format.bytes;
+  for (Index head = 0; head < part.elements.heads; ++head)
     for (Index r = 0; r < part.rows; ++r) copy(part.row(head, r), part.stream + 1 + (head * part.rows + r) * size, size);
 }
 

@@ -10,7 +10,7 @@ class FastReader {
     std::memcpy(states_, stream + fields.states, 4 * lanes_);
   }
 
-  // Decodes the upper bits of the next tile's words. A reader may use both arrays up to the end of its last vector.
+  // Decodes the upper bits of the next tile's elements. A reader may use both arrays up to the end of its last vector.
   NOINLINE void read(const uint16_t* contexts, uint16_t* uppers, Index count) {
     const int32_t* const table = table_;
     const uint8_t* const stream = stream_;

@@ -33,7 +33,7 @@ class FastReader {
   }
 
  private:
-  // One word for each of the first `count` lanes. Only the last step of a part can be partial.
+  // One element for each of the first `count` lanes. Only the last step of a part can be partial.
   template <bool Partial>
   INLINE void step(Reader& reader, const uint16_t* contexts, uint16_t* uppers, Index count) {
     const int32_t* const table = table_;

@@ -87,7 +87,7 @@ class FastReader {
     }
   }
 
-  // One word for each of the first `count` lanes. Each instruction waits for the one before, so `Group` vectors go through
+  // One element for each of the first `count` lanes. Each instruction waits for the one before, so `Group` vectors go through
   // every stage together. Unless it is `Careful`, the lanes fill whole groups, the stream is long enough, and the CPU has VBMI2.
   template <bool Careful, int Group>
   INLINE void step(Index& at, const uint16_t* contexts, uint16_t* uppers, Index count) {
@@ -132,7 +132,7 @@ class FastReader {
         store(lows_ + first + v * kLanes, pick(hungry[v], take<Careful>(at, hungry[v]), lows[v]));
         store(highs_ + first + v * kLanes, pick(hungry[v], lows[v], highs[v]));
       }
-      // A vector's words take 64 bytes, and about two thirds of that in the stream.
+      // A vector's elements take 64 bytes, and about two thirds of that in the stream.
       prefetch_ahead(stream_ + least(at, size_), Group * 48), prefetch_ahead(uppers + first, Group * 64);
     }
     const H escape = all(0xffff);  // The key of the last slot, which is the escape's only one.

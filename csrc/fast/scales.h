@@ -6,18 +6,18 @@ template <class S>
 class Survey {
  public:
   explicit Survey(const Part& part)
-      : part_(part), heads_(2 * part.words.heads), columns_(part.words.heads * part.words.width), rows_(part.words.heads * part.rows) {
-    Buffer<uint32_t> by_column(3 * part.words.width), by_row(2 * part.rows);
-    for (Index head = 0; head < part.words.heads; ++head) {
+      : part_(part), heads_(2 * part.elements.heads), columns_(part.elements.heads * part.elements.width), rows_(part.elements.heads * part.rows) {
+    Buffer<uint32_t> by_column(3 * part.elements.width), by_row(2 * part.rows);
+    for (Index head = 0; head < part.elements.heads; ++head) {
       by_column.clear();
-      add_up(head, by_column, by_column + part.words.width, by_column + 2 * part.words.width, by_row);
-      describe(head, by_column, by_column + part.words.width, by_column + 2 * part.words.width, by_row);
+      add_up(head, by_column, by_column + part.elements.width, by_column + 2 * part.elements.width, by_row);
+      describe(head, by_column, by_column + part.elements.width, by_column + 2 * part.elements.width, by_row);
     }
   }
 
   int flags() const {
-    const bool by_column = part_.rows >= kAlwaysByColumn || pays(column_spread_, part_.words.width, part_.rows);
-    return by_column * kByColumn | pays(row_spread_, part_.rows, part_.words.width) * kByRow;
+    const bool by_column = part_.rows >= kAlwaysByColumn || pays(column_spread_, part_.elements.width, part_.rows);
+    return by_column * kByColumn | pays(row_spread_, part_.rows, part_.elements.width) * kByRow;
   }
 
   void write(const Fields& fields, uint8_t* stream) const {
@@ -33,16 +33,16 @@ class Survey {
   static INLINE Index mean(uint64_t sum, uint64_t count, Index otherwise) { return count ? 16 * sum / count : otherwise; }
 
   bool pays(Index spread, Index each_head, Index shared) const {
-    return shared >= kMinShared && shared * spread > kMinSpread * part_.words.heads * each_head;
+    return shared >= kMinShared && shared * spread > kMinSpread * part_.elements.heads * each_head;
   }
 
   // `by_row` takes each row's sum of levels, and then its count of those above 0.
   void add_up(Index head, uint32_t* __restrict sums, uint32_t* __restrict counts, uint32_t* __restrict negatives,
               uint32_t* __restrict by_row) const {
-    const Index width = part_.words.width;
+    const Index width = part_.elements.width;
     for (Index r = 0; r < part_.rows; ++r) {
       const uint8_t* row = part_.row(head, r);
-      prefetch_ahead(row, width * sizeof(typename S::Word));
+      prefetch_ahead(row, width * sizeof(typename S::Element));
       uint32_t sum = 0, count = 0;
       for (Index i = 0; i < width; ++i) {
         const uint32_t top = S::upper(row, i) >> S::kMiddleBits, level = top & S::kLevelMask;
@@ -54,7 +54,7 @@ class Survey {
   }
 
   void describe(Index head, const uint32_t* sums, const uint32_t* counts, const uint32_t* negatives, const uint32_t* by_row) {
-    const Index rows = part_.rows, width = part_.words.width;
+    const Index rows = part_.rows, width = part_.elements.width;
     uint64_t sum = 0, count = 0;
     for (Index i = 0; i < width; ++i) sum += sums[i], count += counts[i];
     const Index centre = mean(sum, count, 0);

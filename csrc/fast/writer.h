@@ -8,8 +8,8 @@ class FastWriter {
     for (uint32_t& state : states_) state = kLowestState;
   }
 
-  // Encodes a tile, given each word's entry of `FastTables::by_symbol`. Tiles come from the last to the first. A writer
-  // may use both arrays up to the next multiple of 32 words.
+  // Encodes a tile, given each element's entry of `FastTables::by_symbol`. Tiles come from the last to the first. A writer
+  // may use both arrays up to the next multiple of 32 elements.
   NOINLINE void write(const uint16_t* uppers, const int32_t* ranges, Index count) {
     uint8_t* units = units_;
     for (Index first = (count - 1) / lanes_ * lanes_; first >= 0; first -= lanes_) {

@@ -8,7 +8,7 @@ from kvdelta.cache.memory import map_file
 from kvdelta.format import cachefile
 from kvdelta.io import files
 from kvdelta.io.mapped import Maps
-from kvdelta.kernels.words import FORMATS
+from kvdelta.kernels.elements import FORMATS
 
 
 class Target:

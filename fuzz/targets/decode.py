@@ -4,11 +4,11 @@ import torch
 
 from fuzz import frames, seeds
 from kvdelta import Codec
-from kvdelta.kernels.words import as_integers
+from kvdelta.kernels.elements import as_integers
 
 
-def words(cache):
-    """A header may say that the same words are in other heads, or of another dtype."""
+def elements(cache):
+    """A header may say that the same elements are in other heads, or of another dtype."""
     return [as_integers(part).transpose(0, 1).flatten().tolist() for part in cache.without_states().tensors()]
 
 
@@ -28,5 +28,5 @@ class Target:
         if seed.parts.header["prediction"]["predictor"] == "replay":
             assert seed.parts.tokens or torch.equal(kv.tokens, seed.restored.tokens[kv.start : kv.stop])
         elif len(kv) and kv.provenance != "recomputed":
-            assert kv.stop <= seed.restored.stop and words(kv) == words(seed.restored.slice(kv.start, kv.stop))
+            assert kv.stop <= seed.restored.stop and elements(kv) == elements(seed.restored.slice(kv.start, kv.stop))
         return True

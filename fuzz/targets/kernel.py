@@ -1,15 +1,15 @@
 """The native decoder, on layers of random shapes under absurd predictions.
 
-Sound streams must give their words back, and the back ends must agree about damaged ones. Every array is an allocation
-of its own, so that the address sanitizer sees any access beyond it.
+Sound streams must give their elements back, and the back ends must agree about damaged ones. Every array is an
+allocation of its own, so that the address sanitizer sees any access beyond it.
 """
 
 import numpy as np
 
 from fuzz import mutations
 from kvdelta.kernels import _native, tables
+from kvdelta.kernels.elements import FORMATS
 from kvdelta.kernels.interface import BLOCK, padded
-from kvdelta.kernels.words import FORMATS
 
 _LAYERS = 2000
 _SCALES = (1e-38, 1e-9, 1e-3, 1.0, 1.0, 1.0, 1e4, 1e12)
@@ -17,7 +17,7 @@ _SCALES = (1e-38, 1e-9, 1e-3, 1.0, 1.0, 1.0, 1e4, 1e12)
 
 class Layer:
     def __init__(self, chance, coder_tables):
-        word, self._numbers = chance.choice(list(FORMATS.values())), np.random.default_rng(chance.getrandbits(64))
+        element, self._numbers = chance.choice(list(FORMATS.values())), np.random.default_rng(chance.getrandbits(64))
         tokens, history, self._chance = chance.choice((1, 1, 2, 3, 5, 9)), chance.randrange(3), chance
         shapes = [(chance.randint(1, 2), tokens, chance.choice((1, 3, 8, 16, 17))) for _ in range(2)]
         used = sum(heads * dim for heads, _, dim in shapes)
@@ -34,13 +34,13 @@ class Layer:
             _native.PackedWeights(*regression) if pairs else None,
             chance.choice(coder_tables),
         )
-        self.words = [self._words(word, scale, shape) for shape in shapes]
+        self.elements = [self._elements(element, scale, shape) for shape in shapes]
         self._format, self._bounds, self.lanes = (
-            (word.size, word.exponent),
+            (element.size, element.exponent),
             [0, tokens],
             BLOCK * chance.choice((1, 1, 1, 2, 3, 32)),
         )
-        self._arrays = (  # In the order of `Batch`'s arguments, from the units to the levels.
+        self._arrays = (  # In the order of `LayerSlice`'s arguments, from the units to the levels.
             self._floats(1.0, width),
             self._floats(scale, tokens, width),
             np.square(self._floats(scale * chance.choice((0.01, 1.0, 100.0)), 1, width)),
@@ -49,21 +49,21 @@ class Layer:
             np.empty((tokens, width), np.float32),
             np.empty((blocks, tokens), np.int32),
         )
-        self._decoded = [np.zeros_like(part) for part in self.words]
-        self._decoding = self._batch(self._decoded)
+        self._decoded = [np.zeros_like(part) for part in self.elements]
+        self._decoding = self._layer_slice(self._decoded)
 
     def encode(self, backend):
-        return backend.encode(self._batch(self.words), self.lanes, 1)[0]
+        return backend.encode(self._layer_slice(self.elements), self.lanes, 1)[0]
 
     def decode(self, backend, lanes, stream):
-        """The words, or None if the stream is refused."""
+        """The elements, or None if the stream is refused."""
         for part in self._decoded:
             part.fill(0)
         intact = backend.decode(self._decoding, [(lanes, np.frombuffer(stream, np.uint8).copy())], 1)
         return [part.tobytes() for part in self._decoded] if intact else None
 
-    def _batch(self, words):
-        return _native.Batch(self._model, self._format, *words, *self._arrays, self._bounds)
+    def _layer_slice(self, elements):
+        return _native.LayerSlice(self._model, self._format, *elements, *self._arrays, self._bounds)
 
     def _floats(self, scale, *shape):
         x = (self._numbers.standard_normal(shape) * scale).astype(np.float32)
@@ -75,11 +75,11 @@ class Layer:
         reach = self._chance.choice((1, 500, 500, 2**31))
         return self._numbers.integers(-reach, reach, shape, np.int32)
 
-    def _words(self, word, scale, shape):
+    def _elements(self, element, scale, shape):
         """Either any bits, or the top of floats like the prediction's."""
-        if word.exponent < 8 or self._chance.random() < 0.2:
-            return self._numbers.integers(0, 256, (*shape[:2], shape[2] * word.size), np.uint8)
-        return self._floats(scale, *shape, 1).view(np.uint8)[..., 4 - word.size :].reshape(*shape[:2], -1).copy()
+        if element.exponent < 8 or self._chance.random() < 0.2:
+            return self._numbers.integers(0, 256, (*shape[:2], shape[2] * element.size), np.uint8)
+        return self._floats(scale, *shape, 1).view(np.uint8)[..., 4 - element.size :].reshape(*shape[:2], -1).copy()
 
 
 class Target:
@@ -108,5 +108,5 @@ class Target:
     def _round_trip(self, layer):
         (stream,) = {layer.encode(backend) for backend in self._backends}
         for backend in self._backends:
-            assert layer.decode(backend, layer.lanes, stream) == [part.tobytes() for part in layer.words]
+            assert layer.decode(backend, layer.lanes, stream) == [part.tobytes() for part in layer.elements]
         return stream

@@ -34,9 +34,9 @@ class Target:
         archived = chance.random() < 0.02
         blob = self._golden if archived and chance.random() < 0.5 else chance.choice(self._seeds)
         for _ in range(chance.choice((1, 1, 2, 3))):
-            at = chance.randrange(0, min(len(blob), 500) + 1, 4)  # Every field is a whole number of words.
-            word = mutations.spoil(chance, blob[at : at + 4], "I")
-            blob = blob[:at] + word + blob[at + 4 :] if chance.random() < 0.7 else mutations.splice(chance, blob)
+            at = chance.randrange(0, min(len(blob), 500) + 1, 4)  # Every field is a whole number of elements.
+            element = mutations.spoil(chance, blob[at : at + 4], "I")
+            blob = blob[:at] + element + blob[at + 4 :] if chance.random() < 0.7 else mutations.splice(chance, blob)
         data = memoryview(bytearray(blob))
         if archived:
             return _archived(chance.choice(self._codecs), data)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from kvdelta.kernels import _native, native
-from kvdelta.kernels.words import as_integers
+from kvdelta.kernels.elements import as_integers
 
 TESTS = Path(__file__).resolve().parents[1]
 CALLS: list[str] = []
@@ -56,7 +56,7 @@ class Built:
 
 
 def main(folder):
-    kinds = ("PackedWeights", "Tables", "FastTables", "LayerModel", "Batch", "Kernels")
+    kinds = ("PackedWeights", "Tables", "FastTables", "LayerModel", "LayerSlice", "Kernels")
     native._native = SimpleNamespace(**{kind: lambda *arguments, kind=kind: Built(kind, *arguments) for kind in kinds})
     native._native.limit_threads = _native.limit_threads
     native._lend = lambda part: as_integers(part).numpy()  # A capsule could not be written down.

@@ -32,7 +32,7 @@ from kvdelta import KVCache, Store
 from kvdelta.engines.llamacpp import archive, slots
 from kvdelta.io.mapped import Maps
 from kvdelta.io.progress import Progress
-from kvdelta.kernels.words import FORMATS
+from kvdelta.kernels.elements import FORMATS
 from kvdelta.predictors.rung import Rung
 from kvdelta.profiles import profile
 
@@ -54,8 +54,8 @@ def write_profiles(model):
 
 
 def write_caches():
-    for name, word in FORMATS.items():
-        model, fp8 = (load(), word.dtype) if word.size == 1 else (load(word.dtype), None)
+    for name, element in FORMATS.items():
+        model, fp8 = (load(), element.dtype) if element.size == 1 else (load(element.dtype), None)
         if not raw_path(name).exists():
             kv = kvdelta.prefill(model, some_tokens(24), fp8=fp8)
             kv.values[1].view(torch.uint8)[0, 5] = 255  # NaNs, which escape.

@@ -32,9 +32,9 @@ class Capacity:
 
 
 def run(geometry: Geometry, memory: int) -> Capacity:
-    width, hidden, word = geometry.channels, geometry.hidden, geometry.word_bytes
-    state, weights = width + default_memory(width, hidden), geometry.parameters * word
-    tail = (RECENT + SEALED_AT_ONCE) * geometry.values_per_token * word
+    width, hidden, element = geometry.channels, geometry.hidden, geometry.element_bytes
+    state, weights = width + default_memory(width, hidden), geometry.parameters * element
+    tail = (RECENT + SEALED_AT_ONCE) * geometry.values_per_token * element
 
     def fit(rung: str, bits: float, fixed: float, held: float, extrapolated: bool) -> Fit:
         each = geometry.values_per_token * bits / 8 + held
@@ -44,12 +44,12 @@ def run(geometry: Geometry, memory: int) -> Capacity:
         profile = (
             geometry.layers * (min(state, 2 * hidden) * state + matrices * width**2) * _PACKED + 8 * hidden * width
         )
-        held = width * word + state + 4 * width // BLOCK + 4 * geometry.head_dim + 12
+        held = width * element + state + 4 * width // BLOCK + 4 * geometry.head_dim + 12
         return fit(rung, bits, profile + tail + 4 * _SPAN_TOKENS * (state + 2 * width), held, extrapolated)
 
     fits = [
-        fit("raw", 8 * word, 0, 0, False),
-        fit("static", typical_bits("static", geometry), tail + 8 * _SPAN_TOKENS * width, width * word + 8, True),
+        fit("raw", 8 * element, 0, 0, False),
+        fit("static", typical_bits("static", geometry), tail + 8 * _SPAN_TOKENS * width, width * element + 8, True),
         predicted("linear", typical_bits("linear", geometry), 0.5, True),
         *(predicted(f"linear@{bits}", bits, 2, False) for bits in _RATES),
     ]

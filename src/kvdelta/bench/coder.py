@@ -9,7 +9,7 @@ from torch import Tensor
 from kvdelta import kernels
 from kvdelta.bench.meters import measure
 from kvdelta.format.frame import chunk_bounds
-from kvdelta.kernels.interface import BLOCK, Batch, Stream
+from kvdelta.kernels.interface import BLOCK, LayerSlice, Stream
 from kvdelta.predictors.span import lanes_for
 from kvdelta.profiles.parts import independent_model
 
@@ -30,7 +30,7 @@ def own_rate(threads: int) -> float:
     order, none, lanes = torch.arange(_WIDTH, dtype=torch.int32), mean[:, :0], lanes_for(_WIDTH)
     coder = kernels.host(kernels.select()).coder(independent_model(order, torch.full_like(order[::BLOCK], -1), 16))
     spread, bounds = sigma.square().expand(threads, -1), chunk_bounds(0, len(mean))
-    batch = Batch(keys, values, torch.ones(_WIDTH), mean, spread, none, none, none.T.int(), bounds)
+    batch = LayerSlice(keys, values, torch.ones(_WIDTH), mean, spread, none, none, none.T.int(), bounds)
     streams = [Stream(lanes, data) for data in coder.encode(batch, lanes)[0]]
     empty = dataclasses.replace(batch, keys=torch.empty_like(keys), values=torch.empty_like(values))
     return mean.numel() / measure(lambda: coder.decode(empty, streams), 50).seconds

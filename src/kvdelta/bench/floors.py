@@ -29,11 +29,11 @@ class Floor:
 
 
 def typical_bits(rung: str, geometry: Geometry) -> float:
-    return 8 * geometry.word_bytes - TYPICAL_SAVING[rung]
+    return 8 * geometry.element_bytes - TYPICAL_SAVING[rung]
 
 
 def from_config(geometry: Geometry) -> list[Floor]:
-    values, raw = geometry.values_per_token, 8 * geometry.word_bytes
+    values, raw = geometry.values_per_token, 8 * geometry.element_bytes
     rates = [
         ("raw", raw, "arithmetic"),
         *((name, typical_bits(name, geometry), "extrapolated") for name in TYPICAL_SAVING),

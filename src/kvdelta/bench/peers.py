@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kvdelta.cache import KVCache
-from kvdelta.kernels.words import as_integers
+from kvdelta.kernels.elements import as_integers
 
 
 class Peer(NamedTuple):
@@ -16,27 +16,27 @@ class Peer(NamedTuple):
     decompress: Callable[[bytes], object]
 
 
-def _zstd(words: Tensor) -> Peer:
+def _zstd(elements: Tensor) -> Peer:
     import zstandard
 
     compressor = zstandard.ZstdCompressor(threads=torch.get_num_threads())
-    return Peer(lambda: compressor.compress(as_integers(words).numpy().data), zstandard.decompress)
+    return Peer(lambda: compressor.compress(as_integers(elements).numpy().data), zstandard.decompress)
 
 
-def _zipnn(words: Tensor) -> Peer:
+def _zipnn(elements: Tensor) -> Peer:
     from zipnn import ZipNN
 
     def coder() -> ZipNN:
         return ZipNN(input_format="torch", threads=torch.get_num_threads())
 
-    return Peer(lambda: bytes(coder().compress(words.clone())), coder().decompress)  # It overwrites its input.
+    return Peer(lambda: bytes(coder().compress(elements.clone())), coder().decompress)  # It overwrites its input.
 
 
-def _pcodec(words: Tensor) -> Peer:
+def _pcodec(elements: Tensor) -> Peer:
     from pcodec import ChunkConfig, standalone
 
-    # It has no bf16 or FP8, but a float's order is all that it uses, so 16-bit words pass as fp16.
-    array = words.view(torch.float16).numpy() if words.dtype.itemsize == 2 else words.float().numpy()
+    # It has no bf16 or FP8, but a float's order is all that it uses, so 16-bit elements pass as fp16.
+    array = elements.view(torch.float16).numpy() if elements.dtype.itemsize == 2 else elements.float().numpy()
     return Peer(lambda: standalone.simple_compress(array, ChunkConfig()), standalone.simple_decompress)
 
 
@@ -52,5 +52,5 @@ def missing() -> list[str]:
 
 
 def installed(kv: KVCache) -> dict[str, Peer]:
-    words = torch.cat([as_integers(part).flatten() for part in (*kv.keys, *kv.values)]).view(kv.dtype)
-    return {name: build(words) for name, (package, build) in _PEERS.items() if package not in missing()}
+    elements = torch.cat([as_integers(part).flatten() for part in (*kv.keys, *kv.values)]).view(kv.dtype)
+    return {name: build(elements) for name, (package, build) in _PEERS.items() if package not in missing()}

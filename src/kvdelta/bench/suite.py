@@ -17,7 +17,7 @@ from kvdelta.bench.meters import measure
 from kvdelta.bench.rungs import Cost
 from kvdelta.cache import KVCache
 from kvdelta.io.progress import Progress
-from kvdelta.kernels.words import FORMAT_OF
+from kvdelta.kernels.elements import FORMAT_OF
 from kvdelta.models import prefill
 from kvdelta.models.model import Model, load_model
 from kvdelta.profiles.calibration import corpus

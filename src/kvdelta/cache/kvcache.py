@@ -16,7 +16,7 @@ from kvdelta.format import cachefile, limits
 from kvdelta.format.contents import Contents, Producer, Provenance, Shape
 from kvdelta.format.frame import Lineage
 from kvdelta.io.files import StrPath
-from kvdelta.kernels.words import FORMAT_OF, as_integers
+from kvdelta.kernels.elements import FORMAT_OF, as_integers
 
 if TYPE_CHECKING:
     from transformers import DynamicCache

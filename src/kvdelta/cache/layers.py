@@ -10,7 +10,7 @@ from torch import Tensor
 from kvdelta.errors import CacheError
 from kvdelta.format import limits
 from kvdelta.format.contents import DTYPE_NAMES, PART_NAME, Shape, predicted_parts
-from kvdelta.kernels.words import FORMAT_OF, FORMATS
+from kvdelta.kernels.elements import FORMAT_OF, FORMATS
 
 Change = Callable[[Tensor], Tensor]
 

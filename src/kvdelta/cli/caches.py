@@ -54,7 +54,7 @@ def prefill(
     """Run a model on a text, and save its raw cache."""
     target = _target(text, out, ".safetensors", force)
     from kvdelta.bench import texts
-    from kvdelta.kernels.words import FORMAT_OF
+    from kvdelta.kernels.elements import FORMAT_OF
     from kvdelta.models.model import Model
     from kvdelta.models.prefill import compute, load_for
 

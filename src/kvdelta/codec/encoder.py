@@ -14,7 +14,7 @@ from kvdelta.codec.loop import Context
 from kvdelta.errors import CacheError, UsageError
 from kvdelta.format import frame
 from kvdelta.format.frame import Chunk, Header, Prediction
-from kvdelta.kernels.words import FORMAT_OF
+from kvdelta.kernels.elements import FORMAT_OF
 from kvdelta.predictors import replay
 from kvdelta.predictors.replay import Replay
 from kvdelta.predictors.rung import Rung

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from kvdelta.kernels.elements import FORMAT_OF
 from kvdelta.kernels.reference.rows import clean
-from kvdelta.kernels.words import FORMAT_OF
 
 _STRIDE = 5
 _FEWEST_ROWS = 8
@@ -18,14 +18,14 @@ def _exponents(x: Tensor) -> Tensor:
 
 
 def least_static_bytes(keys: Tensor, values: Tensor) -> int:
-    """From how far apart a channel's words lie, in units of their last place. Every machine gets the same number."""
-    word, total = FORMAT_OF[keys.dtype], 0
-    smallest = 127 + word.finest + word.mantissa  # The float32 exponent of the smallest normal word.
+    """From how far apart a channel's elements lie, in units of their last place. Every machine gets the same number."""
+    element, total = FORMAT_OF[keys.dtype], 0
+    smallest = 127 + element.finest + element.mantissa  # The float32 exponent of the smallest normal element.
     for part in (keys, values):
         x = clean(part[:, ::_STRIDE].float())
         if x.shape[1] < _FEWEST_ROWS:
             return 0
-        last_place = _exponents(x).clamp(min=smallest) - word.mantissa - word.tail
+        last_place = _exponents(x).clamp(min=smallest) - element.mantissa - element.tail
         octaves = _exponents(x - x.roll(x.shape[1] // 2, 1)) - last_place
-        total += int((16 * octaves + _ENTROPY).clamp(0, 128 * word.size).sum()) * part.shape[1] // x.shape[1]
+        total += int((16 * octaves + _ENTROPY).clamp(0, 128 * element.size).sum()) * part.shape[1] // x.shape[1]
     return total // 128

@@ -12,21 +12,21 @@ from torch import Tensor
 from kvdelta.cache import KVCache
 from kvdelta.codec.estimate import least_static_bytes
 from kvdelta.format.frame import Chunk, damaged
-from kvdelta.kernels.interface import BLOCK, MAX_LANES, Batch, Observation, Stream
-from kvdelta.kernels.words import as_integers
+from kvdelta.kernels.elements import as_integers
+from kvdelta.kernels.interface import BLOCK, MAX_LANES, LayerSlice, Observation, Stream
 from kvdelta.predictors.base import SpanCoder
 from kvdelta.predictors.span import IN_PLACE, Expectation, Span, lanes_for, only_layer
 
-_OPENING = struct.Struct("<Bb")  # A stream's lanes in blocks, or 0 for raw words, and its gain.
+_OPENING = struct.Struct("<Bb")  # A stream's lanes in blocks, or 0 for raw elements, and its gain.
 _MAX_GAIN = 16
 _FALLBACK = 0x80  # Added to the first byte of a stream that `static` wrote in a predictor's stead.
 
 
-def _amplified(batch: Batch, gains: Sequence[int]) -> Batch:
+def _amplified(layer_slice: LayerSlice, gains: Sequence[int]) -> LayerSlice:
     if not any(gains):
-        return batch
-    factors = torch.tensor([[2.0**gain] for gain in gains], dtype=torch.float32, device=batch.spread.device)
-    return dataclasses.replace(batch, spread=batch.spread * factors)
+        return layer_slice
+    factors = torch.tensor([[2.0**gain] for gain in gains], dtype=torch.float32, device=layer_slice.spread.device)
+    return dataclasses.replace(layer_slice, spread=layer_slice.spread * factors)
 
 
 def _code_alone(span: Span, layer: int, chunk: int, code: SpanCoder, stream: bytes) -> bytes | memoryview:
@@ -59,21 +59,21 @@ class EncodingSpan(Span):
                 if not ours or len(theirs) < len(ours):
                     self.streams[chunk][layer] = bytes([theirs[0] + _FALLBACK]) + theirs[1:]
 
-    def _transfer(self, layer: int, chunks: range, batch: Batch, expectation: Expectation) -> Observation:
+    def _transfer(self, layer: int, chunks: range, layer_slice: LayerSlice, expectation: Expectation) -> Observation:
         coder, gains = expectation.coder, [expectation.gains[0]] * len(chunks)
         lanes = lanes_for(len(coder.model.channels))
         if len(expectation.gains) > 1:
             trials = [
-                coder.encode(_amplified(dataclasses.replace(batch, absorb=False), [gain]), lanes)[0]
+                coder.encode(_amplified(dataclasses.replace(layer_slice, absorb=False), [gain]), lanes)[0]
                 for gain in expectation.gains
             ]
             gains = [
                 min(zip(map(len, sizes), expectation.gains, strict=True))[1] for sizes in zip(*trials, strict=True)
             ]
-        streams, seen = coder.encode(_amplified(batch, gains), lanes)
-        channels = batch.keys[:, 0].nbytes + batch.values[:, 0].nbytes
+        streams, seen = coder.encode(_amplified(layer_slice, gains), lanes)
+        channels = layer_slice.keys[:, 0].nbytes + layer_slice.values[:, 0].nbytes
         for chunk, gain, stream, (first, last) in zip(
-            chunks, gains, streams, itertools.pairwise(batch.bounds), strict=True
+            chunks, gains, streams, itertools.pairwise(layer_slice.bounds), strict=True
         ):
             note = self._notes.get((layer, chunk), b"")
             if len(note) + len(stream) < (last - first) * channels:
@@ -133,7 +133,7 @@ class DecodingSpan(Span):
                 return blocks * BLOCK, gain, data
         raise damaged(f"a stream of layer {layer} is malformed")
 
-    def _transfer(self, layer: int, chunks: range, batch: Batch, expectation: Expectation) -> Observation:
+    def _transfer(self, layer: int, chunks: range, layer_slice: LayerSlice, expectation: Expectation) -> Observation:
         streams: list[Stream | None] = []
         gains = []
         for chunk in chunks:
@@ -142,7 +142,7 @@ class DecodingSpan(Span):
             streams.append(Stream(lanes, data[self._note_sizes.get(layer, 0) :]) if lanes else None)
             if not lanes:
                 self._copy_raw(layer, chunk, data)
-        intact, seen = expectation.coder.decode(_amplified(batch, gains), streams)
+        intact, seen = expectation.coder.decode(_amplified(layer_slice, gains), streams)
         if not intact:
             raise damaged(f"layer {layer} does not decode between tokens {self.start} and {self.stop}")
         return seen
@@ -153,6 +153,6 @@ class DecodingSpan(Span):
         keys, values = map(as_integers, self._rows(layer, chunk))
         if len(data) != keys.nbytes + values.nbytes:
             raise damaged(f"a raw stream of layer {layer} has the wrong length")
-        words = torch.frombuffer(bytearray(data), dtype=keys.dtype)
-        keys.copy_(words[: keys.numel()].view_as(keys))
-        values.copy_(words[keys.numel() :].view_as(values))
+        elements = torch.frombuffer(bytearray(data), dtype=keys.dtype)
+        keys.copy_(elements[: keys.numel()].view_as(keys))
+        values.copy_(elements[keys.numel() :].view_as(values))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvdelta.cache import KVCache, Shape
 from kvdelta.format.frame import Chunk
-from kvdelta.kernels.interface import Batch, Observation
+from kvdelta.kernels.interface import LayerSlice, Observation
 from kvdelta.predictors.lossy.base import Quantiser, Target
 from kvdelta.predictors.span import Expectation, Span
 
@@ -26,15 +26,15 @@ class LossySpan(Span):
         """It keeps no side information. To `static`, these bytes are a mean of zero."""
         return torch.full((len(self.chunks), size), 128, dtype=torch.uint8, device=self.device)
 
-    def _transfer(self, layer: int, chunks: range, batch: Batch, expectation: Expectation) -> Observation:
-        coder, tokens = expectation.coder, batch.bounds[-1]
-        (key_heads, _, key_dim), (value_heads, _, value_dim) = batch.keys.shape, batch.values.shape
+    def _transfer(self, layer: int, chunks: range, layer_slice: LayerSlice, expectation: Expectation) -> Observation:
+        coder, tokens = expectation.coder, layer_slice.bounds[-1]
+        (key_heads, _, key_dim), (value_heads, _, value_dim) = layer_slice.keys.shape, layer_slice.values.shape
         target = Target(
             layer,
             Shape(key_heads, key_dim, value_heads, value_dim),
             coder.model.channels,
-            batch.mean,
-            batch.bounds,
+            layer_slice.mean,
+            layer_slice.bounds,
             self.chunks[0].qp,
             None if expectation.surprisal is None else expectation.surprisal[-tokens:],
         )
@@ -42,9 +42,9 @@ class LossySpan(Span):
             self._quantiser.decode(target, [self.streams[chunk][layer] for chunk in chunks])
         else:
             keys, values = self._source.rows(layer, self.start, self.stop)
-            true = dataclasses.replace(batch, keys=keys, values=values, absorb=False)
+            true = dataclasses.replace(layer_slice, keys=keys, values=values, absorb=False)
             residual = coder.decode(true, [None] * len(chunks))[1].residual
             for chunk, stream in zip(chunks, self._quantiser.encode(target, residual), strict=True):
                 self.streams[chunk][layer] = stream
-        coder.emit(batch)
-        return Observation(batch.mean, batch.history.new_zeros(coder.model.blocks, tokens))
+        coder.emit(layer_slice)
+        return Observation(layer_slice.mean, layer_slice.history.new_zeros(coder.model.blocks, tokens))

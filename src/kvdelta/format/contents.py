@@ -11,7 +11,7 @@ import torch
 
 from kvdelta.errors import CacheError
 from kvdelta.format import limits, records
-from kvdelta.kernels.words import FORMATS
+from kvdelta.kernels.elements import FORMATS
 
 Provenance = Literal["exact", "recomputed", "lossy"]
 

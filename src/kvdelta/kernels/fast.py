@@ -14,9 +14,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvdelta.kernels.words import WordFormat
+from kvdelta.kernels.elements import ElementFormat
 
-MAX_WORDS = 1 << 24  # The most elements in a part, so that an offset into its stream fits 32 bits.
+MAX_ELEMENTS = 1 << 24  # The most elements in a part, so that an offset into its stream fits 32 bits.
 MAX_SIDE = 1 << 22  # The most rows or columns in a part, so that a sum of 9-bit levels along either fits 32 bits.
 
 SLOT_BITS = 10  # With 6 middle bits, an element takes at most 16 bits from a state, so one refill is enough.
@@ -27,7 +27,7 @@ ESCAPE = 2 * STEPS - 1
 RAW = 0  # The first byte of an uncompressed stream. In any other stream, that byte has these fields:
 LANE_FIELD, BY_COLUMN, BY_ROW = 7, 8, 16  # The stream has `8 << (first byte & LANE_FIELD)` lanes.
 MIN_LANES, MAX_LANES = 16, 256
-WORDS_PER_LANE = 384  # A lane wastes about 3 bytes, so this holds that cost to 0.06 bits an element.
+ELEMENTS_PER_LANE = 384  # A lane wastes about 3 bytes, so this holds that cost to 0.06 bits an element.
 
 # Thresholds by which the encoder chooses a stream's side information. It measures levels in 16ths.
 MIN_SHARED = 8  # A byte for a column or a row cannot pay for itself if fewer elements than this share it.
@@ -63,14 +63,14 @@ class Split(NamedTuple):
     low_bytes: int
 
 
-def split_of(word: WordFormat) -> Split:
-    upper_bytes = 2 if word.exponent == 8 else 1
-    return Split(word.exponent + 1, 8 * upper_bytes - word.exponent - 2, word.size - upper_bytes)
+def split_of(element: ElementFormat) -> Split:
+    upper_bytes = 2 if element.exponent == 8 else 1
+    return Split(element.exponent + 1, 8 * upper_bytes - element.exponent - 2, element.size - upper_bytes)
 
 
-def lanes_for(words: int) -> int:
-    """The encoder's lane count: the largest power of two, within the limits, that leaves each `WORDS_PER_LANE`."""
-    return 1 << min(max(words // WORDS_PER_LANE, MIN_LANES), MAX_LANES).bit_length() - 1
+def lanes_for(elements: int) -> int:
+    """The encoder's lane count: the largest power of two, within the limits, that leaves each `ELEMENTS_PER_LANE`."""
+    return 1 << min(max(elements // ELEMENTS_PER_LANE, MIN_LANES), MAX_LANES).bit_length() - 1
 
 
 def first_byte(lanes: int, flags: int) -> int:
@@ -84,7 +84,7 @@ def lanes_of(first: int) -> int:
 
 
 def check_shape(part: Tensor) -> None:
-    if part.dim() != 3 or not 0 < part.numel() <= MAX_WORDS or max(part.shape[1:]) > MAX_SIDE:
+    if part.dim() != 3 or not 0 < part.numel() <= MAX_ELEMENTS or max(part.shape[1:]) > MAX_SIDE:
         raise ValueError(f"A part of shape {list(part.shape)} is empty or too large, or is not [heads, rows, dim].")
 
 

@@ -81,7 +81,7 @@ class LayerModel:
 
 
 @dataclass(frozen=True)
-class Batch:
+class LayerSlice:
     """The arguments for coding one layer over consecutive chunks. Decoding writes into `keys` and `values`."""
 
     keys: Tensor  # [heads, tokens, head_dim] in the cache's dtype, with its last dimension contiguous.
@@ -136,16 +136,16 @@ class Coder(Protocol):
     @property
     def model(self) -> LayerModel: ...
 
-    def encode(self, batch: Batch, lanes: int) -> tuple[list[bytes], Observation]:
+    def encode(self, layer_slice: LayerSlice, lanes: int) -> tuple[list[bytes], Observation]:
         """Encode the layer with `lanes` rANS states, as one stream for each chunk."""
 
-    def decode(self, batch: Batch, streams: Sequence[Stream | None]) -> tuple[bool, Observation]:
+    def decode(self, layer_slice: LayerSlice, streams: Sequence[Stream | None]) -> tuple[bool, Observation]:
         """Decode a stream for each chunk. The flag is True if every stream ended as a sound one does.
 
-        A chunk whose stream is None already has its elements in `batch`, and is only observed.
+        A chunk whose stream is None already has its elements in `layer_slice`, and is only observed.
         """
 
-    def emit(self, batch: Batch) -> None:
+    def emit(self, layer_slice: LayerSlice) -> None:
         """Rotate `mean`, round it to the nearest finite values, and write those to `keys` and `values`."""
 
 
@@ -190,7 +190,7 @@ class Kernels(Hashable, Protocol):
         """A `fast` stream for each part, at most one byte larger than the raw part. Threads take whole parts.
 
         A part is [heads, rows, dim] in any cache dtype, with its last dimension contiguous. It is not empty, and is
-        within `fast.MAX_WORDS` and `fast.MAX_SIDE`.
+        within `fast.MAX_ELEMENTS` and `fast.MAX_SIDE`.
         """
 
     def unpack(self, streams: Sequence[bytes | memoryview], parts: Sequence[Tensor]) -> bool:

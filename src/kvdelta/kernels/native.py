@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from kvdelta.kernels import _native, fast, tables
+from kvdelta.kernels.elements import FORMAT_OF, as_integers
 from kvdelta.kernels.interface import (
     BLOCK,
     Activations,
-    Batch,
     HeadGains,
     LayerModel,
+    LayerSlice,
     Matrix,
     Observation,
     Product,
@@ -25,7 +26,6 @@ from kvdelta.kernels.interface import (
     hadamard_size,
     padded,
 )
-from kvdelta.kernels.words import FORMAT_OF, as_integers
 
 
 def _floats(*shape: int) -> Tensor:
@@ -50,7 +50,7 @@ def _lend(part: Tensor) -> object:
     return torch.to_dlpack(part if part.itemsize > 1 else as_integers(part))  # type: ignore[attr-defined]
 
 
-def _words_and_exponents(parts: Sequence[Tensor]) -> tuple[list[object], list[int]]:
+def _elements_and_exponents(parts: Sequence[Tensor]) -> tuple[list[object], list[int]]:
     return [_lend(part) for part in parts], [FORMAT_OF[part.dtype].exponent for part in parts]
 
 
@@ -90,40 +90,40 @@ class NativeCoder:
             _tables(model.tail),
         )
 
-    def encode(self, batch: Batch, lanes: int) -> tuple[list[bytes], Observation]:
-        native, seen = self._borrow(batch)
+    def encode(self, layer_slice: LayerSlice, lanes: int) -> tuple[list[bytes], Observation]:
+        native, seen = self._borrow(layer_slice)
         return self._kernels.encode(native, lanes, torch.get_num_threads()), seen
 
-    def decode(self, batch: Batch, streams: Sequence[Stream | None]) -> tuple[bool, Observation]:
-        native, seen = self._borrow(batch)
+    def decode(self, layer_slice: LayerSlice, streams: Sequence[Stream | None]) -> tuple[bool, Observation]:
+        native, seen = self._borrow(layer_slice)
         arrays = [None if s is None else (s.lanes, np.frombuffer(s.data, np.uint8)) for s in streams]
         return self._kernels.decode(native, arrays, torch.get_num_threads()), seen
 
-    def emit(self, batch: Batch) -> None:
-        native, _ = self._borrow(dataclasses.replace(batch, absorb=True))
+    def emit(self, layer_slice: LayerSlice) -> None:
+        native, _ = self._borrow(dataclasses.replace(layer_slice, absorb=True))
         self._kernels.emit(native, torch.get_num_threads())
 
-    def _borrow(self, batch: Batch) -> tuple[_native.Batch, Observation]:
-        tokens, width = batch.mean.shape
+    def _borrow(self, layer_slice: LayerSlice) -> tuple[_native.LayerSlice, Observation]:
+        tokens, width = layer_slice.mean.shape
         seen = Observation(
-            batch.mean if batch.absorb else _floats(tokens, width),
+            layer_slice.mean if layer_slice.absorb else _floats(tokens, width),
             torch.empty(self.model.blocks, tokens, dtype=torch.int32),
         )
-        word = FORMAT_OF[batch.keys.dtype]
-        native = _native.Batch(
+        element = FORMAT_OF[layer_slice.keys.dtype]
+        native = _native.LayerSlice(
             self._native,
-            (word.size, word.exponent),
-            batch.keys.view(torch.uint8).numpy(),
-            batch.values.view(torch.uint8).numpy(),
-            batch.unit.numpy(),
-            batch.mean.numpy(),
-            batch.spread.numpy(),
-            batch.cos.numpy(),
-            batch.sin.numpy(),
-            batch.history.numpy(),
+            (element.size, element.exponent),
+            layer_slice.keys.view(torch.uint8).numpy(),
+            layer_slice.values.view(torch.uint8).numpy(),
+            layer_slice.unit.numpy(),
+            layer_slice.mean.numpy(),
+            layer_slice.spread.numpy(),
+            layer_slice.cos.numpy(),
+            layer_slice.sin.numpy(),
+            layer_slice.history.numpy(),
             seen.residual.numpy(),
             seen.levels.numpy(),
-            batch.bounds,
+            layer_slice.bounds,
         )
         return native, seen
 
@@ -191,11 +191,11 @@ class NativeKernels:
         return sums
 
     def pack(self, parts: Sequence[Tensor]) -> list[bytes]:
-        return self._kernels.pack(_fast_tables(), *_words_and_exponents(parts), torch.get_num_threads())
+        return self._kernels.pack(_fast_tables(), *_elements_and_exponents(parts), torch.get_num_threads())
 
     def unpack(self, streams: Sequence[bytes | memoryview], parts: Sequence[Tensor]) -> bool:
         arrays = [np.frombuffer(stream, np.uint8) for stream in streams]
-        return self._kernels.unpack(_fast_tables(), arrays, *_words_and_exponents(parts), torch.get_num_threads())
+        return self._kernels.unpack(_fast_tables(), arrays, *_elements_and_exponents(parts), torch.get_num_threads())
 
     def chunks_at_once(self) -> int:
         """The coder gives each thread whole chunks."""

@@ -13,9 +13,9 @@ import xxhash
 from torch import Tensor
 
 from kvdelta.kernels import fast, tables
-from kvdelta.kernels.interface import Batch, HeadGains, Kernels, LayerModel, Matrix, Stream
+from kvdelta.kernels.elements import FORMATS, ElementFormat, as_integers
+from kvdelta.kernels.interface import HeadGains, Kernels, LayerModel, LayerSlice, Matrix, Stream
 from kvdelta.kernels.reference import fast as reference_fast
-from kvdelta.kernels.words import FORMATS, WordFormat, as_integers
 
 GOLDEN = {
     "products": "811a0732716a9089",
@@ -64,29 +64,32 @@ def _products(kernels: Kernels, noise: _Noise) -> Results:
 
 def _attention(kernels: Kernels, noise: _Noise) -> Results:
     tokens, length, dim = 3, 200, 128
-    turn = tables.cos_sin(torch.arange(tokens, device=noise.device) + 999, noise.positive(dim // 2), torch.float32)
+    rope = tables.cos_sin(torch.arange(tokens, device=noise.device) + 999, noise.positive(dim // 2), torch.float32)
     gains = HeadGains(noise.signed(1, dim), noise.positive(1, dim), noise.positive(1, dim) * 2.0**-9)
     context = noise.spoilt(1, length, dim), noise.spoilt(1, length, dim)
-    yield kernels.attend(noise.spoilt(tokens, 2 * dim), *turn, *context, gains, 4, 40)
+    yield kernels.attend(noise.spoilt(tokens, 2 * dim), *rope, *context, gains, 4, 40)
 
 
-def _coding(kernels: Kernels, noise: _Noise, word: WordFormat) -> Results:
+def _coding(kernels: Kernels, noise: _Noise, element: ElementFormat) -> Results:
     bounds, width, lanes = [0, 3, 12], 64, 256
     tokens, order = bounds[-1], torch.arange(width, dtype=torch.int32, device=noise.device)
     levels = noise.whole(2, 3).int(), noise.whole(2).int()
     regression = noise.whole(32, 32) >> 2, noise.positive(32) * 2.0**-9
     model = LayerModel(order.flip(0), order.new_tensor([0, -1]), *levels, noise.positive(width), regression, 4)
-    keys, values = (noise.signed(2, tokens, 16).to(word.dtype) for _ in range(2))
-    as_integers(keys)[0, 1] = noise.whole(16 * word.size).view(as_integers(keys).dtype)
-    turn = tables.cos_sin(order[:tokens], noise.positive(16), word.dtype)
+    keys, values = (noise.signed(2, tokens, 16).to(element.dtype) for _ in range(2))
+    as_integers(keys)[0, 1] = noise.whole(16 * element.size).view(as_integers(keys).dtype)
+    rope = tables.cos_sin(order[:tokens], noise.positive(16), element.dtype)
     floats = noise.positive(width), noise.spoilt(tokens, width), noise.positive(2, width)
-    batch, coder = Batch(keys, values, *floats, *turn, noise.whole(1, tokens).int(), bounds), kernels.coder(model)
+    layer_slice, coder = (
+        LayerSlice(keys, values, *floats, *rope, noise.whole(1, tokens).int(), bounds),
+        kernels.coder(model),
+    )
 
-    streams, seen = coder.encode(batch, lanes)
+    streams, seen = coder.encode(layer_slice, lanes)
     yield from streams
     yield from seen
     yield kernels.checksum([keys, values], tokens, bounds).tobytes()
-    other = dataclasses.replace(batch, keys=torch.empty_like(keys), values=torch.empty_like(values))
+    other = dataclasses.replace(layer_slice, keys=torch.empty_like(keys), values=torch.empty_like(values))
     intact, seen = coder.decode(other, [Stream(lanes, stream) for stream in streams])
     yield from (bytes([intact]), *seen, other.keys, other.values)
     coder.emit(other)
@@ -98,7 +101,7 @@ def _fast(kernels: Kernels, noise: _Noise) -> Results:
         return ((noise.whole(*shape).int() >> 5) + 127 << 23).view(torch.float32)
 
     x = (noise.signed(1, 14, 19) + noise.signed(1, 1, 19) * 2.0) * octaves(1, 1, 19) * octaves(1, 14, 1)
-    parts = [x.to(word.dtype) for word in FORMATS.values()]
+    parts = [x.to(element.dtype) for element in FORMATS.values()]
     parts += [noise.spoilt(1, 3, 99), noise.spoilt(1, 1, 5)]
     wide = noise.signed(1, 64, 48).bfloat16()  # `pack` would give so many lanes only to a much larger part.
     streams = [*kernels.pack(parts), reference_fast.write(wide.cpu(), fast.MAX_LANES)]

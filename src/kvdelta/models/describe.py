@@ -65,8 +65,10 @@ def rope_scaling(model: Any, config: Any) -> RopeScaling | None:
         pairs = next(len(buffer) for name, buffer in model.named_buffers() if name.endswith("inv_freq"))
         return RopeScaling(config.max_position_embeddings, pairs, factor=float(rope["factor"]))
     if rope.get("rope_type") == "longrope":
-        stretch = tuple(short / long for short, long in zip(rope["short_factor"], rope["long_factor"], strict=True))
-        return RopeScaling(rope["original_max_position_embeddings"], len(stretch), long_stretch=stretch)
+        rope_factors = tuple(
+            short / long for short, long in zip(rope["short_factor"], rope["long_factor"], strict=True)
+        )
+        return RopeScaling(rope["original_max_position_embeddings"], len(rope_factors), long_stretch=rope_factors)
     return None
 
 

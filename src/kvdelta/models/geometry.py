@@ -15,7 +15,7 @@ class Geometry:
     channels: int  # Keys and values of one token in one layer.
     head_dim: int
     hidden: int
-    word_bytes: int
+    element_bytes: int
     context_limit: int | None
     parameters: int
 
@@ -41,7 +41,7 @@ def read_geometry(name: str) -> Geometry:
             parameters = AutoModelForCausalLM.from_config(config, trust_remote_code=False).num_parameters()
     if min(layers, channels, hidden) < 1:
         raise ModelError(f"The config of {name} has an impossible size. Check its layers and heads.")
-    word_bytes = (getattr(text, "dtype", None) or torch.float32).itemsize
+    element_bytes = (getattr(text, "dtype", None) or torch.float32).itemsize
     return Geometry(
-        layers, channels, head_dim, hidden, word_bytes, getattr(text, "max_position_embeddings", None), parameters
+        layers, channels, head_dim, hidden, element_bytes, getattr(text, "max_position_embeddings", None), parameters
     )

@@ -15,7 +15,7 @@ from transformers import DynamicCache, cache_utils
 from kvdelta.cache import KVCache, Tokens, check_token_ids, token_tensor
 from kvdelta.cache.identity import ObservedProducer
 from kvdelta.errors import ModelError, UsageError
-from kvdelta.kernels.words import FORMAT_OF, FORMATS
+from kvdelta.kernels.elements import FORMAT_OF, FORMATS
 from kvdelta.models.describe import body_of, is_offloaded
 from kvdelta.models.model import Model
 
@@ -138,17 +138,17 @@ class _RoundingLayer(cache_utils.DynamicLayer):
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._word_dtype = dtype
-        self.words: list[Tensor] = []
+        self._element_dtype = dtype
+        self.elements: list[Tensor] = []
         self.scales: list[Tensor] = []
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         rounded = []
         for states in (key_states, value_states):
-            scale = states.abs().amax().float().clamp(min=1e-6) / torch.finfo(self._word_dtype).max
-            words = (states.float() / scale).to(self._word_dtype)
-            rounded.append((words.float() * scale).to(states.dtype))
-            self.words.append(words[0])
+            scale = states.abs().amax().float().clamp(min=1e-6) / torch.finfo(self._element_dtype).max
+            elements = (states.float() / scale).to(self._element_dtype)
+            rounded.append((elements.float() * scale).to(states.dtype))
+            self.elements.append(elements[0])
             self.scales.append(scale)
         return super().update(rounded[0], rounded[1])
 
@@ -159,8 +159,8 @@ def load_for(source: Model, dtype: str | None) -> tuple[Any, torch.dtype | None]
         return source.loaded, None
     if dtype not in FORMATS:
         raise UsageError(f"There is no cache dtype {dtype!r}. Choose one of {', '.join(FORMATS)}.")
-    word = FORMATS[dtype]
-    return (source.loaded, word.dtype) if word.size == 1 else (source.load_as(word.dtype), None)
+    element = FORMATS[dtype]
+    return (source.loaded, element.dtype) if element.size == 1 else (source.load_as(element.dtype), None)
 
 
 def prefill(model: Any, tokens: Tokens, *, fp8: torch.dtype | None = None) -> KVCache:
@@ -195,7 +195,7 @@ def _run_rounding(model: Any, ids: Tensor, fp8: torch.dtype) -> KVCache:
     cache.layers[:] = rounding = [_RoundingLayer(fp8) for _ in cache.layers]
     _reset_rope(model, ids)
     run(model, ids, cache)
-    keys, values = zip(*(layer.words for layer in rounding), strict=True)
+    keys, values = zip(*(layer.elements for layer in rounding), strict=True)
     key_scales, value_scales = zip(*(layer.scales for layer in rounding), strict=True)
     return KVCache(ids, keys, values, key_scales=key_scales, value_scales=value_scales)
 

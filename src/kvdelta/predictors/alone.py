@@ -46,12 +46,12 @@ class Alone:
                 raise malformed("its table of tokens is impossible")
             self._table = ids, rows
 
-    def code(self, span: Span, layer: int, turn: tuple[Tensor, Tensor], *, absorb: bool = False) -> Tensor:
+    def code(self, span: Span, layer: int, rope: tuple[Tensor, Tensor], *, absorb: bool = False) -> Tensor:
         """With `absorb`, the result is the layer's values, rotated back. Otherwise it means nothing."""
         mean, lossy = self._mean.expand(len(span.tokens), -1), bool(span.chunks[0].qp)
         if absorb or self._repeats or lossy:  # These write to it.
             mean = mean.clone(memory_format=torch.contiguous_format)
-        expectation = Expectation(self._coder, mean, self._spread, *turn)
+        expectation = Expectation(self._coder, mean, self._spread, *rope)
         if lossy or not self._repeats:
             return span.code(layer, expectation, absorb=absorb)
 

@@ -124,16 +124,16 @@ class Draft(Fitted, Predictor):
 
     def _code(self, rotary: Rotary, window: int | None, context: list[_Rows], span: Span) -> Iterator[None]:
         network, dtype, positions = self._llama.network, span.cache.dtype, span.positions
-        turn = rotary.for_coder(positions, dtype)
+        rope = rotary.for_coder(positions, dtype)
         cos, sin = tables.cos_sin(positions, rotary.frequencies, dtype)
         hidden = self._llama.embed(span.tokens, positions)
         for index, (block, layer, rows) in enumerate(zip(self._llama.blocks, self._layers, context, strict=True)):
             predicted = block.keys_values(hidden)
             mean = predicted.index_select(1, layer.coder.model.channels.clamp(min=0))
             if dtype.itemsize == 1:
-                span.code(index, Expectation(layer.coarse_coder, mean, layer.coarse_spread, *turn, _COARSE_GAINS))
+                span.code(index, Expectation(layer.coarse_coder, mean, layer.coarse_spread, *rope, _COARSE_GAINS))
             else:
-                residual = span.code(index, Expectation(layer.coder, mean, layer.spread, *turn))
+                residual = span.code(index, Expectation(layer.coder, mean, layer.spread, *rope))
                 if layer.correction:
                     correct(self._kernels, hidden, layer.correction, residual, network.epsilon)
             yield
@@ -176,7 +176,7 @@ def _fit(kernels: Kernels, model: Model, sample: Sample, track: Progress) -> Fit
         fitted["coarse_spread"] = fitter.spread(residual, sample.typical.float())
         if layer + 1 < layers:
             fitted |= _fit_correction(kernels, sample, layer, builder.hidden, residual, builder.network.epsilon)
-            keys, values = sample.words(layer)
+            keys, values = sample.elements(layer)
             builder.advance((keys.float(), values.float()))
         tensors |= prefixed(layer, fitted)
     network, floats = builder.finish()

@@ -80,20 +80,20 @@ class Layerwise(Fitted, Predictor):
         return functools.partial(self._code, self._rotary.scaled(prediction.stretch))
 
     def _code(self, rotary: Rotary, span: Span) -> Iterator[None]:
-        turn = rotary.for_coder(span.positions, span.cache.dtype)
+        rope = rotary.for_coder(span.positions, span.cache.dtype)
         grouped = span.over(functools.partial(_grouped, self._layers), [[b""] * len(self._groups) for _ in span.chunks])
         for layer in range(len(span.cache.attention)):
             with span.fallback(layer, self._static.code):
                 if layer in self._layers:
-                    self._code_layer(span, layer, grouped, turn)
+                    self._code_layer(span, layer, grouped, rope)
             yield
 
-    def _code_layer(self, span: Span, layer: int, grouped: Span, turn: tuple[Tensor, Tensor]) -> None:
+    def _code_layer(self, span: Span, layer: int, grouped: Span, rope: tuple[Tensor, Tensor]) -> None:
         """Each piece of the layer's stream is the stream of one of `grouped`'s layers."""
         indices = self._layers[layer]
         with span.pieces(layer, len(indices)) as pieces:
             for streams, given in zip(grouped.streams, pieces, strict=True):
                 streams[indices.start : indices.stop] = given
             for index in indices:
-                self._groups[index].code(grouped, index, turn)
+                self._groups[index].code(grouped, index, rope)
             pieces[:] = [streams[indices.start : indices.stop] for streams in grouped.streams]

@@ -176,22 +176,22 @@ class Linear(Fitted, Predictor):
         return functools.partial(self._code, self._rotary.scaled(prediction.stretch), None)
 
     def _code(self, rotary: Rotary, hints: Hints | None, span: Span) -> Iterator[None]:
-        turn = rotary.for_coder(span.positions, span.cache.dtype)
+        rope = rotary.for_coder(span.positions, span.cache.dtype)
         if isinstance(self._first, Alone):
-            yield from self._code_without_embedding(self._first, span, turn)
+            yield from self._code_without_embedding(self._first, span, rope)
             return
 
         def code(index: int, link: Link, mean: Tensor) -> None:
-            span.code(index, Expectation(link.coder, mean, link.spread, *turn), absorb=True)
+            span.code(index, Expectation(link.coder, mean, link.spread, *rope), absorb=True)
 
         yield from follow(self._links, self._first(span.tokens, span.positions), code, hints(span) if hints else None)
 
-    def _code_without_embedding(self, first: Alone, span: Span, turn: tuple[Tensor, Tensor]) -> Iterator[None]:
+    def _code_without_embedding(self, first: Alone, span: Span, rope: tuple[Tensor, Tensor]) -> Iterator[None]:
         def code(index: int, link: Link, mean: Tensor) -> None:
             if index:
-                span.code(self._layers[index], Expectation(link.coder, mean, link.spread, *turn), absorb=True)
+                span.code(self._layers[index], Expectation(link.coder, mean, link.spread, *rope), absorb=True)
             else:
-                mean.copy_(first.code(span, self._layers[0], turn, absorb=True))
+                mean.copy_(first.code(span, self._layers[0], rope, absorb=True))
 
         spread, static = self._links[0].spread, Static(self._kernels)
         chain = follow(self._links, spread.new_empty(len(span.tokens), len(spread)), code)

@@ -99,9 +99,9 @@ class NextToken(Fitted, Predictor):
         forward.catch_up(tokens[: span.start])
         guesses = guess((piece, forward.weights_before(piece)) for piece in span.tokens.split(TOKENS_AT_ONCE))
         means = self._run_candidates(forward, span, guesses, top_k) if top_k else self._map_embedding(guesses)
-        turn = rotary.for_coder(span.positions, span.cache.dtype)
+        rope = rotary.for_coder(span.positions, span.cache.dtype)
         for index, ((coder, spread, _), mean) in enumerate(zip(self._layers, means, strict=False)):
-            span.code(index, Expectation(coder, mean, spread, *turn, _GAINS, guesses.surprisal))
+            span.code(index, Expectation(coder, mean, spread, *rope, _GAINS, guesses.surprisal))
             yield
 
     def _map_embedding(self, guesses: Guesses) -> Iterator[Tensor]:

@@ -63,8 +63,8 @@ class Sibling(Linear):
 
     def _code_delta(self, rotary: Rotary, span: Span) -> Iterator[None]:
         others = [_aligned(chunk, span.cache) for chunk in span.chunks]
-        their_turns = [rotary.for_coder(torch.arange(other.start, other.stop), other.dtype) for other in others]
-        turn = rotary.for_coder(span.positions, span.cache.dtype)
+        their_ropes = [rotary.for_coder(torch.arange(other.start, other.stop), other.dtype) for other in others]
+        rope = rotary.for_coder(span.positions, span.cache.dtype)
 
         def code(index: int, link: Link, delta: Tensor) -> None:
             reader = self._readers[index]
@@ -75,9 +75,9 @@ class Sibling(Linear):
                     units(other, index, reader.model.channels),
                     theirs,
                 )
-                for other, theirs in zip(others, their_turns, strict=True)
+                for other, theirs in zip(others, their_ropes, strict=True)
             ]
-            delta += span.code(index, Expectation(link.coder, torch.cat(base).add_(delta), link.spread, *turn))
+            delta += span.code(index, Expectation(link.coder, torch.cat(base).add_(delta), link.spread, *rope))
 
         yield from follow(
             self._deltas, torch.zeros(len(span.tokens), len(self._deltas[0].spread), dtype=torch.float32), code

@@ -1,7 +1,7 @@
 """The loop that encoding and decoding share.
 
 A predictor is given a `Span`, a run of chunks. Layer by layer it says what it expects, and gets the residual back.
-Whether the true words were written or read in between is hidden from it, so the two directions cannot drift apart.
+Whether the true elements were written or read in between is hidden from it, so the two directions cannot drift apart.
 """
 
 import contextlib
@@ -19,12 +19,12 @@ from torch import Tensor
 from kvdelta.cache import KVCache
 from kvdelta.cache.layers import Rows, rows_of
 from kvdelta.format.frame import Chunk, cut, damaged
-from kvdelta.kernels.interface import BLOCK, MAX_LANES, Batch, Coder, Kernels, Observation
-from kvdelta.kernels.words import as_integers
+from kvdelta.kernels.elements import as_integers
+from kvdelta.kernels.interface import BLOCK, MAX_LANES, Coder, Kernels, LayerSlice, Observation
 
 Streams = list[list[bytes | memoryview]]  # By chunk, and then by layer or by piece.
 
-# Stands for a stream whose words are already in the cache, so that they need only be observed.
+# Stands for a stream whose elements are already in the cache, so that they need only be observed.
 IN_PLACE = memoryview(b"")
 
 _IN_PIECES = b"\x40"  # The first byte of a stream that holds several.
@@ -68,11 +68,13 @@ class Span(ABC):
     def note(self, layer: int, size: int, describe: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         """Side information, uint8 [chunks, size], which the encoder gets from each chunk's keys and values.
 
-        A chunk that ends up raw keeps none, and decodes with zeros. So only that chunk's own words may depend on it.
+        A chunk that ends up raw keeps none, and decodes with zeros. So only that chunk's elements may depend on it.
         """
 
     @abstractmethod
-    def _transfer(self, layer: int, chunks: range, batch: Batch, expectation: Expectation) -> Observation: ...
+    def _transfer(
+        self, layer: int, chunks: range, layer_slice: LayerSlice, expectation: Expectation
+    ) -> Observation: ...
 
     def copy_if_raw(self, layer: int) -> bool:
         """For a predictor that needs no residual: fill in a layer whose streams are all raw, and say if it was."""
@@ -101,7 +103,7 @@ class Span(ABC):
             history = torch.cat([surprisal_level(expectation.surprisal), history])
         if chunks:
             keys, values = self.cache.rows(layer, self.start, self.stop)
-            batch = Batch(
+            layer_slice = LayerSlice(
                 keys,
                 values,
                 units(self.cache, layer, model.channels),
@@ -113,7 +115,7 @@ class Span(ABC):
                 [0, *(bound - self.start - missing for bound in self.bounds[chunks.start + 1 :])],
                 absorb,
             )
-            residual, levels = self._transfer(layer, chunks, batch, expectation)
+            residual, levels = self._transfer(layer, chunks, layer_slice, expectation)
         else:
             residual, levels = expectation.mean[:0], history.new_zeros(model.blocks, 0)
         self._levels = torch.nn.functional.pad(levels, (missing, 0)) if missing else levels
@@ -206,7 +208,7 @@ def only_layer(cache: KVCache, layer: int) -> KVCache:
 
 
 def units(cache: KVCache, layer: int, channels: Tensor) -> Tensor:
-    """What the words of these channels are multiplied by."""
+    """What the elements of these channels are multiplied by."""
     rows = cache.attention[layer]
     if not rows.scales:
         return torch.ones_like(channels, dtype=torch.float32)

@@ -8,7 +8,7 @@ from torch import Tensor
 from kvdelta.cache import Shape
 from kvdelta.format.frame import chunk_bounds
 from kvdelta.kernels import tables
-from kvdelta.kernels.interface import BLOCK, PANEL, Batch, Coder, LayerModel, Matrix, padded
+from kvdelta.kernels.interface import BLOCK, PANEL, Coder, LayerModel, LayerSlice, Matrix, padded
 from kvdelta.profiles.profile import Tensors, malformed
 
 
@@ -20,13 +20,13 @@ def independent_model(channels: Tensor, rotation: Tensor, tail: int, level_weigh
     return LayerModel(channels, rotation, zeros if level_weights is None else level_weights, zeros[0], gain, None, tail)
 
 
-def derotated(coder: Coder, rows: tuple[Tensor, Tensor], unit: Tensor, turn: tuple[Tensor, Tensor]) -> Tensor:
+def derotated(coder: Coder, rows: tuple[Tensor, Tensor], unit: Tensor, rope: tuple[Tensor, Tensor]) -> Tensor:
     """Keys and values as floats, rotated back and in coding order. `coder` is for an `independent_model`."""
     tokens = rows[0].shape[1]
     bounds = chunk_bounds(0, tokens)
     ones, none = torch.ones_like(unit).expand(len(bounds) - 1, -1), unit.new_zeros(0, tokens, dtype=torch.int32)
-    batch = Batch(*rows, unit, torch.zeros_like(unit).expand(tokens, -1), ones, *turn, none, bounds)
-    return coder.decode(batch, [None] * len(ones))[1].residual
+    layer_slice = LayerSlice(*rows, unit, torch.zeros_like(unit).expand(tokens, -1), ones, *rope, none, bounds)
+    return coder.decode(layer_slice, [None] * len(ones))[1].residual
 
 
 def read_layer_model(tensors: Tensors, shape: Shape, history: int, columns: int, tail: int) -> LayerModel:
@@ -102,10 +102,10 @@ class Rotary:
     def tensors(self) -> dict[str, Tensor]:
         return {"rope.frequencies": self.frequencies, "rope.columns": self.columns}
 
-    def scaled(self, stretch: tuple[float, ...]) -> "Rotary":
-        if len(stretch) != len(self.frequencies):
+    def scaled(self, rope_factors: tuple[float, ...]) -> "Rotary":
+        if len(rope_factors) != len(self.frequencies):
             return self
-        factors = self.frequencies.new_tensor(stretch).clamp(2.0**-20, 2.0**20)
+        factors = self.frequencies.new_tensor(rope_factors).clamp(2.0**-20, 2.0**20)
         return Rotary(self.frequencies * factors, self.columns)
 
     def for_coder(self, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

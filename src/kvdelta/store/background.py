@@ -9,8 +9,8 @@ from kvdelta.cache import KVCache, contents_of
 from kvdelta.cache.memory import allocate
 from kvdelta.errors import KVDeltaError, StoreWarning
 from kvdelta.io.forking import ForkAware
+from kvdelta.kernels.elements import as_integers
 from kvdelta.kernels.native import use_one_thread
-from kvdelta.kernels.words import as_integers
 from kvdelta.store.snapshots import Snapshot
 from kvdelta.store.writer import Saved
 

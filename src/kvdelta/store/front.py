@@ -21,7 +21,7 @@ from kvdelta.format.contents import Contents
 from kvdelta.format.frame import Frame
 from kvdelta.io import units
 from kvdelta.io.files import StrPath
-from kvdelta.kernels.words import FORMAT_OF, FORMATS
+from kvdelta.kernels.elements import FORMAT_OF, FORMATS
 from kvdelta.models.model import Model
 from kvdelta.models.prefill import surprisal
 from kvdelta.predictors.rung import Rung

@@ -8,7 +8,7 @@ from kvdelta.codec.decoder import Allocator
 from kvdelta.engines.llamacpp.slots import Slot
 from kvdelta.format.contents import Contents, Layer
 from kvdelta.format.frame import Chunk
-from kvdelta.kernels.words import FORMAT_OF
+from kvdelta.kernels.elements import FORMAT_OF
 
 _PROBED_TOKENS = 128
 

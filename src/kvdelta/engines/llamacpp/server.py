@@ -18,7 +18,7 @@ from kvdelta.format.digests import file_digest, tensor_digest
 from kvdelta.format.frame import SINKS
 from kvdelta.io import files, scratch
 from kvdelta.io.mapped import Maps
-from kvdelta.kernels.words import FORMAT_OF
+from kvdelta.kernels.elements import FORMAT_OF
 from kvdelta.store import Store
 from kvdelta.store.writer import Saved
 

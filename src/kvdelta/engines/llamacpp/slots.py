@@ -14,7 +14,7 @@ from torch import Tensor
 from kvdelta.cache import KVCache, Shape
 from kvdelta.format import limits
 from kvdelta.io.mapped import tensor_at
-from kvdelta.kernels.words import FORMAT_OF, FORMATS, as_integers
+from kvdelta.kernels.elements import FORMAT_OF, FORMATS, as_integers
 
 MAGIC = struct.pack("<I", 0x67677371)
 _VERSION = 2
@@ -94,15 +94,15 @@ class _Cursor:
         kind, *sizes = self.numbers("<iII" if transposed else "<iQ")
         if kind not in _DTYPES:
             raise Unmodelled(f"its cache has ggml's type {kind}, not f16, bf16 or f32")
-        word = FORMATS[_DTYPES[kind]]
-        width, odd = (sizes[1], sizes[0] - word.size) if transposed else divmod(sizes[0], word.size)
+        element = FORMATS[_DTYPES[kind]]
+        width, odd = (sizes[1], sizes[0] - element.size) if transposed else divmod(sizes[0], element.size)
         if odd or not 0 < width <= limits.MAX_CHANNELS // 2:
             raise Unmodelled("a layer has an impossible width")
-        at = self.skip(cells * width * word.size)
+        at = self.skip(cells * width * element.size)
         return (
-            tensor_at(self.data, at, word.dtype, width, cells).T
+            tensor_at(self.data, at, element.dtype, width, cells).T
             if transposed
-            else tensor_at(self.data, at, word.dtype, cells, width)
+            else tensor_at(self.data, at, element.dtype, cells, width)
         )
 
 
@@ -134,15 +134,15 @@ def parse(data: memoryview) -> Slot:
 
 def write_layers(kv: KVCache, layout: Layout) -> Iterator[bytes]:
     """What lies between a slot's opening and its closing, a part at a time."""
-    word = FORMAT_OF[kv.dtype]
+    element = FORMAT_OF[kv.dtype]
     for parts, paired, transposed in ((kv.keys, layout.interleaved, False), (kv.values, False, layout.transposed)):
         for part in map(as_integers, parts):
             width = part.shape[0] * part.shape[2]
             if transposed:
-                yield struct.pack("<iII", _TYPES[word.name], word.size, width)
+                yield struct.pack("<iII", _TYPES[element.name], element.size, width)
                 yield part.transpose(1, 2).contiguous().numpy().tobytes()
             else:
-                yield struct.pack("<iQ", _TYPES[word.name], word.size * width)
+                yield struct.pack("<iQ", _TYPES[element.name], element.size * width)
                 rows = part.unflatten(2, (2, -1)).transpose(2, 3) if paired else part
                 yield rows.transpose(0, 1).contiguous().numpy().tobytes()
 

@@ -19,7 +19,7 @@ from kvdelta.engines.transformers import resuming
 from kvdelta.engines.transformers.compressed_rows import CompressedRows
 from kvdelta.errors import CacheError, ModelError, StoreWarning, UsageError
 from kvdelta.format.frame import Frame
-from kvdelta.kernels.words import FORMAT_OF
+from kvdelta.kernels.elements import FORMAT_OF
 from kvdelta.models import prefill
 from kvdelta.models.model import Model
 from kvdelta.predictors.base import Method, Predictor

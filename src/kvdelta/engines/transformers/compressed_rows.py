@@ -24,8 +24,8 @@ from kvdelta.errors import CacheError
 from kvdelta.format import frame
 from kvdelta.format.contents import Contents, Layer
 from kvdelta.format.frame import CHUNK_TOKENS, SINKS, Chunk, Frame, Header, Prediction
+from kvdelta.kernels.elements import FORMAT_OF
 from kvdelta.kernels.interface import Sums
-from kvdelta.kernels.words import FORMAT_OF
 from kvdelta.predictors.base import Predictor
 from kvdelta.predictors.span import Span
 

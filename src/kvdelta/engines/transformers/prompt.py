@@ -10,7 +10,7 @@ from kvdelta.cache import KVCache, Provenance, transformers
 from kvdelta.cache.identity import ModelInfo
 from kvdelta.engines.transformers.compressed_cache import PREFILL_TOKENS, CompressedCache
 from kvdelta.errors import KVDeltaError, StoreWarning
-from kvdelta.kernels.words import FORMAT_OF
+from kvdelta.kernels.elements import FORMAT_OF
 from kvdelta.models import continuation, prefill
 from kvdelta.store import Store
 from kvdelta.store.snapshots import Snapshot

@@ -16,7 +16,7 @@ from kvdelta.engines.vllm import layouts
 from kvdelta.engines.vllm.planner import Planner, Step
 from kvdelta.engines.vllm.settings import Settings, check_engine, varied
 from kvdelta.engines.vllm.worker import COUNTERS, Worker
-from kvdelta.kernels.words import FORMAT_OF
+from kvdelta.kernels.elements import FORMAT_OF
 from kvdelta.store import Store
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvdelta.cache import KVCache
 from kvdelta.errors import EngineError
-from kvdelta.kernels.words import FORMAT_OF, as_integers
+from kvdelta.kernels.elements import FORMAT_OF, as_integers
 
 Pages = tuple[Tensor, Tensor]  # Views of a layer's keys and values, each [blocks, heads, slots, dim].
 

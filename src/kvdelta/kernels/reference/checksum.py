@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
+from kvdelta.kernels.elements import as_integers
 from kvdelta.kernels.interface import Sums
-from kvdelta.kernels.words import as_integers
 
 
 def checksum(parts: Sequence[Tensor], stop: int, bounds: Sequence[int]) -> Sums:
@@ -19,8 +19,10 @@ def checksum(parts: Sequence[Tensor], stop: int, bounds: Sequence[int]) -> Sums:
         heads, rows, width = part.shape
         position = np.arange(stop - rows, stop, dtype=np.uint32)
         channel = np.arange(heads * width, dtype=np.uint32).reshape(heads, 1, width)
-        words = as_integers(part).numpy().view(f"u{part.dtype.itemsize}")
-        x = words + position[:, None] * np.uint32(0x9E3779B1) + channel * np.uint32(0x85EBCA77)  # All wraps at 32 bits.
+        elements = as_integers(part).numpy().view(f"u{part.dtype.itemsize}")
+        x = (
+            elements + position[:, None] * np.uint32(0x9E3779B1) + channel * np.uint32(0x85EBCA77)
+        )  # All wraps at 32 bits.
         x = (x ^ x >> 16) * np.uint32(0x7FEB352D)
         x = (x ^ x >> 15) * np.uint32(0x846CA68B)
         x ^= x >> 16

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from kvdelta.kernels import fast
+from kvdelta.kernels.elements import FORMAT_OF, as_integers
 from kvdelta.kernels.fast import ESCAPE, SLOT_BITS, STEPS, Split
 from kvdelta.kernels.reference import scales
 from kvdelta.kernels.reference.rans import LOWEST_STATE, from_bytes, to_bytes
-from kvdelta.kernels.words import FORMAT_OF, as_integers
 
 
 class _Malformed(Exception):
@@ -48,18 +48,18 @@ def pack(parts: Sequence[Tensor]) -> list[bytes]:
 def write(part: Tensor, lanes: int) -> bytes:
     fast.check_shape(part)
     split = fast.split_of(FORMAT_OF[part.dtype])
-    words = _low_bits(as_integers(part).long(), 8 * part.itemsize)
-    uppers = words >> 8 * split.low_bytes
+    elements = _low_bits(as_integers(part).long(), 8 * part.itemsize)
+    uppers = elements >> 8 * split.low_bytes
     side = scales.measure(uppers >> split.middle_bits, split.level_bits)
     flags = fast.BY_COLUMN * (side.columns is not None) + fast.BY_ROW * (side.rows is not None)
     fields = [
         bytes([fast.first_byte(lanes, flags)]),
         to_bytes(side.heads, 2),
         *(to_bytes(offsets, 1) for offsets in (side.columns, side.rows) if offsets is not None),
-        to_bytes(words, split.low_bytes) if split.low_bytes else b"",
+        to_bytes(elements, split.low_bytes) if split.low_bytes else b"",
         _encode(uppers.flatten(), *scales.expect(side, part.shape, split.level_bits), split, lanes),
     ]
-    return min(bytes([fast.RAW]) + to_bytes(words, part.itemsize), b"".join(fields), key=len)
+    return min(bytes([fast.RAW]) + to_bytes(elements, part.itemsize), b"".join(fields), key=len)
 
 
 def _encode(uppers: Tensor, tables: Tensor, origins: Tensor, split: Split, lanes: int) -> bytes:

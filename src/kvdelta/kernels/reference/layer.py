@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from kvdelta.kernels import tables
-from kvdelta.kernels.interface import BLOCK, Batch, LayerModel, Observation, Stream
+from kvdelta.kernels.elements import FORMAT_OF, as_integers
+from kvdelta.kernels.interface import BLOCK, LayerModel, LayerSlice, Observation, Stream
 from kvdelta.kernels.reference import products, rows
+from kvdelta.kernels.reference.elements import ElementReader, ElementWriter, Grid, float_bits, lay_grid, value
 from kvdelta.kernels.reference.rows import clean, divide
-from kvdelta.kernels.reference.words import Grid, WordReader, WordWriter, float_bits, lay_grid, value
-from kvdelta.kernels.words import FORMAT_OF, as_integers
 
 # Writes or reads one rANS step. It takes the grid, the elements and the active lanes, and returns the true elements.
 Transfer = Callable[[Grid, Tensor, Tensor], Tensor]
@@ -26,57 +26,71 @@ class LayerCoder:
         self.model = model
         self._cumulative = tables.cumulative(model.tail)
 
-    def encode(self, batch: Batch, lanes: int) -> tuple[list[bytes], Observation]:
-        writers = [WordWriter(FORMAT_OF[batch.keys.dtype], self._cumulative, lanes) for _ in batch.spread]
-        _, seen = self._run(batch, [(lanes, _writing(writer)) for writer in writers])
+    def encode(self, layer_slice: LayerSlice, lanes: int) -> tuple[list[bytes], Observation]:
+        writers = [
+            ElementWriter(FORMAT_OF[layer_slice.keys.dtype], self._cumulative, lanes) for _ in layer_slice.spread
+        ]
+        _, seen = self._run(layer_slice, [(lanes, _writing(writer)) for writer in writers])
         return [writer.finish() for writer in writers], seen
 
-    def decode(self, batch: Batch, streams: Sequence[Stream | None]) -> tuple[bool, Observation]:
-        readers = [s and WordReader(FORMAT_OF[batch.keys.dtype], self._cumulative, *s) for s in streams]
+    def decode(self, layer_slice: LayerSlice, streams: Sequence[Stream | None]) -> tuple[bool, Observation]:
+        readers = [s and ElementReader(FORMAT_OF[layer_slice.keys.dtype], self._cumulative, *s) for s in streams]
         transfers = [(s.lanes, _reading(r)) if s and r else None for s, r in zip(streams, readers, strict=True)]
-        words, seen = self._run(batch, transfers)
+        elements, seen = self._run(layer_slice, transfers)
         if any(readers):
-            _put(words, batch)
+            _put(elements, layer_slice)
         return all(reader.finished for reader in readers if reader), seen
 
-    def emit(self, batch: Batch) -> None:
-        dtype, channels, blocks = batch.keys.dtype, self.model.channels, list(batch.mean.split(BLOCK, 1))
+    def emit(self, layer_slice: LayerSlice) -> None:
+        dtype, channels, blocks = layer_slice.keys.dtype, self.model.channels, list(layer_slice.mean.split(BLOCK, 1))
         for block, column in enumerate(self.model.rotation.tolist()):
             if column >= 0:
-                turn = (part[:, column : column + BLOCK // 2] for part in (batch.cos, batch.sin))
-                blocks[block] = rows.rotate(blocks[block], *turn)
+                rope = (part[:, column : column + BLOCK // 2] for part in (layer_slice.cos, layer_slice.sin))
+                blocks[block] = rows.rotate(blocks[block], *rope)
         x = torch.cat(blocks, 1)
-        x = clean(x * divide(1.0, batch.unit) if dtype.itemsize == 1 else x)
-        words = as_integers(x.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype))
-        _put(words[:, channels.argsort()[int((channels < 0).sum()) :]], batch)
+        x = clean(x * divide(1.0, layer_slice.unit) if dtype.itemsize == 1 else x)
+        elements = as_integers(x.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype))
+        _put(elements[:, channels.argsort()[int((channels < 0).sum()) :]], layer_slice)
 
-    def _run(self, batch: Batch, transfers: Sequence[tuple[int, Transfer] | None]) -> tuple[Tensor, Observation]:
-        words = torch.cat([as_integers(part).transpose(0, 1).flatten(1) for part in (batch.keys, batch.values)], 1)
-        words = words.long() & ((1 << 8 * batch.keys.dtype.itemsize) - 1)
+    def _run(
+        self, layer_slice: LayerSlice, transfers: Sequence[tuple[int, Transfer] | None]
+    ) -> tuple[Tensor, Observation]:
+        elements = torch.cat(
+            [as_integers(part).transpose(0, 1).flatten(1) for part in (layer_slice.keys, layer_slice.values)], 1
+        )
+        elements = elements.long() & ((1 << 8 * layer_slice.keys.dtype.itemsize) - 1)
         chunks = [
-            self._chunk(batch, slice(*bounds), spread, words[slice(*bounds)], transfer)
-            for bounds, spread, transfer in zip(itertools.pairwise(batch.bounds), batch.spread, transfers, strict=True)
+            self._chunk(layer_slice, slice(*bounds), spread, elements[slice(*bounds)], transfer)
+            for bounds, spread, transfer in zip(
+                itertools.pairwise(layer_slice.bounds), layer_slice.spread, transfers, strict=True
+            )
         ]
         residual = torch.cat([c.residual for c in chunks])
-        return words, Observation(
-            batch.mean.add_(residual) if batch.absorb else residual, torch.cat([c.levels for c in chunks], 1)
+        return elements, Observation(
+            layer_slice.mean.add_(residual) if layer_slice.absorb else residual,
+            torch.cat([c.levels for c in chunks], 1),
         )
 
     def _chunk(
-        self, batch: Batch, tokens: slice, spreads: Tensor, all_words: Tensor, transfer: tuple[int, Transfer] | None
+        self,
+        layer_slice: LayerSlice,
+        tokens: slice,
+        spreads: Tensor,
+        all_elements: Tensor,
+        transfer: tuple[int, Transfer] | None,
     ) -> Observation:
-        model, word = self.model, FORMAT_OF[batch.keys.dtype]
-        levels = batch.history[:, tokens].long()
+        model, element = self.model, FORMAT_OF[layer_slice.keys.dtype]
+        levels = layer_slice.history[:, tokens].long()
         residuals: list[Tensor] = []
         quantized: list[tuple[Tensor, Tensor]] = []
         for block, column in enumerate(model.rotation.tolist()):
             at = slice(block * BLOCK, (block + 1) * BLOCK)
-            channels, mean, spread = model.channels[at], batch.mean[tokens, at], spreads[at]
+            channels, mean, spread = model.channels[at], layer_slice.mean[tokens, at], spreads[at]
             active = channels >= 0
-            unit = batch.unit[at] if word.size == 1 else torch.ones(BLOCK, dtype=torch.float32)
-            cos, sin = (part[tokens, column : column + BLOCK // 2] for part in (batch.cos, batch.sin))
+            unit = layer_slice.unit[at] if element.size == 1 else torch.ones(BLOCK, dtype=torch.float32)
+            cos, sin = (part[tokens, column : column + BLOCK // 2] for part in (layer_slice.cos, layer_slice.sin))
             shift = self._regress(quantized, len(mean))
-            words = all_words[:, channels.clamp(min=0)] * active
+            elements = all_elements[:, channels.clamp(min=0)] * active
 
             if transfer:
                 expected, variance = mean + shift, spread.expand_as(mean)
@@ -85,10 +99,10 @@ class LayerCoder:
                     variance = spread * (cos * cos).repeat(1, 2) + spread.roll(BLOCK // 2) * (sin * sin).repeat(1, 2)
                 inverse = divide(1.0, unit)
                 variance = variance * self._expect_variance(block, levels)[:, None] * inverse * inverse
-                words = _in_steps(lay_grid(word, expected * inverse, variance), words, active, *transfer)
-                all_words[:, channels[active]] = words[:, active]
+                elements = _in_steps(lay_grid(element, expected * inverse, variance), elements, active, *transfer)
+                all_elements[:, channels[active]] = elements[:, active]
 
-            x = value(word, words) * unit
+            x = value(element, elements) * unit
             residual = clean((rows.rotate(x, cos, -sin) if column >= 0 else x) - mean).where(active, 0.0)
             surprise = (clean(residual - shift).abs() * divide(256.0, rows.sqrt(spread))).clamp(max=2.0**22)
             average = divide(((surprise.round().long() * active).sum(1) + 1).float(), max(int(active.sum()), 1))
@@ -116,26 +130,26 @@ class LayerCoder:
         return ((level + (127 << 7)) << 16).view(torch.float32)
 
 
-def _put(words: Tensor, batch: Batch) -> None:
-    """Copy `words`, which is [tokens, key channels and then value channels], into the batch's keys and values."""
-    parts = words.split([part.shape[0] * part.shape[2] for part in (batch.keys, batch.values)], 1)
-    for target, part in zip((batch.keys, batch.values), parts, strict=True):
+def _put(elements: Tensor, layer_slice: LayerSlice) -> None:
+    """Copy `elements`, which is [tokens, key channels and then value channels], into the slice's keys and values."""
+    parts = elements.split([part.shape[0] * part.shape[2] for part in (layer_slice.keys, layer_slice.values)], 1)
+    for target, part in zip((layer_slice.keys, layer_slice.values), parts, strict=True):
         as_integers(target).copy_(part.unflatten(1, (len(target), -1)).transpose(0, 1))
 
 
-def _writing(writer: WordWriter) -> Transfer:
-    def transfer(grid: Grid, words: Tensor, active: Tensor) -> Tensor:
-        writer.write(grid, words, active)
-        return words
+def _writing(writer: ElementWriter) -> Transfer:
+    def transfer(grid: Grid, elements: Tensor, active: Tensor) -> Tensor:
+        writer.write(grid, elements, active)
+        return elements
 
     return transfer
 
 
-def _reading(reader: WordReader) -> Transfer:
+def _reading(reader: ElementReader) -> Transfer:
     return lambda grid, _, active: reader.read(grid, active)
 
 
-def _in_steps(grid: Grid, words: Tensor, active: Tensor, lanes: int, transfer: Transfer) -> Tensor:
+def _in_steps(grid: Grid, elements: Tensor, active: Tensor, lanes: int, transfer: Transfer) -> Tensor:
     """Pass a block through the lanes: token after token, a channel to a lane."""
-    steps = zip(*(part.flatten().split(lanes) for part in (*grid, words, active.expand_as(words))), strict=True)
-    return torch.cat([transfer(Grid(*step[:3]), *step[3:]) for step in steps]).view_as(words)
+    steps = zip(*(part.flatten().split(lanes) for part in (*grid, elements, active.expand_as(elements))), strict=True)
+    return torch.cat([transfer(Grid(*step[:3]), *step[3:]) for step in steps]).view_as(elements)

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvdelta.kernels.elements import as_integers
 from kvdelta.kernels.interface import Sums
 from kvdelta.kernels.triton.launch import launch, tiles
 from kvdelta.kernels.triton.programs.checksum import sum_rows
-from kvdelta.kernels.words import as_integers
 
 _ROWS, _COLUMNS = 16, 128
 

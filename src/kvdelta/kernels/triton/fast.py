@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from kvdelta.kernels import fast
+from kvdelta.kernels.elements import FORMAT_OF
 from kvdelta.kernels.triton.launch import launch
 from kvdelta.kernels.triton.programs import fast as programs
 from kvdelta.kernels.triton.programs.scales import Part
-from kvdelta.kernels.words import FORMAT_OF
 
 
 @functools.cache

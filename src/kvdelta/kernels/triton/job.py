@@ -7,17 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvdelta.kernels.interface import Batch, LayerModel
-from kvdelta.kernels.words import FORMAT_OF, WordFormat, as_integers
+from kvdelta.kernels.elements import FORMAT_OF, ElementFormat, as_integers
+from kvdelta.kernels.interface import LayerModel, LayerSlice
 
 
 class Job(NamedTuple):
-    """Every tensor is contiguous. Those without a comment are as in `Batch` and `LayerModel`."""
+    """Every tensor is contiguous. Those without a comment are as in `LayerSlice` and `LayerModel`."""
 
-    word: Tensor  # int32 [4]: see `programs.words.word_format`.
+    element: Tensor  # int32 [4]: see `programs.elements.element_format`.
     width: int
     row: int  # The number of key and value elements in one token.
-    turns: int  # The number of columns in `cos` and `sin`.
+    rope_columns: int  # The number of columns in `cos` and `sin`.
     channels: Tensor
     rotation: Tensor
     unit: Tensor
@@ -27,7 +27,7 @@ class Job(NamedTuple):
     sin: Tensor
     bounds: Tensor  # int64
     chunk_of: Tensor  # int64 [tokens]
-    words: Tensor  # int32 [tokens, row]
+    elements: Tensor  # int32 [tokens, row]
     shift: Tensor  # [tokens, width]: what the regression adds to the mean.
     grids: Tensor  # int32 [tokens, width]
     residual: Tensor  # [tokens, width]
@@ -37,35 +37,37 @@ class Job(NamedTuple):
 
 
 @functools.cache
-def _fields(word: WordFormat, device: torch.device) -> Tensor:
-    fields = word.mantissa, word.tail, word.exponent + word.mantissa, word.finest
+def _fields(element: ElementFormat, device: torch.device) -> Tensor:
+    fields = element.mantissa, element.tail, element.exponent + element.mantissa, element.finest
     return torch.tensor(fields, dtype=torch.int32, device=device)
 
 
-def lay_out(model: LayerModel, batch: Batch) -> Job:
-    mean, word = batch.mean.contiguous(), FORMAT_OF[batch.keys.dtype]
+def lay_out(model: LayerModel, layer_slice: LayerSlice) -> Job:
+    mean, element = layer_slice.mean.contiguous(), FORMAT_OF[layer_slice.keys.dtype]
     tokens, width = mean.shape
-    words = torch.cat([as_integers(part).transpose(0, 1).flatten(1) for part in (batch.keys, batch.values)], 1)
-    chunk_of = np.repeat(np.arange(len(batch.bounds) - 1), np.diff(batch.bounds))
+    elements = torch.cat(
+        [as_integers(part).transpose(0, 1).flatten(1) for part in (layer_slice.keys, layer_slice.values)], 1
+    )
+    chunk_of = np.repeat(np.arange(len(layer_slice.bounds) - 1), np.diff(layer_slice.bounds))
     return Job(
-        _fields(word, mean.device),
+        _fields(element, mean.device),
         width,
-        words.shape[1],
-        batch.cos.shape[1],
+        elements.shape[1],
+        layer_slice.cos.shape[1],
         model.channels.contiguous(),
         model.rotation.contiguous(),
-        batch.unit.contiguous() if word.size == 1 else mean.new_ones(width),
+        layer_slice.unit.contiguous() if element.size == 1 else mean.new_ones(width),
         mean,
-        batch.spread.expand(len(batch.bounds) - 1, -1).contiguous(),
-        batch.cos.contiguous(),
-        batch.sin.contiguous(),
-        torch.tensor(batch.bounds, device=mean.device),
+        layer_slice.spread.expand(len(layer_slice.bounds) - 1, -1).contiguous(),
+        layer_slice.cos.contiguous(),
+        layer_slice.sin.contiguous(),
+        torch.tensor(layer_slice.bounds, device=mean.device),
         torch.from_numpy(chunk_of).to(mean.device),
-        words.int().contiguous(),
+        elements.int().contiguous(),
         mean.new_zeros(tokens, width),
         mean.new_empty(tokens, width, dtype=torch.int32),
         mean.new_empty(tokens, width),
         mean.new_empty(tokens, width, dtype=torch.int8),
         mean.new_empty(model.blocks, tokens),
-        torch.cat([batch.history, batch.history.new_empty(model.blocks, tokens)]).contiguous(),
+        torch.cat([layer_slice.history, layer_slice.history.new_empty(model.blocks, tokens)]).contiguous(),
     )

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvdelta.kernels.interface import Batch, LayerModel, Observation, Stream
+from kvdelta.kernels.elements import FORMAT_OF, as_integers
+from kvdelta.kernels.interface import LayerModel, LayerSlice, Observation, Stream
 from kvdelta.kernels.triton.job import Job, lay_out
 from kvdelta.kernels.triton.launch import launch, tiles
 from kvdelta.kernels.triton.programs import layer
 from kvdelta.kernels.triton.streams import Reader, tables_on, write
-from kvdelta.kernels.words import FORMAT_OF, as_integers
 
 _TILE = 64
 
@@ -27,9 +27,9 @@ def _over(program: Any, job: Job, blocks: range, *arguments: Any) -> None:
     )
 
 
-def _put(words: Tensor, batch: Batch) -> None:
-    parts = words.split([part.shape[0] * part.shape[2] for part in (batch.keys, batch.values)], 1)
-    for target, part in zip((batch.keys, batch.values), parts, strict=True):
+def _put(elements: Tensor, layer_slice: LayerSlice) -> None:
+    parts = elements.split([part.shape[0] * part.shape[2] for part in (layer_slice.keys, layer_slice.values)], 1)
+    for target, part in zip((layer_slice.keys, layer_slice.values), parts, strict=True):
         as_integers(target).copy_(part.unflatten(1, (len(target), -1)).transpose(0, 1))
 
 
@@ -41,34 +41,34 @@ class TritonCoder:
         self._levels = model.level_weights.contiguous(), model.level_bias.contiguous()
         self._residual_gain = model.residual_gain.contiguous()
 
-    def encode(self, batch: Batch, lanes: int) -> tuple[list[bytes], Observation]:
-        job = lay_out(self.model, batch)
+    def encode(self, layer_slice: LayerSlice, lanes: int) -> tuple[list[bytes], Observation]:
+        job = lay_out(self.model, layer_slice)
         self._observe_all(job)
         self._expect(job, self._blocks)
-        streams = write(job, self._tables, FORMAT_OF[batch.keys.dtype], lanes, batch.bounds)
-        return streams, self._observation(job, batch)
+        streams = write(job, self._tables, FORMAT_OF[layer_slice.keys.dtype], lanes, layer_slice.bounds)
+        return streams, self._observation(job, layer_slice)
 
-    def decode(self, batch: Batch, streams: Sequence[Stream | None]) -> tuple[bool, Observation]:
-        job = lay_out(self.model, batch)
+    def decode(self, layer_slice: LayerSlice, streams: Sequence[Stream | None]) -> tuple[bool, Observation]:
+        job = lay_out(self.model, layer_slice)
         if not any(streams):
             self._observe_all(job)
-            return True, self._observation(job, batch)
-        reader = Reader(job, self._tables, FORMAT_OF[batch.keys.dtype], streams)
+            return True, self._observation(job, layer_slice)
+        reader = Reader(job, self._tables, FORMAT_OF[layer_slice.keys.dtype], streams)
         for block in self._blocks:
             one = range(block, block + 1)
             self._regress(job, one)
             self._expect(job, one)
             reader.read(block)
             self._observe(job, one)
-        _put(job.words, batch)
-        seen = self._observation(job, batch)
+        _put(job.elements, layer_slice)
+        seen = self._observation(job, layer_slice)
         return reader.finished, seen
 
-    def emit(self, batch: Batch) -> None:
-        job, limits = lay_out(self.model, batch), torch.finfo(batch.keys.dtype)
-        x = job.mean.new_empty(job.words.shape)
+    def emit(self, layer_slice: LayerSlice) -> None:
+        job, limits = lay_out(self.model, layer_slice), torch.finfo(layer_slice.keys.dtype)
+        x = job.mean.new_empty(job.elements.shape)
         _over(layer.emit, job, self._blocks, x)
-        _put(as_integers(x.clamp_(limits.min, limits.max).to(batch.keys.dtype)), batch)
+        _put(as_integers(x.clamp_(limits.min, limits.max).to(layer_slice.keys.dtype)), layer_slice)
 
     def _observe_all(self, job: Job) -> None:
         self._observe(job, self._blocks)
@@ -87,6 +87,6 @@ class TritonCoder:
     def _observe(self, job: Job, blocks: range) -> None:
         _over(layer.observe, job, blocks, self.model.history, self._residual_gain)
 
-    def _observation(self, job: Job, batch: Batch) -> Observation:
-        residual = batch.mean.add_(job.residual) if batch.absorb else job.residual
+    def _observation(self, job: Job, layer_slice: LayerSlice) -> Observation:
+        residual = layer_slice.mean.add_(job.residual) if layer_slice.absorb else job.residual
         return Observation(residual, job.levels[self.model.history :])

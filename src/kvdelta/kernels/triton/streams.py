@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvdelta.kernels import tables
+from kvdelta.kernels.elements import ElementFormat
 from kvdelta.kernels.interface import BLOCK, Stream
 from kvdelta.kernels.reference.rans import LOWEST_STATE
 from kvdelta.kernels.triton.job import Job
 from kvdelta.kernels.triton.launch import launch, power_of_two_from
 from kvdelta.kernels.triton.programs import streams
-from kvdelta.kernels.words import WordFormat
 
 
 class Tables(NamedTuple):
@@ -41,34 +41,34 @@ def _ends(buffer: Tensor, starts: NDArray[np.int64], stops: NDArray[np.int64]) -
     return np.split(joined.cpu().numpy(), np.cumsum(stops - starts)[:-1])
 
 
-def write(job: Job, distributions: Tables, word: WordFormat, lanes: int, bounds: Sequence[int]) -> list[bytes]:
+def write(job: Job, distributions: Tables, element: ElementFormat, lanes: int, bounds: Sequence[int]) -> list[bytes]:
     """Encode a stream for each chunk. `job.grids` must already be filled in for every block."""
-    chunks, team, depth = len(bounds) - 1, _team(lanes), 3 if word.tail else 2
-    states, escapes = job.words.new_empty(chunks, team["LANES"]), job.words.new_empty(job.grids.numel())
+    chunks, team, depth = len(bounds) - 1, _team(lanes), 3 if element.tail else 2
+    states, escapes = job.elements.new_empty(chunks, team["LANES"]), job.elements.new_empty(job.grids.numel())
     stream, starts = escapes.new_empty(depth * len(escapes), dtype=torch.int16), job.bounds.new_empty(chunks, 2)
     arguments = job, distributions, lanes, depth, states, stream, escapes, starts
     launch(streams.write, states.device, (chunks,), *arguments, **team)
     stops, (stream_starts, escape_starts) = np.array(bounds[1:]) * job.width, starts.cpu().numpy().T
     parts = _ends(escapes, escape_starts, stops), states.cpu().numpy(), _ends(stream, stream_starts, depth * stops)
     return [
-        b"".join([len(own).to_bytes(4, "little"), own.astype(f"<u{word.size}").data, state[:lanes].data, words.data])
+        b"".join([len(own).to_bytes(4, "little"), own.astype(f"<u{element.size}").data, state[:lanes].data, words.data])
         for own, state, words in zip(*parts, strict=True)
     ]
 
 
-def _parse(word: WordFormat, stream: Stream | None) -> tuple[NDArray[Any], ...]:
+def _parse(element: ElementFormat, stream: Stream | None) -> tuple[NDArray[Any], ...]:
     """Split a stream into its escapes, states and 16-bit words.
 
     A stream of an impossible length gets states of zero, so that `Reader.finished` reports it as damaged.
     """
     lanes, data = stream or (0, bytes(4))
     count = int.from_bytes(data[:4], "little")
-    states_at = 4 + count * word.size
+    states_at = 4 + count * element.size
     words_at = states_at + 4 * lanes
     if len(data) < words_at or (len(data) - words_at) % 2:
-        return _parse(word, Stream(lanes, bytes(4 + 4 * lanes)))
+        return _parse(element, Stream(lanes, bytes(4 + 4 * lanes)))
     return (
-        np.frombuffer(data[4:states_at], f"<u{word.size}").astype(np.int32),
+        np.frombuffer(data[4:states_at], f"<u{element.size}").astype(np.int32),
         np.frombuffer(data[states_at:words_at], "<i4"),
         np.frombuffer(memoryview(data)[words_at:], "<i2"),
     )
@@ -77,8 +77,8 @@ def _parse(word: WordFormat, stream: Stream | None) -> tuple[NDArray[Any], ...]:
 class Reader:
     """Reads the streams of all chunks a block at a time. Their states and positions stay on the device."""
 
-    def __init__(self, job: Job, distributions: Tables, word: WordFormat, coded: Sequence[Stream | None]) -> None:
-        escapes, states, words = zip(*(_parse(word, stream) for stream in coded), strict=True)
+    def __init__(self, job: Job, distributions: Tables, element: ElementFormat, coded: Sequence[Stream | None]) -> None:
+        escapes, states, words = zip(*(_parse(element, stream) for stream in coded), strict=True)
         lanes = [len(own) for own in states]
         self._job, self._distributions, self._team = job, distributions, _team(max(lanes))
         idle = np.full(self._team["LANES"], LOWEST_STATE, np.int32)
@@ -89,7 +89,7 @@ class Reader:
             np.concatenate(escapes),
             np.stack([np.array(lanes), word_at[:-1], word_at[1:], escape_at[:-1], escape_at[1:]], 1),
         )
-        self._buffers = [torch.from_numpy(array).to(job.words.device) for array in arrays]
+        self._buffers = [torch.from_numpy(array).to(job.elements.device) for array in arrays]
 
     def read(self, block: int) -> None:
         states, arguments = self._buffers[0], (self._job, self._distributions, block, *self._buffers)

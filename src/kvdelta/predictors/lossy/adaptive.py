@@ -28,7 +28,7 @@ STEP_INDICES = 4  # From one of a row's steps to the next, in indices of 16 to a
 _SCALE_INDICES = 6
 _CHOICES = 16
 _LEVELS_PER_INDEX = 16  # The coder's levels are 256 to an octave.
-_WIDEST = 160  # In indices. A component whose scale is more steps than this may exceed the largest word.
+_WIDEST = 160  # In indices. A component whose scale is more steps than this may exceed the largest element.
 
 
 class _Layout(NamedTuple):
@@ -101,12 +101,12 @@ class Adaptive(Transform):
         if step_map := self._step_map(target.layer):
             steps[layout.tokens] = clean(step_map(target.mean + residual)[:, 0]).round().clamp(0, _CHOICES - 1).long()
         indices = layout.lowest + STEP_INDICES * steps
-        words = self._quantize(live.analysis(residual) * live.inverse, indices, layout, target.bounds)
-        whole = transform.whole_numbers(words)
+        elements = self._quantize(live.analysis(residual) * live.inverse, indices, layout, target.bounds)
+        whole = transform.whole_numbers(elements)
         scales, gains = self._fit_scales(target, whole, layout)
         notes = (steps * _CHOICES + scales).to(torch.uint8).cpu().numpy()
         sides = [notes[first:last].tobytes() for first, last in itertools.pairwise(layout.bounds)]
-        streams = transform.write(live, words, gains, layout.bounds, sides, _levels(scales))
+        streams = transform.write(live, elements, gains, layout.bounds, sides, _levels(scales))
         self._restore(live, whole, indices, layout, target)
         return streams
 
@@ -118,15 +118,15 @@ class Adaptive(Transform):
         self._restore(live, whole, layout.lowest + STEP_INDICES * (notes >> 4), layout, target)
 
     def _quantize(self, components: Tensor, indices: Tensor, layout: _Layout, bounds: Sequence[int]) -> Tensor:
-        """The words of every row. `components` are the tokens', in the chunk's steps, and `indices` the rows' steps."""
+        """Every row's elements. `components` are the tokens', in the chunk's steps, and `indices` the rows' steps."""
         components, inverses = clean(components).clamp(-(2.0**14), 2.0**14), self._inverses[indices][:, None]
         means = (_chunk_sums((components * 256.0).round().int(), bounds) // layout.counts).float() * 2.0**-8
-        words = components.new_empty(len(indices), components.shape[1], dtype=torch.bfloat16)
-        words[layout.means] = self.quantize(means * inverses[layout.means])
-        restored = transform.whole_numbers(words[layout.means]) * self._ratios[indices[layout.means]][:, None]
+        elements = components.new_empty(len(indices), components.shape[1], dtype=torch.bfloat16)
+        elements[layout.means] = self.quantize(means * inverses[layout.means])
+        restored = transform.whole_numbers(elements[layout.means]) * self._ratios[indices[layout.means]][:, None]
         _add_to_chunks(components, bounds, restored * -1.0)
-        words[layout.tokens] = self.quantize(components * inverses[layout.tokens])
-        return words
+        elements[layout.tokens] = self.quantize(components * inverses[layout.tokens])
+        return elements
 
     def _fit_scales(self, target: Target, whole: Tensor, layout: _Layout) -> tuple[Tensor, Tensor]:
         """Each row's scale, and then each chunk's gain for each block: those that expect the sizes that they have."""

@@ -1,7 +1,7 @@
 """Predictive transform coding: the residual, weighted by its effect on the model and turned to its principal
 components, is quantised with one step and entropy-coded.
 
-A whole number `q` travels as the bf16 word for `192 + q`, whose last place is 1, so the exact coder serves here too.
+A whole number `q` travels as the bf16 element for `192 + q`, whose last place is 1, so the exact coder serves here too.
 """
 
 import dataclasses
@@ -19,9 +19,9 @@ from kvdelta.kernels.interface import (
     BLOCK,
     MAX_LANES,
     Activations,
-    Batch,
     Coder,
     Kernels,
+    LayerSlice,
     Matrix,
     Product,
     Stream,
@@ -44,8 +44,8 @@ def from_index(index: Tensor) -> Tensor:
     return (((index.int() - MIDDLE) << 19) + (127 << 23)).view(torch.float32)
 
 
-def whole_numbers(words: Tensor) -> Tensor:
-    return words.float() - _OFFSET
+def whole_numbers(elements: Tensor) -> Tensor:
+    return elements.float() - _OFFSET
 
 
 class _Layer(NamedTuple):
@@ -82,7 +82,7 @@ class Transform(Quantiser):
 
     @classmethod
     def quantize(cls, components: Tensor) -> Tensor:
-        """The words for components that are measured in steps."""
+        """The elements for components that are measured in steps."""
         x = clean(components).clamp(-(2.0**14), 2.0**14)
         return ((x.abs() - cls.dead_zone).round().copysign(x) + _OFFSET).bfloat16()
 
@@ -112,13 +112,13 @@ class Transform(Quantiser):
 
     def encode(self, target: Target, residual: Tensor) -> list[bytes]:
         live = self._live(target.layer, target.qp)
-        words = self.quantize(live.analysis(residual) * live.inverse)
-        whole = whole_numbers(words)
+        elements = self.quantize(live.analysis(residual) * live.inverse)
+        whole = whole_numbers(elements)
         running = torch.nn.functional.pad(whole.abs().unflatten(1, (-1, BLOCK)).sum(2).long().cumsum(0), (0, 0, 1, 0))
-        bounds = torch.tensor(target.bounds, device=words.device)
+        bounds = torch.tensor(target.bounds, device=elements.device)
         seen = running[bounds].diff(dim=0) * 4096 // bounds.diff()[:, None]
         gains = (live.expected < seen[:, None]).sum(1).clamp(max=GAINS - 1)
-        streams = write(live, words, gains, target.bounds, [b""] * len(gains))
+        streams = write(live, elements, gains, target.bounds, [b""] * len(gains))
         _restore(live, whole, target.mean)
         return streams
 
@@ -161,11 +161,11 @@ class Transform(Quantiser):
 
 
 def write(
-    live: Live, words: Tensor, gains: Tensor, bounds: Sequence[int], sides: list[bytes], levels: Tensor | None = None
+    live: Live, elements: Tensor, gains: Tensor, bounds: Sequence[int], sides: list[bytes], levels: Tensor | None = None
 ) -> list[bytes]:
-    """Each chunk's stream: its lanes, its gains, its side information and its coded words."""
-    lanes = lanes_for(words.shape[1] // 2)
-    streams, _ = live.coder.encode(_batch(live, words, gains, bounds, levels), lanes)
+    """Each chunk's stream: its lanes, its gains, its side information and its coded elements."""
+    lanes = lanes_for(elements.shape[1] // 2)
+    streams, _ = live.coder.encode(_layer_slice(live, elements, gains, bounds, levels), lanes)
     parts = zip(gains.tolist(), sides, streams, strict=True)
     return [bytes([lanes // BLOCK, *its_gains]) + side + stream for its_gains, side, stream in parts]
 
@@ -173,7 +173,7 @@ def write(
 def split(
     live: Live, target: Target, streams: Sequence[bytes | memoryview], side_sizes: Sequence[int]
 ) -> tuple[Tensor, Tensor, list[Stream]]:
-    """The streams' gains, their bytes of side information end to end, and their coded words."""
+    """The streams' gains, their bytes of side information end to end, and their coded elements."""
     side = 1 + live.coder.model.blocks  # Where that starts.
     pairs = list(zip(streams, side_sizes, strict=True))
     if any(len(s) < side + size or not 0 < s[0] * BLOCK <= MAX_LANES or max(s[1:side]) >= GAINS for s, size in pairs):
@@ -189,8 +189,8 @@ def read(
     live: Live, target: Target, coded: list[Stream], gains: Tensor, bounds: Sequence[int], levels: Tensor | None = None
 ) -> Tensor:
     """The whole numbers."""
-    words = target.mean.new_empty(bounds[-1], live.scales.numel(), dtype=torch.bfloat16)
-    intact, seen = live.coder.decode(_batch(live, words, gains, bounds, levels), coded)
+    elements = target.mean.new_empty(bounds[-1], live.scales.numel(), dtype=torch.bfloat16)
+    intact, seen = live.coder.decode(_layer_slice(live, elements, gains, bounds, levels), coded)
     if not intact:
         raise damaged(f"layer {target.layer} does not decode")
     return seen.residual
@@ -200,13 +200,17 @@ def _raised(scales: Tensor, gains: Tensor) -> Tensor:
     return (scales + (2 * gains[:, :, None] - GAINS)).clamp(0, QPS - 1)
 
 
-def _batch(live: Live, words: Tensor, gains: Tensor, bounds: Sequence[int], levels: Tensor | None) -> Batch:
-    tokens, count = words.shape
+def _layer_slice(
+    live: Live, elements: Tensor, gains: Tensor, bounds: Sequence[int], levels: Tensor | None
+) -> LayerSlice:
+    tokens, count = elements.shape
     spread = from_index(_raised(live.scales, gains)).square().flatten(1)
     mean = spread.new_full((1, count), _OFFSET).expand(tokens, -1)
     none = mean[:, :0]
-    keys, values = words[None].chunk(2, 2)
-    return Batch(keys, values, mean[0], mean, spread, none, none, none.T.int() if levels is None else levels, bounds)
+    keys, values = elements[None].chunk(2, 2)
+    return LayerSlice(
+        keys, values, mean[0], mean, spread, none, none, none.T.int() if levels is None else levels, bounds
+    )
 
 
 def _restore(live: Live, whole: Tensor, mean: Tensor) -> None:

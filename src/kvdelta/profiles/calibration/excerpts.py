@@ -30,7 +30,7 @@ class Excerpt:
     positions: Tensor
     layers: Sequence[tuple[Tensor, Tensor]]  # Keys and values, [heads, tokens, head_dim].
     held: Tensor  # bool [layers, tokens]: false where a layer has no row to fit on.
-    stretch: tuple[float, ...] = ()  # What the sequence's RoPE regime multiplies each frequency by.
+    rope_factors: tuple[float, ...] = ()  # What the sequence's RoPE regime multiplies each frequency by.
     hidden: Sequence[Tensor] = ()  # What each layer was given, [tokens, hidden size].
 
     def __len__(self) -> int:
@@ -44,7 +44,7 @@ class Excerpt:
         """A copy of the tokens in a mask."""
         at = kept.nonzero()[:, 0]
         layers = [(keys.index_select(1, at), values.index_select(1, at)) for keys, values in self.layers]
-        return Excerpt(self.tokens[at], self.positions[at], layers, self.held[:, at], self.stretch)
+        return Excerpt(self.tokens[at], self.positions[at], layers, self.held[:, at], self.rope_factors)
 
     def of_layer(self, layer: int) -> "Excerpt":
         return replace(self, layers=[self.layers[layer]], held=self.held[layer : layer + 1], hidden=())
@@ -122,7 +122,7 @@ class CacheReader:
             )
 
     def _excerpts(self, kv: KVCache) -> Iterator[Excerpt]:
-        stretch = self.model.frequency_factors(kv.producer.rope) if kv.producer else ()
+        rope_factors = self.model.frequency_factors(kv.producer.rope) if kv.producer else ()
         first = max(kv.start, kv.quantised, 1)  # The first token of all is an outlier in most models.
         contexts = _context_hashes(kv.tokens)
         for start, stop in itertools.pairwise([*range(first, kv.stop, _EXCERPT_TOKENS), kv.stop]):
@@ -131,7 +131,7 @@ class CacheReader:
             within = slice(start - kv.start, stop - kv.start)
             if (kept := self._unseen(contexts[within])).any():
                 layers, held = zip(*(_rows(kv, layer, start, stop) for layer in range(len(self.shapes))), strict=True)
-                excerpt = Excerpt(kv.tokens[within], torch.arange(start, stop), layers, torch.stack(held), stretch)
+                excerpt = Excerpt(kv.tokens[within], torch.arange(start, stop), layers, torch.stack(held), rope_factors)
                 kept &= excerpt.held.any(0)
                 if self._limit:
                     kept &= kept.cumsum(0) <= self._limit - self.tokens

@@ -90,7 +90,7 @@ class Gradients:
         for index in track(range(count), "Calibrating: weighing the channels"):
             window = windows[index * len(windows) // count]
             ids = sample.tokens[window]
-            turn = fitter.rotary.for_coder(torch.arange(len(ids)), torch.float32)
+            rope = fitter.rotary.for_coder(torch.arange(len(ids)), torch.float32)
             with (
                 prefill.evaluating(model),
                 torch.inference_mode(False),
@@ -100,7 +100,7 @@ class Gradients:
                 gradients = _gradients(model, ids, generator)
             read = slice(SINKS, len(ids) - len(ids.chunk(_PIECES)[-1]))  # Nothing follows the last piece.
             for layer, (coder, pair) in enumerate(zip(coders, gradients, strict=True)):
-                flat = derotated(coder, pair, torch.ones(len(coder.model.channels)), turn)
+                flat = derotated(coder, pair, torch.ones(len(coder.model.channels)), rope)
                 self._spill.append(f"gradients.{layer}", flat[read].bfloat16())
             rows.append(torch.arange(window.start, window.stop)[read])
         self.rows = torch.cat(rows)

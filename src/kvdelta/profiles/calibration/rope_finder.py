@@ -42,13 +42,13 @@ class _Comparison:
         # For each way to pair the channels: the pairs' summed squares, and their dot and cross products by row.
         self._paired: dict[tuple[int, int, int], tuple[Tensor, Tensor, Tensor]] = {}
 
-    def best(self, sets: Sequence[Tensor], stretch: tuple[float, ...]) -> _Candidate | None:
+    def best(self, sets: Sequence[Tensor], rope_factors: tuple[float, ...]) -> _Candidate | None:
         scored = []
         for frequencies in sets:
-            angles = self._distances[:, None] * Rotary(frequencies, frequencies[:0]).scaled(stretch).frequencies
-            turn = angles.cos(), angles.sin()
+            angles = self._distances[:, None] * Rotary(frequencies, frequencies[:0]).scaled(rope_factors).frequencies
+            rope = angles.cos(), angles.sin()
             for pairing in rotary.candidates([frequencies], self._dim):
-                scored.append(_Candidate(self._saving(pairing, *turn), frequencies, pairing))
+                scored.append(_Candidate(self._saving(pairing, *rope), frequencies, pairing))
         return max(scored, key=lambda each: each.saving, default=None)
 
     def _saving(self, pairing: Pairing, cos: Tensor, sin: Tensor) -> float:
@@ -59,8 +59,8 @@ class _Comparison:
             self._paired[key] = energy, (a * c + b * d).sum(0), (b * c - a * d).sum(0)
         energy, along, across = self._paired[key]
         errors = energy - 2 * torch.stack([along.sum(0), (along * cos + across * sin).sum(0)])
-        unturned, turned = errors.maximum(1e-5 * energy + 1e-30).log2().sum(1)
-        return float(unturned - turned) / self._dim
+        unrotated, rotated = errors.maximum(1e-5 * energy + 1e-30).log2().sum(1)
+        return float(unrotated - rotated) / self._dim
 
 
 class RopeFinder:
@@ -85,14 +85,14 @@ class RopeFinder:
         return rotary.arrange(self._frequencies, pairings, shapes, self._columns)[1][0]
 
     def pairing(self, sample: Sample, layer: int) -> Pairing | None:
-        stretch, rows, partners = _pairs_of_rows(sample, layer)
+        rope_factors, rows, partners = _pairs_of_rows(sample, layer)
         distances = (sample.positions[rows] - sample.positions[partners]).float()
-        for in_values, part in enumerate(sample.words(layer)):
+        for in_values, part in enumerate(sample.elements(layer)):
             comparison, dim = _Comparison(part, rows, partners, distances), part.shape[2]
             sizes = [size for size in (dim, dim // 2, dim // 4) if size >= 4 and size % 2 == 0]
             guesses = [default_frequencies(base, size) for size in sizes for base in _USUAL_BASES]
             found, needed = None, _MARGIN
-            for best in (comparison.best(self._known, stretch), comparison.best(guesses, ())):
+            for best in (comparison.best(self._known, rope_factors), comparison.best(guesses, ())):
                 if best and best.saving > needed:
                     found, needed = best, best.saving + _MARGIN
             if found:
@@ -125,11 +125,11 @@ def _pairs_of_rows(sample: Sample, layer: int) -> tuple[tuple[float, ...], Tenso
     """The commonest RoPE regime, some of its rows, and a partner for each, with the same token if there is one."""
     held = sample.held[layer] & (sample.positions > 0)
     counts = Counter[tuple[float, ...]]()
-    for window, stretch in zip(sample.windows, sample.stretches, strict=True):
-        counts[stretch] += int(held[window].sum())
+    for window, rope_factors in zip(sample.windows, sample.regimes, strict=True):
+        counts[rope_factors] += int(held[window].sum())
     regime = max(counts, key=counts.__getitem__)
-    for window, stretch in zip(sample.windows, sample.stretches, strict=True):
-        held[window] &= stretch == regime
+    for window, rope_factors in zip(sample.windows, sample.regimes, strict=True):
+        held[window] &= rope_factors == regime
     rows = held.nonzero()[:, 0]
     rows = rows[sample.tokens[rows].argsort(stable=True)]
     rows, partners = rows[1:], rows[:-1]

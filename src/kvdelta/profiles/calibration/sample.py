@@ -77,14 +77,14 @@ class Sample:
     """
 
     def __init__(self, excerpts: Iterable[Excerpt], folder: Path | None = None) -> None:
-        self.spill, self.stretches = Spill(folder), list[tuple[float, ...]]()
+        self.spill, self.regimes = Spill(folder), list[tuple[float, ...]]()
         tokens, positions, held = [], [], []
         for excerpt in excerpts:
             self.shapes, self.dtype = excerpt.shapes, excerpt.layers[0][0].dtype
             tokens.append(excerpt.tokens)
             positions.append(excerpt.positions)
             held.append(excerpt.held)
-            self.stretches.append(excerpt.stretch)
+            self.regimes.append(excerpt.rope_factors)
             for layer, (keys, values) in enumerate(excerpt.layers):
                 self.spill.append(f"keys.{layer}", keys.transpose(0, 1))
                 self.spill.append(f"values.{layer}", values.transpose(0, 1))
@@ -111,26 +111,26 @@ class Sample:
         """Leave the other rows out of the next fits."""
         self.typical, self.training, self.held_out = (x & rows for x in (self.typical, self.training, self.held_out))
 
-    def words(self, layer: int) -> tuple[Tensor, Tensor]:
+    def elements(self, layer: int) -> tuple[Tensor, Tensor]:
         """Keys and values, [heads, rows, head_dim]."""
         keys, values = (self.spill.read(f"{part}.{self._layers[layer]}") for part in ("keys", "values"))
         return keys.transpose(0, 1), values.transpose(0, 1)
 
     def excerpts(self, layer: int) -> Iterator[Excerpt]:
         """One layer's rows, as they came."""
-        keys, values = self.words(layer)
-        for at, stretch in zip(self.windows, self.stretches, strict=True):
+        keys, values = self.elements(layer)
+        for at, rope_factors in zip(self.windows, self.regimes, strict=True):
             rows = keys[:, at], values[:, at]
-            yield Excerpt(self.tokens[at], self.positions[at], [rows], self.held[layer : layer + 1, at], stretch)
+            yield Excerpt(self.tokens[at], self.positions[at], [rows], self.held[layer : layer + 1, at], rope_factors)
 
     def hidden(self, layer: int) -> Tensor:
         """What the layer was given."""
         return clean(self.spill.read(f"hidden.{layer}").float())
 
-    def turn(self, rotary: Rotary) -> tuple[Tensor, Tensor]:
+    def rope(self, rotary: Rotary) -> tuple[Tensor, Tensor]:
         """Each row's cos and sin, in its own sequence's RoPE regime."""
-        turns = [
-            rotary.scaled(stretch).for_coder(self.positions[window], self.dtype)
-            for window, stretch in zip(self.windows, self.stretches, strict=True)
+        ropes = [
+            rotary.scaled(rope_factors).for_coder(self.positions[window], self.dtype)
+            for window, rope_factors in zip(self.windows, self.regimes, strict=True)
         ]
-        return torch.cat([cos for cos, _ in turns]), torch.cat([sin for _, sin in turns])
+        return torch.cat([cos for cos, _ in ropes]), torch.cat([sin for _, sin in ropes])

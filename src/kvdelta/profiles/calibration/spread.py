@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kvdelta.format.frame import chunk_bounds
-from kvdelta.kernels.interface import BLOCK, Batch, Kernels, LayerModel, Observation
+from kvdelta.kernels.interface import BLOCK, Kernels, LayerModel, LayerSlice, Observation
 from kvdelta.profiles.calibration import regression, ties
 from kvdelta.profiles.calibration.rotary import Order
 from kvdelta.profiles.calibration.sample import Sample
@@ -62,7 +62,7 @@ class SpreadFitter:
 
     def __post_init__(self) -> None:
         self.ties: dict[int, ties.Tie] = {}
-        self._turn = self.sample.turn(self.rotary)
+        self._rope = self.sample.rope(self.rotary)
         self.forget_levels()
 
     def forget_levels(self) -> None:
@@ -76,7 +76,7 @@ class SpreadFitter:
                 self.orders[layer], self.ties[layer] = found
 
     def residual(self, layer: int, mean: Tensor | None = None) -> Tensor:
-        """A layer's words, rotated back and in coding order, less `mean`.
+        """A layer's elements, rotated back and in coding order, less `mean`.
 
         A row that the layer lacks is as expected: it is `mean`, or without one, the mean of the other rows.
         """
@@ -141,7 +141,7 @@ class SpreadFitter:
     def _observe(self, layer: int, model: LayerModel, mean: Tensor, spread: Tensor) -> Observation:
         bounds = chunk_bounds(0, len(mean))
         spreads = spread.expand(len(bounds) - 1, -1)
-        batch = Batch(
-            *self.sample.words(layer), torch.ones_like(spread), mean, spreads, *self._turn, self._history[:0], bounds
+        layer_slice = LayerSlice(
+            *self.sample.elements(layer), torch.ones_like(spread), mean, spreads, *self._rope, self._history[:0], bounds
         )
-        return self.kernels.coder(model).decode(batch, [None] * len(spreads))[1]
+        return self.kernels.coder(model).decode(layer_slice, [None] * len(spreads))[1]

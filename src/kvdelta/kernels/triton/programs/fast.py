@@ -59,9 +59,9 @@ def pack(parts, buffer, by_symbol, results, LANES: tl.constexpr):
     for done in range(steps):
         index = (steps - 1 - done) * part.lanes + lane
         active = (lane < part.lanes) & (index < count)
-        word = scales.load_words(part, scales.address_of(part, index), active)
-        _store(stream + part.low_at + index * part.low_bytes, part.low_bytes, word, active)
-        upper = word >> 8 * part.low_bytes
+        element = scales.load_elements(part, scales.address_of(part, index), active)
+        _store(stream + part.low_at + index * part.low_bytes, part.low_bytes, element, active)
+        upper = element >> 8 * part.low_bytes
         table, origin = scales.expect(part, stream, flags, index, active)
         relative = (upper >> part.middle_bits) - origin
         step = tl.minimum(relative & (1 << part.level_bits) - 1, STEPS - 1)
@@ -82,8 +82,8 @@ def pack(parts, buffer, by_symbol, results, LANES: tl.constexpr):
         tl.debug_barrier()  # No thread is still writing the coded stream.
         for first in range(0, count, LANES):
             inside = first + lane < count
-            words = scales.load_words(part, scales.address_of(part, first + lane), inside)
-            _store(stream + 1 + (first + lane) * part.size, part.size, words, inside)
+            elements = scales.load_elements(part, scales.address_of(part, first + lane), inside)
+            _store(stream + 1 + (first + lane) * part.size, part.size, elements, inside)
         at = 0 * at
     tl.store(results + 2 * tl.program_id(0), flags)
     tl.store(results + 2 * tl.program_id(0) + 1, at)
@@ -98,8 +98,8 @@ def unpack(parts, buffer, by_slot, intact, LANES: tl.constexpr):
     if flags == RAW:
         for first in range(0, count, LANES):
             inside = first + lane < count
-            words = _load(stream + 1 + (first + lane) * part.size, part.size, inside)
-            scales.store_words(part, scales.address_of(part, first + lane), words, inside)
+            elements = _load(stream + 1 + (first + lane) * part.size, part.size, inside)
+            scales.store_elements(part, scales.address_of(part, first + lane), elements, inside)
         tl.store(intact + tl.program_id(0), 1)
     else:
         state = _load(stream + part.states_at + 4 * lane, 4, lane < part.lanes).to(tl.uint32, bitcast=True)
@@ -118,7 +118,7 @@ def unpack(parts, buffer, by_slot, intact, LANES: tl.constexpr):
             state = tl.where(hungry, popped << 16 | unit.to(tl.uint32), tl.where(active, popped, state))
             whole, at = _take(active & (symbol == ESCAPE), stream, at, part.end)
             low = _load(stream + part.low_at + index * part.low_bytes, part.low_bytes, active)
-            word = tl.where(symbol == ESCAPE, whole, upper) << 8 * part.low_bytes | low
-            scales.store_words(part, scales.address_of(part, index), word, active)
+            element = tl.where(symbol == ESCAPE, whole, upper) << 8 * part.low_bytes | low
+            scales.store_elements(part, scales.address_of(part, index), element, active)
         unfinished = tl.sum(((lane < part.lanes) & (state != rans.LOWEST_STATE)).to(tl.int32), 0)
         tl.store(intact + tl.program_id(0), ((at == part.end) & (unfinished == 0)).to(tl.int32))

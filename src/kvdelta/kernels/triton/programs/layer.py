@@ -6,7 +6,7 @@ Each program instance handles TILE tokens of one block. Blocks are counted from 
 import triton
 import triton.language as tl
 
-from kvdelta.kernels.triton.programs import words
+from kvdelta.kernels.triton.programs import elements
 from kvdelta.kernels.triton.programs.products import activation_gain, longest_group
 from kvdelta.kernels.triton.programs.rows import clamp, clean, float_bits, nearest, peak
 
@@ -26,8 +26,8 @@ def _swap_halves(x):
 
 
 @triton.jit
-def _turn(job, token, rotation):
-    at = token[:, None] * job.turns + rotation + tl.arange(0, 32)[None, :] % 16
+def _rope(job, token, rotation):
+    at = token[:, None] * job.rope_columns + rotation + tl.arange(0, 32)[None, :] % 16
     return tl.load(job.cos + at), tl.load(job.sin + at)
 
 
@@ -70,12 +70,16 @@ def expect(job, tokens, first_block, history, level_weights, level_bias, TILE: t
     expected, variance = tl.load(job.mean + at) + tl.load(job.shift + at), _spread(job, token, column)
     rotation = tl.load(job.rotation + block)
     if rotation >= 0:
-        cos, sin = _turn(job, token, rotation)
+        cos, sin = _rope(job, token, rotation)
         expected = _rotate(expected, cos, sin)
         variance = variance * (cos * cos) + _spread(job, token, column ^ 16) * (sin * sin)
     inverse = tl.div_rn(1.0, tl.load(job.unit + column))
     variance = variance * relative[:, None] * inverse * inverse
-    tl.store(job.grids + at, words.lay_grid(words.word_format(job.word), expected * inverse, variance), live[:, None])
+    tl.store(
+        job.grids + at,
+        elements.lay_grid(elements.element_format(job.element), expected * inverse, variance),
+        live[:, None],
+    )
 
 
 @triton.jit(do_not_specialize=["tokens", "first_block", "history"])
@@ -83,11 +87,11 @@ def observe(job, tokens, first_block, history, residual_gain, TILE: tl.constexpr
     block, token, live, column, at = _tile(job, tokens, first_block, TILE)
     channel = tl.load(job.channels + column)
     active = channel >= 0
-    mine = tl.load(job.words + token[:, None] * job.row + channel, active, 0)
-    x = words.value(words.word_format(job.word), mine) * tl.load(job.unit + column)
+    mine = tl.load(job.elements + token[:, None] * job.row + channel, active, 0)
+    x = elements.value(elements.element_format(job.element), mine) * tl.load(job.unit + column)
     rotation = tl.load(job.rotation + block)
     if rotation >= 0:
-        cos, sin = _turn(job, token, rotation)
+        cos, sin = _rope(job, token, rotation)
         x = _rotate(x, cos, sin * -1.0)
     residual = tl.where(active, clean(x - tl.load(job.mean + at)), 0.0)
     tl.store(job.residual + at, residual, live[:, None])
@@ -111,7 +115,7 @@ def emit(job, tokens, first_block, out, TILE: tl.constexpr):
     block, token, live, column, at = _tile(job, tokens, first_block, TILE)
     x, rotation = tl.load(job.mean + at), tl.load(job.rotation + block)
     if rotation >= 0:
-        cos, sin = _turn(job, token, rotation)
+        cos, sin = _rope(job, token, rotation)
         x = _rotate(x, cos, sin)
     channel = tl.load(job.channels + column)
     x = clean(x * tl.div_rn(1.0, tl.load(job.unit + column)))

@@ -63,24 +63,24 @@ def address_of(part, index):
 
 
 @triton.jit
-def load_words(part, address, wanted):
+def load_elements(part, address, wanted):
     if part.size == 1:
-        words = tl.load(address.to(tl.pointer_type(tl.uint8)), wanted, 0).to(tl.int32)
+        elements = tl.load(address.to(tl.pointer_type(tl.uint8)), wanted, 0).to(tl.int32)
     elif part.size == 2:
-        words = tl.load(address.to(tl.pointer_type(tl.uint16)), wanted, 0).to(tl.int32)
+        elements = tl.load(address.to(tl.pointer_type(tl.uint16)), wanted, 0).to(tl.int32)
     else:
-        words = tl.load(address.to(tl.pointer_type(tl.int32)), wanted, 0)
-    return words
+        elements = tl.load(address.to(tl.pointer_type(tl.int32)), wanted, 0)
+    return elements
 
 
 @triton.jit
-def store_words(part, address, words, wanted):
+def store_elements(part, address, elements, wanted):
     if part.size == 1:
-        tl.store(address.to(tl.pointer_type(tl.uint8)), words.to(tl.uint8), wanted)
+        tl.store(address.to(tl.pointer_type(tl.uint8)), elements.to(tl.uint8), wanted)
     elif part.size == 2:
-        tl.store(address.to(tl.pointer_type(tl.uint16)), words.to(tl.uint16), wanted)
+        tl.store(address.to(tl.pointer_type(tl.uint16)), elements.to(tl.uint16), wanted)
     else:
-        tl.store(address.to(tl.pointer_type(tl.int32)), words, wanted)
+        tl.store(address.to(tl.pointer_type(tl.int32)), elements, wanted)
 
 
 @triton.jit
@@ -90,8 +90,8 @@ def _add_up(part, origin, line, lines, line_stride, length, stride):
     for start in range(0, length, TILE):
         along = start + tl.arange(0, TILE)[None, :]
         inside = (line[:, None] < lines) & (along < length)
-        words = load_words(part, origin + line[:, None] * line_stride + along * stride, inside)
-        tops = words >> 8 * part.low_bytes + part.middle_bits
+        elements = load_elements(part, origin + line[:, None] * line_stride + along * stride, inside)
+        tops = elements >> 8 * part.low_bytes + part.middle_bits
         levels = tops & (1 << part.level_bits) - 1
         sums += tl.sum(levels, 1)
         counts += tl.sum((levels > 0).to(tl.int32), 1)

@@ -1,5 +1,5 @@
-// Turns floating-point elements (`word` is one's bit pattern) into rANS symbols and back, as
-// kvdelta/kernels/reference/words.py specifies. docs/format.md explains cells, fine bits and escapes.
+// Turns floating-point elements (`element` is one's bit pattern) into rANS symbols and back, as
+// kvdelta/kernels/reference/elements.py specifies. docs/format.md explains cells, fine bits and escapes.
 
 constexpr int32_t kSlots = 1 << kSlotBits;
 
@@ -13,7 +13,7 @@ struct Grid { I exponent, origin, table; };
 struct Symbol { I start, frequency, bits, count, escaped; };
 
 template <int Bytes, int Exponent, int Mantissa, int Tail>
-struct WordFormat {
+struct ElementFormat {
   static constexpr int kBytes = Bytes, kTail = Tail;
   static constexpr int kSign = Exponent + Mantissa;
   static constexpr int kFinest = 2 - (1 << (Exponent - 1)) - Mantissa;  // A subnormal's last place is 2^kFinest.
@@ -25,11 +25,11 @@ struct WordFormat {
     place = steps + kFinest;
   }
 
-  static INLINE F value(I word) {
-    if (Exponent == 8) return clean((F)((U)word << (32 - 8 * Bytes)));
+  static INLINE F value(I element) {
+    if (Exponent == 8) return clean((F)((U)element << (32 - 8 * Bytes)));
     I significand, place;
-    split(word, significand, place);
-    return (F)((U)(to_float(significand) * two_to(place)) | (U)word >> kSign << 31);
+    split(element, significand, place);
+    return (F)((U)(to_float(significand) * two_to(place)) | (U)element >> kSign << 31);
   }
 
   // The nearest element, with ties to even, or the largest finite one.
@@ -68,8 +68,8 @@ struct WordFormat {
     s.frequency = select(s.escaped, kSlots - start, s.frequency);
   }
 
-  static INLINE Symbol describe(const Grid& g, I word, const int32_t* cumulative) {
-    const I head = (I)((U)word >> Tail), negative = -(head >> kSign);
+  static INLINE Symbol describe(const Grid& g, I element, const int32_t* cumulative) {
+    const I head = (I)((U)element >> Tail), negative = -(head >> kSign);
     I significand, place;
     split(head, significand, place);
     const I wanted = place - g.exponent + 16, shift = clamp(wanted, I{}, splat(30 - Mantissa));
@@ -112,27 +112,27 @@ struct WordFormat {
   }
 };
 
-// Calls `use` with the WordFormat that `f` describes.
+// Calls `use` with the ElementFormat that `f` describes.
 template <class Use>
 void with_format(Format f, Use use) {
-  if (f.bytes == 2 && f.exponent == 8) use(WordFormat<2, 8, 7, 0>{});
-  if (f.bytes == 2 && f.exponent == 5) use(WordFormat<2, 5, 10, 0>{});
-  if (f.bytes == 4 && f.exponent == 8) use(WordFormat<4, 8, 10, 13>{});
-  if (f.bytes == 1 && f.exponent == 4) use(WordFormat<1, 4, 3, 0>{});
-  if (f.bytes == 1 && f.exponent == 5) use(WordFormat<1, 5, 2, 0>{});
+  if (f.bytes == 2 && f.exponent == 8) use(ElementFormat<2, 8, 7, 0>{});
+  if (f.bytes == 2 && f.exponent == 5) use(ElementFormat<2, 5, 10, 0>{});
+  if (f.bytes == 4 && f.exponent == 8) use(ElementFormat<4, 8, 10, 13>{});
+  if (f.bytes == 1 && f.exponent == 4) use(ElementFormat<1, 4, 3, 0>{});
+  if (f.bytes == 1 && f.exponent == 5) use(ElementFormat<1, 5, 2, 0>{});
 }
 
 // The kBlock channels of a block, wherever they lie among a layer's keys and values.
 template <int Bytes>
-class BlockWords {
+class BlockElements {
  public:
   I active[kParts];
 
-  BlockWords(const Chunk& c, const int32_t* channels) {
+  BlockElements(const Chunk& c, const int32_t* channels) {
     const Index key_channels = c.keys.heads * c.keys.width;
     for (int lane = 0; lane < kBlock; ++lane) {
       const bool is_key = channels[lane] < key_channels, used = channels[lane] >= 0;
-      const Words& w = is_key ? c.keys : c.values;
+      const Elements& w = is_key ? c.keys : c.values;
       const Index channel = is_key ? channels[lane] : channels[lane] - key_channels;
       at_[lane] = used ? w.data + channel / w.width * w.head_stride + channel % w.width * Bytes : nullptr;
       stride_[lane] = w.token_stride;
@@ -147,24 +147,24 @@ class BlockWords {
       const uint8_t* from = address(kWidth * part, token);
       return Bytes == 2 ? load_u16(from) : __builtin_convertvector(load_as<Run>(from), I);
     }
-    I words = {};
+    I elements = {};
     for (int i = 0; i < kWidth; ++i)
-      if (at_[kWidth * part + i]) words[i] = load_as<Word>(address(kWidth * part + i, token));
-    return words;
+      if (at_[kWidth * part + i]) elements[i] = load_as<Element>(address(kWidth * part + i, token));
+    return elements;
   }
 
-  INLINE void write(int part, Index token, I words) const {
+  INLINE void write(int part, Index token, I elements) const {
     if (run_[part]) {
       uint8_t* to = address(kWidth * part, token);
-      return Bytes == 2 ? store_u16(to, words) : store(to, __builtin_convertvector(words, Run));
+      return Bytes == 2 ? store_u16(to, elements) : store(to, __builtin_convertvector(elements, Run));
     }
     for (int i = 0; i < kWidth; ++i)
-      if (at_[kWidth * part + i]) store(address(kWidth * part + i, token), Word(words[i]));
+      if (at_[kWidth * part + i]) store(address(kWidth * part + i, token), Element(elements[i]));
   }
 
  private:
-  using Word = std::conditional_t<Bytes == 1, uint8_t, std::conditional_t<Bytes == 2, uint16_t, uint32_t>>;
-  typedef Word Run __attribute__((vector_size(kWidth * Bytes)));
+  using Element = std::conditional_t<Bytes == 1, uint8_t, std::conditional_t<Bytes == 2, uint16_t, uint32_t>>;
+  typedef Element Run __attribute__((vector_size(kWidth * Bytes)));
 
   INLINE uint8_t* address(int lane, Index token) const { return at_[lane] + token * stride_[lane]; }
 

@@ -16,7 +16,7 @@ _SLOTS = tl.constexpr(1 << tables.SLOT_BITS)
 
 
 @triton.jit
-def word_format(fields):
+def element_format(fields):
     """Mantissa bits, tail bits, the sign's bit above the tail, and the finest place."""
     return tl.load(fields), tl.load(fields + 1), tl.load(fields + 2), tl.load(fields + 3)
 
@@ -32,27 +32,27 @@ def _top_bit(x):
 
 
 @triton.jit
-def _split(word, words):
-    mantissa, tail, sign_bit, finest = word
-    size = words >> tail & (1 << sign_bit) - 1
+def _split(element, elements):
+    mantissa, tail, sign_bit, finest = element
+    size = elements >> tail & (1 << sign_bit) - 1
     steps = tl.maximum((size >> mantissa) - 1, 0)
-    return words >> tail + sign_bit & 1, size - (steps << mantissa), steps + finest
+    return elements >> tail + sign_bit & 1, size - (steps << mantissa), steps + finest
 
 
 @triton.jit
-def value(word, words):
-    mantissa, tail, sign_bit, _ = word
+def value(element, elements):
+    mantissa, tail, sign_bit, _ = element
     if sign_bit - mantissa == 8:
-        x = clean((words << 31 - sign_bit - tail).to(tl.float32, bitcast=True))
+        x = clean((elements << 31 - sign_bit - tail).to(tl.float32, bitcast=True))
     else:
-        sign, significand, place = _split(word, words)
+        sign, significand, place = _split(element, elements)
         x = significand.to(tl.float32) * _two_to(place) * (1 - 2 * sign).to(tl.float32)
     return x
 
 
 @triton.jit
-def lay_grid(word, mean, variance):
-    mantissa, tail, _, finest = word
+def lay_grid(element, mean, variance):
+    mantissa, tail, _, finest = element
     mean = clean(mean)
     size = tl.abs(mean)
     if tail == 0:
@@ -90,12 +90,12 @@ def _top_bits(bits, dropped, coded):
 
 
 @triton.jit
-def write(word, tables, grid, words, active, state, stream, at):
+def write(element, tables, grid, elements, active, state, stream, at):
     """Encode one step, last symbol first. Returns the new state and position, and which elements must escape."""
-    mantissa, tail, _, _ = word
+    mantissa, tail, _, _ = element
     exponent, origin, table = _unpack(grid)
     cumulative = tables.cumulative + table * 256
-    sign, significand, place = _split(word, words)
+    sign, significand, place = _split(element, elements)
     wanted = place - exponent + 16
     shift = clamp(wanted, 0, 30 - mantissa)
     position = significand << shift
@@ -103,7 +103,7 @@ def write(word, tables, grid, words, active, state, stream, at):
     escaped = active & ((wanted != shift) | (count == 0))
     coded = active & ~escaped
     if tail != 0:
-        start, frequency = _top_bits(words << 16 - tail & 0xFFFF, 16 - tail, coded)
+        start, frequency = _top_bits(elements << 16 - tail & 0xFFFF, 16 - tail, coded)
         state, at = rans.push(state, start, frequency, stream, at, 16)
     start, frequency = _top_bits(position & 0xFFFF, shift, coded)
     state, at = rans.push(state, start, frequency, stream, at, 16)
@@ -113,9 +113,9 @@ def write(word, tables, grid, words, active, state, stream, at):
 
 
 @triton.jit
-def read(word, tables, grid, active, state, stream, at, end):
+def read(element, tables, grid, active, state, stream, at, end):
     """Decode one step. Returns the new state and position, the elements, and which of them escaped."""
-    mantissa, tail, sign_bit, finest = word
+    mantissa, tail, sign_bit, finest = element
     exponent, origin, table = _unpack(grid)
     cumulative = tables.cumulative + table * 256
     symbol = tl.load(tables.symbols + (table << _SLOT_BITS) + rans.peek(state, _SLOT_BITS)).to(tl.int32)
@@ -132,11 +132,11 @@ def read(word, tables, grid, active, state, stream, at, end):
     shift = tl.maximum(tl.maximum(tl.maximum(top + 16, _top_bit(bits)) - mantissa, lowest), 0)
     start, frequency = _top_bits(bits, shift, coded)
     state, at = rans.pop(state, start, frequency, stream, at, end, 16)
-    words = ((size << 16 | bits) >> shift) + (shift - lowest << mantissa)
-    words = words & (1 << sign_bit) - 1 | (cell < 0).to(tl.int32) << sign_bit
+    elements = ((size << 16 | bits) >> shift) + (shift - lowest << mantissa)
+    elements = elements & (1 << sign_bit) - 1 | (cell < 0).to(tl.int32) << sign_bit
     if tail != 0:
         bits = rans.peek(state, 16)
         start, frequency = _top_bits(bits, 16 - tail, coded)
         state, at = rans.pop(state, start, frequency, stream, at, end, 16)
-        words = words << tail | bits >> 16 - tail
-    return state, at, words, escaped
+        elements = elements << tail | bits >> 16 - tail
+    return state, at, elements, escaped

@@ -1,7 +1,7 @@
 """The reference for coding one floating-point element as rANS symbols, given its predicted mean and variance.
 
-docs/format.md explains cells, fine bits and escapes. Elements are passed as their bit patterns (`words`), and those and
-all other integers here are int64.
+docs/format.md explains cells, fine bits and escapes. Elements are passed as their bit patterns. Those and all
+other integers here are int64.
 """
 
 from typing import NamedTuple
@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from kvdelta.kernels.elements import ElementFormat
 from kvdelta.kernels.reference import rans
 from kvdelta.kernels.reference.rows import clean
 from kvdelta.kernels.tables import CELLS, SLOT_BITS
-from kvdelta.kernels.words import WordFormat
 
 
 class Grid(NamedTuple):
@@ -35,32 +35,32 @@ def _top_bit(x: Tensor) -> Tensor:
     return (float_bits(x.float()) >> 23) - 127
 
 
-def _split(word: WordFormat, words: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _split(element: ElementFormat, elements: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Sign, significand and the exponent of its last place. Infinities and NaNs read as large numbers."""
-    sign_bit = word.exponent + word.mantissa
-    size = words >> word.tail & ((1 << sign_bit) - 1)
-    steps = ((size >> word.mantissa) - 1).clamp(min=0)
-    return words >> (word.tail + sign_bit), size - (steps << word.mantissa), steps + word.finest
+    sign_bit = element.exponent + element.mantissa
+    size = elements >> element.tail & ((1 << sign_bit) - 1)
+    steps = ((size >> element.mantissa) - 1).clamp(min=0)
+    return elements >> (element.tail + sign_bit), size - (steps << element.mantissa), steps + element.finest
 
 
-def value(word: WordFormat, words: Tensor) -> Tensor:
-    if word.exponent == 8:
-        return clean((words << (32 - 8 * word.size)).int().view(torch.float32))
-    sign, significand, place = _split(word, words)
+def value(element: ElementFormat, elements: Tensor) -> Tensor:
+    if element.exponent == 8:
+        return clean((elements << (32 - 8 * element.size)).int().view(torch.float32))
+    sign, significand, place = _split(element, elements)
     return significand.float() * two_to(place) * (1 - 2 * sign)
 
 
-def lay_grid(word: WordFormat, mean: Tensor, variance: Tensor) -> Grid:
+def lay_grid(element: ElementFormat, mean: Tensor, variance: Tensor) -> Grid:
     mean = clean(mean)
     size = mean.abs()
-    if not word.tail:
+    if not element.tail:
         # An element stands for the reals that round to it, but its cell is found by truncation. Adding half a unit in
         # the last place to the mean makes up for that.
-        place = ((float_bits(size) >> 23) - 127 - word.mantissa).clamp(min=max(word.finest, -100))
+        place = ((float_bits(size) >> 23) - 127 - element.mantissa).clamp(min=max(element.finest, -100))
         size = size + two_to(place - 1)
     level = (float_bits(variance.clamp(2.0**-80, 2.0**60)) >> 22) - 254  # Quarter octaves of scale.
     exponent = torch.maximum((level >> 2) - 2, (float_bits(size) >> 23) - 127 - 13)
-    exponent = exponent.clamp(min=word.finest - 14 + word.mantissa)
+    exponent = exponent.clamp(min=element.finest - 14 + element.mantissa)
     centre = (size.copysign(mean) * two_to(-exponent)).round().long()
     return Grid(exponent, centre - CELLS // 2, level & 3)
 
@@ -87,65 +87,65 @@ def _top_bits(bits: Tensor, count: Tensor) -> tuple[Tensor, Tensor, int]:
     return bits >> (16 - count) << (16 - count), 1 << (16 - count), 16
 
 
-class WordWriter:
-    def __init__(self, word: WordFormat, cumulative: Tensor, lanes: int) -> None:
-        self._word, self._cumulative, self._rans = word, cumulative.long(), rans.Writer(lanes)
+class ElementWriter:
+    def __init__(self, element: ElementFormat, cumulative: Tensor, lanes: int) -> None:
+        self._element, self._cumulative, self._rans = element, cumulative.long(), rans.Writer(lanes)
         self._escapes: list[Tensor] = []
 
-    def write(self, grid: Grid, words: Tensor, active: Tensor) -> None:
-        word = self._word
-        sign, significand, place = _split(word, words)
+    def write(self, grid: Grid, elements: Tensor, active: Tensor) -> None:
+        element = self._element
+        sign, significand, place = _split(element, elements)
         wanted = place - grid.exponent + 16
-        shift = wanted.clamp(0, 30 - word.mantissa)
+        shift = wanted.clamp(0, 30 - element.mantissa)
         position = significand << shift  # In 65536ths of a cell.
         slots = _slots(self._cumulative, grid, (position >> 16) ^ -sign, (shift - 16).clamp(min=0))
         escaped = active & ((wanted != shift) | (slots[1] == 0))
         coded = active & ~escaped
-        self._escapes.append(words[escaped])
+        self._escapes.append(elements[escaped])
         self._rans.push(*_symbol(self._cumulative, grid, slots, escaped, active), SLOT_BITS)
         self._rans.push(*_top_bits(position & 0xFFFF, (16 - shift).clamp(min=0) * coded))
-        if word.tail:
-            self._rans.push(*_top_bits(words << (16 - word.tail) & 0xFFFF, word.tail * coded))
+        if element.tail:
+            self._rans.push(*_top_bits(elements << (16 - element.tail) & 0xFFFF, element.tail * coded))
 
     def finish(self) -> bytes:
         escapes = torch.cat(self._escapes)
-        return len(escapes).to_bytes(4, "little") + rans.to_bytes(escapes, self._word.size) + self._rans.finish()
+        return len(escapes).to_bytes(4, "little") + rans.to_bytes(escapes, self._element.size) + self._rans.finish()
 
 
-class WordReader:
-    def __init__(self, word: WordFormat, cumulative: Tensor, lanes: int, data: bytes | memoryview) -> None:
-        end = 4 + int.from_bytes(data[:4], "little") * word.size
-        self._word, self._cumulative, self._rans = word, cumulative.long(), rans.Reader(lanes, data[end:])
-        self._escapes, self._used = torch.cat([rans.from_bytes(data[4:end], word.size), torch.tensor([0])]), 0
+class ElementReader:
+    def __init__(self, element: ElementFormat, cumulative: Tensor, lanes: int, data: bytes | memoryview) -> None:
+        end = 4 + int.from_bytes(data[:4], "little") * element.size
+        self._element, self._cumulative, self._rans = element, cumulative.long(), rans.Reader(lanes, data[end:])
+        self._escapes, self._used = torch.cat([rans.from_bytes(data[4:end], element.size), torch.tensor([0])]), 0
 
     def read(self, grid: Grid, active: Tensor) -> Tensor:
-        word, lanes = self._word, len(active)
+        element, lanes = self._element, len(active)
         symbol = (self._cumulative[grid.table] <= self._rans.peek(lanes, SLOT_BITS)[:, None]).sum(1) - 1
         escaped = active & (symbol == CELLS)
         coded = active & ~escaped
         cell = grid.origin + symbol
         sign = (cell < 0).long()
-        finest = word.finest - grid.exponent + 16
+        finest = element.finest - grid.exponent + 16
         size = cell ^ -sign
-        spanned = torch.maximum(_top_bit(size) - word.mantissa, finest - 16).clamp(min=0)
+        spanned = torch.maximum(_top_bit(size) - element.mantissa, finest - 16).clamp(min=0)
         slots = _slots(self._cumulative, grid, cell, spanned)
         self._rans.pop(*_symbol(self._cumulative, grid, slots, escaped, active), SLOT_BITS)
 
         bits = self._rans.peek(lanes, 16)
         top = torch.maximum(_top_bit(size) + 16, _top_bit(bits))
-        shift = torch.maximum(top - word.mantissa, finest).clamp(min=0)
+        shift = torch.maximum(top - element.mantissa, finest).clamp(min=0)
         self._rans.pop(*_top_bits(bits, (16 - shift).clamp(min=0) * coded))
-        sign_bit = word.exponent + word.mantissa
-        words = ((size << 16 | bits) >> shift) + ((shift - finest) << word.mantissa)
-        words = words & ((1 << sign_bit) - 1) | sign << sign_bit
-        if word.tail:
+        sign_bit = element.exponent + element.mantissa
+        elements = ((size << 16 | bits) >> shift) + ((shift - finest) << element.mantissa)
+        elements = elements & ((1 << sign_bit) - 1) | sign << sign_bit
+        if element.tail:
             bits = self._rans.peek(lanes, 16)
-            self._rans.pop(*_top_bits(bits, word.tail * coded))
-            words = words << word.tail | bits >> (16 - word.tail)
+            self._rans.pop(*_top_bits(bits, element.tail * coded))
+            elements = elements << element.tail | bits >> (16 - element.tail)
 
         at = (self._used + escaped.cumsum(0) - 1).clamp(0, len(self._escapes) - 1)
         self._used += int(escaped.sum())
-        return torch.where(escaped, self._escapes[at], words) * active
+        return torch.where(escaped, self._escapes[at], elements) * active
 
     @property
     def finished(self) -> bool:
