@@ -25,7 +25,7 @@ def least_recent(entry: Entry, age: float, siblings: int) -> float:
 class Predictive:
     """LRU with a clock that runs slower for a chunk that is likelier to be wanted, or saves more per byte.
 
-    The exponents were tuned on the first half of the Mooncake conversation trace: see docs/benchmarks.md.
+    The exponents were tuned on the first half of the Mooncake conversation trace: see docs/store-benchmarks.md.
     """
 
     visits: float = 1.0
