@@ -2,6 +2,7 @@
 // of functions. kvdelta/kernels/reference specifies every result, bit for bit.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 
@@ -75,6 +76,14 @@ struct Summand {
   Index bytes, rows, position;
 };
 
+// The middle symbols of the coder's tables, laid out for a binary search in registers. Entries are first slots.
+struct SearchTables {
+  static constexpr int kDepth = 6, kFirst = kCells / 2 - (1 << (kDepth - 1));  // It covers 2^kDepth symbols from kFirst.
+  // [depth, table << depth | the results of the comparisons so far]: the entry to compare with next.
+  alignas(64) uint16_t middles[kDepth][kTables << (kDepth - 1)];
+  alignas(64) uint16_t lowest[32], beyond[32];  // By table: the entries of symbol kFirst, and of the first one past the range.
+};
+
 struct Layer {
   Index blocks, history;
   const int32_t *channels, *rotation;
@@ -84,6 +93,7 @@ struct Layer {
   const int32_t* cumulative;
   const uint8_t* symbols;
   const int32_t* ranges;  // Laid out as `cumulative`: each symbol's first slot, and from bit 16 how many it has.
+  const SearchTables* search;
 };
 
 enum class Mode { observe, encode, decode, emit };
@@ -98,7 +108,7 @@ struct Chunk {
   const float *spread, *unit;
   Rows<const int32_t> history;
   Rows<int32_t> levels;
-  Rows<float> residual;
+  Rows<float> residual;  // Its data is null if it is not wanted.
   bool absorb;  // `residual` is `mean`, and the residual is added to it.
   // Decoding reads `size` bytes. Encoding fills the buffer from its end, and then sets `stream` and `size` to the part
   // that it used.
@@ -157,6 +167,9 @@ namespace neon { extern const Backend backend; }
 
 // Sets how many OpenMP threads the calling thread uses. Unlike torch.set_num_threads, it affects no other thread.
 void limit_threads(int threads);
+
+// Returns once another thread has raised `count` to `least`.
+void wait_for(const std::atomic<Index>& count, Index least);
 
 // Calls `work(context)` once on each of up to `threads` threads. Throws std::bad_alloc if any of them did.
 void on_threads(int threads, void (*work)(void*, int thread), void* context);

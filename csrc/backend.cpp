@@ -2,6 +2,7 @@
 #include <atomic>
 #include <cstring>
 #include <new>
+#include <optional>
 #include <type_traits>
 
 #if defined(__AVX2__)
@@ -23,8 +24,10 @@ namespace {  // Internal linkage keeps the linker from sharing one instruction s
 #include "attention.h"
 #include "rans.h"
 #include "elements.h"
+#include "search.h"
 #include "streams.h"
 #include "layer.h"
+#include "chunks.h"
 #include "checksum.h"
 #include "fast/layout.h"
 #include "fast/scales.h"

@@ -83,17 +83,20 @@ struct ElementFormat {
     return s;
   }
 
-  // Decoding, first step: from the symbol that owns a slot, find the cell and all the slots of its element.
-  static INLINE Symbol find(const Grid& g, I symbol, const Layer& layer, I& cell) {
-    cell = g.origin + symbol;
-    const I shift = max(top_bit(cell ^ (cell >> 31)) - Mantissa, max(kFinest - g.exponent, I{}));
+  // Negative in the lanes whose element spans several cells.
+  static INLINE I wide(const Grid& g, I cell) { return ((2 << Mantissa) - 1 - (cell ^ (cell >> 31))) | (g.exponent - kFinest); }
+
+  // Decoding, first step: from the symbol that owns a slot, find all the slots of its element.
+  static INLINE Symbol find(const Grid& g, I symbol, const Layer& layer) {
+    const I cell = g.origin + symbol;
     Symbol s;
     s.escaped = symbol == kCells;
-    if (!lanes_set(-shift)) {  // No element is wider than its cell, so one look-up will do.
+    if (!lanes_set(wide(g, cell))) {  // One look-up will do.
       const I range = lookup(layer.ranges, (g.table << 8) + symbol);
       s.start = range & 0xffff, s.frequency = range >> 16;
       return s;
     }
+    const I shift = max(top_bit(cell ^ (cell >> 31)) - Mantissa, max(kFinest - g.exponent, I{}));
     const I spanned = shift_left(splat(1), shift) - 1;
     slots(g, cell & ~spanned, spanned, layer.cumulative, s);
     escape(g, layer.cumulative, s);
@@ -127,6 +130,7 @@ template <int Bytes>
 class BlockElements {
  public:
   I active[kParts];
+  bool dense = true;  // Every lane is active, and each vector's lanes are neighbours in memory.
 
   BlockElements(const Chunk& c, const int32_t* channels) {
     const Index key_channels = c.keys.heads * c.keys.width;
@@ -138,12 +142,17 @@ class BlockElements {
       stride_[lane] = w.token_stride;
       active[lane / kWidth][lane % kWidth] = -used;
       const bool follows = lane % kWidth == 0 || (run_[lane / kWidth] && at_[lane] == at_[lane - 1] + Bytes && stride_[lane] == stride_[lane - 1]);
-      run_[lane / kWidth] = used && follows;
+      dense &= run_[lane / kWidth] = used && follows;
     }
   }
 
+  // With `Dense`, these trust that the block is.
+  template <bool Dense>
+  INLINE I mask(int part) const { return Dense ? splat(-1) : active[part]; }
+
+  template <bool Dense = false>
   INLINE I read(int part, Index token) const {
-    if (run_[part]) {
+    if (Dense || run_[part]) {
       const uint8_t* from = address(kWidth * part, token);
       return Bytes == 2 ? load_u16(from) : __builtin_convertvector(load_as<Run>(from), I);
     }
@@ -153,13 +162,18 @@ class BlockElements {
     return elements;
   }
 
+  template <bool Dense = false>
   INLINE void write(int part, Index token, I elements) const {
-    if (run_[part]) {
+    if (Dense || run_[part]) {
       uint8_t* to = address(kWidth * part, token);
       return Bytes == 2 ? store_u16(to, elements) : store(to, __builtin_convertvector(elements, Run));
     }
     for (int i = 0; i < kWidth; ++i)
       if (at_[kWidth * part + i]) store(address(kWidth * part + i, token), Element(elements[i]));
+  }
+
+  INLINE void prefetch(Index token) const {
+    if (dense) __builtin_prefetch(address(0, token)), __builtin_prefetch(address(kBlock / 2, token));
   }
 
  private:

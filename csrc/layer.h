@@ -1,62 +1,80 @@
-// Entropy-codes one layer of one chunk, as kvdelta/kernels/reference/layer.py specifies. For each block of channels it
+// The model behind one layer of one chunk, as kvdelta/kernels/reference/layer.py specifies. For a block of channels it
 // refines the prediction, passes the elements through a Stream (streams.h), and takes their residuals and levels.
+//
+// Tokens share nothing but the stream. So a LayerCoder covers any run of a chunk's tokens, and works through it a batch
+// at a time. chunks.h decides in what order, and on which thread.
 
-template <class W, class Stream>
+constexpr Index kTokenStep = 3 * kWidth;  // A batch's size is a multiple of this: whole vectors of tokens, and whole tiles.
+
+template <class W>
 class LayerCoder {
  public:
-  LayerCoder(const Layer& layer, Chunk& chunk, Stream& stream)
-      : layer_(layer), c_(chunk), stream_(stream), padded_(round_up(chunk.tokens, 3 * kWidth)),
-        regresses_(layer.regression.outputs > 0), shift_(padded_ * kBlock), variance_(padded_),
+  using Block = BlockElements<W::kBytes>;
+
+  // For `tokens` tokens of the chunk, from `first`, in batches of at most `batch`.
+  LayerCoder(const Layer& layer, const Chunk& chunk, Index first, Index tokens, Index batch)
+      : layer_(layer), c_(chunk), first_(first), tokens_(tokens), batch_(round_up(batch, kTokenStep)), padded_(round_up(tokens, batch_)),
+        regresses_(layer.regression.outputs > 0), shift_(batch_ * kBlock), variance_(batch_),
         levels_((layer.history + layer.blocks) * padded_), scales_(regresses_ ? layer.blocks * padded_ : 0),
-        activations_(regresses_ ? layer.blocks * padded_ * kBlock : 0), grids_(padded_ * kParts), elements_(padded_ * kParts) {
-    levels_.clear(), scales_.clear(), activations_.clear();
-    for (Index j = 0; j < layer.history; ++j) std::memcpy(levels_ + j * padded_, c_.history[j], c_.tokens * sizeof(int32_t));
+        activations_(regresses_ ? layer.blocks * padded_ * kBlock : 0), grids_(batch_ * kParts), elements_(batch_ * kParts) {
+    shift_.clear(), levels_.clear(), scales_.clear(), activations_.clear(), elements_.clear();
+    for (Index j = 0; j < layer.history; ++j) std::memcpy(levels_ + j * padded_, c_.history[j] + first, tokens * sizeof(int32_t));
   }
 
-  void run() {
-    for (block_ = 0; block_ < layer_.blocks; ++block_) {
-      const BlockElements<W::kBytes> block(c_, layer_.channels + block_ * kBlock);
-      regress();
-      if (Stream::kNeedsGrids) expect_variance(), lay_grids();
-      transfer(block);
-      observe(block);
-      if (regresses_ && block_ + 1 < layer_.blocks) quantize_residual();
+  // Starts the batch that is `offset` tokens into the run, and says what to expect of its elements in this block.
+  void expect(Index index, const Block& block, Index offset, bool needs_grids) {
+    block_ = index, offset_ = offset, at_ = first_ + offset, count_ = least(batch_, tokens_ - offset);
+    if (regresses_) regress();
+    if (!needs_grids) return;
+    expect_variance();
+    if (regresses_ || layer_.rotation[block_] >= 0 || c_.mean.stride) lay_grids<false>(block);
+    else lay_grids<true>(block);
+  }
+
+  template <class Stream>
+  NOINLINE void transfer(const Block& block, Stream& stream) {
+    const Index step = c_.lanes / kBlock;
+    Index t = 0;
+    if (block.dense) {  // Specialised for the usual numbers of lanes, so that loops have a length known at compile time.
+      if (step == 1) t = transfer_usual<1>(block, stream, 1);
+      else if (step == 2) t = transfer_usual<2>(block, stream, 2);
+      else if (step == 4) t = transfer_usual<4>(block, stream, 4);
+      else if (step % 4 == 0) t = transfer_usual<4>(block, stream, step);
     }
-    stream_.finish();
+    for (; t < count_; t += step)
+      stream.template transfer<0>(block, at_ + t, kParts * least(step, count_ - t), grids_ + kParts * t, elements_ + kParts * t);
+  }
+
+  // Ends the batch.
+  void observe(const Block& block) {
+    if (regresses_ || c_.residual.data || layer_.rotation[block_] >= 0) take_residuals<false>(block);
+    else take_residuals<true>(block);
+    if (regresses_ && block_ + 1 < layer_.blocks) quantize_residual();
   }
 
  private:
-  NOINLINE void transfer(const BlockElements<W::kBytes>& block) {
-    const Index step = c_.lanes / kBlock;
+  template <int Group, class Stream>
+  INLINE Index transfer_usual(const Block& block, Stream& stream, Index step) {
     Index t = 0;
-    if (step == 1) t = transfer_whole_steps<1>(block);
-    if (step == 2) t = transfer_whole_steps<2>(block);
-    for (; t < c_.tokens; t += step)
-      stream_.transfer(block, t, kParts * least(step, c_.tokens - t), grids_ + kParts * t, elements_ + kParts * t);
-  }
-
-  // Specialised for the usual 32 or 64 lanes, so that the loops have a length known at compile time.
-  template <int Step>
-  INLINE Index transfer_whole_steps(const BlockElements<W::kBytes>& block) {
-    Index t = 0;
-    for (; t + Step <= c_.tokens; t += Step) stream_.transfer(block, t, kParts * Step, grids_ + kParts * t, elements_ + kParts * t);
+    for (; t + step <= count_ && stream.has_room(); t += step)
+      stream.template transfer<Group>(block, at_ + t, kParts * step, grids_ + kParts * t, elements_ + kParts * t);
     return t;
   }
 
   // Sets `shift_`, the correction to this block's mean, by regression on the earlier blocks' residuals.
   NOINLINE void regress() {
     shift_.clear();
-    if (!regresses_) return;
     const Index first = block_ * (block_ - 1) / 2;
-    for (Index top = 0; top < c_.tokens; top += kTile)
-      for (Index j = 0; j < block_; ++j)
+    for (Index j = 0; j < block_; ++j)
+      for (Index top = 0; top < count_; top += kTile)
         for (Index left = 0; left < kBlock; left += kColumns) {
-          const Index column = (first + j) * kBlock + left;
-          const float *rows = scales_ + j * padded_ + top, *columns = layer_.regression.scale + column;
+          const Index column = (first + j) * kBlock + left, row = j * padded_ + offset_ + top;
+          const float* rows = scales_ + row;
+          const F columns[] = {load(layer_.regression.scale + column), load(layer_.regression.scale + column + kWidth)};
           float* shift = shift_ + top * kBlock + left;
-          tile_product(activations_ + (j * padded_ + top) * kBlock, layer_.regression, column, 1, [&](int r, int h, I sum) {
+          tile_product(activations_ + row * kBlock, layer_.regression, column, 1, [&](int r, int h, I sum) {
             float* at = shift + r * kBlock + kWidth * h;
-            store(at, load(at) + to_float(sum) * rows[r] * load(columns + kWidth * h));
+            store(at, load(at) + to_float(sum) * rows[r] * columns[h]);
           });
         }
   }
@@ -64,32 +82,44 @@ class LayerCoder {
   // Each token's variance, relative to the calibrated one, from the levels that it has shown so far.
   void expect_variance() {
     const int32_t* weights = layer_.level_weights + block_ * (layer_.history + layer_.blocks);
-    for (Index t = 0; t < c_.tokens; t += kWidth) {
+    Index first = 0;
+    while (first < layer_.history + block_ && !weights[first]) ++first;
+    for (Index t = 0; t < count_; t += kWidth) {
       U sum = {};
-      for (Index j = 0; j < layer_.history + block_; ++j) sum += (U)load(levels_ + j * padded_ + t) * uint32_t(weights[j]);
+      for (Index j = first; j < layer_.history + block_; ++j) sum += (U)load(levels_ + j * padded_ + offset_ + t) * uint32_t(weights[j]);
       const I level = clamp((I)((U)((I)sum >> 12) + uint32_t(layer_.level_bias[block_])), splat(-4096), splat(4096));
       store(variance_ + t, (level + (127 << 7)) << 16);
     }
   }
 
-  NOINLINE void lay_grids() {
-    const Index at = block_ * kBlock, rotation = layer_.rotation[block_];
-    F spread[kParts], inverse[kParts];
-    for (int i = 0; i < kParts; ++i) spread[i] = load(c_.spread + at + kWidth * i), inverse[i] = 1.0f / load(c_.unit + at + kWidth * i);
-    for (Index t = 0; t < c_.tokens; ++t) {
-      const float* ahead = c_.mean[least(t + 8, c_.tokens - 1)] + at;
-      __builtin_prefetch(ahead), __builtin_prefetch(ahead + 16);
+  // With `Steady`, every token has the same mean, so the compiler can take that part of the work out of the loop.
+  template <bool Steady>
+  NOINLINE void lay_grids(const Block& block) {
+    const Index at = block_ * kBlock, rotation = Steady ? -1 : layer_.rotation[block_], count = count_, first = at_;
+    const Rows<const float> means = c_.mean, cosines = c_.cos, sines = c_.sin;
+    const float *const shifts = shift_, *const variances = variance_;
+    Grid* const grids = grids_;
+    F spread[kParts], inverse[kParts], steady[kParts];
+    for (int i = 0; i < kParts; ++i) {
+      spread[i] = load(c_.spread + at + kWidth * i), steady[i] = load(means[0] + at + kWidth * i) + 0.0f;
+      inverse[i] = W::kBytes == 1 ? 1.0f / load(c_.unit + at + kWidth * i) : F{};
+    }
+    for (Index t = 0; t < count; ++t) {
+      const float variance = variances[t];
+      block.prefetch(first + t);
+      if (!Steady) __builtin_prefetch(means[first + t] + at + kBlock, 0, 2), __builtin_prefetch(means[first + t] + at + kBlock + 16, 0, 2);
       UNROLL for (int i = 0; i < kHalf; ++i) {
-        const float *mean = c_.mean[t] + at + kWidth * i, *shift = shift_ + t * kBlock + kWidth * i;
-        F x = load(mean) + load(shift), y = load(mean + 16) + load(shift + 16), vx = spread[i], vy = spread[i + kHalf];
+        const float *mean = means[first + t] + at + kWidth * i, *shift = shifts + t * kBlock + kWidth * i;
+        F x = Steady ? steady[i] : load(mean) + load(shift), y = Steady ? steady[i + kHalf] : load(mean + 16) + load(shift + 16);
+        F vx = spread[i], vy = spread[i + kHalf];
         if (rotation >= 0) {
-          const F cos = load(c_.cos[t] + rotation + kWidth * i), sin = load(c_.sin[t] + rotation + kWidth * i);
+          const F cos = load(cosines[first + t] + rotation + kWidth * i), sin = load(sines[first + t] + rotation + kWidth * i);
           const F rotated = x * cos - y * sin, cos2 = cos * cos, sin2 = sin * sin;
           y = y * cos + x * sin, x = rotated;
           vx = spread[i] * cos2 + spread[i + kHalf] * sin2, vy = spread[i + kHalf] * cos2 + spread[i] * sin2;
         }
-        grids_[kParts * t + i] = grid(x, vx * variance_[t], inverse[i]);
-        grids_[kParts * t + i + kHalf] = grid(y, vy * variance_[t], inverse[i + kHalf]);
+        grids[kParts * t + i] = grid(x, vx * variance, inverse[i]);
+        grids[kParts * t + i + kHalf] = grid(y, vy * variance, inverse[i + kHalf]);
       }
     }
   }
@@ -99,58 +129,69 @@ class LayerCoder {
     return W::kBytes == 1 ? W::grid(mean * inverse, variance * inverse * inverse) : W::grid(mean, variance);
   }
 
-  INLINE F value(Index t, int part) const {
-    const F x = W::value(elements_[kParts * t + part]);
-    return W::kBytes == 1 ? x * load(c_.unit + block_ * kBlock + kWidth * part) : x;
-  }
-
   // Computes the block's residuals and levels. It reuses `shift_` to pass the standardised residual to
-  // quantize_residual.
-  NOINLINE void observe(const BlockElements<W::kBytes>& block) {
-    const Index at = block_ * kBlock, rotation = layer_.rotation[block_];
-    F gain[kParts];
-    int32_t active = 0;
+  // quantize_residual. With `LevelsOnly`, there is no rotation and no regression, and nobody wants the residuals.
+  template <bool LevelsOnly>
+  NOINLINE void take_residuals(const Block& block) {
+    const Index at = block_ * kBlock, rotation = LevelsOnly ? -1 : layer_.rotation[block_], count = count_, first = at_;
+    const Rows<const float> means = c_.mean, cosines = c_.cos, sines = c_.sin;
+    const Rows<float> residuals = c_.residual;
+    const bool regresses = !LevelsOnly && regresses_, absorb = c_.absorb;
+    float* const shifts = shift_;
+    I* const elements = elements_;
+    F gain[kParts], unit[kParts], standard[kParts];
+    I active[kParts], counted = {};
     for (int i = 0; i < kParts; ++i) {
-      for (int lane = 0; lane < kWidth; ++lane) gain[i][lane] = 256.0f / __builtin_sqrtf(c_.spread[at + kWidth * i + lane]);
-      active -= wide_sum(block.active[i]);
+      gain[i] = 256.0f / square_root(load(c_.spread + at + kWidth * i));
+      unit[i] = load(c_.unit + at + kWidth * i), standard[i] = load(layer_.residual_gain + at + kWidth * i);
+      counted -= active[i] = block.active[i];
     }
-    int32_t* levels = levels_ + (layer_.history + block_) * padded_;
-    for (Index t = 0; t < c_.tokens; ++t) {
+    for (Index t = 0; t < count; ++t) {
       F x[kParts];
-      UNROLL for (int i = 0; i < kParts; ++i) x[i] = value(t, i);
+      UNROLL for (int i = 0; i < kParts; ++i) x[i] = W::kBytes == 1 ? W::value(elements[kParts * t + i]) * unit[i] : W::value(elements[kParts * t + i]);
       if (rotation >= 0)
         UNROLL for (int i = 0; i < kHalf; ++i) {
-          const F cos = load(c_.cos[t] + rotation + kWidth * i), sin = load(c_.sin[t] + rotation + kWidth * i);
+          const F cos = load(cosines[first + t] + rotation + kWidth * i), sin = load(sines[first + t] + rotation + kWidth * i);
           const F rotated = x[i] * cos + x[i + kHalf] * sin;
           x[i + kHalf] = x[i + kHalf] * cos - x[i] * sin, x[i] = rotated;
         }
       I surprise = {};
       UNROLL for (int i = 0; i < kParts; ++i) {
-        const F mean = load(c_.mean[t] + at + kWidth * i), residual = (F)((I)clean(x[i] - mean) & block.active[i]);
-        store(c_.residual[t] + at + kWidth * i, c_.absorb ? mean + residual : residual);
-        float* shift = shift_ + t * kBlock + kWidth * i;
-        const F size = magnitude(clean(residual - load(shift))) * gain[i];
-        store(shift, clean(residual * load(layer_.residual_gain + at + kWidth * i)));
-        surprise += nearest(min(size, splat(0x1p22f))) & block.active[i];
+        const F mean = load(means[first + t] + at + kWidth * i);
+        F residual = (F)((I)clean(x[i] - mean) & active[i]);
+        if (!LevelsOnly && residuals.data) store(residuals[first + t] + at + kWidth * i, absorb ? mean + residual : residual);
+        if (regresses) {
+          float* shift = shifts + t * kBlock + kWidth * i;
+          const F standardised = clean(residual * standard[i]);
+          residual = clean(residual - load(shift));
+          store(shift, standardised);
+        }
+        surprise += nearest(min(magnitude(residual) * gain[i], splat(0x1p22f))) & active[i];
       }
-      levels[t] = sum_across(surprise)[0];
+      elements[t] = surprise;  // Those elements have been read.
     }
-    for (Index t = 0; t < c_.tokens; t += kWidth)  // A float's bits are a piecewise linear logarithm.
-      store(levels + t, ((I)(to_float(load(levels + t) + 1) / float(most(active, 1))) >> 15) - (135 << 8));
-    std::memcpy(c_.levels[block_], levels, c_.tokens * sizeof(int32_t));
+    int32_t* levels = levels_ + (layer_.history + block_) * padded_ + offset_;
+    const float channels = float(most(sum_across(counted)[0], 1));
+    for (Index t = 0; t < count; t += kWidth) {
+      I each[kWidth];
+      UNROLL for (int r = 0; r < kWidth; ++r) each[r] = elements[t + r];
+      const I sums = reduce_each(each, [](I a, I b) { return a + b; });
+      store(levels + t, ((I)(to_float(sums + 1) / channels) >> 15) - (135 << 8));  // A float's bits are a piecewise linear logarithm.
+    }
+    std::memcpy(c_.levels[block_] + first, levels, count * sizeof(int32_t));
   }
 
   NOINLINE void quantize_residual() {
-    for (Index t = 0; t < c_.tokens; t += kWidth)
-      quantize_blocks(shift_ + t * kBlock, activations_ + (block_ * padded_ + t) * kBlock, scales_ + block_ * padded_ + t);
+    for (Index t = 0, row = block_ * padded_ + offset_; t < count_; t += kWidth)
+      quantize_blocks(shift_ + t * kBlock, activations_ + (row + t) * kBlock, scales_ + row + t);
   }
 
   const Layer& layer_;
-  Chunk& c_;
-  Stream& stream_;
-  const Index padded_;
+  const Chunk& c_;
+  const Index first_, tokens_, batch_, padded_;
   const bool regresses_;
   Index block_ = 0;
+  Index offset_ = 0, at_ = 0, count_ = 0;  // Where the batch starts in the run and in the chunk, and its tokens.
   Buffer<float> shift_, variance_;
   Buffer<int32_t> levels_;
   Buffer<float> scales_;
@@ -159,45 +200,27 @@ class LayerCoder {
   Buffer<I> elements_;
 };
 
-template <class W, class Stream>
-void code_chunk(const Layer& layer, Chunk& chunk, Stream&& stream) {
-  LayerCoder<W, Stream>(layer, chunk, stream).run();
-}
-
-// Rotates the mean, and writes it to the cache rounded to the nearest finite elements.
+// Rotates the mean, and writes it to the cache rounded to the nearest finite elements. It goes a few tokens at a time, so
+// that their means are read from memory once.
 template <class W>
 void emit(const Layer& layer, Chunk& c) {
-  for (Index at = 0; at < layer.blocks * kBlock; at += kBlock) {
-    const BlockElements<W::kBytes> block(c, layer.channels + at);
-    const Index rotation = layer.rotation[at / kBlock];
-    for (int i = 0; i < kHalf; ++i) {
-      const Index first = at + kWidth * i, second = first + kBlock / 2;
-      const F first_inverse = 1.0f / load(c.unit + first), second_inverse = 1.0f / load(c.unit + second);
-      for (Index t = 0; t < c.tokens; ++t) {
-        F x = load(c.mean[t] + first), y = load(c.mean[t] + second);
-        if (rotation >= 0) {
-          const F cos = load(c.cos[t] + rotation + kWidth * i), sin = load(c.sin[t] + rotation + kWidth * i);
-          const F rotated = x * cos - y * sin;
-          y = y * cos + x * sin, x = rotated;
+  constexpr Index kTokens = 32;
+  Buffer<BlockElements<W::kBytes>> blocks(layer.blocks);
+  for (Index b = 0; b < layer.blocks; ++b) new (blocks + b) BlockElements<W::kBytes>(c, layer.channels + b * kBlock);
+  for (Index top = 0; top < c.tokens; top += kTokens)
+    for (Index b = 0; b < layer.blocks; ++b)
+      for (int i = 0; i < kHalf; ++i) {
+        const Index first = b * kBlock + kWidth * i, second = first + kBlock / 2, rotation = layer.rotation[b];
+        const F first_inverse = 1.0f / load(c.unit + first), second_inverse = 1.0f / load(c.unit + second);
+        for (Index t = top; t < least(top + kTokens, c.tokens); ++t) {
+          F x = load(c.mean[t] + first), y = load(c.mean[t] + second);
+          if (rotation >= 0) {
+            const F cos = load(c.cos[t] + rotation + kWidth * i), sin = load(c.sin[t] + rotation + kWidth * i);
+            const F rotated = x * cos - y * sin;
+            y = y * cos + x * sin, x = rotated;
+          }
+          if (W::kBytes == 1) x *= first_inverse, y *= second_inverse;
+          blocks[b].write(i, t, W::round(clean(x))), blocks[b].write(i + kHalf, t, W::round(clean(y)));
         }
-        if (W::kBytes == 1) x *= first_inverse, y *= second_inverse;
-        block.write(i, t, W::round(clean(x))), block.write(i + kHalf, t, W::round(clean(y)));
       }
-    }
-  }
-}
-
-void code(const Layer& layer, Chunk* chunks, Index count, int threads) {
-  share(count, threads, [&](Tasks& tasks) {
-    for (Index task; tasks.take(task);) {
-      Chunk& chunk = chunks[task];
-      with_format(chunk.format, [&](auto format) {
-        using W = decltype(format);
-        if (chunk.mode == Mode::emit) emit<W>(layer, chunk);
-        if (chunk.mode == Mode::observe) code_chunk<W>(layer, chunk, Observer<W>(chunk));
-        if (chunk.mode == Mode::encode) code_chunk<W>(layer, chunk, Encoder<W>(chunk, layer));
-        if (chunk.mode == Mode::decode) code_chunk<W>(layer, chunk, Decoder<W>(chunk, layer));
-      });
-    }
-  });
 }

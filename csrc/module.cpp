@@ -106,11 +106,17 @@ struct Tables {
         std::fill_n(&symbols[(t << kSlotBits) + c[s]], c[s + 1] - c[s], uint8_t(s));
         ranges[t * 256 + s] = c[s] | (c[s + 1] - c[s]) << 16;
       }
+      constexpr int kDepth = SearchTables::kDepth;
+      c += SearchTables::kFirst;
+      search.lowest[t] = c[0], search.beyond[t] = c[1 << kDepth];
+      for (int depth = 0; depth < kDepth; ++depth)
+        for (int path = 0; path < 1 << depth; ++path) search.middles[depth][t << depth | path] = c[(2 * path + 1) << (kDepth - 1 - depth)];
     }
   }
 
   std::vector<int32_t> cumulative, ranges;
   std::vector<uint8_t> symbols;
+  SearchTables search{};
 };
 
 class LayerModel {
@@ -121,7 +127,7 @@ class LayerModel {
     const Index blocks = count(rotation);
     view = {blocks, Index(level_weights.shape(1)) - blocks, channels.data(), rotation.data(), level_weights.data(),
             level_bias.data(), residual_gain.data(), regression ? regression->view() : Weights{},
-            tables.cumulative.data(), tables.symbols.data(), tables.ranges.data()};
+            tables.cumulative.data(), tables.symbols.data(), tables.ranges.data(), &tables.search};
     REQUIRE(blocks > 0 && count(channels) == blocks * kBlock && count(residual_gain) == blocks * kBlock);
     REQUIRE(view.history >= 0 && Index(level_weights.shape(0)) == blocks && count(level_bias) == blocks);
     REQUIRE(!regression || (view.regression.inputs == kBlock && view.regression.outputs == blocks * (blocks - 1) / 2 * kBlock));
@@ -145,7 +151,7 @@ class LayerSlice {
   LayerSlice(const LayerModel& model, std::pair<int, int> element, Strided<uint8_t, 3> keys, Strided<uint8_t, 3> values,
         Floats unit, Strided<const float, 2> mean, Strided<const float, 2> spread, Strided<const float, 2> cos,
         Strided<const float, 2> sin, Strided<const int32_t, 2> history, Strided<float, 2> residual,
-        Strided<int32_t, 2> levels, const std::vector<Index>& bounds)
+        Strided<int32_t, 2> levels, const std::vector<Index>& bounds, bool mean_by_chunk)
       : layer(model.view) {
     const Format format{element.first, element.second};
     REQUIRE(format.bytes == 1 || format.bytes == 2 || format.bytes == 4);
@@ -157,17 +163,20 @@ class LayerSlice {
     const auto shaped = [](auto r, Index height, Index length) { return r.rows == height && r.width == length; };
     REQUIRE(chunk_count > 0 && bounds.front() == 0 && bounds.back() == tokens);
     REQUIRE(std::adjacent_find(bounds.begin(), bounds.end(), std::greater_equal<>()) == bounds.end());
-    REQUIRE(count(unit) == width && shaped(rows(mean), tokens, width) && shaped(rows(spread), chunk_count, width));
-    REQUIRE(shaped(rows(residual), tokens, width) && shaped(rows(levels), layer.blocks, tokens));
+    REQUIRE(count(unit) == width && shaped(rows(mean), mean_by_chunk ? chunk_count : tokens, width) && shaped(rows(spread), chunk_count, width));
+    const bool keeps_residual = residual.shape(0) > 0;
+    REQUIRE(shaped(rows(residual), keeps_residual ? tokens : 0, width) && shaped(rows(levels), layer.blocks, tokens));
     REQUIRE(shaped(rows(history), layer.history, tokens) && shaped(rows(sin), tokens, cos.shape(1)) && Index(cos.shape(0)) == tokens);
     REQUIRE(model.last_rotation < 0 || model.last_rotation + kBlock / 2 <= Index(cos.shape(1)));
     for (Index i = 0; i < chunk_count; ++i) {
       const Index first = bounds[i];
       const Elements k = elements(keys, first), v = elements(values, first);
       REQUIRE(model.last_channel < k.heads * k.width + v.heads * v.width);
-      chunks.push_back({Mode::observe, format, bounds[i + 1] - first, kBlock, k, v, from_row(rows(mean), first),
+      const Rows<const float> means = mean_by_chunk ? Rows<const float>{rows(mean)[i], tokens, width, 0} : from_row(rows(mean), first);
+      chunks.push_back({Mode::observe, format, bounds[i + 1] - first, kBlock, k, v, means,
                         from_row(rows(cos), first), from_row(rows(sin), first), rows(spread)[i], unit.data(),
-                        from_column(rows(history), first), from_column(rows(levels), first), from_row(rows(residual), first),
+                        from_column(rows(history), first), from_column(rows(levels), first),
+                        keeps_residual ? from_row(rows(residual), first) : Rows<float>{},
                         residual.data() == mean.data(), nullptr, 0, false});
     }
   }
@@ -385,6 +394,18 @@ NB_MODULE(_native, m) {
   using namespace nb::literals;
   nb::set_leak_warnings(false);  // Back ends are cached until the interpreter exits.
   m.def("limit_threads", limit_threads);
+  m.def("on_threads", [](nb::callable work, int threads) {
+    nb::gil_scoped_release released;
+    const auto call = [](void* function, int) {
+      nb::gil_scoped_acquire acquired;
+      try {
+        (*static_cast<nb::callable*>(function))();
+      } catch (nb::python_error& error) {  // It cannot cross threads, so `work` must catch its own.
+        error.discard_as_unraisable("a thread of kvdelta");
+      }
+    };
+    on_threads(threads, call, &work);
+  });
   m.def("available", [] {
     std::vector<std::string> names;
     for (const auto& [name, backend] : available()) names.push_back(name);
@@ -401,10 +422,10 @@ NB_MODULE(_native, m) {
   nb::class_<LayerSlice>(m, "LayerSlice").def(
       nb::init<const LayerModel&, std::pair<int, int>, Strided<uint8_t, 3>, Strided<uint8_t, 3>, Floats, Strided<const float, 2>,
                Strided<const float, 2>, Strided<const float, 2>, Strided<const float, 2>, Strided<const int32_t, 2>,
-               Strided<float, 2>, Strided<int32_t, 2>, const std::vector<Index>&>(),
+               Strided<float, 2>, Strided<int32_t, 2>, const std::vector<Index>&, bool>(),
       "model"_a, "element"_a, "keys"_a.noconvert(), "values"_a.noconvert(), "unit"_a.noconvert(), "mean"_a.noconvert(),
       "spread"_a.noconvert(), "cos"_a.noconvert(), "sin"_a.noconvert(), "history"_a.noconvert(), "residual"_a.noconvert(),
-      "levels"_a.noconvert(), "bounds"_a);
+      "levels"_a.noconvert(), "bounds"_a, "mean_by_chunk"_a);
   nb::class_<Kernels>(m, "Kernels")
       .def(nb::init<const std::string&>())
       .def("quantize", &Kernels::quantize)

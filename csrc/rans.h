@@ -53,10 +53,12 @@ struct Reader {
   Index at, size;
 
   // The next word for each lane that wants one. Other lanes get anything.
+  // With `Roomy`, the caller has checked that a whole vector of words is left.
+  template <bool Roomy = false>
   INLINE I take(I wanted) {
     const unsigned set = lanes_set(wanted);
     I words;
-    if (__builtin_expect(at + 2 * kWidth <= size, 1)) {
+    if (Roomy || __builtin_expect(at + 2 * kWidth <= size, 1)) {
       words = take_words(data + at, set);
     } else {
       uint8_t last[2 * kWidth] = {};
@@ -67,15 +69,25 @@ struct Reader {
     return words;
   }
 
+  template <bool Roomy = false>
   INLINE I refill(I state) {
+#ifdef __AVX512F__
+    if constexpr (Roomy) {  // Compilers would move the mask to a vector and back.
+      const __mmask16 set = _mm512_cmplt_epu32_mask((__m512i)state, (__m512i)splat(kLowestState));
+      const I words = take_words(data + at, set);
+      at += 2 * __builtin_popcount(set);
+      return (I)_mm512_mask_slli_epi32((__m512i)state, set, (__m512i)state, 16) | words;
+    }
+#endif
     const I hungry = (I)((U)state >> 16) == 0;
-    return select(hungry, (I)((U)state << 16) | take(hungry), state);
+    return select(hungry, (I)((U)state << 16) | take<Roomy>(hungry), state);
   }
 
   // Removes the top `count` bits of the state's low 16.
+  template <bool Roomy>
   INLINE I pop_bits(I state, I count) {
-    const I kept = 16 - count;
-    return refill(shift_left((I)((U)state >> 16), kept) | (state & (shift_left(splat(1), kept) - 1)));
+    const I below = shift_right(splat(0xffff), count);
+    return refill<Roomy>((shift_right(state, count) & ~below) | (state & below));
   }
 };
 

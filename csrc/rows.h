@@ -58,13 +58,18 @@ inline void hadamard(float* row, Index width, Index size) {
       }
 }
 
-// The squared lengths of a block's two groups, in lanes 0 and 2. They are whole numbers up to 2^24, and so exact.
-INLINE F group_energies(const float* block, F fine) {
+INLINE F lane_energies(const float* block, F fine) {
   F sum = {};
   UNROLL for (int j = 0; j < kParts; ++j) {
     const F q = to_float(nearest(load(block + kWidth * j) * fine));
     sum += q * q;
   }
+  return sum;
+}
+
+// The squared lengths of a block's two groups, in lanes 0 and 2. They are whole numbers up to 2^24, and so exact.
+INLINE F group_energies(const float* block, F fine) {
+  F sum = lane_energies(block, fine);
   if (kWidth > 8) sum += exchange<8>(sum);
   sum += exchange<1>(sum);
   return sum + exchange<4>(sum);
@@ -72,8 +77,7 @@ INLINE F group_energies(const float* block, F fine) {
 
 template <bool IsWeight>
 INLINE F limited_gain(F fine, F energy) {
-  for (int i = 0; i < kWidth; ++i) energy[i] = __builtin_sqrtf(energy[i]);
-  return fine * min((IsWeight ? 160.0f : 197.0f) / energy, splat(127.0f / 1024));
+  return fine * min((IsWeight ? 160.0f : 197.0f) / square_root(energy), splat(127.0f / 1024));
 }
 
 // The factor that takes a row to int8 within the limits that tiles.h relies on.
@@ -108,14 +112,17 @@ INLINE float quantize_row(const float* row, Index width, int8_t* out) {
 // quantize_row for kWidth rows of activations, one block long each, which share their divisions and roots.
 // They get 128 added, as tiles.h wants them.
 INLINE void quantize_blocks(const float* rows, uint8_t* out, float* scales) {
-  float peaks[kWidth], energies[kWidth];
-  for (int r = 0; r < kWidth; ++r) peaks[r] = row_peak(rows + r * kBlock, kBlock);
-  const F fine = 1024.0f / load(peaks);
-  for (int r = 0; r < kWidth; ++r) {
-    const F groups = group_energies(rows + r * kBlock, splat(fine[r]));
-    energies[r] = max(groups, exchange<2>(groups))[0];
+  const auto add = [](F a, F b) { return a + b; };
+  const auto larger = [](F a, F b) { return max(a, b); };
+  F each[kWidth];
+  UNROLL for (int r = 0; r < kWidth; ++r) {
+    each[r] = splat(kSmallestPeak);
+    UNROLL for (int j = 0; j < kParts; ++j) each[r] = max(each[r], magnitude(load(rows + r * kBlock + kWidth * j)));
   }
-  const F gain = limited_gain<false>(fine, max(load(energies), splat(1.0f)));
+  const F fine = 1024.0f / reduce_each(each, larger);
+  UNROLL for (int r = 0; r < kWidth; ++r) each[r] = lane_energies(rows + r * kBlock, splat(fine[r]));
+  fold<8>(each, 0, add), fold<4>(each, 8, add), fold<1>(each, 12, add), fold<2>(each, 13, larger);
+  const F gain = limited_gain<false>(fine, max(each[0], splat(1.0f)));
   for (int r = 0; r < kWidth; ++r) write_block(rows + r * kBlock, gain[r], out + r * kBlock, 0x80);
   store(scales, 1.0f / gain);
 }

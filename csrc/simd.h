@@ -44,6 +44,10 @@ INLINE F to_float(I x) { return __builtin_convertvector(x, F); }
 // A mask of the lanes whose items lie before `stop`, if lane 0 holds item `first`.
 INLINE I lanes_before(Index stop, Index first) { return kLane < int32_t(stop - first); }
 INLINE F magnitude(F x) { return (F)((I)x & 0x7fffffff); }
+INLINE F square_root(F x) {
+  for (int i = 0; i < kWidth; ++i) x[i] = __builtin_sqrtf(x[i]);
+  return x;
+}
 INLINE I shift_left(I x, I n) { return (I)((U)x << (U)n); }
 INLINE I shift_right(I x, I n) { return (I)((U)x >> (U)n); }
 
@@ -144,6 +148,26 @@ INLINE I sum_across(I x) {
   if (kWidth > 8) x += exchange<8>(x);
   x += exchange<4>(x), x += exchange<2>(x);
   return x + exchange<1>(x);
+}
+
+// One stage of reducing kWidth vectors at once, which takes a third of the work of reducing each alone. It combines lanes
+// that are `Distance` apart, and merges vectors that are as far apart. `done` has the distances of the earlier stages. After
+// every distance, in any order, lane i of `x[0]` has the result for what was `x[i]`.
+template <int Distance, class V, class Combine>
+INLINE void fold(V* x, int done, Combine combine) {
+  if constexpr (Distance < kWidth) {
+#define LOWER(lane) (lane & Distance ? kWidth + lane - Distance : lane)
+#define UPPER(lane) (lane & Distance ? kWidth + lane : lane + Distance)
+    UNROLL for (int i = 0; i < kWidth; ++i)
+      if (!(i & (done | Distance)))
+        x[i] = combine(__builtin_shufflevector(x[i], x[i + Distance], EACH_LANE(LOWER)), __builtin_shufflevector(x[i], x[i + Distance], EACH_LANE(UPPER)));
+  }
+}
+
+template <class V, class Combine>
+INLINE V reduce_each(V* x, Combine combine) {
+  fold<8>(x, 0, combine), fold<4>(x, 8, combine), fold<2>(x, 12, combine), fold<1>(x, 14, combine);
+  return x[0];
 }
 
 INLINE int64_t wide_sum(I x) {

@@ -2,7 +2,8 @@
 // also writes them to an rANS stream, and Decoder reads them from one.
 //
 // A stream is: u32 escape count, the escaped elements, a u32 state per lane, then 16-bit rANS words.
-// `transfer` handles one step: `count` vectors, kParts to a token, from token `first`.
+// `transfer` handles one step: `count` vectors, kParts to a token, from token `first`. It has a quicker form for the usual
+// step, whose block is dense, whose tokens are a multiple of `Group`, and for which the stream `has_room`. `Group` is 0 otherwise.
 
 constexpr Index kMaxParts = kMaxLanes / kWidth;
 
@@ -12,8 +13,11 @@ struct Observer {
 
   explicit Observer(Chunk& chunk) { chunk.intact = true; }
 
+  INLINE bool has_room() const { return true; }
+
+  template <int Group>
   INLINE void transfer(const BlockElements<W::kBytes>& block, Index first, Index count, const Grid*, I* elements) {
-    for (Index i = 0; i < count; ++i) elements[i] = block.read(i % kParts, first + i / kParts);
+    for (Index i = 0; i < count; ++i) elements[i] = block.template read<(Group > 0)>(i % kParts, first + i / kParts);
   }
 
   void finish() {}
@@ -28,9 +32,13 @@ class Encoder {
   Encoder(Chunk& chunk, const Layer& layer)
       : chunk_(chunk), layer_(layer), notes_(chunk.tokens * layer.blocks * kParts * kNoteSize), next_(notes_) {}
 
+  INLINE bool has_room() const { return true; }
+
+  template <int Group>
   INLINE void transfer(const BlockElements<W::kBytes>& block, Index first, Index count, const Grid* grids, I* elements) {
     for (Index i = 0; i < count; ++i, next_ += kNoteSize) {
-      const I active = block.active[i % kParts], element = elements[i] = block.read(i % kParts, first + i / kParts);
+      const I active = block.template mask<(Group > 0)>(i % kParts);
+      const I element = elements[i] = block.template read<(Group > 0)>(i % kParts, first + i / kParts);
       const Symbol s = W::describe(grids[i], element, layer_.cumulative);
       const I coded = active & ~s.escaped;
       next_[0] = select(active, s.start | (s.frequency - 1) << 16, splat((kSlots - 1) << 16));
@@ -96,32 +104,14 @@ class Decoder {
     reader_.at = states_at + 4 * chunk.lanes;
   }
 
+  // A lane takes at most three words in a step.
+  INLINE bool has_room() const { return reader_.at + 6 * chunk_.lanes <= reader_.size; }
+
+  template <int Group>
   INLINE void transfer(const BlockElements<W::kBytes>& block, Index first, Index count, const Grid* grids, I* elements) {
-    Reader reader = reader_;
-    I cells[kMaxParts], escaped[kMaxParts], any_escaped = {};
-    for (Index i = 0; i < count; ++i) cells[i] = lookup(layer_.symbols, (grids[i].table << kSlotBits) + (states_[i] & (kSlots - 1)));
-    for (Index i = 0; i < count; ++i) {
-      const I active = block.active[i % kParts], slot = states_[i] & (kSlots - 1);
-      const Symbol s = W::find(grids[i], cells[i], layer_, cells[i]);
-      any_escaped |= escaped[i] = s.escaped & active;
-      states_[i] = select(active, (I)((U)s.frequency * ((U)states_[i] >> kSlotBits) + (U)(slot - s.start)), states_[i]);
-    }
-    for (Index i = 0; i < count; ++i) states_[i] = reader.refill(states_[i]);
-    for (Index i = 0; i < count; ++i) {
-      I bits;
-      elements[i] = W::assemble(grids[i], cells[i], states_[i] & 0xffff, bits) & block.active[i % kParts];
-      states_[i] = reader.pop_bits(states_[i], bits & block.active[i % kParts] & ~escaped[i]);
-    }
-    if (W::kTail)
-      for (Index i = 0; i < count; ++i) {
-        elements[i] = ((I)((U)elements[i] << W::kTail) | (states_[i] & 0xffff) >> (16 - W::kTail)) & block.active[i % kParts];
-        states_[i] = reader.pop_bits(states_[i], W::kTail & block.active[i % kParts] & ~escaped[i]);
-      }
-    reader_ = reader;
-    if (__builtin_expect(lanes_set(any_escaped), 0))
-      for (Index i = 0; i < count; ++i)
-        for (unsigned set = lanes_set(escaped[i]); set; set &= set - 1) elements[i][__builtin_ctz(set)] = next_escape();
-    for (Index i = 0; i < count; ++i) block.write(i % kParts, first + i / kParts, elements[i]);
+    I symbols[kMaxParts];
+    if (pop_symbols<Group>(block, count, grids, symbols)) finish_step<(Group > 0), false>(block, first, count, grids, symbols, elements);
+    else finish_step<false, true>(block, first, count, grids, symbols, elements);
   }
 
   void finish() {
@@ -130,6 +120,60 @@ class Decoder {
   }
 
  private:
+  // Finds each lane's symbol, and takes its slots from the state. Returns false if any is the escape.
+  template <int Group>
+  INLINE bool pop_symbols(const BlockElements<W::kBytes>& block, Index count, const Grid* grids, I* symbols) {
+    if constexpr (Group > 0 && kSearches && W::kBytes > 1) {  // Most FP8 elements span several cells.
+      bool plain = true;
+      for (Index at = 0; at < count; at += Group * kParts)
+        for (unsigned left = search<W, Group>(*layer_.search, grids + at, states_ + at, symbols + at); __builtin_expect(left, 0); left &= left - 1)
+          plain &= look_up_token(block, at + kParts * __builtin_ctz(left), grids, symbols);
+      return plain;
+    }
+    return look_up<(Group > 0)>(block, 0, count, grids, symbols);
+  }
+
+  NOINLINE bool look_up_token(const BlockElements<W::kBytes>& block, Index at, const Grid* grids, I* symbols) {
+    return look_up<true>(block, at, at + kParts, grids, symbols);
+  }
+
+  template <bool Dense>
+  INLINE bool look_up(const BlockElements<W::kBytes>& block, Index start, Index stop, const Grid* grids, I* symbols) {
+    I escaped = {};
+    for (Index i = start; i < stop; ++i) symbols[i] = lookup(layer_.symbols, (grids[i].table << kSlotBits) + (states_[i] & (kSlots - 1)));
+    for (Index i = start; i < stop; ++i) {
+      const I active = block.template mask<Dense>(i % kParts), slot = states_[i] & (kSlots - 1);
+      const Symbol s = W::find(grids[i], symbols[i], layer_);
+      escaped |= s.escaped & active;
+      states_[i] = select(active, (I)((U)s.frequency * ((U)states_[i] >> kSlotBits) + (U)(slot - s.start)), states_[i]);
+    }
+    return !lanes_set(escaped);
+  }
+
+  // Reads the elements' fine bits and tails, and writes them to the cache.
+  template <bool Usual, bool Escapes>
+  INLINE void finish_step(const BlockElements<W::kBytes>& block, Index first, Index count, const Grid* grids, const I* symbols, I* elements) {
+    const auto active = [&](Index i) { return block.template mask<Usual>(i % kParts); };
+    const auto coded = [&](Index i) { return Escapes ? active(i) & (symbols[i] != kCells) : active(i); };
+    Reader reader = reader_;
+    for (Index i = 0; i < count; ++i) states_[i] = reader.refill<Usual>(states_[i]);
+    for (Index i = 0; i < count; ++i) {
+      I bits;
+      elements[i] = W::assemble(grids[i], grids[i].origin + symbols[i], states_[i] & 0xffff, bits) & active(i);
+      states_[i] = reader.pop_bits<Usual>(states_[i], bits & coded(i));
+    }
+    if (W::kTail)
+      for (Index i = 0; i < count; ++i) {
+        elements[i] = ((I)((U)elements[i] << W::kTail) | (states_[i] & 0xffff) >> (16 - W::kTail)) & active(i);
+        states_[i] = reader.pop_bits<Usual>(states_[i], W::kTail & coded(i));
+      }
+    reader_.at = reader.at;
+    if (Escapes)
+      for (Index i = 0; i < count; ++i)
+        for (unsigned set = lanes_set(active(i) & ~coded(i)); set; set &= set - 1) elements[i][__builtin_ctz(set)] = next_escape();
+    for (Index i = 0; i < count; ++i) block.template write<Usual>(i % kParts, first + i / kParts, elements[i]);
+  }
+
   int32_t next_escape() {
     int32_t element = 0;
     if (used_ < escapes_) std::memcpy(&element, chunk_.stream + 4 + used_ * W::kBytes, W::kBytes);

@@ -1,5 +1,6 @@
 // Runs the kernels' work on several threads: those of OpenMP if the process has loaded it, and otherwise new ones.
 #include <atomic>
+#include <chrono>
 #include <new>
 #include <system_error>
 #include <thread>
@@ -23,6 +24,7 @@ struct Job {
   void (*work)(void*, int);
   void* context;
   std::atomic<bool> out_of_memory{false};
+  std::atomic<Index> finished{0};
 };
 
 void run(Job* job, int thread) {
@@ -39,14 +41,30 @@ void limit_threads(int threads) {
   if (const auto limit = from_openmp<void (*)(int)>("omp_set_num_threads")) limit(threads);
 }
 
+// A short wait spins. A long one means that the other thread has lost its core, and sleeping offers it this one.
+void wait_for(const std::atomic<Index>& count, Index least) {
+  using namespace std::chrono;
+  if (count.load(std::memory_order_acquire) >= least) return;
+  const auto patience = steady_clock::now() + microseconds(200);
+  while (count.load(std::memory_order_acquire) < least)
+    if (steady_clock::now() > patience) std::this_thread::sleep_for(microseconds(20));
+}
+
 void on_threads(int threads, void (*work)(void*, int), void* context) {
   static const auto parallel = from_openmp<OpenMPParallel>("GOMP_parallel");
   static const auto number = from_openmp<int (*)()>("omp_get_thread_num");
+  static const auto team = from_openmp<int (*)()>("omp_get_num_threads");
   Job job{work, context};
   if (threads <= 1) {
     run(&job, 0);
-  } else if (parallel && number) {
-    parallel([](void* job) { run(static_cast<Job*>(job), number()); }, &job, static_cast<unsigned>(threads), 0);
+  } else if (parallel && number && team) {
+    const auto member = [](void* shared) {
+      Job* job = static_cast<Job*>(shared);
+      run(job, number());
+      // OpenMP's own barrier spins for milliseconds, on the very core that a late thread could use.
+      ++job->finished, wait_for(job->finished, team());
+    };
+    parallel(member, &job, static_cast<unsigned>(threads), 0);
   } else {
     std::vector<std::thread> helpers;
     helpers.reserve(threads);

@@ -27,7 +27,7 @@ class LossySpan(Span):
         return torch.full((len(self.chunks), size), 128, dtype=torch.uint8, device=self.device)
 
     def _transfer(self, layer: int, chunks: range, layer_slice: LayerSlice, expectation: Expectation) -> Observation:
-        coder, tokens = expectation.coder, layer_slice.bounds[-1]
+        coder, tokens, layer_slice = expectation.coder, layer_slice.bounds[-1], layer_slice.with_token_means()
         (key_heads, _, key_dim), (value_heads, _, value_dim) = layer_slice.keys.shape, layer_slice.values.shape
         target = Target(
             layer,
@@ -42,7 +42,7 @@ class LossySpan(Span):
             self._quantiser.decode(target, [self.streams[chunk][layer] for chunk in chunks])
         else:
             keys, values = self._source.rows(layer, self.start, self.stop)
-            true = dataclasses.replace(layer_slice, keys=keys, values=values, absorb=False)
+            true = dataclasses.replace(layer_slice, keys=keys, values=values, absorb=False, keeps_residual=True)
             residual = coder.decode(true, [None] * len(chunks))[1].residual
             for chunk, stream in zip(chunks, self._quantiser.encode(target, residual), strict=True):
                 self.streams[chunk][layer] = stream

@@ -1,10 +1,11 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
 
 _Array = NDArray[Any]
 
+def on_threads(work: Callable[[], None], threads: int, /) -> None: ...
 def limit_threads(threads: int, /) -> None: ...
 def available() -> list[str]: ...
 
@@ -45,6 +46,7 @@ class LayerSlice:
         residual: _Array,
         levels: _Array,
         bounds: Sequence[int],
+        mean_by_chunk: bool,
     ) -> None: ...
 
 class Kernels:

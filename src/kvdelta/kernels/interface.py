@@ -7,7 +7,7 @@ stream's interleaved rANS states. Tensors are float32 unless a comment says othe
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -94,6 +94,15 @@ class LayerSlice:
     history: Tensor  # int32 [history, tokens]
     bounds: Sequence[int]  # Where the chunks start, and the last one ends.
     absorb: bool = False  # If set, the residual is added to `mean` in place, and that sum is returned as the residual.
+    keeps_residual: bool = True  # If not, a back end may return a residual with no rows.
+    mean_by_chunk: bool = False  # If set, `mean` is [chunks, width]. It cannot absorb a residual.
+
+    def with_token_means(self) -> "LayerSlice":
+        if not self.mean_by_chunk:
+            return self
+        lengths = torch.tensor(self.bounds, device=self.mean.device).diff()
+        mean = self.mean.repeat_interleave(lengths, 0, output_size=self.bounds[-1])
+        return replace(self, mean=mean, mean_by_chunk=False)
 
 
 class Observation(NamedTuple):

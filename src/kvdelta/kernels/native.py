@@ -1,9 +1,7 @@
 """The C++ back ends (`portable`, `avx2`, `avx512` and `neon`): thin wrappers over the extension built from csrc/."""
 
-import ctypes
 import dataclasses
 import functools
-import os
 from collections.abc import Sequence
 
 import numpy as np
@@ -104,9 +102,9 @@ class NativeCoder:
         self._kernels.emit(native, torch.get_num_threads())
 
     def _borrow(self, layer_slice: LayerSlice) -> tuple[_native.LayerSlice, Observation]:
-        tokens, width = layer_slice.mean.shape
+        tokens, width = layer_slice.bounds[-1], layer_slice.mean.shape[1]
         seen = Observation(
-            layer_slice.mean if layer_slice.absorb else _floats(tokens, width),
+            layer_slice.mean if layer_slice.absorb else _floats(tokens if layer_slice.keeps_residual else 0, width),
             torch.empty(self.model.blocks, tokens, dtype=torch.int32),
         )
         element = FORMAT_OF[layer_slice.keys.dtype]
@@ -124,6 +122,7 @@ class NativeCoder:
             seen.residual.numpy(),
             seen.levels.numpy(),
             layer_slice.bounds,
+            layer_slice.mean_by_chunk,
         )
         return native, seen
 
@@ -198,21 +197,8 @@ class NativeKernels:
         return self._kernels.unpack(_fast_tables(), arrays, *_elements_and_exponents(parts), torch.get_num_threads())
 
     def chunks_at_once(self) -> int:
-        """The coder gives each thread whole chunks."""
+        """A whole number for each thread."""
         threads = torch.get_num_threads()
         return min(threads * -(-4 // threads), 32)
 
 
-def use_one_thread() -> None:
-    """Make kernels single-threaded in the calling thread, so that background work leaves the cores to the engine."""
-    torch.get_num_threads()  # torch sets a thread's count on first use, which would undo the next line.
-    _native.limit_threads(1)
-
-
-def _stop_workers() -> None:
-    """GNU OpenMP's workers do not survive a fork, and a child that waits for them hangs. They start again on demand."""
-    if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
-        pause(1)  # omp_pause_soft, which keeps the thread count.
-
-
-os.register_at_fork(before=_stop_workers)

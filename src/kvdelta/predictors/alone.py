@@ -53,7 +53,7 @@ class Alone:
             mean = mean.clone(memory_format=torch.contiguous_format)
         expectation = Expectation(self._coder, mean, self._spread, *rope)
         if lossy or not self._repeats:
-            return span.code(layer, expectation, absorb=absorb)
+            return span.code(layer, expectation, absorb=absorb, residual=False)
 
         lengths = torch.tensor(span.bounds).diff()
         held = torch.arange(span.missing(layer), len(span.tokens))

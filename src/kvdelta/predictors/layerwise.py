@@ -32,7 +32,10 @@ from kvdelta.profiles.profile import Profile
 
 def _grouped_rows(layer: Rows) -> Iterator[Rows]:
     rows = predicted_rows(layer)
-    for group in groups_of(rows.shape):
+    if len(groups := groups_of(rows.shape)) == 1:
+        yield rows
+        return
+    for group in groups:
         cuts = group._asdict()
         parts = {name: cuts[name].of(part) for name, part in rows.parts.items()}
         scales = {name: scale[cuts[name].heads] if len(scale) > 1 else scale for name, scale in rows.scales.items()}
@@ -82,11 +85,13 @@ class Layerwise(Fitted, Predictor):
     def _code(self, rotary: Rotary, span: Span) -> Iterator[None]:
         rope = rotary.for_coder(span.positions, span.cache.dtype)
         grouped = span.over(functools.partial(_grouped, self._layers), [[b""] * len(self._groups) for _ in span.chunks])
-        for layer in range(len(span.cache.attention)):
-            with span.fallback(layer, self._static.code):
+
+        def code(own: Span, layer: int) -> None:
+            with own.fallback(layer, self._static.code):
                 if layer in self._layers:
-                    self._code_layer(span, layer, grouped, rope)
-            yield
+                    self._code_layer(own, layer, copy.copy(grouped), rope)
+
+        return span.each_layer(code)
 
     def _code_layer(self, span: Span, layer: int, grouped: Span, rope: tuple[Tensor, Tensor]) -> None:
         """Each piece of the layer's stream is the stream of one of `grouped`'s layers."""

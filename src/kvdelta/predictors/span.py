@@ -19,6 +19,7 @@ from torch import Tensor
 from kvdelta.cache import KVCache
 from kvdelta.cache.layers import Rows, rows_of
 from kvdelta.format.frame import Chunk, cut, damaged
+from kvdelta.kernels import threads
 from kvdelta.kernels.elements import as_integers
 from kvdelta.kernels.interface import BLOCK, MAX_LANES, Coder, Kernels, LayerSlice, Observation
 
@@ -42,6 +43,7 @@ class Expectation:
     sin: Tensor
     gains: Sequence[int] = (0,)  # The encoder multiplies each chunk's spread by whichever 2 ** gain codes it smallest.
     surprisal: Tensor | None = None  # [tokens], in bits. Its logarithm is then the first level of the history.
+    mean_by_chunk: bool = False  # If set, `mean` is [chunks, width].
 
 
 class Span(ABC):
@@ -92,10 +94,21 @@ class Span(ABC):
         """For how many of the first tokens a layer holds no row."""
         return min(max(self.cache.first(layer) - self.start, 0), self.stop - self.start)
 
-    def code(self, layer: int, expectation: Expectation, *, absorb: bool = False) -> Tensor:
+    def each_layer(self, code: Callable[["Span", int], None]) -> Iterator[None]:
+        """For a predictor whose layers need nothing of each other. Unless it is `stepwise`, threads share them."""
+        layers = range(len(self.cache.attention))
+        if self.stepwise or self.device.type != "cpu":
+            for layer in layers:
+                code(self, layer)
+                yield
+        else:
+            threads.share(lambda layer: code(copy.copy(self), layer), layers)
+
+    def code(self, layer: int, expectation: Expectation, *, absorb: bool = False, residual: bool = True) -> Tensor:
         """Write or read a layer. Returns its residual, [tokens, width], which is zero where the layer holds no row.
 
-        With `absorb`, the residual is added to the mean in place, and the mean is returned.
+        With `absorb`, the residual is added to the mean in place, and the mean is returned. Without either that or
+        `residual`, the result means nothing.
         """
         model, chunks = expectation.coder.model, self._chunks(layer)
         missing, history = self.missing(layer), self._levels
@@ -107,21 +120,23 @@ class Span(ABC):
                 keys,
                 values,
                 units(self.cache, layer, model.channels),
-                expectation.mean[missing:],
+                expectation.mean[chunks.start if expectation.mean_by_chunk else missing :],
                 expectation.spread.expand(len(self.bounds) - 1, -1)[chunks.start :],
                 expectation.cos[missing:],
                 expectation.sin[missing:],
                 history[: model.history, missing:],
                 [0, *(bound - self.start - missing for bound in self.bounds[chunks.start + 1 :])],
                 absorb,
+                residual,
+                expectation.mean_by_chunk,
             )
-            residual, levels = self._transfer(layer, chunks, layer_slice, expectation)
+            errors, levels = self._transfer(layer, chunks, layer_slice, expectation)
         else:
-            residual, levels = expectation.mean[:0], history.new_zeros(model.blocks, 0)
+            errors, levels = expectation.mean[:0], history.new_zeros(model.blocks, 0)
         self._levels = torch.nn.functional.pad(levels, (missing, 0)) if missing else levels
         if absorb:
             return expectation.mean
-        return torch.nn.functional.pad(residual, (0, 0, missing, 0)) if missing else residual
+        return torch.nn.functional.pad(errors, (0, 0, missing, 0)) if missing and residual else errors
 
     def over(self, view: Callable[[KVCache], KVCache], streams: Streams, chunks: Sequence[Chunk] = ()) -> "Span":
         """A span that goes the same way, over a view of each cache that this one holds, with streams of its own."""

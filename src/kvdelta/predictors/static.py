@@ -63,20 +63,19 @@ class Static(Unfitted):
         return self.code
 
     def code(self, span: Span) -> Iterator[None]:
-        lengths = torch.tensor(span.bounds, device=span.device).diff()
         no_rope = torch.empty(len(span.tokens), 0, dtype=torch.float32, device=span.device)
-        for layer, shape in enumerate(span.cache.shapes):
-            # A raw stream, such as a lossy frame's attention sinks may be, needs no prediction.
-            if span.copy_if_raw(layer):
-                yield
-                continue
-            coder = _coder(self._kernels, shape.channels)
-            channels = coder.model.channels
-            describe = functools.partial(_describe, units(span.cache, layer, channels[: shape.channels]))
-            codes, quarters = span.note(layer, 2 * shape.channels, describe).chunk(2, 1)
-            scale = _scales(codes[:, channels])
-            mean = (quarters[:, channels].float() - 128.0) * 0.25 * scale
-            each_token = mean.repeat_interleave(lengths, 0, output_size=len(span.tokens))
-            span.code(layer, Expectation(coder, each_token, scale * scale * 1.5, no_rope, no_rope))
-            del each_token
-            yield
+        return span.each_layer(functools.partial(self._code_layer, no_rope))
+
+    def _code_layer(self, no_rope: Tensor, span: Span, layer: int) -> None:
+        # A raw stream, such as a lossy frame's attention sinks may be, needs no prediction.
+        if span.copy_if_raw(layer):
+            return
+        count = span.cache.attention[layer].shape.channels
+        coder = _coder(self._kernels, count)
+        channels = coder.model.channels
+        notes = span.note(layer, 2 * count, lambda *rows: _describe(units(span.cache, layer, channels[:count]), *rows))
+        codes, quarters = (half if count == len(channels) else half[:, channels] for half in notes.chunk(2, 1))
+        scale = _scales(codes)
+        mean = (quarters.float() - 128.0) * 0.25 * scale
+        expectation = Expectation(coder, mean, scale * scale * 1.5, no_rope, no_rope, mean_by_chunk=True)
+        span.code(layer, expectation, residual=False)

@@ -10,7 +10,7 @@ from kvdelta.cache.memory import allocate
 from kvdelta.errors import KVDeltaError, StoreWarning
 from kvdelta.io.forking import ForkAware
 from kvdelta.kernels.elements import as_integers
-from kvdelta.kernels.native import use_one_thread
+from kvdelta.kernels.threads import use_one_thread
 from kvdelta.store.snapshots import Snapshot
 from kvdelta.store.writer import Saved
 

@@ -12,7 +12,7 @@ from kvdelta.errors import CacheError, KVDeltaError, ProfileError, StoreError, S
 from kvdelta.format.frame import Chunk
 from kvdelta.io.forking import ForkAware
 from kvdelta.io.progress import Progress
-from kvdelta.kernels.native import use_one_thread
+from kvdelta.kernels.threads import use_one_thread
 from kvdelta.predictors.auto import Auto
 from kvdelta.predictors.calibration import fit_from_caches
 from kvdelta.profiles import profile

@@ -55,6 +55,7 @@ class LayerCoder:
     def _run(
         self, layer_slice: LayerSlice, transfers: Sequence[tuple[int, Transfer] | None]
     ) -> tuple[Tensor, Observation]:
+        layer_slice = layer_slice.with_token_means()
         elements = torch.cat(
             [as_integers(part).transpose(0, 1).flatten(1) for part in (layer_slice.keys, layer_slice.values)], 1
         )

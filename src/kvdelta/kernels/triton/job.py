@@ -43,7 +43,7 @@ def _fields(element: ElementFormat, device: torch.device) -> Tensor:
 
 
 def lay_out(model: LayerModel, layer_slice: LayerSlice) -> Job:
-    mean, element = layer_slice.mean.contiguous(), FORMAT_OF[layer_slice.keys.dtype]
+    mean, element = layer_slice.with_token_means().mean.contiguous(), FORMAT_OF[layer_slice.keys.dtype]
     tokens, width = mean.shape
     elements = torch.cat(
         [as_integers(part).transpose(0, 1).flatten(1) for part in (layer_slice.keys, layer_slice.values)], 1
