@@ -267,7 +267,7 @@ def test_a_failed_load_is_recomputed_once_and_saved_again(start, kv, monkeypatch
         raise StoreError("It is down.")
 
     with monkeypatch.context() as patch, pytest.warns(StoreWarning, match="not loaded"):
-        patch.setattr(Store, "get", fail)
+        patch.setattr(Store, "stream", fail)
         assert [engine.admit(asked), engine.admit(asked)] == [0, 0]
     assert engine.worker.take_counts()["failed_loads"] == 1
     engine.compute(asked, kv)

@@ -1,15 +1,18 @@
 """Frames to caches, in the order of docs/format.md: the header, the tokens, the chunks, and then the state."""
 
+import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
 
 from kvdelta.cache import KVCache, contents_of, copy_rows
+from kvdelta.cache.buffer import Buffer
 from kvdelta.cache.memory import allocate as allocate_in_memory
 from kvdelta.cache.row_digests import row_digest
 from kvdelta.codec import packing
-from kvdelta.codec.loading import Loader
+from kvdelta.codec.loading import Loader, traits
 from kvdelta.errors import CacheError, UsageError
 from kvdelta.format.contents import Contents
 from kvdelta.format.frame import Chunk, Frame, Header, Prediction
@@ -57,7 +60,38 @@ class Decoder:
 
         if contents.holds_state and stop == contents.stop:
             packing.unpack_states(frame.state(), cache)
-        return cache.slice(start, stop)
+        return cache if (start, stop) == (low, high) else cache.slice(start, stop)
+
+    def restore_into(
+        self,
+        frame: Frame,
+        into: KVCache,
+        prefix: KVCache | None,
+        reference: KVCache | None,
+        start: int | None,
+        stop: int | None,
+    ) -> KVCache:
+        """`restore`, with the rows in `into`'s tensors. Whole chunks that stand alone are decoded straight there."""
+        prediction, contents = frame.header.prediction, frame.header.contents
+        start, stop = _checked_range(contents if prefix is None else contents_of(prefix).join(contents), start, stop)
+        buffer = Buffer.lent(into, start, stop)
+        device, method = self._loader.device_for(prediction, into.device), traits(prediction)[0]
+        whole = [bound for bound in frame.bounds if start <= bound <= stop]
+        direct = len(whole) > 1 and buffer.suits_kernels(device) and not method.needs_tokens
+        cuts = sorted({start, whole[0], whole[-1], stop}) if direct else [start, stop]
+        pieces = []
+        for first, last in itertools.pairwise(cuts):
+            in_place = direct and first == whole[0]
+            allocate = buffer.view if in_place else functools.partial(allocate_in_memory, device=device)
+            pieces.append(piece := self.restore(frame, allocate, prefix, reference, first, last))
+            if not in_place:
+                copy_rows(piece, buffer.view(contents_of(piece.without_states()), piece.tokens))
+        if len(pieces) == 1 and direct:
+            return pieces[0]
+        joined = functools.reduce(Contents.join, (contents_of(piece.without_states()) for piece in pieces))
+        cache = buffer.view(joined, torch.cat([piece.tokens for piece in pieces]))
+        cache.states = {index: state.map(lambda x: x.to(into.device)) for index, state in pieces[-1].states.items()}
+        return cache
 
     def chunks(self, cache: KVCache, prediction: Prediction, chunks: Iterable[Chunk]) -> Iterator[int]:
         """Fill in the rows of `cache` that consecutive chunks hold, yielding how far they are sound."""

@@ -227,6 +227,7 @@ class Codec:
         start: int | None = None,
         stop: int | None = None,
         device: torch.device | str = "cpu",
+        into: KVCache | None = None,
     ) -> KVCache:
         """The cache in a frame, whichever predictor or rate wrote it. Its `provenance` says whether it is exact.
 
@@ -235,14 +236,19 @@ class Codec:
             reference: For a frame written with one: that very cache.
             start, stop: Restore only these positions. `static` and `linear` decode only the chunks that hold them.
             device: Where the result goes. On a CUDA device it is also decoded there.
+            into: A cache, on any device, whose tensors take the rows at their positions. The result is a view of them.
         """
         frame, target = Frame(blob), kernels.usable_device(device)
-        place = self._encoder.loader.device_for(frame.header.prediction, target)
         prefix = None if prefix is None else self._before(frame, prefix)
-        cache = self._decoder.restore(frame, functools.partial(allocate, device=place), prefix, reference, start, stop)
+        if into is None:
+            place = self._encoder.loader.device_for(frame.header.prediction, target)
+            new = functools.partial(allocate, device=place)
+            cache = self._decoder.restore(frame, new, prefix, reference, start, stop)
+        else:
+            cache = self._decoder.restore_into(frame, into, prefix, reference, start, stop)
         if frame.header.prediction.quantiser:
             cache.lineage = rate.lineage_of(cache, frame, prefix)
-        return cache.to(target)
+        return cache.to(target) if into is None else cache
 
     def _before(self, frame: Frame, prefix: KVCache) -> KVCache:
         """The part of `prefix` that the frame continues, with the producer that `compress` would have given it."""

@@ -211,9 +211,14 @@ def write(header: Header, tokens: Tensor, chunks: Iterable[Chunk], state: Packed
 
 
 class Frame:
-    """A parsed frame. Its header and its length are checked at once, and each chunk when it is read."""
+    """A parsed frame. Its header and its length are checked at once, and each chunk when it is read.
 
-    def __init__(self, data: Buffer) -> None:
+    Args:
+        sound: The caller has checked a checksum of all of `data`, so those of its records are skipped.
+    """
+
+    def __init__(self, data: Buffer, *, sound: bool = False) -> None:
+        self._sound = sound
         try:
             self._data = memoryview(data).cast("B")
         except TypeError as error:
@@ -296,9 +301,8 @@ class Frame:
 
     def _checked(self, at: int, size: int, index: int, what: str) -> memoryview:
         body = take(self._data, at, size)
-        if _CHECKSUM.pack(xxhash.xxh3_64_intdigest(body, self._seed ^ index)) != take(
-            self._data, at + size, _CHECKSUM.size
-        ):
+        written = take(self._data, at + size, _CHECKSUM.size)
+        if not self._sound and _CHECKSUM.pack(xxhash.xxh3_64_intdigest(body, self._seed ^ index)) != written:
             raise damaged(f"the checksum of {what} is wrong")
         return body
 

@@ -153,7 +153,7 @@ def coding_of(prediction: Prediction) -> str:
 
 def save_chunk(storage: ChunkStorage, blob: bytes, entry: Entry) -> Entry:
     """Save a frame, and return `entry` with the fields that describe it."""
-    frame = Frame(blob)
+    frame = Frame(blob, sound=True)
     contents, prediction = frame.header.contents, frame.header.prediction
     gaps = {(layer.first, layer.window) for layer in contents.layers if layer.first and layer.window}
     sliding = [layer for layer in contents.layers if layer.window]

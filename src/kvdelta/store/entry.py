@@ -151,6 +151,13 @@ class Entry(NamedTuple):
         return PREDICTORS.get(self.rung)
 
     @property
+    def looks_back(self) -> bool:
+        """Whether decoding the chunk may need the chunks before it. A lossy one's record names only its quantiser."""
+        quantiser = QUANTISERS.get(self.rung)
+        methods = [self.method] if self.method else [x for x in PREDICTORS.values() if quantiser in x.quantisers]
+        return any(method.needs_tokens for method in methods)
+
+    @property
     def recomputed(self) -> bool:
         return self.method is not None and self.method.recomputes
 

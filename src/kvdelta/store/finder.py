@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import time
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -10,12 +11,15 @@ import torch
 from torch import Tensor
 
 from kvdelta.cache import KVCache
+from kvdelta.cache.buffer import Buffer
 from kvdelta.codec import Codec
 from kvdelta.errors import KVDeltaError, StoreError, StoreWarning, VersionError
 from kvdelta.format.frame import Frame
 from kvdelta.store.entry import token_bytes
-from kvdelta.store.reader import Fault, Restoration, fetch_frame, obtain_profile
+from kvdelta.store.reader import Fault, fetch_frame, obtain_profile
+from kvdelta.store.restoration import Restoration
 from kvdelta.store.settings import SharedSettings
+from kvdelta.store.speeds import Speeds
 from kvdelta.store.trie import Step, cut, length_of, resumable, resume_points
 from kvdelta.store.upkeep import named
 from kvdelta.store.writer import Parts
@@ -36,8 +40,8 @@ class Found(NamedTuple):
     branch: int | None = None
 
 
-def _warn(message: str) -> str:
-    warnings.warn(message, StoreWarning, stacklevel=5)
+def _warn(message: str, depth: int = 5) -> str:
+    warnings.warn(message, StoreWarning, stacklevel=depth)
     return message
 
 
@@ -70,8 +74,8 @@ def remove(parts: Parts, fault: Fault) -> None:
 class Finder:
     """Damage, an outage or a later release's data give less, with a warning, and never an error."""
 
-    def __init__(self, codec: Codec, parts: Parts, settings: SharedSettings) -> None:
-        self._codec, self._parts, self._settings = codec, parts, settings
+    def __init__(self, codec: Codec, parts: Parts, settings: SharedSettings, speeds: Speeds) -> None:
+        self._codec, self._parts, self._settings, self._speeds = codec, parts, settings, speeds
 
     def match(self, roots: Sequence[str], ids: Tensor) -> Match:
         """From the index alone. Of paths that resume equally far, the first root's is taken."""
@@ -91,17 +95,42 @@ class Finder:
             reason = f"the store has only the first {length_of(matched):,} tokens" if matched else _NOTHING
         return Match(path, reason, _branch(fresh))
 
-    def restore(self, match: Match, device: torch.device) -> Found:
+    def unless_slower(self, match: Match, start: int) -> Match:
+        """Nothing, if a prefill from `start` on is known to be quicker than restoring the match."""
+        path = match.path
+        reason = length_of(path) > start and self._speeds.why_skip(path[0].entry.parent_id, path, start)
+        if not reason:
+            return match
+        self._after_read(path, [])  # It was wanted, so it should not expire.
+        return Match([], reason)
+
+    def restore(self, match: Match, device: torch.device, start: int, into: Buffer | None) -> Found:
         path, reason, branch = match
-        if not path:
+        if length_of(path) <= start:
             return Found(None, reason, branch)
-        restoration = Restoration(self._codec, self._parts.storage, path, device)
-        fault, cache = restoration.decode(), restoration.result()
-        faults = [*filter(None, [fault]), *restoration.bad_checkpoints]
-        if faults:
-            reason = _warn(f"Tokens from {len(cache or ()):,} on were not restored. {faults[0].error}")
-        self._after_read(cut(path, len(cache or ())), faults)
-        return Found(cache.to(device) if cache else None, reason, branch)
+        began = time.perf_counter()
+        restoration = Restoration(self._codec, self._parts.storage, path, device, start, into)
+        restoration.decode()
+        cache = restoration.result()
+        cache = cache.to(device) if cache and not into else cache
+        return Found(cache, self._finish(restoration, path, start, began) or reason, branch)
+
+    def stream(self, match: Match, device: torch.device, start: int) -> Iterator[KVCache]:
+        if length_of(match.path) > start:
+            began = time.perf_counter()
+            restoration = Restoration(self._codec, self._parts.storage, match.path, device, start)
+            yield from (piece.to(device) for piece in restoration.stream())
+            self._finish(restoration, match.path, start, began)
+
+    def _finish(self, restoration: Restoration, path: Sequence[Step], start: int, began: float) -> str | None:
+        """Record a restore, and say what went wrong, if anything did."""
+        faults, length = restoration.faults, restoration.length
+        if not faults:
+            self._speeds.note_restore(path, start, time.perf_counter() - began)
+        self._after_read(cut(path, length), faults)
+        if not faults:
+            return None
+        return _warn(f"Tokens from {max(length, start):,} on were not restored. {faults[0].error}", depth=6)
 
     def frames(self, match: Match) -> Iterator[tuple[Frame, int]]:
         """Undecoded, each with the position where the path leaves it."""

@@ -5,6 +5,7 @@ import copy
 import functools
 import itertools
 import math
+import numbers
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from kvdelta import kernels
 from kvdelta.cache import KVCache, Producer, Provenance, Tokens, contents_of, token_tensor, worst
+from kvdelta.cache.buffer import Buffer
 from kvdelta.codec import Codec, encoder_of
 from kvdelta.errors import CacheError, StoreError, UsageError, VersionError
 from kvdelta.format.contents import Contents
@@ -46,6 +48,7 @@ from kvdelta.store.reports import Branch, Stats
 from kvdelta.store.settings import Settings, SharedSettings
 from kvdelta.store.snapshots import Snapshot, needs_checkpoints, rows_only
 from kvdelta.store.sources import CacheSource
+from kvdelta.store.speeds import Speeds
 from kvdelta.store.trie import Step, Trie, length_of
 from kvdelta.store.upkeep import Upkeep
 from kvdelta.store.writer import Coded, Parts, Saved, Write
@@ -67,6 +70,12 @@ def _absolute(location: StrPath) -> StrPath:
     return location if "?" in str(location) else folder_of(location) or location
 
 
+def _checked_start(start: int, ids: Tensor) -> int:
+    if not isinstance(start, numbers.Integral) or not 0 <= start <= len(ids):
+        raise UsageError(f"`start` is {start!r}. Give a position from 0 to {len(ids):,}, the number of tokens.")
+    return int(start)
+
+
 class Store:
     """Caches by their tokens, with shared prefixes kept once. Threads may share one.
 
@@ -84,6 +93,8 @@ class Store:
         namespace: Caches in one namespace are never served to another.
         max_checkpoints: How many recurrent states, or wrapped windows, a conversation keeps.
         max_pending_bytes: How much `put_later` may hold before it makes its caller wait.
+        prefill_rate: The engine's prefill, in tokens per second, by which the rung `auto` chooses. `generate`
+            measures it, so it is needed only with an engine of your own.
     """
 
     def __init__(
@@ -98,11 +109,15 @@ class Store:
         ladder: Sequence[str] | None = None,
         max_pending_bytes: float | str = 1_000_000_000,
         max_checkpoints: int = DEFAULT_LIMIT,
+        prefill_rate: float | None = None,
     ) -> None:
         if not isinstance(codec, Codec | None) or not isinstance(namespace, str):
             raise UsageError("A store takes a Codec, and a string as its namespace.")
         if type(max_checkpoints) is not int or max_checkpoints < 1:
             raise UsageError(f"max_checkpoints is {max_checkpoints!r}. Give a whole number, of 1 or more.")
+        if prefill_rate is not None and not (isinstance(prefill_rate, int | float) and 0 < prefill_rate < math.inf):
+            raise UsageError(f"prefill_rate is {prefill_rate!r}. Give a positive number of tokens per second.")
+        self._speeds = Speeds(prefill_rate)
         self._codec, self.namespace, self._max_checkpoints = codec or Codec(), namespace, max_checkpoints
         self._locations = [_absolute(each) for each in _listed(location)]
         self._max_pending_bytes = max_pending_bytes and units.size_setting("max_pending_bytes", max_pending_bytes)
@@ -114,8 +129,9 @@ class Store:
         self._upkeep = Upkeep(self._trie, storage, self._age)
         mender = Mender(storage, settings, self._upkeep, self.codec.prediction)
         self._parts = Parts(self._trie, storage, self._upkeep, mender)
-        storage.require_version, self._finder = settings.require_version, Finder(self.codec, self._parts, settings)
-        self._learner = Learner(self.codec, self._parts)
+        storage.require_version = settings.require_version
+        self._finder = Finder(self.codec, self._parts, settings, self._speeds)
+        self._learner = Learner(self.codec, self._parts, self._speeds)
         self._ladder_codecs: dict[tuple[str | None, str], Codec] = {}
         self._background = Background(self.put, float(self._max_pending_bytes))
 
@@ -142,7 +158,7 @@ class Store:
     def __reduce__(self) -> tuple[Any, ...]:
         if scheme_of(self._locations[-1]) == "memory":
             raise UsageError("A memory:// store cannot leave its process. Use a folder, or a redis:// or s3:// URL.")
-        options = {"namespace": self.namespace, **self._settings.unsaved}
+        options = {"namespace": self.namespace, "prefill_rate": self._speeds.given_rate, **self._settings.unsaved}
         options |= {"max_pending_bytes": self._max_pending_bytes, "max_checkpoints": self._max_checkpoints}
         return functools.partial(type(self), **options), (self._locations, self.codec)
 
@@ -224,17 +240,22 @@ class Store:
         producer: Producer | None = None,
         provenance: Provenance | None = None,
         device: torch.device | str = "cpu",
+        start: int = 0,
+        into: KVCache | None = None,
     ) -> KVCache | None:
         """The cache of the longest stored prefix of `tokens`. Damage or an outage gives less, with a warning.
 
         Args:
-            dtype: By default, that of the codec's loaded model. If it has none, whichever dtype matches most.
+            dtype: By default, that of `into`, or of the codec's loaded model. With neither, whichever matches most.
             producer: What the cache must come from, if not from the codec's model.
             provenance: The worst that is accepted: "exact", then "recomputed", then "lossy". By default, that of
                 what the store's codec writes.
             device: Where the cache goes. On a CUDA device it is also decoded there.
+            start: Only the rows from this position on. The result is None unless the prefix goes beyond it.
+            into: A cache, on any device, whose tensors take the rows. The result is a view of them. It needs a row
+                for each of `tokens` from `start` on, and those past the result's end may be overwritten too.
         """
-        return self.lookup(tokens, dtype=dtype, producer=producer, provenance=provenance, device=device).cache
+        return self.find(tokens, dtype, producer, provenance, device, start, into).cache
 
     def lookup(
         self,
@@ -244,9 +265,34 @@ class Store:
         producer: Producer | None = None,
         provenance: Provenance | None = None,
         device: torch.device | str = "cpu",
+        start: int = 0,
+        into: KVCache | None = None,
+        unless_slower: bool = False,
     ) -> Lookup:
-        """`get`, with the reason for any shortfall."""
-        return Lookup(*self.find(tokens, dtype, producer, provenance, device)[:2])
+        """`get`, with the reason for any shortfall.
+
+        Args:
+            unless_slower: Restore nothing if earlier restores show that a prefill would be quicker.
+        """
+        return Lookup(*self.find(tokens, dtype, producer, provenance, device, start, into, unless_slower)[:2])
+
+    def stream(
+        self,
+        tokens: Tokens,
+        *,
+        dtype: torch.dtype | None = None,
+        producer: Producer | None = None,
+        provenance: Provenance | None = None,
+        device: torch.device | str = "cpu",
+        start: int = 0,
+    ) -> Iterator[KVCache]:
+        """What `get` returns, in consecutive pieces of up to 256 tokens. Copy each before asking for the next.
+
+        Where a model needs a checkpoint, that follows as the last piece, with the windows and states at its end.
+        Such a model can go on only from there, and not at all if no checkpoint comes.
+        """
+        ids, target = token_tensor(tokens), kernels.usable_device(device)
+        return self._finder.stream(self._match(ids, dtype, producer, provenance), target, _checked_start(start, ids))
 
     def remove(self, conversation: Tokens | str, *, shared: bool = True) -> int:
         """Erase a conversation's own tokens and cache, and return how many tokens that was.
@@ -371,10 +417,22 @@ class Store:
         producer: Producer | None,
         provenance: Provenance | None,
         device: torch.device | str,
+        start: int = 0,
+        into: KVCache | None = None,
+        unless_slower: bool = False,
     ) -> Found:
         """`lookup`, with where a checkpoint would have served it better."""
-        target = kernels.usable_device(device)
-        return self._finder.restore(self._match(tokens, dtype, producer, provenance), target)
+        ids, target, buffer = token_tensor(tokens), kernels.usable_device(device), None
+        start = _checked_start(start, ids)
+        if into is not None:
+            buffer, target, dtype = Buffer.lent(into, start, len(ids)), into.device, dtype or into.dtype
+        match = self._match(ids, dtype, producer, provenance)
+        match = self._finder.unless_slower(match, start) if unless_slower else match
+        return self._finder.restore(match, target, start, buffer)
+
+    def note_prefill(self, producer: Producer, start: int, stop: int, seconds: float) -> None:
+        """Tell the store how long the engine took to compute these positions."""
+        self._speeds.note_prefill(root_id(self.namespace, producer, "exact"), start, stop, seconds)
 
     def matched(self, tokens: Tokens, producer: Producer, provenance: Provenance | None = None) -> int:
         """How many tokens `get` should return, from the index alone."""

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from kvdelta.codec import Codec
 from kvdelta.errors import FrameError, KVDeltaError
-from kvdelta.store.reader import Fault, Restoration, decode_alone, fetch_checkpoint
+from kvdelta.store.reader import Fault, decode_alone, fetch_checkpoint
+from kvdelta.store.restoration import Restoration
 from kvdelta.store.writer import Parts
 
 

@@ -9,7 +9,8 @@ from kvdelta.cache import KVCache
 from kvdelta.codec import Codec, decoder_of, encoder_of
 from kvdelta.format.frame import Chunk
 from kvdelta.store.entry import Entry
-from kvdelta.store.reader import Damage, Restoration, fetch_frame, obtain_profile, restore_alone
+from kvdelta.store.reader import Damage, fetch_frame, obtain_profile, restore_alone
+from kvdelta.store.restoration import Restoration
 from kvdelta.store.trie import cut
 from kvdelta.store.writer import Parts
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kvdelta.cache import KVCache, Rows, Window, worst
 from kvdelta.errors import CacheError
+from kvdelta.format.contents import Contents
 
 
 def needs_checkpoints(kv: KVCache) -> bool:
@@ -49,10 +50,13 @@ class Snapshot(NamedTuple):
         )
 
 
+def check_matches(chunks: Contents, snapshot: Contents) -> None:
+    if (snapshot.row_layout(), snapshot.state_parts().keys()) != (chunks.row_layout(), chunks.state_parts().keys()):
+        raise CacheError("A checkpoint has other layers than its chunks. Use a namespace for each model.")
+
+
 def completed(rows: KVCache, snapshot: KVCache) -> KVCache:
     """`rows`, which ends where a snapshot was taken, with that one's windows and states."""
-    if snapshot.shapes != rows.shapes or snapshot.states.keys() != rows.states.keys():
-        raise CacheError("A checkpoint has other layers than its chunks. Use a namespace for each model.")
     whole = copy.copy(rows)
     pairs = zip(rows.attention, snapshot.attention, strict=True)
     whole.attention = tuple(theirs if (theirs.window or 1) > 1 else ours for ours, theirs in pairs)

@@ -11,7 +11,8 @@ from kvdelta.format import frame
 from kvdelta.format.frame import Frame
 from kvdelta.store import anchors
 from kvdelta.store.entry import Entry
-from kvdelta.store.reader import Damage, Restoration, restore_alone
+from kvdelta.store.reader import Damage, restore_alone
+from kvdelta.store.restoration import Restoration
 from kvdelta.store.trie import Step, length_of
 from kvdelta.store.writer import Coded, Write
 

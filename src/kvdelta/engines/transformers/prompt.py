@@ -1,5 +1,6 @@
 """One prompt's way through `generate`: restored, prefilled up to its last token, and saved with its reply."""
 
+import time
 import warnings
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -59,8 +60,9 @@ class Prompt:
         """`whole` keeps sliding layers whole. `ends` are positions that want a checkpoint, besides the last."""
         self.cache, last, branch = prefill.new_cache(self._model, whole=whole), len(self.ids) - 1, None
         if self._storable:
+            chooses = bool(self._store.codec.rung.method.learns)
             found, self.reason, branch = self._store.find(
-                self.ids[:-1], None, self.producer, provenance, self._model.device
+                self.ids[:-1], None, self.producer, provenance, self._model.device, unless_slower=chooses
             )
             if found:
                 self.cache, self.reused = found.to_transformers(), len(found)
@@ -112,5 +114,9 @@ class Prompt:
                 self.cache, self._origin, start, chunk = prefill.new_cache(self._model), {}, 0, None
                 self.reused = 0
                 self.reason = "this model goes on from a state one token at a time, and a new prefill was quicker"
+        began = time.perf_counter()
         for piece in self.ids[start:stop].split(stop if self.producer.rope else chunk or stop):
-            prefill.run(self._model, piece, self.cache)
+            hidden = prefill.run(self._model, piece, self.cache)[0]
+        if chunk != 1 and not isinstance(self.cache, CompressedCache):  # Those are slower than a plain prefill.
+            hidden[0, -1, 0].item()  # Waits for a GPU.
+            self._store.note_prefill(self.producer, start, stop, time.perf_counter() - began)

@@ -56,9 +56,11 @@ def gather(layers: Sequence[Pages], blocks: Sequence[int], tokens: Sequence[int]
     return KVCache(tokens, [rows(keys) for keys, _ in layers], [rows(values) for _, values in layers])
 
 
-def scatter(layers: Sequence[Pages], blocks: Sequence[int], kv: KVCache) -> None:
-    """Copy `kv` into these blocks, which it must fill exactly."""
-    index = torch.tensor(blocks, device=layers[0][0].device)
+def scatter(layers: Sequence[Pages], blocks: Sequence[int], kv: KVCache, offset: int = 0) -> None:
+    """Copy `kv` into these blocks, leaving their first `offset` slots as they are."""
+    device, size = layers[0][0].device, layers[0][0].shape[2]
+    places = torch.arange(offset, offset + len(kv), device=device)
+    block, slot = torch.tensor(blocks, device=device)[places // size], places % size
     for parts, rows in zip(layers, zip(kv.keys, kv.values, strict=True), strict=True):
         for part, new in zip(parts, rows, strict=True):
-            as_integers(part)[index] = as_integers(new).to(part.device).unflatten(1, (len(blocks), -1)).transpose(0, 1)
+            as_integers(part)[block, :, slot] = as_integers(new).to(device).transpose(0, 1)

@@ -41,6 +41,7 @@ class Worker:
             raise EngineError(
                 "vLLM's layers are not those of the checkpoint. Turn speculative decoding off, or use the static rung."
             )
+        self._bytes_per_token = sum(shape.channels for shape in self._shapes) * layers[0][0].dtype.itemsize
         self._background = Background(self._put, settings.store_options()["max_pending_bytes"])
         self._counts, self._lock = Counter[str](), threading.Lock()
         self._failed: set[int] = set()
@@ -53,13 +54,10 @@ class Worker:
         self._finished.update(transfers)
         for transfer in transfers.values():
             began, start = time.perf_counter(), len(transfer.tokens) - len(transfer.blocks) * self._block
-            kv = self._get(transfer)
-            count = max((len(kv) if kv else 0) - start, 0) // self._block
-            if kv and count:
-                part = kv.slice(start, start + count * self._block)
-                layouts.scatter(self._layers, transfer.blocks[:count], part)
-                self._provenance = worst(self._provenance, kv.provenance)
-                self._count(loads=1, loaded_tokens=len(part), loaded_bytes=part.nbytes)
+            stop = self._load(transfer, start)
+            if count := (stop - start) // self._block:
+                tokens = count * self._block
+                self._count(loads=1, loaded_tokens=tokens, loaded_bytes=tokens * self._bytes_per_token)
             if count < len(transfer.blocks):
                 self._failed.update(transfer.blocks[count:])
                 self._count(failed_loads=1)
@@ -67,10 +65,9 @@ class Worker:
 
     def save(self, transfers: Sequence[Transfer]) -> None:
         """Copy the blocks out of vLLM, and queue them for the background thread. A full queue drops the save."""
-        per_token = sum(shape.channels for shape in self._shapes) * self._layers[0][0].dtype.itemsize
         for transfer in transfers:
             copy = functools.partial(self._copy, transfer)
-            if not self._background.offer(per_token * len(transfer.tokens), copy):
+            if not self._background.offer(self._bytes_per_token * len(transfer.tokens), copy):
                 self._count(dropped_saves=1)
             elif self._settings.wait_for_save:
                 self._background.flush()
@@ -93,14 +90,20 @@ class Worker:
         self._background.flush()
         self._store.close()
 
-    def _get(self, transfer: Transfer) -> KVCache | None:
-        device, provenance = self._layers[0][0].device, self._settings.provenance
+    def _load(self, transfer: Transfer, start: int) -> int:
+        """Fill the transfer's blocks, the first of which is for position `start`. Returns how far that got."""
+        device, provenance, stop = self._layers[0][0].device, self._settings.provenance, start
         try:
-            kv = self._store.get(transfer.tokens, producer=transfer.producer, provenance=provenance, device=device)
+            for piece in self._store.stream(
+                transfer.tokens, producer=transfer.producer, provenance=provenance, device=device, start=start
+            ):
+                if piece.shapes != self._shapes or piece.start != stop or set(piece.firsts) != {stop}:
+                    break
+                layouts.scatter(self._layers, transfer.blocks, piece, stop - start)
+                self._provenance, stop = worst(self._provenance, piece.provenance), piece.stop
         except KVDeltaError as error:
             warnings.warn(f"A cache was not loaded. {error}", StoreWarning, stacklevel=1)
-            return None
-        return kv if kv and kv.shapes == self._shapes and not any(kv.firsts) else None
+        return stop
 
     def _copy(self, transfer: Transfer) -> KVCache:
         kv = layouts.gather(self._layers, transfer.blocks, transfer.tokens)

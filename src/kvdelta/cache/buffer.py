@@ -1,0 +1,80 @@
+"""Memory that rows are decoded into, which may be kvdelta's own or lent by the caller."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kvdelta.cache.kvcache import KVCache, assemble
+from kvdelta.cache.memory import allocate_slots
+from kvdelta.errors import UsageError
+from kvdelta.format.contents import Contents, Slot
+
+_REMEDY = "Give a KVCache with the model's layers and dtype, and a row for every token that is asked for."
+
+
+class NoRoom(UsageError):
+    """The caller's memory does not fit the rows. That is no fault of a frame or a store."""
+
+
+@dataclass(frozen=True)
+class Buffer:
+    parts: list[list[Tensor]]  # By layer.
+    firsts: list[int]  # The position of each layer's first row.
+
+    @classmethod
+    def new(cls, like: Contents, start: int, stop: int, window_stop: int, device: torch.device | None) -> "Buffer":
+        """With room from `start` to `stop`, or in a sliding layer to `window_stop`."""
+        short = stop - max(window_stop - start, 0)
+        sized = like.with_firsts(start, stop, [short if layer.window else start for layer in like.layers])
+        parts = iter(allocate_slots(sized.slots, device))
+        layers = [[next(parts) for _ in range(len(layer.parts) or 2)] for layer in like.layers]
+        return cls(layers, [start] * len(layers))
+
+    @classmethod
+    def lent(cls, into: KVCache, start: int, stop: int) -> "Buffer":
+        """The tensors of `into`, which must reach from `start` to `stop`."""
+        if not isinstance(into, KVCache):
+            raise NoRoom(f"`into` is a {type(into).__name__}. {_REMEDY}")
+        if start < stop and not into.start <= start < stop <= into.stop:
+            raise NoRoom(f"`into` has positions {into.start} to {into.stop}, not {start} to {stop}. {_REMEDY}")
+        for part in (part for layer in into.attention for part in layer.parts.values()):
+            if any(size > 1 and not stride for size, stride in zip(part.shape, part.stride(), strict=True)):
+                raise NoRoom("`into` has an expanded tensor, whose elements share memory. Make it contiguous.")
+            if part.is_inference() and not torch.is_inference_mode_enabled():
+                raise NoRoom("`into` was made in inference mode. Restore under torch.inference_mode() too.")
+        return cls([[part.detach() for part in layer.parts.values()] for layer in into.attention], into.firsts)
+
+    def suits_kernels(self, device: torch.device) -> bool:
+        """Whether the kernels on `device` can write straight into it."""
+        return all(part.device == device and part.stride(2) == 1 for parts in self.parts for part in parts)
+
+    def moved(self, start: int) -> "Buffer":
+        """The same memory, for the rows from `start` on."""
+        return Buffer(self.parts, [start] * len(self.parts))
+
+    def view(self, contents: Contents, tokens: Tensor) -> KVCache:
+        """The cache that `contents` describes. If it holds states, those are in new memory."""
+        if len(contents.layers) != len(self.parts):
+            raise NoRoom(f"`into` has {len(self.parts)} layers with rows, not {len(contents.layers)}. {_REMEDY}")
+        rows = [
+            part[:, max(first - origin, 0) : max(contents.stop - origin, 0)]
+            for parts, origin, first in zip(self.parts, self.firsts, contents.firsts, strict=True)
+            for part in parts
+        ]
+        count = sum(len(layer.parts) or 2 for layer in contents.layers)
+        if len(rows) != count:
+            raise NoRoom(f"`into` has {len(rows)} tensors of rows, not {count}. {_REMEDY}")
+        for part, slot in zip(rows, contents.slots, strict=False):
+            _check_fits(part, slot)
+        states = contents.slots[count:]
+        device = rows[0].device if rows else None
+        return assemble(contents, tokens, [*rows, *(allocate_slots(states, device) if states else ())])
+
+
+def _check_fits(part: Tensor, slot: Slot) -> None:
+    if part.dtype != slot.dtype or part.shape != slot.shape:
+        raise NoRoom(
+            f"{slot.name} needs {list(slot.shape)} of {slot.dtype}, and `into` has {list(part.shape)} of {part.dtype} "
+            f"there. {_REMEDY}"
+        )

@@ -1,0 +1,223 @@
+"""From a path in the trie to a cache: in new memory, in the caller's, or piece by piece."""
+
+import dataclasses
+import functools
+import itertools
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+from kvdelta import kernels
+from kvdelta.cache import KVCache, contents_of, copy_rows
+from kvdelta.cache.buffer import Buffer, NoRoom
+from kvdelta.codec import Codec, decoder_of
+from kvdelta.errors import KVDeltaError, StoreError
+from kvdelta.format.contents import Contents
+from kvdelta.format.frame import CHUNK_TOKENS, Chunk, Frame
+from kvdelta.store import reader, snapshots
+from kvdelta.store.chunks import ChunkStorage
+from kvdelta.store.entry import Entry, token_tensor_of
+from kvdelta.store.reader import Damage, Fault
+from kvdelta.store.trie import Step, Trie, cut, length_of, resume_points, tokens_of
+
+_FETCHERS, _FETCHED_AHEAD = 4, 12
+_SCRATCH_CHUNKS = 4
+
+
+def _alike(a: Entry, b: Entry) -> bool:
+    return a.coding == b.coding and ((a.lacks_windows and b.lacks_windows) or not (a.gaps or b.gaps))
+
+
+class Restoration:
+    """Decodes the rows of one path from position `start` on.
+
+    A chunk is always decoded whole. One that would spill out of the caller's memory, or that goes to a stream, is
+    decoded in a small scratch buffer. Where a chunk needs all those before it, that buffer holds the whole path.
+    """
+
+    def __init__(
+        self,
+        codec: Codec,
+        storage: ChunkStorage,
+        path: Sequence[Step],
+        device: torch.device | None = None,
+        start: int = 0,
+        into: Buffer | None = None,
+    ) -> None:
+        self._codec, self._storage, self._path, self._start = codec, storage, path, start
+        wanted = [step.entry for step in path if step.stop > start]
+        self._looks_back = any(entry.looks_back for entry in wanted)
+        self._origin = self._reached = wanted[0].start if wanted and not self._looks_back else 0
+        self._steps = [step for step in path if step.stop > self._origin]
+        self._tokens = tokens_of(path)
+        on_device = device and all(step.entry.decodes_on_gpu for step in self._steps)
+        self._device = kernels.select(device=device).device if on_device else torch.device("cpu")
+        self._buffer, self._lent = into, into is not None
+        self._decodes_in_place = into is None or (not self._looks_back and into.suits_kernels(self._device))
+        self._scratch: Buffer | None = None
+        self._reference: tuple[str, KVCache] | None = None
+        self._held: dict[int, Contents] = {}  # What each decoded run holds, by its start.
+        self._fault: Fault | None = None
+        self._bad_checkpoints: list[Fault] = []
+        self.length = 0  # How far a model can go on from what `result` or `stream` gave.
+
+    @property
+    def faults(self) -> list[Fault]:
+        return [*filter(None, [self._fault]), *self._bad_checkpoints]
+
+    def borrow(self, cache: KVCache, count: int) -> None:
+        """Take the first `count` steps' rows from a whole cache that has the same bits, instead of decoding them."""
+        self._reached = length_of(self._path[:count])
+        self._held[0] = contents_of(cache.slice(0, self._reached))
+        copy_rows(cache.slice(0, self._reached), self._view(self._held[0], self._tokens[: self._reached]))
+
+    def decode(self, *, ahead: bool = True) -> Fault | None:
+        """Go as far as the chunks are sound. Fetching `ahead` takes threads, which an exiting process cannot start."""
+        for piece in self._pieces(ahead):
+            copy_rows(piece, self._view(contents_of(piece), piece.tokens))
+        return self._fault
+
+    def result(self) -> KVCache | None:
+        """As much of what was decoded as a model can go on from."""
+        snapshot = self._find_end()
+        rows = self.rows(self.length)
+        if rows and snapshot is not None:
+            return snapshots.completed(rows, snapshot.to(rows.device))
+        return rows
+
+    def stream(self) -> Iterator[KVCache]:
+        """In place of `decode` and `result`: each chunk's rows, and then the checkpoint if one is needed."""
+        self._decodes_in_place = False
+        yield from self._pieces(ahead=True)
+        if (snapshot := self._find_end()) is not None:
+            yield snapshot
+
+    def rows(self, length: int | None = None) -> KVCache | None:
+        """The rows that were decoded, or the first of them."""
+        if (length := self._reached if length is None else length) <= self._start:
+            return None
+        runs = itertools.pairwise([*sorted(start for start in self._held if start < length), length])
+        parts = [self._held[start].narrow(max(start, self._start), stop) for start, stop in runs if stop > self._start]
+        return self._view(functools.reduce(Contents.join, parts), self._tokens[self._start : length])
+
+    def _find_end(self) -> KVCache | None:
+        """Set `length`, and return the checkpoint there, if any. One that fails gives way to an earlier."""
+        for position, entry, checkpoint in resume_points(cut(self._path, self._reached)):
+            self.length = position if position > self._start else 0
+            if not (self.length and entry and checkpoint):
+                break
+            try:
+                frame = reader.fetch_checkpoint(self._storage, checkpoint)
+                snapshots.check_matches(next(iter(self._held.values())), frame.header.contents)
+                snapshot = reader.decode_alone(self._codec, self._storage, frame)
+                return snapshot.slice(max(snapshot.start, self._start), snapshot.stop)
+            except KVDeltaError as error:
+                self._bad_checkpoints.append(Fault(entry, error, checkpoint))
+        return None
+
+    def _pieces(self, ahead: bool) -> Iterator[KVCache]:
+        """Decode, and yield the rows that are not in place. Each piece lasts until the next is asked for."""
+        steps = [step for step in self._steps if step.stop > self._reached]
+        entries = [step.entry for step in steps]
+        frames = self._fetch_ahead(entries) if ahead else (self._fetch(entry) for entry in entries)
+        try:
+            for run in self._runs(steps):
+                yield from self._decode(run, itertools.islice(frames, len(run)))
+        except NoRoom:
+            raise
+        except KVDeltaError as error:
+            failure = error
+        else:
+            return
+        finally:
+            frames.close()
+        for step in (step for step in steps if step.stop > self._reached):  # One at a time, to find the bad one.
+            try:
+                if isinstance(failure, StoreError):
+                    raise failure
+                entry, frame = reader.fetch_current(self._storage, step.entry)
+                if entry.stop < step.stop:
+                    raise Damage("its end has just been removed")
+                yield from self._decode([step._replace(entry=entry)], iter([frame]))
+            except NoRoom:
+                raise
+            except KVDeltaError as error:
+                self._fault = Fault(step.entry, error)
+                return
+
+    def _in_place(self, step: Step) -> bool:
+        """Its own buffer has room for the unused ends of chunks. The caller's must not get them."""
+        spills = self._lent and (step.entry.start < self._start or step.entry.stop > step.stop)
+        return self._decodes_in_place and not spills
+
+    def _runs(self, steps: Sequence[Step]) -> Iterator[list[Step]]:
+        """Steps that can be decoded together: one ends where the next starts, and they are alike."""
+        for in_place, group in itertools.groupby(steps, self._in_place):
+            longest, run = len(steps) if in_place or self._looks_back else _SCRATCH_CHUNKS, list[Step]()
+            for step in group:
+                last = run[-1] if run else None
+                if last and (last.stop < last.entry.stop or not _alike(last.entry, step.entry) or len(run) == longest):
+                    yield run
+                    run = []
+                run.append(step)
+            yield run
+
+    def _fetch(self, entry: Entry) -> Frame:
+        return reader.fetch_frame(self._storage, entry)
+
+    def _fetch_ahead(self, entries: Sequence[Entry]) -> Generator[Frame, None, None]:
+        pool, pending = ThreadPoolExecutor(_FETCHERS), deque[Future[Frame]]()
+        try:
+            for entry in entries:
+                pending.append(pool.submit(self._fetch, entry))
+                if len(pending) > _FETCHED_AHEAD:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _chunk(self, step: Step, frame: Frame) -> Chunk:
+        if not step.entry.reference:
+            return frame.chunk(0)
+        key, id_ = step.entry.reference
+        if self._reference is None or self._reference[0] != id_:
+            entry = Trie(self._storage.backend).find(key, id_)
+            self._reference = id_, reader.restore_alone(self._codec, self._storage, entry)
+        return frame.chunk(0)._replace(reference=self._reference[1])
+
+    def _decode(self, run: Sequence[Step], frames: Iterator[Frame]) -> Iterator[KVCache]:
+        first, start, stop = next(frames), run[0].entry.start, run[-1].entry.stop
+        header, bare, in_place = first.header, run[0].entry.lacks_windows, self._in_place(run[0])
+        reader.obtain_profile(self._storage, first)
+        firsts = [stop if bare and layer.window else layer.first or 0 for layer in header.contents.layers]
+        held = header.contents.with_firsts(start, stop, firsts)
+        self._held[start] = held = dataclasses.replace(held, quantised=stop) if header.prediction.quantiser else held
+        contents = held.with_firsts(0, stop, firsts) if run[0].entry.looks_back else held
+        own_tokens = (token_tensor_of(step.entry.tokens) for step in run)
+        tokens = torch.cat([self._tokens[contents.start : start], *own_tokens])
+        view = self._view(contents, tokens) if in_place else self._scratch_view(contents, tokens)
+        chunks = map(self._chunk, run, itertools.chain([first], frames))
+        for step, _ in zip(run, decoder_of(self._codec).chunks(view, header.prediction, chunks), strict=True):
+            self._reached = step.stop
+            if not in_place and step.stop > self._start:
+                yield view.slice(max(step.entry.start, self._start), step.stop)
+
+    def _new_buffer(self, like: Contents, most_rows: float) -> Buffer:
+        """A sliding layer gets room only as far as the chunks hold its rows."""
+        entries, limit = [step.entry for step in self._steps], self._origin + most_rows
+        stop = max(entry.stop for entry in entries)
+        window_stop = max((entry.stop for entry in entries if not entry.lacks_windows), default=0)
+        return Buffer.new(like, self._origin, int(min(stop, limit)), int(min(window_stop, limit)), self._device)
+
+    def _view(self, contents: Contents, tokens: Tensor) -> KVCache:
+        self._buffer = self._buffer or self._new_buffer(contents, torch.inf)
+        return self._buffer.view(contents, tokens)
+
+    def _scratch_view(self, contents: Contents, tokens: Tensor) -> KVCache:
+        rows = torch.inf if self._looks_back else _SCRATCH_CHUNKS * CHUNK_TOKENS
+        self._scratch = self._scratch or self._new_buffer(contents, rows)
+        return (self._scratch if self._looks_back else self._scratch.moved(contents.start)).view(contents, tokens)
