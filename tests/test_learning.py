@@ -12,7 +12,7 @@ from zoo import some_tokens
 import kvdelta
 from kvdelta import Codec, KVCache, Store, StoreWarning
 from kvdelta.profiles import profile
-from kvdelta.store import learning, lessons
+from kvdelta.store import choice, learning, lessons
 from kvdelta.store.backends import connect
 
 pytestmark = pytest.mark.filterwarnings("error::kvdelta.StoreWarning")
@@ -99,7 +99,7 @@ def test_a_killed_fit_is_taken_over_when_its_lease_runs_out(tmp_path):
 
 
 def test_it_does_not_switch_to_a_profile_that_is_no_smaller(tmp_path, monkeypatch):
-    monkeypatch.setattr(learning, "_WORTH_SWITCHING", 0.9)  # On noise, `static`'s fallback beats `fast` by a little.
+    monkeypatch.setattr(choice, "_WORTH_SWITCHING", 0.9)  # On noise, `static`'s fallback beats `fast` by a little.
     feed(Store(tmp_path / "kv", Codec("auto")), range(5), noise=1000.0)
     assert (
         learnt(tmp_path / "kv") == [None]
@@ -162,7 +162,7 @@ def test_a_failing_fit_warns_once(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", ["llama", "qwen2", "lfm2"])
 def test_generate_learns_on_a_models_own_caches(zoo, name, tmp_path):
     model = zoo.model(name)
-    with Store.for_model(tmp_path / "kv", model, "auto") as store:
+    with Store.for_model(tmp_path / "kv", model, "auto", prefill_rate=1) as store:
         said = [
             kvdelta.generate(model, store, some_tokens(250, seed), max_new_tokens=1).sequences[0] for seed in range(10)
         ]

@@ -105,11 +105,20 @@ def tree(
 
 @app.command()
 def stats(store: options.Stores = None, json: options.Json = False) -> None:
-    """Show the store's size, and how much of the saving is deduplication and how much is coding."""
+    """Show the store's size, and how much of the saving is deduplication and how much is coding.
+
+    Where `auto` has chosen a rung, say which and why.
+    """
     with _open(store) as opened:
-        figures = dataclasses.asdict(opened.stats())
+        figures, choices = dataclasses.asdict(opened.stats()), opened.choices()
     figures["ladder"] = ",".join(figures["ladder"]) or None
-    output.fields({name: None if value == math.inf else value for name, value in figures.items()}, json)
+    figures = {name: None if value == math.inf else value for name, value in figures.items()}
+    if json:
+        return output.as_json(figures | {"auto": [{"rung": each.chosen.rung, "why": str(each)} for each in choices]})
+    output.fields(figures, json)
+    for choice in choices:
+        output.say(f"auto chose {choice}")
+    return None
 
 
 @app.command()

@@ -1,8 +1,9 @@
 """The CPU's threads. They are torch's OpenMP workers where it has them, so that the two never compete for a core."""
 
+import contextlib
 import ctypes
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import torch
@@ -16,6 +17,17 @@ def use_one_thread() -> None:
     """Make kernels single-threaded in the calling thread, so that background work leaves the cores to the engine."""
     torch.get_num_threads()  # torch sets a thread's count on first use, which would undo the next line.
     _native.limit_threads(1)
+
+
+@contextlib.contextmanager
+def using(count: int) -> Iterator[None]:
+    """Give the calling thread's kernels this many threads for a while. Other threads keep their own counts."""
+    before = torch.get_num_threads()
+    _native.limit_threads(count)
+    try:
+        yield
+    finally:
+        _native.limit_threads(before)
 
 
 def share(work: Callable[[T], None], items: Sequence[T]) -> None:

@@ -27,7 +27,7 @@ class Method:
     recomputes: ClassVar[bool] = False  # Whether it keeps no rows, and has the model compute them again.
     on_gpu: ClassVar[bool] = False
     quantisers: ClassVar[tuple[type[Quantiser], ...]] = ()  # For its lossy forms. The first is the default.
-    learns: ClassVar["type[Fitted] | None"] = None  # What a store fits on its own chunks, and then codes with.
+    learns: ClassVar[tuple[type["Fitted"], ...]] = ()  # What a store may fit on its own chunks, the quickest first.
     written_as: ClassVar[str | None] = None  # The predictor that its frames name, if that is another.
     count: ClassVar[Literal["window", "top_k"] | None] = None  # What N means in the rung NAME:N.
 

@@ -27,13 +27,14 @@ from kvdelta.kernels.elements import FORMAT_OF, FORMATS
 from kvdelta.models.model import Model
 from kvdelta.models.prefill import surprisal
 from kvdelta.predictors.rung import Rung
-from kvdelta.store import anchors, finder, profiles, reports, sampling
+from kvdelta.store import anchors, finder, lessons, profiles, reports, sampling
 from kvdelta.store.ageing import Ageing
 from kvdelta.store.backends import folder_of, scheme_of
 from kvdelta.store.backends.base import DamagedIndex
 from kvdelta.store.backends.rehearsal import Rehearsal
 from kvdelta.store.background import Background
 from kvdelta.store.checkpoints import DEFAULT_LIMIT, Checkpoints
+from kvdelta.store.choice import Choice
 from kvdelta.store.chunks import CHUNKS, ChunkStorage
 from kvdelta.store.entry import root_id, token_bytes
 from kvdelta.store.finder import Finder, Found, Match
@@ -345,6 +346,11 @@ class Store:
         self.flush()
         self._settings.read()
         self._learner.catch_up()
+
+    def choices(self) -> list[Choice]:
+        """What `auto` last chose for each model in the store, and the measurements that it chose by."""
+        self._settings.read()
+        return [lesson.choice for lesson in lessons.every(self._storage.backend).values() if lesson.choice]
 
     def caches(self, limit_tokens: float = math.inf, producer: Producer | None = None) -> Iterator[KVCache]:
         """The namespace's exact chunks as caches to fit on, the most recently used first.

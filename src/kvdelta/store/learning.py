@@ -1,10 +1,12 @@
-"""The rung `auto`: fitting a profile on a store's own chunks, and coding with it once it has proved smaller."""
+"""The rung `auto`: fitting profiles on a store's own chunks, and coding with the rung that serves it best."""
 
 import contextlib
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
+
+import torch
 
 from kvdelta.cache import KVCache
 from kvdelta.codec import Codec, encoder_of, with_profile
@@ -16,18 +18,19 @@ from kvdelta.kernels.threads import use_one_thread
 from kvdelta.predictors.auto import Auto
 from kvdelta.predictors.calibration import fit_from_caches
 from kvdelta.profiles import profile
-from kvdelta.store import lessons, profiles, sampling
+from kvdelta.store import lessons, profiles, sampling, trial
+from kvdelta.store.choice import Choice, Option
 from kvdelta.store.chunks import coding_of
 from kvdelta.store.entry import Entry
 from kvdelta.store.lessons import Lesson
 from kvdelta.store.reader import decode_alone, fetch_frame
+from kvdelta.store.speeds import Speeds
 from kvdelta.store.writer import Parts
 
 T = TypeVar("T")
 
 _SAMPLE_TOKENS = 32768
 _HELD_OUT = 1 / 9  # The newest tokens, which no earlier profile has seen either.
-_WORTH_SWITCHING = 0.995
 _LEASE_SECONDS = 300.0
 
 
@@ -71,8 +74,8 @@ class _Lease(Progress):
 class Learner(ForkAware):
     """Requests only count their tokens here. Fetching a profile, fitting and recoding happen in one other thread."""
 
-    def __init__(self, codec: Codec, parts: Parts) -> None:
-        self._base, self._parts, self._backend = codec, parts, parts.trie.backend
+    def __init__(self, codec: Codec, parts: Parts, speeds: Speeds) -> None:
+        self._base, self._parts, self._backend, self._speeds = codec, parts, parts.trie.backend, speeds
         self._codecs: dict[str, Codec] = {}  # By root.
         self.after_fork(True)
         self.watch_forks()
@@ -100,10 +103,12 @@ class Learner(ForkAware):
         except StoreError:  # The write itself has succeeded.
             return
         behind = lesson.profile != self._codecs[root].profile
+        due = behind or lesson.work_due(self._parts.trie.clock(), self._speeds.prefill_rate(root))
         with self._lock:
-            if (behind or lesson.work_due(self._parts.trie.clock())) and not (self._thread and self._thread.is_alive()):
+            if due and not (self._thread and self._thread.is_alive()):
                 self._closing.clear()
-                self._thread = threading.Thread(target=self._work_in_background, args=(root,), name="kvdelta-learn")
+                job = root, torch.get_num_threads()
+                self._thread = threading.Thread(target=self._work_in_background, args=job, name="kvdelta-learn")
                 self._thread.start()
 
     def wait(self) -> None:
@@ -119,85 +124,101 @@ class Learner(ForkAware):
         """Do, in this thread, the work that is due under every root."""
         self.wait()
         for root in lessons.every(self._backend):
-            self._work(root, lambda: False)
+            self._work(root, torch.get_num_threads(), lambda: False)
 
-    def _work_in_background(self, root: str) -> None:
+    def _work_in_background(self, root: str, thread_count: int) -> None:
         use_one_thread()
         try:
-            self._work(root, lambda: self._closing.is_set() or not threading.main_thread().is_alive())
+            self._work(root, thread_count, lambda: self._closing.is_set() or not threading.main_thread().is_alive())
         except Exception as error:
             cause = str(error) if isinstance(error, KVDeltaError) else repr(error)
             warnings.warn(
                 f"The store could not learn a profile, and goes on without. {cause}", StoreWarning, stacklevel=1
             )
 
-    def _work(self, root: str, stopping: Callable[[], bool]) -> None:
+    def _work(self, root: str, thread_count: int, stopping: Callable[[], bool]) -> None:
+        """`thread_count` is what a restore gets."""
         lesson, lease = lessons.read(self._backend, root), _Lease(self._parts, root, stopping)
-        if lesson.profile:
-            with contextlib.suppress(ProfileError):  # If it is lost, the next fit replaces it.
-                self._follow(root, lesson.profile)
-        if not lesson.work_due(self._parts.trie.clock()) or not (taken := lease.take()):
+        with contextlib.suppress(ProfileError):  # If it is lost, the next fit replaces it.
+            self._follow(root, lesson.profile)
+        prefill_rate = self._speeds.prefill_rate(root)
+        if not lesson.work_due(self._parts.trie.clock(), prefill_rate) or not (taken := lease.take()):
             return
         try:
-            if taken.fit_due:
-                taken = self._try_fit(root, taken, lease)
+            if taken.fit_due(prefill_rate):
+                taken = self._try_fit(root, taken, lease, thread_count)
             if taken.recoded != taken.profile and (codec := self._codecs.get(root)) and codec.profile == taken.profile:
-                self._recode(root, codec, lease)
+                self._recode(root, codec, lease, taken.choice)
             lease.change(lambda each: each._replace(recoded=taken.profile))
         except _Stopped:
             pass
         finally:
             lease.change(lambda each: each._replace(lease=0.0))
 
-    def _follow(self, root: str, digest: str) -> None:
-        if (before := self._codecs.get(root, self._base).profile) != digest:
+    def _follow(self, root: str, digest: str | None) -> None:
+        if (before := self._codecs.setdefault(root, self._base).profile) == digest:
+            return
+        if digest:
             profiles.obtain(self._backend, digest)
-            self._codecs[root] = with_profile(self._base, profile.by_digest(digest))
-            if before:
-                encoder_of(self._base).loader.forget(before)
+        self._codecs[root] = with_profile(self._base, profile.by_digest(digest)) if digest else self._base
+        if before:
+            encoder_of(self._base).loader.forget(before)
 
-    def _try_fit(self, root: str, lesson: Lesson, lease: _Lease) -> Lesson:
+    def _try_fit(self, root: str, lesson: Lesson, lease: _Lease, thread_count: int) -> Lesson:
         """A fit that fails is not tried again until the next is due. One that is stopped or killed is."""
-        winner, ratio = None, lesson.recent
         try:
-            winner, ratio = self._fit(root, lesson, lease)
-        except (UsageError, CacheError):  # Too little that is not repeated, or nothing that a predictor models.
-            pass
+            choice, ratio = self._choose(root, lesson, lease, thread_count)
         except _Stopped:
             raise
-        except Exception:
-            lease.change(lambda each: each.tried(None, ratio))
+        except Exception as error:
+            lesson = lease.change(lambda each: each.tried(each.recent)._replace(trial=None))
+            if isinstance(error, UsageError | CacheError):  # Too little that is not repeated, or nothing to model.
+                return lesson
             raise
-        lesson = lease.change(lambda each: each.tried(winner, ratio))
-        if winner and lesson.profile == winner:
-            self._parts.mender.publish([winner])  # Until now nothing needed it, so `gc` may have removed it.
-            self._follow(root, winner)
+        lesson = lease.change(lambda each: each.tried(ratio).following(choice))
+        if lesson.profile == choice.chosen.profile:
+            self._parts.mender.publish([lesson.profile])  # Until now nothing needed it, so `gc` may have removed it.
+            self._follow(root, lesson.profile)
         return lesson
 
-    def _fit(self, root: str, lesson: Lesson, lease: _Lease) -> tuple[str | None, float]:
-        """A new profile's digest, if the held-out chunks come out smaller with it, and the better ratio on those.
+    def _choose(self, root: str, lesson: Lesson, lease: _Lease, thread_count: int) -> tuple[Choice, float]:
+        """Fit the rungs that could be chosen, and measure them on held-out chunks.
 
-        A profile that wins is put in the store.
+        Returns the choice, whose profile is put in the store, and its stored bytes for each raw byte.
         """
         base, storage = self._base, self._parts.storage
         count = min(lesson.drifted, _SAMPLE_TOKENS) if lesson.has_drifted else _SAMPLE_TOKENS
         entries = sampling.first_tokens(sampling.entries_under(self._parts.trie.survey(), root), count)
         held_out = sampling.first_tokens(entries, _HELD_OUT * sum(entry.stop - entry.start for entry in entries))
-        training = lease.over(sampling.caches(base, storage, entries[len(held_out) :]))
-        model, method = encoder_of(base).loader.model, base.rung.method.learns or Auto.learns
-        fitted = fit_from_caches(training, model and model.config, method.name, name=Auto.name, progress=lease)
-        new, old, raw, won = 0, 0, 0, False
+        link, model = trial.seconds_per_byte(storage, held_out), encoder_of(base).loader.model
+        prefill_rate = self._speeds.prefill_rate(root) or (lesson.choice.prefill_rate if lesson.choice else None)
+        ratios: dict[Option, float] = {}
+
+        def measure(codec: Codec) -> Option:
+            caches = lease.over(sampling.caches(base, storage, held_out))
+            option, ratios[option] = trial.measure(codec, caches, link, thread_count)
+            return option
+
+        current = last = measure(self._codecs[root])
+        last = measure(base) if current.profile else last
+        names = [method.name for method in Auto.learns]
+        if prefill_rate is None:
+            names = names[-1:]
+        elif current.rung in names and current.leads(prefill_rate):
+            names = names[names.index(current.rung) :]
+        fitted: list[profile.Profile] = []
         try:
-            candidate, current = with_profile(base, fitted), self._codecs.get(root, base)
-            for kv in lease.over(sampling.caches(base, storage, held_out)):
-                new, old, raw = new + len(candidate.compress(kv)), old + len(current.compress(kv)), raw + kv.nbytes
-            if new < _WORTH_SWITCHING * old:
-                self._parts.mender.publish([fitted.digest])
-                won = True
+            for name in names:
+                if last.leaves_time(prefill_rate):
+                    training = lease.over(sampling.caches(base, storage, entries[len(held_out) :]))
+                    fitted.append(fit_from_caches(training, model and model.config, name, name=Auto.name, progress=lease))
+                    last = measure(with_profile(base, fitted[-1]))
+            choice = Choice(prefill_rate, list(ratios))
+            self._parts.mender.publish([choice.chosen.profile])
         finally:
-            if not won:
-                self._discard_unless_published(fitted, lesson)
-        return (fitted.digest, new / raw) if won else (None, old / max(raw, 1))
+            for each in fitted:
+                self._discard_unless_published(each, lesson)
+        return choice, ratios[choice.chosen]
 
     def _discard_unless_published(self, fitted: profile.Profile, lesson: Lesson) -> None:
         """No chunk was coded with it, unless the fit gave the very profile that is in use."""
@@ -205,17 +226,17 @@ class Learner(ForkAware):
             encoder_of(self._base).loader.forget(fitted.digest)
             profile.uninstall(fitted.digest)
 
-    def _recode(self, root: str, codec: Codec, lease: _Lease) -> None:
-        """Each chunk keeps its bits, so whatever builds on it is unaffected."""
-        coding = coding_of(codec.prediction)
+    def _recode(self, root: str, codec: Codec, lease: _Lease, choice: Choice | None) -> None:
+        """Each chunk keeps its bits, so whatever builds on it is unaffected. It grows only if its rung is too slow."""
+        coding, too_slow = coding_of(codec.prediction), choice.too_slow if choice else ()
         for entry in lease.over(sampling.entries_under(self._parts.trie.survey(), root)):
             if entry.coding != coding and entry.method and not entry.method.takes_reference:
                 with contextlib.suppress(*sampling.UNREADABLE):
-                    self._recode_one(entry, codec)
+                    self._recode_one(entry, codec, may_grow=entry.rung in too_slow)
 
-    def _recode_one(self, entry: Entry, codec: Codec) -> None:
+    def _recode_one(self, entry: Entry, codec: Codec, *, may_grow: bool) -> None:
         rows = decode_alone(codec, self._parts.storage, fetch_frame(self._parts.storage, entry))
-        if rows.shapes == encoder_of(codec).shapes:
+        if encoder_of(codec).shapes in (None, rows.shapes):
             blob = next(encoder_of(codec).chunk_frames(rows, [Chunk(entry.start, entry.stop)]))
-            if len(blob) < entry.size:
+            if may_grow or len(blob) < entry.size:
                 self._parts.upkeep.replace(entry, blob)

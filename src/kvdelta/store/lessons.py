@@ -3,10 +3,11 @@
 A root is one namespace, model and dtype, so a profile is never fitted on another namespace's text.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from kvdelta.store.backends.base import Backend
+from kvdelta.store.choice import Choice
 from kvdelta.store.entry import seal, unseal
 
 _LEARNING = "learning/"
@@ -24,6 +25,7 @@ class Lesson(NamedTuple):
     drifted: int = 0  # For how many tokens that has stayed above what was expected.
     lease: float = 0.0  # Until when some host is at work on it.
     recoded: str | None = None  # The profile that the older chunks have been coded again with.
+    trial: Sequence[Any] | None = None  # The fields of the last `Choice`.
 
     def after(self, tokens: int, ratio: float) -> "Lesson":
         """With a write counted."""
@@ -31,24 +33,29 @@ class Lesson(NamedTuple):
         drifted = self.drifted + tokens if 0 < _DRIFT * self.expected < recent else 0
         return self._replace(tokens=self.tokens + tokens, recent=recent, drifted=drifted)
 
-    def tried(self, profile: str | None, ratio: float) -> "Lesson":
-        """After a fit, which gave this profile unless it is None."""
-        return self._replace(
-            profile=profile or self.profile, tried_at=self.tokens, expected=ratio, recent=ratio, drifted=0
-        )
+    def tried(self, ratio: float) -> "Lesson":
+        """After an attempt to fit."""
+        return self._replace(tried_at=self.tokens, expected=ratio, recent=ratio, drifted=0)
+
+    def following(self, choice: Choice) -> "Lesson":
+        return self._replace(profile=choice.chosen.profile, trial=choice)
+
+    @property
+    def choice(self) -> Choice | None:
+        return Choice.from_fields(self.trial) if self.trial else None
 
     @property
     def has_drifted(self) -> bool:
         """Whether there is enough of the new traffic for a good fit on it alone."""
         return self.drifted >= _DRIFT_TOKENS
 
-    @property
-    def fit_due(self) -> bool:
-        """Each time the tokens have doubled, and sooner if chunks have been coming out larger."""
-        return self.has_drifted or self.tokens - self.tried_at >= max(self.tried_at, _FIRST_TOKENS)
+    def fit_due(self, prefill_rate: float | None) -> bool:
+        """Each time the tokens have doubled, and sooner if chunks come out larger or the engine has become quicker."""
+        outrun = self.tokens > self.tried_at and (choice := self.choice) is not None and choice.outrun_by(prefill_rate)
+        return outrun or self.has_drifted or self.tokens - self.tried_at >= max(self.tried_at, _FIRST_TOKENS)
 
-    def work_due(self, now: float) -> bool:
-        return self.lease < now and (self.fit_due or self.recoded != self.profile)
+    def work_due(self, now: float, prefill_rate: float | None) -> bool:
+        return self.lease < now and (self.fit_due(prefill_rate) or self.recoded != self.profile)
 
 
 def _opened(record: bytes | None) -> tuple[Lesson, list[object]]:

@@ -1,0 +1,72 @@
+"""How `auto` chooses: the smallest rung that restores several times sooner than a prefill, or else the quickest."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+LEAD = 4  # How many times sooner than the prefill a restore should be.
+_WORTH_SWITCHING = 0.995  # Of the size so far. Switching recodes the whole store.
+_WORTH_CHOOSING_AGAIN = 1.5  # Of the prefill rate that the last choice was made for.
+
+
+class Option(NamedTuple):
+    """A rung as measured on a store's own chunks. Sizes and times are for one token."""
+
+    rung: str
+    profile: str | None
+    bytes: float
+    decode_seconds: float
+    transfer_seconds: float
+
+    @property
+    def rate(self) -> float:
+        """Of a restore, in tokens per second."""
+        return 1 / (self.decode_seconds + self.transfer_seconds)
+
+    def leads(self, prefill_rate: float | None) -> bool:
+        return prefill_rate is None or self.rate >= LEAD * prefill_rate
+
+    def leaves_time(self, prefill_rate: float | None) -> bool:
+        """Whether a rung that is smaller, but slower to decode, could still be chosen over it."""
+        return self.leads(prefill_rate) or self.transfer_seconds > self.decode_seconds
+
+
+class Choice(NamedTuple):
+    """What `auto` chose for one model. As a string it says why."""
+
+    prefill_rate: float | None  # In tokens per second. None if no prefill had been timed.
+    options: Sequence[Option]  # The first is the one that was in use.
+
+    @classmethod
+    def from_fields(cls, fields: Sequence[Any]) -> "Choice":
+        return cls(fields[0], [Option(*each[: len(Option._fields)]) for each in fields[1]])
+
+    @property
+    def chosen(self) -> Option:
+        leading = [option for option in self.options if option.leads(self.prefill_rate)]
+        if not leading:
+            return max(self.options, key=lambda option: option.rate)
+        smallest = min(leading, key=lambda option: option.bytes)
+        return smallest if smallest.bytes < _WORTH_SWITCHING * leading[0].bytes else leading[0]
+
+    @property
+    def too_slow(self) -> set[str]:
+        """The rungs that were passed over for their speed."""
+        return {option.rung for option in self.options if not option.leads(self.prefill_rate)} - {self.chosen.rung}
+
+    def outrun_by(self, prefill_rate: float | None) -> bool:
+        """Whether the engine has become so much quicker that another rung would be chosen."""
+        if prefill_rate is None or prefill_rate < _WORTH_CHOOSING_AGAIN * (self.prefill_rate or 0):
+            return False
+        return self._replace(prefill_rate=prefill_rate).chosen.rung != self.chosen.rung
+
+    def __str__(self) -> str:
+        chosen = self.chosen
+        if self.prefill_rate is None:
+            why = "the smallest, since no prefill has been timed"
+        else:
+            target = f"{LEAD}x sooner than a prefill at {self.prefill_rate:,.0f} tokens/s"
+            leads = chosen.leads(self.prefill_rate)
+            why = f"the smallest that restores {target}" if leads else f"the quickest, since none restores {target}"
+        by_rung = {option.rung: option for option in [*self.options, chosen]}
+        figures = (f"{x.rung} takes {x.bytes:,.0f} bytes a token at {x.rate:,.0f} tokens/s" for x in by_rung.values())
+        return f"{chosen.rung}: {why} ({'; '.join(figures)})"
