@@ -200,5 +200,3 @@ class NativeKernels:
         """A whole number for each thread."""
         threads = torch.get_num_threads()
         return min(threads * -(-4 // threads), 32)
-
-

@@ -211,7 +211,9 @@ class Learner(ForkAware):
             for name in names:
                 if last.leaves_time(prefill_rate):
                     training = lease.over(sampling.caches(base, storage, entries[len(held_out) :]))
-                    fitted.append(fit_from_caches(training, model and model.config, name, name=Auto.name, progress=lease))
+                    fitted.append(
+                        fit_from_caches(training, model and model.config, name, name=Auto.name, progress=lease)
+                    )
                     last = measure(with_profile(base, fitted[-1]))
             choice = Choice(prefill_rate, list(ratios))
             self._parts.mender.publish([choice.chosen.profile])

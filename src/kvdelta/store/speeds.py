@@ -51,7 +51,9 @@ class Speeds:
         if stop - start >= _FEWEST_TOKENS:
             new = stop - start, _work(start, stop), seconds
             old = self._seen(root) or _Prefills()
-            self._prefills[with_provenance(root, "exact")] = _Prefills(*(_DECAY * a + b for a, b in zip(old, new, strict=True)))
+            self._prefills[with_provenance(root, "exact")] = _Prefills(
+                *(_DECAY * a + b for a, b in zip(old, new, strict=True))
+            )
 
     def note_restore(self, path: Sequence[Step], start: int, seconds: float) -> None:
         rung, size = _load(path, start)
