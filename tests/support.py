@@ -4,12 +4,15 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from contextlib import contextmanager
+from pathlib import Path
 from unittest import mock
 
 import torch
 
 from kvdelta import kernels
+from kvdelta.engines.llamacpp import slots
 from kvdelta.format import frame, records
 from kvdelta.models.prefill import cache_argument
 
@@ -58,6 +61,15 @@ def rewrite(blob, change_header=None, change_chunks=None):
         change_header(fields)
     with mock.patch.object(records, "to_json", lambda _: json.dumps(fields)):
         return b"".join(frame.write(parsed.header, parsed.tokens, chunks, state))
+
+
+def written_slot(kv, transposed, interleaved=False, streams=1):
+    """The bytes of a llama.cpp slot file, filled in two pieces."""
+    with tempfile.TemporaryDirectory() as folder:
+        slot = slots.create(path := Path(folder, "slot.bin"), kv.tokens, kv.shapes, kv.dtype, transposed, streams)
+        for piece in (kv.slice(0, len(kv) // 2), kv.slice(len(kv) // 2, len(kv))):
+            slot.fill(piece, interleaved)
+        return path.read_bytes()
 
 
 def kvdelta_command(*arguments, stdin=None, **environment):

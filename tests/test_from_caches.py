@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers
 from goldens import LEARNED, LEARNED_RUNGS, correlated, learned_codec, learned_paths
-from support import bits_per_value, next_logits, random_elements, rewrite
+from support import bits_per_value, next_logits, random_elements, rewrite, written_slot
 from zoo import build, some_tokens
 
 import kvdelta
@@ -20,7 +20,6 @@ from kvdelta.cache import Shape
 from kvdelta.cache.layers import Rows, Window
 from kvdelta.codec import codec_for
 from kvdelta.codec.estimate import least_static_bytes
-from kvdelta.engines.llamacpp import slots
 from kvdelta.format.frame import Frame
 from kvdelta.kernels.elements import FORMATS
 from kvdelta.models.configs import from_transformers
@@ -401,7 +400,7 @@ def test_the_command_line_needs_no_model(zoo, caches, run):
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_slot_files_give_the_profile_that_raw_caches_do(zoo, caches, run, interleaved):
     for index, kv in enumerate(caches()):
-        Path(f"{index}.bin").write_bytes(b"".join(slots.write(kv, slots.Layout(True, interleaved), 1)))
+        Path(f"{index}.bin").write_bytes(written_slot(kv, True, interleaved))
     files, model = [f"{index}.bin" for index in range(3)], ggufs.write(zoo.folder("llama"), "model.gguf")
     assert "--config" in run("calibrate", *files).error
     assert "whole heads" in run("calibrate", *files, "--config", zoo.folder("qwen3")).error

@@ -10,16 +10,18 @@ from pathlib import Path
 import ggufs
 import pytest
 import servers
+import stores
 import torch
 import zoo as zoo_module
 from gguf import GGMLQuantizationType
 
 import kvdelta
 from kvdelta.bench.llamacpp import call, complete, serving
-from kvdelta.engines.llamacpp import archive
+from kvdelta.engines.llamacpp import archive, slots
 from kvdelta.engines.llamacpp.server import LlamaServer
 from kvdelta.format.digests import file_digest
 from kvdelta.models.model import load_model
+from kvdelta.store.backends import connect
 
 PROMPT = zoo_module.PROSE[:500]
 TOKENS = zoo_module.tokenizer()(PROMPT)["input_ids"]
@@ -148,6 +150,21 @@ def test_the_longest_prefix_goes_to_any_slot_of_another_set_up(models, serve, tm
             assert client.restore(store, asked, 2) == 150
             assert client.restore(store, [2, 2], 2) == 0
             assert server.ask(asked, slot=2)[0] == 150
+
+
+def test_a_damaged_chunk_shortens_the_slot_that_is_restored(serve, tmp_path):
+    store = kvdelta.Store(tmp_path / "kv")
+    with serve("--flash-attn", "off") as server:
+        ours = LlamaServer(server.url, server.folder)
+        server.ask(new=1)
+        whole = slots.parse(memoryview(bytearray(server.act("save").read_bytes())))
+        ours.save(store)
+        connect(tmp_path / "kv").upload(f"chunks/{stores.entries(tmp_path / 'kv')[1].blob}", b"damaged")
+        with pytest.warns(kvdelta.StoreWarning, match="from 256 on"):
+            assert ours.restore(store, TOKENS) == 256
+        back = slots.parse(memoryview(bytearray(server.act("save").read_bytes())))
+    pairs = zip((*back.keys, *back.values), (*whole.keys, *whole.values), strict=True)
+    assert all(torch.equal(a, b[:256]) for a, b in pairs)
 
 
 def test_caches_of_other_weights_and_namespaces_are_not_restored(models, serve, run):

@@ -1,10 +1,17 @@
-"""The planner's arithmetic."""
+"""`kvdelta plan`."""
 
+from pathlib import Path
+
+import gguf
+import ggufs
 import pytest
+from zoo import build
 
 from kvdelta import UsageError
 from kvdelta.bench.plan import Measured, compare, extrapolate
 from kvdelta.io import units
+from kvdelta.models.geometry import read_geometry
+from kvdelta.profiles import profile
 
 RUNGS = [Measured("raw", 1000, 0), Measured("linear", 500, 1), Measured("draft", 250, 10), Measured("prefill", 0, 30)]
 
@@ -46,3 +53,72 @@ def test_units():
     for text in ("1,5GB", "-1GB", "0", "GB"):
         with pytest.raises(UsageError, match="not a size"):
             units.parse_size(text)
+
+
+@pytest.mark.parametrize(
+    "name", ["llama", "qwen2", "gpt2", "gemma4", "deepseek", "qwen3_5_text", "nemotron_h", "gpt_oss"]
+)
+def test_a_config_alone_gives_the_size_of_the_rows(zoo, name):
+    rows = (part for layer in zoo.cache(100, name).attention for part in layer.parts.values())
+    assert read_geometry(zoo.folder(name)).raw_bytes(100) == sum(part.nbytes for part in rows)
+
+
+def test_only_the_experts_that_a_token_meets_count_in_its_prefill(tmp_path):
+    def products(experts, used):
+        build("qwen3_moe", num_experts=experts, num_local_experts=experts, num_experts_per_tok=used).save_pretrained(
+            tmp_path
+        )
+        return read_geometry(str(tmp_path)).products
+
+    assert products(8, 2) - products(8, 1) == 3 * 3 * 64 * 16
+
+
+def test_a_gguf_gives_what_its_checkpoint_does(zoo, tmp_path):
+    ours, theirs = (
+        read_geometry(str(ggufs.write(zoo.folder("llama"), tmp_path / "m.gguf"))),
+        read_geometry(zoo.folder("llama")),
+    )
+    assert ours.rows == theirs.rows and ours.products == pytest.approx(theirs.products, 0.01)
+
+
+@pytest.mark.parametrize(
+    ("settings", "windows"),
+    [
+        ({"add_full_attention_interval": 2}, [None] * 2),
+        ({"add_head_count_kv": [0, 2, 0, 0]}, [None]),
+        ({"add_sliding_window": 9, "add_sliding_window_pattern": 2}, [9, None] * 2),
+        (
+            {"add_sliding_window": 9, "add_sliding_window_pattern": [True, False] * 2, "add_shared_kv_layers": 1},
+            [9, None, 9],
+        ),
+    ],
+)
+def test_a_ggufs_metadata_says_which_layers_have_rows(tmp_path, settings, windows):
+    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "any")
+    for method, value in ({"add_block_count": 4, "add_embedding_length": 64, "add_head_count": 4} | settings).items():
+        getattr(writer, method)(value)
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+    assert [layer.window for layer in read_geometry(str(tmp_path / "m.gguf")).rows] == windows
+
+
+def test_it_plans_from_a_gguf_alone_and_leaves_no_profile(zoo, run, new_home):
+    new_home()
+    common = "plan", "-m", ggufs.write(zoo.folder("llama"), Path("m.gguf")), "--bandwidth", "1kB/s", "--threads", 1
+    plan = run(*common, "--prefill-rate", 0.25, "--json").json()
+    sizes = {option["rung"]: option["bytes"] for option in plan["options"]}
+    assert sizes["raw"] == 8192 * 3 * 64 * 2 > sizes["fast"] > sizes["layerwise"] > sizes["linear"]
+    assert plan["options"][-1]["compute_seconds"] == 4 * 8192 and plan["recommended"] == "linear"
+    assert plan["threads"] == 1 and plan["auto"].startswith("linear: the smallest") and not profile.installed()
+    said = run(*common, "-p", "fast").out
+    assert "estimated from the speed of a matrix product on this machine's CPU" in said and "--prefill-rate" in said
+    assert "without the model's weights" in run(*common, "-p", "draft").error
+    assert "not both" in run(*common, "--prefill-rate", 5, "--device", "cpu").error
+    assert "positive" in run(*common, "--prefill-rate", "nan").error
+
+
+@pytest.mark.parametrize("name", ["llama", "lfm2"])
+def test_it_says_which_prefill_it_measured(zoo, run, name):
+    plan = run("plan", "-m", zoo.folder(name), "--bandwidth", "1MB/s", "--context", 300, "-p", "fast", "--json").json()
+    assert (
+        "measured with transformers" in plan["prefill"] and plan["options"][0]["bytes"] == zoo.cache(300, name).nbytes
+    )

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import random_elements
+from support import random_elements, written_slot
 
 from kvdelta import Codec, KVCache
 from kvdelta.engines.llamacpp import archive, convert, slots
@@ -107,7 +107,7 @@ def test_a_second_kind_of_layer_comes_back_with_a_notice(kv, model, round_trip):
 @pytest.mark.parametrize("interleaved", [True, False])
 @pytest.mark.parametrize("flash", [True, False])
 def test_a_written_slot_follows_the_layout(kv, flash, interleaved):
-    written = b"".join(slots.write(kv, slots.Layout(not flash, interleaved), 3))
+    written = written_slot(kv, not flash, interleaved, 3)
     assert written == slot_file(kv, flash=flash, interleaved=interleaved, streams=(0, 2))
 
 

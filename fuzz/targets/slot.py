@@ -3,6 +3,7 @@
 import io
 
 from goldens import GOLDEN, raw_path
+from support import written_slot
 
 from fuzz import mutations, seeds
 from kvdelta import Codec, KVCache
@@ -24,7 +25,7 @@ class Target:
             [Codec(), seeds.codec_on(seeds.BACKENDS[-1], "linear")],
         )
         self._seeds = [
-            b"".join(slots.write(_small(dtype, tokens, layers), slots.Layout(transposed), streams))
+            written_slot(_small(dtype, tokens, layers), transposed, streams=streams)
             for dtype in ("fp16", "bf16", "fp32")
             for tokens, layers, streams in ((1, 1, 1), (3, 1, 3), (2, 2, 1))
             for transposed in (False, True)

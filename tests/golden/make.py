@@ -24,12 +24,13 @@ from goldens import (
     profile_path,
     raw_path,
 )
+from support import written_slot
 from transformers import AutoModelForCausalLM
 from zoo import build, some_tokens, tokenizer
 
 import kvdelta
 from kvdelta import KVCache, Store
-from kvdelta.engines.llamacpp import archive, slots
+from kvdelta.engines.llamacpp import archive
 from kvdelta.io.mapped import Maps
 from kvdelta.io.progress import Progress
 from kvdelta.kernels.elements import FORMATS
@@ -73,7 +74,7 @@ def write_frames(model):
 
 def write_slot(model):
     if not (slot := GOLDEN / "slot.bin").exists():
-        slot.write_bytes(b"".join(slots.write(KVCache.load(raw_path("fp16")), slots.Layout(True, True), 1)))
+        slot.write_bytes(written_slot(KVCache.load(raw_path("fp16")), True, True))
     if not (path := GOLDEN / "slot.kvs").exists():
         with path.open("wb") as file, tempfile.TemporaryDirectory() as scratch:
             maps = Maps()

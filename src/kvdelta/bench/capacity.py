@@ -32,8 +32,8 @@ class Capacity:
 
 
 def run(geometry: Geometry, memory: int) -> Capacity:
-    width, hidden, element = geometry.channels, geometry.hidden, geometry.element_bytes
-    state, weights = width + default_memory(width, hidden), geometry.parameters * element
+    width, hidden, element = geometry.widest.channels, geometry.hidden, geometry.dtype.itemsize
+    state, weights = width + default_memory(width, hidden), geometry.weight_bytes
     tail = (RECENT + SEALED_AT_ONCE) * geometry.values_per_token * element
 
     def fit(rung: str, bits: float, fixed: float, held: float, extrapolated: bool) -> Fit:
@@ -42,9 +42,9 @@ def run(geometry: Geometry, memory: int) -> Capacity:
 
     def predicted(rung: str, bits: float, matrices: float, extrapolated: bool) -> Fit:
         profile = (
-            geometry.layers * (min(state, 2 * hidden) * state + matrices * width**2) * _PACKED + 8 * hidden * width
+            len(geometry.rows) * (min(state, 2 * hidden) * state + matrices * width**2) * _PACKED + 8 * hidden * width
         )
-        held = width * element + state + 4 * width // BLOCK + 4 * geometry.head_dim + 12
+        held = width * element + state + 4 * width // BLOCK + 4 * geometry.widest.key_dim + 12
         return fit(rung, bits, profile + tail + 4 * _SPAN_TOKENS * (state + 2 * width), held, extrapolated)
 
     fits = [

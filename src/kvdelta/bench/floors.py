@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from kvdelta.bench import rungs, texts
 from kvdelta.bench.meters import measure
 from kvdelta.bench.quality import label
@@ -15,7 +17,7 @@ from kvdelta.models.geometry import Geometry
 from kvdelta.models.model import Model
 
 # Bits that a rung saves on a bf16 value of SmolLM2-135M-Instruct. For another model they are only a guide.
-TYPICAL_SAVING = {"static": 5.7, "linear": 8.1, "draft": 12.4}
+TYPICAL_SAVING = {"fast": 5.6, "static": 5.7, "layerwise": 6.9, "linear": 8.1, "draft": 12.4}
 _TYPICAL_ENTROPY = 4.3  # Bits per token, as Magarshak (2026) takes it.
 
 
@@ -29,11 +31,12 @@ class Floor:
 
 
 def typical_bits(rung: str, geometry: Geometry) -> float:
-    return 8 * geometry.element_bytes - TYPICAL_SAVING[rung]
+    """fp16 has three more bits of noise than bf16."""
+    return 8 * geometry.dtype.itemsize - TYPICAL_SAVING[rung] + 3 * (geometry.dtype == torch.float16)
 
 
 def from_config(geometry: Geometry) -> list[Floor]:
-    values, raw = geometry.values_per_token, 8 * geometry.element_bytes
+    values, raw = geometry.values_per_token, 8 * geometry.dtype.itemsize
     rates = [
         ("raw", raw, "arithmetic"),
         *((name, typical_bits(name, geometry), "extrapolated") for name in TYPICAL_SAVING),

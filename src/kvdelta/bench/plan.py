@@ -1,19 +1,25 @@
 """`kvdelta plan`: which rung restores a context soonest, over a given link and within a given budget."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from kvdelta.bench import rungs, texts
+from kvdelta.bench import rungs, stand_in, texts
+from kvdelta.bench.floors import typical_bits
 from kvdelta.bench.meters import measure
 from kvdelta.cache import KVCache
+from kvdelta.errors import UsageError
 from kvdelta.io.progress import Progress
+from kvdelta.kernels.elements import FORMAT_OF
 from kvdelta.models import prefill
+from kvdelta.models.geometry import read_geometry
 from kvdelta.models.model import Model, load_model
+from kvdelta.predictors.auto import Auto
 from kvdelta.predictors.rung import Rung
+from kvdelta.store import choice
 
 _LONGEST_MEASURED = 2048
 _REPEATS = 2
@@ -46,6 +52,23 @@ class Plan:
     budget: float | None
     options: list[Option]
     recommended: str
+    prefill: str  # Where the prefill's time comes from.
+    threads: int
+    auto: str | None  # What a store with the rung `auto` would choose of these, and why.
+    typical_sizes: bool  # Whether the lossless sizes are other models', because no weights were read.
+
+
+@dataclass(frozen=True)
+class Question:
+    model: str
+    rungs: Sequence[str]
+    context: int
+    bandwidth: float
+    budget: float | None
+    prefill_rate: float | None  # In tokens per second.
+    device: torch.device  # Where the prefill runs, if its rate is not given.
+    text: Path | None
+    config_only: bool
 
 
 def compare(measured: Sequence[Measured], bandwidth: float, budget: float | None) -> tuple[list[Option], str]:
@@ -75,42 +98,104 @@ def extrapolate(lengths: Sequence[int], seconds: Sequence[float], context: int, 
     return (long + slope * (context - lengths[1])) * context
 
 
-def _raw_bytes(kv: KVCache, context: int) -> int:
-    rows = (context if window is None else min(context, window - 1) for window in kv.windows)
-    return sum(count * shape.channels for count, shape in zip(rows, kv.shapes, strict=True)) * kv.dtype.itemsize
+def run(question: Question, track: Progress) -> Plan:
+    context, bandwidth, rate = question.context, question.bandwidth, question.prefill_rate
+    source = _Config(question) if question.config_only else _Checkpoint(question)
+    measured = [source.measure(rung) for rung in track(question.rungs, "Measuring")]
+    seconds, basis = (context / rate, "as given") if rate else source.prefill()
+    rows = [Measured("raw", source.raw_bytes, 0.0), *measured, Measured("prefill", 0, seconds)]
+    return Plan(
+        question.model,
+        context,
+        source.tokens,
+        bandwidth,
+        question.budget,
+        *compare(rows, bandwidth, question.budget),
+        f"{context / seconds:,.0f} tokens/s, {basis}",
+        torch.get_num_threads(),
+        _auto(measured, context, bandwidth, context / seconds),
+        question.config_only,
+    )
 
 
-def run(
-    name: str,
-    text: Path | None,
-    names: Sequence[str],
-    context: int,
-    bandwidth: float,
-    budget: float | None,
-    track: Progress,
-) -> Plan:
-    source = Model(name)
-    ids = texts.read_tokens(source, text)[
-        : min(context, _LONGEST_MEASURED, prefill.context_limit(source.loaded) or context)
+def _auto(measured: Sequence[Measured], context: int, bandwidth: float, prefill_rate: float) -> str | None:
+    names = {Auto.written_as, *(method.name for method in Auto.learns)}
+    options = [
+        choice.Option(x.name, None, x.bytes / context, x.compute_seconds / context, x.bytes / context / bandwidth)
+        for x in measured
+        if x.name in names
     ]
-    long = prefill.prefill(source.loaded, ids)
-    caches = [prefill.prefill(source.loaded, ids[: max(len(ids) // 2, 1)]), long]
-    lengths, raw = [len(kv) for kv in caches], _raw_bytes(long, context)
-    measured = [Measured("raw", raw, 0.0)]
-    for rung, codec in track([(rung, rungs.open_codec(name, rung)) for rung in names], "Measuring"):
-        costs = [rungs.cost(codec, kv, _REPEATS) for kv in caches]
-        seconds = extrapolate(
-            lengths,
-            [cost.restore_seconds or 0 for cost in costs],
-            context,
-            (parsed := Rung.parse(rung)).method.needs_tokens and not parsed.window,
-        )
-        measured.append(Measured(rung, raw * (costs[1].bytes or 0) / long.nbytes, seconds))
-    prefills = []
-    for model in (load_model(source.name, torch.float32), source.loaded):
-        probe = measure(functools.partial(prefill.run_fresh, model, ids[:128]), _REPEATS).seconds
-        prefills.append((probe, model))
-    fastest = min(prefills, key=lambda pair: pair[0])[1]
-    times = [measure(functools.partial(prefill.run_fresh, fastest, kv.tokens), _REPEATS).seconds for kv in caches]
-    measured.append(Measured("prefill", 0, extrapolate(lengths, times, context, quadratic=True)))
-    return Plan(source.name, context, len(long), bandwidth, budget, *compare(measured, bandwidth, budget))
+    return str(choice.Choice(prefill_rate, options)) if len(options) == len(names) else None
+
+
+def _place(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else f"this machine's {device.type.upper()}"
+
+
+class _Checkpoint:
+    """Measures the model's own caches, at two lengths."""
+
+    def __init__(self, question: Question) -> None:
+        self._question, self._source = question, Model(question.model)
+        model = self._source.loaded.to(question.device)
+        longest = min(question.context, _LONGEST_MEASURED, prefill.context_limit(model) or question.context)
+        ids = texts.read_tokens(self._source, question.text)[:longest]
+        self._caches = [prefill.prefill(model, each).to("cpu") for each in (ids[: max(len(ids) // 2, 1)], ids)]
+        self._lengths, self.tokens = [len(kv) for kv in self._caches], len(ids)
+        self.raw_bytes = _raw_bytes(self._caches[1], question.context)
+
+    def measure(self, name: str) -> Measured:
+        codec = rungs.open_codec(self._question.model, name)
+        costs = [rungs.cost(codec, kv, _REPEATS) for kv in self._caches]
+        times, quadratic = [x.restore_seconds or 0 for x in costs], codec.rung.method.needs_tokens
+        seconds = extrapolate(self._lengths, times, self._question.context, quadratic and not codec.rung.window)
+        return Measured(name, self.raw_bytes * (costs[1].bytes or 0) / self._caches[1].nbytes, seconds)
+
+    def prefill(self) -> tuple[float, str]:
+        """On a CPU, it takes the quicker of fp32 and the model's own dtype."""
+        device, model, probe = self._question.device, self._source.loaded, self._caches[1].tokens[:128]
+        if device.type == "cpu":
+            model = min(load_model(self._source.name, torch.float32), model, key=lambda each: _seconds(each, probe))
+        times = [_seconds(model, kv.tokens) for kv in self._caches]
+        seconds = extrapolate(self._lengths, times, self._question.context, quadratic=True)
+        return seconds, f"measured with transformers in {FORMAT_OF[model.dtype].name} on {_place(device)}"
+
+
+def _seconds(model: Any, ids: torch.Tensor) -> float:
+    """Of a prefill. Copying a row to the CPU waits for a GPU."""
+    return measure(lambda: [keys[:, -1:].cpu() for keys in prefill.run_fresh(model, ids).keys[-1:]], _REPEATS).seconds
+
+
+def _raw_bytes(kv: KVCache, context: int) -> int:
+    """Of the same model's cache at another length. Recurrent state does not grow."""
+    size = kv.nbytes
+    for layer in kv.attention:
+        rows = min(context, layer.window - 1) if layer.window else context
+        size += sum((rows - x.shape[1]) * len(x) * x.shape[2] * x.dtype.itemsize for x in layer.parts.values())
+    return size
+
+
+class _Config:
+    """Times the rungs on random rows of the model's width. Their sizes are those that other models have."""
+
+    def __init__(self, question: Question) -> None:
+        self._question, self._geometry = question, read_geometry(question.model)
+        self._cache = stand_in.cache(self._geometry.widest, self._geometry.dtype)
+        self.tokens, self.raw_bytes = len(self._cache), self._geometry.raw_bytes(question.context)
+
+    def measure(self, name: str) -> Measured:
+        rung, geometry = Rung.parse(name), self._geometry
+        if rung.predictor not in rungs.WITHOUT_WEIGHTS:
+            raise UsageError(
+                f"{name} cannot be planned without the model's weights. Give the checkpoint, or choose from "
+                f"{', '.join(rungs.WITHOUT_WEIGHTS)}."
+            )
+        with stand_in.codec(rung, geometry.widest, geometry.dtype, geometry.hidden) as codec:
+            seconds = rungs.cost(codec, self._cache, _REPEATS).restore_seconds or 0
+        share = (rung.bits or typical_bits(rung.predictor, geometry)) / (8 * geometry.dtype.itemsize)
+        return Measured(name, share * self.raw_bytes, seconds * self.raw_bytes / self._cache.nbytes)
+
+    def prefill(self) -> tuple[float, str]:
+        rate = stand_in.products_per_second(self._geometry.hidden, self._question.device) / self._geometry.products
+        basis = f"estimated from the speed of a matrix product on {_place(self._question.device)}"
+        return self._question.context / rate, basis

@@ -15,6 +15,7 @@ from kvdelta.models.prefill import prefill
 from kvdelta.predictors.rung import Rung
 from kvdelta.profiles.llama import ARCHITECTURES
 
+WITHOUT_WEIGHTS = ("fast", "static", "layerwise", "linear")  # Caches alone are enough to code with these.
 REPORTED = ("sibling", "linear@2", "linear@1", "linear@0.5", "static@4", "static@3")  # Besides the usual ones.
 
 
@@ -29,7 +30,8 @@ class Cost:
 
 def suitable(model: str) -> list[str]:
     """The rungs that are measured unless others are named."""
-    return ["static", "linear", *(["draft:128", "draft"] if Model(model).info.architecture in ARCHITECTURES else [])]
+    drafts = ["draft:128", "draft"] if Model(model).info.architecture in ARCHITECTURES else []
+    return [*WITHOUT_WEIGHTS, *drafts]
 
 
 def open_codec(model: str | Model, text: str, profile: str | None = None, small_model: str | None = None) -> Codec:

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import kvdelta
-from kvdelta.cli import bench, caches, chat, llamacpp, measure, output, profiles, store_bench, stores
+from kvdelta.cli import bench, caches, chat, llamacpp, measure, output, plan, profiles, store_bench, stores
 
 app = typer.Typer(help=kvdelta.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (
@@ -22,7 +22,7 @@ for command in (
     caches.verify,
     chat.chat,
     measure.floors,
-    measure.plan,
+    plan.plan,
 ):
     app.command()(command)
 app.command("eval")(measure.evaluate)

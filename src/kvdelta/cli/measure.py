@@ -6,8 +6,7 @@ import typer
 
 from kvdelta.cli import options, output, tables
 from kvdelta.cli.output import number
-from kvdelta.errors import KVDeltaError, UsageError
-from kvdelta.io import units
+from kvdelta.errors import KVDeltaError
 from kvdelta.io.units import format_size
 
 
@@ -147,74 +146,3 @@ def floors(
         for r in rows
     ]
     return output.table(["", "basis", "bits per token", "smaller than raw", "restore"], cells, 2)
-
-
-def _plan_memory(model: str, memory: int, json: bool) -> None:
-    from kvdelta.bench import capacity
-    from kvdelta.models.geometry import read_geometry
-
-    result = capacity.run(read_geometry(model), memory)
-    if json:
-        return output.as_json(result)
-    output.say(f"{model}: {format_size(result.weight_bytes)} of weights in {format_size(memory)}")
-    rows = [
-        (
-            f.rung,
-            f"{f.bits_per_value:.2f}{'*' if f.extrapolated else ''}",
-            format_size(f.fixed_bytes),
-            format_size(f.bytes_per_token),
-            f"{f.tokens:,}",
-        )
-        for f in result.fits
-    ]
-    output.table(["cache", "bits/value", "profile and\nbuffers", "per token", "tokens\nthat fit"], rows)
-    output.say("* Extrapolated from SmolLM2-135M-Instruct. The rest is arithmetic on the config, activations aside.")
-    return output.say(f"The model's own context is {result.context_limit:,} tokens.") if result.context_limit else None
-
-
-def plan(
-    model: options.Model,
-    bandwidth: Annotated[str | None, typer.Option(help="Of the disk or link, such as 200MB/s or 1Gbit/s.")] = None,
-    memory: Annotated[
-        str | None, typer.Option(help="Instead: how long a context fits in this much, such as 24GB.")
-    ] = None,
-    context: Annotated[int, typer.Option(min=1, max=1 << 24, help="Tokens in the conversation.")] = 8192,
-    budget: Annotated[str | None, typer.Option(help="Storage for one conversation, such as 100MB.")] = None,
-    predictor: options.Rungs = None,
-    text: options.Text = None,
-    chart: options.Chart = None,
-    force: options.Force = False,
-    json: options.Json = False,
-) -> None:
-    """Measure this machine and model, and recommend a rung."""
-    if memory is not None and bandwidth is None:
-        return _plan_memory(model, units.parse_size(memory), json)
-    if bandwidth is None or memory is not None:
-        raise UsageError("Give --bandwidth to choose a rung for storage, or --memory to see what fits, and not both.")
-    speed, room = units.parse_bandwidth(bandwidth), None if budget is None else units.parse_size(budget)
-    from kvdelta.bench import charts, plan, rungs
-    from kvdelta.io.progress import Progress
-
-    if chart:
-        charts.check_target(chart, force)
-    result = plan.run(model, text, predictor or rungs.suitable(model), context, speed, room, Progress(True))
-    if chart:
-        charts.save(charts.plan_chart(result), chart, force)
-    if json:
-        return output.as_json(result)
-    output.say(f"{result.model}, {context:,} tokens at {format_size(speed)}/s")
-    if result.measured_tokens < context:
-        output.say(f"Measured at up to {result.measured_tokens:,} tokens, and extrapolated from there.")
-    rows = [
-        (
-            o.rung,
-            format_size(o.bytes) + ("" if o.fits else " (over)"),
-            f"{o.compute_seconds:,.2f} s",
-            f"{o.total_seconds:,.2f} s",
-            *(f"{format_size(rate)}/s" if rate else "" for rate in (o.beats_raw_below, o.beats_prefill_above)),
-        )
-        for o in result.options
-    ]
-    output.table(["rung", "size", "compute", "time to\nrestore", "beats raw\nbelow", "beats prefill\nabove"], rows)
-    advice = {"raw": "store it raw", "prefill": "keep only the text, and prefill again"}
-    return output.say(f"Recommended: {advice.get(result.recommended, result.recommended)}.")

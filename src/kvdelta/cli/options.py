@@ -1,6 +1,8 @@
 """Options that several commands take."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -39,6 +41,7 @@ Predictor = Annotated[
 ]
 Bits = Annotated[float | None, typer.Option(help="Lose precision, down to this many bits per value: 0.25 to 4.")]
 Device = Annotated[str, typer.Option(help="cpu, or a GPU such as cuda.")]
+Threads = Annotated[int | None, typer.Option(min=1, max=1024, help="CPU threads. By default, as many as torch takes.")]
 Stores = Annotated[
     list[str] | None,
     typer.Option(
@@ -55,6 +58,18 @@ def rung(predictor: str, bits: float | None, window: int | None = None, quantise
 
     given: dict[str, Any] = {"bits": bits, "window": window, "quantiser": quantiser}
     return str(dataclasses.replace(Rung.parse(predictor), **{name: x for name, x in given.items() if x is not None}))
+
+
+@contextlib.contextmanager
+def on_threads(count: int | None) -> Iterator[None]:
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(count or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def store_locations(given: list[str] | None) -> list[str]:

@@ -33,6 +33,10 @@ def as_json(value: Any) -> None:
     print(json.dumps(value, indent=2, default=dataclasses.asdict))
 
 
+def threads(count: int) -> str:
+    return "1 thread" if count == 1 else f"{count} threads"
+
+
 def number(value: float | None, form: str, suffix: str = "") -> str:
     return "" if value is None else f"{value:{form}}{suffix}"
 

@@ -1,8 +1,10 @@
-"""A `ModelConfig` from a GGUF's metadata."""
+"""A GGUF's metadata, and the `ModelConfig` in it."""
 
+import contextlib
 import math
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from kvdelta.io import files
 from kvdelta.models.configs import ModelConfig, default_frequencies
 
 _MAGIC = b"GGUF"
+_SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")  # llama.cpp finds the files of a split GGUF by this name.
 # GGUF has no key for Llama 3's scaling or for LongRoPE. It lists what each frequency is divided by, as a tensor.
 _DIVISORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 
@@ -28,30 +31,58 @@ def is_gguf(source: Any) -> bool:
         return file.read(len(_MAGIC)) == _MAGIC
 
 
-def from_gguf(path: files.StrPath) -> ModelConfig:
-    import gguf
+def shards_of(model: Path) -> list[Path]:
+    """All the files of the GGUF that this one is, or is a part of."""
+    if not (split := _SHARD.fullmatch(model.name)) or (count := int(split[2])) < 2:
+        return [model]
+    return [model.with_name(f"{split[1]}-{number:05}-of-{count:05}.gguf") for number in range(1, count + 1)]
 
-    try:
+
+class Metadata:
+    def __init__(self, path: files.StrPath) -> None:
+        import gguf
+
         with files.reporting("read", path):
             reader = gguf.GGUFReader(path)
-        architecture = reader.fields["general.architecture"].contents()
+        self._fields, self.tensors = reader.fields, reader.tensors
 
-        def setting(key: str) -> Any:
-            """A list has one for each layer, with zeros for those that have no attention."""
-            field = reader.fields.get(f"{architecture}.{key}")
-            value = field.contents() if field else None
-            return max(value) if isinstance(value, list) else value
+    @property
+    def architecture(self) -> str:
+        return str(self._fields["general.architecture"].contents())
 
-        hidden = setting("embedding_length")
-        usual = hidden // setting("attention.head_count")
-        dims = setting("attention.key_length") or usual, setting("attention.value_length") or usual
-        divisors = [torch.tensor(tensor.data) for tensor in reader.tensors if tensor.name in _DIVISORS]
-        sets = _frequency_sets(setting, dims[0], divisors)
+    def get(self, key: str) -> Any:
+        """One of the architecture's settings. A list has one for each layer."""
+        field = self._fields.get(f"{self.architecture}.{key}")
+        return field.contents() if field else None
+
+    def largest(self, key: str) -> Any:
+        """Of the layers' settings. Those that have no attention have zeros."""
+        return max(value) if isinstance(value := self.get(key), list) else value
+
+    @property
+    def head_dims(self) -> tuple[int, int]:
+        """Of the keys, and of the values."""
+        usual = self.largest("embedding_length") // self.largest("attention.head_count")
+        return self.largest("attention.key_length") or usual, self.largest("attention.value_length") or usual
+
+
+@contextlib.contextmanager
+def reading(path: files.StrPath) -> Iterator[Metadata]:
+    """Missing and impossible settings, met within the block, become a `ModelError`."""
+    try:
+        yield Metadata(path)
     except (ValueError, LookupError, TypeError, ArithmeticError, RuntimeError) as error:
         raise ModelError(
             f"Cannot read the metadata of {path}: {error!r}. Give a whole GGUF of a language model, or its first shard."
         ) from error
-    return ModelConfig(Path(path).name, architecture, hidden, dims, tuple(sets))
+
+
+def from_gguf(path: files.StrPath) -> ModelConfig:
+    with reading(path) as metadata:
+        hidden, dims = metadata.largest("embedding_length"), metadata.head_dims
+        divisors = [torch.tensor(tensor.data) for tensor in metadata.tensors if tensor.name in _DIVISORS]
+        sets = _frequency_sets(metadata.largest, dims[0], divisors)
+        return ModelConfig(Path(path).name, metadata.architecture, hidden, dims, tuple(sets))
 
 
 def _frequency_sets(setting: Callable[[str], Any], key_dim: int, divisors: list[Tensor]) -> list[Tensor]:

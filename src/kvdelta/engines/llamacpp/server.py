@@ -1,37 +1,32 @@
 """Moving a running llama-server's slots into a store and back. Slot files pass through its `--slot-save-path`."""
 
 import contextlib
+import functools
 import hashlib
+import itertools
 import json
-import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal, get_args
+
+from torch import Tensor
 
 from kvdelta.cache import KVCache, Producer, Provenance, Tokens, token_tensor
 from kvdelta.codec import encoder_of
 from kvdelta.engines.llamacpp import client, convert, slots
-from kvdelta.engines.llamacpp.slots import Layout
 from kvdelta.errors import CacheError, EngineError, ModelError, UsageError
 from kvdelta.format.digests import file_digest, tensor_digest
 from kvdelta.format.frame import SINKS
 from kvdelta.io import files, scratch
 from kvdelta.io.mapped import Maps
 from kvdelta.kernels.elements import FORMAT_OF
+from kvdelta.models.gguf_config import shards_of
 from kvdelta.store import Store
 from kvdelta.store.writer import Saved
 
 # The order of a key's channels. It is "flat" if the codec has no model, and so cannot tell heads apart.
 _Order = Literal["interleaved", "halves", "flat"]
-_SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")  # llama.cpp finds the files of a split GGUF by this name.
-
-
-def _shards(model: Path) -> list[Path]:
-    """All the files of the GGUF that this one is, or is a part of."""
-    if not (split := _SHARD.fullmatch(model.name)) or (count := int(split[2])) < 2:
-        return [model]
-    return [model.with_name(f"{split[1]}-{number:05}-of-{count:05}.gguf") for number in range(1, count + 1)]
 
 
 class LlamaServer:
@@ -50,6 +45,8 @@ class LlamaServer:
         if not url.startswith(("http://", "https://")):
             raise UsageError(f"{url!r} is not a server's address. Write one like http://127.0.0.1:8080.")
         self._url, self._folder, self._gguf, self._api_key = url.rstrip("/"), Path(slot_folder), gguf, api_key
+        # Values are transposed unless flash attention is on. The server does not say, but refuses the wrong layout.
+        self._transposed = False
         with files.reporting("read", slot_folder):
             if not self._folder.is_dir():
                 raise UsageError(f"{slot_folder} is not a folder. Give the one in the server's --slot-save-path.")
@@ -90,38 +87,54 @@ class LlamaServer:
         lengths = {kind: store.matched(ids, producer, provenance) for kind, producer in producers.items()}
         refusal = None
         for dtype, order in sorted(filter(lengths.__getitem__, lengths), key=lambda kind: -lengths[kind]):
-            if kv := store.get(ids, producer=producers[dtype, order], provenance=provenance):
-                try:
-                    return self._replace(slot, kv, order == "interleaved")
-                except client.Refused as error:  # The store may also have it in the server's own cache type.
-                    refusal = refusal or error
+            pieces = store.stream(ids[: lengths[dtype, order]], producer=producers[dtype, order], provenance=provenance)
+            try:
+                if restored := self._replace(slot, ids[: lengths[dtype, order]], pieces, order == "interleaved"):
+                    return restored
+            except client.Refused as error:  # The store may also have it in the server's own cache type.
+                refusal = refusal or error
         if refusal:
             raise refusal
         return 0
 
-    def _replace(self, slot: int, kv: KVCache, interleaved: bool) -> int:
-        with self._file() as before, self._file() as path:
+    def _replace(self, slot: int, ids: Tensor, pieces: Iterator[KVCache], interleaved: bool) -> int:
+        """Decode into a slot file, and have the server read it. `pieces` may end before `ids` do."""
+        with self._file() as before, self._file() as path, self._file() as other_path:
             try:
                 streams = slots.count_streams(self._dump(slot, before))
             except slots.Unmodelled as cause:
                 raise EngineError(
                     f"This server's slot files cannot be written, since {cause}. Upgrade kvdelta."
                 ) from cause
-            if kv.provenance != "exact" and len(kv) > SINKS:
-                files.write_bytes(self._mark(kv), str(len(kv)).encode(), overwrite=True)
-            # Values are transposed unless flash attention is on. The server does not say which, but refuses the wrong
-            # layout.
-            for transposed in (False, True):
-                with files.reporting("write", path), path.open("wb") as file:
-                    file.writelines(slots.write(kv, Layout(transposed, interleaved), streams))
+            if not (first := next(pieces, None)):
+                return 0
+            create = functools.partial(slots.create, shapes=first.shapes, dtype=first.dtype, streams=streams)
+            guess = self._transposed
+            count = self._fill(create(path, ids, transposed=guess), itertools.chain([first], pieces), interleaved)
+            for transposed in (guess, not guess):
+                if not (as_written := (transposed, count) == (guess, len(ids))):
+                    create(other_path, ids[:count], transposed=transposed).fill_from(slots.parse(Maps().read(path)))
                 with contextlib.suppress(client.Refused):
-                    return int(self._act(slot, "restore", path, "n_restored"))
+                    restored = int(self._act(slot, "restore", path if as_written else other_path, "n_restored"))
+                    self._transposed = transposed
+                    return restored
             with contextlib.suppress(client.Refused):
                 self._act(slot, "restore", before, "n_restored")
         raise client.Refused(
-            f"The server refused {len(kv):,} tokens of {FORMAT_OF[kv.dtype].name}. "
+            f"The server refused {count:,} tokens of {FORMAT_OF[first.dtype].name}. "
             "Check its context size and its cache type."
         )
+
+    def _fill(self, file: slots.Slot, pieces: Iterable[KVCache], interleaved: bool) -> int:
+        """Returns how many cells were filled."""
+        mark, inexact = None, False
+        for piece in pieces:
+            file.fill(piece, interleaved)
+            inexact = inexact or piece.provenance != "exact"
+            mark = self._mark(piece) if piece.start <= SINKS < piece.stop else mark
+        if inexact and mark:
+            files.write_bytes(mark, str(piece.stop).encode(), overwrite=True)
+        return piece.stop
 
     def _producers(self) -> dict[tuple[str, _Order], Producer]:
         """The producers that this server's caches can be stored under, one for each dtype and key order."""
@@ -144,7 +157,7 @@ class LlamaServer:
         model = Path(self._gguf or served)
         if not files.is_file(model):
             raise UsageError(f"The server's model file {model} is not here. Name it with --gguf.")
-        shards, count = _shards(model), len(_shards(served))
+        shards, count = shards_of(model), len(shards_of(served))
         if len(shards) < count:
             raise UsageError(
                 f"The server's model is split into {count} files, and {model} is not named as one of them. "
@@ -163,7 +176,7 @@ class LlamaServer:
         It is named by a digest of the first row after the attention sinks. Any slot that still has some of the inexact
         rows has that one.
         """
-        row = kv.values[-1][:, SINKS : SINKS + 1].flatten()
+        row = kv.values[-1][:, SINKS - kv.start : SINKS - kv.start + 1].flatten()
         return self._folder / f".kvdelta-inexact-{tensor_digest(row)}"
 
     @contextlib.contextmanager

@@ -6,6 +6,7 @@ In llama.cpp's terms, a cell holds one token's keys and values, and a stream is 
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from kvdelta.cache import KVCache, Shape
 from kvdelta.format import limits
-from kvdelta.io.mapped import tensor_at
+from kvdelta.io.mapped import Maps, tensor_at
 from kvdelta.kernels.elements import FORMAT_OF, FORMATS, as_integers
 
 MAGIC = struct.pack("<I", 0x67677371)
@@ -53,13 +54,29 @@ class Slot:
 
     def copy_layer(self, layer: int, target: KVCache, interleaved: bool) -> None:
         """Copy a layer's first `len(target)` rows into `target`, in the channel order that transformers uses."""
-        pairs = (self.keys[layer], target.keys[layer], interleaved), (self.values[layer], target.values[layer], False)
-        for ours, theirs, paired in pairs:
-            heads = as_integers(ours[: len(target)]).unflatten(1, (len(theirs), -1)).transpose(0, 1)
+        for ours, theirs in self._aligned(layer, target, 0, interleaved):
+            theirs.copy_(ours)
+
+    def fill(self, rows: KVCache, interleaved: bool) -> None:
+        """Copy rows into the cells of their positions."""
+        for layer in range(len(self.keys)):
+            for ours, theirs in self._aligned(layer, rows, rows.start, interleaved):
+                ours.copy_(theirs)
+
+    def fill_from(self, other: "Slot") -> None:
+        """Copy the first cells of a slot that may be longer, or laid out in the other way."""
+        for ours, theirs in zip((*self.keys, *self.values), (*other.keys, *other.values), strict=True):
+            as_integers(ours).copy_(as_integers(theirs[: len(ours)]))
+
+    def _aligned(self, layer: int, kv: KVCache, first: int, interleaved: bool) -> Iterator[tuple[Tensor, Tensor]]:
+        """A layer's keys, and then its values, as views of one shape: of the cells from `first` on, and of `kv`."""
+        pairs = (self.keys[layer], kv.keys[layer], interleaved), (self.values[layer], kv.values[layer], False)
+        for cells, part, paired in pairs:
+            ours = as_integers(cells[first : first + len(kv)]).unflatten(1, (len(part), -1)).transpose(0, 1)
             if paired:
-                as_integers(theirs).unflatten(2, (2, -1)).copy_(heads.unflatten(2, (-1, 2)).transpose(2, 3))
+                yield ours.unflatten(2, (-1, 2)).transpose(2, 3), as_integers(part).unflatten(2, (2, -1))
             else:
-                as_integers(theirs).copy_(heads)
+                yield ours, as_integers(part)
 
 
 class _Cursor:
@@ -132,17 +149,21 @@ def parse(data: memoryview) -> Slot:
     return Slot(opening, data[cursor.at :], tokens[positions], in_order, bool(transposed), keys, values)
 
 
+def _part_header(dtype: torch.dtype, width: int, transposed: bool) -> bytes:
+    kind = _TYPES[FORMAT_OF[dtype].name]
+    if transposed:
+        return struct.pack("<iII", kind, dtype.itemsize, width)
+    return struct.pack("<iQ", kind, dtype.itemsize * width)
+
+
 def write_layers(kv: KVCache, layout: Layout) -> Iterator[bytes]:
     """What lies between a slot's opening and its closing, a part at a time."""
-    element = FORMAT_OF[kv.dtype]
     for parts, paired, transposed in ((kv.keys, layout.interleaved, False), (kv.values, False, layout.transposed)):
         for part in map(as_integers, parts):
-            width = part.shape[0] * part.shape[2]
+            yield _part_header(kv.dtype, part.shape[0] * part.shape[2], transposed)
             if transposed:
-                yield struct.pack("<iII", _TYPES[element.name], element.size, width)
                 yield part.transpose(1, 2).contiguous().numpy().tobytes()
             else:
-                yield struct.pack("<iQ", _TYPES[element.name], element.size * width)
                 rows = part.unflatten(2, (2, -1)).transpose(2, 3) if paired else part
                 yield rows.transpose(0, 1).contiguous().numpy().tobytes()
 
@@ -151,11 +172,20 @@ def can_write(dtype: str, shapes: Sequence[Shape], layout: Layout) -> bool:
     return dtype in _TYPES and not (layout.interleaved and any(shape.key_dim % 2 for shape in shapes))
 
 
-def write(kv: KVCache, layout: Layout, streams: int) -> Iterator[bytes]:
-    """A whole slot file, for a server with this many streams."""
-    count = len(kv)
+def create(
+    path: Path, tokens: Tensor, shapes: Sequence[Shape], dtype: torch.dtype, transposed: bool, streams: int
+) -> Slot:
+    """A slot file whose cells are still to be filled, for a server with this many streams."""
+    count = len(tokens)
     cells = np.stack([np.arange(count), np.ones(count), np.zeros(count)], 1).astype("<i4")
-    yield MAGIC + struct.pack("<II", _VERSION, count) + kv.tokens.numpy().astype("<i4").tobytes()
-    yield struct.pack("<II", streams, count) + cells.tobytes() + struct.pack("<II", layout.transposed, len(kv.keys))
-    yield from write_layers(kv, layout)
-    yield bytes(4 * (streams - 1))
+    opening = MAGIC + struct.pack("<II", _VERSION, count) + tokens.numpy().astype("<i4").tobytes()
+    opening += struct.pack("<II", streams, count) + cells.tobytes() + struct.pack("<II", transposed, len(shapes))
+    widths = [(shape.key_channels, False) for shape in shapes]
+    widths += [(shape.channels - shape.key_channels, transposed) for shape in shapes]
+    parts = [(_part_header(dtype, width, turned), count * width * dtype.itemsize) for width, turned in widths]
+    empty_streams = 4 * (streams - 1)  # Each is a count of no cells.
+    data, at = Maps().create(path, opening, sum(len(head) + size for head, size in parts) + empty_streams), len(opening)
+    for head, size in parts:
+        data[at : at + len(head)] = head
+        at += len(head) + size
+    return parse(data)

@@ -1,0 +1,111 @@
+"""`kvdelta plan`."""
+
+import math
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from kvdelta.cli import options, output
+from kvdelta.errors import UsageError
+from kvdelta.io import units
+from kvdelta.io.units import format_size
+
+if TYPE_CHECKING:
+    from kvdelta.bench.plan import Plan
+
+
+def _plan_memory(model: str, memory: int, json: bool) -> None:
+    from kvdelta.bench import capacity
+    from kvdelta.models.geometry import read_geometry
+
+    result = capacity.run(read_geometry(model), memory)
+    if json:
+        return output.as_json(result)
+    output.say(f"{model}: {format_size(result.weight_bytes)} of weights in {format_size(memory)}")
+    rows = [
+        (
+            f.rung,
+            f"{f.bits_per_value:.2f}{'*' if f.extrapolated else ''}",
+            format_size(f.fixed_bytes),
+            format_size(f.bytes_per_token),
+            f"{f.tokens:,}",
+        )
+        for f in result.fits
+    ]
+    output.table(["cache", "bits/value", "profile and\nbuffers", "per token", "tokens\nthat fit"], rows)
+    output.say("* Extrapolated from SmolLM2-135M-Instruct. The rest is arithmetic on the config, activations aside.")
+    return output.say(f"The model's own context is {result.context_limit:,} tokens.") if result.context_limit else None
+
+
+def plan(
+    model: Annotated[str, typer.Option("--model", "-m", help="A Hugging Face id, a folder, a config.json or a GGUF.")],
+    bandwidth: Annotated[str | None, typer.Option(help="Of the disk or link, such as 200MB/s or 1Gbit/s.")] = None,
+    memory: Annotated[
+        str | None, typer.Option(help="Instead: how long a context fits in this much, such as 24GB.")
+    ] = None,
+    context: Annotated[int, typer.Option(min=1, max=1 << 24, help="Tokens in the conversation.")] = 8192,
+    budget: Annotated[str | None, typer.Option(help="Storage for one conversation, such as 100MB.")] = None,
+    prefill_rate: Annotated[float | None, typer.Option(help="Your engine's prefill, in tokens per second.")] = None,
+    device: Annotated[str | None, typer.Option(help="Instead: time the prefill on this device, such as cuda.")] = None,
+    threads: options.Threads = None,
+    config_only: Annotated[bool, typer.Option("--config-only", help="Read no weights, and use typical sizes.")] = False,
+    predictor: options.Rungs = None,
+    text: options.Text = None,
+    chart: options.Chart = None,
+    force: options.Force = False,
+    json: options.Json = False,
+) -> None:
+    """Measure this machine and model, and recommend a rung."""
+    if memory is not None and bandwidth is None:
+        return _plan_memory(model, units.parse_size(memory), json)
+    if bandwidth is None or memory is not None:
+        raise UsageError("Give --bandwidth to choose a rung for storage, or --memory to see what fits, and not both.")
+    speed, room = units.parse_bandwidth(bandwidth), None if budget is None else units.parse_size(budget)
+    if prefill_rate is not None and (device or not 0 < prefill_rate < math.inf):
+        raise UsageError("Give --prefill-rate a positive number of tokens per second, or give --device, and not both.")
+    from kvdelta import kernels
+    from kvdelta.bench import charts, plan, rungs
+    from kvdelta.io.progress import Progress
+    from kvdelta.models.geometry import has_no_weights
+
+    if chart:
+        charts.check_target(chart, force)
+    config_only, place = config_only or has_no_weights(model), kernels.usable_device(device or "cpu")
+    names = predictor or (rungs.WITHOUT_WEIGHTS if config_only else rungs.suitable(model))
+    with options.on_threads(threads):
+        question = plan.Question(model, names, context, speed, room, prefill_rate, place, text, config_only)
+        result = plan.run(question, Progress(True))
+    if chart:
+        charts.save(charts.plan_chart(result), chart, force)
+    if json:
+        return output.as_json(result)
+    _show(result)
+    if not (prefill_rate or device):
+        output.say("A GPU prefills far sooner than this CPU. If you have one, give --prefill-rate or --device.")
+    return None
+
+
+def _show(result: "Plan") -> None:
+    output.say(f"{result.model}, {result.context:,} tokens at {format_size(result.bandwidth)}/s")
+    output.say(f"Decoding on {output.threads(result.threads)} of the CPU. Prefill: {result.prefill}.")
+    if result.typical_sizes:
+        output.say(
+            "Times are from random rows of this width, and sizes from other models. Recurrent state is left out."
+        )
+    elif result.measured_tokens < result.context:
+        output.say(f"Measured at up to {result.measured_tokens:,} tokens, and extrapolated from there.")
+    rows = [
+        (
+            o.rung,
+            format_size(o.bytes) + ("" if o.fits else " (over)"),
+            f"{o.compute_seconds:,.2f} s",
+            f"{o.total_seconds:,.2f} s",
+            *(f"{format_size(rate)}/s" if rate else "" for rate in (o.beats_raw_below, o.beats_prefill_above)),
+        )
+        for o in result.options
+    ]
+    output.table(["rung", "size", "compute", "time to\nrestore", "beats raw\nbelow", "beats prefill\nabove"], rows)
+    advice = {"raw": "store it raw", "prefill": "keep only the text, and prefill again"}
+    output.say(f"Recommended: {advice.get(result.recommended, result.recommended)}.")
+    if result.auto:
+        output.say(f"A store with the rung auto would choose {result.auto}.")
