@@ -162,6 +162,8 @@ struct Backend {
 
 namespace portable { extern const Backend backend; }
 namespace avx2 { extern const Backend backend; }
+namespace avxvnni { extern const Backend backend; }
+namespace avx512bw { extern const Backend backend; }
 namespace avx512 { extern const Backend backend; }
 namespace neon { extern const Backend backend; }
 

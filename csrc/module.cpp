@@ -12,7 +12,9 @@
 #include <numeric>
 #include <stdexcept>
 
-#if defined(KVDELTA_HAS_NEON) && defined(__linux__)
+#ifdef KVDELTA_HAS_X86
+#include <cpuid.h>
+#elif defined(KVDELTA_HAS_NEON) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
 
@@ -233,10 +235,13 @@ std::vector<Part> parts_of(const std::vector<Array>& arrays, const std::vector<i
 std::vector<std::pair<std::string, const Backend*>> available() {
   std::vector<std::pair<std::string, const Backend*>> found{{"portable", &portable::backend}};
 #ifdef KVDELTA_HAS_X86
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("popcnt")) found.emplace_back("avx2", &avx2::backend);
-  if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512vl"))
-    found.emplace_back("avx512", &avx512::backend);
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("popcnt")) return found;
+  found.emplace_back("avx2", &avx2::backend);
+  unsigned eax, unused;  // Older compilers have no name for AVX-VNNI, which is bit 4 of this leaf.
+  if (__get_cpuid_count(7, 1, &eax, &unused, &unused, &unused) && eax >> 4 & 1) found.emplace_back("avxvnni", &avxvnni::backend);
+  if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl")) return found;
+  found.emplace_back("avx512bw", &avx512bw::backend);
+  if (__builtin_cpu_supports("avx512vnni")) found.emplace_back("avx512", &avx512::backend);
 #elif defined(KVDELTA_HAS_NEON) && defined(__APPLE__)
   found.emplace_back("neon", &neon::backend);
 #elif defined(KVDELTA_HAS_NEON) && defined(__linux__)

@@ -66,6 +66,7 @@ INLINE I max(I a, I b) { return a > b ? a : b; }
 INLINE I min(I a, I b) { return a < b ? a : b; }
 INLINE I select(I mask, I a, I b) { return mask ? a : b; }
 INLINE I nearest(F x) { return (I)_mm512_cvtps_epi32(x); }
+INLINE I add_halves(I x) { return (I)_mm512_madd_epi16((__m512i)x, _mm512_set1_epi16(1)); }
 INLINE unsigned lanes_set(I mask) { return _mm512_movepi32_mask((__m512i)mask); }
 INLINE I permute(I table, I index) { return (I)_mm512_permutexvar_epi32((__m512i)index, (__m512i)table); }
 INLINE I lookup(const int32_t* table, I index) { return (I)_mm512_i32gather_epi32((__m512i)index, table, 4); }
@@ -85,6 +86,7 @@ INLINE I max(I a, I b) { return (I)_mm256_max_epi32((__m256i)a, (__m256i)b); }
 INLINE I min(I a, I b) { return (I)_mm256_min_epi32((__m256i)a, (__m256i)b); }
 INLINE I select(I mask, I a, I b) { return (I)_mm256_blendv_ps((F)b, (F)a, (F)mask); }
 INLINE I nearest(F x) { return (I)_mm256_cvtps_epi32(x); }
+INLINE I add_halves(I x) { return (I)_mm256_madd_epi16((__m256i)x, _mm256_set1_epi16(1)); }
 INLINE unsigned lanes_set(I mask) { return _mm256_movemask_ps((F)mask); }
 INLINE I permute(I table, I index) { return (I)_mm256_permutevar8x32_epi32((__m256i)table, (__m256i)index); }
 INLINE I lookup(const int32_t* table, I index) { return (I)_mm256_i32gather_epi32(table, (__m256i)index, 4); }

@@ -8,12 +8,30 @@ constexpr Index kTileBytes = kTile * kBlock;  // One block of a tile's activatio
 using Tile = I[kTile][2];
 using PanelSums = I[kTile][kHalf];
 
-#if defined(__AVX512F__)
+// How far the weights of a tile's second vector of outputs are from its first's: a panel on, or in the same panel.
+INLINE Index second_half(Index blocks) { return kWidth == kPanel ? blocks * kPanelBytes : 4 * kWidth; }
+
+#if defined(__AVX512VNNI__)
+#define VNNI ""
+#elif defined(__AVXVNNI__)
+#define VNNI "%{vex%} "  // Without it, the assembler writes the AVX-512 form of the same instruction.
+#endif
+
+#ifdef __AVX2__
+
+// Assembly, because compilers reorder the chains of additions and then spill their accumulators.
+#define MULTIPLY_ADD(multiply, add, sum, a, b)                                                    \
+  do {                                                                                            \
+    I product;                                                                                    \
+    asm volatile(multiply " %3, %2, %1\n\t" add " %1, %0, %0" : "+v"(sum), "=&v"(product) : "v"(a), "v"(b)); \
+  } while (0)
+
+#ifdef VNNI
 
 // Calls `take(row, half, sums)` with the products of `blocks` blocks with the kColumns outputs from `column`.
 template <class Take>
 INLINE void tile_product(const uint8_t* a, const Weights& weights, Index column, Index blocks, Take take) {
-  const int8_t *w0 = weights.packed + column / kPanel * blocks * kPanelBytes + 64, *w1 = w0 + blocks * kPanelBytes;
+  const int8_t *w0 = weights.packed + column / kPanel * blocks * kPanelBytes + 64, *w1 = w0 + second_half(blocks);
   Tile sum;
   UNROLL for (int r = 0; r < kTile; ++r)
     UNROLL for (int h = 0; h < 2; ++h) sum[r][h] = load(weights.offset + column + kWidth * h);
@@ -22,48 +40,29 @@ INLINE void tile_product(const uint8_t* a, const Weights& weights, Index column,
       const I left = load_as<I>(w0 + 64 * k), right = load_as<I>(w1 + 64 * k);
       UNROLL for (int r = 0; r < kTile; ++r) {
         const I x = splat(load_as<int32_t>(a + r * kBlock + 4 * k));
-        asm volatile("vpdpbusd %3, %2, %0\n\tvpdpbusd %4, %2, %1" : "+v"(sum[r][0]), "+v"(sum[r][1]) : "v"(x), "v"(left), "v"(right));
+        asm volatile(VNNI "vpdpbusd %3, %2, %0\n\t" VNNI "vpdpbusd %4, %2, %1" : "+v"(sum[r][0]), "+v"(sum[r][1]) : "v"(x), "v"(left), "v"(right));
       }
     }
   UNROLL for (int r = 0; r < kTile; ++r) take(r, 0, sum[r][0]), take(r, 1, sum[r][1]);
 }
 
-// 16-bit rows, `stride` apart, times `pairs` steps of [kPanel columns][2].
-INLINE void wide_product(const int16_t* a, Index stride, const int16_t* b, Index pairs, PanelSums& out) {
-  PanelSums sum = {};
-  for (Index k = 0; k < pairs; k += 4)
-    UNROLL for (int j = 0; j < 4; ++j) {
-      const I columns = load_as<I>(b + 32 * (k + j));
-      UNROLL for (int r = 0; r < kTile; ++r)
-        asm volatile("vpdpwssd %2%{1to16%}, %1, %0" : "+v"(sum[r][0]) : "v"(columns), "m"(*(const int16_t(*)[2])(a + r * stride + 2 * (k + j))));
-    }
-  UNROLL for (int r = 0; r < kTile; ++r) out[r][0] = sum[r][0];
-}
+#else
 
-#elif defined(__AVX2__)
-
-// Assembly, because compilers reorder the chains of additions and then spill their accumulators.
-#define MULTIPLY_ADD(multiply, add, sum, a, b)                                                    \
-  do {                                                                                            \
-    I product;                                                                                    \
-    asm volatile(multiply " %3, %2, %1\n\t" add " %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(a), "x"(b)); \
-  } while (0)
-
-// Calls `take(row, half, sums)` with the products over one block.
+// Calls `take(row, half, sums)` with the products over one block. The second half's weights are `apart` from the first's.
 //
 // Each 16-bit lane sums 16 products before it is widened, which halves the multiplications of the usual scheme.
 // It may wrap on the way, but the result fits: the quantisers keep the length of those 16 activations within 200 and
 // of those 16 weights within 163. A lane starts at -128 times its weights' sum, to undo the activations' offset.
 // vpmaddubsw itself cannot saturate, since adjacent weights sum to 128 at most.
 template <class Take>
-INLINE void block_product(const uint8_t* a, const int8_t* w, Take take) {
+INLINE void block_product(const uint8_t* a, const int8_t* w, Index apart, Take take) {
   Tile sum;
   UNROLL for (int k = 0; k < 8; ++k) {
-    const I w0 = load_as<I>(w + 64 + 64 * k), w1 = load_as<I>(w + 96 + 64 * k);
+    const I w0 = load_as<I>(w + 64 + 64 * k), w1 = load_as<I>(w + apart + 64 + 64 * k);
     UNROLL for (int r = 0; r < kTile; ++r) {
       if (k == 0) {
-        asm volatile("vmovdqu %1, %0" : "=x"(sum[r][0]) : "m"(*(const __m256i_u*)w));
-        asm volatile("vmovdqu %1, %0" : "=x"(sum[r][1]) : "m"(*(const __m256i_u*)(w + 32)));
+        asm volatile("vmovups %1, %0" : "=v"(sum[r][0]) : "m"(*(const int8_t(*)[sizeof(I)])w));
+        asm volatile("vmovups %1, %0" : "=v"(sum[r][1]) : "m"(*(const int8_t(*)[sizeof(I)])(w + apart)));
       }
       const I x = splat(load_as<int32_t>(a + r * kBlock + 4 * k));
       MULTIPLY_ADD("vpmaddubsw", "vpaddw", sum[r][0], x, w0);
@@ -71,28 +70,36 @@ INLINE void block_product(const uint8_t* a, const int8_t* w, Take take) {
     }
   }
   UNROLL for (int r = 0; r < kTile; ++r)
-    UNROLL for (int h = 0; h < 2; ++h) take(r, h, (I)_mm256_madd_epi16((__m256i)sum[r][h], _mm256_set1_epi16(1)));
+    UNROLL for (int h = 0; h < 2; ++h) take(r, h, add_halves(sum[r][h]));
 }
 
+#endif
+
+// 16-bit rows, `stride` apart, times `pairs` steps of [kPanel columns][2].
 INLINE void wide_product(const int16_t* a, Index stride, const int16_t* b, Index pairs, PanelSums& out) {
-  Tile sum = {};
+  PanelSums sum = {};
   for (Index k = 0; k < pairs; k += 4)
     UNROLL for (int j = 0; j < 4; ++j) {
-      const I b0 = load_as<I>(b + 32 * (k + j)), b1 = load_as<I>(b + 32 * (k + j) + 16);
+      I columns[kHalf];
+      UNROLL for (int h = 0; h < kHalf; ++h) columns[h] = load_as<I>(b + 32 * (k + j) + 2 * kWidth * h);
       UNROLL for (int r = 0; r < kTile; ++r) {
+#if defined(__AVX512VNNI__)
+        asm volatile("vpdpwssd %2%{1to16%}, %1, %0" : "+v"(sum[r][0]) : "v"(columns[0]), "m"(*(const int16_t(*)[2])(a + r * stride + 2 * (k + j))));
+#else
         const I x = splat(load_as<int32_t>(a + r * stride + 2 * (k + j)));
-        MULTIPLY_ADD("vpmaddwd", "vpaddd", sum[r][0], x, b0);
-        MULTIPLY_ADD("vpmaddwd", "vpaddd", sum[r][1], x, b1);
+        UNROLL for (int h = 0; h < kHalf; ++h) MULTIPLY_ADD("vpmaddwd", "vpaddd", sum[r][h], x, columns[h]);
+#endif
       }
     }
-  UNROLL for (int r = 0; r < kTile; ++r) out[r][0] = sum[r][0], out[r][1] = sum[r][1];
+  UNROLL for (int r = 0; r < kTile; ++r)
+    UNROLL for (int h = 0; h < kHalf; ++h) out[r][h] = sum[r][h];
 }
 
 #else
 
 #ifdef __ARM_FEATURE_DOTPROD
 template <class Take>
-INLINE void block_product(const uint8_t* a, const int8_t* w, Take take) {
+INLINE void block_product(const uint8_t* a, const int8_t* w, Index, Take take) {
   int32x4_t sum[kTile][4] = {};
   UNROLL for (int half = 0; half < 2; ++half)
     UNROLL for (int r = 0; r < kTile; ++r) {
@@ -107,7 +114,7 @@ INLINE void block_product(const uint8_t* a, const int8_t* w, Take take) {
 }
 #else
 template <class Take>
-INLINE void block_product(const uint8_t* a, const int8_t* w, Take take) {
+INLINE void block_product(const uint8_t* a, const int8_t* w, Index, Take take) {
   int16_t columns[kPanel][kBlock];  // Plain dot products of these vectorise on every CPU.
   for (int k = 0; k < 8; ++k)
     for (int c = 0; c < kPanel; ++c)
@@ -138,14 +145,14 @@ inline void wide_product(const int16_t* a, Index stride, const int16_t* b, Index
 
 #endif
 
-#ifndef __AVX512F__
+#ifndef VNNI
 template <class Take>
 INLINE void tile_product(const uint8_t* a, const Weights& weights, Index column, Index blocks, Take take) {
   const int8_t* w = weights.packed + column / kPanel * blocks * kPanelBytes;
-  if (blocks == 1) return block_product(a, w, take);
+  if (blocks == 1) return block_product(a, w, second_half(1), take);
   Tile sum = {};
   for (Index b = 0; b < blocks; ++b)
-    block_product(a + b * kTileBytes, w + b * kPanelBytes, [&](int r, int h, I part) { sum[r][h] += part; });
+    block_product(a + b * kTileBytes, w + b * kPanelBytes, second_half(blocks), [&](int r, int h, I part) { sum[r][h] += part; });
   UNROLL for (int r = 0; r < kTile; ++r) take(r, 0, sum[r][0]), take(r, 1, sum[r][1]);
 }
 #endif

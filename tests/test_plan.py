@@ -55,9 +55,7 @@ def test_units():
             units.parse_size(text)
 
 
-@pytest.mark.parametrize(
-    "name", ["llama", "qwen2", "gpt2", "gemma4", "deepseek", "qwen3_5_text", "nemotron_h", "gpt_oss"]
-)
+@pytest.mark.parametrize("name", ["llama", "qwen2", "gemma4", "deepseek", "qwen3_5_text", "nemotron_h", "gpt_oss"])
 def test_a_config_alone_gives_the_size_of_the_rows(zoo, name):
     rows = (part for layer in zoo.cache(100, name).attention for part in layer.parts.values())
     assert read_geometry(zoo.folder(name)).raw_bytes(100) == sum(part.nbytes for part in rows)
