@@ -148,6 +148,19 @@ struct Part {
   [[gnu::always_inline]] uint8_t* row(Index head, Index r) const { return elements.data + head * elements.head_stride + r * elements.token_stride; }
 };
 
+// One layer of one chunk, and its stream. Packing is given `raw_size()` bytes, and leaves in `size` how many it used.
+struct PackedLayer {
+  static constexpr Index kOpening = 4;  // The size of the keys' stream.
+
+  Part parts[2];   // Keys and values.
+  Index position;  // Of their first row.
+  uint32_t* sums;  // The two sums of each part's checksum, which start at zero.
+  uint8_t* stream;
+  Index size;
+
+  [[gnu::always_inline]] Index raw_size() const { return kOpening + parts[0].raw_size() + parts[1].raw_size(); }
+};
+
 struct Backend {
   void (*quantize)(Rows<const float> x, const float* gain, Index hadamard, Rows<int8_t> out, float* scale, int threads);
   void (*rms)(Rows<const float> x, float epsilon, float* out, int threads);
@@ -158,6 +171,8 @@ struct Backend {
   void (*checksum)(const Summand* parts, Index count, const Index* bounds, Index runs, uint32_t* sums, int threads);
   void (*pack)(const FastTables&, Part* parts, Index count, int threads);
   bool (*unpack)(const FastTables&, const Part* parts, Index count, int threads);
+  void (*pack_layers)(const FastTables&, PackedLayer* layers, Index count, int threads);
+  bool (*unpack_layers)(const FastTables&, PackedLayer* layers, Index count, int threads);
 };
 
 namespace portable { extern const Backend backend; }

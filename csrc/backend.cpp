@@ -43,9 +43,10 @@ namespace {  // Internal linkage keeps the linker from sharing one instruction s
 #include "fast/writer.h"
 #endif
 #include "fast/parts.h"
+#include "fast/layers.h"
 
 }  // namespace
 
-const Backend backend = {quantize_weights, rms, prepare, multiply, attend, code, checksum, pack, unpack};
+const Backend backend = {quantize_weights, rms, prepare, multiply, attend, code, checksum, pack, unpack, pack_layers, unpack_layers};
 
 }  // namespace kvdelta::KVDELTA_ISA

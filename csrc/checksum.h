@@ -27,13 +27,17 @@ void sum_rows(const Elements& elements, Index start, Index stop, Index position,
   sums[0] += uint32_t(wide_sum((I)first)), sums[1] += uint32_t(wide_sum((I)second));
 }
 
+void sum_part(const Summand& part, Index start, Index stop, uint32_t* sums) {
+  const auto sum = part.bytes == 1 ? sum_rows<uint8_t> : part.bytes == 2 ? sum_rows<uint16_t> : sum_rows<uint32_t>;
+  sum(part.elements, start, stop, part.position, sums);
+}
+
 void checksum(const Summand* parts, Index count, const Index* bounds, Index runs, uint32_t* sums, int threads) {
   share(count * runs, threads, [&](Tasks& tasks) {
     for (Index task; tasks.take(task);) {
       const Summand& part = parts[task % count];
-      const auto sum = part.bytes == 1 ? sum_rows<uint8_t> : part.bytes == 2 ? sum_rows<uint16_t> : sum_rows<uint32_t>;
       const Index* run = bounds + task / count;
-      sum(part.elements, most(run[0] - part.position, 0), least(run[1] - part.position, part.rows), part.position, sums + 2 * task);
+      sum_part(part, most(run[0] - part.position, 0), least(run[1] - part.position, part.rows), sums + 2 * task);
     }
   });
 }

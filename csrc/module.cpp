@@ -27,32 +27,8 @@ using namespace kvdelta;
 
 namespace {
 
-template <class T, int N>
-using Strided = nb::ndarray<T, nb::ndim<N>, nb::device::cpu>;
-template <class T, int N = 1>
-using Dense = nb::ndarray<T, nb::ndim<N>, nb::c_contig, nb::device::cpu>;
-template <class... Access>
-using Untyped = nb::ndarray<Access..., nb::ndim<3>, nb::device::cpu>;
-using Floats = Dense<const float>;
-using Integers = Dense<const int32_t>;
-
-#define REQUIRE(condition) \
-  if (!(condition)) throw std::invalid_argument("kernel arguments must satisfy " #condition)
-
-template <class Array>
-Index count(const Array& a) { return static_cast<Index>(a.size()); }
-
-template <class T>
-Rows<T> rows(const Strided<T, 2>& a) {
-  REQUIRE(a.size() == 0 || a.shape(1) == 1 || a.stride(1) == 1);
-  return {a.data(), Index(a.shape(0)), Index(a.shape(1)), Index(a.stride(0))};
-}
-
-template <class T>
-Rows<T> from_row(Rows<T> r, Index first) { return {r.width ? r[first] : r.data, r.rows - first, r.width, r.stride}; }
-
-template <class T>
-Rows<T> from_column(Rows<T> r, Index first) { return {r.rows ? r.data + first : r.data, r.rows, r.width - first, r.stride}; }
+#include "arrays.h"
+#include "fast/bindings.h"
 
 Index padded(Index n, Index step) { return (n + step - 1) / step * step; }
 
@@ -193,44 +169,6 @@ class LayerSlice {
   std::vector<Chunk> chunks;
 };
 
-// `frequencies` has a row for each table: by shape, and then by parity.
-void fill_fast_tables(FastTables* tables, const Dense<const int32_t, 2>& frequencies) {
-  constexpr int kSlots = 1 << kFastSlotBits, kEscape = 2 * kSteps - 1;
-  REQUIRE(frequencies.shape(0) == 2 * kShapes && frequencies.shape(1) == 2 * kSteps);
-  new (tables) FastTables{};
-  for (int table = 0; table < 2 * kShapes; ++table) {
-    const int32_t* row = frequencies.data() + table * 2 * kSteps;
-    REQUIRE(std::all_of(row, row + 2 * kSteps, [](int32_t slots) { return slots >= 0 && slots < kSlots; }));
-    REQUIRE(std::accumulate(row, row + 2 * kSteps, 0) == kSlots && row[kSteps - 1] == 0 && row[kEscape] == 1);
-    int32_t* by_symbol = tables->by_symbol[table / 2] + table % 2 * 2 * kSteps;
-    int32_t* by_slot = tables->by_slot[table / 2] + table % 2;
-    for (int symbol = kEscape, start = kSlots; symbol >= 0; --symbol) {
-      const int32_t slots = row[symbol], mark = symbol == kEscape ? INT32_MIN : 0, signs = symbol < kSteps ? 0 : 31 << 5;
-      start -= slots;
-      tables->starts[table / 8][symbol % 16][symbol / 16 * 8 + table % 8] = start << 6 | symbol;
-      by_symbol[symbol] = slots ? mark | slots << 16 | start : by_symbol[kEscape];
-      for (int i = 0; i < slots; ++i) by_slot[2 * (start + i)] = mark | slots << 20 | i << 10 | signs | symbol % kSteps;
-    }
-  }
-}
-
-// Each array is [heads, rows, dim], of any type as wide as its elements, which have `exponents[i]` bits of exponent.
-template <class Array>
-std::vector<Part> parts_of(const std::vector<Array>& arrays, const std::vector<int>& exponents) {
-  constexpr Index kMaxElements = 1 << 24, kMaxSide = 1 << 22;  // kvdelta/kernels/fast.py gives the reasons.
-  REQUIRE(exponents.size() == arrays.size());
-  std::vector<Part> parts;
-  for (const Array& a : arrays) {
-    const int bytes = a.itemsize(), exponent = exponents[parts.size()];
-    const Index heads = a.shape(0), height = a.shape(1), width = a.shape(2);
-    REQUIRE((exponent == 8 && (bytes == 2 || bytes == 4)) || (exponent == 5 && (bytes == 1 || bytes == 2)) || (exponent == 4 && bytes == 1));
-    REQUIRE(count(a) > 0 && count(a) <= kMaxElements && height <= kMaxSide && width <= kMaxSide && (width == 1 || a.stride(2) == 1));
-    auto* data = static_cast<uint8_t*>(const_cast<void*>(a.data()));
-    parts.push_back({{data, heads, width, a.stride(0) * bytes, a.stride(1) * bytes}, height, {bytes, exponent}, nullptr, 0});
-  }
-  return parts;
-}
-
 // The back ends that this CPU can run, slowest first.
 std::vector<std::pair<std::string, const Backend*>> available() {
   std::vector<std::pair<std::string, const Backend*>> found{{"portable", &portable::backend}};
@@ -347,36 +285,39 @@ class Kernels {
     backend_->checksum(summands.data(), summands.size(), bounds.data(), sums.shape(0), sums.data(), threads);
   }
 
-  // Streams are written straight into bytes objects of their raw size, which are then cut to what they hold.
   std::vector<nb::bytes> pack(const FastTables& tables, const std::vector<Untyped<nb::ro>>& arrays, const std::vector<int>& exponents,
                               int threads) const {
     std::vector<Part> parts = parts_of(arrays, exponents);
-    std::vector<nb::bytes> streams;
-    for (Part& part : parts) {
-      PyObject* stream = PyBytes_FromStringAndSize(nullptr, part.raw_size());
-      if (!stream) throw nb::python_error();
-      streams.push_back(nb::steal<nb::bytes>(stream));
-      part.stream = reinterpret_cast<uint8_t*>(PyBytes_AS_STRING(stream));
-    }
-    {
-      nb::gil_scoped_release released;
-      backend_->pack(tables, parts.data(), parts.size(), threads);
-    }
-    for (size_t i = 0; i < parts.size(); ++i) {
-      PyObject* stream = streams[i].release().ptr();
-      if (_PyBytes_Resize(&stream, parts[i].size)) throw nb::python_error();
-      streams[i] = nb::steal<nb::bytes>(stream);
-    }
-    return streams;
+    return packed(parts, [&] { backend_->pack(tables, parts.data(), parts.size(), threads); });
   }
 
-  bool unpack(const FastTables& tables, const std::vector<Dense<const uint8_t>>& streams, const std::vector<Untyped<>>& arrays,
+  bool unpack(const FastTables& tables, const std::vector<nb::object>& streams, const std::vector<Untyped<>>& arrays,
               const std::vector<int>& exponents, int threads) const {
     std::vector<Part> parts = parts_of(arrays, exponents);
     REQUIRE(streams.size() == parts.size());
-    for (size_t i = 0; i < parts.size(); ++i) parts[i].stream = const_cast<uint8_t*>(streams[i].data()), parts[i].size = count(streams[i]);
+    LentStreams lent;
+    for (size_t i = 0; i < parts.size(); ++i) lent.lend(streams[i], parts[i]);
     nb::gil_scoped_release released;
     return backend_->unpack(tables, parts.data(), parts.size(), threads);
+  }
+
+  std::vector<nb::bytes> pack_layers(const FastTables& tables, const std::vector<Untyped<nb::ro>>& arrays, const std::vector<int>& exponents,
+                                     Index stop, const std::vector<Index>& bounds, Dense<uint32_t, 3> sums, int threads) const {
+    PackedLayers runs(arrays, exponents, stop, bounds, sums);
+    const auto filled = packed(runs.layers, [&] { backend_->pack_layers(tables, runs.layers.data(), runs.layers.size(), threads); });
+    std::vector<nb::bytes> streams(runs.total, nb::bytes(""));
+    for (size_t i = 0; i < filled.size(); ++i) streams[runs.places[i]] = filled[i];
+    return streams;
+  }
+
+  bool unpack_layers(const FastTables& tables, const std::vector<nb::object>& streams, const std::vector<Untyped<>>& arrays,
+                     const std::vector<int>& exponents, Index stop, const std::vector<Index>& bounds, Dense<uint32_t, 3> sums, int threads) const {
+    PackedLayers runs(arrays, exponents, stop, bounds, sums);
+    REQUIRE(streams.size() == runs.total);
+    LentStreams lent;
+    for (size_t i = 0; i < runs.layers.size(); ++i) lent.lend(streams[runs.places[i]], runs.layers[i]);
+    nb::gil_scoped_release released;
+    return backend_->unpack_layers(tables, runs.layers.data(), runs.layers.size(), threads);
   }
 
   void emit(LayerSlice& layer_slice, int threads) const {
@@ -445,5 +386,7 @@ NB_MODULE(_native, m) {
       .def("checksum", &Kernels::checksum)
       .def("pack", &Kernels::pack)
       .def("unpack", &Kernels::unpack)
+      .def("pack_layers", &Kernels::pack_layers)
+      .def("unpack_layers", &Kernels::unpack_layers)
       .def("emit", &Kernels::emit);
 }

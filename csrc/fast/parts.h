@@ -114,17 +114,18 @@ void each_raw_row(const Part& part, Copy copy) {
     for (Index r = 0; r < part.rows; ++r) copy(part.row(head, r), part.stream + 1 + (head * part.rows + r) * size, size);
 }
 
+void pack_part(const FastTables& tables, Part& part, uint8_t* scratch) {
+  if (with_split(part.format, [&](auto split) { return pack_coded<decltype(split)>(tables, part, scratch); })) return;
+  part.stream[0] = 0, part.size = part.raw_size();
+  each_raw_row(part, [](const uint8_t* row, uint8_t* raw, Index size) { std::memcpy(raw, row, size); });
+}
+
 void pack(const FastTables& tables, Part* parts, Index count, int threads) {
   Index largest = 0;
   for (Index i = 0; i < count; ++i) largest = most(largest, scratch_size(parts[i]));
   share(count, threads, [&](Tasks& tasks) {
     Buffer<uint8_t> scratch(largest);
-    for (Index task; tasks.take(task);) {
-      Part& part = parts[task];
-      if (with_split(part.format, [&](auto split) { return pack_coded<decltype(split)>(tables, part, scratch); })) continue;
-      part.stream[0] = 0, part.size = part.raw_size();
-      each_raw_row(part, [](const uint8_t* row, uint8_t* raw, Index size) { std::memcpy(raw, row, size); });
-    }
+    for (Index task; tasks.take(task);) pack_part(tables, parts[task], scratch);
   });
 }
 

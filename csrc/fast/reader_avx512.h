@@ -15,12 +15,13 @@ class FastReader {
   NOINLINE void read(const uint16_t* contexts, uint16_t* uppers, Index count) {
     const Index lanes = lanes_, last = size_ - 4 * lanes;  // A step takes at most two units for each lane.
     Index at = at_, done = 0;
-    if (lanes >= 2 * kLanes && __builtin_cpu_supports("avx512vbmi2"))
-      for (; done + lanes <= count && at <= last; done += lanes) {
-        if (lanes == 2 * kLanes) step<false, 2>(at, contexts + done, uppers + done, lanes);
-        else step<false, 4>(at, contexts + done, uppers + done, lanes);
+    if (lanes >= 2 * kLanes)
+      for (const bool expands = __builtin_cpu_supports("avx512vbmi2"); done + lanes <= count && at <= last; done += lanes) {
+        if (lanes == 2 * kLanes) step<kRoomy, 2>(at, contexts + done, uppers + done, lanes);
+        else if (expands) step<kExpanding, 4>(at, contexts + done, uppers + done, lanes);
+        else step<kRoomy, 4>(at, contexts + done, uppers + done, lanes);
       }
-    for (; done < count; done += lanes) step<true, 1>(at, contexts + done, uppers + done, least(lanes, count - done));
+    for (; done < count; done += lanes) step<kCareful, 1>(at, contexts + done, uppers + done, least(lanes, count - done));
     at_ = at;
   }
 
@@ -34,6 +35,9 @@ class FastReader {
   static constexpr Index kLanes = 32;
   using H = uint16_t __attribute__((vector_size(2 * kLanes)));
   using Mask = __mmask32;
+
+  // With kRoomy, the lanes fill whole groups and the stream is long enough. With kExpanding, the CPU also has VBMI2.
+  enum Path { kCareful, kRoomy, kExpanding };
 
   static INLINE H all(uint16_t x) { return H{} + x; }
   static INLINE H pick(Mask mask, H yes, H no) { return (H)_mm512_mask_blend_epi16(mask, (__m512i)no, (__m512i)yes); }
@@ -69,11 +73,12 @@ class FastReader {
   };
 
   // The next unit for each lane that wants one. Other lanes get anything.
-  template <bool Careful>
+  template <Path Taken>
   INLINE H take(Index& at, Mask wanted) const {
-    if constexpr (Careful) {  // Past the end it reads zeros, and `at` then shows the overrun.
-      const auto half = [&](uint16_t set) {
-        const __m256i units = _mm256_maskz_loadu_epi16(first_lanes((size_ - at) / 2), stream_ + least(at, size_));
+    if constexpr (Taken != kExpanding) {
+      const auto half = [&](uint16_t set) {  // Past the end it reads zeros, and `at` then shows the overrun.
+        const __m256i units = Taken == kRoomy ? load_as<__m256i>(stream_ + at)
+                                              : _mm256_maskz_loadu_epi16(first_lanes((size_ - at) / 2), stream_ + least(at, size_));
         at += 2 * Index(__builtin_popcount(set));
         return _mm512_maskz_expand_epi32(set, _mm512_cvtepu16_epi32(units));
       };
@@ -88,8 +93,8 @@ class FastReader {
   }
 
   // One element for each of the first `count` lanes. Each instruction waits for the one before, so `Group` vectors go through
-  // every stage together. Unless it is `Careful`, the lanes fill whole groups, the stream is long enough, and the CPU has VBMI2.
-  template <bool Careful, int Group>
+  // every stage together.
+  template <Path Taken, int Group>
   INLINE void step(Index& at, const uint16_t* contexts, uint16_t* uppers, Index count) {
     constexpr int kSpare = 16 - S::kTakenBits;  // The bits of the low half that lie above the slot.
     const auto starts = starts_;
@@ -112,7 +117,7 @@ class FastReader {
       UNROLL for (int v = 0; v < Group; ++v) {
         const Search& found = searches[v];
         const Index lane = first + v * kLanes;
-        const Mask active = Careful ? first_lanes(count - lane) : ~0u;
+        const Mask active = Taken == kCareful ? first_lanes(count - lane) : ~0u;
         const H low = load_as<H>(lows_ + lane), high = load_as<H>(highs_ + lane);
         // The new state is frequency * (the state above its slot) + the slot's place in its symbol, in 32 bits.
         const H frequency = ((found.next | 63) - found.entry) >> 6, factor = frequency << kSpare;
@@ -129,7 +134,7 @@ class FastReader {
         highest = key > highest ? key : highest;
       }
       UNROLL for (int v = 0; v < Group; ++v) {
-        store(lows_ + first + v * kLanes, pick(hungry[v], take<Careful>(at, hungry[v]), lows[v]));
+        store(lows_ + first + v * kLanes, pick(hungry[v], take<Taken>(at, hungry[v]), lows[v]));
         store(highs_ + first + v * kLanes, pick(hungry[v], lows[v], highs[v]));
       }
       // A vector's elements take 64 bytes, and about two thirds of that in the stream.
@@ -139,7 +144,7 @@ class FastReader {
     if (__builtin_expect(at_least(highest, escape), 0))
       for (Index lane = 0; lane < count; lane += kLanes) {
         const Mask escaped = at_least(keys[size_t(lane) / kLanes], escape);
-        store(uppers + lane, pick(escaped, take<Careful>(at, escaped), load_as<H>(uppers + lane)));
+        store(uppers + lane, pick(escaped, take<Taken>(at, escaped), load_as<H>(uppers + lane)));
       }
   }
 

@@ -27,8 +27,8 @@ def describe(value, arrays):
     if isinstance(value, np.ndarray):
         index, _ = arrays.setdefault((value.ctypes.data, value.shape, value.strides, value.dtype), (len(arrays), value))
         return {"array": index}
-    if isinstance(value, bytes):
-        return {"bytes": stored(value)}
+    if isinstance(value, bytes | memoryview):
+        return {"bytes": stored(bytes(value))}
     return [describe(item, arrays) for item in value] if isinstance(value, list | tuple) else value
 
 

@@ -11,14 +11,16 @@ from kvdelta.cache.kvcache import KVCache
 from kvdelta.kernels.interface import Sums
 
 
-def row_sums(cache: KVCache, bounds: Sequence[int], others: KVCache | None = None) -> Sums:
+def row_sums(cache: KVCache, bounds: Sequence[int], others: KVCache | None = None, pairs: Sums | None = None) -> Sums:
     """Of each layer's keys and values, and then of its other parts. The sums of adjacent runs add up.
 
     Args:
         others: The cache that has the other parts, if not this one.
+        pairs: The sums of the keys and values, if they are known.
     """
     others = cache if others is None else others
-    pairs = _sums([part for layer in cache.attention for part in layer.pair], cache.stop, bounds)
+    if pairs is None:
+        pairs = _sums([part for layer in cache.attention for part in layer.pair], cache.stop, bounds)
     rest = [part for layer in others.attention for part in layer.others]
     return np.concatenate([pairs, _sums(rest, others.stop, bounds)], 1) if rest else pairs
 

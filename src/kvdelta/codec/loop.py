@@ -79,7 +79,7 @@ class Coding:
         span.stepwise = False
         for _ in self.layers(span):
             pass
-        return [digest_of(sums) for sums in row_sums(span.cache, span.bounds, self.cache)]
+        return [digest_of(sums) for sums in row_sums(span.cache, span.bounds, self.cache, span.sums)]
 
 
 class Context:

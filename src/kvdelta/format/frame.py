@@ -154,8 +154,13 @@ def damaged(cause: str) -> FrameError:
     return FrameError(f"The frame is damaged: {cause}. Use another copy, or prefill the text again.")
 
 
-def _record(body: bytes, seed: int) -> tuple[bytes, bytes]:
-    return body, _CHECKSUM.pack(xxhash.xxh3_64_intdigest(body, seed))
+def _record(pieces: Iterable[bytes | memoryview], seed: int) -> Iterator[bytes]:
+    """The pieces and their checksum. Joining them here would copy every byte once more."""
+    hasher = xxhash.xxh3_64(seed=seed)
+    for piece in filter(None, pieces):
+        hasher.update(piece)
+        yield bytes(piece)
+    yield _CHECKSUM.pack(hasher.intdigest())
 
 
 def take(data: memoryview, at: int, size: int) -> memoryview:
@@ -191,15 +196,15 @@ def read_opening(data: memoryview, magic: bytes, kind: type[T], latest: int) -> 
         raise damaged(f"its header is malformed ({error})") from error
 
 
-def _with_streams(fields: bytes, streams: Sequence[bytes | memoryview]) -> bytes:
-    return b"".join([fields, struct.pack(f"<{len(streams)}I", *map(len, streams)), *streams])
+def _with_streams(fields: bytes, streams: Sequence[bytes | memoryview]) -> list[bytes | memoryview]:
+    return [fields + struct.pack(f"<{len(streams)}I", *map(len, streams)), *streams]
 
 
 def write(header: Header, tokens: Tensor, chunks: Iterable[Chunk], state: PackedState | None = None) -> Iterator[bytes]:
     """A frame's bytes, piece by piece."""
     first, seed = opening(MAGIC, header, header.version)
     yield first
-    yield from _record(b"" if header.prediction.codes_tokens else tokens.numpy().astype("<u4").tobytes(), seed)
+    yield from _record([] if header.prediction.codes_tokens else [tokens.numpy().astype("<u4").tobytes()], seed)
     index = 0
     for index, chunk in enumerate(chunks, 1):
         fields = _CHUNK.pack(chunk.stop - chunk.start, chunk.parameter, chunk.digest)

@@ -106,9 +106,11 @@ class Kernels:
     def unpack(
         self,
         tables: FastTables,
-        streams: Sequence[_Array],
+        streams: Sequence[bytes | memoryview],
         parts: Sequence[object],
         exponents: Sequence[int],
         threads: int,
         /,
     ) -> bool: ...
+    def pack_layers(self, tables: FastTables, parts: Sequence[object], exponents: Sequence[int], stop: int, bounds: Sequence[int], sums: _Array, threads: int, /) -> list[bytes]: ...
+    def unpack_layers(self, tables: FastTables, streams: Sequence[bytes | memoryview], parts: Sequence[object], exponents: Sequence[int], stop: int, bounds: Sequence[int], sums: _Array, threads: int, /) -> bool: ...

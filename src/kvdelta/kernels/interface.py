@@ -208,5 +208,17 @@ class Kernels(Hashable, Protocol):
         A stream has no checksum, so damage can also show as wrong values.
         """
 
+    def pack_layers(self, parts: Sequence[Tensor], stop: int, bounds: Sequence[int]) -> tuple[list[bytes], Sums | None]:
+        """A stream for each run between `bounds`, and within that for each layer. `packed_layers` gives its layout.
+
+        `parts` are each layer's keys and values, which end at position `stop`. A back end that can take their
+        `checksum` on the way returns it too.
+        """
+
+    def unpack_layers(
+        self, streams: Sequence[bytes | memoryview], parts: Sequence[Tensor], stop: int, bounds: Sequence[int]
+    ) -> tuple[bool, Sums | None]:
+        """The reverse of `pack_layers`. The flag is that of `unpack`."""
+
     def chunks_at_once(self) -> int:
         """How many chunks to pass in one call to keep this back end busy."""

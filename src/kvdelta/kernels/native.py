@@ -1,4 +1,4 @@
-"""The C++ back ends (`portable`, `avx2`, `avx512` and `neon`): thin wrappers over the extension built from csrc/."""
+"""The C++ back ends (`portable`, `avx2` and the others): thin wrappers over the extension built from csrc/."""
 
 import dataclasses
 import functools
@@ -193,8 +193,18 @@ class NativeKernels:
         return self._kernels.pack(_fast_tables(), *_elements_and_exponents(parts), torch.get_num_threads())
 
     def unpack(self, streams: Sequence[bytes | memoryview], parts: Sequence[Tensor]) -> bool:
-        arrays = [np.frombuffer(stream, np.uint8) for stream in streams]
-        return self._kernels.unpack(_fast_tables(), arrays, *_elements_and_exponents(parts), torch.get_num_threads())
+        return self._kernels.unpack(_fast_tables(), streams, *_elements_and_exponents(parts), torch.get_num_threads())
+
+    def pack_layers(self, parts: Sequence[Tensor], stop: int, bounds: Sequence[int]) -> tuple[list[bytes], Sums]:
+        sums, rows = np.zeros((len(bounds) - 1, len(parts), 2), np.uint32), _elements_and_exponents(parts)
+        return self._kernels.pack_layers(_fast_tables(), *rows, stop, bounds, sums, torch.get_num_threads()), sums
+
+    def unpack_layers(
+        self, streams: Sequence[bytes | memoryview], parts: Sequence[Tensor], stop: int, bounds: Sequence[int]
+    ) -> tuple[bool, Sums]:
+        sums, rows = np.zeros((len(bounds) - 1, len(parts), 2), np.uint32), _elements_and_exponents(parts)
+        threads = torch.get_num_threads()
+        return self._kernels.unpack_layers(_fast_tables(), streams, *rows, stop, bounds, sums, threads), sums
 
     def chunks_at_once(self) -> int:
         """A whole number for each thread."""

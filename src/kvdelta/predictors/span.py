@@ -21,7 +21,7 @@ from kvdelta.cache.layers import Rows, rows_of
 from kvdelta.format.frame import Chunk, cut, damaged
 from kvdelta.kernels import threads
 from kvdelta.kernels.elements import as_integers
-from kvdelta.kernels.interface import BLOCK, MAX_LANES, Coder, Kernels, LayerSlice, Observation
+from kvdelta.kernels.interface import BLOCK, MAX_LANES, Coder, Kernels, LayerSlice, Observation, Sums
 
 Streams = list[list[bytes | memoryview]]  # By chunk, and then by layer or by piece.
 
@@ -50,6 +50,7 @@ class Span(ABC):
     """`cache` holds the true rows before `start`, and those of each layer that has been coded."""
 
     stepwise = True  # Whether its user looks at the layers as they are coded. If not, a predictor may code all at once.
+    sums: Sums | None = None  # The checksum of the coded rows, if the predictor took it on the way.
 
     def __init__(self, cache: KVCache, chunks: Sequence[Chunk]) -> None:
         self._decoding = bool(chunks[0].streams)

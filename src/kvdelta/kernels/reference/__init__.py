@@ -6,10 +6,11 @@ exactly, so the order of its terms does not matter.
 
 import torch
 
+from kvdelta.kernels.packed_layers import LayersByParts
 from kvdelta.kernels.reference import attention, checksum, fast, layer, products, rows
 
 
-class ReferenceKernels:
+class ReferenceKernels(LayersByParts):
     name = "reference"
     device = torch.device("cpu")
 

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from kvdelta.kernels.interface import Kernels, Sums
+from kvdelta.kernels.packed_layers import LayersByParts
 from kvdelta.kernels.triton import attention, checksum, fast, layer, products
 
 
-class TritonKernels:
+class TritonKernels(LayersByParts):
     name = "triton"
 
     rms = staticmethod(products.rms)

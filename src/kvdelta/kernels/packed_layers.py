@@ -1,0 +1,49 @@
+"""Packing whole layers, for a back end that packs only single parts. This specifies `Kernels.pack_layers`.
+
+A layer's stream is the size of its keys' stream, that stream, and then its values'. A run with no rows has none.
+"""
+
+import itertools
+import struct
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from kvdelta.kernels.interface import Sums
+
+_KEYS_SIZE = struct.Struct("<I")
+
+
+def _runs(parts: Sequence[Tensor], stop: int, bounds: Sequence[int]) -> list[Tensor]:
+    return [
+        part[:, max(first - stop + part.shape[1], 0) : max(last - stop + part.shape[1], 0)]
+        for first, last in itertools.pairwise(bounds)
+        for part in parts
+    ]
+
+
+class LayersByParts(ABC):
+    @abstractmethod
+    def pack(self, parts: Sequence[Tensor]) -> list[bytes]: ...
+
+    @abstractmethod
+    def unpack(self, streams: Sequence[bytes | memoryview], parts: Sequence[Tensor]) -> bool: ...
+
+    def pack_layers(self, parts: Sequence[Tensor], stop: int, bounds: Sequence[int]) -> tuple[list[bytes], Sums | None]:
+        runs = _runs(parts, stop, bounds)
+        filled = [run for run in runs if run.numel()]
+        packed = iter(self.pack(filled) if filled else ())
+        pairs = ((next(packed), next(packed)) if keys.numel() else None for keys in runs[::2])
+        return [b"".join([_KEYS_SIZE.pack(len(pair[0])), *pair]) if pair else b"" for pair in pairs], None
+
+    def unpack_layers(
+        self, streams: Sequence[bytes | memoryview], parts: Sequence[Tensor], stop: int, bounds: Sequence[int]
+    ) -> tuple[bool, Sums | None]:
+        runs, halves = _runs(parts, stop, bounds), list[bytes | memoryview]()
+        for stream in (stream for stream, keys in zip(streams, runs[::2], strict=True) if keys.numel()):
+            if len(stream) < _KEYS_SIZE.size:
+                return False, None
+            middle = _KEYS_SIZE.size + _KEYS_SIZE.unpack_from(stream)[0]
+            halves += stream[_KEYS_SIZE.size : middle], stream[middle:]
+        return not halves or self.unpack(halves, [run for run in runs if run.numel()]), None
