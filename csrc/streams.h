@@ -124,6 +124,7 @@ class Decoder {
   template <int Group>
   INLINE bool pop_symbols(const BlockElements<W::kBytes>& block, Index count, const Grid* grids, I* symbols) {
     if constexpr (Group > 0 && kSearches && W::kBytes > 1) {  // Most FP8 elements span several cells.
+      if (spans_cells(grids)) return look_up<true>(block, 0, count, grids, symbols);
       bool plain = true;
       for (Index at = 0; at < count; at += Group * kParts)
         for (unsigned left = search<W, Group>(*layer_.search, grids + at, states_ + at, symbols + at); __builtin_expect(left, 0); left &= left - 1)
@@ -131,6 +132,11 @@ class Decoder {
       return plain;
     }
     return look_up<(Group > 0)>(block, 0, count, grids, symbols);
+  }
+
+  // Whether a token's expected elements are wider than their cells, as a lossy rung's are. A search would fail for those.
+  static INLINE bool spans_cells(const Grid* grids) {
+    return lanes_set(W::wide(grids[0], grids[0].origin + kCells / 2) & W::wide(grids[1], grids[1].origin + kCells / 2)) == (1u << kWidth) - 1;
   }
 
   NOINLINE bool look_up_token(const BlockElements<W::kBytes>& block, Index at, const Grid* grids, I* symbols) {

@@ -148,6 +148,9 @@ def test_bench_measures_every_method(run, zoo, raw, dtype):
     assert bits.keys() == {
         "prefill fp32",
         "prefill bf16",
+        "plain copy",
+        "fast",
+        "layerwise",
         "static",
         "linear",
         "draft",

@@ -131,6 +131,22 @@ def test_strided_parts_of_mixed_formats_touch_only_their_own_elements(backend, s
     assert backend.unpack(streams, into) and all(map(same_bits, out, expected))
 
 
+@native
+@pytest.mark.parametrize("count", [1, 3])
+def test_layers_are_packed_as_their_parts_are_and_come_with_their_checksums(backend, count):
+    """The second layer is a window, which has no row in the first run and only some in the second."""
+    shapes = [((2, 70, 32), torch.bfloat16), ((3, 25, 8), torch.float32), ((1, 70, 5), torch.float8_e4m3fn)]
+    parts, where = [rows_like(*each) for each in shapes for _ in "kv"], (100, [30, 60, 99, 100])
+    streams, out = REFERENCE.pack_layers(parts, *where)[0], blanks(parts)
+    expected = [REFERENCE.checksum([part], *where)[:, 0].tolist() for part in parts]
+    with threads(count):
+        (ours, sums), (intact, again) = backend.pack_layers(parts, *where), backend.unpack_layers(streams, out, *where)
+    assert ours == streams and not streams[1] and intact and all(map(same_bits, out, parts))
+    assert sums.swapaxes(0, 1).tolist() == again.swapaxes(0, 1).tolist() == expected
+    for spoilt in (b"", streams[0][:3], streams[0][:-1], b"\xff" * 4 + streams[0][4:]):
+        assert not any(each.unpack_layers([spoilt, *streams[1:]], out, *where)[0] for each in (backend, REFERENCE))
+
+
 @pytest.mark.parametrize(
     ("dtype", "shape", "columns", "rows", "bits"),
     [

@@ -1,6 +1,7 @@
 """Every back end gives the reference's bits, and the reference is close to the float arithmetic that it stands for."""
 
 import dataclasses
+import itertools
 import math
 
 import pytest
@@ -14,6 +15,8 @@ from kvdelta.kernels.elements import FORMATS
 from kvdelta.kernels.fine import FineProduct, quantize_remainder
 from kvdelta.kernels.interface import HeadGains, LayerModel, LayerSlice, Matrix, Stream, hadamard_size, padded
 from kvdelta.kernels.reference import products, rows
+from kvdelta.kernels.threads import share
+from kvdelta.profiles.parts import independent_model
 
 REFERENCE = kernels.select("reference")
 native = pytest.mark.parametrize("backend", [kernels.select(name) for name in NATIVE], ids=NATIVE)
@@ -291,6 +294,36 @@ def test_shapes_that_do_not_fit_never_reach_a_kernel(backend):
     ):
         with pytest.raises(ValueError, match="kernel arguments"):
             backend.coder(model).encode(dataclasses.replace(layer_slice, **wrong), 32)
+
+
+@pytest.mark.parametrize("lanes", [32, 64, 256])
+@pytest.mark.parametrize(("centre", "outliers"), [(0.0, 0.0), (0.0, 0.01), (192.0, 0.0)])
+def test_one_chunk_of_whole_blocks_is_the_same_on_any_threads(lanes, centre, outliers):
+    """Whole blocks are searched in registers, except for outliers, and for elements far coarser than their spread."""
+    tokens, order = 250, torch.arange(64, dtype=torch.int32)
+    regression = REFERENCE.quantize(torch.randn(32, 32) / 50, torch.ones(32), 1)
+    model = dataclasses.replace(independent_model(order, torch.full((2,), -1).int(), 4), regression=regression)
+    noise = torch.randn(2, 1, tokens, 32) * (1 + 30 * (torch.rand(2, 1, tokens, 32) < outliers))
+    mean, none = torch.full((tokens, 64), centre), torch.empty(tokens, 0)
+    layer_slice = LayerSlice(
+        *(centre + noise).bfloat16(), torch.ones(64), mean, torch.ones(1, 64), none, none, none.T.int(), [0, tokens]
+    )
+    streams, seen = REFERENCE.coder(model).encode(layer_slice, lanes)
+    for name, count in itertools.product(NATIVE, (1, 2, 5)):
+        with threads(count):
+            coder, empty = kernels.select(name).coder(model), blank(layer_slice)
+            intact, decoded = coder.decode(empty, [Stream(lanes, streams[0])])
+            assert coder.encode(layer_slice, lanes)[0] == streams
+        assert intact and same_bits(empty.values, layer_slice.values) and all(map(same_bits, decoded, seen))
+
+
+def test_shared_work_is_done_once_and_its_errors_reach_the_caller():
+    done = []
+    with threads(2):
+        share(done.append, range(20))
+        with pytest.raises(ZeroDivisionError):
+            share(lambda item: 1 / (item - 13), range(20))
+        assert sorted(done) == list(range(20)) and torch.get_num_threads() == 2
 
 
 def test_unknown_back_end_is_named(monkeypatch):

@@ -85,6 +85,21 @@ def test_plan_says_what_fits_in_memory(run, tmp_path):
     assert "not both" in run("plan", "-m", ".").error
 
 
+@pytest.mark.parametrize("name", ["llama", "qwen2", "lfm2"])
+def test_saved_caches_are_measured_without_their_model(run, zoo, name):
+    kvdelta.Codec.from_caches([zoo.cache(200, name, seed=x) for x in range(8)], predictor="layerwise", name=name)
+    (kv := zoo.cache(300, name, seed=9)).producer = None
+    kv.save("kv.safetensors")
+    common = "bench", "--cache", "kv.safetensors", "--repeats", 1, "-p", "fast", "-p", "layerwise"
+    report = run(*common, "--profile", name, "--threads", 2, "--json").json()
+    rows = {row["method"]: row for row in report["rows"]}
+    assert rows["plain copy"]["bits_per_value"] >= 16 > rows["fast"]["bits_per_value"] and "zipnn" in rows
+    row = rows["layerwise"]
+    assert 2 * row["restore_bytes_per_core_second"] == pytest.approx(row["restore_tokens_per_second"] * kv.nbytes / 300)
+    assert row["reused_bytes_per_core_second"] > 0 and row["restore_speedup"] is None
+    assert "needs a profile" in run(*common).error and "Leave out" in run(*common, "--tokens", 5).error
+
+
 def test_the_resident_benchmark(measure):
     rows = measure(
         "bench", "resident", "--tokens", 400, "--steps", 3, "-p", "linear", "-p", "linear@1", "--json"

@@ -15,7 +15,7 @@ from kvdelta.bench.suite import Report
 from kvdelta.errors import UsageError
 from kvdelta.io import files
 
-_MARKS = {"lossless": "C0o", "lossy": "C1s", "other compressors": "C7^"}
+_MARKS = {"lossless": "C0o", "lossy": "C1s", "others": "C7^"}
 
 
 def check_target(path: Path, overwrite: bool, suffixes: tuple[str, ...] = (".png", ".svg", ".pdf")) -> None:
@@ -98,7 +98,7 @@ def ladder_chart(report: Report) -> Any:
                 color="grey",
             )
             continue
-        kind = "other compressors" if row.method in peers.NAMES else "lossy" if "@" in row.method else "lossless"
+        kind = "others" if row.method in peers.NAMES else "lossy" if "@" in row.method else "lossless"
         axes.plot(time, row.bits_per_value, _MARKS[kind], label=kind)
         point = time, row.bits_per_value
         crowded = any(1 < x / time < 3 and abs(point[1] - y) < 0.55 for x, y in points)  # By one to its right.

@@ -41,9 +41,8 @@ def _pcodec(elements: Tensor) -> Peer:
 
 
 _PEERS = {"zstd": ("zstandard", _zstd), "zipnn": ("zipnn", _zipnn), "pcodec": ("pcodec", _pcodec)}
-
-
-NAMES = tuple(_PEERS)
+COPY = "plain copy"
+NAMES = (*_PEERS, COPY)
 
 
 def missing() -> list[str]:

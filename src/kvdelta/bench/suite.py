@@ -16,6 +16,7 @@ from kvdelta.bench import coder, peers, published, rungs, texts
 from kvdelta.bench.meters import measure
 from kvdelta.bench.rungs import Cost
 from kvdelta.cache import KVCache
+from kvdelta.errors import UsageError
 from kvdelta.io.progress import Progress
 from kvdelta.kernels.elements import FORMAT_OF
 from kvdelta.models import prefill
@@ -51,6 +52,9 @@ class Row:
     restore_speedup: float | None
     peak_bytes: int | None
     bits_by_layer: list[float]
+    encode_bytes_per_core_second: float | None  # Of the raw cache.
+    restore_bytes_per_core_second: float | None
+    reused_bytes_per_core_second: float | None  # For a restore into memory that is there already.
 
 
 @dataclass(frozen=True)
@@ -81,28 +85,31 @@ class _Case:
             values = [getattr(cost, name) for cost in self.costs[method]]
             return None if None in values else statistics.fmean(values)
 
-        tokens, values = len(self.windows[0]), self.caches[0].numel()
-        fastest = min(mean(method, "restore_seconds") or 0 for method in self.costs if method.startswith("prefill"))
-        rows = []
-        for method in self.costs:
-            size, encode, restore, peak = (
-                mean(method, name) for name in ("bytes", "encode_seconds", "restore_seconds", "peak_bytes")
+        kv, threads = self.caches[0], torch.get_num_threads()
+        prefills = (mean(method, "restore_seconds") or 0 for method in self.costs if method.startswith("prefill"))
+        fastest, rows = min(prefills, default=None), []
+        for method, costs in self.costs.items():
+            size, encode, restore, reused, peak = (
+                mean(method, name)
+                for name in ("bytes", "encode_seconds", "restore_seconds", "reused_seconds", "peak_bytes")
             )
-            rates = encode and tokens / encode, restore and tokens / restore
-            speedups = encode and fastest / encode, restore and fastest / restore
+            rates = [seconds and len(kv) / seconds for seconds in (encode, restore)]
+            speedups = [seconds and fastest and fastest / seconds for seconds in (encode, restore)]
+            by_layer = [statistics.fmean(x) for x in zip(*(cost.bits_by_layer for cost in costs), strict=True)]
+            each_core = [seconds and kv.nbytes / seconds / threads for seconds in (encode, restore, reused)]
             rows.append(
                 Row(
                     self.text,
-                    tokens,
+                    len(kv),
                     method,
-                    size and 8 * size / values,
-                    *rates,
-                    *speedups,
+                    size and 8 * size / kv.numel(),
+                    rates[0],
+                    rates[1],
+                    speedups[0],
+                    speedups[1],
                     None if peak is None else int(peak),
-                    [
-                        statistics.fmean(x)
-                        for x in zip(*(cost.bits_by_layer for cost in self.costs[method]), strict=True)
-                    ],
+                    by_layer,
+                    *each_core,
                 )
             )
         return rows
@@ -115,10 +122,28 @@ def _behind_another_header(ids: Tensor) -> Tensor:
 
 def _compare_peers(case: _Case, repeats: int) -> None:
     for kv in case.caches:
+        case.costs[peers.COPY].append(rungs.plain_copy(kv, repeats))
         for name, peer in peers.installed(kv).items():
             encoded = measure(peer.compress, repeats)
             restored = measure(functools.partial(peer.decompress, encoded.result), repeats)
             case.costs[name].append(Cost(len(encoded.result), encoded.seconds, restored.seconds, restored.peak_bytes))
+
+
+def run_saved(paths: Sequence[Path], settings: Settings, track: Progress) -> Report:
+    """On raw cache files. No model is run, so there is no prefill to compare with."""
+    cases = [_Case(path.name, [], [KVCache.load(path).map(torch.clone)]) for path in paths]
+    for case in track(cases, "Measuring"):
+        if not len(kv := case.caches[0]):
+            raise UsageError(f"{case.text} holds no tokens. Give a cache that `kvdelta prefill` wrote.")
+        for rung in settings.rungs:
+            codec = rungs.codec_for_saved(kv, rung, settings.model, settings.profile, settings.small_model)
+            case.costs[rung].append(rungs.cost(codec, kv, settings.repeats, reuse=True))
+        if not settings.quick:
+            _compare_peers(case, settings.repeats)
+    first, rows = cases[0].caches[0], [row for case in cases for row in case.rows()]
+    name = settings.model or (first.producer and first.producer.name) or cases[0].text
+    missing = [] if settings.quick else peers.missing()
+    return Report(name, FORMAT_OF[first.dtype].name, kernels.select().name, torch.get_num_threads(), rows, {}, missing)
 
 
 def run(settings: Settings, track: Progress) -> Report:
@@ -149,7 +174,7 @@ def run(settings: Settings, track: Progress) -> Report:
                 if codec.rung.method.takes_reference
                 else None
             )
-            case.costs[rung].append(rungs.cost(codec, case.caches[-1], settings.repeats, reference))
+            case.costs[rung].append(rungs.cost(codec, case.caches[-1], settings.repeats, reference, reuse=True))
     dtype = cases[0].caches[0].dtype
     if not settings.quick:
         for case in track(cases, "Measuring peers"):

@@ -7,6 +7,7 @@ import typer
 
 from kvdelta.cli import options, output, tables
 from kvdelta.cli.output import number
+from kvdelta.errors import UsageError
 from kvdelta.io import files
 from kvdelta.io.units import format_size
 
@@ -30,6 +31,10 @@ def bench(
     text: options.Texts = None,
     tokens: Lengths = None,
     windows: Annotated[int, typer.Option(min=1, help="Windows from each text.")] = 2,
+    cache: Annotated[
+        list[Path] | None, typer.Option(help="A raw cache file, in place of a prefill. Repeatable.")
+    ] = None,
+    threads: options.Threads = None,
     repeats: Annotated[int, typer.Option(min=1, help="Each time is the best of this many.")] = 3,
     dtype: options.Dtype = None,
     profile: options.Profile = None,
@@ -44,6 +49,8 @@ def bench(
     """Measure size, speed and memory beside prefill and other compressors."""
     if context.invoked_subcommand:
         return None
+    if cache and (text or tokens or dtype or report or device != "cpu"):
+        raise UsageError("A --cache is measured as it is. Leave out --text, --tokens, --dtype, --device and --report.")
     if device != "cpu":
         return _on_gpu(model, device, predictor or ["static", "linear", "linear@1", "draft"], tokens or [8192], json)
     from kvdelta.bench import charts, rungs, suite
@@ -53,14 +60,17 @@ def bench(
         charts.check_target(chart, force)
     if report:
         charts.check_target(report, force, (".html",))
-    model = model or options.DEMO_MODEL
-    names = predictor or [*rungs.suitable(model), *(rungs.REPORTED if report else ())]
+    if cache:
+        model, names = model or "", predictor or list(rungs.WITHOUT_WEIGHTS)
+    else:
+        model = model or options.DEMO_MODEL
+        names = predictor or [*rungs.suitable(model), *(rungs.REPORTED if report else ())]
     settings = suite.Settings(
         model, text or [None], names, tokens or [1024], windows, repeats, dtype, profile, small_model, quick
     )
-    result = suite.run(settings, Progress(True))
-    threads = "1 thread" if result.threads == 1 else f"{result.threads} threads"
-    title = f"{result.model}, {result.dtype} cache, {result.kernels} kernels, {threads}"
+    with options.on_threads(threads):
+        result = suite.run_saved(cache, settings, Progress(True)) if cache else suite.run(settings, Progress(True))
+    title = f"{result.model}, {result.dtype} cache, {result.kernels} kernels, {output.threads(result.threads)}"
     if chart:
         charts.save(charts.ladder_chart(result), chart, force)
     if report:
@@ -69,6 +79,7 @@ def bench(
         return output.as_json(result)
     output.say(title)
     output.table(*tables.costs(result), 2)
+    output.say("MB/s are of the raw cache, for each thread. A restore breaks even with a prefill of its own tokens/s.")
     for name, rate in result.coder_values_per_second.items():
         output.say(f"Decoding on one core, {name}'s coder alone: {rate / 1e6:,.1f} million values/s")
     return output.not_installed(result.not_installed)

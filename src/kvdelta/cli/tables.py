@@ -1,5 +1,6 @@
 """Tables that both the terminal and the report show."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from kvdelta.cli.output import number
@@ -7,7 +8,7 @@ from kvdelta.io.units import format_size
 
 if TYPE_CHECKING:
     from kvdelta.bench.quality import Quality
-    from kvdelta.bench.suite import Report
+    from kvdelta.bench.suite import Report, Row
 
 Table = tuple[list[str], list[tuple[str, ...]]]
 
@@ -15,20 +16,24 @@ Table = tuple[list[str], list[tuple[str, ...]]]
 def costs(report: "Report") -> Table:
     from kvdelta.bench.quality import label
 
-    rows = [
-        (
-            row.text,
-            label(row.method),
-            f"{row.tokens:,}",
-            number(row.bits_per_value, ".2f"),
-            *(number(rate, ",.0f") for rate in (row.encode_tokens_per_second, row.restore_tokens_per_second)),
-            *(number(ratio, ".2f", "x") for ratio in (row.encode_speedup, row.restore_speedup)),
-            "" if row.peak_bytes is None else format_size(row.peak_bytes),
-        )
-        for row in report.rows
-    ]
-    speeds = ["encode\ntokens/s", "restore\ntokens/s", "encode vs\nprefill", "restore vs\nprefill"]
-    return ["text", "method", "tokens", "bits/\nvalue", *speeds, "peak\nmemory"], rows
+    def megabytes(rate: float | None) -> str:
+        return number(rate and rate / 1e6, ",.0f")
+
+    columns: dict[str, Callable[[Row], str]] = {
+        "text": lambda row: row.text,
+        "method": lambda row: label(row.method),
+        "tokens": lambda row: f"{row.tokens:,}",
+        "bits/\nvalue": lambda row: number(row.bits_per_value, ".2f"),
+        "encode\nMB/s": lambda row: megabytes(row.encode_bytes_per_core_second),
+        "restore\nMB/s": lambda row: megabytes(row.restore_bytes_per_core_second),
+        "in reused\nmemory": lambda row: megabytes(row.reused_bytes_per_core_second),
+        "restore\ntokens/s": lambda row: number(row.restore_tokens_per_second, ",.0f"),
+        "encode vs\nprefill": lambda row: number(row.encode_speedup, ".2f", "x"),
+        "restore vs\nprefill": lambda row: number(row.restore_speedup, ".2f", "x"),
+        "peak\nmemory": lambda row: "" if row.peak_bytes is None else format_size(row.peak_bytes),
+    }
+    filled = {heading: cell for heading, cell in columns.items() if any(map(cell, report.rows))}
+    return list(filled), [tuple(cell(row) for cell in filled.values()) for row in report.rows]
 
 
 def fidelity(quality: "Quality") -> Table:

@@ -112,5 +112,26 @@ class Kernels:
         threads: int,
         /,
     ) -> bool: ...
-    def pack_layers(self, tables: FastTables, parts: Sequence[object], exponents: Sequence[int], stop: int, bounds: Sequence[int], sums: _Array, threads: int, /) -> list[bytes]: ...
-    def unpack_layers(self, tables: FastTables, streams: Sequence[bytes | memoryview], parts: Sequence[object], exponents: Sequence[int], stop: int, bounds: Sequence[int], sums: _Array, threads: int, /) -> bool: ...
+    def pack_layers(
+        self,
+        tables: FastTables,
+        parts: Sequence[object],
+        exponents: Sequence[int],
+        stop: int,
+        bounds: Sequence[int],
+        sums: _Array,
+        threads: int,
+        /,
+    ) -> list[bytes]: ...
+    def unpack_layers(
+        self,
+        tables: FastTables,
+        streams: Sequence[bytes | memoryview],
+        parts: Sequence[object],
+        exponents: Sequence[int],
+        stop: int,
+        bounds: Sequence[int],
+        sums: _Array,
+        threads: int,
+        /,
+    ) -> bool: ...
