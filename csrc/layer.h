@@ -200,27 +200,27 @@ class LayerCoder {
   Buffer<I> elements_;
 };
 
-// Rotates the mean, and writes it to the cache rounded to the nearest finite elements. It goes a few tokens at a time, so
-// that their means are read from memory once.
+// Rotates the mean, and writes it to the cache rounded to the nearest finite elements. It goes token by token, so that the
+// means are read in the order in which they lie.
 template <class W>
 void emit(const Layer& layer, Chunk& c) {
-  constexpr Index kTokens = 32;
   Buffer<BlockElements<W::kBytes>> blocks(layer.blocks);
+  Buffer<float> inverses(layer.blocks * kBlock);
   for (Index b = 0; b < layer.blocks; ++b) new (blocks + b) BlockElements<W::kBytes>(c, layer.channels + b * kBlock);
-  for (Index top = 0; top < c.tokens; top += kTokens)
+  for (Index i = 0; i < layer.blocks * kBlock; i += kWidth) store(inverses + i, 1.0f / load(c.unit + i));
+  for (Index t = 0; t < c.tokens; ++t) {
+    const float *const mean = c.mean[t], *const cosines = c.cos[t], *const sines = c.sin[t];
     for (Index b = 0; b < layer.blocks; ++b)
-      for (int i = 0; i < kHalf; ++i) {
+      UNROLL for (int i = 0; i < kHalf; ++i) {
         const Index first = b * kBlock + kWidth * i, second = first + kBlock / 2, rotation = layer.rotation[b];
-        const F first_inverse = 1.0f / load(c.unit + first), second_inverse = 1.0f / load(c.unit + second);
-        for (Index t = top; t < least(top + kTokens, c.tokens); ++t) {
-          F x = load(c.mean[t] + first), y = load(c.mean[t] + second);
-          if (rotation >= 0) {
-            const F cos = load(c.cos[t] + rotation + kWidth * i), sin = load(c.sin[t] + rotation + kWidth * i);
-            const F rotated = x * cos - y * sin;
-            y = y * cos + x * sin, x = rotated;
-          }
-          if (W::kBytes == 1) x *= first_inverse, y *= second_inverse;
-          blocks[b].write(i, t, W::round(clean(x))), blocks[b].write(i + kHalf, t, W::round(clean(y)));
+        F x = load(mean + first), y = load(mean + second);
+        if (rotation >= 0) {
+          const F cos = load(cosines + rotation + kWidth * i), sin = load(sines + rotation + kWidth * i);
+          const F rotated = x * cos - y * sin;
+          y = y * cos + x * sin, x = rotated;
         }
+        if (W::kBytes == 1) x *= load(inverses + first), y *= load(inverses + second);
+        blocks[b].write(i, t, W::round(clean(x))), blocks[b].write(i + kHalf, t, W::round(clean(y)));
       }
+  }
 }
