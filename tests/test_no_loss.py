@@ -4,6 +4,7 @@ import contextlib
 import io
 import shutil
 import sqlite3
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import redis
@@ -14,6 +15,7 @@ import kvdelta
 from kvdelta import Codec, KVDeltaError, Store, StoreError, StoreWarning, VersionError
 from kvdelta.codec import loop
 from kvdelta.engines.transformers.transcript import Transcript
+from kvdelta.io import scratch
 from kvdelta.profiles import profile
 from kvdelta.store.backends import connect
 from kvdelta.store.chunks import ChunkStorage
@@ -261,6 +263,15 @@ def test_a_hit_does_not_wait_for_a_write_lock(zoo, talk, tmp_path, monkeypatch):
         for folder in tiers:
             stack.enter_context(contextlib.closing(sqlite3.connect(folder / "index.sqlite"))).execute("BEGIN IMMEDIATE")
         assert Store(tiers, codec, max_bytes="1GB").get(kv.tokens).same_bits(kv)
+
+
+def test_a_store_is_made_in_a_folder_that_its_owner_has_locked(talk, tmp_path):
+    """A scratch folder is locked for as long as it lives."""
+    kv = talk(30, 0, 0)
+    with ThreadPoolExecutor() as pool, scratch.folder(tmp_path) as folder:
+        store = Store(folder)
+        assert pool.submit(store.put, kv).result(timeout=60).tokens == 30
+        assert store.get(kv.tokens).same_bits(kv)
 
 
 class Terminal(io.StringIO):

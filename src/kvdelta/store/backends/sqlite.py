@@ -170,8 +170,11 @@ class Index(ForkAware):
 
     @contextlib.contextmanager
     def _alone(self) -> Iterator[None]:
-        """Only one process at a time puts a new index in place."""
-        handle = os.open(files.make_folder(self.path.parent), os.O_RDONLY)
+        """Only one process at a time puts a new index in place.
+
+        The lock has a file of its own, since the folder's owner may hold one on the folder, as `flock DIR` does.
+        """
+        handle = os.open(files.make_folder(self.path.parent) / f"{NAME}-lock", os.O_RDWR | os.O_CREAT, 0o600)
         try:
             fcntl.flock(handle, fcntl.LOCK_EX)
             yield
