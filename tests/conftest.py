@@ -1,4 +1,5 @@
 import functools
+import gc
 import json
 import os
 import secrets
@@ -24,6 +25,15 @@ def home(tmp_path_factory):
         for name, value in servers.CREDENTIALS.items():
             patch.setenv(name, value)
         yield os.environ["KVDELTA_HOME"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """Every measurement starts with a garbage collection, which would take seconds to walk what earlier tests left."""
+    gc.collect()
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

@@ -40,9 +40,10 @@ class Layer:
             [0, tokens],
             BLOCK * chance.choice((1, 1, 1, 2, 3, 32)),
         )
+        self._mean_by_chunk = chance.random() < 0.25
         self._arrays = (  # In the order of `LayerSlice`'s arguments, from the units to the levels.
             self._floats(1.0, width),
-            self._floats(scale, tokens, width),
+            self._floats(scale, 1 if self._mean_by_chunk else tokens, width),
             np.square(self._floats(scale * chance.choice((0.01, 1.0, 100.0)), 1, width)),
             *(self._floats(0.7, tokens, 20) for _ in range(2)),
             self._integers(history, tokens),
@@ -63,7 +64,9 @@ class Layer:
         return [part.tobytes() for part in self._decoded] if intact else None
 
     def _layer_slice(self, elements):
-        return _native.LayerSlice(self._model, self._format, *elements, *self._arrays, self._bounds)
+        return _native.LayerSlice(
+            self._model, self._format, *elements, *self._arrays, self._bounds, self._mean_by_chunk
+        )
 
     def _floats(self, scale, *shape):
         x = (self._numbers.standard_normal(shape) * scale).astype(np.float32)
