@@ -36,6 +36,7 @@ def altered(tmp_path, new_home):
         (lambda info, _: info["shapes"][0].update(key_dim=2**63), LimitError, "channels in a layer"),
         (lambda info, _: info["shapes"][0].update(key_dim=-8, key_heads=-2), ProfileError, "impossible"),
         (lambda info, _: info.update(shapes=[info["shapes"][0] | {"times": 1}] * 1025), LimitError, "layers"),
+        (lambda info, _: info.update(shapes=[]), ProfileError, "no layers"),
         (lambda info, _: info["model"].update(vocabulary=2**64), LimitError, "vocabulary"),
         (lambda info, _: info["model"].update(vocabulary=-(2**64)), ProfileError, "impossible"),
     ],

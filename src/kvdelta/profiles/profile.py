@@ -74,6 +74,8 @@ class ProfileInfo:
         limits.check_limit("tokens in a vocabulary", self.model.vocabulary, limits.MAX_TOKEN_ID + 1)
         for shape in self.shapes:
             limits.check_limit("channels in a layer", shape.channels, limits.MAX_CHANNELS)
+        if not self.shapes:
+            raise ValueError("it has no layers")
         if self.model.vocabulary < 1 or any(min(vars(shape).values()) < 1 for shape in self.shapes):
             raise ValueError("its vocabulary or a layer's shape is impossible")
 
