@@ -1,5 +1,6 @@
 """Every family in docs/models.md resumes, with plain transformers' tokens. The weights are random."""
 
+import copy
 import re
 from pathlib import Path
 
@@ -69,6 +70,19 @@ def test_a_model_that_keeps_state_elsewhere_is_refused_by_name(kind):
     for attempt in (kvdelta.prefill, lambda model, ids: kvdelta.generate(model, Store("memory://"), ids, **GREEDY)):
         with pytest.raises(kvdelta.KVDeltaError, match=f"{type(model).__name__}|state elsewhere"):
             attempt(model, some_tokens(9))
+
+
+def test_a_refusal_for_an_old_transformers_says_to_upgrade(monkeypatch):
+    run = prefill.run
+
+    def run_without_counting(model, ids, cache):
+        run(model, ids, cache)
+        for layer in cache.layers:
+            vars(layer).pop("cumulative_length_linear", None)
+
+    monkeypatch.setattr(prefill, "run", run_without_counting)
+    with pytest.raises(ModelError, match=r"JambaForCausalLM cannot be resumed.*Upgrade transformers"):
+        continuation.takes_several_tokens(copy.deepcopy(build("jamba")))
 
 
 def test_a_model_that_takes_single_tokens_reports_no_hit_when_it_prefills_again():

@@ -39,7 +39,7 @@ Select = Callable[[Tensor], Tensor]  # From a batch, one sequence.
 def _refuse(what: str, thing: object) -> CacheError:
     return CacheError(
         f"{what} is a {type(thing).__name__}, which may hold state that kvdelta does not know and so cannot keep. "
-        "Use a DynamicCache, and a model that keeps all its state in transformers' own layer classes."
+        "Use transformers 5.27 or later, a DynamicCache, and a model that keeps all its state in the usual layers."
     )
 
 

@@ -28,8 +28,8 @@ def takes_several_tokens(model: Any) -> bool:
     return _known[model]
 
 
-def _refuse(model: Any, cause: str) -> ModelError:
-    return ModelError(f"{type(model).__name__} cannot be resumed: {cause}. Call model.generate, without a store.")
+def _refuse(model: Any, cause: object) -> ModelError:
+    return ModelError(f"{type(model).__name__} cannot be resumed. {cause} Plain model.generate still works.")
 
 
 def _probe(model: Any) -> bool:
@@ -39,7 +39,7 @@ def _probe(model: Any) -> bool:
     try:
         kv = KVCache.from_transformers(cache, first)
     except CacheError as error:
-        raise _refuse(model, f"its cache does not hold its state ({str(error).partition('. ')[0]})") from error
+        raise _refuse(model, error) from error
 
     def after(start: Any, tokens: Tensor) -> Tensor:
         states: Tensor = prefill.run(model, tokens, start)[0].float()
@@ -47,7 +47,7 @@ def _probe(model: Any) -> bool:
 
     direct = after(cache, later[:1])  # This also moves on any state that the model's modules hold.
     if not (after(kv.to_transformers(), later[:1]) - direct).norm() <= _TOLERANCE * direct.norm():
-        raise _refuse(model, "it has state that its cache does not hold")
+        raise _refuse(model, "It has state that its cache does not hold.")
     names = {name for state in kv.states.values() for name in state.parts if name.startswith(("conv", "recurrent"))}
     usual = after(kv.to_transformers(), later)
     return all((after(_disturbed(kv, name).to_transformers(), later) != usual).any() for name in names)
