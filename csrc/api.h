@@ -98,6 +98,19 @@ struct Layer {
 
 enum class Mode { observe, encode, decode, emit };
 
+// ggml's numbers for its types. With `none`, elements are plain floats in the chunk's `format`.
+enum class GgmlType { none = -1, f16 = 1, q4_0 = 2, q8_0 = 8, bf16 = 30 };
+
+// The size of 32 channels, or 0 for any other type.
+[[gnu::always_inline]] constexpr Index block_bytes(GgmlType type) {
+  return type == GgmlType::q8_0 ? 34 : type == GgmlType::q4_0 ? 18 : type == GgmlType::f16 || type == GgmlType::bf16 ? 64 : 0;
+}
+
+struct GgmlPart {
+  GgmlType type = GgmlType::none;
+  Index turn = 1;  // The size of the Hadamard matrix that its rows were multiplied by.
+};
+
 // One layer of one chunk. Row 0 of every array is the chunk's first token.
 struct Chunk {
   Mode mode;
@@ -115,6 +128,8 @@ struct Chunk {
   uint8_t* stream;
   Index size;
   bool intact;
+  GgmlPart ggml[2] = {};     // Of the keys and of the values, whose `width` then counts channels.
+  bool interleaved = false;  // With ggml's types: a head of keys is stored with its two halves interleaved.
 };
 
 constexpr int kFastSlotBits = 10;

@@ -27,6 +27,7 @@ namespace {  // Internal linkage keeps the linker from sharing one instruction s
 #include "search.h"
 #include "streams.h"
 #include "layer.h"
+#include "ggml.h"
 #include "chunks.h"
 #include "checksum.h"
 #include "fast/layout.h"

@@ -52,11 +52,12 @@ void code(const Layer& layer, Chunk* chunks, Index count, int threads) {
   share(count, threads, [&](Tasks& tasks) {
     for (Index task; tasks.take(task);) {
       Chunk& chunk = chunks[task];
-      with_format(chunk.format, [&](auto format) {
+      if (chunk.ggml[0].type != GgmlType::none) code_ggml(layer, chunk);
+      else with_format(chunk.format, [&](auto format) {
         using W = decltype(format);
         if (chunk.mode == Mode::emit) emit<W>(layer, chunk);
         if (chunk.mode == Mode::observe) code_chunk<W>(layer, chunk, Observer<W>(chunk), each);
-        if (chunk.mode == Mode::encode) code_chunk<W>(layer, chunk, Encoder<W>(chunk, layer), each);
+        if (chunk.mode == Mode::encode) code_chunk<W>(layer, chunk, Encoder<W>(chunk, layer, layer.blocks, chunk.tokens), each);
         if (chunk.mode == Mode::decode) code_chunk<W>(layer, chunk, Decoder<W>(chunk, layer), each);
       });
     }

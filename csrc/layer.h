@@ -52,7 +52,7 @@ class LayerCoder {
     if (regresses_ && block_ + 1 < layer_.blocks) quantize_residual();
   }
 
- private:
+ protected:
   template <int Group, class Stream>
   INLINE Index transfer_usual(const Block& block, Stream& stream, Index step) {
     Index t = 0;

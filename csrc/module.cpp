@@ -111,7 +111,13 @@ class LayerModel {
     REQUIRE(!regression || (view.regression.inputs == kBlock && view.regression.outputs == blocks * (blocks - 1) / 2 * kBlock));
     last_channel = *std::max_element(view.channels, view.channels + count(channels));
     last_rotation = *std::max_element(view.rotation, view.rotation + blocks);
+    std::vector<int32_t> used(view.channels, view.channels + count(channels));
+    std::sort(used.begin(), used.end());
+    const auto first = std::lower_bound(used.begin(), used.end(), 0);
+    distinct_ = std::adjacent_find(first, used.end()) == used.end() ? used.end() - first : 0;
   }
+
+  bool has_each_once(Index channels) const { return distinct_ == channels && last_channel == channels - 1; }
 
   Layer view;
   Index last_channel, last_rotation;
@@ -121,6 +127,7 @@ class LayerModel {
   Dense<const int32_t, 2> level_weights_;
   Integers level_bias_;
   Floats gain_;
+  Index distinct_;
 };
 
 // The arrays of one layer over a run of chunks, cut into a Chunk for each.
@@ -129,14 +136,20 @@ class LayerSlice {
   LayerSlice(const LayerModel& model, std::pair<int, int> element, Strided<uint8_t, 3> keys, Strided<uint8_t, 3> values,
         Floats unit, Strided<const float, 2> mean, Strided<const float, 2> spread, Strided<const float, 2> cos,
         Strided<const float, 2> sin, Strided<const int32_t, 2> history, Strided<float, 2> residual,
-        Strided<int32_t, 2> levels, const std::vector<Index>& bounds, bool mean_by_chunk)
+        Strided<int32_t, 2> levels, const std::vector<Index>& bounds, bool mean_by_chunk,
+        const std::vector<std::pair<int, Index>>& ggml, bool interleaved)
       : layer(model.view) {
     const Format format{element.first, element.second};
     REQUIRE(format.bytes == 1 || format.bytes == 2 || format.bytes == 4);
     const Index tokens = keys.shape(1), width = layer.blocks * kBlock, chunk_count = Index(bounds.size()) - 1;
-    const auto elements = [&](const Strided<uint8_t, 3>& a, Index first) {
-      REQUIRE(Index(a.shape(1)) == tokens && a.size() > 0 && (a.shape(2) == 1 || a.stride(2) == 1) && a.shape(2) % format.bytes == 0);
-      return Elements{a.data() + first * a.stride(1), Index(a.shape(0)), Index(a.shape(2)) / format.bytes, a.stride(0), a.stride(1)};
+    REQUIRE(ggml.empty() || ggml.size() == 2);
+    GgmlPart kinds[2];
+    for (size_t i = 0; i < ggml.size(); ++i) kinds[i] = {GgmlType(ggml[i].first), ggml[i].second};
+    const auto elements = [&](const Strided<uint8_t, 3>& a, Index first, GgmlPart kind) {
+      const Index channels = ggml.empty() ? 1 : kBlock, bytes = ggml.empty() ? format.bytes : block_bytes(kind.type);
+      REQUIRE(Index(a.shape(1)) == tokens && a.size() > 0 && (a.shape(2) == 1 || a.stride(2) == 1) && bytes && a.shape(2) % bytes == 0);
+      REQUIRE(fits_hadamard(kind.turn, Index(a.shape(2)) / bytes * channels));
+      return Elements{a.data() + first * a.stride(1), Index(a.shape(0)), Index(a.shape(2)) / bytes * channels, a.stride(0), a.stride(1)};
     };
     const auto shaped = [](auto r, Index height, Index length) { return r.rows == height && r.width == length; };
     REQUIRE(chunk_count > 0 && bounds.front() == 0 && bounds.back() == tokens);
@@ -148,21 +161,22 @@ class LayerSlice {
     REQUIRE(model.last_rotation < 0 || model.last_rotation + kBlock / 2 <= Index(cos.shape(1)));
     for (Index i = 0; i < chunk_count; ++i) {
       const Index first = bounds[i];
-      const Elements k = elements(keys, first), v = elements(values, first);
+      const Elements k = elements(keys, first, kinds[0]), v = elements(values, first, kinds[1]);
       REQUIRE(model.last_channel < k.heads * k.width + v.heads * v.width);
+      REQUIRE(ggml.empty() || model.has_each_once(k.heads * k.width + v.heads * v.width));
       const Rows<const float> means = mean_by_chunk ? Rows<const float>{rows(mean)[i], tokens, width, 0} : from_row(rows(mean), first);
       chunks.push_back({Mode::observe, format, bounds[i + 1] - first, kBlock, k, v, means,
                         from_row(rows(cos), first), from_row(rows(sin), first), rows(spread)[i], unit.data(),
                         from_column(rows(history), first), from_column(rows(levels), first),
                         keeps_residual ? from_row(rows(residual), first) : Rows<float>{},
-                        residual.data() == mean.data(), nullptr, 0, false});
+                        residual.data() == mean.data(), nullptr, 0, false, {kinds[0], kinds[1]}, interleaved});
     }
   }
 
   void set_stream(size_t i, Mode mode, Index lanes, uint8_t* stream, Index size) {
     REQUIRE(lanes > 0 && lanes <= kMaxLanes && lanes % kBlock == 0);
     Chunk& c = chunks.at(i);
-    c.mode = mode, c.lanes = lanes, c.stream = stream, c.size = size;
+    c.mode = mode, c.lanes = c.ggml[0].type == GgmlType::none ? lanes : kBlock, c.stream = stream, c.size = size;
   }
 
   const Layer& layer;
@@ -368,10 +382,10 @@ NB_MODULE(_native, m) {
   nb::class_<LayerSlice>(m, "LayerSlice").def(
       nb::init<const LayerModel&, std::pair<int, int>, Strided<uint8_t, 3>, Strided<uint8_t, 3>, Floats, Strided<const float, 2>,
                Strided<const float, 2>, Strided<const float, 2>, Strided<const float, 2>, Strided<const int32_t, 2>,
-               Strided<float, 2>, Strided<int32_t, 2>, const std::vector<Index>&, bool>(),
+               Strided<float, 2>, Strided<int32_t, 2>, const std::vector<Index>&, bool, const std::vector<std::pair<int, Index>>&, bool>(),
       "model"_a, "element"_a, "keys"_a.noconvert(), "values"_a.noconvert(), "unit"_a.noconvert(), "mean"_a.noconvert(),
       "spread"_a.noconvert(), "cos"_a.noconvert(), "sin"_a.noconvert(), "history"_a.noconvert(), "residual"_a.noconvert(),
-      "levels"_a.noconvert(), "bounds"_a, "mean_by_chunk"_a);
+      "levels"_a.noconvert(), "bounds"_a, "mean_by_chunk"_a, "ggml"_a, "interleaved"_a);
   nb::class_<Kernels>(m, "Kernels")
       .def(nb::init<const std::string&>())
       .def("quantize", &Kernels::quantize)

@@ -4,6 +4,7 @@
 // A stream is: u32 escape count, the escaped elements, a u32 state per lane, then 16-bit rANS words.
 // `transfer` handles one step: `count` vectors, kParts to a token, from token `first`. It has a quicker form for the usual
 // step, whose block is dense, whose tokens are a multiple of `Group`, and for which the stream `has_room`. `Group` is 0 otherwise.
+// A step's format `E` may differ from the stream's `W`, if both have the same size and tail.
 
 constexpr Index kMaxParts = kMaxLanes / kWidth;
 
@@ -15,8 +16,8 @@ struct Observer {
 
   INLINE bool has_room() const { return true; }
 
-  template <int Group>
-  INLINE void transfer(const BlockElements<W::kBytes>& block, Index first, Index count, const Grid*, I* elements) {
+  template <int Group, class E = W, class Block>
+  INLINE void transfer(const Block& block, Index first, Index count, const Grid*, I* elements) {
     for (Index i = 0; i < count; ++i) elements[i] = block.template read<(Group > 0)>(i % kParts, first + i / kParts);
   }
 
@@ -29,17 +30,18 @@ class Encoder {
  public:
   static constexpr bool kNeedsGrids = true;
 
-  Encoder(Chunk& chunk, const Layer& layer)
-      : chunk_(chunk), layer_(layer), notes_(chunk.tokens * layer.blocks * kParts * kNoteSize), next_(notes_) {}
+  // It will be given `blocks` blocks of `tokens` tokens each.
+  Encoder(Chunk& chunk, const Layer& layer, Index blocks, Index tokens)
+      : chunk_(chunk), layer_(layer), blocks_(blocks), tokens_(tokens), notes_(tokens * blocks * kParts * kNoteSize), next_(notes_) {}
 
   INLINE bool has_room() const { return true; }
 
-  template <int Group>
-  INLINE void transfer(const BlockElements<W::kBytes>& block, Index first, Index count, const Grid* grids, I* elements) {
+  template <int Group, class E = W, class Block>
+  INLINE void transfer(const Block& block, Index first, Index count, const Grid* grids, I* elements) {
     for (Index i = 0; i < count; ++i, next_ += kNoteSize) {
       const I active = block.template mask<(Group > 0)>(i % kParts);
       const I element = elements[i] = block.template read<(Group > 0)>(i % kParts, first + i / kParts);
-      const Symbol s = W::describe(grids[i], element, layer_.cumulative);
+      const Symbol s = E::describe(grids[i], element, layer_.cumulative);
       const I coded = active & ~s.escaped;
       next_[0] = select(active, s.start | (s.frequency - 1) << 16, splat((kSlots - 1) << 16));
       next_[1] = (s.bits | s.count << 16) & active;
@@ -56,9 +58,9 @@ class Encoder {
     for (I& state : states) state = splat(kLowestState);
     Writer writer{chunk_.stream + chunk_.size};
     const Index step = chunk_.lanes / kBlock;
-    for (Index block = 0; block < layer_.blocks; ++block)
-      for (Index first = (chunk_.tokens - 1) / step * step; first >= 0; first -= step) {
-        const Index count = kParts * least(step, chunk_.tokens - first);
+    for (Index block = 0; block < blocks_; ++block)
+      for (Index first = (tokens_ - 1) / step * step; first >= 0; first -= step) {
+        const Index count = kParts * least(step, tokens_ - first);
         next_ -= count * kNoteSize;
         for (int part = kNoteSize - 1; part > 0; --part)
           for (Index i = count - 1; i >= 0; --i) {
@@ -85,6 +87,7 @@ class Encoder {
 
   Chunk& chunk_;
   const Layer& layer_;
+  const Index blocks_, tokens_;
   Buffer<I> notes_;
   I* next_;
   Index escapes_ = 0;
@@ -107,11 +110,11 @@ class Decoder {
   // A lane takes at most three words in a step.
   INLINE bool has_room() const { return reader_.at + 6 * chunk_.lanes <= reader_.size; }
 
-  template <int Group>
-  INLINE void transfer(const BlockElements<W::kBytes>& block, Index first, Index count, const Grid* grids, I* elements) {
+  template <int Group, class E = W, class Block>
+  INLINE void transfer(const Block& block, Index first, Index count, const Grid* grids, I* elements) {
     I symbols[kMaxParts];
-    if (pop_symbols<Group>(block, count, grids, symbols)) finish_step<(Group > 0), false>(block, first, count, grids, symbols, elements);
-    else finish_step<false, true>(block, first, count, grids, symbols, elements);
+    if (pop_symbols<Group, E>(block, count, grids, symbols)) finish_step<(Group > 0), false, E>(block, first, count, grids, symbols, elements);
+    else finish_step<false, true, E>(block, first, count, grids, symbols, elements);
   }
 
   void finish() {
@@ -121,35 +124,37 @@ class Decoder {
 
  private:
   // Finds each lane's symbol, and takes its slots from the state. Returns false if any is the escape.
-  template <int Group>
-  INLINE bool pop_symbols(const BlockElements<W::kBytes>& block, Index count, const Grid* grids, I* symbols) {
+  template <int Group, class E, class Block>
+  INLINE bool pop_symbols(const Block& block, Index count, const Grid* grids, I* symbols) {
     if constexpr (Group > 0 && kSearches && W::kBytes > 1) {  // Most FP8 elements span several cells.
-      if (spans_cells(grids)) return look_up<true>(block, 0, count, grids, symbols);
+      if (spans_cells<E>(grids)) return look_up<true, E>(block, 0, count, grids, symbols);
       bool plain = true;
       for (Index at = 0; at < count; at += Group * kParts)
-        for (unsigned left = search<W, Group>(*layer_.search, grids + at, states_ + at, symbols + at); __builtin_expect(left, 0); left &= left - 1)
-          plain &= look_up_token(block, at + kParts * __builtin_ctz(left), grids, symbols);
+        for (unsigned left = search<E, Group>(*layer_.search, grids + at, states_ + at, symbols + at); __builtin_expect(left, 0); left &= left - 1)
+          plain &= look_up_token<E>(block, at + kParts * __builtin_ctz(left), grids, symbols);
       return plain;
     }
-    return look_up<(Group > 0)>(block, 0, count, grids, symbols);
+    return look_up<(Group > 0), E>(block, 0, count, grids, symbols);
   }
 
   // Whether a token's expected elements are wider than their cells, as a lossy rung's are. A search would fail for those.
+  template <class E>
   static INLINE bool spans_cells(const Grid* grids) {
-    return lanes_set(W::wide(grids[0], grids[0].origin + kCells / 2) & W::wide(grids[1], grids[1].origin + kCells / 2)) == (1u << kWidth) - 1;
+    return lanes_set(E::wide(grids[0], grids[0].origin + kCells / 2) & E::wide(grids[1], grids[1].origin + kCells / 2)) == (1u << kWidth) - 1;
   }
 
-  NOINLINE bool look_up_token(const BlockElements<W::kBytes>& block, Index at, const Grid* grids, I* symbols) {
-    return look_up<true>(block, at, at + kParts, grids, symbols);
+  template <class E, class Block>
+  NOINLINE bool look_up_token(const Block& block, Index at, const Grid* grids, I* symbols) {
+    return look_up<true, E>(block, at, at + kParts, grids, symbols);
   }
 
-  template <bool Dense>
-  INLINE bool look_up(const BlockElements<W::kBytes>& block, Index start, Index stop, const Grid* grids, I* symbols) {
+  template <bool Dense, class E, class Block>
+  INLINE bool look_up(const Block& block, Index start, Index stop, const Grid* grids, I* symbols) {
     I escaped = {};
     for (Index i = start; i < stop; ++i) symbols[i] = lookup(layer_.symbols, (grids[i].table << kSlotBits) + (states_[i] & (kSlots - 1)));
     for (Index i = start; i < stop; ++i) {
       const I active = block.template mask<Dense>(i % kParts), slot = states_[i] & (kSlots - 1);
-      const Symbol s = W::find(grids[i], symbols[i], layer_);
+      const Symbol s = E::find(grids[i], symbols[i], layer_);
       escaped |= s.escaped & active;
       states_[i] = select(active, (I)((U)s.frequency * ((U)states_[i] >> kSlotBits) + (U)(slot - s.start)), states_[i]);
     }
@@ -157,15 +162,15 @@ class Decoder {
   }
 
   // Reads the elements' fine bits and tails, and writes them to the cache.
-  template <bool Usual, bool Escapes>
-  INLINE void finish_step(const BlockElements<W::kBytes>& block, Index first, Index count, const Grid* grids, const I* symbols, I* elements) {
+  template <bool Usual, bool Escapes, class E, class Block>
+  INLINE void finish_step(const Block& block, Index first, Index count, const Grid* grids, const I* symbols, I* elements) {
     const auto active = [&](Index i) { return block.template mask<Usual>(i % kParts); };
     const auto coded = [&](Index i) { return Escapes ? active(i) & (symbols[i] != kCells) : active(i); };
     Reader reader = reader_;
     for (Index i = 0; i < count; ++i) states_[i] = reader.refill<Usual>(states_[i]);
     for (Index i = 0; i < count; ++i) {
       I bits;
-      elements[i] = W::assemble(grids[i], grids[i].origin + symbols[i], states_[i] & 0xffff, bits) & active(i);
+      elements[i] = E::assemble(grids[i], grids[i].origin + symbols[i], states_[i] & 0xffff, bits) & active(i);
       states_[i] = reader.pop_bits<Usual>(states_[i], bits & coded(i));
     }
     if (W::kTail)

@@ -9,6 +9,7 @@ import numpy as np
 from fuzz import mutations
 from kvdelta.kernels import _native, tables
 from kvdelta.kernels.elements import FORMATS
+from kvdelta.kernels.ggml import NUMBERS, Ggml
 from kvdelta.kernels.interface import BLOCK, padded
 
 _LAYERS = 2000
@@ -20,6 +21,13 @@ class Layer:
         element, self._numbers = chance.choice(list(FORMATS.values())), np.random.default_rng(chance.getrandbits(64))
         tokens, history, self._chance = chance.choice((1, 1, 2, 3, 5, 9)), chance.randrange(3), chance
         shapes = [(chance.randint(1, 2), tokens, chance.choice((1, 3, 8, 16, 17))) for _ in range(2)]
+        self._ggml, self._interleaved, types = [], False, None
+        if chance.random() < 0.25:
+            types, self._interleaved = [Ggml(chance.choice(list(NUMBERS))) for _ in range(2)], chance.random() < 0.5
+            shapes = [(heads, tokens, chance.choice((32, 64))) for heads, _, _ in shapes]
+            self._ggml = [
+                (NUMBERS[x.type], chance.choice((1, shape[2]))) for x, shape in zip(types, shapes, strict=True)
+            ]
         used = sum(heads * dim for heads, _, dim in shapes)
         width, scale = padded(used), chance.choice(_SCALES)
         blocks, order = width // BLOCK, np.where(np.arange(width) < used, np.arange(width), -1).astype(np.int32)
@@ -35,6 +43,11 @@ class Layer:
             chance.choice(coder_tables),
         )
         self.elements = [self._elements(element, scale, shape) for shape in shapes]
+        if types:
+            sizes = [
+                (heads, tokens, dim // BLOCK * x.block_bytes) for x, (heads, _, dim) in zip(types, shapes, strict=True)
+            ]
+            self.elements = [self._numbers.integers(0, 256, size, np.uint8) for size in sizes]
         self._format, self._bounds, self.lanes = (
             (element.size, element.exponent),
             [0, tokens],
@@ -65,7 +78,14 @@ class Layer:
 
     def _layer_slice(self, elements):
         return _native.LayerSlice(
-            self._model, self._format, *elements, *self._arrays, self._bounds, self._mean_by_chunk
+            self._model,
+            self._format,
+            *elements,
+            *self._arrays,
+            self._bounds,
+            self._mean_by_chunk,
+            self._ggml,
+            self._interleaved,
         )
 
     def _floats(self, scale, *shape):

@@ -17,7 +17,7 @@ _PAIR = ["keys", "values"]
 def is_plain(layers: Sequence[Rows]) -> bool:
     """Whether they are just keys and values of one dtype, and either all have scales or none has."""
     kinds = {(part.dtype, name in layer.scales) for layer in layers for name, part in layer.parts.items()}
-    return len(kinds) <= 1 and all(list(layer.parts) == _PAIR for layer in layers)
+    return len(kinds) <= 1 and all(list(layer.parts) == _PAIR and not layer.ggml for layer in layers)
 
 
 def describe_rows(
@@ -38,7 +38,8 @@ def describe_rows(
 
 def _row_part(layer: Rows, name: str) -> Part:
     part, scales = layer.parts[name], tuple(layer.scales[name].tolist()) if name in layer.scales else ()
-    return Part(name, DTYPE_NAMES[part.dtype], (part.shape[0], part.shape[2]), scales)
+    ggml = layer.ggml[layer.pair_names.index(name)] if layer.ggml else None
+    return Part(name, DTYPE_NAMES[part.dtype], (part.shape[0], part.shape[2]), scales, ggml)
 
 
 def describe_states(states: Mapping[int, State]) -> tuple[States, ...]:
@@ -60,7 +61,9 @@ def layers_of(contents: Contents, tensors: Iterable[Tensor]) -> list[Layer]:
             for name, each in zip(names, numbers, strict=False)
             if each or not layer.parts
         }
-        rows.append(rows_of({name: next(source) for name in names}, scales, layer.window))
+        kinds = [part.ggml for part in layer.parts if part.ggml]
+        ggml = (kinds[0], kinds[1]) if kinds else None
+        rows.append(rows_of({name: next(source) for name in names}, scales, layer.window, ggml))
 
     def tensor(part: Part) -> Tensor:
         return (

@@ -158,7 +158,7 @@ class KVCache:
 
     @windows.setter
     def windows(self, windows: Sequence[int | None]) -> None:
-        lists.change_each(self, windows, lambda layer, window: rows_of(layer.parts, layer.scales, window))
+        lists.change_each(self, windows, lambda layer, window: rows_of(layer.parts, layer.scales, window, layer.ggml))
 
     @property
     def placeholders(self) -> tuple[int, ...]:
@@ -173,7 +173,7 @@ class KVCache:
     def dtype(self) -> torch.dtype:
         """That of its first part. In most caches, all rows share it."""
         if self.attention:
-            return self.attention[0].pair[0].dtype
+            return self.attention[0].dtype
         floats = (x.dtype for state in self.states.values() for x in state.parts.values() if x.dtype in FORMAT_OF)
         return next(floats, torch.float32)
 
@@ -199,7 +199,8 @@ class KVCache:
         return sum(tensor.nbytes for tensor in self.tensors())
 
     def numel(self) -> int:
-        return sum(tensor.numel() for tensor in self.tensors())
+        states = (part for state in self.states.values() for part in state.parts.values() if self.holds_state)
+        return sum(layer.numel() for layer in self.attention) + sum(part.numel() for part in states)
 
     def tensors(self) -> list[Tensor]:
         """Every part of every layer's rows, and then of the states that it holds."""

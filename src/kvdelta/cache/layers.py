@@ -11,6 +11,8 @@ from kvdelta.errors import CacheError
 from kvdelta.format import limits
 from kvdelta.format.contents import DTYPE_NAMES, PART_NAME, Shape, predicted_parts
 from kvdelta.kernels.elements import FORMAT_OF, FORMATS
+from kvdelta.kernels.ggml import Ggml
+from kvdelta.kernels.reference.ggml_blocks import as_floats
 
 Change = Callable[[Tensor], Tensor]
 
@@ -22,10 +24,12 @@ class Rows:
     Args:
         parts: Each is `[heads, rows, head_dim]`: "keys" and "values", a "latent", an "indexer"'s keys, and so on.
         scales: For FP8 parts, by name, what their elements are multiplied by: one number, or one for each head.
+        ggml: For a layer of two parts that are llama.cpp's own bytes, `[heads, rows, bytes]`: their types.
     """
 
     parts: Mapping[str, Tensor]
     scales: Mapping[str, Tensor] = field(default_factory=dict)
+    ggml: tuple[Ggml, Ggml] | None = field(default=None, kw_only=True)
     window: int | None = field(default=None, init=False)
 
     @property
@@ -54,13 +58,28 @@ class Rows:
     @property
     def shape(self) -> Shape:
         keys, values = self.pair
+        if self.ggml:
+            key_dim, value_dim = self.ggml[0].channels(keys.shape[2]), self.ggml[1].channels(values.shape[2])
+            return Shape(keys.shape[0], key_dim, values.shape[0], value_dim)
         return Shape(keys.shape[0], keys.shape[2], values.shape[0], values.shape[2])
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of its first part. Rows in ggml's types count as fp16."""
+        return torch.float16 if self.ggml else self.pair[0].dtype
+
+    def numel(self) -> int:
+        return self.count * self.shape.channels + sum(part.numel() for part in self.others)
+
+    def readable(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Some of its pair's rows as floating-point tensors. Only those in ggml's types need converting."""
+        return (as_floats(self.ggml[0], keys), as_floats(self.ggml[1], values)) if self.ggml else (keys, values)
 
     def map(self, change: Change) -> "Rows":
         return self.with_parts({name: change(part) for name, part in self.parts.items()})
 
     def with_parts(self, parts: Mapping[str, Tensor]) -> "Rows":
-        return rows_of(parts, self.scales, self.window)
+        return rows_of(parts, self.scales, self.window, self.ggml)
 
     def check(self, index: int, tokens: int) -> None:
         _check_parts(index, self.parts)
@@ -73,7 +92,7 @@ class Rows:
                     f"{where} have shape {list(part.shape)}. "
                     "Pass one sequence, not a batch, as [kv_heads, tokens, head_dim]."
                 )
-            if part.dtype not in FORMAT_OF:
+            if part.dtype not in FORMAT_OF and not self.ggml:
                 raise CacheError(f"{where} are {part.dtype}. Rows must be in one of {', '.join(FORMATS)}.")
             rows = part.shape[1]
             if rows != self.count or rows > tokens or (rows < tokens and self.window is None):
@@ -83,6 +102,8 @@ class Rows:
                 )
         channels = sum(part.shape[0] * part.shape[2] for part in self.parts.values())
         limits.check_limit("channels in a layer", channels, limits.MAX_CHANNELS)
+        if self.ggml:
+            self._check_ggml(index, self.ggml)
         if not self.pair[1].shape[2]:
             raise CacheError(f"Layer {index}'s first part has one channel in a head. Put a wider part first.")
         for name, scale in self.scales.items():
@@ -93,6 +114,15 @@ class Rows:
                 raise CacheError(f"Layer {index}'s scale for {name!r} is not a float32 vector. Convert it to one.")
             if len(scale) not in (1, len(scaled)) or not bool((scale.isfinite() & (scale > 0)).all()):
                 raise CacheError("A layer's scale must be positive and finite: one number, or one for each head.")
+
+    def _check_ggml(self, index: int, kinds: tuple[Ggml, Ggml]) -> None:
+        pairs = zip(kinds, self.parts.values(), strict=False)
+        fitting = [kind for kind, part in pairs if part.dtype == torch.uint8 and kind.fits(part.shape[2])]
+        if not len(fitting) == len(self.parts) == 2 or self.scales or kinds[1].interleaved:
+            raise CacheError(
+                f"Layer {index} does not fit its ggml types. Give two uint8 parts whose heads are whole blocks and "
+                "whole turns, with no scales. Only the first may be interleaved."
+            )
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,8 +178,10 @@ class Hybrid:
 Layer = Rows | State | Hybrid | None  # None holds nothing, as in a layer that shares another's rows.
 
 
-def rows_of(parts: Mapping[str, Tensor], scales: Mapping[str, Tensor], window: int | None) -> Rows:
-    return Rows(parts, scales) if window is None else Window(parts, scales, window=window)
+def rows_of(
+    parts: Mapping[str, Tensor], scales: Mapping[str, Tensor], window: int | None, ggml: tuple[Ggml, Ggml] | None = None
+) -> Rows:
+    return Rows(parts, scales, ggml=ggml) if window is None else Window(parts, scales, ggml=ggml, window=window)
 
 
 def split(layer: Layer) -> tuple[Rows | None, State | None]:

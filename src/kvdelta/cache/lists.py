@@ -108,6 +108,8 @@ class PartScales:
     def __set__(self, cache: _Cache, scales: Scales | None) -> None:
         def change(layer: Rows, scale: Tensor | None) -> Rows:
             merged = {**layer.scales, self._name: scale}
-            return rows_of(layer.parts, {name: x for name, x in merged.items() if x is not None}, layer.window)
+            return rows_of(
+                layer.parts, {name: x for name, x in merged.items() if x is not None}, layer.window, layer.ggml
+            )
 
         change_each(cache, [None] * len(cache.attention) if scales is None else _vectors(scales), change)

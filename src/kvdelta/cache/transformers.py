@@ -180,6 +180,8 @@ def build_cache(
     cache, filled = RestoredCache(), [layers for layers in sequences if layers]
     for index in range(len(filled[0]) if filled else 0):
         pairs = [split(layers[index]) if layers else (None, None) for layers in sequences]
+        if any(each and each.ggml for each, _ in pairs):
+            raise CacheError("This cache is in llama.cpp's own types, which transformers cannot use. Prefill instead.")
         rows = [
             {name: convert(part, each.scales.get(name)) for name, part in each.parts.items()} if each else None
             for each, _ in pairs

@@ -19,6 +19,8 @@ def _exponents(x: Tensor) -> Tensor:
 
 def least_static_bytes(keys: Tensor, values: Tensor) -> int:
     """From how far apart a channel's elements lie, in units of their last place. Every machine gets the same number."""
+    if keys.dtype == torch.uint8:  # ggml's blocks, of which it seldom saves an eighth.
+        return (keys.nbytes + values.nbytes) * 7 // 8
     element, total = FORMAT_OF[keys.dtype], 0
     smallest = 127 + element.finest + element.mantissa  # The float32 exponent of the smallest normal element.
     for part in (keys, values):

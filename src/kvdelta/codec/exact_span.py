@@ -45,7 +45,7 @@ class EncodingSpan(Span):
     def note(self, layer: int, size: int, describe: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         notes = torch.zeros(len(self.streams), size, dtype=torch.uint8, device=self.device)
         for chunk in self._chunks(layer):
-            notes[chunk] = describe(*self._rows(layer, chunk))
+            notes[chunk] = describe(*self.cache.attention[layer].readable(*self._rows(layer, chunk)))
         self._notes = {(layer, chunk): note.tobytes() for chunk, note in enumerate(notes.cpu().numpy())}
         return notes
 
@@ -61,7 +61,7 @@ class EncodingSpan(Span):
 
     def _transfer(self, layer: int, chunks: range, layer_slice: LayerSlice, expectation: Expectation) -> Observation:
         coder, gains = expectation.coder, [expectation.gains[0]] * len(chunks)
-        lanes = lanes_for(len(coder.model.channels))
+        lanes = BLOCK if layer_slice.ggml else lanes_for(len(coder.model.channels))
         if len(expectation.gains) > 1:
             trials = [
                 coder.encode(_amplified(dataclasses.replace(layer_slice, absorb=False), [gain]), lanes)[0]

@@ -8,7 +8,7 @@ import torch
 from kvdelta import kernels
 from kvdelta.cache import KVCache, check_token_ids
 from kvdelta.codec.loop import Coding, Context
-from kvdelta.errors import ModelError
+from kvdelta.errors import CacheError, ModelError
 from kvdelta.format import frame, records
 from kvdelta.format.frame import Prediction
 from kvdelta.io.forking import Lock
@@ -76,7 +76,11 @@ class Loader:
     def coding(self, prediction: Prediction, cache: KVCache) -> Coding:
         """Raises `ModelError` if the cache does not fit the predictor's model."""
         backend = self._kernels_for(prediction, cache.device)
-        if backend.device != cache.device:  # GPU kernels are forced, and the cache lies in a file or must stay here.
+        is_ggml = any(layer.ggml for layer in cache.attention)
+        if is_ggml and (cache.device != CPU or traits(prediction)[0].takes_reference):
+            raise CacheError("Rows in ggml's types are coded on the CPU, and not as deltas. Use linear on the CPU.")
+        # GPU kernels may be forced, although the cache lies in a file or must stay here.
+        if is_ggml or backend.device != cache.device:
             backend = kernels.host(backend)
         method, info, quantiser = self.load(prediction, backend)
         if not cache.shapes or not isinstance(method, Predictor):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from kvdelta.cache import KVCache, Shape
+from kvdelta.cache import KVCache
 from kvdelta.format.frame import Chunk
 from kvdelta.kernels.interface import LayerSlice, Observation
 from kvdelta.predictors.lossy.base import Quantiser, Target
@@ -28,10 +28,9 @@ class LossySpan(Span):
 
     def _transfer(self, layer: int, chunks: range, layer_slice: LayerSlice, expectation: Expectation) -> Observation:
         coder, tokens, layer_slice = expectation.coder, layer_slice.bounds[-1], layer_slice.with_token_means()
-        (key_heads, _, key_dim), (value_heads, _, value_dim) = layer_slice.keys.shape, layer_slice.values.shape
         target = Target(
             layer,
-            Shape(key_heads, key_dim, value_heads, value_dim),
+            self.cache.attention[layer].shape,
             coder.model.channels,
             layer_slice.mean,
             layer_slice.bounds,

@@ -9,6 +9,7 @@ from torch import Tensor
 from kvdelta import kernels
 from kvdelta.cache import KVCache
 from kvdelta.format.frame import Chunk, PackedState, damaged
+from kvdelta.kernels.elements import packable
 from kvdelta.kernels.interface import Kernels
 from kvdelta.predictors.span import pack, unpack
 
@@ -42,9 +43,9 @@ def unpack_others(backend: Kernels, cache: KVCache, chunks: Sequence[Chunk]) -> 
 
 
 def _pieces(parts: Sequence[Tensor]) -> Iterator[Tensor]:
-    """Views of contiguous parts as `[heads, rows, dim]`. Integers pass as fp32 of the same bytes."""
+    """Views of contiguous parts as `[heads, rows, dim]`."""
     for part in parts:
-        flat = part.view(-1) if part.is_floating_point() else part.view(-1).view(torch.float32)
+        flat = packable(part.view(-1))
         dim = part.shape[-1] if part.ndim and _NARROWEST_ROW <= part.shape[-1] <= _PIECE_ELEMENTS else 1
         if dim == 1 and len(flat) % _NARROWEST_ROW == 0:
             dim = _NARROWEST_ROW

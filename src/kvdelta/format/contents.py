@@ -12,11 +12,13 @@ import torch
 from kvdelta.errors import CacheError
 from kvdelta.format import limits, records
 from kvdelta.kernels.elements import FORMATS
+from kvdelta.kernels.ggml import Ggml
 
 Provenance = Literal["exact", "recomputed", "lossy"]
 
-# Rows are floats. A state may also hold integers, such as the last token ids.
-DTYPES = {name: each.dtype for name, each in FORMATS.items()} | {"int32": torch.int32, "int64": torch.int64}
+# Rows are floats, or the bytes of ggml's blocks. A state may also hold integers, such as the last token ids.
+DTYPES = {name: each.dtype for name, each in FORMATS.items()}
+DTYPES |= {"uint8": torch.uint8, "int32": torch.int32, "int64": torch.int64}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 PART_NAME = re.compile(r"[a-z][a-z0-9_]{0,63}")
 
@@ -64,6 +66,7 @@ class Part:
     dtype: str
     shape: tuple[int, ...]  # For rows, one token's: heads and head_dim. For a state, all of it.
     scales: tuple[float, ...] = ()  # For FP8 rows: one, or one for each head.
+    ggml: Ggml | None = None  # For rows of bytes, whose `shape` then counts bytes.
 
     def __post_init__(self) -> None:
         if self.dtype not in DTYPES:
@@ -156,7 +159,8 @@ class Contents:
             sound = min(vars(layer.shape).values()) >= 1 and not layer.parts
         else:
             _check_names(layer.parts)
-            sound = not self.scales and all(len(part.shape) == 2 and part.dtype in FORMATS for part in layer.parts)
+            sound = not self.scales and all(len(part.shape) == 2 for part in layer.parts)
+            sound = sound and (all(x.dtype in FORMATS and not x.ggml for x in layer.parts) or _is_ggml(layer.parts))
         if not sound or sliding != (layer.window is not None):
             raise ValueError(f"layer {index} has an impossible shape or window")
         if layer.first is not None and not (sliding and self.start < layer.first <= self.stop):
@@ -245,6 +249,12 @@ class Contents:
             provenance=worst(self.provenance, later.provenance),
             quantised=max(self.quantised, later.quantised),
         ).with_firsts(self.start, later.stop, firsts)
+
+
+def _is_ggml(parts: tuple[Part, ...]) -> bool:
+    """Whether they are two parts in ggml's types. Only the first may be interleaved."""
+    kinds = [x.ggml for x in parts if x.ggml and x.ggml.fits(x.shape[1]) and x.dtype == "uint8" and not x.scales]
+    return len(kinds) == len(parts) == 2 and not kinds[1].interleaved
 
 
 def _check_names(parts: tuple[Part, ...]) -> None:

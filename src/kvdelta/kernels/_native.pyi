@@ -47,6 +47,8 @@ class LayerSlice:
         levels: _Array,
         bounds: Sequence[int],
         mean_by_chunk: bool,
+        ggml: Sequence[tuple[int, int]],
+        interleaved: bool,
     ) -> None: ...
 
 class Kernels:

@@ -37,6 +37,13 @@ FORMATS = {
 FORMAT_OF = {element.dtype: element for element in FORMATS.values()}
 
 
+def packable(part: Tensor) -> Tensor:
+    """For the `fast` kernels, which take only floats: integers pass as floats of the same bytes."""
+    if part.is_floating_point():
+        return part
+    return part.view(torch.float8_e5m2 if part.dtype.itemsize == 1 else torch.float32)
+
+
 def as_integers(elements: Tensor) -> Tensor:
     """An integer view of a tensor, for copying and comparing its elements bit for bit, NaNs included."""
     return elements.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[elements.dtype.itemsize])

@@ -15,6 +15,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kvdelta.kernels.elements import FORMAT_OF, ElementFormat
+from kvdelta.kernels.ggml import Ggml
+
 BLOCK = 32  # Channels coded together, and inputs summed together in a product.
 PANEL = 16  # A matrix's outputs are padded to a multiple of this.
 MAX_LANES = 1024
@@ -96,6 +99,22 @@ class LayerSlice:
     absorb: bool = False  # If set, the residual is added to `mean` in place, and that sum is returned as the residual.
     keeps_residual: bool = True  # If not, a back end may return a residual with no rows.
     mean_by_chunk: bool = False  # If set, `mean` is [chunks, width]. It cannot absorb a residual.
+    # If set, keys and values are uint8 [heads, tokens, bytes] of these types, and a stream has 32 lanes. CPUs only.
+    ggml: tuple[Ggml, Ggml] | None = None
+
+    @property
+    def pair(self) -> tuple[Tensor, Tensor]:
+        return self.keys, self.values
+
+    @property
+    def element(self) -> ElementFormat:
+        """That of its streams."""
+        return FORMAT_OF[torch.float16 if self.ggml else self.keys.dtype]
+
+    @property
+    def head_dims(self) -> tuple[int, int]:
+        keys, values = self.keys.shape[2], self.values.shape[2]
+        return (self.ggml[0].channels(keys), self.ggml[1].channels(values)) if self.ggml else (keys, values)
 
     def with_token_means(self) -> "LayerSlice":
         if not self.mean_by_chunk:

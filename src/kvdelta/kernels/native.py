@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvdelta.kernels import _native, fast, tables
+from kvdelta.kernels import _native, fast, ggml, tables
 from kvdelta.kernels.elements import FORMAT_OF, as_integers
 from kvdelta.kernels.interface import (
     BLOCK,
@@ -107,7 +107,7 @@ class NativeCoder:
             layer_slice.mean if layer_slice.absorb else _floats(tokens if layer_slice.keeps_residual else 0, width),
             torch.empty(self.model.blocks, tokens, dtype=torch.int32),
         )
-        element = FORMAT_OF[layer_slice.keys.dtype]
+        element, kinds = layer_slice.element, layer_slice.ggml or ()
         native = _native.LayerSlice(
             self._native,
             (element.size, element.exponent),
@@ -123,6 +123,8 @@ class NativeCoder:
             seen.levels.numpy(),
             layer_slice.bounds,
             layer_slice.mean_by_chunk,
+            [(ggml.NUMBERS[kind.type], kind.turn) for kind in kinds],
+            any(kind.interleaved for kind in kinds),
         )
         return native, seen
 

@@ -57,7 +57,7 @@ class _Rows:
 
     def __init__(self, cache: KVCache, layer: int) -> None:
         self._cache, self._layer, self.first = cache, layer, cache.first(layer)
-        heads, _, head_dim = cache.attention[layer].pair[0].shape
+        heads, head_dim = (shape := cache.attention[layer].shape).key_heads, shape.key_dim
         self._guesses = torch.empty(2, heads, self.first, head_dim, dtype=torch.bfloat16, device=cache.device)
 
     def guess(self, start: int, context: Context) -> None:
@@ -70,7 +70,7 @@ class _Rows:
         for index, name in enumerate(cache.attention[layer].pair_names):
             pieces, scale = [], cache.attention[layer].scales.get(name)
             for start, stop in ranges:
-                held = cache.rows(layer, start, stop)[index].float()
+                held = cache.attention[layer].readable(*cache.rows(layer, start, stop))[index].float()
                 pieces += [
                     self._guesses[index, :, start:stop].float(),
                     held if scale is None else held * scale.to(held.device)[:, None, None],

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from kvdelta.cache import KVCache
 from kvdelta.format.frame import Prediction, damaged
+from kvdelta.kernels.elements import packable
 from kvdelta.predictors.base import SpanCoder, Unfitted
 from kvdelta.predictors.span import Span
 
@@ -19,7 +20,8 @@ class Fast(Unfitted):
         """One call takes all the layers, so that threads share even a single chunk, unless they are wanted in turn."""
         layers = range(len(span.cache.attention))
         for group in [[layer] for layer in layers] if span.stepwise else [list(layers)]:
-            rows = [part for layer in group for part in span.cache.attention[layer].pair], span.cache.stop, span.bounds
+            parts = [packable(part) for layer in group for part in span.cache.attention[layer].pair]
+            rows = parts, span.cache.stop, span.bounds
             places = list(itertools.product(span.streams, group))
             if span.chunks[0].streams:
                 intact, sums = self._kernels.unpack_layers([streams[layer] for streams, layer in places], *rows)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from kvdelta.cache import KVCache, Shape
 from kvdelta.cache.layers import Rows, rows_of
+from kvdelta.errors import CacheError
 from kvdelta.format.frame import Prediction
 from kvdelta.kernels.interface import Kernels
 from kvdelta.models.model import ModelFinder
@@ -37,9 +38,13 @@ def _grouped_rows(layer: Rows) -> Iterator[Rows]:
         return
     for group in groups:
         cuts = group._asdict()
-        parts = {name: cuts[name].of(part) for name, part in rows.parts.items()}
+        if rows.ggml and (group.shape.key_dim, group.shape.value_dim) != (rows.shape.key_dim, rows.shape.value_dim):
+            raise CacheError("layerwise would cut this cache's heads, which ggml's types do not allow. Use linear.")
+        parts = {
+            name: part[cuts[name].heads] if rows.ggml else cuts[name].of(part) for name, part in rows.parts.items()
+        }
         scales = {name: scale[cuts[name].heads] if len(scale) > 1 else scale for name, scale in rows.scales.items()}
-        yield rows_of(parts, scales, rows.window)
+        yield rows_of(parts, scales, rows.window, rows.ggml)
 
 
 def _grouped(layers: Iterable[int], cache: KVCache) -> KVCache:

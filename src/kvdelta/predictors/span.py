@@ -130,6 +130,7 @@ class Span(ABC):
                 absorb,
                 residual,
                 expectation.mean_by_chunk,
+                self.cache.attention[layer].ggml,
             )
             errors, levels = self._transfer(layer, chunks, layer_slice, expectation)
         else:
@@ -214,7 +215,7 @@ def predicted_rows(rows: Rows) -> Rows:
     """Just the two parts that a predictor models, as "keys" and "values"."""
     names = dict(zip(("keys", "values"), rows.pair_names, strict=True))
     scales = {name: rows.scales[own] for name, own in names.items() if own in rows.scales}
-    return rows_of(dict(zip(names, rows.pair, strict=True)), scales, rows.window)
+    return rows_of(dict(zip(names, rows.pair, strict=True)), scales, rows.window, rows.ggml)
 
 
 def only_layer(cache: KVCache, layer: int) -> KVCache:

@@ -19,7 +19,7 @@ def needs_checkpoints(kv: KVCache) -> bool:
 def _last(layer: Rows, count: int) -> Window:
     """A full layer becomes a window of 1, which needs no rows. So every layer keeps its place in a profile's chain."""
     parts = {name: part[:, layer.count - count :] for name, part in layer.parts.items()}
-    return Window(parts, layer.scales, window=layer.window or 1)
+    return Window(parts, layer.scales, ggml=layer.ggml, window=layer.window or 1)
 
 
 def rows_only(kv: KVCache) -> KVCache:

@@ -88,12 +88,14 @@ def _top_bits(bits: Tensor, count: Tensor) -> tuple[Tensor, Tensor, int]:
 
 
 class ElementWriter:
-    def __init__(self, element: ElementFormat, cumulative: Tensor, lanes: int) -> None:
-        self._element, self._cumulative, self._rans = element, cumulative.long(), rans.Writer(lanes)
+    """For elements of `size` bytes."""
+
+    def __init__(self, size: int, cumulative: Tensor, lanes: int) -> None:
+        self._size, self._cumulative, self._rans = size, cumulative.long(), rans.Writer(lanes)
         self._escapes: list[Tensor] = []
 
-    def write(self, grid: Grid, elements: Tensor, active: Tensor) -> None:
-        element = self._element
+    def write(self, grid: Grid, elements: Tensor, active: Tensor, element: ElementFormat) -> Tensor:
+        """Returns `elements`, as a reader would."""
         sign, significand, place = _split(element, elements)
         wanted = place - grid.exponent + 16
         shift = wanted.clamp(0, 30 - element.mantissa)
@@ -106,20 +108,21 @@ class ElementWriter:
         self._rans.push(*_top_bits(position & 0xFFFF, (16 - shift).clamp(min=0) * coded))
         if element.tail:
             self._rans.push(*_top_bits(elements << (16 - element.tail) & 0xFFFF, element.tail * coded))
+        return elements
 
     def finish(self) -> bytes:
         escapes = torch.cat(self._escapes)
-        return len(escapes).to_bytes(4, "little") + rans.to_bytes(escapes, self._element.size) + self._rans.finish()
+        return len(escapes).to_bytes(4, "little") + rans.to_bytes(escapes, self._size) + self._rans.finish()
 
 
 class ElementReader:
-    def __init__(self, element: ElementFormat, cumulative: Tensor, lanes: int, data: bytes | memoryview) -> None:
-        end = 4 + int.from_bytes(data[:4], "little") * element.size
-        self._element, self._cumulative, self._rans = element, cumulative.long(), rans.Reader(lanes, data[end:])
-        self._escapes, self._used = torch.cat([rans.from_bytes(data[4:end], element.size), torch.tensor([0])]), 0
+    def __init__(self, size: int, cumulative: Tensor, lanes: int, data: bytes | memoryview) -> None:
+        end = 4 + int.from_bytes(data[:4], "little") * size
+        self._cumulative, self._rans = cumulative.long(), rans.Reader(lanes, data[end:])
+        self._escapes, self._used = torch.cat([rans.from_bytes(data[4:end], size), torch.tensor([0])]), 0
 
-    def read(self, grid: Grid, active: Tensor) -> Tensor:
-        element, lanes = self._element, len(active)
+    def read(self, grid: Grid, active: Tensor, element: ElementFormat) -> Tensor:
+        lanes = len(active)
         symbol = (self._cumulative[grid.table] <= self._rans.peek(lanes, SLOT_BITS)[:, None]).sum(1) - 1
         escaped = active & (symbol == CELLS)
         coded = active & ~escaped

@@ -107,7 +107,7 @@ class CacheReader:
             return
         if not kv.attention:
             raise CacheError(f"Cache {index} has only recurrent state, which no predictor models. It needs no profile.")
-        dtypes = [layer.pair[0].dtype for layer in kv.attention]
+        dtypes = [layer.dtype for layer in kv.attention]
         self.shapes, self._dtypes = self.shapes or kv.shapes, self._dtypes or dtypes
         if (kv.shapes, dtypes) != (self.shapes, self._dtypes):
             raise CacheError(
@@ -159,8 +159,8 @@ def _context_hashes(tokens: Tensor) -> list[int]:
 def _rows(kv: KVCache, layer: int, start: int, stop: int) -> tuple[tuple[Tensor, Tensor], Tensor]:
     """A layer's keys and values on the CPU, with zeros for dropped rows, and which rows are held and finite."""
     rows, parts = kv.attention[layer], []
-    for name, part in zip(rows.pair_names, kv.rows(layer, start, stop), strict=True):
-        part = part.detach().cpu()
+    for name, part in zip(rows.pair_names, rows.readable(*kv.rows(layer, start, stop)), strict=True):
+        part = part.detach().cpu().to(rows.dtype)
         if part.dtype.itemsize == 1:  # Each cache may have scales of its own.
             part = part.float() * rows.scales.get(name, torch.ones(1)).cpu()[:, None, None]
         dropped = stop - start - part.shape[1]
