@@ -4,15 +4,13 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 from contextlib import contextmanager
-from pathlib import Path
 from unittest import mock
 
 import torch
 
 from kvdelta import kernels
-from kvdelta.engines.llamacpp import slots
+from kvdelta.engines.llamacpp import convert, forms, writing
 from kvdelta.format import frame, records
 from kvdelta.models.prefill import cache_argument
 
@@ -65,11 +63,18 @@ def rewrite(blob, change_header=None, change_chunks=None):
 
 def written_slot(kv, transposed, interleaved=False, streams=1):
     """The bytes of a llama.cpp slot file, filled in two pieces."""
-    with tempfile.TemporaryDirectory() as folder:
-        slot = slots.create(path := Path(folder, "slot.bin"), kv.tokens, kv.shapes, kv.dtype, transposed, streams)
-        for piece in (kv.slice(0, len(kv) // 2), kv.slice(len(kv) // 2, len(kv))):
-            slot.fill(piece, interleaved)
-        return path.read_bytes()
+    (number,), data = (number for number, kind in forms.TYPES.items() if kind.dtype == kv.dtype), bytearray()
+    keys, values = (tuple(forms.PartForm(number, x[:, 0].nbytes) for x in parts) for parts in (kv.keys, kv.values))
+
+    def allocate(prefix, size):
+        data.extend(prefix + bytes(size))
+        return memoryview(data)
+
+    form = forms.Form(2, (forms.AttentionForm(keys, values, transposed, streams),))
+    (section,) = writing.create(form, kv.tokens, [0], writing.opening(2, kv.tokens), allocate).attention
+    for piece in (kv.slice(0, len(kv) // 2), kv.slice(len(kv) // 2, len(kv))):
+        convert.fill(section, piece.attention, piece.stop, interleaved)
+    return bytes(data)
 
 
 def kvdelta_command(*arguments, stdin=None, **environment):

@@ -163,6 +163,7 @@ def test_a_damaged_chunk_shortens_the_slot_that_is_restored(serve, tmp_path):
         with pytest.warns(kvdelta.StoreWarning, match="from 256 on"):
             assert ours.restore(store, TOKENS) == 256
         back = slots.parse(memoryview(bytearray(server.act("save").read_bytes())))
+    (back,), (whole,) = back.attention, whole.attention
     pairs = zip((*back.keys, *back.values), (*whole.keys, *whole.values), strict=True)
     assert all(torch.equal(a, b[:256]) for a, b in pairs)
 
@@ -231,14 +232,14 @@ def test_what_follows_a_lossy_restore_is_never_saved_as_exact(models, serve, run
         assert restored() == len(TOKENS)
 
 
-def test_a_restore_that_the_server_refuses_leaves_its_slot_and_finds_another_type(serve, run):
+def test_a_miss_names_the_cache_type_and_leaves_the_slot(serve, run):
     with serve() as server:
         server.ask()
         run("llamacpp", "save", *server.options, "-p", "static").json()
     with serve("--cache-type-k", "f32", "--cache-type-v", "f32") as server:
         server.ask(TOKENS[:50], new=1)
         before = server.act("save").read_bytes()
-        assert "cache type" in run("llamacpp", "restore", *server.options, "--prompt", PROMPT).error
+        assert "f32 cache" in run("llamacpp", "restore", *server.options, "--prompt", PROMPT).json()["reason"]
         assert server.act("save").read_bytes() == before
         run("llamacpp", "save", *server.options, "-p", "static").json()
         assert run("llamacpp", "restore", *server.options, "--prompt", PROMPT).json()["restored_tokens"] == 50

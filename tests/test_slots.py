@@ -39,7 +39,8 @@ def slot_file(kv, *, flash=True, interleaved=True, positions=None, streams=(0, 0
 
 
 def read_back(data, like, interleaved=True):
-    return convert.to_cache(slots.parse(memoryview(bytearray(data))), like.shapes, interleaved)
+    slot = slots.parse(memoryview(bytearray(data)))
+    return convert.first_cells(slot.attention[0], slot.tokens, convert.Reading(like.shapes, interleaved))
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +75,7 @@ def test_a_slot_comes_back_byte_for_byte_and_as_small_as_its_cache(zoo, kv, roun
     data, alone = slot_file(kv, flash=flash, interleaved=interleaved), len(zoo.codec(rung).compress(kv))
     compressed, back = round_trip(data, "-m", zoo.folder("llama"), "-p", rung)
     assert back == data and "Warning" not in compressed.err
-    assert archive.Archive(memoryview(Path("slot.kvd").read_bytes())).header.layout == slots.Layout(
+    assert archive.Archive(memoryview(Path("slot.kvd").read_bytes())).header.layout == archive.Layout(
         not flash, interleaved
     )
     assert compressed.json()["bytes"] < alone + 6 * len(kv) + 200
@@ -132,7 +133,7 @@ LAYERS = CELLS + 4 + 12 * 300 + 4
 @pytest.mark.parametrize(
     ("at", "form", "value", "cause"),
     [
-        (4, "<I", 3, "version 3"),
+        (4, "<I", 5, "version 5"),
         (8, "<I", 2**32 - 1, "too many tokens"),
         (8, "<I", 2**20, "ends early"),
         (12, "<i", -1, "not plain text"),
@@ -142,8 +143,8 @@ LAYERS = CELLS + 4 + 12 * 300 + 4
         (CELLS + 4, "<i", 300, "not plain text"),
         (CELLS + 8, "<I", 2, "not plain text"),
         (LAYERS, "<I", 2**32 - 1, "number of layers"),
-        (LAYERS + 4, "<i", 8, "type 8"),
-        (LAYERS + 4, "<i", 30, "different types"),
+        (LAYERS + 4, "<i", 12, "type 12"),
+        (LAYERS + 4, "<i", 0, "not predicted"),
         (LAYERS + 8, "<Q", 2**64 - 2, "impossible width"),
         (LAYERS + 8, "<Q", 63, "impossible width"),
     ],
@@ -186,7 +187,7 @@ def test_an_archive_that_declares_an_absurd_size_is_refused(run, header):
 
 
 def test_an_archive_whose_frame_is_not_a_slot_s_is_refused(kv, run):
-    opening = frame.opening(archive.MAGIC, archive.Header(0, 0, slots.Layout(False)))[0]
+    opening = frame.opening(archive.MAGIC, archive.Header(0, 0, archive.Layout(False)))[0]
     Path("part.kvd").write_bytes(opening + Codec().compress(kv, start=256))
     assert "does not hold a slot's rows" in run("decompress", "part.kvd").error
 

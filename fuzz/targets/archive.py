@@ -28,22 +28,26 @@ def _block(chance, data):
 
 class Target:
     def __init__(self, chance):
-        self._slot = slot = slots.parse(memoryview(bytearray((GOLDEN / "slot.bin").read_bytes())))
+        data = (GOLDEN / "slot.bin").read_bytes()
+        slot = slots.parse(memoryview(bytearray(data)))
+        (section,) = slot.attention
         golden, self._codec = (GOLDEN / "slot.kvs").read_bytes(), seeds.codec_on(seeds.BACKENDS[-1], "linear")
         parsed = archive.Archive(memoryview(golden))
         header = json.loads(records.to_json(parsed.header))
-        flat = Codec().compress(convert.to_cache(slot, slot.flat_shapes(), False))
+        flat = Codec().compress(
+            convert.first_cells(section, slot.tokens, convert.Reading(convert.shapes_of(section.form)))
+        )
         self._seeds = [
             (header, frames.Parts.of(golden[-len(parsed.frame) :])),
-            (header | {"layout": {"transposed": slot.transposed}}, frames.Parts.of(flat)),
+            (header | {"layout": {"transposed": section.form.transposed}}, frames.Parts.of(flat)),
         ]
-        self._rows = (GOLDEN / "slot.bin").read_bytes()[len(slot.opening) :].removesuffix(slot.closing)
+        self._opening, self._rows = data[: section.rows.start], data[section.rows]
         self._json = mutations.Json([header | {"closing": 4}])
         self._mutate = frames.Mutator([seed.parts for seed in seeds.sound_frames()])
 
     def __call__(self, chance):
         (sound, parts), kind = chance.choice(self._seeds), chance.randrange(10)
-        opening, closing = bytes(self._slot.opening), chance.randbytes(chance.choice((0, 4, 300)))
+        opening, closing = self._opening, chance.randbytes(chance.choice((0, 4, 300)))
         header = sound | {"closing": len(closing)}
         frame = self._mutate(chance, parts) if kind < 4 else frames.write(chance, parts)
         if kind == 4:
@@ -57,6 +61,6 @@ class Target:
         kv = parsed.restore(self._codec, out, files.data_folder(), Maps(), Progress(False))
         restored = out.getvalue()
         assert restored.startswith(opening) and restored.endswith(closing)
-        if kv and kv.provenance == "exact" and parsed.header.layout == slots.Layout(**sound["layout"]) and kind > 3:
+        if kv and kv.provenance == "exact" and parsed.header.layout == archive.Layout(**sound["layout"]) and kind > 3:
             assert restored == opening + self._rows + closing
         return True

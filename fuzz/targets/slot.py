@@ -2,6 +2,7 @@
 
 import io
 
+import torch
 from goldens import GOLDEN, raw_path
 from support import written_slot
 
@@ -45,8 +46,10 @@ class Target:
             slot = slots.parse(data)
         except slots.Unmodelled:
             return False
-        rows = slots.write_layers(convert.to_cache(slot, slot.flat_shapes(), False), slots.Layout(slot.transposed))
-        assert b"".join([slot.opening, *rows, slot.closing]) == blob
+        for section in (each for each in slot.attention if each.keys and archive.can_hold(each.form)):
+            cells, reading = torch.arange(len(section.positions)), convert.Reading(convert.shapes_of(section.form))
+            kv = convert.to_cache(section, cells, slot.tokens[section.positions], reading)
+            assert b"".join(archive.write_layers(kv, archive.Layout(section.form.transposed))) == blob[section.rows]
         return True
 
 

@@ -9,10 +9,11 @@ from typing import Annotated
 import typer
 
 import kvdelta
-from kvdelta.cli import bench, caches, chat, llamacpp, measure, output, plan, profiles, store_bench, stores
+from kvdelta.cli import bench, caches, chat, llamacpp, measure, output, plan, profiles, serve, store_bench, stores
 
 app = typer.Typer(help=kvdelta.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (
+    serve.serve,
     measure.demo,
     profiles.calibrate,
     caches.prefill,

@@ -93,7 +93,7 @@ def compress(
     target = _target(cache, out, ".kvd", force)
     from kvdelta.cache.memory import map_file
     from kvdelta.codec import codec_for, streaming
-    from kvdelta.engines.llamacpp import archive, slots
+    from kvdelta.engines.llamacpp import archive, forms
     from kvdelta.io.mapped import Maps
     from kvdelta.io.progress import Progress
     from kvdelta.predictors.choosing import learned_profile
@@ -102,7 +102,7 @@ def compress(
 
     rung, maps = Rung.parse(options.rung(predictor or "linear", bits, window, quantiser)), Maps()
     data = maps.read(cache)
-    kv = None if data[: len(slots.MAGIC)] == slots.MAGIC else map_file(maps, cache)
+    kv = None if data[: len(forms.MAGIC)] == forms.MAGIC else map_file(maps, cache)
     lossy = rung.fit != rung.predictor  # Only a fit for `bits` has a name of its own.
     fits = [rung.fit or ""] if predictor else [fit for fit, each in FITS.items() if (fit == each.lossy_fit) == lossy]
     identity = kv.producer.identity if kv is not None and kv.producer else ""
@@ -211,12 +211,12 @@ def _describe(contents: "Contents") -> dict[str, Any]:
 def inspect(file: Annotated[Path, typer.Argument(help="A frame or a raw cache.")], json: options.Json = False) -> None:
     """Describe a frame or a raw cache, without decoding it."""
     from kvdelta.cache import contents_of
-    from kvdelta.engines.llamacpp import archive, slots
+    from kvdelta.engines.llamacpp import archive, forms
     from kvdelta.format.frame import MAGIC, Frame
     from kvdelta.io.mapped import Maps
 
     data, kind = Maps().read(file), "frame"
-    if data[: len(slots.MAGIC)] == slots.MAGIC:
+    if data[: len(forms.MAGIC)] == forms.MAGIC:
         return output.fields({"kind": "llama.cpp slot", "bytes": len(data)}, json)
     if data[: len(archive.MAGIC)] == archive.MAGIC:
         frame, kind = archive.Archive(data).frame, "compressed llama.cpp slot"

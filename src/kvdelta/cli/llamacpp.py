@@ -28,28 +28,36 @@ def save(
         str | None, typer.Option("--model", "-m", help="The checkpoint that the GGUF was made from.")
     ] = None,
     url: Url = _URL,
-    slot: Slot = 0,
+    slot: Annotated[int | None, typer.Option(min=0, help="Which slot. By default, every one that is used.")] = None,
     store: options.Stores = None,
-    predictor: options.Predictor = "linear",
+    predictor: Annotated[
+        str | None, typer.Option("--predictor", "-p", help="By default, linear with --model, and auto without.")
+    ] = None,
     bits: options.Bits = None,
     namespace: Namespace = "",
     gguf: Gguf = None,
     api_key: ApiKey = None,
     json: options.Json = False,
 ) -> None:
-    """Save a slot into a store."""
+    """Save a server's slots into a store."""
     from kvdelta.engines.llamacpp.server import LlamaServer
     from kvdelta.predictors.rung import Rung
 
     server, locations = LlamaServer(url, folder, gguf=gguf, api_key=api_key), options.store_locations(store)
+    predictor = predictor or ("linear" if model else "auto")
     if model:
         opened = kvdelta.Store.for_model(locations, model, options.rung(predictor, bits), namespace=namespace)
-    elif not (rung := Rung.parse(predictor)).fit and not (bits or rung.bits):
-        opened = kvdelta.Store(locations, kvdelta.Codec(rung.predictor), namespace=namespace)
+    elif not (rung := Rung.parse(options.rung(predictor, bits))).fit and (rung.method.learns or not rung.bits):
+        opened = kvdelta.Store(locations, kvdelta.Codec(rung.predictor, bits=rung.bits), namespace=namespace)
     else:
-        raise UsageError("Name the checkpoint that the GGUF was made from with --model, or use --predictor static.")
+        raise UsageError("Name the checkpoint that the GGUF was made from with --model, or use --predictor auto.")
     with opened:
-        output.fields(vars(server.save(opened, slot)), json)
+        used = (server.used_slots() or [0]) if slot is None else [slot]
+        saved = [server.save(opened, each) for each in used]
+        if opened.codec.rung.method.learns:
+            opened.learn()
+    totals = {name: sum(getattr(each, name) for each in saved) for name in ("tokens", "new_tokens", "new_bytes")}
+    output.fields(totals | {"id": saved[0].id, "slots": used}, json)
 
 
 @app.command()
@@ -76,8 +84,10 @@ def restore(
     server = LlamaServer(url, folder, gguf=gguf, api_key=api_key)
     tokens = server.tokenize(files.read_text(prompt_file, newlines=False) if prompt_file else prompt or "")
     with kvdelta.Store(options.store_locations(store), namespace=namespace) as opened:
-        restored = server.restore(opened, tokens, slot, "lossy" if accept_lossy else "exact")
-    output.fields({"prompt_tokens": len(tokens), "restored_tokens": restored}, json)
+        restored, reason = server.lookup(opened, tokens, slot, "lossy" if accept_lossy else "exact")
+    output.fields(
+        {"prompt_tokens": len(tokens), "restored_tokens": restored} | ({"reason": reason} if reason else {}), json
+    )
 
 
 @app.command()

@@ -22,6 +22,7 @@ from kvdelta.models.model import Model
 from kvdelta.predictors.calibration import fit_from_caches
 from kvdelta.predictors.choosing import choose_profile
 from kvdelta.predictors.fast import Fast
+from kvdelta.predictors.registry import FITS
 from kvdelta.predictors.rung import Rung
 from kvdelta.profiles.calibration.sample import NoRows
 from kvdelta.profiles.profile import LEARNED_NAME, Profile
@@ -41,7 +42,8 @@ class Codec:
                 f"The {predictor} predictor needs a profile. Use Codec.from_pretrained(name, predictor={predictor!r}), "
                 "or Codec.from_caches."
             )
-        self._assemble(Loader(), rung, Prediction(rung.method.written_as or predictor, quantiser=rung.quantiser))
+        prediction = Prediction(rung.method.written_as or predictor, quantiser=rung.quantiser_for(None))
+        self._assemble(Loader(), rung, prediction)
 
     def _assemble(self, loader: Loader, rung: Rung, prediction: Prediction) -> None:
         self.rung, self.prediction = rung, prediction
@@ -271,8 +273,15 @@ def codec_for(profile: Profile, rung: Rung | str, model: Model | None = None) ->
 
 
 def with_profile(codec: Codec, profile: Profile) -> Codec:
-    """A lossless codec for a profile that was fitted on caches. It shares all that `codec` has loaded."""
-    return Codec()._open(Rung(profile.info.predictor), profile, None, codec._encoder.loader)
+    """A codec for a profile that was fitted on caches. It shares all that `codec` has loaded.
+
+    A lossy profile takes its rate from `codec`. If that has none, the result is `codec` itself.
+    """
+    fit = profile.info.predictor
+    rung = Rung(FITS[fit].name if fit in FITS else fit)
+    if rung.fit != fit:
+        rung = Rung(rung.predictor, bits=codec.bits, quantiser=codec.rung.quantiser)
+    return Codec()._open(rung, profile, None, codec._encoder.loader) if rung.fit == fit else codec
 
 
 def encoder_of(codec: Codec) -> Encoder:

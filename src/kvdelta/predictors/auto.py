@@ -1,9 +1,15 @@
-"""`auto`: a store starts with `fast`, and learns a profile from what it holds. Outside a store it is just `fast`."""
+"""`auto`: a store starts with `fast`, and learns a profile from what it holds. Outside a store it is just `fast`.
+
+With `bits`, the store keeps its first chunks exactly, fits one lossy profile on those, and then quantises them too.
+"""
 
 from kvdelta.predictors.fast import Fast
 from kvdelta.predictors.layerwise import Layerwise
 from kvdelta.predictors.linear import Linear
+from kvdelta.predictors.lossy.adaptive import Adaptive
+from kvdelta.predictors.lossy.transform import Transform
 
 
 class Auto(Fast):
     name, written_as, learns = "auto", Fast.name, (Layerwise, Linear)
+    quantisers = (Adaptive, Transform)

@@ -85,6 +85,8 @@ class Rung:
 
     def quantiser_for(self, profile: Profile | None) -> str | None:
         """The one that writes its frames with this profile."""
+        if self.method.learns:  # It loses nothing until it has learnt.
+            return None
         return QUANTISERS[self.quantiser].for_profile(profile).name if self.quantiser and profile else self.quantiser
 
     @property

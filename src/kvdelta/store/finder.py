@@ -32,6 +32,7 @@ class Match(NamedTuple):
     path: list[Step]  # As far as it can be resumed.
     reason: str | None  # Why it ends before the tokens do.
     branch: int | None = None  # Where the tokens leave the stored ones, if a checkpoint there would have helped.
+    shared: int = 0  # How many of the tokens the store has, whether or not a model can resume after them.
 
 
 class Found(NamedTuple):
@@ -93,7 +94,7 @@ class Finder:
             reason = "the rest has expired"
         elif length_of(path) < len(ids):
             reason = f"the store has only the first {length_of(matched):,} tokens" if matched else _NOTHING
-        return Match(path, reason, _branch(fresh))
+        return Match(path, reason, _branch(fresh), length_of(fresh))
 
     def unless_slower(self, match: Match, start: int) -> Match:
         """Nothing, if a prefill from `start` on is known to be quicker than restoring the match."""
@@ -105,7 +106,7 @@ class Finder:
         return Match([], reason)
 
     def restore(self, match: Match, device: torch.device, start: int, into: Buffer | None) -> Found:
-        path, reason, branch = match
+        path, reason, branch, _ = match
         if length_of(path) <= start:
             return Found(None, reason, branch)
         began = time.perf_counter()

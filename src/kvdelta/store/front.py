@@ -157,8 +157,7 @@ class Store:
         return copy.copy(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if scheme_of(self._locations[-1]) == "memory":
-            raise UsageError("A memory:// store cannot leave its process. Use a folder, or a redis:// or s3:// URL.")
+        self.check_shareable()
         options = {"namespace": self.namespace, "prefill_rate": self._speeds.given_rate, **self._settings.unsaved}
         options |= {"max_pending_bytes": self._max_pending_bytes, "max_checkpoints": self._max_checkpoints}
         return functools.partial(type(self), **options), (self._locations, self.codec)
@@ -439,6 +438,29 @@ class Store:
     def note_prefill(self, producer: Producer, start: int, stop: int, seconds: float) -> None:
         """Tell the store how long the engine took to compute these positions."""
         self._speeds.note_prefill(root_id(self.namespace, producer, "exact"), start, stop, seconds)
+
+    def note_config(self, producer: Producer, config: Any) -> None:
+        """Tell the store a model's config, or the path of its GGUF, for `auto` to fit with."""
+        self._learner.configs[root_id(self.namespace, producer, "exact")] = config
+
+    def check_shareable(self) -> None:
+        if scheme_of(self._locations[-1]) == "memory":
+            raise UsageError("A memory:// store cannot leave its process. Use a folder, or a redis:// or s3:// URL.")
+
+    def in_namespace(self, namespace: str) -> "Store":
+        other = copy.copy(self)
+        other.namespace = namespace
+        return other
+
+    def with_codec(self, codec: Codec) -> "Store":
+        """Another handle on the same chunks, which writes with `codec`."""
+        other = copy.copy(self)
+        other.codec = codec
+        return other
+
+    def match(self, tokens: Tokens, producer: Producer, provenance: Provenance | None = None) -> Match:
+        """What `get` should return, from the index alone."""
+        return self._match(tokens, None, producer, provenance)
 
     def matched(self, tokens: Tokens, producer: Producer, provenance: Provenance | None = None) -> int:
         """How many tokens `get` should return, from the index alone."""

@@ -4,7 +4,7 @@ import contextlib
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -21,7 +21,7 @@ from kvdelta.profiles import profile
 from kvdelta.store import lessons, profiles, sampling, trial
 from kvdelta.store.choice import Choice, Option
 from kvdelta.store.chunks import coding_of
-from kvdelta.store.entry import Entry
+from kvdelta.store.entry import Entry, with_provenance
 from kvdelta.store.lessons import Lesson
 from kvdelta.store.reader import decode_alone, fetch_frame
 from kvdelta.store.speeds import Speeds
@@ -71,12 +71,21 @@ class _Lease(Progress):
             yield item
 
 
+def _worth_fitting(current: Option, prefill_rate: float | None) -> list[str]:
+    """The rungs that could be chosen over the one in use, the quickest first."""
+    names = [method.name for method in Auto.learns]
+    if prefill_rate is None:
+        return names[-1:]
+    return names[names.index(current.rung) :] if current.rung in names and current.leads(prefill_rate) else names
+
+
 class Learner(ForkAware):
     """Requests only count their tokens here. Fetching a profile, fitting and recoding happen in one other thread."""
 
     def __init__(self, codec: Codec, parts: Parts, speeds: Speeds) -> None:
         self._base, self._parts, self._backend, self._speeds = codec, parts, parts.trie.backend, speeds
         self._codecs: dict[str, Codec] = {}  # By root.
+        self.configs: dict[str, Any] = {}  # By exact root: those of the models that its codec does not know.
         self.after_fork(True)
         self.watch_forks()
 
@@ -166,6 +175,8 @@ class Learner(ForkAware):
 
     def _try_fit(self, root: str, lesson: Lesson, lease: _Lease, thread_count: int) -> Lesson:
         """A fit that fails is not tried again until the next is due. One that is stopped or killed is."""
+        if self._codecs[root].prediction.quantiser:  # The store has kept no exact rows to fit on.
+            return lease.change(lambda each: each.tried(each.recent))
         try:
             choice, ratio = self._choose(root, lesson, lease, thread_count)
         except _Stopped:
@@ -191,6 +202,7 @@ class Learner(ForkAware):
         entries = sampling.first_tokens(sampling.entries_under(self._parts.trie.survey(), root), count)
         held_out = sampling.first_tokens(entries, _HELD_OUT * sum(entry.stop - entry.start for entry in entries))
         link, model = trial.seconds_per_byte(storage, held_out), encoder_of(base).loader.model
+        config = model.config if model else self.configs.get(with_provenance(root, "exact"))
         prefill_rate = self._speeds.prefill_rate(root) or (lesson.choice.prefill_rate if lesson.choice else None)
         ratios: dict[Option, float] = {}
 
@@ -199,22 +211,22 @@ class Learner(ForkAware):
             option, ratios[option] = trial.measure(codec, caches, link, thread_count)
             return option
 
-        current = last = measure(self._codecs[root])
-        last = measure(base) if current.profile else last
-        names = [method.name for method in Auto.learns]
-        if prefill_rate is None:
-            names = names[-1:]
-        elif current.rung in names and current.leads(prefill_rate):
-            names = names[names.index(current.rung) :]
         fitted: list[profile.Profile] = []
+
+        def fit(kind: str, sample: Sequence[Entry]) -> Option:
+            training = lease.over(sampling.caches(base, storage, sample))
+            fitted.append(fit_from_caches(training, config, kind, name=Auto.name, progress=lease))
+            return measure(with_profile(base, fitted[-1]))
+
         try:
-            for name in names:
-                if last.leaves_time(prefill_rate):
-                    training = lease.over(sampling.caches(base, storage, entries[len(held_out) :]))
-                    fitted.append(
-                        fit_from_caches(training, model and model.config, name, name=Auto.name, progress=lease)
-                    )
-                    last = measure(with_profile(base, fitted[-1]))
+            if base.bits:
+                with contextlib.suppress(UsageError):  # Some layer has too few rows, so it learns a lossless rung.
+                    fit(Auto.learns[-1].lossy_fit or "", entries)
+            if not ratios:
+                current = last = measure(self._codecs[root])
+                last = measure(base) if current.profile else last
+                for name in _worth_fitting(current, prefill_rate):
+                    last = fit(name, entries[len(held_out) :]) if last.leaves_time(prefill_rate) else last
             choice = Choice(prefill_rate, list(ratios))
             self._parts.mender.publish([choice.chosen.profile])
         finally:
@@ -229,7 +241,7 @@ class Learner(ForkAware):
             profile.uninstall(fitted.digest)
 
     def _recode(self, root: str, codec: Codec, lease: _Lease, choice: Choice | None) -> None:
-        """Each chunk keeps its bits, so whatever builds on it is unaffected. It grows only if its rung is too slow."""
+        """Unless the codec is lossy, each chunk keeps its bits. It grows only if its rung is too slow."""
         coding, too_slow = coding_of(codec.prediction), choice.too_slow if choice else ()
         for entry in lease.over(sampling.entries_under(self._parts.trie.survey(), root)):
             if entry.coding != coding and entry.method and not entry.method.takes_reference:
@@ -239,6 +251,6 @@ class Learner(ForkAware):
     def _recode_one(self, entry: Entry, codec: Codec, *, may_grow: bool) -> None:
         rows = decode_alone(codec, self._parts.storage, fetch_frame(self._parts.storage, entry))
         if encoder_of(codec).shapes in (None, rows.shapes):
-            blob = next(encoder_of(codec).chunk_frames(rows, [Chunk(entry.start, entry.stop)]))
-            if may_grow or len(blob) < entry.size:
+            blob, *more = encoder_of(codec).chunk_frames(rows, [Chunk(entry.start, entry.stop)])
+            if not more and (may_grow or len(blob) < entry.size):
                 self._parts.upkeep.replace(entry, blob)

@@ -34,6 +34,8 @@ class CacheSource:
         bounds = frame.chunk_bounds(start, len(cache))
         if path and start < path[-1].entry.stop and start + 2 * _FIRST_CHUNK_OF_BRANCH <= bounds[1]:
             bounds.insert(1, start + _FIRST_CHUNK_OF_BRANCH)
+        if codec.bits and not codec.prediction.quantiser and start < frame.SINKS < min(bounds[1:], default=0):
+            bounds.insert(1, frame.SINKS)  # The rest may be quantised later, and an entry holds just one chunk.
         if codec.rung.method.needs_rows:
             dropped = any(cache.firsts)
             if dropped or any(step.entry.gaps or step.entry.recomputed for step in path):

@@ -12,26 +12,37 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+import torch
 import xxhash
 from torch import Tensor
 
-from kvdelta.cache import KVCache
+from kvdelta.cache import KVCache, contents_of
+from kvdelta.cache.layers import Rows
 from kvdelta.cache.memory import create_file
 from kvdelta.codec import Codec, encoder_of, streaming
-from kvdelta.engines.llamacpp import convert, slots
-from kvdelta.engines.llamacpp.slots import Layout
+from kvdelta.engines.llamacpp import convert, slots, writing
+from kvdelta.engines.llamacpp.forms import TYPES, AttentionForm, PartForm
 from kvdelta.errors import ModelError
 from kvdelta.format import frame
-from kvdelta.format.contents import Contents
+from kvdelta.format.contents import DTYPES, Contents, Part
 from kvdelta.format.frame import Frame, damaged
 from kvdelta.io import files
 from kvdelta.io.mapped import Maps
 from kvdelta.io.progress import Progress
+from kvdelta.kernels.elements import as_integers
+from kvdelta.kernels.ggml import NUMBERS
 
 MAGIC = b"\x89KVS\r\n\x1a\n"
-_VERSION = 1
+_VERSION = 2  # Version 1 holds only keys and values of one float type.
 _BLOCK = 1 << 24
+_FLOAT_NUMBERS = {kind.dtype: number for number, kind in TYPES.items() if kind.dtype.itemsize > 1}
 _SIZES = struct.Struct("<IIQ")  # A block's size, its deflated size, and the checksum of what it inflates to.
+
+
+@dataclass(frozen=True)
+class Layout:
+    transposed: bool  # Values are channel by channel, as without flash attention.
+    interleaved: bool = False  # A key's rotated pairs are neighbours, rather than half a head apart.
 
 
 @dataclass(frozen=True)
@@ -53,34 +64,88 @@ def compress(codec: Codec, data: memoryview, file: BinaryIO, scratch: Path, maps
     """Write an archive. Returns the number of cache elements, or None if the slot could only be deflated."""
     try:
         slot = slots.parse(data)
+        section = next((each for each in slot.attention if each.keys), None)
+        if not section or not can_hold(section.form):
+            raise slots.Unmodelled(
+                f"its cache is {' and '.join(slot.form.types) or 'recurrent'}, which is not predicted"
+            )
     except slots.Unmodelled as cause:
         warnings.warn(f"This slot file is only deflated, without loss, since {cause}.", stacklevel=2)
         file.write(frame.opening(MAGIC, Header(len(data)))[0])
         file.writelines(_deflate(data, maps))
         return None
     shapes = encoder_of(codec).shapes
-    if shapes and not slot.fits(shapes):
-        if len(slot.closing) <= 4 * slots.count_streams(data):
+    if shapes and not convert.fits(section.form, shapes):
+        if len(slot.attention) == 1 and not slot.problem:
             raise ModelError(
-                f"Wrong model: the slot's {len(slot.keys)} layers are not those of {codec.prediction.model!r}. "
+                f"Wrong model: the slot's {len(section.keys)} layers are not those of {codec.prediction.model!r}. "
                 "Name the checkpoint that the GGUF was made from, or use --predictor static."
             )
         warnings.warn(
             "This slot holds more than one kind of layer, so it is coded by static, without loss.", stacklevel=2
         )
         codec, shapes = Codec(), None
-    shapes = shapes or slot.flat_shapes()
-    layout = Layout(slot.transposed, convert.is_interleaved(codec, slot, shapes))
-    file.write(frame.opening(MAGIC, Header(len(slot.opening), len(slot.closing), layout))[0])
-    file.writelines(itertools.chain(_deflate(slot.opening, maps), _deflate(slot.closing, maps)))
+    reading = convert.best_reading(codec, section, slot.tokens, shapes or convert.shapes_of(section.form))
+    opening, closing = data[: section.rows.start], data[section.rows.stop :]
+    header = Header(len(opening), len(closing), Layout(section.form.transposed, reading.interleaved))
     with files.scratch_folder(scratch) as folder:
 
         def allocate(contents: Contents, tokens: Tensor) -> KVCache:
             return create_file(maps, folder / "rows", contents, tokens)
 
-        kv = convert.to_cache(slot, shapes, layout.interleaved, allocate, copied=maps.release)
+        cells, tokens = torch.arange(len(section.positions)), slot.tokens[section.positions]
+        kv = convert.to_cache(section, cells, tokens, reading, allocate, maps.release)
+        file.write(frame.opening(MAGIC, header, 1 if contents_of(kv).plain else _VERSION)[0])
+        file.writelines(itertools.chain(_deflate(opening, maps), _deflate(closing, maps)))
         streaming.write_frame(codec, kv, file, maps, track)
     return kv.numel()
+
+
+def can_hold(form: AttentionForm) -> bool:
+    """A frame must tell the type of each part, and FP8 there may stand for any bytes."""
+    whole_heads = all(part.channels >= 2 * part.type.channels for part in form.keys) or bool(form.values)
+    return convert.is_predictable(form) and whole_heads and "f8_e4m3" not in [x.type.name for x in form.keys]
+
+
+def _can_write(contents: Contents, layout: Layout) -> bool:
+    if contents.plain:
+        odd = any(layer.shape and layer.shape.key_dim % 2 for layer in contents.layers)
+        return DTYPES[contents.dtype].itemsize > 1 and not (layout.interleaved and odd)
+    names = {tuple(part.name for part in layer.parts) for layer in contents.layers}
+    latent = names == {convert.LATENT_PARTS}
+    for keys, values in (layer.parts for layer in contents.layers) if latent or names == {("keys", "values")} else ():
+        if latent and (keys.shape[0] * values.shape[0] > 1 or _type_of(keys) != _type_of(values)):
+            return False
+        turns_blocks = layout.transposed and not latent and values.ggml is not None and values.ggml.quantised
+        if None in map(_type_of, (keys, values)) or turns_blocks or (layout.interleaved and keys.shape[1] % 2):
+            return False
+    return (latent or names == {("keys", "values")}) and not contents.states
+
+
+def _type_of(part: Part) -> int | None:
+    return NUMBERS[part.ggml.type] if part.ggml else _FLOAT_NUMBERS.get(DTYPES[part.dtype])
+
+
+def _cells(rows: Rows, index: int, interleaved: bool) -> tuple[int, Tensor]:
+    """The type of a layer's keys or values, and their integers as [cells, channels or bytes]."""
+    part = rows.pair[index]
+    number = NUMBERS[rows.ggml[index].type] if rows.ggml else _FLOAT_NUMBERS[part.dtype]
+    if interleaved and not index and not rows.ggml:
+        part = as_integers(part).unflatten(2, (2, -1)).transpose(2, 3)
+    return number, as_integers(part).transpose(0, 1).flatten(1).contiguous()
+
+
+def write_layers(kv: KVCache, layout: Layout) -> Iterator[bytes]:
+    """What lies between a slot's opening and its closing, a part at a time."""
+    latent = tuple(kv.attention[0].parts) == convert.LATENT_PARTS
+    for index, rows in itertools.product(range(1 if latent else 2), kv.attention):
+        number, cells = _cells(rows, index, layout.interleaved)
+        cells = torch.cat([_cells(rows, 1, False)[1], cells], 1) if latent else cells
+        transposed = layout.transposed and index == 1
+        yield writing.part_header(PartForm(number, cells[0].nbytes), transposed)
+        if transposed:
+            cells = as_integers(cells.flatten().view(TYPES[number].dtype)).view(len(cells), -1).T
+        yield cells.contiguous().numpy().tobytes()
 
 
 class Archive:
@@ -95,8 +160,7 @@ class Archive:
         if self.frame and self.header.layout:
             contents = self.frame.header.contents
             whole = not contents.start and contents.numel and not any(layer.first for layer in contents.layers)
-            shapes = [layer.shape for layer in contents.layers if layer.shape]
-            if not whole or not contents.plain or not slots.can_write(contents.dtype, shapes, self.header.layout):
+            if not whole or not _can_write(contents, self.header.layout):
                 raise damaged("its frame does not hold a slot's rows")
         elif at != len(data):
             raise damaged(f"{len(data) - at:,} bytes follow its end")
@@ -107,7 +171,7 @@ class Archive:
         if self.frame and self.header.layout:
             with files.scratch_folder(scratch) as folder:
                 kv = streaming.write_cache(codec, self.frame, folder / "rows", maps, track)
-                for piece in slots.write_layers(kv, self.header.layout):
+                for piece in write_layers(kv, self.header.layout):
                     file.write(piece)
                     maps.release()
         file.writelines(self._inflate(self._closing, maps))

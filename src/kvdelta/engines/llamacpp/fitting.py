@@ -4,12 +4,13 @@ A slot file records neither its number of heads nor its keys' channel order. The
 and the second is inferred from the keys.
 """
 
+import dataclasses
 from pathlib import Path
 
 import torch
 
-from kvdelta.cache import KVCache, Shape
-from kvdelta.engines.llamacpp import convert, slots
+from kvdelta.cache import KVCache
+from kvdelta.engines.llamacpp import convert, forms, slots
 from kvdelta.errors import CacheError, ModelError, UsageError
 from kvdelta.io.mapped import Maps
 from kvdelta.models.configs import ModelConfig
@@ -21,32 +22,37 @@ _PROBED_TOKENS, _PROBED_LAYERS = 1024, 4
 
 
 def is_slot_file(path: Path) -> bool:
-    return Maps().read(path)[: len(slots.MAGIC)] == slots.MAGIC
+    return Maps().read(path)[: len(forms.MAGIC)] == forms.MAGIC
 
 
 def read_cache(path: Path, config: ModelConfig, interleaved: bool, count: int | None = None) -> KVCache:
     try:
         slot = slots.parse(Maps().read(path))
-        if not slot.in_order or any(slot.closing):
-            raise slots.Unmodelled("it has a sliding window, other state or a shifted context")
+        if (
+            len(slot.attention) != 1
+            or not slot.attention[0].values
+            or not convert.is_predictable(slot.form.attention[0])
+        ):
+            raise slots.Unmodelled("it has a sliding window, a latent cache or a type that is not predicted")
     except slots.Unmodelled as cause:
         raise CacheError(f"Cannot fit on {path}, since {cause}. Leave it out.") from cause
     if not config.head_dims:
         raise UsageError(f"{path} does not say how many heads it has. Name the model's GGUF or config with --config.")
-    (key_dim, value_dim), flat = config.head_dims, slot.flat_shapes()
-    shapes = tuple(Shape(each.key_dim // key_dim, key_dim, each.value_dim // value_dim, value_dim) for each in flat)
-    if not slot.fits(shapes):
+    (key_dim, value_dim), (section,) = config.head_dims, slot.attention
+    shapes = convert.shapes_of(section.form, key_dim, value_dim)
+    if {(shape.key_dim, shape.value_dim) for shape in shapes} != {config.head_dims}:
         raise ModelError(
             f"The rows of {path} are not whole heads of {key_dim} and {value_dim} channels, as the config has them. "
             "Name the GGUF that wrote it."
         )
-    return convert.to_cache(slot, shapes, interleaved, count=count)
+    reading = dataclasses.replace(convert.Reading.of(section.form, shapes), interleaved=interleaved)
+    return convert.first_cells(section, slot.tokens, reading, count)
 
 
 def is_interleaved(path: Path, config: ModelConfig) -> bool:
     """Whether RoPE rotates neighbouring channels in this file's keys, as it does if llama.cpp reordered them."""
     kv = read_cache(path, config, False, _PROBED_TOKENS)
-    layers = [rows.pair for rows in kv.attention[:_PROBED_LAYERS]]
+    layers = [rows.readable(*rows.pair) for rows in kv.attention[:_PROBED_LAYERS]]
     held = torch.ones(len(layers), len(kv), dtype=torch.bool)
     sample, finder = (
         Sample([Excerpt(kv.tokens, torch.arange(len(kv)), layers, held)]),

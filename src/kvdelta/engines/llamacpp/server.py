@@ -2,31 +2,56 @@
 
 import contextlib
 import functools
-import hashlib
-import itertools
-import json
+import re
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, NamedTuple
 
-from torch import Tensor
-
-from kvdelta.cache import KVCache, Producer, Provenance, Tokens, token_tensor
-from kvdelta.codec import encoder_of
-from kvdelta.engines.llamacpp import client, convert, slots
-from kvdelta.errors import CacheError, EngineError, ModelError, UsageError
+from kvdelta.cache import KVCache, Provenance, Tokens, token_tensor
+from kvdelta.engines.llamacpp import client, slots, weights
+from kvdelta.engines.llamacpp.forms import Form
+from kvdelta.engines.llamacpp.served import Served
+from kvdelta.errors import CacheError, EngineError, UsageError
 from kvdelta.format.digests import file_digest, tensor_digest
 from kvdelta.format.frame import SINKS
 from kvdelta.io import files, scratch
 from kvdelta.io.mapped import Maps
-from kvdelta.kernels.elements import FORMAT_OF
-from kvdelta.models.gguf_config import shards_of
 from kvdelta.store import Store
 from kvdelta.store.writer import Saved
 
-# The order of a key's channels. It is "flat" if the codec has no model, and so cannot tell heads apart.
-_Order = Literal["interleaved", "halves", "flat"]
+# A completion that leaves one token in a slot. It also makes the server forget the slot's checkpoints.
+SHORTEST_COMPLETION = {"prompt": [0], "n_predict": 0, "cache_prompt": False}
+_FIRST_KNOWN_TO_TURN = 9222  # Earlier builds may not turn quantised rows, and their files do not say.
+
+
+class Restored(NamedTuple):
+    tokens: int
+    reason: str | None  # Why they are not the whole prompt.
+
+
+def slot_path(folder: Path) -> Path:
+    return folder / f"kvdelta-{secrets.token_hex(8)}.bin"
+
+
+def clear_stale_slots(folder: Path) -> None:
+    """The server writes these files, so they have no lock."""
+    scratch.clear_stale(folder, f"kvdelta-{'[0-9a-f]' * 16}.bin")
+
+
+def describe(
+    form: Form, props: Any, adapters: Any, gguf: files.StrPath | None = None, settings: tuple[str, ...] = ()
+) -> Served:
+    """From the replies of `/props` and `/lora-adapters`."""
+    applied = tuple((file_digest(Path(each["path"])), each["scale"]) for each in adapters if each["scale"])
+    build = re.match(r"b([0-9]{1,9})-", str(props.get("build_info")))
+    quantised = any(part.type.channels > 1 for each in form.attention for part in (*each.keys, *each.values))
+    if quantised and form.version == 2 and build and int(build[1]) < _FIRST_KNOWN_TO_TURN:
+        settings = *settings, props["build_info"]
+    model = weights.Weights.read(weights.find_shards(props["model_path"], gguf))
+    return Served(
+        form, model, applied, settings + model.geometry.settings(props["default_generation_settings"]["n_ctx"])
+    )
 
 
 class LlamaServer:
@@ -45,143 +70,110 @@ class LlamaServer:
         if not url.startswith(("http://", "https://")):
             raise UsageError(f"{url!r} is not a server's address. Write one like http://127.0.0.1:8080.")
         self._url, self._folder, self._gguf, self._api_key = url.rstrip("/"), Path(slot_folder), gguf, api_key
-        # Values are transposed unless flash attention is on. The server does not say, but refuses the wrong layout.
-        self._transposed = False
         with files.reporting("read", slot_folder):
             if not self._folder.is_dir():
                 raise UsageError(f"{slot_folder} is not a folder. Give the one in the server's --slot-save-path.")
-            # The server writes these files, so they have no lock.
-            scratch.clear_stale(self._folder, f"kvdelta-{'[0-9a-f]' * 16}.bin")
+            clear_stale_slots(self._folder)
 
     def tokenize(self, prompt: str) -> list[int]:
         """Tokenize a prompt as the server does for a completion, with special tokens."""
         return list(self._call("/tokenize", {"content": prompt, "add_special": True}, "tokens"))
+
+    def used_slots(self) -> list[int]:
+        """Those that hold any token."""
+        used = []
+        for slot in range(self._call("/props", None, "total_slots")):
+            with self._file() as path:
+                used += [slot] if self._act(slot, "save", path, "n_saved") else []
+        return used
 
     def save(self, store: Store, slot: int = 0) -> Saved:
         """Save a slot's cache in the store. A slot that was restored from a lossy cache is saved as lossy."""
         with self._file() as path:
             try:
                 saved = slots.parse(self._dump(slot, path))
-                if not saved.in_order or any(saved.closing):
-                    raise slots.Unmodelled("it has a sliding window, other state or a shifted context")
+                return self._describe(saved.form).save(store, saved, self._folder, inexact=self._inexact_tokens)
             except slots.Unmodelled as cause:
                 raise CacheError(
                     f"Slot {slot} cannot go in a store, since {cause}. `kvdelta compress` takes any slot file."
                 ) from cause
-            heads = encoder_of(store.codec).shapes
-            shapes = heads or saved.flat_shapes()
-            if not saved.fits(shapes):
-                raise ModelError("Wrong model: the slot's layers are not the codec's. Name the GGUF's own checkpoint.")
-            interleaved = convert.is_interleaved(store.codec, saved, shapes)
-            kv = convert.to_cache(saved, shapes, interleaved)
-        order: _Order = "flat" if not heads else "interleaved" if interleaved else "halves"
-        kv.producer = self._producers()[FORMAT_OF[kv.dtype].name, order]
-        with contextlib.suppress(FileNotFoundError, ValueError):
-            kv.provenance, kv.quantised = "lossy", min(int(self._mark(kv).read_text()), len(kv))
-        return store.put(kv)
 
     def restore(self, store: Store, prompt: str | Tokens, slot: int = 0, provenance: Provenance | None = None) -> int:
         """Replace a slot with the longest stored prefix of a prompt, and return its length. A miss changes nothing."""
-        ids = token_tensor(self.tokenize(prompt) if isinstance(prompt, str) else prompt)
-        producers = self._producers()
-        lengths = {kind: store.matched(ids, producer, provenance) for kind, producer in producers.items()}
-        refusal = None
-        for dtype, order in sorted(filter(lengths.__getitem__, lengths), key=lambda kind: -lengths[kind]):
-            pieces = store.stream(ids[: lengths[dtype, order]], producer=producers[dtype, order], provenance=provenance)
-            try:
-                if restored := self._replace(slot, ids[: lengths[dtype, order]], pieces, order == "interleaved"):
-                    return restored
-            except client.Refused as error:  # The store may also have it in the server's own cache type.
-                refusal = refusal or error
-        if refusal:
-            raise refusal
-        return 0
+        return self.lookup(store, prompt, slot, provenance).tokens
 
-    def _replace(self, slot: int, ids: Tensor, pieces: Iterator[KVCache], interleaved: bool) -> int:
-        """Decode into a slot file, and have the server read it. `pieces` may end before `ids` do."""
-        with self._file() as before, self._file() as path, self._file() as other_path:
-            try:
-                streams = slots.count_streams(self._dump(slot, before))
-            except slots.Unmodelled as cause:
-                raise EngineError(
-                    f"This server's slot files cannot be written, since {cause}. Upgrade kvdelta."
-                ) from cause
-            if not (first := next(pieces, None)):
-                return 0
-            create = functools.partial(slots.create, shapes=first.shapes, dtype=first.dtype, streams=streams)
-            guess = self._transposed
-            count = self._fill(create(path, ids, transposed=guess), itertools.chain([first], pieces), interleaved)
-            for transposed in (guess, not guess):
-                if not (as_written := (transposed, count) == (guess, len(ids))):
-                    create(other_path, ids[:count], transposed=transposed).fill_from(slots.parse(Maps().read(path)))
-                with contextlib.suppress(client.Refused):
-                    restored = int(self._act(slot, "restore", path if as_written else other_path, "n_restored"))
-                    self._transposed = transposed
-                    return restored
+    def lookup(
+        self, store: Store, prompt: str | Tokens, slot: int = 0, provenance: Provenance | None = None
+    ) -> Restored:
+        """`restore`, with the reason for any shortfall."""
+        ids = token_tensor(self.tokenize(prompt) if isinstance(prompt, str) else prompt)
+        with self._file() as before, self._file() as path:
+            served = self._describe(self._form(slot, before))
+            # The server runs a prompt's last token again, and cannot go back from a checkpoint to do so.
+            offer = served.offer(store, ids[:-1] if served.form.needs_checkpoints else ids, provenance)
+            marks: list[Path] = []
+
+            def find_mark(piece: KVCache) -> None:
+                marks.extend(filter(None, [self._mark(piece)]))
+
+            allocate = functools.partial(Maps().create, path)
+            written = served.write(store, ids[: offer.length], offer.order, provenance, allocate, seen=find_mark)
+            if written.length:
+                if marks and not written.exact:
+                    files.write_bytes(marks[0], str(written.length).encode(), overwrite=True)
+                self._replace(slot, path, before, served.form, written.length)
+        if written.length < offer.length:
+            return Restored(written.length, "some of the stored chunks could not be read")
+        if not offer.shared:
+            types = " and ".join(served.form.types) or "recurrent"
+            return Restored(0, f"nothing stored for this GGUF, {types} cache and namespace starts with the same token")
+        return Restored(written.length, offer.reason)
+
+    def _replace(self, slot: int, path: Path, before: Path, form: Form, count: int) -> None:
+        try:
+            if form.needs_checkpoints:  # Some servers would keep the checkpoints of the slot's last conversation.
+                self._call("/completion", SHORTEST_COMPLETION | {"id_slot": slot})
+            self._act(slot, "restore", path, "n_restored")
+        except client.Refused as error:
             with contextlib.suppress(client.Refused):
                 self._act(slot, "restore", before, "n_restored")
-        raise client.Refused(
-            f"The server refused {count:,} tokens of {FORMAT_OF[first.dtype].name}. "
-            "Check its context size and its cache type."
-        )
+            raise client.Refused(f"The server refused {count:,} tokens. Check its context size.") from error
 
-    def _fill(self, file: slots.Slot, pieces: Iterable[KVCache], interleaved: bool) -> int:
-        """Returns how many cells were filled."""
-        mark, inexact = None, False
-        for piece in pieces:
-            file.fill(piece, interleaved)
-            inexact = inexact or piece.provenance != "exact"
-            mark = self._mark(piece) if piece.start <= SINKS < piece.stop else mark
-        if inexact and mark:
-            files.write_bytes(mark, str(piece.stop).encode(), overwrite=True)
-        return piece.stop
+    def _form(self, slot: int, path: Path) -> Form:
+        """Saves the slot to `path`. An empty one shows no form, so it is given a token for a moment."""
+        try:
+            with contextlib.suppress(slots.Empty):
+                return slots.parse(self._dump(slot, path)).form
+            self._call("/completion", SHORTEST_COMPLETION | {"id_slot": slot})
+            with self._file() as probe:
+                data = self._dump(slot, probe)
+                self._act(slot, "erase", probe, "n_erased")
+                return slots.parse(data).form
+        except slots.Unmodelled as cause:
+            raise EngineError(f"This server's slot files cannot be written, since {cause}. Upgrade kvdelta.") from cause
 
-    def _producers(self) -> dict[tuple[str, _Order], Producer]:
-        """The producers that this server's caches can be stored under, one for each dtype and key order."""
-        shards = self._model_files()
-        digests = [file_digest(shard) for shard in shards]
-        adapters = [
-            (file_digest(Path(a["path"])), a["scale"]) for a in self._call("/lora-adapters", None) if a["scale"]
-        ]
-        weights = ["llama.cpp", digests if len(digests) > 1 else digests[0], adapters]
-        return {
-            (dtype, order): Producer(
-                shards[0].name, hashlib.sha256(json.dumps([*weights, order]).encode()).hexdigest(), dtype
-            )
-            for dtype in ("fp16", "bf16", "fp32")
-            for order in get_args(_Order)
-        }
+    def _describe(self, form: Form) -> Served:
+        return describe(form, self._call("/props", None), self._call("/lora-adapters", None), self._gguf)
 
-    def _model_files(self) -> list[Path]:
-        served = Path(self._call("/props", None, "model_path"))
-        model = Path(self._gguf or served)
-        if not files.is_file(model):
-            raise UsageError(f"The server's model file {model} is not here. Name it with --gguf.")
-        shards, count = shards_of(model), len(shards_of(served))
-        if len(shards) < count:
-            raise UsageError(
-                f"The server's model is split into {count} files, and {model} is not named as one of them. "
-                f"Give --gguf a copy of {served.name} under that name, with the other shards beside it."
-            )
-        if missing := next((shard for shard in shards if not shard.is_file()), None):
-            raise UsageError(
-                f"The shard {missing} is not here, and caches are keyed by all {len(shards)} shards. "
-                "Put it there, or give --gguf a shard in a folder that has them all."
-            )
-        return shards
+    def _inexact_tokens(self, kv: KVCache) -> int:
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            return int(mark.read_text()) if (mark := self._mark(kv)) else 0
+        return 0
 
-    def _mark(self, kv: KVCache) -> Path:
+    def _mark(self, kv: KVCache) -> Path | None:
         """The path of a marker file which records that a restored cache was inexact, since the server does not.
 
-        It is named by a digest of the first row after the attention sinks. Any slot that still has some of the inexact
-        rows has that one.
+        It is named by a digest of the first row after the attention sinks, if `kv` has that. Any slot that still has
+        some of the inexact rows has that one.
         """
-        row = kv.values[-1][:, SINKS - kv.start : SINKS - kv.start + 1].flatten()
-        return self._folder / f".kvdelta-inexact-{tensor_digest(row)}"
+        full = [layer for layer in kv.attention if not layer.window]
+        if not full or not kv.start <= SINKS < kv.stop:
+            return None
+        return self._folder / f".kvdelta-inexact-{tensor_digest(full[-1].pair[1][:, SINKS - kv.start].flatten())}"
 
     @contextlib.contextmanager
     def _file(self) -> Iterator[Path]:
-        path = self._folder / f"kvdelta-{secrets.token_hex(8)}.bin"
+        path = slot_path(self._folder)
         try:
             yield path
         finally:

@@ -1,87 +1,95 @@
-"""Parsing and writing slot files, in which llama.cpp saves one sequence's KV cache. docs/engines.md has the layout.
+"""Parsing slot files, in which llama.cpp saves one sequence's cache. docs/format.md has the layout.
 
-In llama.cpp's terms, a cell holds one token's keys and values, and a stream is one of a server's separate KV buffers.
+A file does not say whether its cells have an extension, whether it has values, or which sections follow. So each
+possibility is tried, and the one that accounts for every byte is taken.
 """
 
+import itertools
 import struct
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kvdelta.cache import KVCache, Shape
+from kvdelta.engines.llamacpp.forms import (
+    MAGIC,
+    TURNS_RECORDED,
+    TYPES,
+    VERSIONS,
+    AttentionForm,
+    Form,
+    PartForm,
+    RecurrentForm,
+)
 from kvdelta.format import limits
-from kvdelta.io.mapped import Maps, tensor_at
-from kvdelta.kernels.elements import FORMAT_OF, FORMATS, as_integers
+from kvdelta.io.mapped import tensor_at
 
-MAGIC = struct.pack("<I", 0x67677371)
-_VERSION = 2
-_DTYPES = {0: "fp32", 1: "fp16", 30: "bf16"}  # By ggml's type.
-_TYPES = {name: number for number, name in _DTYPES.items()}
-_MOST_STREAMS = 4096
+_CHECKPOINTS, _DRAFT = b"SCKP", b"SDFT"  # What the appendices start with.
+_MOST_STREAMS, _MOST_CHECKPOINTS = 4096, 4096
+_STATE_OPENING = 8  # A checkpoint's sections come after a magic number and a sequence id.
 
 
 class Unmodelled(Exception):
     """The file is not laid out as this module expects. The message says how."""
 
 
-@dataclass(frozen=True)
-class Layout:
-    transposed: bool  # Values are channel by channel, as without flash attention.
-    interleaved: bool = False  # A key's rotated pairs are neighbours, rather than half a head apart.
+class Empty(Unmodelled):
+    """The slot held nothing."""
 
 
 @dataclass(frozen=True)
-class Slot:
-    opening: memoryview  # All before the first layer's keys.
-    closing: memoryview  # All after the last layer's values.
-    tokens: Tensor  # The token id of each cell.
-    in_order: bool  # Whether the cells are positions 0, 1, 2 and so on.
-    transposed: bool
-    keys: list[Tensor]  # [cells, channels]
+class Attention:
+    form: AttentionForm
+    positions: Tensor  # Of each cell. Cells are in the order of the server's buffer.
+    keys: list[Tensor]  # [cells, channels] of a float type, or [cells, bytes] of blocks.
     values: list[Tensor]
+    rows: slice  # Where all the keys and values are in the file.
 
-    def fits(self, shapes: Sequence[Shape]) -> bool:
-        widths = [(k.shape[1], k.shape[1] + v.shape[1]) for k, v in zip(self.keys, self.values, strict=True)]
-        return widths == [(shape.key_channels, shape.channels) for shape in shapes]
 
-    def flat_shapes(self) -> tuple[Shape, ...]:
-        """Shapes that treat each layer as one wide head, since the file does not say how many heads there are."""
-        return tuple(Shape(1, k.shape[1], 1, v.shape[1]) for k, v in zip(self.keys, self.values, strict=True))
+@dataclass(frozen=True)
+class Recurrent:
+    form: RecurrentForm
+    position: int  # Of the last token that it has seen.
+    parts: list[Tensor]
 
-    def copy_layer(self, layer: int, target: KVCache, interleaved: bool) -> None:
-        """Copy a layer's first `len(target)` rows into `target`, in the channel order that transformers uses."""
-        for ours, theirs in self._aligned(layer, target, 0, interleaved):
-            theirs.copy_(ours)
 
-    def fill(self, rows: KVCache, interleaved: bool) -> None:
-        """Copy rows into the cells of their positions."""
-        for layer in range(len(self.keys)):
-            for ours, theirs in self._aligned(layer, rows, rows.start, interleaved):
-                ours.copy_(theirs)
+@dataclass
+class Sections:
+    attention: list[Attention] = field(default_factory=list)
+    recurrent: Recurrent | None = None
 
-    def fill_from(self, other: "Slot") -> None:
-        """Copy the first cells of a slot that may be longer, or laid out in the other way."""
-        for ours, theirs in zip((*self.keys, *self.values), (*other.keys, *other.values), strict=True):
-            as_integers(ours).copy_(as_integers(theirs[: len(ours)]))
 
-    def _aligned(self, layer: int, kv: KVCache, first: int, interleaved: bool) -> Iterator[tuple[Tensor, Tensor]]:
-        """A layer's keys, and then its values, as views of one shape: of the cells from `first` on, and of `kv`."""
-        pairs = (self.keys[layer], kv.keys[layer], interleaved), (self.values[layer], kv.values[layer], False)
-        for cells, part, paired in pairs:
-            ours = as_integers(cells[first : first + len(kv)]).unflatten(1, (len(part), -1)).transpose(0, 1)
-            if paired:
-                yield ours.unflatten(2, (-1, 2)).transpose(2, 3), as_integers(part).unflatten(2, (2, -1))
-            else:
-                yield ours, as_integers(part)
+@dataclass
+class Slot(Sections):
+    """Its tensors are views of the file, not copies."""
+
+    version: int = 0
+    tokens: Tensor = field(default_factory=lambda: torch.empty(0))
+    # By their number of tokens: the sliding and recurrent sections of earlier points.
+    checkpoints: dict[int, Sections] = field(default_factory=dict)
+    problem: str | None = None  # Why the file is not understood past these sections.
+
+    @property
+    def form(self) -> Form:
+        recurrent = self.recurrent.form if self.recurrent else None
+        return Form(self.version, tuple(section.form for section in self.attention), recurrent)
+
+
+@dataclass(frozen=True)
+class _Trial:
+    version: int
+    extension: int
+    latent: bool
 
 
 class _Cursor:
-    def __init__(self, data: memoryview) -> None:
-        self.data, self.at = data, 0
+    def __init__(self, data: memoryview, at: int = 0) -> None:
+        self.data, self.at = data, at
+
+    @property
+    def rest(self) -> memoryview:
+        return self.data[self.at :]
 
     def skip(self, size: int) -> int:
         if size > len(self.data) - self.at:
@@ -95,97 +103,132 @@ class _Cursor:
     def integers(self, count: int) -> Tensor:
         return torch.from_numpy(np.frombuffer(self.data, "<i4", count, self.skip(4 * count)).astype(np.int64))
 
-    def opening(self) -> tuple[Tensor, int]:
-        """The tokens, and the number of streams."""
-        magic, version, count = self.numbers("<4sII")
-        if (magic, version) != (MAGIC, _VERSION):  # type: ignore[comparison-overlap]
-            raise Unmodelled(f"it has version {version}, not {_VERSION}")
-        if count > limits.MAX_TOKENS:
-            raise Unmodelled("it has too many tokens")
-        tokens, (streams,) = self.integers(count), self.numbers("<I")
+    def buffer(self) -> memoryview:
+        (size,) = self.numbers("<Q")
+        return self.data[self.skip(size) : self.at]
+
+    def at_section(self) -> bool:
+        return bool(self.rest) and self.rest[:4] not in (_CHECKPOINTS, _DRAFT)
+
+    def part(self, cells: int, most_channels: int, transposed: bool = False) -> tuple[PartForm, Tensor]:
+        number, *sizes = self.numbers("<iII" if transposed else "<iQ")
+        if number not in TYPES:
+            raise Unmodelled(f"its cache has ggml's type {number}, which is unknown here")
+        kind, form = TYPES[number], PartForm(number, sizes[0] * sizes[1] if transposed else sizes[0])
+        whole = (sizes[0], kind.channels) == (kind.size, 1) if transposed else not form.size % kind.size
+        if not whole or not 0 < form.channels <= most_channels:
+            raise Unmodelled("a layer has an impossible width")
+        at, width = self.skip(cells * form.size), form.size // kind.dtype.itemsize
+        if transposed:
+            return form, tensor_at(self.data, at, kind.dtype, width, cells).T
+        return form, tensor_at(self.data, at, kind.dtype, cells, width)
+
+    def attention(self, trial: _Trial, tokens: int) -> Attention:
+        (streams,) = self.numbers("<I")
         if not 0 < streams <= _MOST_STREAMS:
             raise Unmodelled("it has an impossible number of streams")
-        return tokens, streams
-
-    def part(self, cells: int, transposed: bool) -> Tensor:
-        kind, *sizes = self.numbers("<iII" if transposed else "<iQ")
-        if kind not in _DTYPES:
-            raise Unmodelled(f"its cache has ggml's type {kind}, not f16, bf16 or f32")
-        element = FORMATS[_DTYPES[kind]]
-        width, odd = (sizes[1], sizes[0] - element.size) if transposed else divmod(sizes[0], element.size)
-        if odd or not 0 < width <= limits.MAX_CHANNELS // 2:
-            raise Unmodelled("a layer has an impossible width")
-        at = self.skip(cells * width * element.size)
-        return (
-            tensor_at(self.data, at, element.dtype, width, cells).T
-            if transposed
-            else tensor_at(self.data, at, element.dtype, cells, width)
+        counts = (self.numbers("<I")[0] for _ in range(streams))
+        if not (cells := next(filter(None, counts), 0)):
+            raise Empty("it holds no cells")
+        if cells > tokens:
+            raise Unmodelled("it has more cells than tokens")
+        positions, sequences, *_ = self.integers((3 + trial.extension) * cells).view(cells, -1).T
+        if (sequences != 1).any() or positions.min() < 0 or positions.max() >= tokens:
+            raise Unmodelled("its cells are not plain text of one sequence")
+        transposed, layers = self.numbers("<II")
+        if transposed > 1 or layers > limits.MAX_LAYERS:
+            raise Unmodelled("it has an impossible number of layers")
+        turns, start, widest = (
+            self.numbers("<II") if trial.version >= TURNS_RECORDED else (),
+            self.at,
+            limits.MAX_CHANNELS // 2,
         )
+        keys = [self.part(cells, widest) for _ in range(layers)]
+        values = [self.part(cells, widest, bool(transposed)) for _ in range(0 if trial.latent else layers)]
+        rows = slice(start, self.at)
+        if any(counts):
+            raise Unmodelled("its cells are not plain text of one sequence")
+        key_forms, value_forms = (tuple(form for form, _ in parts) for parts in (keys, values))
+        form = AttentionForm(key_forms, value_forms, bool(transposed), streams, trial.extension, turns)
+        return Attention(form, positions, [part for _, part in keys], [part for _, part in values], rows)
+
+    def at_recurrent(self) -> bool:
+        """Where a KV section of one stream has its first cell's count of sequences, this has a zero."""
+        return len(self.rest) >= 20 and struct.unpack_from("<I8xI", self.rest) == (1, 0)
+
+    def recurrent(self) -> Recurrent:
+        _, position, listed = self.numbers("<IiI")
+        *zeros, layers = self.numbers("<III" if listed else "<II")
+        forms, parts = list[PartForm](), list[Tensor]()
+        while self.at_section() and len(parts) < limits.MAX_LAYERS:
+            form, part = self.part(1, limits.MAX_STATE_ELEMENTS)
+            forms.append(form)
+            parts.append(part[0])
+        if listed > 1 or any(zeros) or not parts or any(form.type.channels > 1 for form in forms):
+            raise Unmodelled("its recurrent state is of an unknown kind")
+        return Recurrent(RecurrentForm(tuple(forms), layers, bool(listed)), position, parts)
+
+    def sections(self, into: Sections, trial: _Trial, tokens: int) -> None:
+        while self.at_section():
+            if into.recurrent or (len(into.attention) == 2 and not self.at_recurrent()):
+                raise Unmodelled("it has sections of an unknown kind")
+            if self.at_recurrent():
+                into.recurrent = self.recurrent()
+            else:
+                into.attention.append(self.attention(trial, tokens))
+
+    def checkpoints(self, trial: _Trial, tokens: int) -> dict[int, Sections]:
+        """The server can do without this appendix, so one that is not understood is passed over."""
+        found: dict[int, Sections] = {}
+        try:
+            magic, version, count = self.numbers("<4sII")
+            for _ in range(min(count, _MOST_CHECKPOINTS) if (magic, version) == (_CHECKPOINTS, 1) else 0):  # type: ignore[comparison-overlap]
+                (length, _, _), (state, _, _) = self.numbers("<qii"), [self.buffer() for _ in range(3)]
+                _Cursor(state, _STATE_OPENING).sections(sections := Sections(), trial, tokens)
+                found[length] = sections
+        except Unmodelled:
+            pass
+        return found
 
 
-def count_streams(data: memoryview) -> int:
-    return _Cursor(data).opening()[1]
+def _unpacked(words: Tensor) -> Tensor:
+    """Later servers wrap the tokens in a list that may also describe media."""
+    if len(words) >= 3 and words[:2].tolist() == [-1, 1] and 0 <= words[2] <= len(words) - 3:
+        return words[3 : 3 + int(words[2])]
+    return words
 
 
 def parse(data: memoryview) -> Slot:
-    """Parse a slot file, or raise `Unmodelled`. The keys and values are views of `data`, not copies."""
+    """Raises `Unmodelled` unless the first section is understood."""
     cursor = _Cursor(data)
-    tokens, streams = cursor.opening()
-    cells = next(filter(None, (cursor.numbers("<I")[0] for _ in range(streams))), 0)
-    if not 0 < cells <= len(tokens):
-        raise Unmodelled("it holds no cells, or more cells than tokens")
-    positions, sequences, _ = cursor.integers(3 * cells).view(cells, 3).T
-    if (sequences != 1).any() or positions.min() < 0 or positions.max() >= len(tokens) or tokens.min() < 0:
+    magic, version, count = cursor.numbers("<4sII")
+    if magic != MAGIC or version not in VERSIONS:  # type: ignore[comparison-overlap]
+        raise Unmodelled(f"it has version {version}, and kvdelta reads {VERSIONS[0]} to {VERSIONS[-1]}")
+    if count > limits.MAX_TOKENS:
+        raise Unmodelled("it has too many tokens")
+    return parse_state(data, _unpacked(cursor.integers(count)), cursor.at, [version])
+
+
+def parse_state(data: memoryview, tokens: Tensor, at: int, versions: list[int]) -> Slot:
+    """The sections that start at byte `at`, in whichever of the `versions` fits."""
+    if not len(tokens):
+        raise Empty("it holds no cells")
+    if tokens.min() < 0:
         raise Unmodelled("its cells are not plain text of one sequence")
-    transposed, layers = cursor.numbers("<II")
-    if transposed > 1 or not 0 < layers <= limits.MAX_LAYERS:
-        raise Unmodelled("it has an impossible number of layers")
-    opening = data[: cursor.at]
-    keys = [cursor.part(cells, False) for _ in range(layers)]
-    values = [cursor.part(cells, bool(transposed)) for _ in range(layers)]
-    if len({part.dtype for part in (*keys, *values)}) > 1:
-        raise Unmodelled("its keys and values have different types")
-    in_order = torch.equal(positions, torch.arange(cells))
-    return Slot(opening, data[cursor.at :], tokens[positions], in_order, bool(transposed), keys, values)
-
-
-def _part_header(dtype: torch.dtype, width: int, transposed: bool) -> bytes:
-    kind = _TYPES[FORMAT_OF[dtype].name]
-    if transposed:
-        return struct.pack("<iII", kind, dtype.itemsize, width)
-    return struct.pack("<iQ", kind, dtype.itemsize * width)
-
-
-def write_layers(kv: KVCache, layout: Layout) -> Iterator[bytes]:
-    """What lies between a slot's opening and its closing, a part at a time."""
-    for parts, paired, transposed in ((kv.keys, layout.interleaved, False), (kv.values, False, layout.transposed)):
-        for part in map(as_integers, parts):
-            yield _part_header(kv.dtype, part.shape[0] * part.shape[2], transposed)
-            if transposed:
-                yield part.transpose(1, 2).contiguous().numpy().tobytes()
-            else:
-                rows = part.unflatten(2, (2, -1)).transpose(2, 3) if paired else part
-                yield rows.transpose(0, 1).contiguous().numpy().tobytes()
-
-
-def can_write(dtype: str, shapes: Sequence[Shape], layout: Layout) -> bool:
-    return dtype in _TYPES and not (layout.interleaved and any(shape.key_dim % 2 for shape in shapes))
-
-
-def create(
-    path: Path, tokens: Tensor, shapes: Sequence[Shape], dtype: torch.dtype, transposed: bool, streams: int
-) -> Slot:
-    """A slot file whose cells are still to be filled, for a server with this many streams."""
-    count = len(tokens)
-    cells = np.stack([np.arange(count), np.ones(count), np.zeros(count)], 1).astype("<i4")
-    opening = MAGIC + struct.pack("<II", _VERSION, count) + tokens.numpy().astype("<i4").tobytes()
-    opening += struct.pack("<II", streams, count) + cells.tobytes() + struct.pack("<II", transposed, len(shapes))
-    widths = [(shape.key_channels, False) for shape in shapes]
-    widths += [(shape.channels - shape.key_channels, transposed) for shape in shapes]
-    parts = [(_part_header(dtype, width, turned), count * width * dtype.itemsize) for width, turned in widths]
-    empty_streams = 4 * (streams - 1)  # Each is a count of no cells.
-    data, at = Maps().create(path, opening, sum(len(head) + size for head, size in parts) + empty_streams), len(opening)
-    for head, size in parts:
-        data[at : at + len(head)] = head
-        at += len(head) + size
-    return parse(data)
+    partial, errors = None, []
+    for latent, version, extended in itertools.product((False, True), versions, (False, True)):
+        trial = _Trial(version, extended * min(version, 3), latent)
+        slot, cursor = Slot(version=version, tokens=tokens), _Cursor(data, at)
+        try:
+            if not cursor.at_section():
+                raise Unmodelled("it ends early")
+            cursor.sections(slot, trial, len(tokens))
+            slot.checkpoints = cursor.checkpoints(trial, len(tokens))
+            return slot
+        except Unmodelled as error:
+            errors.append(error)
+            if slot.attention and not latent and not partial:
+                partial, slot.problem = slot, str(error)
+    if partial:
+        return partial
+    raise errors[0]

@@ -1,0 +1,110 @@
+"""What the status page and `/metrics` show."""
+
+import itertools
+import time
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
+
+from kvdelta.engines.llamacpp.proxy.prompts import Ids
+from kvdelta.store.reports import Stats
+
+_KEPT_RECORDS = 200
+_EXCERPT_TOKENS = 48  # On each side of where a prompt left the stored one.
+_SHOWN = ("id", "time", "route", "model", "tokens", "reused", "restored", "seconds_saved", "left_at", "reason")
+_TOTALS = {
+    "requests": "Requests that were given a slot.",
+    "prompt_tokens": "Tokens in their prompts.",
+    "reused_tokens": "Prompt tokens that the server did not compute again.",
+    "restored_tokens": "Reused tokens that the slot would have lacked without kvdelta.",
+    "saved_seconds": "Prefill time that restores saved, at the measured rate.",
+}
+
+
+@dataclass
+class Record:
+    """One request. `restored` counts the reused tokens that the slot lacked, and `left_at` those that were known."""
+
+    namespace: str
+    route: str
+    model: str | None
+    tokens: int
+    time: float = field(default_factory=time.time)
+    id: int = 0
+    reused: int | None = None
+    restored: int = 0
+    restore_seconds: float = 0.0
+    seconds_saved: float | None = None
+    left_at: int = 0
+    reason: str | None = None
+    excerpt: tuple[list[int], list[int]] = field(default_factory=lambda: ([], []))
+
+
+@dataclass(frozen=True)
+class StoreFigures:
+    stats: Stats
+    rung: str
+
+    @property
+    def shown(self) -> dict[str, Any]:
+        stats = self.stats
+        saving = stats.raw_bytes / stats.stored_bytes if stats.stored_bytes else None
+        return {"bytes": stats.stored_bytes, "tokens": stats.stored_tokens, "saving": saving, "rung": self.rung}
+
+
+class _Families:
+    def __init__(self, families: list[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> Iterator[Metric]:
+        return iter(self._families)
+
+
+class Report:
+    def __init__(self) -> None:
+        self._records = deque[Record](maxlen=_KEPT_RECORDS)
+        self._ids, self._totals = itertools.count(1), dict.fromkeys(_TOTALS, 0.0)
+        self._shares = Histogram(
+            "kvdelta_prompt_known_ratio",
+            "How far into each prompt it left the stored one.",
+            buckets=(0, 0.25, 0.5, 0.75, 0.9, 0.95, 0.99),
+            registry=None,
+        )
+
+    def add(self, record: Record, ids: Ids | None) -> None:
+        record.id, at = next(self._ids), record.left_at
+        if ids is not None:
+            record.excerpt = ids[max(at - _EXCERPT_TOKENS, 0) : at].tolist(), ids[at : at + _EXCERPT_TOKENS].tolist()
+            self._shares.observe(at / len(ids))
+        self._records.appendleft(record)
+        amounts = 1, record.tokens, record.reused or 0, record.restored, max(record.seconds_saved or 0, 0)
+        for name, amount in zip(_TOTALS, amounts, strict=True):
+            self._totals[name] += amount
+
+    def requests(self, namespace: str) -> list[dict[str, Any]]:
+        return [{name: getattr(x, name) for name in _SHOWN} for x in self._records if x.namespace == namespace]
+
+    def find(self, namespace: str, id_: int) -> Record | None:
+        return next((each for each in self._records if (each.namespace, each.id) == (namespace, id_)), None)
+
+    def metrics(self, store: StoreFigures | None, waiting: int, failed_saves: int) -> bytes:
+        families: list[Metric] = [CounterMetricFamily(f"kvdelta_{x}", _TOTALS[x], n) for x, n in self._totals.items()]
+        families += [
+            *self._shares.collect(),
+            CounterMetricFamily("kvdelta_failed_saves", "Slots that could not be saved.", failed_saves),
+            GaugeMetricFamily("kvdelta_waiting_saves", "Slot files that wait to be coded.", waiting),
+            GaugeMetricFamily("kvdelta_store_up", "Whether the store answers.", store is not None),
+        ]
+        if store:
+            families += [
+                GaugeMetricFamily("kvdelta_store_bytes", "What the store's caches take.", store.stats.stored_bytes),
+                GaugeMetricFamily("kvdelta_store_raw_bytes", "What they would take raw.", store.stats.raw_bytes),
+                InfoMetricFamily("kvdelta_store", "The rung that codes new chunks.", {"rung": store.rung}),
+            ]
+        registry = CollectorRegistry()
+        registry.register(_Families(families))
+        return generate_latest(registry)

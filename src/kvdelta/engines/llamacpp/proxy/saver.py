@@ -1,0 +1,106 @@
+"""The process that codes slot files into the store, and fits `auto`'s profiles.
+
+It is a process, with a low priority, so that its work takes neither the interpreter from the proxy nor cores from the
+server. If it dies, only the caches that were waiting for it are lost.
+"""
+
+import asyncio
+import dataclasses
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from kvdelta.engines.llamacpp import slots
+from kvdelta.engines.llamacpp.proxy.prompts import Ids, shared_length
+from kvdelta.engines.llamacpp.served import Served
+from kvdelta.errors import CacheError, StoreError
+from kvdelta.io.mapped import Maps
+from kvdelta.store import Store
+
+_NICENESS = 10
+_TIMED_TOKENS = 1024
+_store: Store  # In the saver's own process.
+
+
+class Job(NamedTuple):
+    served: Served
+    path: Path
+    namespace: str
+    prompt: Ids  # The last one that the proxy sent to the slot.
+    sound: int | None  # How many of the first tokens have the rows that a prefill would give, if not all.
+    inexact: int  # How many of them came from a lossy cache.
+    prefill_rate: float | None
+
+
+def _start(store: Store) -> None:
+    global _store
+    _store = store
+    for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # A signal to the whole group leaves it time to save.
+        signal.signal(stop, signal.SIG_IGN)
+    os.nice(_NICENESS)
+    torch.set_num_threads(1)
+    warnings.showwarning = lambda message, *_, **__: print(f"kvdelta: {message}", file=sys.stderr, flush=True)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _save(job: Job) -> None:
+    try:
+        slot = slots.parse(Maps().read(job.path))
+        # A client that reaches the server without the proxy may have put its own conversation there meanwhile.
+        if 2 * shared_length(slot.tokens.int().numpy(), job.prompt) < min(len(slot.tokens), len(job.prompt)):
+            return
+        served, store = dataclasses.replace(job.served, form=slot.form), _store.in_namespace(job.namespace)
+        if job.prefill_rate:
+            store.note_prefill(served.producer("stored"), 0, _TIMED_TOKENS, _TIMED_TOKENS / job.prefill_rate)
+        served.save(store, slot, job.path.parent, limit=job.sound, inexact=lambda _: job.inexact)
+    except slots.Empty:
+        pass
+    except slots.Unmodelled as cause:
+        raise CacheError(f"The slot cannot go in a store, since {cause}.") from cause
+
+
+def _close() -> None:
+    _store.close()
+
+
+class Saver:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._worker = self._new_worker()
+
+    def _new_worker(self) -> ProcessPoolExecutor:
+        return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start, (self._store,))
+
+    async def save(self, job: Job) -> None:
+        worker = self._worker
+        try:
+            await asyncio.wrap_future(worker.submit(_save, job))
+        except BrokenProcessPool as error:
+            if worker is self._worker:
+                self._worker = self._new_worker()
+            raise StoreError("The process that codes caches died, and is started again.") from error
+
+    async def close(self) -> None:
+        """Gives up any fit after its current step."""
+        if multiprocessing.active_children():
+            await asyncio.gather(asyncio.wrap_future(self._worker.submit(_close)), return_exceptions=True)
+        self._worker.shutdown()
+
+    def kill(self) -> None:
+        for process in multiprocessing.active_children():
+            process.kill()

@@ -1,0 +1,85 @@
+"""The proxy's own routes: the status page, what it fetches, and `/metrics`. The server checks the key for each."""
+
+import contextlib
+import dataclasses
+from collections.abc import Awaitable, Callable
+from importlib import resources
+
+import aiohttp
+from aiohttp import web
+
+from kvdelta.engines.llamacpp.proxy.front import Proxy, error_response
+from kvdelta.engines.llamacpp.proxy.report import StoreFigures
+from kvdelta.engines.llamacpp.proxy.upstream import Refused
+from kvdelta.errors import EngineError
+
+PAGE = "/kvdelta"
+_FILES = {"": ("page.html", "text/html"), "/page.js": ("page.js", "text/javascript")}
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'unsafe-inline'; connect-src 'self'",
+    "Cache-Control": "no-store",
+}
+
+_Handler = Callable[[web.Request], Awaitable[web.Response]]
+
+
+def _file(name: str, kind: str) -> _Handler:
+    async def handle(_: web.Request) -> web.Response:
+        body = (resources.files(__package__) / name).read_bytes()
+        return web.Response(body=body, content_type=kind, charset="utf-8", headers=_HEADERS)
+
+    return handle
+
+
+class Status:
+    def __init__(self, proxy: Proxy) -> None:
+        self._proxy = proxy
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            *(web.get(PAGE + path, _file(*file)) for path, file in _FILES.items()),
+            web.get(f"{PAGE}/status", self._admitting(self._status)),
+            web.get(PAGE + "/requests/{id:[0-9]{1,18}}", self._admitting(self._excerpt)),
+            web.get("/metrics", self._admitting(self._metrics)),
+        ]
+
+    def _admitting(self, handle: Callable[[web.Request, str], Awaitable[web.Response]]) -> _Handler:
+        async def admitted(request: web.Request) -> web.Response:
+            try:
+                namespace, _ = await self._proxy.admit(self._proxy.caller(request))
+                response = await handle(request, namespace)
+            except EngineError as error:
+                if isinstance(error, Refused) and error.status == web.HTTPUnauthorized.status_code:
+                    return error_response(error.status, "Give one of the server's API keys.")
+                return error_response(503, "llama-server does not answer. It may be starting: try again.")
+            response.headers.update(_HEADERS)
+            return response
+
+        return admitted
+
+    async def _store(self) -> StoreFigures | None:
+        return StoreFigures(*figures) if (figures := await self._proxy.keeper.stats()) else None
+
+    async def _status(self, _: web.Request, namespace: str) -> web.Response:
+        proxy, store = self._proxy, await self._store()
+        shown = {"store": store and store.shown, "waiting": len(proxy.keeper.waiting), "problems": proxy.problems}
+        return web.json_response(shown | {"requests": proxy.report.requests(namespace)})
+
+    async def _excerpt(self, request: web.Request, namespace: str) -> web.Response:
+        if not (record := self._proxy.report.find(namespace, int(request.match_info["id"]))):
+            return error_response(404, "That request is no longer kept.")
+        caller = dataclasses.replace(self._proxy.caller(request), model=record.model, loads=False)
+        known, new = [(await caller.call("/detokenize", {"tokens": ids}))["content"] for ids in record.excerpt]
+        return web.json_response({"known": known, "new": new})
+
+    async def _metrics(self, request: web.Request, _: str) -> web.Response:
+        """After the server's own, if it has been started with `--metrics`."""
+        proxy, theirs = self._proxy, b""
+        caller = proxy.caller(request)
+        with contextlib.suppress(aiohttp.ClientError):
+            async with proxy.session.get(
+                f"{caller.url}/metrics", params=request.query, headers=caller.credentials
+            ) as reply:
+                theirs = await reply.read() if reply.ok else b""
+        ours = proxy.report.metrics(await self._store(), len(proxy.keeper.waiting), proxy.keeper.failed_saves)
+        return web.Response(body=theirs + ours, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})

@@ -1,0 +1,69 @@
+"""The proxy's own calls to llama-server. Each is made with the credentials of the client that it serves."""
+
+import asyncio
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+
+from kvdelta.errors import EngineError
+
+_CREDENTIALS = ("Authorization", "X-Api-Key")  # The server reads the second only without the first.
+
+
+class Refused(EngineError):
+    """The server answered with an error."""
+
+    def __init__(self, route: str, status: int, text: str) -> None:
+        super().__init__(f"llama-server refused {route}: {text[:300]}")
+        self.status = status
+
+
+def new_session() -> aiohttp.ClientSession:
+    """An idle connection would hold one of the server's few threads, so none is kept. A reply may take hours."""
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(force_close=True, limit=0),
+        timeout=aiohttp.ClientTimeout(sock_connect=10),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        skip_auto_headers=("Accept-Encoding", "User-Agent"),
+        auto_decompress=False,
+    )
+
+
+@dataclass(frozen=True)
+class Caller:
+    """Args:
+    model: In router mode, which of the server's models the calls are for.
+    loads: Whether a router may load that model in order to answer.
+    """
+
+    session: aiohttp.ClientSession
+    url: str
+    credentials: Mapping[str, str]
+    model: str | None = None
+    loads: bool = True
+
+    @classmethod
+    def for_client(cls, session: aiohttp.ClientSession, url: str, headers: Mapping[str, str]) -> "Caller":
+        return cls(session, url, {name: headers[name] for name in _CREDENTIALS if headers.get(name)})
+
+    @property
+    def key_digest(self) -> str:
+        key = next(iter(self.credentials.values()), "").removeprefix("Bearer ")
+        return hashlib.sha256(b"kvdelta API key " + key.encode(errors="surrogateescape")).hexdigest()
+
+    async def call(self, route: str, body: Mapping[str, Any] | None = None, **query: str) -> Any:
+        """A POST of `body`, or without one a GET."""
+        if self.model is not None:
+            query |= {"model": self.model} | ({} if self.loads else {"autoload": "false"})
+            body = None if body is None else {**body, "model": self.model}
+        method, url = "GET" if body is None else "POST", self.url + route
+        try:
+            async with self.session.request(method, url, params=query, json=body, headers=self.credentials) as reply:
+                if not reply.ok:
+                    raise Refused(route, reply.status, await reply.text(errors="replace"))
+                return await reply.json(content_type=None)
+        except (aiohttp.ClientError, asyncio.TimeoutError, ValueError) as error:
+            raise EngineError(f"No llama-server answers at {self.url} ({error!r}). Check the address.") from error

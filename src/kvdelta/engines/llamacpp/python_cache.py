@@ -1,0 +1,109 @@
+"""A cache for llama-cpp-python's `Llama.set_cache`, which keeps its states in a store."""
+
+import ctypes
+import inspect
+import struct
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from kvdelta.cache import token_tensor
+from kvdelta.codec import Codec
+from kvdelta.engines.llamacpp import slots, weights
+from kvdelta.engines.llamacpp.forms import VERSIONS
+from kvdelta.engines.llamacpp.served import Served
+from kvdelta.errors import EngineError, KVDeltaError, StoreWarning
+from kvdelta.format.digests import file_digest
+from kvdelta.io import files
+from kvdelta.store import Store
+
+# The context's settings under which the same GGUF gives other rows.
+_CHANGE_CACHE = ("rope_", "yarn_")
+
+
+class LlamaCache:
+    """Use it as `llama.set_cache(LlamaCache(llama))`. A store that fails costs a warning, and never a completion.
+
+    Args:
+        llama: A `llama_cpp.Llama`.
+        store: By default, the one in the user's cache folder, with the rung `auto`.
+    """
+
+    # `Llama` tests its cache for truth, so this class must not have a `__len__`.
+
+    def __init__(self, llama: Any, store: Store | None = None) -> None:
+        self._llama, self.store = llama, store or Store(files.cache_folder() / "store", Codec("auto"))
+        self._inexact = 0  # How many of the first tokens in `llama` may have come from a lossy cache.
+        if not llama.n_tokens:  # An empty state shows no form.
+            llama.eval([0])
+            state = llama.save_state()
+            llama.reset()
+        else:
+            state = llama.save_state()
+        try:
+            self._opening, slot = _parse(state, list(reversed(VERSIONS)))
+        except slots.Unmodelled as cause:
+            raise EngineError(f"This model's states cannot be stored, since {cause}. Upgrade kvdelta.") from cause
+        adapters = ((file_digest(files.expanded(llama.lora_path)), llama.lora_scale),) if llama.lora_path else ()
+        model = weights.Weights.read(weights.find_shards(llama.model_path))
+        self._served = Served(slot.form, model, adapters, (*_settings(llama), *model.geometry.settings(llama.n_ctx())))
+
+    def __contains__(self, key: Sequence[int]) -> bool:
+        return bool(self._served.offer(self.store, token_tensor(key)[:-1]).length)
+
+    def __getitem__(self, key: Sequence[int]) -> Any:
+        """The state of the longest stored prefix, if that is more than `llama` has. It never has the last token."""
+        import llama_cpp
+
+        llama, ids, memory = self._llama, token_tensor(key)[:-1], [bytearray()]
+
+        def allocate(prefix: bytes, size: int) -> memoryview:
+            memory[0] = bytearray(len(prefix) + size)
+            memory[0][: len(prefix)] = prefix
+            return memoryview(memory[0])
+
+        offer = self._served.offer(self.store, ids)
+        if offer.length <= llama.longest_token_prefix(llama.input_ids[: llama.n_tokens].tolist(), key):
+            raise KeyError(offer.reason or "the model has these tokens already")
+        length, exact = self._served.write(self.store, ids[: offer.length], offer.order, None, allocate, self._opening)
+        if not length:
+            raise KeyError("the stored chunks could not be read")
+        self._inexact = 0 if exact else length
+        tokens = np.zeros_like(llama.input_ids)
+        tokens[:length] = ids[:length]
+        scores = np.zeros((1, llama.n_vocab()), np.single)  # No logits are kept. `Llama` spreads this row over all.
+        return llama_cpp.LlamaState(tokens, scores, length, bytes(memory[0]), len(memory[0]), llama._seed)
+
+    def __setitem__(self, key: Sequence[int], state: Any) -> None:
+        try:
+            _, slot = _parse(state, [self._served.form.version])
+            self._served.save(self.store, slot, files.cache_folder(), inexact=lambda _: self._inexact)
+        except (slots.Unmodelled, KVDeltaError) as error:
+            warnings.warn(f"A cache was not saved: {error}", StoreWarning, stacklevel=2)
+
+
+def _parse(state: Any, versions: list[int]) -> tuple[bytes, slots.Slot]:
+    """A state is the architecture's name, and then a slot file's sections. It does not say which version's."""
+    data = memoryview(bytearray(state.llama_state))[: state.llama_state_size]
+    start = 4 + struct.unpack_from("<I", data)[0]
+    slot = slots.parse_state(
+        data, torch.from_numpy(state.input_ids[: state.n_tokens].astype(np.int64)), start, versions
+    )
+    if slot.problem:
+        raise slots.Unmodelled(slot.problem)
+    return bytes(data[:start]), slot
+
+
+def _settings(llama: Any) -> list[str]:
+    """Those that differ from a new `Llama`'s."""
+    import llama_cpp
+
+    defaults = inspect.signature(llama_cpp.Llama.__init__).parameters
+    found = [f"kv_overrides={sorted(llama.kv_overrides.items())}"] if llama.kv_overrides else []
+    for name in (name for name in defaults if name.startswith(_CHANGE_CACHE)):
+        if (value := getattr(llama.context_params, name)) != ctypes.c_float(defaults[name].default).value:
+            found.append(f"{name}={value}")
+    return found

@@ -1,0 +1,274 @@
+"""A model as llama.cpp runs it, and how its slots go into a store and come back.
+
+A store holds rows, windows and states, and nothing of the file around them. So a cache that one version of llama.cpp
+saved is restored in another's form.
+"""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import hashlib
+import itertools
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple, get_args
+
+import torch
+from torch import Tensor
+
+from kvdelta.cache import KVCache, Producer, Provenance, Rows, State
+from kvdelta.cache.memory import create_file
+from kvdelta.codec import Codec, encoder_of
+from kvdelta.codec.decoder import Allocator
+from kvdelta.engines.llamacpp import convert, writing
+from kvdelta.engines.llamacpp.convert import Reading
+from kvdelta.engines.llamacpp.forms import Form
+from kvdelta.engines.llamacpp.slots import Attention, Recurrent, Sections, Slot, Unmodelled
+from kvdelta.engines.llamacpp.weights import Weights
+from kvdelta.errors import ModelError
+from kvdelta.format.contents import DTYPE_NAMES, Contents
+from kvdelta.io import files
+from kvdelta.io.mapped import Maps
+from kvdelta.kernels.elements import as_integers
+from kvdelta.store import Store
+from kvdelta.store.snapshots import Snapshot
+from kvdelta.store.trie import length_of
+from kvdelta.store.writer import Saved
+
+# How a store holds the rows, which is part of their key. "stored" is as llama.cpp has them, in the GGUF's heads. The
+# next two are for a profile that was fitted on the checkpoint, and say how llama.cpp orders a key. "flat" has one head.
+Order = Literal["stored", "interleaved", "halves", "flat"]
+
+_STATE_ROW = 128  # A state is packed in rows of this many elements, each column with a scale of its own.
+_CHECKPOINTS_TAKEN = 2  # A server keeps up to 32. Its last two are near the end of the last prompt.
+
+
+class Offer(NamedTuple):
+    """What a store can give for a prompt."""
+
+    length: int
+    shared: int  # How many of the prompt's tokens it has. A model that needs a checkpoint may resume before that.
+    reason: str | None  # Why it is not the whole prompt.
+    order: Order = "stored"
+
+
+class Written(NamedTuple):
+    length: int
+    exact: bool
+
+
+@dataclass(frozen=True)
+class Served:
+    """Args:
+    adapters: The digest and the scale of each that is applied.
+    settings: Whatever else is known to change the cache, such as the server's RoPE flags.
+    """
+
+    form: Form
+    weights: Weights
+    adapters: tuple[tuple[str, float], ...] = ()
+    settings: tuple[str, ...] = ()
+
+    @functools.cached_property
+    def readings(self) -> list[Reading]:
+        """Of each attention section, with heads as the GGUF has them."""
+        sizes, found = self.weights.geometry, []
+        kinds = (sizes.key_dim, sizes.value_dim, None), (sizes.sliding_key_dim, sizes.sliding_value_dim, sizes.window)
+        for form, (key_dim, value_dim, window) in zip(self.form.attention, kinds, strict=False):
+            reading = Reading.of(form, convert.shapes_of(form, key_dim, value_dim))
+            found.append(dataclasses.replace(reading, window=window if window and window > 1 else None))
+        return found
+
+    @property
+    def is_predictable(self) -> bool:
+        return all(map(convert.is_predictable, self.form.attention))
+
+    @property
+    def _float_type(self) -> str | None:
+        """Its one dtype, if it is just keys and values of that."""
+        parts = [part for section in self.form.attention for part in (*section.keys, *section.values)]
+        dtypes = {part.type.dtype for part in parts}
+        plain = len(dtypes) == 1 and parts[0].type.size > 1 == parts[0].type.channels
+        return (
+            DTYPE_NAMES[dtypes.pop()]
+            if plain and not self.form.needs_checkpoints and self.form.attention[0].values
+            else None
+        )
+
+    def producer(self, order: Order) -> Producer:
+        digests, dtype = self.weights.digests, self._float_type
+        key: list[object] = ["llama.cpp", digests if len(digests) > 1 else digests[0], self.adapters, order]
+        if not dtype:
+            sections = zip(self.form.attention, self.readings, strict=True)
+            key += [([x.number for x in (*form.keys, *form.values)], each.turns) for form, each in sections]
+            key += [[x.number for x in self.form.recurrent.parts]] if self.form.recurrent else []
+        identity = hashlib.sha256(json.dumps([*key, *self.settings]).encode()).hexdigest()
+        return Producer(Path(self.weights.path).name, identity, dtype or "fp16")
+
+    def save(
+        self,
+        store: Store,
+        slot: Slot,
+        scratch: Path,
+        *,
+        limit: int | None = None,
+        inexact: Callable[[KVCache], int] = lambda _: 0,
+    ) -> Saved:
+        """Raises `Unmodelled` unless the slot is one whole sequence.
+
+        Args:
+            scratch: A folder with room for a copy of the rows.
+            limit: How many of its first tokens have the rows that a prefill would give them.
+            inexact: Tells how many of the cache's first tokens came from a lossy one.
+        """
+        if slot.problem:
+            raise Unmodelled(slot.problem)
+        if not self.is_predictable:
+            store = store.with_codec(Codec("fast"))
+        order, readings = self._readings_for(store.codec, slot)
+        with _mapped_caches(scratch) as (allocate, maps):
+            length = len(slot.attention[0].positions) if slot.attention else len(slot.tokens)
+            kv = _cache_of(slot, slot.tokens[:length], readings, allocate, maps)
+            kv.producer = self.producer(order)
+            if count := min(inexact(kv), len(kv)):
+                kv.provenance, kv.quantised = "lossy", count
+            limit = min(limit or length, length)
+            earlier = []
+            for at in [at for at in sorted(slot.checkpoints) if 0 < at <= limit and at < length][-_CHECKPOINTS_TAKEN:]:
+                with contextlib.suppress(Unmodelled):
+                    earlier.append(_snapshot(kv.slice(0, at), slot, slot.checkpoints[at], readings))
+            store.note_config(kv.producer, self.weights.path)
+            return store.put(kv.slice(0, limit), earlier)
+
+    def _readings_for(self, codec: Codec, slot: Slot) -> tuple[Order, list[Reading]]:
+        shapes, form = encoder_of(codec).shapes, self.form.attention[0] if self.form.attention else None
+        if shapes and form and len(self.readings) == 1:
+            if not convert.fits(form, shapes):
+                raise ModelError("Wrong model: the slot's layers are not the codec's. Name the GGUF's own checkpoint.")
+            reading = convert.best_reading(codec, slot.attention[0], slot.tokens, shapes)
+            if reading.turns == self.readings[0].turns:
+                return "interleaved" if reading.interleaved else "halves", [reading]
+        elif shapes:
+            raise ModelError("llama.cpp keeps this model's layers in another order than its checkpoint. Use -p auto.")
+        elif form and self._float_type and not codec.rung.method.learns:
+            return "flat", [Reading(convert.shapes_of(form))]
+        # A fit on these very rows finds the keys' pairs by itself. It need not see values unturned.
+        return "stored", [dataclasses.replace(each, turns=(each.turns[0], 1)) for each in self.readings]
+
+    def offer(self, store: Store, ids: Tensor, provenance: Provenance | None = None) -> Offer:
+        """From the store's index alone."""
+        offers = []
+        for order in get_args(Order):
+            match = store.match(ids, self.producer(order), provenance)
+            offers.append(Offer(length_of(match.path), match.shared, match.reason, order))
+        return max(offers, key=lambda offer: offer[:2])
+
+    def write(
+        self,
+        store: Store,
+        ids: Tensor,
+        order: Order,
+        provenance: Provenance | None,
+        allocate: Callable[[bytes, int], memoryview],
+        prefix: bytes | None = None,
+        seen: Callable[[KVCache], None] = lambda _: None,
+    ) -> Written:
+        """Decode the longest stored prefix of `ids` straight into a slot's cells, a piece at a time.
+
+        Args:
+            ids: As many as the store has offered. If it then gives fewer, this starts again with those.
+            allocate, prefix: As for `writing.create`. The prefix is by default that of a slot file.
+            seen: Is shown each piece.
+        """
+        producer = self.producer(order)
+        while len(ids):
+            firsts = [max(len(ids) - each.window + 1, 0) if each.window else 0 for each in self.readings]
+            opening = writing.opening(self.form.version, ids) if prefix is None else prefix
+            slot = writing.create(self.form, ids, firsts, opening, allocate)
+            reached, exact, resumable = 0, True, False
+            for piece in store.stream(ids, producer=producer, provenance=provenance):
+                _fill(slot, piece, order == "interleaved")
+                seen(piece)
+                reached, exact = piece.stop, exact and piece.provenance == "exact"
+                resumable = _completes(piece, resumable)
+            if reached == len(ids) and resumable:
+                return Written(reached, exact)
+            shorter = ids[: min(reached, len(ids) - 1)]
+            ids = ids[: length_of(store.match(shorter, producer, provenance).path)]
+        return Written(0, True)
+
+
+def _completes(piece: KVCache, so_far: bool) -> bool:
+    """Whether a model could go on after this piece of a stream. `so_far` is whether it could before it."""
+    if piece.states and not piece.holds_state:
+        return False
+    whole = (so_far or not piece.start) and not any(first > piece.start for first in piece.firsts)
+    windows = [layer for layer in piece.attention if (layer.window or 1) > 1]
+    return whole or all(layer.count >= min((layer.window or 1) - 1, piece.stop) for layer in windows)
+
+
+@contextlib.contextmanager
+def _mapped_caches(parent: Path) -> Iterator[tuple[Allocator, Maps]]:
+    with files.scratch_folder(parent) as folder:
+        maps, names = Maps(), (folder / str(number) for number in itertools.count())
+
+        def allocate(contents: Contents, tokens: Tensor) -> KVCache:
+            return create_file(maps, next(names), contents, tokens)
+
+        yield allocate, maps
+
+
+def _last_cells(section: Attention, length: int, sliding: bool) -> Tensor:
+    """The cells of the unbroken run of positions that ends with the last token."""
+    positions, cells = section.positions.sort()
+    in_run = positions == torch.arange(length - len(cells), length)
+    count = int(in_run.flip(0).cumprod(0).sum())
+    if not count or (count < length and not sliding):
+        raise Unmodelled("it lacks the rows of some of its tokens")
+    return cells[len(cells) - count :]
+
+
+def _states(section: Recurrent | None, length: int) -> list[State]:
+    if section and section.position != length - 1:
+        raise Unmodelled("its recurrent state is not that of its last token")
+    parts = section.parts if section else ()
+    return [State({"state": part if len(part) % _STATE_ROW else part.view(-1, _STATE_ROW)}) for part in parts]
+
+
+def _cache_of(slot: Slot, tokens: Tensor, readings: list[Reading], allocate: Allocator, maps: Maps) -> KVCache:
+    rows: list[Rows] = []
+    for section, reading in zip(slot.attention, readings, strict=True):
+        cells = _last_cells(section, len(tokens), bool(reading.window))
+        if section.keys:
+            rows += convert.to_cache(section, cells, tokens, reading, allocate, maps.release).attention
+    return KVCache.from_layers(tokens, [*rows, *_states(slot.recurrent, len(tokens))])
+
+
+def _snapshot(rows: KVCache, slot: Slot, saved: Sections, readings: list[Reading]) -> Snapshot:
+    """`rows` ends where the server made the checkpoint `saved`, which has only the sliding and recurrent sections."""
+    forms = [section.form for section in saved.attention], saved.recurrent and saved.recurrent.form
+    if forms != (list(slot.form.attention[1:]), slot.form.recurrent) or not slot.form.needs_checkpoints:
+        raise Unmodelled("a checkpoint has other sections than its slot")
+    layers = list(rows.attention[: len(slot.attention[0].keys)] if slot.attention else ())
+    for section, reading in zip(saved.attention, readings[1:], strict=True):
+        layers += convert.to_cache(
+            section, _last_cells(section, len(rows), bool(reading.window)), rows.tokens, reading
+        ).attention
+    whole = copy.copy(rows)
+    whole.layers = [*layers, *_states(saved.recurrent, len(rows))]
+    if not whole.resumable():
+        raise Unmodelled("a checkpoint lacks some of its window")
+    return Snapshot.of(whole)
+
+
+def _fill(slot: Slot, piece: KVCache, interleaved: bool) -> None:
+    layers = list(piece.attention)
+    for section in slot.attention:
+        convert.fill(section, layers[: len(section.keys)], piece.stop, interleaved)
+        layers = layers[len(section.keys) :]
+    if slot.recurrent and piece.holds_state:
+        for theirs, state in zip(slot.recurrent.parts, piece.states.values(), strict=True):
+            as_integers(theirs).copy_(as_integers(state.parts["state"]).flatten())

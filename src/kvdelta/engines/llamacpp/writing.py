@@ -1,0 +1,62 @@
+"""Writing slot files in a given `Form`. A file is laid out with blank cells, which are then filled in place."""
+
+import struct
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+from torch import Tensor
+
+from kvdelta.engines.llamacpp import slots
+from kvdelta.engines.llamacpp.forms import MAGIC, AttentionForm, Form, PartForm, RecurrentForm
+from kvdelta.engines.llamacpp.slots import Slot
+
+_Piece = bytes | int  # Its own bytes, or so many blank ones.
+
+
+def opening(version: int, tokens: Tensor) -> bytes:
+    """Every version reads a plain list of tokens."""
+    return MAGIC + struct.pack("<II", version, len(tokens)) + tokens.numpy().astype("<i4").tobytes()
+
+
+def part_header(form: PartForm, transposed: bool) -> bytes:
+    if transposed:
+        return struct.pack("<iII", form.number, form.type.size, form.channels)
+    return struct.pack("<iQ", form.number, form.size)
+
+
+def _attention(form: AttentionForm, tokens: Tensor, first: int) -> Iterator[_Piece]:
+    positions, cells = np.arange(first, len(tokens)), len(tokens) - first
+    extension = [positions, positions, tokens[first:].numpy()][: form.extension]
+    yield struct.pack("<II", form.streams, cells)
+    yield np.stack([positions, np.ones(cells), *extension, np.zeros(cells)], 1).astype("<i4").tobytes()
+    yield struct.pack(f"<II{len(form.turns)}I", form.transposed, len(form.keys), *form.turns)
+    for parts, transposed in ((form.keys, False), (form.values, form.transposed)):
+        for part in parts:
+            yield from (part_header(part, transposed), cells * part.size)
+    yield 4 * (form.streams - 1)  # Each of the other streams is a count of no cells.
+
+
+def _recurrent(form: RecurrentForm, position: int) -> Iterator[_Piece]:
+    listed = [1, 0] if form.lists_sequence else [0]
+    yield struct.pack(f"<Ii{len(listed)}III", 1, position, *listed, 0, form.layers)
+    for part in form.parts:
+        yield from (part_header(part, False), part.size)
+
+
+def create(
+    form: Form, tokens: Tensor, firsts: Sequence[int], prefix: bytes, allocate: Callable[[bytes, int], memoryview]
+) -> Slot:
+    """Args:
+    firsts: The position of each attention section's first cell.
+    prefix: What goes before the sections.
+    allocate: Gives memory that holds `prefix`, and then so many zeros.
+    """
+    pieces = [x for section, at in zip(form.attention, firsts, strict=True) for x in _attention(section, tokens, at)]
+    pieces += _recurrent(form.recurrent, len(tokens) - 1) if form.recurrent else ()
+    sizes = [piece if isinstance(piece, int) else len(piece) for piece in pieces]
+    data, at = allocate(prefix, sum(sizes)), len(prefix)
+    for piece, size in zip(pieces, sizes, strict=True):
+        if isinstance(piece, bytes):
+            data[at : at + size] = piece
+        at += size
+    return slots.parse_state(data, tokens, len(prefix), [form.version])
