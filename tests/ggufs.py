@@ -1,13 +1,15 @@
-"""The zoo's Llama and Qwen2 models as GGUF files. llama.cpp's own converter knows only published tokenizers."""
+"""Tiny random models as GGUF files. llama.cpp's own converter knows only published tokenizers."""
 
 import json
 import subprocess
 from pathlib import Path
 
 import gguf
+import numpy as np
 import safetensors.torch
 import servers
 import transformers
+import zoo
 
 
 def write(folder, path, kind=gguf.GGMLQuantizationType.F16):
@@ -32,11 +34,85 @@ def write(folder, path, kind=gguf.GGMLQuantizationType.F16):
         stored = kind if fits else gguf.GGMLQuantizationType.F32
         data = gguf.quantize(weights.float().numpy(), stored)
         writer.add_tensor(names.get_name(name, (".weight", ".bias")), data, raw_dtype=stored)
+    return _finish(writer, path)
+
+
+def _finish(writer, path):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+# By kind: llama.cpp's architecture, its settings, and the shapes of each layer's tensors, inputs first.
+_WIDTH = 64
+_FEED = {"attn_norm": (64,), "ffn_gate": (64, 32), "ffn_up": (64, 32), "ffn_down": (32, 64)}
+_ATTEND = {"attn_q": (64, 128), "attn_k": (64, 64), "attn_v": (64, 64), "attn_output": (128, 64)}
+_NORMED = {"attn_q_norm": (64,), "attn_k_norm": (64,), "post_attention_norm": (64,)}
+_DELTA_NET = {"attn_qkv": (64, 96), "attn_gate": (64, 32), "ssm_conv1d": (4, 96), "ssm_dt.bias": (2,), "ssm_a.": (2,)}
+_DELTA_NET |= {"ssm_beta": (64, 2), "ssm_alpha": (64, 2), "ssm_norm": (16,), "ssm_out": (32, 64)}
+_LATENT = {"attn_q_a": (64, 32), "attn_q_a_norm": (32,), "attn_q_b": (32, 192), "attn_kv_a_mqa": (64, 128)}
+_LATENT |= {"attn_kv_a_norm": (64,), "attn_k_b": (32, 64, 2), "attn_v_b": (64, 64, 2), "attn_output": (128, 64)}
+_SSM = {"conv_kernel": 4, "inner_size": 32, "state_size": 16, "time_step_rank": 2, "group_count": 2}
+KINDS = {
+    "plain": ("llama", {}, [_ATTEND | {"ffn_norm": (64,)}] * 3),
+    "sliding": (
+        "gemma3",
+        {"attention.sliding_window": 48, "attention.sliding_window_pattern": 2},
+        [_ATTEND | _NORMED | {"ffn_norm": (64,), "post_ffw_norm": (64,)}] * 4,
+    ),
+    "hybrid": (  # With M-RoPE, on half of each head.
+        "qwen35",
+        {f"ssm.{name}": size for name, size in _SSM.items()}
+        | {"rope.dimension_count": 32, "rope.dimension_sections": [6, 5, 5, 0], "full_attention_interval": 2},
+        [_DELTA_NET | {"post_attention_norm": (64,)}, _ATTEND | _NORMED | {"attn_q": (64, 256)}] * 2,
+    ),
+    "latent": (
+        "deepseek2",
+        {"attention.key_length": 128, "attention.key_length_mla": 96, "attention.value_length_mla": 64}
+        | {"attention.q_lora_rank": 32, "attention.kv_lora_rank": 64, "leading_dense_block_count": 3}
+        | {"expert_feed_forward_length": 32, "expert_shared_count": 1},
+        [_LATENT | {"ffn_norm": (64,)}] * 3,
+    ),
+}
+# It shows tools, their calls and their results, so that each dialect's conversion matters.
+_TEMPLATE = (
+    "{% if tools %}<s>{{ tools | tojson }}</s>{% endif %}{% for m in messages %}<s>{{ m.role }}:{{ m.content }}"
+    "{% for c in m.tool_calls or [] %}[{{ c.function.name }} {{ c.function.arguments | tojson }}]{% endfor %}</s>"
+    "{% endfor %}{% if add_generation_prompt %}<s>assistant:{% endif %}"
+)
+
+
+def tiny(kind, path, seed=0):
+    """A chat model of one of `KINDS`, whose heads are wide enough for a quantised cache."""
+    (architecture, settings, layers), chance = KINDS[kind], np.random.default_rng(seed)
+    writer = gguf.GGUFWriter(path, architecture)
+    usual = {"context_length": 8192, "embedding_length": _WIDTH, "feed_forward_length": 32, "block_count": len(layers)}
+    usual |= {"attention.head_count": 2, "attention.head_count_kv": 1, "rope.dimension_count": 64}
+    for name, value in (usual | {"attention.key_length": 64, "attention.value_length": 64} | settings).items():
+        (writer.add_array if isinstance(value, list) else writer.add_uint32)(f"{architecture}.{name}", value)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_chat_template(_TEMPLATE)
+    _add_tokenizer(writer, json.loads(zoo.tokenizer().backend_tokenizer.to_str())["model"])
+    shapes = {"token_embd": (_WIDTH, zoo.VOCABULARY), "output": (_WIDTH, zoo.VOCABULARY), "output_norm": (_WIDTH,)}
+    shapes |= {f"blk.{i}.{name}": shape for i, layer in enumerate(layers) for name, shape in (_FEED | layer).items()}
+    for name, shape in shapes.items():
+        weights = chance.standard_normal(shape[::-1]) * (0.15 if len(shape) > 1 else 0.1) + (len(shape) == 1)
+        full_name = name.rstrip(".") if name.endswith((".", ".bias")) else f"{name}.weight"
+        writer.add_tensor(full_name, (-0.02 * weights if "ssm_a." in name else weights).astype(np.float32))
+    return _finish(writer, path)
+
+
+def adapter(path):
+    """A LoRA for the "plain" kind."""
+    writer, chance = gguf.GGUFWriter(path, "llama"), np.random.default_rng(1)
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    writer.add_float32("adapter.lora.alpha", 4.0)
+    for name, shape in (("lora_a", (4, 64)), ("lora_b", (64, 4))):
+        writer.add_tensor(f"blk.0.attn_v.weight.{name}", 0.3 * chance.standard_normal(shape, np.float32))
+    return _finish(writer, path)
 
 
 def split(path, folder):

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import time
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -76,3 +77,9 @@ def seaweedfs(folder):
 
     with _running(command, folder, ready):
         yield f"s3://test/{{}}?endpoint={endpoint}&region=us-east-1"
+
+
+def firefox():
+    """conda-forge puts only a script on the PATH, and geckodriver wants the browser itself."""
+    found = Path(program("firefox")).resolve()
+    return beside if (beside := found.parent / "FirefoxApp" / "firefox").exists() else found

@@ -41,8 +41,8 @@ class Server:
         reply = complete(self.url, prompt, new, slot)
         return reply["timings"]["cache_n"], reply["tokens"]
 
-    def act(self, action, name="slot.bin"):
-        call(self.url, f"/slots/0?action={action}", {"filename": name})
+    def act(self, action, name="slot.bin", slot=0):
+        call(self.url, f"/slots/{slot}?action={action}", {"filename": name})
         return self.folder / name
 
 
@@ -92,15 +92,56 @@ def test_a_real_slot_file_comes_back_byte_for_byte(models, serve, run, model, fl
     assert compressed.json()["bits_per_value"] < expected + slack
 
 
-def test_a_quantised_cache_comes_back_with_a_notice_and_stays_out_of_stores(zoo, models, serve, run, tmp_path):
-    zoo_module.build("llama", num_attention_heads=2).save_pretrained(tmp_path / "wide")  # q8_0 needs 32 channels.
-    zoo_module.tokenizer().save_pretrained(tmp_path / "wide")
-    models["wide"] = None, ggufs.write(tmp_path / "wide", tmp_path / "wide.gguf")
-    with serve("--cache-type-k", "q8_0", "--cache-type-v", "q8_0", model="wide") as server:
-        server.ask()
-        slot = server.act("save")
-        assert "kvdelta compress" in run("llamacpp", "save", *server.options, "-p", "static").error
-    assert "only deflated" in run("compress", slot, "-p", "static", "-o", "slot.kvd").err
+@pytest.mark.parametrize(
+    ("kind", "keys", "values", "flash"),
+    [
+        ("plain", "q8_0", "q4_0", "on"),
+        ("plain", "q8_0", "f16", "off"),
+        ("plain", "bf16", "f16", "on"),
+        ("plain", "q5_1", "iq4_nl", "on"),
+        ("plain", "f32", "f16", "off"),
+        ("latent", "f16", "f16", "off"),
+        ("latent", "q8_0", "q8_0", "on"),
+        ("sliding", "q4_0", "q4_0", "on"),
+        ("hybrid", "q8_0", "q8_0", "on"),
+    ],
+)
+def test_every_kind_of_slot_comes_back_from_an_archive_and_a_store(
+    models, serve, run, tmp_path, kind, keys, values, flash
+):
+    models["tiny"], flags = (
+        (None, ggufs.tiny(kind, tmp_path / "tiny.gguf")),
+        ("-ctk", keys, "-ctv", values, "-fa", flash),
+    )
+    with serve(*flags, "--parallel", "2", model="tiny") as server:
+        server.ask(TOKENS[:-9], new=1, slot=1)
+        slot = server.act("save", slot=1)
+        assert run("llamacpp", "save", *server.options).json()["slots"] == [1]
+        warm = server.ask(slot=1)
+    compressed = run("compress", slot, "-p", "static", "-o", "slot.kvd")
+    assert ("only deflated" in compressed.err) == (keys in ("q5_1", "f32"))
+    assert run("verify", "slot.kvd", "--against", slot).code == 0
+    with serve(*flags, model="tiny") as server:
+        restored = run("llamacpp", "restore", *server.options, "--prompt", PROMPT).json()
+        assert restored["restored_tokens"] == len(TOKENS) - 9 and "has only the first" in restored["reason"]
+        assert server.ask() == warm and warm[0] == len(TOKENS) - 9
+
+
+@pytest.mark.parametrize(("kind", "most"), [("q8_0", 6.0), ("q4_0", 3.2)])
+def test_a_checkpoint_s_profile_predicts_quantised_rows(models, serve, run, tmp_path, kind, most):
+    """Heads of 64 channels are turned, and these keys are interleaved."""
+    zoo_module.build("llama", hidden_size=128, num_attention_heads=2).save_pretrained(wide := tmp_path / "wide")
+    zoo_module.tokenizer().save_pretrained(wide)
+    kvdelta.calibrate(wide, tokens=4096, progress=False)
+    models["wide"] = None, ggufs.write(wide, tmp_path / "wide.gguf")
+    with serve("-ctk", kind, "-ctv", kind, model="wide") as server:
+        server.ask(new=1)
+        before = server.act("save").read_bytes()
+        run("llamacpp", "save", *server.options, "-m", wide).json()
+        server.act("erase")
+        run("llamacpp", "restore", *server.options, "--prompt", PROMPT).json()
+        assert (slot := server.act("save")).read_bytes() == before
+    assert run("compress", slot, "-m", wide, "-o", "slot.kvd", "--json").json()["bits_per_value"] < most
     assert run("verify", "slot.kvd", "--against", slot).code == 0
 
 

@@ -1,5 +1,6 @@
 """Commands on a running llama-server."""
 
+import importlib.util
 from pathlib import Path
 from typing import Annotated
 
@@ -109,3 +110,22 @@ def bench(
     from kvdelta.bench import llamacpp
 
     output.fields(llamacpp.run(gguf, model, predictor, text, tokens, out), json)
+
+
+@app.command()
+def bench_serve(
+    gguf: Annotated[Path, typer.Argument(help="The model file to serve.")],
+    text: Annotated[Path, typer.Option(help="A text file of at least four times --tokens.")],
+    tokens: Annotated[int, typer.Option(min=256, help="The length of each conversation's opening.")] = 4096,
+    cache_type: Annotated[str, typer.Option(help="As for llama-server's -ctk and -ctv.")] = "q8_0",
+    bits: options.Bits = None,
+    json: options.Json = False,
+) -> None:
+    """Measure three chats through `kvdelta serve` across a restart, beside a bare llama-server."""
+    if not files.is_file(gguf):
+        raise UsageError(f"{gguf} is not a file. Name a GGUF model.")
+    if not importlib.util.find_spec("openai"):
+        raise UsageError("This benchmark talks through the openai package. Install kvdelta[bench].")
+    from kvdelta.bench import serve
+
+    output.fields(serve.run(gguf, files.read_text(text), tokens, cache_type, bits), json)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -19,7 +20,8 @@ _HOST, _PORT = "127.0.0.1", "8080"
 
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        output.notice(f"kvdelta: {record.getMessage()}")
+        with contextlib.suppress(OSError):  # A full disk must not stop the replies.
+            output.notice(f"kvdelta: {record.getMessage()}")
 
 
 def serve(
@@ -61,7 +63,9 @@ def serve(
     if port is None and not taken.get("--port", _PORT).isdecimal():
         raise UsageError(f"The port {taken['--port']!r} is not a number. Give one from 1 to 65535.")
     address = host or taken.get("--host", _HOST), int(taken.get("--port", _PORT)) if port is None else port
-    logging.getLogger("kvdelta").addHandler(_Notices())
+    log = logging.getLogger("kvdelta")
+    log.handlers, log.level = [_Notices()], logging.INFO
+    warnings.showwarning = lambda message, *_, **__: log.warning(message)
     with contextlib.ExitStack() as stack:
         opened = kvdelta.Store(options.store_locations(store), kvdelta.Codec("auto", bits=bits), max_bytes)
         opened.check_shareable()
@@ -77,10 +81,8 @@ def serve(
         settings = child.cache_settings(parsed.words, os.environ) if parsed else ()
         upstream = Upstream(own.url if own else (url or "").rstrip("/").removesuffix("/v1"), settings, gguf, namespace)
         here = f"http://{f'[{address[0]}]' if ':' in address[0] else address[0]}:{listener.getsockname()[1]}"
-        output.notice(f"kvdelta: Listening at {here}. The status page is at {here}{status.PAGE}")
+        log.info("Listening at %s. The status page is at %s%s", here, here, status.PAGE)
         try:
-            asyncio.run(
-                app.serve(listener, upstream, own, opened, folder, lambda text: output.notice(f"kvdelta: {text}"))
-            )
+            asyncio.run(app.serve(listener, upstream, own, opened, folder))
         except asyncio.CancelledError:
             raise typer.Exit(130) from None

@@ -13,6 +13,7 @@ from kvdelta.io import files, tensorfile
 
 KEY = "kvdelta.cache"
 _SAFETENSORS_DTYPES = {"bf16": "BF16", "fp16": "F16", "fp32": "F32", "fp8_e4m3": "F8_E4M3", "fp8_e5m2": "F8_E5M2"} | {
+    "uint8": "U8",
     "int32": "I32",
     "int64": "I64",
 }

@@ -5,12 +5,11 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from transformers import DynamicCache, cache_utils
 
 from kvdelta.cache import KVCache, Tokens, check_token_ids, token_tensor
 from kvdelta.cache.identity import ObservedProducer
@@ -18,6 +17,9 @@ from kvdelta.errors import ModelError, UsageError
 from kvdelta.kernels.elements import FORMAT_OF, FORMATS
 from kvdelta.models.describe import body_of, is_offloaded
 from kvdelta.models.model import Model
+
+if TYPE_CHECKING:
+    from transformers import DynamicCache
 
 _PRODUCTS = {torch.nn.functional.linear, torch.addmm, torch.matmul, torch.nn.functional.scaled_dot_product_attention}
 _HALVES = (torch.bfloat16, torch.float16)
@@ -63,8 +65,10 @@ def cache_argument() -> str:
     return "cache" if "cache" in inspect.signature(LlamaModel.forward).parameters else "past_key_values"
 
 
-def new_cache(model: Any, *, whole: bool = False) -> DynamicCache:
+def new_cache(model: Any, *, whole: bool = False) -> "DynamicCache":
     """An empty cache. In a `whole` one, sliding layers keep every row; the mask still applies the window."""
+    from transformers import DynamicCache, cache_utils  # It takes seconds, and llama.cpp's users do without it.
+
     if not getattr(model, "_supports_default_dynamic_cache", lambda: True)():
         raise ModelError(
             f"{type(model).__name__} has a cache class of its own, whose state kvdelta cannot keep. "
@@ -133,26 +137,6 @@ def run_fresh(model: Any, ids: Tensor, *, whole: bool = False) -> KVCache:
     return KVCache.from_transformers(cache, ids)
 
 
-class _RoundingLayer(cache_utils.DynamicLayer):
-    """Holds FP8 elements, and gives attention the rounded values, as a serving engine with an FP8 cache does."""
-
-    def __init__(self, dtype: torch.dtype) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._element_dtype = dtype
-        self.elements: list[Tensor] = []
-        self.scales: list[Tensor] = []
-
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        rounded = []
-        for states in (key_states, value_states):
-            scale = states.abs().amax().float().clamp(min=1e-6) / torch.finfo(self._element_dtype).max
-            elements = (states.float() / scale).to(self._element_dtype)
-            rounded.append((elements.float() * scale).to(states.dtype))
-            self.elements.append(elements[0])
-            self.scales.append(scale)
-        return super().update(rounded[0], rounded[1])
-
-
 def load_for(source: Model, dtype: str | None) -> tuple[Any, torch.dtype | None]:
     """The model and the `fp8` argument with which `prefill` gives a cache in `dtype` (None: the checkpoint's own)."""
     if dtype is None:
@@ -187,12 +171,16 @@ def compute(model: Any, tokens: Tokens, *, fp8: torch.dtype | None = None) -> KV
 
 
 def _run_rounding(model: Any, ids: Tensor, fp8: torch.dtype) -> KVCache:
+    from transformers import cache_utils
+
+    from kvdelta.models.fp8_layer import RoundingLayer
+
     cache = new_cache(model, whole=True)
     if any(type(layer) is not cache_utils.DynamicLayer for layer in cache.layers):
         raise ModelError(
             "An FP8 prefill needs a model whose layers all hold keys and values. Use the model's own dtype."
         )
-    cache.layers[:] = rounding = [_RoundingLayer(fp8) for _ in cache.layers]
+    cache.layers[:] = rounding = [RoundingLayer(fp8) for _ in cache.layers]
     _reset_rope(model, ids)
     run(model, ids, cache)
     keys, values = zip(*(layer.elements for layer in rounding), strict=True)

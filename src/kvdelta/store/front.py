@@ -443,6 +443,10 @@ class Store:
         """Tell the store a model's config, or the path of its GGUF, for `auto` to fit with."""
         self._learner.configs[root_id(self.namespace, producer, "exact")] = config
 
+    def is_learning(self) -> bool:
+        """Whether some process is fitting a profile for `auto`, or coding chunks again with one."""
+        return any(lesson.lease > self._trie.clock() for lesson in lessons.every(self._storage.backend).values())
+
     def check_shareable(self) -> None:
         if scheme_of(self._locations[-1]) == "memory":
             raise UsageError("A memory:// store cannot leave its process. Use a folder, or a redis:// or s3:// URL.")

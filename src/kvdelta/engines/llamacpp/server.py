@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import re
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,7 +21,8 @@ from kvdelta.store.writer import Saved
 
 # A completion that leaves one token in a slot. It also makes the server forget the slot's checkpoints.
 SHORTEST_COMPLETION = {"prompt": [0], "n_predict": 0, "cache_prompt": False}
-_FIRST_KNOWN_TO_TURN = 9222  # Earlier builds may not turn quantised rows, and their files do not say.
+# Old builds do not turn quantised rows, and neither their files nor their numbers say so. Those with this property do.
+_SIGN_OF_TURNING = "media_marker"
 
 
 class Restored(NamedTuple):
@@ -44,10 +44,9 @@ def describe(
 ) -> Served:
     """From the replies of `/props` and `/lora-adapters`."""
     applied = tuple((file_digest(Path(each["path"])), each["scale"]) for each in adapters if each["scale"])
-    build = re.match(r"b([0-9]{1,9})-", str(props.get("build_info")))
     quantised = any(part.type.channels > 1 for each in form.attention for part in (*each.keys, *each.values))
-    if quantised and form.version == 2 and build and int(build[1]) < _FIRST_KNOWN_TO_TURN:
-        settings = *settings, props["build_info"]
+    if quantised and form.version == 2 and _SIGN_OF_TURNING not in props:
+        settings = *settings, str(props.get("build_info"))
     model = weights.Weights.read(weights.find_shards(props["model_path"], gguf))
     return Served(
         form, model, applied, settings + model.geometry.settings(props["default_generation_settings"]["n_ctx"])

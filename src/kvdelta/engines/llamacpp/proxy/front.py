@@ -148,16 +148,12 @@ class Proxy:
         props = props if caller.model is None else await caller.call("/props")
         try:
             adapters = [{"path": x["path"], "scale": x["scale"]} for x in await caller.call("/lora-adapters")]
-            kept = {name: props.get(name) for name in ("model_path", "build_info", "total_slots")}
-            kept["default_generation_settings"] = {"n_ctx": props["default_generation_settings"]["n_ctx"]}
-            setup, key = (
-                Setup(kept, adapters, await self._settings(caller), self.upstream.gguf),
-                (props["model_path"], props.get("model_alias")),
-            )
+            setup = Setup(props, adapters, await self._settings(caller), self.upstream.gguf)
+            key = props["model_path"], props.get("model_alias")
+            if key not in self._pools or self._pools[key].setup.essentials != setup.essentials:
+                self._pools[key] = Pool(self.keeper, setup)
         except (LookupError, TypeError) as error:
             raise EngineError(f"The server's properties lack {error}.") from error
-        if key not in self._pools or self._pools[key].setup != setup:
-            self._pools[key] = Pool(self.keeper, setup)
         return self._pools[key]
 
     async def _settings(self, caller: Caller) -> tuple[str, ...]:

@@ -51,12 +51,22 @@ class Setup:
     settings: tuple[str, ...]
     gguf: files.StrPath | None
 
+    @property
+    def context(self) -> int:
+        """Of one slot."""
+        return int(self.props["default_generation_settings"]["n_ctx"])
+
+    @property
+    def essentials(self) -> object:
+        """If any of these changes, nothing that was known of the slots holds."""
+        return self.props.get("build_info"), self.props["total_slots"], self.context, self.adapters, self.settings
+
 
 class Pool:
     def __init__(self, keeper: Keeper, setup: Setup) -> None:
         self.keeper, self.setup, self.costs = keeper, setup, Costs()
         self.slots = [Slot(index) for index in range(setup.props["total_slots"])]
-        self.context: int = setup.props["default_generation_settings"]["n_ctx"]  # Of one slot.
+        self.context = setup.context
         self.form: Form | None = None
         self.served: asyncio.Task[Served | None] | None = None
         self.empties_idle_slots = False  # As a server does that has a cache of prompts of its own.
@@ -170,7 +180,8 @@ class Pool:
             served = await asyncio.shield(describing)
             await self.check(slot, caller)
             if served and slot.held:
-                await caller.call(f"/slots/{slot.index}", {"filename": path.name}, action="save")
+                saved = await caller.call(f"/slots/{slot.index}", {"filename": path.name}, action="save")
+                self.empties_idle_slots |= bool(held.computed and saved["n_written"] and not saved["n_saved"])
                 await self.check(slot, caller)  # A save waits for any request that came between.
             if served and slot.held:
                 job = Job(
@@ -205,6 +216,14 @@ class Pool:
                 await self.save(slot)
                 await self.reset(slot, caller)
 
+    async def give_up_others(self, slot: Slot) -> None:
+        """Before a request, on a server that then empties its idle slots."""
+        for other in self.slots:
+            if other is not slot and other.held and not other.taken:
+                async with other.lock:
+                    await self.save(other)
+                    self.forget(other)
+
     def excess(self, coming: int = 0) -> float:
         """By how many tokens the slots would overfill a cache that they share. The server then drops idle ones."""
         shared = self.form and self.form.attention and self.form.attention[0].streams == 1
@@ -213,5 +232,5 @@ class Pool:
     async def make_room(self, slot: Slot, caller: Caller, tokens: int) -> None:
         coming = tokens + _ROOM_FOR_REPLY - (slot.held.size if slot.held else 0)
         for other in sorted(self.slots, key=lambda each: each.used):
-            if other is not slot and (self.empties_idle_slots or self.excess(coming) > 0):
+            if other is not slot and self.excess(coming) > 0:
                 await self.vacate(other, caller)

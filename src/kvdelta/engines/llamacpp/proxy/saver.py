@@ -5,6 +5,7 @@ server. If it dies, only the caches that were waiting for it are lost.
 """
 
 import asyncio
+import contextlib
 import dataclasses
 import multiprocessing
 import os
@@ -12,6 +13,7 @@ import signal
 import sys
 import threading
 import warnings
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
@@ -26,6 +28,7 @@ from kvdelta.errors import CacheError, StoreError
 from kvdelta.io.mapped import Maps
 from kvdelta.store import Store
 
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _NICENESS = 10
 _TIMED_TOKENS = 1024
 _store: Store  # In the saver's own process.
@@ -44,9 +47,6 @@ class Job(NamedTuple):
 def _start(store: Store) -> None:
     global _store
     _store = store
-    for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # A signal to the whole group leaves it time to save.
-        signal.signal(stop, signal.SIG_IGN)
-    os.nice(_NICENESS)
     torch.set_num_threads(1)
     warnings.showwarning = lambda message, *_, **__: print(f"kvdelta: {message}", file=sys.stderr, flush=True)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
@@ -86,10 +86,21 @@ class Saver:
     def _new_worker(self) -> ProcessPoolExecutor:
         return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start, (self._store,))
 
+    def _submit(self, work: Callable[..., None], *arguments: object) -> asyncio.Future[None]:
+        """This may start the process. It inherits the mask, so a signal to the whole group leaves it time to save."""
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            return asyncio.wrap_future(self._worker.submit(work, *arguments))
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+            for process in multiprocessing.active_children():
+                with contextlib.suppress(OSError):  # It has just died, or the proxy's own priority is lower.
+                    os.setpriority(os.PRIO_PROCESS, process.pid or 0, _NICENESS)
+
     async def save(self, job: Job) -> None:
         worker = self._worker
         try:
-            await asyncio.wrap_future(worker.submit(_save, job))
+            await self._submit(_save, job)
         except BrokenProcessPool as error:
             if worker is self._worker:
                 self._worker = self._new_worker()
@@ -98,7 +109,7 @@ class Saver:
     async def close(self) -> None:
         """Gives up any fit after its current step."""
         if multiprocessing.active_children():
-            await asyncio.gather(asyncio.wrap_future(self._worker.submit(_close)), return_exceptions=True)
+            await asyncio.gather(self._submit(_close), return_exceptions=True)
         self._worker.shutdown()
 
     def kill(self) -> None:

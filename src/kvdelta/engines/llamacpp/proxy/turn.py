@@ -24,7 +24,7 @@ from kvdelta.errors import EngineError, KVDeltaError
 _FIGURES = re.compile(rb'"(cache_n|cached_tokens|cache_read_input_tokens|prompt_n|prompt_ms)":([0-9.]+)[,}]')
 _LONGEST_FIGURE = 64
 _DESCRIBING_SECONDS = 3.0  # A request waits no longer than this for a new GGUF to be hashed.
-_MOST_UNCHECKPOINTED = 1 / 32  # Of a prompt.
+_MOST_UNCHECKPOINTED = 1 / 64  # Of a prompt.
 _FEWEST_TO_MISS = 64
 _POLL_SECONDS = 0.05
 
@@ -72,6 +72,8 @@ class Turn:
         own = slot.held if slot.held and slot.held.namespace == self._record.namespace and ids is not None else None
         if not (own and ids is not None and own.is_continued_by(ids)):
             await pool.save(slot)
+        if pool.empties_idle_slots:
+            await pool.give_up_others(slot)
         if not pool.form:
             await pool.learn_form(slot, caller)
         unusable = not own or ids is None or own.shared(ids) < own.floor or own.sound == 0
@@ -132,7 +134,7 @@ class Turn:
         return [
             (each.held.usable(ids, self._needs_checkpoints), each)
             for each in self._pool.keeper.waiting
-            if each.job.served is served and each.held.namespace == self._record.namespace
+            if each.job.served == served and each.held.namespace == self._record.namespace
             if not at_end_only or (each.held.shared(ids[:-1]) == each.held.size)
         ]
 

@@ -1,0 +1,312 @@
+"""`kvdelta serve` in front of a real llama-server, on tiny random models, with the official `openai` client."""
+
+import http.client
+import json
+import socket
+import time
+
+import ggufs
+import httpx2
+import openai
+import psutil
+import pytest
+import servers
+from prometheus_client.parser import text_string_to_metric_families
+from selenium import webdriver
+from selenium.webdriver.support.wait import WebDriverWait
+from serving import Chat, bare, client, latest_server, passage, proxied
+
+import kvdelta
+from kvdelta.bench import proxy
+from kvdelta.engines.llamacpp.client import call
+from kvdelta.engines.llamacpp.proxy.child import Command, cache_settings
+
+TOOL = {"name": "look", "description": "Looks é up."}
+SCHEMA = {"type": "object", "properties": {"word": {"type": "string"}}}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ggufs")
+    return {kind: ggufs.tiny(kind, folder / f"{kind}.gguf") for kind in ggufs.KINDS}
+
+
+@pytest.fixture(scope="module")
+def shared(models, tmp_path_factory):
+    """One slot, so that any other request pushes a conversation out."""
+    folder = tmp_path_factory.mktemp("shared")
+    lora = "--lora-scaled", f"{ggufs.adapter(folder / 'lora.gguf')}:0"
+    with proxied(
+        folder / "store", models["plain"], "--metrics", "--cache-reuse", "16", "--skip-chat-parsing", *lora
+    ) as running:
+        yield running
+        assert "Traceback" not in running.log and "not saved" not in running.log
+
+
+def latest_request(running, key=None):
+    time.sleep(0.1)  # A request is listed just after its reply has ended.
+    return running.status(key)["requests"][0]
+
+
+def turn(running, chat, **options):
+    """Where the proxy has prefilled ahead, the reply's `cache_n` counts that too. The page has the one before."""
+    share, reply = chat.say(running.url, **options)
+    record = latest_request(running)
+    return min(share, record["reused"] / record["tokens"]), reply
+
+
+def push_out(running):
+    """Have another prompt take the slot, and wait until the last one is in the store."""
+    call(running.url, "/completion", {"prompt": "Something else.", "n_predict": 1})
+    running.wait_until(lambda: not running.status()["waiting"])
+
+
+@pytest.mark.parametrize("kind", ["plain", "sliding", "hybrid"])
+@pytest.mark.parametrize("builds", ["usual", "upgraded", "latest"])
+def test_interleaved_chats_resume_after_a_restart(models, tmp_path, kind, builds):
+    if builds != "usual" and not latest_server():
+        pytest.skip("KVDELTA_TEST_LATEST_LLAMA_SERVER is not set")
+    before = latest_server() if builds == "latest" else "llama-server"
+    chats = [Chat(index) for index in range(3)]
+    with proxied(tmp_path / "store", models[kind], program=before) as running:
+        shares = [turn(running, chat, stream=index == 1)[0] for index in range(2) for chat in chats]
+        family = psutil.Process(running.process.pid).children(recursive=True)
+    assert max(shares[:3]) < 0.05 and min(shares[3:]) > 0.95
+    assert running.process.returncode == 0 and not psutil.wait_procs(family, 10)[1]
+    with bare(models[kind], tmp_path / "slots") as url:
+        expected = []
+        for index in range(3):
+            expected.append([(chat := Chat(index)).say(url), chat.say(url), chat.say(url)][-1][1])
+    after = "llama-server" if builds == "usual" else latest_server()
+    with proxied(tmp_path / "store", models[kind], program=after) as running:
+        shares, replies = zip(*(turn(running, chat) for chat in chats), strict=True)
+        assert min(shares) > 0.95 and latest_request(running)["restored"] > 900
+    assert len({round(logprob, 1) for _, logprob in expected}) > 1
+    for (text, logprob), theirs in zip(replies, expected, strict=True) if builds == "usual" else ():
+        assert (text, pytest.approx(logprob, abs=0.03)) == theirs
+
+
+def test_transformers_is_never_loaded(models, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    with proxied(tmp_path / "store", models["plain"]) as running:
+        for index in range(6):
+            Chat(index * 3).say(running.url)
+        running.wait_until(
+            lambda: running.status()["store"]["rung"] != "fast" or kvdelta.Store(tmp_path / "store").choices()
+        )
+        assert " kvdelta.store.learning" in running.log and " transformers" not in running.log
+
+
+def test_a_warm_turn_is_left_to_its_slot(shared):
+    chat = Chat(4)
+    chat.say(shared.url)
+    assert chat.say(shared.url, "And then? " * 3)[0] > 0.95 and latest_request(shared)["restored"] == 0
+
+
+def anthropic_request(turns):
+    call_, result = {"type": "tool_use", "id": "1", "name": "look", "input": {"word": "é"}}, passage(6, 400)
+    messages = [
+        {"role": "user", "content": "Look."},
+        {"role": "assistant", "content": [{"type": "text", "text": "I will."}, call_]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": result}]},
+    ]
+    more = [{"role": "assistant", "content": "Done."}, {"role": "user", "content": "Good."}] * turns
+    system = [
+        {"type": "text", "text": f"x-anthropic-billing-header: cch={turns:05};"},
+        {"type": "text", "text": passage(5)},
+    ]
+    return {"system": system, "messages": messages + more, "tools": [TOOL | {"input_schema": SCHEMA}], "max_tokens": 1}
+
+
+def test_every_dialect_resumes(shared):
+    def messages(turns):
+        usage = call(shared.url, "/v1/messages", anthropic_request(turns))["usage"]
+        return usage["cache_read_input_tokens"] + usage["input_tokens"]
+
+    def responses(turns):
+        items = [
+            {"role": "user", "content": "Look."},
+            {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "I will."}]},
+            {"type": "function_call", "call_id": "1", "name": "look", "arguments": '{"word": "x"}'},
+            {"type": "function_call_output", "call_id": "1", "output": passage(8, 400)},
+            *[{"role": "user", "content": "Good."}] * turns,
+        ]
+        tools = [{"type": "function", **TOOL, "parameters": SCHEMA}]
+        events = api.responses.create(
+            instructions=passage(7), input=items, tools=tools, max_output_tokens=1, stream=True
+        )
+        return list(events)[-1].response.usage.input_tokens
+
+    def completions(turns):
+        prompt = passage(9) + " More." * turns
+        return api.completions.create(model="any", prompt=[prompt], max_tokens=1).usage.prompt_tokens
+
+    with client(shared.url) as api:
+        for ask in (messages, responses, completions):
+            ask(0)
+            push_out(shared)
+            tokens, record = ask(1), latest_request(shared)
+            assert record["tokens"] == tokens and record["restored"] > 0.95 * tokens, ask
+
+
+def test_other_requests_pass_through(shared):
+    before = latest_request(shared) if shared.status()["requests"] else None
+    image = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]}
+    assert (
+        "image input is not supported"
+        in httpx2.post(f"{shared.url}/v1/chat/completions", json={"messages": [image]}).text
+    )
+    assert len(call(shared.url, "/completion", {"prompt": ["a", "b"], "n_predict": 1})) == 2
+    assert call(shared.url, "/tokenize", {"content": "a b"})["tokens"] and call(shared.url, "/v1/models")["data"]
+    for body in (b"{", b"{}", b"[1]", b'{"messages": 3}', b"[" * 100000):
+        assert httpx2.post(f"{shared.url}/v1/chat/completions", content=body).status_code in (400, 500)
+    assert httpx2.get(f"{shared.url}/no%2Fsuch?route").status_code == 404
+    assert (shared.status()["requests"] or [None])[0] == before
+
+
+def test_a_body_over_the_limit_is_refused_before_it_is_sent(shared):
+    connection = http.client.HTTPConnection(shared.url.removeprefix("http://"), timeout=10)
+    connection.putrequest("POST", "/v1/chat/completions")
+    connection.putheader("Content-Length", str(1 << 30))
+    connection.endheaders()
+    reply = connection.getresponse()
+    assert reply.status == 413 and "64 MiB" in json.loads(reply.read())["error"]["message"]
+
+
+def first_probabilities(url, prompt, **options):
+    reply = call(url, "/completion", {"prompt": prompt, "n_predict": 1, "n_probs": 5, "temperature": 0, **options})
+    return reply["timings"]["cache_n"], [
+        each["logprob"] for each in reply["completion_probabilities"][0]["top_logprobs"]
+    ]
+
+
+def test_an_adapter_s_rows_are_never_taken_for_the_model_s(shared):
+    prompt, lora = passage(10), [{"id": 0, "scale": 1.0}]
+    _, adapted = first_probabilities(shared.url, prompt, lora=lora)
+    push_out(shared)
+    reused, plain = first_probabilities(shared.url, prompt)
+    assert reused < 5 and plain != pytest.approx(adapted, abs=0.05)
+    assert first_probabilities(shared.url, prompt, lora=lora)[1] == pytest.approx(adapted, abs=0.01)
+    reused, again = first_probabilities(shared.url, prompt)
+    assert reused > 900 and again == pytest.approx(plain, abs=0.01)
+    call(shared.url, "/lora-adapters", lora)
+    reused, for_all = first_probabilities(shared.url, prompt)
+    call(shared.url, "/lora-adapters", [{"id": 0, "scale": 0.0}])
+    assert reused < 5 and for_all == pytest.approx(adapted, abs=0.01)
+
+
+def test_chunks_that_the_server_shifted_are_not_stored(shared):
+    opening, cut, rest = passage(11, 300), " " + passage(12, 300), " " + passage(13, 900)
+    first_probabilities(shared.url, opening + cut + rest)
+    assert first_probabilities(shared.url, opening + rest)[0] > 600
+    push_out(shared)
+    assert 100 < first_probabilities(shared.url, opening + rest)[0] < 300
+
+
+def test_a_shifted_context_is_not_stored(models, tmp_path):
+    with proxied(tmp_path / "store", models["plain"], "--ctx-size", "512", "--context-shift") as running:
+        assert call(running.url, "/completion", {"prompt": passage(1, 600), "n_predict": 200, "ignore_eos": True})[
+            "truncated"
+        ]
+    assert kvdelta.Store(tmp_path / "store").stats().stored_tokens == 0
+
+
+def test_metrics_follow_the_server_s_own(shared):
+    chat = Chat(14)
+    chat.say(shared.url)
+    push_out(shared)
+    chat.say(shared.url)
+    shared.wait_until(lambda: shared.status()["store"]["bytes"])
+    families = text_string_to_metric_families(httpx2.get(f"{shared.url}/metrics").text)
+    samples = {sample.name: sample for family in families for sample in family.samples}
+    assert samples["llamacpp:prompt_tokens_total"].value > 900 and samples["kvdelta_store_bytes"].value
+    assert samples["kvdelta_reused_tokens_total"].value >= samples["kvdelta_restored_tokens_total"].value > 900
+    assert samples["kvdelta_store_info"].labels["rung"]
+
+
+@pytest.fixture
+def browser():
+    options = webdriver.FirefoxOptions()
+    options.add_argument("--headless")
+    options.binary_location = str(servers.firefox())
+    options.set_preference("network.proxy.type", 1)  # Anything but loopback goes to a port that nothing serves.
+    (closed,) = servers.free_ports(1)
+    for scheme in ("http", "ssl"):
+        options.set_preference(f"network.proxy.{scheme}", "127.0.0.1")
+        options.set_preference(f"network.proxy.{scheme}_port", closed)
+    with webdriver.Firefox(options, webdriver.FirefoxService(servers.program("geckodriver"))) as driver:
+        yield driver
+
+
+def test_keys_share_nothing_and_the_page_shows_prompts_as_text(models, tmp_path, browser):
+    markup, chat = "<img src=x onerror=alert(1)>", Chat(1)
+    with proxied(tmp_path / "store", models["plain"], "--api-key", "one,two") as running:
+        with pytest.raises(openai.AuthenticationError):
+            chat.copy().say(running.url, key="three")
+        for route in ("/kvdelta/status", "/kvdelta/requests/1", "/metrics"):
+            assert httpx2.get(running.url + route).status_code == 401
+        chat.say(running.url, key="one")
+        assert chat.copy().say(running.url, key="two")[0] < 0.01
+        assert chat.say(running.url, markup, key="one")[0] > 0.9
+        ours = latest_request(running, "one")
+        assert len(running.status("two")["requests"]) == 1
+        assert (
+            httpx2.get(f"{running.url}/kvdelta/requests/{ours['id']}", headers={"X-Api-Key": "two"}).status_code == 404
+        )
+
+        def shown(selector):
+            return WebDriverWait(browser, 30).until(lambda _: browser.find_element("css selector", selector).text)
+
+        browser.get(f"{running.url}/kvdelta")
+        assert "API key" in shown("#message")
+        browser.find_element("id", "key").send_keys("one", webdriver.Keys.ENTER)
+        assert f"{ours['restored']:,}" in shown("#requests tr") and shown("#rung") == "fast"
+        assert "onerror" not in browser.page_source
+        browser.find_element("css selector", "#requests button").click()
+        assert markup in shown("#excerpt") and not browser.find_elements("tag name", "img")
+
+
+def test_caches_outlive_a_router_s_swaps(models, tmp_path):
+    (folder := tmp_path / "models").mkdir()
+    chats = {name: Chat(1) for name in ("first", "second")}
+    for seed, name in enumerate(chats):
+        ggufs.tiny("plain", folder / f"{name}.gguf", seed)
+    with proxied(tmp_path / "store", None, "--models-dir", folder, "--models-max", "1") as running:
+        shares = [chat.say(running.url, model=name)[0] for _ in range(2) for name, chat in chats.items()]
+    assert max(shares[:2]) < 0.01 and min(shares[2:]) > 0.95
+
+
+def test_it_stands_in_front_of_a_running_server_whose_slots_share_a_cache(models, tmp_path):
+    """The server's defaults: its slots share one small cache, and it empties them into a cache of prompts."""
+    chats = [Chat(index) for index in range(4)]
+    with bare(models["plain"], tmp_path / "slots", "-np", "4", "-kvu", "-c", "2560", "--cache-ram", "100") as url:
+        with proxy.serving(
+            "--store", tmp_path / "store", "--url", url, "--slot-save-path", tmp_path / "slots"
+        ) as running:
+            shares = [chat.say(running.url)[0] for _ in range(3) for chat in chats]
+        assert min(shares[8:]) > 0.95 and call(url, "/health") and not list((tmp_path / "slots").iterdir())
+
+
+def test_mistakes_name_their_remedies(models, run):
+    command = "--", servers.program("llama-server"), "-m", models["plain"]
+    assert "not both" in run("serve").error
+    assert "--slot-save-path" in run("serve", "--url", "http://127.0.0.1:1").error
+    assert "not a server's address" in run("serve", "--url", "127.0.0.1:1").error
+    assert "not a program" in run("serve", "--", "no-such-server").error
+    assert "reverse proxy" in run("serve", *command, "--api-prefix", "/x").error
+    assert "not a number" in run("serve", *command, "--port", "x").error
+    assert "0.25 to 4" in run("serve", "--bits", 9, *command).error
+    assert "cannot leave its process" in run("serve", "--store", "memory://", *command).error
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "another --port" in run("serve", *command, "--port", taken.getsockname()[1]).error
+    assert "llama-server ended" in run("serve", "--port", 0, *command[:-1], "missing.gguf", "--offline").error
+
+
+def test_only_flags_that_change_the_rows_change_the_key(tmp_path):
+    (vector := tmp_path / "vector.gguf").write_text("one")
+    words = Command.parse(["sh", "--port", "1", "-c", "9", "--rope_scale", "2", "--control-vector", str(vector)]).words
+    before = cache_settings(words, {"LLAMA_ARG_CTX_SIZE": "1"})
+    assert "--port" not in words and len(before) == 2 and "--rope-scale 2" in before
+    vector.write_text("another")
+    assert cache_settings(words, {}) != before
+    assert cache_settings([], {"LLAMA_ATTN_ROT_DISABLE": "1"}) and not cache_settings(["-ngl", "-1"], {})
