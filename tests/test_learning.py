@@ -11,6 +11,7 @@ from zoo import some_tokens
 
 import kvdelta
 from kvdelta import Codec, KVCache, Store, StoreWarning
+from kvdelta.models.model import load_model
 from kvdelta.profiles import profile
 from kvdelta.store import choice, learning, lessons
 from kvdelta.store.backends import connect
@@ -189,3 +190,19 @@ def test_a_stores_codec_can_be_changed(tmp_path):
     store.codec = Codec("auto")
     feed(store, range(4))
     assert learnt(tmp_path / "kv") != [None] and store.get(traffic(20).tokens).same_bits(traffic(20))
+
+
+def test_with_bits_it_keeps_its_first_chunks_exactly_and_then_quantises_them_too(zoo, tmp_path):
+    store = kvdelta.Store(tmp_path / "store", kvdelta.Codec("auto", bits=2))
+    model = load_model(zoo.folder("llama"), torch.float16)
+    first, *others = (kvdelta.prefill(model, torch.randint(2, 320, (1200,))) for _ in range(5))
+    store.put(first)
+    assert store.get(first.tokens).same_bits(first) and store.get(first.tokens, provenance="exact") is None
+    for kv in others[:-1]:
+        store.put(kv)
+    store.learn()
+    assert 8 * store.put(others[-1]).new_bytes / first.numel() < 2.8
+    assert 8 * store.stats().stored_bytes / (5 * first.numel()) < 2.8
+    back = store.get(first.tokens)
+    assert back.provenance == "lossy" and not store.verify()
+    assert 0 < (back.values[1].float() - first.values[1].float()).norm() < 0.4 * first.values[1].float().norm()

@@ -1,5 +1,6 @@
 """llama.cpp's slot files through `compress` and `decompress`. The files are written here, from the layout alone."""
 
+import functools
 import struct
 from pathlib import Path
 
@@ -7,8 +8,11 @@ import pytest
 import torch
 from support import random_elements, written_slot
 
-from kvdelta import Codec, KVCache
-from kvdelta.engines.llamacpp import archive, convert, slots
+from kvdelta import Codec, KVCache, Store
+from kvdelta.engines.llamacpp import archive, convert, forms, slots
+from kvdelta.engines.llamacpp.served import Served
+from kvdelta.engines.llamacpp.weights import Geometry, Weights
+from kvdelta.io.mapped import Maps
 from kvdelta.format import frame
 
 GGML = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 30}
@@ -211,3 +215,42 @@ def test_the_benchmark_sets_the_rungs_beside_other_compressors(kv, model, run):
     assert rows[0]["same_bytes"] and bits["linear"] < min(bits["zstd"], bits["zipnn"])
     Path("cut.bin").write_bytes(slot_file(kv)[:-1])
     assert "ends early" in run("bench", "slot", "cut.bin", "-m", model).error
+
+
+def later_file(kv, version, *, packed, checkpoint=None):
+    """A hybrid model's, with M-RoPE's extension, and with its cells in reverse."""
+
+    def state(length):
+        return struct.pack("<IiIII", 1, length - 1, 0, 0, 4) + (struct.pack("<iQ", 0, 64) + raw(torch.full((16,), float(length)))) * 2
+
+    plain, tokens = slot_file(kv, positions=range(len(kv))[::-1], interleaved=False), kv.tokens.tolist()
+    words = [-1, 1, len(kv), *tokens, 0] if packed else tokens
+    out = struct.pack(f"<III{len(words)}iII", 0x67677371, version, len(words), *words, 1, len(kv))
+    for at in range(len(kv))[::-1]:
+        out += struct.pack("<iIii", at, 1, at, at) + struct.pack("<i", tokens[at]) * (version > 2) + bytes(4)
+    out += struct.pack("<II", 0, len(kv.keys)) + bytes(8 * (version > 3)) + plain[28 + 16 * len(kv) :] + state(len(kv))
+    if checkpoint:
+        out += struct.pack("<IIIqiiQ", 0x504B4353, 1, 1, checkpoint, 0, 0, 8 + len(state(1))) + bytes(8)
+        out += state(checkpoint) + bytes(16) + struct.pack("<IIQQ", 0x54464453, 1, 0, 0)
+    return out
+
+
+@pytest.mark.parametrize("written", forms.VERSIONS)
+@pytest.mark.parametrize("saved", forms.VERSIONS)
+def test_a_slot_of_one_version_is_restored_in_another(kv, round_trip, tmp_path, saved, written):
+    def served(data):
+        slot = slots.parse(memoryview(bytearray(data)))
+        return Served(slot.form, Weights("m.gguf", ("digest",), Geometry(16, 16))), slot
+
+    data, store = later_file(kv, saved, packed=True, checkpoint=280), Store("memory://", Codec("auto"))
+    assert round_trip(data, "-p", "static")[1] == data
+    first, slot = served(data)
+    assert first.save(store, slot, tmp_path).tokens == 300
+    second, _ = served(later_file(kv.slice(0, 1), written, packed=False))
+    for asked, length in ((300, 300), (299, 280)):
+        offer, path = second.offer(store, kv.tokens[:asked]), tmp_path / "back.bin"
+        allocate = functools.partial(Maps().create, path)
+        assert second.write(store, kv.tokens[: offer.length], offer.order, None, allocate) == (length, True)
+        third, back = served(path.read_bytes())
+        assert third.form == second.form and back.recurrent.parts[1].tolist() == [length] * 16
+        assert convert.first_cells(back.attention[0], back.tokens, convert.Reading(kv.shapes)).same_bits(kv.slice(0, length))

@@ -1,4 +1,4 @@
-"""`kvdelta llamacpp bench-serve`: conversations through `kvdelta serve` across a restart, beside a bare llama-server."""
+"""`kvdelta llamacpp bench-serve`: chats through `kvdelta serve` across a restart, beside a bare llama-server."""
 
 import contextlib
 import itertools
