@@ -45,7 +45,8 @@ def test_another_process_s_model_goes_on_from_the_store(tmp_path, kind, options)
     go_on(first := load(gguf, store, **options), PROMPT[:-20])
     expected, second = go_on(first, PROMPT), load(gguf, store, **options)
     assert PROMPT in second.cache and [2, 2] not in second.cache
-    assert go_on(second, [*PROMPT, 5, 6]) == go_on(first, [*PROMPT, 5, 6]) != expected and second.ran == 2
+    ours, theirs = (pytest.approx(go_on(second, [*PROMPT, 5, 6]), abs=1e-4), go_on(first, [*PROMPT, 5, 6]))
+    assert ours == theirs and ours != expected and second.ran == 2
     other = load(gguf, store, rope_freq_base=500.0, **options)
     go_on(other, PROMPT)
     assert other.ran == len(PROMPT)

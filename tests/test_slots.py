@@ -12,8 +12,8 @@ from kvdelta import Codec, KVCache, Store
 from kvdelta.engines.llamacpp import archive, convert, forms, slots
 from kvdelta.engines.llamacpp.served import Served
 from kvdelta.engines.llamacpp.weights import Geometry, Weights
-from kvdelta.io.mapped import Maps
 from kvdelta.format import frame
+from kvdelta.io.mapped import Maps
 
 GGML = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 30}
 
@@ -221,7 +221,10 @@ def later_file(kv, version, *, packed, checkpoint=None):
     """A hybrid model's, with M-RoPE's extension, and with its cells in reverse."""
 
     def state(length):
-        return struct.pack("<IiIII", 1, length - 1, 0, 0, 4) + (struct.pack("<iQ", 0, 64) + raw(torch.full((16,), float(length)))) * 2
+        return (
+            struct.pack("<IiIII", 1, length - 1, 0, 0, 4)
+            + (struct.pack("<iQ", 0, 64) + raw(torch.full((16,), float(length)))) * 2
+        )
 
     plain, tokens = slot_file(kv, positions=range(len(kv))[::-1], interleaved=False), kv.tokens.tolist()
     words = [-1, 1, len(kv), *tokens, 0] if packed else tokens
@@ -253,4 +256,6 @@ def test_a_slot_of_one_version_is_restored_in_another(kv, round_trip, tmp_path, 
         assert second.write(store, kv.tokens[: offer.length], offer.order, None, allocate) == (length, True)
         third, back = served(path.read_bytes())
         assert third.form == second.form and back.recurrent.parts[1].tolist() == [length] * 16
-        assert convert.first_cells(back.attention[0], back.tokens, convert.Reading(kv.shapes)).same_bits(kv.slice(0, length))
+        assert convert.first_cells(back.attention[0], back.tokens, convert.Reading(kv.shapes)).same_bits(
+            kv.slice(0, length)
+        )

@@ -270,6 +270,7 @@ def test_expiry_spares_what_is_in_use(zoo, talk, location):
         now += 600
         assert lengths(store, caches[1]) == [320]
     store.put(talk(0, 9, 0))
+    store.flush()
     now += 1001
     assert store.lookup(caches[1].tokens) == (None, "the rest has expired")
     assert store.gc() > 0 and store.stats().chunks == 0 == len(blobs(location))

@@ -69,7 +69,7 @@ def test_policies_on_a_trace_where_one_conversation_returns_among_strangers():
     requests = [
         replay.Request(i, [0, 1, 2] if i % 4 == 0 or i < 8 else [0, 2 * i + 10, 2 * i + 11]) for i in range(200)
     ]
-    rates = {name: replay.hit_rate(requests, 7, policy) for name, policy in POLICIES.items()}
+    rates = {name: replay.hit_rate(requests, 7, name) for name in POLICIES}
     assert rates["lru"] == pytest.approx(1 / 3) and rates["predictive"] == replay.optimal_hit_rate(requests, 7) == 0.5
 
 

@@ -9,7 +9,20 @@ from typing import Annotated
 import typer
 
 import kvdelta
-from kvdelta.cli import bench, caches, chat, llamacpp, measure, output, plan, profiles, serve, store_bench, stores
+from kvdelta.cli import (
+    bench,
+    caches,
+    chat,
+    doctor,
+    llamacpp,
+    measure,
+    output,
+    plan,
+    profiles,
+    serve,
+    store_bench,
+    stores,
+)
 
 app = typer.Typer(help=kvdelta.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (
@@ -24,6 +37,7 @@ for command in (
     chat.chat,
     measure.floors,
     plan.plan,
+    doctor.doctor,
 ):
     app.command()(command)
 app.command("eval")(measure.evaluate)

@@ -13,6 +13,11 @@ from kvdelta.cli import options, output
 from kvdelta.errors import UsageError
 from kvdelta.io import files
 
+_HELP = """/help          Show this.
+/exit, /quit   Leave, as Ctrl-D does. The same --name resumes the conversation, with its model.
+Ctrl-C         Stop a reply. That turn is not kept.
+Any other line is sent to the model."""
+
 
 def _messages() -> Iterator[str]:
     interactive = sys.stdin.isatty()
@@ -28,7 +33,9 @@ def _messages() -> Iterator[str]:
             raise UsageError("The input is not UTF-8 text. Convert it first.") from error
         if line in ("/exit", "/quit"):
             return
-        if line:
+        if line == "/help":
+            output.notice(_HELP)
+        elif line:
             yield line
 
 
@@ -45,7 +52,9 @@ def _delete(name: str, locations: list[str]) -> None:
 
 
 def chat(
-    model: Annotated[str | None, typer.Option("--model", "-m", help="A Hugging Face id or a folder.")] = None,
+    model: Annotated[
+        str | None, typer.Option("--model", "-m", help="A Hugging Face id or a folder. By default, the last one.")
+    ] = None,
     name: Annotated[str, typer.Option("--name", "-n", help="The conversation to start or resume.")] = "default",
     store: options.Stores = None,
     predictor: options.Predictor = "linear",
@@ -70,9 +79,9 @@ def chat(
         return output.say("\n".join(names()) or "There are no conversations yet.")
     if delete is not None:
         return _delete(delete, options.store_locations(store))
-    if model is None:
-        raise UsageError("Name the model to chat with: --model NAME.")
     transcript = Transcript(name)
+    if (model := model or (transcript.turns[-1].model if transcript.turns else None)) is None:
+        raise UsageError("Name the model to chat with: --model NAME. The conversation then remembers it.")
     from kvdelta.engines.transformers.chat import Chat
     from kvdelta.models.model import Model
 
@@ -90,10 +99,11 @@ def chat(
             temperature,
             compressed,
             "lossy" if accept_lossy else None,
+            str(folder.absolute()) if (folder := files.expanded(model)).is_dir() else model,
         )
         for number in transcript.unreadable:
             output.notice(f"Warning: line {number} of {transcript.path} is not a turn, and is left out.")
-        output.notice(f"[Conversation {name!r}, {len(transcript.turns):,} turns so far. /exit or Ctrl-D ends it.]")
+        output.notice(f"[Conversation {name!r}, {len(transcript.turns):,} turns so far. /help lists the commands.]")
         for turn in transcript.turns[-1:] if sys.stdin.isatty() else ():
             output.say(f"> {turn.user}\n{turn.assistant}")
         for message in _messages():

@@ -1,5 +1,6 @@
 """Commands on profiles."""
 
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -113,6 +114,38 @@ def list_profiles(json: options.Json = False) -> None:
         )
     else:
         output.say("There are no profiles yet. `kvdelta calibrate` makes one.")
+
+
+@app.command("prune")
+def prune_profiles(
+    store: Annotated[
+        list[str] | None,
+        typer.Option("--store", "-s", help="A store whose profiles stay. Repeatable. The default store's always do."),
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List them, and remove nothing.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
+    json: options.Json = False,
+) -> None:
+    """Remove this machine's profiles that newer ones have replaced, and the derived weights that none needs."""
+    from kvdelta.profiles import pruning
+
+    needed: set[str | None] = set()
+    for location in [*options.store_locations(None), *(store or ())]:
+        with kvdelta.Store(location) as opened:
+            needed |= opened.needed_profiles()
+    unused = pruning.unused(needed)
+    for each in () if json else unused:
+        output.say(f"{units.format_size(each.size):>9}  {each.what}")
+    if any(each.is_profile for each in unused) and not (dry_run or yes):
+        warning = "A .kvd file that one of these profiles wrote can never be decoded again."
+        if not sys.stdin.isatty():
+            raise UsageError(f"{warning} Give --yes to remove them.")
+        typer.confirm(f"{warning} Remove them?", abort=True, err=True)
+    for each in () if dry_run else unused:
+        with files.reporting("remove", each.path):
+            each.path.unlink(missing_ok=True)
+    size = sum(each.size for each in unused)
+    output.fields({"files": len(unused), "would_free_bytes" if dry_run else "freed_bytes": size}, json)
 
 
 @app.command("export")

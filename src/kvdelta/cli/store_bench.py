@@ -81,6 +81,46 @@ def lookup(
 
 
 @app.command()
+def distance(
+    store: Annotated[str, typer.Argument(help="The URL of an empty store, on Redis or on S3 over http.")],
+    tokens: Tokens = 100_000,
+    delay_ms: Annotated[float, typer.Option(min=0.1, max=1000, help="What is added to each request.")] = 20,
+    json: options.Json = False,
+) -> None:
+    """Serial round trips to a distant store: for a look-up, a whole get, and a put of 16 more tokens."""
+    from kvdelta.bench.stores import distance
+
+    output.fields(distance.run(store, tokens, delay_ms / 1000), json)
+
+
+@app.command()
+def turns(
+    model: options.Model = options.DEMO_MODEL,
+    predictor: options.Predictor = "fast",
+    text: options.Text = None,
+    count: Annotated[int, typer.Option("--turns", min=1, help="Each has 16 tokens.")] = 1000,
+    json: options.Json = False,
+) -> None:
+    """A conversation of short turns, against the same cache written at once."""
+    from kvdelta.bench.stores import upkeep
+    from kvdelta.io.progress import Progress
+
+    output.fields(upkeep.turns(model, predictor, text, count, Progress(True)), json)
+
+
+@app.command()
+def sweep(
+    entries: Annotated[int, typer.Option(min=1000, help="Each takes 2 kB of disk.")] = 100_000,
+    json: options.Json = False,
+) -> None:
+    """The put that crosses the cap, and its sweep, against those in an index a tenth of the size."""
+    from kvdelta.bench.stores import upkeep
+    from kvdelta.io.progress import Progress
+
+    output.fields(upkeep.sweeps(entries, Progress(True)), json)
+
+
+@app.command()
 def replay(
     trace: Annotated[Path, typer.Argument(help="JSON lines with `timestamp` and `hash_ids`, as in Mooncake's traces.")],
     capacity: Annotated[list[str], typer.Option(help="A size, such as 20GB. Repeatable.")],
@@ -117,7 +157,7 @@ def crash(
     ] = False,
     json: options.Json = False,
 ) -> None:
-    """Kill 5 writers and 5 readers at random, and check every cache that comes back."""
+    """Kill writers, readers and a copy at random, and check every cache that comes back."""
     from kvdelta.bench.stores import crash
     from kvdelta.io.progress import Progress
 

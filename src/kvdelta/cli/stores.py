@@ -1,10 +1,13 @@
 """Commands on a store."""
 
+import contextlib
 import dataclasses
+import functools
 import math
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -16,13 +19,14 @@ from kvdelta.io import files
 from kvdelta.io.units import format_size
 
 if TYPE_CHECKING:
-    from kvdelta.store.reports import Branch
+    from kvdelta.store.reports import Conversation
 
 app = typer.Typer(help="Look after a store.", no_args_is_help=True)
 
-_INDENT_LIMIT = 40
+_INDENT_LIMIT, _TEXT_LIMIT = 40, 80
 
 
+Id = Annotated[str, typer.Argument(help="An id from `ls`.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would be removed, and change nothing.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before removing most of the store.")]
 
@@ -63,19 +67,52 @@ def _goes_ahead(
     return True
 
 
-def _when(branch: "Branch") -> str:
-    return time.strftime("%Y-%m-%d %H:%M", time.localtime(branch.last_used))
+def _when(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
+
+
+def _openings(found: list["Conversation"], model: str | None) -> list[str]:
+    from kvdelta.models.model import Model
+
+    @functools.cache
+    def tokenizer(name: str | None) -> Any:
+        with contextlib.suppress(kvdelta.KVDeltaError):
+            return Model(name).tokenizer if name and not name.endswith(".gguf") else None
+
+    given = Model(model).tokenizer if model else None
+    pairs = ((given or tokenizer(each.model), each.opening.tolist()) for each in found)
+    return [decoder.decode(ids) if decoder else " ".join(map(str, ids)) for decoder, ids in pairs]
 
 
 @app.command()
-def ls(store: options.Stores = None, json: options.Json = False) -> None:
+def ls(
+    store: options.Stores = None,
+    text: Annotated[bool, typer.Option("--text", help="Show how each begins, or its token ids.")] = False,
+    model: Annotated[str | None, typer.Option("--model", "-m", help="With --text: whose tokenizer reads them.")] = None,
+    json: options.Json = False,
+) -> None:
     """List the conversations, the most recently used first."""
     with _open(store) as opened:
-        ends = sorted((branch for branch in opened.branches() if branch.ends), key=lambda branch: -branch.last_used)
+        found = opened.conversations()
+    extra = [[opening] for opening in _openings(found, model)] if text else [[] for _ in found]
     if json:
-        output.as_json([{"id": b.id, "tokens": b.stop, "last_used": b.last_used} for b in ends])
-    else:
-        output.table(["id", "last used", "tokens"], [(b.id[:12], _when(b), f"{b.stop:,}") for b in ends], 2)
+        rows = [{name: value for name, value in vars(each).items() if name != "opening"} for each in found]
+        return output.as_json([row | {"text": x[0]} if x else row for row, x in zip(rows, extra, strict=True)])
+    cells = [
+        [
+            c.id[:12],
+            _when(c.last_used) + ", pinned" * c.pinned,
+            c.model or "",
+            "?" if c.namespace is None else c.namespace,
+            *(x[:_TEXT_LIMIT] for x in opening),
+            f"{c.tokens:,}",
+            format_size(c.bytes),
+            format_size(c.own_bytes),
+        ]
+        for c, opening in zip(found, extra, strict=True)
+    ]
+    headings = ["id", "last used", "model", "namespace", *["text"] * text, "tokens", "size", "not shared"]
+    return output.table(headings, cells, len(headings) - 3)
 
 
 @app.command()
@@ -96,7 +133,7 @@ def tree(
         indent = "  " * min(b.depth, _INDENT_LIMIT)
         output.say(
             f"{indent}{b.id[:12]}  tokens {b.start:,} to {b.stop:,}  {format_size(b.bytes)}  {b.visits:,} visits  "
-            f"{_when(b)}  {'+'.join(b.rungs)}{'' if b.d is None else f'  d={b.d:,.1f} bits'}{group}"
+            f"{_when(b.last_used)}  {'+'.join(b.rungs)}{'' if b.d is None else f'  d={b.d:,.1f} bits'}{group}"
         )
     if branches and model is None:
         output.notice("With --model, each branch also shows d: -log2 of the probability of the tokens that it shares.")
@@ -183,9 +220,71 @@ def rm(
 ) -> None:
     """Erase a conversation's own tokens and cache. What it shares with others stays."""
     with _open(store) as opened:
-        if len(conversation) < 8 or not any(branch.id.startswith(conversation) for branch in opened.branches()):
-            raise UsageError(
-                f"There is no conversation {conversation!r}. Give 8 or more characters of an id from `ls`."
-            )
+        _check_known(opened, conversation)
         if _goes_ahead(opened, lambda view: view.remove(conversation), dry_run, yes, json):
             output.fields({"removed_tokens": opened.remove(conversation)}, json)
+
+
+def _check_known(store: "kvdelta.Store", conversation: str) -> None:
+    if not store.knows(conversation):
+        raise UsageError(f"There is no conversation {conversation!r}. Give 8 or more characters of an id from `ls`.")
+
+
+@app.command()
+def pin(conversation: Id, store: options.Stores = None, json: options.Json = False) -> None:
+    """Keep a conversation from eviction, ageing and expiry."""
+    with _open(store) as opened:
+        _check_known(opened, conversation)
+        output.fields({"pinned_tokens": opened.pin(conversation)}, json)
+
+
+@app.command()
+def unpin(conversation: Id, store: options.Stores = None, json: options.Json = False) -> None:
+    """Undo the pins on a conversation, and on any that it goes on from."""
+    with _open(store) as opened:
+        _check_known(opened, conversation)
+        output.fields({"unpinned_tokens": opened.unpin(conversation)}, json)
+
+
+@app.command()
+def copy(
+    source: Annotated[str, typer.Argument(help="A store's folder or URL.")],
+    target: Annotated[str, typer.Argument(help="Another's. It may be new, or in use.")],
+    json: options.Json = False,
+) -> None:
+    """Add one store's conversations, checkpoints, pins and profiles to another. It goes on where a last try ended."""
+    with _open([source]) as ours, kvdelta.Store(target) as theirs:
+        copied = ours.copy_to(theirs, progress=True)
+    output.fields(vars(copied), json)
+    if copied.skipped:
+        raise StoreError(
+            f"{copied.skipped:,} conversations were not copied whole. Check the target's cap, and any warning above."
+        )
+
+
+@app.command()
+def warm(
+    paths: Annotated[list[Path], typer.Argument(help="Text files, or folders of them. Hidden ones are passed over.")],
+    model: Annotated[str, typer.Option("--model", "-m", help="A Hugging Face id or a folder.")],
+    store: options.Stores = None,
+    role: Annotated[
+        str | None, typer.Option(help="Make each text a chat's first message: system or user. By default it is bare.")
+    ] = None,
+    predictor: options.Predictor = "auto",
+    bits: options.Bits = None,
+    namespace: Annotated[str, typer.Option(help="The namespace that will look for them.")] = "",
+    pinned: Annotated[bool, typer.Option("--pin", help="Keep them from eviction.")] = False,
+    device: Annotated[str, typer.Option(help="Where the model runs.")] = "cpu",
+    json: options.Json = False,
+) -> None:
+    """Prefill texts and save their caches, so that the first prompt that starts with one already hits."""
+    if role not in (None, "system", "user"):
+        raise UsageError(f"There is no role {role!r}. Choose system or user.")
+    from kvdelta.engines.transformers import warming
+    from kvdelta.io.progress import Progress
+    from kvdelta.models.model import Model
+
+    found, source = warming.files_in(paths), Model(model)
+    locations, rung = options.store_locations(store), options.rung(predictor, bits)
+    with kvdelta.Store.for_model(locations, source.on(device), rung, namespace=namespace) as opened:
+        output.fields(vars(warming.warm(source, opened, found, role, pinned, Progress(True))), json)

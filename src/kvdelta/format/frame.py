@@ -275,6 +275,9 @@ class Frame:
         sizes = take(self._data, at + fields, 4 * streams)
         return at + fields + len(sizes) + sum(struct.unpack(f"<{streams}I", sizes)) + _CHECKSUM.size
 
+    def __bytes__(self) -> bytes:
+        return bytes(self._data)
+
     def __len__(self) -> int:
         return len(self._data)
 

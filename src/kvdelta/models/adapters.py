@@ -6,7 +6,24 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from kvdelta.io.recent import Recent
+
 _WRAPPED = ("base_layer", "original_module")  # Where PEFT's layers and its `modules_to_save` keep what they replace.
+
+
+_NAMES = Recent[list[str]](256)
+
+
+def note_names(identity: str, model: Any) -> None:
+    """An identity is only a digest. This lets a store say which adapters a cache that it cannot serve was made with."""
+    loaded = set(getattr(model, "peft_config", ()))
+    layers = (module for _, module, _ in _walk(model, model) if is_adapter_layer(module))
+    _NAMES.set(identity, sorted({name for layer in layers for name in loaded - _inactive(layer, loaded)}))
+
+
+def names_of(identity: str) -> list[str] | None:
+    """The active adapters of the model with this identity, if this process has described it."""
+    return _NAMES.get(identity)
 
 
 def is_adapter_layer(module: nn.Module) -> bool:

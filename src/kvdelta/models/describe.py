@@ -119,4 +119,5 @@ def _describe(model: Any, name: str) -> ModelInfo:
     vocabulary = model.get_input_embeddings().weight.shape[0]
     checkpoint, identity = _sha256(sorted(weights.values())), _sha256([weights, _settings(model)])
     rope = rope_scaling(model, model.config.get_text_config())
+    adapters.note_names(identity, model)
     return ModelInfo(name, model.config.model_type, vocabulary, checkpoint, identity, rope)

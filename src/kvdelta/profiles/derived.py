@@ -18,10 +18,14 @@ from kvdelta.io import files, tensorfile
 from kvdelta.profiles.profile import Tensors, malformed
 
 
+def folder() -> Path:
+    return files.cache_folder() / "derived"
+
+
 def _path(digest: str) -> Path:
     if not re.fullmatch("[0-9a-f]{32}", digest):
         raise malformed("a digest is not hexadecimal")
-    return files.cache_folder() / "derived" / f"{digest}.safetensors"
+    return folder() / f"{digest}.safetensors"
 
 
 def _read(digest: str) -> dict[str, Tensor]:

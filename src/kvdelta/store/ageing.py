@@ -4,6 +4,7 @@ The store's ladder lists rungs (codec settings, such as `draft`, `linear@1` and 
 one at a time. docs/store.md has the rules.
 """
 
+import heapq
 import math
 import warnings
 
@@ -14,18 +15,17 @@ from kvdelta.errors import KVDeltaError, StoreError, StoreWarning
 from kvdelta.format.frame import Chunk, Prediction
 from kvdelta.predictors.rung import Rung
 from kvdelta.store.checkpoints import Checkpoints
-from kvdelta.store.entry import Entry, token_bytes, with_provenance
-from kvdelta.store.eviction import POLICIES
+from kvdelta.store.entry import Entry, Step, token_bytes, with_provenance
 from kvdelta.store.reader import decode_alone, fetch_checkpoint, fetch_frame
 from kvdelta.store.recoding import Recoder
-from kvdelta.store.removal import Removal
+from kvdelta.store.removal import Outdated, Removal
 from kvdelta.store.settings import Settings
 from kvdelta.store.snapshots import Snapshot
 from kvdelta.store.sources import CacheSource
-from kvdelta.store.trie import Step, Trie, checkpoints_on, length_of, tokens_of
+from kvdelta.store.trie import checkpoints_on, length_of, tokens_of
 from kvdelta.store.writer import Write
 
-_COLDER = 4.0  # A conversation's eviction score is divided by this for each rung that it has already descended.
+_COLDER = 4.0  # A conversation's age is divided by this for each rung that it has already descended.
 
 
 class Ageing:
@@ -35,30 +35,39 @@ class Ageing:
 
     def run(self, excess: float) -> None:
         """Age conversations until `excess` bytes are saved, or none is left that can move down the ladder."""
-        recoder, failed = self._recoder, set[str]()
-        target = recoder.upkeep.usage.read()[0] - excess
-        while recoder.upkeep.usage.read()[0] > target and (leaf := self._coldest(failed)):
+        recoder, survey = self._recoder, self._recoder.survey
+        target, coldest = recoder.upkeep.usage.read()[0] - excess, list[tuple[float, str]]()
+
+        def offer(leaf: Entry) -> None:
+            if (
+                leaf.aged < len(self._settings.ladder)
+                and not leaf.leased(survey.began)
+                and not survey.children[leaf.id]
+            ):
+                heapq.heappush(coldest, ((leaf.used - survey.began) / _COLDER**leaf.aged, leaf.id))
+
+        for leaf in survey.leaves:
+            offer(leaf)
+        while coldest and recoder.upkeep.usage.read()[0] > target:
+            if (id_ := heapq.heappop(coldest)[1]) not in survey.entries or survey.children[id_]:
+                continue
+            leaf = survey.entries[id_]
+            path, rung = survey.path_to(leaf), Rung.parse(self._settings.ladder[leaf.aged])
             try:
-                if not self._demote(leaf, Rung.parse(self._settings.ladder[leaf.aged])):
-                    failed.add(leaf.id)
+                if not self._demote(leaf, rung):
+                    continue
+            except Outdated:
+                continue
             except StoreError:
                 raise
             except KVDeltaError as error:
                 warnings.warn(f"A conversation could not be aged. {error}", StoreWarning, stacklevel=1)
-                failed.add(leaf.id)
-            recoder.survey = recoder.trie.survey()
-
-    def _coldest(self, failed: set[str]) -> Entry | None:
-        survey, policy = self._recoder.survey, POLICIES[self._settings.policy]
-
-        def coldness(leaf: Entry) -> float:
-            siblings = max(len(survey.children.get(leaf.parent_id, ())) - 1, 0)
-            return policy(leaf._replace(size=leaf.raw_size), survey.began - leaf.used, siblings) / _COLDER**leaf.aged
-
-        movable = (
-            leaf for leaf in survey.leaves if leaf.aged < len(self._settings.ladder) and not leaf.leased(survey.began)
-        )
-        return max((leaf for leaf in movable if leaf.id not in failed), key=coldness, default=None)
+                continue
+            root, tokens = path[0].entry.parent_id, token_bytes(tokens_of(path))
+            for each in dict.fromkeys([root, with_provenance(root, rung.provenance)]):
+                survey.include(now := recoder.trie.match(each, tokens, fresh_from=0))
+                if length_of(now) == leaf.stop and now[-1].entry.aged > leaf.aged:
+                    offer(now[-1].entry)
 
     def _demote(self, leaf: Entry, rung: Rung) -> bool:
         """Move the conversation that ends at `leaf` to `rung`, and return False if that failed.
@@ -115,8 +124,7 @@ class Ageing:
         Such a rung changes the rows' bits, so the result belongs under the root of another provenance.
         """
         recoder = self._recoder
-        as_it_was = Trie(recoder.trie.backend, lambda: leaf.used)
-        write = Write(recoder.parts._replace(trie=as_it_was), self._settings, root, leaf.aged + 1)
+        write = Write(recoder.parts._replace(trie=recoder.trie.at_time(leaf.used)), self._settings, root, leaf.aged + 1)
         cache = encoder_of(codec).adopt(cache)
         needed = [] if codec.prediction.replays else [codec.profile]
         snapshots = [
@@ -131,7 +139,7 @@ class Ageing:
         saved = write.run(cache.tokens, contents_of(cache), needed, CacheSource(codec, write, cache), None, checkpoints)
         if not saved.id or recoder.trie.find(leaf.key, leaf.id) != leaf:  # It was used meanwhile.
             return False
-        Removal(recoder).prune(leaf.id, math.inf)
+        Removal(recoder, spares_pins=True).prune(leaf.id, math.inf)
         return True
 
     def _codec(self, prediction: Prediction, rung: Rung) -> Codec:

@@ -9,10 +9,10 @@ from typing import Any
 from kvdelta.codec import Codec
 from kvdelta.format.frame import Frame
 from kvdelta.store.chunks import ChunkStorage, coding_of
-from kvdelta.store.entry import Checkpoint, Entry
+from kvdelta.store.entry import Checkpoint, Entry, Step
 from kvdelta.store.eviction import footprint
 from kvdelta.store.snapshots import Snapshot
-from kvdelta.store.trie import Step, checkpoints_on, cut, length_of, resume_points
+from kvdelta.store.trie import checkpoints_on, cut, length_of, resume_points
 from kvdelta.store.upkeep import Upkeep, named
 
 DEFAULT_LIMIT = 4  # The three of a turn, and one before its message, for when that is edited.
@@ -50,7 +50,7 @@ class Checkpoints:
             self._drop_unfollowed(min(own))
         ordinary = [(entry, each) for entry, each in checkpoints_on(path) if not each.branch]
         for entry, checkpoint in ordinary[self._limit :]:
-            self.growth -= upkeep.drop_checkpoints(entry, named(checkpoint.blob))
+            self.growth -= 0 if entry.is_pinned else upkeep.drop_checkpoints(entry, named(checkpoint.blob))
 
     def _put(self, snapshot: Snapshot, later: list[list[Any]] | None, now: float, max_bytes: float) -> Entry | None:
         """The entry that then has a checkpoint at this position, if any has."""

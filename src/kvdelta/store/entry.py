@@ -19,6 +19,9 @@ from kvdelta.predictors.base import Method
 from kvdelta.predictors.registry import PREDICTORS, QUANTISERS
 
 TOKEN_BYTES = 4  # Tokens are little-endian u32.
+ENTRIES = "entries/"
+PINNED = 1e15  # A lease with a deadline from here on is a pin.
+_LONGEST_MERGED = 128  # In tokens.
 
 _OPENING = struct.Struct("<QI")  # A checksum of the rest, and the size of its JSON.
 # Made once, for speed: eviction parses every record in the store.
@@ -116,16 +119,42 @@ class Entry(NamedTuple):
     layout: str = ""  # A digest of its layers' shapes and scales.
     coding: str = ""  # A digest of its predictor's settings. Neighbours that share one are decoded together.
     gaps: list[list[int]] | None = None  # For sliding layers that lack its early rows: [first position, window].
-    turn: int = 1  # How many writes made the path up to here.
+    turn: int = 1  # Which turn of its conversation wrote it: see `eviction.begin_turn`.
     used: float = 0.0
-    visits: int = 0  # Requests that ended here, or in a descendant that has been evicted.
+    visits: int = 0  # Look-ups that ended here.
     leases: list[float] | None = None  # A deadline for each write in flight that builds on it.
     rung: str = ""  # Its predictor, or its quantiser if it is lossy.
     reference: list[str] | None = None  # The key and id of the entry that it is a delta against.
     aged: int = 0  # How many rungs of the store's ladder it has been through.
-    # These two are in version 2 of the store only.
+    # These three are in version 2 of the store only.
     lacks: list[str] | None = None  # "state", "windows" or both: what only checkpoints hold, and not the chunk.
     checkpoints: list[Checkpoint] | None = None  # Those at positions in (start, stop].
+    # If it was merged from others: where each of those stopped, and its id, which its children's keys derive from.
+    links: list[list[Any]] | None = None
+
+    def link_at(self, position: int) -> str:
+        """The parent id of a child that leaves it at this position."""
+        return next((str(id_) for stop, id_ in self.links or () if position <= stop), self.id)
+
+    @property
+    def link_ids(self) -> list[str]:
+        return [id_ for _, id_ in self.links] if self.links else [self.id]
+
+    @property
+    def end_id(self) -> str:
+        """What `put` called the conversation that ends with it, even if it has been merged since."""
+        return self.link_at(self.stop)
+
+    @property
+    def is_mergeable(self) -> bool:
+        """Whether it is short, exact, and needs no other chunk."""
+        method, short = self.method, len(self.tokens) <= _LONGEST_MERGED * TOKEN_BYTES
+        alone = method is not None and not method.needs_tokens and not method.takes_reference
+        return short and alone and (self.lacks_windows or not self.gaps)
+
+    @property
+    def is_pinned(self) -> bool:
+        return self.leased(PINNED - 1)
 
     @property
     def blobs(self) -> list[str]:
@@ -173,18 +202,31 @@ class Entry(NamedTuple):
     def leased(self, now: float) -> bool:
         return any(deadline > now for deadline in self.leases or ())
 
+    @property
+    def fields(self) -> tuple[Any, ...]:
+        """All but its tokens, and but those of version 2 that it does not need."""
+        return self[1:] if self.links else self[1:-1] if self.lacks or self.checkpoints else self[1:-3]
+
     def to_record(self) -> bytes:
-        return seal(self[1:] if self.lacks or self.checkpoints else self[1:-2], self.tokens)
+        return seal(self.fields, self.tokens)
 
     @classmethod
     def from_record(cls, record: bytes | None) -> "Entry | None":
-        if not (opened := unseal(record)):
-            return None
-        fields, tokens = opened
-        if len(fields) == len(cls._fields) - 3:
+        return cls.from_fields(*opened) if (opened := unseal(record)) else None
+
+    @classmethod
+    def from_fields(cls, fields: list[Any], tokens: bytes) -> "Entry":
+        if len(fields) == len(cls._fields) - 4:
             return cls(tokens, *fields)
         try:
-            entry = cls._make([tokens, *fields])
+            entry = cls._make([tokens, *fields, None] if len(fields) == len(cls._fields) - 2 else [tokens, *fields])
             return entry._replace(checkpoints=entry.checkpoints and list(map(Checkpoint._make, entry.checkpoints)))
         except TypeError:
             raise later_release("an entry with unknown fields") from None
+
+
+class Step(NamedTuple):
+    """One chunk on a path through the trie. The path uses its tokens up to position `stop`, which may be mid-chunk."""
+
+    entry: Entry
+    stop: int

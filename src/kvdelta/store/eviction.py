@@ -5,45 +5,68 @@ Only leaves that no delta refers to are evicted, so a chunk never loses one that
 
 import heapq
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 
-from kvdelta.store.entry import Entry
-from kvdelta.store.trie import Survey, Trie
+from kvdelta.store import ghosts
+from kvdelta.store.entry import Entry, Step
+from kvdelta.store.ghosts import Ghost
+from kvdelta.store.survey import Survey
+from kvdelta.store.traffic import Counts, Traffic, band_of, kind_of
+from kvdelta.store.trie import Trie, length_of
 
-# Scores a leaf from its age in seconds and its number of siblings. The highest score is evicted first.
-Policy = Callable[[Entry, float, int], float]
+# Scores a leaf from its age in seconds, and from whether its conversation has gone on by another branch. The highest
+# score is evicted first.
+Policy = Callable[[Entry, float, bool], float]
 
-_ATTENTION_TOKENS = 8192  # About where attention doubles what a token costs to recompute.
+_SHARED_VISITS = 4  # A prefix where so many look-ups have ended is an opening that conversations share.
+_FEWEST_WAITS = 200  # To learn from.
+_PASSED_OVER = 0.1  # What a branch that its conversation has left is still worth.
+_GHOSTS_PER_ENTRY, _FEWEST_GHOSTS = 2, 64
 
 
-def least_recent(entry: Entry, age: float, siblings: int) -> float:
+def least_recent(entry: Entry, age: float, passed: bool) -> float:
     return age
 
 
-@dataclass(frozen=True)
-class Predictive:
-    """LRU with a clock that runs slower for a chunk that is likelier to be wanted, or saves more per byte.
+def _learning(entry: Entry, age: float, passed: bool) -> float:
+    """LRU, but it leaves ghosts."""
+    return age
 
-    The exponents were tuned on the first half of the Mooncake conversation trace: see docs/store-benchmarks.md.
+
+def predictive(counts: Counts, now: float) -> Policy:
+    """Evicts what is expected to earn the fewest hits for the room that it takes, by the store's own traffic."""
+    if counts.waits < _FEWEST_WAITS:
+        return _learning
+    densities = counts.densities(now)
+
+    def score(entry: Entry, age: float, passed: bool) -> float:
+        density = densities[kind_of(entry.turn, entry.visits)][band_of(age)] * (_PASSED_OVER if passed else 1)
+        return (1 + 1e-6 * math.log1p(age)) / density  # Within a band of age, the oldest goes first.
+
+    return score
+
+
+POLICIES: dict[str, Callable[[Counts, float], Policy]] = {"predictive": predictive, "lru": lambda *_: least_recent}
+
+
+def begin_turn(traffic: Traffic, path: Sequence[Step], ghost: Ghost | None, length: int, now: float) -> int:
+    """Count a write of `length` tokens that adds to `path`, and return its `turn`.
+
+    One that follows a shared opening, or that adds much, comes back about as seldom as a first turn, and counts as one.
     """
-
-    visits: float = 1.0
-    turns: float = 0.5
-    siblings: float = -0.1
-
-    def __call__(self, entry: Entry, age: float, siblings: int) -> float:
-        likelihood = (1 + entry.visits) ** self.visits * entry.turn**self.turns * (1 + siblings) ** self.siblings
-        saving = (entry.stop - entry.start) * (1 + entry.start / _ATTENTION_TOKENS) / entry.size
-        return float(age / (likelihood * saving))
-
-
-POLICIES: dict[str, Policy] = {"predictive": Predictive(), "lru": least_recent}
+    known, before = length_of(path), path[-1].entry.turn if path and path[-1].entry.visits < _SHARED_VISITS else 0
+    if ghost:
+        traffic.note_return(kind_of(ghost.turn, ghost.visits), min(ghost.stop, length) - known, now - ghost.used)
+        known, before = min(ghost.stop, length), ghost.turn
+    turn = before + 1 if 3 * (length - known) <= known else 1
+    traffic.note_wait(kind_of(turn, 0), length, now)
+    return turn
 
 
 def footprint(entry: Entry) -> int:
     """The bytes that count against the cap for a chunk: its frame, its checkpoints and an upper bound on its record."""
     record = len(entry.tokens) + 680 + 24 * len(entry.gaps or ()) + 70 * len(entry.reference or ())
+    record += 80 * len(entry.links or ())
     for checkpoint in entry.checkpoints or ():
         record += 160 + 150 * len(checkpoint.later or ())
     return entry.total_size + record
@@ -59,36 +82,56 @@ def evict(
     """
     now = survey.began
     children = {e.id: len(survey.children[e.id]) + len(survey.dependants.get(e.id, ())) for e in survey.reachable}
-    inherited: dict[str, tuple[float, int]] = {}  # From evicted descendants: the last use, and the visits.
+    heirs: dict[str, Entry] = {}  # For an entry that has lost descendants: the one of those that was used last.
+    gone: list[Entry] = []
     heap: list[tuple[float, str]] = []
 
     def with_heritage(entry: Entry) -> Entry:
-        used, visits = inherited.get(entry.id, (0.0, 0))
-        return entry._replace(used=max(entry.used, used), visits=entry.visits + visits)
+        """Only a path's last entry records each use, so a parent takes over its evicted child's."""
+        heir = heirs.get(entry.id, entry)
+        return entry._replace(used=heir.used, turn=heir.turn) if heir.used >= entry.used else entry
 
     def offer(entry: Entry) -> None:
         if not children[entry.id] and entry.used < now and not entry.leased(now):
-            whole = with_heritage(entry)
-            siblings = max(len(survey.children.get(entry.parent_id, ())) - 1, 0)
+            whole, parent = with_heritage(entry), survey.parent(entry)
+            passed = parent is not None and parent.visits == 1 and parent.used > whole.used and children[parent.id] > 1
             age = now - whole.used
-            heapq.heappush(heap, (-math.inf if age > ttl else -policy(whole, age, siblings), entry.id))
+            heapq.heappush(heap, (-math.inf if age > ttl else -policy(whole, age, passed), entry.id))
 
     for leaf in survey.leaves:
         offer(leaf)
     while heap and (excess > 0 or heap[0][0] == -math.inf):
-        entry = survey.entries[heapq.heappop(heap)[1]]
-        if not trie.remove_unchanged(entry):
+        score, id_ = heapq.heappop(heap)
+        if not trie.remove_unchanged(entry := survey.entries[id_]):
             continue
         forget(entry)
         excess -= footprint(entry)
-        gone = with_heritage(entry)
-        inherited.pop(entry.id, None)
-        if entry.parent_key:
-            used, visits = inherited.get(entry.parent_id, (0.0, 0))
-            inherited[entry.parent_id] = max(used, gone.used), visits + gone.visits
-        for held in (entry.parent_id, *(entry.reference or ())[1:]):
+        whole, parent = with_heritage(entry), survey.parent(entry)
+        heirs.pop(id_, None)
+        gone += [whole] if score > -math.inf else []
+        if parent and whole.used >= heirs.get(parent.id, whole).used:
+            heirs[parent.id] = whole
+        for held in (parent.id if parent else "", *(entry.reference or ())[1:]):
             if held in children:
                 children[held] -= 1
                 offer(survey.entries[held])
-    for id_ in inherited:
+    for id_ in heirs:
         trie.change(survey.entries[id_].key, id_, with_heritage)
+    if gone and policy is not least_recent:
+        _leave_ghosts(trie, gone, _FEWEST_GHOSTS + _GHOSTS_PER_ENTRY * len(survey.entries))
+
+
+def _leave_ghosts(trie: Trie, gone: Sequence[Entry], limit: int) -> None:
+    """One for each evicted branch, at its first chunk. `gone` has each entry before its parent."""
+    old, by_parent = ghosts.every(trie.backend), dict[str, list[Ghost]]()
+    for ghost in old:
+        by_parent.setdefault(ghost.parent_id, []).append(ghost)
+    for entry in gone:
+        below = [ghost for id_ in entry.link_ids for ghost in by_parent.pop(id_, ())]
+        latest = max(below, key=lambda ghost: ghost.used, default=None)
+        by_parent.setdefault(entry.parent_id, []).append(Ghost.of(entry, latest.stop if latest else entry.stop))
+    latest_first = sorted((ghost for each in by_parent.values() for ghost in each), key=lambda ghost: -ghost.used)
+    kept = set(latest_first[:limit])
+    ghosts.remove(trie.backend, set(old) - kept)
+    for ghost in sorted(kept.difference(old), key=lambda ghost: ghost.used):
+        ghosts.add(trie.backend, ghost)

@@ -23,34 +23,40 @@ from kvdelta.format.contents import Contents
 from kvdelta.format.frame import Frame
 from kvdelta.io import units
 from kvdelta.io.files import StrPath
+from kvdelta.io.progress import Progress
 from kvdelta.kernels.elements import FORMAT_OF, FORMATS
+from kvdelta.models import adapters
 from kvdelta.models.model import Model
 from kvdelta.models.prefill import surprisal
 from kvdelta.predictors.rung import Rung
-from kvdelta.store import anchors, finder, lessons, profiles, reports, sampling
+from kvdelta.store import catalogue, finder, lessons, pins, profiles, reports, sampling, tidying
 from kvdelta.store.ageing import Ageing
 from kvdelta.store.backends import folder_of, scheme_of
 from kvdelta.store.backends.base import DamagedIndex
 from kvdelta.store.backends.rehearsal import Rehearsal
 from kvdelta.store.background import Background
+from kvdelta.store.catalogue import Listed
 from kvdelta.store.checkpoints import DEFAULT_LIMIT, Checkpoints
 from kvdelta.store.choice import Choice
 from kvdelta.store.chunks import CHUNKS, ChunkStorage
-from kvdelta.store.entry import root_id, token_bytes
+from kvdelta.store.copying import Copied, Copy
+from kvdelta.store.entry import TOKEN_BYTES, Entry, Step, root_id, token_bytes, with_provenance
 from kvdelta.store.finder import Finder, Found, Match
 from kvdelta.store.inspection import Inspection, inspect
 from kvdelta.store.learning import Learner
 from kvdelta.store.mending import Mender
 from kvdelta.store.needs import needed_profiles
 from kvdelta.store.profiles import remove_unless
+from kvdelta.store.reader import fetch_frame
 from kvdelta.store.recoding import Recoder
-from kvdelta.store.removal import Removal
-from kvdelta.store.reports import Branch, Stats
+from kvdelta.store.removal import remove_paths
+from kvdelta.store.reports import Branch, Conversation, Stats
 from kvdelta.store.settings import Settings, SharedSettings
 from kvdelta.store.snapshots import Snapshot, needs_checkpoints, rows_only
 from kvdelta.store.sources import CacheSource
 from kvdelta.store.speeds import Speeds
-from kvdelta.store.trie import Step, Trie, length_of
+from kvdelta.store.survey import Survey
+from kvdelta.store.trie import Trie, cut, length_of, tokens_of
 from kvdelta.store.upkeep import Upkeep
 from kvdelta.store.writer import Coded, Parts, Saved, Write
 
@@ -224,12 +230,15 @@ class Store:
         return self._background.submit(cache, self._snapshots(cache, checkpoints))
 
     def flush(self) -> None:
-        """Wait for every `put_later`."""
+        """Wait for every `put_later`, and for the eviction and merging that go on in the background."""
         self._background.flush()
+        self._upkeep.chores.wait()
 
     def close(self) -> None:
         self.flush()
         self._learner.stop()
+        with contextlib.suppress(StoreError, VersionError), self._storage.backend.impatient():
+            self._upkeep.traffic.share(self._trie.clock())
         self._storage.close()
 
     def get(
@@ -304,38 +313,69 @@ class Store:
         """
         self.flush()
         self._settings.read()
-        recoder = Recoder(self.codec, self._parts)
-        removal = Removal(recoder)
-        if isinstance(conversation, str):
-            found = [e for e in recoder.survey.reachable if len(conversation) >= 8 and e.id.startswith(conversation)]
-            ends = [Step(entry, entry.stop) for entry in found if len(found) == 1]
-        else:
-            ids = token_tensor(conversation)
-            roots = self._roots(len(ids), None, None, get_args(Provenance))
-            paths = [self._trie.match(root, token_bytes(ids)) for root in roots]
-            if not encoder_of(self.codec).loader.model:  # `generate` and vLLM file caches under their own model.
-                for root in {top.parent_id for top in recoder.survey.tops}.difference(roots):
-                    path = self._trie.match(root, token_bytes(ids))
-                    if path and sampling.producer_in(self.namespace, root, self._storage, path[0].entry):
-                        paths.append(path)
-            ends = [
-                path[-1]
-                for path in paths
-                if path and (path[-1].stop == len(ids) or path[-1].stop == path[-1].entry.stop)
+
+        def find(survey: Survey) -> list[tuple[list[Step], bool]]:
+            return [
+                (path, shared and length_of(path) * TOKEN_BYTES == len(tokens))
+                for path, tokens in self._paths(conversation, survey)
+                if length_of(path) * TOKEN_BYTES == len(tokens) or path[-1].stop == path[-1].entry.stop
             ]
-            shared = shared and all(stop == len(ids) for _, stop in ends)
-        for entry, stop in ends:
-            removal.prune(entry.id, stop if shared else math.inf)
-        anchors.collect(self._storage.backend, recoder.survey.entries.keys() - removal.touched, recoder.survey.began)
-        self._storage.backend.scrub()
-        return removal.tokens
+
+        return remove_paths(self.codec, self._parts, find)
+
+    def pin(self, conversation: Tokens | str) -> int:
+        """Keep what the store has of these tokens from eviction, ageing and expiry. Returns how many tokens that is.
+
+        Args:
+            conversation: As for `remove`.
+        """
+        self.flush()
+        cap, paths = self._settings.read().max_bytes, self._paths(conversation, self._trie.survey())
+        return max((pins.pin(self._trie, path[0].entry.parent_id, own, cap) for path, own in paths), default=0)
+
+    def unpin(self, conversation: Tokens | str) -> int:
+        """Undo every `pin` of these tokens or of a prefix of them. Returns the length of the longest, or 0."""
+        self._settings.read()
+        paths = self._paths(conversation, self._trie.survey())
+        return max((pins.unpin(self._trie, path[0].entry.parent_id, own) for path, own in paths), default=0)
+
+    def copy_to(self, other: "Store", *, progress: bool = False) -> Copied:
+        """Add every conversation, of every namespace, to another store. A new one also takes this one's settings."""
+        self.flush()
+        if self._locations[-1] == other._locations[-1] and self._locations[-1] != "memory://":
+            raise UsageError("A store cannot be copied to itself. Name another location.")
+        settings = self._settings.read()
+        if not other._storage.backend.exists():
+            inherited = {name: value for name, value in settings._asdict().items() if name != "version"}
+            other._settings.unsaved = inherited | other._settings.unsaved
+        copied = Copy(self.codec, self._parts, other._parts, other._settings).run(Progress(progress))
+        other.flush()
+        return copied
 
     def stats(self) -> Stats:
-        settings = self._settings.read()
-        return reports.stats(self._trie.survey(), settings, profiles.total_bytes(self._storage.backend))
+        self._upkeep.chores.wait()
+        settings, backend, survey = self._settings.read(), self._storage.backend, self._trie.survey()
+        counts = self._upkeep.traffic.read(survey.began)
+        return reports.stats(survey, settings, profiles.total_bytes(backend), counts, backend.disk_bytes())
+
+    def conversations(self) -> list[Conversation]:
+        """Those of the whole store, the most recently used first."""
+        self._upkeep.chores.wait()
+        self._settings.read()
+        listed, known = catalogue.every(self._storage.backend), dict[str, tuple[str | None, str | None]]()
+
+        def identify(top: Entry) -> tuple[str | None, str | None]:
+            root = with_provenance(top.parent_id, "exact")
+            if root not in known:
+                each = next((x for x in listed.values() if with_provenance(x.root, "exact") == root), None)
+                known[root] = (each.producer.name or None, each.namespace) if each else self._identify(top)
+            return known[root]
+
+        return reports.conversations(self._trie.survey(), identify)
 
     def branches(self, model: Any = None) -> list[Branch]:
         """The trie of the whole store, each branch before those that leave it. `d` is measured under a `model`."""
+        self._upkeep.chores.wait()
         self._settings.read()
         measure = None if model is None else functools.partial(surprisal, Model.of(model).loaded)
         return list(reports.branches(self._trie.survey(), measure))
@@ -371,6 +411,7 @@ class Store:
             profiles: Also remove the store's copies of the profiles that none of its chunks needs, and this
                 machine's copies of those that the store learnt.
         """
+        self._upkeep.chores.wait()
         backend = self._storage.backend
         if not (self._settings.unsaved or backend.exists() or any(backend.scan("")) or any(backend.blobs(CHUNKS))):
             return 0
@@ -394,6 +435,7 @@ class Store:
     # What follows is for kvdelta's own commands and engines, and may change.
 
     def inspect(self, *, mend_index: bool) -> Inspection:
+        self._upkeep.chores.wait()
         backend = self._storage.backend
         if (problem := backend.check()) and not mend_index:
             return Inspection([problem], [])
@@ -447,6 +489,18 @@ class Store:
         """Whether some process is fitting a profile for `auto`, or coding chunks again with one."""
         return any(lesson.lease > self._trie.clock() for lesson in lessons.every(self._storage.backend).values())
 
+    def usage(self) -> float:
+        """The bytes that count against the cap, by the store's running count."""
+        return self._upkeep.usage.read()[0]
+
+    def knows(self, conversation: str) -> bool:
+        self._settings.read()
+        return self._trie.survey().named(conversation) is not None
+
+    def needed_profiles(self) -> set[str | None]:
+        self._settings.read()
+        return needed_profiles(self._parts)
+
     def check_shareable(self) -> None:
         if scheme_of(self._locations[-1]) == "memory":
             raise UsageError("A memory:// store cannot leave its process. Use a folder, or a redis:// or s3:// URL.")
@@ -491,12 +545,20 @@ class Store:
         )
 
     def _write(self, producer: Producer, provenance: Provenance, run: Callable[[Write], Saved]) -> Saved:
-        root = root_id(self.namespace, producer, provenance)
+        listed = self._listed(producer, provenance)
+
+        def write() -> Saved:
+            saved = run(begun := Write(self._parts, self._settings.save(), listed.root))
+            if saved.new_tokens and not begun.settled:
+                catalogue.add(self._storage.backend, listed)
+            tidying.after_write(self._parts, self._learner.current(listed.root), begun)
+            return saved
+
         try:
-            return run(Write(self._parts, self._settings.save(), root))
+            return write()
         except DamagedIndex:
             self._storage.backend.repair()
-        return run(Write(self._parts, self._settings.save(), root))
+        return write()
 
     def _age(self, settings: Settings, excess: float) -> None:
         Ageing(Recoder(self.codec, self._parts), settings, self._ladder_codecs).run(excess)
@@ -507,8 +569,8 @@ class Store:
         ids, order, accepted = token_tensor(tokens), get_args(Provenance), provenance or self.codec.rung.provenance
         if accepted not in order:
             raise UsageError(f"There is no provenance {accepted!r}. Choose one of {', '.join(order)}.")
-        roots = self._roots(len(ids), dtype or self.codec.dtype, producer, order[: order.index(accepted) + 1])
-        return self._finder.match(roots, ids)
+        asked = self._asked(len(ids), dtype or self.codec.dtype, producer, order[: order.index(accepted) + 1])
+        return self._finder.match(asked, ids)
 
     def _snapshots(self, cache: KVCache, checkpoints: Sequence[KVCache | Snapshot]) -> list[Snapshot]:
         if not isinstance(checkpoints, Iterable):
@@ -536,10 +598,37 @@ class Store:
             raise UsageError(f"No cache is {dtype}. Choose one of {', '.join(map(str, FORMAT_OF))}.")
         return self.codec.producer(dtype, length) or Producer("", "", FORMAT_OF[dtype].name)
 
-    def _roots(
+    def _asked(
         self, length: int, dtype: torch.dtype | None, producer: Producer | None, provenances: Sequence[Provenance]
-    ) -> list[str]:
+    ) -> list[Listed]:
         """With neither a producer nor a dtype, those of every dtype."""
         dtypes = [dtype] if dtype else FORMAT_OF
         producers = [producer] if producer else [self._producer(each, length) for each in dtypes]
-        return [root_id(self.namespace, *pair) for pair in itertools.product(producers, provenances)]
+        return [self._listed(*pair) for pair in itertools.product(producers, provenances)]
+
+    def _listed(self, producer: Producer, provenance: Provenance) -> Listed:
+        return Listed(self.namespace, producer, provenance, adapters.names_of(producer.identity))
+
+    def _identify(self, top: Entry) -> tuple[str | None, str | None]:
+        """Release 0.1 listed no models. A chunk names its own, and its root shows whether it is in this namespace."""
+        with contextlib.suppress(*sampling.UNREADABLE):
+            producer = fetch_frame(self._storage, top).header.contents.producer
+            ours = sampling.producer_in(self.namespace, top.parent_id, self._storage, top)
+            return (producer.name or None) if producer else None, self.namespace if ours else None
+        return None, None
+
+    def _paths(self, conversation: Tokens | str, survey: Survey) -> list[tuple[list[Step], bytes]]:
+        """Where a conversation is, each time with its tokens: see `remove`."""
+        if isinstance(conversation, str):
+            end = survey.named(conversation)
+            path = cut(survey.path_to(end.entry), end.stop) if end else []
+            return [(path, token_bytes(tokens_of(path)))] if path else []
+        tokens = token_bytes(ids := token_tensor(conversation))
+        roots = [each.root for each in self._asked(len(ids), None, None, get_args(Provenance))]
+        paths = [self._trie.match(root, tokens) for root in roots]
+        if not encoder_of(self.codec).loader.model:  # `generate` and vLLM file caches under their own model.
+            for root in {top.parent_id for top in survey.tops}.difference(roots):
+                path = self._trie.match(root, tokens)
+                if path and sampling.producer_in(self.namespace, root, self._storage, path[0].entry):
+                    paths.append(path)
+        return [(path, tokens) for path in paths if path]

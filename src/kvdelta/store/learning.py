@@ -105,6 +105,10 @@ class Learner(ForkAware):
         codec = self._codecs[root]
         return codec if encoder_of(codec).shapes in (None, cache.shapes) else self._base
 
+    def current(self, root: str) -> Codec:
+        """The one that the last write under this root used, or a later."""
+        return self._codecs.get(root, self._base)
+
     def note(self, root: str, tokens: int, ratio: float) -> None:
         """Count a write, whose chunks took `ratio` of their raw bytes, and start whatever work that makes due."""
         try:

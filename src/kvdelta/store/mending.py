@@ -10,10 +10,10 @@ from kvdelta.errors import ProfileError, StoreWarning
 from kvdelta.format.frame import Chunk, Prediction
 from kvdelta.store import profiles
 from kvdelta.store.chunks import ChunkStorage, coding_of
-from kvdelta.store.entry import Entry
+from kvdelta.store.entry import Entry, Step
 from kvdelta.store.reader import Damage, fetch_frame
 from kvdelta.store.settings import SharedSettings
-from kvdelta.store.trie import Step, cut
+from kvdelta.store.trie import cut
 from kvdelta.store.upkeep import Upkeep
 
 

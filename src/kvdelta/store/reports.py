@@ -6,9 +6,14 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from kvdelta.store.entry import Entry
+from kvdelta.store import pins
+from kvdelta.store.entry import TOKEN_BYTES, Entry, token_tensor_of
 from kvdelta.store.settings import Settings
-from kvdelta.store.trie import Survey, tokens_of
+from kvdelta.store.survey import Survey
+from kvdelta.store.traffic import Counts
+from kvdelta.store.trie import tokens_of
+
+_OPENING_BYTES = 64 * TOKEN_BYTES
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,27 @@ class Stats:
     ladder: tuple[str, ...]
     checkpoints: int = 0
     checkpoint_bytes: int = 0  # Part of `stored_bytes`.
+    pinned_bytes: int = 0  # So is this.
+    disk_bytes: int | None = None  # What a folder really takes, its profiles included.
+    hits: int = 0  # Look-ups that restored any token. Other processes report theirs every ten seconds.
+    misses: int = 0
+    asked_tokens: int = 0
+    found_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """Its model and namespace are None where the store has no record of them."""
+
+    id: str  # That of its last chunk.
+    model: str | None
+    namespace: str | None
+    tokens: int
+    bytes: int  # Of every chunk that it needs.
+    own_bytes: int  # Of those past its last branching.
+    last_used: float
+    pinned: bool
+    opening: Tensor  # Its first token ids.
 
 
 @dataclass(frozen=True)
@@ -50,10 +76,10 @@ class Branch:
     d: float | None = None  # -log2 of the model's probability for the tokens before it, which its siblings share.
 
 
-def stats(survey: Survey, settings: Settings, profile_bytes: int) -> Stats:
+def stats(survey: Survey, settings: Settings, profile_bytes: int, counts: Counts, disk_bytes: int | None) -> Stats:
     before: dict[str, float] = {}  # The raw bytes of the path up to an entry's start.
     for entry in survey.reachable:
-        parent = survey.entries[entry.parent_id] if entry.parent_key else None
+        parent = survey.parent(entry)
         share = (entry.start - parent.start) / (parent.stop - parent.start) if parent else 0
         before[entry.id] = before[parent.id] + parent.raw_size * share if parent else 0
     ends = [entry for entry in survey.reachable if survey.is_end(entry)]
@@ -78,7 +104,32 @@ def stats(survey: Survey, settings: Settings, profile_bytes: int) -> Stats:
         tuple(settings.ladder),
         len(checkpoints),
         sum(each.size for each in checkpoints),
+        sum(entry.total_size for entry in survey.reachable if entry.is_pinned),
+        disk_bytes,
+        counts.hits,
+        counts.misses,
+        counts.asked_tokens,
+        counts.found_tokens,
     )
+
+
+def conversations(survey: Survey, identify: Callable[[Entry], tuple[str | None, str | None]]) -> list[Conversation]:
+    """The most recently used first. From a path's first entry, `identify` tells its model and its namespace."""
+    found = []
+    for top in survey.tops:
+        model, namespace = identify(top)
+        sizes, own, openings = {"": 0}, {"": 0}, {"": b""}  # By id, for the path up to each entry's end.
+        for entry in survey.below([top]):
+            before = parent.id if (parent := survey.parent(entry)) else ""
+            sizes[entry.id] = sizes[before] + entry.total_size
+            own[entry.id] = entry.total_size + (own[before] if len(survey.children[before]) == 1 else 0)
+            openings[entry.id] = (openings[before][: entry.start * TOKEN_BYTES] + entry.tokens)[:_OPENING_BYTES]
+            if survey.is_end(entry):
+                figures = entry.stop, sizes[entry.id], own[entry.id], entry.used, pins.is_pinned_at(entry, entry.stop)
+                found.append(
+                    Conversation(entry.end_id, model, namespace, *figures, token_tensor_of(openings[entry.id]))
+                )
+    return sorted(found, key=lambda each: -each.last_used)
 
 
 def _runs(survey: Survey, latest: dict[str, float]) -> Iterator[tuple[list[Entry], int, str]]:
@@ -103,7 +154,7 @@ def branches(survey: Survey, surprisal: Callable[[Tensor], float] | None) -> Ite
     for entry in reversed(survey.reachable):
         latest[entry.id] = max([entry.used, *(latest[child.id] for child in survey.children[entry.id])])
     runs = list(_runs(survey, latest))
-    branch_of = {entry.id: run[-1].id for run, _, _ in runs for entry in run}
+    branch_of = {entry.id: run[-1].end_id for run, _, _ in runs for entry in run}
     measured: dict[tuple[str, int], float] = {}
     for run, depth, root in runs:
         first, last = run[0], run[-1]
@@ -112,7 +163,7 @@ def branches(survey: Survey, surprisal: Callable[[Tensor], float] | None) -> Ite
         if surprisal and (fork := (first.parent_id, first.start)) not in measured:
             measured[fork] = surprisal(tokens_of(survey.path_to(first)[:-1])) if first.start else 0.0
         yield Branch(
-            last.id,
+            last.end_id,
             depth,
             first.start,
             last.stop,
@@ -122,6 +173,6 @@ def branches(survey: Survey, surprisal: Callable[[Tensor], float] | None) -> Ite
             survey.is_end(last),
             root.partition("-")[2],
             tuple(dict.fromkeys(entry.rung for entry in run)),
-            referred.most_common(1)[0][0] if referred else last.id if represents else None,
+            referred.most_common(1)[0][0] if referred else last.end_id if represents else None,
             measured.get((first.parent_id, first.start)),
         )

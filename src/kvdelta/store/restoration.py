@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
@@ -18,12 +18,14 @@ from kvdelta.errors import KVDeltaError, StoreError
 from kvdelta.format.contents import Contents
 from kvdelta.format.frame import CHUNK_TOKENS, Chunk, Frame
 from kvdelta.store import reader, snapshots
+from kvdelta.store.backends.remote import THREADS
 from kvdelta.store.chunks import ChunkStorage
-from kvdelta.store.entry import Entry, token_tensor_of
+from kvdelta.store.entry import Entry, Step, token_tensor_of
 from kvdelta.store.reader import Damage, Fault
-from kvdelta.store.trie import Step, Trie, cut, length_of, resume_points, tokens_of
+from kvdelta.store.trie import Trie, cut, length_of, resume_points, tokens_of
 
-_FETCHERS, _FETCHED_AHEAD = 4, 12
+_FETCHED_AHEAD, _REMOTE_BYTES_AHEAD = 12, 128 << 20  # In chunks at least, and from a remote store in bytes.
+_FETCHERS = 4
 _SCRATCH_CHUNKS = 4
 
 
@@ -46,7 +48,10 @@ class Restoration:
         device: torch.device | None = None,
         start: int = 0,
         into: Buffer | None = None,
+        is_outdated: Callable[[int], bool] = lambda _: False,
     ) -> None:
+        """After a failure, `is_outdated` tells whether the path has changed past a position. If so, it gives up."""
+        self._is_outdated, self.outdated = is_outdated, False
         self._codec, self._storage, self._path, self._start = codec, storage, path, start
         wanted = [step.entry for step in path if step.stop > start]
         self._looks_back = any(entry.looks_back for entry in wanted)
@@ -67,6 +72,11 @@ class Restoration:
     @property
     def faults(self) -> list[Fault]:
         return [*filter(None, [self._fault]), *self._bad_checkpoints]
+
+    @property
+    def reached(self) -> int:
+        """The position up to which rows have been decoded."""
+        return self._reached
 
     def borrow(self, cache: KVCache, count: int) -> None:
         """Take the first `count` steps' rows from a whole cache that has the same bits, instead of decoding them."""
@@ -92,7 +102,7 @@ class Restoration:
         """In place of `decode` and `result`: each chunk's rows, and then the checkpoint if one is needed."""
         self._decodes_in_place = False
         yield from self._pieces(ahead=True)
-        if (snapshot := self._find_end()) is not None:
+        if not self.outdated and (snapshot := self._find_end()) is not None:
             yield snapshot
 
     def rows(self, length: int | None = None) -> KVCache | None:
@@ -134,6 +144,9 @@ class Restoration:
             return
         finally:
             frames.close()
+        self.outdated = not isinstance(failure, StoreError) and self._is_outdated(self._reached)
+        if self.outdated:
+            return
         for step in (step for step in steps if step.stop > self._reached):  # One at a time, to find the bad one.
             try:
                 if isinstance(failure, StoreError):
@@ -169,11 +182,15 @@ class Restoration:
         return reader.fetch_frame(self._storage, entry)
 
     def _fetch_ahead(self, entries: Sequence[Entry]) -> Generator[Frame, None, None]:
-        pool, pending = ThreadPoolExecutor(_FETCHERS), deque[Future[Frame]]()
+        ahead, fetchers = _FETCHED_AHEAD, _FETCHERS
+        if self._storage.backend.is_remote and entries:
+            ahead = min(max(_REMOTE_BYTES_AHEAD // max(entry.size for entry in entries), ahead), 4 * THREADS)
+            fetchers = min(ahead, THREADS)
+        pool, pending = ThreadPoolExecutor(fetchers), deque[Future[Frame]]()
         try:
             for entry in entries:
                 pending.append(pool.submit(self._fetch, entry))
-                if len(pending) > _FETCHED_AHEAD:
+                if len(pending) > ahead:
                     yield pending.popleft().result()
             while pending:
                 yield pending.popleft().result()

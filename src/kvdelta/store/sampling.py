@@ -8,7 +8,7 @@ from kvdelta.errors import FrameError, ProfileError, VersionError
 from kvdelta.store.chunks import ChunkStorage
 from kvdelta.store.entry import Entry, root_id, with_provenance
 from kvdelta.store.reader import decode_alone, fetch_checkpoint, fetch_current, fetch_frame
-from kvdelta.store.trie import Survey
+from kvdelta.store.survey import Survey
 
 UNREADABLE = (FrameError, ProfileError, VersionError)  # A chunk that fails so is passed over.
 

@@ -10,10 +10,10 @@ from kvdelta.errors import FrameError, ProfileError, VersionError
 from kvdelta.format import frame
 from kvdelta.format.frame import Frame
 from kvdelta.store import anchors
-from kvdelta.store.entry import Entry
+from kvdelta.store.entry import Entry, Step
 from kvdelta.store.reader import Damage, restore_alone
 from kvdelta.store.restoration import Restoration
-from kvdelta.store.trie import Step, length_of
+from kvdelta.store.trie import length_of
 from kvdelta.store.writer import Coded, Write
 
 # A new branch starts with a short chunk, of this many tokens. Other conversations are likely to branch near the same

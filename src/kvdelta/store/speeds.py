@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kvdelta.store.entry import with_provenance
-from kvdelta.store.trie import Step, length_of
+from kvdelta.store.entry import Step, with_provenance
+from kvdelta.store.trie import length_of
 
 _FEWEST_TOKENS, _FEWEST_BYTES = 64, 1_000_000  # A smaller prefill or restore is mostly fixed costs.
 _DECAY = 0.8  # What the earlier prefills still count for, after each new one.

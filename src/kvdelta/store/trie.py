@@ -5,25 +5,26 @@ look-up reads one record for each chunk on its path and one more. No record list
 each change is one compare-and-swap.
 """
 
+import contextlib
+import copy
+import functools
+import math
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
+from kvdelta.errors import StoreError
+from kvdelta.io.recent import Recent
+from kvdelta.store import routes
 from kvdelta.store.backends.base import Backend
-from kvdelta.store.entry import TOKEN_BYTES, Checkpoint, Entry, child_key, token_tensor_of
+from kvdelta.store.entry import ENTRIES, TOKEN_BYTES, Checkpoint, Entry, Step, child_key, seal, token_tensor_of
+from kvdelta.store.survey import Survey
 
-_ENTRIES = "entries/"
-
-
-class Step(NamedTuple):
-    """One chunk on a path through the trie. The path uses its tokens up to position `stop`, which may be mid-chunk."""
-
-    entry: Entry
-    stop: int
+_REMEMBERED_ENTRIES = 8192
+_ALWAYS_CHECKED, _CHECKED_ENTRIES = 4, 16  # At the end of any path, and of one whose model needs checkpoints.
 
 
 def _shared_tokens(a: bytes, b: bytes) -> int:
@@ -76,26 +77,130 @@ def resumable(path: Sequence[Step]) -> list[Step]:
     return cut(path, resume_points(path)[0].position)
 
 
+def next_key(root: str, path: Sequence[Step], tokens: bytes) -> str:
+    """Of the entry that would follow a path, if the tokens go on."""
+    position = length_of(path)
+    parent = path[-1].entry.link_at(position) if path else root
+    return child_key(parent, position, tokens[position * TOKEN_BYTES : (position + 1) * TOKEN_BYTES])
+
+
+def _follow(root: str, tokens: bytes, path: list[Step], find: Callable[[str], Entry | None]) -> list[Step]:
+    """Extend `path` in place, as far as `find` gives entries."""
+    while length_of(path) * TOKEN_BYTES < len(tokens) and (entry := find(next_key(root, path, tokens))):
+        own = tokens[entry.start * TOKEN_BYTES : entry.stop * TOKEN_BYTES]
+        path.append(Step(entry, entry.start + _shared_tokens(entry.tokens, own)))
+    return path
+
+
 class Trie:
     def __init__(self, backend: Backend, clock: Callable[[], float] = time.time) -> None:
         self.backend, self.clock = backend, clock
+        # For a remote store: entries as they were last seen, by key, and the epoch that they are from.
+        self._copies, self._routes, self._epoch = Recent[Entry](_REMEMBERED_ENTRIES), routes.Routes(backend), [0]
+
+    def at_time(self, moment: float) -> "Trie":
+        """A view whose writes are dated then."""
+        view = copy.copy(self)
+        view.clock = lambda: moment
+        return view
+
+    def _seen(self, key: str, record: bytes | None) -> Entry | None:
+        entry = Entry.from_record(record)
+        entry = entry if entry and entry.key == key else None
+        if self.backend.is_remote:
+            self._copies.set(key, entry)
+        return entry
 
     def find(self, key: str, id_: str | None = None) -> Entry | None:
-        entry = Entry.from_record(self.backend.read(_ENTRIES + key))
-        return entry if entry and entry.key == key and id_ in (None, entry.id) else None
+        entry = self._seen(key, self.backend.read(ENTRIES + key))
+        return entry if entry and id_ in (None, entry.id) else None
 
-    def match(self, root: str, tokens: bytes) -> list[Step]:
-        """The path of the longest stored prefix of `tokens`."""
-        return list(self.walk(root, tokens))
+    def match(self, root: str, tokens: bytes, fresh_from: float = math.inf) -> list[Step]:
+        """The path of the longest stored prefix of `tokens`. See `walk`."""
+        self.walk(root, tokens, path := list[Step](), fresh_from)
+        return path
 
-    def walk(self, root: str, tokens: bytes) -> Iterator[Step]:
-        parent, position = root, 0
-        while first := tokens[position * TOKEN_BYTES : (position + 1) * TOKEN_BYTES]:
-            if (entry := self.find(child_key(parent, position, first))) is None:
-                break
-            position += _shared_tokens(entry.tokens, tokens[position * TOKEN_BYTES : entry.stop * TOKEN_BYTES])
-            yield Step(entry, position)
-            parent = entry.id
+    def walk(self, root: str, tokens: bytes, path: list[Step], fresh_from: float = math.inf) -> None:
+        """Fill in the empty `path`, which keeps what was found if an error is raised.
+
+        On a remote store most of it may be copies, from this process's memory or from routes. Only leaves are evicted,
+        so only the last few are checked. A copy may name a frame that has been replaced since.
+
+        Args:
+            fresh_from: No entry past this position is a copy.
+        """
+        if self.backend.is_remote:
+            return self._skip(root, tokens, path, fresh_from)
+        while _follow(root, tokens, path, self.find) and self._was_merged(path[-1]):
+            path.clear()
+        return None
+
+    def _was_merged(self, last: Step) -> bool:
+        """Whether the walk stopped only because the next entry has just been merged into an earlier one."""
+        if last.stop < last.entry.stop or not last.entry.is_mergeable:
+            return False
+        current = self.find(last.entry.key, last.entry.id)
+        return current is None or current.links != last.entry.links
+
+    def _skip(self, root: str, tokens: bytes, path: list[Step], fresh_from: float) -> None:
+        guess, records = _follow(root, tokens, [], self._copies.get), dict[str, bytes | None]()
+
+        def read(keys: Sequence[str]) -> bool:
+            """Returns whether the epoch is still that of the copies."""
+            *found, counted = self.backend.read_many([*(ENTRIES + key for key in keys), routes.EPOCH])
+            records.update(zip(keys, found, strict=True))
+            return self._in_epoch(routes.epoch_in(counted))
+
+        def find(key: str) -> Entry | None:
+            return self._seen(key, records[key]) if key in records else copies.get(key)
+
+        copies, listed, trusted = {entry.key: entry for entry, _ in guess}, list[str](), True
+        if len(tokens) // TOKEN_BYTES - length_of(guess) > routes.SHORT:
+            loaded, epoch = self._routes.load(root, tokens, length_of(guess))
+            trusted, listed = self._in_epoch(epoch) or not guess, loaded.keys
+            copies = {entry.key: entry for entry in loaded.copies} | copies
+        last = sorted(copies.values(), key=lambda entry: entry.start)
+        checked = last[-_CHECKED_ENTRIES:] if any(entry.lacks for entry in last) else last[-_ALWAYS_CHECKED:]
+        checked += [entry for entry in last if entry.checkpoints or entry.stop > fresh_from]
+        guess = _follow(root, tokens, [], copies.get)
+        trusted &= read(
+            list(dict.fromkeys([*listed, *(entry.key for entry in checked), next_key(root, guess, tokens)]))
+        )
+        kept = {entry.id for key in list(records) if (entry := find(key))}
+        if not trusted or any(entry.id not in kept for entry in checked):
+            fresh_from = 0
+            read([key for key in copies if key not in records])
+        for key in copies.keys() - records.keys():
+            self._copies.set(key, copies[key])
+        _follow(root, tokens, path, lambda key: find(key) if key in records or key in copies else self.find(key))
+        if fresh_from < math.inf:
+            self._routes.doubt(root, tokens, int(fresh_from))
+            with contextlib.suppress(StoreError):
+                self._routes.remove(root, tokens, length_of(path), last[-1].stop if last else 0)
+
+    def _in_epoch(self, epoch: int) -> bool:
+        same, self._epoch[0] = epoch == self._epoch[0], epoch
+        if not same:
+            self._copies.clear()
+        return same
+
+    def note_break(self) -> None:
+        """After removing an entry that may have had children: have every process stop trusting its copies."""
+        if self.backend.is_remote:
+            self.backend.update(routes.EPOCH, lambda record: seal([routes.epoch_in(record) + 1]))
+
+    def lacks_routes(self, root: str, tokens: bytes) -> bool:
+        return self.backend.is_remote and bool(self._routes.missing(root, tokens))
+
+    def doubt_routes(self, root: str, tokens: bytes, start: int) -> None:
+        self._routes.doubt(root, tokens, start)
+
+    def write_routes(self, root: str, tokens: bytes) -> None:
+        if self.lacks_routes(root, tokens):
+            path = self.match(root, tokens)
+            self._routes.write(
+                self._routes.missing(root, tokens[: length_of(path) * TOKEN_BYTES]), path, self._epoch[0]
+            )
 
     def add(self, entry: Entry) -> bool:
         """Insert an entry. Returns False if another writer took its key first. A damaged record is overwritten."""
@@ -106,7 +211,7 @@ class Trie:
 
         # Compare frame names, not whole records. If the reply to our write was lost, a reader may have recorded a visit
         # in the entry before we read it back.
-        holder = Entry.from_record(self.backend.update(_ENTRIES + entry.key, claim))
+        holder = self._seen(entry.key, self.backend.update(ENTRIES + entry.key, claim))
         return holder is not None and holder.blob == entry.blob
 
     def change(self, key: str, id_: str, change: Callable[[Entry], Entry | None]) -> Entry | None:
@@ -119,7 +224,7 @@ class Trie:
             changed = change(current)
             return changed and changed.to_record()
 
-        result = Entry.from_record(self.backend.update(_ENTRIES + key, apply))
+        result = self._seen(key, self.backend.update(ENTRIES + key, apply))
         return result if result and result.id == id_ else None
 
     def touch(self, entry: Entry, visits: int = 1) -> None:
@@ -130,71 +235,12 @@ class Trie:
         """Keep a path's entries from expiring. A hit records its time only in the path's last entry, so the others are
         touched here once they are older than a sixteenth of `ttl`.
         """
-        for entry, _ in path:
-            if self.clock() - entry.used > ttl / 16:
-                self.touch(entry, visits=0)
+        due = [entry for entry, _ in path if self.clock() - entry.used > ttl / 16]
+        self.backend.together([functools.partial(self.touch, entry, visits=0) for entry in due])
 
     def remove_unchanged(self, entry: Entry) -> bool:
-        return self.backend.swap(_ENTRIES + entry.key, entry.to_record(), None)
+        self._copies.set(entry.key, None)
+        return self.backend.swap(ENTRIES + entry.key, entry.to_record(), None)
 
-    def survey(self) -> "Survey":
-        return Survey(self)
-
-
-class Survey:
-    """A snapshot of the whole index, linked into a tree. It comes from one scan, so it is not atomic."""
-
-    def __init__(self, trie: Trie) -> None:
-        self.began, self.index_bytes = trie.clock(), 0
-        self.entries: dict[str, Entry] = {}
-        self.damaged: list[tuple[str, bytes]] = []
-        for name, record in trie.backend.scan(_ENTRIES):
-            entry = Entry.from_record(record)
-            if entry and name == _ENTRIES + entry.key:
-                self.entries[entry.id] = entry
-                self.index_bytes += len(name) + len(record)
-            else:
-                self.damaged.append((name, record))
-        self.children: dict[str, list[Entry]] = defaultdict(list)
-        for entry in self.entries.values():
-            parent = self.entries.get(entry.parent_id)
-            if parent and entry.start <= parent.stop:
-                self.children[parent.id].append(entry)
-        self.tops = [entry for entry in self.entries.values() if not entry.parent_key]
-        self.reachable = list(self.below(self.tops))
-        self.dependants: dict[str, list[str]] = defaultdict(list)  # The ids of the deltas against each entry.
-        for entry in self.reachable:
-            if entry.reference:
-                self.dependants[entry.reference[1]].append(entry.id)
-
-    def replace(self, entry: Entry) -> None:
-        """Note that an entry has been coded again."""
-        self.entries[entry.id] = entry
-        siblings = self.children[entry.parent_id]
-        siblings[:] = [entry if other.id == entry.id else other for other in siblings]
-
-    def drop(self, entry: Entry) -> None:
-        del self.entries[entry.id]
-        siblings = self.children[entry.parent_id]
-        siblings[:] = [other for other in siblings if other.id != entry.id]
-
-    def below(self, entries: Sequence[Entry]) -> Iterator[Entry]:
-        """These entries and their descendants, each before its children."""
-        stack = list(entries)
-        while stack:
-            yield (entry := stack.pop())
-            stack += self.children[entry.id]
-
-    @property
-    def leaves(self) -> list[Entry]:
-        return [entry for entry in self.reachable if not self.children[entry.id]]
-
-    def is_end(self, entry: Entry) -> bool:
-        """Whether a conversation ends with this entry: nothing goes on from its last token."""
-        return all(child.start < entry.stop for child in self.children[entry.id])
-
-    def path_to(self, entry: Entry) -> list[Step]:
-        path = [Step(entry, entry.stop)]
-        while (entry := path[-1].entry).parent_key:
-            path.append(Step(self.entries[entry.parent_id], entry.start))
-        return path[::-1]
+    def survey(self) -> Survey:
+        return Survey(self.backend, self.clock())

@@ -1,16 +1,21 @@
 """Keeping a store within its cap, and free of what nothing refers to."""
 
+import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 
-from kvdelta.store import anchors, eviction
+from kvdelta.store import anchors, eviction, routes
+from kvdelta.store.chores import Chores
 from kvdelta.store.chunks import CHUNKS, LOW_WATER, ChunkStorage, save_chunk, written_at
 from kvdelta.store.entry import Checkpoint, Entry
 from kvdelta.store.eviction import POLICIES, footprint
 from kvdelta.store.settings import Settings, Usage
-from kvdelta.store.trie import Survey, Trie
+from kvdelta.store.survey import Survey
+from kvdelta.store.traffic import Traffic
+from kvdelta.store.trie import Trie
 
 LEASE_SECONDS = 600  # How long a writer may take over one step, and so how long a killed one's traces are kept.
+_HIGH_WATER = 1.05  # Of the cap. A write that takes the store past this waits for the sweep.
 
 
 def named(blob: str) -> Callable[[Checkpoint], bool]:
@@ -22,14 +27,45 @@ class Upkeep:
         """`age` is asked to save some bytes before any are evicted."""
         self._age = age
         self._trie, self._storage, self.usage = trie, storage, Usage(trie.backend)
+        self.chores, self.traffic = Chores(), Traffic(trie.backend)
 
-    def sweep_if_due(self, settings: Settings, total: float, swept: float) -> None:
-        """`total` and `swept` are the usage record's."""
-        if total > settings.max_bytes or self._trie.clock() - swept > min(settings.ttl / 4, 86400):
-            self.sweep(settings)
+    def sweep_if_due(self, settings: Settings, total: float, swept: float, then: Callable[[], None]) -> bool:
+        """`total` and `swept` are the usage record's.
 
-    def sweep(self, settings: Settings) -> int:
-        """Evict, expire, collect garbage and count again. Returns the bytes freed."""
+        Returns True if the sweep goes on in the background, and only then calls `then`, when it has ended.
+        """
+
+        def is_old(when: float) -> bool:
+            return self._trie.clock() - when > min(settings.ttl / 4, 86400)
+
+        def sweep() -> None:
+            now_held, last = self.usage.read()
+            if now_held > settings.max_bytes or is_old(last):
+                self.sweep(settings, thorough=is_old(last))
+
+        def sweep_and_then() -> None:
+            try:
+                sweep()
+            finally:
+                then()
+
+        if total <= settings.max_bytes and not is_old(swept):
+            return False
+        # Before the first sweep, the count may have been lost.
+        if total <= _HIGH_WATER * settings.max_bytes and swept > 0 and threading.main_thread().is_alive():
+            return self.chores.add("sweep", sweep_and_then)
+        self.chores.wait()
+        sweep()
+        return False
+
+    def sweep(self, settings: Settings, *, thorough: bool = True) -> int:
+        """Evict, expire and count again. Returns the bytes freed.
+
+        It reads the index once and frees a twentieth of the cap, so it reads about 20 entries for each that it removes.
+
+        Args:
+            thorough: Also list every frame, to remove those that killed writers left.
+        """
         settings.check_known()
         counted, survey = self.usage.read()[0], self._trie.survey()
         held = sum(map(footprint, survey.entries.values()))
@@ -45,19 +81,24 @@ class Upkeep:
             freed.append(entry)
             self._delete(entry.blobs)
 
-        for orphan in self._orphans(survey):
-            if self._trie.remove_unchanged(orphan):
-                forget(orphan)
+        orphans = self._orphans(survey)
+        reached = {blob for entry in survey.reachable for blob in entry.blobs} if orphans else set()
+        for orphan in filter(self._trie.remove_unchanged, orphans):
+            freed.append(orphan)
+            self._delete(set(orphan.blobs) - reached)  # A merged entry has taken over its members' checkpoints.
         before = sum(map(footprint, survey.entries.values()))
         total = before - sum(map(footprint, freed))
         excess = total - LOW_WATER * settings.max_bytes if total > settings.max_bytes else 0
-        eviction.evict(self._trie, survey, POLICIES[settings.policy], excess, settings.ttl, forget)
-        self._collect(survey)
+        policy = POLICIES[settings.policy](self.traffic.read(survey.began), survey.began)
+        eviction.evict(self._trie, survey, policy, excess, settings.ttl, forget)
+        if thorough:
+            self._collect(survey, freed)
         size = sum(map(footprint, freed))
-        self.usage.add(before - size - counted, swept=survey.began)
+        self.usage.add(before - size - counted, swept=survey.began if thorough else None)
+        self._trie.backend.compact()
         return held - before + size
 
-    def discard(self, entry: Entry) -> bool:
+    def discard(self, entry: Entry, *, is_leaf: bool = False) -> bool:
         """Remove an entry whatever its use, unless its chunk has been replaced meanwhile."""
         removed: list[Entry] = []
 
@@ -67,6 +108,8 @@ class Upkeep:
 
         if self._trie.change(entry.key, entry.id, remove) is not None or not removed:
             return False
+        if not is_leaf:
+            self._trie.note_break()
         self._delete(removed[0].blobs)
         self.usage.add(-footprint(removed[0]))
         return True
@@ -129,7 +172,7 @@ class Upkeep:
             for each in own:
                 deeper = [c.written for c in own if c.position > each.position]
                 deeper += [newest[child.id] for child in children if child.start >= each.position]
-                if not each.branch and max(deeper, default=0) > each.written:
+                if not each.branch and not entry.is_pinned and max(deeper, default=0) > each.written:
                     passed.append((each, entry))
         freed = 0
         for each, entry in sorted(passed, key=lambda pair: (pair[0].written, pair[0].position)):
@@ -140,27 +183,29 @@ class Upkeep:
         return freed
 
     def _orphans(self, survey: Survey) -> list[Entry]:
-        """Entries below a chunk that was lost. A survey can miss a new parent, so each is looked for again."""
-        reachable = {entry.id for entry in survey.reachable}
-        attached = {child.id for children in survey.children.values() for child in children}
-        tops = []
-        for entry in survey.entries.values():
-            if entry.id not in reachable and entry.id not in attached:
-                parent = self._trie.change(entry.parent_key, entry.parent_id, lambda current: current)
-                if parent is None or entry.start > parent.stop:
-                    tops.append(entry)
-        return list(survey.below(tops))
+        """Entries below a chunk that was lost, and what a killed merge left behind.
 
-    def _collect(self, survey: Survey) -> None:
-        backend, wanted = (
-            self._trie.backend,
-            {CHUNKS + blob for entry in survey.entries.values() for blob in entry.blobs},
-        )
+        A scan can miss a parent that is being written or merged. So they must be orphans in a second one too.
+        """
+        found = [entry for entry in survey.entries.values() if not survey.is_reachable(entry)]
+        if not (found := [entry for entry in found if not entry.leased(survey.began) or entry.is_pinned]):
+            return []
+        again = self._trie.survey()
+        still = (entry for entry in found if again.entries.get(entry.id) == entry and not again.is_reachable(entry))
+        return sorted(still, key=lambda entry: entry.start)
+
+    def _collect(self, survey: Survey, freed: Sequence[Entry]) -> None:
+        backend = self._trie.backend
         for name, record in survey.damaged:
             backend.swap(name, record, None)
         anchors.collect(backend, survey.entries, survey.began)
+        routes.collect(backend, {entry.key for entry in survey.entries.values()} - {entry.key for entry in freed})
         abandoned = min(survey.began, time.time()) - LEASE_SECONDS
-        for name in set(backend.blobs(CHUNKS)) - wanted:
-            written = written_at(name.removeprefix(CHUNKS))
-            if written is not None and written < abandoned:
-                self._storage.delete(name.removeprefix(CHUNKS))
+        names = (name.removeprefix(CHUNKS) for name in backend.blobs(CHUNKS))
+        unwanted = {name for name in names if (written_at(name) or abandoned) < abandoned} - _blobs_in(survey)
+        if unwanted:  # A scan can miss a checkpoint that a merge is moving to another entry.
+            self._delete(unwanted - _blobs_in(self._trie.survey()))
+
+
+def _blobs_in(survey: Survey) -> set[str]:
+    return {blob for entry in survey.entries.values() for blob in entry.blobs}

@@ -1,10 +1,12 @@
 """Writers and readers that are killed at random, on one store and a tiny random model.
 
 The writers use `draft`, and their prefills of a shared prefix differ in the last bits. The readers start with no
-profile. One writer forks, and one reader keeps spoiling its own profile. Every cache that comes back is compared with
+profile. One writer forks, and one reader keeps spoiling its own profile. Two agents write short turns, which are
+merged, and one process keeps copying the store to another. Every cache that comes back is compared with
 a new prefill of its tokens. With churn, a janitor evicts, removes and drops all but the kept conversations.
 """
 
+import itertools
 import multiprocessing
 import os
 import random
@@ -16,10 +18,12 @@ from typing import Any
 import transformers
 
 from kvdelta.bench.stores.crash_workers import (
+    AGENT_TOKENS,
     KEPT_BYTES,
     ROLES,
     VOCABULARY,
     Setup,
+    agent_tokens,
     is_right,
     kept_tokens,
     ordinary_tokens,
@@ -30,7 +34,9 @@ from kvdelta.io import scratch
 from kvdelta.io.progress import Progress
 from kvdelta.predictors.calibration import calibrate
 from kvdelta.profiles import profile
+from kvdelta.store import Store
 from kvdelta.store.backends import connect, scheme_of
+from kvdelta.store.trie import Trie
 
 _CHURN_BYTES = 2_500_000
 _PATIENCE_SECONDS = 120
@@ -49,7 +55,7 @@ def _prepare(setup: Setup, results: Any) -> None:
 def _await_recovery(setup: Setup) -> None:
     """After the last kill, every kind of process must get its work done."""
     before, deadline = len(setup.events()), time.monotonic() + _PATIENCE_SECONDS
-    while not {"puts", "hits", "forks", "spoilt_profiles"} <= {event for event, _ in setup.events()[before:]}:
+    while not {"puts", "hits", "forks", "spoilt_profiles", "turns"} <= {event for event, _ in setup.events()[before:]}:
         if time.monotonic() > deadline:
             setup.log("errors", "The store did not work again after the last kill.")
             break
@@ -61,12 +67,22 @@ def _audit(setup: Setup, churn: bool) -> None:
     warnings.simplefilter("ignore", StoreWarning)
     store = setup.open("static", model := setup.model())
     kept = [(kept_tokens(number), True) for number in set(setup.numbers("kept_puts"))]
-    for tokens, must_stay in [*kept, *((ordinary_tokens(n), not churn) for n in set(setup.numbers("puts")))]:
-        kv = store.get(tokens)
+    reached = dict(sorted(divmod(number, AGENT_TOKENS) for number in setup.numbers("turns")))
+    others = [
+        *map(ordinary_tokens, set(setup.numbers("puts"))),
+        *(agent_tokens(n)[: at + 1] for n, at in reached.items()),
+    ]
+    store.gc()
+    store.copy_to(copy := Store(setup.folder / "copy", store.codec, 1e12))
+    for (tokens, must_stay), each in itertools.product([*kept, *((x, not churn) for x in others)], (store, copy)):
+        kv = each.get(tokens)
         if kv and not is_right(model, tokens, kv):
             setup.log("wrong_caches")
         elif must_stay and (kv is None or len(kv) < len(tokens)):
             setup.log("lost_puts")
+    for entry in Trie(connect(setup.location)).survey().reachable:
+        if len(entry.links or ()) > 1:
+            setup.log("merged_chunks")
 
 
 def run(location: str | None, kills: int, churn: bool, track: Progress) -> dict[str, Any]:

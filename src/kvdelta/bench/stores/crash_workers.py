@@ -1,5 +1,6 @@
 """What each process of the crash benchmark does, step after step, until it is killed."""
 
+import itertools
 import os
 import random
 import secrets
@@ -26,7 +27,8 @@ from kvdelta.store.entry import Entry, token_tensor_of
 from kvdelta.store.trie import Trie
 
 VOCABULARY = 128  # Ordinary conversations use the lower half, and kept ones the upper.
-ROLES = ("writer", "reader") * 4 + ("forking writer", "bad host")
+ROLES = ("writer", "reader") * 4 + ("forking writer", "bad host", "agent", "agent", "copier")
+AGENT_TOKENS = 560
 KEPT_BYTES = 20_000  # The most that one process's kept conversations take.
 
 _HALF = VOCABULARY // 2
@@ -65,6 +67,14 @@ def ordinary_tokens(number: int) -> list[int]:
     return tokens
 
 
+def agent_tokens(number: int) -> list[int]:
+    """Each shares the first half of its tokens with a few others, so that their merges meet."""
+    halves = (
+        random.Random(seed).choices(range(_HALF), k=AGENT_TOKENS // 2) for seed in (-1 - number % 40, -99 - number)
+    )
+    return [_HALF - 1, *itertools.chain(*halves)][:AGENT_TOKENS]
+
+
 def kept_tokens(number: int) -> list[int]:
     """A kept conversation is written once, and is then neither evicted nor removed. So any loss of one is a fault."""
     return random.Random(number).choices(range(_HALF, VOCABULARY), k=8)
@@ -87,6 +97,8 @@ class Worker:
             "forking writer": self._write_from_child,
             "reader": lambda: self._read(ordinary_tokens(self._chance.randrange(_CONVERSATIONS))),
             "bad host": self._read_with_bad_profile,
+            "agent": self._write_in_turns,
+            "copier": self._copy,
             "janitor": self._churn,
         }[self._role]()
 
@@ -101,6 +113,23 @@ class Worker:
         tokens = ordinary_tokens(number)
         if self._store.put_later(prefill(self._model, tokens)).result().tokens == len(tokens):
             self._setup.log("puts", number)
+
+    def _write_in_turns(self) -> None:
+        """Its chunks are merged as it goes. Some turns take back a few tokens, as a template may."""
+        number = self._chance.randrange(_CONVERSATIONS)
+        tokens, stop = agent_tokens(number), 0
+        kv = prefill(self._model, tokens)
+        while stop < len(tokens):
+            stop = min(stop + self._chance.randint(20, 60), len(tokens))
+            turn = prefill(self._model, [*tokens[:stop], 0, 0]) if self._chance.random() < 0.3 else kv.prefix(stop)
+            if self._store.put(turn).tokens == len(turn):
+                self._setup.log("turns", number * AGENT_TOKENS + stop - 1)
+        self._read(tokens)
+
+    def _copy(self) -> None:
+        with Store(self._setup.folder / "copy", max_bytes=1e12) as other:
+            self._store.copy_to(other)
+        self._setup.log("copies")
 
     def _keep(self, number: int) -> None:
         """A lease that never ends holds it against eviction."""

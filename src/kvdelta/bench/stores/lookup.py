@@ -13,7 +13,7 @@ from kvdelta.format.frame import CHUNK_TOKENS
 from kvdelta.io import scratch
 from kvdelta.io.progress import Progress
 from kvdelta.store.backends import connect
-from kvdelta.store.entry import TOKEN_BYTES, Entry, child_key, chunk_id
+from kvdelta.store.entry import TOKEN_BYTES, Entry, Step, child_key, chunk_id
 from kvdelta.store.trie import Trie, length_of
 
 ROOT = "bench"
@@ -21,12 +21,11 @@ ROOT = "bench"
 _DEPTH, _FEW, _PROBES, _COLD_PROBES = 16, 1000, 300, 51
 
 
-def extend(trie: Trie, tokens: bytes, chunk_tokens: int, size: int) -> int:
-    """Index a conversation as a write would, with no frames. Returns how many chunks that added."""
-    path = trie.match(ROOT, tokens)
-    parent, turn = (path[-1].entry, path[-1].entry.turn + 1) if path else (None, 1)
-    if parent:
-        trie.touch(parent)
+def extend(
+    trie: Trie, path: Sequence[Step], tokens: bytes, chunk_tokens: int, size: int, turn: int = 1, aged: int = 0
+) -> int:
+    """Index the tokens after `path` as a write would, with no frames. Returns how many chunks that added."""
+    parent = path[-1].entry if path else None
     starts = range(length_of(path), len(tokens) // TOKEN_BYTES, chunk_tokens)
     for start in starts:
         own = tokens[start * TOKEN_BYTES : (start + chunk_tokens) * TOKEN_BYTES]
@@ -35,7 +34,7 @@ def extend(trie: Trie, tokens: bytes, chunk_tokens: int, size: int) -> int:
         parent = Entry(
             own, key, chunk_id(key, own, ""), parent_key, parent_id, start, "", size, size, turn=turn, used=trie.clock()
         )
-        trie.add(parent)
+        trie.add(parent._replace(aged=aged))
     return len(starts)
 
 
@@ -52,7 +51,8 @@ class _Index:
         self._folder, self._conversations = folder, max(chunks // _DEPTH, 1)
         with closing(connect(str(folder))) as backend:
             for number in track(range(self._conversations), "Building an index"):
-                extend(Trie(backend), _conversation(number), CHUNK_TOKENS, 1)
+                trie, tokens = Trie(backend), _conversation(number)
+                extend(trie, trie.match(ROOT, tokens), tokens, CHUNK_TOKENS, 1)
 
     def cache(self) -> None:
         """The system may have dropped pages that were written minutes ago."""

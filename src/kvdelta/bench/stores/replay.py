@@ -13,15 +13,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvdelta.bench.stores.lookup import extend
+from kvdelta.bench.stores.lookup import ROOT, extend
 from kvdelta.errors import UsageError
 from kvdelta.io import files
 from kvdelta.io.progress import Progress
-from kvdelta.store import eviction
+from kvdelta.store import eviction, ghosts
 from kvdelta.store.backends import connect
 from kvdelta.store.chunks import LOW_WATER
-from kvdelta.store.entry import Entry
-from kvdelta.store.trie import Trie
+from kvdelta.store.entry import TOKEN_BYTES, Entry
+from kvdelta.store.traffic import Traffic
+from kvdelta.store.trie import Trie, next_key
 
 BLOCK_TOKENS = 512
 
@@ -68,18 +69,28 @@ def _rate(requests: Sequence[Request], hits: Sequence[int]) -> float:
     return sum(hits[len(requests) // 2 :]) / max(sum(len(request.blocks) for request in _scored(requests)), 1)
 
 
-def hit_rate(requests: Sequence[Request], capacity: int, policy: eviction.Policy) -> float:
+def hit_rate(requests: Sequence[Request], capacity: int, policy: str) -> float:
     """A block is one chunk of one token here, and `capacity` counts blocks."""
     now, held, hits = 0.0, 0, []
     trie, gone = Trie(connect("memory://"), lambda: now), list[Entry]()
+    traffic = Traffic(trie.backend)
     each = eviction.footprint(Entry(bytes(4), "", "", "", "", 0, "", 1, 1))
     for index, request in enumerate(requests):
         now = request.seconds + index * 1e-7  # Requests that share a timestamp keep their order.
-        added = extend(trie, np.array(request.blocks, "<u4").tobytes(), 1, 1)
+        path = trie.match(ROOT, tokens := np.array(request.blocks, "<u4").tobytes())
+        if path:
+            traffic.note_hit(path[-1].entry, len(path), len(request.blocks), now)
+            trie.touch(path[-1].entry)
+        added = len(request.blocks) - len(path)
+        if added:
+            ghost = ghosts.find(trie.backend, next_key(ROOT, path, tokens), tokens[TOKEN_BYTES * len(path) :])
+            ghosts.remove(trie.backend, [ghost] if ghost else [])
+            extend(trie, path, tokens, 1, 1, eviction.begin_turn(traffic, path, ghost, len(request.blocks), now))
         hits.append(len(request.blocks) - added)
         held += added
         if held > capacity:
-            eviction.evict(trie, trie.survey(), policy, (held - LOW_WATER * capacity) * each, math.inf, gone.append)
+            scoring = eviction.POLICIES[policy](traffic.read(now), now)
+            eviction.evict(trie, trie.survey(), scoring, (held - LOW_WATER * capacity) * each, math.inf, gone.append)
             held -= len(gone)
             gone.clear()
     return _rate(requests, hits)
@@ -113,6 +124,6 @@ def run(
     rows = []
     for capacity, rung in track([(size, name) for size in capacities for name in bytes_per_token], "Replaying"):
         blocks = int(capacity / bytes_per_token[rung] / BLOCK_TOKENS)
-        rates = {name: hit_rate(requests, blocks, policy) for name, policy in eviction.POLICIES.items()}
+        rates = {name: hit_rate(requests, blocks, name) for name in eviction.POLICIES}
         rows.append(Row(capacity, rung, blocks, rates | {"optimum": optimal_hit_rate(requests, blocks)}))
     return rows

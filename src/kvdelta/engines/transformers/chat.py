@@ -35,6 +35,7 @@ class Chat:
     temperature: float
     compressed: bool = False
     provenance: Provenance | None = None
+    model_name: str | None = None  # For the transcript to remember.
 
     def __post_init__(self) -> None:
         if self.system is None and self.transcript.turns:
@@ -58,7 +59,8 @@ class Chat:
             result = generate(self.model, self.store, prompt, streamer=_Streamer(self.tokenizer, show), **options)
         new = result.sequences[0, len(prompt) :]
         answer = self.tokenizer.decode(new, skip_special_tokens=True).removesuffix("\nUser:")
-        self.transcript.append(Turn(text, answer, first, self.system, result.saved.id if result.saved else None))
+        chunk = result.saved.id if result.saved else None
+        self.transcript.append(Turn(text, answer, first, self.system, chunk, self.model_name))
         show("\n")
         why = f": {result.reason}" if result.reason and not result.reused_tokens else ""
         cut = f"; the reply stopped at its limit of {len(new):,}" if len(new) == self.max_new_tokens else ""

@@ -16,6 +16,7 @@ class Turn:
     first: int = 0  # The earliest turn that was still in the model's context.
     system: str | None = None
     chunk: str | None = None  # The id of its cache's last chunk.
+    model: str | None = None
 
 
 def _folder() -> Path:

@@ -1,11 +1,15 @@
 """The interface between a store and the place that holds its data: a folder, memory, Redis or S3."""
 
+import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import TypeVar
 
 from kvdelta.errors import StoreError
+
+T = TypeVar("T")
 
 
 class DamagedIndex(StoreError):
@@ -17,6 +21,8 @@ class Backend(ABC):
 
     Names are made of ASCII letters, digits, hyphens and slashes. A write is atomic. Failures raise `StoreError`.
     """
+
+    is_remote = False  # Whether each request takes a round trip over a network.
 
     @property
     def largest_blob(self) -> float:
@@ -47,6 +53,20 @@ class Backend(ABC):
 
     @abstractmethod
     def blobs(self, prefix: str) -> Iterator[str]: ...
+
+    def together(self, calls: Sequence[Callable[[], T]]) -> list[T]:
+        """The results of calls that do not depend on each other. A remote back end makes them all at once."""
+        return [call() for call in calls]
+
+    def read_many(self, names: Sequence[str]) -> list[bytes | None]:
+        return self.together([functools.partial(self.read, name) for name in names])
+
+    def disk_bytes(self) -> int | None:
+        """What it takes of this machine's disk, if it is there."""
+        return None
+
+    def compact(self) -> None:  # noqa: B027
+        """Give back the room of deleted records, if there is much of it."""
 
     def scrub(self) -> None:  # noqa: B027
         """Erase what deletions and interrupted writes have left behind."""

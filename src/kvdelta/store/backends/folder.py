@@ -13,6 +13,7 @@ from kvdelta.store.backends import sqlite
 from kvdelta.store.backends.base import Backend, DamagedIndex
 
 _PAGE = 4096
+_UPLOAD_ATTEMPTS = 3
 _OURS = re.compile(r"chunks|copies|profiles|index\.sqlite(-\w+)?")
 # What file systems, desktops, sync tools and people leave in a folder that they would still call empty.
 _HARMLESS = re.compile(
@@ -98,24 +99,52 @@ class FolderBackend(Backend):
     def upload(self, name: str, blob: bytes) -> None:
         path = self._path(name)
         with self._reporting():
-            for folder in (self._root, path.parent.parent, path.parent):
-                files.make_folder(folder)
-            files.write_bytes(path, blob, overwrite=True)
+            for attempts_left in reversed(range(_UPLOAD_ATTEMPTS)):
+                try:
+                    for folder in (self._root, path.parent.parent, path.parent):
+                        files.make_folder(folder)
+                    return files.write_bytes(path, blob, overwrite=True)
+                except UsageError:  # Another process may have removed the folder while it was still empty.
+                    if not attempts_left:
+                        raise
+        return None
 
     def delete(self, name: str) -> None:
         with self._reporting():
             self._path(name).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # Unless it is empty.
+            self._path(name).parent.rmdir()
 
     def blobs(self, prefix: str) -> Iterator[str]:
         with self._reporting():
             yield from (prefix + path.name for path in (self._root / prefix).glob("???/[!.]*"))
 
+    def disk_bytes(self) -> int:
+        total = 0
+        with self._reporting():
+            for path in self._root.rglob("*"):
+                with contextlib.suppress(FileNotFoundError):
+                    total += 512 * path.lstat().st_blocks
+        return total
+
+    def compact(self) -> None:
+        """Rewriting the index takes time by its size, so it waits until a third is free."""
+        free, pages = (sum(row[0] for row in self._query(f"PRAGMA {x}")) for x in ("freelist_count", "page_count"))
+        if free > max(pages / 3, 8):
+            with contextlib.suppress(StoreError), self.impatient():  # It needs room for a copy, and the write lock.
+                self._change("VACUUM")
+                self._change("PRAGMA wal_checkpoint(TRUNCATE)")
+
     def scrub(self) -> None:
         if self.exists():
+            self.compact()
             self._change("PRAGMA wal_checkpoint(TRUNCATE)")
         with self._reporting():
             for folder in (self._root, *self._root.glob("*/???")):
                 scratch.clear(folder)
+        for folder in (*self._root.glob("chunks/???"), *self._root.glob("copies/???")):
+            with contextlib.suppress(OSError):
+                folder.rmdir()
 
     def close(self) -> None:
         self._index.close()

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import redis
@@ -13,8 +13,8 @@ from redis.retry import Retry
 
 from kvdelta.errors import StoreError
 from kvdelta.store.backends import redis_url
-from kvdelta.store.backends.base import Backend
 from kvdelta.store.backends.redis_connection import Connection, SSLConnection
+from kvdelta.store.backends.remote import RemoteBackend
 from kvdelta.store.backends.server import CONNECT_SECONDS, REPLY_SECONDS, UNREACHABLE, Diagnosis, PerProcess, Server
 
 # No record is empty, so the empty string stands for none.
@@ -67,8 +67,9 @@ def _new_client(url: redis_url.RedisURL) -> Any:
     return redis.Redis(connection_pool=pool)
 
 
-class RedisBackend(Backend):
+class RedisBackend(RemoteBackend):
     def __init__(self, url: str) -> None:
+        super().__init__()
         parsed = redis_url.parse(url)
         self._records, self._blobs = f"{parsed.prefix}:record:", f"{parsed.prefix}:blob:"
         self._client = PerProcess(functools.partial(_new_client, parsed))
@@ -123,7 +124,11 @@ class RedisBackend(Backend):
                 yield [key.decode() for key in fresh]
 
     def read(self, name: str) -> bytes | None:
-        return self._get(self._records + name)
+        return self.saw(name, self._get(self._records + name))
+
+    def read_many(self, names: Sequence[str]) -> list[bytes | None]:
+        records = self._command("MGET", *(self._records + name for name in names)) if names else []
+        return [self.saw(*pair) for pair in zip(names, records, strict=True)]
 
     def swap(self, name: str, old: bytes | None, new: bytes | None) -> bool:
         return bool(self._command("EVAL", _SWAP, 1, self._records + name, old or b"", new or b""))

@@ -4,7 +4,6 @@ import functools
 import re
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -12,13 +11,11 @@ import boto3
 import botocore.config
 
 from kvdelta.errors import StoreError, UsageError
-from kvdelta.store.backends.base import Backend
+from kvdelta.store.backends.remote import THREADS, RemoteBackend
 from kvdelta.store.backends.s3_bucket import Bucket, Stored
 from kvdelta.store.backends.s3_probe import Conditions, probe
 from kvdelta.store.backends.server import CONNECT_SECONDS, REPLY_SECONDS, PerProcess
 from kvdelta.store.backends.url_options import parse_options
-
-_READERS = 16
 
 # Stands for a deleted record where the server has no conditional DELETE. No real record is empty.
 _TOMBSTONE = b""
@@ -55,7 +52,7 @@ def _new_client(endpoint: str | None, region: str | None) -> Any:
         connect_timeout=CONNECT_SECONDS,
         read_timeout=REPLY_SECONDS,
         retries={"total_max_attempts": 2, "mode": "standard"},
-        max_pool_connections=2 * _READERS,
+        max_pool_connections=2 * THREADS + 8,
         request_checksum_calculation="when_required",  # Everything stored has checksums of its own.
         response_checksum_validation="when_required",
     )
@@ -66,8 +63,9 @@ def _record(stored: Stored | None) -> bytes | None:
     return None if stored is None or stored.body == _TOMBSTONE else stored.body
 
 
-class S3Backend(Backend):
+class S3Backend(RemoteBackend):
     def __init__(self, url: str) -> None:
+        super().__init__()
         bucket, root, options = _parse(url)
         self._label = f"s3://{bucket}/{root}"
         self._records, self._blobs, self._probes = f"{root}/records/", f"{root}/blobs/", f"{root}/probes/"
@@ -94,14 +92,17 @@ class S3Backend(Backend):
         return self._conditions
 
     def read(self, name: str) -> bytes | None:
-        return _record(self._bucket.get(self._records + name))
+        return self.saw(name, _record(self._bucket.get_record(self._records + name)))
 
     def swap(self, name: str, old: bytes | None, new: bytes | None) -> bool:
         key, can_delete = self._records + name, self._prepare_to_write() is Conditions.PUT_AND_DELETE
         # Where tombstones are not the rule, a new record can be written without a look first.
         if can_delete and old is None and new is not None and self._bucket.put_if(key, None, new):
             return True
-        current = self._bucket.get(key)
+        known = self._bucket.last_seen(key)
+        if known and new is not None and _record(known) == old and self._bucket.put_if(key, known, new):
+            return True
+        current = self._bucket.get_record(key)
         if _record(current) != old:
             return False
         if new is not None:
@@ -111,14 +112,9 @@ class S3Backend(Backend):
         return self._bucket.delete_if(key, current) if can_delete else self._bucket.put_if(key, current, _TOMBSTONE)
 
     def scan(self, prefix: str) -> Iterator[tuple[str, bytes]]:
-        with ThreadPoolExecutor(_READERS) as pool:
-            for sizes in self._bucket.pages(self._records + prefix):
-                names = [key.removeprefix(self._records) for key, size in sizes.items() if size != len(_TOMBSTONE)]
-                try:
-                    records = pool.map(self.read, names)
-                except RuntimeError:  # No pool takes work once the interpreter is exiting, but queued saves still run.
-                    records = map(self.read, names)
-                yield from ((name, record) for name, record in zip(names, records, strict=True) if record)
+        for sizes in self._bucket.pages(self._records + prefix):
+            names = [key.removeprefix(self._records) for key, size in sizes.items() if size != len(_TOMBSTONE)]
+            yield from ((name, record) for name, record in zip(names, self.read_many(names), strict=True) if record)
 
     def fetch(self, name: str) -> bytes | None:
         stored = self._bucket.get(self._blobs + name)

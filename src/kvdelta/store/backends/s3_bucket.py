@@ -10,6 +10,8 @@ import urllib3.exceptions
 from botocore import exceptions
 from botocore.parsers import ResponseParserError
 
+from kvdelta.io.recent import Recent
+from kvdelta.store.backends.remote import REMEMBERED_RECORDS
 from kvdelta.store.backends.server import UNREACHABLE, Diagnosis, PerProcess, Server
 
 _ABSENT = ("NoSuchKey", "404")
@@ -83,6 +85,7 @@ class Bucket:
     def __init__(self, name: str, label: str, new_client: Callable[[], Any], password: str | None) -> None:
         self._name, self._client = name, PerProcess(new_client)
         self._server = Server(label, _ERRORS, _diagnose, [password])
+        self._records = Recent[Stored](REMEMBERED_RECORDS)
 
     def _request(self, action: str, expected: tuple[str, ...] = (), **arguments: Any) -> _Reply:
         """botocore sends a failed request twice. A throttled one is tried more often here.
@@ -108,6 +111,14 @@ class Bucket:
         metadata = {name.lower(): value for name, value in fields.get("Metadata", {}).items()}
         with self._server.call():
             return Stored(fields["Body"].read(), fields.get("ETag", ""), tuple(metadata.get(_WRITES, "").split()))
+
+    def get_record(self, key: str) -> Stored | None:
+        self._records.set(key, stored := self.get(key))
+        return stored
+
+    def last_seen(self, key: str) -> Stored | None:
+        """A record as it was last read or written here. Its ETag lets the next write do without a read."""
+        return self._records.get(key)
 
     def holds(self, key: str) -> bool:
         return self._request("head_object", _ABSENT, Key=key).fields is not None
@@ -139,6 +150,8 @@ class Bucket:
         reply = self._request(
             "put_object", _CONDITION_FAILED, Key=key, Body=body, Metadata={_WRITES: writes}, **condition
         )
+        tag = reply.fields and reply.fields.get("ETag")
+        self._records.set(key, Stored(body, tag, tuple(writes.split())) if tag else None)
         if reply.fields is None and reply.repeated and (now := self.get(key)):
             return write_id in now.writes if now.writes else now.body == body
         return reply.fields is not None

@@ -15,6 +15,7 @@ from kvdelta.io.forking import ForkAware
 
 NAME = "index.sqlite"
 _PATIENT_SECONDS, _IMPATIENT_SECONDS = 20.0, 0.02
+_LOG_BYTES = 1 << 22  # What SQLite lets its log grow to between checkpoints. It is cut back to this.
 _TABLE = "CREATE TABLE IF NOT EXISTS records (name TEXT PRIMARY KEY, value BLOB NOT NULL)"
 _DAMAGE = ("malformed", "not a database")  # Python 3.10 has SQLite's messages, and not its codes.
 
@@ -158,7 +159,7 @@ class Index(ForkAware):
                 try:
                     writer.database.executescript(
                         f"PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA secure_delete = ON; {_TABLE};"
-                        "SELECT 1 FROM records LIMIT 1"
+                        f"PRAGMA journal_size_limit = {_LOG_BYTES}; SELECT 1 FROM records LIMIT 1"
                     )
                     break
                 except sqlite3.OperationalError as error:  # Changing the journal mode does not wait for others' locks.

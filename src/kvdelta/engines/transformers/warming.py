@@ -1,0 +1,78 @@
+"""Filling a store ahead of time with the caches of texts that prompts will start with."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from kvdelta.engines.transformers.generation import generate
+from kvdelta.errors import StoreError, StoreWarning, UsageError
+from kvdelta.io import files
+from kvdelta.io.progress import Progress
+from kvdelta.models import prefill
+from kvdelta.models.model import Model
+from kvdelta.store import Store
+
+# What a prompt goes on with may change a text's last few tokens, so a model with a state also resumes before those.
+_UNSETTLED_TOKENS = 4
+
+
+@dataclass
+class Warmed:
+    files: int = 0
+    tokens: int = 0
+    new_tokens: int = 0
+    new_bytes: int = 0
+    skipped_files: int = 0
+
+
+def files_in(paths: Sequence[Path]) -> list[Path]:
+    found = []
+    for path in map(files.expanded, paths):
+        with files.reporting("read", path):
+            path.stat()
+            inside = (
+                x for x in sorted(path.rglob("*")) if not any(p.startswith(".") for p in x.relative_to(path).parts)
+            )
+            found += [each for each in inside if each.is_file()] if path.is_dir() else [path]
+    if not found:
+        raise UsageError("Those folders hold no files. Name text files, or folders that have some.")
+    return list(dict.fromkeys(found))
+
+
+def _tokens(model: Model, path: Path, role: str | None) -> list[int]:
+    tokenizer, limit = model.tokenizer, prefill.context_limit(model.loaded)
+    if not (text := files.read_text(path)).strip():
+        raise UsageError(f"{path} is empty.")
+    if role:
+        text = tokenizer.apply_chat_template([{"role": role, "content": text}], tokenize=False)
+    ids = list(tokenizer(text, add_special_tokens=not role)["input_ids"])
+    if limit and len(ids) >= limit:
+        raise UsageError(f"{path} has {len(ids):,} tokens, and the model's context is {limit:,}.")
+    return ids
+
+
+def warm(model: Model, store: Store, paths: Sequence[Path], role: str | None, pin: bool, track: Progress) -> Warmed:
+    """A file that is not text, or is too long, is passed over with a warning. What the store has is not run again."""
+    if role and not model.tokenizer.chat_template:
+        raise UsageError(f"{model.name} has no chat template. Leave out --role.")
+    warmed = Warmed()
+    for path in track(paths, "Prefilling"):
+        try:
+            ids = _tokens(model, path, role)
+        except UsageError as error:
+            warnings.warn(f"A file is passed over. {error}", StoreWarning, stacklevel=1)
+            warmed.skipped_files += 1
+            continue
+        checkpoints = [len(ids) - _UNSETTLED_TOKENS] if len(ids) > _UNSETTLED_TOKENS else []
+        with prefill.quick_products(model.loaded):
+            saved = generate(model.loaded, store, ids, max_new_tokens=1, do_sample=False, checkpoints=checkpoints).saved
+        if not saved or saved.tokens < len(ids):
+            raise StoreError(f"The store did not keep all of {path}. Check its cap, and any warning above.")
+        if pin and saved.id:
+            store.pin(saved.id)
+        warmed.files, warmed.tokens = warmed.files + 1, warmed.tokens + len(ids)
+        warmed.new_tokens, warmed.new_bytes = warmed.new_tokens + saved.new_tokens, warmed.new_bytes + saved.new_bytes
+    if not warmed.files:
+        raise UsageError("None of the files could be used. The warnings above say why.")
+    return warmed

@@ -1,0 +1,35 @@
+"""A mapping of bounded size."""
+
+from collections import OrderedDict
+from typing import Generic, TypeVar
+
+from kvdelta.io.forking import Lock
+
+T = TypeVar("T")
+
+
+class Recent(Generic[T]):
+    """Keeps the values that were last used. Threads may share one."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self._lock = limit, Lock()
+        self._values = OrderedDict[str, T]()
+
+    def get(self, name: str) -> T | None:
+        with self._lock:
+            if name in self._values:
+                self._values.move_to_end(name)
+            return self._values.get(name)
+
+    def set(self, name: str, value: T | None) -> None:
+        """None forgets the name."""
+        with self._lock:
+            self._values.pop(name, None)
+            if value is not None:
+                self._values[name] = value
+            if len(self._values) > self._limit:
+                self._values.popitem(last=False)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._values.clear()

@@ -1,0 +1,197 @@
+"""Merging the short chunks that short turns leave into full ones, which are smaller and restore much sooner.
+
+A run is merged once its conversation has passed the next multiple of 256 tokens, so a token is written twice at most.
+The first entry of the run takes over the others, and lists their ids in its `links`. The keys of all that leave the run
+therefore stay as they are. A merge that is killed leaves either the old entries, or the new one and some garbage.
+"""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from kvdelta.cache import KVCache, contents_of, copy_rows
+from kvdelta.cache.memory import allocate
+from kvdelta.codec import Codec, encoder_of
+from kvdelta.errors import FrameError, ProfileError
+from kvdelta.format.contents import Contents
+from kvdelta.format.frame import CHUNK_TOKENS, Chunk
+from kvdelta.store import referenced
+from kvdelta.store.chunks import save_chunk
+from kvdelta.store.entry import TOKEN_BYTES, Entry, Step, child_key, chunk_id
+from kvdelta.store.eviction import footprint
+from kvdelta.store.reader import decode_alone, fetch_frame
+from kvdelta.store.trie import tokens_of
+from kvdelta.store.upkeep import LEASE_SECONDS
+from kvdelta.store.writer import Parts
+
+_FEWEST_MERGED = 3
+
+
+def can_code(codec: Codec) -> bool:
+    """A merged chunk must keep its rows' bits, and decode by itself."""
+    return not (codec.bits or codec.rung.method.needs_tokens or codec.rung.method.takes_reference)
+
+
+def runs(path: Sequence[Step], settled: int, now: float) -> Iterator[list[Step]]:
+    """Those that are worth merging, among the chunks before position `settled`."""
+
+    def group(step: Step) -> tuple[int, bool] | None:
+        entry, place = step.entry, step.entry.start // CHUNK_TOKENS
+        fits = entry.is_mergeable and not entry.leased(now) and (place + 1) * CHUNK_TOKENS <= settled
+        return (place, entry.lacks_windows) if fits else None
+
+    for kind, steps in itertools.groupby(path, group):
+        if kind and len(run := list(steps)) >= _FEWEST_MERGED:
+            yield run
+
+
+def _links(entry: Entry, start: int, stop: int) -> list[list[Any]]:
+    """Those that hold for the positions after `start`, up to `stop`."""
+    links = [link for link in entry.links or [[entry.stop, entry.id]] if link[0] > start]
+    return [*(link for link in links if link[0] < stop), [stop, entry.link_at(stop)]]
+
+
+class Merge:
+    def __init__(self, codec: Codec, parts: Parts, run: Sequence[Step]) -> None:
+        self._codec, self._parts, self._run = codec, parts, run
+        self._trie, self._storage, self._upkeep = parts.trie, parts.storage, parts.upkeep
+        self._deadline = self._trie.clock() + LEASE_SECONDS
+        self._tails: dict[str, Entry] = {}  # By a member's id: what is left of it where the path leaves it midway.
+        self._growth = 0
+
+    def run(self) -> None:
+        """It does nothing if any of the entries has changed, is in use, or cannot be read here."""
+        claims = [functools.partial(self._claim, step.entry) for step in self._run]
+        members, merged = self._trie.backend.together(claims), None
+        try:
+            if all(members) and not referenced.among(self._trie, self._storage, [step.entry for step in self._run]):
+                run = [Step(entry, step.stop) for entry, step in zip(members, self._run, strict=True) if entry]
+                with contextlib.suppress(FrameError, ProfileError):
+                    merged = self._merge(run)
+        finally:
+            for tail in () if merged else self._tails.values():
+                self._remove(tail)  # Its checkpoints are still the member's.
+            for entry in filter(None, [merged, *self._tails.values()] if merged else members):
+                self._trie.change(entry.key, entry.id, self._released)
+            if self._growth:
+                self._upkeep.usage.add(self._growth)
+
+    def _claim(self, entry: Entry) -> Entry | None:
+        """Lease an entry that nobody else holds, which keeps it from eviction and from other merges."""
+
+        def claim(current: Entry) -> Entry:
+            free = current.blob == entry.blob and not current.leased(self._trie.clock())
+            return current._replace(leases=[self._deadline]) if free else current
+
+        claimed = self._trie.change(entry.key, entry.id, claim)
+        return claimed if claimed and claimed.leases == [self._deadline] else None
+
+    def _released(self, entry: Entry) -> Entry:
+        return entry._replace(leases=[each for each in entry.leases or () if each != self._deadline] or None)
+
+    def _frame(self, rows: KVCache, start: int, stop: int) -> bytes:
+        return next(encoder_of(self._codec).chunk_frames(rows, [Chunk(start, stop)]))
+
+    def _merge(self, run: list[Step]) -> Entry | None:
+        first, storage = run[0].entry, self._storage
+        pieces = [decode_alone(self._codec, storage, fetch_frame(storage, entry)) for entry, _ in run]
+        used = [piece.slice(piece.start, stop) for piece, (_, stop) in zip(pieces, run, strict=True)]
+        rows = allocate(functools.reduce(Contents.join, map(contents_of, used)), tokens_of(run))
+        for piece in used:
+            copy_rows(piece, rows)
+        self._parts.mender.publish([self._codec.profile])
+        for (entry, stop), piece in zip(run, pieces, strict=True):
+            if stop < entry.stop and not self._split(entry, stop, piece):
+                return None
+        links = [link for entry, stop in run for link in _links(entry, entry.start, stop)]
+        new = save_chunk(
+            storage, self._frame(rows, rows.start, rows.stop), first._replace(links=links, checkpoints=None)
+        )
+        new = functools.reduce(_absorbing, (_up_to(*step) for step in run), new._replace(turn=run[-1].entry.turn))
+
+        def commit(current: Entry) -> Entry:
+            in_time = self._trie.clock() < self._deadline
+            return (
+                _following(new, _up_to(*run[0]), _up_to(current, run[0].stop))
+                if current.blob == first.blob and in_time
+                else current
+            )
+
+        before = self._trie.find(first.key, first.id)
+        merged = self._trie.change(first.key, first.id, commit)
+        if not (before and merged and merged.blob == new.blob):
+            storage.delete(new.blob)
+            return None
+        storage.delete(first.blob)
+        self._growth += footprint(merged) - footprint(before)
+        self._hand_over(run[0], before, None)
+        # From the front, so that a writer that finds an entry can also find the next.
+        for entry, stop in run[1:]:
+            self._hand_over(Step(entry, stop), last := self._remove(entry), merged)
+            if last is None or last.stop < stop:  # It has been erased meanwhile.
+                self._upkeep.replace(merged, self._frame(rows, rows.start, last.stop if last else entry.start))
+                break
+        return merged
+
+    def _split(self, entry: Entry, stop: int, rows: KVCache) -> bool:
+        """Give the tokens past `stop`, which are another conversation's, an entry of their own."""
+        own, link = entry.tokens[(stop - entry.start) * TOKEN_BYTES :], entry.link_at(stop)
+        tail = entry._replace(key=child_key(link, stop, own), parent_key=self._run[0].entry.key, parent_id=link)
+        tail = tail._replace(start=stop, links=_links(entry, stop, entry.stop), checkpoints=None)
+        tail = save_chunk(self._storage, self._frame(rows, stop, entry.stop), tail)
+        tail = _absorbing(tail._replace(id=chunk_id(tail.key, own, tail.digest)), entry)
+        if not self._trie.add(tail):
+            self._storage.delete(tail.blob)
+            return False
+        self._tails[entry.id] = tail
+        self._growth += footprint(tail)
+        return True
+
+    def _remove(self, member: Entry) -> Entry | None:
+        """An entry's record and its frame, but not its checkpoints. Returns what it was by then."""
+        last: list[Entry] = []
+
+        def remove(current: Entry) -> None:
+            last[:] = [current]
+
+        self._trie.change(member.key, member.id, remove)
+        for entry in last:
+            self._storage.delete(entry.blob)
+            self._growth -= footprint(entry)
+        return last[0] if last else None
+
+    def _hand_over(self, step: Step, last: Entry | None, merged: Entry | None) -> None:
+        """Pass on what has happened to a member since it was claimed."""
+        member, tail = step.entry, self._tails.get(step.entry.id)
+        if tail and (last is None or last.stop < member.stop):
+            self._remove(self._tails.pop(member.id))
+        elif last and last != member:
+            for heir, stop in ((merged, step.stop), (tail, member.stop)):
+                follow = functools.partial(_following, before=_up_to(member, stop), after=_up_to(last, stop))
+                self._growth += self._upkeep.amend(heir, follow)[1] if heir else 0
+
+
+def _up_to(member: Entry, stop: int) -> Entry:
+    """Without its checkpoints past where the path leaves it. Those are states after other tokens."""
+    return member._replace(checkpoints=[each for each in member.checkpoints or () if each.position <= stop])
+
+
+def _following(entry: Entry, before: Entry, after: Entry) -> Entry:
+    """`entry` has absorbed a member as it was `before`. Whoever has changed it since may also have changed `entry`."""
+    had, has = ({each.blob for each in member.checkpoints or ()} for member in (before, after))
+    kept = [each for each in entry.checkpoints or () if each.blob not in had - has]
+    added = [each for each in after.checkpoints or () if each.blob not in had]
+    return _absorbing(entry._replace(checkpoints=kept), after._replace(checkpoints=added))
+
+
+def _absorbing(entry: Entry, member: Entry) -> Entry:
+    """With a member's use and leases, and those of its checkpoints that lie within `entry`."""
+    checkpoints = {each.position: each for each in (*(entry.checkpoints or ()), *(member.checkpoints or ()))}
+    return entry._replace(
+        used=max(entry.used, member.used),
+        visits=max(entry.visits, member.visits),
+        leases=sorted({*(entry.leases or ()), *(member.leases or ())}) or None,
+        checkpoints=[checkpoints[at] for at in sorted(checkpoints) if entry.start < at <= entry.stop] or None,
+    )
