@@ -70,7 +70,8 @@ def test_a_pin_outlasts_the_cap_and_the_expiry_until_it_is_undone(location):
 def test_pins_cannot_fill_the_store():
     for first in range(2):
         (store := Store("memory://filled")).put(cache([first] * 200))
-    assert (store := Store("memory://filled", max_bytes=store.usage() * 1.05)).pin([0] * 200)
+    store = Store("memory://filled", max_bytes=store.usage() * 1.05)
+    assert store.pin([0] * 200)
     with pytest.raises(StoreError, match="raise the cap"):
         store.pin([1] * 200)
 

@@ -17,6 +17,7 @@ from kvdelta import Codec, KVCache, Store
 from kvdelta.bench.stores import distance
 from kvdelta.bench.stores.synthetic import PRODUCER
 from kvdelta.cache import Rows, State
+from kvdelta.io import files
 from kvdelta.store import merging
 from kvdelta.store.backends import connect
 from kvdelta.store.backends.folder import FolderBackend
@@ -254,6 +255,17 @@ def test_the_write_that_crosses_the_cap_does_not_wait_for_the_sweep(tmp_path, mo
     assert store.usage() > cap and not gate.is_set()
     gate.set()
     assert store.stats().stored_bytes < 0.96 * cap and holds(store, [99] * 64)
+
+
+def test_listing_a_folder_goes_on_while_its_subfolders_are_removed(tmp_path):
+    for first in range(20):
+        Store(tmp_path).put(cache([first]))
+    backend, names = connect(tmp_path), blobs(tmp_path)
+    listing, walking = backend.blobs("chunks/"), files.below(tmp_path / "chunks")
+    next(listing), next(walking)
+    for name in names:
+        backend.delete(name)
+    assert len(list(listing)) < 3 and not list(walking) and not list((tmp_path / "chunks").iterdir())
 
 
 def test_a_lowered_cap_gives_the_disk_back(tmp_path):

@@ -50,10 +50,7 @@ def _room(folder: Path, needed: float = _LEAST_FREE_BYTES) -> str:
 
 
 def _folder(folder: Path) -> str:
-    room, used = _room(folder), 0
-    for path in folder.rglob("*"):
-        with contextlib.suppress(FileNotFoundError):
-            used += path.lstat().st_size
+    room, used = _room(folder), sum(status.st_size for _, status in files.below(folder))
     return f"{folder}: {format_size(used)} used, {room}"
 
 

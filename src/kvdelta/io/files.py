@@ -4,7 +4,7 @@ import io
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
@@ -31,6 +31,14 @@ def expanded(path: StrPath) -> Path:
         return Path(path).expanduser()
     except RuntimeError as error:
         raise UsageError(f"{path} names a home folder that this machine does not have. Check the path.") from error
+
+
+def below(folder: Path) -> Iterator[tuple[Path, os.stat_result]]:
+    """Every file and folder in it, at any depth. Unlike `Path.rglob`, it passes over what is removed meanwhile."""
+    for parent, folders, names in os.walk(folder):
+        for path in (Path(parent, name) for name in (*folders, *names)):
+            with suppress(FileNotFoundError):
+                yield path, path.lstat()
 
 
 def is_file(path: StrPath) -> bool:

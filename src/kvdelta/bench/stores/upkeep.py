@@ -14,12 +14,13 @@ from kvdelta.bench.stores.synthetic import cache
 from kvdelta.codec import Codec
 from kvdelta.errors import KVDeltaError
 from kvdelta.format.frame import CHUNK_TOKENS
-from kvdelta.io import scratch
+from kvdelta.io import files, scratch
 from kvdelta.io.progress import Progress
 from kvdelta.models import prefill
 from kvdelta.models.model import Model
 from kvdelta.store import Store
 from kvdelta.store.backends import connect
+from kvdelta.store.chunks import written_at
 from kvdelta.store.entry import token_bytes
 from kvdelta.store.trie import Trie
 
@@ -68,13 +69,7 @@ def turns(name: str, rung: str, text: Path | None, count: int, track: Progress) 
 
 def _files(store: Path) -> dict[str, int]:
     """A frame lasts for longer than a turn, so a look after each sees them all."""
-    found = {}
-    for path in store.glob("chunks/???/[!.]*"):
-        try:
-            found[path.name] = path.stat().st_size
-        except FileNotFoundError:  # It has just been merged, and was seen before.
-            continue
-    return found
+    return {path.name: status.st_size for path, status in files.below(store / "chunks") if written_at(path.name)}
 
 
 def _crossing(folder: Path, entries: int, ladder: list[str], track: Progress) -> tuple[float, float]:

@@ -55,7 +55,12 @@ class FolderBackend(Backend):
         self._accepted = True
 
     def _has_blobs(self) -> bool:
-        return any(self._root.glob("chunks/???/*-*-*"))
+        return any(path.name.count("-") > 1 for path in self._files("chunks/"))
+
+    def _files(self, prefix: str) -> Iterator[Path]:
+        for folder in (self._root / prefix).glob("???"):
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):  # It goes when it is empty.
+                yield from [path for path in folder.iterdir() if not path.name.startswith(".")]
 
     def _query(self, statement: str, *values: str) -> list[Any]:
         with self._reporting():
@@ -117,15 +122,11 @@ class FolderBackend(Backend):
 
     def blobs(self, prefix: str) -> Iterator[str]:
         with self._reporting():
-            yield from (prefix + path.name for path in (self._root / prefix).glob("???/[!.]*"))
+            yield from (prefix + path.name for path in self._files(prefix))
 
     def disk_bytes(self) -> int:
-        total = 0
         with self._reporting():
-            for path in self._root.rglob("*"):
-                with contextlib.suppress(FileNotFoundError):
-                    total += 512 * path.lstat().st_blocks
-        return total
+            return sum(512 * status.st_blocks for _, status in files.below(self._root))
 
     def compact(self) -> None:
         """Rewriting the index takes time by its size, so it waits until a third is free."""
@@ -140,11 +141,13 @@ class FolderBackend(Backend):
             self.compact()
             self._change("PRAGMA wal_checkpoint(TRUNCATE)")
         with self._reporting():
-            for folder in (self._root, *self._root.glob("*/???")):
-                scratch.clear(folder)
-        for folder in (*self._root.glob("chunks/???"), *self._root.glob("copies/???")):
-            with contextlib.suppress(OSError):
-                folder.rmdir()
+            scratch.clear(self._root)
+            for folder in (
+                each for kind in ("chunks", "copies", "profiles") for each in (self._root / kind).glob("???")
+            ):
+                with contextlib.suppress(OSError):  # It is gone already, or is not empty.
+                    scratch.clear(folder)
+                    folder.rmdir()
 
     def close(self) -> None:
         self._index.close()

@@ -1,6 +1,7 @@
 """`s3://BUCKET[/PREFIX][?endpoint=URL&region=NAME]`. Credentials are found as boto3 finds them."""
 
 import functools
+import io
 import re
 import threading
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ from kvdelta.store.backends.s3_bucket import Bucket, Stored
 from kvdelta.store.backends.s3_probe import Conditions, probe
 from kvdelta.store.backends.server import CONNECT_SECONDS, REPLY_SECONDS, PerProcess
 from kvdelta.store.backends.url_options import parse_options
+
+_LARGE_BODY_BYTES = 8 << 20  # From here on, it pays to hear of a refusal before sending the body.
 
 # Stands for a deleted record where the server has no conditional DELETE. No real record is empty.
 _TOMBSTONE = b""
@@ -56,7 +59,15 @@ def _new_client(endpoint: str | None, region: str | None) -> Any:
         request_checksum_calculation="when_required",  # Everything stored has checksums of its own.
         response_checksum_validation="when_required",
     )
-    return boto3.Session().client("s3", region, endpoint_url=endpoint, config=config)
+    client = boto3.Session().client("s3", region, endpoint_url=endpoint, config=config)
+    client.meta.events.register("before-sign.s3.PutObject", _send_body_at_once)
+    return client
+
+
+def _send_body_at_once(request: Any, **_: object) -> None:
+    """botocore would first wait for the server's "100 Continue", which doubles the round trips of every write."""
+    if len(request.data.getbuffer() if isinstance(request.data, io.BytesIO) else request.data) < _LARGE_BODY_BYTES:
+        del request.headers["Expect"]
 
 
 def _record(stored: Stored | None) -> bytes | None:
