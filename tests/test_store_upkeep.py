@@ -18,7 +18,7 @@ from kvdelta.bench.stores import distance
 from kvdelta.bench.stores.synthetic import PRODUCER
 from kvdelta.cache import Rows, State
 from kvdelta.io import files
-from kvdelta.store import merging
+from kvdelta.store import copying, merging
 from kvdelta.store.backends import connect
 from kvdelta.store.backends.folder import FolderBackend
 from kvdelta.store.entry import token_bytes
@@ -87,6 +87,13 @@ def test_a_restore_follows_a_merge(unmerged, monkeypatch):
     store, merge = unmerged
     after_first(monkeypatch, store._finder, "match", merge)
     assert torch.cat([piece.tokens for piece in store.stream(range(200))]).tolist() == list(range(200))
+
+
+def test_a_copy_follows_a_merge(unmerged, monkeypatch):
+    (store, merge), target = unmerged, Store("memory://")
+    target.put(cache(range(5)))
+    after_first(monkeypatch, copying, "fetch_frame", merge)
+    assert not store.copy_to(target).skipped and holds(target, range(272))
 
 
 @pytest.mark.parametrize("moment", ["find", "match", "change"])

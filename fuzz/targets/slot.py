@@ -5,6 +5,7 @@ import io
 import torch
 from goldens import GOLDEN, raw_path
 from support import written_slot
+from test_slots import later_file
 
 from fuzz import mutations, seeds
 from kvdelta import Codec, KVCache
@@ -31,6 +32,7 @@ class Target:
             for tokens, layers, streams in ((1, 1, 1), (3, 1, 3), (2, 2, 1))
             for transposed in (False, True)
         ]
+        self._seeds += [later_file(_small("fp16", 3, 1), version, packed=True, checkpoint=2) for version in (2, 3, 4)]
 
     def __call__(self, chance):
         archived = chance.random() < 0.02

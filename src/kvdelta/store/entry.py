@@ -134,7 +134,7 @@ class Entry(NamedTuple):
 
     def link_at(self, position: int) -> str:
         """The parent id of a child that leaves it at this position."""
-        return next((str(id_) for stop, id_ in self.links or () if position <= stop), self.id)
+        return next((str(id_) for stop, id_ in self.links if position <= stop), self.id) if self.links else self.id
 
     @property
     def link_ids(self) -> list[str]:

@@ -29,7 +29,7 @@ from kvdelta.models import adapters
 from kvdelta.models.model import Model
 from kvdelta.models.prefill import surprisal
 from kvdelta.predictors.rung import Rung
-from kvdelta.store import catalogue, finder, lessons, pins, profiles, reports, sampling, tidying
+from kvdelta.store import catalogue, finder, lessons, naming, pins, profiles, reports, sampling, tidying
 from kvdelta.store.ageing import Ageing
 from kvdelta.store.backends import folder_of, scheme_of
 from kvdelta.store.backends.base import DamagedIndex
@@ -40,14 +40,13 @@ from kvdelta.store.checkpoints import DEFAULT_LIMIT, Checkpoints
 from kvdelta.store.choice import Choice
 from kvdelta.store.chunks import CHUNKS, ChunkStorage
 from kvdelta.store.copying import Copied, Copy
-from kvdelta.store.entry import TOKEN_BYTES, Entry, Step, root_id, token_bytes, with_provenance
+from kvdelta.store.entry import TOKEN_BYTES, Step, root_id, token_bytes
 from kvdelta.store.finder import Finder, Found, Match
 from kvdelta.store.inspection import Inspection, inspect
 from kvdelta.store.learning import Learner
 from kvdelta.store.mending import Mender
 from kvdelta.store.needs import needed_profiles
 from kvdelta.store.profiles import remove_unless
-from kvdelta.store.reader import fetch_frame
 from kvdelta.store.recoding import Recoder
 from kvdelta.store.removal import remove_paths
 from kvdelta.store.reports import Branch, Conversation, Stats
@@ -56,7 +55,7 @@ from kvdelta.store.snapshots import Snapshot, needs_checkpoints, rows_only
 from kvdelta.store.sources import CacheSource
 from kvdelta.store.speeds import Speeds
 from kvdelta.store.survey import Survey
-from kvdelta.store.trie import Trie, cut, length_of, tokens_of
+from kvdelta.store.trie import Trie, length_of
 from kvdelta.store.upkeep import Upkeep
 from kvdelta.store.writer import Coded, Parts, Saved, Write
 
@@ -362,16 +361,7 @@ class Store:
         """Those of the whole store, the most recently used first."""
         self._upkeep.chores.wait()
         self._settings.read()
-        listed, known = catalogue.every(self._storage.backend), dict[str, tuple[str | None, str | None]]()
-
-        def identify(top: Entry) -> tuple[str | None, str | None]:
-            root = with_provenance(top.parent_id, "exact")
-            if root not in known:
-                each = next((x for x in listed.values() if with_provenance(x.root, "exact") == root), None)
-                known[root] = (each.producer.name or None, each.namespace) if each else self._identify(top)
-            return known[root]
-
-        return reports.conversations(self._trie.survey(), identify)
+        return reports.conversations(self._trie.survey(), naming.Owners(self._parts, self.namespace))
 
     def branches(self, model: Any = None) -> list[Branch]:
         """The trie of the whole store, each branch before those that leave it. `d` is measured under a `model`."""
@@ -488,6 +478,10 @@ class Store:
     def is_learning(self) -> bool:
         """Whether some process is fitting a profile for `auto`, or coding chunks again with one."""
         return any(lesson.lease > self._trie.clock() for lesson in lessons.every(self._storage.backend).values())
+
+    def note_miss(self, asked: int) -> None:
+        """Count a look-up that went no further than `match`."""
+        self._upkeep.traffic.note_lookup(asked, 0)
 
     def usage(self) -> float:
         """The bytes that count against the cap, by the store's running count."""
@@ -609,26 +603,11 @@ class Store:
     def _listed(self, producer: Producer, provenance: Provenance) -> Listed:
         return Listed(self.namespace, producer, provenance, adapters.names_of(producer.identity))
 
-    def _identify(self, top: Entry) -> tuple[str | None, str | None]:
-        """Release 0.1 listed no models. A chunk names its own, and its root shows whether it is in this namespace."""
-        with contextlib.suppress(*sampling.UNREADABLE):
-            producer = fetch_frame(self._storage, top).header.contents.producer
-            ours = sampling.producer_in(self.namespace, top.parent_id, self._storage, top)
-            return (producer.name or None) if producer else None, self.namespace if ours else None
-        return None, None
-
-    def _paths(self, conversation: Tokens | str, survey: Survey) -> list[tuple[list[Step], bytes]]:
-        """Where a conversation is, each time with its tokens: see `remove`."""
+    def _paths(self, conversation: Tokens | str, survey: Survey) -> list[naming.Located]:
         if isinstance(conversation, str):
-            end = survey.named(conversation)
-            path = cut(survey.path_to(end.entry), end.stop) if end else []
-            return [(path, token_bytes(tokens_of(path)))] if path else []
-        tokens = token_bytes(ids := token_tensor(conversation))
+            return naming.by_id(survey, conversation)
+        ids = token_tensor(conversation)
         roots = [each.root for each in self._asked(len(ids), None, None, get_args(Provenance))]
-        paths = [self._trie.match(root, tokens) for root in roots]
-        if not encoder_of(self.codec).loader.model:  # `generate` and vLLM file caches under their own model.
-            for root in {top.parent_id for top in survey.tops}.difference(roots):
-                path = self._trie.match(root, tokens)
-                if path and sampling.producer_in(self.namespace, root, self._storage, path[0].entry):
-                    paths.append(path)
-        return [(path, tokens) for path in paths if path]
+        # `generate` and vLLM file caches under their own model, which a codec without one cannot know.
+        namespace = None if encoder_of(self.codec).loader.model else self.namespace
+        return naming.by_tokens(self._parts, survey, token_bytes(ids), roots, namespace)

@@ -51,13 +51,13 @@ def fetch_frame(storage: ChunkStorage, entry: Entry) -> Frame:
 
 
 def fetch_current(storage: ChunkStorage, entry: Entry) -> tuple[Entry, Frame]:
-    """Like `fetch_frame`, but follows a chunk that has been coded again since `entry` was read."""
+    """Like `fetch_frame`, but follows a chunk that has been coded again since `entry` was read, and not merged."""
     while True:
         try:
             return entry, fetch_frame(storage, entry)
         except Damage:
             current = Trie(storage.backend).find(entry.key, entry.id)
-            if current is None or current.blob == entry.blob:
+            if current is None or current.blob == entry.blob or current.links != entry.links:
                 raise
             entry = current
 

@@ -1,7 +1,7 @@
 """A snapshot of a store's whole index, linked into a tree."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from kvdelta.store.backends.base import Backend
@@ -16,13 +16,15 @@ class Survey:
         children, dependants: By an entry's id: the entries that leave it, and the ids of the deltas against it.
     """
 
-    def __init__(self, backend: Backend, now: float) -> None:
+    def __init__(
+        self, backend: Backend, now: float, parse: Callable[[bytes], Entry | None] = Entry.from_record
+    ) -> None:
         self.began, self.index_bytes = now, 0
         self.entries: dict[str, Entry] = {}
         self.damaged: list[tuple[str, bytes]] = []
         by_parent: dict[str, list[Entry]] = defaultdict(list)
         for name, record in backend.scan(ENTRIES):
-            entry = Entry.from_record(record)
+            entry = parse(record)
             if entry and name == ENTRIES + entry.key:
                 self.entries[entry.id] = entry
                 self.index_bytes += len(name) + len(record)
@@ -106,5 +108,5 @@ class Survey:
 def _leaves(child: Entry, parent: Entry) -> bool:
     """A merge that was cut short leaves behind entries whose tokens the parent now has. No look-up reaches those."""
     at = (child.start - parent.start) * TOKEN_BYTES
-    inside = parent.start < child.start <= parent.stop and parent.link_at(child.start) == child.parent_id
+    inside = 0 < at <= len(parent.tokens) and (not parent.links or parent.link_at(child.start) == child.parent_id)
     return inside and parent.tokens[at : at + TOKEN_BYTES] != child.tokens[:TOKEN_BYTES]

@@ -3,6 +3,7 @@
 A trace has a line of JSON for each request: `timestamp` in ms, and `hash_ids`, which name its 512-token blocks.
 """
 
+import functools
 import heapq
 import json
 import math
@@ -21,6 +22,7 @@ from kvdelta.store import eviction, ghosts
 from kvdelta.store.backends import connect
 from kvdelta.store.chunks import LOW_WATER
 from kvdelta.store.entry import TOKEN_BYTES, Entry
+from kvdelta.store.survey import Survey
 from kvdelta.store.traffic import Traffic
 from kvdelta.store.trie import Trie, next_key
 
@@ -73,7 +75,8 @@ def hit_rate(requests: Sequence[Request], capacity: int, policy: str) -> float:
     """A block is one chunk of one token here, and `capacity` counts blocks."""
     now, held, hits = 0.0, 0, []
     trie, gone = Trie(connect("memory://"), lambda: now), list[Entry]()
-    traffic = Traffic(trie.backend)
+    # Most records are the same from one sweep to the next, and parsing them again would be most of the run.
+    traffic, parse = Traffic(trie.backend), functools.lru_cache(2 * capacity)(Entry.from_record)
     each = eviction.footprint(Entry(bytes(4), "", "", "", "", 0, "", 1, 1))
     for index, request in enumerate(requests):
         now = request.seconds + index * 1e-7  # Requests that share a timestamp keep their order.
@@ -90,7 +93,14 @@ def hit_rate(requests: Sequence[Request], capacity: int, policy: str) -> float:
         held += added
         if held > capacity:
             scoring = eviction.POLICIES[policy](traffic.read(now), now)
-            eviction.evict(trie, trie.survey(), scoring, (held - LOW_WATER * capacity) * each, math.inf, gone.append)
+            eviction.evict(
+                trie,
+                Survey(trie.backend, now, parse),
+                scoring,
+                (held - LOW_WATER * capacity) * each,
+                math.inf,
+                gone.append,
+            )
             held -= len(gone)
             gone.clear()
     return _rate(requests, hits)

@@ -82,10 +82,13 @@ class Keeper:
             return Offer(0, 0, "the store did not answer a moment ago")
         look = functools.partial(served.offer, self._store.in_namespace(namespace), torch.from_numpy(ids).long())
         try:
-            return await asyncio.wait_for(_in_thread(self._lookups, look), _LOOKUP_SECONDS)
+            offer = await asyncio.wait_for(_in_thread(self._lookups, look), _LOOKUP_SECONDS)
         except asyncio.TimeoutError:
             self._paused_until = time.monotonic() + _PAUSE_SECONDS
             return Offer(0, 0, "the store did not answer in time")
+        if not offer.length:
+            self._store.note_miss(len(ids))
+        return offer
 
     async def write(self, served: Served, namespace: str, ids: Ids, offer: Offer, path: Path) -> Written:
         def write() -> Written:
