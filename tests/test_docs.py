@@ -29,4 +29,5 @@ def test_commands_and_their_flags_exist(run):
     lines = [line for block in blocks for line in block.replace("\\\n", " ").split("\n") if line.startswith("kvdelta ")]
     assert len(lines) > 20
     for line in lines:
-        assert run(*shlex.split(line, comments=True)[1:], "--help").code == 0, line
+        ours = line.partition(" -- ")[0]  # What follows is another program's command.
+        assert run(*shlex.split(ours, comments=True)[1:], "--help").code == 0, line

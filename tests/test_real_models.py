@@ -80,7 +80,8 @@ def test_the_readmes_examples(smol, run, tmp_path, monkeypatch):
 
     (tmp_path / "notes.txt").write_text("The ferry leaves at nine, unless the wind is from the west.")
     monkeypatch.setattr("sys.stdin", io.StringIO("Answer in one word: what colour is grass?\n"))
-    commands = re.findall(r"```sh\n(kvdelta .*?)```", readme, re.DOTALL)
-    outcomes = [run(*shlex.split(line)[1:]) for line in "".join(commands).splitlines()]
+    commands = "".join(re.findall(r"```sh\n(kvdelta .*?)```", readme, re.DOTALL)).splitlines()
+    commands = [line for line in commands if not line.startswith("kvdelta serve")]  # It is run in test_serve.py.
+    outcomes = [run(*shlex.split(line)[1:]) for line in commands]
     assert [outcome.code for outcome in outcomes] == [0] * 5
     assert "grass" in outcomes[-1].out.lower()

@@ -376,7 +376,8 @@ def test_a_fault_during_the_probe_decides_nothing(s3):
 )
 def test_a_store_that_cannot_be_written_can_be_read(s3, rule, cause):
     cache = small_cache(1)
-    Store(s3.direct_url).put(cache)
+    with Store(s3.direct_url) as writer:
+        writer.put(cache)
     s3.rule, before = rule, s3.keys()
     assert s3.backend.read("settings") and list(s3.backend.scan("")) and list(s3.backend.blobs(""))
     assert {request.method for request in s3.requests} == {"GET"}

@@ -143,6 +143,7 @@ class Trie:
         return current is None or current.links != last.entry.links
 
     def _skip(self, root: str, tokens: bytes, path: list[Step], fresh_from: float) -> None:
+        """Extend `path` in a few round trips: guess it from copies and routes, then read what may have changed."""
         guess, records = _follow(root, tokens, [], self._copies.get), dict[str, bytes | None]()
 
         def read(keys: Sequence[str]) -> bool:
@@ -167,7 +168,7 @@ class Trie:
             list(dict.fromkeys([*listed, *(entry.key for entry in checked), next_key(root, guess, tokens)]))
         )
         kept = {entry.id for key in list(records) if (entry := find(key))}
-        if not trusted or any(entry.id not in kept for entry in checked):
+        if not trusted or any(entry.id not in kept for entry in checked):  # The guess is stale: read all of it.
             fresh_from = 0
             read([key for key in copies if key not in records])
         for key in copies.keys() - records.keys():
