@@ -43,3 +43,8 @@ class EngineError(KVDeltaError):
 
 class StoreWarning(UserWarning):
     """A store gave less than it might have, and the caller goes on without."""
+
+
+def cause_of(error: BaseException) -> str:
+    """For a message. kvdelta's own errors explain themselves, and any other needs its type."""
+    return str(error) if isinstance(error, KVDeltaError) else repr(error)

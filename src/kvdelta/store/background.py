@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from kvdelta.cache import KVCache, contents_of
 from kvdelta.cache.memory import allocate
-from kvdelta.errors import KVDeltaError, StoreWarning
+from kvdelta.errors import StoreWarning, cause_of
 from kvdelta.io.forking import ForkAware
 from kvdelta.kernels.elements import as_integers
 from kvdelta.kernels.threads import use_one_thread
@@ -60,8 +60,7 @@ class Background(ForkAware):
     def _finish(self, done: "Future[Saved]", size: int) -> None:
         try:
             if not done.cancelled() and (error := done.exception()):
-                cause = str(error) if isinstance(error, KVDeltaError) else repr(error)
-                warnings.warn(f"A cache was not saved. {cause}", StoreWarning, stacklevel=1)
+                warnings.warn(f"A cache was not saved. {cause_of(error)}", StoreWarning, stacklevel=1)
         finally:
             with self._room:
                 self._sizes.remove(size)

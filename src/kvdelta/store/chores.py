@@ -4,7 +4,7 @@ import threading
 import warnings
 from collections.abc import Callable
 
-from kvdelta.errors import KVDeltaError, StoreWarning
+from kvdelta.errors import StoreWarning, cause_of
 from kvdelta.io.forking import ForkAware
 from kvdelta.kernels.threads import use_one_thread
 
@@ -50,8 +50,7 @@ class Chores(ForkAware):
                 try:
                     chore()
                 except Exception as error:
-                    cause = str(error) if isinstance(error, KVDeltaError) else repr(error)
-                    warnings.warn(f"The store's upkeep failed. {cause}", StoreWarning, stacklevel=1)
+                    warnings.warn(f"The store's upkeep failed. {cause_of(error)}", StoreWarning, stacklevel=1)
         finally:  # A program may have turned warnings into errors.
             with self._changed:
                 if self._thread is threading.current_thread():

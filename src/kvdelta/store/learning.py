@@ -10,7 +10,7 @@ import torch
 
 from kvdelta.cache import KVCache
 from kvdelta.codec import Codec, encoder_of, with_profile
-from kvdelta.errors import CacheError, KVDeltaError, ProfileError, StoreError, StoreWarning, UsageError
+from kvdelta.errors import CacheError, KVDeltaError, ProfileError, StoreError, StoreWarning, UsageError, cause_of
 from kvdelta.format.frame import Chunk
 from kvdelta.io.forking import ForkAware
 from kvdelta.io.progress import Progress
@@ -144,9 +144,10 @@ class Learner(ForkAware):
         try:
             self._work(root, thread_count, lambda: self._closing.is_set() or not threading.main_thread().is_alive())
         except Exception as error:
-            cause = str(error) if isinstance(error, KVDeltaError) else repr(error)
             warnings.warn(
-                f"The store could not learn a profile, and goes on without. {cause}", StoreWarning, stacklevel=1
+                f"The store could not learn a profile, and goes on without. {cause_of(error)}",
+                StoreWarning,
+                stacklevel=1,
             )
 
     def _work(self, root: str, thread_count: int, stopping: Callable[[], bool]) -> None:

@@ -53,6 +53,10 @@ def error_response(status: int, message: str) -> web.Response:
     return web.json_response({"error": {"code": status, "message": message, "type": kind}}, status=status)
 
 
+def no_answer() -> web.Response:
+    return error_response(503, "llama-server does not answer. It may be starting: try again.")
+
+
 def _passed_on(headers: Mapping[str, str], *others: str) -> CIMultiDict[str]:
     kept = CIMultiDict(headers)
     for name in (*_OWN_HEADERS, *others):
@@ -213,7 +217,7 @@ class Proxy:
                     turn.completed = reply.ok
         except (aiohttp.ClientError, ConnectionError, asyncio.TimeoutError):
             if response is None:
-                return error_response(503, "llama-server does not answer. It may be starting: try again.")
+                return no_answer()
             if request.transport:  # So that the client does not take a part of the reply for the whole.
                 request.transport.close()
         return response

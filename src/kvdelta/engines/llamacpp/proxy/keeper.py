@@ -17,7 +17,7 @@ from kvdelta.engines.llamacpp.proxy.held import Held
 from kvdelta.engines.llamacpp.proxy.prompts import Ids
 from kvdelta.engines.llamacpp.proxy.saver import Job, Saver
 from kvdelta.engines.llamacpp.served import Offer, Served, Written
-from kvdelta.errors import KVDeltaError
+from kvdelta.errors import KVDeltaError, cause_of
 from kvdelta.io.mapped import Maps
 from kvdelta.store import Store
 from kvdelta.store.reports import Stats
@@ -29,10 +29,6 @@ _LOOKUP_SECONDS, _PAUSE_SECONDS = 5.0, 20.0  # A store that takes longer than th
 _STATS_SECONDS = 5.0
 
 _log = logging.getLogger(__name__)
-
-
-def cause_of(error: BaseException) -> str:
-    return str(error) if isinstance(error, KVDeltaError) else repr(error)
 
 
 @dataclass(eq=False)

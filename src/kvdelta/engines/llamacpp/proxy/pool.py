@@ -13,12 +13,12 @@ from kvdelta.engines.llamacpp import server, slots
 from kvdelta.engines.llamacpp.forms import Form
 from kvdelta.engines.llamacpp.proxy.costs import Costs
 from kvdelta.engines.llamacpp.proxy.held import Held
-from kvdelta.engines.llamacpp.proxy.keeper import Keeper, cause_of, discard
+from kvdelta.engines.llamacpp.proxy.keeper import Keeper, discard
 from kvdelta.engines.llamacpp.proxy.prompts import Ids
 from kvdelta.engines.llamacpp.proxy.saver import Job
 from kvdelta.engines.llamacpp.proxy.upstream import Caller, Refused
 from kvdelta.engines.llamacpp.served import Served
-from kvdelta.errors import EngineError, KVDeltaError
+from kvdelta.errors import EngineError, KVDeltaError, cause_of
 from kvdelta.io import files
 from kvdelta.io.mapped import Maps
 
@@ -196,16 +196,16 @@ class Pool:
         """Those that no request has. With `waits`, however many files are waiting already."""
         for slot in self.slots:
             if not slot.taken:
-                await self._save_unless_taken(slot, waits)
+                await self._lock_and_save(slot, waits)
 
     async def save_idle(self) -> None:
         patience = _LONGEST_UNSAVED_SECONDS if any(slot.taken for slot in self.slots) else _QUIET_SECONDS
         for slot in self.slots:
             if slot.unsaved and not slot.taken and time.monotonic() - slot.used > patience:
-                await self._save_unless_taken(slot, False)
+                await self._lock_and_save(slot, False)
                 await asyncio.to_thread(self.costs.remember)
 
-    async def _save_unless_taken(self, slot: Slot, waits: bool) -> None:
+    async def _lock_and_save(self, slot: Slot, waits: bool) -> None:
         async with slot.lock:
             await self.save(slot, waits=waits)
 

@@ -8,7 +8,7 @@ from importlib import resources
 import aiohttp
 from aiohttp import web
 
-from kvdelta.engines.llamacpp.proxy.front import Proxy, error_response
+from kvdelta.engines.llamacpp.proxy.front import Proxy, error_response, no_answer
 from kvdelta.engines.llamacpp.proxy.report import StoreFigures
 from kvdelta.engines.llamacpp.proxy.upstream import Refused
 from kvdelta.errors import EngineError
@@ -51,7 +51,7 @@ class Status:
             except EngineError as error:
                 if isinstance(error, Refused) and error.status == web.HTTPUnauthorized.status_code:
                     return error_response(error.status, "Give one of the server's API keys.")
-                return error_response(503, "llama-server does not answer. It may be starting: try again.")
+                return no_answer()
             response.headers.update(_HEADERS)
             return response
 

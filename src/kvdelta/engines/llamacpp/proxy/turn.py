@@ -12,13 +12,13 @@ from typing import Any
 from kvdelta.engines.llamacpp import server
 from kvdelta.engines.llamacpp.forms import TURNS_RECORDED
 from kvdelta.engines.llamacpp.proxy.held import UNSETTLED_TOKENS, Held
-from kvdelta.engines.llamacpp.proxy.keeper import Waiting, cause_of, discard
+from kvdelta.engines.llamacpp.proxy.keeper import Waiting, discard
 from kvdelta.engines.llamacpp.proxy.pool import Pool, Slot
 from kvdelta.engines.llamacpp.proxy.prompts import Ids, Prompt
 from kvdelta.engines.llamacpp.proxy.report import Record
 from kvdelta.engines.llamacpp.proxy.upstream import Caller
 from kvdelta.engines.llamacpp.served import Offer, Served
-from kvdelta.errors import EngineError, KVDeltaError
+from kvdelta.errors import EngineError, KVDeltaError, cause_of
 
 # Each dialect's name for the tokens that were reused, and the prefill's figures. In a string, the quotes are escaped.
 _FIGURES = re.compile(rb'"(cache_n|cached_tokens|cache_read_input_tokens|prompt_n|prompt_ms)":([0-9.]+)[,}]')
