@@ -63,6 +63,8 @@ def _serve(job: Path) -> None:
         began = time.perf_counter()
         outputs = engine.generate(prompts, sampling, lora_request=lora, use_tqdm=False)
         seconds, replies = time.perf_counter() - began, [output.outputs[0] for output in outputs]
+        while engine.llm_engine.engine_core.engine_core.scheduler.has_requests():  # As a server would go on stepping.
+            engine.llm_engine.step()
         results.append(
             {
                 "seconds": seconds,

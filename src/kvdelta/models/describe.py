@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -35,6 +36,10 @@ def narrowest(weights: Tensor) -> Tensor:
             if all(torch.equal(part.to(dtype).to(part.dtype), part) for part in (sample, weights)):
                 return weights.to(dtype)
     return weights
+
+
+def weight_digest(weights: Tensor) -> str:
+    return tensor_digest(narrowest(weights))
 
 
 def _sha256(value: Any) -> str:
@@ -91,7 +96,9 @@ def describe(model: Any, name: str) -> ModelInfo:
         raise ModelError(f"{name} is not a decoder-only transformers model. Pass one, as AutoModelForCausalLM loads.")
     fingerprint = _fingerprint(model)
     if model not in _described or _described[model][0] != fingerprint:
-        _described[model] = fingerprint, _describe(model, name)
+        if is_offloaded(model):
+            raise ModelError(f"Some of {name}'s weights are offloaded. Load it whole, or use Codec.from_pretrained.")
+        _described[model] = fingerprint, describe_weights(model, name, weight_digest)
     return _described[model][1]
 
 
@@ -108,14 +115,12 @@ def checkpoint_with_inactive_adapters(model: Any) -> str | None:
     everything = list(body.parameters())
     if len(everything) == len(adapters.active_weights(body, model)):
         return None
-    return _sha256(sorted(tensor_digest(narrowest(parameter)) for parameter in everything))
+    return _sha256(sorted(map(weight_digest, everything)))
 
 
-def _describe(model: Any, name: str) -> ModelInfo:
-    if is_offloaded(model):
-        raise ModelError(f"Some of {name}'s weights are offloaded. Load it whole, or use Codec.from_pretrained.")
+def describe_weights(model: Any, name: str, digest: Callable[[Tensor], str]) -> ModelInfo:
     active = adapters.active_weights(body_of(model), model)
-    weights = {key: tensor_digest(narrowest(parameter)) for key, parameter in active.items()}
+    weights = {key: digest(parameter) for key, parameter in active.items()}
     vocabulary = model.get_input_embeddings().weight.shape[0]
     checkpoint, identity = _sha256(sorted(weights.values())), _sha256([weights, _settings(model)])
     rope = rope_scaling(model, model.config.get_text_config())

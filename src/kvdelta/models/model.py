@@ -145,13 +145,28 @@ class Model:
     @functools.cached_property
     def info(self) -> ModelInfo:
         """The model's `ModelInfo`. It is cached on disk until the files change, so most runs load no weights."""
-        if memo := self._memo():
-            with contextlib.suppress(OSError, ValueError, VersionError):
-                return records.from_json(ModelInfo, memo.read_bytes())
         from kvdelta.models.describe import describe
 
-        info = describe(self.loaded, self.name)
-        if memo := self._memo():
+        return self._remembered(lambda: describe(self.loaded, self.name))
+
+    def info_without_weights(self) -> ModelInfo:
+        """`info`, with one weight in memory at a time. Files that transformers cannot load are known by their bytes."""
+        from kvdelta.models import weightless
+
+        load = functools.partial(load_model, self.name, self._dtype or "auto", self._revision)
+        try:
+            return self._remembered(lambda: weightless.describe_load(load, self.name))
+        except ModelError:
+            if not (path := checkpoint.local_folder(self.name, self._revision) or Path(self.name)).exists():
+                raise
+            return self._remembered(lambda: weightless.describe_files(path, self.name), "files")
+
+    def _remembered(self, describe: Callable[[], ModelInfo], kind: str = "") -> ModelInfo:
+        if memo := self._memo(kind):
+            with contextlib.suppress(OSError, ValueError, VersionError):
+                return records.from_json(ModelInfo, memo.read_bytes())
+        info = describe()
+        if memo := self._memo(kind):  # A model on the hub may only now have files.
             with contextlib.suppress(KVDeltaError):
                 files.make_folder(memo.parent)
                 files.write_bytes(memo, records.to_json(info).encode(), overwrite=True)
@@ -220,15 +235,15 @@ class Model:
 
         return checkpoint_with_inactive_adapters(self._loaded) if self._given else None
 
-    def _memo(self) -> Path | None:
+    def _memo(self, kind: str) -> Path | None:
         if self._given or not (folder := checkpoint.local_folder(self.name, self._revision)):
             return None
         try:
-            stats = [(path.name, path.stat()) for path in sorted(folder.iterdir()) if path.suffix in _MODEL_FILES]
+            stats = [(x.name, x.stat()) for x in sorted(folder.iterdir()) if kind or x.suffix in _MODEL_FILES]
         except OSError:
             return None
         signature = repr([self.name, *((name, s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for name, s in stats)])
-        signature += str(self._dtype or "")
+        signature += str(self._dtype or "") + kind
         return files.cache_folder() / "models" / f"{hashlib.sha256(signature.encode()).hexdigest()}.json"
 
 

@@ -1,4 +1,4 @@
-"""The queue behind `Store.put_later` and the vLLM connector's saves, which writes caches on a background thread."""
+"""The queue behind `Store.put_later`, which writes caches on a background thread."""
 
 import threading
 import warnings
@@ -42,11 +42,6 @@ class Background(ForkAware):
                 as_integers(ours).copy_(as_integers(theirs))
             copy.lineage = cache.lineage
             return self._start(size, copy, snapshots)
-
-    def offer(self, size: int, copy: Callable[[], KVCache]) -> "Future[Saved] | None":
-        """Queue the result of `copy()` without blocking. If `size` bytes do not fit, return None and copy nothing."""
-        with self._room:
-            return self._start(size, copy()) if self._has_room(size) else None
 
     def _has_room(self, size: int) -> bool:
         return not self._sizes or sum(self._sizes) + size <= self._max_bytes

@@ -209,18 +209,22 @@ class Store:
         if (cache.states or any(layer.window for layer in cache.attention)) and not method.recomputes:
             snapshots += [Snapshot.of(cache)] if len(cache) and cache.resumable() else []
             cache = rows_only(cache) if needs_checkpoints(cache) else cache
-        promised = self.codec.rung.provenance
+        return self._put(cache.tokens, cache, snapshots, continues=False)
+
+    def _put(self, ids: Tensor, cache: KVCache, snapshots: Sequence[Snapshot], *, continues: bool) -> Saved:
+        method, promised = self.codec.rung.method, self.codec.rung.provenance
 
         def run(write: Write) -> Saved:
             codec = self._learner.codec_for(write.root, cache) if method.learns else self.codec
             saving = Checkpoints(codec, snapshots, self._max_checkpoints) if snapshots else None
             source = CacheSource(codec, write, cache)
-            saved = write.run(cache.tokens, contents_of(cache), [codec.profile], source, cache, saving)
+            write.continues = continues
+            saved = write.run(ids, contents_of(cache), [codec.profile], source, cache, saving)
             if method.learns and saved.new_tokens and cache.attention:
                 self._learner.note(write.root, saved.new_tokens, write.coded_bytes / max(write.raw_bytes, 1))
             return saved
 
-        producer = cache.producer or self._producer(cache.dtype, len(cache))
+        producer = cache.producer or self._producer(cache.dtype, len(ids))
         return self._write(producer, cache.provenance if promised == "exact" else promised, run)
 
     def put_later(self, kv: KVCache, checkpoints: Sequence[KVCache | Snapshot] = ()) -> "Future[Saved]":
@@ -467,13 +471,24 @@ class Store:
         match = self._finder.unless_slower(match, start) if unless_slower else match
         return self._finder.restore(match, target, start, buffer)
 
+    def extend(self, tokens: Tokens, rows: KVCache, snapshots: Sequence[Snapshot], *, continues: bool) -> Saved:
+        """`put`, given only the last rows, as `rows_only` leaves them. Raises `Gap` if the store lacks earlier ones.
+
+        Args:
+            continues: Whether an earlier part of the same turn has been written.
+        """
+        return self._put(token_tensor(tokens), encoder_of(self.codec).adopt(rows), snapshots, continues=continues)
+
+    def set_prefill_rate(self, rate: float) -> None:
+        self._speeds.given_rate = rate
+
     def note_prefill(self, producer: Producer, start: int, stop: int, seconds: float) -> None:
         """Tell the store how long the engine took to compute these positions."""
         self._speeds.note_prefill(root_id(self.namespace, producer, "exact"), start, stop, seconds)
 
-    def note_config(self, producer: Producer, config: Any) -> None:
-        """Tell the store a model's config, or the path of its GGUF, for `auto` to fit with."""
-        self._learner.configs[root_id(self.namespace, producer, "exact")] = config
+    def note_config(self, producer: Producer | None, config: Any) -> None:
+        """Tell the store a model's config, or the path of its GGUF, for `auto` to fit with. None is any producer."""
+        self._learner.configs[root_id(self.namespace, producer, "exact") if producer else None] = config
 
     def is_learning(self) -> bool:
         """Whether some process is fitting a profile for `auto`, or coding chunks again with one."""
@@ -513,6 +528,10 @@ class Store:
     def match(self, tokens: Tokens, producer: Producer, provenance: Provenance | None = None) -> Match:
         """What `get` should return, from the index alone."""
         return self._match(tokens, None, producer, provenance)
+
+    def match_only(self, tokens: Tokens, producer: Producer, provenance: Provenance) -> Match:
+        """`match`, among caches of just this provenance."""
+        return self._finder.match([self._listed(producer, provenance)], token_tensor(tokens))
 
     def matched(self, tokens: Tokens, producer: Producer, provenance: Provenance | None = None) -> int:
         """How many tokens `get` should return, from the index alone."""

@@ -85,7 +85,9 @@ class Learner(ForkAware):
     def __init__(self, codec: Codec, parts: Parts, speeds: Speeds) -> None:
         self._base, self._parts, self._backend, self._speeds = codec, parts, parts.trie.backend, speeds
         self._codecs: dict[str, Codec] = {}  # By root.
-        self.configs: dict[str, Any] = {}  # By exact root: those of the models that its codec does not know.
+        self.configs: dict[
+            str | None, Any
+        ] = {}  # Of the models that its codec does not know, by exact root or for any.
         self.after_fork(True)
         self.watch_forks()
 
@@ -207,7 +209,7 @@ class Learner(ForkAware):
         entries = sampling.first_tokens(sampling.entries_under(self._parts.trie.survey(), root), count)
         held_out = sampling.first_tokens(entries, _HELD_OUT * sum(entry.stop - entry.start for entry in entries))
         link, model = trial.seconds_per_byte(storage, held_out), encoder_of(base).loader.model
-        config = model.config if model else self.configs.get(with_provenance(root, "exact"))
+        config = model.config if model else self.configs.get(with_provenance(root, "exact"), self.configs.get(None))
         prefill_rate = self._speeds.prefill_rate(root) or (lesson.choice.prefill_rate if lesson.choice else None)
         ratios: dict[Option, float] = {}
 

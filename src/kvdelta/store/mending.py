@@ -62,7 +62,8 @@ class Mender:
 
     def _recode(self, step: Step, cache: KVCache) -> bool:
         entry = step.entry
-        if step.stop < entry.stop or row_digest(cache, entry.start, entry.stop).hex() != entry.digest:
+        is_at_hand = cache.start <= entry.start and step.stop == entry.stop
+        if not is_at_hand or row_digest(cache, entry.start, entry.stop).hex() != entry.digest:
             return False
         blob = next(encoder_of(Codec()).chunk_frames(cache, [Chunk(entry.start, entry.stop)]))
         return self._upkeep.replace(entry, blob) is not None

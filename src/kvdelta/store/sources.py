@@ -6,7 +6,7 @@ from kvdelta.cache import KVCache, contents_of, copy_rows
 from kvdelta.cache.memory import allocate
 from kvdelta.cache.row_digests import row_digest
 from kvdelta.codec import Codec, alignment, encoder_of
-from kvdelta.errors import FrameError, ProfileError, VersionError
+from kvdelta.errors import FrameError, ProfileError, StoreError, VersionError
 from kvdelta.format import frame
 from kvdelta.format.frame import Frame
 from kvdelta.store import anchors
@@ -22,6 +22,14 @@ _FIRST_CHUNK_OF_BRANCH = 32
 _TOKENS_ALIGNED_AT_ONCE = 2048
 
 
+class Gap(StoreError):
+    """A write has only a sequence's last rows, and the store has too few of those before."""
+
+    def __init__(self, stored: int) -> None:
+        super().__init__(f"The store has only the first {stored:,} of the tokens that it builds on.")
+        self.stored = stored
+
+
 class CacheSource:
     def __init__(self, codec: Codec, write: Write, cache: KVCache) -> None:
         self._codec, self._write, self._cache = codec, write, cache
@@ -29,9 +37,11 @@ class CacheSource:
     def __call__(self, path: Sequence[Step]) -> Iterator[Coded] | None:
         """Frames for the tokens after the stored prefix `path`, or None if that prefix turned out to be damaged."""
         start, codec, cache = length_of(path), self._codec, self._cache
+        if start < cache.start:
+            raise Gap(start)
         if codec.rung.method.takes_reference:
             return self._with_deltas(path[-1] if path else None, start)
-        bounds = frame.chunk_bounds(start, len(cache))
+        bounds = frame.chunk_bounds(start, cache.stop)
         if path and start < path[-1].entry.stop and start + 2 * _FIRST_CHUNK_OF_BRANCH <= bounds[1]:
             bounds.insert(1, start + _FIRST_CHUNK_OF_BRANCH)
         if codec.bits and not codec.prediction.quantiser and start < frame.SINKS < min(bounds[1:], default=0):
@@ -55,8 +65,8 @@ class CacheSource:
         """
         cache, write = self._cache, self._write
         nearest = [last.entry] if last and last.stop < last.entry.stop else []
-        for first in range(start, len(cache), _TOKENS_ALIGNED_AT_ONCE):
-            part = cache.slice(first, min(first + _TOKENS_ALIGNED_AT_ONCE, len(cache)))
+        for first in range(start, cache.stop, _TOKENS_ALIGNED_AT_ONCE):
+            part = cache.slice(first, min(first + _TOKENS_ALIGNED_AT_ONCE, cache.stop))
             found = {entry.id: entry for entry in (*nearest, *anchors.find(write.trie, write.root, part.tokens))}
             usable = [(entry, rows) for entry in found.values() if (rows := self._reference(entry))]
             plan = alignment.plan(part, [rows for _, rows in usable])

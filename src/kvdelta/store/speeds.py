@@ -8,7 +8,7 @@ from typing import NamedTuple
 from kvdelta.store.entry import Step, with_provenance
 from kvdelta.store.trie import length_of
 
-_FEWEST_TOKENS, _FEWEST_BYTES = 64, 1_000_000  # A smaller prefill or restore is mostly fixed costs.
+FEWEST_TOKENS, _FEWEST_BYTES = 64, 1_000_000  # A smaller prefill or restore is mostly fixed costs.
 _DECAY = 0.8  # What the earlier prefills still count for, after each new one.
 # Attention doubles the cost of a token by about half this position in the smallest models, and later in larger ones.
 # So the prefill of a long prompt is overestimated from that of a short one, and a doubtful restore goes ahead.
@@ -48,7 +48,7 @@ class Speeds:
         self._restores: dict[str, list[tuple[float, float]]] = {}  # By rung: when, and the seconds for a raw byte.
 
     def note_prefill(self, root: str, start: int, stop: int, seconds: float) -> None:
-        if stop - start >= _FEWEST_TOKENS:
+        if stop - start >= FEWEST_TOKENS:
             new = stop - start, _work(start, stop), seconds
             old = self._seen(root) or _Prefills()
             self._prefills[with_provenance(root, "exact")] = _Prefills(
@@ -66,19 +66,19 @@ class Speeds:
         seen = self._seen(root)
         return self.given_rate or (seen.tokens / seen.seconds if seen else None)
 
+    def prefill_seconds(self, root: str, start: int, stop: int) -> float | None:
+        if self.given_rate:
+            return (stop - start) / self.given_rate
+        return _work(start, stop) * seen.seconds / seen.work if (seen := self._seen(root)) else None
+
     def why_skip(self, root: str, path: Sequence[Step], start: int) -> str | None:
         """The reason to prefill a path from `start` on instead of restoring it, if that is known to be quicker."""
-        (rung, size), stop, seen = _load(path, start), length_of(path), self._seen(root)
+        (rung, size), stop = _load(path, start), length_of(path)
         costs = [cost for when, cost in self._restores.get(rung, ()) if time.monotonic() - when < _KEPT_SECONDS]
         if len(costs) < 2:  # A first restore also loads the profile.
             return None
-        if self.given_rate:
-            prefill = (stop - start) / self.given_rate
-        elif seen:
-            prefill = _work(start, stop) * seen.seconds / seen.work
-        else:
-            return None
-        if (restore := min(costs) * size) <= prefill + _MARGIN_SECONDS:
+        prefill = self.prefill_seconds(root, start, stop)
+        if prefill is None or (restore := min(costs) * size) <= prefill + _MARGIN_SECONDS:
             return None
         return (
             f"the store has {stop - start:,} tokens, but restoring them would take about {restore:.2f} s, "

@@ -59,6 +59,7 @@ class Write:
         counts: Whether it is a conversation's own turn, from which eviction learns, and not a copy of one.
 
     Attributes:
+        continues: Set it for a later part of a turn, which is then not counted again.
         path, tokens: Once it has run: what the store then has of the cache.
         settled: How many of those tokens it had before.
     """
@@ -74,6 +75,7 @@ class Write:
         self._references: list[tuple[Entry, float]] = []
         self.coded_bytes = self.raw_bytes = 0  # Of its chunks.
         self._new_tokens = self._uncounted = 0
+        self.continues = False
 
     def run(
         self,
@@ -198,6 +200,8 @@ class Write:
     def _begin_turn(self, path: Sequence[Step], length: int) -> int:
         if not self._counts:
             return 1
+        if self.continues and path:
+            return path[-1].entry.turn
         if self._ghost:
             self.upkeep.chores.add(self._ghost.key, functools.partial(ghosts.remove, self.trie.backend, [self._ghost]))
         return begin_turn(self.upkeep.traffic, path, self._ghost, length, self.trie.clock())

@@ -1,1 +1,1 @@
-"""A KV connector for vLLM. Only `connector` imports vLLM."""
+"""A KV connector for vLLM. Only `connector` and `metrics` import vLLM."""

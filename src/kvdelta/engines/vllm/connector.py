@@ -3,165 +3,167 @@
 It only adapts vLLM's connector interface. The logic is in `planner` on the scheduler's side, and in `worker`.
 """
 
-from collections import Counter
+import functools
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorMetadata, KVConnectorRole
-from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
+from vllm.distributed import get_pp_group, get_tp_group
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.model_executor.models.utils import extract_layer_index
 
-from kvdelta.engines.vllm import layouts
-from kvdelta.engines.vllm.planner import Planner, Step
-from kvdelta.engines.vllm.settings import Settings, check_engine, varied
-from kvdelta.engines.vllm.worker import COUNTERS, Worker
-from kvdelta.kernels.elements import FORMAT_OF
-from kvdelta.store import Store
+from kvdelta.engines.vllm import layouts, startup
+from kvdelta.engines.vllm.groups import Group
+from kvdelta.engines.vllm.messages import Report, Shard, Step
+from kvdelta.engines.vllm.metrics import Metrics, Stats
+from kvdelta.engines.vllm.planner import Engine, Planner
+from kvdelta.engines.vllm.settings import Settings
+from kvdelta.engines.vllm.worker import Worker
 
 
 @dataclass
-class Metadata(KVConnectorMetadata):
+class Metadata(base.KVConnectorMetadata):
     step: Step
 
 
-class Stats(KVConnectorStats):
-    data: dict[str, float]
+@dataclass
+class WorkerMetadata(base.KVConnectorWorkerMetadata):
+    report: Report
 
-    def reset(self) -> None:
-        self.data = {}
-
-    def aggregate(self, other: "Stats") -> "Stats":
-        self.data = dict(Counter(self.data) + Counter(other.data))
-        return self
-
-    def reduce(self) -> dict[str, float]:
-        return {name: round(value, 3) for name, value in self.data.items()}
-
-    def is_empty(self) -> bool:
-        return not self.data
+    def aggregate(self, other: "WorkerMetadata") -> "WorkerMetadata":
+        return WorkerMetadata(self.report + other.report)
 
 
-class Metrics(KVConnectorPromMetrics):
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._counters = {
-            name: self._counter_cls(name=f"vllm:kvdelta_{name}", documentation=meaning, labelnames=self._labelnames)
-            for name, meaning in COUNTERS.items()
-        }
-
-    def observe(self, transfer_stats_data: dict[str, float], engine_idx: int = 0) -> None:
-        for name, value in transfer_stats_data.items():
-            self._counters[name].labels(*self.per_engine_labelvalues[engine_idx]).inc(value)
+@dataclass
+class Handshake(base.KVConnectorHandshakeMetadata):
+    shard: Shard
 
 
-class KVDeltaConnector(KVConnectorBase_V1):
+class KVDeltaConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        check_engine(vllm_config, kv_cache_config)
-        transfer, served = vllm_config.kv_transfer_config, vllm_config.model_config
+        startup.check_engine(vllm_config)
+        self._groups = [Group.of(group.kv_cache_spec) for group in kv_cache_config.kv_cache_groups]
+        transfer = vllm_config.kv_transfer_config
         transfer.kv_load_failure_policy = "recompute"  # A store may lose any chunk, and that must not fail a request.
-        self._settings = settings = Settings.read(transfer.kv_connector_extra_config)
-        self._model = settings.checkpoint(served)
-        self._block = kv_cache_config.kv_cache_groups[0].kv_cache_spec.block_size
-        self._worker: Worker | None = None
-        if role == KVConnectorRole.SCHEDULER:
-            dtype = getattr(torch, vllm_config.cache_config.cache_dtype, served.dtype)
-            producer = varied(
-                self._model.info.producer(FORMAT_OF[dtype].name, 0),
-                served=settings.model and served.model,
-                revision=served.revision,
-                quantization=served.quantization,
-                overrides=served.hf_overrides,
-                dummy=vllm_config.load_config.load_format == "dummy",
-                rope_length=self._model.info.rope and served.max_model_len,  # vLLM fixes the regime at start-up.
-            )
-            self._model.release()
-            store = Store(settings.store, **settings.store_options())
-            self._planner = Planner(
-                store,
-                producer,
-                self._block,
-                settings.provenance,
-                loads=transfer.is_kv_consumer,
-                saves=transfer.is_kv_producer,
-            )
+        self._settings = Settings.read(transfer.kv_connector_extra_config)
+        self._half: Planner | Worker | None = None
+        self._bad_blocks: set[int] = set()
+        self._emptied = False
 
     # The scheduler's side.
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Handshake]) -> None:
+        """Called once, when every rank has registered its cache."""
+        config, manager, transfer = self._vllm_config, self._kv_cache_manager, self._kv_transfer_config
+        shards, speculates = [metadata[rank].shard for rank in sorted(metadata)], bool(config.speculative_config)
+        engine = Engine(manager, self._groups, shards, transfer.is_kv_consumer, transfer.is_kv_producer, speculates)
+        self._half = self._planner = Planner(engine, startup.producer(config, self._settings), self._settings)
+        # vLLM has no hook before it empties its cache.
+        manager.reset_prefix_cache = functools.partial(self._reset_prefix_cache, manager.reset_prefix_cache)
 
     @property
     def requires_kv_delivery(self) -> bool:
         return False
 
-    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int, bool]:
-        """Loads are declared asynchronous, so a request waits for the outcome and never runs on a failed load."""
+    def on_new_request(self, request: Any) -> None:
+        self._planner.track(request)
+
+    def may_load_async(self, request: Any) -> bool:
+        return bool(self._kv_transfer_config.is_kv_consumer)
+
+    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
         count = self._planner.match(request, num_computed_tokens)
-        return count, count > 0
+        return count, bool(count)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        self._planner.allocated(request, blocks.get_block_ids()[0], num_external_tokens)
+        self._planner.allocated(request, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> Metadata:
-        return Metadata(self._planner.plan(scheduler_output.num_scheduled_tokens, self._blocks_of))
+        states = scheduler_output.kv_connector_block_state.boundary_state_offloads
+        return Metadata(self._planner.plan(scheduler_output.num_scheduled_tokens, states))
 
     def update_connector_output(self, connector_output: Any) -> None:
-        self._planner.failed(connector_output.invalid_block_ids)
+        if connector_output.kv_connector_worker_meta:
+            self._planner.hear(connector_output.kv_connector_worker_meta.report)
 
-    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, None]:
+    def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
         self._planner.finished(request.request_id)
         return False, None
 
+    def has_pending_block_frees(self) -> bool:
+        return self._planner.pins.free_blocks_soon
+
+    def has_pending_push_work(self) -> bool:
+        """Keeps the engine stepping, and awake, until the ranks have copied what is to be saved."""
+        return bool(self._planner.pins)
+
     def reset_cache(self) -> bool:
         """vLLM calls this around a weight update, after it tries to empty its own cache, even if that failed."""
-        # vLLM's reset fails while any block is in use, for example by a load.
-        emptied = bool(self._kv_cache_manager.usage == 0)
-        self._planner.reset(emptied)
-        return emptied
+        self._planner.reset(self._emptied)
+        return self._emptied
 
-    def _blocks_of(self, name: str) -> list[int]:
-        return list(self._kv_cache_manager.get_block_ids(name)[0])
+    def _reset_prefix_cache(self, reset: Any) -> bool:
+        self._emptied = self._planner.emptying(reset)
+        return self._emptied
 
     # The worker's side.
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
-        modules, layers, settings = self._vllm_config.compilation_config.static_forward_context, [], self._settings
-        for name in sorted(kv_caches, key=extract_layer_index):
-            if not modules[name].kv_sharing_target_layer_name:
-                layout = f"{modules[name].attn_backend.get_name()} {getattr(modules[name], 'isa', '')}".strip()
-                layers.append(layouts.pages(layout, kv_caches[name]))
-        with torch.inference_mode(False):  # Calibration may need gradients.
-            store = Store.for_model(
-                settings.store, self._model, settings.rung, small_model=settings.small_model, **settings.store_options()
-            )
-        self._worker = Worker(store, layers, self._block, settings)
+        config, names = self._vllm_config, sorted(kv_caches, key=lambda name: (extract_layer_index(name), name))
+        modules, settings = config.compilation_config.static_forward_context, self._settings
+        layers = layouts.paged_layers(names, kv_caches, modules, self._kv_cache_config)
+        rank = startup.Rank(get_tp_group().rank_in_group, get_pp_group().rank_in_group, names)
+        self._shard = startup.shard(config, self._kv_cache_config.kv_tp_replicas, rank, layers, settings)
+        by_block = len(self._groups) == 1 and not self._groups[0].needs_checkpoints
+        store = startup.open_store(config, layers, settings)
+        self._half = self._worker = Worker(store, layers, self._shard, settings, by_block=by_block)
+
+    def get_handshake_metadata(self) -> Handshake:
+        return Handshake(self._shard)
+
+    def unregister_kv_caches(self) -> None:
+        self._worker.wait_for_copies()
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return True
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        if self._worker and self.has_connector_metadata():
-            self._worker.load(self._get_connector_metadata().step.loads)
+        if self.has_connector_metadata():
+            self._worker.load(self._get_connector_metadata().step)
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """Nothing to wait for: a request is scheduled only after its whole load has finished."""
 
     def save_kv_layer(self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: Any, **kwargs: Any) -> None:
-        """Nothing is saved layer by layer: `wait_for_save` copies all layers once the forward pass has ended."""
+        """Nothing is saved layer by layer: `wait_for_save` has all layers copied once the forward pass has ended."""
 
     def wait_for_save(self) -> None:
-        if self._worker and self.has_connector_metadata():
-            self._worker.save(self._get_connector_metadata().step.saves)
+        if self.has_connector_metadata():
+            self._worker.save(self._get_connector_metadata().step)
 
-    def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str] | None]:
-        return None, self._worker.take_finished_loads() if self._worker else None
+    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
+        ended = self._worker.take_ended(finished_req_ids)
+        self._bad_blocks |= ended.bad_blocks
+        return base.KVConnectorTransferResults(finished_recving=ended.requests, failed_recving=ended.failed)
 
     def get_block_ids_with_load_errors(self) -> set[int]:
-        return self._worker.take_failed_blocks() if self._worker else set()
+        blocks, self._bad_blocks = self._bad_blocks, set()
+        return blocks
+
+    def build_connector_worker_meta(self) -> WorkerMetadata | None:
+        return WorkerMetadata(report) if (report := self._worker.take_report()) else None
+
+    # Both sides.
 
     def get_kv_connector_stats(self) -> Stats | None:
-        counts = self._worker.take_counts() if self._worker else None
+        counts = self._half.take_counts() if self._half else None
         return Stats(counts) if counts else None
 
     def shutdown(self) -> None:
-        if self._worker:
-            self._worker.close()
+        if self._half:
+            self._half.close()
 
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, float] | None = None) -> Stats:

@@ -1,66 +1,76 @@
-"""Copying between vLLM's paged KV blocks and a `KVCache`, for each attention back end's memory layout.
+"""Where each attention back end keeps a layer's rows in vLLM's paged memory, and what a rank holds of the model.
 
-vLLM gives each layer as a tensor of nominal shape [blocks, heads, slots, 2 * dim].
+vLLM gives an attention layer as a tensor of nominal shape [blocks, heads, slots, channels].
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from kvdelta.cache import KVCache
+from kvdelta.engines.vllm.groups import Group
+from kvdelta.engines.vllm.pages import PagedLayer
 from kvdelta.errors import EngineError
-from kvdelta.kernels.elements import FORMAT_OF, as_integers
+from kvdelta.kernels.elements import FORMAT_OF
 
-Pages = tuple[Tensor, Tensor]  # Views of a layer's keys and values, each [blocks, heads, slots, dim].
-
-
-def _side_by_side(layer: Tensor) -> Pages:
-    """Keys and values are the halves of the last dimension. Views work whether heads or slots are outermost."""
-    keys, values = layer.chunk(2, 3)
-    return keys, values
+_FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+_CPU = ("CPU_ATTN vec", "CPU_ATTN vec16")
+_LATENT = ("CPU_MLA", "CUTLASS_MLA", "FLASH_ATTN_MLA", "FLASHINFER_MLA", "FLASHMLA", "TRITON_MLA")
 
 
-def _cpu(layer: Tensor) -> Pages:
+def _side_by_side(layer: Tensor, module: Any) -> dict[str, Tensor]:
+    """Keys and then values fill the last dimension. Views work whether heads or slots are outermost."""
+    return {"keys": layer[..., : module.head_size], "values": layer[..., module.head_size :]}
+
+
+def _cpu(layer: Tensor, module: Any) -> dict[str, Tensor]:
     """In memory, a block's head is its keys as [dim, slots], and then its values as [slots, dim]."""
     blocks, heads, slots, both = layer.shape
     keys, values = layer.view(blocks, heads, 2, slots * both // 2).unbind(2)
-    return keys.unflatten(2, (-1, slots)).transpose(2, 3), values.unflatten(2, (slots, -1))
+    return {"keys": keys.unflatten(2, (-1, slots)).transpose(2, 3), "values": values.unflatten(2, (slots, -1))}
 
 
-_LAYOUTS: dict[str, Callable[[Tensor], Pages]] = {
-    "CPU_ATTN vec": _cpu,
-    "CPU_ATTN vec16": _cpu,
-    "FLASH_ATTN": _side_by_side,
-    "FLASHINFER": _side_by_side,
-    "TRITON_ATTN": _side_by_side,
+def _latent(layer: Tensor, module: Any) -> dict[str, Tensor]:
+    """The rotated channels follow the latent. Predictors want them first, and some models have none."""
+    parts = {"rope": layer[..., module.kv_lora_rank :], "latent": layer[..., : module.kv_lora_rank]}
+    return {name: part for name, part in parts.items() if part.shape[3]}
+
+
+_LAYOUTS: dict[str, Callable[[Tensor, Any], dict[str, Tensor]]] = {
+    **dict.fromkeys(_CPU, _cpu),
+    **dict.fromkeys(("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN"), _side_by_side),
+    **dict.fromkeys(_LATENT, _latent),
 }
 
 
-def pages(layout: str, layer: Tensor) -> Pages:
-    if layout not in _LAYOUTS or layer.ndim != 4 or layer.dtype not in FORMAT_OF or layer.dtype.itemsize == 1:
+def paged_layers(names: Sequence[str], tensors: Mapping[str, Tensor], modules: Any, config: Any) -> list[PagedLayer]:
+    """The named layers that have a cache of their own. `config` is vLLM's `KVCacheConfig`."""
+    placed = {name: index for index, group in enumerate(config.kv_cache_groups) for name in group.layer_names}
+    layers = []
+    for name in names:
+        if not getattr(module := modules[name], "kv_sharing_target_layer_name", None):
+            group = Group.of(config.kv_cache_groups[placed[name]].kv_cache_spec)
+            if group.is_state:
+                states = {f"state_{index}": part for index, part in enumerate(module.kv_cache)}
+                layers.append(PagedLayer(placed[name], group, states))
+            else:
+                layers.append(PagedLayer(placed[name], group, *_rows(tensors[name], module)))
+    return layers
+
+
+def _rows(layer: Tensor, module: Any) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Its parts, and their scales."""
+    layout = f"{module.get_attn_backend().get_name()} {getattr(module, 'isa', '')}".strip()
+    kind = getattr(module, "kv_cache_dtype", "auto")
+    is_fp8 = kind in _FP8 and layer.dtype.itemsize == 1 and layout not in _CPU
+    if layout not in _LAYOUTS or layer.ndim != 4 or not (is_fp8 or (layer.dtype in FORMAT_OF and layer.itemsize > 1)):
         raise EngineError(
-            f"kvdelta does not know where the attention back end {layout} keeps a {layer.dtype} cache of shape "
-            f"{list(layer.shape)}. Use an unquantised cache, and one of {', '.join(_LAYOUTS)}."
+            f"kvdelta does not know where the attention back end {layout} keeps a cache of type {kind} and shape "
+            f"{list(layer.shape)}. Use --kv-cache-dtype auto (or fp8, on a GPU), and one of {', '.join(_LAYOUTS)}."
         )
-    return _LAYOUTS[layout](layer)
-
-
-def gather(layers: Sequence[Pages], blocks: Sequence[int], tokens: Sequence[int]) -> KVCache:
-    """Copy whole blocks into a `KVCache`. It is in host memory, since vLLM has reserved the GPU's memory."""
-    index = torch.tensor(blocks, device=layers[0][0].device)
-
-    def rows(part: Tensor) -> Tensor:
-        return as_integers(part)[index].transpose(0, 1).flatten(1, 2).cpu().view(part.dtype)
-
-    return KVCache(tokens, [rows(keys) for keys, _ in layers], [rows(values) for _, values in layers])
-
-
-def scatter(layers: Sequence[Pages], blocks: Sequence[int], kv: KVCache, offset: int = 0) -> None:
-    """Copy `kv` into these blocks, leaving their first `offset` slots as they are."""
-    device, size = layers[0][0].device, layers[0][0].shape[2]
-    places = torch.arange(offset, offset + len(kv), device=device)
-    block, slot = torch.tensor(blocks, device=device)[places // size], places % size
-    for parts, rows in zip(layers, zip(kv.keys, kv.values, strict=True), strict=True):
-        for part, new in zip(parts, rows, strict=True):
-            as_integers(part)[block, :, slot] = as_integers(new).to(device).transpose(0, 1)
+    if not is_fp8:
+        return _LAYOUTS[layout](layer, module), {}
+    parts = _LAYOUTS[layout](layer.view(_FP8[kind]), module)
+    scales = {name: module._v_scale if name == "values" else module._k_scale for name in parts}
+    return parts, {name: scale.detach().to("cpu", torch.float32, copy=True).flatten() for name, scale in scales.items()}

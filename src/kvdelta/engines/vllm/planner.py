@@ -1,92 +1,153 @@
-"""The scheduler's half of the vLLM connector: it decides which blocks to load and which prompts to save.
+"""The scheduler's half of the vLLM connector: it follows requests, and decides which blocks to load.
 
-Each engine step's decisions go to `worker` as a `Step`.
+It never waits for the store. Each engine step's decisions go to every rank's `worker` as a `Step`.
 """
 
 import secrets
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, get_args
 
 from kvdelta.cache import Producer, Provenance
-from kvdelta.engines.vllm.settings import Adapters, varied
+from kvdelta.engines.vllm.costs import Costs
+from kvdelta.engines.vllm.groups import Group, pick
+from kvdelta.engines.vllm.lookups import Hit, Lookup, Lookups
+from kvdelta.engines.vllm.messages import Report, Shard, Step, Transfer
+from kvdelta.engines.vllm.pins import Pins
+from kvdelta.engines.vllm.saving import Saving, StateBlock, Tracked, row_block
+from kvdelta.engines.vllm.settings import Adapters, Settings, varied
+from kvdelta.errors import EngineError
 from kvdelta.store import Store
 
 
 @dataclass(frozen=True)
-class Transfer:
-    producer: Producer
-    tokens: list[int]  # From the sequence's start to the end of the last block.
-    blocks: list[int]  # The ids of the blocks to transfer: the sequence's last ones, or all of them.
+class Engine:
+    """What the planner needs to know of vLLM."""
+
+    manager: Any  # Its `KVCacheManager`.
+    groups: Sequence[Group]
+    shards: Sequence[Shard]  # One for each rank.
+    loads: bool = True
+    saves: bool = True
+    speculates: bool = False
 
 
 @dataclass
-class Step:
-    loads: dict[str, Transfer] = field(default_factory=dict)  # By request.
-    saves: list[Transfer] = field(default_factory=list)
-
-
-@dataclass
-class _Tracked:
-    request: Any
-    producer: Producer
-    held: int = 0  # The length of the prefix that vLLM's own cache holds.
-    stored: int = 0  # The length of the prefix that the store holds, rounded down to whole blocks.
-    looked_up: bool = False  # Saves repeated look-ups: vLLM asks again in every step while a request waits for room.
-    loaded: Sequence[int] = ()
-    failed: bool = False
+class _Load:
+    hit: Hit
+    start: int
+    ranks: list[tuple[int, float]] = field(default_factory=list)  # How far each got, and in how many seconds.
 
 
 class Planner:
-    def __init__(
-        self, store: Store, producer: Producer, block: int, provenance: Provenance, *, loads: bool, saves: bool
-    ) -> None:
-        self._store, self._producer, self._block, self._provenance = store, producer, block, provenance
-        self._loads, self._saves, self._adapters = loads, saves, Adapters()
-        self._requests: dict[str, _Tracked] = {}
-        self._step = Step()
+    def __init__(self, engine: Engine, producer: Producer, settings: Settings) -> None:
+        self._engine, self._producer, self._accepted = engine, producer, settings.provenance
+        rung, order = settings.parsed_rung, get_args(Provenance)
+        asked = list(dict.fromkeys([*order[: order.index(self._accepted) + 1], rung.provenance]))
+        self._block, self._adapters = row_block(engine.groups), Adapters()
+        self._lookups = Lookups(Store(settings.store, **settings.store_options()), asked, self._block)
+        skips = bool(rung.method.learns) and engine.saves and not settings.wait_for_save
+        self._costs = Costs(settings.prefill_rate, skips=skips)
+        self.pins = Pins(engine.manager.block_pool, len(engine.shards))
+        self._saving = Saving(engine.manager, engine.groups, self.pins, rung, speculates=engine.speculates)
+        self._requests: dict[str, Tracked] = {}
+        self._offers: dict[str, Hit] = {}  # By request, as are the next.
+        self._loading: dict[str, _Load] = {}
+        self._step, self._counts = Step(), Counter[str]()
         self._suspended = False
 
-    def match(self, request: Any, held: int) -> int:
-        """How many tokens can be loaded after those that vLLM holds. The last token is left to run."""
-        if (tracked := self._track(request)) is None or tracked.failed:
+    def track(self, request: Any) -> Tracked | None:
+        """Start its look-up. None if it must bypass the store.
+
+        It must if its tokens and known weights do not determine its cache (multimodal input, prompt embeddings, a
+        session whose tokens vLLM may trim, or an unidentified LoRA adapter), or while a reset has suspended the store.
+        """
+        if request.request_id not in self._requests:
+            if self._suspended or request.mm_features or request.prompt_embeds is not None or request.resumable:
+                return None
+            adapter = request.lora_request and self._adapters.digest(request.lora_request)
+            if request.lora_request and not adapter:
+                return None
+            producer = varied(self._producer, salt=request.cache_salt, adapter=adapter)
+            self._requests[request.request_id] = Tracked(request, producer, self._look_up(request, producer))
+        return self._requests[request.request_id]
+
+    def match(self, request: Any, held: int) -> int | None:
+        """How many tokens can be loaded after those that vLLM holds, or None to be asked again."""
+        self._offers.pop(request.request_id, None)
+        if (tracked := self.track(request)) is None:
             return 0
-        if not tracked.looked_up:
-            matched = self._store.matched(list(request.all_token_ids), tracked.producer, self._provenance)
-            tracked.stored, tracked.looked_up = self._whole(matched), True
-        tracked.held, most = held, self._whole(len(request.all_token_ids) - 1)
-        return max(min(tracked.stored, most) - held, 0) if self._loads else 0
+        tracked.held, tracked.is_running, limit = held, False, request.num_tokens - 1  # The last token is left to run.
+        if tracked.has_failed:
+            return 0
+        if tracked.is_admitted:
+            tracked.lookup, tracked.is_admitted = self._look_up(request, tracked.producer), False
+        if not tracked.lookup.done:
+            return None if tracked.lookup.age < self._costs.patience(held, limit) else 0
+        # vLLM ends a step at this boundary, and offers the state there.
+        request.shared_prefix_boundary = request.shared_prefix_boundary or self._saving.branch(tracked)
+        if not self._engine.loads or (hit := tracked.lookup.hit(limit, self._accepted)).length <= held:
+            return 0
+        self._offers[request.request_id] = hit
+        return 0 if self._costs.loses(hit, held) else hit.length - held
 
-    def allocated(self, request: Any, blocks: Sequence[int], count: int) -> None:
+    def allocated(self, request: Any, count: int) -> None:
         """Queue a load of `count` tokens, now that vLLM has allocated the request's blocks."""
-        if tracked := self._requests.get(request.request_id):
-            stop, tracked.looked_up = tracked.held + count, False
-            tracked.loaded = loaded = list(blocks[tracked.held // self._block : stop // self._block])
-            if loaded:
-                tokens = list(request.all_token_ids[:stop])
-                self._step.loads[request.request_id] = Transfer(tracked.producer, tokens, loaded)
+        name = request.request_id
+        hit, tracked = self._offers.pop(name, None), self._requests.get(name)
+        if not tracked or tracked.is_admitted:
+            return
+        tracked.is_admitted = True
+        if not (hit and count):
+            self._step.misses.append(request.num_tokens)
+            self._counts["skipped_loads"] += hit is not None
+            return
+        start, stop = tracked.held, tracked.held + count
+        wanted = [group.indices(start, stop) for group in self._engine.groups]
+        if (blocks := pick(self._engine.manager.get_block_ids(name), wanted)) is None:
+            raise EngineError("vLLM allocated other blocks than a load needs. Use a release that kvdelta supports.")
+        tokens = list(request.all_token_ids[:stop])
+        self._step.loads.append(Transfer(name, tracked.producer, hit.provenance, tokens, start, blocks))
+        self._loading[name] = _Load(hit, start)
+        self._saving.note_load(hit.provenance)
 
-    def plan(self, scheduled: Mapping[str, int], blocks_of: Callable[[str], Sequence[int]]) -> Step:
-        """A prompt is saved in the step that computes its last whole block, however it was chunked or preempted."""
-        step, self._step = self._step, Step()
+    def plan(self, scheduled: Mapping[str, int], states: Mapping[str, Sequence[StateBlock]] | None = None) -> Step:
+        """`scheduled` is how many tokens each request computes in this step, and `states` what vLLM offers of it."""
+        step, self._step, spans = self._step, Step(), list[tuple[int, int]]()
         for name, count in scheduled.items():
-            if self._saves and (tracked := self._requests.get(name)):
-                request = tracked.request
-                stop = self._whole(request.num_prompt_tokens)
-                if tracked.stored < stop <= request.num_computed_tokens + count:
-                    blocks = list(blocks_of(name)[: stop // self._block])
-                    step.saves.append(Transfer(tracked.producer, list(request.all_token_ids[:stop]), blocks))
-                    tracked.stored = stop
+            start = 0
+            if tracked := self._requests.get(name):
+                start, tracked.is_running = tracked.request.num_computed_tokens, True
+                if self._engine.saves:
+                    self._saving.computes(tracked, start + count, (states or {}).get(name, ()))
+            spans.append((start, start + count))
+        step.saves, step.timed = self._saving.take(), self._costs.step_begins(spans)
+        step.prefill_rate = self._costs.take_prefill_rate()
         return step
 
-    def failed(self, blocks: Collection[int]) -> None:
-        """Note blocks that failed to load. vLLM recomputes them, and their requests are saved anew but never loaded."""
-        for tracked in self._requests.values() if blocks else ():
-            if any(block in blocks for block in tracked.loaded):
-                tracked.failed, tracked.stored = True, 0
+    def hear(self, report: Report) -> None:
+        self.pins.copied(report.copied)
+        self._costs.steps_ended(report.timed)
+        for name, stored in report.unsaved:
+            if (tracked := self._requests.get(name)) and tracked.stored is not None:
+                tracked.stored = min(tracked.stored, stored)
+        for name, reached, seconds in report.loaded:
+            self._loading[name].ranks.append((reached, seconds))
+            if len(self._loading[name].ranks) == len(self._engine.shards):
+                self._load_ended(self._loading.pop(name), self._requests.get(name))
 
     def finished(self, name: str) -> None:
-        self._requests.pop(name, None)
+        self._offers.pop(name, None)
+        if tracked := self._requests.pop(name, None):
+            if self._engine.saves and tracked.is_running and tracked.request.num_computed_tokens:
+                self._saving.finishes(tracked)
+            tracked.lookup.cancel()
+
+    def emptying(self, reset_prefix_cache: Callable[[], bool]) -> bool:
+        """Run vLLM's reset of its own cache, which fails while any block is in use. A save's blocks do not count."""
+        self._saving.drop_queued()  # The engine may sleep, and lose its blocks' contents, before its next step.
+        return self.pins.lifted(reset_prefix_cache)
 
     def reset(self, emptied: bool) -> None:
         """The weights may change, and nothing says to what. So go on under a key that no other process has.
@@ -101,21 +162,25 @@ class Planner:
         self._suspended = not emptied
         self._requests.clear()
 
-    def _whole(self, tokens: int) -> int:
-        return tokens // self._block * self._block
+    def take_counts(self) -> dict[str, float]:
+        counts, self._counts = self._counts, Counter()
+        return dict(+counts)
 
-    def _track(self, request: Any) -> _Tracked | None:
-        """The request's state, or None if it must bypass the store.
+    def close(self) -> None:
+        self._lookups.close()
 
-        It must if its tokens and known weights do not determine its cache (multimodal input, prompt embeddings or an
-        unidentified LoRA adapter), or while the store is suspended after a reset.
-        """
-        if request.request_id not in self._requests:
-            if self._suspended or request.mm_features or request.prompt_embeds is not None:
-                return None
-            adapter = request.lora_request and self._adapters.digest(request.lora_request)
-            if request.lora_request and not adapter:
-                return None
-            producer = varied(self._producer, salt=request.cache_salt, adapter=adapter)
-            self._requests[request.request_id] = _Tracked(request, producer)
-        return self._requests[request.request_id]
+    def _look_up(self, request: Any, producer: Producer) -> Lookup:
+        ranks = [varied(producer, **shard.variation) for shard in self._engine.shards if not shard.is_replica]
+        return self._lookups.start(list(request.all_token_ids), ranks)
+
+    def _load_ended(self, load: _Load, tracked: Tracked | None) -> None:
+        """vLLM computes what a load did not bring. That request is then saved anew, and never offered another."""
+        reached, seconds = min(each for each, _ in load.ranks), max(each for _, each in load.ranks)
+        self._counts.update(
+            {"loads": reached > load.start, "loaded_tokens": reached - load.start, "load_seconds": seconds}
+        )
+        if reached == load.hit.length:
+            self._costs.note_load(load.hit, load.start, seconds)
+        elif tracked:
+            tracked.has_failed, tracked.stored, tracked.planned = True, 0, 0
+            self._counts["failed_loads"] += 1

@@ -10,19 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from kvdelta.cache import Producer, Provenance
-from kvdelta.errors import EngineError, UsageError
+from kvdelta.errors import UsageError
 from kvdelta.format.digests import file_digest
 from kvdelta.io import files, units
 from kvdelta.models.model import Model
 from kvdelta.predictors.rung import Rung
 
-_CACHE_DTYPES = ("auto", "bfloat16", "float16")  # Those of `--kv-cache-dtype` that kvdelta reads.
-
 
 @dataclass(frozen=True)
 class Settings:
     store: str | list[str] = dataclasses.field(default_factory=lambda: str(files.cache_folder() / "store"))
-    rung: str = "linear"
+    rung: str = "auto"
     model: str | None = None  # The checkpoint for the predictor, if transformers cannot load the one that vLLM serves.
     small_model: str | None = None
     namespace: str = ""
@@ -30,6 +28,7 @@ class Settings:
     max_bytes: int | str | None = None
     max_pending_bytes: int | str = "1GB"
     wait_for_save: bool = False
+    prefill_rate: float | None = None  # In tokens per second, in place of the measured one.
 
     @classmethod
     def read(cls, given: Mapping[str, Any]) -> "Settings":
@@ -38,6 +37,7 @@ class Settings:
             "max_bytes": int | str,
             "max_pending_bytes": int | str,
             "wait_for_save": bool,
+            "prefill_rate": int | float,
         }
         known = [field.name for field in dataclasses.fields(cls)]
         for name, value in given.items():
@@ -54,7 +54,15 @@ class Settings:
 
     @property
     def provenance(self) -> Provenance:
-        return self.accept or Rung.parse(self.rung).provenance
+        return self.accept or self.parsed_rung.provenance
+
+    @property
+    def parsed_rung(self) -> Rung:
+        return Rung.parse(self.rung)
+
+    @property
+    def pending_limit(self) -> float:
+        return float(self.store_options()["max_pending_bytes"])
 
     def checkpoint(self, served: Any) -> Model:
         """The model that the predictor uses and that caches are keyed by. `served` is vLLM's `ModelConfig`."""
@@ -65,30 +73,9 @@ class Settings:
 
     def store_options(self) -> dict[str, Any]:
         sizes = {"max_bytes": self.max_bytes, "max_pending_bytes": self.max_pending_bytes}
-        return {"namespace": self.namespace} | {
+        return {"namespace": self.namespace, "prefill_rate": self.prefill_rate} | {
             k: units.parse_size(v) if isinstance(v, str) else v for k, v in sizes.items()
         }
-
-
-def check_engine(config: Any, cache_config: Any) -> None:
-    """Refuse at start-up what would otherwise be stored wrongly."""
-    parallel = config.parallel_config
-    for name in ("tensor", "pipeline", "decode_context", "prefill_context"):
-        if getattr(parallel, f"{name}_parallel_size", 1) > 1:
-            raise EngineError(
-                f"kvdelta cannot serve {name.replace('_', ' ')} parallelism: it predicts each channel from the token's "
-                "others, and no rank holds them all. Use one rank for each replica."
-            )
-    kinds = [type(group.kv_cache_spec).__name__ for group in cache_config.kv_cache_groups]
-    if kinds != ["FullAttentionSpec"]:
-        raise EngineError(
-            f"kvdelta needs every layer to keep every token's keys and values, not {', '.join(kinds)}. Remove the "
-            "connector."
-        )
-    if config.cache_config.cache_dtype not in _CACHE_DTYPES:
-        raise EngineError(
-            f"kvdelta cannot read vLLM's {config.cache_config.cache_dtype} cache. Use --kv-cache-dtype auto."
-        )
 
 
 def varied(producer: Producer, **changes: object) -> Producer:

@@ -1,127 +1,190 @@
-"""The worker's half of the vLLM connector: it moves rows between vLLM's blocks and the store, as `planner` decided."""
+"""A rank's half of the vLLM connector. It moves rows between its blocks and the store, as `planner` decided.
 
-import functools
+The model's thread only hands out work and collects what has ended. Other threads do the rest, on streams of their own.
+"""
+
+import contextlib
+import dataclasses
 import threading
 import time
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
 
-from kvdelta.cache import KVCache, Provenance, Shape, worst
-from kvdelta.codec import encoder_of
-from kvdelta.engines.vllm import layouts
-from kvdelta.engines.vllm.layouts import Pages
-from kvdelta.engines.vllm.planner import Transfer
-from kvdelta.engines.vllm.settings import Settings
-from kvdelta.errors import EngineError, KVDeltaError, StoreWarning
+import torch
+
+from kvdelta.cache import KVCache
+from kvdelta.engines.vllm.messages import Report, Save, Shard, Step, Transfer
+from kvdelta.engines.vllm.pages import Gathering, PagedLayer, Scattering
+from kvdelta.engines.vllm.settings import Settings, varied
+from kvdelta.errors import StoreWarning, cause_of
+from kvdelta.kernels.threads import use_one_thread
 from kvdelta.store import Store
-from kvdelta.store.background import Background
-from kvdelta.store.writer import Saved
+from kvdelta.store.snapshots import Snapshot
+from kvdelta.store.sources import Gap
 
-COUNTERS = {
-    "loads": "Prefixes loaded",
-    "loaded_tokens": "Tokens loaded",
-    "loaded_bytes": "Bytes of cache loaded, as restored",
-    "load_seconds": "Time spent loading",
-    "failed_loads": "Loads that fell back to recomputation",
-    "saved_tokens": "Tokens added to the store",
-    "saved_bytes": "Bytes added to the store",
-    "save_seconds": "Time spent saving, in the background",
-    "dropped_saves": "Prompts that were not saved, because the queue was full or the store failed",
-}
+T = TypeVar("T", bound=Transfer)
+
+_LOADERS = 2  # So that a short load need not wait for a long one. Each has a buffer of 1,024 tokens.
+
+
+class Ended(NamedTuple):
+    """Loads that have ended, in vLLM's terms."""
+
+    requests: set[str]
+    failed: set[str]  # Those of them that must start again.
+    bad_blocks: set[int]  # Of those that keep what came before these blocks.
 
 
 class Worker:
-    def __init__(self, store: Store, layers: Sequence[Pages], block: int, settings: Settings) -> None:
-        self._store, self._layers, self._block, self._settings = store, layers, block, settings
-        if (slots := layers[0][0].shape[2]) != block:
-            raise EngineError(f"The attention back end splits vLLM's blocks of {block}. Use --block-size {slots}.")
-        self._shapes = tuple(Shape(k.shape[1], k.shape[3], v.shape[1], v.shape[3]) for k, v in layers)
-        if encoder_of(store.codec).shapes not in (None, self._shapes):
-            raise EngineError(
-                "vLLM's layers are not those of the checkpoint. Turn speculative decoding off, or use the static rung."
-            )
-        self._bytes_per_token = sum(shape.channels for shape in self._shapes) * layers[0][0].dtype.itemsize
-        self._background = Background(self._put, settings.store_options()["max_pending_bytes"])
-        self._counts, self._lock = Counter[str](), threading.Lock()
-        self._failed: set[int] = set()
-        self._finished: set[str] = set()
-        # The worst provenance loaded so far, which every later save is marked with. Rows computed on top of inexact
-        # ones are inexact, and vLLM shares blocks between requests.
-        self._provenance: Provenance = "exact"
+    """`by_block` says whether vLLM can keep part of a failed load, which it can with one group of full layers."""
 
-    def load(self, transfers: Mapping[str, Transfer]) -> None:
-        self._finished.update(transfers)
-        for transfer in transfers.values():
-            began, start = time.perf_counter(), len(transfer.tokens) - len(transfer.blocks) * self._block
-            stop = self._load(transfer, start)
-            if count := (stop - start) // self._block:
-                tokens = count * self._block
-                self._count(loads=1, loaded_tokens=tokens, loaded_bytes=tokens * self._bytes_per_token)
-            if count < len(transfer.blocks):
-                self._failed.update(transfer.blocks[count:])
-                self._count(failed_loads=1)
-            self._count(load_seconds=time.perf_counter() - began)
+    def __init__(
+        self, store: Store, layers: Sequence[PagedLayer], shard: Shard, settings: Settings, *, by_block: bool
+    ) -> None:
+        self._store, self._layers, self._shard, self._settings = store, layers, shard, settings
+        self._by_block, self._device = by_block, layers[0].sample.device
+        self._runtime: Any = torch.get_device_module(self._device)
+        self._loaders = ThreadPoolExecutor(_LOADERS, "kvdelta-load", use_one_thread)
+        self._copier = ThreadPoolExecutor(1, "kvdelta-copy", use_one_thread)
+        self._writer = ThreadPoolExecutor(1, "kvdelta-put", use_one_thread)
+        self._loads: dict[str, tuple[Transfer, Future[tuple[int, float]]]] = {}  # By request.
+        self._unwanted: set[str] = set()
+        self._lock = threading.Lock()  # For what follows.
+        self._report, self._counts, self._pending_bytes = Report(), Counter[str](), 0
 
-    def save(self, transfers: Sequence[Transfer]) -> None:
-        """Copy the blocks out of vLLM, and queue them for the background thread. A full queue drops the save."""
-        for transfer in transfers:
-            copy = functools.partial(self._copy, transfer)
-            if not self._background.offer(self._bytes_per_token * len(transfer.tokens), copy):
-                self._count(dropped_saves=1)
-            elif self._settings.wait_for_save:
-                self._background.flush()
+    def load(self, step: Step) -> None:
+        for load in step.loads:
+            self._loads[load.request] = load, self._loaders.submit(self._load, self._own(load), self._mark())
+        for asked in step.misses:
+            self._store.note_miss(asked)
+        if step.prefill_rate:
+            self._store.set_prefill_rate(step.prefill_rate)
 
-    def take_finished_loads(self) -> set[str]:
-        """The ids of the requests whose loads have ended since the last call, including loads that failed."""
-        finished, self._finished = self._finished, set()
-        return finished
+    def save(self, step: Step) -> None:
+        """After the forward pass has been launched. A save that does not fit in the queue is dropped."""
+        self._tell(Report(timed=[] if step.timed is None else [step.timed]))
+        for save in step.saves:
+            if self._shard.is_replica:
+                self._tell(Report(copied=[save.number]))
+            elif self._reserve(size := (gathering := Gathering(self._layers, self._own(save))).nbytes):
+                copy = self._copier.submit(self._copy, save, gathering, self._mark())
+                written = self._writer.submit(self._put, save, copy, size)
+                if self._settings.wait_for_save:
+                    written.result()
+            else:
+                self._tell(Report(copied=[save.number], unsaved=[(save.request, save.start)]), dropped_saves=1)
 
-    def take_failed_blocks(self) -> set[int]:
-        failed, self._failed = self._failed, set()
-        return failed
+    def take_ended(self, finished: Collection[str]) -> Ended:
+        """A load for a request that has `finished`, which means that it was aborted, stops at its next chunk."""
+        self._unwanted.update(self._loads.keys() & set(finished))
+        ended = Ended(set(), set(), set())
+        for name in [name for name, (_, result) in self._loads.items() if result.done()]:
+            load, result = self._loads.pop(name)
+            reached, seconds = result.result()
+            ended.requests.add(name)
+            self._unwanted.discard(name)
+            if reached < len(load.tokens) and self._by_block:
+                reached -= reached % (size := self._layers[0].group.block)
+                ended.bad_blocks.update(block for at, block in load.blocks[0].items() if at * size >= reached)
+            elif reached < len(load.tokens):
+                ended.failed.add(name)
+            size = sum(layer.nbytes(load.start, reached) for layer in self._layers) if reached > load.start else 0
+            self._tell(Report(loaded=[(name, reached, seconds)]), loaded_bytes=size)
+        return ended
+
+    def take_report(self) -> Report:
+        with self._lock:
+            report, self._report = self._report, Report()
+        return report
 
     def take_counts(self) -> dict[str, float]:
         with self._lock:
             counts, self._counts = self._counts, Counter()
-        return dict(counts)
+        return dict(+counts)
+
+    def wait_for_copies(self) -> None:
+        self._copier.submit(bool).result()
 
     def close(self) -> None:
-        self._background.flush()
+        self._unwanted.update(self._loads)
+        for threads in (self._loaders, self._copier, self._writer):
+            threads.shutdown()
         self._store.close()
 
-    def _load(self, transfer: Transfer, start: int) -> int:
-        """Fill the transfer's blocks, the first of which is for position `start`. Returns how far that got."""
-        device, provenance, stop = self._layers[0][0].device, self._settings.provenance, start
-        try:
-            for piece in self._store.stream(
-                transfer.tokens, producer=transfer.producer, provenance=provenance, device=device, start=start
-            ):
-                if piece.shapes != self._shapes or piece.start != stop or set(piece.firsts) != {stop}:
+    def _own(self, transfer: T) -> T:
+        return dataclasses.replace(transfer, producer=varied(transfer.producer, **self._shard.variation))
+
+    def _mark(self) -> Any:
+        """An event after all that the model's thread has launched so far."""
+        event = self._runtime.Event()
+        event.record()
+        return event
+
+    @contextlib.contextmanager
+    def _after(self, mark: Any) -> Iterator[None]:
+        """Work on a side stream, which has ended by the time that the block is left."""
+        mark.synchronize()
+        with self._runtime.stream(self._runtime.Stream(self._device)), torch.inference_mode():
+            try:
+                yield
+            finally:
+                self._mark().synchronize()
+
+    def _load(self, load: Transfer, mark: Any) -> tuple[int, float]:
+        """How far it got, and in how many seconds. Any failure, such as the device's memory running out, is a miss."""
+        began, reached = time.perf_counter(), load.start
+        options: dict[str, Any] = {"producer": load.producer, "provenance": load.provenance, "start": load.start}
+        with _warning("loaded"), self._after(mark):
+            blocks = Scattering(self._layers, load)
+            for piece in self._store.stream(load.tokens, device=self._device, **options):
+                if load.request in self._unwanted or not blocks.write(piece):
                     break
-                layouts.scatter(self._layers, transfer.blocks, piece, stop - start)
-                self._provenance, stop = worst(self._provenance, piece.provenance), piece.stop
-        except KVDeltaError as error:
-            warnings.warn(f"A cache was not loaded. {error}", StoreWarning, stacklevel=1)
-        return stop
+                reached = blocks.reached
+        return reached, time.perf_counter() - began
 
-    def _copy(self, transfer: Transfer) -> KVCache:
-        kv = layouts.gather(self._layers, transfer.blocks, transfer.tokens)
-        kv.producer, kv.provenance = transfer.producer, self._provenance
-        return kv
-
-    def _put(self, kv: KVCache) -> Saved:
-        began = time.perf_counter()
-        try:
-            saved = self._store.put(kv)
-        except KVDeltaError:
-            self._count(dropped_saves=1)
-            raise
-        self._count(
-            saved_tokens=saved.new_tokens, saved_bytes=saved.new_bytes, save_seconds=time.perf_counter() - began
-        )
-        return saved
-
-    def _count(self, **amounts: float) -> None:
+    def _reserve(self, size: int) -> bool:
         with self._lock:
+            fits = not self._pending_bytes or self._pending_bytes + size <= self._settings.pending_limit
+            self._pending_bytes += size * fits
+        return fits
+
+    def _copy(self, save: Save, gathering: Gathering, mark: Any) -> tuple[KVCache, list[Snapshot]]:
+        try:
+            with self._after(mark):
+                rows = gathering.rows()
+                self._tell(copied_tokens=len(rows) * self._shard.is_first)
+                return rows, gathering.snapshots()
+        finally:
+            self._tell(Report(copied=[save.number]))
+
+    def _put(self, save: Save, copy: "Future[tuple[KVCache, list[Snapshot]]]", size: int) -> None:
+        def dropped(error: Exception) -> None:
+            stored = error.stored if isinstance(error, Gap) else save.start
+            self._tell(Report(unsaved=[(save.request, stored)]), dropped_saves=1)
+
+        with _warning("saved", dropped):
+            rows, snapshots = copy.result()
+            began = time.perf_counter()
+            saved = self._store.extend(save.tokens, rows, snapshots, continues=save.continues)
+            tokens = saved.new_tokens * self._shard.is_first
+            self._tell(saved_tokens=tokens, saved_bytes=saved.new_bytes, save_seconds=time.perf_counter() - began)
+        with self._lock:
+            self._pending_bytes -= size
+
+    def _tell(self, report: Report | None = None, **amounts: float) -> None:
+        with self._lock:
+            self._report = self._report + report if report else self._report
             self._counts.update(amounts)
+
+
+@contextlib.contextmanager
+def _warning(what: str, then: Callable[[Exception], None] = lambda _: None) -> Iterator[None]:
+    """No failure of a cache may stop the engine."""
+    try:
+        yield
+    except Exception as error:
+        then(error)
+        warnings.warn(f"A cache was not {what}. {cause_of(error)}", StoreWarning, stacklevel=1)

@@ -1,0 +1,97 @@
+"""Look-ups off the scheduler's thread. A prefix counts only as far as every rank has it."""
+
+import time
+import warnings
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple, get_args
+
+from kvdelta.cache import Producer, Provenance
+from kvdelta.errors import StoreWarning, cause_of
+from kvdelta.store import Store
+from kvdelta.store.entry import Step
+from kvdelta.store.finder import Match
+from kvdelta.store.trie import cut, resume_points
+
+_THREADS = 16
+
+
+class Hit(NamedTuple):
+    length: int
+    provenance: Provenance
+    path: list[Step]  # The first rank's.
+
+
+class Lookup:
+    """One prompt's matches, for each provenance and rank. Ask only `done` and `age` until it is done."""
+
+    def __init__(self, matches: Mapping[Provenance, Sequence["Future[Match]"]], block: int) -> None:
+        self._matches, self._block, self._began = matches, block, time.monotonic()
+
+    @property
+    def done(self) -> bool:
+        return all(match.done() for ranks in self._matches.values() for match in ranks)
+
+    @property
+    def age(self) -> float:
+        return time.monotonic() - self._began
+
+    def cancel(self) -> None:
+        for ranks in self._matches.values():
+            for match in ranks:
+                match.cancel()
+
+    def hit(self, limit: int, accepted: Provenance) -> Hit:
+        """The longest prefix of at most `limit` tokens. Of equal ones, that of the best provenance."""
+        order = get_args(Provenance)
+        hits = [self._hit(each, limit) for each in order[: order.index(accepted) + 1]]
+        return max(hits, key=lambda hit: hit.length)
+
+    def shared(self, provenance: Provenance) -> int:
+        """How many tokens' rows are stored, whether or not a model can go on from them."""
+        return min(match.shared for match in self._ranks(provenance))
+
+    def branch(self, provenance: Provenance) -> int:
+        """Where a checkpoint would have served this prompt better, or 0."""
+        branch = max(match.branch or 0 for match in self._ranks(provenance))
+        return branch - branch % self._block
+
+    def resumes_at(self, position: int, provenance: Provenance) -> bool:
+        return self._hit(provenance, position).length == position
+
+    def _ranks(self, provenance: Provenance) -> list[Match]:
+        return [match.result() for match in self._matches[provenance]]
+
+    def _hit(self, provenance: Provenance, limit: int) -> Hit:
+        """A hit ends at a checkpoint, or else with a whole block."""
+        ranks, length = self._ranks(provenance), limit
+        while True:
+            points = [resume_points(cut(match.path, length))[0] for match in ranks]
+            reach = min(point.position for point in points)
+            if reach == length and not any(point.checkpoint for point in points):
+                reach -= reach % self._block
+            if reach == length:
+                return Hit(length, provenance, cut(ranks[0].path, length))
+            length = reach
+
+
+class Lookups:
+    def __init__(self, store: Store, provenances: Sequence[Provenance], block: int) -> None:
+        self._store, self._provenances, self._block = store, provenances, block
+        self._threads = ThreadPoolExecutor(_THREADS, "kvdelta-lookup")
+
+    def start(self, tokens: list[int], ranks: Sequence[Producer]) -> Lookup:
+        submit = self._threads.submit
+        matches = {each: [submit(self._match, tokens, rank, each) for rank in ranks] for each in self._provenances}
+        return Lookup(matches, self._block)
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+        self._store.close()
+
+    def _match(self, tokens: list[int], producer: Producer, provenance: Provenance) -> Match:
+        try:
+            return self._store.match_only(tokens, producer, provenance)
+        except Exception as error:  # No failure of a cache may stop the engine.
+            warnings.warn(f"A prompt was not looked up. {cause_of(error)}", StoreWarning, stacklevel=1)
+            return Match([], None)

@@ -1,0 +1,62 @@
+"""What the scheduler's half of the connector and the workers tell each other, once in each engine step."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvdelta.cache import Producer, Provenance
+
+Blocks = list[dict[int, int]]  # For each of vLLM's cache groups: block ids, by their index in the sequence.
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """A load or a save, of the positions from `start` to the end of `tokens`."""
+
+    request: str
+    producer: Producer  # Of the whole model. Each rank varies it by its shard.
+    provenance: Provenance
+    tokens: list[int]
+    start: int
+    blocks: Blocks
+
+
+@dataclass(frozen=True)
+class Save(Transfer):
+    number: int
+    checkpoint: bool  # Whether the windows and states at its end are saved too.
+    branch: bool  # Whether other conversations part there.
+    continues: bool  # Whether the request has had an earlier save.
+
+
+@dataclass
+class Step:
+    loads: list[Transfer] = field(default_factory=list)
+    saves: list[Save] = field(default_factory=list)
+    misses: list[int] = field(default_factory=list)  # The lengths of the prompts that got no load.
+    prefill_rate: float | None = None  # In tokens per second, when it has been measured anew.
+    timed: int | None = None  # A number for the workers to send back, so that the scheduler learns of the step's end.
+
+
+@dataclass
+class Report:
+    """Each list has an item from every rank that it concerns."""
+
+    loaded: list[tuple[str, int, float]] = field(default_factory=list)  # Request, position reached, seconds.
+    copied: list[int] = field(default_factory=list)  # The numbers of the saves that no longer need their blocks.
+    unsaved: list[tuple[str, int]] = field(default_factory=list)  # Request, and how much of it the store may have.
+    timed: list[int] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return any(vars(self).values())
+
+    def __add__(self, other: "Report") -> "Report":
+        return Report(**{name: items + vars(other)[name] for name, items in vars(self).items()})
+
+
+@dataclass(frozen=True)
+class Shard:
+    """What one rank holds of the cache."""
+
+    variation: dict[str, Any]  # What sets its caches apart from other ranks' and engines'. See `varied`.
+    is_replica: bool = False  # Whether an earlier rank holds the same, and saves it.
+    is_first: bool = True  # Whether it counts tokens, which would otherwise count once for each rank.

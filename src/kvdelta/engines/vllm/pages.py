@@ -1,0 +1,161 @@
+"""Copying between vLLM's paged blocks and `KVCache`s."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from kvdelta.cache import KVCache, State
+from kvdelta.cache.layers import Layer, Rows, rows_of
+from kvdelta.engines.vllm.groups import Group
+from kvdelta.engines.vllm.messages import Save, Transfer
+from kvdelta.kernels.elements import as_integers
+from kvdelta.store.snapshots import Snapshot
+
+_SPAN = 1024  # The most rows of one layer that are gathered on the device at a time.
+
+
+@dataclass(frozen=True)
+class PagedLayer:
+    table: int  # Its group's index, among vLLM's.
+    group: Group
+    parts: Mapping[str, Tensor]  # Views: [blocks, heads, slots, dim] for rows, and [blocks, ...] for a state.
+    scales: Mapping[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def sample(self) -> Tensor:
+        return next(iter(self.parts.values()))
+
+    def nbytes(self, start: int, stop: int) -> int:
+        """Of what a model needs to go on at `stop`, if it has the rows before `start`."""
+        size = sum(part[0].numel() * part.itemsize for part in self.parts.values())
+        return size if self.group.is_state else size // self.sample.shape[2] * (stop - self.group.first(start, stop))
+
+
+class _Blocks:
+    """One transfer's blocks, in a rank's layers."""
+
+    def __init__(self, layers: Sequence[PagedLayer], transfer: Transfer) -> None:
+        self._layers, self._transfer, self._stop = layers, transfer, len(transfer.tokens)
+        self._places = functools.lru_cache(16)(self._find_places)
+
+    def _find_places(self, table: int, block: int, slots: int, start: int, stop: int) -> tuple[Tensor, Tensor]:
+        """Each position's page and slot. A back end may split a block into several pages."""
+        ids = torch.tensor([self._transfer.blocks[table][at] for at in range(start // block, -(-stop // block))])
+        offsets = torch.arange(start % block, start % block + stop - start)
+        places = (ids[offsets // block] * block + offsets % block).to(self._layers[0].sample.device)
+        return places // slots, places % slots
+
+    def _at(self, layer: PagedLayer, start: int, stop: int) -> tuple[Tensor, slice, Tensor]:
+        """An index into a part, which gives [rows, heads, dim]."""
+        page, slot = self._places(layer.table, layer.group.block, layer.sample.shape[2], start, stop)
+        return page, slice(None), slot
+
+    def _last_block(self, layer: PagedLayer) -> int:
+        return self._transfer.blocks[layer.table][(self._stop - 1) // layer.group.block]
+
+
+class Gathering(_Blocks):
+    """Copies out of the blocks, to host memory, since vLLM has reserved the device's."""
+
+    def __init__(self, layers: Sequence[PagedLayer], save: Save) -> None:
+        super().__init__(layers, save)
+        self._save = save
+
+    @property
+    def nbytes(self) -> int:
+        save, rest = self._save, [layer for layer in self._layers if layer.group.needs_checkpoints]
+        rows = sum(x.nbytes(save.start, self._stop) for x in self._layers if not x.group.needs_checkpoints)
+        return rows + sum(layer.nbytes(0, self._stop) for layer in rest if save.checkpoint)
+
+    def rows(self) -> KVCache:
+        """What chunks hold: no state, and no rows of a window."""
+
+        def read(layer: PagedLayer) -> Layer:
+            if layer.group.is_state:
+                return State({name: part[0] for name, part in layer.parts.items()}).dropped()
+            return self._rows(layer, self._stop if layer.group.window else self._save.start, layer.group.window)
+
+        return self._cache(self._save.start, [read(layer) for layer in self._layers])
+
+    def snapshots(self) -> list[Snapshot]:
+        """The checkpoint, if one is asked for and this rank has a window or a state."""
+        if not (self._save.checkpoint and any(layer.group.needs_checkpoints for layer in self._layers)):
+            return []
+
+        def first(layer: PagedLayer) -> int:
+            return layer.group.first(0, self._stop) if layer.group.window else self._stop
+
+        def read(layer: PagedLayer) -> Layer:
+            if layer.group.is_state:
+                return State({name: x[self._last_block(layer)].to("cpu", copy=True) for name, x in layer.parts.items()})
+            return self._rows(layer, first(layer), layer.group.window or 1)
+
+        cache = self._cache(min(map(first, self._layers)), [read(layer) for layer in self._layers])
+        return [Snapshot(cache, torch.tensor(self._save.tokens), self._save.branch)]
+
+    def _rows(self, layer: PagedLayer, start: int, window: int | None) -> Rows:
+        count = self._stop - start
+        parts = {name: torch.empty(x.shape[1], count, x.shape[3], dtype=x.dtype) for name, x in layer.parts.items()}
+        for first in range(0, count, _SPAN):
+            at = self._at(layer, start + first, min(start + first + _SPAN, self._stop))
+            for name, part in layer.parts.items():
+                as_integers(parts[name])[:, first : first + _SPAN] = as_integers(part)[at].transpose(0, 1)
+        return rows_of(parts, layer.scales, window)
+
+    def _cache(self, start: int, layers: Sequence[Layer]) -> KVCache:
+        save = self._save
+        return KVCache.from_layers(
+            save.tokens[start:], layers, start=start, provenance=save.provenance, producer=save.producer
+        )
+
+
+class Scattering(_Blocks):
+    """Copies a store's pieces into the blocks."""
+
+    def __init__(self, layers: Sequence[PagedLayer], load: Transfer) -> None:
+        super().__init__(layers, load)
+        self._attention = [layer for layer in layers if not layer.group.is_state]
+        self._recurrent = [layer for layer in layers if layer.group.is_state]
+        self._filled = [layer.group.first(load.start, self._stop) for layer in self._attention]
+        self._lacks_states = bool(self._recurrent)
+        for layer in self._attention:
+            if self._stop % layer.group.block:  # vLLM leaves loaded blocks unzeroed, and attention may read past a row.
+                pages = layer.group.block // layer.sample.shape[2]
+                for part in layer.parts.values():
+                    as_integers(part).narrow(0, self._last_block(layer) * pages, pages).zero_()
+
+    @property
+    def reached(self) -> int:
+        """The position from which a model can go on."""
+        reached = min(self._filled, default=self._stop)
+        is_partial = reached < self._stop and any(layer.group.needs_checkpoints for layer in self._layers)
+        return self._transfer.start if is_partial or self._lacks_states else reached
+
+    def write(self, piece: KVCache) -> bool:
+        """Returns False, and writes nothing, if the piece has other layers."""
+        if list(_form(piece)) != list(self._form()):
+            return False
+        for index, (layer, rows) in enumerate(zip(self._attention, piece.attention, strict=True)):
+            if piece.first(index) <= (start := self._filled[index]) < piece.stop:
+                at, held = self._at(layer, start, piece.stop), piece.held(index, start, piece.stop)
+                for part, new in zip(layer.parts.values(), rows.parts.values(), strict=True):
+                    as_integers(part)[at] = as_integers(new)[:, held].transpose(0, 1)
+                self._filled[index] = piece.stop
+        if piece.holds_state and piece.stop == self._stop:
+            for layer, state in zip(self._recurrent, piece.states.values(), strict=True):
+                for part, new in zip(layer.parts.values(), state.parts.values(), strict=True):
+                    part[self._last_block(layer)] = new
+            self._lacks_states = False
+        return True
+
+    def _form(self) -> Iterator[object]:
+        yield from ((x.dtype, x.shape[1], x.shape[3]) for layer in self._attention for x in layer.parts.values())
+        yield from ((x.dtype, x.shape[1:]) for layer in self._recurrent for x in layer.parts.values())
+
+
+def _form(kv: KVCache) -> Iterator[object]:
+    yield from ((x.dtype, x.shape[0], x.shape[2]) for layer in kv.attention for x in layer.parts.values())
+    yield from ((x.dtype, x.shape) for state in kv.states.values() for x in state.parts.values())
