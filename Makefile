@@ -11,9 +11,9 @@ test: $(BUILT)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 test-engines:
-	PYTHON=$(PYTHON) .ci/engines servers llamacpp vllm
-	PATH="$$PATH:$(CURDIR)/build/servers/bin:$(CURDIR)/build/llamacpp/bin" KVDELTA_TEST_SERVERS=required \
-	  build/vllm/bin/pytest tests/test_connector.py tests/test_llamacpp.py tests/test_vllm.py
+	PYTHON=$(PYTHON) .ci/engines servers vllm
+	PATH="$$PATH:$(CURDIR)/build/servers/bin" KVDELTA_TEST_SERVERS=required \
+	  build/vllm/bin/pytest --numprocesses 2 --dist worksteal tests/test_vllm.py
 
 test-gpu: $(BUILT)
 	@$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else \

@@ -176,12 +176,46 @@ struct PackedLayer {
   [[gnu::always_inline]] Index raw_size() const { return kOpening + parts[0].raw_size() + parts[1].raw_size(); }
 };
 
+constexpr Index kPlanes = 6;
+constexpr Index kCodeSpan = 48;  // Tokens whose keys are rebuilt together: whole tiles and vectors on every back end.
+
+// Plane p has a bit for each of the first `counts[p]` components.
+struct Planes {
+  Index counts[kPlanes];
+
+  [[gnu::always_inline]] Index bytes() const { return (counts[0] + counts[1] + counts[2] + counts[3] + counts[4] + counts[5]) / 8; }
+};
+
+// The `CodeModel` of kvdelta/kernels/codes.py.
+struct CodeModel {
+  Planes keys, values;
+  Index channels, heads, value_dim, pairs;
+  Weights weights;
+  const float* frequencies;
+  const float* turns;  // For each position up to kCodeSpan: RoPE's cosines, and then its sines.
+  const float *centre, *unit;
+  const int32_t* places;
+
+  [[gnu::always_inline]] Index row_bytes() const { return keys.bytes() + values.bytes() + 2; }
+};
+
+// The chunks are cut into `runs`, each of which has results of its own.
+struct CodeAttention {
+  const CodeModel& model;
+  const uint8_t* const* streams;
+  const Index* bounds;
+  Index chunks, runs, per_head;
+  const float* queries;
+  float *top, *total, *sums;
+};
+
 struct Backend {
   void (*quantize)(Rows<const float> x, const float* gain, Index hadamard, Rows<int8_t> out, float* scale, int threads);
   void (*rms)(Rows<const float> x, float epsilon, float* out, int threads);
   void (*prepare)(const Preparation&, int threads);
   void (*multiply)(const Product&, int threads);
   void (*attend)(const Attention&, int threads);
+  void (*attend_codes)(const CodeAttention&, int threads);
   void (*code)(const Layer&, Chunk* chunks, Index count, int threads);
   void (*checksum)(const Summand* parts, Index count, const Index* bounds, Index runs, uint32_t* sums, int threads);
   void (*pack)(const FastTables&, Part* parts, Index count, int threads);

@@ -22,6 +22,7 @@ namespace {  // Internal linkage keeps the linker from sharing one instruction s
 #include "tiles.h"
 #include "product.h"
 #include "attention.h"
+#include "codes.h"
 #include "rans.h"
 #include "elements.h"
 #include "search.h"
@@ -48,6 +49,6 @@ namespace {  // Internal linkage keeps the linker from sharing one instruction s
 
 }  // namespace
 
-const Backend backend = {quantize_weights, rms, prepare, multiply, attend, code, checksum, pack, unpack, pack_layers, unpack_layers};
+const Backend backend = {quantize_weights, rms, prepare, multiply, attend, attend_codes, code, checksum, pack, unpack, pack_layers, unpack_layers};
 
 }  // namespace kvdelta::KVDELTA_ISA

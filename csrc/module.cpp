@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <memory>
 #include <numeric>
@@ -71,6 +72,8 @@ class PackedWeights {
   std::vector<int32_t> offset_;
   std::vector<Line> lines_;
 };
+
+#include "code_bindings.h"
 
 // The coder's cumulative tables, and their inverses.
 struct Tables {
@@ -262,6 +265,13 @@ class Kernels {
     backend_->attend(a, threads);
   }
 
+  void attend_codes(const CodedRows& coded, Dense<const float, 3> queries, Dense<float, 3> top, Dense<float, 3> total, Dense<float, 4> sums,
+                    int threads) const {
+    const CodeAttention a = coded.job(queries, top, total, sums);
+    nb::gil_scoped_release released;
+    backend_->attend_codes(a, threads);
+  }
+
   std::vector<nb::bytes> encode(LayerSlice& layer_slice, Index lanes, int threads) const {
     std::vector<std::unique_ptr<uint8_t[]>> buffers;
     for (const Chunk& c : layer_slice.chunks) {
@@ -386,6 +396,11 @@ NB_MODULE(_native, m) {
       "model"_a, "element"_a, "keys"_a.noconvert(), "values"_a.noconvert(), "unit"_a.noconvert(), "mean"_a.noconvert(),
       "spread"_a.noconvert(), "cos"_a.noconvert(), "sin"_a.noconvert(), "history"_a.noconvert(), "residual"_a.noconvert(),
       "levels"_a.noconvert(), "bounds"_a, "mean_by_chunk"_a, "ggml"_a, "interleaved"_a);
+  nb::class_<OwnedCodeModel>(m, "CodeModel").def(
+      nb::init<Index, const std::vector<Index>&, const std::vector<Index>&, Index, Index, Floats, const PackedWeights&, Floats, Integers, Floats>(),
+      nb::keep_alive<1, 8>());
+  nb::class_<CodedRows>(m, "CodedRows")
+      .def(nb::init<const OwnedCodeModel&, const std::vector<nb::object>&, const std::vector<Index>&>(), nb::keep_alive<1, 2>());
   nb::class_<Kernels>(m, "Kernels")
       .def(nb::init<const std::string&>())
       .def("quantize", &Kernels::quantize)
@@ -395,6 +410,8 @@ NB_MODULE(_native, m) {
       .def("multiply", &Kernels::multiply, "whole"_a, "scale"_a, "weights"_a, "bias"_a, "gated"_a, "accumulate"_a,
            "out"_a.noconvert(), "threads"_a)
       .def("attend", &Kernels::attend)
+      .def("attend_codes", &Kernels::attend_codes, "coded"_a, "queries"_a, "top"_a.noconvert(), "total"_a.noconvert(), "sums"_a.noconvert(),
+           "threads"_a)
       .def("encode", &Kernels::encode)
       .def("decode", &Kernels::decode)
       .def("checksum", &Kernels::checksum)

@@ -1,86 +1,32 @@
-"""The vLLM connector's logic, against a small stand-in for vLLM's scheduler and blocks."""
+"""The vLLM connector's logic, against a stand-in for vLLM."""
 
+import random
 import shutil
 import threading
 from types import SimpleNamespace
 
 import pytest
 import torch
+from stand_in_vllm import BLOCK, FULL, Engine, gathered, module, paged, request, transfer, with_tokens
 from support import random_elements, same_bits
 
-from kvdelta import Codec, KVCache, Store
-from kvdelta.engines.vllm import layouts
-from kvdelta.engines.vllm.planner import Planner
-from kvdelta.engines.vllm.settings import Settings, check_engine
-from kvdelta.engines.vllm.worker import COUNTERS, Worker
+from kvdelta import KVCache, Store
+from kvdelta.engines.vllm import costs, saving, startup
+from kvdelta.engines.vllm.groups import Group
+from kvdelta.engines.vllm.pages import Gathering, Scattering
+from kvdelta.engines.vllm.settings import Settings
 from kvdelta.errors import EngineError, StoreError, StoreWarning, UsageError
+from kvdelta.models.model import Model
+from kvdelta.store import speeds
 
-BLOCK, BLOCKS, HEADS, DIM = 32, 24, 2, 16
-
-
-def request(kv, name="a", **fields):
-    plain = {"mm_features": [], "prompt_embeds": None, "lora_request": None, "cache_salt": None}
-    counts = {"num_prompt_tokens": len(kv), "num_computed_tokens": 0}
-    return SimpleNamespace(request_id=name, all_token_ids=kv.tokens.tolist(), **plain | counts | fields)
-
-
-class Engine:
-    """Takes one request at a time through the connector's calls, in vLLM's order. It "computes" by copying."""
-
-    def __init__(self, location, codec, loads=True, saves=True, **settings):
-        settings = Settings.read({"rung": str(codec.rung), "wait_for_save": True} | settings)
-        self.store = Store(location, codec, **settings.store_options())
-        self.producer = codec.producer(torch.bfloat16, 0)
-        self.planner = Planner(Store(location), self.producer, BLOCK, settings.provenance, loads=loads, saves=saves)
-        with torch.inference_mode():
-            tensors = [random_elements((BLOCKS, HEADS, BLOCK, 2 * DIM), torch.bfloat16) for _ in range(3)]
-        self.layers = [layouts.pages("CPU_ATTN vec", tensor) for tensor in tensors]
-        self.worker = Worker(self.store, self.layers, BLOCK, settings)
-
-    def admit(self, asked, held=0):
-        """How many tokens were loaded after the `held` ones."""
-        self.blocks = torch.randperm(BLOCKS).tolist()
-        count = self.planner.match(asked, held)
-        self.planner.allocated(asked, self.blocks, count)
-        failed = self.step({})
-        assert self.worker.take_finished_loads() == ({asked.request_id} if count else set())
-        count = min((self.blocks.index(block) * BLOCK - held for block in failed), default=count)
-        self.planner.allocated(asked, self.blocks, 0)
-        asked.num_computed_tokens = held + count
-        return count
-
-    @torch.inference_mode()
-    def step(self, scheduled):
-        step = self.planner.plan(scheduled, lambda _: self.blocks)
-        self.worker.load(step.loads)
-        self.worker.save(step.saves)
-        self.planner.failed(failed := self.worker.take_failed_blocks())
-        return failed
-
-    def compute(self, asked, kv, count=None):
-        start = asked.num_computed_tokens
-        stop = len(kv) if count is None else start + count
-        self.write(kv, start, stop)
-        self.step({asked.request_id: stop - start})
-        asked.num_computed_tokens = stop
-
-    @torch.inference_mode()
-    def write(self, kv, start, stop):
-        blocks, slots = torch.tensor(self.blocks)[torch.arange(start, stop) // BLOCK], torch.arange(start, stop) % BLOCK
-        for layer, parts in enumerate(self.layers):
-            for part, rows in zip(parts, kv.rows(layer, start, stop), strict=True):
-                part[blocks, :, slots] = rows.transpose(0, 1)
-
-    def serve(self, kv, **fields):
-        asked = request(kv, **fields)
-        loaded = self.admit(asked)
-        self.compute(asked, kv)
-        self.planner.finished(asked.request_id)
-        return loaded
-
-    def rows(self, kv):
-        whole = len(kv) // BLOCK
-        return layouts.gather(self.layers, self.blocks[:whole], kv.tokens[: whole * BLOCK])
+SLIDING, STATE = Group(BLOCK, window=50), Group(BLOCK, is_state=True)
+KINDS = {
+    "sliding": (SLIDING, FULL, SLIDING),
+    "all sliding": (SLIDING,) * 3,
+    "recurrent": (STATE, FULL, STATE),
+    "all recurrent": (STATE,) * 3,
+    "mixed": (STATE, FULL, SLIDING),
+}
 
 
 @pytest.fixture(scope="module")
@@ -91,11 +37,36 @@ def kv(zoo):
 @pytest.fixture
 def start(zoo, tmp_path):
     """Each call is a restart."""
-    for rung in ("linear", "draft", "sibling", "replay"):
-        zoo.codec(rung)
-    return lambda rung="linear", **settings: Engine(
-        tmp_path / "store", Codec.on_rung(zoo.folder("llama"), rung), **settings
-    )
+    engines = []
+
+    def start(rung="linear", **settings):
+        engines.append(Engine(tmp_path / "store", zoo.codec(rung), **settings))
+        return engines[-1]
+
+    yield start
+    for engine in engines:
+        engine.close()
+
+
+@pytest.fixture
+def gate(monkeypatch):
+    """Makes a method wait until the event that it returns is set."""
+    opened = threading.Event()
+
+    def gate(owner, name):
+        method = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *given, **named: opened.wait(60) and method(*given, **named))
+        return opened
+
+    yield gate
+    opened.set()
+
+
+def failing(error):
+    def fail(*_, **__):
+        raise error
+
+    return fail
 
 
 def cpu_layer(keys, values):
@@ -131,42 +102,52 @@ GPU = [gpu_layer((0, 1, 2, 3)), gpu_layer((0, 2, 1, 3)), gpu_layer((1, 0, 2, 3))
 )
 def test_rows_are_read_and_written_where_the_back_end_keeps_them(layout, build):
     keys, values = (random_elements((5, 3, 8, 6), torch.bfloat16) for _ in range(2))
-    layer = build(keys, values)
-    pages = [layouts.pages(layout, layer)]
-    kv = layouts.gather(pages, [4, 1], range(16))
+    layers = [paged(layer := build(keys, values), module(layout, 6))]
+    kv = gathered(layers, [4, 1], 16)
     assert same_bits(kv.keys[0], torch.cat([keys[4], keys[1]], 1))
     assert same_bits(kv.values[0], torch.cat([values[4], values[1]], 1))
-    layouts.scatter(pages, [0, 3], kv)
+    assert Scattering(layers, transfer([0, 3], 16)).write(kv)
     assert same_bits(layer, build(keys[[4, 1, 2, 1, 4]], values[[4, 1, 2, 1, 4]]))
+
+
+def test_a_block_may_be_several_pages_and_its_unloaded_end_is_zeroed():
+    layer = torch.randn(8, 2, 4, 6).bfloat16()
+    layers, before = [paged(layer, module("FLASHINFER", 4), block=8)], layer.clone()
+    kv = gathered(layers, [3, 1], 11)
+    assert same_bits(torch.cat([*kv.keys, *kv.values], 2), torch.cat([*before[6:], before[2, :, :3]], 1))
+    Scattering(layers, transfer([0, 2], 11)).write(kv)
+    assert same_bits(layer[:2], before[6:]) and same_bits(layer[4, :, :3], before[2, :, :3])
+    assert not layer[4, :, 3:].any() and not layer[5].any()
 
 
 @pytest.mark.parametrize("heads", [1, 2])
 @pytest.mark.parametrize("build", GPU)
 def test_what_is_gathered_is_a_copy(build, heads):
     keys = torch.ones(2, heads, 4, 2)
-    kv = layouts.gather([layouts.pages("FLASH_ATTN", layer := build(keys, keys))], [1], range(4))
+    kv = gathered([paged(layer := build(keys, keys), module("FLASH_ATTN", 2))], [1], 4)
     layer.zero_()
     assert kv.keys[0].all() and kv.values[0].all()
 
 
 @pytest.mark.parametrize(
-    ("layout", "shape", "dtype"),
+    ("layout", "shape", "kind"),
     [
-        ("CPU_ATTN amx", (2, 2, 4, 8), torch.bfloat16),
-        ("FLASH_ATTN", (2, 2, 4, 2, 8), torch.bfloat16),
-        ("FLASH_ATTN", (2, 2, 4, 8), torch.uint8),
+        ("CPU_ATTN amx", (2, 2, 4, 8), "auto"),
+        ("FLASH_ATTN", (2, 2, 4, 2, 8), "auto"),
+        ("FLASHINFER", (2, 2, 4, 8), "nvfp4"),
+        ("FLASHMLA", (2, 1, 4, 656), "fp8_ds_mla"),
+        ("CPU_ATTN vec", (2, 2, 4, 8), "fp8"),
     ],
 )
-def test_an_unknown_layout_is_refused(layout, shape, dtype):
+def test_an_unknown_layout_is_refused(layout, shape, kind):
+    tensor = torch.zeros(shape, dtype=torch.bfloat16 if kind == "auto" else torch.uint8)
     with pytest.raises(EngineError, match="does not know"):
-        layouts.pages(layout, torch.zeros(shape, dtype=dtype))
+        paged(tensor, module(layout, kv_cache_dtype=kind))
 
 
-@pytest.mark.parametrize("rung", ["static", "linear", "draft", "draft:16", "sibling"])
+@pytest.mark.parametrize("rung", ["auto", "static", "linear", "draft", "draft:16", "sibling"])
 def test_a_restart_loads_every_whole_block(start, kv, rung):
-    assert start(rung).serve(kv) == 0
-    engine = start(rung)
-    assert engine.admit(request(kv)) == 320 and engine.rows(kv).same_bits(kv.slice(0, 320))
+    assert [start(rung).serve(kv.slice(0, 100)), start(rung).serve(kv), start(rung).serve(kv)] == [0, 96, 320]
 
 
 def test_replay_is_loaded_only_by_those_who_accept_it(start, kv):
@@ -181,32 +162,32 @@ def test_the_last_token_is_left_to_run(start, kv):
 
 def test_a_prompt_that_branches_loads_what_it_shares(start, kv):
     start().serve(kv)
-    branch = KVCache([*kv.tokens[:100], *kv.tokens[:230]], kv.keys, kv.values)
+    branch = with_tokens(kv, [*kv.tokens[:100], *kv.tokens[:230]])
     assert [start().serve(branch), start().serve(branch)] == [96, 320]
 
 
-def test_only_what_vllm_lacks_is_loaded(start, kv):
+def test_only_what_vllm_lacks_is_loaded_and_only_what_the_store_lacks_is_copied(start, kv):
     start().serve(kv.slice(0, 200))
     engine, asked = start(), request(kv)
     assert engine.admit(request(kv, "b"), held=224) == 0
-    before = [keys.clone() for keys, _ in engine.layers]
-    assert engine.admit(asked, held=64) == 128
-    assert engine.rows(kv).slice(64, 192).same_bits(kv.slice(64, 192))
-    others = engine.blocks[:2] + engine.blocks[6:]
-    assert all(same_bits(keys[others], old[others]) for (keys, _), old in zip(engine.layers, before, strict=True))
-    engine.write(kv, 0, 64)
-    engine.compute(asked, kv)
-    assert engine.store.get(kv.tokens).same_bits(kv.slice(0, 320))
+    before = engine.layers[0][2].sample.clone()
+    assert engine.admit(asked, held=64) == 128 and engine.holds(asked, kv, 64)
+    changed = (before.view(torch.int16) != engine.layers[0][2].sample.view(torch.int16)).flatten(1).any(1)
+    assert changed.nonzero().flatten().tolist() == sorted(engine.manager.tables["a"][0][2:])
+    engine.compute(asked, kv)  # Its first two blocks hold noise.
+    assert engine.store.get(kv.tokens).same_bits(kv.slice(0, 320)) and engine.take_counts()["copied_tokens"] == 128
 
 
-def test_a_chunked_prefill_is_saved_once_its_last_whole_block_is_computed(start, kv):
-    engine, asked = start(), request(kv)
-    engine.admit(asked)
-    saved = []
-    for count in (100, 219, 1, 10):
+def test_prompts_long_spans_and_replies_are_each_saved_once(start, zoo, monkeypatch):
+    monkeypatch.setattr(saving, "_SPAN", 256)
+    engine, kv, copied = start(), zoo.cache(1000), []
+    engine.admit(asked := request(kv, num_prompt_tokens=400))
+    for count in (200, 100, 83, 1, 300, 316):
         engine.compute(asked, kv, count)
-        saved.append(engine.worker.take_counts().get("saved_tokens"))
-    assert saved == [None, None, 320, None] and engine.store.get(kv.tokens).same_bits(kv.slice(0, 320))
+        copied.append(engine.take_counts().get("copied_tokens", 0))
+    engine.finish(asked)
+    assert [*copied, engine.take_counts()["copied_tokens"]] == [0, 256, 0, 128, 128, 256, 224]
+    assert engine.store.get(kv.tokens).same_bits(kv.slice(0, 992)) and not engine.manager.used
 
 
 def test_a_preempted_request_is_saved_from_its_new_blocks_and_loads_its_own_prompt(start, kv):
@@ -215,15 +196,91 @@ def test_a_preempted_request_is_saved_from_its_new_blocks_and_loads_its_own_prom
     engine.compute(asked, kv, 150)
     assert engine.admit(asked) == 0
     engine.compute(asked, kv)
-    assert engine.admit(asked) == 192 and engine.rows(kv).slice(0, 192).same_bits(kv.slice(0, 192))
+    assert engine.admit(asked) == 192 and engine.holds(asked, kv)
 
 
 def test_a_request_that_waits_for_room_is_looked_up_once(start, kv, monkeypatch):
     start().serve(kv)
     engine, asked = start(), request(kv)
-    assert engine.planner.match(asked, 0) == 320
-    monkeypatch.delattr(Store, "matched")
+    assert engine.match(asked) == 320
+    monkeypatch.delattr(Store, "match_only")
     assert engine.admit(asked, held=64) == 256
+
+
+@pytest.mark.parametrize("split", ["heads", "layers"])
+def test_a_prefix_counts_as_far_as_every_rank_has_it(start, kv, split):
+    def sharded():
+        return start("auto", ranks=2, split=split)
+
+    sharded().serve(kv.slice(0, 100))
+    engine = sharded()
+    engine.workers[1]._store = SimpleNamespace(
+        stream=engine.store.stream, extend=failing(StoreError("It is full.")), close=bool
+    )
+    with pytest.warns(StoreWarning, match="not saved"):
+        engine.serve(kv)
+    assert [sharded().serve(kv), sharded().serve(kv), start("auto").serve(kv)] == [96, 320, 0]
+
+
+def test_each_rank_learns_a_profile_of_its_own(start, zoo):
+    engine, caches = start("auto", ranks=2, prefill_rate=1), [zoo.cache(1600, seed=seed) for seed in range(3)]
+    for kv in caches:
+        engine.serve(kv)
+    engine.store.learn()
+    assert len({choice.chosen.profile for choice in engine.store.choices()} - {None}) == 2
+    assert start("auto", ranks=2).serve(caches[0]) == 1568
+
+
+@pytest.mark.parametrize("ranks", [{}, {"ranks": 2}, {"ranks": 3, "split": "layers"}])
+@pytest.mark.parametrize("kinds", KINDS)
+def test_windows_and_states_resume_at_prompts_at_replies_and_where_prompts_branch(start, kv, kinds, ranks):
+    def serve(kv, **fields):
+        loaded = (engine := start("auto", kinds=KINDS[kinds], **ranks)).serve(kv, **fields)
+        assert not engine.manager.used
+        return loaded
+
+    assert serve(kv.slice(0, 250), num_prompt_tokens=200) == 0
+    assert [serve(kv.slice(0, 200)), serve(kv)] == [192, 250]
+    branches = [with_tokens(kv, [*kv.tokens[:140], *kv.tokens[shift : shift + 190]]) for shift in (1, 2)]
+    assert [serve(each) for each in branches] == [0, 128]
+
+
+def test_sliding_layers_that_were_stored_whole_are_loaded_and_extended(start, kv):
+    start("static").serve(kv.slice(0, 200))
+    assert [start("auto", kinds=KINDS["sliding"]).serve(kv) for _ in range(2)] == [192, 320]
+
+
+def test_a_window_that_does_not_fill_its_first_block_is_a_miss(start, kv):
+    engine, windows = start("auto", kinds=KINDS["sliding"]), [50, None, 50]
+    keys, values = (
+        [x[:, 151 if w else 0 : 200] for x, w in zip(part, windows, strict=True)] for part in (kv.keys, kv.values)
+    )
+    engine.store.put(KVCache(kv.tokens[:200], keys, values, windows=windows))
+    assert [engine.serve(kv), engine.take_counts()["failed_loads"], engine.serve(kv)] == [0, 1, 320]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_mix_of_turns_preemptions_and_aborts_loads_the_right_rows_and_leaks_no_block(start, kv, seed):
+    chance, loaded = random.Random(seed), 0
+    kinds = [(FULL,) * 3, KINDS["sliding"], KINDS["recurrent"], KINDS["mixed"]][seed]
+    engine = start("auto", kinds=kinds, ranks=1 + seed % 2, wait_for_save=False)
+    for index in range(25):
+        shared, length = chance.choice([0, 70, 150]), chance.randrange(2, 330)
+        whole = with_tokens(kv, [*kv.tokens[:shared], *kv.tokens.roll(chance.randrange(2) + 1)[shared:]]).slice(
+            0, length
+        )
+        asked = request(whole, str(index), num_prompt_tokens=chance.randrange(1, length))
+        if chance.random() < 0.2:
+            count = engine.begin(asked)
+            engine.planner.finished(asked.request_id)
+            assert not count or engine.wait_for_load(asked, {asked.request_id})
+        else:
+            for _ in range(chance.randrange(1, 3)):
+                loaded += (count := engine.admit(asked))
+                assert not count or engine.holds(asked, whole)
+                engine.compute(asked, whole, chance.randint(1, length - count))
+        engine.finish(asked)
+    assert loaded > 500 and not engine.manager.used and not engine.take_counts().get("failed_loads")
 
 
 def test_salts_keep_caches_apart(start, kv):
@@ -248,30 +305,30 @@ def test_adapters_are_told_apart_by_their_contents(start, kv, tmp_path):
     assert engine.store.stats().stored_tokens == stored
 
 
-@pytest.mark.parametrize("fields", [{"mm_features": ["an image"]}, {"prompt_embeds": torch.zeros(3, 3)}])
+@pytest.mark.parametrize(
+    "fields", [{"mm_features": ["an image"]}, {"prompt_embeds": torch.zeros(3, 3)}, {"resumable": True}]
+)
 def test_a_request_that_is_more_than_its_tokens_is_neither_saved_nor_loaded(start, kv, fields):
     engine = start()
     assert [engine.serve(kv, **fields), engine.serve(kv), engine.serve(kv, **fields)] == [0, 0, 0]
 
 
 def test_roles(start, kv):
-    assert [start(saves=False).serve(kv), start(loads=False).serve(kv), start(loads=False).serve(kv)] == [0, 0, 0]
-    assert start(saves=False).serve(kv) == 320
+    loading, saving = {"roles": (True, False)}, {"roles": (False, True)}
+    assert [start(**each).serve(kv) for each in (loading, saving, saving, loading)] == [0, 0, 0, 320]
 
 
-def test_a_failed_load_is_recomputed_once_and_saved_again(start, kv, monkeypatch):
-    start().serve(kv)
-    engine, asked = start(), request(kv)
-
-    def fail(*_, **__):
-        raise StoreError("It is down.")
-
+@pytest.mark.parametrize("kinds", [(FULL,) * 3, KINDS["mixed"]])
+@pytest.mark.parametrize("error", [StoreError("It is down."), torch.OutOfMemoryError("CUDA out of memory.")])
+def test_a_failed_load_is_recomputed_once_and_saved_again(start, kv, monkeypatch, error, kinds):
+    start("auto", kinds=kinds).serve(kv)
+    engine, asked = start("auto", kinds=kinds), request(kv)
     with monkeypatch.context() as patch, pytest.warns(StoreWarning, match="not loaded"):
-        patch.setattr(Store, "stream", fail)
+        patch.setattr(Store, "stream", failing(error))
         assert [engine.admit(asked), engine.admit(asked)] == [0, 0]
-    assert engine.worker.take_counts()["failed_loads"] == 1
+    assert engine.take_counts()["failed_loads"] == 1
     engine.compute(asked, kv)
-    assert "save_seconds" in engine.worker.take_counts()
+    assert engine.take_counts()["copied_tokens"] == 320
     assert engine.serve(kv, name="b") == 320
 
 
@@ -284,38 +341,115 @@ def test_a_damaged_chunk_costs_only_the_blocks_from_there_on(start, kv, tmp_path
     engine = start()
     with pytest.warns(StoreWarning):
         assert engine.serve(kv) == 96
-    assert engine.rows(kv).same_bits(kv.slice(0, 320)) and engine.serve(kv) == 320
+    assert engine.serve(kv) == 320
 
 
-def test_a_store_that_fails_costs_only_the_save(start, kv, monkeypatch):
-    def fail(*_):
-        raise StoreError("It is full.")
+@pytest.mark.parametrize(
+    ("owner", "name", "error"),
+    [(Store, "extend", StoreError("It is full.")), (Gathering, "rows", torch.OutOfMemoryError("CUDA out of memory."))],
+)
+def test_a_save_that_fails_is_made_up_for_by_the_next(start, kv, monkeypatch, owner, name, error):
+    engine, asked = start(), request(kv, num_prompt_tokens=200)
+    engine.admit(asked)
+    with monkeypatch.context() as patch, pytest.warns(StoreWarning, match="not saved"):
+        patch.setattr(owner, name, failing(error))
+        engine.compute(asked, kv)
+    engine.finish(asked)
+    assert engine.take_counts()["dropped_saves"] == 1 and not engine.manager.used and start().serve(kv) == 320
 
-    monkeypatch.setattr(Store, "put", fail)
-    with pytest.warns(StoreWarning, match="not saved"):
-        (engine := start()).serve(kv)
-    assert engine.worker.take_counts() == {"dropped_saves": 1}
+
+def test_a_save_whose_prefix_has_gone_is_made_again_from_the_start(start, kv):
+    (engine := start()).serve(kv.slice(0, 100))
+    engine.admit(asked := request(kv, num_prompt_tokens=200))
+    engine.store.remove(kv.tokens[:96])
+    with pytest.warns(StoreWarning, match="only the first 0"):
+        engine.compute(asked, kv)
+    engine.finish(asked)
+    assert start().serve(kv) == 320
 
 
-def test_a_slow_store_neither_delays_requests_nor_fills_memory(zoo, start, monkeypatch):
-    caches, resume, put = [zoo.cache(64, seed=seed) for seed in range(5)], threading.Event(), Store.put
-    monkeypatch.setattr(Store, "put", lambda *arguments: resume.wait(60) and put(*arguments))
-    engine = start(wait_for_save=False, max_pending_bytes=2 * caches[0].nbytes)
+def test_a_slow_store_neither_holds_blocks_nor_fills_memory(zoo, start, gate):
+    caches = [zoo.cache(64, seed=seed) for seed in range(5)]
+    engine, resume = start(wait_for_save=False, max_pending_bytes=2 * caches[0].nbytes), gate(Store, "extend")
     for kv in caches:
         engine.serve(kv)
-    counts = engine.worker.take_counts()
+    assert not engine.manager.used and engine.take_counts()["copied_tokens"] == 128
     resume.set()
-    engine.worker.close()
-    assert counts == {"dropped_saves": 3}
+    engine.close()
     store = start().store
     assert all(store.get(kv.tokens).same_bits(kv) for kv in caches[:2]) and not store.get(caches[2].tokens)
 
 
+def test_blocks_are_kept_until_they_are_copied_and_do_not_fail_a_reset(start, kv, gate):
+    engine, asked, resume = start(wait_for_save=False), request(kv), gate(Gathering, "rows")
+    engine.admit(asked)
+    engine.compute(asked, kv)
+    engine.planner.finished("a")
+    engine.free(asked)
+    assert engine.manager.used == 10 and engine.planner.pins.free_blocks_soon
+    assert engine.planner.emptying(lambda: not engine.manager.used) and engine.manager.used == 10
+    resume.set()
+    engine.finish(asked)
+    engine.close()
+    assert not engine.manager.used and start().serve(kv) == 320
+
+
+def test_other_requests_run_while_a_look_up_and_a_load_wait(start, zoo, kv, gate):
+    start().serve(kv)
+    engine, other, waiting, loading = start(), zoo.cache(100, seed=2), request(kv, "b"), request(kv, "c")
+    engine.admit(running := request(other))
+    assert engine.match(loading) == 320
+    resume = gate(Store, "stream")
+    gate(Store, "match_only")
+    assert engine.begin(loading) == 320 and engine.planner.match(waiting, 0) is None
+    engine.compute(running, other)
+    assert engine.take_counts()["saved_tokens"] == 96 and not engine.step()[0].requests
+    resume.set()
+    assert (
+        engine.wait_for_load(loading) == (False, set()) and engine.holds(loading, kv) and engine.match(waiting) == 320
+    )
+
+
+def test_a_look_up_that_outlasts_the_prefill_is_given_up(start, kv, gate):
+    engine, resume = start("auto", wait_for_save=False, prefill_rate=10**6), gate(Store, "match_only")
+    assert engine.serve(kv) == 0
+    resume.set()
+    engine.close()
+    assert start("auto").serve(kv) == 320
+
+
+@pytest.mark.parametrize(("rung", "rate", "last"), [("auto", 10**6, 0), ("auto", 1, 320), ("fast", 10**6, 320)])
+def test_auto_skips_loads_that_would_lose_to_the_prefill(start, kv, monkeypatch, rung, rate, last):
+    monkeypatch.setattr(speeds, "_FEWEST_BYTES", 1)
+    monkeypatch.setattr(speeds, "_MARGIN_SECONDS", 0)
+    monkeypatch.setattr(costs, "_LEAST_PATIENCE", 10)
+    start(rung).serve(kv)
+    engine = start(rung, wait_for_save=False, prefill_rate=rate)
+    assert [engine.serve(kv) for _ in range(3)] == [320, 320, last]
+    assert engine.take_counts().get("skipped_loads", 0) == (not last)
+
+
+def test_a_prefill_is_timed_by_its_share_of_a_step_that_may_have_queued(monkeypatch):
+    clock, timer = iter([0, 1, 9, 11]), costs.Costs(None, skips=True)
+    monkeypatch.setattr(costs, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    assert timer.step_begins([(0, 1), (5, 6)]) is None
+    numbers = [timer.step_begins([(0, 100)]), timer.step_begins([(0, 300), (0, 100)])]
+    timer.steps_ended(numbers * 2)
+    assert [timer.take_prefill_rate(), timer.take_prefill_rate()] == [200, None]
+
+
+def test_misses_are_counted_in_the_stores_statistics(start, kv):
+    engine = start()
+    engine.serve(kv)
+    engine.serve(kv)
+    assert (engine.store.stats().lookups, engine.store.stats().hits) == (2, 1)
+
+
 def test_what_is_computed_after_a_lossy_load_is_never_served_as_exact(start, kv):
     start("static@4").serve(kv.slice(0, 100))
-    assert start(saves=False).serve(kv) == 0
+    assert start(roles=(True, False)).serve(kv) == 0
     assert start(accept="lossy").serve(kv) == 96
-    assert [start(saves=False).serve(kv), start(accept="lossy").serve(kv)] == [0, 320]
+    assert [start(roles=(True, False)).serve(kv), start(accept="lossy").serve(kv)] == [0, 320]
 
 
 def updated(kv):
@@ -327,10 +461,8 @@ def test_after_a_reset_a_process_shares_nothing_and_deletes_nothing(start, zoo, 
     engine, peer, fresh = start(), start(), zoo.cache(100, seed=2)
     engine.serve(kv)
     engine.planner.reset(emptied=True)
-    assert [engine.serve(updated(kv)), engine.serve(updated(fresh)), engine.admit(request(kv))] == [0, 0, 320]
-    assert engine.rows(kv).same_bits(updated(kv).slice(0, 320))
-    assert [peer.admit(request(fresh, "b")), peer.admit(request(kv))] == [0, 320]
-    assert peer.rows(kv).same_bits(kv.slice(0, 320))
+    assert [engine.serve(each) for each in (updated(kv), updated(fresh), updated(kv))] == [0, 0, 320]
+    assert [peer.admit(request(fresh, "b")), peer.serve(kv)] == [0, 320]
     for each in (peer, engine):
         each.planner.reset(emptied=True)
         assert each.admit(request(kv)) == 0
@@ -339,7 +471,7 @@ def test_after_a_reset_a_process_shares_nothing_and_deletes_nothing(start, zoo, 
 def test_requests_that_outlast_a_reset_start_again_under_the_new_key(start, kv):
     start().serve(kv.slice(0, 100))
     engine, preempted, waiting = start(), request(kv), request(kv, "b")
-    assert engine.admit(preempted) == engine.planner.match(waiting, 0) == 96
+    assert engine.admit(preempted) == engine.match(waiting) == 96
     engine.planner.reset(emptied=True)
     assert engine.admit(waiting) == engine.admit(preempted) == 0
     engine.compute(preempted, updated(kv))
@@ -359,17 +491,13 @@ def test_the_store_is_left_alone_while_vllm_may_hold_old_rows(start, zoo, kv):
     assert [engine.serve(other), engine.serve(other)] == [0, 96]
 
 
-def test_a_save_under_way_at_a_reset_keeps_its_rows_and_its_key(start, kv, monkeypatch):
-    resume, put = threading.Event(), Store.put
-    monkeypatch.setattr(Store, "put", lambda *arguments: resume.wait(60) and put(*arguments))
-    engine, peer = start(wait_for_save=False), start()
+def test_a_save_under_way_at_a_reset_keeps_its_rows_and_its_key(start, kv, gate):
+    engine, resume = start(wait_for_save=False), gate(Store, "extend")
     engine.serve(kv)
     engine.planner.reset(emptied=True)
-    engine.write(updated(kv), 0, len(kv))
     resume.set()
-    engine.worker.close()
-    assert [engine.admit(request(kv)), peer.admit(request(kv))] == [0, 320]
-    assert peer.rows(kv).same_bits(kv.slice(0, 320))
+    engine.workers[0].close()
+    assert [engine.match(request(kv)), start().serve(kv)] == [0, 320]
 
 
 def test_the_served_revision_gives_the_key_and_the_profile(zoo, tmp_path, monkeypatch):
@@ -391,26 +519,63 @@ def test_the_served_revision_gives_the_key_and_the_profile(zoo, tmp_path, monkey
 
 
 def test_hits_bytes_and_times_are_counted(start, kv):
-    engine = start()
+    engine = start("auto", ranks=2)
     engine.serve(kv)
     engine.serve(kv)
-    counts = engine.worker.take_counts()
-    assert counts.keys() == COUNTERS.keys() - {"failed_loads", "dropped_saves"} and not engine.worker.take_counts()
+    counts = engine.take_counts()
+    assert all(counts[f"{name}_seconds"] for name in ("load", "decode", "save")) and not engine.take_counts()
     assert (counts["loads"], counts["loaded_tokens"], counts["saved_tokens"]) == (1, 320, 320)
     assert 0 < counts["saved_bytes"] < counts["loaded_bytes"] == kv.slice(0, 320).nbytes
 
 
-def test_blocks_and_layers_that_do_not_fit_are_refused(start):
-    engine = start()
-    with pytest.raises(EngineError, match="--block-size 32"):
-        Worker(engine.store, engine.layers, 2 * BLOCK, Settings())
-    with pytest.raises(EngineError, match="not those of the checkpoint"):
-        Worker(engine.store, engine.layers[:2], BLOCK, Settings())
+def config(tensor=1, pipeline=1, context=1):
+    sizes = {"tensor": tensor, "pipeline": pipeline, "decode_context": context, "prefill_context": 1}
+    parallel = SimpleNamespace(**{f"{name}_parallel_size": size for name, size in sizes.items()})
+    return SimpleNamespace(parallel_config=parallel, speculative_config=None)
+
+
+def test_ranks_and_scales_have_keys_of_their_own_and_replicas_share_one():
+    def shard(tensor=0, names=("a",), scale=None, replicas=1, **sizes):
+        scales = (
+            {}
+            if scale is None
+            else {"kv_cache_dtype": "fp8", "_k_scale": torch.tensor(scale), "_v_scale": torch.ones(2)}
+        )
+        cache = torch.zeros(2, 2, 4, 8, dtype=torch.uint8 if scales else torch.bfloat16)
+        layers, rank = [paged(cache, module("FLASH_ATTN", 4, **scales))], startup.Rank(tensor, 0, names)
+        return startup.shard(config(**sizes), replicas, rank, layers, Settings())
+
+    quarters = [startup.shard(config(4), 2, startup.Rank(rank, 0, []), [], Settings()) for rank in range(4)]
+    assert [each.is_replica for each in quarters] == [False, True] * 2
+    assert quarters[0].variation == quarters[1].variation != quarters[2].variation == quarters[3].variation
+    others = [shard(pipeline=2), shard(names=["b"], pipeline=2), shard(scale=1.0), shard(scale=0.5), *quarters[::2]]
+    assert not any(shard().variation.values()) and len({repr(each.variation) for each in [shard(), *others]}) == 7
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "qwen3_moe", "dynamic"])
+def test_a_checkpoint_is_identified_without_keeping_its_weights(zoo, new_home, name):
+    usual = Model(zoo.folder(name)).info
+    new_home()
+    assert (model := Model(zoo.folder(name))).info_without_weights() == usual and model._loaded is None
+
+
+def test_a_checkpoint_that_transformers_cannot_load_is_known_by_its_bytes(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "not yet released"}')
+    identities = []
+    for weights in ("a", "bb", "a"):
+        (tmp_path / "weights.bin").write_text(weights)
+        identities.append(Model(tmp_path).info_without_weights().identity)
+    assert identities[0] == identities[2] != identities[1]
 
 
 def test_settings_take_sizes_and_accept_what_their_rung_writes():
     settings = Settings.read({"rung": "linear@1", "max_bytes": "2GB", "max_pending_bytes": 5, "store": ["a", "b"]})
-    assert settings.store_options() == {"namespace": "", "max_bytes": 2 * 10**9, "max_pending_bytes": 5}
+    assert settings.store_options() == {
+        "namespace": "",
+        "prefill_rate": None,
+        "max_bytes": 2 * 10**9,
+        "max_pending_bytes": 5,
+    }
     assert (settings.provenance, Settings.read({}).provenance) == ("lossy", "exact")
 
 
@@ -430,20 +595,10 @@ def test_wrong_settings_are_refused(given, remedy):
         Settings.read(given).store_options()
 
 
-@pytest.mark.parametrize(
-    ("parallel", "specs", "dtype", "cause"),
-    [
-        ({"tensor_parallel_size": 2}, ["FullAttentionSpec"], "auto", "tensor parallelism"),
-        ({"pipeline_parallel_size": 2}, ["FullAttentionSpec"], "auto", "pipeline parallelism"),
-        ({}, ["FullAttentionSpec", "MambaSpec"], "auto", "MambaSpec"),
-        ({}, ["MLAAttentionSpec"], "auto", "MLAAttentionSpec"),
-        ({}, ["FullAttentionSpec"], "fp8", "fp8 cache"),
-    ],
-)
-def test_what_would_be_stored_wrongly_is_refused_at_start_up(parallel, specs, dtype, cause):
-    config = SimpleNamespace(
-        parallel_config=SimpleNamespace(**parallel), cache_config=SimpleNamespace(cache_dtype=dtype)
-    )
-    groups = [SimpleNamespace(kv_cache_spec=type(name, (), {})()) for name in specs]
-    with pytest.raises(EngineError, match=cause):
-        check_engine(config, SimpleNamespace(kv_cache_groups=groups))
+def test_what_would_be_stored_wrongly_is_refused_at_start_up():
+    with pytest.raises(EngineError, match="decode context parallelism"):
+        startup.check_engine(config(2, context=2))
+    with pytest.raises(EngineError, match="CrossAttentionSpec"):
+        Group.of(type("CrossAttentionSpec", (), {})())
+    with pytest.raises(EngineError, match="Use auto"):
+        startup.open_store(config(2), [], Settings(rung="linear"))

@@ -4,13 +4,14 @@ import pytest
 import torch
 from goldens import frame_path, open_codec, raw_path
 from gpu import DEVICE, INTERPRETED, more, only_fake
+from stand_in_vllm import gathered, module, paged, transfer
 from support import same_bits
 
 from kvdelta import Codec, KVCache, Store, kernels
 from kvdelta.bench import gpu as bench
 from kvdelta.codec import encoder_of
 from kvdelta.engines.transformers import compressed_rows
-from kvdelta.engines.vllm import layouts
+from kvdelta.engines.vllm.pages import Scattering
 from kvdelta.errors import UsageError
 from kvdelta.format.frame import Frame
 from kvdelta.kernels.elements import FORMATS
@@ -87,10 +88,9 @@ def test_a_store_takes_and_gives_caches_on_the_device(triton, tmp_path, rung):
 
 def test_vllm_pages_are_gathered_and_scattered_on_the_device(triton):
     pages = torch.randn(4, 2, 3, 16).bfloat16()
-    layers = [layouts.pages("FLASH_ATTN", pages.to(DEVICE))]
-    kv = layouts.gather(layers, [2, 0], list(range(6)))
-    layouts.scatter(layers, [1, 3], kv.to(DEVICE))
-    assert same_bits(torch.cat(layers[0], 3).cpu(), pages[[0, 2, 2, 0]])
+    layers = [paged(pages.to(DEVICE), module("FLASH_ATTN", 8))]
+    Scattering(layers, transfer([1, 3], 6)).write(gathered(layers, [2, 0], 6).to(DEVICE))
+    assert same_bits(torch.cat([*layers[0].parts.values()], 3).cpu(), pages[[0, 2, 2, 0]])
 
 
 @only_fake

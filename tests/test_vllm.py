@@ -1,23 +1,31 @@
-"""The connector in real vLLM processes, on a tiny model. `make test-engines` runs these."""
+"""The connector in real vLLM processes, on tiny random models. `make test-engines` runs these."""
 
 import importlib.util
-import json
 import os
-import re
-import subprocess
-import sys
+import signal
+import socket
+import threading
 import time
-import urllib.request
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from types import SimpleNamespace
 
+import httpx2
+import psutil
 import pytest
 import servers
 import torch
 import zoo as zoo_module
+from stand_in_vllm import module, transfer
+from support import random_elements, same_bits
 from zoo import some_tokens
 
 import kvdelta
-from kvdelta.bench.vllm import OFFLINE, run_engine, transfer_config
+from kvdelta.bench.stores.distance import Relay
+from kvdelta.bench.vllm.engine import run_engine, transfer_config
+from kvdelta.bench.vllm.server import serving
+from kvdelta.engines.vllm import layouts
+from kvdelta.engines.vllm.pages import Gathering, Scattering
 from kvdelta.errors import EngineError
 from kvdelta.format.frame import MAGIC
 from kvdelta.models.model import load_model
@@ -26,19 +34,33 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="on
 
 BLOCK = 128
 PROMPT, OTHER = some_tokens(4 * BLOCK + 20).tolist(), some_tokens(4 * BLOCK + 20, seed=2).tolist()
-MEMORY = 16 << 20
+MEMORY = 32 << 20
+_DELTA_NET = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+# The sizes that vLLM's CPU kernels take.
+SIZES = {
+    "llama": {"head_dim": 32},
+    "gemma3": {"head_dim": 32},
+    "qwen3_next": {"head_dim": 32, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32, **_DELTA_NET},
+    "deepseek": {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128},
+}
 
 
 @pytest.fixture(autouse=True)
-def no_compiling(monkeypatch):
+def quick_starts(monkeypatch):
     """Even in eager mode, vLLM would spend longer compiling its sampler than on the rest."""
     monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")
+    monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+
+def saved(folder, name="llama", **sizes):
+    zoo_module.build(name, **SIZES[name] | sizes).bfloat16().save_pretrained(folder)
+    zoo_module.tokenizer().save_pretrained(folder)
+    return str(folder)
 
 
 def calibrated(folder, predictor, head_dim):
-    zoo_module.build("llama", head_dim=head_dim).bfloat16().save_pretrained(folder)
-    zoo_module.tokenizer().save_pretrained(folder)
-    kvdelta.calibrate(folder, predictor, tokens=6144, progress=False)
+    kvdelta.calibrate(saved(folder, head_dim=head_dim), predictor, tokens=6144, progress=False)
     return str(folder)
 
 
@@ -54,6 +76,7 @@ def engine(model, tmp_path):
     def engine(*batches, settings=None, **options):
         config = transfer_config({"store": str(tmp_path / "store"), "wait_for_save": True} | (settings or {}))
         usual = {"model": model, "max_model_len": 768, "kv_cache_memory_bytes": MEMORY, "kv_transfer_config": config}
+        usual["gpu_memory_utilization"] = 0.1
         return run_engine(usual | options, batches)
 
     return engine
@@ -100,6 +123,62 @@ def test_a_restart_gives_what_the_warm_cache_gives(engine, tmp_path, rung, block
     assert (salted["reused"], strange["reused"]) == ([whole], [0])
 
 
+@pytest.mark.parametrize(
+    ("name", "ranks", "whole", "first_load"),
+    [
+        ("llama", 2, 512, 512 * 3 * 256),
+        ("gemma3", 1, 512, (512 + 2 * BLOCK) * 256),  # A sliding layer has one block, so the hybrid manager is on.
+        ("qwen3_next", 1, 384, 384 * 2 * 256 + 2 * (3 * 768 * 2 + 2 * 128 * 128 * 2)),
+    ],
+)
+def test_shards_windows_and_states_outlast_a_restart(engine, tmp_path, name, ranks, whole, first_load):
+    options = {"model": saved(tmp_path / "model", name), "tensor_parallel_size": ranks, "enable_prefix_caching": True}
+    options["max_model_len"], opening = 1200, some_tokens(800, seed=3).tolist()
+    cold, warm, *_ = engine(ask(PROMPT, new=140), ask(PROMPT), ask(opening + PROMPT[:300]), **options)
+    turn = PROMPT + cold["tokens"][0] + OTHER[:30]
+    branches = ask(opening + OTHER[:300]), ask(opening + OTHER[50:350], reset=True)
+    resumed, continued, fresh, _, branched = engine(ask(PROMPT), ask(turn), ask(turn, salt="a"), *branches, **options)
+    assert branched["reused"] == [768]
+    assert reply(resumed) == reply(warm) and resumed["reused"] == [whole]
+    assert counted(resumed, "loaded_bytes") == first_load
+    assert continued["reused"] == [640 if name == "llama" else len(PROMPT) + 139] and fresh["reused"] == [0]
+    assert continued["tokens"] == fresh["tokens"]
+    assert continued["logprobs"][0] == pytest.approx(fresh["logprobs"][0], abs=0.05)
+
+
+def test_a_latent_cache_outlasts_a_restart(engine, tmp_path):
+    """On a CPU, vLLM has no cache of its own for these. So the same rows come from a request's own decoding."""
+    options, prompt = {"model": saved(tmp_path / "model", "deepseek")}, PROMPT[: 4 * BLOCK - 4]
+    (cold,) = engine(ask(prompt, new=13), **options)
+    (resumed,) = engine(ask(prompt + cold["tokens"][0][:5]), **options)
+    assert reply(resumed) == ([4 * BLOCK], [cold["tokens"][0][5:]], [cold["logprobs"][0][5:]])
+
+
+@pytest.mark.parametrize("latent", [False, True])
+@pytest.mark.parametrize("order", ["LBHNC", "LBNHC", "BLHNC", "BLNHC"])
+def test_fp8_rows_and_scales_in_vllms_own_cache_classes(order, latent):
+    """vLLM runs FP8 caches only on GPUs and AVX-512."""
+    from vllm.v1 import kv_cache_interface as interface
+    from vllm.v1.kv_cache_layout import KVCacheLayout
+
+    common = {"block_size": 16, "dtype": torch.uint8, "kv_quant_mode": interface.KVQuantMode.FP8_PER_TENSOR}
+    kind, heads, size = (interface.MLAAttentionSpec, 1, 40) if latent else (interface.FullAttentionSpec, 2, 32)
+    spec, names, layout = kind(num_kv_heads=heads, head_size=size, **common), ["a", "b"], KVCacheLayout[order]
+    page = spec.page_size_bytes
+    placed = interface.KVCacheTensor(12 * page, names, *((6 * page, page) if order[0] == "L" else (page, 2 * page)))
+    views = interface.create_kv_cache_views(random_elements((12 * page,), torch.int8), spec, 6, layout, placed)
+    scales = {"_k_scale": torch.tensor(0.5), "_v_scale": torch.tensor(2.0), "kv_cache_dtype": "fp8"}
+    modules = dict.fromkeys(names, module("FLASHMLA" if latent else "FLASH_ATTN", size, kv_lora_rank=32, **scales))
+    config = interface.KVCacheConfig(6, [placed], [interface.KVCacheGroupSpec(names, spec)])
+    layers = layouts.paged_layers(names, dict(zip(names, views, strict=True)), modules, config)
+    store, before = kvdelta.Store("memory://", kvdelta.Codec("auto")), [view.clone() for view in views]
+    store.put(kv := Gathering(layers, transfer([4, 1], 32)).rows())
+    assert kv.dtype == torch.float8_e4m3fn and sorted(kv.scales()) == [(0.5,)] * 2 + [(0.5 if latent else 2.0,)] * 2
+    loading = Scattering(layers, transfer([2, 5], 32))
+    assert all(loading.write(piece) for piece in store.stream(range(32))) and loading.reached == 32
+    assert all(same_bits(view, old[[0, 1, 4, 3, 4, 1]]) for view, old in zip(views, before, strict=True))
+
+
 def test_a_damaged_store_falls_back_once_and_is_mended(engine, tmp_path):
     options = {"enable_prefix_caching": False}
     engine_store = tmp_path / "store"
@@ -120,7 +199,7 @@ def test_preempted_requests_are_saved_and_loaded(model, engine, tmp_path):
     prompts = [some_tokens(2 * BLOCK - 6, seed).tolist() for seed in range(3)]
     (result,) = engine(ask(*prompts, new=40), num_gpu_blocks_override=7, max_model_len=384, enable_prefix_caching=False)
     assert result["metrics"]["vllm:num_preemptions_total"] and counted(result, "loads")
-    assert [check_stored_rows(model, tmp_path / "store", ids) for ids in prompts] == [BLOCK] * 3
+    assert [check_stored_rows(model, tmp_path / "store", ids) for ids in prompts] == [len(prompts[0])] * 3
     for ids, tokens, logprobs in zip(prompts, result["tokens"], result["logprobs"], strict=True):
         logits = load_model(model, torch.float32)(torch.tensor([ids + tokens])).logits[0, len(ids) - 1 : -1]
         assert logprobs == pytest.approx(logits.log_softmax(1)[range(40), tokens].tolist(), abs=0.15)
@@ -145,74 +224,126 @@ def test_a_lossy_rung_calibrates_at_start_up(engine):
     assert counted(resumed, "saved_bytes") < counted(resumed, "loaded_bytes") / 4
 
 
-def test_tensor_parallelism_is_refused_with_the_reason(engine, monkeypatch):
-    monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
-    with pytest.raises(EngineError, match="cannot serve tensor parallelism"):
-        engine(ask(PROMPT), tensor_parallel_size=2)
-
-
-def fetch(url, body=None):
-    request = urllib.request.Request(url, body and json.dumps(body).encode(), {"Content-Type": "application/json"})
-    with urllib.request.urlopen(request) as response:
-        return response.read().decode()
-
-
 @contextmanager
-def api_server(model, folder, config):
-    (port,) = servers.free_ports(1)
-    command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", model, "--enforce-eager"]
-    command += ["--host", "127.0.0.1", "--port", str(port), "--kv-cache-memory-bytes", str(MEMORY)]
-    command += ["--gpu-memory-utilization", "0.1", "--enable-prompt-tokens-details"]
-    command += ["--kv-transfer-config", json.dumps(config)]
-    environment = os.environ | OFFLINE | {"KVDELTA_HOME": str(folder), "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-    url, log = f"http://127.0.0.1:{port}", folder.with_suffix(".log")
-    with log.open("w") as file, subprocess.Popen(command, env=environment, stdout=file, stderr=file) as process:
-        try:
-            while "startup complete" not in log.read_text():
-                assert process.poll() is None, log.read_text()
-                time.sleep(0.5)
-            yield url
-        finally:
-            process.terminate()
+def api_server(model, folder, config, **options):
+    options |= {"model": model, "kv_cache_memory_bytes": MEMORY, "kv_transfer_config": config}
+    with serving(folder.with_suffix(".log"), options, {"KVDELTA_HOME": str(folder)}) as server:
+        yield server
+
+
+def answer(reply):
+    return reply.reused, reply.tokens, reply.logprobs
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
 
 
 def test_one_server_prefills_and_another_decodes(model, home, redis_url, tmp_path):
-    def complete(url, prompt, new):
-        body = {"prompt": prompt, "max_tokens": new, "temperature": 0, "logprobs": 0, "ignore_eos": True}
-        result = json.loads(fetch(f"{url}/v1/completions", body))
-        return result["usage"]["prompt_tokens_details"]["cached_tokens"], result["choices"][0]["logprobs"]
-
-    config = transfer_config({"store": redis_url.format("shared"), "wait_for_save": True})
+    config = transfer_config({"store": redis_url.format("shared"), "wait_for_save": True, "rung": "linear"})
     (tmp_path / "calibrated").symlink_to(home)
     with ExitStack() as stack:
         first = stack.enter_context(api_server(model, tmp_path / "calibrated", config))
-        assert complete(first, PROMPT, 1)[0] == 0
+        assert first.complete(PROMPT, 1).reused == 0
         second = stack.enter_context(api_server(model, tmp_path / "new-host", config))
-        decoded = complete(second, PROMPT, 8)
-        assert decoded == complete(first, PROMPT, 8) and decoded[0] == 4 * BLOCK
-        assert [complete(second, OTHER, 1)[0], complete(first, OTHER, 8)[0]] == [0, 4 * BLOCK]
-        assert re.search(r"^vllm:kvdelta_loaded_tokens_total\S* 512", fetch(f"{second}/metrics"), re.MULTILINE)
+        decoded = second.complete(PROMPT, 8)
+        assert answer(decoded) == answer(first.complete(PROMPT, 8)) and decoded.reused == 4 * BLOCK
+        assert [second.complete(OTHER, 1).reused, first.complete(OTHER, 8).reused] == [0, 4 * BLOCK]
+        assert second.metric("kvdelta_loaded_tokens_total") == 4 * BLOCK
 
 
-def test_a_weight_update_parts_a_server_from_the_shared_caches(model, home, tmp_path, monkeypatch):
+def test_a_weight_update_parts_a_server_from_the_shared_caches(model, tmp_path):
     def reused(prompt):
-        fetch(f"{url}/reset_prefix_cache", b"")  # Only vLLM's own cache, so that a hit is the store's.
-        body = {"prompt": prompt, "max_tokens": 1}
-        return json.loads(fetch(f"{url}/v1/completions", body))["usage"]["prompt_tokens_details"]["cached_tokens"]
+        server.post("/reset_prefix_cache")  # Only vLLM's own cache, so that a hit is the store's.
+        return server.complete(prompt, 1).reused
 
-    monkeypatch.setenv("VLLM_SERVER_DEV_MODE", "1")
     zoo_module.build("other-llama", head_dim=32).bfloat16().save_pretrained(tmp_path / "updated")
-    (tmp_path / "calibrated").symlink_to(home)
     config = transfer_config({"store": str(tmp_path / "store"), "wait_for_save": True})
-    with api_server(model, tmp_path / "calibrated", config) as url:
+    with api_server(model, tmp_path / "new-host", config) as server:
         assert [reused(PROMPT), reused(PROMPT)] == [0, 4 * BLOCK]
-        fetch(f"{url}/pause", b"")
-        update = {"method": "reload_weights", "kwargs": {"weights_path": str(tmp_path / "updated")}}
-        fetch(f"{url}/collective_rpc", update)
-        fetch(f"{url}/resume", b"")
+        server.post("/pause")
+        server.post(
+            "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(tmp_path / "updated")}}
+        )
+        server.post("/resume")
         assert [reused(PROMPT), reused(OTHER), reused(PROMPT)] == [0, 0, 4 * BLOCK]
+    assert not list((tmp_path / "new-host").rglob("*.safetensors"))  # Nothing was calibrated.
     assert check_stored_rows(model, tmp_path / "store", PROMPT) == 4 * BLOCK
     assert not kvdelta.Store(tmp_path / "store", kvdelta.Codec.from_pretrained(model)).get(OTHER)
+
+
+class StallingRelay(Relay):
+    """While `stalls` is set, it holds back what the store sends of any chunk."""
+
+    def __init__(self):
+        super().__init__(0)
+        self.stalls, self.has_stalled, self.cuts = False, threading.Event(), False
+
+    def _carry(self, source, sink, is_request):
+        def send(data):
+            while self.stalls and MAGIC in data and not is_request:
+                self.has_stalled.set()
+                time.sleep(0.01)
+            if self.cuts:
+                raise OSError
+            sink.sendall(data)
+
+        super()._carry(
+            source, SimpleNamespace(sendall=send, setsockopt=sink.setsockopt, shutdown=sink.shutdown), is_request
+        )
+        with suppress(OSError):
+            sink.shutdown(socket.SHUT_RDWR)
+
+    @contextmanager
+    def in_mid_load(self, begin):
+        self.has_stalled.clear()
+        self.stalls = True
+        try:
+            result = begin()
+            assert self.has_stalled.wait(60)
+            yield result
+        finally:
+            self.stalls = False
+
+
+def test_an_abort_an_outage_and_a_killed_rank_in_mid_load(tmp_path):
+    def is_idle():
+        """vLLM empties its cache only if no block is in use."""
+        server.complete([5], 1)
+        return not server.metric("kv_cache_usage_perc") and "false" not in server.post("/reset_prefix_cache")
+
+    def impatient():
+        with pytest.raises(httpx2.TimeoutException):
+            httpx2.post(f"{server.url}/v1/completions", json={"prompt": PROMPT}, timeout=1, trust_env=False)
+
+    relay, model = StallingRelay(), saved(tmp_path / "model", "gemma3")
+    with ExitStack() as stack:
+        far = stack.enter_context(relay.before(stack.enter_context(servers.valkey(tmp_path)).format("faults")))
+        config, clients = transfer_config({"store": far, "rung": "fast"}), stack.enter_context(ThreadPoolExecutor())
+        server = stack.enter_context(api_server(model, tmp_path / "home", config, tensor_parallel_size=2))
+        cold, warm = server.complete(PROMPT, 8), server.complete(PROMPT, 8)
+        wait_until(lambda: is_idle() and answer(server.complete(PROMPT, 8)) == answer(warm) and is_idle())
+
+        with relay.in_mid_load(lambda: clients.submit(impatient)) as aborted:
+            assert len(server.complete(OTHER[:100], 8).tokens) == 8  # The load holds nobody else up.
+            aborted.result()
+        wait_until(is_idle)
+
+        with relay.in_mid_load(lambda: clients.submit(server.complete, PROMPT, 8)) as cut_off:
+            relay.cuts = True
+        assert answer(cut_off.result())[1:] == answer(cold)[1:] and server.metric("kvdelta_failed_loads_total") == 1
+        relay.cuts = False
+        wait_until(lambda: is_idle() and answer(server.complete(PROMPT, 8)) == answer(warm) and is_idle())
+
+        with relay.in_mid_load(lambda: clients.submit(server.complete, PROMPT, 8)) as orphaned:
+            ranks = [x for x in psutil.Process(server.process.pid).children(recursive=True) if "Worker" in x.name()]
+            os.kill(ranks[-1].pid, signal.SIGKILL)
+            with pytest.raises(EngineError):  # vLLM itself stops when a rank dies.
+                orphaned.result(60)
+        assert kvdelta.Store(far).verify() == []
 
 
 def test_the_benchmark(model, run):

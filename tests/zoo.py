@@ -50,6 +50,7 @@ LLAMA_FAMILY = {
     "mistral": ("mistral", {"sliding_window": 40}),
     "qwen2": ("qwen2", {"use_sliding_window": True, **_MIXED}),
     "qwen3": ("qwen3", {"head_dim": 24}),
+    "smollm3": ("smollm3", {"no_rope_layers": [1, 0, 1]}),
 }
 OTHERS = {
     "gpt2": ("gpt2", {}),
@@ -58,7 +59,6 @@ OTHERS = {
     "gptj": ("gptj", {"rotary_dim": 8}),  # Interleaved pairs.
     "cohere": ("cohere", {}),
     "gemma3": ("gemma3_text", {"head_dim": 16, **_MIXED}),  # A RoPE for each kind of layer.
-    "smollm3": ("smollm3", {"no_rope_layers": [1, 0, 1]}),
     "deepseek": (
         "deepseek_v3",
         {

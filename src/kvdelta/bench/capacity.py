@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from kvdelta.bench.floors import typical_bits
-from kvdelta.engines.transformers.compressed_rows import RECENT, SEALED_AT_ONCE
+from kvdelta.engines.transformers.compressed.rows import RECENT, SEALED_AT_ONCE
 from kvdelta.kernels.interface import BLOCK
 from kvdelta.models.geometry import Geometry
 from kvdelta.profiles.calibration.chain import default_memory

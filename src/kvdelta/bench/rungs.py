@@ -17,7 +17,7 @@ from kvdelta.models.model import Model
 from kvdelta.models.prefill import prefill
 from kvdelta.predictors.choosing import learned_profile
 from kvdelta.predictors.rung import Rung
-from kvdelta.profiles.llama import ARCHITECTURES
+from kvdelta.profiles.architectures import ARCHITECTURES
 
 WITHOUT_WEIGHTS = ("fast", "static", "layerwise", "linear")  # Caches alone are enough to code with these.
 REPORTED = ("sibling", "linear@2", "linear@1", "linear@0.5", "static@4", "static@3")  # Besides the usual ones.

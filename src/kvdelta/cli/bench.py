@@ -236,6 +236,51 @@ def vllm(
     json: options.Json = False,
 ) -> None:
     """The connector across a restart of vLLM, which must be installed."""
-    from kvdelta.bench import vllm
+    from kvdelta.bench.vllm import restart
 
-    output.fields(vllm.run(model, predictor, text, tokens), json)
+    output.fields(restart.run(model, predictor, text, tokens), json)
+
+
+@app.command()
+def vllm_load(
+    store: Annotated[str, typer.Argument(help="A redis:// or s3:// URL on this machine, with its port.")],
+    model: options.Model = options.DEMO_MODEL,
+    predictor: options.Predictor = "auto",
+    text: options.Text = None,
+    tokens: Annotated[int, typer.Option(min=128)] = 4096,
+    delay: Annotated[float, typer.Option(min=0, help="Seconds added to each of the store's requests.")] = 0.05,
+    json: options.Json = False,
+) -> None:
+    """Another request's time between tokens, while vLLM loads a long prefix from a distant store."""
+    from kvdelta.bench.vllm import loading
+
+    output.fields(loading.run(model, store, predictor, text, tokens, delay), json)
+
+
+@app.command()
+def vllm_turns(
+    model: options.Model = options.DEMO_MODEL,
+    rungs: Annotated[str, typer.Option(help="With commas between them.")] = "auto",
+    text: options.Text = None,
+    conversations: Annotated[int, typer.Option(min=1)] = 8,
+    turns: Annotated[int, typer.Option(min=1)] = 4,
+    budget: Annotated[float, typer.Option(min=0.01, help="Each store's share of the conversations' raw size.")] = 0.5,
+    json: options.Json = False,
+) -> None:
+    """More conversations than vLLM's cache holds: with no connector, with LMCache if installed, and with kvdelta."""
+    from kvdelta.bench.vllm import turns as workload
+
+    rows = workload.run(model, rungs.split(","), text, conversations, turns, budget)
+    if json:
+        return output.as_json(rows)
+    cells = [
+        (
+            r.method,
+            f"{r.hit_rate:.1%}",
+            f"{r.first_token_seconds:.2f} s",
+            f"{r.requests_per_second:.2f}",
+            f"{r.bits_per_value:.2f}" if r.bits_per_value else "",
+        )
+        for r in rows
+    ]
+    return output.table(["method", "tokens reused", "first token", "requests/s", "bits/value"], cells)

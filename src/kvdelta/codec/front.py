@@ -1,6 +1,7 @@
 """`Codec`: caches to frames and back."""
 
 import copy
+import dataclasses
 import functools
 import io
 from collections.abc import Callable, Iterable, Iterator
@@ -282,6 +283,14 @@ def with_profile(codec: Codec, profile: Profile) -> Codec:
     if rung.fit != fit:
         rung = Rung(rung.predictor, bits=codec.bits, quantiser=codec.rung.quantiser)
     return Codec()._open(rung, profile, None, codec._encoder.loader) if rung.fit == fit else codec
+
+
+def with_quantiser(codec: Codec, quantiser: str) -> Codec:
+    """A lossy codec with the same profile and rate. It shares all that `codec` has loaded."""
+    other = Codec()
+    rung = dataclasses.replace(codec.rung, quantiser=quantiser)
+    other._assemble(codec._encoder.loader, rung, dataclasses.replace(codec.prediction, quantiser=quantiser))
+    return other
 
 
 def encoder_of(codec: Codec) -> Encoder:

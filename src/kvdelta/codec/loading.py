@@ -57,7 +57,7 @@ class Loader:
         return Loader, (self.model, self._helper)
 
     def load(self, prediction: Prediction, backend: Kernels | None = None) -> Loaded:
-        backend = backend or self._kernels_for(prediction, CPU)
+        backend = backend or self.kernels_for(prediction, CPU)
         key = backend, prediction.predictor, prediction.quantiser, prediction.profile
         with self._lock:
             if key not in self._loaded:
@@ -71,11 +71,11 @@ class Loader:
 
     def device_for(self, prediction: Prediction, device: torch.device) -> torch.device:
         """Where a cache on `device` is coded."""
-        return self._kernels_for(prediction, device).device
+        return self.kernels_for(prediction, device).device
 
     def coding(self, prediction: Prediction, cache: KVCache) -> Coding:
         """Raises `ModelError` if the cache does not fit the predictor's model."""
-        backend = self._kernels_for(prediction, cache.device)
+        backend = self.kernels_for(prediction, cache.device)
         is_ggml = any(layer.ggml for layer in cache.attention)
         if is_ggml and (cache.device != CPU or traits(prediction)[0].takes_reference):
             raise CacheError("Rows in ggml's types are coded on the CPU, and not as deltas. Use linear on the CPU.")
@@ -134,7 +134,7 @@ class Loader:
         own = sorted(self._models, key=lambda model: model.info.checkpoint != checkpoint)  # Spares a search.
         return next(filter(None, (model.with_checkpoint(checkpoint) for model in (*own, named))), named)
 
-    def _kernels_for(self, prediction: Prediction, device: torch.device) -> Kernels:
+    def kernels_for(self, prediction: Prediction, device: torch.device) -> Kernels:
         method, quantiser = traits(prediction)
         if not method.on_gpu or (quantiser and not quantiser.on_gpu):
             return kernels.host(self._kernels)

@@ -65,7 +65,7 @@ def _inherited(cache: KVCache, prediction: Prediction, start: int, stop: int) ->
 def _at_rate(coding: Coding, quantiser: Quantiser, chunks: list[Chunk], bits: float, wanted: float) -> Iterator[Chunk]:
     """One qp for all, found by coding a few of them. It depends on sizes alone, so every machine agrees."""
     qp = quantiser.qp_for(bits)
-    if quantiser.fitted:
+    if quantiser.fitted and not quantiser.fixed_rate:
         probed = chunks[:: -(-len(chunks) // _PROBED_CHUNKS)]
         values = max(sum(coding.cache.slice(chunk.start, chunk.stop).numel() for chunk in probed), 1)
         qp = quantiser.qp_for(wanted)

@@ -51,8 +51,30 @@ class LayerSlice:
         interleaved: bool,
     ) -> None: ...
 
+class CodeModel:
+    def __init__(
+        self,
+        channels: int,
+        keys: Sequence[int],
+        values: Sequence[int],
+        heads: int,
+        value_dim: int,
+        frequencies: _Array,
+        weights: PackedWeights,
+        centre: _Array,
+        places: _Array,
+        unit: _Array,
+        /,
+    ) -> None: ...
+
+class CodedRows:
+    def __init__(self, model: CodeModel, streams: Sequence[bytes | memoryview], bounds: Sequence[int], /) -> None: ...
+
 class Kernels:
     def __init__(self, name: str, /) -> None: ...
+    def attend_codes(
+        self, coded: CodedRows, queries: _Array, top: _Array, total: _Array, sums: _Array, threads: int
+    ) -> None: ...
     def quantize(self, x: _Array, gain: _Array, hadamard: int, out: _Array, scale: _Array, threads: int, /) -> None: ...
     def rms(self, x: _Array, epsilon: float, out: _Array, threads: int, /) -> None: ...
     def prepare(

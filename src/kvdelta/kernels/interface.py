@@ -15,6 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kvdelta.kernels.codes import CodeModel, CodeReader
 from kvdelta.kernels.elements import FORMAT_OF, ElementFormat
 from kvdelta.kernels.ggml import Ggml
 
@@ -205,6 +206,8 @@ class Kernels(Hashable, Protocol):
         `queries` is [tokens, heads * head_dim], before rotation by `cos` and `sin`. A token sees the first `sinks`
         keys and the `window` keys that end with its own.
         """
+
+    def code_reader(self, model: CodeModel) -> CodeReader: ...
 
     def coder(self, model: LayerModel) -> Coder: ...
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from kvdelta.kernels import _native, fast, ggml, tables
+from kvdelta.kernels.codes import Attended, CodeModel, CodeReader
 from kvdelta.kernels.elements import FORMAT_OF, as_integers
 from kvdelta.kernels.interface import (
     BLOCK,
@@ -129,6 +130,26 @@ class NativeCoder:
         return native, seen
 
 
+class NativeRows:
+    def __init__(
+        self,
+        kernels: _native.Kernels,
+        model: _native.CodeModel,
+        width: int,
+        streams: Sequence[bytes | memoryview],
+        bounds: Sequence[int],
+    ) -> None:
+        self._kernels, self._width, self._chunks = kernels, width, len(streams)
+        self._rows = _native.CodedRows(model, streams, bounds)
+
+    def attend(self, queries: Tensor) -> Attended:
+        threads = torch.get_num_threads()
+        shape = min(self._chunks, 4 * threads), *queries.shape[:2]
+        results = [np.empty(size, np.float32) for size in (shape, shape, (*shape, self._width))]
+        self._kernels.attend_codes(self._rows, queries.numpy(), results[0], results[1], results[2], threads)
+        return Attended(*map(torch.from_numpy, results))
+
+
 class NativeKernels:
     device = torch.device("cpu")
 
@@ -180,6 +201,13 @@ class NativeKernels:
             torch.get_num_threads(),
         )
         return out
+
+    def code_reader(self, model: CodeModel) -> CodeReader:
+        layout, weights = model.layout, _native.PackedWeights(model.weights.numpy(), model.scale.numpy())
+        sizes = layout.channels, layout.keys.counts, layout.values.counts, model.heads, model.value_dim
+        means = model.centre.numpy(), model.places.numpy(), model.unit.numpy()
+        native = _native.CodeModel(*sizes, model.frequencies.numpy(), weights, *means)
+        return functools.partial(NativeRows, self._kernels, native, layout.values.padded + model.value_dim)
 
     def coder(self, model: LayerModel) -> NativeCoder:
         return NativeCoder(self._kernels, model)

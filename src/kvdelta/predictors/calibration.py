@@ -15,10 +15,10 @@ from kvdelta.predictors.base import Fitted
 from kvdelta.predictors.lossy.transform_fit import choose_weighting
 from kvdelta.predictors.registry import FITS
 from kvdelta.profiles import profile
+from kvdelta.profiles.architectures import check_architecture
 from kvdelta.profiles.calibration import corpus
 from kvdelta.profiles.calibration.excerpts import CacheReader
 from kvdelta.profiles.calibration.job import CacheCalibration, Calibration
-from kvdelta.profiles.llama import check_architecture
 from kvdelta.profiles.profile import Profile
 
 _LARGE_MODEL = 1_000_000_000  # Parameters. Running the model is most of the time that calibration takes.

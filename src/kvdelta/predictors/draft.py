@@ -27,7 +27,7 @@ from kvdelta.profiles.calibration.network import NetworkBuilder
 from kvdelta.profiles.calibration.sample import Sample
 from kvdelta.profiles.calibration.spread import TAIL, SpreadFitter
 from kvdelta.profiles.language import read_llama
-from kvdelta.profiles.llama import Context, check_shapes, split_heads
+from kvdelta.profiles.llama import Context, check_shapes
 from kvdelta.profiles.parts import Rotary, independent_model, read_layer_model, read_matrix
 from kvdelta.profiles.profile import Profile, Tensors, malformed, prefixed
 
@@ -140,7 +140,7 @@ class Draft(Fitted, Predictor):
             if block is self._llama.blocks[-1]:
                 break
             if span.start < rows.first:
-                rows.guess(span.start, split_heads(network, predicted, cos, sin))
+                rows.guess(span.start, block.split_heads(predicted, cos, sin))
             sinks, reach = (SINKS, window) if window and window < block.window else (0, block.window)
             recent = max(span.start - reach + 1, 0)
             ranges = [(0, sinks), (recent, span.stop)] if recent > sinks else [(0, span.stop)]
@@ -164,10 +164,7 @@ def _fit_correction(
 
 def _fit(kernels: Kernels, model: Model, sample: Sample, track: Progress) -> Fit:
     builder, layers = NetworkBuilder(kernels, model, sample), len(sample.shapes)
-    pairing = rotary.halves(len(builder.frequencies))
-    fitter = SpreadFitter(
-        kernels, sample, *rotary.arrange(builder.frequencies, [pairing] * layers, sample.shapes), TAIL
-    )
+    fitter = SpreadFitter(kernels, sample, *rotary.arrange(builder.frequencies, builder.pairings, sample.shapes), TAIL)
     tensors = fitter.rotary.tensors()
     for layer in track(range(layers), "Calibrating: fitting the draft"):
         mean = builder.open(layer).index_select(1, fitter.orders[layer].channels.clamp(min=0))

@@ -22,6 +22,7 @@ from kvdelta.predictors.alone import Alone
 from kvdelta.predictors.base import Fitted, Predictor, SpanCoder
 from kvdelta.predictors.lossy.adaptive import Adaptive
 from kvdelta.predictors.lossy.base import Quantiser
+from kvdelta.predictors.lossy.fixed import Fixed
 from kvdelta.predictors.lossy.transform import Transform
 from kvdelta.predictors.span import Span, predicted_rows
 from kvdelta.predictors.static import Static
@@ -56,7 +57,7 @@ def _grouped(layers: Iterable[int], cache: KVCache) -> KVCache:
 
 class Layerwise(Fitted, Predictor):
     name, on_gpu, fits_on_caches = "layerwise", True, True
-    quantisers: ClassVar[tuple[type[Quantiser], ...]] = (Adaptive, Transform)
+    quantisers: ClassVar[tuple[type[Quantiser], ...]] = (Adaptive, Transform, Fixed)
     lossy_fit = "layerwise-lossy"
 
     @classmethod

@@ -121,7 +121,9 @@ class _GroupFitter:
         step = transform_fit.reference_step([covariance for _, _, covariance, _ in finished], roots)
         for _ in track(range(len(finished)), "Calibrating: fitting the layers"):
             (key, mean, covariance, fitter), root = finished.pop(0), roots.pop(0)
-            tensors = transform_fit.transform_tensors(self._kernels, covariance, root / step, fitter.residual(0) - mean)
+            fitted = self._kernels, covariance, root / step, fitter.residual(0) - mean
+            tensors = transform_fit.transform_tensors(*fitted)
+            tensors |= transform_fit.fixed_tensors(*fitted, fitter.orders[0].channels, fitter.sample.shapes[0])
             tensors |= weighting.step_tensors(*key, fitter.orders[0].channels) if weighting else {}
             groups.append(tensors | {"mean": mean, "spread": torch.ones_like(mean), **vars(fitter.orders[0])})
         values = sum(shape.channels for shape in self._shapes.values())

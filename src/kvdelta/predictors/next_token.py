@@ -30,7 +30,7 @@ from kvdelta.profiles.calibration.sample import Sample
 from kvdelta.profiles.calibration.spread import TAIL, SpreadFitter
 from kvdelta.profiles.embedding import EmbeddingTables
 from kvdelta.profiles.language import ForwardPass, read_llama, weights_of
-from kvdelta.profiles.llama import check_shapes, split_heads
+from kvdelta.profiles.llama import check_shapes
 from kvdelta.profiles.parts import Rotary, read_layer_model, read_matrix
 from kvdelta.profiles.profile import Profile, Tensors, prefixed
 
@@ -118,7 +118,7 @@ class NextToken(Fitted, Predictor):
             predicted = block.keys_values(hidden)
             terms = (predicted.unflatten(0, tokens.shape) * shares[:, :, None]).unbind(1)
             yield functools.reduce(torch.add, terms).index_select(1, coder.model.channels.clamp(min=0))
-            queries, own, attended = block.queries(hidden), split_heads(llama.network, predicted, cos, sin), []
+            queries, own, attended = block.queries(hidden), block.split_heads(predicted, cos, sin), []
             for row, position in enumerate(range(span.start, span.stop)):
                 # Each candidate must see the true context and itself, but no other candidate. So the whole context is
                 # passed as attention sinks, with a window of 1.
@@ -141,7 +141,7 @@ def _fit(kernels: Kernels, model: Model, sample: Sample, track: Progress) -> Fit
     weight = sample.training / sample.training.sum()
     inputs = regression.standardise(features, weight)
     covariance = regression.moment(inputs.z, inputs.z, weight)
-    pairings = [rotary.halves(len(builder.frequencies))] * layers
+    pairings = builder.pairings
     fitter = SpreadFitter(kernels, sample, *rotary.arrange(builder.frequencies, [*pairings], sample.shapes), TAIL)
     for layer in track(range(layers), "Calibrating: fitting the layers"):
         x = fitter.residual(layer)

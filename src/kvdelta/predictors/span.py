@@ -152,10 +152,10 @@ class Span(ABC):
         """A layer's streams as `count` pieces each, which the encoder fills in and the decoder reads."""
         pieces: Streams = [[b""] * count for _ in self.chunks]
         for chunk in self._chunks(layer) if self._decoding else ():
-            pieces[chunk] = _split(self.streams[chunk][layer], count)
+            pieces[chunk] = split_pieces(self.streams[chunk][layer], count)
         yield pieces
         for chunk in () if self._decoding else self._chunks(layer):
-            self.streams[chunk][layer] = _joined(pieces[chunk])
+            self.streams[chunk][layer] = join_pieces(pieces[chunk])
 
     def code_rows(self, layer: int, picked: Tensor, expectation: Expectation, pieces: Streams, piece: int) -> None:
         """Write or read only some tokens' rows, exactly, and leave their values in the expectation's mean.
@@ -195,12 +195,12 @@ class Span(ABC):
         return self.cache.rows(layer, self.bounds[chunk], self.bounds[chunk + 1])
 
 
-def _joined(pieces: Sequence[bytes | memoryview]) -> bytes | memoryview:
+def join_pieces(pieces: Sequence[bytes | memoryview]) -> bytes | memoryview:
     sizes = [len(piece) for piece in pieces[:-1]]
     return b"".join([_IN_PIECES, struct.pack(f"<{len(sizes)}I", *sizes), *pieces]) if sizes else pieces[0]
 
 
-def _split(stream: bytes | memoryview, count: int) -> list[bytes | memoryview]:
+def split_pieces(stream: bytes | memoryview, count: int) -> list[bytes | memoryview]:
     if count == 1 or stream is IN_PLACE:
         return [stream] * count
     start = 1 + 4 * (count - 1)

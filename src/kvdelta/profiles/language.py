@@ -13,7 +13,7 @@ from kvdelta.kernels import tables
 from kvdelta.kernels.interface import Kernels
 from kvdelta.kernels.reference import rows
 from kvdelta.models.model import ModelFinder
-from kvdelta.profiles.llama import Context, IntegerLlama, split_heads
+from kvdelta.profiles.llama import Context, IntegerLlama
 from kvdelta.profiles.profile import Profile, malformed
 
 _CATCH_UP_TOKENS = 1024
@@ -53,7 +53,7 @@ class ForwardPass:
         cos, sin = tables.cos_sin(positions, llama.frequencies, torch.float32)
         yield (hidden := llama.embed(tokens, positions))
         for index, block in enumerate(llama.blocks if llama.network.head else llama.blocks[:-1]):
-            keys, values = split_heads(llama.network, block.keys_values(hidden), cos, sin)
+            keys, values = block.split_heads(block.keys_values(hidden), cos, sin)
             if earlier := self.contexts.get(index):
                 keys, values = torch.cat([earlier[0], keys], 1), torch.cat([earlier[1], values], 1)
             self.contexts[index] = keys, values

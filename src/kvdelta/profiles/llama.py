@@ -1,4 +1,4 @@
-"""The integer forward pass of the Llama family: Llama, Mistral, Qwen2 and Qwen3.
+"""The integer forward pass of the Llama family, which `architectures` lists.
 
 It runs a checkpoint in int8 through the kernels, so it gives the same bits on every machine. The `draft`,
 `small-model`, `next-token` and `replay` predictors are built on it.
@@ -18,11 +18,11 @@ from kvdelta.kernels.fine import FineProduct, quantize_remainder
 from kvdelta.kernels.interface import PANEL, HeadGains, Kernels, Product, hadamard_size, padded
 from kvdelta.kernels.reference import rows
 from kvdelta.profiles import derived
+from kvdelta.profiles.architectures import ARCHITECTURES
 from kvdelta.profiles.embedding import EmbeddingTables
 from kvdelta.profiles.parts import read_matrix
 from kvdelta.profiles.profile import Network, Tensors, malformed, prefixed
 
-ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
 PRODUCTS = ("kv", "q", "o", "gate_up", "down")
 # The product that is computed at higher precision. Its rounding error goes straight into the coded residual, where it
 # would outweigh that of all the other products.
@@ -32,14 +32,6 @@ Map = Product | FineProduct
 Context = tuple[Tensor, Tensor]  # Keys and values, float32 [kv_heads, length, head_dim].
 
 
-def check_architecture(name: str, architecture: str, predictor: str) -> None:
-    if architecture not in ARCHITECTURES:
-        raise ModelError(
-            f"The {predictor} predictor runs only the Llama family ({', '.join(ARCHITECTURES)}), and {name} is "
-            f"{architecture}. The predictors `linear` and `static` work for it."
-        )
-
-
 def check_shapes(network: Network, shapes: tuple[Shape, ...]) -> None:
     if shapes != (Shape(*[network.kv_heads, network.head_dim] * 2),) * len(network.windows):
         raise malformed("its network does not match its layers")
@@ -47,16 +39,12 @@ def check_shapes(network: Network, shapes: tuple[Shape, ...]) -> None:
 
 def float_weights(model: Any, index: int, product: str) -> tuple[Tensor, Tensor, Tensor]:
     """A product's weights and bias, with rows padded, and the norm gain on its inputs."""
-    layer = model.get_decoder().layers[index]
-    attention, mlp = layer.self_attn, layer.mlp
-    modules, norm = {
-        "kv": ((attention.k_proj, attention.v_proj), layer.input_layernorm),
-        "q": ((attention.q_proj,), layer.input_layernorm),
-        "o": ((attention.o_proj,), None),
-        "gate_up": ((mlp.gate_proj, mlp.up_proj), layer.post_attention_layernorm),
-        "down": ((mlp.down_proj,), None),
-        "head": ((model.get_output_embeddings(),), model.get_decoder().norm),
-    }[product]
+    if product == "head":
+        modules, norm = [model.get_output_embeddings()], model.get_decoder().norm
+    else:
+        layer, source = model.get_decoder().layers[index], ARCHITECTURES[model.config.model_type].products[product]
+        modules = [layer.get_submodule(path) for path in source.linears]
+        norm = layer.get_submodule(source.norm) if source.norm else None
     if modules[0] is None:
         raise ModelError("This predictor needs the model's output head. Load it with AutoModelForCausalLM.")
     if any(m.weight.dtype.itemsize < 2 or m.weight.shape != (m.out_features, m.in_features) for m in modules):
@@ -134,6 +122,8 @@ class Block:
     ) -> None:
         self._kernels, self._network, self._floats, self._products = kernels, network, floats, products
         self.window = min(network.windows[index] or limits.MAX_TOKENS, limits.MAX_TOKENS)
+        self.rotates = index not in network.unrotated
+        self.amplitude = network.amplitude if self.rotates else 1.0
 
     def keys_values(self, hidden: Tensor) -> Tensor:
         """The layer's keys before RoPE and then its values, side by side: [tokens, 2 * kv_heads * head_dim]."""
@@ -141,9 +131,15 @@ class Block:
         keys = both[:, : both.shape[1] // 2]
         if "key_norm" in self._floats:
             keys.copy_(self._head_norm(keys, "key_norm"))
-        if self._network.amplitude != 1.0:
-            keys *= keys.new_tensor(self._network.amplitude)
+        if self.amplitude != 1.0:
+            keys *= keys.new_tensor(self.amplitude)
         return both
+
+    def split_heads(self, keys_values: Tensor, cos: Tensor, sin: Tensor) -> Context:
+        """The output of `keys_values` as a cache would hold it."""
+        shape = len(keys_values), 2, self._network.kv_heads, self._network.head_dim
+        keys, values = keys_values.view(shape).permute(1, 2, 0, 3)
+        return rows.rotate(keys, *self._turn(cos, sin)).contiguous(), values.contiguous()
 
     def queries(self, hidden: Tensor) -> Tensor:
         queries = self._products["q"](hidden, epsilon=self._network.epsilon)
@@ -152,7 +148,7 @@ class Block:
     def attend(self, queries: Tensor, cos: Tensor, sin: Tensor, context: Context, sinks: int, window: int) -> Tensor:
         shape = self._network.kv_heads, padded(self._network.head_dim)
         gains = HeadGains(*(self._floats.get(name, *shape) for name in ("key_centre", "key_gain", "query_gain")))
-        return self._kernels.attend(queries, cos, sin, *context, gains, sinks, window)
+        return self._kernels.attend(queries, *self._turn(cos, sin), *context, gains, sinks, window)
 
     def advance(self, hidden: Tensor, cos: Tensor, sin: Tensor, context: Context, sinks: int, window: int) -> None:
         self.finish(hidden, self.attend(self.queries(hidden), cos, sin, context, sinks, window))
@@ -166,17 +162,14 @@ class Block:
         self._products["o"](attended, into=hidden)
         self._products["down"](self._products["gate_up"](hidden, epsilon=self._network.epsilon), into=hidden)
 
+    def _turn(self, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        return (cos, sin) if self.rotates else (torch.ones_like(cos), torch.zeros_like(sin))
+
     def _head_norm(self, x: Tensor, name: str) -> Tensor:
         heads = x.reshape(-1, self._network.head_dim)
         normal = heads / self._kernels.rms(heads, self._network.epsilon)[:, None]
         gain = self._floats.get(name, self._network.head_dim)
         return (normal * gain).view(len(x), -1)
-
-
-def split_heads(network: Network, keys_values: Tensor, cos: Tensor, sin: Tensor) -> Context:
-    """The output of `Block.keys_values` as a cache would hold it."""
-    keys, values = keys_values.view(len(keys_values), 2, network.kv_heads, network.head_dim).permute(1, 2, 0, 3)
-    return rows.rotate(keys, cos, sin).contiguous(), values.contiguous()
 
 
 class IntegerLlama:

@@ -48,6 +48,7 @@ class Network:
     embedding: str  # Digests of what is derived from the checkpoint.
     weights: str
     head: bool = False  # Whether it goes on to the next token's logits.
+    unrotated: tuple[int, ...] = ()  # The layers that have no RoPE.
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,8 @@ class ProfileInfo:
 
     @property
     def version(self) -> int:
-        return 1 if self.predictor in _FIRST_FITS and not self.from_caches else 2
+        is_new = self.from_caches or (self.network and self.network.unrotated)
+        return 1 if self.predictor in _FIRST_FITS and not is_new else 2
 
 
 class Tensors:

@@ -549,13 +549,18 @@ class Store:
         contents: Contents,
         needed: Sequence[str | None],
         frames_from: Callable[[int], Iterator[bytes]],
+        snapshots: Sequence[Snapshot] = (),
     ) -> Saved:
         """`put`, for chunks that are coded already and stand alone. `needed` is their profiles."""
-        return self._write(
-            contents.producer or self._producer(FORMATS[contents.dtype].dtype, len(tokens)),
-            contents.provenance,
-            lambda write: write.run(tokens, contents, needed, lambda path: map(Coded, frames_from(length_of(path)))),
-        )
+
+        def run(write: Write) -> Saved:
+            saving = Checkpoints(Codec("fast"), snapshots, self._max_checkpoints) if snapshots else None
+            return write.run(
+                tokens, contents, needed, lambda path: map(Coded, frames_from(length_of(path))), None, saving
+            )
+
+        producer = contents.producer or self._producer(FORMATS[contents.dtype].dtype, len(tokens))
+        return self._write(producer, contents.provenance, run)
 
     def _write(self, producer: Producer, provenance: Provenance, run: Callable[[Write], Saved]) -> Saved:
         listed = self._listed(producer, provenance)

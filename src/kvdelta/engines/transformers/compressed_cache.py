@@ -6,24 +6,30 @@ import inspect
 import threading
 import warnings
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import cache_utils
 
-from kvdelta.cache import Producer, Provenance, Tokens, contents_of, token_tensor
-from kvdelta.codec import Codec, encoder_of
+from kvdelta.cache import KVCache, Producer, Provenance, Tokens, contents_of, token_tensor, worst
+from kvdelta.cache.memory import allocate
+from kvdelta.codec import Codec, encoder_of, with_quantiser
 from kvdelta.codec.loading import traits
 from kvdelta.engines.transformers import resuming
-from kvdelta.engines.transformers.compressed_rows import CompressedRows
+from kvdelta.engines.transformers.compressed import plain_layers
+from kvdelta.engines.transformers.compressed.chunks import Form, Pair
+from kvdelta.engines.transformers.compressed.rows import CompressedRows, LayerRows
+from kvdelta.engines.transformers.compressed.unexpanded import stand_ins
 from kvdelta.errors import CacheError, ModelError, StoreWarning, UsageError
 from kvdelta.format.frame import Frame
-from kvdelta.kernels.elements import FORMAT_OF
 from kvdelta.models import prefill
 from kvdelta.models.model import Model
 from kvdelta.predictors.base import Method, Predictor
+from kvdelta.predictors.lossy.fixed import Fixed
 from kvdelta.store import Store
+from kvdelta.store.snapshots import Snapshot
 from kvdelta.store.writer import Saved
 
 PREFILL_TOKENS = 512
@@ -36,26 +42,6 @@ def _one_sequence() -> None:
     )
 
 
-class _Layer(cache_utils.DynamicLayer):
-    """It reports its length. The rows are the `CompressedRows`'s."""
-
-    def __init__(self, resident: CompressedRows, index: int) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._rows, self._index = resident, index
-
-    def reorder_cache(self, beam_idx: Tensor) -> None:
-        _one_sequence()
-
-    def batch_repeat_interleave(self, repeats: int) -> None:
-        _one_sequence()
-
-    def batch_select_indices(self, indices: Tensor) -> None:
-        _one_sequence()
-
-    def get_seq_length(self) -> int:
-        return self._rows.length_at(self._index)
-
-
 def _note_tokens(owner: "weakref.ref[CompressedCache]", _: object, arguments: tuple[Any, ...]) -> None:
     if (cache := owner()) is not None and arguments:
         cache.note_tokens(arguments[0])
@@ -65,48 +51,72 @@ def _decodes_by_layer(method: type[Method]) -> bool:
     return issubclass(method, Predictor) and not method.needs_tokens
 
 
-def _stands_alone(frame: Frame) -> bool:
-    header = frame.header
-    whole = header.contents.plain and not any(layer.first for layer in header.contents.layers)
-    return whole and _decodes_by_layer(traits(header.prediction)[0]) and not header.reference
+def _windows_in(frame: Frame, form: Form) -> bool | None:
+    """Whether a stored chunk has rows for the windows that stay plain. None if it does not decode a layer at a time."""
+    header, contents = frame.header, frame.header.contents
+    if _decodes_by_layer(traits(header.prediction)[0]) and not header.reference:
+        for with_windows in (False, True):
+            if contents.firsts == form.contents(contents.start, contents.stop, with_windows).firsts:
+                return with_windows
+    return None
+
+
+def _pools(kv: KVCache) -> bool:
+    """Whether some state is not a recurrence's or a convolution's, but pooled rows."""
+    return any(name.startswith(("stream_", "tail_")) for state in kv.states.values() for name in state.parts)
+
+
+def _check_codec(codec: Codec) -> None:
+    if not isinstance(codec, Codec):
+        raise UsageError("A CompressedCache takes a Codec and then a loaded model.")
+    if not _decodes_by_layer(codec.rung.method) or codec.rung.method.takes_reference:
+        raise UsageError(
+            f"{codec.predictor} needs a forward pass or another cache to decode, which for draft would cost a "
+            "prefill for every token generated. Use layerwise, with or without bits."
+        )
 
 
 class CompressedCache(cache_utils.Cache):
-    """Pass it to `model.generate` as its cache. Every step decodes all the old tokens, so steps are slower.
+    """Pass it to `model.generate` as its cache.
 
     Args:
-        codec: `linear` or `static`, with or without `bits`.
+        codec: With a lossy `layerwise`, attention reads fixed-width codes in place, at full speed. With `layerwise`,
+            `linear`, `static` or `fast`, every pass decodes all the old tokens, so passes are slower.
         model: The model that will use it. While the cache lives, hooks on the model tell it which tokens it is given,
             and keep `generate` from running those that it holds.
+        whole_windows: Whether sliding layers keep every row, compressed, so that it can be cropped to any token.
+            Otherwise they keep only their window, plain. By default they are whole unless codes are read in place.
     """
 
-    def __init__(self, codec: Codec, model: Any) -> None:
-        if not isinstance(codec, Codec):
-            raise UsageError("A CompressedCache takes a Codec and then a loaded model.")
-        if not _decodes_by_layer(codec.rung.method) or codec.rung.method.takes_reference:
-            raise UsageError(
-                f"{codec.predictor} needs a forward pass or another cache to decode, which for draft would cost a "
-                "prefill for every token generated. Use linear, with or without bits."
-            )
-        self._codec, self._source = codec, Model.wrap(model)
-        probe = prefill.run_fresh(model, torch.zeros(1, dtype=torch.int64), whole=True)
-        if not contents_of(probe).plain:
+    def __init__(self, codec: Codec, model: Any, *, whole_windows: bool | None = None) -> None:
+        _check_codec(codec)
+        if is_fixed := bool(codec.bits) and Fixed in codec.rung.method.quantisers:
+            codec = with_quantiser(codec, Fixed.name)
+        self._source, self._whole = Model.wrap(model), not is_fixed if whole_windows is None else whole_windows
+        probe = prefill.run_fresh(model, torch.zeros(1, dtype=torch.int64), whole=self._whole)
+        described = contents_of(probe.slice(0, 0))
+        if not probe.attention or not all(layer.shape for layer in described.layers) or _pools(probe):
             raise ModelError(
-                "This model has recurrent state or an indexer, which is not kept compressed. Use a DynamicCache."
+                "This model has an indexer, or no attention at all, which is not kept compressed. Use a DynamicCache."
             )
-        if probe.placeholders or len(probe.keys) < getattr(model.config.get_text_config(), "num_hidden_layers", 0):
-            raise ModelError("This model's layers share rows, which one buffer cannot serve. Use a DynamicCache.")
-        encoder_of(codec).loader.coding(
-            codec.prediction, encoder_of(codec).adopt(probe)
-        )  # Raises for a codec of another model.
-        self._attach(CompressedRows(codec, probe.shapes, probe.dtype, probe.device), len(probe.keys), probe.dtype)
+        loader = encoder_of(codec).loader
+        loader.coding(codec.prediction, encoder_of(codec).adopt(probe))  # Raises for a codec of another model.
+        # A layer's rows are then still in use when the next layer is expanded.
+        self._shares_rows = bool(getattr(model.config.get_text_config(), "num_kv_shared_layers", 0))
+        form = Form(codec, described, loader.device_for(codec.prediction, probe.device))
+        self._attach(CompressedRows(form), self._new_layers())
 
-    def _attach(self, resident: CompressedRows, layers: int, dtype: torch.dtype) -> None:
-        cache_utils.Cache.__init__(self, layers=[_Layer(resident, index) for index in range(layers)])
-        self._rows, self._dtype = resident, dtype
+    def _new_layers(self) -> list[Any]:
+        return list(prefill.new_cache(self._source.loaded, whole=self._whole).layers)
+
+    def _attach(self, rows: CompressedRows, layers: list[Any]) -> None:
+        cache_utils.Cache.__init__(self, layers=[])
+        self.rows, self._snapshots = rows, list[Snapshot]()
+        self.watch: Callable[[int, LayerRows, Pair], None] | None = None  # It is shown each layer that is expanded.
         self._embedded = threading.local()  # The embedding's hook sees every thread's tokens, whatever their cache.
         # The positions that each pass covered, before any crop. Where it stopped decides the RoPE regime of its rows.
         self._passes: list[range] = []
+        self._set_layers(layers)
         model = self._source.loaded
         for hook in (
             model.get_input_embeddings().register_forward_pre_hook(functools.partial(_note_tokens, weakref.ref(self))),
@@ -114,25 +124,41 @@ class CompressedCache(cache_utils.Cache):
         ):
             weakref.finalize(self, hook.remove)
 
+    def _set_layers(self, layers: list[Any]) -> None:
+        """They are transformers' own. Those that are compressed hold no rows, and only report their length."""
+        form, self.layers = self.rows.form.empty, layers
+        with_rows = (index for index in range(len(layers)) if index not in form.placeholders)
+        self.attention = {layer: index for index, layer in enumerate(with_rows)}  # From the model's index to the rows'.
+        for layer, index in self.attention.items():
+            if not form.layers[index].window:
+                layers[layer].get_seq_length = functools.partial(self.rows.length_at, index)
+        self._plain = list(filter(plain_layers.is_plain, layers))
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "CompressedCache":
         other = object.__new__(type(self))
-        other._codec, other._source = self._codec, self._source
-        other._attach(self._rows.copy(), len(self.layers), self._dtype)
-        other._passes = list(self._passes)
+        other._source, other._whole, other._shares_rows = self._source, self._whole, self._shares_rows
+        other._attach(self.rows.copy(), list(map(plain_layers.copied, self.layers)))
+        other._passes, other._snapshots = list(self._passes), list(self._snapshots)
         return other
 
     @property
     def nbytes(self) -> int:
-        """Its chunks, plain rows and tokens, the buffer for one layer, and the predictor's state during a step."""
-        return self._rows.nbytes
+        """Its chunks, plain rows, states and tokens, and any buffer and predictor's state that a step needs."""
+        plain = sum(plain_layers.nbytes(vars(layer)) for layer in self._plain)
+        return self.rows.nbytes + plain + sum(each.cache.nbytes for each in self._snapshots)
 
     @property
     def tokens(self) -> Tensor:
-        return self._rows.tokens
+        return self.rows.tokens
 
     @property
     def provenance(self) -> Provenance:
-        return self._rows.provenance
+        return self.rows.provenance
+
+    @property
+    def needs_checkpoints(self) -> bool:
+        """Whether it has windows or states, so that a store resumes it only where `checkpoint` or `save` was called."""
+        return bool(self._plain)
 
     def prefill(self, tokens: Tokens, chunk_tokens: int = PREFILL_TOKENS) -> None:
         """Run the part of a sequence that the cache lacks, in chunks, which bounds the model's own activations too."""
@@ -143,63 +169,131 @@ class CompressedCache(cache_utils.Cache):
             with prefill.quick_products(model):
                 prefill.run(model, ids[start : start + chunk_tokens], self)
 
+    def checkpoint(self, *, branch: bool = False) -> None:
+        """Copy its windows and states, if it has any, so that after the next `save` a store can resume here too."""
+        if self._plain and len(self.tokens):
+            empty = allocate(self.rows.contents(0, 0), self.tokens[:0], self.rows.form.device)
+            empty.producer = self._producer(len(self.tokens))
+            self._snapshots.append(plain_layers.snapshot(self.layers, empty, self.tokens, branch=branch))
+
     def load(self, store: Store, tokens: Tokens, *, provenance: Provenance | None = None) -> int:
         """Replace what it holds with the longest stored prefix, still compressed, and return its length."""
-        ids = token_tensor(tokens)
+        ids, rows = token_tensor(tokens), self.rows
+        producer, accepted = self._producer(len(ids)), provenance or rows.form.codec.rung.provenance
         self.reset()
-        for frame, stop in store.get_frames(ids, self._producer(len(ids)), provenance or self._codec.rung.provenance):
-            if not _stands_alone(frame):
+        for frame, stop in store.get_frames(ids, producer, accepted):
+            if (with_windows := _windows_in(frame, rows.form)) is None:
                 message = f"Tokens from {len(self.tokens):,} on were not loaded: they do not decode a layer at a time."
                 warnings.warn(message, StoreWarning, stacklevel=2)
                 break
-            self._rows.take(frame, stop)
-            self._passes = [range(len(ids))]
+            rows.take(frame, stop, with_windows)
+        if self._plain and len(self.tokens):
+            self._load_checkpoint(store, producer, accepted)
+        self._passes = [range(len(ids))] if len(self.tokens) else []
+        if rows.form.codec.prediction.quantiser == Fixed.name and rows.is_entropy_coded:
+            message = (
+                "Some stored tokens are entropy-coded, so every step decodes them. Fill a store with /fixed rungs."
+            )
+            warnings.warn(message, StoreWarning, stacklevel=2)
         return len(self.tokens)
+
+    def _load_checkpoint(self, store: Store, producer: Producer, accepted: Provenance) -> None:
+        length = store.matched(self.tokens, producer, accepted)
+        reach = max(layer.window or 1 for layer in self.rows.form.empty.layers)
+        found = store.get(self.tokens[:length], producer=producer, provenance=accepted, start=max(length - reach, 0))
+        if not found or found.stop < length:
+            return self.reset()
+        self.rows.crop(length)
+        self.rows.provenance = worst(self.provenance, found.provenance)
+        return plain_layers.restore(self.layers, found, self.tokens, self._source.loaded.device)
 
     def save(self, store: Store) -> Saved:
         """Write the tokens that the store lacks. Chunks go as they are."""
-        resident, producer = self._rows, self._producer(max((each.stop for each in self._passes), default=0))
+        rows, producer = self.rows, self._producer(max((each.stop for each in self._passes), default=0))
         if producer.rope:
             raise CacheError(
                 "Past its threshold, this model's RoPE gives a growing cache rows of several regimes. Save less."
             )
-        whole = dataclasses.replace(resident.contents(0, len(resident)), producer=producer)
-        return store.put_frames(resident.tokens, whole, resident.profiles, lambda start: resident.frames(start, whole))
+        self.checkpoint()
+        whole = dataclasses.replace(rows.contents(0, len(rows)), producer=producer)
+        snapshots, self._snapshots = self._snapshots, []
+        return store.put_frames(rows.tokens, whole, rows.profiles, lambda start: rows.frames(start, whole), snapshots)
 
     def note_tokens(self, ids: Tensor) -> None:
         self._embedded.ids = ids
-        self._rows.abandon()
+        self._abandon()
+
+    def _abandon(self) -> bool:
+        """Whether this thread's last pass was interrupted. Windows and states are then partly ahead, so all is lost."""
+        if (interrupted := self.rows.abandon()) and self._plain:
+            self.reset()
+        return interrupted
 
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
         if len(key_states) != 1:
             _one_sequence()
-        if layer_idx == 0:
+        if (index := self.attention[layer_idx]) == 0:
             ids = vars(self._embedded).pop("ids", None)
             if ids is None or ids.numel() != key_states.shape[2]:
                 raise UsageError(
                     "A CompressedCache predicts from token ids. Pass input_ids to its own model, not embeddings."
                 )
-            self._rows.begin(token_tensor(ids.flatten()))
+            self.rows.begin(token_tensor(ids.flatten()))
             self._passes.append(range(len(self.tokens), len(self.tokens) + ids.numel()))
-        keys, values = self._rows.layer(layer_idx, key_states[0], value_states[0])
-        return keys[None].to(key_states.device), values[None].to(value_states.device)
+        new = None if self.rows.form.empty.layers[index].window else (key_states[0], value_states[0])
+        if (rows := self.rows.layer(index, new)) is None:
+            return super().update(key_states, value_states, layer_idx, *args, **kwargs)
+
+        @functools.cache
+        def expand() -> tuple[Tensor, Tensor]:
+            keys, values = whole = rows.expand()
+            if self.watch:
+                self.watch(index, rows, whole)
+            return keys[None].to(key_states.device, copy=shared), values[None].to(key_states.device, copy=shared)
+
+        shared = self._shares_rows
+        return stand_ins(rows, expand) if rows.coded and rows.recent[0].device == key_states.device else expand()
 
     def crop(self, tokens_to_remove: int) -> None:
         """A negative number removes that many tokens. A positive one is the length to keep."""
-        length, count = len(self.tokens), int(tokens_to_remove)
-        self._rows.crop(max(length + count, 0) if count <= 0 else min(count, length))
-        while self._passes and self._passes[-1].start >= len(self.tokens):
+        held, count = len(self.tokens), int(tokens_to_remove)
+        length = max(held + count, 0) if count <= 0 else min(count, held)
+        movable = list(filter(plain_layers.can_crop, self._plain))
+        if 0 < length < held and len(movable) < len(self._plain):
+            raise CacheError(
+                "This model's windows or states cannot go back. Reset the cache, or for windows use whole_windows=True."
+            )
+        if length < held and not length:
+            self._set_layers(self._new_layers())
+        else:
+            for layer in movable:
+                layer.crop(length - held)
+        self.rows.crop(length)
+        self._snapshots = [each for each in self._snapshots if len(each.tokens) <= length]
+        while self._passes and self._passes[-1].start >= length:
             self._passes.pop()
 
     def reset(self) -> None:
-        self.crop(-len(self.tokens))
-        self._rows.provenance = self._codec.rung.provenance
+        self._set_layers(self._new_layers())
+        self.rows.crop(0)
+        self.rows.provenance, self._passes, self._snapshots = self.rows.form.codec.rung.provenance, [], []
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        _one_sequence()
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        _one_sequence()
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        _one_sequence()
 
     def _skip_held(self, inputs: resuming.Inputs) -> resuming.Inputs:
         """Cut from a pass of `generate` the tokens that the cache holds, and crop those whose outputs are wanted."""
-        interrupted, held = self._rows.abandon(), self.tokens
+        interrupted, held = self._abandon(), self.tokens
+        if interrupted and self._plain:
+            raise CacheError("The last step was interrupted, which has emptied this cache. Call `generate` again.")
         if not len(held) or len(inputs["input_ids"]) != 1:
             return inputs
         ids, positions = inputs["input_ids"][0], inputs.get("position_ids")
@@ -232,4 +326,4 @@ class CompressedCache(cache_utils.Cache):
         return argument in inspect.signature(resuming.generating_module(self._source.loaded).forward).parameters
 
     def _producer(self, length: int) -> Producer:
-        return self._source.current_info().producer(FORMAT_OF[self._dtype].name, length)
+        return self._source.current_info().producer(self.rows.form.empty.dtype, length)

@@ -10,6 +10,7 @@ COUNTERS = {
     "loaded_tokens": "Tokens loaded",
     "loaded_bytes": "Bytes of cache loaded, as restored",
     "load_seconds": "Time spent loading, in the background",
+    "decode_seconds": "CPU time that loads took, to decode and to fill blocks",
     "failed_loads": "Loads that fell back to recomputation",
     "skipped_loads": "Hits that were not loaded, because a prefill is quicker",
     "copied_tokens": "Tokens copied out of vLLM's blocks",

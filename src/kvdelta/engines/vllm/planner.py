@@ -112,7 +112,7 @@ class Planner:
         self._loading[name] = _Load(hit, start)
         self._saving.note_load(hit.provenance)
 
-    def plan(self, scheduled: Mapping[str, int], states: Mapping[str, Sequence[StateBlock]] | None = None) -> Step:
+    def plan(self, scheduled: Mapping[str, int], states: Mapping[str, Sequence[StateBlock]]) -> Step:
         """`scheduled` is how many tokens each request computes in this step, and `states` what vLLM offers of it."""
         step, self._step, spans = self._step, Step(), list[tuple[int, int]]()
         for name, count in scheduled.items():
@@ -120,7 +120,7 @@ class Planner:
             if tracked := self._requests.get(name):
                 start, tracked.is_running = tracked.request.num_computed_tokens, True
                 if self._engine.saves:
-                    self._saving.computes(tracked, start + count, (states or {}).get(name, ()))
+                    self._saving.computes(tracked, start + count, states.get(name, ()))
             spans.append((start, start + count))
         step.saves, step.timed = self._saving.take(), self._costs.step_begins(spans)
         step.prefill_rate = self._costs.take_prefill_rate()

@@ -5,6 +5,8 @@ The model's thread only hands out work and collects what has ended. Other thread
 
 import contextlib
 import dataclasses
+import os
+import sys
 import threading
 import time
 import warnings
@@ -47,9 +49,9 @@ class Worker:
         self._store, self._layers, self._shard, self._settings = store, layers, shard, settings
         self._by_block, self._device = by_block, layers[0].sample.device
         self._runtime: Any = torch.get_device_module(self._device)
-        self._loaders = ThreadPoolExecutor(_LOADERS, "kvdelta-load", use_one_thread)
-        self._copier = ThreadPoolExecutor(1, "kvdelta-copy", use_one_thread)
-        self._writer = ThreadPoolExecutor(1, "kvdelta-put", use_one_thread)
+        self._loaders = ThreadPoolExecutor(_LOADERS, "kvdelta-load", _leave_the_model_its_core)
+        self._copier = ThreadPoolExecutor(1, "kvdelta-copy", _leave_the_model_its_core)
+        self._writer = ThreadPoolExecutor(1, "kvdelta-put", _leave_the_model_its_core)
         self._loads: dict[str, tuple[Transfer, Future[tuple[int, float]]]] = {}  # By request.
         self._unwanted: set[str] = set()
         self._lock = threading.Lock()  # For what follows.
@@ -135,7 +137,7 @@ class Worker:
 
     def _load(self, load: Transfer, mark: Any) -> tuple[int, float]:
         """How far it got, and in how many seconds. Any failure, such as the device's memory running out, is a miss."""
-        began, reached = time.perf_counter(), load.start
+        began, worked, reached = time.perf_counter(), time.thread_time(), load.start
         options: dict[str, Any] = {"producer": load.producer, "provenance": load.provenance, "start": load.start}
         with _warning("loaded"), self._after(mark):
             blocks = Scattering(self._layers, load)
@@ -143,6 +145,7 @@ class Worker:
                 if load.request in self._unwanted or not blocks.write(piece):
                     break
                 reached = blocks.reached
+        self._tell(decode_seconds=time.thread_time() - worked)
         return reached, time.perf_counter() - began
 
     def _reserve(self, size: int) -> bool:
@@ -178,6 +181,14 @@ class Worker:
         with self._lock:
             self._report = self._report + report if report else self._report
             self._counts.update(amounts)
+
+
+def _leave_the_model_its_core() -> None:
+    """On a CPU, vLLM binds the model's thread to one core, and a new thread inherits that."""
+    use_one_thread()
+    if sys.platform == "linux" and len(own := os.sched_getaffinity(0)) == 1:
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()) - own or own)
 
 
 @contextlib.contextmanager

@@ -4,10 +4,13 @@ Each float step is one IEEE operation, in the order written. Every sum is a sum 
 exactly, so the order of its terms does not matter.
 """
 
+import functools
+
 import torch
 
+from kvdelta.kernels.codes import CodeModel, CodeReader
 from kvdelta.kernels.packed_layers import LayersByParts
-from kvdelta.kernels.reference import attention, checksum, fast, layer, products, rows
+from kvdelta.kernels.reference import attention, checksum, codes, fast, layer, products, rows
 
 
 class ReferenceKernels(LayersByParts):
@@ -22,6 +25,9 @@ class ReferenceKernels(LayersByParts):
     unpack = staticmethod(fast.unpack)
     coder = staticmethod(layer.LayerCoder)
     product = staticmethod(products.ReferenceProduct)
+
+    def code_reader(self, model: CodeModel) -> CodeReader:
+        return functools.partial(codes.ReferenceRows, model)
 
     def chunks_at_once(self) -> int:
         return 4

@@ -30,6 +30,7 @@ class Quantiser(ABC):
 
     name: ClassVar[str]
     fitted: ClassVar[bool] = False  # Whether it reads the profile. Then it reaches any rate; otherwise whole bits.
+    fixed_rate: ClassVar[bool] = False  # Whether a qp's rate is the same for any rows, so that none is measured.
     on_gpu: ClassVar[bool] = False
 
     @abstractmethod

@@ -44,6 +44,10 @@ def from_index(index: Tensor) -> Tensor:
     return (((index.int() - MIDDLE) << 19) + (127 << 23)).view(torch.float32)
 
 
+def to_index(scale: Tensor) -> Tensor:
+    return ((scale.float().view(torch.int32) - (127 << 23) + (1 << 18)) >> 19) + MIDDLE
+
+
 def whole_numbers(elements: Tensor) -> Tensor:
     return elements.float() - _OFFSET
 

@@ -17,7 +17,8 @@ from kvdelta.io.progress import Progress
 from kvdelta.kernels.interface import BLOCK, Kernels
 from kvdelta.predictors.lossy import transform
 from kvdelta.predictors.lossy.adaptive import STEP_INDICES, USUAL, Adaptive
-from kvdelta.predictors.lossy.transform import MIDDLE, QPS, Transform, from_index
+from kvdelta.predictors.lossy.fixed import HALVES
+from kvdelta.predictors.lossy.transform import MIDDLE, QPS, Transform, from_index, to_index
 from kvdelta.profiles.calibration import regression
 from kvdelta.profiles.calibration.chain import surprise
 from kvdelta.profiles.calibration.fisher import Gradients
@@ -82,7 +83,7 @@ def transform_tensors(
     analysis, synthesis = root @ axes, torch.linalg.solve_triangular(root.T, axes, upper=True).T
     sizes = (variances.clamp(min=0) * 2 / torch.pi).sqrt() if rows is None else (rows @ analysis).abs().mean(0)
     scales, deviation = sizes / mean_size(TAIL), covariance.diagonal().clamp(min=0).sqrt()
-    tensors, zeros = {"scales": _index(scales.clamp(min=1e-9))}, torch.zeros(len(covariance))
+    tensors, zeros = {"scales": to_index(scales.clamp(min=1e-9))}, torch.zeros(len(covariance))
     for name, weights, gain in (
         ("analysis", analysis, 1 / deviation.clamp(min=1e-3 * float(deviation.mean()) + 1e-9)),
         ("synthesis", synthesis, scales.clamp(min=0.5).rsqrt()),
@@ -124,8 +125,16 @@ def step_tensors(kernels: Kernels, rows: Tensor, importance: Tensor) -> dict[str
     return prefixed("step", regression.quantize_map(kernels, inputs, weights, torch.tensor([float(USUAL)])))
 
 
-def _index(scale: Tensor) -> Tensor:
-    return ((scale.float().view(torch.int32) - (127 << 23) + (1 << 18)) >> 19) + MIDDLE
+def fixed_tensors(
+    kernels: Kernels, covariance: Tensor, root: Tensor, rows: Tensor, channels: Tensor, shape: Shape
+) -> dict[str, Tensor]:
+    """`keys.*` and `values.*`: the `transform_tensors` of each alone, with their channels in their own order."""
+    tensors, places = {}, channels.argsort()[-shape.channels :].tensor_split([shape.key_channels])
+    for name, own in zip(HALVES, places, strict=True):
+        cost = root[own] @ root[own].T
+        alone = regression.factor(cost / cost.diagonal().mean(), 1e-6) * cost.diagonal().mean().sqrt()
+        tensors |= prefixed(name, transform_tensors(kernels, covariance[own][:, own], alone, rows[:, own]))
+    return tensors
 
 
 class TransformFitter:

@@ -16,9 +16,11 @@ from kvdelta.kernels.reference import rows
 from kvdelta.models import prefill
 from kvdelta.models.model import Model
 from kvdelta.profiles import derived
+from kvdelta.profiles.architectures import ARCHITECTURES
+from kvdelta.profiles.calibration.rotary import halves
 from kvdelta.profiles.calibration.sample import Sample
 from kvdelta.profiles.embedding import embedding_tables
-from kvdelta.profiles.llama import Block, Context, Map, float_weights, quantize_product, read_product, split_heads
+from kvdelta.profiles.llama import Block, Context, Map, float_weights, quantize_product, read_product
 from kvdelta.profiles.profile import Network, Tensors, prefixed
 
 _BALANCING_WINDOWS = 8
@@ -50,7 +52,9 @@ class NetworkBuilder:
                 f"{model.name} lacks SiLU or a full RoPE, which the integer pass needs. "
                 "`linear` and `static` work for it."
             )
-        embedding = embedding_tables(loaded)
+        embedding, self._architecture = embedding_tables(loaded), ARCHITECTURES[config.model_type]
+        rotated = [self._architecture.rotates(config, index) for index in range(len(self._layers))]
+        self.pairings = [halves(head_dim // 2) if each else None for each in rotated]
         self.network = Network(
             model.info,
             config.hidden_size,
@@ -66,6 +70,7 @@ class NetworkBuilder:
             float(rope.attention_scaling),
             derived.save(embedding),
             weights="",
+            unrotated=tuple(index for index, each in enumerate(rotated) if not each),
         )
         self.frequencies = rope.inv_freq.detach().cpu().float().clone()
         self.hidden = embedding["tokens"][sample.tokens].float()
@@ -77,10 +82,9 @@ class NetworkBuilder:
     def open(self, index: int) -> Tensor:
         """The layer's prediction of its keys and values."""
         self._index, self._products = index, dict[str, Map]()
-        attention = self._layers[index].self_attn
-        for name, norm in (("key_norm", "k_norm"), ("query_norm", "q_norm")):
-            if hasattr(attention, norm):
-                self._floats[f"{index}.{name}"] = getattr(attention, norm).weight.detach().cpu().float().clone()
+        for name, path in self._architecture.head_norms.items():
+            gain = self._layers[index].get_submodule(path).weight
+            self._floats[f"{index}.{name}"] = gain.detach().cpu().float().clone()
         self._block = Block(self._kernels, self.network, index, Tensors(self._floats).under(index), self._products)
         self._add("kv", self._normalised(self._gather(lambda window: self.hidden[window])))
         return self._block.keys_values(self.hidden)
@@ -106,7 +110,7 @@ class NetworkBuilder:
         for index in range(len(self._layers)):
             predicted = self.open(index)
             yield self.hidden
-            self.advance(split_heads(self.network, predicted, self.cos, self.sin))
+            self.advance(self._block.split_heads(predicted, self.cos, self.sin))
         yield self.hidden
 
     def build_language_model(self, track: Progress) -> Block:
@@ -151,7 +155,7 @@ class NetworkBuilder:
         energy = queries[self._typical].unflatten(1, (network.kv_heads, -1, network.head_dim)).square().mean((0, 2))
         key_size, query_size = ((x + x.roll(network.head_dim // 2, 1)).sqrt() for x in (variance, energy))
         gain = _balance(key_size, query_size)
-        temperature = math.log2(math.e) * network.amplitude * self._layers[self._index].self_attn.scaling
+        temperature = math.log2(math.e) * self._block.amplitude * self._layers[self._index].self_attn.scaling
         gains = {
             "key_centre": centre,
             "key_gain": gain,

@@ -63,6 +63,7 @@ def _new_client(url: redis_url.RedisURL) -> Any:
         socket_connect_timeout=CONNECT_SECONDS,
         socket_timeout=REPLY_SECONDS,
         retry=Retry(NoBackoff(), 0),
+        socket_read_size=1 << 18,  # Each read takes Python's lock again, which an engine's thread is waiting for.
     )
     return redis.Redis(connection_pool=pool)
 

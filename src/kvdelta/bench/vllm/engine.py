@@ -1,10 +1,9 @@
-"""`kvdelta bench vllm`: the connector inside real vLLM processes, each of which runs this file."""
+"""Giving batches of prompts to vLLM's offline engine, in a new process that runs this file."""
 
 import importlib.util
 import json
 import os
 import re
-import statistics
 import subprocess
 import sys
 import time
@@ -12,11 +11,20 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from kvdelta.errors import EngineError, UsageError
+from kvdelta.errors import EngineError
 from kvdelta.io import scratch
 
 OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-_NEW_TOKENS, _PROMPTS = 16, 4
+
+
+def check_installed() -> None:
+    if not importlib.util.find_spec("vllm"):
+        raise EngineError("vLLM is not installed here. Run this from the environment that has it.")
+
+
+def failure(log: str) -> EngineError:
+    causes = "\n".join(dict.fromkeys(re.findall(r"\w+Error: .*", log))) or log[-1500:]
+    return EngineError(f"vLLM failed. Check that it runs this model.\n{causes}")
 
 
 def transfer_config(settings: dict[str, Any], role: str = "kv_both") -> dict[str, Any]:
@@ -27,8 +35,8 @@ def transfer_config(settings: dict[str, Any], role: str = "kv_both") -> dict[str
 def run_engine(options: dict[str, Any], batches: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     """Start vLLM with these options, and give it each batch in turn.
 
-    A batch has `prompts`, as lists of tokens, and `new`. It may have a `salt` and a `lora` folder. The last
-    result also has the time that was left of the background saves.
+    A batch has `prompts`, as lists of tokens, and `new`. It may have a `salt`, a `lora` folder, and `reset`
+    to empty vLLM's own cache first. The last result also has the time that was left of the background saves.
     """
     with scratch.folder() as folder:
         (job := folder / "job.json").write_text(json.dumps([options, batches]))
@@ -36,9 +44,7 @@ def run_engine(options: dict[str, Any], batches: Sequence[dict[str, Any]]) -> li
         command = [sys.executable, "-m", __name__, str(job)]
         done = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace", check=False)
         if done.returncode:
-            said = done.stdout + done.stderr
-            causes = "\n".join(dict.fromkeys(re.findall(r"\w+Error: .*", said))) or said[-1500:]
-            raise EngineError(f"vLLM failed. Check that it runs this model.\n{causes}")
+            raise failure(done.stdout + done.stderr)
         return list(json.loads(job.read_text()))
 
 
@@ -60,6 +66,8 @@ def _serve(job: Path) -> None:
         ]
         sampling = SamplingParams(temperature=0, max_tokens=batch["new"], ignore_eos=True, logprobs=0)
         lora = LoRARequest(f"adapter-{index}", index, batch["lora"]) if "lora" in batch else None
+        if batch.get("reset"):
+            engine.reset_prefix_cache()
         began = time.perf_counter()
         outputs = engine.generate(prompts, sampling, lora_request=lora, use_tqdm=False)
         seconds, replies = time.perf_counter() - began, [output.outputs[0] for output in outputs]
@@ -80,45 +88,6 @@ def _serve(job: Path) -> None:
     results[-1]["flush_seconds"] = time.perf_counter() - began
     job.write_text(json.dumps(results))
     engine.llm_engine.engine_core.shutdown()
-
-
-def run(name: str, rung: str, text: Path | None, tokens: int) -> dict[str, float | bool]:
-    if not importlib.util.find_spec("vllm"):
-        raise EngineError("vLLM is not installed here. Run this from the environment that has it.")
-    from kvdelta.bench import rungs, texts
-    from kvdelta.models import prefill
-    from kvdelta.models.model import Model
-    from kvdelta.store import Store
-
-    source, codec = Model(name), rungs.open_codec(name, rung)
-    texts.enough_tokens(source, text, tokens * _PROMPTS)
-    prompts = [ids.tolist() for ids in texts.windows(source, text, tokens, _PROMPTS)]
-    options = {"model": name, "max_model_len": tokens + _NEW_TOKENS, "kv_cache_memory_bytes": 1 << 30}
-    warm_up = {"prompts": [prompts[0][:-9:-1]], "new": 2}  # Less than a block, so the store stays cold.
-    misses = [{"prompts": [ids], "new": _NEW_TOKENS} for ids in prompts]
-    _, *without, own = run_engine(options, [warm_up, *misses, misses[-1]])
-    with scratch.folder() as folder:
-        options["kv_transfer_config"] = transfer_config({"store": str(folder), "rung": rung})
-        _, *saving = run_engine(options, [warm_up, *misses])
-        _, resumed = run_engine(options, [warm_up, misses[-1]])
-        with Store(folder) as store:
-            stats = store.stats()
-    if not stats.stored_tokens:
-        raise UsageError(f"vLLM saved no whole block of {tokens:,} tokens. Ask for more with --tokens.")
-    caches, cold = [prefill.prefill(source.loaded, ids) for ids in prompts], without[-1]
-    saving_seconds = sum(result["seconds"] for result in saving) + saving[-1]["flush_seconds"]
-    return {
-        "prompt_tokens": tokens,
-        "reused_tokens": resumed["reused"][0],
-        "same_as_warm_cache": all(resumed[field] == own[field] for field in ("reused", "tokens", "logprobs")),
-        "cold_first_token_seconds": cold["first_token_seconds"],
-        "resumed_first_token_seconds": resumed["first_token_seconds"],
-        "load_seconds": resumed["metrics"].get("vllm:kvdelta_load_seconds_total", 0.0),
-        "speedup": cold["first_token_seconds"] / resumed["first_token_seconds"],
-        "throughput_change_on_misses": sum(result["seconds"] for result in without) / saving_seconds - 1,
-        "bits_per_value": 8 * stats.stored_bytes / stats.stored_tokens / (caches[0].numel() / tokens),
-        "transformers_bits_per_value": statistics.fmean(8 * len(codec.compress(kv)) / kv.numel() for kv in caches),
-    }
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""The connector, measured in real vLLM processes."""

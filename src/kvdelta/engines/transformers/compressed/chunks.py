@@ -1,0 +1,139 @@
+"""The chunks of a compressed sequence, and the ways to get at their rows: a chunk, a layer, or in place."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvdelta.cache import KVCache, assemble
+from kvdelta.cache.memory import allocate
+from kvdelta.cache.row_digests import row_digest
+from kvdelta.codec import Codec, decoder_of, encoder_of
+from kvdelta.format.contents import Contents
+from kvdelta.format.frame import SINKS, Chunk, Prediction
+from kvdelta.kernels.elements import FORMATS
+from kvdelta.predictors.in_place import CodedLayer, Reading
+from kvdelta.predictors.lossy.fixed import Fixed
+
+Pair = tuple[Tensor, Tensor]  # Keys and values, each [heads, tokens, head_dim].
+
+_reading = functools.lru_cache(2)(Reading)
+
+
+class Held(NamedTuple):
+    prediction: Prediction
+    chunk: Chunk
+    with_windows: bool = False  # Whether it has rows for the windows that stay plain, as a store's short chunk may.
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.prediction.quantiser == Fixed.name and self.chunk.qp > 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """A model's layers, as a codec sees them on a device. Those with a window stay plain, and chunks lack them."""
+
+    codec: Codec
+    empty: Contents  # Of no tokens.
+    device: torch.device
+
+    @property
+    def row_bytes(self) -> int:
+        """Of the widest layer."""
+        return max(layer.channels for layer in self.empty.layers) * FORMATS[self.empty.dtype].dtype.itemsize
+
+    def contents(self, start: int, stop: int, with_windows: bool = False) -> Contents:
+        firsts = [stop if layer.window and not with_windows else start for layer in self.empty.layers]
+        return self.empty.with_firsts(start, stop, firsts)
+
+    def buffer(self, tokens: int) -> Tensor:
+        """Memory for one layer."""
+        return torch.empty(tokens * self.row_bytes, dtype=torch.uint8, device=self.device)
+
+    def overlay(self, buffer: Tensor, tokens: Tensor, start: int, with_windows: bool = False) -> KVCache:
+        """A cache whose layers all lie in the same `buffer`, so that only one is valid at a time."""
+        contents = self.contents(start, start + len(tokens), with_windows)
+        parts = (
+            buffer[at : at + slot.nbytes].view(slot.dtype).view(slot.shape)
+            for keys, values in zip(contents.slots[0::2], contents.slots[1::2], strict=True)
+            for at, slot in ((0, keys), (keys.nbytes, values))
+        )
+        return assemble(contents, tokens, parts)
+
+    def expand(self, held: Held, tokens: Tensor) -> KVCache:
+        """`tokens` are the whole sequence's."""
+        start, stop = held.chunk[:2]
+        rows = allocate(self.contents(start, stop, held.with_windows), tokens[start:stop], self.device)
+        list(decoder_of(self.codec).chunks(rows, held.prediction, [held.chunk]))
+        return rows
+
+    def cut(self, held: Held, tokens: Tensor, start: int, stop: int) -> Held:
+        """Some of the tokens of a chunk of fixed-width codes, with the codes that they have."""
+        rows, reading = self.expand(held, tokens), self._reading(held)
+        streams = [
+            reading.cut(index, held.chunk, start, stop) if layer.count else stream
+            for index, (layer, stream) in enumerate(zip(rows.attention, held.chunk.streams, strict=True))
+        ]
+        return held._replace(chunk=Chunk(start, stop, row_digest(rows, start, stop), streams, held.chunk.qp))
+
+    def in_place(self, chunks: Sequence[Held], tokens: Tensor) -> "InPlace | None":
+        """None unless the chunks after the sinks are fixed-width codes that attention can read."""
+        sinks = list(itertools.takewhile(lambda held: held.chunk.stop <= SINKS and not held.is_fixed, chunks))
+        if len(sinks) == len(chunks) or not all(held.is_fixed for held in chunks[len(sinks) :]):
+            return None
+        runs = [list(run) for _, run in itertools.groupby(chunks[len(sinks) :], lambda x: (x.prediction, x.chunk.qp))]
+        layers: dict[int, list[CodedLayer]] = {}
+        for index in (index for index, layer in enumerate(self.empty.layers) if not layer.window):
+            coded = [self._reading(run[0]).layer(index, [held.chunk for held in run]) for run in runs]
+            layers[index] = list(filter(None, coded))
+            if len(layers[index]) < len(runs):
+                return None
+        return InPlace([self.expand(held, tokens) for held in sinks], layers)
+
+    def _reading(self, held: Held) -> Reading:
+        loader = encoder_of(self.codec).loader
+        backend = loader.kernels_for(held.prediction, self.device)
+        _, info, quantiser = loader.load(held.prediction, backend)
+        return _reading(backend, quantiser, info and info.shapes, held.chunk.qp, held.prediction.stretch)
+
+
+class InPlace(NamedTuple):
+    sinks: list[KVCache]
+    layers: dict[int, list[CodedLayer]]
+
+
+class Expansion:
+    """Decodes all the chunks one layer at a time, into one buffer. It does nothing until a layer is asked for."""
+
+    def __init__(self, form: Form, chunks: Sequence[Held], tokens: Tensor) -> None:
+        self._form, self._chunks, self._tokens = form, chunks, tokens
+        self._decoders: list[Iterator[None]] = []
+        self._decoded = -1
+
+    @functools.cached_property
+    def _views(self) -> dict[bool, KVCache]:
+        buffer, kinds = self._form.buffer(len(self._tokens)), {False, *(held.with_windows for held in self._chunks)}
+        return {kind: self._form.overlay(buffer, self._tokens, 0, kind) for kind in kinds}
+
+    def layer(self, index: int, recent: Pair) -> Pair:
+        """All of a layer's rows, of which `recent` are the last. They are valid until the next call."""
+        if not 0 <= self._decoded <= index:
+            self._begin()
+        for _ in range(self._decoded, index):
+            for decoder in self._decoders:
+                next(decoder)
+        self._decoded, whole = index, self._views[False].attention[index].pair
+        for part, rows in zip(whole, recent, strict=True):
+            part[:, part.shape[1] - rows.shape[1] :] = rows
+        return whole
+
+    def _begin(self) -> None:
+        self._decoders, self._decoded = [], -1
+        for (prediction, kind), run in itertools.groupby(self._chunks, lambda x: (x.prediction, x.with_windows)):
+            coding = encoder_of(self._form.codec).loader.coding(prediction, self._views[kind])
+            self._decoders += [coding.layers(coding.decoding(x)) for x in coding.batches(held.chunk for held in run)]

@@ -1,0 +1,68 @@
+"""The layers of a compressed cache that stay as transformers holds them: sliding windows and recurrent state."""
+
+import copy
+from typing import Any
+
+from torch import Tensor
+from transformers import cache_utils
+
+from kvdelta.cache import KVCache, Rows, Window, transformers
+from kvdelta.cache.layers import Layer, combine, split
+from kvdelta.store.snapshots import Snapshot
+
+_REPORTED = "get_seq_length"  # A compressed layer holds no rows, so the cache sets this on it.
+
+
+def is_plain(layer: Any) -> bool:
+    """Whether it holds a window or a state."""
+    return bool(getattr(layer, "is_sliding", False)) or hasattr(layer, "conv_states")
+
+
+def copied(layer: Any) -> Any:
+    bare = copy.copy(layer)
+    vars(bare).pop(_REPORTED, None)
+    return copy.deepcopy(bare)
+
+
+def nbytes(thing: Any) -> int:
+    """Of the tensors in a transformers cache layer's `vars`."""
+    if isinstance(thing, Tensor):
+        return thing.nbytes
+    items = thing.values() if isinstance(thing, dict) else thing if isinstance(thing, tuple | list) else ()
+    return sum(map(nbytes, items))
+
+
+def can_crop(layer: Any) -> bool:
+    """A window that has wrapped, and a state, go back only while speculative decoding has them record their past."""
+    if getattr(layer, "record_past", False):
+        return True
+    return not hasattr(layer, "conv_states") and layer.get_seq_length() < layer.sliding_window
+
+
+def snapshot(layers: list[Any], empty: KVCache, tokens: Tensor, *, branch: bool = False) -> Snapshot:
+    """`empty` has the model's layers, with no rows, and the cache's origin."""
+
+    def filled(ours: Layer, theirs: Layer) -> Layer:
+        rows, (window, state) = split(ours)[0], split(theirs)
+        return combine(window or (rows and Window(rows.parts, window=rows.window or 1)), state)
+
+    kv = copy.copy(empty)
+    read = transformers.read_layers(cache_utils.Cache(layers=layers), len(tokens))
+    kv.tokens, kv.layers = tokens, [filled(*pair) for pair in zip(empty.layers, read, strict=True)]
+    return Snapshot.of(kv, branch=branch)
+
+
+def restore(layers: list[Any], stored: KVCache, tokens: Tensor, device: Any) -> None:
+    """Give new layers the windows and states at the end of `stored`."""
+
+    def plain(ours: Any, theirs: Layer) -> Layer:
+        rows, state = split(theirs)
+        window = ours.sliding_window if getattr(ours, "is_sliding", False) else None
+        return combine(Window(rows.parts, window=window) if isinstance(rows, Rows) and window else None, state)
+
+    kept = [plain(*pair) for pair in zip(layers, stored.layers, strict=True)]
+    for ours, built in zip(
+        layers, transformers.build_cache([kept], tokens, stored.dtype, None, device).layers, strict=True
+    ):
+        if is_plain(ours):
+            vars(ours).update(vars(built))

@@ -1,0 +1,241 @@
+"""One sequence whose older tokens stay compressed during generation.
+
+A forward pass calls `begin`, and then `layer` for each attention layer in turn. The whole uncompressed cache never
+exists. The most recent tokens are an uncompressed *tail*. When it is long enough, the pass *seals* its older part.
+"""
+
+import copy
+import dataclasses
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvdelta.cache import KVCache, Provenance, assemble, worst
+from kvdelta.codec import encoder_of
+from kvdelta.engines.transformers.compressed.chunks import Expansion, Form, Held, InPlace, Pair
+from kvdelta.engines.transformers.compressed.sealing import Rate, Sealing
+from kvdelta.errors import CacheError
+from kvdelta.format import frame
+from kvdelta.format.contents import Contents
+from kvdelta.format.frame import SINKS, Frame, Header
+from kvdelta.predictors.base import Predictor
+from kvdelta.predictors.in_place import CodedLayer
+from kvdelta.predictors.lossy.fixed import Fixed
+from kvdelta.store.snapshots import rows_only
+
+RECENT = 32  # At least this many of the last tokens stay uncompressed.
+SEALED_AT_ONCE = 128
+IN_PLACE_TOKENS = 32  # A longer pass, such as a prefill, is quicker if each layer is expanded.
+
+
+class LayerRows(NamedTuple):
+    """A layer's rows in one pass."""
+
+    length: int
+    recent: Pair  # The plain rows, which end with the pass's own.
+    expand: Callable[[], Pair]  # All the rows, which are valid until another layer is expanded.
+    sinks: list[Pair]  # With `coded`, the rows before `recent`, if attention can read those in place.
+    coded: list[CodedLayer]
+
+
+@dataclass
+class _Pass:
+    tokens: Tensor
+    expansion: Expansion
+    in_place: InPlace | None
+    sealing: Sealing | None
+    sealed: int
+    tails: list[Pair] = field(default_factory=list)
+    thread: threading.Thread = field(default_factory=threading.current_thread)
+
+
+class CompressedRows:
+    def __init__(self, form: Form) -> None:
+        self.form, self.tokens = form, torch.zeros(0, dtype=torch.int64)
+        self.provenance: Provenance = form.codec.rung.provenance
+        self._chunks: tuple[Held, ...] = ()
+        self.tails = self._no_rows()  # For each layer, the plain rows after the last chunk.
+        self._quantised, self._rate = 0, Rate()
+        self._read: tuple[tuple[Held, ...], InPlace | None] = (), None  # `in_place`, and the chunks that it is for.
+        self._pass: _Pass | None = None
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def sealed(self) -> int:
+        return self._chunks[-1].chunk.stop if self._chunks else 0
+
+    @property
+    def in_place(self) -> InPlace | None:
+        if self._read[0] is not self._chunks:
+            self._read = self._chunks, self.form.in_place(self._chunks, self.tokens)
+        return self._read[1]
+
+    @property
+    def is_entropy_coded(self) -> bool:
+        """Whether any chunk after the sinks is."""
+        return any(held.chunk.stop > SINKS and not held.is_fixed for held in self._chunks)
+
+    @property
+    def nbytes(self) -> int:
+        held = sum(part.nbytes for rows in self.tails for part in rows) + self.tokens.nbytes
+        held += sum(each.chunk.size for each in self._chunks)
+        if self.in_place:
+            return held + sum(sinks.nbytes for sinks in self.in_place.sinks)
+        predictor = encoder_of(self.form.codec).loader.load(self.form.codec.prediction).method
+        between_layers = predictor.bytes_between_layers if isinstance(predictor, Predictor) else 0
+        return held + len(self) * self.form.row_bytes + self.sealed * between_layers
+
+    @property
+    def profiles(self) -> list[str | None]:
+        return list({self.form.codec.profile, *(held.prediction.profile for held in self._chunks)})
+
+    def contents(self, start: int, stop: int, with_windows: bool = False) -> Contents:
+        described = self.form.contents(start, stop, with_windows)
+        return dataclasses.replace(described, provenance=self.provenance, quantised=min(self._quantised, stop))
+
+    def length_at(self, layer: int) -> int:
+        """The number of tokens in a layer. During a pass, the layers that have already run include the new tokens."""
+        current = self._own_pass()
+        return len(current.tokens) if current and layer < len(current.tails) else len(self)
+
+    def abandon(self) -> bool:
+        """Forget a pass of this thread's that was interrupted, and say whether there was one."""
+        if interrupted := self._own_pass() is not None:
+            self._pass = None
+        return interrupted
+
+    def begin(self, new_tokens: Tensor) -> None:
+        tokens, self._pass = torch.cat([self.tokens, new_tokens]), None
+        sealed, sealing = max((len(tokens) - RECENT) // SEALED_AT_ONCE * SEALED_AT_ONCE, self.sealed), None
+        if sealed > self.sealed:
+            sealing = Sealing(self.form, tokens, self.sealed, sealed, self._quantised, self._rate)
+        in_place = self.in_place if len(new_tokens) <= IN_PLACE_TOKENS else None
+        self._pass = _Pass(tokens, Expansion(self.form, self._chunks, tokens), in_place, sealing, sealed)
+
+    def layer(self, index: int, new: Pair | None) -> LayerRows | None:
+        """Append a layer's new rows. A window gives none, and gets none."""
+        current = self._own_pass()
+        if current is None or index != len(current.tails):
+            raise CacheError(
+                "The layers did not run once each and in order. If two threads use this cache at once, give each a "
+                "copy. If the model runs so, use a DynamicCache."
+            )
+        recent = tail = new and self._appended(index, new, len(current.tokens) - len(self))
+        if current.sealing:
+            current.sealing.layer(index, recent)
+            tail = recent and _each(recent, lambda part: part[:, current.sealed - self.sealed :].clone())
+        current.tails.append(tail or self.tails[index])
+        if len(current.tails) == len(self.tails):
+            self._commit(current)
+        if not recent:
+            return None
+        sinks, coded = current.in_place or ([], {})
+        pairs = [each.attention[index].pair for each in sinks]
+        return LayerRows(
+            len(current.tokens), recent, lambda: current.expansion.layer(index, recent), pairs, coded.get(index, [])
+        )
+
+    def crop(self, length: int) -> None:
+        """Keep the first `length` tokens. If that cuts an entropy-coded chunk, its remaining rows become the tail."""
+        self._pass = None
+        if self.sealed > length:
+            self._chunks, self.tails = tuple(x for x in self._chunks if x.chunk.start < length), self._no_rows()
+        if self.sealed > length:
+            self._chunks, last = self._chunks[:-1], self._chunks[-1]
+            if last.is_fixed:
+                self._chunks += (self.form.cut(last, self.tokens, last.chunk.start, length),)
+            else:
+                self.tails = [layer.pair for layer in self._expand(last).attention]
+        self.tails = [_each(tail, lambda part: part[:, : length - self.sealed]) for tail in self.tails]
+        self.tokens, self._quantised = self.tokens[:length], min(self._quantised, length)
+
+    def take(self, stored: Frame, stop: int, with_windows: bool) -> None:
+        """Append a frame of one chunk that stands alone, up to `stop`, without decoding it unless it must."""
+        contents, held = stored.header.contents, Held(stored.header.prediction, stored.chunk(0), with_windows)
+        if contents.row_layout() != self.form.empty.row_layout() or contents.scales:
+            raise CacheError("The store holds these tokens with other layers than this model's. Use another namespace.")
+        self._append(self._coded(self._tail(), self.sealed))
+        if encoder_of(self.form.codec).loader.device_for(held.prediction, self.form.device).type == "cpu":
+            self.form = dataclasses.replace(self.form, device=torch.device("cpu"))  # All chunks decode in one buffer.
+        self.tails, self.tokens = self._no_rows(), torch.cat([self.tokens, stored.tokens])
+        self.provenance = worst(self.provenance, contents.provenance)
+        self._quantised = max(self._quantised, contents.quantised)
+        is_unquantised = contents.quantised <= contents.start and contents.stop > SINKS
+        if is_unquantised and self.form.codec.prediction.quantiser == Fixed.name:
+            rows = self._expand(held).slice(contents.start, stop)
+            self._append(self._coded(rows, contents.start))
+        else:
+            self._chunks += (held,)
+        self.crop(stop)
+
+    def frames(self, start: int, whole: Contents) -> Iterator[bytes]:
+        """A frame for each chunk from `start` on. `whole` has the sequence's producer."""
+        for held in self._chunks:
+            first, stop = held.chunk[:2]
+            if first < start < stop and not held.is_fixed:
+                yield from self._coded(self._expand(held), start, whole)
+            elif start < stop:
+                chunk = (self.form.cut(held, self.tokens, start, stop) if first < start else held).chunk
+                contents = dataclasses.replace(self.contents(*chunk[:2], held.with_windows), producer=whole.producer)
+                yield b"".join(frame.write(Header(contents, held.prediction), self.tokens[chunk.start : stop], [chunk]))
+        yield from self._coded(self._tail(), max(start, self.sealed), whole)
+
+    def copy(self) -> "CompressedRows":
+        """Chunks and plain rows are never changed in place, so a copy shares them."""
+        other = copy.copy(self)
+        other._pass = None
+        return other
+
+    def _own_pass(self) -> _Pass | None:
+        current = self._pass
+        return current if current and current.thread is threading.current_thread() else None
+
+    def _appended(self, index: int, new: Pair, count: int) -> Pair:
+        parts = []
+        for tail, rows in zip(self.tails[index], new, strict=True):
+            if rows.shape != (len(tail), count, tail.shape[2]) or rows.dtype != tail.dtype:
+                raise CacheError(
+                    f"Layer {index} gave {rows.dtype} rows of shape {list(rows.shape)}, which are not the codec's "
+                    "model's. Make the codec and the cache for the model that runs, without autocast."
+                )
+            parts.append(torch.cat([tail, rows.detach().to(tail.device)], 1))
+        return parts[0], parts[1]
+
+    def _commit(self, done: _Pass) -> None:
+        if done.sealing:
+            chunks, self._rate = done.sealing.finish()
+            self._extend(chunks)
+        self.tokens, self.tails, self._pass = done.tokens, done.tails, None
+
+    def _extend(self, chunks: list[Held]) -> None:
+        self._chunks += tuple(chunks)
+        self._quantised = max([self._quantised, *(held.chunk.stop for held in chunks if held.chunk.qp)])
+
+    def _append(self, frames: Iterator[bytes]) -> None:
+        self._extend([Held(each.header.prediction, each.chunk(0)) for each in map(Frame, frames)])
+
+    def _coded(self, rows: KVCache, start: int, whole: Contents | None = None) -> Iterator[bytes]:
+        rows.producer = whole.producer if whole else None
+        return encoder_of(self.form.codec).chunk_frames(rows, frame.cut(frame.chunk_bounds(start, rows.stop)))
+
+    def _expand(self, held: Held) -> KVCache:
+        rows = rows_only(self.form.expand(held, self.tokens))
+        rows.provenance, rows.quantised = self.provenance, min(self._quantised, rows.stop)
+        return rows
+
+    def _tail(self) -> KVCache:
+        parts = [part for rows in self.tails for part in rows]
+        return assemble(self.contents(self.sealed, len(self)), self.tokens[self.sealed :], parts)
+
+    def _no_rows(self) -> list[Pair]:
+        return [layer.pair for layer in self.form.overlay(self.form.buffer(0), self.tokens[:0], 0).attention]
+
+
+def _each(pair: Pair, change: Callable[[Tensor], Tensor]) -> Pair:
+    return change(pair[0]), change(pair[1])

@@ -1,0 +1,147 @@
+"""Attention over a layer's fixed-width codes, which are never expanded, and over a few plain rows beside them."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvdelta.cache import Shape
+from kvdelta.format.frame import Chunk
+from kvdelta.kernels.codes import CodedRows, CodeModel, CodeReader, Layout
+from kvdelta.kernels.interface import BLOCK, PANEL, Kernels, padded
+from kvdelta.predictors.lossy.fixed import Fixed
+from kvdelta.predictors.span import join_pieces, split_pieces
+from kvdelta.profiles.groups import groups_of
+from kvdelta.profiles.parts import Rotary
+
+_LOG2_E = 1.4426950408889634
+
+
+class _Group(NamedTuple):
+    heads: slice
+    order: Tensor  # The channel of a head in each of the kernel's places.
+    reader: CodeReader
+    to_values: Tensor  # [heads, the kernel's sums, value_dim]
+    centre: Tensor  # [heads, 1, value_dim]
+
+
+def _pairs(channels: Tensor, rotation: Tensor, rotary: Rotary, shape: Shape) -> tuple[Tensor, Tensor] | None:
+    """A head's channels as the kernel pairs them, with -1 for padding, and each pair's frequency.
+
+    Channels without RoPE are paired at frequency 0. None if it is the values that are rotated.
+    """
+    frequencies, pairs = torch.nn.functional.pad(rotary.frequencies, (0, 1))[rotary.columns].tolist(), []
+    for block, column in zip(channels.view(-1, 2, BLOCK // 2).tolist(), rotation.tolist(), strict=True):
+        pairs += zip(*block, frequencies[column : column + BLOCK // 2], strict=True) if column >= 0 else ()
+    if any(first >= shape.key_channels for first, _, _ in pairs):
+        return None
+    pairs = [pair for pair in pairs if 0 <= pair[0] < shape.key_dim]
+    rest = sorted(set(range(shape.key_dim)) - {channel for pair in pairs for channel in pair[:2]})
+    pairs += [(*pair, 0.0) for pair in itertools.zip_longest(rest[0::2], rest[1::2], fillvalue=-1)]
+    firsts, seconds, turns = zip(*pairs, *[(-1, -1, 0.0)] * (padded(len(pairs), PANEL) - len(pairs)), strict=True)
+    return torch.tensor(firsts + seconds), torch.tensor(turns)
+
+
+class CodedLayer:
+    """One layer of some consecutive chunks."""
+
+    def __init__(self, groups: Sequence[tuple[_Group, CodedRows]]) -> None:
+        self._groups = groups
+
+    def attend(self, queries: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """For each query: its top score, and the sums of `2 ** (score - top)` and of that times the values."""
+        results = []
+        for group, rows in self._groups:
+            tops, totals, sums = rows.attend(queries[group.heads].index_select(2, group.order))
+            weights = (tops - (top := tops.amax(0))).exp2_()
+            total = (weights * totals).sum(0)[..., None]
+            values = torch.baddbmm(total * group.centre, (weights[..., None] * sums).sum(0), group.to_values)
+            results.append((top[..., None], total, values))
+        top, total, values = results[0] if len(results) == 1 else map(torch.cat, zip(*results, strict=True))
+        return top, total, values
+
+
+def attend(
+    queries: Tensor, scale: float, coded: Sequence[CodedLayer], keys: Tensor, values: Tensor, mask: Tensor | None
+) -> Tensor:
+    """`queries` is [kv_heads, queries, dim]. Each sees all that is `coded`, and the plain rows that `mask` allows."""
+    queries = queries.float() * (scale * _LOG2_E)
+    scores = queries @ keys.float().mT
+    scores = scores if mask is None else scores.masked_fill_(~mask, -torch.inf)
+    parts, top = [layer.attend(queries) for layer in coded], scores.amax(2, keepdim=True)
+    top = functools.reduce(torch.maximum, (part[0] for part in parts), top)
+    weights = scores.sub_(top).exp2_()
+    total, mixed = weights.sum(2, keepdim=True), weights @ values.float()
+    for its_top, its_total, its_values in parts:
+        shrink = (its_top - top).exp2_()
+        total, mixed = total.addcmul_(its_total, shrink), mixed.addcmul_(its_values, shrink)
+    return mixed.div_(total)
+
+
+class Reading:
+    """How the chunks of one profile, qp and RoPE regime are read in place."""
+
+    def __init__(
+        self, kernels: Kernels, quantiser: Fixed, shapes: Sequence[Shape], qp: int, stretch: tuple[float, ...]
+    ) -> None:
+        self._kernels, self._quantiser, self._shapes, self._qp = kernels, quantiser, shapes, qp
+        self._rotary = Rotary.read(quantiser.tensors.under("rope")).scaled(stretch)
+        ends = itertools.accumulate((len(groups_of(shape)) for shape in shapes), initial=0)
+        self._indices = [range(*pair) for pair in itertools.pairwise(ends)]  # Of each layer's groups.
+        self._groups = functools.cache(self._prepare)
+
+    def layer(self, layer: int, chunks: Sequence[Chunk]) -> CodedLayer | None:
+        """None if its groups are not whole heads with rotated keys."""
+        if (groups := self._groups(layer)) is None:
+            return None
+        bounds = [chunks[0].start, *(chunk.stop for chunk in chunks)]
+        pairs = zip(groups, self._pieces(layer, chunks), strict=True)
+        return CodedLayer([(group, group.reader(streams, bounds)) for group, (_, streams) in pairs])
+
+    def cut(self, layer: int, chunk: Chunk, start: int, stop: int) -> bytes | memoryview:
+        """The layer's stream for only these positions."""
+        first, last = start - chunk.start, stop - chunk.start
+        return join_pieces([layout.cut(stream, first, last) for layout, (stream,) in self._pieces(layer, [chunk])])
+
+    def _pieces(self, layer: int, chunks: Sequence[Chunk]) -> list[tuple[Layout, Sequence[bytes | memoryview]]]:
+        bounds, indices = [chunks[0].start, *(chunk.stop for chunk in chunks)], self._indices[layer]
+        by_group = zip(*(split_pieces(chunk.streams[layer], len(indices)) for chunk in chunks), strict=True)
+        return [
+            (self._quantiser.checked_layout(index, self._qp, streams, bounds), streams)
+            for index, streams in zip(indices, by_group, strict=True)
+        ]
+
+    def _prepare(self, layer: int) -> list[_Group] | None:
+        whole, groups = self._shapes[layer], []
+        for index, cuts in zip(self._indices[layer], groups_of(whole), strict=True):
+            tensors, shape = self._quantiser.tensors.under(index), cuts.shape
+            order = (tensors.get(name, None, dtype=torch.int32) for name in ("channels", "rotation"))
+            pairs = _pairs(next(order), next(order), self._rotary, shape)
+            is_whole = (shape.key_dim, shape.value_dim) == (whole.key_dim, whole.value_dim)
+            if not (pairs and is_whole and cuts.keys.heads == cuts.values.heads):
+                return None
+            places, frequencies = (part.to(self._kernels.device) for part in pairs)
+            groups.append(self._group(index, cuts.keys.heads, shape, places, frequencies))
+        return groups
+
+    def _group(self, index: int, heads: slice, shape: Shape, order: Tensor, frequencies: Tensor) -> _Group:
+        (keys, values), mean = (
+            self._quantiser.halves(index, self._qp),
+            self._quantiser.tensors.under(index).get("mean", None),
+        )
+        count, dim, used = shape.key_heads, shape.value_dim, (order >= 0).repeat(shape.key_heads)
+        rows = (torch.arange(count, device=order.device)[:, None] * shape.key_dim + order.clamp(min=0)).flatten()
+        layout, matrix = Layout(shape.channels, keys.planes, values.planes), keys.synthesis
+        floats = (part[rows] * used for part in (matrix.scale, mean[keys.places], keys.unit))
+        model = CodeModel(
+            layout, count, dim, frequencies, matrix.weights[rows], next(floats), next(floats), rows.int(), next(floats)
+        )
+        synthesis = (values.synthesis.weights * values.synthesis.scale[:, None])[: count * dim].unflatten(
+            0, (count, -1)
+        )
+        to_values = torch.cat([synthesis.mT, values.unit.view(count, dim).diag_embed()], 1)
+        centre = mean[values.places].view(count, 1, dim)
+        return _Group(heads, order.clamp(min=0), self._kernels.code_reader(model), to_values, centre)
