@@ -11,7 +11,7 @@ from zoo import some_tokens
 
 import kvdelta
 from kvdelta import CacheError, CompressedCache, KVCache, ModelError, Store, StoreWarning, UsageError
-from kvdelta.engines.transformers import compressed_rows
+from kvdelta.engines.transformers.compressed import chunks
 from kvdelta.models import prefill
 
 GREEDY = {"max_new_tokens": 12, "min_new_tokens": 12, "do_sample": False}
@@ -72,8 +72,8 @@ def test_it_is_smaller_and_a_higher_rate_is_closer(zoo):
 @pytest.mark.parametrize("rung", ["linear", "linear@2"])
 def test_it_saves_and_loads_without_expanding_the_whole(zoo, monkeypatch, rung):
     model, tokens, store = zoo.model(), some_tokens(900), Store("memory://", zoo.codec(rung))
-    allocate, largest = compressed_rows.allocate, []
-    monkeypatch.setattr(compressed_rows, "allocate", lambda c, *a: largest.append(c.stop - c.start) or allocate(c, *a))
+    allocate, largest = chunks.allocate, []
+    monkeypatch.setattr(chunks, "allocate", lambda c, *a: largest.append(c.stop - c.start) or allocate(c, *a))
     first, second = (CompressedCache(store.codec, model) for _ in range(2))
     assert filled(model, first, tokens[:500]).save(store).new_tokens == 500
     assert filled(model, first, tokens[500:]).save(store).new_tokens == 400
@@ -209,7 +209,7 @@ def test_what_it_cannot_do_is_named(zoo):
         )
     with pytest.raises(ModelError, match="Wrong model"):
         CompressedCache(codec, zoo.model("small-llama"))
-    with pytest.raises(ModelError, match="share rows"):
-        CompressedCache(kvdelta.Codec(), zoo.model("gemma4"))
+    with pytest.raises(ModelError, match="an indexer"):
+        CompressedCache(kvdelta.Codec(), zoo.model("glm_moe_dsa"))
     with pytest.raises(CacheError, match="do not start with"):
         filled(model, CompressedCache(codec, model), some_tokens(9)).prefill(some_tokens(9, 2))

@@ -442,7 +442,7 @@ def test_misses_are_counted_in_the_stores_statistics(start, kv):
     engine = start()
     engine.serve(kv)
     engine.serve(kv)
-    assert (engine.store.stats().lookups, engine.store.stats().hits) == (2, 1)
+    assert (engine.store.stats().misses, engine.store.stats().hits) == (1, 1)
 
 
 def test_what_is_computed_after_a_lossy_load_is_never_served_as_exact(start, kv):

@@ -81,7 +81,9 @@ def test_plan_says_what_fits_in_memory(run, tmp_path):
     fits = {fit["rung"]: fit for fit in plan["fits"]}
     assert fits["raw"]["tokens"] == (160 * 10**9 - plan["weight_bytes"]) // (80 * 2048 * 2)
     assert fits["raw"]["tokens"] < fits["linear"]["tokens"] < fits["linear@1"]["tokens"]
-    assert fits["linear"]["extrapolated"] and "Extrapolated" in run("plan", "-m", ".", "--memory", "1GB").out
+    assert fits["linear"]["extrapolated"] and "--weights" in run("plan", "-m", ".", "--memory", "1GB").out
+    assert "Extrapolated" in run("plan", "-m", ".", "--memory", "48GB", "--weights", "40GB").out
+    assert fits["q4_0"]["engines"] == "llama.cpp" and fits["q4_0"]["tokens"] < fits["layerwise@2.5"]["tokens"]
     assert "not both" in run("plan", "-m", ".").error
 
 
@@ -102,11 +104,13 @@ def test_saved_caches_are_measured_without_their_model(run, zoo, name):
 
 def test_the_resident_benchmark(measure):
     rows = measure(
-        "bench", "resident", "--tokens", 400, "--steps", 3, "-p", "linear", "-p", "linear@1", "--json"
+        *("bench", "resident", "--tokens", 400, "--steps", 3, "--facts", 1, "--drafted", 9, "--json"),
+        *("-p", "linear", "-p", "linear@1"),
     ).json()
     kl = {row["cache"]: row["kl"] for row in rows}
     assert kl["DynamicCache"] == kl["linear"] == 0 < min(kl["linear@1"], kl["QuantizedCache 2"])
-    assert rows[0]["held_bytes"] == 400 * 3 * 64 * 2
+    assert rows[0]["held_bytes"] == 400 * 3 * 64 * 2 and rows[0]["recalled"] == 0
+    assert [row["acceptance"] > 0 for row in rows if "drafting" in row["cache"]] == [True, True]
 
 
 def test_the_roofline_counts_the_work_that_the_shapes_imply(measure):

@@ -61,6 +61,17 @@ def test_a_config_alone_gives_the_size_of_the_rows(zoo, name):
     assert read_geometry(zoo.folder(name)).raw_bytes(100) == sum(part.nbytes for part in rows)
 
 
+@pytest.mark.parametrize("name", ["llama", "qwen3_5_text", "nemotron_h", "falcon_h1", "jamba", "lfm2"])
+def test_a_config_gives_the_size_of_the_states(zoo, name):
+    parts = (part for state in zoo.cache(9, name).states.values() for part in state.parts.values())
+    assert read_geometry(zoo.folder(name)).state_bytes == 4 * sum(part.numel() for part in parts)
+
+
+def test_a_hybrid_ggufs_states_take_memory_at_any_length(run):
+    plan = run("plan", "-m", ggufs.tiny("hybrid", Path("m.gguf")), "--memory", "1GB", "--json").json()
+    assert plan["state_bytes"] == plan["fits"][0]["fixed_bytes"] == 2 * (4 * 96 + 32 * 16) * 4
+
+
 def test_only_the_experts_that_a_token_meets_count_in_its_prefill(tmp_path):
     def products(experts, used):
         build("qwen3_moe", num_experts=experts, num_local_experts=experts, num_experts_per_tok=used).save_pretrained(

@@ -9,8 +9,10 @@ from support import same_bits
 
 from kvdelta import Codec, KVCache, Store, kernels
 from kvdelta.bench import gpu as bench
+from kvdelta.cache import contents_of
 from kvdelta.codec import encoder_of
-from kvdelta.engines.transformers import compressed_rows
+from kvdelta.engines.transformers.compressed import rows as compressed_rows
+from kvdelta.engines.transformers.compressed.chunks import Form
 from kvdelta.engines.vllm.pages import Scattering
 from kvdelta.errors import UsageError
 from kvdelta.format.frame import Frame
@@ -111,9 +113,13 @@ def run_resident(held, kv, stop, device):
     """The last layer's rows, after a pass that takes the cache on to `stop`."""
     new = kv.slice(len(held), stop).to(device)
     held.begin(new.tokens)
-    return [
-        part.cpu() for index in range(len(kv.keys)) for part in held.layer(index, new.keys[index], new.values[index])
-    ][-2:]
+    return [part.cpu() for index, layer in enumerate(new.attention) for part in held.layer(index, layer.pair).expand()][
+        -2:
+    ]
+
+
+def resident(codec, kv, device):
+    return compressed_rows.CompressedRows(Form(codec, contents_of(kv.slice(0, 0)), device))
 
 
 @pytest.mark.parametrize("rung", ["linear@2", *more("static", "linear")])
@@ -122,7 +128,7 @@ def test_a_resident_cache_is_sealed_and_expanded_on_the_device(triton, monkeypat
     monkeypatch.setattr(compressed_rows, "RECENT", 1)
     codec, kv, results = open_codec(rung), golden_cache(7), []
     for device in (DEVICE, torch.device("cpu")):
-        held = compressed_rows.CompressedRows(codec, kv.shapes, kv.dtype, device)
+        held = resident(codec, kv, device)
         run_resident(held, kv, 6, device)
         results.append(run_resident(held, kv, 7, device))
         assert held.sealed == 5
@@ -131,8 +137,8 @@ def test_a_resident_cache_is_sealed_and_expanded_on_the_device(triton, monkeypat
 
 def test_a_resident_cache_takes_a_chunk_that_only_the_cpu_decodes(triton):
     kv = golden_cache(5)
-    held = compressed_rows.CompressedRows(open_codec("linear"), kv.shapes, kv.dtype, DEVICE)
-    held.take(Frame(open_codec("sibling").compress(kv.slice(0, 4))), 4)
+    held = resident(open_codec("linear"), kv, DEVICE)
+    held.take(Frame(open_codec("sibling").compress(kv.slice(0, 4))), 4, False)
     assert all(map(same_bits, run_resident(held, kv, 5, DEVICE), (kv.keys[-1], kv.values[-1])))
 
 

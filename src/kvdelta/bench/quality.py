@@ -18,6 +18,7 @@ from torch import Tensor
 from kvdelta.bench import rungs, texts
 from kvdelta.cache import KVCache
 from kvdelta.codec import Codec
+from kvdelta.engines.transformers.compressed import plain_layers
 from kvdelta.errors import UsageError
 from kvdelta.io.progress import Progress
 from kvdelta.models import prefill
@@ -115,14 +116,6 @@ def _fp8(kv: KVCache) -> tuple[KVCache, int]:
     return _with_rows(kv, keys, values), sum(part.numel() + 4 for part in (*keys, *values)) + _other_bytes(kv)
 
 
-def held_bytes(thing: Any) -> int:
-    """Of the tensors in a transformers cache layer."""
-    if isinstance(thing, Tensor):
-        return thing.nbytes
-    items = thing.values() if isinstance(thing, dict) else thing if isinstance(thing, tuple | list) else ()
-    return sum(map(held_bytes, items))
-
-
 def _quantized(bits: int, kv: KVCache) -> tuple[KVCache, int]:
     from transformers.cache_utils import HQQQuantizedLayer
 
@@ -130,14 +123,14 @@ def _quantized(bits: int, kv: KVCache) -> tuple[KVCache, int]:
     for k, v in zip(kv.keys, kv.values, strict=True):
         layer = HQQQuantizedLayer(nbits=bits)
         layer.update(k[None].contiguous(), v[None].contiguous())
-        size += held_bytes(vars(layer))
+        size += plain_layers.nbytes(vars(layer))
         k, v = layer.update(k[None, :, :1], v[None, :, :1])
         keys.append(k[0, :, :-1])
         values.append(v[0, :, :-1])
     return _with_rows(kv, keys, values), size + _other_bytes(kv)
 
 
-def _planted(tokenizer: Any, context: Tensor, index: int, count: int) -> tuple[Tensor, Tensor, int]:
+def planted(tokenizer: Any, context: Tensor, index: int, count: int) -> tuple[Tensor, Tensor, int]:
     """A context of the same length with a fact in it, the question with its answer, and the answer's length."""
 
     def encode(text: str) -> Tensor:
@@ -193,7 +186,7 @@ def run(
                 means = (float(x.float().mean()) for x in (kl, loss, ours.argmax(1) == exact.argmax(1)))
                 scores[method].append((8 * size / kv.numel(), *means))
         for index in track(range(facts), "Asking for planted facts") if facts else ():
-            ids, asked, answer = _planted(source.tokenizer, pieces[index % len(pieces)][:length], index, facts)
+            ids, asked, answer = planted(source.tokenizer, pieces[index % len(pieces)][:length], index, facts)
             kv = prefill.prefill(model, ids).to("cpu")
             for method, apply in methods.items():
                 recalled[method].append(torch.equal(predict(apply(kv)[0], asked).argmax(1)[-answer:], asked[-answer:]))

@@ -155,15 +155,16 @@ def resident(
     text: options.Text = None,
     tokens: Lengths = None,
     steps: Annotated[int, typer.Option(min=2, help="Tokens to generate.")] = 32,
+    facts: Annotated[int, typer.Option(min=0, help="Numbers to plant in the context, and to ask for.")] = 0,
+    drafted: Annotated[int, typer.Option(min=0, help="Tokens for a lossless cache to generate by drafts.")] = 0,
     json: options.Json = False,
 ) -> None:
     """Generating from a CompressedCache, beside DynamicCache and QuantizedCache."""
     from kvdelta.bench import resident
     from kvdelta.io.progress import Progress
 
-    rows = resident.run(
-        model, text, predictor or ["linear", "linear@3", "linear@1.5"], tokens or [1024], steps, Progress(True)
-    )
+    names = predictor or ["layerwise@2.5", "linear"]
+    rows = resident.run(model, text, names, tokens or [1024], steps, Progress(True), facts, drafted)
     if json:
         return output.as_json(rows)
     cells = [
@@ -172,13 +173,16 @@ def resident(
             f"{r.tokens:,}",
             format_size(r.held_bytes),
             "" if r.step_peak_bytes is None else format_size(r.step_peak_bytes),
-            f"{r.prefill_seconds:.1f} s",
+            "" if r.prefill_seconds is None else f"{r.prefill_seconds:.1f} s",
             f"{r.tokens_per_second:.2f}",
-            f"{r.kl:.4f}",
+            "" if r.kl is None else f"{r.kl:.4f}",
+            "" if r.recalled is None else f"{r.recalled} of {facts}",
+            "" if r.acceptance is None else f"{r.acceptance:.0%}",
         )
         for r in rows
     ]
-    return output.table(["cache", "tokens", "holds", "process's peak\nin a step", "prefill", "tokens/s", "KL"], cells)
+    headings = ["cache", "tokens", "holds", "process's peak\nin a step", "prefill", "tokens/s", "KL", "recalled"]
+    return output.table([*headings, "drafts\naccepted"], cells)
 
 
 @app.command()

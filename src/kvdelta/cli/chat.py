@@ -59,9 +59,7 @@ def chat(
     store: options.Stores = None,
     predictor: options.Predictor = "linear",
     bits: options.Bits = None,
-    compressed: Annotated[
-        bool, typer.Option("--compressed", help="Keep the cache compressed in memory too. Slower.")
-    ] = False,
+    compressed: Annotated[bool, typer.Option("--compressed", help="Keep the cache compressed in memory too.")] = False,
     accept_lossy: Annotated[
         bool, typer.Option("--accept-lossy", help="Resume from a cache that the store has aged.")
     ] = False,

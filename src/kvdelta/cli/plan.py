@@ -14,25 +14,32 @@ if TYPE_CHECKING:
     from kvdelta.bench.plan import Plan
 
 
-def _plan_memory(model: str, memory: int, json: bool) -> None:
+def _plan_memory(model: str, memory: int, weights: int | None, json: bool) -> None:
     from kvdelta.bench import capacity
     from kvdelta.models.geometry import read_geometry
 
-    result = capacity.run(read_geometry(model), memory)
+    result = capacity.run(read_geometry(model), memory, weights)
     if json:
         return output.as_json(result)
     output.say(f"{model}: {format_size(result.weight_bytes)} of weights in {format_size(memory)}")
+    if result.weight_bytes >= memory:
+        return output.say("The weights alone do not fit. Name a quantised GGUF, or give their size with --weights.")
+    if result.state_bytes:
+        output.say(f"Recurrent state takes {format_size(result.state_bytes)} at any length.")
     rows = [
         (
             f.rung,
             f"{f.bits_per_value:.2f}{'*' if f.extrapolated else ''}",
             format_size(f.fixed_bytes),
             format_size(f.bytes_per_token),
-            f"{f.tokens:,}",
+            f"{f.tokens:,}" if f.bytes_per_token else "any",
+            f.engines,
+            f.speed,
         )
         for f in result.fits
     ]
-    output.table(["cache", "bits/value", "profile and\nbuffers", "per token", "tokens\nthat fit"], rows)
+    output.table(["cache", "bits/\nvalue", "fixed", "per token", "tokens\nthat fit", "engines", "steps"], rows)
+    output.say("Fixed: windows, states, the profile and buffers. In vLLM and llama.cpp, kvdelta only stores caches.")
     output.say("* Extrapolated from SmolLM2-135M-Instruct. The rest is arithmetic on the config, activations aside.")
     return output.say(f"The model's own context is {result.context_limit:,} tokens.") if result.context_limit else None
 
@@ -42,6 +49,9 @@ def plan(
     bandwidth: Annotated[str | None, typer.Option(help="Of the disk or link, such as 200MB/s or 1Gbit/s.")] = None,
     memory: Annotated[
         str | None, typer.Option(help="Instead: how long a context fits in this much, such as 24GB.")
+    ] = None,
+    weights: Annotated[
+        str | None, typer.Option(help="With --memory: the weights' size as you run them, such as 17GB.")
     ] = None,
     context: Annotated[int, typer.Option(min=1, max=1 << 24, help="Tokens in the conversation.")] = 8192,
     budget: Annotated[str | None, typer.Option(help="Storage for one conversation, such as 100MB.")] = None,
@@ -57,7 +67,11 @@ def plan(
 ) -> None:
     """Measure this machine and model, and recommend a rung."""
     if memory is not None and bandwidth is None:
-        return _plan_memory(model, units.parse_size(memory), json)
+        return _plan_memory(
+            model, units.parse_size(memory), None if weights is None else units.parse_size(weights), json
+        )
+    if weights is not None:
+        raise UsageError("--weights goes with --memory. Leave it out, or leave out --bandwidth.")
     if bandwidth is None or memory is not None:
         raise UsageError("Give --bandwidth to choose a rung for storage, or --memory to see what fits, and not both.")
     speed, room = units.parse_bandwidth(bandwidth), None if budget is None else units.parse_size(budget)

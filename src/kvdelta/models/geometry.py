@@ -1,5 +1,6 @@
 """The sizes of a model and of its cache, from its config or a GGUF's metadata. No weights are read."""
 
+import math
 from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,12 +21,13 @@ class RowLayer(NamedTuple):
 
 @dataclass(frozen=True)
 class Geometry:
-    rows: tuple[RowLayer, ...]  # The layers that have rows of their own. Recurrent state is not counted.
+    rows: tuple[RowLayer, ...]  # The layers that have rows of their own.
     hidden: int
     dtype: torch.dtype
     context_limit: int | None
     weight_bytes: int
     products: int  # The multiply-adds that a token's prefill takes, attention aside.
+    state_bytes: int  # Of a sequence's recurrent and convolutional states, in fp32.
 
     @property
     def widest(self) -> Shape:
@@ -78,7 +80,18 @@ def _from_config(name: str) -> Geometry:
             if "embed" not in key
         )
     dtype, context = getattr(text, "dtype", None) or torch.float32, getattr(text, "max_position_embeddings", None)
-    return Geometry(rows, text.hidden_size, dtype, context, model.num_parameters() * dtype.itemsize, products)
+    weight_bytes, state = model.num_parameters() * dtype.itemsize, sum(map(_state_size, model.modules()))
+    return Geometry(rows, text.hidden_size, dtype, context, weight_bytes, products, 4 * state)
+
+
+def _state_size(module: Any) -> int:
+    """A convolution keeps as many inputs as it has weights. A recurrence has a decay, `A_log`, for each part of it."""
+    if isinstance(module, torch.nn.Conv1d):
+        return module.weight.numel() if module.groups == module.in_channels else 0
+    if (decays := getattr(module, "A_log", None)) is None:
+        return 0
+    sizes = ("head_k_dim", "head_v_dim") if hasattr(module, "head_k_dim") else ("head_dim", "ssm_state_size")
+    return int(decays.numel() * (1 if decays.ndim > 1 else math.prod(getattr(module, size, 0) for size in sizes)))
 
 
 def _shape(config: Any) -> Shape:
@@ -105,7 +118,13 @@ def _from_gguf(path: Path) -> Geometry:
         )
         weight_bytes = sum(int(tensor.n_bytes) for tensor in tensors)
         hidden, context = metadata.largest("embedding_length"), metadata.get("context_length")
-        return Geometry(rows, hidden, torch.float16, context, weight_bytes, round(products))
+        inner, each = (metadata.get(f"ssm.{key}") or 0 for key in ("inner_size", "state_size"))
+        convolutions = [
+            tensor for tensor in tensors if tensor.name.endswith(("conv1d.weight", "shortconv.conv.weight"))
+        ]
+        recurrences = len({tensor.name.split(".")[1] for tensor in convolutions})
+        state = sum(int(tensor.n_elements) for tensor in convolutions) + recurrences * inner * each
+        return Geometry(rows, hidden, torch.float16, context, weight_bytes, round(products), 4 * state)
 
 
 def _gguf_layer(metadata: gguf_config.Metadata, index: int) -> RowLayer | None:

@@ -64,14 +64,31 @@ class CodedLayer:
         return top, total, values
 
 
+class PlainRows(NamedTuple):
+    """Rows that every query sees. Each is [kv_heads, tokens, dim]."""
+
+    keys: Tensor
+    values: Tensor
+
+    def attend(self, queries: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        scores = queries @ self.keys.float().mT
+        weights = scores.sub_(top := scores.amax(2, keepdim=True)).exp2_()
+        return top, weights.sum(2, keepdim=True), weights @ self.values.float()
+
+
 def attend(
-    queries: Tensor, scale: float, coded: Sequence[CodedLayer], keys: Tensor, values: Tensor, mask: Tensor | None
+    queries: Tensor,
+    scale: float,
+    older: Sequence[CodedLayer | PlainRows],
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor | None,
 ) -> Tensor:
-    """`queries` is [kv_heads, queries, dim]. Each sees all that is `coded`, and the plain rows that `mask` allows."""
+    """`queries` is [kv_heads, queries, dim]. Each sees all that is `older`, and the other rows as `mask` allows."""
     queries = queries.float() * (scale * _LOG2_E)
     scores = queries @ keys.float().mT
     scores = scores if mask is None else scores.masked_fill_(~mask, -torch.inf)
-    parts, top = [layer.attend(queries) for layer in coded], scores.amax(2, keepdim=True)
+    parts, top = [layer.attend(queries) for layer in older], scores.amax(2, keepdim=True)
     top = functools.reduce(torch.maximum, (part[0] for part in parts), top)
     weights = scores.sub_(top).exp2_()
     total, mixed = weights.sum(2, keepdim=True), weights @ values.float()

@@ -64,6 +64,7 @@ def _lmcache(log: Path, budget: float) -> Iterator[dict[str, Any]]:
     command += ["--http-host", "127.0.0.1", "--http-port", str(free_port()), "--disable-observability"]
     command += ["--l1-size-gb", str(budget / (1 << 30)), "--no-l1-use-lazy", "--eviction-policy", "LRU"]
     command += ["--chunk-size", str(_BLOCK), "--eviction-trigger-watermark", "0.95", "--eviction-ratio", "0.05"]
+    command += ["--supported-transfer-mode", "auto"]
     with (
         log.open("w") as file,
         subprocess.Popen(command, env=os.environ | OFFLINE, stdout=file, stderr=file) as process,

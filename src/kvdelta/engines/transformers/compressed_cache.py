@@ -24,7 +24,7 @@ from kvdelta.engines.transformers.compressed.rows import CompressedRows, LayerRo
 from kvdelta.engines.transformers.compressed.unexpanded import stand_ins
 from kvdelta.errors import CacheError, ModelError, StoreWarning, UsageError
 from kvdelta.format.frame import Frame
-from kvdelta.models import prefill
+from kvdelta.models import continuation, prefill
 from kvdelta.models.model import Model
 from kvdelta.predictors.base import Method, Predictor
 from kvdelta.predictors.lossy.fixed import Fixed
@@ -112,7 +112,7 @@ class CompressedCache(cache_utils.Cache):
     def _attach(self, rows: CompressedRows, layers: list[Any]) -> None:
         cache_utils.Cache.__init__(self, layers=[])
         self.rows, self._snapshots = rows, list[Snapshot]()
-        self.watch: Callable[[int, LayerRows, Pair], None] | None = None  # It is shown each layer that is expanded.
+        self.watch: Callable[[int, LayerRows, Pair], LayerRows] | None = None  # It is shown each layer, expanded.
         self._embedded = threading.local()  # The embedding's hook sees every thread's tokens, whatever their cache.
         # The positions that each pass covered, before any crop. Where it stopped decides the RoPE regime of its rows.
         self._passes: list[range] = []
@@ -165,6 +165,8 @@ class CompressedCache(cache_utils.Cache):
         ids, held, model = token_tensor(tokens), self.tokens, self._source.loaded
         if not torch.equal(ids[: len(held)], held[: len(ids)]):
             raise CacheError(_OTHER_TOKENS)
+        if self.rows.form.empty.states and not continuation.takes_several_tokens(model):
+            chunk_tokens = 1 if len(held) else max(len(ids), 1)
         for start in range(len(held), len(ids), chunk_tokens):
             with prefill.quick_products(model):
                 prefill.run(model, ids[start : start + chunk_tokens], self)
@@ -246,15 +248,15 @@ class CompressedCache(cache_utils.Cache):
         if (rows := self.rows.layer(index, new)) is None:
             return super().update(key_states, value_states, layer_idx, *args, **kwargs)
 
+        whole, shared = rows.expand, self._shares_rows
+
         @functools.cache
         def expand() -> tuple[Tensor, Tensor]:
-            keys, values = whole = rows.expand()
-            if self.watch:
-                self.watch(index, rows, whole)
+            keys, values = whole()
             return keys[None].to(key_states.device, copy=shared), values[None].to(key_states.device, copy=shared)
 
-        shared = self._shares_rows
-        return stand_ins(rows, expand) if rows.coded and rows.recent[0].device == key_states.device else expand()
+        rows = self.watch(index, rows, expand()) if self.watch else rows
+        return stand_ins(rows, expand) if rows.older and rows.recent[0].device == key_states.device else expand()
 
     def crop(self, tokens_to_remove: int) -> None:
         """A negative number removes that many tokens. A positive one is the length to keep."""

@@ -14,6 +14,7 @@ from kvdelta.cache import Provenance, Tokens, check_token_ids, transformers
 from kvdelta.engines.transformers import decoding, inputs
 from kvdelta.engines.transformers.prompt import Prompt, text_ends
 from kvdelta.engines.transformers.resuming import Inputs, edit_passes, skipping_cached
+from kvdelta.engines.transformers.self_drafting import SelfDrafter, applies
 from kvdelta.errors import UsageError
 from kvdelta.models import continuation, prefill
 from kvdelta.models.model import Model
@@ -50,6 +51,7 @@ def generate(
     compressed: bool = False,
     checkpoints: Sequence[int] | None = None,
     whole_windows: bool = False,
+    self_draft: bool = True,
     **options: Any,
 ) -> Generation:
     """Restore the longest stored prefix, prefill the rest, call `model.generate(**options)`, and save the cache.
@@ -61,10 +63,11 @@ def generate(
         input_ids: One prompt, or a batch that is padded on the left, with its `attention_mask`.
         background: Whether to return before the cache is saved. See `Store.put_later`.
         provenance: The worst cache that it may resume from. See `Store.get`.
-        compressed: Whether to generate from a `CompressedCache` with the store's codec, in less memory and more time.
+        compressed: Whether to generate from a `CompressedCache` with the store's codec, in less memory.
         checkpoints: For a model with recurrent state or sliding windows: positions in the prompt, padding aside, that
             the next prompt is likely to share. By default, just after the last token that ends a turn.
         whole_windows: Whether sliding layers keep every row, so that any token can be resumed. It takes more memory.
+        self_draft: With `compressed`: whether the model drafts tokens for itself, where that saves decoding the cache.
     """
     if not isinstance(store, Store):
         raise UsageError(f"`store` is a {type(store).__name__}. Pass a kvdelta.Store, such as Store(path).")
@@ -97,11 +100,9 @@ def generate(
     method = store.codec.rung.method
     whole = whole_windows or method.needs_rows or method.recomputes
     for prompt in prompts:
-        if compressed:
-            prompt.prepare_compressed(provenance, settings.prefill_chunk_size)
-        else:
-            ends = text_ends(prompt.ids, end_tokens) if checkpoints is None else checkpoints
-            prompt.prepare(provenance, settings.prefill_chunk_size, whole, ends)
+        ends = text_ends(prompt.ids, end_tokens) if checkpoints is None else checkpoints
+        prepare = prompt.prepare_compressed if compressed else prompt.prepare
+        prepare(provenance, settings.prefill_chunk_size, whole or bool(compressed and info.rope), ends)
     owners = [prompt for prompt in prompts for _ in range(copies)]  # Of each sequence.
     cache = _batch(model, prompts, copies, ids) if batched else prompts[0].cache
 
@@ -109,6 +110,8 @@ def generate(
     fixed = {"attention_mask": mask.long().to(model.device), "use_cache": True, prefill.cache_argument(): cache}
     fixed |= {name: None for name in ("cache_implementation", "prefill_chunk_size") if getattr(settings, name)}
     at_end: dict[int, Snapshot] = {}
+    may_draft = compressed and self_draft and not (speculative or info.rope)
+    drafter = SelfDrafter(model, cache) if may_draft and applies(model, cache, settings, options) else None
     with contextlib.ExitStack() as hooks:
         if speculative:
             hooks.enter_context(skipping_cached(model, cache, ids[0]))
@@ -117,7 +120,7 @@ def generate(
             hooks.enter_context(
                 edit_passes(model, cache, functools.partial(_note_ends, owners, end_tokens, seen, at_end))
             )
-        output = model.generate(input_ids=ids.to(model.device), **(options | fixed))
+        output = (drafter or model).generate(input_ids=ids.to(model.device), **(options | fixed))
     sequences = output if isinstance(output, Tensor) else output.sequences
 
     hits, length = [], int(cache.get_seq_length())

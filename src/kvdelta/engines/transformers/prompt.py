@@ -20,6 +20,7 @@ from kvdelta.store.writer import Saved
 _TEMPLATE_TOKENS = 32  # A chat template adds at most about this many after the last message, to open the reply.
 # A model that takes one token at a time resumes if no more than this many follow, or a sixteenth of the prompt.
 _SINGLE_STEPS = 128
+_PREFILLED_ANEW = "this model goes on from a state one token at a time, and a new prefill was quicker"
 
 
 def text_ends(ids: Tensor, end_tokens: Collection[int]) -> list[int]:
@@ -43,18 +44,26 @@ class Prompt:
     # The last token always runs apart, so that a prompt gets the same logits whether the rest was restored or not.
     # That is impossible only where the last token is what takes the prompt into another RoPE regime.
 
-    def prepare_compressed(self, provenance: Provenance | None, chunk: int | None) -> None:
-        self.cache, wanted = CompressedCache(self._store.codec, self._model), self.ids[:-1]
+    def prepare_compressed(
+        self, provenance: Provenance | None, chunk: int | None, whole: bool, ends: Sequence[int]
+    ) -> None:
+        self.cache, wanted = CompressedCache(self._store.codec, self._model, whole_windows=whole), self.ids[:-1]
         if self._storable:
             self.reused = (
                 0 if self._last_changes_regime else self.cache.load(self._store, wanted, provenance=provenance)
             )
             short = self.reused < len(wanted)
             self.reason = f"the store has only {self.reused:,} tokens that can stay compressed" if short else None
-        if not self.producer.rope:
-            self.cache.prefill(wanted, chunk or PREFILL_TOKENS)
-        else:
+        if self.producer.rope:
             self._run(self.reused, len(wanted), None)
+            return
+        if self._is_too_far(self.reused, len(wanted)):
+            self.cache.reset()
+            self.reused, self.reason = 0, _PREFILLED_ANEW
+        for position in sorted({*(ends if self.cache.needs_checkpoints else ()), len(wanted)}):
+            if self.reused <= position <= len(wanted):
+                self.cache.prefill(wanted[:position], chunk or PREFILL_TOKENS)
+                self.cache.checkpoint()
 
     def prepare(self, provenance: Provenance | None, chunk: int | None, whole: bool, ends: Sequence[int]) -> None:
         """`whole` keeps sliding layers whole. `ends` are positions that want a checkpoint, besides the last."""
@@ -105,15 +114,19 @@ class Prompt:
             warnings.warn(f"The cache was not saved. {error}", StoreWarning, stacklevel=4)
         return None
 
+    def _is_too_far(self, start: int, stop: int) -> bool:
+        is_long = bool(start) and stop - start > max(_SINGLE_STEPS, stop // 16)
+        return is_long and not continuation.takes_several_tokens(self._model)
+
     def _run(self, start: int, stop: int, chunk: int | None) -> None:
         if start >= stop or self._last_changes_regime:
             return
         if not continuation.takes_several_tokens(self._model):
             chunk = 1 if start else None
-            if start and stop - start > max(_SINGLE_STEPS, stop // 16):
+            if self._is_too_far(start, stop):
                 self.cache, self._origin, start, chunk = prefill.new_cache(self._model), {}, 0, None
                 self.reused = 0
-                self.reason = "this model goes on from a state one token at a time, and a new prefill was quicker"
+                self.reason = _PREFILLED_ANEW
         began = time.perf_counter()
         for piece in self.ids[start:stop].split(stop if self.producer.rope else chunk or stop):
             hidden = prefill.run(self._model, piece, self.cache)[0]

@@ -37,8 +37,8 @@ class Tracked:
 
 
 def row_block(groups: Sequence[Group]) -> int:
-    """The fewest tokens that fill whole blocks in every group with rows."""
-    return math.lcm(*(group.block for group in groups if not group.is_state))
+    """The fewest tokens that fill whole blocks in every group with rows. A state's block counts if there is none."""
+    return math.lcm(*[group.block for group in groups if not group.is_state] or [groups[0].block])
 
 
 class Saving:

@@ -31,7 +31,19 @@ HALVES = ("keys", "values")
 # in indices of 16 to an octave, and then half of the best step, as a share of its scale.
 _THRESHOLDS = (-19, -8, 5, 18, 32, 45)
 _HALF_STEPS = (0.797, 0.498, 0.293, 0.168, 0.094, 0.052)
-_TRIED_SCALES = (0, 3, 6, 9, 13, 19, 27)  # In indices above a token's mean size. The wider ones are for outliers.
+_TRIED_SCALES = (
+    2,
+    5,
+    8,
+    13,
+    20,
+    28,
+    36,
+    46,
+    60,
+)  # In indices above a token's mean size. The wider ones are for outliers.
+# The first components have heavy tails, in just the tokens that attention reads most. So their steps are wider.
+_HEADROOM = (3.0, 2.0, 1.5, 1.5)
 _MEAN_UNIT = 1 / 32  # Of a channel's deviation.
 
 
@@ -138,7 +150,8 @@ class Fixed(Quantiser):
     def _narrow(self, fitted: _Fitted, planes: Planes) -> Half:
         (places, analysis, synthesis, indices), kernels, count = fitted, self._kernels, planes.components
         scales = from_index(indices[:count])
-        half_steps = (scales * torch.tensor(_HALF_STEPS)[planes.widths() - 1]).to(kernels.device)
+        headroom = torch.tensor([*_HEADROOM, *[1.0] * count][:count])
+        half_steps = (scales * torch.tensor(_HALF_STEPS)[planes.widths() - 1] * headroom).to(kernels.device)
         width = planes.padded
         gain = torch.nn.functional.pad(synthesis.gain[:count] * half_steps, (0, width - count))
         whole, scale = kernels.quantize(synthesis.weights[:, :width].float() * synthesis.scale[:, None], gain, 1)

@@ -6,8 +6,9 @@ exists. The most recent tokens are an uncompressed *tail*. When it is long enoug
 
 import copy
 import dataclasses
+import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ from kvdelta.format import frame
 from kvdelta.format.contents import Contents
 from kvdelta.format.frame import SINKS, Frame, Header
 from kvdelta.predictors.base import Predictor
-from kvdelta.predictors.in_place import CodedLayer
+from kvdelta.predictors.in_place import CodedLayer, PlainRows
 from kvdelta.predictors.lossy.fixed import Fixed
 from kvdelta.store.snapshots import rows_only
 
@@ -36,10 +37,11 @@ class LayerRows(NamedTuple):
     """A layer's rows in one pass."""
 
     length: int
+    sealed: int  # Where its tail starts after the pass.
     recent: Pair  # The plain rows, which end with the pass's own.
     expand: Callable[[], Pair]  # All the rows, which are valid until another layer is expanded.
-    sinks: list[Pair]  # With `coded`, the rows before `recent`, if attention can read those in place.
-    coded: list[CodedLayer]
+    sinks: list[Pair]  # With `older`, the rows before `recent`, if attention can read those in place.
+    older: Sequence[CodedLayer | PlainRows]
 
 
 @dataclass
@@ -137,9 +139,8 @@ class CompressedRows:
             return None
         sinks, coded = current.in_place or ([], {})
         pairs = [each.attention[index].pair for each in sinks]
-        return LayerRows(
-            len(current.tokens), recent, lambda: current.expansion.layer(index, recent), pairs, coded.get(index, [])
-        )
+        expand = functools.partial(current.expansion.layer, index, recent)
+        return LayerRows(len(current.tokens), current.sealed, recent, expand, pairs, coded.get(index, []))
 
     def crop(self, length: int) -> None:
         """Keep the first `length` tokens. If that cuts an entropy-coded chunk, its remaining rows become the tail."""

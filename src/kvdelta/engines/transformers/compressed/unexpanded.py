@@ -23,12 +23,12 @@ class Unexpanded(Tensor):
     """Its own memory is one element."""
 
     rows: LayerRows
-    real: Callable[[], Tensor]
+    expanded: Callable[[], Tensor]
 
     @classmethod
-    def of(cls, dummy: Tensor, rows: LayerRows, real: Callable[[], Tensor]) -> "Unexpanded":
+    def of(cls, dummy: Tensor, rows: LayerRows, expanded: Callable[[], Tensor]) -> "Unexpanded":
         made = dummy.as_subclass(cls)
-        made.rows, made.real = rows, real
+        made.rows, made.expanded = rows, expanded
         return made
 
     @classmethod
@@ -40,8 +40,8 @@ class Unexpanded(Tensor):
             if func is _SDPA and (result := _attend(*args, **kwargs)) is not None:
                 return result
             if args and isinstance(first := args[0], cls) and not kwargs and _keeps_rows(func, first, args[1:]):
-                return cls.of(func(*args), first.rows, lambda: func(first.real(), *args[1:]))
-        args, kwargs = tree_map_only(cls, lambda x: x.real(), (args, kwargs))
+                return cls.of(func(*args), first.rows, lambda: func(first.expanded(), *args[1:]))
+        args, kwargs = tree_map_only(cls, lambda x: x.expanded(), (args, kwargs))
         return func(*args, **kwargs)
 
 
@@ -86,5 +86,5 @@ def _attend(
         mask = torch.cat([mask[..., :first], mask[..., last:]], -1)
         mask = mask.expand(*query.shape[:3], -1).reshape(len(keys), -1, keys.shape[1])
     queries, scale = query.reshape(len(keys), -1, query.shape[3]), scale or query.shape[3] ** -0.5
-    mixed = in_place.attend(queries, scale, rows.coded, keys, values, mask)
+    mixed = in_place.attend(queries, scale, rows.older, keys, values, mask)
     return mixed.to(query.dtype).view(*query.shape[:3], -1)

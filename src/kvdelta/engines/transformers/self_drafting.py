@@ -1,0 +1,136 @@
+"""Speculative decoding in which the model drafts for itself, so that several tokens share one decode of the cache.
+
+Drafts see only the sinks and the latest tokens, which are plain. One pass over the whole cache then checks them, by
+transformers' own assisted decoding. So greedy search gives the whole cache's tokens, and sampling its distribution.
+"""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import cache_utils
+
+from kvdelta.engines.transformers import resuming
+from kvdelta.engines.transformers.compressed import plain_layers
+from kvdelta.engines.transformers.compressed.chunks import Pair
+from kvdelta.engines.transformers.compressed.rows import LayerRows
+from kvdelta.engines.transformers.compressed_cache import CompressedCache
+from kvdelta.format.frame import SINKS
+from kvdelta.models import prefill
+from kvdelta.predictors.in_place import PlainRows
+
+WINDOW = 256
+MOST_TOKENS = 16  # No more than the tail's, so that a rejected draft never cuts a chunk.
+_TILE = 1024
+_DECODE_COST = 25  # Decoding one value of the cache takes about as long as running this many weights for one token.
+# These look at each token once, or stop between two tokens, which assisted decoding does not keep to.
+_STEPWISE = ("logits_processor", "stopping_criteria", "stop_strings", "guidance_scale", "watermarking_config")
+
+
+class _View(cache_utils.DynamicLayer):
+    """Some of a layer's rows, which count as its last."""
+
+    def __init__(self, keys: Tensor, values: Tensor, length: int) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.update(keys, values)
+        self._skipped = length - keys.shape[2]
+
+    def get_seq_length(self) -> int:
+        return self._skipped + super().get_seq_length()
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return super().get_seq_length() + query_length, self._skipped
+
+
+def pass_cost(model: Any, cache: CompressedCache) -> float:
+    """Of decoding the cache, in steps of the model. It is counted and not timed, so that a seed gives the same text."""
+    values = 0 if cache.rows.in_place else cache.rows.contents(0, cache.rows.sealed).numel
+    return float(_DECODE_COST * values / model.num_parameters())
+
+
+def applies(model: Any, cache: CompressedCache, settings: Any, options: dict[str, Any]) -> bool:
+    """Whether drafts would save time, and change nothing else. Taking one back would need a copy of every state."""
+    asks_steps = any(options.get(name) or getattr(settings, name, None) for name in _STEPWISE)
+    asks_steps = asks_steps or settings.output_attentions or settings.output_hidden_states
+    is_usual = resuming.generating_module(model) is model and not cache.rows.form.empty.states
+    return is_usual and not asks_steps and pass_cost(model, cache) >= 1
+
+
+class SelfDrafter:
+    """transformers' `CandidateGenerator`.
+
+    Attributes:
+        drafted, accepted, rejected: Counts of tokens. Of those after a rejected one, none is judged.
+    """
+
+    requires_model_outputs, num_drafting_tokens = False, MOST_TOKENS
+
+    def __init__(self, model: Any, cache: CompressedCache) -> None:
+        self._model, self._cache, self._older = model, cache, dict[int, Pair]()
+        self.drafted = self.accepted = self.rejected = self._latest = 0
+        self._works = True
+
+    def generate(self, **options: Any) -> Any:
+        """`model.generate`, on a copy that shares its weights, so that other threads do not see the change."""
+        twin = copy.copy(self._model)
+        vars(twin)["_get_candidate_generator"] = self._begin
+        self._cache.watch = self._keep_older
+        try:
+            return type(twin).generate(twin, **options | {"prompt_lookup_num_tokens": MOST_TOKENS})
+        finally:
+            self._cache.watch = None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for rows in self._older.values() for part in rows)
+
+    def get_candidates(self, input_ids: Tensor) -> tuple[Tensor, Tensor | None]:
+        count = min(self._best_count(), self._settings.max_length - input_ids.shape[1] - 1)
+        ids, scores = input_ids, list[Tensor]()
+        if count > 0 and self._older and self._works:
+            try:
+                ids = self._draft(input_ids, count, scores)
+            except RuntimeError:  # The model needs every row, as with ALiBi. It goes on without drafts.
+                self._works, scores = False, []
+        self._latest = len(scores)
+        return ids, torch.stack(scores, 1) if scores and self._settings.do_sample else None
+
+    def update_candidate_strategy(self, input_ids: Tensor, scores: Tensor, num_matches: int) -> None:
+        self.drafted, self.accepted = self.drafted + self._latest, self.accepted + int(num_matches)
+        self.rejected += int(num_matches) < self._latest
+
+    def _begin(self, generation_config: Any, logits_processor: Any, **_: Any) -> "SelfDrafter":
+        self._settings, self._processors = generation_config, logits_processor
+        return self
+
+    def _best_count(self) -> int:
+        """The draft's length that gives the most tokens for their cost, at the rate of acceptance so far."""
+        rate, cost = (self.accepted + 4) / (self.accepted + self.rejected + 5), pass_cost(self._model, self._cache)
+        return max(range(MOST_TOKENS + 1), key=lambda count: (1 - rate ** (count + 1)) / (cost + 1 + count))
+
+    def _keep_older(self, index: int, rows: LayerRows, whole: Pair) -> LayerRows:
+        """While a layer is expanded: copy what drafts need of it, other than its tail.
+
+        On a CPU, torch's attention would copy the layer for each query head. So that reads it here, a tile at a time.
+        """
+        sinks = min(SINKS, rows.sealed)
+        first = min(max(rows.length - WINDOW, sinks), rows.sealed)
+        keys, values = (torch.cat([part[0, :, :sinks], part[0, :, first : rows.sealed]], 1) for part in whole)
+        self._older[index], count = (keys, values), rows.length - rows.recent[0].shape[1]
+        tiles = (part[0, :, :count].split(_TILE, 1) for part in whole)
+        return rows._replace(older=list(map(PlainRows, *tiles))) if keys.is_cpu and count else rows
+
+    def _draft(self, ids: Tensor, count: int, scores: list[Tensor]) -> Tensor:
+        layers, rows = list(map(plain_layers.copied, self._cache.layers)), self._cache.rows
+        for layer, index in self._cache.attention.items():
+            if index in self._older:
+                parts = zip(self._older[index], rows.tails[index], strict=True)
+                keys, values = (torch.cat(pair, 1)[None].to(ids.device) for pair in parts)
+                layers[layer] = _View(keys, values, len(rows))
+        inputs = {"use_cache": True, prefill.cache_argument(): cache_utils.Cache(layers=layers)}
+        for _ in range(count):
+            scores.append(self._processors(ids, self._model(ids[:, -1:], **inputs).logits[:, -1].float()))
+            token = scores[-1].softmax(1).multinomial(1) if self._settings.do_sample else scores[-1].argmax(1, True)
+            ids = torch.cat([ids, token], 1)
+        return ids
