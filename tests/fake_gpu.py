@@ -24,8 +24,9 @@ _EXACT = {  # They move or compare values, or are one IEEE operation.
     *("new_ones", "new_tensor", "new_zeros", "ones_like", "pad", "permute", "repeat_interleave", "reshape", "split"),
     *("take", "tensor", "transpose", "unbind", "unflatten", "view", "where", "zeros", "bfloat16", "double", "float"),
     *("abs", "add", "add_", "amax", "clamp", "clamp_", "copysign", "maximum", "mul", "mul_", "round", "square", "sub"),
-    "zeros_like",
+    *("zeros_like", "half", "full", "stack", "index_copy_"),
 }
+_UNFILLED = {"empty", "empty_like", "new_empty"}
 
 
 def _placed(tensor):
@@ -50,7 +51,9 @@ class FakeGPU(TorchFunctionMode):
     def __init__(self):
         super().__init__()
         self.inexact, self.readbacks = set(), 0
-        self.addressed = []  # Tensors whose addresses were taken, and which the next launch may therefore touch.
+        self.launches = []  # The names of programs, and of torch's operations, that the device has run.
+        self.addressed = []  # Tensors whose addresses were taken, and which the next launches may therefore touch.
+        self.has_launched = False
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         name, kwargs, inputs = func.__name__, dict(kwargs or {}), _tensors((args, kwargs))
@@ -58,9 +61,11 @@ class FakeGPU(TorchFunctionMode):
         if name == "__get__" and func.__self__.__name__ == "device" and placed[0]:
             return DEVICE
         if name == "data_ptr" and placed[0]:
+            self.addressed, self.has_launched = [] if self.has_launched else self.addressed, False
             self.addressed.append(args[0])
         if name == "pin_memory":
             return args[0].clone()
+        kwargs.pop("pin_memory", None)
         target = "cpu" if name == "cpu" else kwargs.get("device")
         if name == "to":
             named = [arg for arg in args[1:] if isinstance(arg, torch.device | str)]
@@ -81,6 +86,10 @@ class FakeGPU(TorchFunctionMode):
         result = func(*args, **kwargs)
         if target and inputs and on_gpu != placed[0]:
             result = result.clone()
+        fresh = any(x.numel() and not _placed(x) for x in _tensors(result)) and name not in _UNFILLED
+        writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+        is_transfer = name in ("to", "copy_") and not all(placed)
+        self.launches += [name] * (on_gpu and (fresh or writes) and not is_transfer)
         for tensor in _tensors(result) if on_gpu else ():
             tensor.untyped_storage().on_gpu = True
             if tensor.is_floating_point() and name != "to" and not _is_exact(name, args, result):
@@ -100,7 +109,8 @@ def _interpreting(fake):
     def checked_launch(executor, *args, **kwargs):
         nonlocal starts, stops
         with torch._C.DisableTorchFunction():
-            tensors, fake.addressed = _tensors(args) + fake.addressed, []
+            fake.launches.append(executor.fn.__name__)
+            tensors, fake.has_launched = _tensors(args) + fake.addressed, True
             assert all(map(_placed, tensors)), f"{executor.fn.__name__} was given a tensor on the host."
             spans = sorted((x.data_ptr(), x.data_ptr() + _extent(x)) for x in tensors if x.numel())
             starts, stops = np.array([(0, 0), *spans], np.uint64).T
@@ -142,5 +152,11 @@ def _extent(x):
 @contextlib.contextmanager
 def plugged_in():
     fake = FakeGPU()
-    with _interpreting(fake), mock.patch.object(torch.cuda, "synchronize"), fake:
+    queues = dict.fromkeys(("synchronize", "Event", "Stream", "stream", "current_stream"), mock.DEFAULT)
+    with (
+        _interpreting(fake),
+        mock.patch.multiple(torch.cuda, **queues),
+        mock.patch.object(Tensor, "record_stream"),
+        fake,
+    ):
         yield fake

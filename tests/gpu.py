@@ -26,6 +26,6 @@ def moved(x, device=DEVICE):
     """Tensors, or a dataclass or tuple of them."""
     if dataclasses.is_dataclass(x):
         return dataclasses.replace(x, **{name: moved(field, device) for name, field in vars(x).items()})
-    if isinstance(x, tuple):
+    if type(x) is tuple:
         return tuple(moved(each, device) for each in x)
     return x.to(device) if isinstance(x, torch.Tensor) else x

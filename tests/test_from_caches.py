@@ -19,7 +19,9 @@ from kvdelta import CacheError, Codec, CompressedCache, FrameError, KVCache, Mod
 from kvdelta.cache import Shape
 from kvdelta.cache.layers import Rows, Window
 from kvdelta.codec import codec_for
+from kvdelta import kernels
 from kvdelta.codec.estimate import least_static_bytes
+from kvdelta.kernels import tasks
 from kvdelta.format.frame import Frame
 from kvdelta.kernels.elements import FORMATS
 from kvdelta.models.configs import from_transformers
@@ -228,7 +230,8 @@ def test_no_profile_makes_a_frame_larger_than_statics(zoo, caches, predictor, fi
 def test_the_estimate_of_statics_size_is_a_little_low(zoo, dtype):
     kv = zoo.cache(256, dtype=dtype)
     for layer, stream in enumerate(Frame(STATIC.compress(kv)).chunk(0).streams):
-        assert 0.1 < 8 * (len(stream) - least_static_bytes(*kv.rows(layer, 0, 256))) / (256 * 64) < 1
+        least = tasks.finish(least_static_bytes(kernels.select(), *kv.rows(layer, 0, 256)))
+        assert 0.1 < 8 * (len(stream) - least) / (256 * 64) < 1
 
 
 def test_bad_input_is_named(zoo, caches, tmp_path):

@@ -21,7 +21,7 @@ from kvdelta.predictors.lossy.fixed import Fixed
 GREEDY = {"max_new_tokens": 12, "min_new_tokens": 12, "do_sample": False}
 
 
-def random_codes(seed, device="cpu"):
+def random_codes(seed):
     """A model, its streams, their bounds and some queries."""
     torch.manual_seed(seed)
     heads, pairs, value_dim = (
@@ -40,8 +40,8 @@ def random_codes(seed, device="cpu"):
         data = torch.randint(256, (layout.size(count),), dtype=torch.uint8)
         data[layout.channels :].view(count, -1)[:, -2:] = torch.randint(100, 140, (count, 2))
         streams.append(data.numpy().tobytes())
-    model = CodeModel(layout, heads, value_dim, *(part.to(device) for part in floats))
-    return model, streams, bounds, (torch.randn(heads, int(torch.randint(1, 6, ())), 2 * pairs) / 4).to(device)
+    model = CodeModel(layout, heads, value_dim, *floats)
+    return model, streams, bounds, torch.randn(heads, int(torch.randint(1, 6, ())), 2 * pairs) / 4
 
 
 def attended(backend, model, streams, bounds, queries):

@@ -1,5 +1,8 @@
 """Whole caches on the device: the same frames as the CPU's, by every way in."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from goldens import frame_path, open_codec, raw_path
@@ -21,8 +24,9 @@ from kvdelta.kernels.triton.launch import launch
 from kvdelta.kernels.triton.programs.rows import rms
 
 RUNGS = ("static", "linear", "draft", "draft:8", "linear@1", "linear@4", "linear@2/adaptive")
+RUNGS += ("fast", "layerwise", "layerwise@2")
 SOME = (("fp8_e5m2", "static"), ("fp32", "linear"), ("bf16", "draft:8"), ("fp16", "linear@1"), ("fp8_e4m3", "draft"))
-SOME += (("bf16", "linear@2/adaptive"),)
+SOME += (("bf16", "linear@2/adaptive"), ("fp8_e4m3", "layerwise"), ("fp16", "layerwise@2"))
 GOLDEN = SOME if INTERPRETED else [(dtype, rung) for dtype in FORMATS for rung in RUNGS]
 
 
@@ -144,21 +148,30 @@ def test_a_resident_cache_takes_a_chunk_that_only_the_cpu_decodes(triton):
 
 def test_the_benchmark(fake, monkeypatch, run):
     shape = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1, "num_key_value_heads": 1}
-    monkeypatch.setattr(bench, "SHAPE", shape | {"num_hidden_layers": 2, "vocab_size": 64})
-    monkeypatch.setattr(bench, "CALIBRATION_TOKENS", 1024)
-    monkeypatch.setattr(bench, "REPEATS", 1)
-    names, tokens = ["draft", *more("static", "linear", "linear@1")], 2 if INTERPRETED else 600
-    rows = run(
-        "bench", "--device", "cuda", "--tokens", tokens, "--json", *(f"--predictor={name}" for name in names)
-    ).json()
-    assert [(row["method"], row["same_as_cpu"]) for row in rows] == [
-        ("bf16 prefill", None),
-        ("raw copy", None),
-        *((name, True) for name in names),
-    ]
-    assert rows[1]["bits_per_value"] == 16
+    small = {"SHAPE": shape | {"vocab_size": 64}, "LAYERS": 3, "FEW_LAYERS": 2, "CALIBRATION_TOKENS": 1100, "REPEATS": 1}
+    for name, value in small.items():
+        monkeypatch.setattr(bench, name, value)
+    tokens = 5 if INTERPRETED else 600
+    rows = run("bench", "--device", "cuda", "--tokens", tokens, "--json").json()
+    plain = [("bf16 prefill", None), ("raw copy", None)]
+    coded = [(name, True) for name in bench.RUNGS]
+    assert [(row["method"], row["same_as_cpu"]) for row in rows] == [*plain, *coded[:4], *plain, *coded[4:]]
+    assert [row["layers"] for row in rows] == [3] * 6 + [2] * 5 and rows[1]["bits_per_value"] == 16
     assert rows[2]["speedup"] == pytest.approx(rows[0]["seconds"] / rows[2]["seconds"])
-    assert rows[2]["cache_bytes_per_second"] == pytest.approx(tokens * 256 / rows[2]["seconds"])
+    assert rows[2]["cache_bytes_per_second"] == pytest.approx(tokens * 384 / rows[2]["seconds"])
+
+
+def test_the_benchmark_needs_only_the_packages_that_come_with_torch_and_transformers():
+    absent = "import sys; sys.modules.update(dict.fromkeys(['platformdirs', 'gguf', 'httpx2', 'aiohttp']))"
+    command = [sys.executable, "-c", f"{absent}; import kvdelta.cli, kvdelta.bench.gpu; kvdelta.Codec()"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("rung", ["draft:8", "linear@2/adaptive", "sibling", "fast"])
+def test_warming_up_moves_a_profile_to_the_device(triton, rung):
+    (codec := open_codec(rung)).warm_up(DEVICE)
+    assert any(key[0] is triton for key in encoder_of(codec).loader._loaded) == (rung not in ("sibling", "fast"))
 
 
 def test_the_benchmark_times_nothing_but_the_gpu(monkeypatch):

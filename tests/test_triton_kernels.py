@@ -1,15 +1,18 @@
 """Every Triton kernel gives the reference's bits."""
 
 import dataclasses
+import functools
 
 import pytest
 import torch
-from gpu import INTERPRETED, more, moved, only_fake
+from gpu import INTERPRETED, more, moved
 from support import random_elements, same_bits
-from test_kernels import REFERENCE, attention_case, blank, coding_case, every_format, make_matrix, spoil
+from test_in_place import attended, random_codes
+from test_kernels import REFERENCE, attention_case, blank, coding_case, damaged_cuts, every_format, make_matrix, spoil
 
 from kvdelta.kernels.elements import FORMATS
 from kvdelta.kernels.interface import Stream
+from kvdelta.kernels.triton import codes
 
 
 def agree(ours, theirs):
@@ -133,14 +136,46 @@ def test_damaged_streams_are_noticed_and_never_read_beyond(triton, name):
         assert not coder.decode(moved(blank(batch)), [Stream(128, data)])[0]
 
 
-@only_fake
-def test_a_layer_reads_back_from_the_device_once_to_decode_and_four_times_to_encode(triton, fake):
-    model, batch = moved(coding_case(FORMATS["bf16"], [0, 1, 2], 1.0))
-    coder, before = triton.coder(model), fake.readbacks
-    streams, _ = coder.encode(batch, 32)
-    assert fake.readbacks - before == 4
-    coder.decode(batch, [Stream(32, stream) for stream in streams])
-    assert fake.readbacks - before == 5
+@pytest.mark.parametrize("name", ["bf16", *more("fp32", "fp8_e4m3")])
+def test_cut_streams_are_the_references_and_their_damage_is_noticed(triton, name):
+    model, batch = coding_case(FORMATS[name], [0, 1, 19], 0.3)
+    batch = dataclasses.replace(batch, spread=batch.spread * (torch.rand(2, 96) + 0.5))
+    (streams, seen), coder = REFERENCE.coder(model).encode(batch, 32, True), triton.coder(moved(model))
+    written, observed = coder.encode(moved(batch), 32, True)
+    assert written == streams and agree(observed, seen)
+    whole, empty = Stream(64, REFERENCE.coder(model).encode(batch, 64)[0][0]), moved(blank(batch))
+    intact, decoded = coder.decode(empty, [whole, Stream(32, streams[1], True)])
+    assert intact and same_rows(empty, batch) and agree(decoded, seen)
+    for data in damaged_cuts(streams[1])[:: 2 if INTERPRETED else 1]:
+        assert not coder.decode(moved(blank(batch)), [None, Stream(32, data, True)])[0]
+
+
+@pytest.mark.parametrize("with_means", [False, True])
+def test_scaled_products_of_unlike_sizes_share_a_launch(triton, with_means):
+    calls, expected = [], []
+    for inputs, outputs, bounds in ((32, 96, [0, 3, 70]), (96, 40, [0, 5])):
+        matrix = dataclasses.replace(make_matrix(torch.randn(outputs, inputs), False), hadamard=1)
+        x, into = spoil(torch.randn(bounds[-1] + with_means * len(bounds[1:]), inputs)), torch.randn(bounds[-1], outputs)
+        rest = torch.rand(len(x)), moved(into), bounds, with_means
+        calls.append(functools.partial(triton.product(moved(matrix)).add_scaled, moved(x), *rest))
+        REFERENCE.product(matrix).add_scaled(x, rest[0], into, bounds, with_means)
+        expected.append(into)
+    triton.run(calls)
+    assert all(agree(call.args[2], into) for call, into in zip(calls, expected, strict=True))
+
+
+@every_format
+def test_spacing(triton, element):
+    for part in (random_elements((2, 37, 70), element.dtype), torch.randn(3, 40, 8).to(element.dtype)):
+        assert triton.spacing(moved(part)[:, ::2], 41) == REFERENCE.spacing(part[:, ::2], 41)
+
+
+@pytest.mark.parametrize(("seed", "programs"), [(0, 1024), (1, 1), *more(*((seed, 1024) for seed in range(2, 12)))])
+def test_attention_over_codes(triton, monkeypatch, seed, programs):
+    monkeypatch.setattr(codes, "_PROGRAMS", programs)
+    model, streams, bounds, queries = random_codes(seed)
+    ours = attended(triton, moved(model), streams, bounds, moved(queries))
+    torch.testing.assert_close(ours, attended(REFERENCE, model, streams, bounds, queries), atol=0.05, rtol=1e-2)
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e5m2, torch.bfloat16, torch.float32])

@@ -52,7 +52,7 @@ def bench(
     if cache and (text or tokens or dtype or report or device != "cpu"):
         raise UsageError("A --cache is measured as it is. Leave out --text, --tokens, --dtype, --device and --report.")
     if device != "cpu":
-        return _on_gpu(model, device, predictor or ["static", "linear", "linear@1", "draft"], tokens or [8192], json)
+        return _on_gpu(model, device, predictor, tokens, json)
     from kvdelta.bench import charts, rungs, suite
     from kvdelta.io.progress import Progress
 
@@ -125,15 +125,16 @@ def _page(title: str, settings: "Settings", result: "Report") -> bytes:
     )
 
 
-def _on_gpu(model: str | None, device: str, names: list[str], lengths: list[int], json: bool) -> None:
+def _on_gpu(model: str | None, device: str, names: list[str] | None, lengths: list[int] | None, json: bool) -> None:
     from kvdelta.bench import gpu
 
-    rows = gpu.run(model, device, names, lengths)
+    rows = gpu.run(model, device, names or gpu.RUNGS, lengths or gpu.LENGTHS)
     if json:
         return output.as_json(rows)
     cells = [
         (
             r.method,
+            str(r.layers),
             f"{r.tokens:,}",
             number(r.bits_per_value, ".2f"),
             f"{r.seconds * 1e3:,.1f} ms",
@@ -143,9 +144,8 @@ def _on_gpu(model: str | None, device: str, names: list[str], lengths: list[int]
         )
         for r in rows
     ]
-    return output.table(
-        ["method", "tokens", "bits/\nvalue", "restore", "GB/s", "vs\nprefill", "same bytes\nas the CPU"], cells
-    )
+    columns = ["method", "layers", "tokens", "bits/\nvalue", "restore", "GB/s", "vs\nprefill", "same bytes\nas the CPU"]
+    return output.table(columns, cells)
 
 
 @app.command()

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from kvdelta.kernels.elements import FORMAT_OF
-from kvdelta.kernels.reference.rows import clean
+from kvdelta.kernels.interface import Kernels
+from kvdelta.kernels.tasks import Task, call, together
 
 _STRIDE = 5
 _FEWEST_ROWS = 8
@@ -13,21 +13,12 @@ _FEWEST_ROWS = 8
 _ENTROPY = 41
 
 
-def _exponents(x: Tensor) -> Tensor:
-    return (x.view(torch.int32) >> 23) & 255
-
-
-def least_static_bytes(keys: Tensor, values: Tensor) -> int:
+def least_static_bytes(kernels: Kernels, keys: Tensor, values: Tensor) -> Task[int]:
     """From how far apart a channel's elements lie, in units of their last place. Every machine gets the same number."""
     if keys.dtype == torch.uint8:  # ggml's blocks, of which it seldom saves an eighth.
         return (keys.nbytes + values.nbytes) * 7 // 8
-    element, total = FORMAT_OF[keys.dtype], 0
-    smallest = 127 + element.finest + element.mantissa  # The float32 exponent of the smallest normal element.
-    for part in (keys, values):
-        x = clean(part[:, ::_STRIDE].float())
-        if x.shape[1] < _FEWEST_ROWS:
-            return 0
-        last_place = _exponents(x).clamp(min=smallest) - element.mantissa - element.tail
-        octaves = _exponents(x - x.roll(x.shape[1] // 2, 1)) - last_place
-        total += int((16 * octaves + _ENTROPY).clamp(0, 128 * element.size).sum()) * part.shape[1] // x.shape[1]
-    return total // 128
+    rows = keys.shape[1]
+    if (sampled := len(range(0, rows, _STRIDE))) < _FEWEST_ROWS:
+        return 0
+    sums = yield from together(call(kernels.spacing, part[:, ::_STRIDE], _ENTROPY) for part in (keys, values))
+    return sum(each * rows // sampled for each in sums) // 128

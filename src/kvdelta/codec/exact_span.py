@@ -1,23 +1,23 @@
 """The two directions of a lossless span: writing each layer's streams, and reading them."""
 
-import contextlib
 import dataclasses
 import itertools
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from kvdelta.cache import KVCache
 from kvdelta.codec.estimate import least_static_bytes
-from kvdelta.format.frame import Chunk, damaged
+from kvdelta.format.frame import CUT_CHANNELS, Chunk, damaged
 from kvdelta.kernels.elements import as_integers
-from kvdelta.kernels.interface import BLOCK, MAX_LANES, LayerSlice, Observation, Stream
-from kvdelta.predictors.base import SpanCoder
-from kvdelta.predictors.span import IN_PLACE, Expectation, Span, lanes_for, only_layer
+from kvdelta.kernels.interface import BLOCK, MAX_LANES, Bytes, Kernels, LayerSlice, Observation, Stream
+from kvdelta.kernels.tasks import Task, call, together
+from kvdelta.predictors.span import IN_PLACE, Expectation, LayerCoder, Span, lanes_for, only_layer
 
 _OPENING = struct.Struct("<Bb")  # A stream's lanes in blocks, or 0 for raw elements, and its gain.
+_CUT = 33  # In place of the lanes: the stream is cut into runs, each with a block of lanes.
 _MAX_GAIN = 16
 _FALLBACK = 0x80  # Added to the first byte of a stream that `static` wrote in a predictor's stead.
 
@@ -29,55 +29,60 @@ def _amplified(layer_slice: LayerSlice, gains: Sequence[int]) -> LayerSlice:
     return dataclasses.replace(layer_slice, spread=layer_slice.spread * factors)
 
 
-def _code_alone(span: Span, layer: int, chunk: int, code: SpanCoder, stream: bytes) -> bytes | memoryview:
+def _code_alone(span: Span, layer: int, chunk: int, code: LayerCoder, stream: bytes) -> Task[Bytes]:
     """Write or read one layer of one chunk, as if the cache had no other."""
     inner = span.over(lambda cache: only_layer(cache, layer), [[stream]], [span.chunks[chunk]])
-    for _ in code(inner):
-        pass
+    yield from code(inner, 0)
     return inner.streams[0][0]
 
 
 class EncodingSpan(Span):
-    def __init__(self, cache: KVCache, chunks: Sequence[Chunk]) -> None:
-        super().__init__(cache, chunks)
+    def __init__(self, kernels: Kernels, cache: KVCache, chunks: Sequence[Chunk], cuts: bool) -> None:
+        super().__init__(kernels, cache, chunks)
+        self._cuts = cuts
         self._notes: dict[tuple[int, int], bytes] = {}
 
     def note(self, layer: int, size: int, describe: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         notes = torch.zeros(len(self.streams), size, dtype=torch.uint8, device=self.device)
         for chunk in self._chunks(layer):
             notes[chunk] = describe(*self.cache.attention[layer].readable(*self._rows(layer, chunk)))
-        self._notes = {(layer, chunk): note.tobytes() for chunk, note in enumerate(notes.cpu().numpy())}
+        notes = notes.cpu()
+        self._notes = {(layer, chunk): note.tobytes() for chunk, note in enumerate(notes.numpy())}
         return notes
 
-    @contextlib.contextmanager
-    def fallback(self, layer: int, static: SpanCoder) -> Iterator[None]:
-        yield
-        for chunk in self._chunks(layer):
-            ours = self.streams[chunk][layer]
-            if not ours or len(ours) >= least_static_bytes(*self._rows(layer, chunk)):
-                theirs = _code_alone(self, layer, chunk, static, b"")
-                if not ours or len(theirs) < len(ours):
-                    self.streams[chunk][layer] = bytes([theirs[0] + _FALLBACK]) + theirs[1:]
+    def with_fallback(self, layer: int, static: LayerCoder, coding: Task[object]) -> Task[None]:
+        yield from coding
+        yield from self.all_of(self._try_static(layer, chunk, static) for chunk in self._chunks(layer))
 
-    def _transfer(self, layer: int, chunks: range, layer_slice: LayerSlice, expectation: Expectation) -> Observation:
+    def _try_static(self, layer: int, chunk: int, static: LayerCoder) -> Task[None]:
+        ours = self.streams[chunk][layer]
+        if not ours or len(ours) >= (yield from least_static_bytes(self.kernels, *self._rows(layer, chunk))):
+            theirs = yield from _code_alone(self, layer, chunk, static, b"")
+            if not ours or len(theirs) < len(ours):
+                self.streams[chunk][layer] = bytes([theirs[0] + _FALLBACK]) + theirs[1:]
+
+    def _transfer(
+        self, layer: int, chunks: range, layer_slice: LayerSlice, expectation: Expectation
+    ) -> Task[Observation]:
         coder, gains = expectation.coder, [expectation.gains[0]] * len(chunks)
-        lanes = BLOCK if layer_slice.ggml else lanes_for(len(coder.model.channels))
+        cut = self._cuts and not layer_slice.ggml and self.cache.attention[layer].shape.channels >= CUT_CHANNELS
+        lanes = BLOCK if cut or layer_slice.ggml else lanes_for(len(coder.model.channels))
         if len(expectation.gains) > 1:
             trials = [
-                coder.encode(_amplified(dataclasses.replace(layer_slice, absorb=False), [gain]), lanes)[0]
+                coder.encode(_amplified(dataclasses.replace(layer_slice, absorb=False), [gain]), lanes, cut)[0]
                 for gain in expectation.gains
             ]
             gains = [
                 min(zip(map(len, sizes), expectation.gains, strict=True))[1] for sizes in zip(*trials, strict=True)
             ]
-        streams, seen = coder.encode(_amplified(layer_slice, gains), lanes)
+        streams, seen = yield from call(coder.encode, _amplified(layer_slice, gains), lanes, cut)
         channels = layer_slice.keys[:, 0].nbytes + layer_slice.values[:, 0].nbytes
         for chunk, gain, stream, (first, last) in zip(
             chunks, gains, streams, itertools.pairwise(layer_slice.bounds), strict=True
         ):
             note = self._notes.get((layer, chunk), b"")
             if len(note) + len(stream) < (last - first) * channels:
-                parts = [_OPENING.pack(lanes // BLOCK, gain), note, stream]
+                parts = [_OPENING.pack(_CUT if cut else lanes // BLOCK, gain), note, stream]
             else:
                 parts = [
                     _OPENING.pack(0, gain),
@@ -88,37 +93,38 @@ class EncodingSpan(Span):
 
 
 class DecodingSpan(Span):
-    def __init__(self, cache: KVCache, chunks: Sequence[Chunk]) -> None:
-        super().__init__(cache, chunks)
+    def __init__(self, kernels: Kernels, cache: KVCache, chunks: Sequence[Chunk]) -> None:
+        super().__init__(kernels, cache, chunks)
         self._note_sizes: dict[int, int] = {}
 
     def note(self, layer: int, size: int, describe: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         self._note_sizes = {layer: size}
         notes = torch.zeros(len(self.streams), size, dtype=torch.uint8)
         for chunk in self._chunks(layer):
-            lanes, _, data = self._open(layer, chunk)
-            if lanes:
+            blocks, _, data = self._open(layer, chunk)
+            if blocks:
                 notes[chunk] = torch.frombuffer(bytearray(data[:size]), dtype=torch.uint8)
-        return notes.to(self.device)
+        return notes
 
-    @contextlib.contextmanager
-    def fallback(self, layer: int, static: SpanCoder) -> Iterator[None]:
+    def with_fallback(self, layer: int, static: LayerCoder, coding: Task[object]) -> Task[None]:
+        first = []
         for chunk in self._chunks(layer):
             stream = self.streams[chunk][layer]
             if stream and stream[0] >= _FALLBACK:
-                _code_alone(self, layer, chunk, static, bytes([stream[0] - _FALLBACK]) + stream[1:])
+                first.append(_code_alone(self, layer, chunk, static, bytes([stream[0] - _FALLBACK]) + stream[1:]))
                 self.streams[chunk][layer] = IN_PLACE
-        yield
+        yield from self.all_of(first)
+        yield from coding
 
-    def copy_if_raw(self, layer: int) -> bool:
+    def copy_if_raw(self, layer: int) -> Task[bool]:
         opened = [(chunk, *self._open(layer, chunk)) for chunk in self._chunks(layer)]
-        if any(lanes for _, lanes, _, _ in opened):
+        if any(blocks for _, blocks, _, _ in opened):
             return False
-        for chunk, _, _, data in opened:
-            self._copy_raw(layer, chunk, data)
+        yield from self.all_of(self._copy_raw(layer, chunk, data) for chunk, _, _, data in opened)
         return True
 
-    def _open(self, layer: int, chunk: int) -> tuple[int, int, bytes | memoryview]:
+    def _open(self, layer: int, chunk: int) -> tuple[int, int, Bytes]:
+        """A stream's first byte, its gain and the rest."""
         stream = self.streams[chunk][layer]
         if stream is IN_PLACE:
             return 0, 0, stream
@@ -126,33 +132,35 @@ class DecodingSpan(Span):
             blocks, gain = _OPENING.unpack_from(stream)
             data = stream[_OPENING.size :]
             if (
-                blocks * BLOCK <= MAX_LANES
+                (blocks * BLOCK <= MAX_LANES or blocks == _CUT)
                 and abs(gain) <= _MAX_GAIN
                 and (not blocks or len(data) > self._note_sizes.get(layer, 0))
             ):
-                return blocks * BLOCK, gain, data
+                return blocks, gain, data
         raise damaged(f"a stream of layer {layer} is malformed")
 
-    def _transfer(self, layer: int, chunks: range, layer_slice: LayerSlice, expectation: Expectation) -> Observation:
+    def _transfer(
+        self, layer: int, chunks: range, layer_slice: LayerSlice, expectation: Expectation
+    ) -> Task[Observation]:
         streams: list[Stream | None] = []
-        gains = []
+        gains, raw = [], []
         for chunk in chunks:
-            lanes, gain, data = self._open(layer, chunk)
+            blocks, gain, data = self._open(layer, chunk)
             gains.append(gain)
-            streams.append(Stream(lanes, data[self._note_sizes.get(layer, 0) :]) if lanes else None)
-            if not lanes:
-                self._copy_raw(layer, chunk, data)
-        intact, seen = expectation.coder.decode(_amplified(layer_slice, gains), streams)
-        if not intact:
-            raise damaged(f"layer {layer} does not decode between tokens {self.start} and {self.stop}")
+            lanes, note = BLOCK if blocks == _CUT else blocks * BLOCK, self._note_sizes.get(layer, 0)
+            streams.append(Stream(lanes, data[note:], blocks == _CUT) if blocks else None)
+            if not blocks:
+                raw.append(self._copy_raw(layer, chunk, data))
+        yield from self.all_of(raw)
+        intact, seen = yield from call(expectation.coder.decode, _amplified(layer_slice, gains), streams)
+        self.require(intact, f"layer {layer} does not decode between tokens {self.start} and {self.stop}")
         return seen
 
-    def _copy_raw(self, layer: int, chunk: int, data: bytes | memoryview) -> None:
+    def _copy_raw(self, layer: int, chunk: int, data: Bytes) -> Task[None]:
         if data is IN_PLACE:
             return
-        keys, values = map(as_integers, self._rows(layer, chunk))
+        keys, values = self._rows(layer, chunk)
         if len(data) != keys.nbytes + values.nbytes:
             raise damaged(f"a raw stream of layer {layer} has the wrong length")
-        elements = torch.frombuffer(bytearray(data), dtype=keys.dtype)
-        keys.copy_(elements[: keys.numel()].view_as(keys))
-        values.copy_(elements[keys.numel() :].view_as(values))
+        halves = (data[: keys.nbytes], keys), (data[keys.nbytes :], values)
+        yield from together(call(self.kernels.place_bytes, *half) for half in halves)

@@ -17,7 +17,7 @@ from kvdelta.codec.decoder import Decoder
 from kvdelta.codec.encoder import Encoder
 from kvdelta.codec.loading import Loader
 from kvdelta.errors import ProfileError, UsageError
-from kvdelta.format.frame import Buffer, Frame, Prediction
+from kvdelta.format.frame import SINKS, Buffer, Frame, Prediction
 from kvdelta.io.files import StrPath
 from kvdelta.models.model import Model
 from kvdelta.predictors.calibration import fit_from_caches
@@ -198,6 +198,16 @@ class Codec:
     def producer(self, dtype: torch.dtype, length: int) -> Producer | None:
         """The codec's model as it is now, as the producer of a prefill of `length` tokens."""
         return self._encoder.producer(dtype, length)
+
+    def warm_up(self, device: torch.device | str) -> None:
+        """Compile and check a GPU's kernels and move the profile there, so that no request waits for that."""
+        target = kernels.usable_device(device)
+        kernels.select(device=target)
+        if (shapes := self._encoder.shapes) and self._encoder.loader.device_for(self.prediction, target).type != "cpu":
+            zeros = functools.partial(torch.zeros, dtype=torch.bfloat16, device=target)
+            keys = [zeros(shape.key_heads, SINKS + 1, shape.key_dim) for shape in shapes]
+            values = [zeros(shape.value_heads, SINKS + 1, shape.value_dim) for shape in shapes]
+            self.decompress(self.compress(KVCache([0] * (SINKS + 1), keys, values)), device=target)
 
     def compress(self, kv: KVCache, *, start: int | None = None, reference: KVCache | None = None) -> bytes:
         """A frame that holds `kv`, tokens included.

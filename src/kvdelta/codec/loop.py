@@ -4,7 +4,9 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+import torch
 import xxhash
+from torch import Tensor
 
 from kvdelta.cache import KVCache, contents_of
 from kvdelta.cache.memory import allocate
@@ -29,29 +31,52 @@ class Coding:
     cache: KVCache
     predict: SpanCoder
     quantiser: Quantiser | None = None
+    in_turn: bool = True  # As the predictor's trait.
+    cuts_streams: bool = False
 
     def encode(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
         for batch in self.batches(chunks):
-            span = self.encoding(batch)
-            coded = zip(
-                batch, self._run(span), span.streams, packing.pack_others(self.kernels, self.cache, batch), strict=True
-            )
+            span = self._run(self.encoding(batch))
+            digests = map(digest_of, row_sums(span.cache, span.bounds, self.cache, span.sums))
+            coded = zip(batch, digests, span.streams, packing.pack_others(self.kernels, self.cache, batch), strict=True)
             for chunk, digest, streams, others in coded:
                 yield chunk._replace(digest=digest, streams=[*streams, *others])
 
     def decode(self, chunks: Iterable[Chunk]) -> Iterator[int]:
-        """Fill in the rows that consecutive chunks hold, and yield the end of each once it is checked."""
+        """Fill in the rows that consecutive chunks hold, and yield the end of each once it is checked.
+
+        On a GPU, all are checked at the end. Until then the host runs ahead, and uploads a span as the last decodes.
+        """
+        upload, decoded, verdicts = self.kernels.uploader(), list[Chunk](), list[Tensor]()
         for batch in self.batches(chunks):
-            packing.unpack_others(self.kernels, self.cache, batch)
-            for chunk, digest in zip(batch, self._run(self.decoding(batch)), strict=True):
-                if digest != chunk.digest:
-                    raise damaged(f"tokens {chunk.start} to {chunk.stop} do not decode to their checksum")
-                yield chunk.stop
+            streams = iter(upload([stream for chunk in batch for stream in chunk.streams]))
+            span = self._run(self.decoding([x._replace(streams=[next(streams) for _ in x.streams]) for x in batch]))
+            span.require(packing.unpack_others(self.kernels, self.cache, span.chunks), "a packed stream does not decode")
+            decoded += (chunk._replace(streams=()) for chunk in batch)
+            verdicts += span.unchecked
+            if self.cache.device.type == "cpu":
+                yield from self._check(decoded, verdicts, span.sums)
+                decoded, verdicts = [], []
+        if decoded:
+            yield from self._check(decoded, verdicts, None)
+
+    def _check(self, chunks: Sequence[Chunk], verdicts: list[Tensor], sums: Sums | None) -> Iterator[int]:
+        sums = row_sums(self.cache, [chunks[0].start, *(chunk.stop for chunk in chunks)], pairs=sums)
+        if verdicts and not torch.stack(verdicts).all():
+            raise damaged(f"a stream does not decode between tokens {chunks[0].start} and {chunks[-1].stop}")
+        for chunk, its_sums in zip(chunks, sums, strict=True):
+            if digest_of(its_sums) != chunk.digest:
+                raise damaged(f"tokens {chunk.start} to {chunk.stop} do not decode to their checksum")
+            yield chunk.stop
 
     def batches(self, chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
         """Runs that can share a span."""
+        widths = [shape.channels for shape in self.cache.shapes]
+        # A chain holds several floats for each channel of one layer, beside the streams of all. Loss needs floats too.
+        weight = max(8 * max(widths, default=0), sum(widths) // 2) if self.in_turn else sum(widths) << bool(self.quantiser)
+        count = self.kernels.chunks_at_once(weight)
         for _, alike in itertools.groupby(chunks, lambda c: (c.qp, c.reference_at is None)):
-            while batch := list(itertools.islice(alike, self.kernels.chunks_at_once())):
+            while batch := list(itertools.islice(alike, count)):
                 yield batch
 
     def encoding(self, batch: Sequence[Chunk], restored: KVCache | None = None) -> Span:
@@ -59,27 +84,27 @@ class Coding:
         restored: Where a lossy span may put the rows that it will decode to.
         """
         if not self.quantiser or not batch[0].qp:
-            return EncodingSpan(self.cache, batch)
+            return EncodingSpan(self.kernels, self.cache, batch, self.cuts_streams)
         if restored is None:
             part = self.cache.slice(batch[0].start, batch[-1].stop)
             restored = allocate(contents_of(part), part.tokens, part.device)
-        return LossySpan(restored, batch, self.quantiser, self.cache)
+        return LossySpan(self.kernels, restored, batch, self.quantiser, self.cache)
 
     def decoding(self, batch: Sequence[Chunk]) -> Span:
         if self.quantiser and batch[0].qp:
-            return LossySpan(self.cache, batch, self.quantiser)
-        return DecodingSpan(self.cache, batch)
+            return LossySpan(self.kernels, self.cache, batch, self.quantiser)
+        return DecodingSpan(self.kernels, self.cache, batch)
 
     def layers(self, span: Span) -> Iterator[None]:
         """Each step codes one more layer."""
         exact = self.quantiser and not span.chunks[0].qp
         return Static(self.kernels).code(span) if exact else self.predict(span)
 
-    def _run(self, span: Span) -> list[bytes]:
+    def _run(self, span: Span) -> Span:
         span.stepwise = False
         for _ in self.layers(span):
             pass
-        return [digest_of(sums) for sums in row_sums(span.cache, span.bounds, self.cache, span.sums)]
+        return span
 
 
 class Context:

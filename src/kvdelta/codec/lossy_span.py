@@ -8,25 +8,26 @@ from torch import Tensor
 
 from kvdelta.cache import KVCache
 from kvdelta.format.frame import Chunk
-from kvdelta.kernels.interface import LayerSlice, Observation
+from kvdelta.kernels.interface import Kernels, LayerSlice, Observation
+from kvdelta.kernels.tasks import Task, call
 from kvdelta.predictors.lossy.base import Quantiser, Target
-from kvdelta.predictors.span import Expectation, Span
+from kvdelta.predictors.span import Expectation, Span, constant
 
 
 class LossySpan(Span):
     """Writes restored rows into `cache`. With a `source` it encodes that, and without one it decodes."""
 
     def __init__(
-        self, cache: KVCache, chunks: Sequence[Chunk], quantiser: Quantiser, source: KVCache | None = None
+        self, kernels: Kernels, cache: KVCache, chunks: Sequence[Chunk], quantiser: Quantiser, source: KVCache | None = None
     ) -> None:
-        super().__init__(cache, chunks)
+        super().__init__(kernels, cache, chunks)
         self._quantiser, self._source = quantiser, source
 
     def note(self, layer: int, size: int, describe: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         """It keeps no side information. To `static`, these bytes are a mean of zero."""
-        return torch.full((len(self.chunks), size), 128, dtype=torch.uint8, device=self.device)
+        return torch.full((len(self.chunks), size), 128, dtype=torch.uint8)
 
-    def _transfer(self, layer: int, chunks: range, layer_slice: LayerSlice, expectation: Expectation) -> Observation:
+    def _transfer(self, layer: int, chunks: range, layer_slice: LayerSlice, expectation: Expectation) -> Task[Observation]:
         coder, tokens, layer_slice = expectation.coder, layer_slice.bounds[-1], layer_slice.with_token_means()
         target = Target(
             layer,
@@ -38,12 +39,14 @@ class LossySpan(Span):
             None if expectation.surprisal is None else expectation.surprisal[-tokens:],
         )
         if self._source is None:
-            self._quantiser.decode(target, [self.streams[chunk][layer] for chunk in chunks])
+            intact = yield from self._quantiser.decode(target, [self.streams[chunk][layer] for chunk in chunks])
+            self.require(intact, f"layer {layer} does not decode")
         else:
             keys, values = self._source.rows(layer, self.start, self.stop)
             true = dataclasses.replace(layer_slice, keys=keys, values=values, absorb=False, keeps_residual=True)
-            residual = coder.decode(true, [None] * len(chunks))[1].residual
-            for chunk, stream in zip(chunks, self._quantiser.encode(target, residual), strict=True):
+            _, seen = yield from call(coder.decode, true, [None] * len(chunks))
+            for chunk, stream in zip(chunks, (yield from self._quantiser.encode(target, seen.residual)), strict=True):
                 self.streams[chunk][layer] = stream
-        coder.emit(layer_slice)
-        return Observation(layer_slice.mean, layer_slice.history.new_zeros(coder.model.blocks, tokens))
+        yield from call(coder.emit, layer_slice)
+        levels = constant(0.0, (tokens,), self.device).view(torch.int32).expand(coder.model.blocks, -1)
+        return Observation(layer_slice.mean, levels)

@@ -10,7 +10,7 @@ from kvdelta import kernels
 from kvdelta.cache import KVCache
 from kvdelta.format.frame import Chunk, PackedState, damaged
 from kvdelta.kernels.elements import packable
-from kvdelta.kernels.interface import Kernels
+from kvdelta.kernels.interface import Intact, Kernels
 from kvdelta.predictors.span import pack, unpack
 
 _PIECE_ELEMENTS = 1 << 18  # A state is cut into pieces, so that threads can share it.
@@ -34,8 +34,8 @@ def pack_others(backend: Kernels, cache: KVCache, chunks: Sequence[Chunk]) -> li
     return [streams[index * each : (index + 1) * each] for index in range(len(chunks))]
 
 
-def unpack_others(backend: Kernels, cache: KVCache, chunks: Sequence[Chunk]) -> None:
-    unpack(
+def unpack_others(backend: Kernels, cache: KVCache, chunks: Sequence[Chunk]) -> Intact:
+    return unpack(
         backend,
         [stream for chunk in chunks for stream in chunk.streams[len(cache.attention) :]],
         _others(cache, chunks),
@@ -79,7 +79,8 @@ def pack_states(cache: KVCache) -> PackedState | None:
 def unpack_states(packed: PackedState, cache: KVCache) -> None:
     targets = _state_parts(cache)
     parts = [part if part.is_cpu else torch.empty_like(part, device="cpu") for part in targets]
-    unpack(kernels.host(kernels.select()), packed.streams, list(_pieces(parts)))
+    if not unpack(kernels.host(kernels.select()), packed.streams, list(_pieces(parts))):
+        raise damaged("a packed stream does not decode")
     if _digest(parts) != packed.digest:
         raise damaged("its state does not decode to its checksum")
     for target, part in zip(targets, parts, strict=True):

@@ -29,6 +29,7 @@ SINKS = 4
 T = TypeVar("T")
 Buffer = bytes | bytearray | memoryview
 
+CUT_CHANNELS = 2048  # Cutting costs such a layer 0.04 bit a value, and a narrower one more.
 _OPENING = struct.Struct("<8sIIQ")  # Magic, version, the header's size and its checksum.
 _CHECKSUM = struct.Struct("<Q")
 _CHUNK = struct.Struct("<II16s")  # Its token count, its parameter, and the digest of its rows.
@@ -66,6 +67,11 @@ class Prediction:
         return self.replays and self.profile is not None
 
     @property
+    def cuts_streams(self) -> bool:
+        """Whether the streams of layers of `CUT_CHANNELS` or more are cut. A GPU must decode these layers in turn."""
+        return self.predictor in ("linear", "draft") and not self.quantiser
+
+    @property
     def version(self) -> int:
         """The earliest frame version that can describe this. Version 1 has no profile without a model checkpoint."""
         known = self.predictor in _FIRST_PREDICTORS and self.quantiser in _FIRST_QUANTISERS
@@ -87,7 +93,8 @@ class Header:
     @property
     def version(self) -> int:
         """The earliest frame version that can hold this header."""
-        return max(1 if self.contents.plain else 2, self.prediction.version)
+        is_cut = self.prediction.cuts_streams and any(x.channels >= CUT_CHANNELS for x in self.contents.layers)
+        return max(1 if self.contents.plain and not is_cut else 2, self.prediction.version)
 
     @property
     def streams(self) -> int:

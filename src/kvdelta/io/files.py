@@ -6,8 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-
-import platformdirs
+from typing import Any
 
 from kvdelta.errors import UsageError
 from kvdelta.io import scratch
@@ -17,12 +16,18 @@ StrPath = str | os.PathLike[str]
 
 def data_folder() -> Path:
     """The folder for data that cannot be made again, such as profiles and chat transcripts."""
-    return expanded(os.environ.get("KVDELTA_HOME") or platformdirs.user_data_dir("kvdelta"))
+    return expanded(os.environ.get("KVDELTA_HOME") or _usual_folders().user_data_dir)
 
 
 def cache_folder() -> Path:
     """The folder for data that can be made again, and so is safe to delete."""
-    return data_folder() / "cache" if os.environ.get("KVDELTA_HOME") else Path(platformdirs.user_cache_dir("kvdelta"))
+    return data_folder() / "cache" if os.environ.get("KVDELTA_HOME") else Path(_usual_folders().user_cache_dir)
+
+
+def _usual_folders() -> Any:
+    import platformdirs  # Here, so that a machine with no network can do without it, by setting KVDELTA_HOME.
+
+    return platformdirs.PlatformDirs("kvdelta")
 
 
 def expanded(path: StrPath) -> Path:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+PLANES = 6
 WIDEST_COMPONENTS = 16  # How many may have the most bits, 6. With more, a row would break the limits of `int8_gain`.
 
 
@@ -22,7 +23,7 @@ class Planes:
     A component's code is the sum over its planes of 2 ** p, negated where the bit is 0.
     """
 
-    counts: tuple[int, ...]  # Falling multiples of 8.
+    counts: tuple[int, ...]  # For each of the `PLANES`: falling multiples of 8.
 
     @property
     def components(self) -> int:

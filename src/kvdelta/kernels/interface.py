@@ -5,10 +5,11 @@ logarithm of how large a token's residuals were in one block, relative to the ex
 stream's interleaved rANS states. Tensors are float32 unless a comment says otherwise.
 """
 
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -18,16 +19,34 @@ from torch import Tensor
 from kvdelta.kernels.codes import CodeModel, CodeReader
 from kvdelta.kernels.elements import FORMAT_OF, ElementFormat
 from kvdelta.kernels.ggml import Ggml
+from kvdelta.kernels.tasks import Call
 
 BLOCK = 32  # Channels coded together, and inputs summed together in a product.
 PANEL = 16  # A matrix's outputs are padded to a multiple of this.
 MAX_LANES = 1024
 
 Sums = NDArray[np.uint32]
+Bytes = bytes | memoryview
+Intact = bool | Tensor  # Whether streams were sound. A GPU gives a scalar on the device, so that no one waits for it yet.
 
 
 def padded(size: int, step: int = BLOCK) -> int:
     return -(-size // step) * step
+
+
+def by_chunk(x: Tensor, bounds: Sequence[int]) -> list[Tensor]:
+    """Views, [chunks, rows, ...], of the runs of chunks that are equally long. A run takes one operation."""
+    lengths = (last - first for first, last in itertools.pairwise(bounds))
+    runs = [(len(list(run)), length) for length, run in itertools.groupby(lengths)]
+    parts = x.split([chunks * length for chunks, length in runs])
+    return [part.unflatten(0, run) for part, run in zip(parts, runs, strict=True)]
+
+
+def add_to_chunks(x: Tensor, bounds: Sequence[int], rows: Tensor) -> None:
+    """Add each chunk's one row to all of its rows in `x`."""
+    runs = by_chunk(x, bounds)
+    for run, its_rows in zip(runs, rows.split([len(run) for run in runs]), strict=True):
+        run.add_(its_rows[:, None])
 
 
 def hadamard_size(width: int) -> int:
@@ -86,7 +105,10 @@ class LayerModel:
 
 @dataclass(frozen=True)
 class LayerSlice:
-    """The arguments for coding one layer over consecutive chunks. Decoding writes into `keys` and `values`."""
+    """The arguments for coding one layer over consecutive chunks. Decoding writes into `keys` and `values`.
+
+    `unit`, `spread`, `history`, and a `mean` that is by chunk, may be on the host whatever the back end.
+    """
 
     keys: Tensor  # [heads, tokens, head_dim] in the cache's dtype, with its last dimension contiguous.
     values: Tensor
@@ -134,7 +156,15 @@ class Observation(NamedTuple):
 
 class Stream(NamedTuple):
     lanes: int
-    data: bytes | memoryview
+    data: Bytes
+    cut: bool = False  # Whether it is cut into `runs`.
+
+
+class Pages(NamedTuple):
+    """Where rows lie in an engine's paged cache. Each is int64 [rows]."""
+
+    page: Tensor
+    slot: Tensor
 
 
 class Activations(NamedTuple):
@@ -160,15 +190,31 @@ class Product(ABC):
     def multiply(self, x: Activations, into: Tensor | None = None) -> Tensor:
         """Multiply by the weights and add the bias. The result is a new tensor, or is added to `into` in place."""
 
+    def add_scaled(self, x: Tensor, steps: Tensor, into: Tensor, bounds: Sequence[int], with_means: bool) -> None:
+        """Add to `into` the products of the rows of `x`, each times its step. `steps` is on the host.
+
+        With `with_means`, each chunk of `into` has one more row before its own. That one is added first, to them all.
+        The matrix has no Hadamard transform and no gate.
+        """
+        whole, scale = self.prepare(x)
+        scale = scale * steps
+        if with_means:
+            is_mean = np.zeros(len(x), bool)
+            is_mean[np.add(bounds[:-1], range(len(bounds) - 1))] = True
+            means, tokens = (torch.from_numpy(np.flatnonzero(which)) for which in (is_mean, ~is_mean))
+            add_to_chunks(into, bounds, self.multiply(Activations(whole[means], scale[means])))
+            whole, scale = whole.index_select(0, tokens), scale.index_select(0, tokens)
+        self.multiply(Activations(whole, scale), into)
+
 
 class Coder(Protocol):
     @property
     def model(self) -> LayerModel: ...
 
-    def encode(self, layer_slice: LayerSlice, lanes: int) -> tuple[list[bytes], Observation]:
-        """Encode the layer with `lanes` rANS states, as one stream for each chunk."""
+    def encode(self, layer_slice: LayerSlice, lanes: int, cut: bool = False) -> tuple[list[bytes], Observation]:
+        """Encode the layer as one stream for each chunk. A stream, or each run of a cut one, has `lanes` states."""
 
-    def decode(self, layer_slice: LayerSlice, streams: Sequence[Stream | None]) -> tuple[bool, Observation]:
+    def decode(self, layer_slice: LayerSlice, streams: Sequence[Stream | None]) -> tuple[Intact, Observation]:
         """Decode a stream for each chunk. The flag is True if every stream ended as a sound one does.
 
         A chunk whose stream is None already has its elements in `layer_slice`, and is only observed.
@@ -181,6 +227,24 @@ class Coder(Protocol):
 class Kernels(Hashable, Protocol):
     name: str
     device: torch.device  # Where its arguments and results are.
+
+    def run(self, calls: Sequence[Call]) -> list[Any]:
+        """The results of calls that need nothing of each other. A GPU makes one launch of all those of a kind."""
+
+    def uploader(self) -> Callable[[Sequence[Bytes]], Sequence[Bytes]]:
+        """A function that is given each span's streams in turn, and returns them as they are quickest to decode."""
+
+    def place(self, source: Tensor, target: Tensor, pages: Pages | None) -> None:
+        """Copy [heads, rows, dim]. With `pages`, `target` is [pages, heads, slots, dim]."""
+
+    def place_bytes(self, data: Bytes, target: Tensor) -> None:
+        """Fill [heads, rows, dim] with the elements in `data`, which has just as many."""
+
+    def spacing(self, part: Tensor, offset: int) -> int:
+        """How far apart the elements of [heads, rows, dim] lie, from those half the rows away, summed over them all.
+
+        A term is `offset` plus 16 for each octave above the element's last place, and at most 16 for each of its bits.
+        """
 
     def quantize(self, weights: Tensor, gain: Tensor, hadamard: int) -> tuple[Tensor, Tensor]:
         """Rows of `hadamard(weights * gain)` as padded int8, and their scales."""
@@ -224,7 +288,7 @@ class Kernels(Hashable, Protocol):
         within `fast.MAX_ELEMENTS` and `fast.MAX_SIDE`.
         """
 
-    def unpack(self, streams: Sequence[bytes | memoryview], parts: Sequence[Tensor]) -> bool:
+    def unpack(self, streams: Sequence[Bytes], parts: Sequence[Tensor]) -> Intact:
         """Fill each part from its stream. Returns False if any is malformed, and then the parts may hold anything.
 
         A stream has no checksum, so damage can also show as wrong values.
@@ -238,9 +302,9 @@ class Kernels(Hashable, Protocol):
         """
 
     def unpack_layers(
-        self, streams: Sequence[bytes | memoryview], parts: Sequence[Tensor], stop: int, bounds: Sequence[int]
-    ) -> tuple[bool, Sums | None]:
+        self, streams: Sequence[Bytes], parts: Sequence[Tensor], stop: int, bounds: Sequence[int]
+    ) -> tuple[Intact, Sums | None]:
         """The reverse of `pack_layers`. The flag is that of `unpack`."""
 
-    def chunks_at_once(self) -> int:
-        """How many chunks to pass in one call to keep this back end busy."""
+    def chunks_at_once(self, channels: int) -> int:
+        """How many chunks make a span that keeps this back end busy, if it codes so many of a token's channels at once."""

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from kvdelta.kernels import _native, fast, ggml, tables
+from kvdelta.kernels.on_host import OnHost
+from kvdelta.kernels.runs import RunsAsChunks
 from kvdelta.kernels.codes import Attended, CodeModel, CodeReader
 from kvdelta.kernels.elements import FORMAT_OF, as_integers
 from kvdelta.kernels.interface import (
@@ -75,7 +77,7 @@ class NativeProduct(Product):
         return out
 
 
-class NativeCoder:
+class NativeCoder(RunsAsChunks):
     def __init__(self, kernels: _native.Kernels, model: LayerModel) -> None:
         self._kernels, self.model = kernels, model
         regression = model.regression
@@ -89,11 +91,11 @@ class NativeCoder:
             _tables(model.tail),
         )
 
-    def encode(self, layer_slice: LayerSlice, lanes: int) -> tuple[list[bytes], Observation]:
+    def _encode(self, layer_slice: LayerSlice, lanes: int) -> tuple[list[bytes], Observation]:
         native, seen = self._borrow(layer_slice)
         return self._kernels.encode(native, lanes, torch.get_num_threads()), seen
 
-    def decode(self, layer_slice: LayerSlice, streams: Sequence[Stream | None]) -> tuple[bool, Observation]:
+    def _decode(self, layer_slice: LayerSlice, streams: Sequence[Stream | None]) -> tuple[bool, Observation]:
         native, seen = self._borrow(layer_slice)
         arrays = [None if s is None else (s.lanes, np.frombuffer(s.data, np.uint8)) for s in streams]
         return self._kernels.decode(native, arrays, torch.get_num_threads()), seen
@@ -150,9 +152,7 @@ class NativeRows:
         return Attended(*map(torch.from_numpy, results))
 
 
-class NativeKernels:
-    device = torch.device("cpu")
-
+class NativeKernels(OnHost):
     def __init__(self, name: str) -> None:
         self.name = name
         self._kernels = _native.Kernels(name)
@@ -236,7 +236,7 @@ class NativeKernels:
         threads = torch.get_num_threads()
         return self._kernels.unpack_layers(_fast_tables(), streams, *rows, stop, bounds, sums, threads), sums
 
-    def chunks_at_once(self) -> int:
+    def chunks_at_once(self, channels: int) -> int:
         """A whole number for each thread."""
         threads = torch.get_num_threads()
         return min(threads * -(-4 // threads), 32)

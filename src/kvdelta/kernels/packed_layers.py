@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from kvdelta.kernels.interface import Sums
+from kvdelta.kernels.interface import Intact, Sums
 
 _KEYS_SIZE = struct.Struct("<I")
 
@@ -28,7 +28,7 @@ class LayersByParts(ABC):
     def pack(self, parts: Sequence[Tensor]) -> list[bytes]: ...
 
     @abstractmethod
-    def unpack(self, streams: Sequence[bytes | memoryview], parts: Sequence[Tensor]) -> bool: ...
+    def unpack(self, streams: Sequence[bytes | memoryview], parts: Sequence[Tensor]) -> Intact: ...
 
     def pack_layers(self, parts: Sequence[Tensor], stop: int, bounds: Sequence[int]) -> tuple[list[bytes], Sums | None]:
         runs = _runs(parts, stop, bounds)
@@ -39,7 +39,7 @@ class LayersByParts(ABC):
 
     def unpack_layers(
         self, streams: Sequence[bytes | memoryview], parts: Sequence[Tensor], stop: int, bounds: Sequence[int]
-    ) -> tuple[bool, Sums | None]:
+    ) -> tuple[Intact, Sums | None]:
         runs, halves = _runs(parts, stop, bounds), list[bytes | memoryview]()
         for stream in (stream for stream, keys in zip(streams, runs[::2], strict=True) if keys.numel()):
             if len(stream) < _KEYS_SIZE.size:

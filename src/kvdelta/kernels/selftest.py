@@ -1,25 +1,33 @@
 """A self-test that the Triton back end must pass before it is used on a GPU.
 
 Triton compiles on the user's machine, perhaps with a compiler that the test suite never saw. So each kernel is run on
-fixed inputs, and a digest of its results is compared with `GOLDEN`.
+fixed inputs, and a digest of its results is compared with `GOLDEN`. That also compiles all that a request can need,
+except `draft`'s kernels for other shapes.
 """
 
 import dataclasses
+import functools
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 import xxhash
 from torch import Tensor
 
 from kvdelta.kernels import fast, tables
+from kvdelta.kernels.codes import CodeModel, Layout, Planes
 from kvdelta.kernels.elements import FORMATS, ElementFormat, as_integers
-from kvdelta.kernels.interface import HeadGains, Kernels, LayerModel, LayerSlice, Matrix, Stream
+from kvdelta.kernels.interface import HeadGains, Kernels, LayerModel, LayerSlice, Matrix, Pages, Stream
 from kvdelta.kernels.reference import fast as reference_fast
 
 GOLDEN = {
     "products": "811a0732716a9089",
     "attention": "2f8c432ed0b9a083",
+    "more products": "61068fbc7aea6722",
+    "parts": "c5015e133f7da699",
+    "codes": "ed32c9794a74bf68",
+    "few lanes": "30dd62c912b95024",
+    "cut": "5aa1d5b9ac2f0ad2",
     "fast": "decdcfe7847c8eb9",
     "bf16": "b59c0d3a1060ecc7",
     "fp16": "5a8cf7965cd49e7b",
@@ -62,6 +70,33 @@ def _products(kernels: Kernels, noise: _Noise) -> Results:
     yield from kernels.product(Matrix(weights, *floats, 512, 32)).prepare(x, remainder=True)
 
 
+def _more_products(kernels: Kernels, noise: _Noise) -> Results:
+    x, weights, into = noise.spoilt(7, 512), noise.whole(32, 512) >> 2, noise.signed(5, 32)
+    floats = noise.positive(32) * 2.0**-12, noise.signed(32), noise.signed(512), noise.positive(512)
+    plain, turned = (kernels.product(Matrix(weights, *floats, size, 32)) for size in (1, 512))
+    plain.add_scaled(x, noise.positive(7).cpu(), into, [0, 2, 5], True)
+    yield from (into, plain(x), turned(x), *turned.prepare(x, 1e-5, remainder=True))
+
+
+def _parts(kernels: Kernels, noise: _Noise) -> Results:
+    rows, paged = noise.spoilt(2, 3, 5).half(), noise.signed(2, 2, 4, 5).half()
+    kernels.place(rows, paged, Pages(*torch.tensor([[1, 0, 1], [3, 0, 2]], device=noise.device)))
+    yield from (paged, str(kernels.spacing(rows, 41)).encode())
+    kernels.place_bytes(bytes(range(60)), rows)
+    yield rows
+
+
+def _codes(kernels: Kernels, noise: _Noise) -> Results:
+    """Attention over codes may round as it likes, so every weight here is 1 and every sum is a whole number."""
+    layout, floats = Layout(40, Planes((8, 0, 0, 0, 0, 0)), Planes((16, 8, 8, 0, 0, 0))), noise.signed(32)
+    places = torch.arange(32, dtype=torch.int32, device=noise.device)
+    model = CodeModel(layout, 1, 8, noise.positive(16), noise.whole(32, 32) >> 2, floats, floats, places, floats)
+    stream = noise.whole(layout.size(3)).cpu()
+    stream[layout.channels :].view(3, -1)[:, -2:] = -128
+    _, total, sums = kernels.code_reader(model)([stream.numpy().tobytes()], [5, 8]).attend(floats[None, None] * 0.0)
+    yield from (total.round().int(), sums.round().int())
+
+
 def _attention(kernels: Kernels, noise: _Noise) -> Results:
     tokens, length, dim = 3, 200, 128
     rope = tables.cos_sin(torch.arange(tokens, device=noise.device) + 999, noise.positive(dim // 2), torch.float32)
@@ -70,8 +105,8 @@ def _attention(kernels: Kernels, noise: _Noise) -> Results:
     yield kernels.attend(noise.spoilt(tokens, 2 * dim), *rope, *context, gains, 4, 40)
 
 
-def _coding(kernels: Kernels, noise: _Noise, element: ElementFormat) -> Results:
-    bounds, width, lanes = [0, 3, 12], 64, 256
+def _coding(kernels: Kernels, noise: _Noise, element: ElementFormat, lanes: int = 256, cut: bool = False) -> Results:
+    bounds, width = [0, 3, 12], 64
     tokens, order = bounds[-1], torch.arange(width, dtype=torch.int32, device=noise.device)
     levels = noise.whole(2, 3).int(), noise.whole(2).int()
     regression = noise.whole(32, 32) >> 2, noise.positive(32) * 2.0**-9
@@ -85,13 +120,13 @@ def _coding(kernels: Kernels, noise: _Noise, element: ElementFormat) -> Results:
         kernels.coder(model),
     )
 
-    streams, seen = coder.encode(layer_slice, lanes)
+    streams, seen = coder.encode(layer_slice, lanes, cut)
     yield from streams
     yield from seen
     yield kernels.checksum([keys, values], tokens, bounds).tobytes()
     other = dataclasses.replace(layer_slice, keys=torch.empty_like(keys), values=torch.empty_like(values))
-    intact, seen = coder.decode(other, [Stream(lanes, stream) for stream in streams])
-    yield from (bytes([intact]), *seen, other.keys, other.values)
+    intact, seen = coder.decode(other, [Stream(lanes, stream, cut) for stream in streams])
+    yield from (bytes([bool(intact)]), *seen, other.keys, other.values)
     coder.emit(other)
     yield from (other.keys, other.values)
 
@@ -106,17 +141,26 @@ def _fast(kernels: Kernels, noise: _Noise) -> Results:
     wide = noise.signed(1, 64, 48).bfloat16()  # `pack` would give so many lanes only to a much larger part.
     streams = [*kernels.pack(parts), reference_fast.write(wide.cpu(), fast.MAX_LANES)]
     others = [torch.empty_like(part) for part in (*parts, wide)]
-    yield from (*streams, bytes([kernels.unpack(streams, others)]))
+    yield from (*streams, bytes([bool(kernels.unpack(streams, others))]))
     yield from others
+
+
+_CASES: dict[str, Callable[[Kernels, _Noise], Results]] = {
+    "products": _products,
+    "more products": _more_products,
+    "attention": _attention,
+    "parts": _parts,
+    "codes": _codes,
+    "fast": _fast,
+    "few lanes": functools.partial(_coding, element=FORMATS["bf16"], lanes=128),
+    "cut": functools.partial(_coding, element=FORMATS["bf16"], lanes=32, cut=True),
+    **{name: functools.partial(_coding, element=element) for name, element in FORMATS.items()},
+}
 
 
 def digest(kernels: Kernels, case: str) -> str:
     noise, hasher = _Noise(kernels.device), xxhash.xxh3_64()
-    if case in FORMATS:
-        results = _coding(kernels, noise, FORMATS[case])
-    else:
-        results = {"products": _products, "attention": _attention, "fast": _fast}[case](kernels, noise)
-    for result in results:
+    for result in _CASES[case](kernels, noise):
         hasher.update(result if isinstance(result, bytes) else as_integers(result).cpu().numpy().tobytes())
     return hasher.hexdigest()
 

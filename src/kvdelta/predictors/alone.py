@@ -6,6 +6,7 @@ also have a table of common tokens' rows, which makes a repeat of their every oc
 """
 
 import dataclasses
+import functools
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from kvdelta.format.frame import CHUNK_TOKENS
 from kvdelta.kernels.interface import Coder, Kernels
 from kvdelta.kernels.reference.rows import clean
+from kvdelta.kernels.tasks import Task, call
 from kvdelta.predictors.span import Expectation, Span
 from kvdelta.profiles.calibration.spread import SpreadFitter
 from kvdelta.profiles.parts import independent_model
@@ -46,16 +48,18 @@ class Alone:
                 raise malformed("its table of tokens is impossible")
             self._table = ids, rows
 
-    def code(self, span: Span, layer: int, rope: tuple[Tensor, Tensor], *, absorb: bool = False) -> Tensor:
+    def code(self, span: Span, layer: int, rope: tuple[Tensor, Tensor], *, absorb: bool = False) -> Task[Tensor]:
         """With `absorb`, the result is the layer's values, rotated back. Otherwise it means nothing."""
         mean, lossy = self._mean.expand(len(span.tokens), -1), bool(span.chunks[0].qp)
         if absorb or self._repeats or lossy:  # These write to it.
-            mean = mean.clone(memory_format=torch.contiguous_format)
+            mean = mean.new_empty(mean.shape)
+            yield from call(span.kernels.place, self._mean.expand(1, *mean.shape), mean[None], None)
         expectation = Expectation(self._coder, mean, self._spread, *rope)
         if lossy or not self._repeats:
-            return span.code(layer, expectation, absorb=absorb, residual=False)
+            return (yield from span.coding(layer, expectation, absorb=absorb, residual=False))
 
         lengths = torch.tensor(span.bounds).diff()
+        moved = functools.partial(Tensor.to, device=span.device, non_blocking=True)
         held = torch.arange(span.missing(layer), len(span.tokens))
         tokens, chunks = span.tokens[held], torch.arange(len(lengths)).repeat_interleave(lengths)[held]
         source = held[_first_occurrences(tokens, chunks)]
@@ -64,13 +68,13 @@ class Alone:
             ids, rows = self._table
             entry = torch.searchsorted(ids, tokens).clamp(max=len(ids) - 1)
             listed = new & (ids[entry] == tokens)
-            mean[held[listed].to(span.device)] = clean(rows[entry[listed].to(span.device)].float())
+            mean[moved(held[listed])] = clean(rows[moved(entry[listed])].float())
             new &= ~listed
         with span.pieces(layer, 2) as pieces:
-            span.code_rows(layer, held[new], expectation, pieces, 0)
-            mean[held[~new].to(span.device)] = mean[source[~new].to(span.device)]
+            yield from span.code_rows(layer, held[new], expectation, pieces, 0)
+            mean[moved(held[~new])] = mean[moved(source[~new])]
             again = dataclasses.replace(expectation, coder=self._repeats[0], spread=self._repeats[1])
-            span.code_rows(layer, held[~new], again, pieces, 1)
+            yield from span.code_rows(layer, held[~new], again, pieces, 1)
         return mean
 
 

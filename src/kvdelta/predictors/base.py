@@ -71,6 +71,7 @@ class Fitted(Method, ABC):
 class Predictor(Method, ABC):
     """A method that codes the rows."""
 
+    in_turn: ClassVar[bool] = True  # Whether a layer needs those before it. If not, a GPU codes all at once.
     bytes_between_layers = 0  # What a span holds for each token while it waits to code its next layer.
 
     @abstractmethod

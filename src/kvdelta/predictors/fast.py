@@ -4,14 +4,14 @@ import itertools
 from collections.abc import Iterator
 
 from kvdelta.cache import KVCache
-from kvdelta.format.frame import Prediction, damaged
+from kvdelta.format.frame import Prediction
 from kvdelta.kernels.elements import packable
 from kvdelta.predictors.base import SpanCoder, Unfitted
 from kvdelta.predictors.span import Span
 
 
 class Fast(Unfitted):
-    name, on_gpu = "fast", True
+    name, on_gpu, in_turn = "fast", True, False
 
     def begin(self, cache: KVCache, prediction: Prediction) -> SpanCoder:
         return self._code
@@ -25,8 +25,7 @@ class Fast(Unfitted):
             places = list(itertools.product(span.streams, group))
             if span.chunks[0].streams:
                 intact, sums = self._kernels.unpack_layers([streams[layer] for streams, layer in places], *rows)
-                if not intact:
-                    raise damaged("a packed stream does not decode")
+                span.require(intact, "a packed stream does not decode")
             else:
                 packed, sums = self._kernels.pack_layers(*rows)
                 for (streams, layer), stream in zip(places, packed, strict=True):

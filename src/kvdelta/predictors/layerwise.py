@@ -16,6 +16,7 @@ from kvdelta.cache.layers import Rows, rows_of
 from kvdelta.errors import CacheError
 from kvdelta.format.frame import Prediction
 from kvdelta.kernels.interface import Kernels
+from kvdelta.kernels.tasks import Task
 from kvdelta.models.model import ModelFinder
 from kvdelta.predictors import layerwise_fit
 from kvdelta.predictors.alone import Alone
@@ -56,7 +57,7 @@ def _grouped(layers: Iterable[int], cache: KVCache) -> KVCache:
 
 
 class Layerwise(Fitted, Predictor):
-    name, on_gpu, fits_on_caches = "layerwise", True, True
+    name, on_gpu, in_turn, fits_on_caches = "layerwise", True, False, True
     quantisers: ClassVar[tuple[type[Quantiser], ...]] = (Adaptive, Transform, Fixed)
     lossy_fit = "layerwise-lossy"
 
@@ -92,19 +93,17 @@ class Layerwise(Fitted, Predictor):
         rope = rotary.for_coder(span.positions, span.cache.dtype)
         grouped = span.over(functools.partial(_grouped, self._layers), [[b""] * len(self._groups) for _ in span.chunks])
 
-        def code(own: Span, layer: int) -> None:
-            with own.fallback(layer, self._static.code):
-                if layer in self._layers:
-                    self._code_layer(own, layer, copy.copy(grouped), rope)
+        def code(own: Span, layer: int) -> Task[None]:
+            return own.with_fallback(layer, self._static.code_layer, self._code_layer(own, layer, grouped, rope))
 
         return span.each_layer(code)
 
-    def _code_layer(self, span: Span, layer: int, grouped: Span, rope: tuple[Tensor, Tensor]) -> None:
+    def _code_layer(self, span: Span, layer: int, grouped: Span, rope: tuple[Tensor, Tensor]) -> Task[None]:
         """Each piece of the layer's stream is the stream of one of `grouped`'s layers."""
-        indices = self._layers[layer]
+        if not (indices := self._layers.get(layer)):
+            return
         with span.pieces(layer, len(indices)) as pieces:
             for streams, given in zip(grouped.streams, pieces, strict=True):
                 streams[indices.start : indices.stop] = given
-            for index in indices:
-                self._groups[index].code(grouped, index, rope)
+            yield from span.all_of(self._groups[index].code(copy.copy(grouped), index, rope) for index in indices)
             pieces[:] = [streams[indices.start : indices.stop] for streams in grouped.streams]

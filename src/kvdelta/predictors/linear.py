@@ -22,6 +22,7 @@ from kvdelta.format.frame import Prediction
 from kvdelta.io.progress import Progress
 from kvdelta.kernels.interface import Coder, Kernels, Product, padded
 from kvdelta.kernels.reference.rows import clean, exact_product
+from kvdelta.kernels.tasks import Task, call, done
 from kvdelta.models.model import ModelFinder
 from kvdelta.predictors.alone import Alone, fit_first_layer
 from kvdelta.predictors.base import Fitted, Predictor, SpanCoder
@@ -191,14 +192,13 @@ class Linear(Fitted, Predictor):
             if index:
                 span.code(self._layers[index], Expectation(link.coder, mean, link.spread, *rope), absorb=True)
             else:
-                mean.copy_(first.code(span, self._layers[0], rope, absorb=True))
+                mean.copy_(span.finish(first.code(span, self._layers[0], rope, absorb=True)))
 
         spread, static = self._links[0].spread, Static(self._kernels)
         chain = follow(self._links, spread.new_empty(len(span.tokens), len(spread)), code)
         for layer in range(len(span.cache.attention)):
-            with span.fallback(layer, static.code):
-                if layer in self._layers:
-                    next(chain)
+            coding: Task[None] = call(chain.__next__) if layer in self._layers else done(None)
+            span.finish(span.with_fallback(layer, static.code_layer, coding))
             yield
 
 

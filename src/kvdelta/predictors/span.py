@@ -7,11 +7,13 @@ Whether the true elements were written or read in between is hidden from it, so 
 import contextlib
 import copy
 import dataclasses
+import functools
 import itertools
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -19,10 +21,12 @@ from torch import Tensor
 from kvdelta.cache import KVCache
 from kvdelta.cache.layers import Rows, rows_of
 from kvdelta.format.frame import Chunk, cut, damaged
-from kvdelta.kernels import threads
+from kvdelta.kernels import tasks, threads
 from kvdelta.kernels.elements import as_integers
-from kvdelta.kernels.interface import BLOCK, MAX_LANES, Coder, Kernels, LayerSlice, Observation, Sums
+from kvdelta.kernels.interface import BLOCK, MAX_LANES, Coder, Intact, Kernels, LayerSlice, Observation, Sums
+from kvdelta.kernels.tasks import Task
 
+T = TypeVar("T")
 Streams = list[list[bytes | memoryview]]  # By chunk, and then by layer or by piece.
 
 # Stands for a stream whose elements are already in the cache, so that they need only be observed.
@@ -52,8 +56,9 @@ class Span(ABC):
     stepwise = True  # Whether its user looks at the layers as they are coded. If not, a predictor may code all at once.
     sums: Sums | None = None  # The checksum of the coded rows, if the predictor took it on the way.
 
-    def __init__(self, cache: KVCache, chunks: Sequence[Chunk]) -> None:
-        self._decoding = bool(chunks[0].streams)
+    def __init__(self, kernels: Kernels, cache: KVCache, chunks: Sequence[Chunk]) -> None:
+        self.kernels, self._decoding = kernels, bool(chunks[0].streams)
+        self.unchecked: list[Tensor] = []  # What `require` has left to the span's user.
         self._bind(cache, chunks, [list(chunk.streams) or [b""] * len(cache.attention) for chunk in chunks])
 
     def _bind(self, cache: KVCache, chunks: Sequence[Chunk], streams: Streams) -> None:
@@ -69,7 +74,7 @@ class Span(ABC):
 
     @abstractmethod
     def note(self, layer: int, size: int, describe: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-        """Side information, uint8 [chunks, size], which the encoder gets from each chunk's keys and values.
+        """Side information, uint8 [chunks, size] on the host, which the encoder gets from each chunk's rows.
 
         A chunk that ends up raw keeps none, and decodes with zeros. So only that chunk's elements may depend on it.
         """
@@ -77,39 +82,59 @@ class Span(ABC):
     @abstractmethod
     def _transfer(
         self, layer: int, chunks: range, layer_slice: LayerSlice, expectation: Expectation
-    ) -> Observation: ...
+    ) -> Task[Observation]: ...
 
-    def copy_if_raw(self, layer: int) -> bool:
+    def copy_if_raw(self, layer: int) -> Task[bool]:
         """For a predictor that needs no residual: fill in a layer whose streams are all raw, and say if it was."""
-        return False
+        return tasks.done(False)
 
-    @contextlib.contextmanager
-    def fallback(self, layer: int, static: Callable[["Span"], Iterator[None]]) -> Iterator[None]:
-        """Around the coding of a layer: a lossless chunk keeps `static`'s stream, if that is smaller.
+    def with_fallback(self, layer: int, static: "LayerCoder", coding: Task[object]) -> Task[None]:
+        """Code a layer by `coding`, but keep `static`'s stream for a lossless chunk, if that is smaller.
 
-        It also does if nothing else codes the layer.
+        It also does if `coding` leaves the layer out.
         """
-        yield
+        yield from coding
+
+    def require(self, intact: Intact, fault: str) -> None:
+        """Unless it is `stepwise`, the host does not wait here for a GPU's answer."""
+        if isinstance(intact, Tensor) and not self.stepwise:
+            self.unchecked.append(intact)
+        elif not intact:
+            raise damaged(fault)
+
+    def finish(self, task: Task[T]) -> T:
+        return tasks.finish(task, self.kernels.run)
+
+    def all_of(self, work: Iterable[Task[T]]) -> Task[list[T]]:
+        """Tasks that need nothing of each other. The CPU takes them in turn, and so holds one's memory at a time."""
+        return tasks.together(work) if self.kernels.name == "triton" else tasks.in_turn(work)
 
     def missing(self, layer: int) -> int:
         """For how many of the first tokens a layer holds no row."""
         return min(max(self.cache.first(layer) - self.start, 0), self.stop - self.start)
 
-    def each_layer(self, code: Callable[["Span", int], None]) -> Iterator[None]:
-        """For a predictor whose layers need nothing of each other. Unless it is `stepwise`, threads share them."""
+    def each_layer(self, code: "LayerCoder") -> Iterator[None]:
+        """For a predictor whose layers need nothing of each other. Unless it is `stepwise`, they are coded at once."""
         layers = range(len(self.cache.attention))
-        if self.stepwise or self.device.type != "cpu":
+        if self.stepwise:
             for layer in layers:
-                code(self, layer)
+                self.finish(code(self, layer))
                 yield
+        elif self.kernels.name == "triton":
+            self.finish(tasks.together(code(copy.copy(self), layer) for layer in layers))
         else:
-            threads.share(lambda layer: code(copy.copy(self), layer), layers)
+            threads.share(lambda layer: self.finish(code(copy.copy(self), layer)), layers)
 
-    def code(self, layer: int, expectation: Expectation, *, absorb: bool = False, residual: bool = True) -> Tensor:
+    def code(self, layer: int, expectation: Expectation, *, absorb: bool = False) -> Tensor:
+        return self.finish(self.coding(layer, expectation, absorb=absorb))
+
+    def coding(
+        self, layer: int, expectation: Expectation, *, absorb: bool = False, residual: bool = True
+    ) -> Task[Tensor]:
         """Write or read a layer. Returns its residual, [tokens, width], which is zero where the layer holds no row.
 
         With `absorb`, the residual is added to the mean in place, and the mean is returned. Without either that or
-        `residual`, the result means nothing.
+        `residual`, the result means nothing, and the next layer gets no levels.
         """
         model, chunks = expectation.coder.model, self._chunks(layer)
         missing, history = self.missing(layer), self._levels
@@ -132,13 +157,15 @@ class Span(ABC):
                 expectation.mean_by_chunk,
                 self.cache.attention[layer].ggml,
             )
-            errors, levels = self._transfer(layer, chunks, layer_slice, expectation)
+            errors, levels = yield from self._transfer(layer, chunks, layer_slice, expectation)
         else:
             errors, levels = expectation.mean[:0], history.new_zeros(model.blocks, 0)
+        if not (absorb or residual):
+            return errors
         self._levels = torch.nn.functional.pad(levels, (missing, 0)) if missing else levels
         if absorb:
             return expectation.mean
-        return torch.nn.functional.pad(errors, (0, 0, missing, 0)) if missing and residual else errors
+        return torch.nn.functional.pad(errors, (0, 0, missing, 0)) if missing else errors
 
     def over(self, view: Callable[[KVCache], KVCache], streams: Streams, chunks: Sequence[Chunk] = ()) -> "Span":
         """A span that goes the same way, over a view of each cache that this one holds, with streams of its own."""
@@ -157,7 +184,7 @@ class Span(ABC):
         for chunk in () if self._decoding else self._chunks(layer):
             self.streams[chunk][layer] = join_pieces(pieces[chunk])
 
-    def code_rows(self, layer: int, picked: Tensor, expectation: Expectation, pieces: Streams, piece: int) -> None:
+    def code_rows(self, layer: int, picked: Tensor, expectation: Expectation, pieces: Streams, piece: int) -> Task[None]:
         """Write or read only some tokens' rows, exactly, and leave their values in the expectation's mean.
 
         Args:
@@ -168,7 +195,7 @@ class Span(ABC):
             return
         ends = torch.searchsorted(picked, torch.tensor(self.bounds) - self.start)
         chunks = ends.diff().nonzero()[:, 0].tolist()
-        at = picked.to(self.device)
+        at = picked.to(self.device, non_blocking=True)
         rows = at + (self.start - self.cache.first(layer))
 
         def gathered(cache: KVCache) -> KVCache:
@@ -180,7 +207,7 @@ class Span(ABC):
         narrowed = dataclasses.replace(
             expectation, mean=expectation.mean[at], cos=expectation.cos[at], sin=expectation.sin[at]
         )
-        expectation.mean[at] = inner.code(0, narrowed, absorb=True)
+        expectation.mean[at] = yield from inner.coding(0, narrowed, absorb=True)
         for chunk, (stream,) in zip(chunks, inner.streams, strict=True):
             pieces[chunk][piece] = stream
         if self._decoding:
@@ -193,6 +220,9 @@ class Span(ABC):
 
     def _rows(self, layer: int, chunk: int) -> tuple[Tensor, Tensor]:
         return self.cache.rows(layer, self.bounds[chunk], self.bounds[chunk + 1])
+
+
+LayerCoder = Callable[[Span, int], Task[None]]
 
 
 def join_pieces(pieces: Sequence[bytes | memoryview]) -> bytes | memoryview:
@@ -228,12 +258,22 @@ def units(cache: KVCache, layer: int, channels: Tensor) -> Tensor:
     """What the elements of these channels are multiplied by."""
     rows = cache.attention[layer]
     if not rows.scales:
-        return torch.ones_like(channels, dtype=torch.float32)
-    pairs = (
-        (rows.scales.get(name, torch.ones(1)), part) for name, part in zip(rows.pair_names, rows.pair, strict=True)
-    )
-    each = torch.cat([scale.expand(len(part)).repeat_interleave(part.shape[2]) for scale, part in pairs])
-    return each.to(channels.device)[channels].clamp(2.0**-20, 2.0**20)
+        return constant(1.0, channels.shape, channels.device)
+    scales = (tuple(rows.scales[name].tolist()) if name in rows.scales else (1.0,) for name in rows.pair_names)
+    return _units(channels, *((own, len(part), part.shape[2]) for own, part in zip(scales, rows.pair, strict=True)))
+
+
+@functools.lru_cache(512)
+def _units(channels: Tensor, *parts: tuple[tuple[float, ...], int, int]) -> Tensor:
+    """Each part is its scales, its heads and their width."""
+    each = [torch.tensor(scales, dtype=torch.float32).expand(heads).repeat_interleave(dim) for scales, heads, dim in parts]
+    return torch.cat(each).to(channels.device)[channels].clamp(2.0**-20, 2.0**20)
+
+
+@functools.lru_cache(128)
+def constant(value: float, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """A float32 tensor that is only read. It is kept, since on a GPU filling one takes a launch."""
+    return torch.full(shape, value, dtype=torch.float32, device=device)
 
 
 def surprisal_level(surprisal: Tensor) -> Tensor:
@@ -253,9 +293,8 @@ def pack(kernels: Kernels, parts: Sequence[Tensor]) -> list[bytes]:
     return [next(streams) if part.numel() else b"" for part in parts]
 
 
-def unpack(kernels: Kernels, streams: Sequence[bytes | memoryview], parts: Sequence[Tensor]) -> None:
+def unpack(kernels: Kernels, streams: Sequence[bytes | memoryview], parts: Sequence[Tensor]) -> Intact:
     filled = [index for index, part in enumerate(parts) if part.numel()]
-    if len(streams) != len(parts) or (
-        filled and not kernels.unpack([streams[index] for index in filled], [parts[index] for index in filled])
-    ):
-        raise damaged("a packed stream does not decode")
+    if len(streams) != len(parts):
+        return False
+    return not filled or kernels.unpack([streams[index] for index in filled], [parts[index] for index in filled])

@@ -13,6 +13,7 @@ from kvdelta.cache import KVCache
 from kvdelta.format.frame import Prediction
 from kvdelta.kernels.interface import BLOCK, Coder, Kernels, padded
 from kvdelta.kernels.reference.rows import clean, divide, peak
+from kvdelta.kernels.tasks import Task
 from kvdelta.predictors.base import SpanCoder, Unfitted
 from kvdelta.predictors.lossy.turboquant import TurboQuant, TurboQuantProd
 from kvdelta.predictors.span import Expectation, Span, units
@@ -44,6 +45,10 @@ def _describe(unit: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     return torch.cat([codes, quarters + 128])[:, 0].to(torch.uint8)
 
 
+def _padded_with_last(x: Tensor, width: int) -> Tensor:
+    return x if x.shape[1] == width else x[:, torch.arange(width).clamp(max=x.shape[1] - 1)]
+
+
 @functools.lru_cache(maxsize=16)
 def _coder(kernels: Kernels, channels: int) -> Coder:
     """A coder with no fitted parts. It adapts each token's variance to the levels of its previous two blocks."""
@@ -57,25 +62,24 @@ def _coder(kernels: Kernels, channels: int) -> Coder:
 
 
 class Static(Unfitted):
-    name, on_gpu, quantisers = "static", True, (TurboQuant, TurboQuantProd)
+    name, on_gpu, in_turn, quantisers = "static", True, False, (TurboQuant, TurboQuantProd)
 
     def begin(self, cache: KVCache, prediction: Prediction) -> SpanCoder:
         return self.code
 
     def code(self, span: Span) -> Iterator[None]:
-        no_rope = torch.empty(len(span.tokens), 0, dtype=torch.float32, device=span.device)
-        return span.each_layer(functools.partial(self._code_layer, no_rope))
+        return span.each_layer(self.code_layer)
 
-    def _code_layer(self, no_rope: Tensor, span: Span, layer: int) -> None:
+    def code_layer(self, span: Span, layer: int) -> Task[None]:
         # A raw stream, such as a lossy frame's attention sinks may be, needs no prediction.
-        if span.copy_if_raw(layer):
+        if (yield from span.copy_if_raw(layer)):
             return
         count = span.cache.attention[layer].shape.channels
         coder = _coder(self._kernels, count)
         channels = coder.model.channels
         notes = span.note(layer, 2 * count, lambda *rows: _describe(units(span.cache, layer, channels[:count]), *rows))
-        codes, quarters = (half if count == len(channels) else half[:, channels] for half in notes.chunk(2, 1))
-        scale = _scales(codes)
+        codes, quarters = (_padded_with_last(half, len(channels)) for half in notes.chunk(2, 1))
+        scale, no_rope = _scales(codes), torch.empty(len(span.tokens), 0, dtype=torch.float32, device=span.device)
         mean = (quarters.float() - 128.0) * 0.25 * scale
         expectation = Expectation(coder, mean, scale * scale * 1.5, no_rope, no_rope, mean_by_chunk=True)
-        span.code(layer, expectation, residual=False)
+        yield from span.coding(layer, expectation, residual=False)

@@ -117,6 +117,7 @@ class KVDeltaConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         self._shard = startup.shard(config, self._kv_cache_config.kv_tp_replicas, rank, layers, settings)
         by_block = len(self._groups) == 1 and not self._groups[0].needs_checkpoints
         store = startup.open_store(config, layers, settings)
+        store.codec.warm_up(layers[0].sample.device)
         self._half = self._worker = Worker(store, layers, self._shard, settings, by_block=by_block)
 
     def get_handshake_metadata(self) -> Handshake:

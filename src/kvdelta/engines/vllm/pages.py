@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from kvdelta import kernels
 from kvdelta.cache import KVCache, State
 from kvdelta.cache.layers import Layer, Rows, rows_of
 from kvdelta.engines.vllm.groups import Group
 from kvdelta.engines.vllm.messages import Save, Transfer
 from kvdelta.kernels.elements import as_integers
+from kvdelta.kernels.interface import Pages
 from kvdelta.store.snapshots import Snapshot
 
 _SPAN = 1024  # The most rows of one layer that are gathered on the device at a time.
@@ -41,17 +43,15 @@ class _Blocks:
         self._layers, self._transfer, self._stop = layers, transfer, len(transfer.tokens)
         self._places = functools.lru_cache(16)(self._find_places)
 
-    def _find_places(self, table: int, block: int, slots: int, start: int, stop: int) -> tuple[Tensor, Tensor]:
-        """Each position's page and slot. A back end may split a block into several pages."""
+    def _find_places(self, table: int, block: int, slots: int, start: int, stop: int) -> Pages:
+        """A back end may split a block into several pages."""
         ids = torch.tensor([self._transfer.blocks[table][at] for at in range(start // block, -(-stop // block))])
         offsets = torch.arange(start % block, start % block + stop - start)
-        places = (ids[offsets // block] * block + offsets % block).to(self._layers[0].sample.device)
-        return places // slots, places % slots
+        places = ids[offsets // block] * block + offsets % block
+        return Pages(*torch.stack([places // slots, places % slots]).to(self._layers[0].sample.device))
 
-    def _at(self, layer: PagedLayer, start: int, stop: int) -> tuple[Tensor, slice, Tensor]:
-        """An index into a part, which gives [rows, heads, dim]."""
-        page, slot = self._places(layer.table, layer.group.block, layer.sample.shape[2], start, stop)
-        return page, slice(None), slot
+    def _at(self, layer: PagedLayer, start: int, stop: int) -> Pages:
+        return self._places(layer.table, layer.group.block, layer.sample.shape[2], start, stop)
 
     def _last_block(self, layer: PagedLayer) -> int:
         return self._transfer.blocks[layer.table][(self._stop - 1) // layer.group.block]
@@ -100,9 +100,9 @@ class Gathering(_Blocks):
         count = self._stop - start
         parts = {name: torch.empty(x.shape[1], count, x.shape[3], dtype=x.dtype) for name, x in layer.parts.items()}
         for first in range(0, count, _SPAN):
-            at = self._at(layer, start + first, min(start + first + _SPAN, self._stop))
+            page, slot = self._at(layer, start + first, min(start + first + _SPAN, self._stop))
             for name, part in layer.parts.items():
-                as_integers(parts[name])[:, first : first + _SPAN] = as_integers(part)[at].transpose(0, 1)
+                as_integers(parts[name])[:, first : first + _SPAN] = as_integers(part)[page, :, slot].transpose(0, 1)
         return rows_of(parts, layer.scales, window)
 
     def _cache(self, start: int, layers: Sequence[Layer]) -> KVCache:
@@ -138,12 +138,18 @@ class Scattering(_Blocks):
         """Returns False, and writes nothing, if the piece has other layers."""
         if list(_form(piece)) != list(self._form()):
             return False
+        calls, device = [], self._layers[0].sample.device
+        backend = kernels.select(device=device)
+        # The CPU's back ends place rows with torch, which serves any device and any strides.
+        is_dense = all(part.stride(3) == 1 for layer in self._attention for part in layer.parts.values())
+        backend = backend if backend.device == device and is_dense else kernels.host(backend)
         for index, (layer, rows) in enumerate(zip(self._attention, piece.attention, strict=True)):
             if piece.first(index) <= (start := self._filled[index]) < piece.stop:
                 at, held = self._at(layer, start, piece.stop), piece.held(index, start, piece.stop)
                 for part, new in zip(layer.parts.values(), rows.parts.values(), strict=True):
-                    as_integers(part)[at] = as_integers(new)[:, held].transpose(0, 1)
+                    calls.append(functools.partial(backend.place, new[:, held].to(device), part, at))
                 self._filled[index] = piece.stop
+        backend.run(calls)
         if piece.holds_state and piece.stop == self._stop:
             for layer, state in zip(self._recurrent, piece.states.values(), strict=True):
                 for part, new in zip(layer.parts.values(), state.parts.values(), strict=True):

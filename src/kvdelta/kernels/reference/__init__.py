@@ -6,16 +6,14 @@ exactly, so the order of its terms does not matter.
 
 import functools
 
-import torch
-
 from kvdelta.kernels.codes import CodeModel, CodeReader
+from kvdelta.kernels.on_host import OnHost
 from kvdelta.kernels.packed_layers import LayersByParts
 from kvdelta.kernels.reference import attention, checksum, codes, fast, layer, products, rows
 
 
-class ReferenceKernels(LayersByParts):
+class ReferenceKernels(LayersByParts, OnHost):
     name = "reference"
-    device = torch.device("cpu")
 
     quantize = staticmethod(products.quantize_weights)
     rms = staticmethod(rows.rms)
@@ -29,5 +27,5 @@ class ReferenceKernels(LayersByParts):
     def code_reader(self, model: CodeModel) -> CodeReader:
         return functools.partial(codes.ReferenceRows, model)
 
-    def chunks_at_once(self) -> int:
+    def chunks_at_once(self, channels: int) -> int:
         return 4

@@ -17,22 +17,23 @@ from kvdelta.kernels.reference.elements import ElementReader, ElementWriter, Gri
 from kvdelta.kernels.reference.ggml import Transfer
 from kvdelta.kernels.reference.layer_model import ChunkModel
 from kvdelta.kernels.reference.rows import clean, divide
+from kvdelta.kernels.runs import RunsAsChunks
 
 
-class LayerCoder:
+class LayerCoder(RunsAsChunks):
     def __init__(self, model: LayerModel) -> None:
         self.model = model
         self._cumulative = tables.cumulative(model.tail)
 
-    def encode(self, layer_slice: LayerSlice, lanes: int) -> tuple[list[bytes], Observation]:
+    def _encode(self, layer_slice: LayerSlice, lanes: int) -> tuple[list[bytes], Observation]:
         lanes = BLOCK if layer_slice.ggml else lanes
         writers = [ElementWriter(layer_slice.element.size, self._cumulative, lanes) for _ in layer_slice.spread]
         seen = self._run(layer_slice, [(lanes, writer.write) for writer in writers], False)
         return [writer.finish() for writer in writers], seen
 
-    def decode(self, layer_slice: LayerSlice, streams: Sequence[Stream | None]) -> tuple[bool, Observation]:
+    def _decode(self, layer_slice: LayerSlice, streams: Sequence[Stream | None]) -> tuple[bool, Observation]:
         streams = [s and s._replace(lanes=BLOCK) for s in streams] if layer_slice.ggml else streams
-        readers = [s and ElementReader(layer_slice.element.size, self._cumulative, *s) for s in streams]
+        readers = [s and ElementReader(layer_slice.element.size, self._cumulative, s.lanes, s.data) for s in streams]
         transfers = [(s.lanes, _reading(r)) if s and r else None for s, r in zip(streams, readers, strict=True)]
         seen = self._run(layer_slice, transfers, any(readers))
         return all(reader.finished for reader in readers if reader), seen

@@ -1,13 +1,18 @@
 """The `triton` back end, for CUDA devices. These modules allocate and launch, and the GPU code is in `programs`."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from kvdelta.kernels.interface import Kernels, Sums
+from kvdelta.kernels.interface import Bytes, Intact, Kernels, Pages, Sums
 from kvdelta.kernels.packed_layers import LayersByParts
-from kvdelta.kernels.triton import attention, checksum, fast, layer, products
+from kvdelta.kernels.tasks import Call
+from kvdelta.kernels.triton import attention, codes, fast, layer, products, uploads, whole_parts
+
+_SPAN_VALUES, _SPAN_CHUNKS = 1 << 27, 32  # What bounds the scratch memory.
 
 
 class TritonKernels(LayersByParts):
@@ -17,9 +22,37 @@ class TritonKernels(LayersByParts):
     product = staticmethod(products.TritonProduct)
     attend = staticmethod(attention.attend)
     coder = staticmethod(layer.TritonCoder)
+    code_reader = staticmethod(codes.TritonReader)
 
     def __init__(self, device: torch.device, host: Kernels) -> None:
         self.device, self._host = device, host
+
+    def run(self, calls: Sequence[Call]) -> list[Any]:
+        kinds, results = defaultdict[Any, list[int]](list), dict[int, Any]()
+        for index, each in enumerate(calls):
+            kinds[getattr(each.func, "__func__", None)].append(index)
+        for kind, indices in kinds.items():
+            alike = [calls[index] for index in indices]
+            if kind in _OF_OBJECTS:
+                answers = _OF_OBJECTS[kind](self.device, [(getattr(x.func, "__self__", None), *x.args) for x in alike])
+            elif kind in _OWN:
+                answers = _OWN[kind](self.device, [x.args for x in alike])
+            else:
+                answers = [each() for each in alike]
+            results.update(zip(indices, answers, strict=True))
+        return [results[index] for index in range(len(calls))]
+
+    def uploader(self) -> uploads.Uploader:
+        return uploads.Uploader(self.device)
+
+    def place(self, source: Tensor, target: Tensor, pages: Pages | None) -> None:
+        whole_parts.place(self.device, [(source, target, pages)])
+
+    def place_bytes(self, data: Bytes, target: Tensor) -> None:
+        whole_parts.place_bytes(self.device, [(data, target)])
+
+    def spacing(self, part: Tensor, offset: int) -> int:
+        return whole_parts.spacing(self.device, [(part, offset)])[0]
 
     def quantize(self, weights: Tensor, gain: Tensor, hadamard: int) -> tuple[Tensor, Tensor]:
         """Weights are quantised once and then cached, so the host does it."""
@@ -27,14 +60,28 @@ class TritonKernels(LayersByParts):
         return whole.to(self.device), scale.to(self.device)
 
     def checksum(self, parts: Sequence[Tensor], stop: int, bounds: Sequence[int]) -> Sums:
-        return checksum.checksum(self.device, parts, stop, bounds)
+        return whole_parts.checksum(self.device, parts, stop, bounds)
 
     def pack(self, parts: Sequence[Tensor]) -> list[bytes]:
         return fast.pack(self.device, parts)
 
-    def unpack(self, streams: Sequence[bytes | memoryview], parts: Sequence[Tensor]) -> bool:
+    def unpack(self, streams: Sequence[Bytes], parts: Sequence[Tensor]) -> Intact:
         return fast.unpack(self.device, streams, parts)
 
-    def chunks_at_once(self) -> int:
-        """More chunks would use the GPU better, but need more working memory, of which an engine leaves little."""
-        return 32
+    def chunks_at_once(self, channels: int) -> int:
+        return min(max(_SPAN_VALUES // (256 * max(channels, 1)), 1), _SPAN_CHUNKS)
+
+
+# For a method, the function that makes one launch of many calls of it. Those of other objects are given the object too.
+Batched = dict[Any, Callable[[torch.device, Any], list[Any]]]
+_OWN: Batched = {
+    TritonKernels.place: whole_parts.place,
+    TritonKernels.place_bytes: whole_parts.place_bytes,
+    TritonKernels.spacing: whole_parts.spacing,
+}
+_OF_OBJECTS: Batched = {
+    layer.TritonCoder.encode: layer.encode,
+    layer.TritonCoder.decode: layer.decode,
+    layer.TritonCoder.emit: layer.emit,
+    products.TritonProduct.add_scaled: products.add_scaled,
+}

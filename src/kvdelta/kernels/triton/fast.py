@@ -3,16 +3,19 @@
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from kvdelta.kernels import fast
 from kvdelta.kernels.elements import FORMAT_OF
+from kvdelta.kernels.interface import Bytes, Intact
 from kvdelta.kernels.triton.launch import launch
 from kvdelta.kernels.triton.programs import fast as programs
 from kvdelta.kernels.triton.programs.scales import Part
+from kvdelta.kernels.triton.uploads import send
+
+_TEAM = {"LANES": fast.MAX_LANES, "num_warps": 4}  # Whatever a stream has, so that each kernel is compiled once.
 
 
 @functools.cache
@@ -34,7 +37,7 @@ def _by_slot(device: torch.device) -> Tensor:
     return torch.tensor(entries, dtype=torch.int32, device=device)
 
 
-def _describe(part: Tensor, device: torch.device, flags: int, lanes: int, stream_at: int) -> Part:
+def _describe(part: Tensor, device: torch.device, flags: int, lanes: int, stream: Bytes | None = None) -> Part:
     """The table row for a part, with the field offsets of a stream that has these flags. `end` is after the states."""
     fast.check_shape(part)
     if part.device != device or (part.shape[2] > 1 and part.stride(2) != 1):
@@ -42,37 +45,32 @@ def _describe(part: Tensor, device: torch.device, flags: int, lanes: int, stream
     (heads, rows, dim), size, split = part.shape, part.itemsize, fast.split_of(FORMAT_OF[part.dtype])
     offsets = heads * dim * bool(flags & fast.BY_COLUMN), heads * rows * bool(flags & fast.BY_ROW)
     fields = itertools.accumulate((1 + 2 * heads, *offsets, part.numel() * split.low_bytes, 4 * lanes))
-    place = part.data_ptr(), part.stride(0) * size, part.stride(1) * size
-    return Part._make((*place, heads, rows, dim, size, *split, lanes, stream_at, *fields))
-
-
-def _launch(program: Any, described: list[Part], buffer: Tensor, table: Tensor, results: Tensor) -> None:
-    """Always launch with the maximum of lanes, so that each kernel is compiled just once, during the self-test."""
-    arguments = torch.tensor(described, device=buffer.device), buffer, table, results
-    launch(program, buffer.device, (len(described),), *arguments, LANES=fast.MAX_LANES, num_warps=4)
+    place = part, part.stride(0) * size, part.stride(1) * size
+    return Part._make((*place, heads, rows, dim, size, *split, lanes, stream, *fields))
 
 
 def pack(device: torch.device, parts: Sequence[Tensor]) -> list[bytes]:
     """Pack the parts. GPU working memory is a little over the parts' size, plus one copy of the streams."""
     if not parts:
         return []
-    described, used = [], 0
+    described = []
     for part in parts:
-        bare = _describe(part, device, fast.BY_COLUMN | fast.BY_ROW, fast.lanes_for(part.numel()), used)
+        bare = _describe(part, device, fast.BY_COLUMN | fast.BY_ROW, fast.lanes_for(part.numel()))
         described.append(bare._replace(end=bare.end + part.numel() * (bare.size - bare.low_bytes)))
-        used += described[-1].end
-    buffer = torch.empty(used, dtype=torch.uint8, device=device)
-    results = torch.zeros(len(parts), 2, dtype=torch.int32, device=device)
-    _launch(programs.pack, described, buffer, _by_symbol(device), results)
+    sizes = [part.end for part in described]
+    rooms = torch.empty(sum(sizes), dtype=torch.uint8, device=device).split(sizes)
+    described = [part._replace(stream=room) for part, room in zip(described, rooms, strict=True)]
+    table, results = send(device, described, [[0, 0]] * len(parts))
+    launch(programs.pack, device, (len(parts),), table, _by_symbol(device), results, **_TEAM)
 
-    kept = [_kept(part, *result) for part, result in zip(described, results.tolist(), strict=True)]
-    fetched = torch.cat([buffer[start:stop] for _, ranges in kept for start, stop in ranges]).cpu()
-    bodies = fetched.split([sum(stop - start for start, stop in ranges) for _, ranges in kept])
+    kept = [_kept(part, *result) for part, result in zip(described, results.view(-1, 2).tolist(), strict=True)]
+    fetched = torch.cat([piece for _, pieces in kept for piece in pieces]).cpu()
+    bodies = fetched.split([sum(map(len, pieces)) for _, pieces in kept])
     return [bytes([first]) + body.numpy().data for (first, _), body in zip(kept, bodies, strict=True)]
 
 
-def _kept(part: Part, flags: int, units_at: int) -> tuple[int, list[tuple[int, int]]]:
-    """A stream's first byte, and the ranges of the buffer that hold the rest of it."""
+def _kept(part: Part, flags: int, units_at: int) -> tuple[int, list[Tensor]]:
+    """A stream's first byte, and the pieces of its room that hold the rest of it."""
     if units_at:
         first = fast.first_byte(part.lanes, flags)
         ranges = [
@@ -82,28 +80,26 @@ def _kept(part: Part, flags: int, units_at: int) -> tuple[int, list[tuple[int, i
         ]
     else:
         first, ranges = fast.RAW, [(1, 1 + part.heads * part.rows * part.dim * part.size)]
-    return first, [(part.stream_at + start, part.stream_at + stop) for start, stop in ranges]
+    return first, [part.stream[start:stop] for start, stop in ranges]
 
 
-def unpack(device: torch.device, streams: Sequence[bytes | memoryview], parts: Sequence[Tensor]) -> bool:
-    described, used = [], 0
+def unpack(device: torch.device, streams: Sequence[Bytes], parts: Sequence[Tensor]) -> Intact:
+    described = []
     for stream, part in zip(streams, parts, strict=True):
         if not stream:
             return False
         lanes = fast.lanes_of(stream[0])
-        bare = _describe(part, device, stream[0], lanes or fast.MIN_LANES, used)
+        bare = _describe(part, device, stream[0], lanes or fast.MIN_LANES, stream)
         if not (len(stream) == 1 + part.nbytes if stream[0] == fast.RAW else lanes and _fits(stream, bare)):
             return False
         described.append(bare._replace(end=len(stream)))
-        used += len(stream)
     if not parts:
         return True
-    buffer = torch.frombuffer(bytearray().join(streams), dtype=torch.uint8).to(device)
-    intact = torch.zeros(len(parts), dtype=torch.int32, device=device)
-    _launch(programs.unpack, described, buffer, _by_slot(device), intact)
-    return bool(intact.all())
+    table, intact = send(device, described, [[1]])
+    launch(programs.unpack, device, (len(parts),), table, _by_slot(device), intact, **_TEAM)
+    return intact[0]
 
 
-def _fits(stream: bytes | memoryview, bare: Part) -> bool:
+def _fits(stream: Bytes, bare: Part) -> bool:
     """Whether a coded stream holds its states, and no more than two 16-bit units for each element."""
     return bool(0 <= len(stream) - bare.end <= 4 * bare.heads * bare.rows * bare.dim)

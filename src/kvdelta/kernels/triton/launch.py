@@ -23,6 +23,11 @@ def with_dense_rows(x: Tensor) -> Tensor:
     return x if x.stride(1) == 1 else x.contiguous()
 
 
+def aligned(x: Tensor) -> Tensor:
+    """Contiguous, at a multiple of 16 bytes. A tensor that was mapped from a file may lie anywhere."""
+    return x.clone(memory_format=torch.contiguous_format) if x.data_ptr() % 16 else x.contiguous()
+
+
 def launch(program: Any, device: torch.device, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
     """Queue a kernel on the device's current stream, without waiting for it. An empty grid launches nothing."""
     if all(grid):

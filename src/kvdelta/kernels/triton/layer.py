@@ -1,92 +1,177 @@
-"""The Triton `Coder`, which codes one layer of many chunks at once.
+"""The Triton `Coder`. One launch codes all the chunks of any number of layers."""
 
-Decoding goes block by block, since each block is predicted from the earlier ones. Encoding already knows every element,
-and so takes all blocks in one launch.
-"""
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
-from collections.abc import Sequence
-from typing import Any
-
+import numpy as np
 import torch
 from torch import Tensor
 
-from kvdelta.kernels.elements import FORMAT_OF, as_integers
-from kvdelta.kernels.interface import LayerModel, LayerSlice, Observation, Stream
-from kvdelta.kernels.triton.job import Job, lay_out
-from kvdelta.kernels.triton.launch import launch, tiles
-from kvdelta.kernels.triton.programs import layer
-from kvdelta.kernels.triton.streams import Reader, tables_on, write
+from kvdelta.kernels import runs, tables
+from kvdelta.kernels.interface import BLOCK, Intact, LayerModel, LayerSlice, Observation, Stream
+from kvdelta.kernels.triton.launch import aligned, launch, tiles, with_dense_rows
+from kvdelta.kernels.triton.whole_parts import element_fields, rows_of
+from kvdelta.kernels.triton.programs import layer as programs
+from kvdelta.kernels.triton.programs.job import ABSORB, DROP, KEEP, Job, Run
+from kvdelta.kernels.triton.uploads import send
 
-_TILE = 64
+# A launch takes the first of these that has enough lanes. They are few, so that all are compiled at start-up.
+TEAMS = (
+    {"LANES": 32, "TILE": runs.RUN_TOKENS, "num_warps": 1},
+    {"LANES": 128, "TILE": 32, "num_warps": 4},
+    {"LANES": 1024, "TILE": 16, "num_warps": 8},
+)
 
 
-def _over(program: Any, job: Job, blocks: range, *arguments: Any) -> None:
-    tokens = len(job.mean)
-    launch(
-        program, job.mean.device, (tiles(tokens, _TILE), len(blocks)), job, tokens, blocks.start, *arguments, TILE=_TILE
-    )
+@functools.cache
+def _distributions(device: torch.device, tail: int) -> tuple[Tensor, Tensor]:
+    cumulative = tables.cumulative(tail)
+    symbols = torch.stack([torch.repeat_interleave(row.diff()) for row in cumulative])
+    return cumulative.to(device), symbols.to(torch.uint8).to(device)
 
 
-def _put(elements: Tensor, layer_slice: LayerSlice) -> None:
-    parts = elements.split([part.shape[0] * part.shape[2] for part in (layer_slice.keys, layer_slice.values)], 1)
-    for target, part in zip((layer_slice.keys, layer_slice.values), parts, strict=True):
-        as_integers(target).copy_(part.unflatten(1, (len(target), -1)).transpose(0, 1))
+def _team(lanes: int) -> dict[str, int]:
+    return next(team for team in TEAMS if team["LANES"] >= lanes)
+
+
+class _Layer(NamedTuple):
+    """One call's share of a launch."""
+
+    row: tuple[Any, ...]
+    seen: Observation
+    spreads: Tensor  # [chunks, width]
+    mean_stride: int  # From chunk to chunk.
+
+    def run(self, index: int, chunk: int, first: int, last: int) -> Run:
+        return Run(index, first, last - first, chunk * self.mean_stride, self.spreads[chunk], 0, 0, 0, 0)
 
 
 class TritonCoder:
     def __init__(self, model: LayerModel) -> None:
-        self.model, self._blocks = model, range(model.blocks)
-        self._tables = tables_on(model.channels.device, model.tail)
-        self._regression = [part.contiguous() for part in model.regression or ()]
-        self._levels = model.level_weights.contiguous(), model.level_bias.contiguous()
-        self._residual_gain = model.residual_gain.contiguous()
+        self.model, self.device = model, model.channels.device
+        weights, weight_scales = map(aligned, model.regression) if model.regression else (0, 0)
+        cumulative, symbols = _distributions(self.device, model.tail)
+        own = ("channels", "rotation", "level_weights", "level_bias", "residual_gain")
+        self._job = Job._make([0] * len(Job._fields))._replace(
+            blocks=model.blocks,
+            remembered=model.history,
+            regressed=int(bool(model.regression)),
+            weights=weights,
+            weight_scales=weight_scales,
+            cumulative=cumulative,
+            symbols=symbols,
+            **{name: getattr(model, name).contiguous() for name in own},
+        )
 
-    def encode(self, layer_slice: LayerSlice, lanes: int) -> tuple[list[bytes], Observation]:
-        job = lay_out(self.model, layer_slice)
-        self._observe_all(job)
-        self._expect(job, self._blocks)
-        streams = write(job, self._tables, FORMAT_OF[layer_slice.keys.dtype], lanes, layer_slice.bounds)
-        return streams, self._observation(job, layer_slice)
+    def encode(self, layer_slice: LayerSlice, lanes: int, cut: bool = False) -> tuple[list[bytes], Observation]:
+        return encode(self.device, [(self, layer_slice, lanes, cut)])[0]
 
-    def decode(self, layer_slice: LayerSlice, streams: Sequence[Stream | None]) -> tuple[bool, Observation]:
-        job = lay_out(self.model, layer_slice)
-        if not any(streams):
-            self._observe_all(job)
-            return True, self._observation(job, layer_slice)
-        reader = Reader(job, self._tables, FORMAT_OF[layer_slice.keys.dtype], streams)
-        for block in self._blocks:
-            one = range(block, block + 1)
-            self._regress(job, one)
-            self._expect(job, one)
-            reader.read(block)
-            self._observe(job, one)
-        _put(job.elements, layer_slice)
-        seen = self._observation(job, layer_slice)
-        return reader.finished, seen
+    def decode(self, layer_slice: LayerSlice, streams: Sequence[Stream | None]) -> tuple[Intact, Observation]:
+        return decode(self.device, [(self, layer_slice, streams)])[0]
 
     def emit(self, layer_slice: LayerSlice) -> None:
-        job, limits = lay_out(self.model, layer_slice), torch.finfo(layer_slice.keys.dtype)
-        x = job.mean.new_empty(job.elements.shape)
-        _over(layer.emit, job, self._blocks, x)
-        _put(as_integers(x.clamp_(limits.min, limits.max).to(layer_slice.keys.dtype)), layer_slice)
+        emit(self.device, [(self, layer_slice)])
 
-    def _observe_all(self, job: Job) -> None:
-        self._observe(job, self._blocks)
-        # The regression needs the residuals, and the levels need the regression, so observe a second time.
-        if self._regression:
-            self._regress(job, self._blocks)
-            self._observe(job, self._blocks)
+    def reading(self, given: LayerSlice) -> Job:
+        """The fields that say where the layer and its prediction are."""
+        mean = given.mean.contiguous() if given.mean_by_chunk else with_dense_rows(given.mean)
+        return self._job._replace(
+            tokens=given.bounds[-1],
+            unit=given.unit.contiguous(),
+            mean=mean,
+            mean_stride=0 if given.mean_by_chunk else mean.stride(0),
+            cos=given.cos.contiguous(),
+            sin=given.sin.contiguous(),
+            rope_stride=given.cos.shape[1],
+            element=element_fields(given.keys.dtype),
+            key_rows=rows_of(given.keys),
+            value_rows=rows_of(given.values),
+        )
 
-    def _regress(self, job: Job, blocks: range) -> None:
-        if self._regression:
-            _over(layer.regress, job, blocks, *self._regression)
+    def coding(self, given: LayerSlice, blocks_of_cells: int) -> _Layer:
+        tokens, blocks, job = given.bounds[-1], self.model.blocks, self.reading(given)
 
-    def _expect(self, job: Job, blocks: range) -> None:
-        _over(layer.expect, job, blocks, self.model.history, *self._levels)
+        def room(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+            return torch.empty(shape, dtype=dtype, device=self.device)
 
-    def _observe(self, job: Job, blocks: range) -> None:
-        _over(layer.observe, job, blocks, self.model.history, self._residual_gain)
+        keeps = ABSORB if given.absorb else KEEP if given.keeps_residual else DROP
+        residual = given.mean if given.absorb else room(tokens * given.keeps_residual, blocks * BLOCK)
+        history = with_dense_rows(given.history) if given.history.device == self.device else given.history.contiguous()
+        job = job._replace(
+            history=history,
+            history_stride=history.stride(0),
+            keeps=keeps.value,
+            residual=residual,
+            levels=room(blocks, tokens, dtype=torch.int32),
+            whole=room(tokens * job.regressed, blocks * BLOCK, dtype=torch.int8),
+            scales=room(blocks * job.regressed, tokens),
+            shift=room(tokens, BLOCK),
+            cells=room(tokens, blocks_of_cells * BLOCK, dtype=torch.int32),
+        )
+        spreads = with_dense_rows(given.spread).expand(len(given.bounds) - 1, -1)
+        return _Layer(_flat(job), Observation(residual, job.levels), spreads, blocks * BLOCK * given.mean_by_chunk)
 
-    def _observation(self, job: Job, layer_slice: LayerSlice) -> Observation:
-        residual = layer_slice.mean.add_(job.residual) if layer_slice.absorb else job.residual
-        return Observation(residual, job.levels[self.model.history :])
+
+def _flat(job: Job) -> tuple[Any, ...]:
+    return (*job[:-3], *job.element, *job.key_rows, *job.value_rows)
+
+
+def decode(
+    device: torch.device, calls: Sequence[tuple[TritonCoder, LayerSlice, Sequence[Stream | None]]]
+) -> list[tuple[Intact, Observation]]:
+    layers, table = [coder.coding(layer_slice, 1) for coder, layer_slice, _ in calls], []
+    for index, (layer, (_, layer_slice, streams)) in enumerate(zip(layers, calls, strict=True)):
+        for chunk, (stream, tokens) in enumerate(zip(streams, itertools.pairwise(layer_slice.bounds), strict=True)):
+            run = layer.run(index, chunk, *tokens)
+            if stream:
+                run = run._replace(lanes=stream.lanes, stream=stream.data, size=len(stream.data), cut=int(stream.cut))
+            table.append(run)
+    grid = len(table), max(tiles(run.length, runs.RUN_TOKENS) if run.cut else 1 for run in table)
+    *sent, intact = send(device, [layer.row for layer in layers], table, [[1]])
+    launch(programs.decode, device, grid, *sent, intact, **_team(max(run.lanes or 2 * BLOCK for run in table)))
+    return [(intact[0], layer.seen) for layer in layers]
+
+
+def encode(
+    device: torch.device, calls: Sequence[tuple[TritonCoder, LayerSlice, int, bool]]
+) -> list[tuple[list[bytes], Observation]]:
+    layers = [coder.coding(layer_slice, coder.model.blocks) for coder, layer_slice, _, _ in calls]
+    starts = [runs.starts_of(given.bounds, [cut] * (len(given.bounds) - 1)) for _, given, _, cut in calls]
+    table = []
+    for index, (layer, own, (coder, given, lanes, _)) in enumerate(zip(layers, starts, calls, strict=True)):
+        # An element takes a 16-bit word for each of its two or three symbols at most, or else one and its own bytes.
+        room = (6 if given.element.tail else 4) * BLOCK * coder.model.blocks
+        for chunk, firsts in enumerate(own):
+            for first in firsts:
+                run = layer.run(index, chunk, first, min(first + firsts.step, firsts.stop))
+                table.append(run._replace(lanes=lanes, size=4 + 4 * lanes + room * run.length))
+    written, results = _write(device, layers, table), []
+    for layer, own, (*_, cut) in zip(layers, starts, calls, strict=True):
+        streams = list(itertools.islice(written, sum(map(len, own))))
+        results.append((runs.join(streams, own) if cut else streams, layer.seen))
+    return results
+
+
+def _write(device: torch.device, layers: Sequence[_Layer], table: Sequence[Run]) -> Iterator[bytes]:
+    """Each run's stream. The host waits twice: for their sizes, and for their bytes."""
+    sizes = [run.size for run in table]
+    rooms = torch.empty(sum(sizes), dtype=torch.uint8, device=device).split(sizes)
+    table = [run._replace(stream=room) for run, room in zip(table, rooms, strict=True)]
+    sent = send(device, [layer.row for layer in layers], table, [[0] * len(table)])
+    launch(programs.encode, device, (len(table),), *sent, **_team(max(run.lanes for run in table)))
+    streams = [room[start:] for room, start in zip(rooms, sent[2].tolist(), strict=True)]
+    fetched = torch.cat(streams).cpu().numpy()
+    return (stream.tobytes() for stream in np.split(fetched, np.cumsum([len(x) for x in streams[:-1]], dtype=int)))
+
+
+def emit(device: torch.device, calls: Sequence[tuple[TritonCoder, LayerSlice]]) -> list[None]:
+    table = [
+        Run(index, first, last - first, 0, 0, 0, 0, 0, 0)
+        for index, (_, layer_slice) in enumerate(calls)
+        for first, last in itertools.pairwise(layer_slice.bounds)
+    ]
+    sent = send(device, [_flat(coder.reading(layer_slice)) for coder, layer_slice in calls], table)
+    launch(programs.emit, device, (len(table), max(coder.model.blocks for coder, _ in calls)), *sent, TILE=32)
+    return [None] * len(calls)

@@ -15,8 +15,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvdelta.kernels.interface import BLOCK, Activations, Kernels, Product
+from kvdelta.kernels.interface import Intact, Kernels, Product, add_to_chunks, by_chunk
 from kvdelta.kernels.reference.rows import clean
+from kvdelta.kernels.tasks import Task, call
 from kvdelta.predictors.lossy import transform
 from kvdelta.predictors.lossy.base import Quantiser, Target
 from kvdelta.predictors.lossy.transform import GAINS, MIDDLE, QPS, Live, Transform, from_index
@@ -29,6 +30,7 @@ _SCALE_INDICES = 6
 _CHOICES = 16
 _LEVELS_PER_INDEX = 16  # The coder's levels are 256 to an octave.
 _WIDEST = 160  # In indices. A component whose scale is more steps than this may exceed the largest element.
+_RATIOS = from_index(torch.arange(QPS))
 
 
 class _Layout(NamedTuple):
@@ -53,24 +55,9 @@ def _layout(token_bounds: tuple[int, ...], device: torch.device) -> _Layout:
     return _Layout(bounds, *(x.to(device) for x in (*tensors, torch.tensor(counts)[:, None], lowest)))
 
 
-def _by_chunk(x: Tensor, bounds: Sequence[int]) -> list[Tensor]:
-    """Views, [chunks, rows, ...], of the runs of chunks that are equally long. A run takes one operation."""
-    lengths = (last - first for first, last in itertools.pairwise(bounds))
-    runs = [(len(list(run)), length) for length, run in itertools.groupby(lengths)]
-    parts = x.split([chunks * length for chunks, length in runs])
-    return [part.unflatten(0, run) for part, run in zip(parts, runs, strict=True)]
-
-
 def _chunk_sums(x: Tensor, bounds: Sequence[int]) -> Tensor:
     """Of whole numbers, so that their order is free."""
-    return torch.cat([run.sum(1, dtype=torch.int64) for run in _by_chunk(x, bounds)])
-
-
-def _add_to_chunks(x: Tensor, bounds: Sequence[int], rows: Tensor) -> None:
-    """Add each chunk's one row to all of its rows in `x`."""
-    runs = _by_chunk(x, bounds)
-    for run, its_rows in zip(runs, rows.split([len(run) for run in runs]), strict=True):
-        run.add_(its_rows[:, None])
+    return torch.cat([run.sum(1, dtype=torch.int64) for run in by_chunk(x, bounds)])
 
 
 class Adaptive(Transform):
@@ -85,8 +72,7 @@ class Adaptive(Transform):
 
     def __init__(self, kernels: Kernels, profile: Profile | None) -> None:
         super().__init__(kernels, profile)
-        ratios = from_index(torch.arange(QPS))
-        self._ratios, self._inverses = ratios.to(kernels.device), (torch.ones(QPS) / ratios).to(kernels.device)
+        self._ratios, self._inverses = _RATIOS.to(kernels.device), (torch.ones(QPS) / _RATIOS).to(kernels.device)
         self._step_map = functools.cache(self._read_step_map)
         self._expected_sizes = functools.lru_cache(64 * len(self._layers))(self._tabulate_sizes)
         self._finest = min(max(int(layer.scales.max()) for layer in self._layers) - _WIDEST, QPS - 1)
@@ -95,7 +81,7 @@ class Adaptive(Transform):
         """Rows of low rank cannot use every rate, and then take fewer bits."""
         return max(super().qp_for(bits), self._finest)
 
-    def encode(self, target: Target, residual: Tensor) -> list[bytes]:
+    def encode(self, target: Target, residual: Tensor) -> Task[list[bytes]]:
         live, layout = self._live(target.layer, target.qp), _layout(tuple(target.bounds), residual.device)
         steps = torch.full_like(layout.lowest, USUAL)
         if step_map := self._step_map(target.layer):
@@ -103,19 +89,21 @@ class Adaptive(Transform):
         indices = layout.lowest + STEP_INDICES * steps
         elements = self._quantize(live.analysis(residual) * live.inverse, indices, layout, target.bounds)
         whole = transform.whole_numbers(elements)
-        scales, gains = self._fit_scales(target, whole, layout)
-        notes = (steps * _CHOICES + scales).to(torch.uint8).cpu().numpy()
+        scales, gains = self._fit_scales(target, (yield from transform.block_sizes(whole)) * 4096, layout)
+        steps = steps.cpu()
+        notes = (steps * _CHOICES + scales).to(torch.uint8).numpy()
         sides = [notes[first:last].tobytes() for first, last in itertools.pairwise(layout.bounds)]
-        streams = transform.write(live, elements, gains, layout.bounds, sides, _levels(scales))
-        self._restore(live, whole, indices, layout, target)
+        streams = yield from transform.write(live, elements, gains, layout.bounds, sides, _levels(scales))
+        yield from self._restore(live, whole, steps, target)
         return streams
 
-    def decode(self, target: Target, streams: Sequence[bytes | memoryview]) -> None:
-        live, layout = self._checked(target), _layout(tuple(target.bounds), target.mean.device)
+    def decode(self, target: Target, streams: Sequence[bytes | memoryview]) -> Task[Intact]:
+        live, layout = self._checked(target), _layout(tuple(target.bounds), torch.device("cpu"))
         sizes = [last - first for first, last in itertools.pairwise(layout.bounds)]
         gains, notes, coded = transform.split(live, target, streams, sizes)
-        whole = transform.read(live, target, coded, gains, layout.bounds, _levels(notes & (_CHOICES - 1)))
-        self._restore(live, whole, layout.lowest + STEP_INDICES * (notes >> 4), layout, target)
+        intact, whole = yield from transform.read(live, target, coded, gains, layout.bounds, _levels(notes % _CHOICES))
+        yield from self._restore(live, whole, notes // _CHOICES, target)
+        return intact
 
     def _quantize(self, components: Tensor, indices: Tensor, layout: _Layout, bounds: Sequence[int]) -> Tensor:
         """Every row's elements. `components` are the tokens', in the chunk's steps, and `indices` the rows' steps."""
@@ -124,16 +112,15 @@ class Adaptive(Transform):
         elements = components.new_empty(len(indices), components.shape[1], dtype=torch.bfloat16)
         elements[layout.means] = self.quantize(means * inverses[layout.means])
         restored = transform.whole_numbers(elements[layout.means]) * self._ratios[indices[layout.means]][:, None]
-        _add_to_chunks(components, bounds, restored * -1.0)
+        add_to_chunks(components, bounds, restored * -1.0)
         elements[layout.tokens] = self.quantize(components * inverses[layout.tokens])
         return elements
 
-    def _fit_scales(self, target: Target, whole: Tensor, layout: _Layout) -> tuple[Tensor, Tensor]:
+    def _fit_scales(self, target: Target, sizes: Tensor, layout: _Layout) -> tuple[Tensor, Tensor]:
         """Each row's scale, and then each chunk's gain for each block: those that expect the sizes that they have."""
         thresholds, expected = self._expected_sizes(target.layer, target.qp)
-        sizes = whole.abs().unflatten(1, (-1, BLOCK)).sum(2).long() * 4096
         scales = (thresholds < sizes.sum(1, keepdim=True)).sum(1)
-        counts = _chunk_sums(scales[:, None] == torch.arange(_CHOICES, device=scales.device), layout.bounds)
+        counts = _chunk_sums(scales[:, None] == torch.arange(_CHOICES), layout.bounds)
         by_gain = (expected * counts[:, None, :, None]).sum(2)
         return scales, (by_gain < _chunk_sums(sizes, layout.bounds)[:, None]).sum(1).clamp(max=GAINS - 1)
 
@@ -144,9 +131,9 @@ class Adaptive(Transform):
         def raised_by(indices: Tensor) -> Tensor:
             return self._sizes[(scales + indices[:, None, None]).clamp(0, QPS - 1)].sum(2)
 
-        rows = _SCALE_INDICES * (torch.arange(_CHOICES, device=scales.device) - USUAL)
-        both = 2 * torch.arange(GAINS, device=scales.device)[:, None] - GAINS + rows
-        table = raised_by(torch.arange(-MIDDLE, MIDDLE, device=scales.device))
+        rows = _SCALE_INDICES * (torch.arange(_CHOICES) - USUAL)
+        both = 2 * torch.arange(GAINS)[:, None] - GAINS + rows
+        table = raised_by(torch.arange(-MIDDLE, MIDDLE))
         return raised_by(rows[1:] - _SCALE_INDICES // 2).sum(1), table[both + MIDDLE]
 
     def _read_step_map(self, layer: int) -> Product | None:
@@ -155,15 +142,10 @@ class Adaptive(Transform):
         width = len(self._layers[layer].scales)
         return self._kernels.product(read_matrix(tensors, tensors, width, 1, 1)) if "weights" in tensors else None
 
-    def _restore(self, live: Live, whole: Tensor, indices: Tensor, layout: _Layout, target: Target) -> None:
-        rows = live.synthesis.prepare(whole)
-        scale = rows.scale * (self._ratios[indices] * live.step)
-
-        def select(which: Tensor) -> Activations:
-            return Activations(rows.whole.index_select(0, which), scale.index_select(0, which))
-
-        _add_to_chunks(target.mean, target.bounds, live.synthesis.multiply(select(layout.means)))
-        live.synthesis.multiply(select(layout.tokens), target.mean)
+    def _restore(self, live: Live, whole: Tensor, steps: Tensor, target: Target) -> Task[None]:
+        """`steps` are the rows' choices, on the host."""
+        sizes = _RATIOS[_layout(tuple(target.bounds), steps.device).lowest + STEP_INDICES * steps] * live.step
+        return call(live.synthesis.add_scaled, whole, sizes, target.mean, target.bounds, True)
 
 
 def _levels(scales: Tensor) -> Tensor:

@@ -8,7 +8,8 @@ from typing import ClassVar
 from torch import Tensor
 
 from kvdelta.cache import Shape
-from kvdelta.kernels.interface import Kernels
+from kvdelta.kernels.interface import Intact, Kernels
+from kvdelta.kernels.tasks import Task
 from kvdelta.profiles.profile import Profile
 
 
@@ -50,8 +51,8 @@ class Quantiser(ABC):
         return qp
 
     @abstractmethod
-    def encode(self, target: Target, residual: Tensor) -> list[bytes]:
+    def encode(self, target: Target, residual: Tensor) -> Task[list[bytes]]:
         """One stream per chunk."""
 
     @abstractmethod
-    def decode(self, target: Target, streams: Sequence[bytes | memoryview]) -> None: ...
+    def decode(self, target: Target, streams: Sequence[bytes | memoryview]) -> Task[Intact]: ...

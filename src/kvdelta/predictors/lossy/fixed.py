@@ -21,6 +21,8 @@ from kvdelta.kernels import codes
 from kvdelta.kernels.codes import Planes
 from kvdelta.kernels.interface import Activations, Kernels, Matrix, Product
 from kvdelta.kernels.reference.rows import clean, divide
+from kvdelta.kernels.interface import Intact
+from kvdelta.kernels.tasks import Task, done
 from kvdelta.predictors.lossy.base import Quantiser, Target
 from kvdelta.predictors.lossy.transform import QPS, from_index, to_index
 from kvdelta.profiles.parts import read_matrix
@@ -105,7 +107,7 @@ class Fixed(Quantiser):
         """The finest that keeps to the rate."""
         return bisect.bisect_left(range(QPS - 1), -bits, 1, key=lambda qp: -self._rate(qp))
 
-    def encode(self, target: Target, residual: Tensor) -> list[bytes]:
+    def encode(self, target: Target, residual: Tensor) -> Task[list[bytes]]:
         counts, parts = _counts(target), []
         for half in self.halves(target.layer, target.qp):
             x = clean(residual.index_select(1, half.places))
@@ -119,11 +121,12 @@ class Fixed(Quantiser):
         rows = torch.cat([keys, values, key_scales, value_scales], 1)
         self._restore(target, means, rows)
         pairs = zip(means.cpu().numpy(), np.split(rows.cpu().numpy(), target.bounds[1:-1]), strict=True)
-        return [mean.tobytes() + its_rows.tobytes() for mean, its_rows in pairs]
+        return done([mean.tobytes() + its_rows.tobytes() for mean, its_rows in pairs])
 
-    def decode(self, target: Target, streams: Sequence[bytes | memoryview]) -> None:
+    def decode(self, target: Target, streams: Sequence[bytes | memoryview]) -> Task[Intact]:
         layout = self.checked_layout(target.layer, target.qp, streams, target.bounds)
         self._restore(target, *(part.to(target.mean.device) for part in layout.read(streams)))
+        return done(True)
 
     def checked_layout(
         self, index: int, qp: int, streams: Sequence[bytes | memoryview], bounds: Sequence[int]

@@ -18,8 +18,8 @@ from kvdelta.format.frame import damaged
 from kvdelta.kernels.interface import (
     BLOCK,
     MAX_LANES,
-    Activations,
     Coder,
+    Intact,
     Kernels,
     LayerSlice,
     Matrix,
@@ -27,8 +27,9 @@ from kvdelta.kernels.interface import (
     Stream,
 )
 from kvdelta.kernels.reference.rows import clean
+from kvdelta.kernels.tasks import Task, call
 from kvdelta.predictors.lossy.base import Quantiser, Target
-from kvdelta.predictors.span import lanes_for
+from kvdelta.predictors.span import constant, lanes_for
 from kvdelta.profiles.parts import independent_model, read_matrix
 from kvdelta.profiles.profile import Profile, Tensors, malformed
 
@@ -59,22 +60,23 @@ class _Layer(NamedTuple):
 
 
 class Live(NamedTuple):
-    """A layer's first components: those that are worth coding at one qp."""
+    """A layer's first components: those that are worth coding at one qp. Its tensors are on the host."""
 
     analysis: Product
     synthesis: Product
     coder: Coder
     scales: Tensor  # int32 [blocks, BLOCK]
     expected: Tensor  # int64 [gains, blocks]: the sum of a token's sizes in a block, in 4096ths.
-    inverse: Tensor
-    step: Tensor
+    inverse: float
+    step: float
 
 
 def read_layer(tensors: Tensors, width: int) -> _Layer:
     matrices = (
         read_matrix(tensors.under(name), tensors.under(name), width, width, 1) for name in ("analysis", "synthesis")
     )
-    return _Layer(next(matrices), next(matrices), tensors.get("scales", width, dtype=torch.int32).clamp(-1024, 1024))
+    scales = tensors.get("scales", width, dtype=torch.int32).cpu().clamp(-1024, 1024)
+    return _Layer(next(matrices), next(matrices), scales)
 
 
 class Transform(Quantiser):
@@ -96,7 +98,7 @@ class Transform(Quantiser):
         tensors, self._kernels, self._tail = profile.tensors(kernels.device), kernels, profile.info.tail
         self._tensors = tensors
         self._rates: list[float] = tensors.get(self.rates_name, QPS).tolist()
-        self._sizes = tensors.get("sizes", QPS, dtype=torch.int32).long()
+        self._sizes = tensors.get("sizes", QPS, dtype=torch.int32).cpu().long()
         if not all(math.isfinite(rate) and rate > 0 for rate in self._rates):
             raise malformed("its rates are impossible")
         self._layers = [
@@ -114,22 +116,24 @@ class Transform(Quantiser):
         first = self.qp_for(wanted)
         return min(max(self.qp_for(self._rates[qp] * wanted / reached), first - _REACH), first + _REACH)
 
-    def encode(self, target: Target, residual: Tensor) -> list[bytes]:
+    def encode(self, target: Target, residual: Tensor) -> Task[list[bytes]]:
         live = self._live(target.layer, target.qp)
         elements = self.quantize(live.analysis(residual) * live.inverse)
         whole = whole_numbers(elements)
-        running = torch.nn.functional.pad(whole.abs().unflatten(1, (-1, BLOCK)).sum(2).long().cumsum(0), (0, 0, 1, 0))
-        bounds = torch.tensor(target.bounds, device=elements.device)
+        running = torch.nn.functional.pad((yield from block_sizes(whole)).cumsum(0), (0, 0, 1, 0))
+        bounds = torch.tensor(target.bounds)
         seen = running[bounds].diff(dim=0) * 4096 // bounds.diff()[:, None]
         gains = (live.expected < seen[:, None]).sum(1).clamp(max=GAINS - 1)
-        streams = write(live, elements, gains, target.bounds, [b""] * len(gains))
-        _restore(live, whole, target.mean)
+        streams = yield from write(live, elements, gains, target.bounds, [b""] * len(gains))
+        yield from _restore(live, whole, target)
         return streams
 
-    def decode(self, target: Target, streams: Sequence[bytes | memoryview]) -> None:
+    def decode(self, target: Target, streams: Sequence[bytes | memoryview]) -> Task[Intact]:
         live = self._checked(target)
         gains, _, coded = split(live, target, streams, [0] * len(streams))
-        _restore(live, read(live, target, coded, gains, target.bounds), target.mean)
+        intact, whole = yield from read(live, target, coded, gains, target.bounds)
+        yield from _restore(live, whole, target)
+        return intact
 
     def _checked(self, target: Target) -> Live:
         if not 0 < target.qp < QPS:
@@ -139,21 +143,21 @@ class Transform(Quantiser):
     def _prepare(self, index: int, qp: int) -> Live:
         scales = (self._layers[index].scales - qp + MIDDLE).view(-1, BLOCK)
         blocks = max(int((scales[:, 0] > self.dropped).sum()), 1)
-        raised = _raised(scales[:blocks], torch.arange(GAINS, device=scales.device)[:, None])
+        raised = _raised(scales[:blocks], torch.arange(GAINS)[:, None])
         step = from_index(torch.tensor(qp))
         return Live(
             *self._products(index, blocks),
             scales[:blocks],
             self._sizes[raised].sum(2),
-            (torch.ones_like(step) / step).to(scales.device),
-            step.to(scales.device),
+            float(torch.ones_like(step) / step),
+            float(step),
         )
 
     def _narrow(self, index: int, blocks: int) -> tuple[Product, Product, Coder]:
-        (analysis, synthesis, scales), count = self._layers[index], blocks * BLOCK
+        (analysis, synthesis, _), count = self._layers[index], blocks * BLOCK
         rows = {name: getattr(analysis, name)[:count] for name in ("weights", "scale", "bias")}
         columns = {name: getattr(synthesis, name)[..., :count].contiguous() for name in ("weights", "centre", "gain")}
-        order = torch.arange(count, dtype=torch.int32, device=scales.device)
+        order = torch.arange(count, dtype=torch.int32, device=self._kernels.device)
         level_weights = order.new_zeros(blocks, self.scaled_rows + blocks)
         level_weights[:, : int(self.scaled_rows)] = 4096
         model = independent_model(order, torch.full_like(order[::BLOCK], -1), self._tail, level_weights)
@@ -164,12 +168,17 @@ class Transform(Quantiser):
         )
 
 
+def block_sizes(whole: Tensor) -> Task[Tensor]:
+    """int64 [rows, blocks], on the host: the sums of the whole numbers' sizes."""
+    return call(whole.abs().unflatten(1, (-1, BLOCK)).sum(2).long().cpu)
+
+
 def write(
     live: Live, elements: Tensor, gains: Tensor, bounds: Sequence[int], sides: list[bytes], levels: Tensor | None = None
-) -> list[bytes]:
+) -> Task[list[bytes]]:
     """Each chunk's stream: its lanes, its gains, its side information and its coded elements."""
     lanes = lanes_for(elements.shape[1] // 2)
-    streams, _ = live.coder.encode(_layer_slice(live, elements, gains, bounds, levels), lanes)
+    streams, _ = yield from call(live.coder.encode, _layer_slice(live, elements, gains, bounds, levels), lanes, False)
     parts = zip(gains.tolist(), sides, streams, strict=True)
     return [bytes([lanes // BLOCK, *its_gains]) + side + stream for its_gains, side, stream in parts]
 
@@ -183,7 +192,7 @@ def split(
     if any(len(s) < side + size or not 0 < s[0] * BLOCK <= MAX_LANES or max(s[1:side]) >= GAINS for s, size in pairs):
         raise damaged(f"a stream of layer {target.layer} is malformed")
     gains, sides = (
-        torch.from_numpy(np.frombuffer(b"".join(pieces), np.uint8).astype(np.int64)).to(target.mean.device)
+        torch.from_numpy(np.frombuffer(b"".join(pieces), np.uint8).astype(np.int64))
         for pieces in ([s[1:side] for s in streams], [s[side : side + size] for s, size in pairs])
     )
     return gains.view(len(streams), -1), sides, [Stream(s[0] * BLOCK, s[side + size :]) for s, size in pairs]
@@ -191,13 +200,11 @@ def split(
 
 def read(
     live: Live, target: Target, coded: list[Stream], gains: Tensor, bounds: Sequence[int], levels: Tensor | None = None
-) -> Tensor:
-    """The whole numbers."""
+) -> Task[tuple[Intact, Tensor]]:
+    """Whether the streams were sound, and the whole numbers."""
     elements = target.mean.new_empty(bounds[-1], live.scales.numel(), dtype=torch.bfloat16)
-    intact, seen = live.coder.decode(_layer_slice(live, elements, gains, bounds, levels), coded)
-    if not intact:
-        raise damaged(f"layer {target.layer} does not decode")
-    return seen.residual
+    intact, seen = yield from call(live.coder.decode, _layer_slice(live, elements, gains, bounds, levels), coded)
+    return intact, seen.residual
 
 
 def _raised(scales: Tensor, gains: Tensor) -> Tensor:
@@ -209,14 +216,13 @@ def _layer_slice(
 ) -> LayerSlice:
     tokens, count = elements.shape
     spread = from_index(_raised(live.scales, gains)).square().flatten(1)
-    mean = spread.new_full((1, count), _OFFSET).expand(tokens, -1)
+    mean = constant(_OFFSET, (count,), elements.device).expand(tokens, -1)
     none = mean[:, :0]
     keys, values = elements[None].chunk(2, 2)
-    return LayerSlice(
-        keys, values, mean[0], mean, spread, none, none, none.T.int() if levels is None else levels, bounds
-    )
+    levels = torch.empty(0, tokens, dtype=torch.int32) if levels is None else levels
+    return LayerSlice(keys, values, mean[0], mean, spread, none, none, levels, bounds)
 
 
-def _restore(live: Live, whole: Tensor, mean: Tensor) -> None:
-    rows = live.synthesis.prepare(whole)
-    live.synthesis.multiply(Activations(rows.whole, rows.scale * live.step), mean)
+def _restore(live: Live, whole: Tensor, target: Target) -> Task[None]:
+    steps = torch.full((len(whole),), live.step, dtype=torch.float32)
+    return call(live.synthesis.add_scaled, whole, steps, target.mean, target.bounds, False)

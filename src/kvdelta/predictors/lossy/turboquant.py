@@ -19,6 +19,8 @@ from kvdelta.format.frame import damaged
 from kvdelta.kernels.interface import Kernels
 from kvdelta.kernels.reference import rows
 from kvdelta.kernels.reference.rows import clean, divide, exact_product
+from kvdelta.kernels.interface import Intact
+from kvdelta.kernels.tasks import Task, done
 from kvdelta.predictors.lossy.base import Quantiser, Target
 from kvdelta.profiles.profile import Profile
 
@@ -107,7 +109,7 @@ class TurboQuant(Quantiser):
     def qp_for(self, bits: float) -> int:
         return int(bits)
 
-    def encode(self, target: Target, residual: Tensor) -> list[bytes]:
+    def encode(self, target: Target, residual: Tensor) -> Task[list[bytes]]:
         streams = [b""] * (len(target.bounds) - 1)
         for chunk, tokens, columns, width, bits in _parts(target):
             x = residual[tokens][:, columns].flatten(0, 1)
@@ -117,9 +119,9 @@ class TurboQuant(Quantiser):
             )
             streams[chunk] += b"".join(array.tobytes() for array in (sizes.view(torch.int16).numpy(), *planes))
             _add(target.mean[tokens], columns, restore(codes, sizes, bits))
-        return streams
+        return done(streams)
 
-    def decode(self, target: Target, streams: Sequence[bytes | memoryview]) -> None:
+    def decode(self, target: Target, streams: Sequence[bytes | memoryview]) -> Task[Intact]:
         if not 1 <= target.qp <= _MOST_BITS:
             raise damaged("a chunk's bits are impossible")
         left = [np.frombuffer(stream, np.uint8) for stream in streams]
@@ -136,6 +138,7 @@ class TurboQuant(Quantiser):
             _add(target.mean[tokens], columns, restore(torch.from_numpy(codes).long(), row_sizes, bits))
         if any(map(len, left)):
             raise damaged(f"a stream of layer {target.layer} is too long")
+        return done(True)
 
 
 class TurboQuantProd(TurboQuant):

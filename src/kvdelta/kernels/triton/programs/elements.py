@@ -9,7 +9,7 @@ import triton.language as tl
 
 from kvdelta.kernels import tables
 from kvdelta.kernels.triton.programs import rans
-from kvdelta.kernels.triton.programs.rows import clamp, clean, float_bits, nearest
+from kvdelta.kernels.triton.programs.rows import clamp, clean, float_bits, nearest, small
 
 _CELLS, _SLOT_BITS = tl.constexpr(tables.CELLS), tl.constexpr(tables.SLOT_BITS)
 _SLOTS = tl.constexpr(1 << tables.SLOT_BITS)
@@ -18,7 +18,7 @@ _SLOTS = tl.constexpr(1 << tables.SLOT_BITS)
 @triton.jit
 def element_format(fields):
     """Mantissa bits, tail bits, the sign's bit above the tail, and the finest place."""
-    return tl.load(fields), tl.load(fields + 1), tl.load(fields + 2), tl.load(fields + 3)
+    return small(fields, 0), small(fields, 1), small(fields, 2), small(fields, 3)
 
 
 @triton.jit
@@ -48,6 +48,32 @@ def value(element, elements):
         sign, significand, place = _split(element, elements)
         x = significand.to(tl.float32) * _two_to(place) * (1 - 2 * sign).to(tl.float32)
     return x
+
+
+@triton.jit
+def _largest(element):
+    """The bits of the largest finite size. e4m3 has no infinities, and only one size that is not a number."""
+    mantissa, _, sign_bit, _ = element
+    return (1 << sign_bit) - 1 - tl.where(sign_bit - mantissa == 4, 1, 1 << mantissa)
+
+
+@triton.jit
+def finite_value(element, elements):
+    """0 for an infinity or a NaN, which `value` takes for a large number."""
+    _, tail, sign_bit, _ = element
+    return tl.where(elements >> tail & (1 << sign_bit) - 1 <= _largest(element), value(element, elements), 0.0)
+
+
+@triton.jit
+def rounded(element, x):
+    """The nearest finite elements to values that are `clean`, ties to even."""
+    mantissa, tail, sign_bit, finest = element
+    elements = float_bits(x)
+    if tail == 0:
+        place = tl.maximum((elements >> 23 & 255) - 127 - mantissa, finest)
+        size = tl.where(x == 0.0, 0, nearest(tl.abs(x) * _two_to(-tl.maximum(place, -100))) + (place - finest << mantissa))
+        elements = tl.minimum(size, _largest(element)) | (elements >> 31 & 1) << sign_bit
+    return elements
 
 
 @triton.jit
@@ -90,12 +116,12 @@ def _top_bits(bits, dropped, coded):
 
 
 @triton.jit
-def write(element, tables, grid, elements, active, state, stream, at):
+def write(job, grid, elements, active, state, stream, at):
     """Encode one step, last symbol first. Returns the new state and position, and which elements must escape."""
-    mantissa, tail, _, _ = element
+    mantissa, tail, _, _ = job.element
     exponent, origin, table = _unpack(grid)
-    cumulative = tables.cumulative + table * 256
-    sign, significand, place = _split(element, elements)
+    cumulative = job.cumulative + table * 256
+    sign, significand, place = _split(job.element, elements)
     wanted = place - exponent + 16
     shift = clamp(wanted, 0, 30 - mantissa)
     position = significand << shift
@@ -113,12 +139,12 @@ def write(element, tables, grid, elements, active, state, stream, at):
 
 
 @triton.jit
-def read(element, tables, grid, active, state, stream, at, end):
+def read(job, grid, active, state, stream, at, end):
     """Decode one step. Returns the new state and position, the elements, and which of them escaped."""
-    mantissa, tail, sign_bit, finest = element
+    mantissa, tail, sign_bit, finest = job.element
     exponent, origin, table = _unpack(grid)
-    cumulative = tables.cumulative + table * 256
-    symbol = tl.load(tables.symbols + (table << _SLOT_BITS) + rans.peek(state, _SLOT_BITS)).to(tl.int32)
+    cumulative = job.cumulative + table * 256
+    symbol = tl.load(job.symbols + (table << _SLOT_BITS) + rans.peek(state, _SLOT_BITS)).to(tl.int32)
     escaped = active & (symbol == _CELLS)
     coded = active & ~escaped
     cell = origin + symbol

@@ -1,122 +1,148 @@
-"""The kernels that predict a layer's blocks and take their residuals and levels.
+"""The kernels that code whole layers. A program has one stream to itself, and loops over its blocks.
 
-Each program instance handles TILE tokens of one block. Blocks are counted from `first_block`.
+It predicts and observes a block in tiles of tokens, and reads or writes it token after token, with a channel to each
+lane. The two kinds of work give threads different elements, so they meet in scratch memory, with a barrier between.
 """
 
 import triton
 import triton.language as tl
 
-from kvdelta.kernels.triton.programs import elements
-from kvdelta.kernels.triton.programs.products import activation_gain, longest_group
-from kvdelta.kernels.triton.programs.rows import clamp, clean, float_bits, nearest, peak
+from kvdelta.kernels import runs as cutting
+from kvdelta.kernels.triton.programs import blocks, elements, rans
+from kvdelta.kernels.triton.programs.job import job_of, own_run
+from kvdelta.kernels.triton.programs.parts import load_elements, store_elements
+from kvdelta.kernels.triton.programs.rows import clean, load_bytes, store_bytes
+
+_RUN_TOKENS = tl.constexpr(cutting.RUN_TOKENS)
 
 
 @triton.jit
-def _tile(job, tokens, first_block, TILE: tl.constexpr):
-    """Tokens beyond the end repeat the last, so that only stores need a mask."""
-    block, token = first_block + tl.program_id(1), tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
-    live, token, column = token < tokens, tl.minimum(token, tokens - 1), block * 32 + tl.arange(0, 32)[None, :]
-    return block, token, live, column, token[:, None] * job.width + column
+def _own_part_of(run):
+    """This program's first token and its end, and where its stream starts and ends. A malformed stream is empty."""
+    first, stop, start, end = run.first, run.first + run.length, 0 * run.size, run.size
+    if run.cut != 0:
+        index, ends = tl.program_id(1), 4 * tl.cdiv(run.length, _RUN_TOKENS)
+        first += index * _RUN_TOKENS
+        listed = (first < stop) & (ends <= run.size)
+        start = tl.where(index == 0, ends, load_bytes(run.stream + 4 * index - 4, 4, listed & (index > 0)))
+        end = load_bytes(run.stream + 4 * index, 4, listed)
+        ends_well = tl.where(first + _RUN_TOKENS < stop, end <= run.size, end == run.size)
+        sound = (ends <= start) & (start <= end) & ends_well
+        stop, start, end = tl.minimum(stop, first + _RUN_TOKENS), tl.where(sound, start, 0), tl.where(sound, end, 0)
+    elif tl.program_id(1) != 0:
+        stop = first
+    return first, stop, start, end
 
 
-@triton.jit
-def _swap_halves(x):
-    first, second = tl.split(tl.permute(tl.reshape(x, (x.shape[0], 2, 16)), (0, 2, 1)))
-    return tl.reshape(tl.permute(tl.join(second, first), (0, 2, 1)), (x.shape[0], 32))
+@triton.jit(do_not_specialize_on_alignment=["jobs", "runs", "intact"])
+def decode(jobs, runs, intact, LANES: tl.constexpr, TILE: tl.constexpr):
+    """Clears `intact` if a stream does not end as a sound one does. A run with no stream is only observed."""
+    run = own_run(runs)
+    job = job_of(jobs, run)
+    first, stop, start, end = _own_part_of(run)
+    if first >= stop:
+        return
+    lane, size, stream = tl.arange(0, LANES), job.key_rows.size, run.stream
+    escapes = load_bytes(stream + start, 4, (run.lanes > 0) & (start + 4 <= end))
+    fits = (escapes >= 0) & (escapes.to(tl.int64) * size + 4 + 4 * run.lanes <= end - start)
+    escape_at, escape_end = start + 4, start + 4 + tl.where(fits, escapes, 0) * size
+    state = load_bytes(stream + escape_end + 4 * lane, 4, lane < tl.where(fits, run.lanes, 0))
+    state = state.to(tl.uint32, bitcast=True)
+    state, at = tl.where(lane < run.lanes, state, rans.LOWEST_STATE), escape_end + 4 * run.lanes
+
+    for block in range(job.blocks):
+        for low in range(first, stop, TILE):
+            tile = blocks.tile_at(block, low, stop, TILE)
+            shift = blocks.regress(job, tile)
+            tl.store(job.shift + tile.within, shift, tile.live[:, None])
+            if run.lanes > 0:
+                tl.store(job.cells + tile.within, blocks.expect(job, run.spread, tile, shift), tile.live[:, None])
+            else:
+                known, is_real = blocks.addresses(job, tile)
+                tl.store(job.cells + tile.within, load_elements(job.key_rows, known, is_real), tile.live[:, None])
+        tl.debug_barrier()
+
+        if run.lanes > 0:
+            used = (lane < run.lanes) & (tl.load(job.channels + block * 32 + lane % 32) >= 0)
+            for step in range(32 * first, 32 * stop, run.lanes):
+                cell, active = job.cells + step + lane, used & (step + lane < 32 * stop)
+                state, at, mine, escaped = elements.read(job, tl.load(cell, active, 0), active, state, stream, at, end)
+                if tl.max(escaped.to(tl.int32), 0) != 0:
+                    whole, escape_at = rans.take(escaped, stream, escape_at, escape_end, size)
+                    mine = tl.where(escaped, whole, mine)
+                tl.store(cell, mine, active)
+            tl.debug_barrier()
+
+        for low in range(first, stop, TILE):
+            tile = blocks.tile_at(block, low, stop, TILE)
+            places, real = blocks.addresses(job, tile)
+            stored = tl.load(job.cells + tile.within, real, 0)
+            if run.lanes > 0:
+                store_elements(job.key_rows, places, stored, real & tile.live[:, None])
+            blocks.observe(job, run.spread, tile, tl.load(job.shift + tile.within), stored, real)
+        tl.debug_barrier()
+
+    unfinished = tl.max((state != rans.LOWEST_STATE).to(tl.int32), 0)
+    if (run.lanes > 0) & ((unfinished != 0) | (at != end) | (escape_at != escape_end)):
+        tl.store(intact, 0)
 
 
-@triton.jit
-def _rope(job, token, rotation):
-    at = token[:, None] * job.rope_columns + rotation + tl.arange(0, 32)[None, :] % 16
-    return tl.load(job.cos + at), tl.load(job.sin + at)
+@triton.jit(do_not_specialize_on_alignment=["jobs", "runs", "starts"])
+def encode(jobs, runs, starts, LANES: tl.constexpr, TILE: tl.constexpr):
+    """Predict every block, and then write the stream, last step first. It fills its room from the end to its start."""
+    run = own_run(runs)
+    job = job_of(jobs, run)
+    first, stop, count = run.first, run.first + run.length, 32 * run.length
+    cells = job.cells + first.to(tl.int64) * (32 * job.blocks)  # [blocks, count]
+    for block in range(job.blocks):
+        for low in range(first, stop, TILE):
+            tile = blocks.tile_at(block, low, stop, TILE)
+            shift = blocks.regress(job, tile)
+            grids = blocks.expect(job, run.spread, tile, shift)
+            tl.store(cells + block * count - 32 * first + tile.within, grids, tile.live[:, None])
+            places, real = blocks.addresses(job, tile)
+            blocks.observe(job, run.spread, tile, shift, load_elements(job.key_rows, places, real), real)
+        tl.debug_barrier()
+
+    job = job_of(jobs, run)  # Loaded again, so that no field takes a register during the half that does not use it.
+    lane, size, steps = tl.arange(0, LANES), job.key_rows.size, tl.cdiv(count, run.lanes)
+    state, at, escape_at = tl.full((LANES,), rans.LOWEST_STATE, tl.uint32), run.size, job.blocks * count
+    for left in range(job.blocks):
+        block = job.blocks - 1 - left
+        channel = tl.load(job.channels + block * 32 + lane % 32)
+        column, stride = blocks.channel_places(job, channel)
+        for done in range(steps):
+            index = (steps - 1 - done) * run.lanes + lane
+            active = (lane < run.lanes) & (index < count) & (channel >= 0)
+            mine = load_elements(job.key_rows, column + (first + index // 32) * stride, active)
+            grid = tl.load(cells + block * count + index, active, 0)
+            state, at, escaped = elements.write(job, grid, mine, active, state, run.stream, at)
+            escaping = tl.sum(escaped.to(tl.int32), 0)
+            if escaping != 0:  # They wait where the grids were that have been used.
+                escape_at -= escaping
+                tl.store(cells + escape_at + tl.cumsum(escaped.to(tl.int32), 0) - 1, mine, escaped)
+    tl.debug_barrier()
+
+    escapes, at = job.blocks * count - escape_at, at - 4 * run.lanes
+    store_bytes(run.stream + at + 4 * lane, 4, state, lane < run.lanes)
+    at -= escapes * size
+    for low in range(0, escapes, LANES):
+        waiting = low + lane < escapes
+        store_bytes(run.stream + at + (low + lane) * size, size, tl.load(cells + escape_at + low + lane, waiting), waiting)
+    store_bytes(run.stream + at - 4, 4, escapes, True)
+    tl.store(starts + tl.program_id(0), at - 4)
 
 
-@triton.jit
-def _rotate(x, cos, sin):
-    along, across = x * cos, _swap_halves(x) * sin
-    return tl.where(tl.arange(0, 32)[None, :] < 16, along - across, along + across)
-
-
-@triton.jit
-def _spread(job, token, column):
-    return tl.load(job.spread + tl.load(job.chunk_of + token)[:, None] * job.width + column)
-
-
-@triton.jit(do_not_specialize=["tokens", "first_block"])
-def regress(job, tokens, first_block, weights, scales, TILE: tl.constexpr):
-    block, token, live, _, at = _tile(job, tokens, first_block, TILE)
-    lane = tl.arange(0, 32)
-    shift = tl.zeros((TILE, 32), tl.float32)
-    for earlier in range(block):
-        row = (block * (block - 1) // 2 + earlier).to(tl.int64) * 32 + lane[None, :]
-        whole = tl.load(job.whole + token[:, None] * job.width + earlier * 32 + lane[None, :])
-        total = tl.dot(whole, tl.load(weights + row * 32 + lane[:, None]), out_dtype=tl.int32)
-        shift += total.to(tl.float32) * tl.load(job.scales + earlier * tokens + token)[:, None] * tl.load(scales + row)
-    tl.store(job.shift + at, shift, live[:, None])
-
-
-@triton.jit(do_not_specialize=["tokens", "first_block", "history"])
-def expect(job, tokens, first_block, history, level_weights, level_bias, TILE: tl.constexpr):
-    block, token, live, column, at = _tile(job, tokens, first_block, TILE)
-    known, weights = history + block, level_weights + block * (history + job.width // 32)
-    total = tl.zeros((TILE,), tl.int32)
-    for start in range(0, known, 32):
-        index = start + tl.arange(0, 32)[:, None]
-        levels = tl.load(job.levels + index * tokens + token[None, :], index < known, 0)
-        total += tl.sum(tl.load(weights + index, index < known, 0) * levels, 0)
-    level = clamp((total >> 12) + tl.load(level_bias + block), -4096, 4096)
-    relative = (level + (127 << 7) << 16).to(tl.float32, bitcast=True)
-
-    expected, variance = tl.load(job.mean + at) + tl.load(job.shift + at), _spread(job, token, column)
-    rotation = tl.load(job.rotation + block)
-    if rotation >= 0:
-        cos, sin = _rope(job, token, rotation)
-        expected = _rotate(expected, cos, sin)
-        variance = variance * (cos * cos) + _spread(job, token, column ^ 16) * (sin * sin)
-    inverse = tl.div_rn(1.0, tl.load(job.unit + column))
-    variance = variance * relative[:, None] * inverse * inverse
-    tl.store(
-        job.grids + at,
-        elements.lay_grid(elements.element_format(job.element), expected * inverse, variance),
-        live[:, None],
-    )
-
-
-@triton.jit(do_not_specialize=["tokens", "first_block", "history"])
-def observe(job, tokens, first_block, history, residual_gain, TILE: tl.constexpr):
-    block, token, live, column, at = _tile(job, tokens, first_block, TILE)
-    channel = tl.load(job.channels + column)
-    active = channel >= 0
-    mine = tl.load(job.elements + token[:, None] * job.row + channel, active, 0)
-    x = elements.value(elements.element_format(job.element), mine) * tl.load(job.unit + column)
-    rotation = tl.load(job.rotation + block)
-    if rotation >= 0:
-        cos, sin = _rope(job, token, rotation)
-        x = _rotate(x, cos, sin * -1.0)
-    residual = tl.where(active, clean(x - tl.load(job.mean + at)), 0.0)
-    tl.store(job.residual + at, residual, live[:, None])
-
-    sharpness = tl.div_rn(256.0, tl.sqrt_rn(_spread(job, token, column)))
-    surprise = nearest(tl.minimum(tl.abs(clean(residual - tl.load(job.shift + at))) * sharpness, 2.0**22))
-    count = tl.maximum(tl.sum(active.to(tl.int32), 1), 1)
-    average = tl.div_rn((tl.sum(tl.where(active, surprise, 0), 1) + 1).to(tl.float32), count.to(tl.float32))
-    tl.store(job.levels + (history + block) * tokens + token, (float_bits(average) >> 15) - (135 << 8), live)
-
-    weighted = clean(residual * tl.load(residual_gain + column))
-    fine = tl.div_rn(1024.0, peak(weighted))
-    gain = activation_gain(fine, longest_group(weighted, fine))
-    tl.store(job.whole + at, nearest(weighted * gain[:, None]).to(tl.int8), live[:, None])
-    tl.store(job.scales + block * tokens + token, tl.div_rn(1.0, gain), live)
-
-
-@triton.jit(do_not_specialize=["tokens", "first_block"])
-def emit(job, tokens, first_block, out, TILE: tl.constexpr):
-    """Write the rotated mean to `out`, divided by any FP8 scale and in the cache's channel order."""
-    block, token, live, column, at = _tile(job, tokens, first_block, TILE)
-    x, rotation = tl.load(job.mean + at), tl.load(job.rotation + block)
-    if rotation >= 0:
-        cos, sin = _rope(job, token, rotation)
-        x = _rotate(x, cos, sin)
-    channel = tl.load(job.channels + column)
-    x = clean(x * tl.div_rn(1.0, tl.load(job.unit + column)))
-    tl.store(out + token[:, None] * job.row + channel, x, live[:, None] & (channel >= 0))
+@triton.jit(do_not_specialize_on_alignment=["jobs", "runs"])
+def emit(jobs, runs, TILE: tl.constexpr):
+    """Write the rotated mean to the cache, as the nearest finite elements. The second axis is the block."""
+    run = own_run(runs)
+    job = job_of(jobs, run)
+    if tl.program_id(1) < job.blocks:
+        for low in range(run.first, run.first + run.length, TILE):
+            tile = blocks.tile_at(tl.program_id(1), low, run.first + run.length, TILE)
+            cos, sin, rotated = blocks.rope(job, tile)
+            x = blocks.rotate(tl.load(blocks.mean_at(job, tile)), cos, sin, rotated)
+            stored = elements.rounded(job.element, clean(x * tl.div_rn(1.0, blocks.unit(job, tile))))
+            places, real = blocks.addresses(job, tile)
+            store_elements(job.key_rows, places, stored, real & tile.live[:, None])

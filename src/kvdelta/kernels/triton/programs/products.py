@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from kvdelta.kernels.triton.programs.rows import clamp, clean, hadamard, load_tile, nearest, peak, power_of_two
+from kvdelta.kernels.triton.programs.rows import aligned, clamp, clean, hadamard, load_tile, nearest, peak, power_of_two, small, typed
 
 _MINUS_LOG2_E = tl.constexpr(float.fromhex("-0x1.715476p0"))
 
@@ -23,7 +23,18 @@ def activation_gain(fine, longest):
     return fine * tl.minimum(tl.div_rn(197.0, length), 127 / 1024)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize_on_alignment=["table"])
+def prepare_each(table, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """`prepare` for the table's row that the second axis picks. It has that kernel's arguments, but for `rms`."""
+    at = table + 10 * tl.program_id(1)
+    prepare(
+        typed(at, 0, tl.float32), small(at, 1), small(at, 2), small(at, 3), None, typed(at, 4, tl.float32),
+        typed(at, 5, tl.float32), small(at, 6), aligned(at, 7, tl.float32), aligned(at, 8, tl.int8),
+        typed(at, 9, tl.float32), 0, False, ROWS, COLUMNS,
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["x", "stride", "rows", "inputs", "centres", "gains", "blocks"])
 def prepare(
     x,
     stride,
@@ -32,7 +43,7 @@ def prepare(
     rms,
     centres,
     gains,
-    width,
+    blocks,
     turned,
     whole,
     scale,
@@ -42,6 +53,7 @@ def prepare(
     COLUMNS: tl.constexpr,
 ):
     """Quantise rows of activations. A row may not fit in registers, so it is kept in `turned` between passes."""
+    width = 32 * blocks
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     live, starts = row < rows, turned + row * width
     largest = tl.zeros((ROWS,), tl.float32)
@@ -87,12 +99,12 @@ def _affine(total, row_scale, scales, biases, wanted):
     return total.to(tl.float32) * row_scale * tl.load(scales, wanted, 0.0) + tl.load(biases, wanted, 0.0)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["row_scales", "rows", "blocks", "scales", "biases", "outputs", "out", "stride"])
 def multiply(
     whole,
     row_scales,
     rows,
-    width,
+    blocks,
     weights,
     scales,
     biases,
@@ -101,19 +113,20 @@ def multiply(
     stride,
     GATED: tl.constexpr,
     ADD: tl.constexpr,
-    TILE: tl.constexpr,
+    ROWS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
 ):
-    row = (tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE))[:, None]
-    output = (tl.program_id(1).to(tl.int64) * TILE + tl.arange(0, TILE))[None, :]
+    row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    output = (tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS))[None, :]
     live, wanted = row < rows, output < outputs
     source = output + (output & ~7) if GATED else output  # The gate's row of weights. Its partner's is 8 further.
-    depth = tl.arange(0, DEPTH)
-    total, partner = tl.zeros((TILE, TILE), tl.int32), tl.zeros((TILE, TILE), tl.int32)
+    depth, width = tl.arange(0, DEPTH), 32 * blocks
+    total, partner = tl.zeros((ROWS, OUTPUTS), tl.int32), tl.zeros((ROWS, OUTPUTS), tl.int32)
     for first in range(0, width, DEPTH):
         at = first + depth
         x = tl.load(whole + row * width + at[None, :], live & (at[None, :] < width), 0)
-        columns, inside = weights + source * width + at[:, None], wanted & (at[:, None] < width)
+        columns, inside = weights + source.to(tl.int64) * width + at[:, None], wanted & (at[:, None] < width)
         total = tl.dot(x, tl.load(columns, inside, 0), total, out_dtype=tl.int32)
         if GATED:
             partner = tl.dot(x, tl.load(columns + 8 * width, inside, 0), partner, out_dtype=tl.int32)
@@ -125,3 +138,34 @@ def multiply(
     if ADD:
         y = tl.load(target, live & wanted, 0.0) + y
     tl.store(target, y, live & wanted)
+
+
+@triton.jit(do_not_specialize_on_alignment=["table", "chunks"])
+def add_scaled(table, chunks, TILE: tl.constexpr):
+    """`Product.add_scaled`, for prepared rows. The axes are the chunk, a tile of its tokens and a tile of outputs.
+
+    A chunk is its row of the table, its first token, its count of tokens, its first prepared row, and whether that is
+    a mean.
+    """
+    chunk = chunks + 5 * tl.program_id(0)
+    at, count, has_mean = table + 10 * small(chunk, 0), small(chunk, 2), small(chunk, 4)
+    whole, row_scales, steps = aligned(at, 0, tl.int8), typed(at, 1, tl.float32), typed(at, 2, tl.float32)
+    width, weights, outputs = 32 * small(at, 3), aligned(at, 4, tl.int8), small(at, 7)
+    token = tl.program_id(1) * TILE + tl.arange(0, TILE)[:, None]
+    output, depth = tl.program_id(2) * TILE + tl.arange(0, TILE)[None, :], tl.arange(0, 32)
+    mean_row, row = tl.load(chunk + 3), tl.load(chunk + 3) + has_mean + tl.minimum(token, count - 1)
+    wanted = output < outputs
+    total, shared = tl.zeros((TILE, TILE), tl.int32), tl.zeros((16, TILE), tl.int32)
+    for first in range(0, width, 32):
+        columns = tl.load(weights + output * width + first + depth[:, None], wanted, 0)
+        total = tl.dot(tl.load(whole + row * width + first + depth[None, :]), columns, total, out_dtype=tl.int32)
+        mean = tl.broadcast_to(tl.load(whole + mean_row * width + first + depth[None, :]), (16, 32))
+        shared = tl.dot(mean, columns, shared, out_dtype=tl.int32)
+    scales, biases = typed(at, 5, tl.float32) + output, typed(at, 6, tl.float32) + output
+    target, inside = typed(at, 8, tl.float32) + (tl.load(chunk + 1) + token) * tl.load(at + 9) + output, token < count
+    y = tl.load(target, inside & wanted, 0.0)
+    if has_mean != 0:
+        mean_scale = tl.load(row_scales + mean_row) * tl.load(steps + mean_row)
+        y += _affine(tl.max(shared, 0)[None, :], mean_scale, scales, biases, wanted)
+    y += _affine(total, tl.load(row_scales + row) * tl.load(steps + row), scales, biases, wanted)
+    tl.store(target, y, inside & wanted)

@@ -10,6 +10,39 @@ _SQUARE_TERM, _LINEAR_TERM = tl.constexpr(float.fromhex("0x1.ecp-9")), tl.conste
 
 
 @triton.jit
+def small(row, field):
+    """A field of a table's row that fits 32 bits."""
+    return tl.load(row + field).to(tl.int32)
+
+
+@triton.jit
+def typed(row, field, dtype: tl.constexpr):
+    """A field that is an address."""
+    return tl.load(row + field).to(tl.pointer_type(dtype))
+
+
+@triton.jit
+def aligned(row, field, dtype: tl.constexpr):
+    """An address that is a multiple of 16. Told so, the compiler loads 16 bytes at a time."""
+    return tl.multiple_of(tl.load(row + field).to(tl.pointer_type(dtype)), 16)
+
+
+@triton.jit
+def load_bytes(places, size, wanted):
+    """Numbers of `size` bytes, a byte at a time, since nothing in a stream is aligned."""
+    numbers = tl.zeros(places.shape, tl.int32)
+    for byte in range(size):
+        numbers |= tl.load(places + byte, wanted, 0).to(tl.int32) << 8 * byte
+    return numbers
+
+
+@triton.jit
+def store_bytes(places, size, numbers, wanted):
+    for byte in range(size):
+        tl.store(places + byte, (numbers >> 8 * byte).to(tl.uint8), wanted)
+
+
+@triton.jit
 def float_bits(x):
     return x.to(tl.int32, bitcast=True)
 
@@ -70,7 +103,7 @@ def load_tile(starts, live, first, width, COLUMNS: tl.constexpr):
     return tl.load(starts[:, None] + column, live[:, None] & (column < width), 0.0)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["x", "stride", "rows", "width"])
 def rms(x, stride, rows, width, epsilon, out, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     starts, live = x + row * stride, row < rows

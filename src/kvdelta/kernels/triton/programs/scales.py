@@ -6,6 +6,8 @@ import triton
 import triton.language as tl
 
 from kvdelta.kernels import fast
+from kvdelta.kernels.triton.programs.parts import load_elements
+from kvdelta.kernels.triton.programs.rows import small, typed
 
 BY_COLUMN, BY_ROW, MIXED = tl.constexpr(fast.BY_COLUMN), tl.constexpr(fast.BY_ROW), tl.constexpr(fast.MIXED)
 EXPECTED_STEP, ALWAYS_BY_COLUMN = tl.constexpr(fast.EXPECTED_STEP), tl.constexpr(fast.ALWAYS_BY_COLUMN)
@@ -28,7 +30,7 @@ class Part(NamedTuple):
     middle_bits: Any
     low_bytes: Any
     lanes: Any
-    stream_at: Any  # Where its stream starts in the launch's buffer. The offsets below count from there.
+    stream: Any  # The offsets below count from its start.
     columns_at: Any
     rows_at: Any
     low_at: Any
@@ -40,17 +42,12 @@ FIELDS = tl.constexpr(len(Part._fields))
 
 
 @triton.jit
-def _small(row, field):
-    return tl.load(row + field).to(tl.int32)
-
-
-@triton.jit
 def own_part(parts):
     row = parts + tl.program_id(0) * FIELDS
     return Part(
-        tl.load(row), tl.load(row + 1), tl.load(row + 2), _small(row, 3), _small(row, 4), _small(row, 5),
-        _small(row, 6), _small(row, 7), _small(row, 8), _small(row, 9), _small(row, 10), tl.load(row + 11),
-        _small(row, 12), _small(row, 13), _small(row, 14), _small(row, 15), _small(row, 16),
+        tl.load(row), tl.load(row + 1), tl.load(row + 2), small(row, 3), small(row, 4), small(row, 5),
+        small(row, 6), small(row, 7), small(row, 8), small(row, 9), small(row, 10), typed(row, 11, tl.uint8),
+        small(row, 12), small(row, 13), small(row, 14), small(row, 15), small(row, 16),
     )  # fmt: skip
 
 
@@ -60,27 +57,6 @@ def address_of(part, index):
     line = index // part.dim
     within = line // part.rows * part.head_stride + line % part.rows * part.row_stride
     return part.address + within + index % part.dim * part.size
-
-
-@triton.jit
-def load_elements(part, address, wanted):
-    if part.size == 1:
-        elements = tl.load(address.to(tl.pointer_type(tl.uint8)), wanted, 0).to(tl.int32)
-    elif part.size == 2:
-        elements = tl.load(address.to(tl.pointer_type(tl.uint16)), wanted, 0).to(tl.int32)
-    else:
-        elements = tl.load(address.to(tl.pointer_type(tl.int32)), wanted, 0)
-    return elements
-
-
-@triton.jit
-def store_elements(part, address, elements, wanted):
-    if part.size == 1:
-        tl.store(address.to(tl.pointer_type(tl.uint8)), elements.to(tl.uint8), wanted)
-    elif part.size == 2:
-        tl.store(address.to(tl.pointer_type(tl.uint16)), elements.to(tl.uint16), wanted)
-    else:
-        tl.store(address.to(tl.pointer_type(tl.int32)), elements, wanted)
 
 
 @triton.jit

@@ -1,0 +1,73 @@
+"""Launches over whole parts, by a table: copying them, and summing over them for a digest or an estimate."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvdelta.kernels.elements import FORMAT_OF
+from kvdelta.kernels.interface import Bytes, Pages, Sums
+from kvdelta.kernels.triton.launch import launch, tiles
+from kvdelta.kernels.triton.programs import parts as programs
+from kvdelta.kernels.triton.programs.parts import Rows
+from kvdelta.kernels.triton.uploads import send
+
+_TILE = {"ROWS": 16, "COLUMNS": 128}
+
+
+def rows_of(part: Tensor) -> Rows:
+    """Of [heads, rows, dim], or of one page of [pages, heads, slots, dim]."""
+    if part.shape[-1] > 1 and part.stride(-1) != 1:
+        raise ValueError("A part's last dimension must be contiguous.")
+    size = part.itemsize
+    return Rows(part, part.stride(-3) * size, part.stride(-2) * size, *part.shape[-3:], size)
+
+
+def place(device: torch.device, calls: Sequence[tuple[Tensor, Tensor, Pages | None]]) -> list[None]:
+    table = []
+    for source, target, pages in calls:
+        paging = (target.stride(0) * target.itemsize, *pages) if pages else (0, 0, 0)
+        table.append((*rows_of(source), *rows_of(target), *paging))
+    return _copy(device, table)
+
+
+def place_bytes(device: torch.device, calls: Sequence[tuple[Bytes, Tensor]]) -> list[None]:
+    """As rows of bytes, since the data is not aligned."""
+    table = []
+    for data, part in calls:
+        target = rows_of(part.view(torch.uint8))
+        source = target._replace(address=data, head_stride=target.rows * target.dim, row_stride=target.dim)
+        table.append((*source, *target, 0, 0, 0))
+    return _copy(device, table)
+
+
+def _copy(device: torch.device, table: Sequence[tuple[Any, ...]]) -> list[None]:
+    grid = len(table), tiles(max(row[Rows._fields.index("rows")] for row in table), _TILE["ROWS"])
+    launch(programs.copy, device, grid, *send(device, table), **_TILE)
+    return [None] * len(table)
+
+
+def checksum(device: torch.device, parts: Sequence[Tensor], stop: int, bounds: Sequence[int]) -> Sums:
+    runs, table = list(itertools.pairwise(bounds)), [(*rows_of(part), stop - part.shape[1]) for part in parts]
+    if not (runs and parts):
+        return np.zeros((len(runs), len(parts), 2), np.uint32)
+    pieces = [(run, at, min(at + 256, last)) for run, (first, last) in enumerate(runs) for at in range(first, last, 256)]
+    sent = send(device, table, pieces, [[0] * len(parts)] * len(runs))  # Each zero is room for two sums.
+    launch(programs.sum_rows, device, (len(pieces), len(parts)), *sent, **_TILE)
+    return sent[2].cpu().numpy().view(np.uint32).reshape(len(runs), len(parts), 2)
+
+
+def spacing(device: torch.device, calls: Sequence[tuple[Tensor, int]]) -> list[int]:
+    table = [(*rows_of(part), *element_fields(part.dtype), offset) for part, offset in calls]
+    sums = torch.empty(len(table), dtype=torch.int64, device=device)
+    launch(programs.sum_spacing, device, (len(table),), *send(device, table), sums, **_TILE)
+    return sums.tolist()
+
+
+def element_fields(dtype: torch.dtype) -> tuple[int, int, int, int]:
+    """What `programs.elements.element_format` reads."""
+    element = FORMAT_OF[dtype]
+    return element.mantissa, element.tail, element.exponent + element.mantissa, element.finest
