@@ -48,7 +48,8 @@ class TritonRows:
             *(self._bytes, self._chunks, *self._reader.arguments, queries.contiguous(), *result),
             *(chunks, count, channels // 2, model.value_dim, *sizes),
             QUERIES=_QUERIES,
-            TOKENS=64,
+            TOKENS=32,
             PAIRS=32,
+            num_warps=8,
         )
         return result

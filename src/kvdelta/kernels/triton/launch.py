@@ -9,6 +9,7 @@ import triton
 from torch import Tensor
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)  # Triton settles this when a program is defined.
+_REGISTERS = 255  # For a thread, at most. Left to itself, the assembler may spill to stay under a lower limit.
 
 
 def tiles(size: int, tile: int) -> int:
@@ -35,4 +36,4 @@ def launch(program: Any, device: torch.device, grid: tuple[int, ...], *arguments
         place: contextlib.AbstractContextManager[Any]
         place = np.errstate(all="ignore") if INTERPRETED else torch.cuda.device(device)
         with place:
-            program[grid](*arguments, enable_fp_fusion=False, **options)
+            program[grid](*arguments, enable_fp_fusion=False, maxnreg=_REGISTERS, **options)

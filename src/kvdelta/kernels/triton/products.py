@@ -12,7 +12,7 @@ from kvdelta.kernels.triton.programs import products, rows
 from kvdelta.kernels.triton.uploads import send
 
 _ROW_TILE = {"ROWS": 4, "COLUMNS": 512}  # Its columns are also the longest Hadamard transform.
-_TILE = {"ROWS": 128, "OUTPUTS": 64, "DEPTH": 64, "num_warps": 8}  # With more outputs, registers spill.
+_ROWS, _OUTPUTS, _DEPTH = 128, 64, 64  # With larger tiles, registers spill. A gated product has half the outputs.
 
 
 def rms(x: Tensor, epsilon: float) -> Tensor:
@@ -43,14 +43,18 @@ class TritonProduct(Product):
     def multiply(self, x: Activations, into: Tensor | None = None) -> Tensor:
         out = x.scale.new_empty(len(x.scale), self.outputs) if into is None else into
         source = x.whole.contiguous(), x.scale.contiguous(), len(x.scale), self.blocks
+        outputs = _OUTPUTS >> self._gated
         launch(
             products.multiply,
             out.device,
-            (tiles(len(x.scale), _TILE["ROWS"]), tiles(self.outputs, _TILE["OUTPUTS"])),
+            (tiles(len(x.scale), _ROWS), tiles(self.outputs, outputs)),
             *(*source, *self.weights, self.outputs, out, out.stride(0)),
             GATED=self._gated,
             ADD=into is not None,
-            **_TILE,
+            ROWS=_ROWS,
+            OUTPUTS=outputs,
+            DEPTH=_DEPTH,
+            num_warps=8,
         )
         return out
 

@@ -2,6 +2,7 @@
 
 It predicts and observes a block in tiles of tokens, and reads or writes it token after token, with a channel to each
 lane. The two kinds of work give threads different elements, so they meet in scratch memory, with a barrier between.
+To keep registers from spilling, each step loads its job again, and nothing is hoisted out of the outer loops.
 """
 
 import triton
@@ -34,78 +35,84 @@ def _own_part_of(run):
     return first, stop, start, end
 
 
+@triton.jit
+def _predict(job, run, block, first, stop, TILE: tl.constexpr):
+    """Leave the block's grids in `cells`, or its elements if the cache already has them."""
+    for low in tl.range(first, stop, TILE, disable_licm=True):
+        tile = blocks.tile_at(block, low, stop, TILE)
+        shift = blocks.regress(job, tile)
+        tl.store(job.shift + tile.within, shift, tile.live[:, None])
+        if run.lanes > 0:
+            tl.store(job.cells + tile.within, blocks.expect(job, run.spread, tile, shift), tile.live[:, None])
+        else:
+            places, real = blocks.addresses(job, tile)
+            tl.store(job.cells + tile.within, load_elements(job.key_rows, places, real), tile.live[:, None])
+    tl.debug_barrier()
+
+
+@triton.jit
+def _read(job, run, block, first, stop, state, at, end, escape_at, escape_end):
+    """Turn the grids in `cells` into elements."""
+    lane = tl.arange(0, state.shape[0])
+    used = (lane < run.lanes) & (tl.load(job.channels + block * 32 + lane % 32) >= 0)
+    for step in range(32 * first, tl.where(run.lanes > 0, 32 * stop, 0), tl.maximum(run.lanes, 1)):
+        cell, active = job.cells + step + lane, used & (step + lane < 32 * stop)
+        state, at, mine, escaped = elements.read(job, tl.load(cell, active, 0), active, state, run.stream, at, end)
+        tl.store(cell, mine, active & ~escaped)
+        if tl.max(escaped.to(tl.int32), 0) != 0:
+            whole, escape_at = rans.take(escaped, run.stream, escape_at, escape_end, job.key_rows.size)
+            tl.store(cell, whole, escaped)
+    tl.debug_barrier()
+    return state, at, escape_at
+
+
+@triton.jit
+def _keep(job, run, block, first, stop, TILE: tl.constexpr):
+    """Put the elements in `cells` into the cache, and observe them."""
+    for low in tl.range(first, stop, TILE, disable_licm=True):
+        tile = blocks.tile_at(block, low, stop, TILE)
+        places, real = blocks.addresses(job, tile)
+        stored = tl.load(job.cells + tile.within, real, 0)
+        if run.lanes > 0:
+            store_elements(job.key_rows, places, stored, real & tile.live[:, None])
+        blocks.observe(job, run.spread, tile, tl.load(job.shift + tile.within), stored, real)
+    tl.debug_barrier()
+
+
 @triton.jit(do_not_specialize_on_alignment=["jobs", "runs", "intact"])
 def decode(jobs, runs, intact, LANES: tl.constexpr, TILE: tl.constexpr):
     """Clears `intact` if a stream does not end as a sound one does. A run with no stream is only observed."""
     run = own_run(runs)
-    job = job_of(jobs, run)
     first, stop, start, end = _own_part_of(run)
     if first >= stop:
         return
-    lane, size, stream = tl.arange(0, LANES), job.key_rows.size, run.stream
-    escapes = load_bytes(stream + start, 4, (run.lanes > 0) & (start + 4 <= end))
-    fits = (escapes >= 0) & (escapes.to(tl.int64) * size + 4 + 4 * run.lanes <= end - start)
-    escape_at, escape_end = start + 4, start + 4 + tl.where(fits, escapes, 0) * size
-    state = load_bytes(stream + escape_end + 4 * lane, 4, lane < tl.where(fits, run.lanes, 0))
-    state = state.to(tl.uint32, bitcast=True)
-    state, at = tl.where(lane < run.lanes, state, rans.LOWEST_STATE), escape_end + 4 * run.lanes
-
-    for block in range(job.blocks):
-        for low in range(first, stop, TILE):
-            tile = blocks.tile_at(block, low, stop, TILE)
-            shift = blocks.regress(job, tile)
-            tl.store(job.shift + tile.within, shift, tile.live[:, None])
-            if run.lanes > 0:
-                tl.store(job.cells + tile.within, blocks.expect(job, run.spread, tile, shift), tile.live[:, None])
-            else:
-                known, is_real = blocks.addresses(job, tile)
-                tl.store(job.cells + tile.within, load_elements(job.key_rows, known, is_real), tile.live[:, None])
-        tl.debug_barrier()
-
-        if run.lanes > 0:
-            used = (lane < run.lanes) & (tl.load(job.channels + block * 32 + lane % 32) >= 0)
-            for step in range(32 * first, 32 * stop, run.lanes):
-                cell, active = job.cells + step + lane, used & (step + lane < 32 * stop)
-                state, at, mine, escaped = elements.read(job, tl.load(cell, active, 0), active, state, stream, at, end)
-                if tl.max(escaped.to(tl.int32), 0) != 0:
-                    whole, escape_at = rans.take(escaped, stream, escape_at, escape_end, size)
-                    mine = tl.where(escaped, whole, mine)
-                tl.store(cell, mine, active)
-            tl.debug_barrier()
-
-        for low in range(first, stop, TILE):
-            tile = blocks.tile_at(block, low, stop, TILE)
-            places, real = blocks.addresses(job, tile)
-            stored = tl.load(job.cells + tile.within, real, 0)
-            if run.lanes > 0:
-                store_elements(job.key_rows, places, stored, real & tile.live[:, None])
-            blocks.observe(job, run.spread, tile, tl.load(job.shift + tile.within), stored, real)
-        tl.debug_barrier()
-
+    job, lane = job_of(jobs, run), tl.arange(0, LANES)
+    escapes = load_bytes(run.stream + start, 4, (run.lanes > 0) & (start + 4 <= end))
+    fits = (escapes >= 0) & (escapes.to(tl.int64) * job.key_rows.size + 4 + 4 * run.lanes <= end - start)
+    escape_at, escape_end = start + 4, start + 4 + tl.where(fits, escapes, 0) * job.key_rows.size
+    state = load_bytes(run.stream + escape_end + 4 * lane, 4, lane < tl.where(fits, run.lanes, 0))
+    state = tl.where(lane < run.lanes, state, rans.LOWEST_STATE).to(tl.uint32, bitcast=True)
+    at = escape_end + 4 * run.lanes
+    for block in tl.range(job.blocks, disable_licm=True):
+        _predict(job_of(jobs, run), run, block, first, stop, TILE)
+        state, at, escape_at = _read(job_of(jobs, run), run, block, first, stop, state, at, end, escape_at, escape_end)
+        _keep(job_of(jobs, run), run, block, first, stop, TILE)
     unfinished = tl.max((state != rans.LOWEST_STATE).to(tl.int32), 0)
     if (run.lanes > 0) & ((unfinished != 0) | (at != end) | (escape_at != escape_end)):
         tl.store(intact, 0)
 
 
-@triton.jit(do_not_specialize_on_alignment=["jobs", "runs", "starts"])
-def encode(jobs, runs, starts, LANES: tl.constexpr, TILE: tl.constexpr):
-    """Predict every block, and then write the stream, last step first. It fills its room from the end to its start."""
-    run = own_run(runs)
-    job = job_of(jobs, run)
-    first, stop, count = run.first, run.first + run.length, 32 * run.length
-    cells = job.cells + first.to(tl.int64) * (32 * job.blocks)  # [blocks, count]
-    for block in range(job.blocks):
-        for low in range(first, stop, TILE):
-            tile = blocks.tile_at(block, low, stop, TILE)
-            shift = blocks.regress(job, tile)
-            grids = blocks.expect(job, run.spread, tile, shift)
-            tl.store(cells + block * count - 32 * first + tile.within, grids, tile.live[:, None])
-            places, real = blocks.addresses(job, tile)
-            blocks.observe(job, run.spread, tile, shift, load_elements(job.key_rows, places, real), real)
-        tl.debug_barrier()
+@triton.jit
+def _own_cells(job, run):
+    """An encoder's grids for the run: [blocks, tokens, 32]."""
+    return job.cells + run.first.to(tl.int64) * (32 * job.blocks)
 
-    job = job_of(jobs, run)  # Loaded again, so that no field takes a register during the half that does not use it.
-    lane, size, steps = tl.arange(0, LANES), job.key_rows.size, tl.cdiv(count, run.lanes)
+
+@triton.jit
+def _write(job, run, LANES: tl.constexpr):
+    """Write the stream, last step first, from the end of its room backwards. Returns where it starts."""
+    cells, count, size = _own_cells(job, run), 32 * run.length, job.key_rows.size
+    lane, steps = tl.arange(0, LANES), tl.cdiv(count, run.lanes)
     state, at, escape_at = tl.full((LANES,), rans.LOWEST_STATE, tl.uint32), run.size, job.blocks * count
     for left in range(job.blocks):
         block = job.blocks - 1 - left
@@ -114,7 +121,7 @@ def encode(jobs, runs, starts, LANES: tl.constexpr, TILE: tl.constexpr):
         for done in range(steps):
             index = (steps - 1 - done) * run.lanes + lane
             active = (lane < run.lanes) & (index < count) & (channel >= 0)
-            mine = load_elements(job.key_rows, column + (first + index // 32) * stride, active)
+            mine = load_elements(job.key_rows, column + (run.first + index // 32) * stride, active)
             grid = tl.load(cells + block * count + index, active, 0)
             state, at, escaped = elements.write(job, grid, mine, active, state, run.stream, at)
             escaping = tl.sum(escaped.to(tl.int32), 0)
@@ -127,10 +134,26 @@ def encode(jobs, runs, starts, LANES: tl.constexpr, TILE: tl.constexpr):
     store_bytes(run.stream + at + 4 * lane, 4, state, lane < run.lanes)
     at -= escapes * size
     for low in range(0, escapes, LANES):
-        waiting = low + lane < escapes
-        store_bytes(run.stream + at + (low + lane) * size, size, tl.load(cells + escape_at + low + lane, waiting), waiting)
+        which = low + lane
+        store_bytes(run.stream + at + which * size, size, tl.load(cells + escape_at + which, which < escapes), which < escapes)
     store_bytes(run.stream + at - 4, 4, escapes, True)
-    tl.store(starts + tl.program_id(0), at - 4)
+    return at - 4
+
+
+@triton.jit(do_not_specialize_on_alignment=["jobs", "runs", "starts"])
+def encode(jobs, runs, starts, LANES: tl.constexpr, TILE: tl.constexpr):
+    """Predict every block, and then write the stream. `starts` gets where in its room each begins."""
+    run = own_run(runs)
+    stop = run.first + run.length
+    for block in tl.range(job_of(jobs, run).blocks, disable_licm=True):
+        for low in tl.range(run.first, stop, TILE, disable_licm=True):
+            job, tile = job_of(jobs, run), blocks.tile_at(block, low, stop, TILE)
+            shift, cells = blocks.regress(job, tile), _own_cells(job, run) + 32 * (block * run.length - run.first)
+            tl.store(cells + tile.within, blocks.expect(job, run.spread, tile, shift), tile.live[:, None])
+            places, real = blocks.addresses(job, tile)
+            blocks.observe(job, run.spread, tile, shift, load_elements(job.key_rows, places, real), real)
+        tl.debug_barrier()
+    tl.store(starts + tl.program_id(0), _write(job_of(jobs, run), run, LANES))
 
 
 @triton.jit(do_not_specialize_on_alignment=["jobs", "runs"])

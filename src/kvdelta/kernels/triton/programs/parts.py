@@ -51,12 +51,11 @@ def load_elements(part, address, wanted):
 
 @triton.jit
 def store_elements(part, address, stored, wanted):
-    if part.size == 1:
-        tl.store(address.to(tl.pointer_type(tl.uint8)), stored.to(tl.uint8), wanted)
-    elif part.size == 2:
-        tl.store(address.to(tl.pointer_type(tl.uint16)), stored.to(tl.uint16), wanted)
-    else:
-        tl.store(address.to(tl.pointer_type(tl.int32)), stored, wanted)
+    """By masks, since triton 3.6 fails to compile branches here."""
+    size = tl.where(wanted, part.size, 0)
+    tl.store(address.to(tl.pointer_type(tl.uint8)), stored.to(tl.uint8), size == 1)
+    tl.store(address.to(tl.pointer_type(tl.uint16)), stored.to(tl.uint16), size == 2)
+    tl.store(address.to(tl.pointer_type(tl.int32)), stored, size == 4)
 
 
 @triton.jit(do_not_specialize_on_alignment=["table"])
