@@ -109,7 +109,7 @@ def test_the_resident_benchmark(measure):
     ).json()
     kl = {row["cache"]: row["kl"] for row in rows}
     assert kl["DynamicCache"] == kl["linear"] == 0 < min(kl["linear@1"], kl["QuantizedCache 2"])
-    assert rows[0]["held_bytes"] == 400 * 3 * 64 * 2 and rows[0]["recalled"] == 0
+    assert rows[0]["held_bytes"] == 400 * 3 * 64 * 2 and rows[0]["recalled"] == [False]
     assert [row["acceptance"] > 0 for row in rows if "drafting" in row["cache"]] == [True, True]
 
 

@@ -40,7 +40,7 @@ class Row:
     prefill_seconds: float | None  # None for a cache that was made from the exact one.
     tokens_per_second: float
     kl: float | None = None  # From DynamicCache's predictions.
-    recalled: int | None = None  # How many of the planted numbers it repeats.
+    recalled: list[bool] | None = None  # Whether it repeats each planted number, from the earliest on.
     acceptance: float | None = None  # Of the drafted tokens that were judged.
 
 
@@ -140,7 +140,7 @@ class _Case:
         held, asks = _held(cache), self._questions and not steps
         stepped = measure(functools.partial(_steps, model, cache, self._rest[:steps], self._exact))
         peak = None if before is None or after is None else after - before + (stepped.peak_bytes or 0)
-        recalled = sum(self._recalls(model, cache, *question) for question in self._questions) if asks else None
+        recalled = [self._recalls(model, cache, *question) for question in self._questions] if asks else None
         (kls, seconds), prefill_seconds = stepped.result, made.seconds if is_prefill else prefill_seconds
         return Row(len(self._kv), name, held, peak, prefill_seconds, 1 / seconds, float(sum(kls) / len(kls)), recalled)
 

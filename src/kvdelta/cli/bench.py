@@ -176,7 +176,7 @@ def resident(
             "" if r.prefill_seconds is None else f"{r.prefill_seconds:.1f} s",
             f"{r.tokens_per_second:.2f}",
             "" if r.kl is None else f"{r.kl:.4f}",
-            "" if r.recalled is None else f"{r.recalled} of {facts}",
+            " ".join("yes" if each else "no" for each in r.recalled or ()),
             "" if r.acceptance is None else f"{r.acceptance:.0%}",
         )
         for r in rows
