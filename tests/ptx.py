@@ -46,7 +46,10 @@ def launch_at_8b_shapes(backend):
     for heads, lanes, cut in ((HEADS, 32, True), (HEADS // 2, 128, False), (HEADS, 256, False)):
         rows, width, blocks = floats(2, heads, TOKENS, DIM).bfloat16(), 2 * heads * DIM, heads * DIM // 16
         pairs = 16 * blocks * (blocks - 1)
-        levels, regression = (ints(blocks, 2 * blocks), ints(blocks)), (ints(pairs, 32, dtype=torch.int8), floats(pairs))
+        levels, regression = (
+            (ints(blocks, 2 * blocks), ints(blocks)),
+            (ints(pairs, 32, dtype=torch.int8), floats(pairs)),
+        )
         coder = backend.coder(LayerModel(ints(width), ints(blocks), *levels, floats(width), regression, 4))
         rest = floats(width), x[:, :width], floats(2, width), *floats(2, TOKENS, 64), ints(blocks, TOKENS), bounds
         layer_slice = LayerSlice(*rows, *rest, absorb=True)
@@ -56,7 +59,9 @@ def launch_at_8b_shapes(backend):
 
     planes = Planes((512, 384, 200, 64, 24, 16))
     layout, places = Layout(1024, planes, planes), ints(512)
-    model = CodeModel(layout, 4, DIM, floats(64), ints(512, 512, dtype=torch.int8), *floats(2, 512), places, floats(512))
+    model = CodeModel(
+        layout, 4, DIM, floats(64), ints(512, 512, dtype=torch.int8), *floats(2, 512), places, floats(512)
+    )
     backend.code_reader(model)([bytes(layout.size(256))], [4, 260]).attend(floats(4, 4, DIM))
 
 

@@ -19,10 +19,9 @@ from kvdelta import CacheError, Codec, CompressedCache, FrameError, KVCache, Mod
 from kvdelta.cache import Shape
 from kvdelta.cache.layers import Rows, Window
 from kvdelta.codec import codec_for
-from kvdelta import kernels
 from kvdelta.codec.estimate import least_static_bytes
-from kvdelta.kernels import tasks
 from kvdelta.format.frame import Frame
+from kvdelta.kernels import tasks
 from kvdelta.kernels.elements import FORMATS
 from kvdelta.models.configs import from_transformers
 from kvdelta.models.gguf_config import from_gguf

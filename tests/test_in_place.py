@@ -178,9 +178,9 @@ def test_hybrids_and_shared_rows_generate_and_resume_as_a_dynamic_cache_does(zoo
     model, store, prompt = zoo.model(name, torch.float32), Store("memory://", Codec("fast")), some_tokens(200)
     kvdelta.generate(model, store, prompt[:20], **GREEDY | {"max_new_tokens": 1, "min_new_tokens": 1})
     first = kvdelta.generate(model, store, prompt, compressed=True, checkpoints=[170], **GREEDY)
-    turns = torch.cat([first.sequences[0], prompt[:9]]), torch.cat([prompt[:180], prompt[:9]])
+    turns = torch.cat([prompt[:180], prompt[:9]]), torch.cat([first.sequences[0], prompt[:9]])
     later = [kvdelta.generate(model, store, ids, compressed=True, **GREEDY) for ids in turns]
-    assert [each.reused_tokens for each in later] == [211, 170] and store.verify() == []
+    assert [each.reused_tokens for each in later] == [170, 211] and store.verify() == []
     for ids, result in zip((prompt, *turns), (first, *later), strict=True):
         assert torch.equal(result.sequences, model.generate(ids[None], **GREEDY))
     assert kvdelta.generate(model, store, prompt, **GREEDY).reused_tokens == 199
@@ -203,11 +203,21 @@ def drafted(zoo, name, prompt, **options):
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "gemma3", "gemma4", "deepseek"])
-def test_drafts_share_passes_and_greedy_search_gives_the_whole_caches_tokens(zoo, name):
+def test_drafts_share_passes_and_greedy_search_gives_the_whole_caches_tokens(zoo, monkeypatch, name):
+    monkeypatch.setattr(self_drafting, "WINDOW", 8)
     prompt, options = some_tokens(400), {"max_new_tokens": 30, "min_new_tokens": 30, "repetition_penalty": 1.3}
     drafter, ours = drafted(zoo, name, prompt, **options)
     assert torch.equal(ours, zoo.model(name, torch.float32).generate(prompt[None], **options))
-    assert drafter.accepted > 5 and drafter.rejected
+    assert drafter.accepted > 5 and (drafter.rejected or name == "gemma3")  # Its few full layers change no token.
+
+
+def test_drafts_see_the_rows_that_each_head_reads_most(monkeypatch):
+    monkeypatch.setattr(self_drafting, "WINDOW", 2)
+    (keys, values), queries, kept = torch.randn(2, 2, 1500, 8), torch.randn(2, 3, 8), []
+    keys[0, [5, 1400]], keys[1, [77, 78]] = 9 * queries[0, :2], 9 * queries[1, 1:]
+    _, total, sums = self_drafting._Choosing(keys, values, kept.append).attend(queries)
+    torch.testing.assert_close(sums / total, (queries @ keys.mT * 0.6931472).softmax(2) @ values, atol=1e-4, rtol=0)
+    assert kept[0].sort().values.tolist() == [[5, 1400], [77, 78]]
 
 
 def test_a_draft_that_sees_everything_is_always_accepted(zoo, monkeypatch):

@@ -1,9 +1,9 @@
 """Every back end gives the reference's bits, and the reference is close to the float arithmetic that it stands for."""
 
 import dataclasses
-import struct
 import itertools
 import math
+import struct
 
 import pytest
 import torch
@@ -337,13 +337,22 @@ def damaged_cuts(stream):
     """Of a cut stream of three runs."""
     first, second, third = struct.unpack_from("<3I", stream)
     ends = (second, first, third), (first + 2, second, third), (0, second, third), (first, 2**32 - 1, third)
-    return [*(struct.pack("<3I", *each) + stream[12:] for each in ends), stream + bytes(2), stream[:-2], stream[:7], b""]
+    return [
+        *(struct.pack("<3I", *each) + stream[12:] for each in ends),
+        stream + bytes(2),
+        stream[:-2],
+        stream[:7],
+        b"",
+    ]
 
 
 @pytest.mark.parametrize("name", kernels.available())
 def test_a_cut_stream_is_its_runs_as_chunks_and_its_damage_is_noticed(name):
     model, batch = coding_case(FORMATS["bf16"], [0, 19], 0.3)
-    coder, as_chunks = kernels.select(name).coder(model), {"bounds": [0, 8, 16, 19], "spread": batch.spread.repeat(3, 1)}
+    coder, as_chunks = (
+        kernels.select(name).coder(model),
+        {"bounds": [0, 8, 16, 19], "spread": batch.spread.repeat(3, 1)},
+    )
     (stream,), seen = coder.encode(batch, 32, True)
     assert stream[12:] == b"".join(REFERENCE.coder(model).encode(dataclasses.replace(batch, **as_chunks), 32)[0])
     intact, decoded = coder.decode(empty := blank(batch), [Stream(32, stream, True)])

@@ -148,7 +148,13 @@ def test_a_resident_cache_takes_a_chunk_that_only_the_cpu_decodes(triton):
 
 def test_the_benchmark(fake, monkeypatch, run):
     shape = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1, "num_key_value_heads": 1}
-    small = {"SHAPE": shape | {"vocab_size": 64}, "LAYERS": 3, "FEW_LAYERS": 2, "CALIBRATION_TOKENS": 1100, "REPEATS": 1}
+    small = {
+        "SHAPE": shape | {"vocab_size": 64},
+        "LAYERS": 3,
+        "FEW_LAYERS": 2,
+        "CALIBRATION_TOKENS": 1100,
+        "REPEATS": 1,
+    }
     for name, value in small.items():
         monkeypatch.setattr(bench, name, value)
     tokens = 5 if INTERPRETED else 600

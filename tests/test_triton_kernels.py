@@ -155,7 +155,10 @@ def test_scaled_products_of_unlike_sizes_share_a_launch(triton, with_means):
     calls, expected = [], []
     for inputs, outputs, bounds in ((32, 96, [0, 3, 70]), (96, 40, [0, 5])):
         matrix = dataclasses.replace(make_matrix(torch.randn(outputs, inputs), False), hadamard=1)
-        x, into = spoil(torch.randn(bounds[-1] + with_means * len(bounds[1:]), inputs)), torch.randn(bounds[-1], outputs)
+        x, into = (
+            spoil(torch.randn(bounds[-1] + with_means * len(bounds[1:]), inputs)),
+            torch.randn(bounds[-1], outputs),
+        )
         rest = torch.rand(len(x)), moved(into), bounds, with_means
         calls.append(functools.partial(triton.product(moved(matrix)).add_scaled, moved(x), *rest))
         REFERENCE.product(matrix).add_scaled(x, rest[0], into, bounds, with_means)

@@ -95,7 +95,9 @@ class Loader:
             check_token_ids(cache.tokens, info.model.vocabulary)
         elif self.model:
             check_token_ids(cache.tokens, self.model.info.vocabulary)
-        return Coding(backend, cache, method.begin(cache, prediction), quantiser, method.in_turn, prediction.cuts_streams)
+        return Coding(
+            backend, cache, method.begin(cache, prediction), quantiser, method.in_turn, prediction.cuts_streams
+        )
 
     def context(self, prediction: Prediction, cache: KVCache) -> Context | None:
         """None if chunks stand alone."""

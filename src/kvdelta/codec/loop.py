@@ -51,7 +51,9 @@ class Coding:
         for batch in self.batches(chunks):
             streams = iter(upload([stream for chunk in batch for stream in chunk.streams]))
             span = self._run(self.decoding([x._replace(streams=[next(streams) for _ in x.streams]) for x in batch]))
-            span.require(packing.unpack_others(self.kernels, self.cache, span.chunks), "a packed stream does not decode")
+            span.require(
+                packing.unpack_others(self.kernels, self.cache, span.chunks), "a packed stream does not decode"
+            )
             decoded += (chunk._replace(streams=()) for chunk in batch)
             verdicts += span.unchecked
             if self.cache.device.type == "cpu":
@@ -73,7 +75,9 @@ class Coding:
         """Runs that can share a span."""
         widths = [shape.channels for shape in self.cache.shapes]
         # A chain holds several floats for each channel of one layer, beside the streams of all. Loss needs floats too.
-        weight = max(8 * max(widths, default=0), sum(widths) // 2) if self.in_turn else sum(widths) << bool(self.quantiser)
+        weight = (
+            max(8 * max(widths, default=0), sum(widths) // 2) if self.in_turn else sum(widths) << bool(self.quantiser)
+        )
         count = self.kernels.chunks_at_once(weight)
         for _, alike in itertools.groupby(chunks, lambda c: (c.qp, c.reference_at is None)):
             while batch := list(itertools.islice(alike, count)):

@@ -18,7 +18,12 @@ class LossySpan(Span):
     """Writes restored rows into `cache`. With a `source` it encodes that, and without one it decodes."""
 
     def __init__(
-        self, kernels: Kernels, cache: KVCache, chunks: Sequence[Chunk], quantiser: Quantiser, source: KVCache | None = None
+        self,
+        kernels: Kernels,
+        cache: KVCache,
+        chunks: Sequence[Chunk],
+        quantiser: Quantiser,
+        source: KVCache | None = None,
     ) -> None:
         super().__init__(kernels, cache, chunks)
         self._quantiser, self._source = quantiser, source
@@ -27,7 +32,9 @@ class LossySpan(Span):
         """It keeps no side information. To `static`, these bytes are a mean of zero."""
         return torch.full((len(self.chunks), size), 128, dtype=torch.uint8)
 
-    def _transfer(self, layer: int, chunks: range, layer_slice: LayerSlice, expectation: Expectation) -> Task[Observation]:
+    def _transfer(
+        self, layer: int, chunks: range, layer_slice: LayerSlice, expectation: Expectation
+    ) -> Task[Observation]:
         coder, tokens, layer_slice = expectation.coder, layer_slice.bounds[-1], layer_slice.with_token_means()
         target = Target(
             layer,

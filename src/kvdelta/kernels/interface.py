@@ -27,7 +27,9 @@ MAX_LANES = 1024
 
 Sums = NDArray[np.uint32]
 Bytes = bytes | memoryview
-Intact = bool | Tensor  # Whether streams were sound. A GPU gives a scalar on the device, so that no one waits for it yet.
+Intact = (
+    bool | Tensor
+)  # Whether streams were sound. A GPU gives a scalar on the device, so that no one waits for it yet.
 
 
 def padded(size: int, step: int = BLOCK) -> int:

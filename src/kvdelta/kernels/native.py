@@ -9,8 +9,6 @@ import torch
 from torch import Tensor
 
 from kvdelta.kernels import _native, fast, ggml, tables
-from kvdelta.kernels.on_host import OnHost
-from kvdelta.kernels.runs import RunsAsChunks
 from kvdelta.kernels.codes import Attended, CodeModel, CodeReader
 from kvdelta.kernels.elements import FORMAT_OF, as_integers
 from kvdelta.kernels.interface import (
@@ -27,6 +25,8 @@ from kvdelta.kernels.interface import (
     hadamard_size,
     padded,
 )
+from kvdelta.kernels.on_host import OnHost
+from kvdelta.kernels.runs import RunsAsChunks
 
 
 def _floats(*shape: int) -> Tensor:

@@ -70,5 +70,7 @@ class RunsAsChunks(ABC):
             return self._decode(layer_slice, streams)
         starts, runs = starts_of(layer_slice.bounds, cuts), list[Stream | None]()
         for stream, own in zip(streams, starts, strict=True):
-            runs += [Stream(stream.lanes, x) for x in _split(stream.data, len(own))] if stream and stream.cut else [stream]
+            runs += (
+                [Stream(stream.lanes, x) for x in _split(stream.data, len(own))] if stream and stream.cut else [stream]
+            )
         return self._decode(_as_chunks(layer_slice, starts), runs)

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -45,6 +45,13 @@ def _pairs(channels: Tensor, rotation: Tensor, rotary: Rotary, shape: Shape) -> 
     return torch.tensor(firsts + seconds), torch.tensor(turns)
 
 
+class Older(Protocol):
+    """Rows that every query sees."""
+
+    def attend(self, queries: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """For each query: its top score, and the sums of `2 ** (score - top)` and of that times the values."""
+
+
 class CodedLayer:
     """One layer of some consecutive chunks."""
 
@@ -52,7 +59,6 @@ class CodedLayer:
         self._groups = groups
 
     def attend(self, queries: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """For each query: its top score, and the sums of `2 ** (score - top)` and of that times the values."""
         results = []
         for group, rows in self._groups:
             tops, totals, sums = rows.attend(queries[group.heads].index_select(2, group.order))
@@ -64,22 +70,10 @@ class CodedLayer:
         return top, total, values
 
 
-class PlainRows(NamedTuple):
-    """Rows that every query sees. Each is [kv_heads, tokens, dim]."""
-
-    keys: Tensor
-    values: Tensor
-
-    def attend(self, queries: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        scores = queries @ self.keys.float().mT
-        weights = scores.sub_(top := scores.amax(2, keepdim=True)).exp2_()
-        return top, weights.sum(2, keepdim=True), weights @ self.values.float()
-
-
 def attend(
     queries: Tensor,
     scale: float,
-    older: Sequence[CodedLayer | PlainRows],
+    older: Sequence[Older],
     keys: Tensor,
     values: Tensor,
     mask: Tensor | None,

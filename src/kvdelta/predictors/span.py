@@ -184,7 +184,9 @@ class Span(ABC):
         for chunk in () if self._decoding else self._chunks(layer):
             self.streams[chunk][layer] = join_pieces(pieces[chunk])
 
-    def code_rows(self, layer: int, picked: Tensor, expectation: Expectation, pieces: Streams, piece: int) -> Task[None]:
+    def code_rows(
+        self, layer: int, picked: Tensor, expectation: Expectation, pieces: Streams, piece: int
+    ) -> Task[None]:
         """Write or read only some tokens' rows, exactly, and leave their values in the expectation's mean.
 
         Args:
@@ -266,7 +268,9 @@ def units(cache: KVCache, layer: int, channels: Tensor) -> Tensor:
 @functools.lru_cache(512)
 def _units(channels: Tensor, *parts: tuple[tuple[float, ...], int, int]) -> Tensor:
     """Each part is its scales, its heads and their width."""
-    each = [torch.tensor(scales, dtype=torch.float32).expand(heads).repeat_interleave(dim) for scales, heads, dim in parts]
+    each = [
+        torch.tensor(scales, dtype=torch.float32).expand(heads).repeat_interleave(dim) for scales, heads, dim in parts
+    ]
     return torch.cat(each).to(channels.device)[channels].clamp(2.0**-20, 2.0**20)
 
 

@@ -1,11 +1,12 @@
 """Speculative decoding in which the model drafts for itself, so that several tokens share one decode of the cache.
 
-Drafts see only the sinks and the latest tokens, which are plain. One pass over the whole cache then checks them, by
+Drafts see only the latest tokens and those that the last pass attended to most, which are kept plain. One pass over the whole cache then checks them, by
 transformers' own assisted decoding. So greedy search gives the whole cache's tokens, and sampling its distribution.
 """
 
 import copy
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,12 +19,11 @@ from kvdelta.engines.transformers.compressed.rows import LayerRows
 from kvdelta.engines.transformers.compressed_cache import CompressedCache
 from kvdelta.format.frame import SINKS
 from kvdelta.models import prefill
-from kvdelta.predictors.in_place import PlainRows
 
 WINDOW = 256
 MOST_TOKENS = 16  # No more than the tail's, so that a rejected draft never cuts a chunk.
 _TILE = 1024
-_DECODE_COST = 25  # Decoding one value of the cache takes about as long as running this many weights for one token.
+_DECODE_COST = 32  # Decoding one value of the cache takes about as long as running this many weights for one token.
 # These look at each token once, or stop between two tokens, which assisted decoding does not keep to.
 _STEPWISE = ("logits_processor", "stopping_criteria", "stop_strings", "guidance_scale", "watermarking_config")
 
@@ -41,6 +41,26 @@ class _View(cache_utils.DynamicLayer):
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return super().get_seq_length() + query_length, self._skipped
+
+
+class _Choosing(NamedTuple):
+    """Plain rows that every query sees. Attending to them also tells `keep` which each head reads most."""
+
+    keys: Tensor
+    values: Tensor
+    keep: Callable[[Tensor], None]
+
+    def attend(self, queries: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """A tile at a time, so that the layer is never copied whole."""
+        scores = torch.cat([queries @ tile.float().mT for tile in self.keys.split(_TILE, 1)], 2)
+        weights = scores.sub_(top := scores.amax(2, keepdim=True)).exp2_()
+        total, tiles = (
+            weights.sum(2, keepdim=True),
+            zip(weights.split(_TILE, 2), self.values.split(_TILE, 1), strict=True),
+        )
+        shares = (total.reciprocal().mT @ weights)[:, 0]
+        self.keep(shares.topk(min(WINDOW, shares.shape[1]), sorted=False).indices)
+        return top, total, torch.stack([part @ tile.float() for part, tile in tiles]).sum(0)
 
 
 def pass_cost(model: Any, cache: CompressedCache) -> float:
@@ -112,14 +132,19 @@ class SelfDrafter:
     def _keep_older(self, index: int, rows: LayerRows, whole: Pair) -> LayerRows:
         """While a layer is expanded: copy what drafts need of it, other than its tail.
 
-        On a CPU, torch's attention would copy the layer for each query head. So that reads it here, a tile at a time.
+        That is the sinks and the latest rows, unless the model's attention then shows which rows it reads most.
         """
-        sinks = min(SINKS, rows.sealed)
+        sinks, count = min(SINKS, rows.sealed), rows.length - rows.recent[0].shape[1]
         first = min(max(rows.length - WINDOW, sinks), rows.sealed)
         keys, values = (torch.cat([part[0, :, :sinks], part[0, :, first : rows.sealed]], 1) for part in whole)
-        self._older[index], count = (keys, values), rows.length - rows.recent[0].shape[1]
-        tiles = (part[0, :, :count].split(_TILE, 1) for part in whole)
-        return rows._replace(older=list(map(PlainRows, *tiles))) if keys.is_cpu and count else rows
+        self._older[index] = keys, values
+
+        def keep(chosen: Tensor) -> None:
+            newly_sealed = torch.arange(count, rows.sealed, device=chosen.device).expand(len(chosen), -1)
+            at = torch.cat([chosen, newly_sealed], 1)[..., None]
+            self._older[index] = whole[0][0].take_along_dim(at, 1), whole[1][0].take_along_dim(at, 1)
+
+        return rows._replace(older=[_Choosing(*(part[0, :, :count] for part in whole), keep)]) if count else rows
 
     def _draft(self, ids: Tensor, count: int, scores: list[Tensor]) -> Tensor:
         layers, rows = list(map(plain_layers.copied, self._cache.layers)), self._cache.rows

@@ -32,7 +32,9 @@ class TritonRows:
     def __init__(self, reader: TritonReader, streams: Sequence[Bytes], bounds: Sequence[int]) -> None:
         device, starts = reader.model.weights.device, itertools.accumulate(map(len, streams), initial=0)
         self._reader, self._bytes = reader, torch.frombuffer(bytearray().join(streams), dtype=torch.uint8).to(device)
-        self._chunks = torch.tensor([(at, *x) for at, x in zip(starts, itertools.pairwise(bounds), strict=False)]).to(device)
+        self._chunks = torch.tensor([(at, *x) for at, x in zip(starts, itertools.pairwise(bounds), strict=False)]).to(
+            device
+        )
 
     def attend(self, queries: Tensor) -> Attended:
         model, layout, chunks = self._reader.model, self._reader.model.layout, len(self._chunks)

@@ -12,10 +12,10 @@ from torch import Tensor
 from kvdelta.kernels import runs, tables
 from kvdelta.kernels.interface import BLOCK, Intact, LayerModel, LayerSlice, Observation, Stream
 from kvdelta.kernels.triton.launch import aligned, launch, tiles, with_dense_rows
-from kvdelta.kernels.triton.whole_parts import element_fields, rows_of
 from kvdelta.kernels.triton.programs import layer as programs
 from kvdelta.kernels.triton.programs.job import ABSORB, DROP, KEEP, Job, Run
 from kvdelta.kernels.triton.uploads import send
+from kvdelta.kernels.triton.whole_parts import element_fields, rows_of
 
 # A launch takes the first of these that has enough lanes. They are few, so that all are compiled at start-up.
 TEAMS = (

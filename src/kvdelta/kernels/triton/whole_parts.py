@@ -54,7 +54,9 @@ def checksum(device: torch.device, parts: Sequence[Tensor], stop: int, bounds: S
     runs, table = list(itertools.pairwise(bounds)), [(*rows_of(part), stop - part.shape[1]) for part in parts]
     if not (runs and parts):
         return np.zeros((len(runs), len(parts), 2), np.uint32)
-    pieces = [(run, at, min(at + 256, last)) for run, (first, last) in enumerate(runs) for at in range(first, last, 256)]
+    pieces = [
+        (run, at, min(at + 256, last)) for run, (first, last) in enumerate(runs) for at in range(first, last, 256)
+    ]
     sent = send(device, table, pieces, [[0] * len(parts)] * len(runs))  # Each zero is room for two sums.
     launch(programs.sum_rows, device, (len(pieces), len(parts)), *sent, **_TILE)
     return sent[2].cpu().numpy().view(np.uint32).reshape(len(runs), len(parts), 2)

@@ -19,9 +19,8 @@ from kvdelta.errors import ProfileError
 from kvdelta.format.frame import CHUNK_TOKENS, damaged
 from kvdelta.kernels import codes
 from kvdelta.kernels.codes import Planes
-from kvdelta.kernels.interface import Activations, Kernels, Matrix, Product
+from kvdelta.kernels.interface import Activations, Intact, Kernels, Matrix, Product
 from kvdelta.kernels.reference.rows import clean, divide
-from kvdelta.kernels.interface import Intact
 from kvdelta.kernels.tasks import Task, done
 from kvdelta.predictors.lossy.base import Quantiser, Target
 from kvdelta.predictors.lossy.transform import QPS, from_index, to_index

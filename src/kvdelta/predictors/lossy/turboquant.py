@@ -16,10 +16,9 @@ from torch import Tensor
 
 from kvdelta.format import limits
 from kvdelta.format.frame import damaged
-from kvdelta.kernels.interface import Kernels
+from kvdelta.kernels.interface import Intact, Kernels
 from kvdelta.kernels.reference import rows
 from kvdelta.kernels.reference.rows import clean, divide, exact_product
-from kvdelta.kernels.interface import Intact
 from kvdelta.kernels.tasks import Task, done
 from kvdelta.predictors.lossy.base import Quantiser, Target
 from kvdelta.profiles.profile import Profile

@@ -24,7 +24,7 @@ from kvdelta.format import frame
 from kvdelta.format.contents import Contents
 from kvdelta.format.frame import SINKS, Frame, Header
 from kvdelta.predictors.base import Predictor
-from kvdelta.predictors.in_place import CodedLayer, PlainRows
+from kvdelta.predictors.in_place import Older
 from kvdelta.predictors.lossy.fixed import Fixed
 from kvdelta.store.snapshots import rows_only
 
@@ -41,7 +41,7 @@ class LayerRows(NamedTuple):
     recent: Pair  # The plain rows, which end with the pass's own.
     expand: Callable[[], Pair]  # All the rows, which are valid until another layer is expanded.
     sinks: list[Pair]  # With `older`, the rows before `recent`, if attention can read those in place.
-    older: Sequence[CodedLayer | PlainRows]
+    older: Sequence[Older]
 
 
 @dataclass

@@ -34,7 +34,9 @@ def channel_places(job, channel):
     """Where these channels are in token 0, and how far it is to the next token."""
     key_channels = job.key_rows.heads * job.key_rows.dim
     is_key = channel < key_channels
-    start = tl.where(is_key, channel_address(job.key_rows, channel), channel_address(job.value_rows, channel - key_channels))
+    start = tl.where(
+        is_key, channel_address(job.key_rows, channel), channel_address(job.value_rows, channel - key_channels)
+    )
     return start, tl.where(is_key, job.key_rows.row_stride, job.value_rows.row_stride)
 
 

@@ -12,7 +12,17 @@ from kvdelta.kernels.codes import PLANES
 
 _PLANES = tl.constexpr(PLANES)
 _RADIANS = tl.constexpr(math.tau / 2**32)  # An angle is a share of a turn in 32 bits, which wraps as it should.
-_SIZES = ["chunk_count", "count", "pairs", "value_dim", "channels", "key_bytes", "row_bytes", "key_width", "value_width"]
+_SIZES = [
+    "chunk_count",
+    "count",
+    "pairs",
+    "value_dim",
+    "channels",
+    "key_bytes",
+    "row_bytes",
+    "key_width",
+    "value_width",
+]
 _ANYWHERE = ["frequencies", "scale", "centre", "places", "unit", "queries"]
 
 
@@ -68,7 +78,9 @@ def attend_codes(
                     codes = _codes(rows, key_planes, 32 * block).to(tl.int8)
                     columns = weights + (row * (key_width // 32) + block) * 32 + tl.arange(0, 32)[:, None]
                     along = tl.dot(codes, tl.load(columns), along, out_dtype=tl.int32)
-                    across = tl.dot(codes, tl.load(columns + pairs * (key_width // 32) * 32), across, out_dtype=tl.int32)
+                    across = tl.dot(
+                        codes, tl.load(columns + pairs * (key_width // 32) * 32), across, out_dtype=tl.int32
+                    )
                 x = _keys(along, key_scale, row, means, scale, centre, places, unit)
                 y = _keys(across, key_scale, row + pairs, means, scale, centre, places, unit)
                 angle = (position[:, None] * tl.load(frequencies + pair, pair < pairs, 0)).to(tl.float32) * _RADIANS

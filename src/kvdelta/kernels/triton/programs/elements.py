@@ -71,7 +71,9 @@ def rounded(element, x):
     elements = float_bits(x)
     if tail == 0:
         place = tl.maximum((elements >> 23 & 255) - 127 - mantissa, finest)
-        size = tl.where(x == 0.0, 0, nearest(tl.abs(x) * _two_to(-tl.maximum(place, -100))) + (place - finest << mantissa))
+        size = tl.where(
+            x == 0.0, 0, nearest(tl.abs(x) * _two_to(-tl.maximum(place, -100))) + (place - finest << mantissa)
+        )
         elements = tl.minimum(size, _largest(element)) | (elements >> 31 & 1) << sign_bit
     return elements
 

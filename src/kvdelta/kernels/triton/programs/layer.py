@@ -135,7 +135,9 @@ def _write(job, run, LANES: tl.constexpr):
     at -= escapes * size
     for low in range(0, escapes, LANES):
         which = low + lane
-        store_bytes(run.stream + at + which * size, size, tl.load(cells + escape_at + which, which < escapes), which < escapes)
+        store_bytes(
+            run.stream + at + which * size, size, tl.load(cells + escape_at + which, which < escapes), which < escapes
+        )
     store_bytes(run.stream + at - 4, 4, escapes, True)
     return at - 4
 

@@ -3,7 +3,18 @@
 import triton
 import triton.language as tl
 
-from kvdelta.kernels.triton.programs.rows import aligned, clamp, clean, hadamard, load_tile, nearest, peak, power_of_two, small, typed
+from kvdelta.kernels.triton.programs.rows import (
+    aligned,
+    clamp,
+    clean,
+    hadamard,
+    load_tile,
+    nearest,
+    peak,
+    power_of_two,
+    small,
+    typed,
+)
 
 _MINUS_LOG2_E = tl.constexpr(float.fromhex("-0x1.715476p0"))
 
