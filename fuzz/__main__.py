@@ -15,6 +15,10 @@ INPUTS = {
     "archive": 4_000,
     "cache": 4_000,
     "profile": 3_000,
+    "store": 6_000,
+    "gguf": 6_000,
+    "codes": 3_000,
+    "request": 30_000,
 }
 
 

@@ -5,7 +5,21 @@ import os
 from typing import NamedTuple
 from unittest import mock
 
-from goldens import GOLDEN, REFERENCE, RUNGS, frame_path, frames, open_codec, raw_path
+from goldens import (
+    GOLDEN,
+    LATER_RUNGS,
+    LEARNED_RUNGS,
+    REFERENCE,
+    RUNGS,
+    frame_path,
+    frames,
+    later_codec,
+    later_paths,
+    learned_codec,
+    learned_paths,
+    open_codec,
+    raw_path,
+)
 
 from fuzz.frames import Parts
 from kvdelta import Hybrid, KVCache, Rows, State, kernels
@@ -40,6 +54,10 @@ def sound_frames():
     for dtype, rung in frames():
         reference = KVCache.load(raw_path(dtype, REFERENCE)) if rung == "sibling" else None
         add(frame_path(dtype, rung).read_bytes(), reference=reference)
+    learned = [(learned_codec(rung), learned_paths(rung)) for rung in LEARNED_RUNGS]
+    later = [(later_codec(name), later_paths(name)) for name, rung in LATER_RUNGS.items() if rung != "draft"]
+    for codec, (*_, path) in (*learned, *later):  # Several times, since these are few and have forms of their own.
+        found += [Seed(Parts.of(blob := path.read_bytes()), {}, codec.decompress(blob))] * 3
     kv = KVCache.load(raw_path("bf16"))
     dropped = (
         [part[:, first:] for part, first in zip(parts, (0, 9, 24), strict=True)] for parts in (kv.keys, kv.values)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from kvdelta import Codec, KVCache
+from kvdelta import Codec, KVCache, Rows, State
 from kvdelta.codec import codec_for
 from kvdelta.kernels.elements import FORMATS
 from kvdelta.predictors.rung import Rung
@@ -15,10 +15,22 @@ REFERENCE = "reference"
 RUNGS = (
     *("static", "linear", "draft", "draft:8", "small-model", "next-token", "next-token:2", "sibling", "replay"),
     *("linear@1", "linear@4", "static@2", "static@3/turboquant-prod", "linear@1/turboquant", "next-token@2"),
-    *("layerwise", "layerwise@2", "fast", "linear@2/adaptive"),
+    *("layerwise", "layerwise@2", "fast", "linear@2/adaptive", "layerwise@2/fixed"),
 )
 LEARNED = GOLDEN / "learned"  # Profiles that were fitted on caches, each with a raw cache and its frame.
 LEARNED_RUNGS = ("linear", "linear@2", "layerwise", "layerwise@2")
+# What else version 2 can hold. Each frame has its raw cache, and may have a profile and a model.
+LATER = GOLDEN / "version-2"
+LATER_RUNGS = {
+    "hybrid-fast": "fast",
+    "hybrid-static": "static",
+    "ggml-static": "static",
+    "ggml-layerwise": "layerwise",
+    "cut": "linear",
+    "unrotated": "draft",
+}
+LATER_TOKENS = list(range(2, 302))  # Its store's one long conversation, which was written 16 tokens at a time.
+LATER_CHECKPOINTS = (240, 256, 272, 288)
 
 _TEXT = [(7 * i * i + 3 * i) % 311 + 2 for i in range(200)]
 STORED = (  # The golden store's conversations, in the order written.
@@ -46,8 +58,8 @@ def raw_path(dtype, kind=None):
 
 
 def profile_path(rung):
-    """lossy.profile was fitted for the transform quantiser alone, so the adaptive one has a file of its own."""
-    kind = "adaptive" if rung.endswith("/adaptive") else Rung.parse(rung).fit
+    """The lossy profiles were fitted before these two quantisers, so each of those has a file of its own."""
+    kind = rung.partition("/")[2] if rung.endswith(("/adaptive", "/fixed")) else Rung.parse(rung).fit
     return kind and GOLDEN / f"{kind}.profile"
 
 
@@ -62,6 +74,26 @@ def learned_paths(rung):
 
 def learned_codec(rung):
     return codec_for(profile.install(learned_paths(rung)[0]), rung)
+
+
+def later_paths(name):
+    """The profile, the raw cache and the frame."""
+    return [LATER / f"{name}.{suffix}" for suffix in ("profile", "safetensors", "kvd")]
+
+
+def later_codec(name):
+    rung, saved = LATER_RUNGS[name], later_paths(name)[0]
+    if rung == "draft":
+        return Codec.on_rung(LATER / "model", rung, saved)
+    return codec_for(profile.install(saved), rung) if saved.exists() else Codec(rung)
+
+
+def turns(stop):
+    """A hybrid's cache of `LATER_TOKENS`, in whole numbers, so that every machine makes the same."""
+    ids = torch.tensor(LATER_TOKENS[:stop])
+    rows = ((ids[None, :, None] * torch.arange(3, 19) * 37) % 101 - 50).bfloat16()
+    state = State({"recurrent_0": rows[0, -1].float()})
+    return KVCache.from_layers(ids, [Rows({"keys": rows[..., :8], "values": rows[..., 8:]}), state])
 
 
 def correlated(count, heads=2, dim=16, layers=2, seed=0):

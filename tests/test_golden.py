@@ -4,9 +4,24 @@ import shutil
 
 import pytest
 import torch
-from goldens import GOLDEN, REFERENCE, STORED, frame_path, frames, open_codec, raw_path
+from goldens import (
+    GOLDEN,
+    LATER,
+    LATER_CHECKPOINTS,
+    LATER_RUNGS,
+    REFERENCE,
+    STORED,
+    frame_path,
+    frames,
+    later_codec,
+    later_paths,
+    open_codec,
+    raw_path,
+    turns,
+)
+from stores import entries
 
-from kvdelta import KVCache, Store, kernels
+from kvdelta import Codec, KVCache, Store, kernels
 from kvdelta.format.frame import Frame
 from kvdelta.predictors.registry import PREDICTORS, QUANTISERS
 from kvdelta.store.backends import connect
@@ -75,3 +90,27 @@ def test_the_golden_store_can_be_extended_and_keeps_its_version_if_it_can(tmp_pa
     with Store(shutil.copytree(GOLDEN / "store", tmp_path / "store"), open_codec(rung)) as store:
         assert store.put(longer).new_tokens == 1 and store.get(longer.tokens).same_bits(longer)
     assert unseal(connect(tmp_path / "store").read("settings"))[0][0] == version
+
+
+@pytest.mark.parametrize("name", LATER_RUNGS)
+def test_golden_frames_of_version_2_decode_and_are_written_again(name):
+    (_, raw, path), codec = later_paths(name), later_codec(name)
+    blob, kv = path.read_bytes(), KVCache.load(raw)
+    assert codec.decompress(blob).same_bits(kv) and Frame(codec.compress(kv)).chunks() == Frame(blob).chunks()
+    assert name != "cut" or 33 in (Frame(blob).chunk(0).streams[0][at] for at in (0, 5)), "Its first stream is cut."
+
+
+def test_the_golden_archive_of_a_quantised_slot_gives_its_slot_file(run):
+    assert (LATER / "slot.kvs").read_bytes()[8] == 2
+    assert run("verify", LATER / "slot.kvs", "--against", LATER / "slot.bin").code == 0
+
+
+@pytest.mark.filterwarnings("error::kvdelta.StoreWarning")
+def test_the_golden_store_of_version_2_opens_whole(tmp_path, new_home):
+    new_home()
+    with Store(folder := shutil.copytree(LATER / "store", tmp_path / "store"), Codec("auto")) as store:
+        assert all(store.get(turns(stop).tokens).same_bits(turns(stop)) for stop in LATER_CHECKPOINTS)
+        learnt, other = KVCache.load(LATER / "learnt.safetensors"), store.in_namespace("learnt")
+        assert other.get(learnt.tokens).same_bits(learnt) and other.choices() and not store.verify()
+    held = list(entries(folder))
+    assert any(x.links for x in held) and any(x.is_pinned for x in held) and {x.rung for x in held} > {"fast"}

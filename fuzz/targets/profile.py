@@ -6,7 +6,7 @@ import os
 import tempfile
 from unittest import mock
 
-from goldens import GOLDEN, REFERENCE, RUNGS, raw_path
+from goldens import GOLDEN, REFERENCE, RUNGS, profile_path, raw_path
 
 from fuzz import seeds, tensorfiles
 from kvdelta import Codec, KVCache, KVDeltaError
@@ -17,7 +17,7 @@ from kvdelta.profiles import profile
 
 class Target:
     def __init__(self, chance):
-        self._rungs = [rung for rung in map(Rung.parse, RUNGS) if rung.fit]
+        self._rungs = [(Rung.parse(text), profile_path(text)) for text in RUNGS if profile_path(text)]
         self._mutate = tensorfiles.Mutator(sorted(GOLDEN.glob("*.profile")), "kvdelta.profile")
         self._caches = [
             (
@@ -26,14 +26,14 @@ class Target:
             )
             for dtype in ("bf16", "bf16", "fp32", "fp8_e4m3")
         ]
-        for rung in self._rungs:  # What is derived from the checkpoint is then cached, whichever input comes first.
-            seeds.codec_on(seeds.BACKENDS[-1], str(rung))
+        for text in RUNGS:  # What is derived from the checkpoint is then cached, whichever input comes first.
+            seeds.codec_on(seeds.BACKENDS[-1], text)
         for found in profile.installed():
             found.path.unlink()
 
     def __call__(self, chance):
-        rung, (kv, reference) = chance.choice(self._rungs), chance.choice(self._caches)
-        blob = self._mutate(chance, GOLDEN / f"{rung.fit}.profile")
+        (rung, sound), (kv, reference) = chance.choice(self._rungs), chance.choice(self._caches)
+        blob = self._mutate(chance, sound)
         with _home(fresh=chance.random() < 0.1):
             path = files.make_folder(profile.folder()) / f"{hashlib.sha256(blob).hexdigest()}.safetensors"
             path.write_bytes(blob)

@@ -3,7 +3,7 @@
 import io
 
 import torch
-from goldens import GOLDEN, raw_path
+from goldens import GOLDEN, LATER, raw_path
 from support import written_slot
 from test_slots import later_file
 
@@ -33,6 +33,7 @@ class Target:
             for transposed in (False, True)
         ]
         self._seeds += [later_file(_small("fp16", 3, 1), version, packed=True, checkpoint=2) for version in (2, 3, 4)]
+        self._seeds += [(LATER / "slot.bin").read_bytes()] * 3
 
     def __call__(self, chance):
         archived = chance.random() < 0.02

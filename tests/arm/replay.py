@@ -23,12 +23,18 @@ def build(value, kept, stored):
     return kept[value["array"]] if "array" in value else stored[value["bytes"]]
 
 
+def close(ours, theirs):
+    """Attention over codes feeds no probability, so back ends may round it differently."""
+    return np.abs(ours - theirs).max() <= 1e-3 * np.abs(theirs).max()
+
+
 def agrees(kernels, call, stored):
     method, described, states, expected = call
     arrays = [np.frombuffer(stored[before], dtype).reshape(shape).copy() for dtype, shape, before, _ in states]
     kept = list(arrays)
     result = getattr(kernels, method)(*build(described, kept, stored))
-    same = (array.tobytes() == stored[after] for array, (*_, after) in zip(arrays, states, strict=True))
+    wanted = (np.frombuffer(stored[after], dtype).reshape(shape) for dtype, shape, _, after in states)
+    same = map(close if method == "attend_codes" else lambda a, b: a.tobytes() == b.tobytes(), arrays, wanted)
     return result == build(expected, kept, stored) and all(same)
 
 

@@ -4,12 +4,15 @@ Run it from the repository's root: PYTHONPATH=tests python tests/golden/make.py
 """
 
 import os
+import struct
 import tempfile
 from pathlib import Path
 
 import torch
 from goldens import (
     GOLDEN,
+    LATER,
+    LATER_RUNGS,
     LEARNED,
     LEARNED_RUNGS,
     REFERENCE,
@@ -18,22 +21,28 @@ from goldens import (
     correlated,
     frame_path,
     frames,
+    later_codec,
+    later_paths,
     learned_codec,
     learned_paths,
     open_codec,
     profile_path,
     raw_path,
+    turns,
 )
 from support import written_slot
 from transformers import AutoModelForCausalLM
 from zoo import build, some_tokens, tokenizer
 
 import kvdelta
-from kvdelta import KVCache, Store
+from kvdelta import Codec, Hybrid, KVCache, Rows, State, Store
+from kvdelta.cache.layers import rows_of
 from kvdelta.engines.llamacpp import archive
 from kvdelta.io.mapped import Maps
 from kvdelta.io.progress import Progress
 from kvdelta.kernels.elements import FORMATS
+from kvdelta.kernels.ggml import Ggml
+from kvdelta.kernels.reference import ggml_blocks
 from kvdelta.predictors.rung import Rung
 from kvdelta.profiles import profile
 
@@ -115,6 +124,91 @@ def write_learned():
         frame.write_bytes(learned_codec(rung).compress(kv))
 
 
+def quantised(kv):
+    kinds = Ggml("q8_0", 32, True), Ggml("q4_0")
+    parts = ({"keys": x.pair[0], "values": x.pair[1]} for x in kv.attention)
+    blocks = (
+        {n: ggml_blocks.from_floats(k, x.float()) for k, (n, x) in zip(kinds, p.items(), strict=True)} for p in parts
+    )
+    return KVCache.from_layers(kv.tokens, [rows_of(each, {}, None, kinds) for each in blocks])
+
+
+def later_case(name):
+    """The cache, and the digest of its profile if it needs one."""
+    if name.startswith("hybrid"):
+        kv = KVCache.load(raw_path("bf16"))
+        first, second, third = kv.attention
+        state = State({"conv_0": first.pair[0][0], "recurrent_0": second.pair[1].float(), "count": torch.arange(3)})
+        window = rows_of({part: x[:, 9:] for part, x in first.parts.items()}, {}, 16)
+        indexed = Rows({**third.parts, "indexer": third.pair[0][:1].half()})
+        return KVCache.from_layers(kv.tokens, [state, window, None, Hybrid(second, state), indexed]), None
+    if name.startswith("ggml"):
+        seen, kv = (quantised(correlated(count, dim=32, seed=count)) for count in (1100, 40))
+        return kv, name == "ggml-layerwise" and Codec.from_caches([seen], None, "layerwise").profile
+    if name == "cut":  # Its regression would be most of this folder.
+        seen, kv = (correlated(count, heads=8, dim=128, layers=1, seed=count) for count in (1100, 11))
+        made = profile.by_digest(Codec.from_caches([seen], None, "linear").profile)
+        tensors = {k: v for k, v in made.tensors().all().items() if not k.startswith(("0.reg", "0.lev"))}
+        return kv, profile.save(made.info, tensors).digest
+    small = build("smollm3", hidden_size=32, intermediate_size=40, head_dim=8, tie_word_embeddings=True)
+    small.bfloat16().save_pretrained(LATER / "model")
+    model = AutoModelForCausalLM.from_pretrained(LATER / "model", dtype=torch.bfloat16)
+    model.name_or_path = "model"
+    return kvdelta.prefill(model, some_tokens(24)), kvdelta.calibrate(
+        model, "draft", tokens=4096, tokenizer=tokenizer()
+    )
+
+
+def write_later_frames():
+    for name in LATER_RUNGS:
+        saved, raw, frame = later_paths(name)
+        if not frame.exists():
+            kv, digest = later_case(name)
+            if digest:
+                profile.export(profile.by_digest(digest), saved, overwrite=False)
+            kv.save(raw)
+            codec = (
+                Codec.on_rung(LATER.relative_to(Path.cwd()) / "model", "draft", saved) if name == "unrotated" else None
+            )
+            frame.write_bytes((codec or later_codec(name)).compress(kv))
+
+
+def write_later_slot():
+    """Of llama.cpp's version 4, with q8_0 keys and q4_0 values."""
+    if (LATER / "slot.kvs").exists():
+        return
+    kv = KVCache.load(later_paths("ggml-static")[1])
+    data = struct.pack(f"<III{len(kv)}iII", 0x67677371, 4, len(kv), *kv.tokens.tolist(), 1, len(kv))
+    data += b"".join(struct.pack("<iIi", at, 1, 0) for at in range(len(kv))) + struct.pack(
+        "<IIII", 0, len(kv.keys), 32, 0
+    )
+    for number, parts in ((8, kv.keys), (2, kv.values)):
+        data += b"".join(
+            struct.pack("<iQ", number, x[:, 0].nbytes) + x.transpose(0, 1).numpy().tobytes() for x in parts
+        )
+    (LATER / "slot.bin").write_bytes(data)
+    with (LATER / "slot.kvs").open("wb") as file, tempfile.TemporaryDirectory() as scratch:
+        maps = Maps()
+        assert archive.compress(Codec(), maps.read(LATER / "slot.bin"), file, Path(scratch), maps, Progress(False))
+
+
+def write_later_store():
+    """It has checkpoints, a merged chunk, a pin, and in another namespace, a profile that it has learnt."""
+    if (LATER / "store").exists():
+        return
+    with Store(LATER / "store", Codec("auto")) as store:
+        for stop in range(16, 289, 16):
+            store.put(turns(stop))
+            store.flush()
+        store.pin(turns(288).tokens)
+    with Store(LATER / "store", Codec("auto"), namespace="learnt") as store:
+        store.put(kv := correlated(4700, heads=1, dim=8))
+        store.learn()
+        store.remove(kv.tokens)
+        store.put(kept := kv.slice(0, 40))
+        kept.save(LATER / "learnt.safetensors")
+
+
 def main():
     if not (GOLDEN / "model").exists():
         small = build("qwen3", hidden_size=32, intermediate_size=40, head_dim=8, tie_word_embeddings=True)
@@ -126,6 +220,10 @@ def main():
     write_slot(model)
     write_store(model)
     write_learned()
+    LATER.mkdir(exist_ok=True)
+    write_later_frames()
+    write_later_slot()
+    write_later_store()
 
 
 if __name__ == "__main__":
