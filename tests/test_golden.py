@@ -97,7 +97,7 @@ def test_golden_frames_of_version_2_decode_and_are_written_again(name):
     (_, raw, path), codec = later_paths(name), later_codec(name)
     blob, kv = path.read_bytes(), KVCache.load(raw)
     assert codec.decompress(blob).same_bits(kv) and Frame(codec.compress(kv)).chunks() == Frame(blob).chunks()
-    assert name != "cut" or 33 in (Frame(blob).chunk(0).streams[0][at] for at in (0, 5)), "Its first stream is cut."
+    assert name != "cut" or Frame(blob).chunk(0).streams[0][0] & 0x7F == 33  # Which marks a cut stream.
 
 
 def test_the_golden_archive_of_a_quantised_slot_gives_its_slot_file(run):

@@ -82,7 +82,8 @@ def test_each_span_goes_up_once_and_its_streams_are_read_there(triton, monkeypat
     monkeypatch.setattr(back_end, "_SPAN_CHUNKS", 2)
     sizes, pinned = [], uploads._pinned
     monkeypatch.setattr(uploads, "_pinned", lambda size, device: sizes.append(size) or pinned(size, device))
-    assert codec.decompress(blob := codec.compress(kv), device=DEVICE).same_bits(kv)
+    blob = codec.compress(kv)
+    assert codec.decompress(blob, device=DEVICE).same_bits(kv)
     chunks = [sum(map(len, chunk.streams)) for chunk in Frame(blob).chunks()]
     assert [size for size in sizes if size > 1500] == [chunks[0] + chunks[1], chunks[2]]
 

@@ -1,4 +1,4 @@
-"""Every program compiles for Ampere and Hopper, with no spills, to instructions that round as the specification does."""
+"""Every program compiles for Ampere and Hopper, with no spills, to instructions that round as specified."""
 
 import json
 import os

@@ -28,7 +28,10 @@ from kvdelta.models.model import Model
 from kvdelta.store import Store
 
 _SLOW_STEPS = 4  # A lossless cache has no KL to measure, so a few of its steps will do.
-_DRAFTING = {"greedy": {"do_sample": False}, "sampling": {"do_sample": True, "temperature": 0.7, "top_p": 0.9}}
+_DRAFTING: dict[str, dict[str, Any]] = {
+    "greedy": {"do_sample": False},
+    "sampling": {"do_sample": True, "temperature": 0.7, "top_p": 0.9},
+}
 
 
 @dataclass(frozen=True)
@@ -112,8 +115,8 @@ class _Case:
         return cache
 
     def _dynamic(self, model: Any) -> Any:
-        cache = self._kv.to_transformers(dtype=model.dtype)
-        cache.watching = False
+        cache: Any = self._kv.to_transformers(dtype=model.dtype)
+        cache.watching = False  # For tokens that run twice, which a DynamicCache spends no time on.
         return cache
 
     def _quantized(self, bits: int) -> Any:

@@ -44,7 +44,7 @@ class Planes:
     def pack(self, cells: Tensor) -> Tensor:
         """From int32 [tokens, components], each from 0 to 2 ** width - 1."""
         bits = torch.cat([cells[:, :count] >> plane & 1 for plane, count in enumerate(self.counts)], 1)
-        return (bits.unflatten(1, (-1, 8)) << torch.arange(8, device=cells.device)).sum(2).to(torch.uint8)
+        return (bits.view(len(bits), self.nbytes, 8) << torch.arange(8, device=cells.device)).sum(2).to(torch.uint8)
 
     def unpack(self, packed: Tensor) -> Tensor:
         """The codes, as int8 [tokens, components padded to a multiple of 32]."""

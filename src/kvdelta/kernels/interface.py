@@ -309,4 +309,4 @@ class Kernels(Hashable, Protocol):
         """The reverse of `pack_layers`. The flag is that of `unpack`."""
 
     def chunks_at_once(self, channels: int) -> int:
-        """How many chunks make a span that keeps this back end busy, if it codes so many of a token's channels at once."""
+        """How many chunks make a span that keeps it busy, if it codes so many of a token's channels at once."""

@@ -8,7 +8,8 @@ import functools
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 
 Call = functools.partial[Any]
 Task = Generator[list[Call], list[Any], T]

@@ -33,7 +33,8 @@ def _pairs(channels: Tensor, rotation: Tensor, rotary: Rotary, shape: Shape) -> 
 
     Channels without RoPE are paired at frequency 0. None if it is the values that are rotated.
     """
-    frequencies, pairs = torch.nn.functional.pad(rotary.frequencies, (0, 1))[rotary.columns].tolist(), []
+    frequencies = torch.nn.functional.pad(rotary.frequencies, (0, 1))[rotary.columns].tolist()
+    pairs: list[tuple[int, int, float]] = []
     for block, column in zip(channels.view(-1, 2, BLOCK // 2).tolist(), rotation.tolist(), strict=True):
         pairs += zip(*block, frequencies[column : column + BLOCK // 2], strict=True) if column >= 0 else ()
     if any(first >= shape.key_channels for first, _, _ in pairs):

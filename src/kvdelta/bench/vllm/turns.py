@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -97,12 +97,12 @@ def run(name: str, rungs: Sequence[str], text: Path | None, conversations: int, 
         rows = [measure("no connector", None)]
         if importlib.util.find_spec("lmcache"):
             with _lmcache(folder / "lmcache.log", budget) as config:
-                rows.append(Row(**vars(measure("LMCache", config)) | {"bits_per_value": 16}))
+                rows.append(replace(measure("LMCache", config), bits_per_value=16))
         for index, rung in enumerate(rungs):
             location = str(folder / f"store-{index}")
             row = measure(rung, transfer_config({"store": location, "rung": rung, "max_bytes": int(budget)}))
             with Store(location) as store:
                 stats = store.stats()
             bits = 8 * stats.stored_bytes / max(stats.stored_tokens, 1) / values
-            rows.append(Row(**vars(row) | {"bits_per_value": bits}))
+            rows.append(replace(row, bits_per_value=bits))
     return rows

@@ -1,7 +1,8 @@
 """Speculative decoding in which the model drafts for itself, so that several tokens share one decode of the cache.
 
-Drafts see only the latest tokens and those that the last pass attended to most, which are kept plain. One pass over the whole cache then checks them, by
-transformers' own assisted decoding. So greedy search gives the whole cache's tokens, and sampling its distribution.
+Drafts see only the latest tokens and those that the last pass attended to most, which are kept plain. One pass over
+the whole cache then checks them, by transformers' own assisted decoding. So greedy search gives the whole cache's
+tokens, and sampling its distribution.
 """
 
 import copy
@@ -54,10 +55,8 @@ class _Choosing(NamedTuple):
         """A tile at a time, so that the layer is never copied whole."""
         scores = torch.cat([queries @ tile.float().mT for tile in self.keys.split(_TILE, 1)], 2)
         weights = scores.sub_(top := scores.amax(2, keepdim=True)).exp2_()
-        total, tiles = (
-            weights.sum(2, keepdim=True),
-            zip(weights.split(_TILE, 2), self.values.split(_TILE, 1), strict=True),
-        )
+        total = weights.sum(2, keepdim=True)
+        tiles = zip(weights.split(_TILE, 2), self.values.split(_TILE, 1), strict=True)
         shares = (total.reciprocal().mT @ weights)[:, 0]
         self.keep(shares.topk(min(WINDOW, shares.shape[1]), sorted=False).indices)
         return top, total, torch.stack([part @ tile.float() for part, tile in tiles]).sum(0)
@@ -144,7 +143,8 @@ class SelfDrafter:
             at = torch.cat([chosen, newly_sealed], 1)[..., None]
             self._older[index] = whole[0][0].take_along_dim(at, 1), whole[1][0].take_along_dim(at, 1)
 
-        return rows._replace(older=[_Choosing(*(part[0, :, :count] for part in whole), keep)]) if count else rows
+        older = _Choosing(whole[0][0, :, :count], whole[1][0, :, :count], keep)
+        return rows._replace(older=[older]) if count else rows
 
     def _draft(self, ids: Tensor, count: int, scores: list[Tensor]) -> Tensor:
         layers, rows = list(map(plain_layers.copied, self._cache.layers)), self._cache.rows

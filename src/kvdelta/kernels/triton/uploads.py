@@ -52,7 +52,7 @@ class Uploader:
         main.wait_stream(side)
         if here.there.device.type == "cuda":
             here.there.record_stream(main)
-        whole = memoryview(here)
+        whole = here.data
         return [whole[first:last] for first, last in bounds]
 
 

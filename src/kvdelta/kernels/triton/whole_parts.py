@@ -22,8 +22,8 @@ def rows_of(part: Tensor) -> Rows:
     """Of [heads, rows, dim], or of one page of [pages, heads, slots, dim]."""
     if part.shape[-1] > 1 and part.stride(-1) != 1:
         raise ValueError("A part's last dimension must be contiguous.")
-    size = part.itemsize
-    return Rows(part, part.stride(-3) * size, part.stride(-2) * size, *part.shape[-3:], size)
+    size, (heads, count, dim) = part.itemsize, part.shape[-3:]
+    return Rows(part, part.stride(-3) * size, part.stride(-2) * size, heads, count, dim, size)
 
 
 def place(device: torch.device, calls: Sequence[tuple[Tensor, Tensor, Pages | None]]) -> list[None]:

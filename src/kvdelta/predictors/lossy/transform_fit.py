@@ -129,7 +129,7 @@ def fixed_tensors(
     kernels: Kernels, covariance: Tensor, root: Tensor, rows: Tensor, channels: Tensor, shape: Shape
 ) -> dict[str, Tensor]:
     """`keys.*` and `values.*`: the `transform_tensors` of each alone, with their channels in their own order."""
-    tensors, places = {}, channels.argsort()[-shape.channels :].tensor_split([shape.key_channels])
+    tensors, places = dict[str, Tensor](), channels.argsort()[-shape.channels :].tensor_split([shape.key_channels])
     for name, own in zip(HALVES, places, strict=True):
         cost = root[own] @ root[own].T
         alone = regression.factor(cost / cost.diagonal().mean(), 1e-6) * cost.diagonal().mean().sqrt()
