@@ -16,7 +16,7 @@ INPUTS = {
     "cache": 4_000,
     "profile": 3_000,
     "store": 6_000,
-    "gguf": 6_000,
+    "gguf": 1_000,
     "codes": 3_000,
     "request": 30_000,
 }

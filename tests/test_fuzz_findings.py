@@ -1,15 +1,18 @@
 """Faults that fuzzing found, and others of their kinds. Each was once a crash, or an allocation beyond the limits."""
 
 import json
+import shutil
 
 import pytest
 import torch
-from goldens import GOLDEN, frame_path, open_codec, raw_path
+from goldens import GOLDEN, LATER, LATER_CHECKPOINTS, frame_path, open_codec, raw_path, turns
 from support import rewrite
 
-from kvdelta import Codec, KVCache, LimitError, ProfileError
+from kvdelta import Codec, KVCache, LimitError, ProfileError, Store
 from kvdelta.format import limits
 from kvdelta.io import tensorfile
+from kvdelta.store.backends import connect
+from kvdelta.store.entry import Entry
 
 KEY = "kvdelta.profile"
 
@@ -80,3 +83,14 @@ def test_a_tiny_replay_frame_is_held_to_memory_before_its_tokens_are_decoded(mon
     monkeypatch.setattr("os.sysconf", {"SC_PAGE_SIZE": 4096, "SC_PHYS_PAGES": 2**18}.get)
     with pytest.raises(LimitError, match=r"Replaying this frame needs 6\.4 GB"):
         codec.decompress(blob)
+
+
+@pytest.mark.filterwarnings("ignore::kvdelta.StoreWarning")
+@pytest.mark.parametrize("change", [{"used": "now"}, {"links": [[5]]}, {"start": -1}, {"lacks": []}], ids=str)
+def test_an_entry_that_is_wrong_behind_its_checksum_is_a_miss(tmp_path, change):
+    location, tokens = shutil.copytree(LATER / "store", tmp_path / "store"), turns(LATER_CHECKPOINTS[-1]).tokens
+    assert len(Store(location, Codec("fast")).get(tokens)) == len(tokens)
+    backend = connect(location)
+    for name, record in list(backend.scan("entries/")):
+        backend.swap(name, record, Entry.from_record(record)._replace(**change).to_record())
+    assert Store(location, Codec("fast")).get(tokens) is None

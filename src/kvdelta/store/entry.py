@@ -17,6 +17,7 @@ from kvdelta.cache import Producer, Provenance
 from kvdelta.errors import VersionError
 from kvdelta.predictors.base import Method
 from kvdelta.predictors.registry import PREDICTORS, QUANTISERS
+from kvdelta.store.forms import check_of_fields
 
 TOKEN_BYTES = 4  # Tokens are little-endian u32.
 ENTRIES = "entries/"
@@ -165,6 +166,10 @@ class Entry(NamedTuple):
         return self.size + sum(checkpoint.size for checkpoint in self.checkpoints or ())
 
     @property
+    def lacks_state(self) -> bool:
+        return "state" in (self.lacks or ())
+
+    @property
     def lacks_windows(self) -> bool:
         return "windows" in (self.lacks or ())
 
@@ -216,13 +221,21 @@ class Entry(NamedTuple):
 
     @classmethod
     def from_fields(cls, fields: list[Any], tokens: bytes) -> "Entry":
-        if len(fields) == len(cls._fields) - 4:
-            return cls(tokens, *fields)
-        try:
-            entry = cls._make([tokens, *fields, None] if len(fields) == len(cls._fields) - 2 else [tokens, *fields])
-            return entry._replace(checkpoints=entry.checkpoints and list(map(Checkpoint._make, entry.checkpoints)))
-        except TypeError:
-            raise later_release("an entry with unknown fields") from None
+        if not _has_form(fields):
+            raise later_release("an entry with unknown fields")
+        entry = cls(tokens, *fields)
+        if entry.checkpoints:
+            return entry._replace(checkpoints=list(map(Checkpoint._make, entry.checkpoints)))
+        return entry
+
+
+_FORM = Entry.__annotations__ | {  # What the inner lists hold, which their annotations leave open.
+    "gaps": list[tuple[int, int]] | None,
+    "reference": tuple[str, str] | None,
+    "checkpoints": list[tuple[int, str, int, int, str, float, bool, list[tuple[str, str, int]] | None]] | None,
+    "links": list[tuple[int, str]] | None,
+}
+_has_form = check_of_fields(list(_FORM.values())[1:], [len(_FORM) - absent for absent in (1, 2, 4)])
 
 
 class Step(NamedTuple):

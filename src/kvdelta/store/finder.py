@@ -64,7 +64,7 @@ def _branch(matched: Sequence[Step]) -> int | None:
 
 def _lacking(fresh: Sequence[Step], length: int) -> str:
     what = "a sliding window"
-    if any("state" in (step.entry.lacks or ()) for step in fresh):
+    if any(step.entry.lacks_state for step in fresh):
         what = "a recurrent state"
     deepest = f"the deepest checkpoint within them is at {length:,}" if length else "no checkpoint lies within them"
     return (

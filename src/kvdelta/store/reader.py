@@ -45,7 +45,8 @@ def _parsed(storage: ChunkStorage, name: str) -> tuple[Frame, list[Chunk]]:
 
 def fetch_frame(storage: ChunkStorage, entry: Entry) -> Frame:
     frame, chunks = _parsed(storage, entry.blob)
-    if [(chunk.start, chunk.stop, chunk.digest.hex()) for chunk in chunks] != [(entry.start, entry.stop, entry.digest)]:
+    held = [(chunk.start, chunk.stop, chunk.digest.hex()) for chunk in chunks]
+    if held != [(entry.start, entry.stop, entry.digest)] or (frame.header.contents.states and not entry.lacks_state):
         raise Damage("it is not the chunk that the index names")
     return frame
 

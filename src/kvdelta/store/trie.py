@@ -67,7 +67,7 @@ def resume_points(path: Sequence[Step]) -> list[ResumePoint]:
     for entry, stop in reversed(path):
         if any(length < min(first, stop) + window - 1 for first, window in entry.gaps or ()):
             length = entry.start
-    if any("state" in (entry.lacks or ()) for entry, _ in path):
+    if any(entry.lacks_state for entry, _ in path):
         length = 0
     deeper = [ResumePoint(each.position, entry, each) for entry, each in checkpoints_on(path) if each.position > length]
     return [*deeper, ResumePoint(length)]
@@ -87,6 +87,8 @@ def next_key(root: str, path: Sequence[Step], tokens: bytes) -> str:
 def _follow(root: str, tokens: bytes, path: list[Step], find: Callable[[str], Entry | None]) -> list[Step]:
     """Extend `path` in place, as far as `find` gives entries."""
     while length_of(path) * TOKEN_BYTES < len(tokens) and (entry := find(next_key(root, path, tokens))):
+        if entry.start != length_of(path):
+            break
         own = tokens[entry.start * TOKEN_BYTES : entry.stop * TOKEN_BYTES]
         path.append(Step(entry, entry.start + _shared_tokens(entry.tokens, own)))
     return path
