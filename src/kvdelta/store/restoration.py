@@ -6,6 +6,7 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,9 +25,19 @@ from kvdelta.store.entry import Entry, Step, token_tensor_of
 from kvdelta.store.reader import Damage, Fault
 from kvdelta.store.trie import Trie, cut, length_of, resume_points, tokens_of
 
-_FETCHED_AHEAD, _REMOTE_BYTES_AHEAD = 12, 128 << 20  # In chunks at least, and from a remote store in bytes.
 _FETCHERS = 4
 _SCRATCH_CHUNKS = 4
+
+
+class _Ahead(NamedTuple):
+    """How far fetching runs ahead of decoding."""
+
+    chunks: int  # At least.
+    remote_bytes: int
+
+
+_FAR = _Ahead(12, 128 << 20)
+_NEAR = _Ahead(3, 12 << 20)  # A stream runs beside an engine's batches, which a burst of transfers would stall.
 
 
 def _alike(a: Entry, b: Entry) -> bool:
@@ -86,7 +97,7 @@ class Restoration:
 
     def decode(self, *, ahead: bool = True) -> Fault | None:
         """Go as far as the chunks are sound. Fetching `ahead` takes threads, which an exiting process cannot start."""
-        for piece in self._pieces(ahead):
+        for piece in self._pieces(_FAR if ahead else None):
             copy_rows(piece, self._view(contents_of(piece), piece.tokens))
         return self._fault
 
@@ -101,7 +112,7 @@ class Restoration:
     def stream(self) -> Iterator[KVCache]:
         """In place of `decode` and `result`: each chunk's rows, and then the checkpoint if one is needed."""
         self._decodes_in_place = False
-        yield from self._pieces(ahead=True)
+        yield from self._pieces(_NEAR)
         if not self.outdated and (snapshot := self._find_end()) is not None:
             yield snapshot
 
@@ -128,11 +139,11 @@ class Restoration:
                 self._bad_checkpoints.append(Fault(entry, error, checkpoint))
         return None
 
-    def _pieces(self, ahead: bool) -> Iterator[KVCache]:
+    def _pieces(self, ahead: _Ahead | None) -> Iterator[KVCache]:
         """Decode, and yield the rows that are not in place. Each piece lasts until the next is asked for."""
         steps = [step for step in self._steps if step.stop > self._reached]
         entries = [step.entry for step in steps]
-        frames = self._fetch_ahead(entries) if ahead else (self._fetch(entry) for entry in entries)
+        frames = self._fetch_ahead(entries, ahead) if ahead else (self._fetch(entry) for entry in entries)
         try:
             for run in self._runs(steps):
                 yield from self._decode(run, itertools.islice(frames, len(run)))
@@ -181,10 +192,10 @@ class Restoration:
     def _fetch(self, entry: Entry) -> Frame:
         return reader.fetch_frame(self._storage, entry)
 
-    def _fetch_ahead(self, entries: Sequence[Entry]) -> Generator[Frame, None, None]:
-        ahead, fetchers = _FETCHED_AHEAD, _FETCHERS
+    def _fetch_ahead(self, entries: Sequence[Entry], limit: _Ahead) -> Generator[Frame, None, None]:
+        ahead, fetchers = limit.chunks, _FETCHERS
         if self._storage.backend.is_remote and entries:
-            ahead = min(max(_REMOTE_BYTES_AHEAD // max(entry.size for entry in entries), ahead), 4 * THREADS)
+            ahead = min(max(limit.remote_bytes // max(entry.size for entry in entries), ahead), 4 * THREADS)
             fetchers = min(ahead, THREADS)
         pool, pending = ThreadPoolExecutor(fetchers), deque[Future[Frame]]()
         try:
