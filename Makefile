@@ -7,8 +7,9 @@ BUILT := .venv/built
 demo: $(BUILT)
 	$(BIN)/kvdelta demo
 
+# Many tests wait for servers, so even two cores keep three processes busy.
 test: $(BUILT)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile
 
 test-engines:
 	PYTHON=$(PYTHON) .ci/engines servers vllm

@@ -118,6 +118,7 @@ def check_cold_and_warm(model, make_options):
     expected = plain(model, **make_options(), **detail)
     for (compressed, store), reused in itertools.product(stores.items(), (0, len(PROMPT) - 1)):
         options = make_options()
+        options["self_draft"] = not options.get("do_sample")  # Drafts keep the distribution, and not a seed's text.
         with recording(model) as passes:
             result = resumed(model, store, compressed=compressed, **options, **detail)
         assert torch.equal(result.sequences, expected.sequences) and result.reused_tokens == reused

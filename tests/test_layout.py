@@ -74,7 +74,7 @@ def test_public_and_documented_names_import(path):
 def test_the_codecs_public_surface():
     assert {name for name in dir(kvdelta.Codec()) if not name.startswith("_")} == {
         *("from_pretrained", "from_model", "from_caches", "on_rung", "compress", "compress_iter", "decompress"),
-        *("rung", "prediction", "predictor", "bits", "profile", "dtype", "producer"),
+        *("rung", "prediction", "predictor", "bits", "profile", "dtype", "producer", "warm_up"),
     }
 
 

@@ -2,8 +2,10 @@
 
 import http.client
 import json
+import os
 import socket
 import time
+from pathlib import Path
 
 import ggufs
 import httpx2
@@ -234,7 +236,9 @@ def browser():
     for scheme in ("http", "ssl"):
         options.set_preference(f"network.proxy.{scheme}", "127.0.0.1")
         options.set_preference(f"network.proxy.{scheme}_port", closed)
-    with webdriver.Firefox(options, webdriver.FirefoxService(servers.program("geckodriver"))) as driver:
+    geckodriver = Path(servers.program("geckodriver"))
+    libraries = {"LD_LIBRARY_PATH": str(geckodriver.parents[1] / "lib")}  # Where conda-forge puts GTK.
+    with webdriver.Firefox(options, webdriver.FirefoxService(str(geckodriver), env=os.environ | libraries)) as driver:
         yield driver
 
 

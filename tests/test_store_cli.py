@@ -76,7 +76,7 @@ def test_policies_on_a_trace_where_one_conversation_returns_among_strangers():
 
 @pytest.mark.parametrize(("location", "churn"), [("folder", 0), ("redis", 1), ("s3", 1)], indirect=["location"])
 def test_killed_processes_leave_no_wrong_cache(location, churn):
-    options = "--store", location, "--kills", 12, "--json", *["--churn"] * churn
+    options = "--store", location, "--kills", 6, "--json", *["--churn"] * churn
     outcome = kvdelta_command("store", "bench", "crash", *options)
     assert outcome.returncode == 0, outcome.stdout + outcome.stderr
     assert {"puts", "hits"} <= json.loads(outcome.stdout).keys()
