@@ -86,7 +86,9 @@ def test_a_tiny_replay_frame_is_held_to_memory_before_its_tokens_are_decoded(mon
 
 
 @pytest.mark.filterwarnings("ignore::kvdelta.StoreWarning")
-@pytest.mark.parametrize("change", [{"used": "now"}, {"links": [[5]]}, {"start": -1}, {"lacks": []}], ids=str)
+@pytest.mark.parametrize(
+    "change", [{"used": "now"}, {"links": [[5]]}, {"start": -1}, {"lacks": []}, {"tokens": bytes(5)}], ids=str
+)
 def test_an_entry_that_is_wrong_behind_its_checksum_is_a_miss(tmp_path, change):
     location, tokens = shutil.copytree(LATER / "store", tmp_path / "store"), turns(LATER_CHECKPOINTS[-1]).tokens
     assert len(Store(location, Codec("fast")).get(tokens)) == len(tokens)
@@ -94,3 +96,20 @@ def test_an_entry_that_is_wrong_behind_its_checksum_is_a_miss(tmp_path, change):
     for name, record in list(backend.scan("entries/")):
         backend.swap(name, record, Entry.from_record(record)._replace(**change).to_record())
     assert Store(location, Codec("fast")).get(tokens) is None
+
+
+def test_an_entry_without_an_id_is_not_taken_for_every_roots_parent(tmp_path):
+    backend = connect(location := shutil.copytree(LATER / "store", tmp_path / "store"))
+    before, records = Store(location).stats(), dict(backend.scan("entries/"))
+    name = next(name for name, record in records.items() if Entry.from_record(record).parent_key)
+    backend.swap(name, records[name], Entry.from_record(records[name])._replace(id="").to_record())
+    assert 0 < Store(location).stats().stored_tokens < before.stored_tokens
+
+
+def test_a_tensor_at_an_odd_byte_is_aligned_for_the_kernels(tmp_path):
+    odd = {"dtype": "I32", "shape": [1], "data_offsets": [1, 5]}
+    header = json.dumps({"byte": {"dtype": "U8", "shape": [1], "data_offsets": [0, 1]}, "odd": odd}).ljust(160).encode()
+    (path := tmp_path / "file").write_bytes(len(header).to_bytes(8, "little") + header + bytes([0, 7, 0, 0, 0]))
+    with tensorfile.opened(path, ProfileError, "") as file:
+        tensor = tensorfile.read_all(file)["odd"]
+    assert tensor.tolist() == [7] and not tensor.data_ptr() % 4

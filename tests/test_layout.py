@@ -81,3 +81,8 @@ def test_the_codecs_public_surface():
 def test_the_command_line_starts_without_torch():
     program = "import sys, kvdelta.cli; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
+
+
+def test_the_native_back_end_can_be_imported_first():
+    done = subprocess.run([sys.executable, "-c", "import kvdelta.kernels.native"], capture_output=True, check=False)
+    assert done.returncode == 0, done.stderr

@@ -26,8 +26,10 @@ def opened(path: Path, error: type[KVDeltaError], remedy: str) -> Iterator[Any]:
 
 
 def read_all(file: Any) -> dict[str, Tensor]:
+    """The format lets a tensor start at any byte. The kernels need theirs aligned, so any that is not is copied."""
     names = file.keys()
-    return {name: file.get_tensor(name) for name in names}
+    mapped = {name: file.get_tensor(name) for name in names}
+    return {name: x.clone() if x.data_ptr() % x.itemsize else x for name, x in mapped.items()}
 
 
 def write(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:

@@ -25,7 +25,7 @@ from kvdelta.kernels.interface import (
     hadamard_size,
     padded,
 )
-from kvdelta.kernels.on_host import OnHost
+from kvdelta.kernels.reference.on_host import OnHost
 from kvdelta.kernels.runs import RunsAsChunks
 
 

@@ -221,7 +221,7 @@ class Entry(NamedTuple):
 
     @classmethod
     def from_fields(cls, fields: list[Any], tokens: bytes) -> "Entry":
-        if not _has_form(fields):
+        if not _has_form(fields) or len(tokens) % TOKEN_BYTES:
             raise later_release("an entry with unknown fields")
         entry = cls(tokens, *fields)
         if entry.checkpoints:

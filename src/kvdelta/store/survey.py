@@ -25,7 +25,7 @@ class Survey:
         by_parent: dict[str, list[Entry]] = defaultdict(list)
         for name, record in backend.scan(ENTRIES):
             entry = parse(record)
-            if entry and name == ENTRIES + entry.key:
+            if entry and entry.id and name == ENTRIES + entry.key:
                 self.entries[entry.id] = entry
                 self.index_bytes += len(name) + len(record)
                 by_parent[entry.parent_id].append(entry)

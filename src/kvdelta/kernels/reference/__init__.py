@@ -7,9 +7,9 @@ exactly, so the order of its terms does not matter.
 import functools
 
 from kvdelta.kernels.codes import CodeModel, CodeReader
-from kvdelta.kernels.on_host import OnHost
 from kvdelta.kernels.packed_layers import LayersByParts
 from kvdelta.kernels.reference import attention, checksum, codes, fast, layer, products, rows
+from kvdelta.kernels.reference.on_host import OnHost
 
 
 class ReferenceKernels(LayersByParts, OnHost):
