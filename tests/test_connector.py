@@ -410,6 +410,16 @@ def test_other_requests_run_while_a_look_up_and_a_load_wait(start, zoo, kv, gate
     )
 
 
+def test_only_a_step_without_tokens_waits_for_loads(start, kv, monkeypatch):
+    engine, waits = start(), []
+    engine.admit(running := request(kv))
+    monkeypatch.setattr("kvdelta.engines.vllm.worker.wait", lambda *given: waits.append(given))
+    engine.step({running.request_id: 1})
+    assert not waits
+    engine.step()
+    assert len(waits) == 1
+
+
 def test_a_look_up_that_outlasts_the_prefill_is_given_up(start, kv, gate):
     engine, resume = start("auto", wait_for_save=False, prefill_rate=10**6), gate(Store, "match_only")
     assert engine.serve(kv) == 0

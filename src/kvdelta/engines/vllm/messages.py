@@ -35,6 +35,7 @@ class Step:
     misses: list[int] = field(default_factory=list)  # The lengths of the prompts that got no load.
     prefill_rate: float | None = None  # In tokens per second, when it has been measured anew.
     timed: int | None = None  # A number for the workers to send back, so that the scheduler learns of the step's end.
+    is_idle: bool = False  # Whether it computes no token.
 
 
 @dataclass

@@ -123,7 +123,7 @@ class Planner:
                     self._saving.computes(tracked, start + count, states.get(name, ()))
             spans.append((start, start + count))
         step.saves, step.timed = self._saving.take(), self._costs.step_begins(spans)
-        step.prefill_rate = self._costs.take_prefill_rate()
+        step.prefill_rate, step.is_idle = self._costs.take_prefill_rate(), not scheduled
         return step
 
     def hear(self, report: Report) -> None:

@@ -12,7 +12,7 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -30,6 +30,7 @@ from kvdelta.store.sources import Gap
 T = TypeVar("T", bound=Transfer)
 
 _LOADERS = 2  # So that a short load need not wait for a long one. Each has a buffer of 1,024 tokens.
+_IDLE_SECONDS = 0.005
 
 
 class Ended(NamedTuple):
@@ -64,6 +65,8 @@ class Worker:
             self._store.note_miss(asked)
         if step.prefill_rate:
             self._store.set_prefill_rate(step.prefill_rate)
+        if step.is_idle:  # vLLM polls in a loop, which would keep Python's interpreter lock from the loaders.
+            wait([result for _, result in self._loads.values()], _IDLE_SECONDS, FIRST_COMPLETED)
 
     def save(self, step: Step) -> None:
         """After the forward pass has been launched. A save that does not fit in the queue is dropped."""
