@@ -118,9 +118,9 @@ def check_cold_and_warm(model, make_options):
     expected = plain(model, **make_options(), **detail)
     for (compressed, store), reused in itertools.product(stores.items(), (0, len(PROMPT) - 1)):
         options = make_options()
-        options["self_draft"] = not options.get("do_sample")  # Drafts keep the distribution, and not a seed's text.
+        drafts = not options.get("do_sample")  # Drafts keep the distribution, and not a seed's text.
         with recording(model) as passes:
-            result = resumed(model, store, compressed=compressed, **options, **detail)
+            result = resumed(model, store, compressed=compressed, self_draft=drafts, **options, **detail)
         assert torch.equal(result.sequences, expected.sequences) and result.reused_tokens == reused
         torch.testing.assert_close(result.output.logits, expected.logits, atol=1e-4, rtol=1e-4)
         ran = lengths(passes, result.output[prefill.cache_argument()])
