@@ -51,7 +51,7 @@ def attended(backend, model, streams, bounds, queries):
 
 
 @pytest.mark.parametrize("backend", NATIVE)
-def test_every_back_end_attends_over_codes_as_the_reference_does(backend):
+def test_every_back_end_attends_over_codes_as_specified(backend):
     for seed in range(12):
         ours, theirs = (attended(kernels.select(name), *random_codes(seed)) for name in (backend, "reference"))
         torch.testing.assert_close(ours, theirs, atol=0.02, rtol=1e-3)

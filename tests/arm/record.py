@@ -62,7 +62,7 @@ def main(folder):
     native._lend = lambda part: as_integers(part).numpy()  # A capsule could not be written down.
     golden = "test_golden.py::test_golden_frames_decode_and_are_written_again"
     later = "test_golden.py::test_golden_frames_of_version_2_decode_and_are_written_again"
-    codes = "test_in_place.py::test_every_back_end_attends_over_codes_as_the_reference_does"
+    codes = "test_in_place.py::test_every_back_end_attends_over_codes_as_specified"
     tests = [f"{TESTS}/{name}" for name in (golden, later, codes, "test_kernels.py", "test_fast_kernels.py")]
     if failed := pytest.main([*tests, "-q", "-k", "not avx and not reference and not triton and not oversized"]):
         sys.exit(failed)
