@@ -132,11 +132,10 @@ def test_what_is_gathered_is_a_copy(build, heads):
 @pytest.mark.parametrize(
     ("layout", "shape", "kind"),
     [
-        ("CPU_ATTN amx", (2, 2, 4, 8), "auto"),
+        ("CPU_ATTN neon", (2, 2, 4, 8), "auto"),
         ("FLASH_ATTN", (2, 2, 4, 2, 8), "auto"),
         ("FLASHINFER", (2, 2, 4, 8), "nvfp4"),
         ("FLASHMLA", (2, 1, 4, 656), "fp8_ds_mla"),
-        ("CPU_ATTN vec", (2, 2, 4, 8), "fp8"),
     ],
 )
 def test_an_unknown_layout_is_refused(layout, shape, kind):

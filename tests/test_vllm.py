@@ -16,7 +16,7 @@ import pytest
 import servers
 import torch
 import zoo as zoo_module
-from stand_in_vllm import module, transfer
+from stand_in_vllm import module, paged, transfer
 from support import random_elements, same_bits
 from zoo import some_tokens
 
@@ -31,6 +31,10 @@ from kvdelta.format.frame import MAGIC
 from kvdelta.models.model import load_model
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="only `make test-engines` has vLLM")
+
+needs_avx512 = pytest.mark.skipif(not torch.cpu._is_avx512_supported(), reason="vLLM needs AVX-512 for FP8 caches")
+# The kernel that writes AMX's layout uses no AMX instruction itself.
+needs_amx_build = pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="vLLM loads a build without AMX")
 
 BLOCK = 128
 PROMPT, OTHER = some_tokens(4 * BLOCK + 20).tolist(), some_tokens(4 * BLOCK + 20, seed=2).tolist()
@@ -133,6 +137,7 @@ def test_a_restart_gives_what_the_warm_cache_gives(engine, tmp_path, rung, block
 )
 def test_shards_windows_and_states_outlast_a_restart(engine, tmp_path, name, ranks, whole, first_load):
     options = {"model": saved(tmp_path / "model", name), "tensor_parallel_size": ranks, "enable_prefix_caching": True}
+    options["mamba_ssm_cache_dtype"] = "bfloat16"  # The default depends on the CPU, and it decides the block's size.
     options["max_model_len"], opening = 1200, some_tokens(800, seed=3).tolist()
     cold, warm, *_ = engine(ask(PROMPT, new=140), ask(PROMPT), ask(opening + PROMPT[:300]), **options)
     turn = PROMPT + cold["tokens"][0] + OTHER[:30]
@@ -146,6 +151,43 @@ def test_shards_windows_and_states_outlast_a_restart(engine, tmp_path, name, ran
     assert continued["logprobs"][0] == pytest.approx(fresh["logprobs"][0], abs=0.05)
 
 
+@needs_avx512
+def test_an_fp8_cache_outlasts_a_restart(engine):
+    _, warm = engine(ask(PROMPT), ask(PROMPT), kv_cache_dtype="fp8")
+    (resumed,) = engine(ask(PROMPT), kv_cache_dtype="fp8")
+    assert reply(resumed) == reply(warm) and counted(resumed, "loaded_bytes") == 4 * BLOCK * 3 * 128
+
+
+@pytest.mark.parametrize(
+    ("isa", "kind", "dtype"),
+    [
+        ("vec", "auto", torch.bfloat16),
+        ("vec16", "auto", torch.bfloat16),
+        pytest.param("vec", "fp8", torch.float8_e4m3fn, marks=needs_avx512),
+        pytest.param("vec", "fp8_e5m2", torch.float8_e5m2, marks=needs_avx512),
+        pytest.param("amx", "auto", torch.bfloat16, marks=needs_amx_build),
+        pytest.param("amx", "fp8", torch.float8_e4m3fn, marks=needs_amx_build),
+    ],
+)
+def test_rows_lie_where_vllms_cpu_kernel_writes_them(isa, kind, dtype):
+    from vllm._custom_ops import cpu_attn_reshape_and_cache
+
+    def written(blocks):
+        layer = torch.zeros(5, 3, 64, 2 * 96, dtype=torch.bfloat16 if kind == "auto" else torch.uint8)
+        slots = (64 * torch.tensor(blocks)[:, None] + torch.arange(64)).flatten()[:99]
+        halves = layer.view(5, 3, 2 * 64, 96).chunk(2, 2)
+        cpu_attn_reshape_and_cache(*rows.bfloat16(), *halves, slots, isa, kv_cache_dtype=kind)
+        return layer
+
+    magnitudes = torch.rand(2, 99, 3, 96, generator=torch.Generator().manual_seed(0)) * 30 + 1
+    rows = (magnitudes * torch.tensor([1, -1]).repeat(48)).to(dtype)  # [keys and values, tokens, heads, dim]
+    attention = module(f"CPU_ATTN {isa}", 96, kv_cache_dtype=kind, _k_scale=torch.ones(()), _v_scale=torch.ones(()))
+    kv = Gathering([paged(written([4, 1]), attention)], transfer([4, 1], 99)).rows()
+    assert same_bits(torch.stack([*kv.keys, *kv.values]).transpose(1, 2), rows)
+    loaded = torch.zeros_like(expected := written([0, 3]))
+    assert Scattering([paged(loaded, attention)], transfer([0, 3], 99)).write(kv) and same_bits(loaded, expected)
+
+
 def test_a_latent_cache_outlasts_a_restart(engine, tmp_path):
     """On a CPU, vLLM has no cache of its own for these. So the same rows come from a request's own decoding."""
     options, prompt = {"model": saved(tmp_path / "model", "deepseek")}, PROMPT[: 4 * BLOCK - 4]
@@ -157,7 +199,7 @@ def test_a_latent_cache_outlasts_a_restart(engine, tmp_path):
 @pytest.mark.parametrize("latent", [False, True])
 @pytest.mark.parametrize("order", ["LBHNC", "LBNHC", "BLHNC", "BLNHC"])
 def test_fp8_rows_and_scales_in_vllms_own_cache_classes(order, latent):
-    """vLLM runs FP8 caches only on GPUs and AVX-512."""
+    """As they lie on a GPU."""
     from vllm.v1 import kv_cache_interface as interface
     from vllm.v1.kv_cache_layout import KVCacheLayout
 

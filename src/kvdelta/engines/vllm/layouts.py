@@ -15,8 +15,7 @@ from kvdelta.errors import EngineError
 from kvdelta.kernels.elements import FORMAT_OF
 
 _FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
-_CPU = ("CPU_ATTN vec", "CPU_ATTN vec16")
-_LATENT = ("CPU_MLA", "CUTLASS_MLA", "FLASH_ATTN_MLA", "FLASHINFER_MLA", "FLASHMLA", "TRITON_MLA")
+_LATENT = ("AMX_MLA", "CPU_MLA", "CUTLASS_MLA", "FLASH_ATTN_MLA", "FLASHINFER_MLA", "FLASHMLA", "TRITON_MLA")
 
 
 def _side_by_side(layer: Tensor, module: Any) -> dict[str, Tensor]:
@@ -31,6 +30,16 @@ def _cpu(layer: Tensor, module: Any) -> dict[str, Tensor]:
     return {"keys": keys.unflatten(2, (-1, slots)).transpose(2, 3), "values": values.unflatten(2, (slots, -1))}
 
 
+def _amx(layer: Tensor, module: Any) -> dict[str, Tensor]:
+    """A block's head is its keys as [slots / 16, dim / 2, 16, 2], then its values as [dim / 16, slots / 2, 16, 2]."""
+    blocks, heads, slots, both = layer.shape
+    keys, values = layer.view(blocks, heads, 2, slots * both // 2).unbind(2)
+    return {
+        "keys": keys.unflatten(2, (slots // 16, -1, 16, 2)).transpose(3, 4),
+        "values": values.unflatten(2, (-1, slots // 2, 16, 2)).permute(0, 1, 3, 5, 2, 4),
+    }
+
+
 def _latent(layer: Tensor, module: Any) -> dict[str, Tensor]:
     """The rotated channels follow the latent. Predictors want them first, and some models have none."""
     parts = {"rope": layer[..., module.kv_lora_rank :], "latent": layer[..., : module.kv_lora_rank]}
@@ -38,7 +47,8 @@ def _latent(layer: Tensor, module: Any) -> dict[str, Tensor]:
 
 
 _LAYOUTS: dict[str, Callable[[Tensor, Any], dict[str, Tensor]]] = {
-    **dict.fromkeys(_CPU, _cpu),
+    **dict.fromkeys(("CPU_ATTN vec", "CPU_ATTN vec16"), _cpu),
+    "CPU_ATTN amx": _amx,
     **dict.fromkeys(("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN"), _side_by_side),
     **dict.fromkeys(_LATENT, _latent),
 }
@@ -63,11 +73,11 @@ def _rows(layer: Tensor, module: Any) -> tuple[dict[str, Tensor], dict[str, Tens
     """Its parts, and their scales."""
     layout = f"{module.get_attn_backend().get_name()} {getattr(module, 'isa', '')}".strip()
     kind = getattr(module, "kv_cache_dtype", "auto")
-    is_fp8 = kind in _FP8 and layer.dtype.itemsize == 1 and layout not in _CPU
+    is_fp8 = kind in _FP8 and layer.dtype.itemsize == 1
     if layout not in _LAYOUTS or layer.ndim != 4 or not (is_fp8 or (layer.dtype in FORMAT_OF and layer.itemsize > 1)):
         raise EngineError(
             f"kvdelta does not know where the attention back end {layout} keeps a cache of type {kind} and shape "
-            f"{list(layer.shape)}. Use --kv-cache-dtype auto (or fp8, on a GPU), and one of {', '.join(_LAYOUTS)}."
+            f"{list(layer.shape)}. Use --kv-cache-dtype auto or fp8, and one of {', '.join(_LAYOUTS)}."
         )
     if not is_fp8:
         return _LAYOUTS[layout](layer, module), {}

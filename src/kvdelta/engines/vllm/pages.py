@@ -1,6 +1,7 @@
 """Copying between vLLM's paged blocks and `KVCache`s."""
 
 import functools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -21,19 +22,33 @@ _SPAN = 1024  # The most rows of one layer that are gathered on the device at a 
 
 @dataclass(frozen=True)
 class PagedLayer:
+    """Its parts are views of vLLM's memory: [blocks, ...] for a state, and [pages, heads, slots, dim] for rows.
+
+    Where a back end keeps rows in tiles, slots and dim are two dimensions each: which tile, and where in it.
+    """
+
     table: int  # Its group's index, among vLLM's.
     group: Group
-    parts: Mapping[str, Tensor]  # Views: [blocks, heads, slots, dim] for rows, and [blocks, ...] for a state.
+    parts: Mapping[str, Tensor]
     scales: Mapping[str, Tensor] = field(default_factory=dict)
 
     @property
     def sample(self) -> Tensor:
         return next(iter(self.parts.values()))
 
+    @property
+    def slots(self) -> int:
+        """How many rows a page holds."""
+        return _sizes(self.sample)[1]
+
+    def empty(self, count: int) -> dict[str, Tensor]:
+        """Host memory for that many rows of each part, as [heads, count, dim]."""
+        return {name: torch.empty(x.shape[1], count, _sizes(x)[2], dtype=x.dtype) for name, x in self.parts.items()}
+
     def nbytes(self, start: int, stop: int) -> int:
         """Of what a model needs to go on at `stop`, if it has the rows before `start`."""
         size = sum(part[0].numel() * part.itemsize for part in self.parts.values())
-        return size if self.group.is_state else size // self.sample.shape[2] * (stop - self.group.first(start, stop))
+        return size if self.group.is_state else size // self.slots * (stop - self.group.first(start, stop))
 
 
 class _Blocks:
@@ -51,7 +66,7 @@ class _Blocks:
         return Pages(*torch.stack([places // slots, places % slots]).to(self._layers[0].sample.device))
 
     def _at(self, layer: PagedLayer, start: int, stop: int) -> Pages:
-        return self._places(layer.table, layer.group.block, layer.sample.shape[2], start, stop)
+        return self._places(layer.table, layer.group.block, layer.slots, start, stop)
 
     def _last_block(self, layer: PagedLayer) -> int:
         return self._transfer.blocks[layer.table][(self._stop - 1) // layer.group.block]
@@ -98,11 +113,12 @@ class Gathering(_Blocks):
 
     def _rows(self, layer: PagedLayer, start: int, window: int | None) -> Rows:
         count = self._stop - start
-        parts = {name: torch.empty(x.shape[1], count, x.shape[3], dtype=x.dtype) for name, x in layer.parts.items()}
+        parts = layer.empty(count)
         for first in range(0, count, _SPAN):
-            page, slot = self._at(layer, start + first, min(start + first + _SPAN, self._stop))
+            at = self._at(layer, start + first, min(start + first + _SPAN, self._stop))
             for name, part in layer.parts.items():
-                as_integers(parts[name])[:, first : first + _SPAN] = as_integers(part)[page, :, slot].transpose(0, 1)
+                rows = as_integers(part)[_index(part, at)]
+                as_integers(parts[name])[:, first : first + _SPAN] = rows.flatten(2).transpose(0, 1)
         return rows_of(parts, layer.scales, window)
 
     def _cache(self, start: int, layers: Sequence[Layer]) -> KVCache:
@@ -123,7 +139,7 @@ class Scattering(_Blocks):
         self._lacks_states = bool(self._recurrent)
         for layer in self._attention:
             if self._stop % layer.group.block:  # vLLM leaves loaded blocks unzeroed, and attention may read past a row.
-                pages = layer.group.block // layer.sample.shape[2]
+                pages = layer.group.block // layer.slots
                 for part in layer.parts.values():
                     as_integers(part).narrow(0, self._last_block(layer) * pages, pages).zero_()
 
@@ -140,14 +156,14 @@ class Scattering(_Blocks):
             return False
         calls, device = [], self._layers[0].sample.device
         backend = kernels.select(device=device)
-        # The CPU's back ends place rows with torch, which serves any device and any strides.
-        is_dense = all(part.stride(3) == 1 for layer in self._attention for part in layer.parts.values())
-        backend = backend if backend.device == device and is_dense else kernels.host(backend)
+        is_dense = all(x.ndim == 4 and x.stride(3) == 1 for layer in self._attention for x in layer.parts.values())
+        has_kernel = is_dense and backend.device == device
+        backend, place = (backend, backend.place) if has_kernel else (kernels.host(backend), _place)
         for index, (layer, rows) in enumerate(zip(self._attention, piece.attention, strict=True)):
             if piece.first(index) <= (start := self._filled[index]) < piece.stop:
                 at, held = self._at(layer, start, piece.stop), piece.held(index, start, piece.stop)
                 for part, new in zip(layer.parts.values(), rows.parts.values(), strict=True):
-                    calls.append(functools.partial(backend.place, new[:, held].to(device), part, at))
+                    calls.append(functools.partial(place, new[:, held].to(device), part, at))
                 self._filled[index] = piece.stop
         backend.run(calls)
         if piece.holds_state and piece.stop == self._stop:
@@ -158,8 +174,27 @@ class Scattering(_Blocks):
         return True
 
     def _form(self) -> Iterator[object]:
-        yield from ((x.dtype, x.shape[1], x.shape[3]) for layer in self._attention for x in layer.parts.values())
+        yield from ((x.dtype, *_sizes(x)[::2]) for layer in self._attention for x in layer.parts.values())
         yield from ((x.dtype, x.shape[1:]) for layer in self._recurrent for x in layer.parts.values())
+
+
+def _sizes(part: Tensor) -> tuple[int, int, int]:
+    """Its heads, slots and dim, whether or not it is in tiles."""
+    middle = part.ndim // 2 + 1
+    return part.shape[1], math.prod(part.shape[2:middle]), math.prod(part.shape[middle:])
+
+
+def _index(part: Tensor, at: Pages) -> tuple[Tensor | slice, ...]:
+    """What selects those rows of a part, as [rows, heads, ...]."""
+    slot = (at.slot,) if part.ndim == 4 else (at.slot // part.shape[3], at.slot % part.shape[3])
+    return at.page, slice(None), *slot
+
+
+def _place(rows: Tensor, part: Tensor, at: Pages) -> None:
+    """Copy [heads, rows, dim] with torch, which serves any device and any strides."""
+    as_integers(part)[_index(part, at)] = (
+        as_integers(rows).transpose(0, 1).unflatten(2, part.shape[part.ndim // 2 + 1 :])
+    )
 
 
 def _form(kv: KVCache) -> Iterator[object]:

@@ -87,7 +87,7 @@ def open_store(config: Any, layers: Sequence[PagedLayer], settings: Settings) ->
     with torch.inference_mode(False):  # Calibration may need gradients.
         model = settings.checkpoint(config.model_config)
         store = Store.for_model(settings.store, model, settings.rung, small_model=settings.small_model, **options)
-    rows = (Rows({name: x[0] for name, x in layer.parts.items()}) for layer in layers if not layer.group.is_state)
+    rows = (Rows(layer.empty(0)) for layer in layers if not layer.group.is_state)
     if encoder_of(store.codec).shapes not in (None, tuple(layer.shape for layer in rows)):
         raise EngineError(f"vLLM's layers are not those of the checkpoint, as with speculative decoding. {remedy}")
     return store
