@@ -45,6 +45,7 @@ SIZES = {
     "llama": {"head_dim": 32},
     "gemma3": {"head_dim": 32},
     "qwen3_next": {"head_dim": 32, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32, **_DELTA_NET},
+    "nemotron_h": {"head_dim": 32, "mamba_num_heads": 8, "ssm_state_size": 64},
     "deepseek": {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128},
 }
 
@@ -151,11 +152,31 @@ def test_shards_windows_and_states_outlast_a_restart(engine, tmp_path, name, ran
     assert continued["logprobs"][0] == pytest.approx(fresh["logprobs"][0], abs=0.05)
 
 
+def restarted(engine, **options):
+    """A new process's result, once it is seen to be that of the first one's warm cache."""
+    _, warm = engine(ask(PROMPT), ask(PROMPT), enable_prefix_caching=True, **options)
+    (resumed,) = engine(ask(PROMPT), enable_prefix_caching=True, **options)
+    assert reply(resumed) == reply(warm)
+    return resumed
+
+
 @needs_avx512
 def test_an_fp8_cache_outlasts_a_restart(engine):
-    _, warm = engine(ask(PROMPT), ask(PROMPT), kv_cache_dtype="fp8")
-    (resumed,) = engine(ask(PROMPT), kv_cache_dtype="fp8")
-    assert reply(resumed) == reply(warm) and counted(resumed, "loaded_bytes") == 4 * BLOCK * 3 * 128
+    assert counted(restarted(engine, kv_cache_dtype="fp8"), "loaded_bytes") == 4 * BLOCK * 3 * 128
+
+
+def test_pipeline_stages_outlast_a_restart(engine, monkeypatch):
+    """A later stage needs a buffer that vLLM's CPU build makes only if it is asked to compile."""
+    monkeypatch.delenv("TORCH_COMPILE_DISABLE")
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
+    compiling = {"enforce_eager": False, "compilation_config": {"mode": 1, "backend": "eager"}}
+    assert counted(restarted(engine, pipeline_parallel_size=2, **compiling), "loaded_bytes") == 4 * BLOCK * 3 * 256
+
+
+def test_a_mamba2_state_outlasts_a_restart(engine, tmp_path):
+    """vLLM's CPU kernel fails if a block ends within a step, so a step is one block."""
+    options = {"block_size": 384, "max_num_batched_tokens": 384, "max_num_seqs": 4}
+    assert restarted(engine, model=saved(tmp_path / "model", "nemotron_h"), **options)["reused"] == [384]
 
 
 @pytest.mark.parametrize(
