@@ -108,7 +108,7 @@ def check_stored_rows(model, location, tokens):
     return len(stored)
 
 
-@pytest.mark.parametrize(("rung", "block", "dim"), [("linear", BLOCK, 32), ("draft", 32, 80)])  # vec, and vec16.
+@pytest.mark.parametrize(("rung", "block", "dim"), [("linear", BLOCK, 32), ("draft", 32, 80)])  # vec or amx, and vec16.
 def test_a_restart_gives_what_the_warm_cache_gives(engine, tmp_path, rung, block, dim):
     model = calibrated(tmp_path / "model", rung, dim)
     options = {"model": model, "settings": {"rung": rung}, "block_size": block, "max_num_batched_tokens": 200}

@@ -16,7 +16,7 @@ from kvdelta.errors import EngineError
 from kvdelta.io import scratch
 from kvdelta.models.model import Model
 
-_BLOCK, _REPEATS, _QUIET_SECONDS, _MOST_NEW_TOKENS = 128, 3, 3.0, 2048
+_BLOCK, _REPEATS, _QUIET_SECONDS, _MOST_NEW_TOKENS = 128, 5, 3.0, 2048
 
 
 @contextlib.contextmanager
@@ -60,6 +60,7 @@ def run(name: str, location: str, rung: str, text: Path | None, tokens: int, del
         config = transfer_config({"store": far, "rung": rung, "namespace": folder.name})
         options = {"model": name, "kv_transfer_config": config, "block_size": _BLOCK, "kv_cache_memory_bytes": 1 << 30}
         with serving(folder / "log", options | {"max_model_len": max(stored, _MOST_NEW_TOKENS) + 2 * _BLOCK}) as server:
+            server.complete(ids[:8], 2)  # vLLM compiles its sampler in the first request.
             cold = server.complete(ids[: stored + 1], 1)
             quiet, busy, seconds = list[float](), list[float](), list[float]()
             for _ in range(_REPEATS):
@@ -73,9 +74,11 @@ def run(name: str, location: str, rung: str, text: Path | None, tokens: int, del
                 seconds.append(reply.times[0] - reply.sent)
             decoding = server.metric("kvdelta_decode_seconds_total")
             counters = ("kvdelta_copied_tokens_total", "kvdelta_loaded_tokens_total")
-            copied = server.metric(counters[0])
+            time.sleep(_QUIET_SECONDS)  # The other request's reply is saved when it ends.
+            server.complete([1], 1)
+            copied, saved = server.metric(counters[0]), server.metric("kvdelta_saved_tokens_total")
             server.complete(longer := ids[: stored + _BLOCK + 1], 1)
-            _settle(server, int(server.metric(counters[0])))
+            _settle(server, int(saved) + _BLOCK)
             copied, loaded = server.metric(counters[0]) - copied, server.metric(counters[1])
             server.complete(ids[: stored + 1], 1)
             server.complete(longer, 1)
