@@ -9,7 +9,7 @@ demo: $(BUILT)
 
 # Many tests wait for servers, so even two cores keep three processes busy.
 test: $(BUILT)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 test-engines:
 	PYTHON=$(PYTHON) .ci/engines servers vllm

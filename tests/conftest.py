@@ -15,6 +15,24 @@ import zoo as zoo_module
 
 from kvdelta import cli, kernels
 
+SLOWEST = [
+    "serve",
+    "real_models",
+    "triton_launches",
+    "store_cli",
+    "serve_faults",
+    "store",
+    "triton_frames",
+    "triton_ptx",
+    "fuzzer",
+]
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest files start first, so that none of them runs alone at the end."""
+    places = {f"test_{name}": place for place, name in enumerate(SLOWEST)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
+
 
 @pytest.fixture(scope="session", autouse=True)
 def home(tmp_path_factory):

@@ -7,7 +7,7 @@ from zoo import some_tokens
 
 import kvdelta
 from kvdelta import Codec, Store, UsageError
-from kvdelta.store import speeds
+from kvdelta.store import speeds, trial
 from kvdelta.store.choice import Choice, Option
 
 
@@ -34,7 +34,10 @@ def test_it_takes_the_smallest_rung_with_a_lead_or_else_the_quickest(prefill, li
     assert choice.chosen.rung == rung and str(choice).startswith(rung) and why in str(choice)
 
 
-def test_a_quicker_engine_moves_the_store_back_to_a_quicker_rung(run):
+def test_a_quicker_engine_moves_the_store_back_to_a_quicker_rung(run, monkeypatch):
+    seconds = {"fast": 1e-3, "layerwise": 5e-3, "linear": 2e-2}  # Measured on rows this small, any order can come up.
+    monkeypatch.setattr(trial, "_decode_seconds", lambda codec, blob: seconds[codec.prediction.predictor])
+    monkeypatch.setattr(trial, "seconds_per_byte", lambda storage, entries: 1e-10)
     feed(Store("kv", Codec("auto"), prefill_rate=1), range(5))
     assert {entry.rung for entry in entries("kv")} == {"linear"}
     feed(store := Store("kv", Codec("auto"), prefill_rate=1e9), [5])

@@ -1,5 +1,6 @@
 """Calls to llama-server's JSON routes."""
 
+import functools
 import json
 from typing import Any
 
@@ -8,6 +9,7 @@ import httpx2
 from kvdelta.errors import EngineError
 
 _TIMEOUT = httpx2.Timeout(600, connect=10)  # Long, because the server saves a slot only once its request has ended.
+_tls = functools.cache(httpx2.create_ssl_context)  # Reading the certificates takes far longer than a local request.
 
 
 class Refused(EngineError):
@@ -20,7 +22,13 @@ def call(url: str, route: str, body: object = None, field: str | None = None, ap
     method, content = ("GET", None) if body is None else ("POST", json.dumps(body))
     try:
         response = httpx2.request(
-            method, url + route, content=content, headers=headers, timeout=_TIMEOUT, follow_redirects=True
+            method,
+            url + route,
+            content=content,
+            headers=headers,
+            timeout=_TIMEOUT,
+            follow_redirects=True,
+            verify=_tls(),
         )
         if response.is_error:
             raise Refused(
