@@ -22,6 +22,8 @@ import kvdelta
 from kvdelta.bench import proxy
 from kvdelta.engines.llamacpp.client import call
 from kvdelta.engines.llamacpp.proxy.child import Command, cache_settings
+from kvdelta.engines.llamacpp.proxy.costs import Costs
+from kvdelta.io import files
 
 TOOL = {"name": "look", "description": "Looks é up."}
 SCHEMA = {"type": "object", "properties": {"word": {"type": "string"}}}
@@ -79,6 +81,10 @@ def test_interleaved_chats_resume_after_a_restart(models, tmp_path, kind, builds
         expected = []
         for index in range(3):
             expected.append([(chat := Chat(index)).say(url), chat.say(url), chat.say(url)][-1][1])
+    rates = list((files.cache_folder() / "prefill-rates").iterdir())
+    assert rates and all(float(path.read_text()) > 0 for path in rates)
+    for path in rates:  # On a busy machine, so tiny a model may prefill sooner than it is restored.
+        path.write_text("1")
     after = "llama-server" if builds == "usual" else latest_server()
     with proxied(tmp_path / "store", models[kind], program=after) as running:
         shares, replies = zip(*(turn(running, chat) for chat in chats), strict=True)
@@ -86,6 +92,15 @@ def test_interleaved_chats_resume_after_a_restart(models, tmp_path, kind, builds
     assert len({round(logprob, 1) for _, logprob in expected}) > 1
     for (text, logprob), theirs in zip(replies, expected, strict=True) if builds == "usual" else ():
         assert (text, pytest.approx(logprob, abs=0.03)) == theirs
+
+
+def test_a_slow_first_restore_does_not_stop_the_next():
+    costs = Costs()
+    costs.prefill.add(1000, 1.0)
+    costs.note_restore(1000, 5.0)
+    assert costs.is_worth(1000, 1000)
+    costs.note_restore(1000, 5.0)
+    assert not costs.is_worth(1000, 1000)
 
 
 def test_transformers_is_never_loaded(models, tmp_path, monkeypatch):

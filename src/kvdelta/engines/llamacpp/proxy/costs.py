@@ -27,7 +27,7 @@ class _Rate:
 
 class Costs:
     def __init__(self) -> None:
-        self.prefill, self.restore = _Rate(), _Rate()
+        self.prefill, self._restore, self._has_restored = _Rate(), _Rate(), False
         self._note: Path | None = None
 
     def recall(self, identity: str) -> None:
@@ -42,14 +42,20 @@ class Costs:
                 files.make_folder(self._note.parent)
                 files.write_bytes(self._note, repr(rate).encode(), overwrite=True)
 
+    def note_restore(self, tokens: int, seconds: float) -> None:
+        """The first does not count, since it also loads code and a profile."""
+        if self._has_restored:
+            self._restore.add(tokens, seconds)
+        self._has_restored = True
+
     def is_worth(self, restored: int, gained: int) -> bool:
         """Whether to restore so many tokens, of which the slot lacks `gained`."""
         if gained < _FEWEST_GAINED:
             return False
-        prefill, restore = self.prefill.per_second, self.restore.per_second
+        prefill, restore = self.prefill.per_second, self._restore.per_second
         worth = gained * (restore / prefill if prefill and restore else _ASSUMED_LEAD) > restored
         if not worth and 2 * gained > restored:  # One slow restore must not be the last that is ever measured.
-            self.restore.seconds *= _DECAY
+            self._restore.seconds *= _DECAY
         return worth
 
     def seconds_saved(self, gained: int, restore_seconds: float) -> float | None:

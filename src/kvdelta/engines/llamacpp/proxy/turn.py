@@ -165,7 +165,7 @@ class Turn:
             )
         finally:
             await discard(path)
-        pool.costs.restore.add(length, time.perf_counter() - began)
+        pool.costs.note_restore(length, time.perf_counter() - began)
         return length
 
     async def _replace(self, path: Path, held: Held, floor: int) -> None:
