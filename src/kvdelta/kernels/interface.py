@@ -168,6 +168,11 @@ class Pages(NamedTuple):
     page: Tensor
     slot: Tensor
 
+    def within(self, part: Tensor) -> tuple[Tensor | slice, ...]:
+        """The index that selects these rows of a paged tensor, as [rows, heads, ...]."""
+        slot = (self.slot,) if part.ndim == 4 else (self.slot // part.shape[3], self.slot % part.shape[3])
+        return self.page, slice(None), *slot
+
 
 class Activations(NamedTuple):
     """The input rows of a product, quantised to int8 with one scale for each row."""
@@ -237,7 +242,10 @@ class Kernels(Hashable, Protocol):
         """A function that is given each span's streams in turn, and returns them as they are quickest to decode."""
 
     def place(self, source: Tensor, target: Tensor, pages: Pages | None) -> None:
-        """Copy [heads, rows, dim]. With `pages`, `target` is [pages, heads, slots, dim]."""
+        """Copy [heads, rows, dim]. With `pages`, `target` is [pages, heads, slots, dim].
+
+        The CPU's back ends also take it in tiles, where slots and dim are two dimensions each.
+        """
 
     def place_bytes(self, data: Bytes, target: Tensor) -> None:
         """Fill [heads, rows, dim] with the elements in `data`, which has just as many."""

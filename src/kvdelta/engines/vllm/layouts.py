@@ -23,17 +23,20 @@ def _side_by_side(layer: Tensor, module: Any) -> dict[str, Tensor]:
     return {"keys": layer[..., : module.head_size], "values": layer[..., module.head_size :]}
 
 
+def _halves(layer: Tensor) -> tuple[Tensor, ...]:
+    """On a CPU, the first half of a block's head is its keys, and the second its values."""
+    return layer.view(*layer.shape[:2], 2, -1).unbind(2)
+
+
 def _cpu(layer: Tensor, module: Any) -> dict[str, Tensor]:
     """In memory, a block's head is its keys as [dim, slots], and then its values as [slots, dim]."""
-    blocks, heads, slots, both = layer.shape
-    keys, values = layer.view(blocks, heads, 2, slots * both // 2).unbind(2)
+    (keys, values), slots = _halves(layer), layer.shape[2]
     return {"keys": keys.unflatten(2, (-1, slots)).transpose(2, 3), "values": values.unflatten(2, (slots, -1))}
 
 
 def _amx(layer: Tensor, module: Any) -> dict[str, Tensor]:
     """A block's head is its keys as [slots / 16, dim / 2, 16, 2], then its values as [dim / 16, slots / 2, 16, 2]."""
-    blocks, heads, slots, both = layer.shape
-    keys, values = layer.view(blocks, heads, 2, slots * both // 2).unbind(2)
+    (keys, values), slots = _halves(layer), layer.shape[2]
     return {
         "keys": keys.unflatten(2, (slots // 16, -1, 16, 2)).transpose(3, 4),
         "values": values.unflatten(2, (-1, slots // 2, 16, 2)).permute(0, 1, 3, 5, 2, 4),

@@ -117,7 +117,7 @@ class Gathering(_Blocks):
         for first in range(0, count, _SPAN):
             at = self._at(layer, start + first, min(start + first + _SPAN, self._stop))
             for name, part in layer.parts.items():
-                rows = as_integers(part)[_index(part, at)]
+                rows = as_integers(part)[at.within(part)]
                 as_integers(parts[name])[:, first : first + _SPAN] = rows.flatten(2).transpose(0, 1)
         return rows_of(parts, layer.scales, window)
 
@@ -156,14 +156,14 @@ class Scattering(_Blocks):
             return False
         calls, device = [], self._layers[0].sample.device
         backend = kernels.select(device=device)
+        # The CPU's back ends place rows with torch, which serves any device, any strides and tiles.
         is_dense = all(x.ndim == 4 and x.stride(3) == 1 for layer in self._attention for x in layer.parts.values())
-        has_kernel = is_dense and backend.device == device
-        backend, place = (backend, backend.place) if has_kernel else (kernels.host(backend), _place)
+        backend = backend if backend.device == device and is_dense else kernels.host(backend)
         for index, (layer, rows) in enumerate(zip(self._attention, piece.attention, strict=True)):
             if piece.first(index) <= (start := self._filled[index]) < piece.stop:
                 at, held = self._at(layer, start, piece.stop), piece.held(index, start, piece.stop)
                 for part, new in zip(layer.parts.values(), rows.parts.values(), strict=True):
-                    calls.append(functools.partial(place, new[:, held].to(device), part, at))
+                    calls.append(functools.partial(backend.place, new[:, held].to(device), part, at))
                 self._filled[index] = piece.stop
         backend.run(calls)
         if piece.holds_state and piece.stop == self._stop:
@@ -182,19 +182,6 @@ def _sizes(part: Tensor) -> tuple[int, int, int]:
     """Its heads, slots and dim, whether or not it is in tiles."""
     middle = part.ndim // 2 + 1
     return part.shape[1], math.prod(part.shape[2:middle]), math.prod(part.shape[middle:])
-
-
-def _index(part: Tensor, at: Pages) -> tuple[Tensor | slice, ...]:
-    """What selects those rows of a part, as [rows, heads, ...]."""
-    slot = (at.slot,) if part.ndim == 4 else (at.slot // part.shape[3], at.slot % part.shape[3])
-    return at.page, slice(None), *slot
-
-
-def _place(rows: Tensor, part: Tensor, at: Pages) -> None:
-    """Copy [heads, rows, dim] with torch, which serves any device and any strides."""
-    as_integers(part)[_index(part, at)] = (
-        as_integers(rows).transpose(0, 1).unflatten(2, part.shape[part.ndim // 2 + 1 :])
-    )
 
 
 def _form(kv: KVCache) -> Iterator[object]:

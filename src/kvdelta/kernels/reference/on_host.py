@@ -27,7 +27,8 @@ class OnHost:
         if pages is None:
             as_integers(target).copy_(as_integers(source))
         else:
-            as_integers(target)[pages.page, :, pages.slot] = as_integers(source).transpose(0, 1)
+            dim = target.shape[target.ndim // 2 + 1 :]
+            as_integers(target)[pages.within(target)] = as_integers(source).transpose(0, 1).unflatten(2, dim)
 
     def place_bytes(self, data: Bytes, target: Tensor) -> None:
         as_integers(target).copy_(torch.frombuffer(bytearray(data), dtype=as_integers(target).dtype).view_as(target))
