@@ -10,7 +10,7 @@ import transformers
 from support import next_logits, same_bits
 from zoo import some_tokens
 
-from kvdelta import CacheError, Codec, KVCache, LimitError, UsageError
+from kvdelta import CacheError, Codec, KVCache, LimitError, Rows, State, UsageError
 from kvdelta.models import prefill
 
 ROWS = torch.zeros(2, 3, 4)
@@ -162,3 +162,17 @@ def test_other_programs_files_need_no_metadata(tmp_path):
     safetensors.torch.save_file(tensors | {"state.0": torch.ones(1)}, path)
     with pytest.raises(CacheError, match="damaged or of another kind"):
         KVCache.load(path)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float8_e5m2])
+@pytest.mark.parametrize("bad", ["nan", "inf", "-inf"])
+@pytest.mark.parametrize("place", ["keys", "values", "state"])
+def test_one_value_that_is_not_finite_is_found(dtype, bad, place):
+    def cache(value):
+        parts = {name: torch.full((2, 70, 8), 50_000.0) for name in ("keys", "values", "state")}
+        parts[place][1, 33, 5] = value
+        state = State({"recurrent_0": parts.pop("state"), "ids": torch.arange(3)})
+        return KVCache.from_layers(range(70), [state, Rows({name: x.to(dtype) for name, x in parts.items()})])
+
+    assert cache(1.0).is_finite() and cache(1.0).slice(0, 0).is_finite()
+    assert not cache(float(bad)).is_finite()

@@ -287,6 +287,13 @@ class KVCache:
         pairs = zip(self.tensors(), other.tensors(), strict=True)
         return all(torch.equal(as_integers(a.cpu()), as_integers(b.cpu())) for a, b in pairs)
 
+    def is_finite(self) -> bool:
+        """Whether no row or state holds a NaN or an infinity. Engines save no other cache.
+
+        Parts that are not floating-point tensors, such as rows in ggml's types, are not looked at.
+        """
+        return all(map(_is_finite, self.tensors()))
+
     def scales(self) -> tuple[tuple[float, ...], ...]:
         """Each layer's key scales and then each layer's value scales. Empty for a cache with none."""
         names = sorted({name for layer in self.attention for name in layer.scales})
@@ -304,6 +311,14 @@ class KVCache:
             layer.check(index, len(self))
         for index, state in self.states.items():
             state.check(index)
+
+
+def _is_finite(part: Tensor) -> bool:
+    if not part.is_floating_point() or not part.numel():
+        return True
+    # A NaN or an infinity shows in the extremes, which take one pass and no copy. torch finds none of FP8 elements.
+    extremes = (part.bfloat16() if part.dtype.itemsize == 1 else part).aminmax()
+    return bool(extremes.min.isfinite() & extremes.max.isfinite())
 
 
 def contents_of(kv: KVCache) -> Contents:
