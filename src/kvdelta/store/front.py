@@ -510,6 +510,10 @@ class Store:
         self._settings.read()
         return needed_profiles(self._parts)
 
+    def prepare(self) -> float:
+        """Create the store if need be, and return its cap. Raises `StoreError` if it cannot be written."""
+        return self._settings.save().max_bytes
+
     def check_shareable(self) -> None:
         if scheme_of(self._locations[-1]) == "memory":
             raise UsageError("A memory:// store cannot leave its process. Use a folder, or a redis:// or s3:// URL.")
