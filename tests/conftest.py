@@ -16,7 +16,11 @@ import zoo as zoo_module
 from kvdelta import cli, kernels
 
 SLOWEST = [
+    "serve_differential",
     "serve",
+    "serve_lifetimes",
+    "serve_access",
+    "llamacpp",
     "real_models",
     "triton_launches",
     "store_cli",
@@ -101,6 +105,14 @@ def redis_url(tmp_path_factory):
 def s3_url(tmp_path_factory, home):
     with servers.seaweedfs(tmp_path_factory.mktemp("seaweedfs")) as url:
         yield url
+
+
+@pytest.fixture(scope="module", params=["b9222", "current"])
+def build(request):
+    """Each build of llama-server in turn, as the first on the PATH."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", str(servers.llama_server(request.param).parent), prepend=os.pathsep)
+        yield request.param
 
 
 @pytest.fixture(params=["folder", "memory", "redis", "s3"])

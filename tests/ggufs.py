@@ -84,11 +84,16 @@ _TEMPLATE = (
 )
 
 
-def tiny(kind, path, seed=0):
+def tiny(kind, path, seed=0, context=8192):
     """A chat model of one of `KINDS`, whose heads are wide enough for a quantised cache."""
     (architecture, settings, layers), chance = KINDS[kind], np.random.default_rng(seed)
     writer = gguf.GGUFWriter(path, architecture)
-    usual = {"context_length": 8192, "embedding_length": _WIDTH, "feed_forward_length": 32, "block_count": len(layers)}
+    usual = {
+        "context_length": context,
+        "embedding_length": _WIDTH,
+        "feed_forward_length": 32,
+        "block_count": len(layers),
+    }
     usual |= {"attention.head_count": 2, "attention.head_count_kv": 1, "rope.dimension_count": 64}
     for name, value in (usual | {"attention.key_length": 64, "attention.value_length": 64} | settings).items():
         (writer.add_array if isinstance(value, list) else writer.add_uint32)(f"{architecture}.{name}", value)
@@ -104,14 +109,41 @@ def tiny(kind, path, seed=0):
     return _finish(writer, path)
 
 
-def adapter(path):
-    """A LoRA for the "plain" kind."""
-    writer, chance = gguf.GGUFWriter(path, "llama"), np.random.default_rng(1)
+def projector(path):
+    """A vision encoder in Gemma 3's form, for any of `KINDS`."""
+    writer, chance = gguf.GGUFWriter(path, "clip"), np.random.default_rng(2)
+    writer.add_clip_has_vision_encoder(True)
+    writer.add_clip_projector_type(gguf.VisionProjectorType.GEMMA3)
+    writer.add_vision_use_gelu(True)
+    writer.add_vision_image_size(64)
+    writer.add_vision_patch_size(4)
+    writer.add_vision_embedding_length(16)
+    writer.add_vision_feed_forward_length(32)
+    writer.add_vision_projection_dim(_WIDTH)
+    writer.add_vision_block_count(1)
+    writer.add_vision_head_count(1)
+    writer.add_vision_attention_layernorm_eps(1e-6)
+    writer.add_vision_image_mean([0.5] * 3)
+    writer.add_vision_image_std([0.5] * 3)
+    block = {f"attn_{name}": (16, 16) for name in ("q", "k", "v", "out")}
+    block |= {"ln1": (16,), "ln2": (16,), "ffn_up": (32, 16), "ffn_down": (16, 32)}
+    shapes = {f"v.blk.0.{name}": shape for name, shape in block.items()}
+    shapes |= {"v.patch_embd": (16, 3, 4, 4), "v.position_embd": (256, 16)}
+    for name, shape in (shapes | {"mm.soft_emb_norm": (16,), "mm.input_projection": (16, _WIDTH)}).items():
+        writer.add_tensor(f"{name}.weight", 0.2 * chance.standard_normal(shape, np.float32))
+    return _finish(writer, path)
+
+
+def adapter(path, kind="plain"):
+    """A LoRA for one of `KINDS` but the latent one."""
+    writer, chance = gguf.GGUFWriter(path, KINDS[kind][0]), np.random.default_rng(1)
     writer.add_type("adapter")
     writer.add_string("adapter.type", "lora")
     writer.add_float32("adapter.lora.alpha", 4.0)
     for name, shape in (("lora_a", (4, 64)), ("lora_b", (64, 4))):
-        writer.add_tensor(f"blk.0.attn_v.weight.{name}", 0.3 * chance.standard_normal(shape, np.float32))
+        writer.add_tensor(
+            f"blk.{int(kind == 'hybrid')}.attn_v.weight.{name}", 0.3 * chance.standard_normal(shape, np.float32)
+        )
     return _finish(writer, path)
 
 

@@ -21,8 +21,14 @@ def free_ports(count):
 def program(*names):
     found = next(filter(None, map(shutil.which, names)), None)
     if found is None:
-        (pytest.fail if os.environ.get("KVDELTA_TEST_SERVERS") else pytest.skip)(f"{names[0]} is not on the PATH")
+        (pytest.fail if os.environ.get("KVDELTA_TEST_SERVERS") else pytest.skip)(f"{names[0]} is not installed")
     return found
+
+
+def llama_server(build):
+    """`.ci/engines` installs both: b9222 writes slot files of version 2, and the current one of version 4."""
+    folder = Path(__file__).parents[1] / "build" / {"b9222": "llamacpp", "current": "llamacpp-current"}[build]
+    return Path(program(str(folder / "bin" / "llama-server")))
 
 
 @contextmanager

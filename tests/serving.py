@@ -1,7 +1,9 @@
 """Clients of `kvdelta serve`, and of a bare llama-server to compare it with."""
 
+import collections
 import contextlib
-import os
+import subprocess
+import threading
 from dataclasses import dataclass, field
 
 import openai
@@ -9,6 +11,8 @@ import servers
 import zoo
 
 from kvdelta.bench import llamacpp, proxy
+from kvdelta.engines.llamacpp.client import call
+from kvdelta.io import files
 
 FLAGS = ("--threads", "1", "--ctx-size", "4096", "--parallel", "1", "-fa", "on", "-ctk", "q8_0", "-ctv", "q8_0")
 
@@ -20,7 +24,17 @@ def passage(index, size=1500):
 def proxied(store, gguf, *flags, options=(), program="llama-server"):
     model = ("-m", gguf) if gguf else ()
     # A write beyond a limit on file sizes should fail, as on a full disk, and not kill the server.
-    command = "sh", "-c", 'trap "" XFSZ; exec "$@"', "sh", servers.program(program), *model, "--offline", *FLAGS, *flags
+    command = (
+        "sh",
+        "-c",
+        'trap "" XFSZ; exec "$@"',
+        "sh",
+        servers.program(str(program)),
+        *model,
+        "--offline",
+        *FLAGS,
+        *flags,
+    )
     return proxy.serving("--store", store, *options, "--", *command)
 
 
@@ -32,9 +46,35 @@ def bare(gguf, folder, *flags):
         yield url
 
 
-def latest_server():
-    """A build that writes the latest slot files, which conda-forge does not have."""
-    return os.environ.get("KVDELTA_TEST_LATEST_LLAMA_SERVER")
+@contextlib.contextmanager
+def running(*command, env=None):
+    """A server with only the flags that it is given, and its address."""
+    (port,) = servers.free_ports(1)
+    words = [*map(str, command), "--offline", "--threads", "1", "--port", str(port)]
+    process = subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace", env=env)
+    server = proxy.Running(f"http://127.0.0.1:{port}", process, collections.deque(maxlen=1000))
+    threading.Thread(target=server.lines.extend, args=[process.stdout], daemon=True).start()
+    try:
+        server.wait_until(lambda: call(server.url, "/health"))
+        yield server
+    finally:
+        process.kill()
+        process.wait()
+
+
+def first_token(url, prompt, key=None, **options):
+    """How many tokens were reused, and the log-probabilities of the likeliest next ones."""
+    asked = {"prompt": prompt, "n_predict": 1, "n_probs": 5, "temperature": 0, **options}
+    reply = call(url, "/completion", asked, api_key=key)
+    listed = reply["completion_probabilities"][0]["top_logprobs"]
+    return reply["timings"]["cache_n"], [each["logprob"] for each in listed]
+
+
+def assume_slow_prefills():
+    """On a busy machine, a tiny model may prefill sooner than it is restored."""
+    for path in (files.cache_folder() / "prefill-rates").iterdir():
+        assert float(path.read_text()) > 0
+        path.write_text("1")
 
 
 def client(url, key="unused"):

@@ -70,3 +70,22 @@ def test_the_latest_slot_files_are_understood_and_archived(tmp_path, run, kind):
     assert shown == (1 + (kind == "sliding"), kind == "hybrid", kind != "latent", 3 * (kind == "hybrid"))
     compressed = run("compress", "slot.bin", "-p", "static", "--json")
     assert "deflated" not in compressed.err and run("verify", "slot.kvd", "--against", "slot.bin").code == 0
+
+
+def test_the_prompt_s_own_log_probabilities_are_right(tmp_path):
+    def scored(llama):
+        reply = llama.create_completion(PROMPT, max_tokens=1, temperature=0, echo=True, logprobs=1)
+        return reply["choices"][0]["logprobs"]["token_logprobs"][1:]
+
+    gguf, store = ggufs.tiny("plain", tmp_path / "m.gguf"), kvdelta.Store(tmp_path / "store")
+    go_on(load(gguf, store), PROMPT)
+    go_on(restored := load(gguf, store, logits_all=True), PROMPT)
+    assert restored.ran == 1
+    assert scored(restored) == pytest.approx(scored(load(gguf, logits_all=True)), abs=1e-3)
+
+
+def test_a_model_whose_file_was_replaced_is_refused(tmp_path):
+    llama = load(ggufs.tiny("plain", tmp_path / "m.gguf"))
+    ggufs.tiny("plain", tmp_path / "update.gguf", 1).replace(tmp_path / "m.gguf")
+    with pytest.raises(kvdelta.KVDeltaError, match="has changed since"):
+        LlamaCache(llama, kvdelta.Store("memory://"))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import ggufs
+import proxies
 import pytest
 import servers
 import stores
@@ -49,7 +50,6 @@ class Server:
 @pytest.fixture(scope="module")
 def models(zoo, tmp_path_factory):
     """By name, a checkpoint and its GGUF."""
-    servers.program("llama-server")
     folder = tmp_path_factory.mktemp("ggufs")
     llama, qwen2 = zoo.folder("llama"), folder / "qwen2"
     zoo_module.build("qwen2", use_sliding_window=False, layer_types=["full_attention"] * 3).save_pretrained(qwen2)
@@ -64,7 +64,7 @@ def models(zoo, tmp_path_factory):
 
 
 @pytest.fixture
-def serve(models, tmp_path):
+def serve(build, models, tmp_path):
     @contextlib.contextmanager
     def serve(*flags, model="llama"):
         (folder := tmp_path / "slots").mkdir(exist_ok=True)
@@ -310,7 +310,7 @@ def test_the_api_key_is_sent(serve, run):
         assert run(*restore, "--api-key", "secret").json()["restored_tokens"] == 0
 
 
-def test_the_benchmark_restarts_a_server(models, run, monkeypatch):
+def test_the_benchmark_restarts_a_server(build, models, run, monkeypatch):
     checkpoint, gguf = models["llama"]
     figures = run("llamacpp", "bench", gguf, "-m", checkpoint, "--tokens", 200, "-o", "slot.bin", "--json").json()
     assert figures["reused_tokens"] == 199 and figures["same_text_as_warm_cache"]
@@ -318,3 +318,60 @@ def test_the_benchmark_restarts_a_server(models, run, monkeypatch):
     assert "did not start" in run("llamacpp", "bench", "slot.bin", "-m", checkpoint, "--tokens", 200).error
     monkeypatch.setattr(shutil, "which", lambda _: None)
     assert "not on the PATH" in run("llamacpp", "bench", gguf, "-m", checkpoint, "--tokens", 200).error
+
+
+def test_a_slot_file_that_went_through_bits_is_never_saved_as_exact(models, serve, run):
+    with serve() as server:
+        server.ask()
+        run("compress", server.act("save"), "-m", models["llama"][0], "--bits", 2, "-o", "slot.kvd", "--json").json()
+        run("decompress", "slot.kvd", "-o", "elsewhere.bin", "--json").json()
+        shutil.move("elsewhere.bin", server.folder / "lossy.bin")
+        server.act("restore", "lossy.bin")
+        run("llamacpp", "save", *server.options, "-p", "static").json()
+        restore = "llamacpp", "restore", *server.options, "--prompt", PROMPT
+        assert [run(*restore, *x).json()["restored_tokens"] for x in ((), ("--accept-lossy",))] == [0, len(TOKENS)]
+
+
+def test_flags_that_change_the_rows_are_read_from_the_server_s_process(serve, run):
+    with serve("--rope-freq-base", "500") as server:
+        server.ask()
+        run("llamacpp", "save", *server.options, "-p", "static").json()
+        assert run("llamacpp", "restore", *server.options, "--prompt", PROMPT).json()["restored_tokens"]
+    with serve() as server:
+        assert not run("llamacpp", "restore", *server.options, "--prompt", PROMPT).json()["restored_tokens"]
+
+
+def test_a_server_whose_process_cannot_be_seen_needs_a_namespace(serve, run):
+    with serve() as server, proxies.slow_link(int(server.url.rpartition(":")[2]), 1e9) as port:
+        server.ask()
+        save = "llamacpp", "save", *server.options, "-p", "static", "--url", f"http://127.0.0.1:{port}"
+        assert "--namespace" in run(*save).error
+        assert run(*save, "--namespace", "mine").json()["tokens"] > len(TOKENS)
+
+
+def test_rows_that_may_not_be_a_prefill_s_are_refused(models, serve, run, tmp_path):
+    models["tiny"] = None, ggufs.tiny("plain", tmp_path / "tiny.gguf")
+    lora = "--lora", str(ggufs.adapter(tmp_path / "lora.gguf"))
+    for flags, cause in ((["--context-shift"], "shifted"), (["--cache-reuse", "8"], "shifted"), (lora, "adapters")):
+        with serve(*flags, model="tiny") as server:
+            server.ask()
+            assert cause in run("llamacpp", "save", *server.options).error
+    with serve(model="tiny") as server:
+        server.ask()
+        data = memoryview(bytearray(server.act("save").read_bytes()))
+        slots.parse(data).attention[0].values[1][7, 3] = float("nan")
+        (server.folder / "nan.bin").write_bytes(data)
+        server.act("restore", "nan.bin")
+        assert "not finite" in run("llamacpp", "save", *server.options).error
+        server.act("restore")
+        ggufs.tiny("plain", tmp_path / "update.gguf", 1).replace(models["tiny"][1])
+        assert "has changed since" in run("llamacpp", "save", *server.options).error
+    assert not kvdelta.Store("store").stats().stored_tokens
+
+
+def test_no_call_goes_through_an_http_proxy(serve, monkeypatch):
+    with serve() as server:
+        monkeypatch.setenv("HTTP_PROXY", f"http://127.0.0.1:{servers.free_ports(1)[0]}")
+        monkeypatch.delenv("NO_PROXY", raising=False)
+        monkeypatch.delenv("no_proxy", raising=False)
+        assert LlamaServer(server.url, server.folder).tokenize(PROMPT) == TOKENS

@@ -1,10 +1,13 @@
 """`kvdelta serve` in front of a real llama-server, on tiny random models, with the official `openai` client."""
 
+import base64
 import http.client
+import io
 import json
 import os
 import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import ggufs
@@ -13,17 +16,16 @@ import openai
 import psutil
 import pytest
 import servers
+from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 from selenium import webdriver
 from selenium.webdriver.support.wait import WebDriverWait
-from serving import Chat, bare, client, latest_server, passage, proxied
+from serving import Chat, assume_slow_prefills, bare, client, first_token, passage, proxied
 
 import kvdelta
 from kvdelta.bench import proxy
 from kvdelta.engines.llamacpp.client import call
-from kvdelta.engines.llamacpp.proxy.child import Command, cache_settings
 from kvdelta.engines.llamacpp.proxy.costs import Costs
-from kvdelta.io import files
 
 TOOL = {"name": "look", "description": "Looks é up."}
 SCHEMA = {"type": "object", "properties": {"word": {"type": "string"}}}
@@ -36,7 +38,7 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def shared(models, tmp_path_factory):
+def shared(build, models, tmp_path_factory):
     """One slot, so that any other request pushes a conversation out."""
     folder = tmp_path_factory.mktemp("shared")
     lora = "--lora-scaled", f"{ggufs.adapter(folder / 'lora.gguf')}:0"
@@ -66,13 +68,9 @@ def push_out(running):
 
 
 @pytest.mark.parametrize("kind", ["plain", "sliding", "hybrid"])
-@pytest.mark.parametrize("builds", ["usual", "upgraded", "latest"])
-def test_interleaved_chats_resume_after_a_restart(models, tmp_path, kind, builds):
-    if builds != "usual" and not latest_server():
-        pytest.skip("KVDELTA_TEST_LATEST_LLAMA_SERVER is not set")
-    before = latest_server() if builds == "latest" else "llama-server"
+def test_interleaved_chats_resume_after_a_restart_on_the_current_server(build, models, tmp_path, kind):
     chats = [Chat(index) for index in range(3)]
-    with proxied(tmp_path / "store", models[kind], program=before) as running:
+    with proxied(tmp_path / "store", models[kind]) as running:
         shares = [turn(running, chat, stream=index == 1)[0] for index in range(2) for chat in chats]
         family = psutil.Process(running.process.pid).children(recursive=True)
     assert max(shares[:3]) < 0.05 and min(shares[3:]) > 0.95
@@ -81,16 +79,12 @@ def test_interleaved_chats_resume_after_a_restart(models, tmp_path, kind, builds
         expected = []
         for index in range(3):
             expected.append([(chat := Chat(index)).say(url), chat.say(url), chat.say(url)][-1][1])
-    rates = list((files.cache_folder() / "prefill-rates").iterdir())
-    assert rates and all(float(path.read_text()) > 0 for path in rates)
-    for path in rates:  # On a busy machine, so tiny a model may prefill sooner than it is restored.
-        path.write_text("1")
-    after = "llama-server" if builds == "usual" else latest_server()
-    with proxied(tmp_path / "store", models[kind], program=after) as running:
+    assume_slow_prefills()
+    with proxied(tmp_path / "store", models[kind], program=servers.llama_server("current")) as running:
         shares, replies = zip(*(turn(running, chat) for chat in chats), strict=True)
         assert min(shares) > 0.95 and latest_request(running)["restored"] > 900
     assert len({round(logprob, 1) for _, logprob in expected}) > 1
-    for (text, logprob), theirs in zip(replies, expected, strict=True) if builds == "usual" else ():
+    for (text, logprob), theirs in zip(replies, expected, strict=True) if build == "current" else ():
         assert (text, pytest.approx(logprob, abs=0.03)) == theirs
 
 
@@ -105,7 +99,7 @@ def test_a_slow_first_restore_does_not_stop_the_next():
 
 def test_transformers_is_never_loaded(models, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
-    with proxied(tmp_path / "store", models["plain"]) as running:
+    with proxied(tmp_path / "store", models["plain"], program=servers.llama_server("current")) as running:
         for index in range(6):
             Chat(index * 3).say(running.url)
         running.wait_until(
@@ -122,6 +116,7 @@ def test_a_warm_turn_is_left_to_its_slot(shared):
 
 def anthropic_request(turns):
     call_, result = {"type": "tool_use", "id": "1", "name": "look", "input": {"word": "é"}}, passage(6, 400)
+    result = [{"type": "text", "text": result}, {"type": "tool_reference", "tool_name": "look"}]
     messages = [
         {"role": "user", "content": "Look."},
         {"role": "assistant", "content": [{"type": "text", "text": "I will."}, call_]},
@@ -132,7 +127,8 @@ def anthropic_request(turns):
         {"type": "text", "text": f"x-anthropic-billing-header: cch={turns:05};"},
         {"type": "text", "text": passage(5)},
     ]
-    return {"system": system, "messages": messages + more, "tools": [TOOL | {"input_schema": SCHEMA}], "max_tokens": 1}
+    tools = [TOOL | {"input_schema": SCHEMA, "defer_loading": True}]
+    return {"system": system, "messages": messages + more, "tools": tools, "max_tokens": 1}
 
 
 def test_every_dialect_resumes(shared):
@@ -190,41 +186,36 @@ def test_a_body_over_the_limit_is_refused_before_it_is_sent(shared):
     assert reply.status == 413 and "64 MiB" in json.loads(reply.read())["error"]["message"]
 
 
-def first_probabilities(url, prompt, **options):
-    reply = call(url, "/completion", {"prompt": prompt, "n_predict": 1, "n_probs": 5, "temperature": 0, **options})
-    return reply["timings"]["cache_n"], [
-        each["logprob"] for each in reply["completion_probabilities"][0]["top_logprobs"]
-    ]
-
-
 def test_an_adapter_s_rows_are_never_taken_for_the_model_s(shared):
     prompt, lora = passage(10), [{"id": 0, "scale": 1.0}]
-    _, adapted = first_probabilities(shared.url, prompt, lora=lora)
+    _, adapted = first_token(shared.url, prompt, lora=lora)
     push_out(shared)
-    reused, plain = first_probabilities(shared.url, prompt)
+    reused, plain = first_token(shared.url, prompt)
     assert reused < 5 and plain != pytest.approx(adapted, abs=0.05)
-    assert first_probabilities(shared.url, prompt, lora=lora)[1] == pytest.approx(adapted, abs=0.01)
-    reused, again = first_probabilities(shared.url, prompt)
+    reused, again = first_token(shared.url, prompt, lora=lora)
+    assert reused > 900 and again == pytest.approx(adapted, abs=0.01)
+    reused, again = first_token(shared.url, prompt)
     assert reused > 900 and again == pytest.approx(plain, abs=0.01)
     call(shared.url, "/lora-adapters", lora)
-    reused, for_all = first_probabilities(shared.url, prompt)
+    reused, for_all = first_token(shared.url, prompt)
     call(shared.url, "/lora-adapters", [{"id": 0, "scale": 0.0}])
-    assert reused < 5 and for_all == pytest.approx(adapted, abs=0.01)
+    assert reused > 900 and for_all == pytest.approx(adapted, abs=0.01)
 
 
-def test_chunks_that_the_server_shifted_are_not_stored(shared):
+def test_chunks_that_the_server_shifted_are_not_stored(build, models, tmp_path):
     opening, cut, rest = passage(11, 300), " " + passage(12, 300), " " + passage(13, 900)
-    first_probabilities(shared.url, opening + cut + rest)
-    assert first_probabilities(shared.url, opening + rest)[0] > 600
-    push_out(shared)
-    assert 100 < first_probabilities(shared.url, opening + rest)[0] < 300
+    with proxied(tmp_path / "store", models["plain"], "--cache-reuse", "16") as running:
+        first_token(running.url, opening + cut + rest)
+        assert first_token(running.url, opening + rest)[0] > 600
+    assume_slow_prefills()
+    with proxied(tmp_path / "store", models["plain"]) as running:
+        assert 100 < first_token(running.url, opening + rest)[0] < 300
 
 
-def test_a_shifted_context_is_not_stored(models, tmp_path):
+def test_a_shifted_context_is_not_stored(build, models, tmp_path):
     with proxied(tmp_path / "store", models["plain"], "--ctx-size", "512", "--context-shift") as running:
-        assert call(running.url, "/completion", {"prompt": passage(1, 600), "n_predict": 200, "ignore_eos": True})[
-            "truncated"
-        ]
+        asked = {"prompt": passage(1, 600), "n_predict": 200, "ignore_eos": True}
+        assert call(running.url, "/completion", asked)["truncated"]
     assert kvdelta.Store(tmp_path / "store").stats().stored_tokens == 0
 
 
@@ -257,7 +248,7 @@ def browser():
         yield driver
 
 
-def test_keys_share_nothing_and_the_page_shows_prompts_as_text(models, tmp_path, browser):
+def test_keys_share_nothing_and_the_page_shows_prompts_as_text(build, models, tmp_path, browser):
     markup, chat = "<img src=x onerror=alert(1)>", Chat(1)
     with proxied(tmp_path / "store", models["plain"], "--api-key", "one,two") as running:
         with pytest.raises(openai.AuthenticationError):
@@ -285,7 +276,7 @@ def test_keys_share_nothing_and_the_page_shows_prompts_as_text(models, tmp_path,
         assert markup in shown("#excerpt") and not browser.find_elements("tag name", "img")
 
 
-def test_caches_outlive_a_router_s_swaps(models, tmp_path):
+def test_caches_outlive_a_router_s_swaps(build, models, tmp_path):
     (folder := tmp_path / "models").mkdir()
     chats = {name: Chat(1) for name in ("first", "second")}
     for seed, name in enumerate(chats):
@@ -295,7 +286,7 @@ def test_caches_outlive_a_router_s_swaps(models, tmp_path):
     assert max(shares[:2]) < 0.01 and min(shares[2:]) > 0.95
 
 
-def test_it_stands_in_front_of_a_running_server_whose_slots_share_a_cache(models, tmp_path):
+def test_it_stands_in_front_of_a_running_server_whose_slots_share_a_cache(build, models, tmp_path):
     """The server's defaults: its slots share one small cache, and it empties them into a cache of prompts."""
     chats = [Chat(index) for index in range(4)]
     with bare(models["plain"], tmp_path / "slots", "-np", "4", "-kvu", "-c", "2560", "--cache-ram", "100") as url:
@@ -307,8 +298,9 @@ def test_it_stands_in_front_of_a_running_server_whose_slots_share_a_cache(models
 
 
 def test_mistakes_name_their_remedies(models, run):
-    command = "--", servers.program("llama-server"), "-m", models["plain"]
+    command = "--", servers.llama_server("current"), "-m", models["plain"]
     assert "not both" in run("serve").error
+    assert "Put -- before" in run("serve", *command[1:]).error
     assert "--slot-save-path" in run("serve", "--url", "http://127.0.0.1:1").error
     assert "not a server's address" in run("serve", "--url", "127.0.0.1:1").error
     assert "not a program" in run("serve", "--", "no-such-server").error
@@ -321,11 +313,59 @@ def test_mistakes_name_their_remedies(models, run):
     assert "llama-server ended" in run("serve", "--port", 0, *command[:-1], "missing.gguf", "--offline").error
 
 
-def test_only_flags_that_change_the_rows_change_the_key(tmp_path):
-    (vector := tmp_path / "vector.gguf").write_text("one")
-    words = Command.parse(["sh", "--port", "1", "-c", "9", "--rope_scale", "2", "--control-vector", str(vector)]).words
-    before = cache_settings(words, {"LLAMA_ARG_CTX_SIZE": "1"})
-    assert "--port" not in words and len(before) == 2 and "--rope-scale 2" in before
-    vector.write_text("another")
-    assert cache_settings(words, {}) != before
-    assert cache_settings([], {"LLAMA_ATTN_ROT_DISABLE": "1"}) and not cache_settings(["-ngl", "-1"], {})
+def test_requests_that_cannot_be_stored_resume_as_on_a_bare_server(build, models, tmp_path):
+    """Each kind is pushed out of the server's slots by others, and then comes back."""
+    picture = io.BytesIO()
+    Image.new("RGB", (8, 8), "red").save(picture, "PNG")
+    url = f"data:image/png;base64,{base64.b64encode(picture.getvalue()).decode()}"
+    content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": passage(1, 600)}]
+    requests = [
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": content}]}),
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": passage(2, 600)}], "n": 2}),
+        ("/completion", {"prompt": [passage(3, 600), passage(4, 600)]}),
+    ]
+    flags = "--mmproj", ggufs.projector(tmp_path / "projector.gguf"), "--parallel", 2
+    with proxied(tmp_path / "store", models["plain"], *flags) as running:
+        replies = [call(running.url, route, body | {"max_tokens": 1}) for _ in range(2) for route, body in requests]
+    reused = [each["timings"]["cache_n"] for reply in replies for each in (reply if type(reply) is list else [reply])]
+    assert max(reused[:4]) < 20 and min(reused[4:]) > 350
+    assert ("own cache of prompts on" in running.log) == (build == "b9222")
+
+
+def test_a_draft_model_resumes_with_its_own_cache(models, tmp_path):
+    """The draft is the model itself, so it guesses right exactly if it has the whole context."""
+    flags, accepted = ("-md", models["plain"], "--spec-type", "draft-simple", "--spec-draft-p-min", 0, "-td", 1), []
+    for _ in range(2):
+        with proxied(tmp_path / "store", models["plain"], *flags, program=servers.llama_server("current")) as running:
+            asked = {"prompt": passage(1), "n_predict": 32, "temperature": 0, "ignore_eos": True}
+            timings = call(running.url, "/completion", asked)["timings"]
+            accepted.append(timings["draft_n_accepted"] / timings["draft_n"])
+        assume_slow_prefills()
+    assert timings["cache_n"] > 900 and min(accepted) > 0.7
+
+
+def test_adapters_that_change_while_a_request_waits_do_not_mislabel_its_rows(shared):
+    prompt, lora = passage(15), [{"id": 0, "scale": 0.7}]
+    with ThreadPoolExecutor(1) as threads:
+        asked = {"prompt": "Go on.", "n_predict": -1, "ignore_eos": True, "stream": True}
+        with httpx2.stream("POST", f"{shared.url}/completion", json=asked) as long_reply:
+            next(lines := long_reply.iter_lines())
+            waiting = threads.submit(first_token, shared.url, "!" + prompt)
+            time.sleep(0.1)
+            call(shared.url, "/lora-adapters", lora)
+            lines.close()
+        waiting.result()
+    call(shared.url, "/lora-adapters", [{"id": 0, "scale": 0.0}])
+    push_out(shared)
+    after, fresh = (
+        first_token(shared.url, "!" + prompt)[1],
+        first_token(shared.url, "!" + prompt, cache_prompt=False)[1],
+    )
+    assert after == pytest.approx(fresh, abs=0.03)
+
+
+def test_a_restore_gets_the_cells_that_idle_slots_hold(build, models, tmp_path):
+    chats = [Chat(index) for index in range(4)]
+    with proxied(tmp_path / "store", models["plain"], "-np", "4", "-kvu", "-c", "2560") as running:
+        shares = [chat.say(running.url)[0] for _ in range(2) for chat in chats]
+    assert min(shares[4:]) > 0.95

@@ -83,7 +83,7 @@ class Faults:
 
 
 @pytest.mark.parametrize("kind", ["plain", "hybrid"])
-def test_no_fault_gives_a_wrong_reply_or_a_stuck_slot(tmp_path, kind):
+def test_no_fault_gives_a_wrong_reply_or_a_stuck_slot(build, tmp_path, kind):
     gguf, keys = ggufs.tiny(kind, tmp_path / "m.gguf"), [(c, t) for c in range(CONVERSATIONS) for t in range(TURNS)]
     probing = {"max_tokens": 2, "logprobs": True, "top_logprobs": 40}
     with bare(gguf, tmp_path / "slots") as url, client(url) as api:

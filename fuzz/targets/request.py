@@ -1,6 +1,7 @@
 """The proxy's reading of a client's request, in each dialect. What it forwards must hold the client's own fields."""
 
 import asyncio
+import contextlib
 import json
 
 from fuzz import mutations
@@ -10,7 +11,7 @@ _TEXT = {"type": "text", "text": "Hello"}
 _CALL = {"type": "tool_use", "id": "1", "name": "f", "input": {"x": 1}}
 _SEEDS = {
     "/completion": {"prompt": [1, 2, "three"], "id_slot": 0, "cache_prompt": True, "n_cmpl": 1},
-    "/v1/completions": {"prompt": ["Hello"], "lora": None, "extra_params": {"id_slot": 1}},
+    "/v1/completions": {"prompt": ["Hello"], "lora": [{"id": 0, "scale": 0.5}], "extra_params": {"id_slot": 1}},
     "/v1/chat/completions": {"messages": [{"role": "user", "content": [_TEXT]}], "n": 1},
     "/v1/responses": {
         "instructions": "Be brief.",
@@ -52,4 +53,6 @@ class Target:
         forwarded = json.loads(prompt.with_options({"id_slot": 3}))
         kept = (name for name in prompt.body if name not in ("id_slot", "extra_params"))
         assert forwarded["id_slot"] == 3 and all(repr(forwarded[name]) == repr(prompt.body[name]) for name in kept)
-        return self._loop.run_until_complete(prompt.tokens(_Server())) is not None
+        with contextlib.suppress(ValueError):
+            assert len(prompt.scales(2, False) or (0, 0)) == 2
+        return self._loop.run_until_complete(prompt.read(_Server(), chance.random() < 0.5, 2))[0].is_exact

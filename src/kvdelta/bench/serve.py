@@ -54,6 +54,7 @@ class _Bench:
     def proxied(self, kind: str) -> contextlib.AbstractContextManager[proxy.Running]:
         options = ["--store", self.folder / "store", *(["--bits", self._bits] if self._bits else [])]
         server = ["llama-server", "-m", self.gguf, "--offline", "--threads", torch.get_num_threads()]
+        server += ["--slot-save-path", self.folder]
         return proxy.serving(*options, "--", *server, *self._flags(kind))
 
     def learn(self, running: proxy.Running) -> None:

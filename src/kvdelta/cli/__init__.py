@@ -25,8 +25,8 @@ from kvdelta.cli import (
 )
 
 app = typer.Typer(help=kvdelta.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command(cls=serve.ServeCommand)(serve.serve)
 for command in (
-    serve.serve,
     measure.demo,
     profiles.calibrate,
     caches.prefill,

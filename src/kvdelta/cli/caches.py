@@ -143,7 +143,7 @@ def decompress(
     json: options.Json = False,
 ) -> None:
     """Restore the raw cache or the slot file that was compressed."""
-    from kvdelta.engines.llamacpp import archive
+    from kvdelta.engines.llamacpp import archive, inexact
 
     is_slot = _starts_with(frame, archive.MAGIC)
     target = _target(frame, out, ".bin" if is_slot else ".safetensors", force)
@@ -152,6 +152,8 @@ def decompress(
     codec, began = _decoder(model), time.perf_counter()
     with files.atomic_path(target, force) as temporary:
         kv = _restore(codec, frame, temporary, reference, start, stop)
+        if is_slot and kv is not None and kv.provenance != "exact":
+            inexact.note_file(temporary)
     figures = {"bytes": target.stat().st_size, "seconds": time.perf_counter() - began}
     output.fields({"file": str(target), **_restored(kv), **figures}, json)
 

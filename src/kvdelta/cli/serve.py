@@ -3,25 +3,37 @@
 import asyncio
 import contextlib
 import logging
-import os
+import re
 import warnings
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 import kvdelta
 from kvdelta.cli import options, output
 from kvdelta.errors import UsageError
-from kvdelta.io import files
-
-_HOST, _PORT = "127.0.0.1", "8080"
 
 
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         with contextlib.suppress(OSError):  # A full disk must not stop the replies.
             output.notice(f"kvdelta: {record.getMessage()}")
+
+
+class ServeCommand(TyperCommand):
+    """Names a forgotten `--`, which would otherwise show as an unknown option of kvdelta's own."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        own = {name for parameter in self.get_params(ctx) for name in parameter.opts}
+        unknown = [word for word in args if re.match("--?[a-z]", word) and word.partition("=")[0] not in own]
+        if unknown and "--" not in args and "--url" not in args:
+            raise UsageError(
+                f"{unknown[0]} is not an option of kvdelta serve. Put -- before the server's command, "
+                "as in: kvdelta serve -- llama-server -m model.gguf"
+            )
+        return super().parse_args(ctx, args)
 
 
 def serve(
@@ -41,7 +53,7 @@ def serve(
     ] = None,
     slot_save_path: Annotated[Path | None, typer.Option(help="With --url: the server's folder of that name.")] = None,
     gguf: Annotated[Path | None, typer.Option(help="With --url: its model file, if that is not where it says.")] = None,
-    namespace: Annotated[str, typer.Option(help="With --url: keeps apart servers whose flags change the cache.")] = "",
+    namespace: Annotated[str, typer.Option(help="Keeps these caches apart from others in the store.")] = "",
 ) -> None:
     """Run llama-server so that its conversations resume by themselves, across restarts and model swaps."""
     if bool(command) == bool(url):
@@ -54,35 +66,35 @@ def serve(
         raise UsageError(
             "--url needs --slot-save-path. Start the server with that flag, and give the same folder here."
         )
-    from kvdelta.engines.llamacpp.proxy import app, child, status
-    from kvdelta.engines.llamacpp.proxy.front import Upstream
-    from kvdelta.engines.llamacpp.server import clear_stale_slots
+    from kvdelta.engines.llamacpp.options import Options
+    from kvdelta.engines.llamacpp.proxy import app
+    from kvdelta.engines.llamacpp.proxy.child import Command
 
-    parsed = child.Command.parse(command) if command else None
-    taken = parsed.taken if parsed else {}
-    if port is None and not taken.get("--port", _PORT).isdecimal():
-        raise UsageError(f"The port {taken['--port']!r} is not a number. Give one from 1 to 65535.")
-    address = host or taken.get("--host", _HOST), int(taken.get("--port", _PORT)) if port is None else port
-    log = logging.getLogger("kvdelta")
+    server = Command.parse(command) if command else (url or "").rstrip("/").removesuffix("/v1")
+    typed = server.options if isinstance(server, Command) else Options((), Path.cwd())
+    if port is None and not typed.port.strip().isdecimal():
+        raise UsageError(f"The port {typed.port!r} is not a number. Give one from 1 to 65535.")
+    log, locations = logging.getLogger("kvdelta"), options.store_locations(store)
     log.handlers, log.level = [_Notices()], logging.INFO
     warnings.showwarning = lambda message, *_, **__: log.warning(message)
-    with contextlib.ExitStack() as stack:
-        opened = kvdelta.Store(options.store_locations(store), kvdelta.Codec("auto", bits=bits), max_bytes)
-        opened.check_shareable()
-        stack.enter_context(opened)
-        listener = stack.enter_context(app.listen(*address))
-        if given := slot_save_path or taken.get("--slot-save-path"):
-            if not (folder := files.expanded(given).absolute()).is_dir():
-                raise UsageError(f"{given} is not a folder. Create it, and give it to the server too.")
-            clear_stale_slots(folder)
-        else:
-            folder = stack.enter_context(files.scratch_folder(files.cache_folder(), "slots-")).absolute()
-        own = child.Child(parsed, folder) if parsed else None
-        settings = child.cache_settings(parsed.words, os.environ) if parsed else ()
-        upstream = Upstream(own.url if own else (url or "").rstrip("/").removesuffix("/v1"), settings, gguf, namespace)
-        here = f"http://{f'[{address[0]}]' if ':' in address[0] else address[0]}:{listener.getsockname()[1]}"
-        log.info("Listening at %s. The status page is at %s%s", here, here, status.PAGE)
+    settings = app.Settings(
+        server,
+        hosts=[each.strip() for each in host.split(",")] if host else typed.hosts,
+        port=int(typed.port) if port is None else port,
+        store_name=_without_secrets(locations[-1]),
+        slot_folder=slot_save_path or typed.value("slot-save-path"),
+        gguf=gguf,
+        namespace=namespace,
+    )
+    opened = kvdelta.Store(locations, kvdelta.Codec("auto", bits=bits), max_bytes)
+    opened.check_shareable()
+    with opened:
         try:
-            asyncio.run(app.serve(listener, upstream, own, opened, folder))
+            app.serve(settings, opened)
         except asyncio.CancelledError:
             raise typer.Exit(130) from None
+
+
+def _without_secrets(location: str) -> str:
+    """A store's URL may have a password before its host or among its options."""
+    return re.sub(r"(?<=://).*@", "", location.partition("?")[0])

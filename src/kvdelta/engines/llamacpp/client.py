@@ -29,6 +29,7 @@ def call(url: str, route: str, body: object = None, field: str | None = None, ap
             timeout=_TIMEOUT,
             follow_redirects=True,
             verify=_tls(),
+            trust_env=False,  # HTTP_PROXY would send the prompts and the API key to another machine.
         )
         if response.is_error:
             raise Refused(

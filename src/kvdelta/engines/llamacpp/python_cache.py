@@ -12,7 +12,7 @@ import torch
 
 from kvdelta.cache import token_tensor
 from kvdelta.codec import Codec
-from kvdelta.engines.llamacpp import slots, weights
+from kvdelta.engines.llamacpp import process, slots, weights, writing
 from kvdelta.engines.llamacpp.forms import VERSIONS
 from kvdelta.engines.llamacpp.served import Served
 from kvdelta.errors import EngineError, KVDeltaError, StoreWarning
@@ -47,8 +47,9 @@ class LlamaCache:
             self._opening, slot = _parse(state, list(reversed(VERSIONS)))
         except slots.Unmodelled as cause:
             raise EngineError(f"This model's states cannot be stored, since {cause}. Upgrade kvdelta.") from cause
-        adapters = ((file_digest(files.expanded(llama.lora_path)), llama.lora_scale),) if llama.lora_path else ()
-        model = weights.Weights.read(weights.find_shards(llama.model_path))
+        shards, lora = weights.find_shards(llama.model_path), llama.lora_path and files.expanded(llama.lora_path)
+        adapters, model = ((file_digest(lora), llama.lora_scale),) if lora else (), weights.Weights.read(shards)
+        process.check_loaded_here(shards)
         self._served = Served(slot.form, model, adapters, (*_settings(llama), *model.geometry.settings(llama.n_ctx())))
 
     def __contains__(self, key: Sequence[int]) -> bool:
@@ -58,31 +59,36 @@ class LlamaCache:
         """The state of the longest stored prefix, if that is more than `llama` has. It never has the last token."""
         import llama_cpp
 
-        llama, ids, memory = self._llama, token_tensor(key)[:-1], [bytearray()]
-
-        def allocate(prefix: bytes, size: int) -> memoryview:
-            memory[0] = bytearray(len(prefix) + size)
-            memory[0][: len(prefix)] = prefix
-            return memoryview(memory[0])
-
+        llama, ids, memory, caller = self._llama, token_tensor(key)[:-1], writing.Memory(), inspect.currentframe()
+        if _scores_the_prompt(caller.f_back.f_locals if caller and caller.f_back else {}):
+            llama.reset()  # An earlier restore may have left it tokens without logits.
+            raise KeyError("the logits of stored tokens are not kept")
         offer = self._served.offer(self.store, ids)
         if offer.length <= llama.longest_token_prefix(llama.input_ids[: llama.n_tokens].tolist(), key):
             raise KeyError(offer.reason or "the model has these tokens already")
-        length, exact = self._served.write(self.store, ids[: offer.length], offer.order, None, allocate, self._opening)
+        length, exact = self._served.write(self.store, ids[: offer.length], offer.order, None, memory, self._opening)
         if not length:
             raise KeyError("the stored chunks could not be read")
         self._inexact = 0 if exact else length
         tokens = np.zeros_like(llama.input_ids)
         tokens[:length] = ids[:length]
         scores = np.zeros((1, llama.n_vocab()), np.single)  # No logits are kept. `Llama` spreads this row over all.
-        return llama_cpp.LlamaState(tokens, scores, length, bytes(memory[0]), len(memory[0]), llama._seed)
+        return llama_cpp.LlamaState(tokens, scores, length, bytes(memory.data), len(memory.data), llama._seed)
 
     def __setitem__(self, key: Sequence[int], state: Any) -> None:
         try:
             _, slot = _parse(state, [self._served.form.version])
-            self._served.save(self.store, slot, files.cache_folder(), inexact=lambda _: self._inexact)
+            self._served.save(self.store, slot, files.cache_folder(), lossy=self._inexact)
         except (slots.Unmodelled, KVDeltaError) as error:
             warnings.warn(f"A cache was not saved: {error}", StoreWarning, stacklevel=2)
+
+
+def _scores_the_prompt(completion: dict[str, Any]) -> bool:
+    """Tell from a completion's arguments whether it returns its prompt's log-probabilities.
+
+    `Llama` hands its cache only the tokens, so the arguments are read from the frame that asks.
+    """
+    return bool(completion.get("echo")) and completion.get("logprobs") is not None
 
 
 def _parse(state: Any, versions: list[int]) -> tuple[bytes, slots.Slot]:

@@ -23,7 +23,7 @@ from kvdelta.cache import KVCache, Producer, Provenance, Rows, State
 from kvdelta.cache.memory import create_file
 from kvdelta.codec import Codec, encoder_of
 from kvdelta.codec.decoder import Allocator
-from kvdelta.engines.llamacpp import convert, writing
+from kvdelta.engines.llamacpp import convert, inexact, slots, writing
 from kvdelta.engines.llamacpp.convert import Reading
 from kvdelta.engines.llamacpp.forms import Form
 from kvdelta.engines.llamacpp.slots import Attention, Recurrent, Sections, Slot, Unmodelled
@@ -65,12 +65,14 @@ class Served:
     """Args:
     adapters: The digest and the scale of each that is applied.
     settings: Whatever else is known to change the cache, such as the server's RoPE flags.
+    draft: The server's draft model, whose cache is saved and restored with this one's.
     """
 
     form: Form
     weights: Weights
     adapters: tuple[tuple[str, float], ...] = ()
     settings: tuple[str, ...] = ()
+    draft: "Served | None" = None
 
     @functools.cached_property
     def readings(self) -> list[Reading]:
@@ -108,34 +110,31 @@ class Served:
         identity = hashlib.sha256(json.dumps([*key, *self.settings]).encode()).hexdigest()
         return Producer(Path(self.weights.path).name, identity, dtype or "fp16")
 
-    def save(
-        self,
-        store: Store,
-        slot: Slot,
-        scratch: Path,
-        *,
-        limit: int | None = None,
-        inexact: Callable[[KVCache], int] = lambda _: 0,
-    ) -> Saved:
-        """Raises `Unmodelled` unless the slot is one whole sequence.
+    def save(self, store: Store, slot: Slot, scratch: Path, *, limit: int | None = None, lossy: int = 0) -> Saved:
+        """Raises `Unmodelled` unless the slot is one whole sequence, with finite rows.
 
         Args:
             scratch: A folder with room for a copy of the rows.
             limit: How many of its first tokens have the rows that a prefill would give them.
-            inexact: Tells how many of the cache's first tokens came from a lossy one.
+            lossy: How many of its first tokens came from a lossy cache, if the caller knows of any.
         """
         if slot.problem:
             raise Unmodelled(slot.problem)
+        if not slot.is_finite():
+            raise Unmodelled("some of its values are not finite")
+        if self.draft:
+            own_codec = store if store.codec.rung.method.learns else store.with_codec(Codec("fast"))
+            self.draft.save(own_codec, slots.parse_draft(slot), scratch, limit=limit)
         if not self.is_predictable:
             store = store.with_codec(Codec("fast"))
         order, readings = self._readings_for(store.codec, slot)
         with _mapped_caches(scratch) as (allocate, maps):
-            length = len(slot.attention[0].positions) if slot.attention else len(slot.tokens)
+            length = min(slot.length, len(slot.tokens))
             kv = _cache_of(slot, slot.tokens[:length], readings, allocate, maps)
             kv.producer = self.producer(order)
-            if count := min(inexact(kv), len(kv)):
+            if count := min(lossy or inexact.count(slot), len(kv)):
                 kv.provenance, kv.quantised = "lossy", count
-            limit = min(limit or length, length)
+            limit = length if limit is None else min(limit, length)
             earlier = []
             for at in [at for at in sorted(slot.checkpoints) if 0 < at <= limit and at < length][-_CHECKPOINTS_TAKEN:]:
                 with contextlib.suppress(Unmodelled):
@@ -159,12 +158,33 @@ class Served:
         return "stored", [dataclasses.replace(each, turns=(each.turns[0], 1)) for each in self.readings]
 
     def offer(self, store: Store, ids: Tensor, provenance: Provenance | None = None) -> Offer:
-        """From the store's index alone."""
+        """Tell from the store's index alone. A draft model must be able to resume at the same position."""
+        offer = self._own_offer(store, ids, provenance)
+        while (
+            self.draft and (drafted := self.draft.offer(store, ids[: offer.length], provenance).length) < offer.length
+        ):
+            shorter = self._own_offer(store, ids[:drafted], provenance)
+            offer = shorter._replace(shared=offer.shared, reason="the store lacks the draft model's cache")
+        return offer
+
+    def _own_offer(self, store: Store, ids: Tensor, provenance: Provenance | None) -> Offer:
         offers = []
         for order in get_args(Order):
             match = store.match(ids, self.producer(order), provenance)
             offers.append(Offer(length_of(match.path), match.shared, match.reason, order))
         return max(offers, key=lambda offer: offer[:2])
+
+    def write_file(self, store: Store, ids: Tensor, order: Order, provenance: Provenance | None, path: Path) -> Written:
+        """`write`, into a slot file that also has the draft model's cache."""
+        maps = Maps()
+        written = self.write(store, ids, order, provenance, functools.partial(maps.create, path), None, maps.release)
+        if self.draft and written.length:
+            ids, memory = ids[: written.length], writing.Memory()
+            order = self.draft.offer(store, ids, provenance).order
+            if self.draft.write(store, ids, order, provenance, memory, slots.STATE_OPENING).length < len(ids):
+                return Written(0, True)
+            writing.append_draft(path, memory.data)
+        return written
 
     def write(
         self,
@@ -174,14 +194,14 @@ class Served:
         provenance: Provenance | None,
         allocate: Callable[[bytes, int], memoryview],
         prefix: bytes | None = None,
-        seen: Callable[[KVCache], None] = lambda _: None,
+        filled: Callable[[], None] = lambda: None,
     ) -> Written:
         """Decode the longest stored prefix of `ids` straight into a slot's cells, a piece at a time.
 
         Args:
             ids: As many as the store has offered. If it then gives fewer, this starts again with those.
             allocate, prefix: As for `writing.create`. The prefix is by default that of a slot file.
-            seen: Is shown each piece.
+            filled: Is called after each piece.
         """
         producer = self.producer(order)
         while len(ids):
@@ -191,10 +211,12 @@ class Served:
             reached, exact, resumable = 0, True, False
             for piece in store.stream(ids, producer=producer, provenance=provenance):
                 _fill(slot, piece, order == "interleaved")
-                seen(piece)
+                filled()
                 reached, exact = piece.stop, exact and piece.provenance == "exact"
                 resumable = _completes(piece, resumable)
             if reached == len(ids) and resumable:
+                if not exact:
+                    inexact.note(slot)
                 return Written(reached, exact)
             shorter = ids[: min(reached, len(ids) - 1)]
             ids = ids[: length_of(store.match(shorter, producer, provenance).path)]
@@ -224,6 +246,7 @@ def _mapped_caches(parent: Path) -> Iterator[tuple[Allocator, Maps]]:
 def _last_cells(section: Attention, length: int, sliding: bool) -> Tensor:
     """The cells of the unbroken run of positions that ends with the last token."""
     positions, cells = section.positions.sort()
+    positions, cells = positions[positions < length], cells[positions < length]
     in_run = positions == torch.arange(length - len(cells), length)
     count = int(in_run.flip(0).cumprod(0).sum())
     if not count or (count < length and not sliding):

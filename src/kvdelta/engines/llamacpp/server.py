@@ -1,28 +1,25 @@
 """Moving a running llama-server's slots into a store and back. Slot files pass through its `--slot-save-path`."""
 
 import contextlib
-import functools
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kvdelta.cache import KVCache, Provenance, Tokens, token_tensor
-from kvdelta.engines.llamacpp import client, slots, weights
-from kvdelta.engines.llamacpp.forms import Form
+from kvdelta.cache import Provenance, Tokens, token_tensor
+from kvdelta.engines.llamacpp import client, loaded, slots
+from kvdelta.engines.llamacpp.loaded import Forms, Loaded
+from kvdelta.engines.llamacpp.process import Process
 from kvdelta.engines.llamacpp.served import Served
 from kvdelta.errors import CacheError, EngineError, UsageError
-from kvdelta.format.digests import file_digest, tensor_digest
-from kvdelta.format.frame import SINKS
 from kvdelta.io import files, scratch
 from kvdelta.io.mapped import Maps
 from kvdelta.store import Store
 from kvdelta.store.writer import Saved
 
-# A completion that leaves one token in a slot. It also makes the server forget the slot's checkpoints.
-SHORTEST_COMPLETION = {"prompt": [0], "n_predict": 0, "cache_prompt": False}
-# Old builds do not turn quantised rows, and neither their files nor their numbers say so. Those with this property do.
-_SIGN_OF_TURNING = "media_marker"
+# A completion that leaves two tokens in a slot, the fewest for which every kind of draft model has a cell. It also
+# makes the server forget the slot's checkpoints, and take its rows for those of the request's adapters.
+SHORTEST_COMPLETION = {"prompt": [0, 0], "n_predict": 0, "cache_prompt": False}
 
 
 class Restored(NamedTuple):
@@ -37,20 +34,6 @@ def slot_path(folder: Path) -> Path:
 def clear_stale_slots(folder: Path) -> None:
     """The server writes these files, so they have no lock."""
     scratch.clear_stale(folder, f"kvdelta-{'[0-9a-f]' * 16}.bin")
-
-
-def describe(
-    form: Form, props: Any, adapters: Any, gguf: files.StrPath | None = None, settings: tuple[str, ...] = ()
-) -> Served:
-    """From the replies of `/props` and `/lora-adapters`."""
-    applied = tuple((file_digest(Path(each["path"])), each["scale"]) for each in adapters if each["scale"])
-    quantised = any(part.type.channels > 1 for each in form.attention for part in (*each.keys, *each.values))
-    if quantised and form.version == 2 and _SIGN_OF_TURNING not in props:
-        settings = *settings, str(props.get("build_info"))
-    model = weights.Weights.read(weights.find_shards(props["model_path"], gguf))
-    return Served(
-        form, model, applied, settings + model.geometry.settings(props["default_generation_settings"]["n_ctx"])
-    )
 
 
 class LlamaServer:
@@ -87,11 +70,22 @@ class LlamaServer:
         return used
 
     def save(self, store: Store, slot: int = 0) -> Saved:
-        """Save a slot's cache in the store. A slot that was restored from a lossy cache is saved as lossy."""
+        """Save a slot's cache in the store. A slot that was restored from a lossy cache is saved as lossy.
+
+        A slot whose rows may not be those of a prefill is refused.
+        """
+        process = self._process(store)
         with self._file() as path:
             try:
-                saved = slots.parse(self._dump(slot, path))
-                return self._describe(saved.form).save(store, saved, self._folder, inexact=self._inexact_tokens)
+                saved, adapters = slots.parse(self._dump(slot, path)), self._call("/lora-adapters", None)
+                if doubt := loaded.doubt_about(
+                    saved, process.options if process else None, self._call("/props", None), adapters
+                ):
+                    raise CacheError(
+                        f"Slot {slot} cannot go in a store, since {doubt}. "
+                        "Run the server under `kvdelta serve`, which sees each request."
+                    )
+                return self._describe(Forms.of(saved, self._status(slot)), process).save(store, saved, self._folder)
             except slots.Unmodelled as cause:
                 raise CacheError(
                     f"Slot {slot} cannot go in a store, since {cause}. `kvdelta compress` takes any slot file."
@@ -106,21 +100,14 @@ class LlamaServer:
     ) -> Restored:
         """`restore`, with the reason for any shortfall."""
         ids = token_tensor(self.tokenize(prompt) if isinstance(prompt, str) else prompt)
+        process = self._process(store)
         with self._file() as before, self._file() as path:
-            served = self._describe(self._form(slot, before))
+            served = self._describe(self._forms(slot, before), process)
             # The server runs a prompt's last token again, and cannot go back from a checkpoint to do so.
             offer = served.offer(store, ids[:-1] if served.form.needs_checkpoints else ids, provenance)
-            marks: list[Path] = []
-
-            def find_mark(piece: KVCache) -> None:
-                marks.extend(filter(None, [self._mark(piece)]))
-
-            allocate = functools.partial(Maps().create, path)
-            written = served.write(store, ids[: offer.length], offer.order, provenance, allocate, seen=find_mark)
+            written = served.write_file(store, ids[: offer.length], offer.order, provenance, path)
             if written.length:
-                if marks and not written.exact:
-                    files.write_bytes(marks[0], str(written.length).encode(), overwrite=True)
-                self._replace(slot, path, before, served.form, written.length)
+                self._replace(slot, path, before, written.length)
         if written.length < offer.length:
             return Restored(written.length, "some of the stored chunks could not be read")
         if not offer.shared:
@@ -128,47 +115,43 @@ class LlamaServer:
             return Restored(0, f"nothing stored for this GGUF, {types} cache and namespace starts with the same token")
         return Restored(written.length, offer.reason)
 
-    def _replace(self, slot: int, path: Path, before: Path, form: Form, count: int) -> None:
+    def _replace(self, slot: int, path: Path, before: Path, count: int) -> None:
         try:
-            if form.needs_checkpoints:  # Some servers would keep the checkpoints of the slot's last conversation.
-                self._call("/completion", SHORTEST_COMPLETION | {"id_slot": slot})
+            self._call("/completion", SHORTEST_COMPLETION | {"id_slot": slot})
             self._act(slot, "restore", path, "n_restored")
         except client.Refused as error:
             with contextlib.suppress(client.Refused):
                 self._act(slot, "restore", before, "n_restored")
             raise client.Refused(f"The server refused {count:,} tokens. Check its context size.") from error
 
-    def _form(self, slot: int, path: Path) -> Form:
-        """Saves the slot to `path`. An empty one shows no form, so it is given a token for a moment."""
+    def _forms(self, slot: int, path: Path) -> Forms:
+        """Saves the slot to `path`. An empty one shows no form, so it is given two tokens for a moment."""
         try:
             with contextlib.suppress(slots.Empty):
-                return slots.parse(self._dump(slot, path)).form
+                return Forms.of(slots.parse(self._dump(slot, path)), self._status(slot))
             self._call("/completion", SHORTEST_COMPLETION | {"id_slot": slot})
             with self._file() as probe:
                 data = self._dump(slot, probe)
                 self._act(slot, "erase", probe, "n_erased")
-                return slots.parse(data).form
+                return Forms.of(slots.parse(data), self._status(slot))
         except slots.Unmodelled as cause:
-            raise EngineError(f"This server's slot files cannot be written, since {cause}. Upgrade kvdelta.") from cause
+            raise EngineError(
+                f"No slot file can be written for this server, since {cause}. Upgrade llama.cpp and kvdelta."
+            ) from cause
 
-    def _describe(self, form: Form) -> Served:
-        return describe(form, self._call("/props", None), self._call("/lora-adapters", None), self._gguf)
+    def _status(self, slot: int) -> Any:
+        return self._call("/slots", None)[slot]
 
-    def _inexact_tokens(self, kv: KVCache) -> int:
-        with contextlib.suppress(FileNotFoundError, ValueError):
-            return int(mark.read_text()) if (mark := self._mark(kv)) else 0
-        return 0
+    def _process(self, store: Store) -> Process | None:
+        if not (process := Process.at(self._url)) and not store.namespace:
+            self._call("/props", None)  # That nothing answers is the likelier cause, and has a message of its own.
+            raise EngineError(loaded.UNSEEN)
+        return process
 
-    def _mark(self, kv: KVCache) -> Path | None:
-        """The path of a marker file which records that a restored cache was inexact, since the server does not.
-
-        It is named by a digest of the first row after the attention sinks, if `kv` has that. Any slot that still has
-        some of the inexact rows has that one.
-        """
-        full = [layer for layer in kv.attention if not layer.window]
-        if not full or not kv.start <= SINKS < kv.stop:
-            return None
-        return self._folder / f".kvdelta-inexact-{tensor_digest(full[-1].pair[1][:, SINKS - kv.start].flatten())}"
+    def _describe(self, forms: Forms, process: Process | None) -> Served:
+        adapters = self._call("/lora-adapters", None)
+        model = Loaded.read(forms, self._call("/props", None), adapters, process, self._gguf)
+        return model.under([each["scale"] for each in adapters])
 
     @contextlib.contextmanager
     def _file(self) -> Iterator[Path]:

@@ -4,6 +4,7 @@ A file does not say whether its cells have an extension, whether it has values, 
 possibility is tried, and the one that accounts for every byte is taken.
 """
 
+import contextlib
 import itertools
 import struct
 from dataclasses import dataclass, field
@@ -25,9 +26,10 @@ from kvdelta.engines.llamacpp.forms import (
 from kvdelta.format import limits
 from kvdelta.io.mapped import tensor_at
 
-_CHECKPOINTS, _DRAFT = b"SCKP", b"SDFT"  # What the appendices start with.
+_CHECKPOINTS, DRAFT = b"SCKP", b"SDFT"  # What the appendices start with.
 _MOST_STREAMS, _MOST_CHECKPOINTS = 4096, 4096
-_STATE_OPENING = 8  # A checkpoint's sections come after a magic number and a sequence id.
+STATE_OPENING = struct.pack("<Ii", 0xAF143CD8, 0)  # An appendix's sections follow a magic number and a sequence id.
+_MOST_DRAFTED = 1024  # A draft model's cache may still have the cells of tokens that it guessed.
 
 
 class Unmodelled(Exception):
@@ -59,6 +61,21 @@ class Sections:
     attention: list[Attention] = field(default_factory=list)
     recurrent: Recurrent | None = None
 
+    @property
+    def length(self) -> int:
+        """The number of tokens that the model had run, which is one more than the last cell's position."""
+        return 1 + (self.recurrent.position if self.recurrent else int(self.attention[0].positions.max()))
+
+    def is_finite(self) -> bool:
+        """Whether no row or state holds a NaN or an infinity. In a quantised block only the scale could."""
+        parts = [*zip(self.recurrent.form.parts, self.recurrent.parts, strict=True)] if self.recurrent else []
+        for section in self.attention:
+            parts += zip((*section.form.keys, *section.form.values), (*section.keys, *section.values), strict=True)
+        floats = (
+            x.view(torch.float16)[:, :: form.type.size // 2] if form.type.channels > 1 else x for form, x in parts
+        )
+        return all(bool((part.half() if part.itemsize == 1 else part).isfinite().all()) for part in floats)
+
 
 @dataclass
 class Slot(Sections):
@@ -69,6 +86,8 @@ class Slot(Sections):
     # By their number of tokens: the sliding and recurrent sections of earlier points.
     checkpoints: dict[int, Sections] = field(default_factory=dict)
     problem: str | None = None  # Why the file is not understood past these sections.
+    draft_state: memoryview | None = None  # The cache of the server's draft model, which `parse_draft` reads.
+    draft_checkpoints: dict[int, memoryview] = field(default_factory=dict)
 
     @property
     def form(self) -> Form:
@@ -108,7 +127,7 @@ class _Cursor:
         return self.data[self.skip(size) : self.at]
 
     def at_section(self) -> bool:
-        return bool(self.rest) and self.rest[:4] not in (_CHECKPOINTS, _DRAFT)
+        return bool(self.rest) and self.rest[:4] not in (_CHECKPOINTS, DRAFT)
 
     def part(self, cells: int, most_channels: int, transposed: bool = False) -> tuple[PartForm, Tensor]:
         number, *sizes = self.numbers("<iII" if transposed else "<iQ")
@@ -177,17 +196,20 @@ class _Cursor:
             else:
                 into.attention.append(self.attention(trial, tokens))
 
-    def checkpoints(self, trial: _Trial, tokens: int) -> dict[int, Sections]:
-        """The server can do without this appendix, so one that is not understood is passed over."""
-        found: dict[int, Sections] = {}
-        try:
-            magic, version, count = self.numbers("<4sII")
-            for _ in range(min(count, _MOST_CHECKPOINTS) if (magic, version) == (_CHECKPOINTS, 1) else 0):  # type: ignore[comparison-overlap]
-                (length, _, _), (state, _, _) = self.numbers("<qii"), [self.buffer() for _ in range(3)]
-                _Cursor(state, _STATE_OPENING).sections(sections := Sections(), trial, tokens)
-                found[length] = sections
-        except Unmodelled:
-            pass
+    def appendices(self, into: Slot, trial: _Trial) -> None:
+        """The server can do without its checkpoints and its draft, so what is not understood here is passed over."""
+        with contextlib.suppress(Unmodelled):
+            for _ in range(min(self.numbers("<I")[0], _MOST_CHECKPOINTS) if self.opens(_CHECKPOINTS) else 0):
+                (length, _, _), (state, draft, _) = self.numbers("<qii"), [self.buffer() for _ in range(3)]
+                _Cursor(state, len(STATE_OPENING)).sections(sections := Sections(), trial, len(into.tokens))
+                into.checkpoints[length], into.draft_checkpoints[length] = sections, draft
+            if self.opens(DRAFT):
+                into.draft_state = self.buffer() or None
+
+    def opens(self, magic: bytes) -> bool:
+        """Step over the opening of an appendix, if the first version of this one comes next."""
+        if found := self.rest[:8] == magic + struct.pack("<I", 1):
+            self.skip(8)
         return found
 
 
@@ -209,6 +231,19 @@ def parse(data: memoryview) -> Slot:
     return parse_state(data, _unpacked(cursor.integers(count)), cursor.at, [version])
 
 
+def parse_draft(slot: Slot) -> Slot:
+    """Parse the draft model's cache as a slot of its own, with as many of the tokens as it has cells for."""
+    if slot.draft_state is None:
+        raise Unmodelled("it has no draft model's cache")
+    padded = torch.cat([slot.tokens, slot.tokens.new_zeros(_MOST_DRAFTED)])
+    draft = parse_state(slot.draft_state, padded, len(STATE_OPENING), [slot.version])
+    draft.tokens = slot.tokens[: draft.length]
+    for length, state in slot.draft_checkpoints.items() if draft.form.needs_checkpoints else ():
+        with contextlib.suppress(Unmodelled):
+            draft.checkpoints[length] = parse_state(state, padded, len(STATE_OPENING), [slot.version])
+    return draft
+
+
 def parse_state(data: memoryview, tokens: Tensor, at: int, versions: list[int]) -> Slot:
     """The sections that start at byte `at`, in whichever of the `versions` fits."""
     if not len(tokens):
@@ -223,7 +258,7 @@ def parse_state(data: memoryview, tokens: Tensor, at: int, versions: list[int]) 
             if not cursor.at_section():
                 raise Unmodelled("it ends early")
             cursor.sections(slot, trial, len(tokens))
-            slot.checkpoints = cursor.checkpoints(trial, len(tokens))
+            cursor.appendices(slot, trial)
             return slot
         except Unmodelled as error:
             errors.append(error)

@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from kvdelta.engines.llamacpp import slots
 from kvdelta.engines.llamacpp.forms import MAGIC, AttentionForm, Form, PartForm, RecurrentForm
 from kvdelta.engines.llamacpp.slots import Slot
+from kvdelta.io import files
 
 _Piece = bytes | int  # Its own bytes, or so many blank ones.
 
@@ -60,3 +62,21 @@ def create(
             data[at : at + size] = piece
         at += size
     return slots.parse_state(data, tokens, len(prefix), [form.version])
+
+
+def append_draft(path: Path, state: bytes | bytearray) -> None:
+    """Add a draft model's cache to a slot file. The drafter's own state, which would follow it, is left empty."""
+    with files.reporting("write", path), path.open("ab") as file:
+        file.writelines([slots.DRAFT, struct.pack("<IQ", 1, len(state)), state, struct.pack("<Q", 0)])
+
+
+class Memory:
+    """An `allocate` for `create` that keeps the state in memory."""
+
+    def __init__(self) -> None:
+        self.data = bytearray()
+
+    def __call__(self, prefix: bytes, size: int) -> memoryview:
+        self.data = bytearray(len(prefix) + size)
+        self.data[: len(prefix)] = prefix
+        return memoryview(self.data)

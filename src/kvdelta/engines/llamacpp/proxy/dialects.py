@@ -41,8 +41,20 @@ def _anthropic_turn(message: Json) -> Iterator[Json]:
     if any(filled.values()):
         yield {"role": message["role"], "content": ""} | {name: each for name, each in filled.items() if each}
     for result in (block for block in blocks if block["type"] == "tool_result"):
-        text = _joined(_blocks(result.get("content")), "text")
-        yield {"role": "tool", "tool_call_id": result["tool_use_id"], "content": text}
+        yield {"role": "tool", "tool_call_id": result["tool_use_id"], "content": _tool_result(result.get("content"))}
+
+
+def _tool_result(content: Any) -> str | list[Json]:
+    """A result stays a list of parts only if it refers to a deferred tool."""
+    blocks = [block for block in _blocks(content) if block["type"] in ("text", "tool_reference")]
+    if all(block["type"] == "text" for block in blocks):
+        return _joined(blocks, "text")
+    return [
+        {"type": "text", "text": block.get("text", "")}
+        if block["type"] == "text"
+        else {"type": "tool_reference", "name": block.get("tool_name", "")}
+        for block in blocks
+    ]
 
 
 def from_messages(body: Json) -> Json:
@@ -52,7 +64,9 @@ def from_messages(body: Json) -> Json:
         chat["messages"].insert(0, {"role": "system", "content": "".join(texts)})
     for tool in body.get("tools") or ():
         described = {"description": tool.get("description", ""), "parameters": tool.get("input_schema", {})}
-        chat.setdefault("tools", []).append({"type": "function", "function": {"name": tool["name"], **described}})
+        deferral = {name: tool[name] for name in ("defer_loading",) if name in tool}
+        function = {"name": tool["name"], **described}
+        chat.setdefault("tools", []).append({"type": "function", "function": function, **deferral})
     if (body.get("tool_choice") or {}).get("type") in ("any", "tool"):
         chat["tool_choice"] = "required"
     if effort := (body.get("output_config") or {}).get("effort"):
@@ -96,4 +110,15 @@ def from_responses(body: Json) -> Json:
         )
     if effort := (body.get("reasoning") or {}).get("effort"):
         chat["reasoning_effort"] = effort
+    return chat | {"messages": messages}
+
+
+def without_tool_references(chat: Json) -> Json:
+    """Early servers drop the references to deferred tools from a tool's result."""
+    messages = [
+        each | {"content": _joined(each["content"], "text")}
+        if each.get("role") == "tool" and isinstance(each["content"], list)
+        else each
+        for each in chat["messages"]
+    ]
     return chat | {"messages": messages}

@@ -3,100 +3,89 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import json
-import os
-from collections.abc import Callable, Coroutine, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import aiohttp
-import numpy as np
 from aiohttp import web
-from multidict import CIMultiDict
-from yarl import URL
 
-from kvdelta.engines.llamacpp.proxy.child import cache_settings
+from kvdelta.engines.llamacpp.process import Process
+from kvdelta.engines.llamacpp.proxy import access, forwarding, prompts
+from kvdelta.engines.llamacpp.proxy.figures import Figures
+from kvdelta.engines.llamacpp.proxy.forwarding import MAX_BODY_BYTES, error_response
 from kvdelta.engines.llamacpp.proxy.keeper import Keeper
-from kvdelta.engines.llamacpp.proxy.pool import Pool, Setup
-from kvdelta.engines.llamacpp.proxy.prompts import Ids, Prompt
+from kvdelta.engines.llamacpp.proxy.model import Model
+from kvdelta.engines.llamacpp.proxy.pool import Pool
+from kvdelta.engines.llamacpp.proxy.prompts import Prompt, Reading
 from kvdelta.engines.llamacpp.proxy.report import Record, Report
+from kvdelta.engines.llamacpp.proxy.slot import State
+from kvdelta.engines.llamacpp.proxy.tasks import Tasks
 from kvdelta.engines.llamacpp.proxy.turn import Turn
-from kvdelta.engines.llamacpp.proxy.upstream import Caller, Refused
+from kvdelta.engines.llamacpp.proxy.upstream import Caller, Refused, Upstream
 from kvdelta.errors import EngineError
-from kvdelta.io import files
 
-MAX_BODY_BYTES = 64 << 20  # A million tokens take about 4 MB as text, and 7 MB as a list.
-
-# These describe one connection or one encoding of the body, so they are not passed on.
-_OWN_HEADERS = ("Host", "Connection", "Keep-Alive", "Transfer-Encoding", "TE", "Upgrade", "Expect", "Content-Length")
-_NEED_NO_SLOT = ("/tokenize", "/detokenize", "/apply-template", "/count_tokens", "/input_tokens")
-_CHANGE_SLOTS = ("/slots/", "/lora-adapters")  # After these, a slot's contents are not what the proxy took them for.
-_IDLE_CHECK_SECONDS = 0.5
+_NEED_NO_SLOT = (
+    *("/tokenize", "/detokenize", "/apply-template", "/count_tokens", "/input_tokens"),
+    *("/streams/lookup", "/control", "/props", *access.TOOL_ROUTES),
+)
+_IDLE_CHECK_SECONDS, _SETTLING_SECONDS = 0.5, 10.0
 
 
-@dataclass(frozen=True)
-class Upstream:
-    """Args:
-    settings: The flags of the server's that change its cache, if the proxy knows them.
-    answered: Is called whenever the server has answered well.
-    """
+class Client(NamedTuple):
+    """A client whose key the server has accepted."""
 
-    url: str
-    settings: tuple[str, ...] = ()
-    gguf: files.StrPath | None = None
-    namespace: str = ""
-    answered: Callable[[], None] = lambda: None
+    caller: Caller
+    namespace: str
+    props: Any  # The server's reply to `/props`.
 
 
-def error_response(status: int, message: str) -> web.Response:
-    kind = "invalid_request_error" if status < 500 else "unavailable_error"
-    return web.json_response({"error": {"code": status, "message": message, "type": kind}}, status=status)
-
-
-def no_answer() -> web.Response:
-    return error_response(503, "llama-server does not answer. It may be starting: try again.")
-
-
-def _passed_on(headers: Mapping[str, str], *others: str) -> CIMultiDict[str]:
-    kept = CIMultiDict(headers)
-    for name in (*_OWN_HEADERS, *others):
-        kept.popall(name, None)
-    return kept
-
-
-def _model_in(raw: bytes) -> str | None:
+def _model_in(request: web.Request, raw: bytes) -> str | None:
     with contextlib.suppress(ValueError, RecursionError, AttributeError):
         return model if isinstance(model := json.loads(raw).get("model"), str) else None
-    return None
+    return request.query.get("model")
 
 
 class Proxy:
-    def __init__(self, session: aiohttp.ClientSession, upstream: Upstream, keeper: Keeper) -> None:
+    """Args:
+        hosts: The addresses that it listens on.
+
+    Attributes:
+        is_starting: Whether the proxy's own server has yet to be checked and made ready.
+    """
+
+    def __init__(
+        self, session: aiohttp.ClientSession, upstream: Upstream, keeper: Keeper, hosts: Sequence[str]
+    ) -> None:
         self.session, self.upstream, self.keeper, self.report = session, upstream, keeper, Report()
-        self._pools: dict[tuple[str, str], Pool] = {}  # By the model's file and its name.
-        self._needs_key = False
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self.hosts, self.is_starting, self.needs_key = hosts, upstream.typed is not None, False
+        self._pools: dict[str | None, Pool] = {}  # By the model's name in a router.
+        self._tasks, self._finding = Tasks(), asyncio.Lock()
 
     @property
     def problems(self) -> list[str]:
-        return [f"A model's caches are not kept. {pool.problem}" for pool in self._pools.values() if pool.problem]
+        models = (pool.model.problem for pool in self._pools.values())
+        found = [f"A model's caches are not stored. {problem}" for problem in models if problem]
+        return [*found, self.keeper.problem] if self.keeper.problem else found
 
-    def caller(self, request: web.Request) -> Caller:
-        return Caller.for_client(self.session, self.upstream.url, request.headers)
+    async def admit(self, request: web.Request) -> Client:
+        """Have the server check the client's key and origin. Raises `Refused` as the server would refuse it."""
+        caller = Caller.for_client(self.session, self.upstream.url, request.headers)
+        return await self.admit_caller(caller, access.origin_headers(request, caller.url))
 
-    async def admit(self, caller: Caller) -> tuple[str, Any]:
-        """Has the server check the client's key. Returns the key's namespace, and the server's properties."""
-        props = await caller.call("/props")
-        self.upstream.answered()
-        if caller.credentials and not self._needs_key:  # Clients send a key even to a server that ignores it.
+    async def admit_caller(self, caller: Caller, headers: dict[str, str] | None = None) -> Client:
+        props = await caller.call("/props", headers=headers)
+        if caller.credentials and not self.needs_key:  # Clients send a key even to a server that ignores it.
             try:
                 await dataclasses.replace(caller, credentials={}).call("/props")
             except Refused as error:
                 if error.status != web.HTTPUnauthorized.status_code:
                     raise
-                self._needs_key = True
-        keyed = self._needs_key and caller.credentials
-        return f"{self.upstream.namespace} {caller.key_digest}" if keyed else self.upstream.namespace, props
+                self.needs_key = True
+        self.needs_key &= bool(caller.credentials)  # The server may have been started again without its keys.
+        namespace = f"{self.upstream.namespace} {caller.key_digest}" if self.needs_key else self.upstream.namespace
+        return Client(caller, namespace, props)
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
         try:
@@ -105,134 +94,152 @@ class Proxy:
             raw = await request.read()
         except web.HTTPRequestEntityTooLarge:
             return error_response(413, f"The request is over kvdelta's limit of {MAX_BODY_BYTES >> 20} MiB. Send less.")
-        if request.method != "POST" or request.path.endswith(_NEED_NO_SLOT):
+        uses_slots = forwarding.is_websocket(request) or (
+            request.method == "POST" and not request.path.endswith(_NEED_NO_SLOT)
+        )
+        if self.is_starting and (request.method != "GET" or uses_slots or request.path.endswith("/health")):
+            return error_response(503, "Loading model")
+        if (refusal := await self._refusal(request)) is not None:
+            return refusal
+        if not uses_slots:
             return await self._forward(request, raw)
+        prompt = Prompt.parse(request.path, raw)
         try:
-            return await self._post(request, raw)
-        except EngineError:  # A wrong key, a bad request or a server that is not ready: it says so best itself.
-            return await self._forward(request, raw)
+            return await self._with_slots(request, raw, prompt)
+        except EngineError:  # The server says best itself that a key is wrong, or that it is not ready.
+            unshared = prompt.with_options({"cache_prompt": False}) if prompt and self.needs_key else raw
+            return await self._forward(request, unshared)
 
-    async def _post(self, request: web.Request, raw: bytes) -> web.StreamResponse:
-        caller, prompt = self.caller(request), Prompt.parse(request.path, raw)
-        namespace, props = await self.admit(caller)
-        if props.get("role") == "router":
-            caller = dataclasses.replace(caller, model=_model_in(raw))
-            await self._save_other_models(caller.model if prompt else None)
-        if not prompt:
-            return await self._pass_through(request, raw, caller, namespace)
-        pool, ids = await self._pool(caller, props), None
-        if not prompt.has_adapters:
-            with contextlib.suppress(Refused):
-                ids = await prompt.tokens(caller)
-        if pool.problem or (ids is None and not prompt.has_adapters):
-            return await self._pass_through(request, raw, caller, namespace)
-        record = Record(namespace, request.path, caller.model, 0 if ids is None else len(ids))
-        if ids is None:
-            record.reason = "a request with adapters of its own shares no cache"
-        slot = await pool.take(namespace, np.zeros(0, np.int32) if ids is None else ids, prompt.slot)
-        turn = Turn(pool, slot, caller, prompt, ids, record)
-        preparing = self._spawn(turn.prepare())  # A client that leaves must not interrupt a restore.
+    async def _refusal(self, request: web.Request) -> web.Response | None:
+        """Refuse what the server would, had it been given the user's own address and flags."""
+        typed, path = self.upstream.typed, request.path.rstrip("/")
+        if typed and path == "/slots" and not typed.is_on("slots", True):
+            return error_response(501, "This server does not support slots endpoint. Start it with `--slots`")
+        if typed and path.startswith("/slots/") and not typed.value("slot-save-path"):
+            return error_response(501, "This server does not support slots action. Start it with `--slot-save-path`")
+        if path in access.TOOL_ROUTES and access.is_public(self.hosts):
+            try:
+                await Caller(self.session, self.upstream.url, {}).call("/props")
+            except EngineError as error:
+                asks_for_key = isinstance(error, Refused) and error.status == web.HTTPUnauthorized.status_code
+                return None if asks_for_key else forwarding.no_answer()
+            process = await asyncio.to_thread(self.upstream.find_process)
+            if not access.allows_open_tools(process.options if process else typed):
+                return error_response(403, access.EXPOSED_TOOLS)
+        return None
+
+    async def _with_slots(self, request: web.Request, raw: bytes, prompt: Prompt | None) -> web.StreamResponse:
+        client = await self.admit(request)
+        if client.props.get("role") == "router":
+            name = _model_in(request, raw)
+            await self._tasks.finish(self._save_other_models(name if prompt else None))
+            if not prompt and (name not in self._pools or request.path.startswith("/models")):
+                return await self._forward(request, raw)
+            caller = dataclasses.replace(client.caller, model=name)
+            client = Client(caller, client.namespace, await caller.call("/props"))
+        pool = await self._tasks.finish(self.pool(client))
+        if pool.model.is_left_alone:
+            for slot in pool.slots:
+                slot.forget()
+            return await self._forward(request, raw)
+        if prompt:
+            return await self._complete(request, prompt, pool, client)
+        if pool.model.has_several_keys and prompts.is_completion(request.path):
+            return error_response(400, "The request is not a JSON object that kvdelta can read. Check its body.")
+        return await self._pass_through(request, raw, pool, client)
+
+    async def _complete(self, request: web.Request, prompt: Prompt, pool: Pool, client: Client) -> web.StreamResponse:
+        def turn(reading: Reading) -> Turn:
+            record = Record(client.namespace, request.path, client.caller.model, len(reading.ids))
+            return Turn(pool, self._tasks, client.caller, prompt, reading, record)
+
+        first, *others = await prompt.read(client.caller, pool.model.is_early, max(len(pool.slots), 2))
+        if others and not (pool.model.may_mix_rows or prompt.asks_for_shifts):
+            for reading in (first, *others)[: len(pool.slots)]:
+                await turn(reading).fill_only()
+            return await self._pass_through(request, prompt.raw, pool, client)
+        # Several prompts would otherwise go to slots of the server's choice, so here they take turns in one.
+        own = turn(first._replace(is_exact=False) if others else first)
         try:
-            return await self._forward(request, await asyncio.shield(preparing), turn)
+            return await own.run(functools.partial(self._forward, request))
         finally:
-            pool.give_back(slot)
-            self._spawn(self._finish(preparing, turn, record, ids))
+            if first.is_exact and not others:
+                self._tasks.start(self._report(own, first))
 
-    async def _finish(self, preparing: asyncio.Task[bytes], turn: Turn, record: Record, ids: Ids | None) -> None:
-        await preparing
-        await turn.settle()
-        self.report.add(record, ids)
+    async def _report(self, turn: Turn, reading: Reading) -> None:
+        self.report.add(await turn.record(), reading.ids)
 
-    def _spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._tasks.discard)
-        return task
-
-    async def _pool(self, caller: Caller, props: Any) -> Pool:
-        props = props if caller.model is None else await caller.call("/props")
-        try:
-            adapters = [{"path": x["path"], "scale": x["scale"]} for x in await caller.call("/lora-adapters")]
-            setup = Setup(props, adapters, await self._settings(caller), self.upstream.gguf)
-            key = props["model_path"], props.get("model_alias")
-            if key not in self._pools or self._pools[key].setup.essentials != setup.essentials:
-                self._pools[key] = Pool(self.keeper, setup)
-        except (LookupError, TypeError) as error:
-            raise EngineError(f"The server's properties lack {error}.") from error
-        return self._pools[key]
-
-    async def _settings(self, caller: Caller) -> tuple[str, ...]:
-        """A router says what it started each model with."""
-        if caller.model is None:
-            return self.upstream.settings
-        models = (await dataclasses.replace(caller, model=None).call("/models"))["data"]
-        named = (each for each in models if caller.model in (each["id"], *each.get("aliases", ())))
-        return cache_settings([word for each in named for word in each["status"].get("args", ())], os.environ)
-
-    async def _save_other_models(self, model: str | None) -> None:
-        """A router may unload them to make room."""
-        for pool in list(self._pools.values()):
-            if any(slot.unsaved and slot.held and slot.held.caller.model != model for slot in pool.slots):
-                await asyncio.shield(self._spawn(pool.save_all()))
-
-    async def _pass_through(
-        self, request: web.Request, raw: bytes, caller: Caller, namespace: str
-    ) -> web.StreamResponse:
-        """The server may give such a request any idle slot."""
+    async def _pass_through(self, request: web.Request, raw: bytes, pool: Pool, client: Client) -> web.StreamResponse:
+        """Forward a request for which the server may take or change any idle slot."""
+        model = pool.model
 
         async def prepare() -> None:
-            for pool in list(self._pools.values()):
-                await pool.save_all()
-                for slot in pool.slots:
-                    if slot.held and slot.held.namespace != namespace and slot.held.caller.model == caller.model:
-                        with contextlib.suppress(EngineError):
-                            await pool.vacate(slot, caller)
+            await pool.save_all()
+            if model.has_several_keys:
+                await pool.vacate_all(client.caller, but=await model.label(client.namespace, None, client.caller))
 
-        await asyncio.shield(self._spawn(prepare()))
+        changes_adapters = request.path == "/lora-adapters"
+        await self._tasks.finish(prepare())
+        model.adapter_changes += changes_adapters
         try:
             return await self._forward(request, raw)
         finally:
-            if request.path.startswith(_CHANGE_SLOTS) and request.query.get("action") != "save":
-                for pool in self._pools.values():
-                    for slot in pool.slots:
-                        pool.forget(slot)
+            model.adapter_changes += changes_adapters
+            if request.path.startswith("/slots/") and request.query.get("action") != "save":
+                for slot in pool.slots:
+                    slot.forget()
+            elif not changes_adapters:
+                self._tasks.start(pool.notice(client.caller))
 
-    async def _forward(self, request: web.Request, body: bytes, turn: Turn | None = None) -> web.StreamResponse:
-        url, response = URL(self.upstream.url + request.rel_url.raw_path_qs, encoded=True), None
-        headers = _passed_on(request.headers, "Content-Encoding", *(["Accept-Encoding"] if turn else []))
+    async def _forward(self, request: web.Request, body: bytes, seen: Figures | None = None) -> web.StreamResponse:
+        if forwarding.is_websocket(request):
+            return await forwarding.forward_websocket(self.session, self.upstream.url, request)
+        return await forwarding.forward(self.session, self.upstream.url, request, body, seen)
+
+    async def pool(self, client: Client) -> Pool:
+        """Return the slots of the model that a client asks for, ready for use."""
+        async with self._finding:
+            pool = self._pools.get(client.caller.model)
+            if not pool or not pool.model.is_described_by(client.props):
+                pool = self._pools[client.caller.model] = await self._new_pool(client)
+        await pool.open(client.caller)
+        return pool
+
+    async def _new_pool(self, client: Client) -> Pool:
+        caller, server = client.caller, await asyncio.to_thread(self.upstream.find_process)
+        options = server.options if server else None
+        has_several_keys = self.needs_key and (not options or len(options.api_keys) != 1)
         try:
-            sending = self.session.request(
-                request.method, url, data=body or None, headers=headers, allow_redirects=False
-            )
-            async with sending as reply:
-                if reply.ok:
-                    self.upstream.answered()
-                response = web.StreamResponse(status=reply.status, headers=_passed_on(reply.headers))
-                response.content_length = reply.content_length
-                await response.prepare(request)
-                async for piece in reply.content.iter_any():
-                    if turn:
-                        turn.see(piece)
-                    await response.write(piece)
-                if turn:
-                    turn.completed = reply.ok
-        except (aiohttp.ClientError, ConnectionError, asyncio.TimeoutError):
-            if response is None:
-                return no_answer()
-            if request.transport:  # So that the client does not take a part of the reply for the whole.
-                request.transport.close()
-        return response
+            process = await self._model_process(server, caller) if server and caller.model else server
+            model = Model(self.upstream, client.props, await caller.call("/lora-adapters"), process, has_several_keys)
+            return Pool(model, self.keeper, self.upstream.namespace if has_several_keys else client.namespace)
+        except (LookupError, TypeError) as error:
+            raise EngineError(f"The server's properties lack {error}.") from error
+
+    async def _model_process(self, router: Process, caller: Caller) -> Process | None:
+        models = (await dataclasses.replace(caller, model=None).call("/models"))["data"]
+        named = (each for each in models if caller.model in (each["id"], *each.get("aliases", ())))
+        return await asyncio.to_thread(
+            router.child, [word for each in named for word in each["status"].get("args", ())]
+        )
+
+    async def _save_other_models(self, wanted: str | None) -> None:
+        """A router may unload them to make room."""
+        for name, pool in list(self._pools.items()):
+            if name != wanted:
+                await pool.save_all()
 
     async def save_idle_slots(self) -> None:
-        """Until it is cancelled."""
+        """Run until it is cancelled."""
         while True:
             await asyncio.sleep(_IDLE_CHECK_SECONDS)
             for pool in list(self._pools.values()):
-                await asyncio.shield(self._spawn(pool.save_idle()))
+                await self._tasks.finish(pool.save_idle())
 
     async def save_everything(self) -> None:
-        """Once no more requests come."""
-        while self._tasks:
-            await asyncio.gather(*self._tasks, return_exceptions=True)
+        """Save every slot, once no more requests come."""
+        await self._tasks.wait(_SETTLING_SECONDS)
         for pool in self._pools.values():
-            await pool.save_all(waits=True)
-            pool.costs.remember()
+            if any(slot.state is State.UNSAVED for slot in pool.slots) and not pool.model.problem:
+                await pool.save_all()
+            pool.model.costs.remember()

@@ -1,51 +1,107 @@
-"""What the proxy knows of a slot's contents. The server does not tell its tokens, short of saving it."""
+"""What the proxy knows of the cache in a slot or in a slot file."""
 
+import dataclasses
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from kvdelta.engines.llamacpp import slots
 from kvdelta.engines.llamacpp.proxy.prompts import Ids, shared_length
-from kvdelta.engines.llamacpp.proxy.upstream import Caller
 
 # A template may render the last few tokens of a prompt differently once they are history.
 UNSETTLED_TOKENS = 8
 
 
+class Label(NamedTuple):
+    """Whose rows a cache holds. A request may use only those that have its own label."""
+
+    namespace: str  # That of the API key.
+    scales: tuple[float, ...]  # Of each adapter that the server has loaded.
+
+
+class Span(NamedTuple):
+    """The positions, from `first` to `last`, at which one window or one recurrent state lets a model resume."""
+
+    first: int
+    last: int
+
+
 @dataclass(frozen=True)
 class Held:
-    """Args:
-    caller: With the credentials that it was made under.
-    namespace: That of its API key.
-    prompt: The last one that was sent to the slot.
-    computed: How many of those tokens are sure to be there. A request may have been cut short.
-    replied: How many unknown tokens may follow them.
-    sound: If some rows were shifted: how many of the first are as a prefill would give them.
-    inexact: How many of the first came from a lossy cache.
-    floor: With windows or states, the position that was restored. The slot cannot go back beyond it.
-    checkpointed: With windows or states, the deepest position that a store can resume at.
+    """A slot's tokens are known only in part until it is saved, because the server does not report those of a reply.
+
+    Args:
+        label: None if nobody may use the rows.
+        tokens: The last prompt. Once the slot is saved, its reply too.
+        prompt_length: How many of `tokens` were the prompt.
+        computed: How many of `tokens` are sure to be there. A request may have been cut short.
+        replied: How many unknown tokens follow `tokens`.
+        spans: Where a model with windows or states can resume. None for a model that can resume anywhere.
+        sound: If the server has shifted some rows: how many of the first are as a prefill would give them.
+        lossy: How many of the first tokens came from a lossy cache.
+        storable: False if tokens alone do not determine the rows, as with images.
+        checkpointed: On a server that saves no checkpoints, the deepest position at which the proxy has saved one.
     """
 
-    caller: Caller
-    namespace: str
-    prompt: Ids
+    label: Label | None
+    tokens: Ids
+    prompt_length: int
     computed: int
     replied: int = 0
+    spans: tuple[Span, ...] | None = None
     sound: int | None = None
-    inexact: int = 0
-    floor: int = 0
+    lossy: int = 0
+    storable: bool = True
     checkpointed: int = 0
 
     @property
     def size(self) -> int:
-        return len(self.prompt) + self.replied
+        return len(self.tokens) + self.replied
 
     def shared(self, ids: Ids) -> int:
-        return min(shared_length(self.prompt, ids), self.computed)
+        return shared_length(self.tokens, ids)
 
     def is_continued_by(self, ids: Ids) -> bool:
-        return shared_length(self.prompt, ids) >= max(len(self.prompt) - UNSETTLED_TOKENS, len(self.prompt) // 2, 1)
+        """Whether `ids` is the next turn of this conversation, or the same turn again."""
+        return self.shared(ids) >= max(self.prompt_length - UNSETTLED_TOKENS, self.prompt_length // 2, 1)
 
-    def usable(self, ids: Ids, needs_checkpoints: bool) -> int:
-        """About how many tokens the server would reuse. A prompt that goes on is taken to repeat the reply."""
-        shared = self.shared(ids)
-        if shared < self.floor or (needs_checkpoints and not self.is_continued_by(ids)):
-            return 0
-        return min(self.size, len(ids)) if shared == len(self.prompt) else shared
+    def usable(self, ids: Ids) -> int:
+        """Return how many tokens the server is sure to reuse. It always runs a prompt's last token again."""
+        shared = min(self.shared(ids[:-1]), self.computed)
+        if self.spans is None:
+            return shared
+        return max((min(span.last, shared) for span in self.spans if span.first <= shared), default=0)
+
+    def likely(self, ids: Ids) -> int:
+        """Return how many tokens the server would reuse if the prompt repeats the reply."""
+        repeats = self.replied and self.shared(ids) == self.computed == len(self.tokens) and len(ids) > self.size
+        return self.size if repeats else self.usable(ids)
+
+    def with_file(self, file: slots.Slot, window: int | None) -> "Held":
+        """Return what is known once the server has written this cache to a file."""
+        tokens = file.tokens[: file.length].int().numpy()
+        shared = self.shared(tokens)
+        if shared < min(len(tokens), len(self.tokens)):
+            # The proxy's reading of a prompt may differ a little from the server's. If it differs much, a client that
+            # reaches the server without the proxy has put another conversation here.
+            is_ours = 2 * shared >= min(len(tokens), len(self.tokens))
+            return dataclasses.replace(self, storable=self.storable and is_ours)
+        spans = None
+        if file.form.needs_checkpoints:
+            sliding = [file.attention[1:], *(each.attention for each in file.checkpoints.values())]
+            lengths = [len(tokens), *file.checkpoints]
+            spans = tuple(
+                _span(length, sections, None if file.recurrent else window)
+                for length, sections in zip(lengths, sliding, strict=True)
+            )
+        prompt_length = min(self.prompt_length, len(tokens))
+        return dataclasses.replace(
+            self, tokens=tokens, prompt_length=prompt_length, computed=len(tokens), replied=0, spans=spans
+        )
+
+
+def _span(length: int, sliding: list[slots.Attention], window: int | None) -> Span:
+    """A sliding model can go back as far as its cells still cover a whole window."""
+    if not window or not sliding:
+        return Span(length, length)
+    first = int(sliding[0].positions.min())
+    return Span(min(first + window, length) if first else 0, length)

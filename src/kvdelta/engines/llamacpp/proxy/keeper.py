@@ -7,71 +7,100 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
 import torch
 
+from kvdelta.engines.llamacpp.proxy.folder import SlotFolder
 from kvdelta.engines.llamacpp.proxy.held import Held
+from kvdelta.engines.llamacpp.proxy.model import Model
 from kvdelta.engines.llamacpp.proxy.prompts import Ids
 from kvdelta.engines.llamacpp.proxy.saver import Job, Saver
+from kvdelta.engines.llamacpp.proxy.shelf import File, Shelf
 from kvdelta.engines.llamacpp.served import Offer, Served, Written
 from kvdelta.errors import KVDeltaError, cause_of
-from kvdelta.io.mapped import Maps
+from kvdelta.io import units
 from kvdelta.store import Store
 from kvdelta.store.reports import Stats
 
 T = TypeVar("T")
 
-_MOST_WAITING, _MOST_WAITING_BYTES = 16, 8_000_000_000  # Beyond these, a slot is not saved. The files are on disk.
 _LOOKUP_SECONDS, _PAUSE_SECONDS = 5.0, 20.0  # A store that takes longer than the first is left alone for the second.
 _STATS_SECONDS = 5.0
+_SMALLEST_USEFUL_CAP = 100_000
 
 _log = logging.getLogger(__name__)
 
 
-@dataclass(eq=False)
-class Waiting:
-    """A slot file that is not yet in the store. It is deleted only under `lock`, so the server can restore it."""
-
-    job: Job
-    held: Held
-    size: int
-    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
-
-
 class Keeper:
-    def __init__(self, store: Store, folder: Path) -> None:
-        self.folder, self._store, self._saver = folder, store, Saver(store)
+    """Attributes:
+    problem: Why the last cache was not saved, if it was not.
+    """
+
+    def __init__(self, store: Store, folder: SlotFolder, shelf: Shelf) -> None:
+        self.shelf, self._folder, self._store, self._saver = shelf, folder, store, Saver(store)
         self._lookups, self._restores = ThreadPoolExecutor(2), ThreadPoolExecutor(1)
-        self.waiting: dict[Waiting, asyncio.Task[None]] = {}
         self.failed_saves = 0
+        self.problem: str | None = None
         self._paused_until = 0.0
+        self._storing: asyncio.Task[None] | None = None
         self._stats: tuple[float, asyncio.Future[tuple[Stats, str]]] | None = None
 
-    @property
-    def has_room(self) -> bool:
-        return len(self.waiting) < _MOST_WAITING and sum(each.size for each in self.waiting) < _MOST_WAITING_BYTES
+    async def check_store(self) -> float | None:
+        """Return the store's cap, or None if it cannot be written. A store that can keep nothing is the `problem`."""
+        try:
+            cap = await asyncio.wait_for(_in_thread(self._lookups, self._store.prepare), _LOOKUP_SECONDS)
+        except (KVDeltaError, asyncio.TimeoutError) as error:
+            self._note(cause_of(error) if isinstance(error, KVDeltaError) else "The store does not answer. Check it.")
+            return None
+        if cap < _SMALLEST_USEFUL_CAP:
+            self._note_cap(cap)
+        return cap
 
-    def save(self, job: Job, held: Held) -> None:
-        """Takes over the job's file."""
-        waiting = Waiting(job, held, job.path.stat().st_size)
-        self.waiting[waiting] = asyncio.create_task(self._save(waiting))
+    def new_file(self, size: int | None) -> Path:
+        """Return a path in the slot folder. With a size, the file will be in memory if the budget has room for it."""
+        return self._folder.new_file(size if size is not None and self.shelf.has_memory_for(size) else None)
+
+    def keep(self, path: Path, model: Model, held: Held, is_checkpoint: bool) -> None:
+        """Take over a slot file: put it on the shelf, and code it into the store in the background."""
+        waits = held.storable and held.sound != 0 and not model.problem
+        self.shelf.add(File(path, path.stat().st_size, model, held, is_checkpoint, waits))
+        if not self._storing or self._storing.done():
+            self._storing = asyncio.create_task(self._store_waiting())
 
     def note_failure(self, error: BaseException) -> None:
         self.failed_saves += 1
-        _log.warning("A cache was not saved. %s", cause_of(error))
+        self._note(cause_of(error))
 
-    async def _save(self, waiting: Waiting) -> None:
-        try:
-            await self._saver.save(waiting.job)
-        except Exception as error:
-            self.note_failure(error)
-        finally:
-            async with waiting.lock:
-                del self.waiting[waiting]
-                await discard(waiting.job.path)
+    def _note(self, cause: str) -> None:
+        if (problem := f"Caches are not being saved. {cause}") != self.problem:
+            _log.warning("%s", problem)
+        self.problem = problem
+
+    async def _store_waiting(self) -> None:
+        while waiting := self.shelf.waiting:
+            with self.shelf.reading(file := waiting[0]):
+                try:
+                    await self._store_file(file)
+                except Exception as error:
+                    self.note_failure(error)
+                file.waits = False
+
+    async def _store_file(self, file: File) -> None:
+        held, model = file.held, file.model
+        await model.hashed()
+        if not held.label or not (served := model.served(held.label)):
+            return
+        job = Job(served, file.path, held.label.namespace, held.sound, held.lossy, model.costs.prefill.per_second)
+        kept, cap = await self._saver.save(job)
+        if kept or held.sound is not None:
+            self.problem = None
+        else:
+            self._note_cap(cap)
+
+    def _note_cap(self, cap: float) -> None:
+        self._note(f"The store's cap of {units.format_size(cap)} has no room for one. Raise it with --max-bytes.")
 
     async def offer(self, served: Served, namespace: str, ids: Ids) -> Offer:
         if time.monotonic() < self._paused_until:
@@ -87,14 +116,8 @@ class Keeper:
         return offer
 
     async def write(self, served: Served, namespace: str, ids: Ids, offer: Offer, path: Path) -> Written:
-        def write() -> Written:
-            store, tokens, maps = self._store.in_namespace(namespace), torch.from_numpy(ids).long(), Maps()
-            allocate = functools.partial(maps.create, path)
-            return served.write(
-                store, tokens[: offer.length], offer.order, None, allocate, seen=lambda _: maps.release()
-            )
-
-        return await _in_thread(self._restores, write)
+        store, tokens = self._store.in_namespace(namespace), torch.from_numpy(ids[: offer.length]).long()
+        return await _in_thread(self._restores, lambda: served.write_file(store, tokens, offer.order, None, path))
 
     async def stats(self) -> tuple[Stats, str] | None:
         """The store's figures and its rung, unless it does not answer. They take a scan, so they are kept a while."""
@@ -110,21 +133,17 @@ class Keeper:
         return None
 
     async def close(self) -> None:
-        await asyncio.gather(*self.waiting.values())
+        if self._storing:
+            await self._storing
         await self._saver.close()
 
     def abandon(self) -> None:
         """Stop whatever is still at work. A store is sound whenever its writer is killed."""
         self._saver.kill()
+        self.shelf.clear()
         for threads in (self._lookups, self._restores):
             threads.shutdown(wait=False, cancel_futures=True)
 
 
 def _in_thread(threads: ThreadPoolExecutor, work: Callable[[], T]) -> asyncio.Future[T]:
     return asyncio.get_running_loop().run_in_executor(threads, work)
-
-
-async def discard(path: Path) -> None:
-    """Deleting a large file takes long enough to hold up the replies that are streaming."""
-    with contextlib.suppress(OSError):
-        await asyncio.to_thread(path.unlink)

@@ -1,236 +1,179 @@
-"""One loaded model's slots: which one a request gets, and saving each before its contents are lost."""
+"""One model's slots together: which one a request gets, and what happens to the others meanwhile."""
 
 import asyncio
 import contextlib
 import dataclasses
-import logging
 import math
 import time
-from dataclasses import dataclass, field
 from typing import Any
 
-from kvdelta.engines.llamacpp import server, slots
-from kvdelta.engines.llamacpp.forms import Form
-from kvdelta.engines.llamacpp.proxy.costs import Costs
-from kvdelta.engines.llamacpp.proxy.held import Held
-from kvdelta.engines.llamacpp.proxy.keeper import Keeper, discard
+from kvdelta.engines.llamacpp import slots
+from kvdelta.engines.llamacpp.proxy.held import Label
+from kvdelta.engines.llamacpp.proxy.keeper import Keeper
+from kvdelta.engines.llamacpp.proxy.model import Model
 from kvdelta.engines.llamacpp.proxy.prompts import Ids
-from kvdelta.engines.llamacpp.proxy.saver import Job
+from kvdelta.engines.llamacpp.proxy.slot import Slot, State
 from kvdelta.engines.llamacpp.proxy.upstream import Caller, Refused
-from kvdelta.engines.llamacpp.served import Served
 from kvdelta.errors import EngineError, KVDeltaError, cause_of
-from kvdelta.io import files
-from kvdelta.io.mapped import Maps
 
+SIMILAR_SHARE = 0.1  # The server takes a slot for a prompt's own if it has more than this share of the prompt.
 _OWN_SLOT_SECONDS = 0.05  # A client may send its next turn a moment before the proxy has seen the last one end.
 _QUIET_SECONDS, _LONGEST_UNSAVED_SECONDS = 2.0, 60.0  # A save stalls every slot, so it waits for a quiet moment.
-_RETRY_SECONDS = 30.0
-_ROOM_FOR_REPLY = 256
-
-_log = logging.getLogger(__name__)
-
-
-@dataclass(eq=False)
-class Slot:
-    index: int
-    taken: bool = False  # By a request.
-    lock: asyncio.Lock = field(default_factory=asyncio.Lock)  # Held by whatever acts on it, which may be a save.
-    held: Held | None = None
-    clean: bool = False  # Whether it holds nothing that `held` does not describe.
-    unsaved: bool = False
-    task: int | None = None  # The server's number for the last request that the proxy sent there.
-    used: float = -math.inf
-
-
-@dataclass(frozen=True)
-class Setup:
-    """What the server says of a model, and what the user does."""
-
-    props: Any
-    adapters: Any
-    settings: tuple[str, ...]
-    gguf: files.StrPath | None
-
-    @property
-    def context(self) -> int:
-        """Of one slot."""
-        return int(self.props["default_generation_settings"]["n_ctx"])
-
-    @property
-    def essentials(self) -> object:
-        """If any of these changes, nothing that was known of the slots holds."""
-        return self.props.get("build_info"), self.props["total_slots"], self.context, self.adapters, self.settings
+# The server looks for a client that has left only after a second in which it has answered nobody.
+_WATCH_SECONDS = 1.25
 
 
 class Pool:
-    def __init__(self, keeper: Keeper, setup: Setup) -> None:
-        self.keeper, self.setup, self.costs = keeper, setup, Costs()
-        self.slots = [Slot(index) for index in range(setup.props["total_slots"])]
-        self.context = setup.context
-        self.form: Form | None = None
-        self.served: asyncio.Task[Served | None] | None = None
-        self.empties_idle_slots = False  # As a server does that has a cache of prompts of its own.
-        self._problem, self._retry_at = "", 0.0
-        self._freed = asyncio.Event()
+    """Args:
+    unowned: The namespace for rows that are found in a slot, with no record of the key that they were made under.
+    """
 
-    @property
-    def problem(self) -> str | None:
-        """Why this model's caches cannot be kept just now."""
-        return self._problem if time.monotonic() < self._retry_at else None
+    def __init__(self, model: Model, keeper: Keeper, unowned: str) -> None:
+        self.model, self.keeper, self._unowned = model, keeper, unowned
+        self.slots = [Slot(index, model, keeper) for index in range(model.props["total_slots"])]
+        self._freed, self._probing = asyncio.Event(), asyncio.Lock()
+        self._watching: asyncio.Task[Any] | None = None
 
-    async def take(self, namespace: str, ids: Ids, wanted: int | None) -> Slot:
-        """The slot that has this conversation, or else the one that was used longest ago."""
+    async def open(self, caller: Caller) -> None:
+        """Find out whether the slots can be saved and restored, and what any foreign ones hold."""
+        async with self._probing:
+            if self.model.is_due_for_probe:
+                await self._probe(caller)
+        if not self.model.is_left_alone and any(slot.state is State.FOREIGN for slot in self._idle()):
+            for slot, status in zip(self.slots, await self.check(caller), strict=True):
+                if slot in self._idle() and not status["is_processing"]:
+                    async with slot.lock:
+                        await self.adopt(slot, caller)
+
+    async def _probe(self, caller: Caller) -> None:
+        try:
+            slot = self.slots[min(await caller.call("/slots"), key=lambda each: each["is_processing"])["id"]]
+            async with slot.lock:
+                self.model.learn(await slot.probe(caller))
+        except slots.Unmodelled as cause:
+            self.model.give_up(f"Its slot files cannot be used, since {cause}. Upgrade llama.cpp.", for_good=True)
+        except Refused as error:
+            remedy = "It needs --slots and --slot-save-path, and older builds save nothing with --mmproj."
+            self.model.give_up(f"{error} {remedy}", for_good=error.status != 503)
+        except KVDeltaError as error:
+            self.model.give_up(cause_of(error), for_good=False)
+
+    async def adopt(self, slot: Slot, caller: Caller) -> None:
+        try:
+            await slot.adopt(caller, self._unowned)
+        except (KVDeltaError, OSError) as error:
+            self.keeper.note_failure(error)
+
+    async def check(self, caller: Caller, own: Slot | None = None) -> Any:
+        """Notice requests that the proxy did not place, and a server that has loaded its model again.
+
+        Returns the reply of `/slots`. `own` is a slot whose lock the caller holds.
+        """
+        before = [slot.task for slot in self.slots]
+        statuses = await caller.call("/slots")
+        if len(statuses) != len(before) or any(
+            known is not None and "id_task" not in status for known, status in zip(before, statuses, strict=True)
+        ):
+            self.model.is_stale = True
+            for slot in self.slots:
+                slot.forget()
+            raise EngineError("The server has loaded its model again.")
+        for slot, status in zip(self.slots, statuses, strict=True):
+            if slot is own or not slot.is_busy:
+                slot.observe(status.get("id_task"))
+        return statuses
+
+    async def notice(self, caller: Caller) -> None:
+        """`check`, after a request that the server placed by itself."""
+        with contextlib.suppress(EngineError):  # The next request checks again, and reports the fault.
+            await self.check(dataclasses.replace(caller, loads=False))
+
+    async def watch(self, caller: Caller) -> Any:
+        """Return the reply of `/slots` after a pause. All who wait share one call, to leave the server in peace."""
+
+        async def later() -> Any:
+            await asyncio.sleep(_WATCH_SECONDS)
+            return await caller.call("/slots")
+
+        if not self._watching or self._watching.done():
+            self._watching = asyncio.create_task(later())
+        return await asyncio.shield(self._watching)
+
+    async def claim(self, label: Label | None, ids: Ids, wanted: int | None) -> Slot:
+        """Take the slot that has the most of a prompt, unless a file has more. Otherwise take the least needed."""
         choices = self.slots if wanted is None else [self.slots[wanted % len(self.slots)]]
         patience = time.monotonic() + _OWN_SLOT_SECONDS
 
-        def continued(slot: Slot) -> int:
-            held = slot.held
-            return held.size if held and held.namespace == namespace and held.is_continued_by(ids) else 0
+        def rank(slot: Slot) -> tuple[int, bool, bool, float]:
+            held, shared = slot.held, 0
+            if held and self.model.may_use(label, held):
+                shared = held.size if held.is_continued_by(ids) else held.shared(ids)
+                # A reply that outlives its client may hold a slot for minutes.
+                is_free = slot.state is not State.RUNNING or held.is_continued_by(ids)
+                shared = shared if is_free and shared > SIMILAR_SHARE * len(ids) and shared >= shelved else 0
+            return shared, slot.state is not State.RUNNING, slot.state is State.EMPTY, -slot.used
 
         while True:
-            free, left = [slot for slot in choices if not slot.taken], patience - time.monotonic()
-            best = max(free, key=lambda slot: (continued(slot), -slot.used), default=None)
-            if best and (left <= 0 or continued(best) == max(map(continued, choices))):
-                best.taken = True
+            shelved = self.keeper.shelf.best(self.model, label, ids)[0] if label else 0
+            best = max((slot for slot in choices if not slot.is_claimed), key=rank, default=None)
+            left = patience - time.monotonic()
+            if best and (left <= 0 or rank(best)[0] == max(rank(slot)[0] for slot in choices)):
+                best.claim()
                 return best
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._freed.wait(), left if best else None)
 
-    def give_back(self, slot: Slot) -> None:
-        slot.taken, slot.used = False, time.monotonic()
+    def release(self, slot: Slot) -> None:
+        slot.release()
         self._freed.set()
         self._freed = asyncio.Event()
 
-    def forget(self, slot: Slot) -> None:
-        slot.held, slot.clean, slot.unsaved = None, False, False
+    def _idle(self) -> list[Slot]:
+        """The slots that no request has, the one that was used longest ago first."""
+        return sorted((slot for slot in self.slots if not slot.is_claimed), key=lambda slot: slot.used)
 
-    async def check(self, slot: Slot, caller: Caller) -> None:
-        """Notice if the server has been restarted, or has given the slot to a request that the proxy did not place."""
-        task = (await self.status(slot, caller)).get("id_task")
-        if task is None and slot.task is not None:
-            self.form = self.served = None  # It may have other flags now, or another file under the same name.
-            for other in self.slots:
-                self.forget(other)
-                other.task = None
-        if task != slot.task:
-            self.forget(slot)
-        slot.task, slot.clean = task, slot.clean or task is None
-
-    async def status(self, slot: Slot, caller: Caller) -> dict[str, Any]:
-        return dict((await caller.call("/slots"))[slot.index])
-
-    async def run(self, slot: Slot, caller: Caller, completion: dict[str, Any]) -> Any:
-        """A completion of the proxy's own."""
-        reply = await caller.call("/completion", completion | {"id_slot": slot.index})
-        slot.task = (await self.status(slot, caller)).get("id_task")
-        return reply
-
-    async def reset(self, slot: Slot, caller: Caller) -> None:
-        """Unlike an erase, this also clears the slot's checkpoints and adapters on every server."""
-        self.forget(slot)
-        await self.run(slot, caller, server.SHORTEST_COMPLETION)
-        slot.clean = True
-
-    async def learn_form(self, slot: Slot, caller: Caller) -> None:
-        """From a slot of one token. Hashing the GGUF, which may take a while, goes on in the background."""
-        path = server.slot_path(self.keeper.folder)
-        try:
-            await self.reset(slot, caller)
-            await caller.call(f"/slots/{slot.index}", {"filename": path.name}, action="save")
-            if not path.exists():
-                raise EngineError(f"The server did not write in {path.parent}. Give its own --slot-save-path.")
-            probe = slots.parse(Maps().read(path))
-            if probe.problem:
-                raise slots.Unmodelled(probe.problem)
-            if not self.form:
-                self.form, self.served = probe.form, asyncio.create_task(self._describe(probe.form))
-        except slots.Unmodelled as cause:
-            self.give_up(f"Its slot file is not understood, since {cause}. Check the free space, or upgrade kvdelta.")
-        except Refused as error:
-            self.give_up(f"{error} It needs --slot-save-path, and older builds save nothing with --mmproj.")
-        finally:
-            await discard(path)
-
-    async def _describe(self, form: Form) -> Served | None:
-        setup = self.setup
-        try:
-            served = await asyncio.to_thread(
-                server.describe, form, setup.props, setup.adapters, setup.gguf, setup.settings
-            )
-        except KVDeltaError as error:
-            self.give_up(cause_of(error))
-            return None
-        self.costs.recall(served.producer("stored").identity)
-        return served
-
-    def give_up(self, problem: str) -> None:
-        if problem != self._problem:
-            _log.warning("This model's caches are not kept. %s", problem)
-        self.form = self.served = None
-        self._problem, self._retry_at = problem, time.monotonic() + _RETRY_SECONDS
-
-    async def save(self, slot: Slot, *, waits: bool = False) -> None:
-        """Have the server write the slot to a file, and leave that to the keeper. The caller holds the slot's lock."""
-        held, describing = slot.held, self.served
-        if not (slot.unsaved and held and describing and held.sound != 0 and (waits or self.keeper.has_room)):
-            return None
-        slot.unsaved, path = False, server.slot_path(self.keeper.folder)
-        caller = dataclasses.replace(held.caller, loads=False)
-        try:
-            served = await asyncio.shield(describing)
-            await self.check(slot, caller)
-            if served and slot.held:
-                saved = await caller.call(f"/slots/{slot.index}", {"filename": path.name}, action="save")
-                self.empties_idle_slots |= bool(held.computed and saved["n_written"] and not saved["n_saved"])
-                await self.check(slot, caller)  # A save waits for any request that came between.
-            if served and slot.held:
-                job = Job(
-                    served, path, held.namespace, held.prompt, held.sound, held.inexact, self.costs.prefill.per_second
-                )
-                return self.keeper.save(job, held)
-        except (KVDeltaError, OSError) as error:
-            self.keeper.note_failure(error)
-        return await discard(path)
-
-    async def save_all(self, *, waits: bool = False) -> None:
-        """Those that no request has. With `waits`, however many files are waiting already."""
-        for slot in self.slots:
-            if not slot.taken:
-                await self._lock_and_save(slot, waits)
+    async def save_all(self) -> None:
+        """Save the slots that no request has."""
+        for slot in self._idle():
+            await self._save(slot)
 
     async def save_idle(self) -> None:
-        patience = _LONGEST_UNSAVED_SECONDS if any(slot.taken for slot in self.slots) else _QUIET_SECONDS
-        for slot in self.slots:
-            if slot.unsaved and not slot.taken and time.monotonic() - slot.used > patience:
-                await self._lock_and_save(slot, False)
-                await asyncio.to_thread(self.costs.remember)
+        patience = _LONGEST_UNSAVED_SECONDS if any(slot.is_claimed for slot in self.slots) else _QUIET_SECONDS
+        for slot in self._idle():
+            is_due = slot.state is State.UNSAVED and time.monotonic() - slot.used > patience
+            if is_due and slot.held and slot.held.storable and not self.model.problem:
+                await self._save(slot)
+                await asyncio.to_thread(self.model.costs.remember)
 
-    async def _lock_and_save(self, slot: Slot, waits: bool) -> None:
-        async with slot.lock:
-            await self.save(slot, waits=waits)
-
-    async def vacate(self, slot: Slot, caller: Caller) -> None:
-        """Save and empty another slot, unless something is using it."""
-        if slot.held and not slot.taken and not slot.lock.locked():
+    async def _save(self, slot: Slot) -> None:
+        if not slot.is_claimed:
             async with slot.lock:
-                await self.save(slot)
-                await self.reset(slot, caller)
+                await slot.save()
 
-    async def give_up_others(self, slot: Slot) -> None:
-        """Before a request, on a server that then empties its idle slots."""
-        for other in self.slots:
-            if other is not slot and other.held and not other.taken:
-                async with other.lock:
-                    await self.save(other)
-                    self.forget(other)
+    async def _vacate(self, slot: Slot, caller: Caller) -> None:
+        if not slot.is_claimed:
+            async with slot.lock:
+                if slot.state is not State.RUNNING:
+                    await slot.save()
+                    await slot.empty(caller)
 
-    def excess(self, coming: int = 0) -> float:
-        """By how many tokens the slots would overfill a cache that they share. The server then drops idle ones."""
-        shared = self.form and self.form.attention and self.form.attention[0].streams == 1
-        return coming + sum(slot.held.size for slot in self.slots if slot.held) - self.context if shared else -math.inf
+    async def vacate_all(self, caller: Caller, but: Label | None = None) -> None:
+        """Save and empty the slots that no request has, except those with the label `but`."""
+        for slot in self._idle():
+            if not (but and slot.held and slot.held.label == but):
+                await self._vacate(slot, caller)
 
-    async def make_room(self, slot: Slot, caller: Caller, tokens: int) -> None:
-        coming = tokens + _ROOM_FOR_REPLY - (slot.held.size if slot.held else 0)
-        for other in sorted(self.slots, key=lambda each: each.used):
-            if other is not slot and self.excess(coming) > 0:
-                await self.vacate(other, caller)
+    def excess(self, own: Slot | None = None, needed: float = 0) -> float:
+        """Return by how many cells the slots would overfill a cache that they share, if `own` took `needed`."""
+        if not self.model.shares_cells:
+            return -math.inf
+        others = sum(slot.held.size for slot in self.slots if slot.held and slot is not own)
+        return others + needed - self.model.context
+
+    async def make_room(self, own: Slot, caller: Caller, needed: int, most: float) -> None:
+        """Free the cells that a request needs. It may take up to `most`, for which the server would drop idle slots."""
+        for slot in self._idle():
+            if self.model.needs_idle_slots_empty or self.excess(own, needed) > 0:
+                await self._vacate(slot, caller)
+            elif self.excess(own, most) > 0:
+                await self._save(slot)

@@ -1,16 +1,18 @@
 """Which requests the proxy takes charge of, and what their prompts' tokens are."""
 
+import hashlib
 import json
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvdelta.engines.llamacpp.proxy import dialects
 from kvdelta.engines.llamacpp.proxy.dialects import Json
-from kvdelta.engines.llamacpp.proxy.upstream import Caller
+from kvdelta.engines.llamacpp.proxy.upstream import Caller, Refused
 
 Ids = NDArray[np.int32]
 
@@ -20,7 +22,8 @@ _CHATS: dict[str, Callable[[Json], Json]] = {
     "/responses": dialects.from_responses,
     _MESSAGES: dialects.from_messages,
 }
-_COMPLETIONS = ("/completion", "/completions")
+_COMPLETIONS, _INFILL = ("/completion", "/completions"), "/infill"
+_REPLY_LIMITS = ("n_predict", "max_tokens", "max_completion_tokens", "max_output_tokens")
 _MEDIA = ("image", "audio", "video", "file", "document")  # The type of every such part has one of these words.
 
 
@@ -30,15 +33,30 @@ def shared_length(a: Ids, b: Ids) -> int:
     return int(differing[0]) if len(differing) else count
 
 
-def _has_media(parts: Any) -> bool:
-    """In a list of messages, of their parts, or of a tool's results."""
-    return isinstance(parts, list) and any(
-        any(word in str(part.get("type")) for word in _MEDIA)
-        or _has_media(part.get("content"))
-        or _has_media(part.get("output"))
-        for part in parts
-        if isinstance(part, dict)
-    )
+def _without_media(parts: Any) -> Any:
+    """Replace each image or sound by a text of its digest, in a list of messages, their parts, or a tool's results."""
+    if isinstance(parts, list):
+        return list(map(_without_media, parts))
+    if not isinstance(parts, dict):
+        return parts
+    if any(word in str(parts.get("type")) for word in _MEDIA):
+        return {"type": "text", "text": hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]}
+    return parts | {name: _without_media(parts[name]) for name in ("content", "output") if name in parts}
+
+
+def is_completion(path: str) -> bool:
+    return path.removeprefix("/v1") in (*_CHATS, *_COMPLETIONS, _INFILL)
+
+
+class Reading(NamedTuple):
+    """The tokens of one prompt.
+
+    Attributes:
+        is_exact: False if they only resemble the server's, enough to find the same conversation again.
+    """
+
+    ids: Ids
+    is_exact: bool
 
 
 @dataclass(frozen=True)
@@ -53,52 +71,80 @@ class Prompt:
     def parse(cls, path: str, raw: bytes) -> "Prompt | None":
         route = path.removeprefix("/v1")
         try:
-            body = json.loads(raw) if route in (*_CHATS, *_COMPLETIONS, "/infill") else None
+            body = json.loads(raw) if is_completion(path) else None
         except (ValueError, RecursionError):
             return None
         return cls(route, raw, body) if isinstance(body, dict) and body else None
 
-    @property
-    def options(self) -> Json:
-        """Later servers take their own options from `extra_params` in other dialects."""
+    def _options(self, is_early: bool = False) -> Json:
+        """Return the fields that the server takes its own options from, which depends on the dialect."""
         extra = self.body.get("extra_params")
-        return self.body | extra if isinstance(extra, dict) else self.body
+        extra = extra if isinstance(extra, dict) and self.route in (_MESSAGES, "/responses") and not is_early else {}
+        passed_on = {name: self.body[name] for name in ("max_tokens", "id_slot") if name in self.body}
+        return (passed_on if self.is_anthropic else self.body) | extra
 
-    @property
-    def has_adapters(self) -> bool:
-        return self.options.get("lora") is not None
+    def scales(self, count: int, is_early: bool) -> tuple[float, ...] | None:
+        """Return the scale of each of the server's `count` adapters, or None if the request leaves them to the server.
+
+        Raises `ValueError` if they are not written plainly.
+        """
+        if not (named := self._options(is_early).get("lora")):
+            return None
+        try:
+            given = {each["id"]: each.get("scale", 0) for each in named}
+        except (LookupError, TypeError, AttributeError) as error:
+            raise ValueError from error
+        if not all(type(id_) is int and type(x) in (int, float) and abs(x) < 1e30 for id_, x in given.items()):
+            raise ValueError
+        return tuple(float(np.float32(given.get(id_, 0))) for id_ in range(count))
 
     @property
     def wants_cache(self) -> bool:
-        return self.options.get("cache_prompt") is not False
+        return self._options().get("cache_prompt") is not False
+
+    @property
+    def asks_for_shifts(self) -> bool:
+        return bool(self._options().get("n_cache_reuse"))
+
+    @property
+    def has_several_replies(self) -> bool:
+        return any(self._options().get(name) not in (None, 1) for name in ("n", "n_cmpl"))
+
+    @property
+    def longest_reply(self) -> float:
+        limits = (self._options().get(name) for name in _REPLY_LIMITS)
+        return max((limit for limit in limits if type(limit) is int and limit >= 0), default=math.inf)
 
     @property
     def slot(self) -> int | None:
-        return slot if type(slot := self.options.get("id_slot")) is int and slot >= 0 else None
+        return slot if type(slot := self._options().get("id_slot")) is int and slot >= 0 else None
 
     @property
     def is_anthropic(self) -> bool:
         return self.route == _MESSAGES
 
-    async def tokens(self, caller: Caller) -> Ids | None:
-        """None unless it is one prompt of text, for one reply. The server is left to say what is wrong with others."""
-        body = self.body
+    async def read(self, caller: Caller, is_early: bool, most: int) -> list[Reading]:
+        """Return the tokens of the request's first `most` prompts. The server is left to refuse a faulty request."""
         try:
-            several = any(self.options.get(name) not in (None, 1) for name in ("n", "n_cmpl"))
-            if several or self.route == "/infill" or _has_media(body.get("messages")) or _has_media(body.get("input")):
-                return None
             if self.route in _CHATS:
-                prompt = (await caller.call("/apply-template", _CHATS[self.route](body)))["prompt"]
-            elif isinstance(prompt := body["prompt"], list) and not any(type(each) is int for each in prompt):
-                (prompt,) = prompt
-            if isinstance(prompt, dict):
-                return None
-            if isinstance(prompt, str) or not all(type(each) is int for each in prompt):
-                prompt = (await caller.call("/tokenize", {"content": prompt, "add_special": True}))["tokens"]
-            ids = np.array(prompt, np.int32)
-        except (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError):
-            return None
-        return ids if len(ids) and ids.min() >= 0 else None
+                return [await self._read_chat(caller, is_early)]
+            if self.route == _INFILL:
+                parts = [self.body.get(name) for name in ("input_extra", "input_prefix", "prompt", "input_suffix")]
+                return [Reading(await _tokenize(caller, json.dumps(parts, ensure_ascii=False)), False)]
+            prompt = self.body["prompt"]
+            is_list = isinstance(prompt, list) and prompt and not any(type(each) is int for each in prompt)
+            return [await _read_plain(caller, each) for each in (prompt[:most] if is_list else [prompt])]
+        except (Refused, LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError):
+            return [Reading(np.zeros(0, np.int32), False)]
+
+    async def _read_chat(self, caller: Caller, is_early: bool) -> Reading:
+        text = self.body | {
+            name: _without_media(self.body[name]) for name in ("messages", "input") if name in self.body
+        }
+        chat = _CHATS[self.route](text)
+        chat = dialects.without_tool_references(chat) if is_early and self.is_anthropic else chat
+        prompt = (await caller.call("/apply-template", chat))["prompt"]
+        return Reading(await _tokenize(caller, prompt), text == self.body)
 
     def with_options(self, options: Json) -> bytes:
         """The client's own bytes, and then these fields. Of two with one name, the server takes the last."""
@@ -106,3 +152,18 @@ class Prompt:
             extra = self.body.get("extra_params")
             options = options | {"extra_params": (extra if isinstance(extra, dict) else {}) | options}
         return self.raw.rstrip()[:-1] + b"," + json.dumps(options).encode()[1:]
+
+
+async def _read_plain(caller: Caller, prompt: Any) -> Reading:
+    if isinstance(prompt, dict):  # It has media.
+        return Reading(await _tokenize(caller, prompt["prompt_string"]), False)
+    return Reading(await _tokenize(caller, prompt), True)
+
+
+async def _tokenize(caller: Caller, prompt: Any) -> Ids:
+    if isinstance(prompt, str) or not all(type(each) is int for each in prompt):
+        prompt = (await caller.call("/tokenize", {"content": prompt, "add_special": True}))["tokens"]
+    ids = np.array(prompt, np.int32)
+    if ids.min() < 0:
+        raise ValueError("A token is negative.")
+    return ids

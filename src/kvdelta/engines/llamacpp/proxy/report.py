@@ -10,6 +10,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 
+from kvdelta.engines.llamacpp.proxy.costs import Costs
 from kvdelta.engines.llamacpp.proxy.prompts import Ids
 from kvdelta.store.reports import Stats
 
@@ -27,7 +28,13 @@ _TOTALS = {
 
 @dataclass
 class Record:
-    """One request. `restored` counts the reused tokens that the slot lacked, and `left_at` those that were known."""
+    """One request.
+
+    Attributes:
+        in_slot: How many tokens its slot had for it before any restore.
+        restored: How many of the reused tokens the slot lacked.
+        left_at: How many of its first tokens were known, in a slot, a file or the store.
+    """
 
     namespace: str
     route: str
@@ -36,12 +43,19 @@ class Record:
     time: float = field(default_factory=time.time)
     id: int = 0
     reused: int | None = None
+    in_slot: int = 0
     restored: int = 0
     restore_seconds: float = 0.0
     seconds_saved: float | None = None
     left_at: int = 0
     reason: str | None = None
     excerpt: tuple[list[int], list[int]] = field(default_factory=lambda: ([], []))
+
+    def note_reused(self, reused: int | None, costs: Costs) -> None:
+        """Only the first count holds, since a later one takes in what the proxy has prefilled ahead."""
+        if self.reused is None and reused is not None:
+            self.reused, self.restored = reused, min(self.restored, max(reused - self.in_slot, 0))
+        self.seconds_saved = costs.seconds_saved(self.restored, self.restore_seconds)
 
 
 @dataclass(frozen=True)
@@ -75,11 +89,10 @@ class Report:
             registry=None,
         )
 
-    def add(self, record: Record, ids: Ids | None) -> None:
+    def add(self, record: Record, ids: Ids) -> None:
         record.id, at = next(self._ids), record.left_at
-        if ids is not None:
-            record.excerpt = ids[max(at - _EXCERPT_TOKENS, 0) : at].tolist(), ids[at : at + _EXCERPT_TOKENS].tolist()
-            self._shares.observe(at / len(ids))
+        record.excerpt = ids[max(at - _EXCERPT_TOKENS, 0) : at].tolist(), ids[at : at + _EXCERPT_TOKENS].tolist()
+        self._shares.observe(at / len(ids))
         self._records.appendleft(record)
         amounts = 1, record.tokens, record.reused or 0, record.restored, max(record.seconds_saved or 0, 0)
         for name, amount in zip(_TOTALS, amounts, strict=True):

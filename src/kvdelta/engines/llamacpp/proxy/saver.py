@@ -17,16 +17,17 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
 from kvdelta.engines.llamacpp import slots
-from kvdelta.engines.llamacpp.proxy.prompts import Ids, shared_length
 from kvdelta.engines.llamacpp.served import Served
 from kvdelta.errors import CacheError, StoreError
 from kvdelta.io.mapped import Maps
 from kvdelta.store import Store
+
+T = TypeVar("T")
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _NICENESS = 10
@@ -38,9 +39,8 @@ class Job(NamedTuple):
     served: Served
     path: Path
     namespace: str
-    prompt: Ids  # The last one that the proxy sent to the slot.
     sound: int | None  # How many of the first tokens have the rows that a prefill would give, if not all.
-    inexact: int  # How many of them came from a lossy cache.
+    lossy: int  # How many of them came from a lossy cache.
     prefill_rate: float | None
 
 
@@ -58,20 +58,16 @@ def _exit_with_parent() -> None:
         os._exit(1)
 
 
-def _save(job: Job) -> None:
+def _save(job: Job) -> tuple[int, float]:
+    """Return how many of the slot's tokens the store can now restore, and the store's cap."""
     try:
-        slot = slots.parse(Maps().read(job.path))
-        # A client that reaches the server without the proxy may have put its own conversation there meanwhile.
-        if 2 * shared_length(slot.tokens.int().numpy(), job.prompt) < min(len(slot.tokens), len(job.prompt)):
-            return
+        slot, cap = slots.parse(Maps().read(job.path)), _store.prepare()
         served, store = dataclasses.replace(job.served, form=slot.form), _store.in_namespace(job.namespace)
         if job.prefill_rate:
             store.note_prefill(served.producer("stored"), 0, _TIMED_TOKENS, _TIMED_TOKENS / job.prefill_rate)
-        served.save(store, slot, job.path.parent, limit=job.sound, inexact=lambda _: job.inexact)
-    except slots.Empty:
-        pass
+        return served.save(store, slot, job.path.parent, limit=job.sound, lossy=job.lossy).tokens, cap
     except slots.Unmodelled as cause:
-        raise CacheError(f"The slot cannot go in a store, since {cause}.") from cause
+        raise CacheError(f"A slot cannot go in a store, since {cause}.") from cause
 
 
 def _close() -> None:
@@ -86,7 +82,7 @@ class Saver:
     def _new_worker(self) -> ProcessPoolExecutor:
         return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start, (self._store,))
 
-    def _submit(self, work: Callable[..., None], *arguments: object) -> asyncio.Future[None]:
+    def _submit(self, work: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
         """This may start the process. It inherits the mask, so a signal to the whole group leaves it time to save."""
         before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
@@ -97,10 +93,10 @@ class Saver:
                 with contextlib.suppress(OSError):  # It has just died, or the proxy's own priority is lower.
                     os.setpriority(os.PRIO_PROCESS, process.pid or 0, _NICENESS)
 
-    async def save(self, job: Job) -> None:
+    async def save(self, job: Job) -> tuple[int, float]:
         worker = self._worker
         try:
-            await self._submit(_save, job)
+            return await self._submit(_save, job)
         except BrokenProcessPool as error:
             if worker is self._worker:
                 self._worker = self._new_worker()

@@ -8,7 +8,9 @@ from importlib import resources
 import aiohttp
 from aiohttp import web
 
-from kvdelta.engines.llamacpp.proxy.front import Proxy, error_response, no_answer
+from kvdelta.engines.llamacpp.proxy import access
+from kvdelta.engines.llamacpp.proxy.forwarding import error_response, no_answer
+from kvdelta.engines.llamacpp.proxy.front import Client, Proxy
 from kvdelta.engines.llamacpp.proxy.report import StoreFigures
 from kvdelta.engines.llamacpp.proxy.upstream import Refused
 from kvdelta.errors import EngineError
@@ -19,6 +21,8 @@ _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'unsafe-inline'; connect-src 'self'",
     "Cache-Control": "no-store",
 }
+
+_REFUSALS = {401: "Give one of the server's API keys.", 403: "The server allows no requests from this origin."}
 
 _Handler = Callable[[web.Request], Awaitable[web.Response]]
 
@@ -43,14 +47,13 @@ class Status:
             web.get("/metrics", self._admitting(self._metrics)),
         ]
 
-    def _admitting(self, handle: Callable[[web.Request, str], Awaitable[web.Response]]) -> _Handler:
+    def _admitting(self, handle: Callable[[web.Request, Client], Awaitable[web.Response]]) -> _Handler:
         async def admitted(request: web.Request) -> web.Response:
             try:
-                namespace, _ = await self._proxy.admit(self._proxy.caller(request))
-                response = await handle(request, namespace)
+                response = await handle(request, await self._proxy.admit(request))
             except EngineError as error:
-                if isinstance(error, Refused) and error.status == web.HTTPUnauthorized.status_code:
-                    return error_response(error.status, "Give one of the server's API keys.")
+                if isinstance(error, Refused) and error.status in _REFUSALS:
+                    return error_response(error.status, _REFUSALS[error.status])
                 return no_answer()
             response.headers.update(_HEADERS)
             return response
@@ -60,26 +63,28 @@ class Status:
     async def _store(self) -> StoreFigures | None:
         return StoreFigures(*figures) if (figures := await self._proxy.keeper.stats()) else None
 
-    async def _status(self, _: web.Request, namespace: str) -> web.Response:
+    async def _status(self, _: web.Request, client: Client) -> web.Response:
         proxy, store = self._proxy, await self._store()
-        shown = {"store": store and store.shown, "waiting": len(proxy.keeper.waiting), "problems": proxy.problems}
-        return web.json_response(shown | {"requests": proxy.report.requests(namespace)})
+        shown = {"store": store and store.shown, "waiting": len(proxy.keeper.shelf.waiting), "problems": proxy.problems}
+        return web.json_response(shown | {"requests": proxy.report.requests(client.namespace)})
 
-    async def _excerpt(self, request: web.Request, namespace: str) -> web.Response:
-        if not (record := self._proxy.report.find(namespace, int(request.match_info["id"]))):
+    async def _excerpt(self, request: web.Request, client: Client) -> web.Response:
+        if not self._proxy.needs_key and not access.is_from_this_machine(request):
+            return error_response(403, "Without --api-key, prompts are shown only on the server's own machine.")
+        if not (record := self._proxy.report.find(client.namespace, int(request.match_info["id"]))):
             return error_response(404, "That request is no longer kept.")
-        caller = dataclasses.replace(self._proxy.caller(request), model=record.model, loads=False)
+        caller = dataclasses.replace(client.caller, model=record.model, loads=False)
         known, new = [(await caller.call("/detokenize", {"tokens": ids}))["content"] for ids in record.excerpt]
         return web.json_response({"known": known, "new": new})
 
-    async def _metrics(self, request: web.Request, _: str) -> web.Response:
+    async def _metrics(self, request: web.Request, client: Client) -> web.Response:
         """After the server's own, if it has been started with `--metrics`."""
         proxy, theirs = self._proxy, b""
-        caller = proxy.caller(request)
+        caller = client.caller
         with contextlib.suppress(aiohttp.ClientError):
             async with proxy.session.get(
                 f"{caller.url}/metrics", params=request.query, headers=caller.credentials
             ) as reply:
                 theirs = await reply.read() if reply.ok else b""
-        ours = proxy.report.metrics(await self._store(), len(proxy.keeper.waiting), proxy.keeper.failed_saves)
+        ours = proxy.report.metrics(await self._store(), len(proxy.keeper.shelf.waiting), proxy.keeper.failed_saves)
         return web.Response(body=theirs + ours, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})

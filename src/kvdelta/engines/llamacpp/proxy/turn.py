@@ -1,259 +1,240 @@
-"""One request's use of a slot: filling it with the best cache that there is, and noting what it holds afterwards."""
+"""One request's use of a slot: from claiming it, through the reply, to noting what it holds afterwards."""
 
 import asyncio
-import contextlib
 import dataclasses
+import functools
+import json
 import logging
-import re
-import time
-from pathlib import Path
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
 
-from kvdelta.engines.llamacpp import server
-from kvdelta.engines.llamacpp.forms import TURNS_RECORDED
-from kvdelta.engines.llamacpp.proxy.held import UNSETTLED_TOKENS, Held
-from kvdelta.engines.llamacpp.proxy.keeper import Waiting, discard
-from kvdelta.engines.llamacpp.proxy.pool import Pool, Slot
-from kvdelta.engines.llamacpp.proxy.prompts import Ids, Prompt
+from kvdelta.engines.llamacpp.proxy.figures import Figures
+from kvdelta.engines.llamacpp.proxy.filling import Filling
+from kvdelta.engines.llamacpp.proxy.held import UNSETTLED_TOKENS, Held, Label, Span
+from kvdelta.engines.llamacpp.proxy.pool import Pool
+from kvdelta.engines.llamacpp.proxy.prompts import Prompt, Reading
 from kvdelta.engines.llamacpp.proxy.report import Record
+from kvdelta.engines.llamacpp.proxy.slot import Slot, State
+from kvdelta.engines.llamacpp.proxy.tasks import Tasks
 from kvdelta.engines.llamacpp.proxy.upstream import Caller
-from kvdelta.engines.llamacpp.served import Offer, Served
-from kvdelta.errors import EngineError, KVDeltaError, cause_of
+from kvdelta.errors import EngineError, cause_of
 
-# Each dialect's name for the tokens that were reused, and the prefill's figures. In a string, the quotes are escaped.
-_FIGURES = re.compile(rb'"(cache_n|cached_tokens|cache_read_input_tokens|prompt_n|prompt_ms)":([0-9.]+)[,}]')
-_LONGEST_FIGURE = 64
-_DESCRIBING_SECONDS = 3.0  # A request waits no longer than this for a new GGUF to be hashed.
+T = TypeVar("T")
+
 _MOST_UNCHECKPOINTED = 1 / 64  # Of a prompt.
-_FEWEST_TO_MISS = 64
-_POLL_SECONDS = 0.05
+_SERVERS_TAIL = 4  # The server makes a checkpoint this many tokens before a prompt's end, and one a microbatch earlier.
+_MOST_SPANS = 32
+_STOPPING_SECONDS = 0.1  # A reply that is being streamed stops this soon after its client has left.
 
 _log = logging.getLogger(__name__)
 
 
 class Turn:
-    """Args:
-    ids: The prompt's tokens, or None if its rows must stay out of the store.
-    """
+    """A client that leaves cancels `run`. That stops a prefill or a reply at once, but never a save or a restore."""
 
-    def __init__(self, pool: Pool, slot: Slot, caller: Caller, prompt: Prompt, ids: Ids | None, record: Record) -> None:
-        self._pool, self._slot, self._caller, self._prompt, self._ids = pool, slot, caller, prompt, ids
-        self._record, self._options = record, dict[str, Any](id_slot=slot.index)
-        self._figures: dict[bytes, float] = {}
-        self._tail = b""
-        self._expected = 0  # How many tokens the slot was thought to have for it, before any restore.
-        self._reused: int | None = None  # By a completion of the proxy's own.
+    def __init__(
+        self, pool: Pool, tasks: Tasks, caller: Caller, prompt: Prompt, reading: Reading, record: Record
+    ) -> None:
+        self._pool, self._model, self._tasks, self._caller = pool, pool.model, tasks, caller
+        self._prompt, self._reading, self._ids, self._record = prompt, reading, reading.ids, record
+        self._label: Label | None = None
+        self._before: Held | None = None  # What the slot held when the request was sent.
+        self._settling: asyncio.Task[None] | None = None
+        self._changes = 0  # The model's count of changes to its adapters, when the label was read.
         self._diverges_at: int | None = None  # Where the server might find chunks to shift.
-        self.completed = False
 
-    @property
-    def _needs_checkpoints(self) -> bool:
-        return self._pool.form is not None and self._pool.form.needs_checkpoints
-
-    @property
-    def _is_early_server(self) -> bool:
-        """Those save no checkpoints, and ignore `id_slot` in Anthropic's dialect."""
-        return self._pool.form is not None and self._pool.form.version < TURNS_RECORDED
-
-    async def prepare(self) -> bytes:
-        """Returns the body to send. It takes the slot's lock, which `settle` gives back."""
-        await self._slot.lock.acquire()
+    async def fill_only(self) -> None:
+        """Put the best cache for the prompt in a slot, and leave it to the server to choose that one."""
+        slot = await self._claim()
         try:
-            await self._prepare()
-        except Exception as error:
-            self._pool.forget(self._slot)
-            self._record.reason = cause_of(error)
-            _log.warning("A request goes on without its cache. %s", self._record.reason)
-        return self._prompt.with_options(self._options)
+            await slot.stopped()
+            await self._tasks.finish(self._fill(slot))
+        finally:
+            self._pool.release(slot)
 
-    async def _prepare(self) -> None:
-        pool, slot, caller, ids = self._pool, self._slot, self._caller, self._ids
-        await pool.check(slot, caller)
-        own = slot.held if slot.held and slot.held.namespace == self._record.namespace and ids is not None else None
-        if not (own and ids is not None and own.is_continued_by(ids)):
-            await pool.save(slot)
-        if pool.empties_idle_slots:
-            await pool.give_up_others(slot)
-        if not pool.form:
-            await pool.learn_form(slot, caller)
-        unusable = not own or ids is None or own.shared(ids) < own.floor or own.sound == 0
-        if not slot.clean or (slot.held and unusable):
-            await pool.reset(slot, caller)
-        if ids is None:
-            return pool.forget(slot)
-        await pool.make_room(slot, caller, len(ids))
-        self._expected = slot.held.usable(ids, self._needs_checkpoints) if slot.held else 0
-        self._record.left_at = self._expected
-        if self._prompt.wants_cache and len(ids) < pool.context:
-            await self._restore(ids)
-        slot.held = self._going_on(slot.held, ids)
-        if self._is_early_server and self._prompt.wants_cache and len(ids) < pool.context:
-            await self._run_ahead(slot.held)
-        return None
-
-    def _going_on(self, held: Held | None, ids: Ids) -> Held:
-        """What the slot is sure to hold once the server has been given `ids`."""
-        if not held:
-            return Held(self._caller, self._record.namespace, ids, 0)
-        shared = held.shared(ids)
-        if shared < held.computed:
-            self._diverges_at = shared
-        else:  # `--cache-reuse` could shift a part of the last reply, and that could not be told from plain reuse.
-            self._options["n_cache_reuse"] = 0
-        keeps_shifted = held.sound is not None and shared >= held.sound
-        kept = (held.sound if keeps_shifted else None), held.inexact if shared else 0, held.floor
-        return Held(self._caller, held.namespace, ids, shared, 0, *kept, min(held.checkpointed, shared))
-
-    async def _restore(self, ids: Ids) -> None:
-        """From the store, or from a slot file that is still waiting to go there."""
-        pool, record, served = self._pool, self._record, None
-        if pool.served and len(ids) - 1 - self._expected > UNSETTLED_TOKENS:
-            with contextlib.suppress(asyncio.TimeoutError):
-                served = await asyncio.wait_for(asyncio.shield(pool.served), _DESCRIBING_SECONDS)
-        if not served:
-            record.reason = pool.problem
-            return
-        began = time.perf_counter()
-        # A file may enter the store at any moment, so it is tried first, and the store is asked afterwards.
-        waiting = max(self._waiting(served, ids), key=lambda pair: pair[0], default=None)
-        have = await self._restore_waiting(*waiting) if waiting else self._expected
-        # The server runs the last token again anyway, and cannot go back from a checkpoint to do so.
-        offer = await pool.keeper.offer(served, record.namespace, ids[:-1])
-        if offer.shared >= have:
-            record.left_at, record.reason = offer.shared, offer.reason
-        if pool.costs.is_worth(offer.length, offer.length - have):
-            have = await self._restore_stored(served, ids, offer) or have
-        elif offer.length > have + _FEWEST_TO_MISS:
-            record.reason = f"the store has {offer.length:,} tokens, but a prefill of the rest is quicker"
-        record.left_at = max(record.left_at, have)
-        record.restored, record.restore_seconds = have - self._expected, time.perf_counter() - began
-
-    def _waiting(self, served: Served, ids: Ids) -> list[tuple[int, Waiting]]:
-        """An early server's file resumes only at its very end, which is known only if no reply follows the prompt."""
-        at_end_only = self._needs_checkpoints and self._is_early_server
-        return [
-            (each.held.usable(ids, self._needs_checkpoints), each)
-            for each in self._pool.keeper.waiting
-            if each.job.served == served and each.held.namespace == self._record.namespace
-            if not at_end_only or (each.held.shared(ids[:-1]) == each.held.size)
-        ]
-
-    async def _restore_waiting(self, usable: int, waiting: Waiting) -> int:
-        async with waiting.lock:
-            if waiting not in self._pool.keeper.waiting or not self._pool.costs.is_worth(
-                usable, usable - self._expected
-            ):
-                return self._expected
-            floor = waiting.held.computed - UNSETTLED_TOKENS * (not self._is_early_server)
-            await self._replace(waiting.job.path, waiting.held, floor)
-        return usable
-
-    async def _restore_stored(self, served: Served, ids: Ids, offer: Offer) -> int:
-        pool, namespace, began = self._pool, self._record.namespace, time.perf_counter()
-        path = server.slot_path(pool.keeper.folder)
+    async def run(self, send: Callable[[bytes, Figures], Awaitable[T]]) -> T:
+        slot = await self._claim()
         try:
+            await slot.stopped()
+            if await self._tasks.finish(self._fill(slot)):
+                await self._run_ahead(slot)
+            body = self._prompt.with_options(self._options(slot))
+            return await self._send(slot, len(self._ids), functools.partial(send, body))
+        finally:
+            self._pool.release(slot)
+
+    async def record(self) -> Record:
+        """Return the request's figures, once the server has left its slot."""
+        if self._settling:
+            await self._settling
+        return self._record
+
+    def _options(self, slot: Slot) -> dict[str, Any]:
+        """Return the fields that the proxy adds to a request."""
+        options: dict[str, Any] = {"id_slot": slot.index}
+        if slot.state is State.FOREIGN and self._model.may_mix_rows:
+            options["cache_prompt"] = False
+        elif slot.held and slot.held.replied and slot.held.shared(self._ids) == len(slot.held.tokens):
+            options["n_cache_reuse"] = 0  # A shift of a part of the last reply could not be told from plain reuse.
+        return options
+
+    async def _claim(self) -> Slot:
+        label = await self._model.label(self._record.namespace, self._prompt, self._caller)
+        return await self._pool.claim(label, self._ids, self._prompt.slot)
+
+    async def _fill(self, slot: Slot) -> bool:
+        """The adapters are read again here, since they may have changed while the request waited for its slot."""
+        async with slot.lock:
             try:
-                length, exact = await pool.keeper.write(served, namespace, ids, offer, path)
-            except KVDeltaError as error:  # The slot is untouched.
-                self._record.reason = str(error)
-                return 0
-            if length <= self._expected:
-                self._record.reason = "the stored chunks could not be read"
-                return 0
-            await self._replace(
-                path, Held(self._caller, namespace, ids[:length], length, inexact=length * (not exact)), length
-            )
-        finally:
-            await discard(path)
-        pool.costs.note_restore(length, time.perf_counter() - began)
-        return length
+                self._changes = self._model.adapter_changes
+                self._label = await self._model.label(self._record.namespace, self._prompt, self._caller)
+                await Filling(self._pool, slot, self._caller, self._label, self._reading, self._record).run(
+                    self._prompt
+                )
+                if self._is_placed_by_server and self._model.may_mix_rows:
+                    await self._pool.vacate_all(self._caller, but=self._label)
+            except Exception as error:
+                slot.forget()
+                self._record.reason = cause_of(error)
+                _log.warning("A request goes on without its cache. %s", self._record.reason)
+                return False
+        return True
 
-    async def _replace(self, path: Path, held: Held, floor: int) -> None:
-        pool, slot = self._pool, self._slot
-        await pool.save(slot)
-        if self._needs_checkpoints and self._is_early_server and slot.held:
-            await pool.reset(slot, self._caller)
-        await self._caller.call(f"/slots/{slot.index}", {"filename": path.name}, action="restore")
-        floor *= self._needs_checkpoints
-        slot.held, slot.unsaved = dataclasses.replace(held, floor=floor, checkpointed=floor), False
+    @property
+    def _is_placed_by_server(self) -> bool:
+        return self._model.is_early and self._prompt.is_anthropic
 
-    async def _run_ahead(self, held: Held) -> None:
-        """Prefill all but the prompt's last few tokens, which the request would have had to do anyway.
+    @property
+    def _is_storable(self) -> bool:
+        return self._reading.is_exact and self._label is not None and not self._model.is_activated(self._label)
 
-        The server then picks this slot by itself, as the most similar. And the slot can be saved at a point that the
-        next prompt will share, whereas the reply may come back with other tokens.
+    async def _run_ahead(self, slot: Slot) -> None:
+        """On an early server, prefill the prompt's beginning separately. The request would have had to do that anyway.
+
+        Such a server's files resume only at their ends, so the slot is saved where the server makes its checkpoints.
+        And for Anthropic's dialect it chooses a slot by itself, which is then this one, as the most similar.
         """
-        pool, slot, stop = self._pool, self._slot, len(held.prompt) - UNSETTLED_TOKENS
-        saves = self._needs_checkpoints and stop - held.checkpointed > max(
-            _MOST_UNCHECKPOINTED * stop, UNSETTLED_TOKENS
-        )
-        if stop <= held.computed or not (saves or self._prompt.is_anthropic):
+        model, ids = self._model, self._ids
+        if not (model.is_early and self._is_storable and self._prompt.wants_cache and len(ids) < model.context):
             return
-        ahead = {
-            "prompt": held.prompt[:stop].tolist(),
-            "n_predict": 0,
-            "n_cache_reuse": 0,
-            "response_fields": ["timings"],
-        }
-        timings = (await pool.run(slot, self._caller, ahead))["timings"]
-        pool.costs.prefill.add(timings["prompt_n"], timings["prompt_ms"] / 1000)
-        self._reused, self._diverges_at = timings["cache_n"], None
-        if saves:
-            slot.held, slot.unsaved = dataclasses.replace(held, prompt=held.prompt[:stop], computed=stop), True
-            await pool.save(slot)
-        if slot.held:
-            checkpointed = stop if saves and not slot.unsaved else held.checkpointed
-            slot.held = dataclasses.replace(held, computed=stop, checkpointed=checkpointed)
+        last = len(ids) - UNSETTLED_TOKENS
+        for stop in (len(ids) - _SERVERS_TAIL - model.microbatch, last):
+            held = slot.held
+            gap = stop - min(held.checkpointed, held.shared(ids)) if held else stop
+            saves = model.needs_checkpoints and gap > max(_MOST_UNCHECKPOINTED * stop, UNSETTLED_TOKENS)
+            is_ahead = stop > (held.likely(ids) if held else 0)
+            if slot.state is not State.FOREIGN and is_ahead and (saves or (stop == last and self._is_placed_by_server)):
+                try:
+                    await self._send(slot, stop, functools.partial(self._prefill, stop, self._options(slot)))
+                except EngineError as error:  # The request itself will meet the same fault, and report it.
+                    self._record.reason = str(error)
+                await slot.stopped()
+                if saves:
+                    await self._tasks.finish(self._save_checkpoint(slot))
 
-    def see(self, piece: bytes) -> None:
-        """A piece of the reply."""
-        text = self._tail + piece
-        self._tail = text[-_LONGEST_FIGURE:]
-        for name, number in _FIGURES.findall(text):
-            self._figures[name if name.startswith(b"prompt") else b"reused"] = float(number)
+    async def _prefill(self, stop: int, options: dict[str, Any], seen: Figures) -> None:
+        scales = [{"id": id_, "scale": scale} for id_, scale in enumerate(self._label.scales if self._label else ())]
+        ahead = {"prompt": self._ids[:stop].tolist(), "n_predict": 0, "lora": scales}
+        reply = await self._caller.call("/completion", ahead | options | {"response_fields": ["timings"]})
+        seen.see(json.dumps(reply, separators=(",", ":")).encode())
+        seen.is_complete = True
 
-    async def settle(self) -> None:
-        """Once the reply has ended or the client has gone."""
-        pool, slot = self._pool, self._slot
+    async def _save_checkpoint(self, slot: Slot) -> None:
+        async with slot.lock:
+            await slot.save(is_checkpoint=True)
+
+    async def _send(self, slot: Slot, length: int, send: Callable[[Figures], Awaitable[T]]) -> T:
+        """Run a request for the first `length` tokens of the prompt."""
+        seen = Figures()
+        await slot.lock.acquire()
         try:
-            while (status := await pool.status(slot, dataclasses.replace(self._caller, loads=False)))["is_processing"]:
-                await asyncio.sleep(_POLL_SECONDS)
-            ran, slot.task = status.get("id_task") != slot.task, status.get("id_task")
-            if slot.held and ran and slot.task is not None:
-                slot.held, slot.unsaved = self._outcome(slot.held, status), True
-            elif self.completed or slot.task is None:
-                pool.forget(slot)
-        except (EngineError, LookupError):
-            pool.forget(slot)
+            self._before = slot.held
+            slot.start(self._caller, self._going_on(slot, length))
+            return await send(seen)
         finally:
+            self._settling = self._tasks.start(self._settle(slot, seen))
+
+    def _going_on(self, slot: Slot, length: int) -> Held | None:
+        """Return what the slot is sure to hold once the server has been given the first `length` tokens."""
+        ids, held = self._ids[:length], slot.held
+        if slot.state is State.FOREIGN or not self._label:
+            return None
+        spans: tuple[Span, ...] | None = () if self._model.needs_checkpoints else None
+        fresh = Held(self._label, ids, length, 0, spans=spans, storable=self._is_storable)
+        if not held or not self._prompt.wants_cache:
+            self._diverges_at = None
+            return fresh
+        shared = held.shared(ids)
+        self._diverges_at = shared if shared < len(held.tokens) else None
+        return dataclasses.replace(
+            fresh,
+            computed=min(shared, held.computed),
+            spans=held.spans and tuple(span for span in held.spans if span.last <= shared),
+            sound=held.sound if held.sound is not None and shared >= held.sound else None,
+            lossy=min(held.lossy, shared),
+            checkpointed=min(held.checkpointed, shared),
+        )
+
+    async def _settle(self, slot: Slot, seen: Figures) -> None:
+        """Note what the slot holds once the server has left it. This releases the lock."""
+        pool, caller = self._pool, dataclasses.replace(self._caller, loads=False)
+        task, held = None, None
+        try:
+            status = await self._status_when_idle(slot, caller)
+            task = status.get("id_task")
+            if slot.held and task not in (None, slot.task) and await self._kept_its_label(caller):
+                held = self._outcome(slot.held, status, seen)
+            elif slot.held and task == slot.task and not seen.is_complete:  # The server never began the request.
+                held = self._before
+        except (EngineError, LookupError) as error:
+            _log.debug("What slot %s holds is not known. %s", slot.index, cause_of(error))
+        finally:
+            slot.stop(task, held)
             slot.lock.release()
-        for other in pool.slots if pool.excess() > 0 else ():
-            if other is not slot and other.held and not other.taken:  # The server may have dropped it to make room.
-                other.held = dataclasses.replace(other.held, computed=0)
-        self._report()
+        for other in pool.slots if pool.excess() > 0 or self._prompt.has_several_replies else ():
+            if other is not slot:
+                other.doubt()
+        self._model.costs.prefill.add(*seen.prefill)
+        self._record.note_reused(seen.reused, self._model.costs)
 
-    def _outcome(self, held: Held, status: dict[str, Any]) -> Held:
-        progress = status["next_token"]
-        replied = (progress[0] if isinstance(progress, list) else progress)["n_decoded"]
-        sound, reused = held.sound, self._figures.get(b"reused")
-        if self._diverges_at is not None and (reused is None or reused > self._diverges_at):
-            sound = min(self._diverges_at, len(held.prompt) if sound is None else sound)
-        if len(held.prompt) + replied >= self._pool.context * 63 // 64:  # The context may have been shifted.
-            sound = 0
-        computed = len(held.prompt) if self.completed or replied else held.computed
-        return dataclasses.replace(held, computed=computed, replied=replied, sound=sound)
+    async def _status_when_idle(self, slot: Slot, caller: Caller) -> Any:
+        """The server may go on long after the client has left. The lock is free meanwhile, so that nobody waits."""
+        if (status := await slot.status(caller))["is_processing"]:
+            await asyncio.sleep(_STOPPING_SECONDS)
+            status = await slot.status(caller)
+        while status["is_processing"]:
+            slot.lock.release()
+            try:
+                status = (await self._pool.watch(caller))[slot.index]
+            finally:
+                await slot.lock.acquire()
+        return status
 
-    def _report(self) -> None:
-        pool, record, figures = self._pool, self._record, self._figures
-        pool.costs.prefill.add(figures.get(b"prompt_n", 0), figures.get(b"prompt_ms", 0) / 1000)
-        reused = figures.get(b"reused") if self._reused is None else self._reused
-        if reused is not None:
-            record.reused, record.restored = int(reused), min(record.restored, max(int(reused) - self._expected, 0))
-            if (
-                not reused
-                and self._expected >= _FEWEST_TO_MISS
-                and self._prompt.wants_cache
-                and not self._needs_checkpoints
-            ):
-                pool.empties_idle_slots = True
-        record.seconds_saved = pool.costs.seconds_saved(record.restored, record.restore_seconds)
+    async def _kept_its_label(self, caller: Caller) -> bool:
+        same = self._changes == self._model.adapter_changes
+        return same and self._label == await self._model.label(self._record.namespace, self._prompt, caller)
+
+    def _outcome(self, held: Held, status: dict[str, Any], seen: Figures) -> Held:
+        model, progress = self._model, status["next_token"]
+        replied, length = (progress[0] if isinstance(progress, list) else progress)["n_decoded"], len(held.tokens)
+        if seen.is_complete or replied:
+            replied = max(replied - 1, 0)  # The last token of a reply is never run.
+            spans = held.spans
+            if spans is not None:
+                marks = (length - _SERVERS_TAIL - model.microbatch, length - _SERVERS_TAIL, length + replied)
+                spans = (*spans, *(Span(at, at) for at in marks if at >= (seen.reused or 0)))[-_MOST_SPANS:]
+            held = dataclasses.replace(held, computed=length, replied=replied, spans=spans)
+        if not (model.may_shift_rows or self._prompt.asks_for_shifts):
+            return held
+        shifted_from = [] if held.sound is None else [held.sound]
+        if not self._reading.is_exact:
+            shifted_from.append(0)
+        if self._diverges_at is not None and (seen.reused is None or seen.reused > self._diverges_at):
+            shifted_from.append(self._diverges_at)
+        if length + replied >= model.context * 63 // 64 and (not model.options or model.options.is_on("context-shift")):
+            kept = status["params"]["n_keep"]
+            shifted_from.append(kept := min(length if kept < 0 else kept, length, model.context // 2))
+            held = dataclasses.replace(held, tokens=held.tokens[:kept], computed=kept, replied=model.context - kept)
+        if shifted_from:
+            model.note_inexact_rows()
+        return dataclasses.replace(held, sound=min(shifted_from, default=None))

@@ -1,0 +1,66 @@
+"""The folder through which slot files pass between the server and the proxy."""
+
+import asyncio
+import contextlib
+import logging
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+
+from kvdelta.engines.llamacpp import server
+from kvdelta.io import files, scratch
+
+_MEMORY = Path("/dev/shm")
+
+_log = logging.getLogger(__name__)
+
+
+class SlotFolder:
+    """The server has one folder for slot files. A file that fits in memory is a link from there into `/dev/shm`.
+
+    Args:
+        path: The server's `--slot-save-path`.
+        created: Is told of each private folder that is made. None keeps every file in `path`, as a server in a
+            container needs.
+    """
+
+    def __init__(self, path: Path, created: Callable[[Path], None] | None) -> None:
+        self.path, self._created = path, created
+        self._memory: Path | None = None
+        self._folders = contextlib.ExitStack()
+
+    def new_file(self, size_in_memory: float | None) -> Path:
+        """Return a path for the server or the proxy to write. With a size, it leads to memory if there is room."""
+        path = server.slot_path(files.make_folder(self.path))  # A cleaner may have deleted the folder.
+        if size_in_memory is not None and self._created and _MEMORY.is_dir():
+            try:
+                # The server and the process that codes the file need memory too.
+                if size_in_memory < min(shutil.disk_usage(_MEMORY).free, psutil.virtual_memory().available / 3):
+                    path.symlink_to(self._memory_folder(self._created) / path.name)
+            except OSError as error:
+                _log.debug("A slot file goes to disk, since %s cannot take it: %s", _MEMORY, error)
+        return path
+
+    def _memory_folder(self, created: Callable[[Path], None]) -> Path:
+        if not (self._memory and self._memory.is_dir()):
+            self._memory = self._folders.enter_context(scratch.folder(_MEMORY))
+            created(self._memory)
+        return self._memory
+
+    def close(self) -> None:
+        self._folders.close()
+
+
+def delete(path: Path) -> None:
+    for each in (path.resolve(), path):
+        try:
+            each.unlink(missing_ok=True)
+        except OSError as error:
+            _log.warning("The slot file %s was not deleted: %s", each, error.strerror)
+
+
+async def discard(path: Path) -> None:
+    """Deleting a large file takes long enough to hold up the replies that are streaming."""
+    await asyncio.to_thread(delete, path)
