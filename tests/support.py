@@ -49,6 +49,18 @@ def next_logits(model, cache, tokens):
         return torch.cat([model(token.view(1, 1), **{cache_argument(): cache}).logits[0] for token in tokens])
 
 
+class Observer:
+    """A hook that only watches. It passes for one of kvdelta's own, so that the model still uses its store."""
+
+    __module__ = "kvdelta"
+
+    def __init__(self, watch):
+        self._watch = watch
+
+    def __call__(self, *arguments):
+        self._watch(*arguments)
+
+
 def rewrite(blob, change_header=None, change_chunks=None):
     """A frame changed behind its checksums' backs."""
     parsed = frame.Frame(blob)

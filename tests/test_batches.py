@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers
+from support import Observer
 from zoo import build, some_tokens, tokenizer
 
 import kvdelta
@@ -77,6 +78,8 @@ def test_a_pipeline_resumes(name):
     expected = transformers.pipeline("text-generation", model, tokenizer=tokenizer())(chat, **GREEDY)
     pipe = transformers.pipeline("text-generation", kvdelta.with_store(model, store), tokenizer=tokenizer())
     assert pipe(chat, **GREEDY) == expected and "generate" not in vars(model)
-    with model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: tokens_run.append(ids[0].numel())):
+    with model.get_input_embeddings().register_forward_pre_hook(
+        Observer(lambda _, ids: tokens_run.append(ids[0].numel()))
+    ):
         assert pipe(chat, **GREEDY) == expected
-    assert sum(tokens_run) == 6
+    assert sum(tokens_run) == 4 + 6  # The first four tokens run again, to check the restored rows.

@@ -357,6 +357,15 @@ def test_a_save_that_fails_is_made_up_for_by_the_next(start, kv, monkeypatch, ow
     assert engine.take_counts()["dropped_saves"] == 1 and not engine.manager.used and start().serve(kv) == 320
 
 
+@pytest.mark.parametrize("bad", ["nan", "inf"])
+def test_rows_that_are_not_finite_are_not_saved(start, kv, bad):
+    spoilt = kv.map(torch.clone)
+    spoilt.values[1][0, 100, 3] = float(bad)
+    with pytest.warns(StoreWarning, match="NaN or an infinity"):
+        (engine := start()).serve(spoilt)
+    assert engine.take_counts()["dropped_saves"] and [start().serve(kv) for _ in range(2)] == [0, 320]
+
+
 def test_a_save_whose_prefix_has_gone_is_made_again_from_the_start(start, kv):
     (engine := start()).serve(kv.slice(0, 100))
     engine.admit(asked := request(kv, num_prompt_tokens=200))

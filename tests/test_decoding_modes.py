@@ -10,6 +10,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from support import Observer
 from transformers import GenerationConfig
 from zoo import PROSE, VOCABULARY, build, some_tokens, tokenizer
 
@@ -85,7 +86,7 @@ def recording(model):
         passes.append((inputs[prefill.cache_argument()], (arguments or [inputs["hidden_states"]])[0].shape[1]))
 
     attention = next(module for module in model.modules() if type(module).__name__.endswith("Attention"))
-    with attention.register_forward_pre_hook(record, with_kwargs=True):
+    with attention.register_forward_pre_hook(Observer(record), with_kwargs=True):
         yield passes
 
 

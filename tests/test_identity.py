@@ -14,7 +14,7 @@ from zoo import some_tokens
 import kvdelta
 from kvdelta import Codec, ModelError, Store
 from kvdelta.io import files
-from kvdelta.models import describe, prefill
+from kvdelta.models import prefill
 from kvdelta.models.model import Model, load_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -84,18 +84,9 @@ def test_a_prefill_is_in_the_rope_regime_that_it_records(zoo, name, regime, fp8)
     assert (short.producer.rope, again.producer.rope) == ("", regime) and again.same_bits(first)
 
 
-def test_a_store_with_no_model_finds_a_prefill_and_keeps_stated_producers_apart(zoo):
-    store, kv, stated = Store("memory://"), zoo.cache(40), zoo.cache(40, seed=2)
-    stated.producer = kvdelta.Producer(**vars(stated.producer))
-    store.put(kv)
-    store.put(stated)
-    assert store.get(kv.tokens).same_bits(kv) and kv.producer == stated.producer
-    assert store.get(stated.tokens) is None and store.get(stated.tokens, producer=stated.producer)
-
-
 def test_the_prefill_that_is_timed_does_not_identify_the_model(zoo, monkeypatch):
     expected = zoo.cache(40)
-    monkeypatch.delattr(describe, "describe")
+    monkeypatch.delattr("kvdelta.models.model.describe")
     assert prefill.compute(zoo.model(), TOKENS).same_bits(expected)
 
 
@@ -104,7 +95,7 @@ def test_an_offloaded_model_can_be_prefilled():
     kv = kvdelta.prefill(model, TOKENS)
     accelerate.cpu_offload(model.model.layers[1], "cpu")
     offloaded = kvdelta.prefill(model, TOKENS)
-    assert offloaded.same_bits(kv) and offloaded.producer is None
+    assert offloaded.same_bits(kv) and offloaded.producer == kv.producer
 
 
 # A checkpoint that is loaded in another dtype.

@@ -70,7 +70,7 @@ def _open(source: Model, rung: str) -> Codec:
 
 def run(name: str, text: Path | None, tokens: int, predictors: Sequence[str]) -> Demo:
     source = Model(name)
-    ids = texts.read_tokens(source, text)[: tokens + 1]
+    ids = texts.read_tokens(source, text, tokens + 1)
     texts.check_context(source, len(ids) + _NEW_TOKENS)
     kv = prefill.prefill(source.loaded, ids[:-1])
     codecs = [_open(source, predictor) for predictor in predictors]

@@ -139,7 +139,7 @@ class _Checkpoint:
         self._question, self._source = question, Model(question.model)
         model = self._source.loaded.to(question.device)
         longest = min(question.context, _LONGEST_MEASURED, prefill.context_limit(model) or question.context)
-        ids = texts.read_tokens(self._source, question.text)[:longest]
+        ids = texts.read_tokens(self._source, question.text, longest)
         self._caches = [prefill.prefill(model, each).to("cpu") for each in (ids[: max(len(ids) // 2, 1)], ids)]
         self._lengths, self.tokens = [len(kv) for kv in self._caches], len(ids)
         self.raw_bytes = _raw_bytes(self._caches[1], question.context)

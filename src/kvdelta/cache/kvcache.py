@@ -8,20 +8,21 @@ from typing import TYPE_CHECKING, Any, get_args
 import torch
 from torch import Tensor
 
-from kvdelta.cache import describing, lists
+from kvdelta.cache import describing, identity, lists
 from kvdelta.cache.layers import Layer, Rows, State, combine, rows_of, split
 from kvdelta.cache.tokens import Tokens, token_tensor
 from kvdelta.errors import CacheError
 from kvdelta.format import cachefile, limits
-from kvdelta.format.contents import Contents, Producer, Provenance, Shape
+from kvdelta.format.contents import DTYPE_NAMES, Contents, Producer, Provenance, Shape
 from kvdelta.format.frame import Lineage
 from kvdelta.io.files import StrPath
 from kvdelta.kernels.elements import FORMAT_OF, as_integers
 
 if TYPE_CHECKING:
-    from transformers import DynamicCache
+    from kvdelta.cache.restored import RestoredCache
 
 _ORIGIN = ("provenance", "producer", "quantised", "lineage")  # What rides along through a transformers cache.
+NOT_FINITE = "The model has computed a NaN or an infinity. Check its weights, and whether its dtype overflows."
 
 
 class KVCache:
@@ -38,7 +39,7 @@ class KVCache:
         key_scales, value_scales: For an FP8 cache, what each layer's elements are multiplied by: one, or one per head.
         start: The position of the first token. Only a cache that starts at 0 can be resumed.
         provenance: "exact", or "recomputed" or "lossy" if its bits, or its context's, are not the engine's own.
-        producer: What computed it. A codec assumes its own model when this is None.
+        producer: What computed it. With None, the caller vouches that it is the model of the codec that takes it.
         placeholders: Where the engine's cache has layers that hold nothing, such as those that share another's rows.
         quantised: The position up to which its rows came from a lossy frame. They are never quantised again.
 
@@ -87,23 +88,32 @@ class KVCache:
 
     @classmethod
     def from_transformers(cls, past_key_values: Any, tokens: Tokens) -> "KVCache":
-        """Wrap a transformers cache, without copying its rows. `tokens` are those that the model has run."""
-        from kvdelta.cache import transformers
+        """Wrap a transformers cache, without copying its rows. `tokens` are those that the model has run.
+
+        Its producer is "unchecked" unless kvdelta has seen which model filled it. A store then checks it.
+        """
+        from kvdelta.cache import restored, transformers
 
         ids = token_tensor(tokens)
         kv = cls.from_layers(ids, transformers.read_layers(past_key_values, len(ids)))
-        vars(kv).update(getattr(past_key_values, transformers.ORIGIN, {}))
+        kv.producer = identity.unchecked(dtype := FORMAT_OF[kv.dtype].name)
+        if isinstance(past_key_values, restored.RestoredCache):
+            vars(kv).update(past_key_values.origin_of(ids, dtype))
         return kv
 
     def to_transformers(
         self, *, dtype: torch.dtype | None = None, device: torch.device | str | None = None
-    ) -> "DynamicCache":
-        """A cache that a model can continue from. FP8 rows are scaled back to `dtype`, bf16 by default."""
+    ) -> "RestoredCache":
+        """A `DynamicCache` that a model can continue from. FP8 rows are scaled back to `dtype`, bf16 by default."""
         from kvdelta.cache import transformers
 
         self.prefix(self.stop)  # Raises unless it can be resumed.
         cache = transformers.build_cache([self.layers], self.tokens, self.dtype, dtype, device)
-        setattr(cache, transformers.ORIGIN, {name: getattr(self, name) for name in _ORIGIN})
+        cache.origin, cache.watching = {name: getattr(self, name) for name in _ORIGIN}, True
+        cache.only_for = self.producer if isinstance(self.producer, identity.PresumedProducer) else None
+        if len(self) and (target := transformers.restored_dtype(self.dtype, dtype)) != self.dtype:
+            name, cause = self.producer.name if self.producer else "", f"its rows were converted from {self.dtype}"
+            cache.origin["producer"] = identity.doubted(name, DTYPE_NAMES.get(target, ""), cause)
         return cache
 
     @classmethod

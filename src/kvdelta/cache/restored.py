@@ -1,11 +1,18 @@
 """The transformers cache that `KVCache.to_transformers` returns."""
 
-from typing import Any, cast
+import dataclasses
+from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from kvdelta.errors import CacheError
+from kvdelta.cache import calls, identity
+from kvdelta.cache.first_mamba import ResumesFirstMamba, has_first_mamba
+from kvdelta.cache.producer.describe import describe, name_of
+from kvdelta.cache.producer.witness import Witness
+from kvdelta.errors import CacheError, ModelError
+from kvdelta.format.contents import Producer
 
 _FEWEST_TO_TELL = 16  # Fewer tokens than this may well come again by chance.
 _RUN_AGAIN = (
@@ -15,64 +22,129 @@ _RUN_AGAIN = (
 )
 
 
-def _alike(ours: Tensor, theirs: Tensor) -> bool:
-    """Whether rows of [heads, tokens, channels] are the same in every channel, give or take rounding."""
-    if ours.shape != theirs.shape:
-        return False
-    ours, theirs = ours.float(), theirs.to(ours.device).float()
-    return bool(((ours - theirs).norm(dim=1) <= 0.1 * ours.norm(dim=1)).all())
+def _starts_with(ids: Tensor, start: Tensor) -> bool:
+    return torch.equal(ids[: len(start)].cpu(), start.cpu())
 
 
-class RestoredCache(DynamicCache):
-    """A `DynamicCache` that raises where `model.generate` would silently run its tokens a second time.
+class RestoredCache(ResumesFirstMamba, DynamicCache):
+    """A `DynamicCache` that follows which tokens it holds and which model adds to them.
 
-    A cache is told neither tokens nor positions, and the mask is made before it sees a row, so it cannot put such a
-    pass right. It can recognise one: the first layer's rows depend only on token and position, so they come again.
+    It raises `CacheError`, before any row changes, if it is used under another prompt or its tokens are run again.
+
+    Attributes:
+        origin: The attributes of its `KVCache` that say where the rows came from.
+        only_for: The one model that may run on it, if it was served to a reader who named none.
+        watching: False where kvdelta itself runs the model, and has made these checks already.
     """
 
-    tokens: Tensor  # Those that it was restored with.
-    watching = False  # Not in a batch, nor under `kvdelta.generate`, which never runs a token twice.
+    def __init__(self, tokens: Tensor) -> None:
+        super().__init__()
+        self.origin: dict[str, Any] = {}
+        self.only_for: Producer | None = None
+        self.watching = False
+        self._tokens = tokens  # The first of those that it holds: all, unless a pass was a batch or had no ids.
+        self._restored = len(tokens)
+        self._witness = Witness()
+        self._settings: Any = None  # Those of the last call of `generate`.
+        self._is_first_pass = self._is_first_mamba = self._has_run = False
+
+    def origin_of(self, tokens: Tensor, dtype: str) -> dict[str, Any]:
+        """The `origin` of what it holds now. Raises `CacheError` if that is known not to be of these tokens."""
+        known = self._tokens[: len(tokens)]
+        if not _starts_with(tokens, known):
+            raise CacheError("These are not the tokens that the cache has seen. Pass exactly those that were run.")
+        if not self._has_run and len(tokens) <= self._restored:
+            return self.origin
+        return self.origin | {"producer": self._producer(dtype, len(tokens))}
+
+    def _producer(self, dtype: str, length: int) -> Producer:
+        before: Producer | None = self.origin.get("producer")
+        info = self._witness.confirmed()
+        if before and identity.doubt_of(before):
+            return before
+        if not (before and info):
+            return identity.unchecked(dtype)
+        now = info.producer(dtype, length)
+        if now.same_as(before) or info.doubt:
+            return now if info.doubt else before
+        if now.identity == before.identity:
+            return dataclasses.replace(info, doubt="its rows are of two RoPE regimes or dtypes").producer(dtype, length)
+        # Another engine's name for the same model differs too, so the rows themselves must decide.
+        return identity.unchecked(dtype)
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        """`generate` asks this before its first pass, to drop as many tokens from the prompt."""
+        length = super().get_seq_length(layer_idx)
+        if self._is_watching():
+            self._check_generate(int(length))
+        return length
 
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
-        if self.watching and layer_idx == 0 and self._rows_start_over(key_states[0], value_states[0]):
-            raise CacheError(_RUN_AGAIN)
+        if layer_idx == 0 and self._is_watching():
+            self._begin_pass(int(super().get_seq_length()))
         return super().update(key_states, value_states, layer_idx, *args, **kwargs)
 
+    def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
+        self._before_convolution(layer_idx, state_idx)  # A step of one token changes the state in place.
+        return super().get_conv_state(layer_idx, state_idx)
+
     def update_conv_state(self, conv_states: Tensor, layer_idx: int, state_idx: int = 0, **kwargs: Any) -> Tensor:
-        if self.watching and layer_idx == state_idx == 0 and self._inputs_start_over(conv_states[:1]):
-            raise CacheError(_RUN_AGAIN)
+        self._before_convolution(layer_idx, state_idx)
         return super().update_conv_state(conv_states, layer_idx, state_idx, **kwargs)
 
-    def _inputs_start_over(self, inputs: Tensor) -> bool:
-        """`inputs` is what a first layer that is recurrent convolves, as [1, channels, tokens].
+    def _before_convolution(self, layer_idx: int, state_idx: int) -> None:
+        if layer_idx == state_idx == 0 and self._is_watching():
+            layer: Any = self.layers[0]
+            self._begin_pass(int(layer.cumulative_length_linear))
 
-        Each column depends on its token alone. The state has only the last few, so the others are checked by whether
-        they repeat where the cached tokens do.
-        """
-        length, layer = len(self.tokens), cast(Any, self.layers[0])
-        if not _FEWEST_TO_TELL <= length <= inputs.shape[2] or length != self.get_seq_length():
-            return False
-        held, seen = layer.conv_states[0][:1, :, -length:], dict[int, int]()
-        firsts = [seen.setdefault(token, position) for position, token in enumerate(self.tokens.tolist())]
-        return _alike(held, inputs[..., length - held.shape[2] : length]) and _alike(
-            inputs[..., :length], inputs[..., firsts]
-        )
+    def _is_watching(self) -> bool:
+        return self.watching and not torch.compiler.is_compiling()
 
-    def _rows_start_over(self, keys: Tensor, values: Tensor) -> bool:
-        length = self.get_seq_length()
-        if not 0 < length <= keys.shape[1]:
-            return False
-        layer: Any = self.layers[0]
-        held = layer.keys[0], layer.values[0]
-        first = length - held[0].shape[1]  # A sliding layer has dropped the rows before this.
-        if not all(_alike(old, new[:, first:length]) for old, new in zip(held, (keys, values), strict=True)):
-            return False
-        # Where rows do not depend on position (ALiBi), a text that repeats itself gives them again too. So it takes
-        # a token that has other rows at another position to be sure.
-        seen: dict[int, int] = {}
-        for position, token in enumerate(self.tokens[:length].tolist()):
-            if (earlier := seen.setdefault(token, position)) != position:
-                return not all(_alike(part[:, earlier, None], part[:, position, None]) for part in (keys, values))
-        return False
+    def _check_generate(self, held: int) -> calls.Generate | None:
+        """The call of `generate` that is using the cache, if any. Its prompt is checked when it is first seen."""
+        call = calls.generate_call(self)
+        if call and call.settings is not self._settings:
+            calls.check_prompt(call, self._tokens[:held])
+            if call.prompt is not None and 0 < call.prompt.shape[1] <= held:
+                raise CacheError(_RUN_AGAIN)
+            self._settings, self._is_first_pass = call.settings, True
+        return call
+
+    def _begin_pass(self, held: int) -> None:
+        """Check and record the pass that has reached the first layer. It may be called more than once for a pass."""
+        generate, forward = self._check_generate(held), calls.forward_call(self)
+        self._tokens = self._tokens[:held]
+        if forward is None:
+            self.stepwise_tokens, self._has_run = 0, True
+            return
+        if self._is_first_pass or not generate:
+            if held and forward.ids is not None and self._starts_over(forward.ids[0], forward.start, generate):
+                raise CacheError(_RUN_AGAIN)
+            self._note_model(forward, held, reread=bool(generate))
+        self._is_first_pass, self._has_run = False, True
+        self.stepwise_tokens = forward.length if held and self._is_first_mamba else 0
+        if forward.ids is not None and len(forward.ids) == 1 and len(self._tokens) == held:
+            self._tokens = torch.cat([self._tokens, forward.ids[0].cpu()])
+
+    def _starts_over(self, ids: Tensor, start: int | None, generate: calls.Generate | None) -> bool:
+        if generate:
+            return generate.prompt is not None and _starts_with(ids, generate.prompt[0])
+        # With neither a mask nor positions, only the tokens themselves show that they were meant to start at 0.
+        from_zero = len(self._tokens) >= _FEWEST_TO_TELL if start is None else start == 0
+        return from_zero and _starts_with(ids, self._tokens)
+
+    def _note_model(self, forward: calls.Forward, held: int, *, reread: bool) -> None:
+        model = forward.model
+        if not self._has_run:
+            self._is_first_mamba = has_first_mamba(model)
+            if self.only_for and (info := describe(model, name_of(model))).key != self.only_for.identity:
+                raise ModelError(
+                    f"This cache is from {self.only_for.name!r} as it was then, and this model is not known to be "
+                    f"the same{f': {info.doubt}' if info.doubt else ''}. Give the store a codec for this model, "
+                    "with Store.for_model, or use kvdelta.generate."
+                )
+        if identity.names_a_model(self.origin.get("producer")):
+            self._witness.note_pass(model, reread=reread)
+            self._witness.distrust(forward.irregularity(held))

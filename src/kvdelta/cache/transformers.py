@@ -11,8 +11,6 @@ from kvdelta.cache.layers import Layer, Rows, State, combine, rows_of, split
 from kvdelta.cache.restored import RestoredCache
 from kvdelta.errors import CacheError
 
-ORIGIN = "kvdelta_origin"  # The attribute in which provenance and producer ride along.
-
 # Classes are matched by exact name: a subclass may hold more state, and that must never be dropped silently.
 _CACHES = {"Cache", "DynamicCache", "RestoredCache", "StaticCache", "QuantizedCache"}
 # The class of a dynamic layer, by whether it slides and by what it has besides keys and values.
@@ -156,6 +154,11 @@ def _extra(rows: Rows | None, state: State | None) -> str | None:
     return "compressed" if state or (rows and len(rows.parts) > 2) else None
 
 
+def restored_dtype(own: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:
+    """The dtype in which a model is given rows of the dtype `own`. No model takes FP8."""
+    return wanted or (torch.bfloat16 if own.itemsize == 1 else own)
+
+
 def build_cache(
     sequences: Sequence[Sequence[Layer]],
     tokens: Tensor,
@@ -169,7 +172,7 @@ def build_cache(
         tokens: Those of the longest sequence.
         own, dtype: The sequences' dtype, and the one to convert it and FP8 to. Other parts keep theirs.
     """
-    target = dtype or (torch.bfloat16 if own.itemsize == 1 else own)
+    target = restored_dtype(own, dtype)
 
     def convert(part: Tensor, scale: Tensor | None = None) -> Tensor:
         part = part.to(device)
@@ -177,7 +180,7 @@ def build_cache(
             return (part.float() * scale.to(part.device)[:, None, None]).to(target)
         return part.to(target) if part.dtype == own or part.dtype.itemsize == 1 else part
 
-    cache, filled = RestoredCache(), [layers for layers in sequences if layers]
+    cache, filled = RestoredCache(tokens), [layers for layers in sequences if layers]
     for index in range(len(filled[0]) if filled else 0):
         pairs = [split(layers[index]) if layers else (None, None) for layers in sequences]
         if any(each and each.ggml for each, _ in pairs):
@@ -192,7 +195,6 @@ def build_cache(
         cache.layers.append(
             _build_layer(index, _stack(rows, len(tokens), window), _stack(states), window, extra, len(tokens))
         )
-    cache.tokens, cache.watching = tokens, len(sequences) == len(filled) == 1
     return cache
 
 

@@ -59,8 +59,7 @@ def prefill(
     from kvdelta.models.prefill import compute, load_for
 
     source = Model(model)
-    ids = texts.read_tokens(source, text)[:tokens]
-    texts.check_context(source, len(ids))
+    ids = texts.prompt_tokens(source, text, tokens)
     loaded, fp8 = load_for(source, dtype)
     start = time.perf_counter()
     kv = compute(loaded, ids, fp8=fp8)
@@ -91,6 +90,7 @@ def compress(
 ) -> None:
     """Compress a raw cache or a slot file. Nothing is lost, unless --bits asks for it."""
     target = _target(cache, out, ".kvd", force)
+    from kvdelta.cache.identity import names_a_model
     from kvdelta.cache.memory import map_file
     from kvdelta.codec import codec_for, streaming
     from kvdelta.engines.llamacpp import archive, forms
@@ -105,7 +105,7 @@ def compress(
     kv = None if data[: len(forms.MAGIC)] == forms.MAGIC else map_file(maps, cache)
     lossy = rung.fit != rung.predictor  # Only a fit for `bits` has a name of its own.
     fits = [rung.fit or ""] if predictor else [fit for fit, each in FITS.items() if (fit == each.lossy_fit) == lossy]
-    identity = kv.producer.identity if kv is not None and kv.producer else ""
+    identity = kv.producer.identity if kv is not None and names_a_model(kv.producer) else ""
     if profile and not (model or small_model) and (learned := learned_profile(profile, fits, identity)):
         own = FITS.get(learned.info.predictor, rung.method).name
         codec = codec_for(learned, options.rung(predictor or own, bits, window, quantiser))

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
-from kvdelta.cache import KVCache, Producer, Shape, contents_of
+from kvdelta.cache import KVCache, Producer, Shape, contents_of, identity
 from kvdelta.cache.identity import ModelInfo, ObservedProducer
 from kvdelta.cache.row_digests import row_digest
-from kvdelta.codec import alignment, packing, rate
+from kvdelta.codec import alignment, checking, packing, rate
 from kvdelta.codec.loading import Loader
 from kvdelta.codec.loop import Context
 from kvdelta.errors import CacheError, UsageError
@@ -43,7 +43,8 @@ class Encoder:
         self, kv: KVCache, start: int | None, reference: KVCache | None, reached: Callable[[int], None]
     ) -> Iterator[bytes]:
         """One frame, in pieces that are each coded when they are asked for."""
-        cache = self._attributed(kv)
+        # Rows that will not come back as they are can be checked now or never.
+        cache = self._attributed(kv, check=self.rung.provenance != "exact")
         part, prediction = cache.slice(kv.start if start is None else start, kv.stop), self.prediction_for(cache)
         plan = frame.cut(frame.chunk_bounds(part.start, part.stop))
         if reference is not None:
@@ -51,7 +52,7 @@ class Encoder:
                 raise UsageError(
                     f"The {self.rung.predictor} predictor takes no reference. Use sibling, or leave it out."
                 )
-            reference = self._attributed(reference)
+            reference = self._attributed(reference, check=False)
             plan = alignment.plan(part, [reference])
         if isinstance(method := self.loader.load(prediction).method, Replay):
             self.loader.replayer(prediction, cache)
@@ -78,21 +79,27 @@ class Encoder:
     def adopt(self, kv: KVCache) -> KVCache:
         """A checked view of `kv` where it will be coded, with the producer under which a store files it.
 
-        That is the codec's model or its profile's, unless `kv` names another. A codec with neither looks caches up
-        under no producer, so it files those of `prefill` under none too.
+        That is the codec's model or its profile's, unless `kv` names another. Raises `CacheError` for a cache that
+        no key can stand for.
         """
-        cache = self._attributed(kv)
-        if isinstance(cache.producer, ObservedProducer) and not (self.loader.model or self.producer(kv.dtype, 0)):
-            cache.producer = None
+        cache = self._attributed(kv, check=True)
+        check_storable(cache.producer)
+        if identity.is_unchecked(cache.producer):  # There is no model to check it with.
+            cache.producer = self.producer(kv.dtype, kv.stop)
         return cache
 
     def producer_of(self, kv: KVCache) -> Producer | None:
-        """A prefill by the codec's checkpoint, as loaded in the cache's dtype, counts as the codec's model's."""
+        """The producer that `kv` names, if it names one.
+
+        A prefill by the codec's checkpoint, as loaded in the cache's dtype, counts as the codec's model's.
+        """
         model, made = self.loader.model, kv.producer
+        if not (model and isinstance(made, ObservedProducer) and identity.names_a_model(made)):
+            return None if identity.is_unchecked(made) else made
         dtype = kv.dtype if kv.dtype.itemsize > 1 else None  # Any dtype may compute FP8 rows.
-        if not (model and isinstance(made, ObservedProducer) and model.is_source_of(made.identity, dtype)):
-            return made
-        return Producer(model.name, model.current_info().identity, made.dtype, made.rope)
+        own = model.current_info().key
+        is_ours = own == made.identity or model.is_source_of(own, made.identity, dtype)
+        return Producer(model.name, own, made.dtype, made.rope) if is_ours else made
 
     def prediction_for(self, cache: KVCache) -> Prediction:
         """With the frequencies of the cache's RoPE regime."""
@@ -101,7 +108,8 @@ class Encoder:
             return dataclasses.replace(self.prediction, stretch=info.frequency_factors(cache.producer.rope))
         return self.prediction
 
-    def _attributed(self, kv: KVCache) -> KVCache:
+    def _attributed(self, kv: KVCache, *, check: bool) -> KVCache:
+        """A view with its producer filled in. With `check`, an unchecked one is settled by running the model."""
         if not isinstance(kv, KVCache):
             raise CacheError(
                 f"Expected a KVCache, not {type(kv).__name__}. Use KVCache.from_transformers(cache, tokens)."
@@ -109,6 +117,13 @@ class Encoder:
         kv.check()
         cache = kv.to(self.loader.device_for(self.prediction, kv.device))
         cache.producer = self.producer_of(kv) or self.producer(kv.dtype, kv.stop)
+        if not identity.is_unchecked(kv.producer) or not len(kv):
+            return cache
+        own, model = cache.producer, self.loader.model
+        if not (check and model and own) or kv.start:
+            cache.producer = identity.unchecked(FORMAT_OF[kv.dtype].name, own.rope if own else "")
+        elif not identity.doubt_of(own) and not checking.computed_by(model.loaded, kv, in_one_pass=bool(own.rope)):
+            cache.producer = identity.doubted("", own.dtype, f"{model.name} gives other rows for its tokens")
         return cache
 
     def _encode(self, prediction: Prediction, cache: KVCache, plan: list[Chunk]) -> Iterator[Chunk]:
@@ -118,6 +133,14 @@ class Encoder:
         if any(chunk.reference is not None for chunk in plan):
             return alignment.encode_smaller(coding, plan)
         return coding.encode(plan)
+
+
+def check_storable(producer: Producer | None) -> None:
+    if cause := identity.doubt_of(producer):
+        raise CacheError(
+            f"This cache cannot be stored, because {cause}. A store takes only rows that one unchanged model has "
+            "computed from their tokens alone. Prefill them again with such a model."
+        )
 
 
 def _header(prediction: Prediction, context: Context | None, part: KVCache, reference: KVCache | None) -> Header:

@@ -11,6 +11,7 @@ import torch
 
 from kvdelta import kernels
 from kvdelta.cache import KVCache, Producer
+from kvdelta.cache.identity import is_unchecked
 from kvdelta.cache.memory import allocate
 from kvdelta.codec import rate
 from kvdelta.codec.decoder import Decoder
@@ -150,6 +151,7 @@ class Codec:
                 "Leave it out."
             )
         codec, helper = cls(), None if small_model is None else Model.of(small_model)
+        source.check_whole()
         try:
             found = choose_profile(source, rung.fit, profile, helper, progress) if rung.fit else None
         except NoRows:
@@ -268,7 +270,7 @@ class Codec:
         contents = frame.header.contents
         prefix = prefix.slice(prefix.start, min(max(contents.start, prefix.start), prefix.stop)).to("cpu")
         if prefix.producer and contents.producer and not prefix.producer.same_as(contents.producer):
-            prefix.producer = self._encoder.producer_of(prefix)
+            prefix.producer = None if is_unchecked(contents.producer) else self._encoder.producer_of(prefix)
         return prefix
 
 

@@ -50,6 +50,7 @@ class Loader:
         self.model, self._helper, self._kernels = model, helper, kernels.select(device=CPU)
         self._models = [each for each in (model, helper) if each]
         self._loaded: dict[tuple[Kernels, str, str | None, str | None], Loaded] = {}
+        self._checked: set[str] = set()  # Checkpoints found to be the model's. Finding that may read every weight.
         self._lock = Lock()
 
     def __reduce__(self) -> tuple[type["Loader"], tuple[Model | None, ...]]:
@@ -105,11 +106,14 @@ class Loader:
         return Context(cache, method.needs_rows) if method.needs_tokens else None
 
     def check_model(self, prediction: Prediction) -> None:
-        if self.model and prediction.checkpoint is not None and not self.model.with_checkpoint(prediction.checkpoint):
+        if not self.model or prediction.checkpoint is None or prediction.checkpoint in self._checked:
+            return
+        if not self.model.with_checkpoint(prediction.checkpoint):
             raise ModelError(
                 f"Wrong model: the frame was written for {prediction.model!r}, whose weights are not those of this "
                 f"codec's {self.model.name!r}. Use that checkpoint."
             )
+        self._checked.add(prediction.checkpoint)
 
     def model_for(self, prediction: Prediction) -> Model:
         """The codec's own model if it is the one named, and otherwise the one of that name."""

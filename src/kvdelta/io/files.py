@@ -1,5 +1,6 @@
 """Where kvdelta keeps its data, and how it reads and writes files without losing any."""
 
+import codecs
 import io
 import json
 import os
@@ -12,6 +13,7 @@ from kvdelta.errors import UsageError
 from kvdelta.io import scratch
 
 StrPath = str | os.PathLike[str]
+MAX_TEXT_BYTES = 1 << 28
 
 
 def data_folder() -> Path:
@@ -118,11 +120,20 @@ def read_bytes(path: StrPath) -> bytes:
         return Path(path).read_bytes()
 
 
-def read_text(path: StrPath, *, newlines: bool = True) -> str:
-    """A text file in UTF-8, UTF-16 or UTF-32. With `newlines`, every kind of line end becomes a line feed."""
-    data = read_bytes(path)
+def read_text(path: StrPath, *, newlines: bool = True, first_bytes: int | None = None) -> str:
+    """A text file in UTF-8, UTF-16 or UTF-32. With `newlines`, every kind of line end becomes a line feed.
+
+    With `first_bytes`, only that much of it is read, up to the limit. Otherwise a file beyond the limit is refused.
+    """
+    most = min(first_bytes or MAX_TEXT_BYTES + 1, MAX_TEXT_BYTES + 1)
+    with reporting("read", path), Path(path).open("rb") as file:
+        size = 0 if first_bytes else os.fstat(file.fileno()).st_size
+        data = file.read(most) if size <= MAX_TEXT_BYTES else b""
+    if not first_bytes and max(size, len(data)) > MAX_TEXT_BYTES:  # A pipe's size shows only as it is read.
+        raise UsageError(f"{path} is larger than kvdelta's limit of {MAX_TEXT_BYTES:,} bytes for a text. Give a part.")
     try:
-        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), newline=None if newlines else "").read()
+        decoder = codecs.getincrementaldecoder(json.detect_encoding(data))()
+        text = io.IncrementalNewlineDecoder(decoder, newlines).decode(data, final=len(data) < most)
     except UnicodeDecodeError as error:
         raise UsageError(f"{path} is not UTF-8 text (see byte {error.start:,}). Save it as UTF-8.") from error
     if "\0" in text:

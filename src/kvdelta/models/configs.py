@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from kvdelta.cache.identity import RopeScaling
+from kvdelta.cache.producer.describe import rope_scaling
 from kvdelta.errors import UsageError
-from kvdelta.models.describe import rope_scaling
-from kvdelta.models.model import loading
+from kvdelta.models.config_file import loading
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,9 @@ def from_transformers(config: Any) -> ModelConfig:
     from transformers import AutoConfig, PreTrainedConfig
 
     if isinstance(config, str | os.PathLike):
-        with loading(f"the config of {config}"):
-            config = AutoConfig.from_pretrained(os.path.expanduser(config), trust_remote_code=False)  # noqa: PTH111
+        name = os.path.expanduser(config)  # noqa: PTH111
+        with loading(f"the config of {config}", name):
+            config = AutoConfig.from_pretrained(name, trust_remote_code=False)
     if not isinstance(config, PreTrainedConfig):
         raise UsageError(
             f"The config is a {type(config).__name__}. Give a transformers config, its path or hub id, or a GGUF."

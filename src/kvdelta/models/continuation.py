@@ -46,11 +46,11 @@ def _probe(model: Any) -> bool:
         return states
 
     direct = after(cache, later[:1])  # This also moves on any state that the model's modules hold.
-    if not (after(kv.to_transformers(), later[:1]) - direct).norm() <= _TOLERANCE * direct.norm():
+    if not (after(prefill.resumed_cache(kv), later[:1]) - direct).norm() <= _TOLERANCE * direct.norm():
         raise _refuse(model, "It has state that its cache does not hold.")
     names = {name for state in kv.states.values() for name in state.parts if name.startswith(("conv", "recurrent"))}
-    usual = after(kv.to_transformers(), later)
-    return all((after(_disturbed(kv, name).to_transformers(), later) != usual).any() for name in names)
+    usual = after(prefill.resumed_cache(kv), later)
+    return all((after(prefill.resumed_cache(_disturbed(kv, name)), later) != usual).any() for name in names)
 
 
 def _disturbed(kv: KVCache, name: str) -> KVCache:

@@ -11,7 +11,7 @@ from kvdelta.cache import Shape
 from kvdelta.errors import ModelError
 from kvdelta.format import limits
 from kvdelta.models import gguf_config
-from kvdelta.models.model import loading
+from kvdelta.models.config_file import loading
 
 
 class RowLayer(NamedTuple):
@@ -61,7 +61,7 @@ def read_geometry(name: str) -> Geometry:
 def _from_config(name: str) -> Geometry:
     from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, DynamicLayer
 
-    with loading(f"the config of {name}"):
+    with loading(f"the config of {name}", name):
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         text = config.get_text_config()
         limits.check_limit("layers", text.num_hidden_layers, limits.MAX_LAYERS)

@@ -5,29 +5,33 @@ Its `info` is cached on disk, so a codec can usually check that it has the right
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import hashlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from kvdelta.cache.identity import ModelInfo
+from kvdelta.cache.producer.describe import checkpoint_with_inactive_adapters, describe, name_of
 from kvdelta.errors import KVDeltaError, ModelError, VersionError
 from kvdelta.format import records
 from kvdelta.io import files
 from kvdelta.models import checkpoint
+from kvdelta.models.config_file import loading
 
 _MODEL_FILES = (".json", ".safetensors")
+_MEMO_VERSION = "2"  # Raise it when `describe` comes to see more, so that what it said before is forgotten.
 
 
 def load_model(name: str, dtype: torch.dtype | str = "auto", revision: str | None = None) -> Any:
     """Only safetensors weights are read, and no code from the model's repository is run."""
     from transformers import AutoModelForCausalLM
 
-    with loading(f"the model {name}"):
+    with loading(f"the model {name}", name, revision):
         return AutoModelForCausalLM.from_pretrained(
             name, dtype=dtype, revision=revision, use_safetensors=True, trust_remote_code=False
         )
@@ -36,22 +40,11 @@ def load_model(name: str, dtype: torch.dtype | str = "auto", revision: str | Non
 def load_tokenizer(name: str, revision: str | None = None) -> Any:
     from transformers import AutoTokenizer
 
-    with loading(f"the tokenizer of {name}"):
+    with loading(f"the tokenizer of {name}", name, revision):
         tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
         if len(tokenizer) <= len(tokenizer.all_special_ids):  # What transformers makes of a folder without one.
             raise ValueError("it has no vocabulary")
         return tokenizer
-
-
-@contextlib.contextmanager
-def loading(what: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # transformers, the hub client and safetensors share no base class.
-        cause = str(error).strip().partition("\n")[0]
-        raise ModelError(
-            f"Cannot load {what}: {cause}\nGive the hub id or the folder of a causal language model."
-        ) from error
 
 
 class Model:
@@ -85,7 +78,7 @@ class Model:
                 f"Expected a loaded transformers model, not {type(model).__name__}. For a name, use from_pretrained."
             )
         commit = getattr(getattr(model, "config", None), "_commit_hash", None)
-        return cls(getattr(model, "name_or_path", "") or type(model).__name__, model, tokenizer, revision=commit)
+        return cls(name_of(model), model, tokenizer, revision=commit)
 
     @classmethod
     def of(cls, model: Any, tokenizer: Any = None) -> "Model":
@@ -117,6 +110,15 @@ class Model:
     def given_dtype(self) -> torch.dtype | None:
         return self._loaded.dtype if self._given else None
 
+    def check_whole(self) -> None:
+        """Raise `ModelError` for a caller's model with offloaded weights, from which nothing can be derived."""
+        if self._given and any(
+            weights.is_meta for weights in getattr(self._loaded, "base_model", self._loaded).parameters()
+        ):
+            raise ModelError(
+                f"Some of {self.name}'s weights are offloaded. Load it whole, or use Codec.from_pretrained."
+            )
+
     def in_dtype(self, dtype: torch.dtype) -> Any:
         if self.loaded.dtype == dtype:
             return self.loaded
@@ -145,8 +147,6 @@ class Model:
     @functools.cached_property
     def info(self) -> ModelInfo:
         """The model's `ModelInfo`. It is cached on disk until the files change, so most runs load no weights."""
-        from kvdelta.models.describe import describe
-
         return self._remembered(lambda: describe(self.loaded, self.name))
 
     def info_without_weights(self) -> ModelInfo:
@@ -161,11 +161,15 @@ class Model:
                 raise
             return self._remembered(lambda: weightless.describe_files(path, self.name), "files")
 
-    def _remembered(self, describe: Callable[[], ModelInfo], kind: str = "") -> ModelInfo:
+    def _remembered(self, work_out: Callable[[], ModelInfo], kind: str = "") -> ModelInfo:
         if memo := self._memo(kind):
             with contextlib.suppress(OSError, ValueError, VersionError):
                 return records.from_json(ModelInfo, memo.read_bytes())
-        info = describe()
+        if self._given:
+            return work_out()
+        # The files' own model is meant, whatever autocast or global hooks this thread happens to have.
+        with torch.autocast("cpu", enabled=False):
+            info = dataclasses.replace(work_out(), doubt="")
         if memo := self._memo(kind):  # A model on the hub may only now have files.
             with contextlib.suppress(KVDeltaError):
                 files.make_folder(memo.parent)
@@ -173,11 +177,9 @@ class Model:
         return info
 
     def current_info(self) -> ModelInfo:
-        """Like `info`, but up to date if the caller has since trained its model or switched its adapter."""
+        """Like `info`, but up to date if the caller has since changed its model, all of whose weights it reads."""
         if not self._given:
             return self.info
-        from kvdelta.models.describe import describe
-
         return describe(self._loaded, self.name)
 
     def with_checkpoint(self, digest: str) -> "Model | None":
@@ -192,19 +194,18 @@ class Model:
         return None
 
     def with_identity(self, digest: str, dtype: torch.dtype | None = None) -> "Model | None":
-        """Like `with_checkpoint`, but by identity, which covers the config too. `dtype` limits the loads tried."""
-        if digest == (own := self.current_info().identity):
+        """Like `with_checkpoint`, but by identity or key, which cover the config too. `dtype` limits the loads."""
+        own = self.current_info()
+        if digest in (own.identity, own.key):
             return self
-        if self._find_variant(lambda info: info.identity == own):
-            return self._find_variant(lambda info: info.identity == digest, dtype)
+        if self._find_variant(lambda info: info.identity == own.identity):
+            return self._find_variant(lambda info: digest in (info.identity, info.key), dtype)
         return None
 
-    def is_source_of(self, identity: str, dtype: torch.dtype | None) -> bool:
-        """Whether this model has `identity`, or is the default load of files that have it if loaded in `dtype`."""
-        if (own := self.current_info().identity) == identity:
-            return True
-        source = self._find_variant(lambda info: info.identity == own)
-        return bool(source and not source._dtype and self._find_variant(lambda info: info.identity == identity, dtype))
+    def is_source_of(self, own: str, other: str, dtype: torch.dtype | None) -> bool:
+        """Whether the key `own` is that of a default load of its files, and `other` that of a load in `dtype`."""
+        source = self._find_variant(lambda info: info.key == own)
+        return bool(source and not source._dtype and self._find_variant(lambda info: info.key == other, dtype))
 
     def _find_variant(self, wanted: Callable[[ModelInfo], bool], dtype: torch.dtype | None = None) -> "Model | None":
         """The first load of the model's files, by dtype, whose `info` is `wanted`, or None.
@@ -231,8 +232,6 @@ class Model:
 
     @functools.cached_property
     def _with_inactive_adapters(self) -> str | None:
-        from kvdelta.models.describe import checkpoint_with_inactive_adapters
-
         return checkpoint_with_inactive_adapters(self._loaded) if self._given else None
 
     def _memo(self, kind: str) -> Path | None:
@@ -243,7 +242,7 @@ class Model:
         except OSError:
             return None
         signature = repr([self.name, *((name, s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for name, s in stats)])
-        signature += str(self._dtype or "") + kind
+        signature += str(self._dtype or "") + kind + _MEMO_VERSION
         return files.cache_folder() / "models" / f"{hashlib.sha256(signature.encode()).hexdigest()}.json"
 
 

@@ -13,9 +13,9 @@ from torch.overrides import TorchFunctionMode
 
 from kvdelta.cache import KVCache, Tokens, check_token_ids, token_tensor
 from kvdelta.cache.identity import ObservedProducer
+from kvdelta.cache.producer.describe import body_of
 from kvdelta.errors import ModelError, UsageError
 from kvdelta.kernels.elements import FORMAT_OF, FORMATS
-from kvdelta.models.describe import body_of, is_offloaded
 from kvdelta.models.model import Model
 
 if TYPE_CHECKING:
@@ -82,6 +82,13 @@ def new_cache(model: Any, *, whole: bool = False) -> "DynamicCache":
     return cache
 
 
+def resumed_cache(kv: KVCache, **options: Any) -> Any:
+    """`kv.to_transformers(**options)` for kvdelta's own passes, which need none of a restored cache's checks."""
+    cache = kv.to_transformers(**options)
+    cache.watching = False
+    return cache
+
+
 def context_limit(model: Any) -> int | None:
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     return limit if isinstance(limit, int) else None
@@ -89,14 +96,15 @@ def context_limit(model: Any) -> int | None:
 
 @contextlib.contextmanager
 def evaluating(model: Any) -> Iterator[None]:
-    was_training = model.training
+    """Put the model in eval mode, and then give each module back its own mode, which may not be its parent's."""
+    training = [module for module in model.modules() if module.training]
     try:
-        if was_training:
-            model.eval()
+        for module in training:
+            module.training = False
         yield
     finally:
-        if was_training:
-            model.train()
+        for module in training:
+            module.training = True
 
 
 def _has_state(cache: Any) -> bool:
@@ -134,7 +142,9 @@ def run_fresh(model: Any, ids: Tensor, *, whole: bool = False) -> KVCache:
     _reset_rope(model, ids)
     cache = new_cache(model, whole=whole)
     run(model, ids, cache)
-    return KVCache.from_transformers(cache, ids)
+    kv = KVCache.from_transformers(cache, ids)
+    kv.producer = None  # The caller knows the model, so the rows need no check.
+    return kv
 
 
 def load_for(source: Model, dtype: str | None) -> tuple[Any, torch.dtype | None]:
@@ -150,13 +160,11 @@ def load_for(source: Model, dtype: str | None) -> tuple[Any, torch.dtype | None]
 def prefill(model: Any, tokens: Tokens, *, fp8: torch.dtype | None = None) -> KVCache:
     """The cache of `tokens` under a transformers model, in the model's dtype or in the FP8 dtype given.
 
-    Its `producer` is the model as it is now, or None if some weights are offloaded and so cannot be read.
+    It runs in eval mode. Its `producer` is the model as it is now.
     """
-    source = Model.wrap(model)
-    info = None if is_offloaded(model) else source.info
+    info = Model.wrap(model).info
     kv = compute(model, tokens, fp8=fp8)
-    if info:
-        kv.producer = ObservedProducer(**vars(info.producer(FORMAT_OF[kv.dtype].name, len(kv))))
+    kv.producer = ObservedProducer(**vars(info.producer(FORMAT_OF[kv.dtype].name, len(kv))))
     return kv
 
 

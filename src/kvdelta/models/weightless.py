@@ -8,9 +8,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from kvdelta.cache.identity import ModelInfo
+from kvdelta.cache.producer.describe import describe_weights
+from kvdelta.cache.producer.weights import weight_digest
 from kvdelta.errors import ModelError
 from kvdelta.format.digests import file_digest
-from kvdelta.models.describe import describe_weights, weight_digest
 
 _DIGEST = "kvdelta_digest"
 

@@ -80,6 +80,7 @@ def fit_profile(
             "The small-model predictor, and only that, needs a smaller model. See --small-model (small_model=)."
         )
     name = names.checked(name, "profile")
+    model.check_whole()
     if method.runs_llama:
         check_architecture((helper or model).name, (helper or model).info.architecture, predictor)
     if helper and (

@@ -104,7 +104,7 @@ def check(model: Model, cache: KVCache) -> None:
         raise CacheError("replay recomputes rows, and this cache has recurrent state too. Use another rung.")
     if cache.dtype.itemsize == 1 or (made and made.rope != info.producer(made.dtype, cache.stop).rope):
         raise CacheError("replay cannot recompute FP8 scales, or part of a longer prompt's RoPE. Use another rung.")
-    if made and made.identity != info.identity:
+    if made and made.identity not in (info.identity, info.key):
         raise ModelError(
             f"Wrong model: {made.name!r} made this cache, and {model.name!r} would recompute another. Use that one."
         )

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvdelta.cache.producer.weights import narrowest
 from kvdelta.kernels.reference.rows import clean
-from kvdelta.models.describe import narrowest
 from kvdelta.profiles import derived
 from kvdelta.profiles.profile import malformed
 

@@ -5,6 +5,7 @@ Each fit is a file of its own. A model's fits that share a name make up what use
 """
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import os
@@ -181,6 +182,8 @@ def _read_info(path: Path) -> ProfileInfo:
 
 
 def save(info: ProfileInfo, tensors: Mapping[str, Tensor]) -> Profile:
+    network = info.network and dataclasses.replace(info.network, model=info.network.model.for_profile())
+    info = dataclasses.replace(info, model=info.model.for_profile(), network=network)
     with files.scratch_folder(folder()) as scratch:
         tensorfile.write(scratch / "new", tensors, {_KEY: records.to_json(info), _VERSION_KEY: str(info.version)})
         return install(scratch / "new")

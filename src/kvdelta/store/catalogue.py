@@ -50,6 +50,10 @@ def every(backend: Backend) -> dict[str, Listed]:
     return {each.root: each for _, record in backend.scan(_MODELS) for each in _opened(record)}
 
 
+def in_namespace(backend: Backend, namespace: str) -> list[Listed]:
+    return _opened(backend.read(_name(namespace)))
+
+
 def explain(trie: Trie, asked: Sequence[Listed], tokens: bytes) -> str | None:
     """What differs in another model of the namespace that has the first token, when none of the `asked` has."""
     roots = {each.root for each in asked}

@@ -17,7 +17,9 @@ from torch import Tensor
 from kvdelta import kernels
 from kvdelta.cache import KVCache, Producer, Provenance, Tokens, contents_of, token_tensor, worst
 from kvdelta.cache.buffer import Buffer
-from kvdelta.codec import Codec, encoder_of
+from kvdelta.cache.identity import is_unchecked
+from kvdelta.cache.producer import adapters
+from kvdelta.codec import Codec, checking, encoder_of
 from kvdelta.errors import CacheError, StoreError, UsageError, VersionError
 from kvdelta.format.contents import Contents
 from kvdelta.format.frame import Frame
@@ -25,11 +27,10 @@ from kvdelta.io import units
 from kvdelta.io.files import StrPath
 from kvdelta.io.progress import Progress
 from kvdelta.kernels.elements import FORMAT_OF, FORMATS
-from kvdelta.models import adapters
 from kvdelta.models.model import Model
 from kvdelta.models.prefill import surprisal
 from kvdelta.predictors.rung import Rung
-from kvdelta.store import catalogue, finder, lessons, naming, pins, profiles, reports, sampling, tidying
+from kvdelta.store import catalogue, finder, lessons, naming, pins, presumption, profiles, reports, sampling, tidying
 from kvdelta.store.ageing import Ageing
 from kvdelta.store.backends import folder_of, scheme_of
 from kvdelta.store.backends.base import DamagedIndex
@@ -138,6 +139,7 @@ class Store:
         storage.require_version = settings.require_version
         self._finder = Finder(self.codec, self._parts, settings, self._speeds)
         self._learner = Learner(self.codec, self._parts, self._speeds)
+        self._presumption = presumption.Presumption(storage.backend)
         self._ladder_codecs: dict[tuple[str | None, str], Codec] = {}
         self._background = Background(self.put, float(self._max_pending_bytes))
 
@@ -469,7 +471,10 @@ class Store:
             buffer, target, dtype = Buffer.lent(into, start, len(ids)), into.device, dtype or into.dtype
         match = self._match(ids, dtype, producer, provenance)
         match = self._finder.unless_slower(match, start) if unless_slower else match
-        return self._finder.restore(match, target, start, buffer)
+        found = self._finder.restore(match, target, start, buffer)
+        if producer is None and self._knows_no_model():
+            presumption.mark(found.cache)
+        return found
 
     def extend(self, tokens: Tokens, rows: KVCache, snapshots: Sequence[Snapshot], *, continues: bool) -> Saved:
         """`put`, given only the last rows, as `rows_only` leaves them. Raises `Gap` if the store lacks earlier ones.
@@ -592,7 +597,13 @@ class Store:
         if accepted not in order:
             raise UsageError(f"There is no provenance {accepted!r}. Choose one of {', '.join(order)}.")
         asked = self._asked(len(ids), dtype or self.codec.dtype, producer, order[: order.index(accepted) + 1])
+        if producer is None and self._knows_no_model() and (model := self._presumption.model(self.namespace)):
+            its = [each._replace(producer=Producer(model.name, model.identity, each.producer.dtype)) for each in asked]
+            asked = [*its, *asked]
         return self._finder.match(asked, ids)
+
+    def _knows_no_model(self) -> bool:
+        return not encoder_of(self.codec).loader.model and not self.codec.producer(torch.float32, 0)
 
     def _snapshots(self, cache: KVCache, checkpoints: Sequence[KVCache | Snapshot]) -> list[Snapshot]:
         if not isinstance(checkpoints, Iterable):
@@ -613,6 +624,9 @@ class Store:
         cache = encoder_of(self.codec).adopt(kv)
         if cache.start:
             raise CacheError(f"This cache starts at position {cache.start}. Put it with all the tokens before that.")
+        if is_unchecked(kv.producer) and not encoder_of(self.codec).loader.model:
+            checking.check_against_stored(cache, functools.partial(self.get, dtype=cache.dtype))
+        self._presumption.note_put(self.namespace, cache.producer)
         return cache
 
     def _producer(self, dtype: torch.dtype, length: int) -> Producer:

@@ -1,5 +1,6 @@
 """`CompressedCache`: a transformers cache whose old tokens stay compressed while the model generates."""
 
+import copy
 import dataclasses
 import functools
 import inspect
@@ -13,9 +14,13 @@ import torch
 from torch import Tensor
 from transformers import cache_utils
 
-from kvdelta.cache import KVCache, Producer, Provenance, Tokens, contents_of, token_tensor, worst
+from kvdelta.cache import KVCache, Producer, Provenance, Tokens, calls, contents_of, token_tensor, worst
+from kvdelta.cache.first_mamba import ResumesFirstMamba, has_first_mamba
+from kvdelta.cache.kvcache import NOT_FINITE
 from kvdelta.cache.memory import allocate
-from kvdelta.codec import Codec, encoder_of, with_quantiser
+from kvdelta.cache.producer.witness import Witness
+from kvdelta.codec import Codec, checking, decoder_of, encoder_of, with_quantiser
+from kvdelta.codec.encoder import check_storable
 from kvdelta.codec.loading import traits
 from kvdelta.engines.transformers import resuming
 from kvdelta.engines.transformers.compressed import plain_layers
@@ -23,7 +28,7 @@ from kvdelta.engines.transformers.compressed.chunks import Form, Pair
 from kvdelta.engines.transformers.compressed.rows import CompressedRows, LayerRows
 from kvdelta.engines.transformers.compressed.unexpanded import stand_ins
 from kvdelta.errors import CacheError, ModelError, StoreWarning, UsageError
-from kvdelta.format.frame import Frame
+from kvdelta.format.frame import SINKS, Frame
 from kvdelta.models import continuation, prefill
 from kvdelta.models.model import Model
 from kvdelta.predictors.base import Method, Predictor
@@ -33,7 +38,6 @@ from kvdelta.store.snapshots import Snapshot
 from kvdelta.store.writer import Saved
 
 PREFILL_TOKENS = 512
-_OTHER_TOKENS = "These tokens do not start with those that the cache holds. Crop it, or use a new one."
 
 
 def _one_sequence() -> None:
@@ -76,7 +80,7 @@ def _check_codec(codec: Codec) -> None:
         )
 
 
-class CompressedCache(cache_utils.Cache):
+class CompressedCache(ResumesFirstMamba):
     """Pass it to `model.generate` as its cache.
 
     Args:
@@ -100,11 +104,12 @@ class CompressedCache(cache_utils.Cache):
                 "This model has an indexer, or no attention at all, which is not kept compressed. Use a DynamicCache."
             )
         loader = encoder_of(codec).loader
-        loader.coding(codec.prediction, encoder_of(codec).adopt(probe))  # Raises for a codec of another model.
+        device = loader.device_for(codec.prediction, probe.device)
+        loader.coding(codec.prediction, probe.to(device))  # Raises for a codec of another model.
         # A layer's rows are then still in use when the next layer is expanded.
         self._shares_rows = bool(getattr(model.config.get_text_config(), "num_kv_shared_layers", 0))
-        form = Form(codec, described, loader.device_for(codec.prediction, probe.device))
-        self._attach(CompressedRows(form), self._new_layers())
+        self._is_first_mamba = has_first_mamba(model)
+        self._attach(CompressedRows(Form(codec, described, device)), self._new_layers())
 
     def _new_layers(self) -> list[Any]:
         return list(prefill.new_cache(self._source.loaded, whole=self._whole).layers)
@@ -116,6 +121,7 @@ class CompressedCache(cache_utils.Cache):
         self._embedded = threading.local()  # The embedding's hook sees every thread's tokens, whatever their cache.
         # The positions that each pass covered, before any crop. Where it stopped decides the RoPE regime of its rows.
         self._passes: list[range] = []
+        self._forget_origin()
         self._set_layers(layers)
         model = self._source.loaded
         for hook in (
@@ -123,6 +129,11 @@ class CompressedCache(cache_utils.Cache):
             resuming.edit_passes(model, self, CompressedCache._skip_held),
         ):
             weakref.finalize(self, hook.remove)
+
+    def _forget_origin(self) -> None:
+        self._witness = Witness()
+        self._settings: Any = None  # Those of the last call of `generate` that the witness has been told of.
+        self._totals: dict[int, Tensor] = {}  # The sum of each layer's new rows, which is finite only if they all are.
 
     def _set_layers(self, layers: list[Any]) -> None:
         """They are transformers' own. Those that are compressed hold no rows, and only report their length."""
@@ -139,6 +150,8 @@ class CompressedCache(cache_utils.Cache):
         other._source, other._whole, other._shares_rows = self._source, self._whole, self._shares_rows
         other._attach(self.rows.copy(), list(map(plain_layers.copied, self.layers)))
         other._passes, other._snapshots = list(self._passes), list(self._snapshots)
+        other._witness, other._totals = copy.copy(self._witness), dict(self._totals)
+        other._is_first_mamba = self._is_first_mamba
         return other
 
     @property
@@ -164,7 +177,7 @@ class CompressedCache(cache_utils.Cache):
         """Run the part of a sequence that the cache lacks, in chunks, which bounds the model's own activations too."""
         ids, held, model = token_tensor(tokens), self.tokens, self._source.loaded
         if not torch.equal(ids[: len(held)], held[: len(ids)]):
-            raise CacheError(_OTHER_TOKENS)
+            raise CacheError(calls.OTHER_PROMPT)
         if self.rows.form.empty.states and not continuation.takes_several_tokens(model):
             chunk_tokens = 1 if len(held) else max(len(ids), 1)
         for start in range(len(held), len(ids), chunk_tokens):
@@ -181,23 +194,34 @@ class CompressedCache(cache_utils.Cache):
     def load(self, store: Store, tokens: Tokens, *, provenance: Provenance | None = None) -> int:
         """Replace what it holds with the longest stored prefix, still compressed, and return its length."""
         ids, rows = token_tensor(tokens), self.rows
-        producer, accepted = self._producer(len(ids)), provenance or rows.form.codec.rung.provenance
         self.reset()
+        self._witness.note(self._source.loaded)
+        producer, accepted = self._producer(len(ids)), provenance or rows.form.codec.rung.provenance
         for frame, stop in store.get_frames(ids, producer, accepted):
             if (with_windows := _windows_in(frame, rows.form)) is None:
                 message = f"Tokens from {len(self.tokens):,} on were not loaded: they do not decode a layer at a time."
                 warnings.warn(message, StoreWarning, stacklevel=2)
                 break
+            if not len(self.tokens) and not producer.rope and not self._starts_alike(frame, stop):
+                self._witness.distrust(checking.OTHER_ROWS)  # Its own rows would be stored on top of those.
+                warnings.warn(f"Nothing was loaded: {checking.OTHER_ROWS}.", StoreWarning, stacklevel=2)
+                return 0
             rows.take(frame, stop, with_windows)
         if self._plain and len(self.tokens):
             self._load_checkpoint(store, producer, accepted)
         self._passes = [range(len(ids))] if len(self.tokens) else []
+        if not len(self.tokens):
+            self._forget_origin()
         if rows.form.codec.prediction.quantiser == Fixed.name and rows.is_entropy_coded:
             message = (
                 "Some stored tokens are entropy-coded, so every step decodes them. Fill a store with /fixed rungs."
             )
             warnings.warn(message, StoreWarning, stacklevel=2)
         return len(self.tokens)
+
+    def _starts_alike(self, frame: Frame, stop: int) -> bool:
+        first = decoder_of(self.rows.form.codec).restore(frame, stop=min(stop, SINKS))
+        return checking.starts_alike(self._source.loaded, first)
 
     def _load_checkpoint(self, store: Store, producer: Producer, accepted: Provenance) -> None:
         length = store.matched(self.tokens, producer, accepted)
@@ -211,12 +235,17 @@ class CompressedCache(cache_utils.Cache):
 
     def save(self, store: Store) -> Saved:
         """Write the tokens that the store lacks. Chunks go as they are."""
+        self._witness.confirmed()
         rows, producer = self.rows, self._producer(max((each.stop for each in self._passes), default=0))
+        check_storable(producer)
         if producer.rope:
             raise CacheError(
                 "Past its threshold, this model's RoPE gives a growing cache rows of several regimes. Save less."
             )
         self.checkpoint()
+        rows_are_finite = all(total.isfinite() for total in self._totals.values())
+        if not rows_are_finite or not all(each.cache.is_finite() for each in self._snapshots):
+            raise CacheError(NOT_FINITE)
         whole = dataclasses.replace(rows.contents(0, len(rows)), producer=producer)
         snapshots, self._snapshots = self._snapshots, []
         return store.put_frames(rows.tokens, whole, rows.profiles, lambda start: rows.frames(start, whole), snapshots)
@@ -242,8 +271,11 @@ class CompressedCache(cache_utils.Cache):
                 raise UsageError(
                     "A CompressedCache predicts from token ids. Pass input_ids to its own model, not embeddings."
                 )
+            self._note_model()
             self.rows.begin(token_tensor(ids.flatten()))
             self._passes.append(range(len(self.tokens), len(self.tokens) + ids.numel()))
+        total = key_states.detach().sum(dtype=torch.float32) + value_states.detach().sum(dtype=torch.float32)
+        self._totals[index] = self._totals.get(index, 0) + total
         new = None if self.rows.form.empty.layers[index].window else (key_states[0], value_states[0])
         if (rows := self.rows.layer(index, new)) is None:
             return super().update(key_states, value_states, layer_idx, *args, **kwargs)
@@ -258,6 +290,24 @@ class CompressedCache(cache_utils.Cache):
         rows = self.watch(index, rows, expand()) if self.watch else rows
         return stand_ins(rows, expand) if rows.older and rows.recent[0].device == key_states.device else expand()
 
+    def _note_model(self) -> None:
+        """Record which model is adding rows: once for a call of `generate`, and otherwise for each pass."""
+        call = calls.generate_call(self)
+        if call is None or call.settings is not self._settings:
+            self._witness.note_pass(self._source.loaded, reread=call is not None)
+            self._settings = call and call.settings
+            if forward := calls.forward_call(self):
+                self._witness.distrust(forward.irregularity(len(self.tokens)))
+
+    def update_conv_state(self, conv_states: Tensor, layer_idx: int, state_idx: int = 0, **kwargs: Any) -> Tensor:
+        resumes = self._is_first_mamba and self.has_previous_state(layer_idx)
+        self.stepwise_tokens = conv_states.shape[-1] if resumes else 0
+        return super().update_conv_state(conv_states, layer_idx, state_idx, **kwargs)
+
+    def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
+        self.stepwise_tokens = 0  # A step of one token changes the state in place, without `update_conv_state`.
+        return super().get_conv_state(layer_idx, state_idx)
+
     def crop(self, tokens_to_remove: int) -> None:
         """A negative number removes that many tokens. A positive one is the length to keep."""
         held, count = len(self.tokens), int(tokens_to_remove)
@@ -269,6 +319,7 @@ class CompressedCache(cache_utils.Cache):
             )
         if length < held and not length:
             self._set_layers(self._new_layers())
+            self._forget_origin()
         else:
             for layer in movable:
                 layer.crop(length - held)
@@ -279,6 +330,7 @@ class CompressedCache(cache_utils.Cache):
 
     def reset(self) -> None:
         self._set_layers(self._new_layers())
+        self._forget_origin()
         self.rows.crop(0)
         self.rows.provenance, self._passes, self._snapshots = self.rows.form.codec.rung.provenance, [], []
 
@@ -298,12 +350,15 @@ class CompressedCache(cache_utils.Cache):
             raise CacheError("The last step was interrupted, which has emptied this cache. Call `generate` again.")
         if not len(held) or len(inputs["input_ids"]) != 1:
             return inputs
+        call = calls.generate_call(self)
+        if call and call.settings is not self._settings:
+            calls.check_prompt(call, held)
         ids, positions = inputs["input_ids"][0], inputs.get("position_ids")
         if not len(ids) or (positions is not None and not positions.numel()):
             raise CacheError("The cache holds all of the prompt or more. Crop it to before the prompt's last token.")
         if "logits_to_keep" not in inputs and self._model_takes("logits_to_keep"):
             return inputs  # `generate` would have given it, so the caller chose these positions.
-        start = resuming.first_position(inputs)
+        start = calls.first_position(inputs)
         if start is None:
             if len(ids) > 1 and torch.equal(ids[: len(held)].cpu(), held) and not self._model_takes("position_ids"):
                 raise UsageError(
@@ -320,7 +375,7 @@ class CompressedCache(cache_utils.Cache):
             wanted = 0  # As in transformers, zero stands for all.
         skipped = min(len(held) - start, len(ids[:-wanted]))
         if start < 0 or not torch.equal(ids[:skipped].cpu(), held[start : start + skipped]):
-            raise CacheError(_OTHER_TOKENS)
+            raise CacheError(calls.OTHER_PROMPT)
         self.crop(start + skipped - len(held))
         return resuming.without_first(skipped, inputs)
 
@@ -328,4 +383,5 @@ class CompressedCache(cache_utils.Cache):
         return argument in inspect.signature(resuming.generating_module(self._source.loaded).forward).parameters
 
     def _producer(self, length: int) -> Producer:
-        return self._source.current_info().producer(self.rows.form.empty.dtype, length)
+        """The model as it was when it computed the rows, which is not always as it is now."""
+        return (self._witness.info or self._source.current_info()).producer(self.rows.form.empty.dtype, length)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,11 +12,13 @@ import torch
 from torch import Tensor
 
 from kvdelta.cache import Provenance, Tokens, check_token_ids, transformers
+from kvdelta.cache.producer.witness import Witness
 from kvdelta.engines.transformers import decoding, inputs
+from kvdelta.engines.transformers.compressed_cache import CompressedCache
 from kvdelta.engines.transformers.prompt import Prompt, text_ends
 from kvdelta.engines.transformers.resuming import Inputs, edit_passes, skipping_cached
 from kvdelta.engines.transformers.self_drafting import SelfDrafter, applies
-from kvdelta.errors import UsageError
+from kvdelta.errors import StoreWarning, UsageError
 from kvdelta.models import continuation, prefill
 from kvdelta.models.model import Model
 from kvdelta.store import Store
@@ -72,7 +75,8 @@ def generate(
     if not isinstance(store, Store):
         raise UsageError(f"`store` is a {type(store).__name__}. Pass a kvdelta.Store, such as Store(path).")
     inputs.check_options(model, options)
-    info = Model.wrap(model).info  # Not the codec's: this model may have other weights or adapters by now.
+    witness = Witness()  # The codec's model is not asked: this one may have other weights or adapters by now.
+    info = witness.note_pass(Model.wrap(model).loaded)
     settings = decoding.settings_of(model, options)
     decoding.check_mode(settings, options)
     ids, paddings = inputs.padded_batch(input_ids, options.get("attention_mask"), settings.pad_token_id)
@@ -93,6 +97,12 @@ def generate(
     ):
         raise UsageError(f"`checkpoints` is {checkpoints!r}. Give positions in the prompt, such as [120].")
 
+    mask = (torch.arange(ids.shape[1]) >= torch.tensor(paddings)[:, None]).long().to(model.device)
+    if info.doubt:
+        if compressed:
+            options |= {"use_cache": True, prefill.cache_argument(): CompressedCache(store.codec, model)}
+        return _without_store(model, ids, options | {"attention_mask": mask}, info.doubt)
+
     end_tokens = set(
         torch.as_tensor(settings.eos_token_id if settings.eos_token_id is not None else []).flatten().tolist()
     )
@@ -106,8 +116,7 @@ def generate(
     owners = [prompt for prompt in prompts for _ in range(copies)]  # Of each sequence.
     cache = _batch(model, prompts, copies, ids) if batched else prompts[0].cache
 
-    mask = torch.arange(ids.shape[1]) >= torch.tensor(paddings)[:, None]
-    fixed = {"attention_mask": mask.long().to(model.device), "use_cache": True, prefill.cache_argument(): cache}
+    fixed = {"attention_mask": mask, "use_cache": True, prefill.cache_argument(): cache}
     fixed |= {name: None for name in ("cache_implementation", "prefill_chunk_size") if getattr(settings, name)}
     at_end: dict[int, Snapshot] = {}
     may_draft = compressed and self_draft and not (speculative or info.rope)
@@ -124,16 +133,28 @@ def generate(
     sequences = output if isinstance(output, Tensor) else output.sequences
 
     hits, length = [], int(cache.get_seq_length())
+    if doubt := witness.note_pass(model).doubt:  # A callback or another thread may have changed the model.
+        warnings.warn(f"The cache was not saved, because {doubt}.", StoreWarning, stacklevel=2)
     for index, (prompt, row) in enumerate(zip(owners, sequences.cpu(), strict=True)):
         kept = min(length, _reply_end(row, ids.shape[1], end_tokens, settings.pad_token_id)) if batched else length
         if info.rope and not prompt.producer.rope:
             # A pass that ends past the threshold gives all its rows the other regime. One with a draft may have.
             kept = min(kept, ids.shape[1] - 1 if speculative else info.rope.threshold)
         tokens, sequence = row[prompt.padding : length], index if batched else None
-        saved = prompt.save(cache, tokens, sequence, kept - prompt.padding, at_end.get(index), background)
+        kept = 0 if doubt else kept - prompt.padding
+        saved = prompt.save(cache, tokens, sequence, kept, at_end.get(index), background)
         hits.append(Hit(prompt.reused, prompt.reason, saved))
     reused, reason = sum(prompt.reused for prompt in prompts), next((hit.reason for hit in hits if hit.reason), None)
     return Generation(sequences, reused, reason, hits[0].saved, output, tuple(hits))
+
+
+def _without_store(model: Any, ids: Tensor, options: dict[str, Any], cause: str) -> Generation:
+    """Plain `model.generate`, for a model whose rows no key can stand for."""
+    reason = f"the store is not used while {cause}"
+    warnings.warn(f"Nothing is restored or saved while {cause}.", StoreWarning, stacklevel=3)
+    output = model.generate(input_ids=ids.to(model.device), **options)
+    sequences = output if isinstance(output, Tensor) else output.sequences
+    return Generation(sequences, 0, reason, None, output, (Hit(0, reason, None),) * len(sequences))
 
 
 def with_store(model: Any, store: Store, **settings: Any) -> Any:

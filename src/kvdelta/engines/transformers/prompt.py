@@ -9,8 +9,10 @@ from torch import Tensor
 
 from kvdelta.cache import KVCache, Provenance, transformers
 from kvdelta.cache.identity import ModelInfo
+from kvdelta.cache.kvcache import NOT_FINITE
+from kvdelta.codec import checking
 from kvdelta.engines.transformers.compressed_cache import PREFILL_TOKENS, CompressedCache
-from kvdelta.errors import KVDeltaError, StoreWarning
+from kvdelta.errors import CacheError, KVDeltaError, StoreWarning
 from kvdelta.kernels.elements import FORMAT_OF
 from kvdelta.models import continuation, prefill
 from kvdelta.store import Store
@@ -73,9 +75,11 @@ class Prompt:
             found, self.reason, branch = self._store.find(
                 self.ids[:-1], None, self.producer, provenance, self._model.device, unless_slower=chooses
             )
-            if found:
-                self.cache, self.reused = found.to_transformers(), len(found)
-                self._origin, self.cache.watching = getattr(self.cache, transformers.ORIGIN), False
+            if found and not self._is_sound(found):
+                self._storable, self.reason = False, checking.OTHER_ROWS  # New rows would go on top of those.
+            elif found:
+                self.cache, self.reused = prefill.resumed_cache(found), len(found)
+                self._origin = self.cache.origin
             del found
         if not (self._storable and transformers.takes_checkpoints(self.cache)) or self._last_changes_regime:
             self._run(self.reused, last, chunk)
@@ -107,12 +111,23 @@ class Prompt:
                 return cache.save(self._store)
             kv = self.read(cache, tokens, sequence).slice(0, kept)
             snapshots = [each for each in (*self._snapshots, at_end) if each and len(each.tokens) <= kept]
+            new = kv.slice(min(self.reused, kept), kept)
+            if not all(each.is_finite() for each in (new, *(each.cache for each in snapshots))):
+                raise CacheError(NOT_FINITE)
             if not background:
                 return self._store.put(kv, snapshots)
             self._store.put_later(kv, snapshots)
         except KVDeltaError as error:
             warnings.warn(f"The cache was not saved. {error}", StoreWarning, stacklevel=4)
         return None
+
+    def _is_sound(self, found: KVCache) -> bool:
+        """Whether a restored cache passes two quick checks, for what its key cannot show, such as a patched library.
+
+        A row that is not finite spreads to the last token's. A short pass would fall in another RoPE regime.
+        """
+        ends_finite = found.slice(found.stop - 1, found.stop).is_finite()
+        return ends_finite and (bool(self.producer.rope) or checking.starts_alike(self._model, found))
 
     def _is_too_far(self, start: int, stop: int) -> bool:
         is_long = bool(start) and stop - start > max(_SINGLE_STEPS, stop // 16)

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 from transformers import GenerationMixin
 
+from kvdelta.cache.calls import first_position
 from kvdelta.models.prefill import cache_argument
 
 Inputs = dict[str, Any]  # The keyword arguments of a forward pass.
@@ -45,14 +46,6 @@ def edit_passes(model: Any, cache: Any, edit: Edit) -> RemovableHandle:
     hook = functools.partial(_hook, weakref.ref(cache), edit)
     handle: RemovableHandle = generating_module(model).register_forward_pre_hook(hook, with_kwargs=True, prepend=True)
     return handle
-
-
-def first_position(inputs: Inputs) -> int | None:
-    """Where in the sequence the pass's tokens start, if its mask or its positions say."""
-    mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
-    if mask is not None:  # It comes first because positions do not count padding.
-        return mask.shape[1] - inputs["input_ids"].shape[1] if isinstance(mask, Tensor) and mask.ndim == 2 else None
-    return None if positions is None else int(positions.flatten()[0])
 
 
 def without_first(count: int, inputs: Inputs) -> Inputs:

@@ -18,10 +18,11 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from kvdelta.cache import KVCache
+from kvdelta.cache.kvcache import NOT_FINITE
 from kvdelta.engines.vllm.messages import Report, Save, Shard, Step, Transfer
 from kvdelta.engines.vllm.pages import Gathering, PagedLayer, Scattering
 from kvdelta.engines.vllm.settings import Settings, varied
-from kvdelta.errors import StoreWarning, cause_of
+from kvdelta.errors import CacheError, StoreWarning, cause_of
 from kvdelta.kernels.threads import use_one_thread
 from kvdelta.store import Store
 from kvdelta.store.snapshots import Snapshot
@@ -173,6 +174,8 @@ class Worker:
 
         with _warning("saved", dropped):
             rows, snapshots = copy.result()
+            if not all(each.is_finite() for each in (rows, *(snapshot.cache for snapshot in snapshots))):
+                raise CacheError(NOT_FINITE)
             began = time.perf_counter()
             saved = self._store.extend(save.tokens, rows, snapshots, continues=save.continues)
             tokens = saved.new_tokens * self._shard.is_first

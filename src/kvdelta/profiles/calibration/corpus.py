@@ -102,6 +102,15 @@ def _spread_out(windows: list[Tensor], tokens: int) -> list[Tensor]:
     return [window for offset in range(step) for window in windows[offset::step]]
 
 
+def _thinned(texts: Sequence[str], tokens: int) -> Sequence[str]:
+    """Evenly spaced passages of texts that are far longer than `tokens` need, since tokenising takes much memory."""
+    passage, wanted = 1 << 14, max(64 * tokens, 1 << 20)  # In characters.
+    if (step := sum(map(len, texts)) // wanted) < 2:
+        return texts
+    starts = [(text, start) for text in texts for start in range(0, len(text), passage)]
+    return [text[start : start + passage] for text, start in starts[::step]]
+
+
 def windows(model: Model, texts: Sequence[str] | None, tokens: int) -> list[Tensor]:
     if tokens < FEWEST_TOKENS:
         raise UsageError(f"{tokens} tokens are too few to calibrate on. Ask for {FEWEST_TOKENS} or more.")
@@ -121,7 +130,7 @@ def windows(model: Model, texts: Sequence[str] | None, tokens: int) -> list[Tens
         source = (
             _mixture(tokenizer, size, vocabulary)
             if own is None
-            else iter(_spread_out(_cut(tokenizer, own, size), tokens))
+            else iter(_spread_out(_cut(tokenizer, _thinned(own, tokens), size), tokens))
         )
     chosen, total = [], 0
     while total < tokens - 1 and (window := next(source, None)) is not None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kvdelta.cache import KVCache, Producer, Shape
-from kvdelta.cache.identity import ModelInfo
+from kvdelta.cache.identity import ModelInfo, names_a_model
 from kvdelta.errors import CacheError, UsageError
 from kvdelta.format import limits
 from kvdelta.models.configs import ModelConfig
@@ -114,8 +114,8 @@ class CacheReader:
                 f"Cache {index} has {len(dtypes)} layers like {kv.shapes[0]} in {dtypes[0]}, which differ from the "
                 f"first cache's {len(self.shapes)} like {self.shapes[0]} in {self._dtypes[0]}. Fit each kind apart."
             )
-        self._producer = first = self._producer or kv.producer
-        if first and kv.producer and kv.producer.identity != first.identity:
+        self._producer = first = self._producer or (kv.producer if names_a_model(kv.producer) else None)
+        if first and names_a_model(kv.producer) and kv.producer.identity != first.identity:
             raise CacheError(
                 f"Cache {index} has another producer ({kv.producer.name!r}, {kv.producer.identity[:12]}) than an "
                 f"earlier one ({first.name!r}, {first.identity[:12]}). Fit each model's caches apart."

@@ -63,7 +63,7 @@ def _gradients(model: Any, ids: Tensor, generator: torch.Generator) -> Iterator[
         kv.keys, kv.values = rows[0::2], rows[1::2]
         # A recurrent layer overwrites its state, which the backward pass still needs.
         with torch.autograd.graph.allow_mutation_on_saved_tensors() if kv.states else contextlib.nullcontext():
-            cache = kv.to_transformers()
+            cache = prefill.resumed_cache(kv)
             gradients = _backward(_drawn_loss(logits_of(model, piece, cache), generator), rows)
         for total, gradient in zip(totals, gradients, strict=True):
             total[:, : len(kv)] += gradient.cpu()

@@ -35,7 +35,7 @@ def _in_float32(model: Any) -> Any:
 
 def _predict(model: Any, context: KVCache, following: Tensor) -> Tensor:
     with torch.no_grad(), prefill.evaluating(model):
-        return logits_of(model, following, context.to_transformers()).log_softmax(1)
+        return logits_of(model, following, prefill.resumed_cache(context)).log_softmax(1)
 
 
 def _case(model: Any, ids: Tensor) -> _Case:

@@ -1,5 +1,6 @@
 """Working out a loaded model's `ModelInfo`: the digests of weights and config that caches and profiles are tied to."""
 
+import dataclasses
 import hashlib
 import json
 import re
@@ -11,9 +12,9 @@ import torch
 from torch import Tensor
 
 from kvdelta.cache.identity import ModelInfo, RopeScaling
+from kvdelta.cache.producer import adapters, interference, variation
+from kvdelta.cache.producer.weights import Reader
 from kvdelta.errors import ModelError
-from kvdelta.format.digests import tensor_digest
-from kvdelta.models import adapters
 
 
 def body_of(model: Any) -> Any:
@@ -27,19 +28,8 @@ _NO_EFFECT = re.compile(
 )
 
 
-def narrowest(weights: Tensor) -> Tensor:
-    """The weights in the narrowest dtype that holds them exactly, so that a wider load has the same digest."""
-    weights = weights.detach().cpu()
-    if weights.dtype in (torch.float16, torch.float32, torch.float64):
-        sample = weights.flatten()[:256]
-        for dtype in (torch.bfloat16, torch.float16, torch.float32):
-            if all(torch.equal(part.to(dtype).to(part.dtype), part) for part in (sample, weights)):
-                return weights.to(dtype)
-    return weights
-
-
-def weight_digest(weights: Tensor) -> str:
-    return tensor_digest(narrowest(weights))
+def name_of(model: Any) -> str:
+    return getattr(model, "name_or_path", "") or type(model).__name__
 
 
 def _sha256(value: Any) -> str:
@@ -80,30 +70,29 @@ def rope_scaling(model: Any, config: Any) -> RopeScaling | None:
 _described: weakref.WeakKeyDictionary[Any, tuple[str, ModelInfo]] = weakref.WeakKeyDictionary()
 
 
-def _fingerprint(model: Any) -> str:
-    """Changes when a weight is replaced or written to. A write through `.data` shows only in the sampled values."""
-    marks = []
-    for parameter in model.parameters():
-        flat = parameter.detach().reshape(-1)
-        sample = [] if flat.is_meta else flat[:: len(flat) // 61 | 1].tolist()
-        marks.append((parameter.data_ptr(), parameter.is_inference() or parameter._version, hash(tuple(sample))))
-    return _sha256([marks, _settings(model)])
+def autocast_dtype(model: Any) -> str | None:
+    """The dtype in which this thread's autocast would run the model's products, or None if autocast is off."""
+    device = model.device.type
+    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return str(torch.get_autocast_dtype(device)) if is_on else None
 
 
 def describe(model: Any, name: str) -> ModelInfo:
-    """The model's `ModelInfo`. Hashing every weight is slow, so it is redone only if `_fingerprint` has changed."""
+    """The model's `ModelInfo` as it is now.
+
+    Every call reads every weight, since a write through `.data` or NumPy leaves no other trace. The slower digests
+    that go into the identity are worked out again only if that reading has changed.
+    """
     if not hasattr(model, "get_input_embeddings") or model.config.is_encoder_decoder:
         raise ModelError(f"{name} is not a decoder-only transformers model. Pass one, as AutoModelForCausalLM loads.")
-    fingerprint = _fingerprint(model)
-    if model not in _described or _described[model][0] != fingerprint:
-        if is_offloaded(model):
-            raise ModelError(f"Some of {name}'s weights are offloaded. Load it whole, or use Codec.from_pretrained.")
-        _described[model] = fingerprint, describe_weights(model, name, weight_digest)
-    return _described[model][1]
-
-
-def is_offloaded(model: Any) -> bool:
-    return any(parameter.is_meta for parameter in body_of(model).parameters())
+    reader, settings = Reader(model), _settings(model)
+    active = adapters.active_weights(body_of(model), model)
+    dtypes = [weights.dtype for weights in active.values()]
+    reading = _sha256([list(active), dtypes, reader.checksums(list(active.values())), settings])
+    known = _described.get(model)
+    if known is None or known[0] != reading:
+        known = _described[model] = reading, _of_parameters(model, name, reader.digest)
+    return _with_variation(known[1], model, settings, reader)
 
 
 def checkpoint_with_inactive_adapters(model: Any) -> str | None:
@@ -115,14 +104,29 @@ def checkpoint_with_inactive_adapters(model: Any) -> str | None:
     everything = list(body.parameters())
     if len(everything) == len(adapters.active_weights(body, model)):
         return None
-    return _sha256(sorted(map(weight_digest, everything)))
+    return _sha256(sorted(map(Reader(model).digest, everything)))
 
 
 def describe_weights(model: Any, name: str, digest: Callable[[Tensor], str]) -> ModelInfo:
+    """What `describe` gives, for a model whose parameters are known only by their digests."""
+    return _with_variation(_of_parameters(model, name, digest), model, _settings(model), Reader(model))
+
+
+def _of_parameters(model: Any, name: str, digest: Callable[[Tensor], str]) -> ModelInfo:
     active = adapters.active_weights(body_of(model), model)
     weights = {key: digest(parameter) for key, parameter in active.items()}
     vocabulary = model.get_input_embeddings().weight.shape[0]
     checkpoint, identity = _sha256(sorted(weights.values())), _sha256([weights, _settings(model)])
     rope = rope_scaling(model, model.config.get_text_config())
-    adapters.note_names(identity, model)
     return ModelInfo(name, model.config.model_type, vocabulary, checkpoint, identity, rope)
+
+
+def _with_variation(info: ModelInfo, model: Any, settings: dict[str, Any], reader: Reader) -> ModelInfo:
+    body = body_of(model)
+    changes = variation.differences(body, model, _sha256(settings | {"adapters": None}), reader)
+    if autocast := autocast_dtype(model):
+        changes["autocast"] = autocast
+    doubt = interference.foreign_code(model, body) or ""
+    info = dataclasses.replace(info, variation=_sha256(changes) if changes else "", doubt=doubt)
+    adapters.note_names(info.key, model)
+    return info

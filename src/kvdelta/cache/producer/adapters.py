@@ -17,7 +17,7 @@ _NAMES = Recent[list[str]](256)
 def note_names(identity: str, model: Any) -> None:
     """An identity is only a digest. This lets a store say which adapters a cache that it cannot serve was made with."""
     loaded = set(getattr(model, "peft_config", ()))
-    layers = (module for _, module, _ in _walk(model, model) if is_adapter_layer(module))
+    layers = (module for _, module, _ in walk(model, model) if is_adapter_layer(module))
     _NAMES.set(identity, sorted({name for layer in layers for name in loaded - _inactive(layer, loaded)}))
 
 
@@ -48,7 +48,7 @@ def _unwrapped(module: Any, loaded: set[str]) -> Any:
     return _unwrapped(inner, loaded) if idle and inner is not None else module
 
 
-def _walk(root: nn.Module, model: Any) -> Iterator[tuple[str, nn.Module, set[str]]]:
+def walk(root: nn.Module, model: Any) -> Iterator[tuple[str, nn.Module, set[str]]]:
     """Like `named_modules`. With each module come the names of the inactive adapters that it may have entries for."""
     loaded, seen = set(getattr(model, "peft_config", ())), set[nn.Module]()
 
@@ -74,7 +74,7 @@ def _join(path: str, name: str) -> str:
 def active_weights(body: nn.Module, model: Any) -> dict[str, Tensor]:
     """The weights of a part of `model`, named as if its inactive adapters had never been loaded."""
     found: dict[Tensor, str] = {}
-    for path, module, inactive in _walk(body, model):
+    for path, module, inactive in walk(body, model):
         for name, weights in module.named_parameters(recurse=False):
             if is_adapter_layer(module) or name not in inactive:
                 found.setdefault(weights, _join(path, name))  # A tied weight goes by its first name.
@@ -84,7 +84,7 @@ def active_weights(body: nn.Module, model: Any) -> dict[str, Tensor]:
 def active_settings(model: Any) -> dict[str, list[Any]]:
     """For each layer that applies an adapter, what shapes its output besides its weights."""
     settings = {}
-    for path, module, inactive in _walk(model, model):
+    for path, module, inactive in walk(model, model):
         if is_adapter_layer(module):
             scaling = getattr(module, "scaling", None)
             if isinstance(scaling, dict):

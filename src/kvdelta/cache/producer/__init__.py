@@ -1,0 +1,1 @@
+"""Identifying the transformers model that computes a cache. Nothing here loads a model or runs one."""
