@@ -74,7 +74,7 @@ def test_the_latest_slot_files_are_understood_and_archived(tmp_path, run, kind):
 
 def test_the_prompt_s_own_log_probabilities_are_right(tmp_path):
     def scored(llama):
-        reply = llama.create_completion(PROMPT, max_tokens=1, temperature=0, echo=True, logprobs=1)
+        reply = llama.create_completion(zoo.PROSE[:700], max_tokens=1, temperature=0, echo=True, logprobs=1)
         return reply["choices"][0]["logprobs"]["token_logprobs"][1:]
 
     gguf, store = ggufs.tiny("plain", tmp_path / "m.gguf"), kvdelta.Store(tmp_path / "store")

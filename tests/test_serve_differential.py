@@ -11,12 +11,14 @@ from dataclasses import dataclass, field
 
 import ggufs
 import httpx2
+import numpy as np
 import pytest
 import serving
 import zoo
 
 from kvdelta.bench import proxy
 from kvdelta.engines.llamacpp.client import call
+from kvdelta.engines.llamacpp.proxy.prompts import shared_length
 
 SEEDS = int(os.environ.get("KVDELTA_TEST_SEEDS", "0"))
 STEPS, REPLY_TOKENS = 36, 6
@@ -146,7 +148,9 @@ def play(setup, seed, folder):
                 answers.append((chat.key, chat.body(cache_prompt=False), reply))
                 chat.messages.append({"role": "assistant", "content": theirs["choices"][0]["message"]["content"]})
                 # A request may reuse only what was run under its own key and adapters, which a bare server ignores.
-                most = max((len(os.path.commonprefix([ids, other])) for other in earlier), default=0) + REPLY_TOKENS
+                most = (
+                    max((shared_length(np.array(ids), np.array(other)) for other in earlier), default=0) + REPLY_TOKENS
+                )
                 reused = own_reuse(ours, chat, reply, sent.count(chat.key))
                 assert reused <= most + SLACK * ("keys" not in setup.extras)
                 reuse.append(

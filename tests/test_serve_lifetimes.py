@@ -129,7 +129,7 @@ def test_the_last_line_at_start_up_says_where_and_what(build, gguf, tmp_path):
     with proxied(tmp_path / "store", gguf, options=("--max-bytes", "2GB")) as running:
         running.wait_until(lambda: "kvdelta: Listening" in running.log)
         last = running.lines[-1]
-    assert all(part in last for part in (running.url, str(tmp_path / "store"), "2.0 GB", "rung auto"))
+    assert all(part in last for part in (running.url, str(tmp_path / "store"), "cap 2", "rung auto"))
 
 
 def test_a_store_that_keeps_nothing_says_so(gguf, tmp_path):
