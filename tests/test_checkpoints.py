@@ -9,7 +9,6 @@ import kvdelta
 from kvdelta import CacheError, Codec, Store, StoreWarning
 from kvdelta.models.prefill import cache_argument
 from kvdelta.store.backends import connect
-from kvdelta.store.entry import unseal
 
 pytestmark = pytest.mark.filterwarnings("error::kvdelta.StoreWarning")
 GREEDY = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False}
@@ -65,14 +64,7 @@ def test_get_returns_the_deepest_checkpoint_and_says_so(model, location):
     assert [len(store.get(ids[:length]) or ()) for length in (99, 100, 279, 299, 300)] == [0, 100, 100, 280, 300]
     assert "deepest checkpoint within them is at 100" in store.lookup(ids[:279]).reason
     assert store.get(ids).same_bits(caches[2]) and store.put(caches[2], caches[:2]).new_bytes == 0
-    assert unseal(connect(location).read("settings"))[0][0] == 2 and store.gc() == 0 and len(blobs(location)) == 5
-
-
-def test_a_store_of_plain_caches_stays_at_version_1(talk, zoo):
-    Store("memory://plain", zoo.codec("linear")).put(talk(300, 0, 0))
-    records = dict(connect("memory://plain").scan(""))
-    assert unseal(records["settings"])[0][0] == 1
-    assert {len(unseal(record)[0]) for name, record in records.items() if name.startswith("entries/")} == {19}
+    assert store.gc() == 0 and len(blobs(location)) == 5
 
 
 def test_a_checkpoint_of_other_tokens_or_another_model_is_refused(model):

@@ -88,7 +88,7 @@ def test_bad_input_is_named(run, raw, arguments, message):
     assert message in run(*arguments).error
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_text_is_read_as_windows_saves_it(tmp_path, encoding):
     (tmp_path / "text").write_bytes("café\r\nthé\r".encode(encoding))
     assert files.read_text(tmp_path / "text") == "café\nthé\n"
@@ -99,6 +99,7 @@ def test_text_is_read_as_windows_saves_it(tmp_path, encoding):
     [
         ("café!".encode("cp1252"), "not UTF-8"),
         (b"not text\0", "NUL"),
+        ("no mark".encode("utf-16-le"), "Save it as UTF-8"),
         (b"", "no tokens"),
         (b"word " * 3000, "context of 2,048"),
     ],

@@ -587,6 +587,7 @@ def test_a_checkpoint_that_transformers_cannot_load_is_known_by_its_bytes(tmp_pa
 
 
 def test_settings_take_sizes_and_accept_what_their_rung_writes():
+    assert Settings.read({"max_bytes": 50e9}).store_options()["max_bytes"] == 50 * 10**9
     settings = Settings.read({"rung": "linear@1", "max_bytes": "2GB", "max_pending_bytes": 5, "store": ["a", "b"]})
     assert settings.store_options() == {
         "namespace": "",
@@ -606,6 +607,8 @@ def test_settings_take_sizes_and_accept_what_their_rung_writes():
         ({"rung": "best", "accept": "exact"}, "Choose one of auto"),
         ({"accept": "all"}, "Choose exact"),
         ({"max_bytes": "plenty"}, "size"),
+        ({"max_bytes": True}, "max_bytes"),
+        ({"max_bytes": 50}, "one chunk"),
     ],
 )
 def test_wrong_settings_are_refused(given, remedy):

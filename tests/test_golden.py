@@ -81,15 +81,15 @@ def test_the_golden_store_opens_whole_with_its_own_profiles(tmp_path, new_home):
 
 
 @pytest.mark.filterwarnings("error::kvdelta.StoreWarning")
-@pytest.mark.parametrize(("rung", "version"), [("draft", 1), ("linear", 1), ("fast", 2)])
-def test_the_golden_store_can_be_extended_and_keeps_its_version_if_it_can(tmp_path, rung, version):
+@pytest.mark.parametrize("rung", ["draft", "linear", "fast"])
+def test_the_golden_store_can_be_extended_and_is_then_of_version_3(tmp_path, rung):
     old = KVCache.load(raw_path("bf16", "stored-1"))
     longer = KVCache(
         [*old.tokens.tolist(), 5], *([torch.cat([x, x[:, :1]], 1) for x in parts] for parts in (old.keys, old.values))
     )
     with Store(shutil.copytree(GOLDEN / "store", tmp_path / "store"), open_codec(rung)) as store:
         assert store.put(longer).new_tokens == 1 and store.get(longer.tokens).same_bits(longer)
-    assert unseal(connect(tmp_path / "store").read("settings"))[0][0] == version
+    assert unseal(connect(tmp_path / "store").read("settings"))[0][0] == 3
 
 
 @pytest.mark.parametrize("name", LATER_RUNGS)

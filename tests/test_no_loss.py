@@ -101,11 +101,9 @@ def test_a_host_that_decodes_wrongly_deletes_nothing(zoo, talk, tmp_path, monkey
 def test_a_profile_beyond_the_servers_limit_goes_in_pieces(zoo, talk, redis_url, new_home, home, monkeypatch):
     monkeypatch.setattr("kvdelta.store.backends.redis.RedisBackend.largest_blob", 9000)
     kv, codec, location = talk(30, 0, 0), zoo.codec("linear"), redis_url.format("pieces")
-    Store(location).put(talk(0, 5, 0))
-    assert unseal(connect(location).read("settings"))[0][0] == 1
     Store(location, codec).put(kv)
     pieces = sorted(connect(location).blobs("profiles/"))
-    assert len(pieces) > 2 and unseal(connect(location).read("settings"))[0][0] == 2
+    assert len(pieces) > 2
     redis.Redis.from_url(location.partition("?")[0]).delete(f"pieces:blob:{pieces[1]}")
     new_home()
     with pytest.warns(StoreWarning, match="neither in the store"):
@@ -148,7 +146,7 @@ def test_a_later_releases_entry_stays_with_all_that_it_needs(zoo, talk, tmp_path
     before = everything(tmp_path)
     with pytest.warns(StoreWarning, match="from 256 on.*later release"):
         assert lengths(store, kv) == [256]
-    small = Store(tmp_path, store.codec, max_bytes=1)
+    small = Store(tmp_path, store.codec, max_bytes=10_000)
     for attempt in (small.gc, store.stats, lambda: store.put(kv), lambda: store.verify(repair=True)):
         with pytest.raises(VersionError, match="Upgrade"):
             attempt()
@@ -285,7 +283,7 @@ def test_a_command_that_removes_most_of_a_store_says_so_and_asks(run, talk, tmp_
         saved = store.put(talk(300, 300, 0))
     if command == "verify":
         connect("store").upload("chunks/" + entries("store")[0].blob, b"rot")
-    arguments = {"gc": ["--max-bytes", 50], "rm": [saved.id], "verify": ["--repair"]}[command]
+    arguments = {"gc": ["--max-bytes", "10kB"], "rm": [saved.id], "verify": ["--repair"]}[command]
     before = everything("store")
 
     def answer(typed, *flags):
@@ -300,4 +298,6 @@ def test_a_command_that_removes_most_of_a_store_says_so_and_asks(run, talk, tmp_
 
 def test_without_a_terminal_it_says_so_and_goes_on(run, talk):
     Store("store", Codec()).put(talk(300, 0, 0))
-    assert "under a cap of 50 B" in run("store", "gc", "--max-bytes", 50, "-s", "store").err and not entries("store")
+    assert "under a cap of 10 kB" in run("store", "gc", "--max-bytes", "10kB", "-s", "store").err and not entries(
+        "store"
+    )

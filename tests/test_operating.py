@@ -61,7 +61,7 @@ def test_a_pin_outlasts_the_cap_and_the_expiry_until_it_is_undone(location):
         now[0] += 50
         store.put(cache([first] * 256))
     assert holds(store, kept) and not store.get([1] * 256) and store.stats().pinned_bytes
-    assert store.unpin(kept[:200]) == 100 and store.unpin([*kept, 5]) == 300 and store.unpin(kept) == 0
+    assert [store.unpin(x) for x in (kept[:200], kept[:100], [*kept, 5], kept, kept)] == [0, 100, 300, 300, 0]
     now[0] += 200
     store.gc()
     assert store.stats().chunks == 0

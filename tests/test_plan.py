@@ -50,6 +50,9 @@ def test_units():
         1.25e7,
         1e7,
     ]
+    assert units.parse_size("50e9") == 50 * 10**9
+    days = [units.parse_duration(text) / 86400 for text in ("30D", "1w", "30 days", "12 Hours", " 90m ", "Never")]
+    assert days == [30, 7, 30, 0.5, 1 / 16, float("inf")]
     for text in ("1,5GB", "-1GB", "0", "GB"):
         with pytest.raises(UsageError, match="not a size"):
             units.parse_size(text)

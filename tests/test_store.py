@@ -166,7 +166,7 @@ def test_keys_are_the_same_in_every_process_and_release():
 def test_other_fp8_scales_are_refused_rather_than_mixed(zoo):
     store, kv = Store("memory://", zoo.codec("static")), zoo.cache(20, dtype=torch.float8_e4m3fn)
     store.put(kv)
-    assert store.get(kv.tokens).same_bits(kv)
+    assert store.get(kv.tokens, dtype=kv.dtype).same_bits(kv)
     with pytest.raises(CacheError, match="namespace"):
         store.put(zoo.cache(200, dtype=torch.float8_e4m3fn))
 
@@ -405,8 +405,7 @@ def test_a_failed_background_put_is_a_warning(talk, tmp_path):
 
 
 def test_a_later_store_asks_for_an_upgrade(talk):
-
-    connect("memory://later").swap("settings", None, seal([3]))
+    connect("memory://later").swap("settings", None, seal([4]))
     with pytest.raises(kvdelta.VersionError, match="Upgrade"):
         Store("memory://later").put(talk(5, 0, 0))
 
@@ -415,6 +414,11 @@ def test_a_later_store_asks_for_an_upgrade(talk):
     "options",
     [
         {"max_bytes": 0},
+        {"max_bytes": 50},
+        {"max_bytes": "50"},
+        {"max_bytes": True},
+        {"ttl": True},
+        {"ttl": "6M"},
         {"max_bytes": "1 gallon"},
         {"max_pending_bytes": [1]},
         {"ttl": -1},

@@ -52,7 +52,7 @@ def test_short_turns_become_full_chunks(location):
     assert [(entry.start, entry.stop) for entry in entries(location)][:3] == [(0, 256), (256, 512), (512, 528)]
     assert holds(store, tokens) and holds(Store(location), tokens[:300]) and len(blobs(location)) == 5
     assert store.gc() == 0 and not store.verify() and [each.id for each in store.conversations()] == [saved[-1].id]
-    assert sum(store.remove(each.id, shared=False) for each in reversed(saved)) == 560 and not blobs(location)
+    assert store.remove(saved[3].id) == 0 and store.remove(saved[-1].id) == 560 and not blobs(location)
 
 
 @pytest.mark.parametrize("state", [False, True])
@@ -141,7 +141,6 @@ def test_a_store_of_release_0_1_survives_a_kill_at_every_step_of_its_first_merge
         patch.setattr(merging, "can_code", lambda _: False)
         store.put(cache(side))
         in_turns(store, tokens, 60)
-        assert store._settings.read().version == 1
     for steps in itertools.count():
         store, left = Store(shutil.copytree(base, tmp_path / str(steps))), itertools.count(steps, -1)
         (run,) = merging.runs(store.match(tokens, kvdelta.Producer("", "", "bf16")).path, 300, time.time())
@@ -160,7 +159,7 @@ def test_a_store_of_release_0_1_survives_a_kill_at_every_step_of_its_first_merge
         store._trie.clock = lambda: time.time() + 2 * LEASE_SECONDS
         store.gc()
         assert holds(store, tokens) and holds(store, side) and old <= everything(store)
-    assert steps > 15 and store._settings.read().version == 2 and old <= everything(store)
+    assert steps > 15 and old <= everything(store)
     assert not store.with_codec(open_codec("static")).verify()
 
 

@@ -4,14 +4,17 @@ import contextlib
 import functools
 import sys
 from collections.abc import Iterator
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import kvdelta
 from kvdelta.cli import options, output
-from kvdelta.errors import UsageError
+from kvdelta.errors import KVDeltaError, StoreError, UsageError
 from kvdelta.io import files
+
+if TYPE_CHECKING:
+    from kvdelta.engines.transformers.transcript import Transcript
 
 _HELP = """/help          Show this.
 /exit, /quit   Leave, as Ctrl-D does. The same --name resumes the conversation, with its model.
@@ -19,18 +22,28 @@ Ctrl-C         Stop a reply. That turn is not kept.
 Any other line is sent to the model."""
 
 
-def _messages() -> Iterator[str]:
-    interactive = sys.stdin.isatty()
-    if interactive:
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401  Importing it gives `input` line editing.
+def _typed_lines() -> Iterator[str]:
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401  Importing it gives `input` line editing.
     while True:
         try:
-            line = input("> " if interactive else "").encode(errors="replace").decode().strip()
-        except (EOFError, KeyboardInterrupt):
+            yield input("> ").encode(errors="replace").decode()
+        except EOFError:
             return
         except UnicodeDecodeError as error:
-            raise UsageError("The input is not UTF-8 text. Convert it first.") from error
+            raise UsageError("The terminal's input is not UTF-8 text. Set it to UTF-8.") from error
+
+
+def _lines() -> Iterator[str]:
+    with contextlib.suppress(KeyboardInterrupt):
+        if sys.stdin.isatty():
+            yield from _typed_lines()
+        else:  # A program that calls the command may have put text in place of the pipe.
+            yield from files.piped_lines(sys.stdin.buffer) if hasattr(sys.stdin, "buffer") else sys.stdin
+
+
+def _messages() -> Iterator[str]:
+    for line in map(str.strip, _lines()):
         if line in ("/exit", "/quit"):
             return
         if line == "/help":
@@ -39,16 +52,44 @@ def _messages() -> Iterator[str]:
             yield line
 
 
-def _delete(name: str, locations: list[str]) -> None:
-    from kvdelta.engines.transformers.transcript import Transcript
+def _stores_of(transcript: "Transcript", given: list[str] | None) -> list[list[str]]:
+    """Return the locations of each store that a chat used, and of the one that is named."""
+    from kvdelta.engines.transformers.transcript import HIDDEN, recorded_location
 
-    transcript = Transcript(name)
+    named = options.store_locations(given)
+    in_full = {recorded_location(each): each for each in named}
+    stores = [list(turn.store) for turn in transcript.turns if turn.store]
+    if given or any(not turn.store for turn in transcript.turns):
+        stores.append(list(in_full))
+    stores = [[in_full.get(each, each) for each in locations] for locations in dict.fromkeys(map(tuple, stores))]
+    if secret := [each for locations in stores for each in locations if HIDDEN in each and each not in named]:
+        raise UsageError(f"The chat's cache is in {secret[0]}, whose password is not kept. Name it again with --store.")
+    return stores
+
+
+def _delete(name: str, given: list[str] | None) -> None:
+    from kvdelta.engines.transformers.transcript import Transcript, names
+
+    transcript, tokens = Transcript(name), 0
     if not files.is_file(transcript.path):
         raise UsageError(f"There is no conversation named {name!r}. See `kvdelta chat --list`.")
-    with kvdelta.Store(locations) as store:
-        tokens = sum(store.remove(turn.chunk, shared=False) for turn in reversed(transcript.turns) if turn.chunk)
+    # Earlier releases gave the same id to the turns of two chats with the same text.
+    if old_ids := {turn.chunk for turn in transcript.turns if turn.chunk}:
+        others = (Transcript(other) for other in names() if other != transcript.path.stem)
+        old_ids -= {turn.chunk for other in others for turn in other.turns}
+    conversations = {turn.conversation for turn in transcript.turns if turn.conversation}
+    for locations in _stores_of(transcript, given):
+        try:
+            with kvdelta.Store(locations) as store:
+                tokens += store.remove_all([*map(store.id_of, conversations), *old_ids])
+        except KVDeltaError as error:
+            raise StoreError(
+                f"Some of the cache of {name!r} is left, so its transcript, {transcript.path}, stays too. {error}"
+            ) from error
     transcript.delete()
     output.say(f"Deleted the transcript of {name!r}, and the cache of {tokens:,} tokens.")
+    if old_ids and not tokens:
+        output.notice("An earlier release did not note this chat's store. Look with `kvdelta store ls --text --store`.")
 
 
 def chat(
@@ -71,12 +112,12 @@ def chat(
     delete: Annotated[str | None, typer.Option(help="Erase this conversation and its cache, and exit.")] = None,
 ) -> None:
     """Chat in the terminal. A conversation resumes from its stored cache, even after a restart."""
-    from kvdelta.engines.transformers.transcript import Transcript, names
+    from kvdelta.engines.transformers.transcript import Transcript, names, recorded_location
 
     if list_:
         return output.say("\n".join(names()) or "There are no conversations yet.")
     if delete is not None:
-        return _delete(delete, options.store_locations(store))
+        return _delete(delete, store)
     transcript = Transcript(name)
     if (model := model or (transcript.turns[-1].model if transcript.turns else None)) is None:
         raise UsageError("Name the model to chat with: --model NAME. The conversation then remembers it.")
@@ -98,6 +139,7 @@ def chat(
             compressed,
             "lossy" if accept_lossy else None,
             str(folder.absolute()) if (folder := files.expanded(model)).is_dir() else model,
+            tuple(map(recorded_location, options.store_locations(store))),
         )
         for number in transcript.unreadable:
             output.notice(f"Warning: line {number} of {transcript.path} is not a turn, and is left out.")

@@ -212,17 +212,49 @@ def gc(
 
 @app.command()
 def rm(
-    conversation: Annotated[str, typer.Argument(help="An id from `ls`, or from `tree` for all that goes on from it.")],
+    conversation: Id,
     store: options.Stores = None,
     dry_run: DryRun = False,
     yes: Yes = False,
     json: options.Json = False,
 ) -> None:
     """Erase a conversation's own tokens and cache. What it shares with others stays."""
+
+    def remove(view: "kvdelta.Store") -> int:
+        return view.remove(conversation)
+
     with _open(store) as opened:
+        if not dry_run and not opened.knows(conversation):
+            remove(opened)  # Another host may have removed it, and then this one's tiers still have copies.
         _check_known(opened, conversation)
-        if _goes_ahead(opened, lambda view: view.remove(conversation), dry_run, yes, json):
-            output.fields({"removed_tokens": opened.remove(conversation)}, json)
+        if (not dry_run and _is_small(opened, remove)) or _goes_ahead(opened, remove, dry_run, yes, json):
+            output.fields({"removed_tokens": remove(opened)}, json)
+
+
+def _is_small(store: "kvdelta.Store", remove: Callable[["kvdelta.Store"], object]) -> bool:
+    """Rehearse a removal, and tell from the store's running count alone whether it is far too small to ask about."""
+    remove(rehearsal := store.rehearsal())
+    return rehearsal.usage() > 0.75 * store.usage() > 0
+
+
+@app.command()
+def clear(
+    store: options.Stores = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
+    json: options.Json = False,
+) -> None:
+    """Erase every conversation and pin, and the profiles that the store holds or learnt. Its settings stay."""
+    from kvdelta.store.backends import folder_of
+
+    with _open(store) as opened:
+        if not yes:
+            folder = folder_of(options.store_locations(store)[-1])  # A URL is not shown, since it may hold a password.
+            what = f"every conversation, pin and learnt profile of {folder or 'the store'}"
+            if not sys.stdin.isatty():
+                raise UsageError(f"This would erase {what}. Give --yes to do so.")
+            typer.confirm(f"Erase {what}?", abort=True, err=True)
+        opened.clear()
+        output.fields({"stored_bytes": opened.stats().stored_bytes}, json)
 
 
 def _check_known(store: "kvdelta.Store", conversation: str) -> None:
@@ -240,7 +272,7 @@ def pin(conversation: Id, store: options.Stores = None, json: options.Json = Fal
 
 @app.command()
 def unpin(conversation: Id, store: options.Stores = None, json: options.Json = False) -> None:
-    """Undo the pins on a conversation, and on any that it goes on from."""
+    """Undo a conversation's pin. Those on the prompts that it goes on from stay."""
     with _open(store) as opened:
         _check_known(opened, conversation)
         output.fields({"unpinned_tokens": opened.unpin(conversation)}, json)

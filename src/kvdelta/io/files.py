@@ -2,18 +2,20 @@
 
 import codecs
 import io
-import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from kvdelta.errors import UsageError
 from kvdelta.io import scratch
 
 StrPath = str | os.PathLike[str]
 MAX_TEXT_BYTES = 1 << 28
+
+# UTF-32 comes first, since its little-endian mark starts with that of UTF-16.
+_DECLARED = {"utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)}
 
 
 def data_folder() -> Path:
@@ -120,8 +122,19 @@ def read_bytes(path: StrPath) -> bytes:
         return Path(path).read_bytes()
 
 
+def _encoding_of(opening: bytes) -> str:
+    """Text is UTF-8, unless it starts with the byte-order mark of UTF-16 or UTF-32. Nothing is guessed."""
+    return next((encoding for encoding, marks in _DECLARED.items() if opening.startswith(marks)), "utf-8-sig")
+
+
+def _without_nul(text: str, name: StrPath) -> str:
+    if "\0" in text:
+        raise UsageError(f"{name} holds NUL characters, so it is not UTF-8 text. Save it as UTF-8.")
+    return text
+
+
 def read_text(path: StrPath, *, newlines: bool = True, first_bytes: int | None = None) -> str:
-    """A text file in UTF-8, UTF-16 or UTF-32. With `newlines`, every kind of line end becomes a line feed.
+    """Return a file's text. With `newlines`, every kind of line end becomes a line feed.
 
     With `first_bytes`, only that much of it is read, up to the limit. Otherwise a file beyond the limit is refused.
     """
@@ -132,10 +145,19 @@ def read_text(path: StrPath, *, newlines: bool = True, first_bytes: int | None =
     if not first_bytes and max(size, len(data)) > MAX_TEXT_BYTES:  # A pipe's size shows only as it is read.
         raise UsageError(f"{path} is larger than kvdelta's limit of {MAX_TEXT_BYTES:,} bytes for a text. Give a part.")
     try:
-        decoder = codecs.getincrementaldecoder(json.detect_encoding(data))()
-        text = io.IncrementalNewlineDecoder(decoder, newlines).decode(data, final=len(data) < most)
+        decoder = codecs.getincrementaldecoder(_encoding_of(data))()
+        return _without_nul(io.IncrementalNewlineDecoder(decoder, newlines).decode(data, len(data) < most), path)
     except UnicodeDecodeError as error:
         raise UsageError(f"{path} is not UTF-8 text (see byte {error.start:,}). Save it as UTF-8.") from error
-    if "\0" in text:
-        raise UsageError(f"{path} holds NUL characters, so it is not UTF-8 text. Save it as UTF-8.")
-    return text
+
+
+def piped_lines(stream: BinaryIO) -> Iterator[str]:
+    """Yield the lines of a pipe as they arrive, decoded as a file's would be. The pipe stays open."""
+    buffered = stream if isinstance(stream, io.BufferedReader) else io.BufferedReader(stream)  # type: ignore[type-var]
+    text = io.TextIOWrapper(buffered, _encoding_of(buffered.peek(4)))
+    try:
+        yield from (_without_nul(line, "The input") for line in text)
+    except UnicodeDecodeError as error:
+        raise UsageError("The input is not UTF-8 text. Convert it first.") from error
+    finally:
+        text.detach()

@@ -31,6 +31,14 @@ def publish(trie: Trie, root: str, entry: Entry) -> None:
         trie.backend.update(name, lambda _: record)
 
 
+def withdraw(trie: Trie, root: str, entry: Entry) -> None:
+    """Remove the anchors that point at an entry, after some of its tokens have been erased."""
+    if entry.method and entry.method.takes_reference:
+        for name in _names(root, token_tensor_of(entry.tokens)):
+            if (opened := unseal(record := trie.backend.read(name))) and opened[0][1] == entry.id:
+                trie.backend.swap(name, record, None)
+
+
 def find(trie: Trie, root: str, tokens: Tensor) -> list[Entry]:
     """Entries that probably share a run with these tokens."""
     records = filter(None, (unseal(trie.backend.read(name)) for name in _names(root, tokens)))

@@ -1,5 +1,6 @@
 """The queue behind `Store.put_later`, which writes caches on a background thread."""
 
+import functools
 import threading
 import warnings
 from collections.abc import Callable, Sequence
@@ -18,8 +19,8 @@ from kvdelta.store.writer import Saved
 class Background(ForkAware):
     """One writer thread, and a queue of copied caches. `submit` blocks while a copy would exceed `max_bytes`."""
 
-    def __init__(self, put: Callable[..., Saved], max_bytes: float) -> None:
-        self._put, self._max_bytes = put, max_bytes
+    def __init__(self, max_bytes: float) -> None:
+        self._max_bytes = max_bytes
         self._start_empty()
         self.watch_forks()
 
@@ -32,7 +33,8 @@ class Background(ForkAware):
         self._room = threading.Condition()
         self._sizes: list[int] = []
 
-    def submit(self, cache: KVCache, snapshots: Sequence[Snapshot]) -> "Future[Saved]":
+    def submit(self, put: Callable[..., Saved], cache: KVCache, snapshots: Sequence[Snapshot]) -> "Future[Saved]":
+        """Queue a call of `put` on a copy of the cache."""
         size = cache.nbytes + sum(snapshot.cache.nbytes for snapshot in snapshots)
         with self._room:
             self._room.wait_for(lambda: self._has_room(size))
@@ -41,13 +43,13 @@ class Background(ForkAware):
             for ours, theirs in zip(copy.tensors(), cache.tensors(), strict=True):
                 as_integers(ours).copy_(as_integers(theirs))
             copy.lineage = cache.lineage
-            return self._start(size, copy, snapshots)
+            return self._start(size, functools.partial(put, copy, snapshots))
 
     def _has_room(self, size: int) -> bool:
         return not self._sizes or sum(self._sizes) + size <= self._max_bytes
 
-    def _start(self, size: int, *arguments: object) -> "Future[Saved]":
-        future = self._worker.submit(self._put, *arguments)
+    def _start(self, size: int, write: Callable[[], Saved]) -> "Future[Saved]":
+        future = self._worker.submit(write)
         self._sizes.append(size)
         future.add_done_callback(lambda done: self._finish(done, size))
         return future

@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple, get_args
 
 from kvdelta.cache import Producer, Provenance
@@ -12,6 +12,8 @@ from kvdelta.store.trie import Trie
 
 _MODELS = "models/"
 _MOST_MODELS = 32  # In one namespace. The latest are kept.
+# The record of the other roots: those beyond that limit, and those from version 1 of the store, which listed none.
+_UNLISTED = "unlisted"
 
 
 class Listed(NamedTuple):
@@ -39,10 +41,38 @@ def add(backend: Backend, new: Listed) -> None:
         listed = _opened(record)
         if new.root in [each.root for each in listed]:
             return record
+        if len(listed) >= _MOST_MODELS:
+            add_unlisted(backend, [listed[0].root])
         models = [[*vars(x.producer).values(), x.provenance, x.adapters] for x in [*listed, new][-_MOST_MODELS:]]
         return seal([new.namespace, models])
 
     backend.update(_name(new.namespace), change)
+
+
+def _unlisted(record: bytes | None) -> set[str]:
+    return set(opened[0][0]) if (opened := unseal(record)) else set()
+
+
+def _change_unlisted(backend: Backend, added: Collection[str], removed: Collection[str] = ()) -> None:
+    backend.update(_UNLISTED, lambda record: seal([sorted(_unlisted(record).union(added).difference(removed))]))
+
+
+def add_unlisted(backend: Backend, new: Collection[str]) -> None:
+    if new:
+        _change_unlisted(backend, new)
+
+
+def note_roots(backend: Backend, in_use: set[str]) -> None:
+    """Make sure that `roots` can find each root that is in use, and forget the unlisted ones that are not."""
+    before, wanted = _unlisted(backend.read(_UNLISTED)), in_use.difference(every(backend))
+    if wanted != before:
+        _change_unlisted(backend, wanted, before - in_use)
+
+
+def roots(backend: Backend, namespace: str) -> tuple[list[str], list[str]]:
+    """Return the roots that a namespace lists, and the unlisted ones, which may be of any namespace."""
+    own, others = backend.read_many([_name(namespace), _UNLISTED])
+    return [each.root for each in _opened(own)], sorted(_unlisted(others))
 
 
 def every(backend: Backend) -> dict[str, Listed]:

@@ -11,6 +11,7 @@ from kvdelta.format.frame import Frame
 from kvdelta.store.chunks import ChunkStorage, coding_of
 from kvdelta.store.entry import Checkpoint, Entry, Step
 from kvdelta.store.eviction import footprint
+from kvdelta.store.marks import NAMED, PIN
 from kvdelta.store.snapshots import Snapshot
 from kvdelta.store.trie import checkpoints_on, cut, length_of, resume_points
 from kvdelta.store.upkeep import Upkeep, named
@@ -33,9 +34,21 @@ class Checkpoints:
         self.new_bytes = self.growth = 0
 
     def save(
-        self, storage: ChunkStorage, upkeep: Upkeep, path: list[Step], length: int, now: float, max_bytes: float
+        self,
+        storage: ChunkStorage,
+        upkeep: Upkeep,
+        path: list[Step],
+        length: int,
+        now: float,
+        max_bytes: float,
+        foreign: int,
     ) -> None:
-        """Keeps `path` up to date. `length` is that of the whole cache, which the path may fall short of."""
+        """Save the checkpoints, thin the earlier ones, and keep `path` up to date.
+
+        Args:
+            length: That of the whole cache, which the path may fall short of.
+            foreign: Where another conversation or a pin ends on the path. The checkpoints up to there are its own.
+        """
         self._storage, self._upkeep, self._path = storage, upkeep, path
         later: list[list[Any]] = []
         for snapshot in self._snapshots:
@@ -48,7 +61,9 @@ class Checkpoints:
         own = [len(each.tokens) for each in self._snapshots if len(each.tokens) < length and not each.branch]
         if own:
             self._drop_unfollowed(min(own))
-        ordinary = [(entry, each) for entry, each in checkpoints_on(path) if not each.branch]
+        ordinary = [
+            (entry, each) for entry, each in checkpoints_on(path) if not each.branch and each.position > foreign
+        ]
         for entry, checkpoint in ordinary[self._limit :]:
             self.growth -= 0 if entry.is_pinned else upkeep.drop_checkpoints(entry, named(checkpoint.blob))
 
@@ -67,7 +82,6 @@ class Checkpoints:
             if len(blob) + sum(footprint(step.entry) for step in path) - earlier > max_bytes:
                 return None
             header = Frame(blob).header
-            self._storage.require_version(2)
             offered = [self._storage.save(blob)]
             new = Checkpoint(position, offered[0], len(blob), header.contents.nbytes, coding_of(header.prediction), now)
 
@@ -109,5 +123,10 @@ class Checkpoints:
                         self._drop_at(key, id_, position)
 
     def _drop_at(self, key: str, id_: str, position: int) -> None:
-        address = Entry(b"", key, id_, "", "", 0, "", 0, 0)
-        self.growth -= self._upkeep.drop_checkpoints(address, lambda c: c.position == position and not c.branch)
+        def drop(entry: Entry) -> Entry:
+            if any(mark.position >= position and mark.kind in (NAMED, PIN) for mark in entry.marks):
+                return entry
+            kept = [each for each in entry.checkpoints or () if each.position != position or each.branch]
+            return entry._replace(checkpoints=kept or None)
+
+        self.growth += self._upkeep.amend(Entry(b"", key, id_, "", "", 0, "", 0, 0), drop)[1]

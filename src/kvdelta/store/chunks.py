@@ -5,10 +5,11 @@ A frame's name contains its checksum and is never reused, so a copy cannot be st
 
 import contextlib
 import copy
+import functools
 import re
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from urllib.parse import unquote
 
 import xxhash
@@ -18,7 +19,7 @@ from kvdelta.format import records
 from kvdelta.format.contents import Contents
 from kvdelta.format.frame import Frame, Prediction
 from kvdelta.io.files import StrPath
-from kvdelta.io.units import parse_size
+from kvdelta.io.units import cap_setting
 from kvdelta.store.backends import connect
 from kvdelta.store.backends.base import Backend
 from kvdelta.store.entry import Entry, seal, token_bytes, unseal
@@ -52,7 +53,7 @@ class Tier:
         options = query.split("&") if mark else []
         caps = [option.removeprefix(_CAP) for option in options if option.startswith(_CAP)]
         others = "&".join(option for option in options if not option.startswith(_CAP))
-        self._max_bytes = parse_size(unquote(caps[-1])) if caps else _TIER_BYTES
+        self._max_bytes = cap_setting("A tier's max_bytes", unquote(caps[-1])) if caps else _TIER_BYTES
         self.backend = connect(f"{place}?{others}".removesuffix("?") if caps else location)
         self._usage = Usage(self.backend, "copied")
 
@@ -72,6 +73,16 @@ class Tier:
     def delete(self, name: str) -> None:
         self.backend.delete(_COPIES + name)
         self.backend.update(_COPIES + name, lambda _: None)
+
+    def purge(self, store: Backend) -> None:
+        """Delete the copies of frames that the store no longer holds."""
+        copies = {*self.backend.blobs(_COPIES), *(name for name, _ in self.backend.scan(_COPIES))}
+        names = [name.removeprefix(_COPIES) for name in copies]
+        held = store.together([functools.partial(store.holds, CHUNKS + name) for name in names])
+        for name, is_held in zip(names, held, strict=True):
+            if not is_held:
+                self.delete(name)
+        self.backend.scrub()
 
     def _trim(self) -> None:
         counted = self._usage.read()[0]
@@ -97,8 +108,6 @@ class ChunkStorage:
             )
         self.backend: Backend = connect(locations[-1])
         self._tiers = [Tier(location) for location in locations[:-1]]
-        # A hook that raises the store's format version before a chunk that needs a later one is written.
-        self.require_version: Callable[[int], None] = lambda _: None
 
     def without_tiers(self, backend: Backend | None = None) -> "ChunkStorage":
         bare = copy.copy(self)
@@ -132,6 +141,17 @@ class ChunkStorage:
             with contextlib.suppress(StoreError):
                 tier.delete(name)
 
+    def purge_tiers(self) -> None:
+        """Make sure that no tier has a copy of a frame that was erased, by this host or by another."""
+        failures = []
+        for number, tier in enumerate(self._tiers, 1):
+            try:
+                tier.purge(self.backend)
+            except StoreError as error:
+                failures.append(f"Tier {number} may still hold copies of what was erased. {error}")
+        if failures:
+            raise StoreError(" ".join(failures))
+
     def close(self) -> None:
         for backend in (self.backend, *(tier.backend for tier in self._tiers)):
             backend.close()
@@ -159,7 +179,6 @@ def save_chunk(storage: ChunkStorage, blob: bytes, entry: Entry) -> Entry:
     sliding = [layer for layer in contents.layers if layer.window]
     bare = bool(sliding) and all(layer.first == contents.stop for layer in sliding) and not prediction.replays
     lacks = [name for name, lacking in (("state", contents.states), ("windows", bare)) if lacking]
-    storage.require_version(2 if lacks else frame.version)
     return entry._replace(
         lacks=lacks or None,
         tokens=token_bytes(frame.tokens),

@@ -5,6 +5,7 @@ if it is a delta, or if it was coded against earlier rows whose bits differ ther
 """
 
 import contextlib
+import os
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,11 +15,16 @@ from kvdelta.errors import CacheError, FrameError, ModelError, ProfileError, Sto
 from kvdelta.format.frame import Chunk, Frame
 from kvdelta.io.progress import Progress
 from kvdelta.store import catalogue, lessons, pins, profiles
+from kvdelta.store.conversations import Conversations
 from kvdelta.store.entry import Checkpoint, Entry, Step, token_bytes
+from kvdelta.store.marking import Marking
+from kvdelta.store.marks import PIN, WRITE, Mark, unnamed
 from kvdelta.store.reader import Damage, fetch_checkpoint, fetch_frame, obtain_profile
+from kvdelta.store.recoding import Recoder
+from kvdelta.store.removal import Removal
 from kvdelta.store.restoration import Restoration
-from kvdelta.store.settings import SharedSettings
-from kvdelta.store.trie import checkpoints_on, cut, length_of, tokens_of
+from kvdelta.store.settings import Settings
+from kvdelta.store.trie import bytes_of, checkpoints_on, cut, length_of, tokens_of
 from kvdelta.store.writer import Coded, Parts, Write
 
 _ATTEMPTS = 5  # The source may be merging or recoding a conversation's chunks as they are read.
@@ -37,10 +43,10 @@ def _extents(path: Sequence[Step]) -> list[tuple[int, int, str]]:
 
 
 class Copy:
-    def __init__(self, codec: Codec, source: Parts, target: Parts, settings: SharedSettings) -> None:
+    def __init__(self, codec: Codec, source: Parts, target: Parts, settings: Settings) -> None:
         """`settings` are the target's."""
         self._codec, self._source, self._target, self._settings = codec, source, target, settings
-        self._copied = Copied()
+        self._copied, self._ids = Copied(), set[str]()
 
     def run(self, track: Progress) -> Copied:
         survey, ours, theirs = self._source.trie.survey(), self._source.trie.backend, self._target.trie.backend
@@ -51,21 +57,58 @@ class Copy:
         # A chunk goes in whole before any conversation that leaves it midway.
         ends = sorted(filter(survey.is_end, survey.reachable), key=lambda end: (branchings[end.id], end.used))
         for listed in catalogue.every(ours).values():
-            self._settings.save()
             catalogue.add(theirs, listed)
+        catalogue.add_unlisted(theirs, {top.parent_id for top in survey.tops}.difference(catalogue.every(ours)))
+        marks = {entry.id: [x for x in survey.marks_in(entry) if x.kind != WRITE] for entry in survey.reachable}
+        self._ids = {mark.id for each in marks.values() for mark in each}
+        stand_in = unnamed("", os.urandom(16))  # It owns what no conversation does, until the copy is complete.
+        unowned: list[tuple[str, list[Step]]] = []
         for end in track(ends, "Copying"):
-            self._conversation(survey.path_to(end))
+            path = survey.path_to(end)
+            root, own, there = path[0].entry.parent_id, self._take_marks(path, marks), self._path(path)
+            if there and all(mark.position < length_of(there) for mark in own):
+                # It ends with the rest of a replaced reply, which was copied so that its chunk stays as it is.
+                Marking(self._target.trie, root, stand_in, may_move=lambda _: False).record(there, length_of(there))
+                unowned.append((root, there))
+            self._record(root, there, own)
+        for root, there in unowned:
+            uncut = {entry.id for entry, _ in there}
+            Removal(Recoder(self._codec, self._target), lambda x: x.id == stand_in.id, uncut).run(root, bytes_of(there))
         for root, lesson in lessons.every(ours).items():
             with contextlib.suppress(ProfileError):
                 self._publish(lesson.profile)
                 lessons.change(theirs, root, lambda own, new=lesson: own if own.profile else new._replace(lease=0.0))  # type: ignore[misc]
         return self._copied
 
-    def _conversation(self, path: list[Step]) -> None:
+    @staticmethod
+    def _take_marks(path: Sequence[Step], waiting: dict[str, list[Mark]]) -> list[Mark]:
+        """Return the marks on a path that no earlier path had, the deepest first, and take them out of `waiting`."""
+        taken = [mark for entry, stop in path for mark in waiting[entry.id] if mark.position <= stop]
+        for entry, stop in path:
+            waiting[entry.id] = [mark for mark in waiting[entry.id] if mark.position > stop]
+        return taken[::-1]
+
+    def _record(self, root: str, there: Sequence[Step], marks: Sequence[Mark]) -> None:
+        """Record conversations and pins on the path that the target now has."""
+        for mark in marks:
+            is_whole = mark.position <= length_of(there)
+            if mark.kind != PIN:
+                self._copied.conversations += is_whole
+                self._copied.skipped += not is_whole
+            if there and mark.kind == PIN:
+                pins.pin(self._target.trie, root, bytes_of(cut(there, mark.position)), self._settings.max_bytes, mark)
+            elif there:
+                (marking := Marking(self._target.trie, root, mark, may_move=lambda id_: id_ not in self._ids)).record(
+                    there, mark.position
+                )
+                Conversations(self._codec, self._target).remove_replaced(marking)
+
+    def _path(self, path: list[Step]) -> list[Step]:
+        """Copy a path's chunks and checkpoints, and return what the target then has of it."""
         root, tokens = path[0].entry.parent_id, token_bytes(tokens_of(path))
         for attempt in range(1, _ATTEMPTS + 1):
             try:
-                whole = self._write(root, path, tokens)
+                return self._write(root, path)
             except (FrameError, ProfileError, ModelError, CacheError) as error:
                 fresh = self._source.trie.match(root, tokens, fresh_from=0)
                 if fresh and attempt < _ATTEMPTS and [x.entry.blobs for x in fresh] != [x.entry.blobs for x in path]:
@@ -75,13 +118,11 @@ class Copy:
                     warnings.warn(
                         f"Conversation {path[-1].entry.id[:12]} was not copied. {error}", StoreWarning, stacklevel=1
                     )
-                whole = False
-            self._copied.conversations += whole
-            self._copied.skipped += not whole
-            return
+                break
+        return []
 
-    def _write(self, root: str, path: list[Step], tokens: bytes) -> bool:
-        settings, used = self._settings.save(), path[-1].entry.used
+    def _write(self, root: str, path: list[Step]) -> list[Step]:
+        settings, used = self._settings, path[-1].entry.used
         write = Write(
             self._target._replace(trie=self._target.trie.at_time(used)),
             settings,
@@ -96,9 +137,7 @@ class Copy:
         for _, checkpoint in checkpoints_on(path):
             if checkpoint.position <= length_of(write.path):
                 self._checkpoint(cut(write.path, checkpoint.position)[-1].entry, checkpoint)
-        for length in pins.lengths_on(path, tokens):
-            pins.pin(self._target.trie, root, token_bytes(tokens_of(cut(path, length))), settings.max_bytes)
-        return length_of(write.path) == length_of(path)
+        return write.path
 
     def _frames(self, path: Sequence[Step], there: Sequence[Step]) -> Iterator[Coded]:
         start, rows = length_of(there), None
@@ -135,7 +174,6 @@ class Copy:
             return current._replace(checkpoints=both) if lacks(current) else current
 
         if lacks(entry):
-            self._target.storage.require_version(2)
             blob = self._as_it_is(fetch_checkpoint(self._source.storage, checkpoint))
             new = checkpoint._replace(blob=self._target.storage.save(blob), later=None)
             growth = self._target.upkeep.amend(entry, attach, [new.blob])[1]

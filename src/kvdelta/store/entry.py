@@ -4,8 +4,11 @@ docs/store.md explains how each key is derived from the parent's id.
 """
 
 import hashlib
+import itertools
 import json
+import operator
 import struct
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,12 +21,18 @@ from kvdelta.errors import VersionError
 from kvdelta.predictors.base import Method
 from kvdelta.predictors.registry import PREDICTORS, QUANTISERS
 from kvdelta.store.forms import check_of_fields
+from kvdelta.store.marks import WRITE, Mark
 
 TOKEN_BYTES = 4  # Tokens are little-endian u32.
 ENTRIES = "entries/"
 PINNED = 1e15  # A lease with a deadline from here on is a pin.
+_PIN_HASH_BITS = 24
 _LONGEST_MERGED = 128  # In tokens.
 
+# Where a chunk leaves its parent: its position and its first token. Its key follows from those.
+Fork = tuple[int, int]
+
+_position = operator.itemgetter(0)
 _OPENING = struct.Struct("<QI")  # A checksum of the rest, and the size of its JSON.
 # Made once, for speed: eviction parses every record in the store.
 _ENCODER, _DECODER = json.JSONEncoder(separators=(",", ":")), json.JSONDecoder()
@@ -57,6 +66,17 @@ def child_key(parent_id: str, position: int, tokens: bytes) -> str:
 
 def chunk_id(key: str, tokens: bytes, digest: str) -> str:
     return _chain(key.encode(), tokens, digest.encode())
+
+
+def fork_of(position: int, tokens: bytes) -> Fork:
+    """Return where a chunk that starts at `position` with `tokens` leaves its parent."""
+    return position, int.from_bytes(tokens[:TOKEN_BYTES], "little")
+
+
+def pin_lease(tokens: bytes) -> float:
+    """Return the deadline that pins these tokens. Its digits hold their number and a hash, to tell it from others."""
+    hashed = xxhash.xxh32_intdigest(tokens) % (1 << _PIN_HASH_BITS)
+    return PINNED + (len(tokens) // TOKEN_BYTES << _PIN_HASH_BITS | hashed)
 
 
 def seal(fields: object, tail: bytes = b"") -> bytes:
@@ -127,11 +147,51 @@ class Entry(NamedTuple):
     rung: str = ""  # Its predictor, or its quantiser if it is lossy.
     reference: list[str] | None = None  # The key and id of the entry that it is a delta against.
     aged: int = 0  # How many rungs of the store's ladder it has been through.
-    # These three are in version 2 of the store only.
+    # Version 2 of the store added these three.
     lacks: list[str] | None = None  # "state", "windows" or both: what only checkpoints hold, and not the chunk.
     checkpoints: list[Checkpoint] | None = None  # Those at positions in (start, stop].
     # If it was merged from others: where each of those stopped, and its id, which its children's keys derive from.
     links: list[list[Any]] | None = None
+    # Version 3 added the rest. A child or a delta is listed before it is written, so a listed one may not exist.
+    children: tuple[Fork, ...] | None = None  # None in an entry of an earlier version, which can hold no marks.
+    marks: tuple[Mark, ...] = ()  # Those at positions in (start, stop].
+    dependants: tuple[str, ...] = ()  # The keys of the deltas against it.
+
+    def with_marks(self, marks: Iterable[Mark]) -> "Entry":
+        """Return it with those of these marks added that lie within it."""
+        inside = (mark for mark in marks if self.start < mark.position <= self.stop)
+        return self._replace(marks=tuple(sorted({*self.marks, *inside})))
+
+    def without_marks(self, is_removed: Callable[[Mark], bool]) -> "Entry":
+        return self._replace(marks=tuple(mark for mark in self.marks if not is_removed(mark)))
+
+    def live_marks(self, now: float) -> list[Mark]:
+        """Return its marks, but for those of writes whose leases have ended."""
+        leases = {repr(deadline) for deadline in self.leases or () if deadline > now}
+        return [mark for mark in self.marks if mark.kind != WRITE or mark.id in leases]
+
+    def with_children(self, forks: Iterable[Fork]) -> "Entry":
+        """Return it with those of these children listed that can leave it."""
+        if self.children is None:
+            return self
+        leaving = (fork for fork in forks if self.start < fork[0] <= self.stop and fork != self._own_fork(fork[0]))
+        return self._replace(children=tuple(sorted({*self.children, *leaving})))
+
+    def without_children(self, forks: Collection[Fork]) -> "Entry":
+        return self._replace(children=self.children and tuple(each for each in self.children if each not in forks))
+
+    def _own_fork(self, position: int) -> Fork | None:
+        rest = self.tokens[(position - self.start) * TOKEN_BYTES :]
+        return fork_of(position, rest) if rest else None
+
+    @property
+    def fork(self) -> Fork:
+        """How its parent lists it."""
+        return fork_of(self.start, self.tokens)
+
+    def key_of_child(self, fork: Fork) -> str:
+        position, token = fork
+        return child_key(self.link_at(position), position, token.to_bytes(TOKEN_BYTES, "little"))
 
     def link_at(self, position: int) -> str:
         """The parent id of a child that leaves it at this position."""
@@ -143,19 +203,24 @@ class Entry(NamedTuple):
 
     @property
     def end_id(self) -> str:
-        """What `put` called the conversation that ends with it, even if it has been merged since."""
+        """The id of the chunk that ended where it ends, even if that has been merged into it since."""
         return self.link_at(self.stop)
 
     @property
     def is_mergeable(self) -> bool:
-        """Whether it is short, exact, and needs no other chunk."""
+        """Whether it is short and exact, needs no other chunk, and is needed by no delta."""
         method, short = self.method, len(self.tokens) <= _LONGEST_MERGED * TOKEN_BYTES
         alone = method is not None and not method.needs_tokens and not method.takes_reference
-        return short and alone and (self.lacks_windows or not self.gaps)
+        return short and alone and not self.dependants and (self.lacks_windows or not self.gaps)
 
     @property
     def is_pinned(self) -> bool:
         return self.leased(PINNED - 1)
+
+    @property
+    def pin_lengths(self) -> dict[float, int]:
+        """The number of tokens of each pin that passes through it or ends in it, by the pin's lease."""
+        return {pin: int(pin - PINNED) >> _PIN_HASH_BITS for pin in self.leases or () if PINNED <= pin < 2 * PINNED}
 
     @property
     def blobs(self) -> list[str]:
@@ -207,10 +272,18 @@ class Entry(NamedTuple):
     def leased(self, now: float) -> bool:
         return any(deadline > now for deadline in self.leases or ())
 
+    def is_being_written(self, now: float) -> bool:
+        """Return whether a write or a merge holds a lease on it."""
+        return any(now < deadline < PINNED for deadline in self.leases or ())
+
     @property
     def fields(self) -> tuple[Any, ...]:
-        """All but its tokens, and but those of version 2 that it does not need."""
-        return self[1:] if self.links else self[1:-1] if self.lacks or self.checkpoints else self[1:-3]
+        """All but its tokens, as its record has them. An entry of an earlier version keeps its form."""
+        if self.children is None:
+            return self[1:-3] if self.links else self[1:-4] if self.lacks or self.checkpoints else self[1:-6]
+        # A shared prompt may have thousands of children, at a few positions.
+        children = [[at, [token for _, token in forks]] for at, forks in itertools.groupby(self.children, _position)]
+        return *self[1:-3], children, self.marks, self.dependants
 
     def to_record(self) -> bytes:
         return seal(self.fields, self.tokens)
@@ -223,6 +296,10 @@ class Entry(NamedTuple):
     def from_fields(cls, fields: list[Any], tokens: bytes) -> "Entry":
         if not _has_form(fields) or len(tokens) % TOKEN_BYTES:
             raise later_release("an entry with unknown fields")
+        if len(fields) == len(_FORM) - 1:
+            *earlier, children, marks, dependants = fields
+            forks = tuple((position, token) for position, firsts in children for token in firsts)
+            fields = [*earlier, forks, tuple(map(Mark._make, marks)), tuple(dependants)]
         entry = cls(tokens, *fields)
         if entry.checkpoints:
             return entry._replace(checkpoints=list(map(Checkpoint._make, entry.checkpoints)))
@@ -234,8 +311,11 @@ _FORM = Entry.__annotations__ | {  # What the inner lists hold, which their anno
     "reference": tuple[str, str] | None,
     "checkpoints": list[tuple[int, str, int, int, str, float, bool, list[tuple[str, str, int]] | None]] | None,
     "links": list[tuple[int, str]] | None,
+    "children": list[tuple[int, list[int]]],
+    "marks": list[tuple[int, str, str, str]],
+    "dependants": list[str],
 }
-_has_form = check_of_fields(list(_FORM.values())[1:], [len(_FORM) - absent for absent in (1, 2, 4)])
+_has_form = check_of_fields(list(_FORM.values())[1:], [len(_FORM) - absent for absent in (1, 4, 5, 7)])
 
 
 class Step(NamedTuple):

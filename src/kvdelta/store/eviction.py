@@ -3,13 +3,15 @@
 Only leaves that no delta refers to are evicted, so a chunk never loses one that it was coded against.
 """
 
+import functools
 import heapq
 import math
 from collections.abc import Callable, Sequence
 
-from kvdelta.store import ghosts
+from kvdelta.store import directory, ghosts
 from kvdelta.store.entry import Entry, Step
 from kvdelta.store.ghosts import Ghost
+from kvdelta.store.marks import Mark
 from kvdelta.store.survey import Survey
 from kvdelta.store.traffic import Counts, Traffic, band_of, kind_of
 from kvdelta.store.trie import Trie, length_of
@@ -64,8 +66,11 @@ def begin_turn(traffic: Traffic, path: Sequence[Step], ghost: Ghost | None, leng
 
 
 def footprint(entry: Entry) -> int:
-    """The bytes that count against the cap for a chunk: its frame, its checkpoints and an upper bound on its record."""
-    record = len(entry.tokens) + 680 + 24 * len(entry.gaps or ()) + 70 * len(entry.reference or ())
+    """Return the bytes that count against the cap for a chunk: its frame, its checkpoints and its record.
+
+    The record's size is an upper bound that allows for one mark, and for the chunk's place in its parent's list.
+    """
+    record = len(entry.tokens) + 780 + 24 * len(entry.gaps or ()) + 70 * len(entry.reference or ())
     record += 80 * len(entry.links or ())
     for checkpoint in entry.checkpoints or ():
         record += 160 + 150 * len(checkpoint.later or ())
@@ -84,6 +89,7 @@ def evict(
     children = {e.id: len(survey.children[e.id]) + len(survey.dependants.get(e.id, ())) for e in survey.reachable}
     heirs: dict[str, Entry] = {}  # For an entry that has lost descendants: the one of those that was used last.
     gone: list[Entry] = []
+    evicted: dict[str, Entry] = {}  # By id, each before its parent.
     heap: list[tuple[float, str]] = []
 
     def with_heritage(entry: Entry) -> Entry:
@@ -105,6 +111,7 @@ def evict(
         if not trie.remove_unchanged(entry := survey.entries[id_]):
             continue
         forget(entry)
+        evicted[id_] = entry
         excess -= footprint(entry)
         whole, parent = with_heritage(entry), survey.parent(entry)
         heirs.pop(id_, None)
@@ -115,10 +122,47 @@ def evict(
             if held in children:
                 children[held] -= 1
                 offer(survey.entries[held])
-    for id_ in heirs:
-        trie.change(survey.entries[id_].key, id_, with_heritage)
+    _hand_marks_up(trie, survey, evicted, with_heritage)
     if gone and policy is not least_recent:
         _leave_ghosts(trie, gone, _FEWEST_GHOSTS + _GHOSTS_PER_ENTRY * len(survey.entries))
+
+
+def _hand_marks_up(trie: Trie, survey: Survey, evicted: dict[str, Entry], amend: Callable[[Entry], Entry]) -> None:
+    """Move the marks of evicted entries to the ends of what is left of their conversations, and `amend` those entries.
+
+    A conversation of which only tokens that belong to others are left is forgotten.
+    """
+    orphaned: dict[str, list[Mark]] = {}  # By the id of the entry that they go to.
+    vacated: dict[str, list[str]] = {}  # The keys of the entries that each id has left.
+    heirs: dict[str, list[str]] = {}  # The keys of those that it has gone to.
+    for id_, entry in evicted.items():
+        own = [mark for mark in entry.marks if mark.is_conversation]
+        for mark in own:
+            vacated.setdefault(mark.id, []).append(entry.key)
+        marks = [mark.at(entry.start) for mark in (*own, *orphaned.pop(id_, ()))]
+        if parent := survey.parent(entry):
+            # Of the conversations that leave the parent, the one that shares most of it takes over what is left.
+            others = orphaned.get(parent.id, [])
+            orphaned[parent.id] = others if others and others[0].position > entry.start else marks or others
+    for id_, marks in orphaned.items():
+        parent, children = survey.entries[id_], survey.children[id_]
+        ends = [*(x.start for x in children if x.id not in evicted), *(x.position for x in parent.marks)]
+        inherited = [mark for mark in marks if mark.position > max(ends, default=0)]
+        gone = {child.fork for child in children if child.id in evicted}
+
+        def inherit(current: Entry) -> Entry:
+            # If it has changed, a writer may have added one of these children again.
+            return amend((current.without_children(gone) if current == parent else current).with_marks(inherited))  # noqa: B023
+
+        trie.change(parent.key, id_, inherit)
+        for mark in inherited:
+            heirs.setdefault(mark.id, []).append(parent.key)
+    trie.backend.together(
+        [
+            functools.partial(directory.move, trie.backend, id_, keys, heirs.get(id_, ()))
+            for id_, keys in vacated.items()
+        ]
+    )
 
 
 def _leave_ghosts(trie: Trie, gone: Sequence[Entry], limit: int) -> None:

@@ -7,7 +7,7 @@ import itertools
 import math
 import numbers
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, get_args
 
@@ -30,7 +30,20 @@ from kvdelta.kernels.elements import FORMAT_OF, FORMATS
 from kvdelta.models.model import Model
 from kvdelta.models.prefill import surprisal
 from kvdelta.predictors.rung import Rung
-from kvdelta.store import catalogue, finder, lessons, naming, pins, presumption, profiles, reports, sampling, tidying
+from kvdelta.store import (
+    catalogue,
+    clearing,
+    dtypes,
+    finder,
+    lessons,
+    marks,
+    pins,
+    presumption,
+    profiles,
+    reports,
+    sampling,
+    tidying,
+)
 from kvdelta.store.ageing import Ageing
 from kvdelta.store.backends import folder_of, scheme_of
 from kvdelta.store.backends.base import DamagedIndex
@@ -40,22 +53,23 @@ from kvdelta.store.catalogue import Listed
 from kvdelta.store.checkpoints import DEFAULT_LIMIT, Checkpoints
 from kvdelta.store.choice import Choice
 from kvdelta.store.chunks import CHUNKS, ChunkStorage
+from kvdelta.store.conversations import Conversations, Located
 from kvdelta.store.copying import Copied, Copy
-from kvdelta.store.entry import TOKEN_BYTES, Step, root_id, token_bytes
+from kvdelta.store.entry import ENTRIES, root_id, token_bytes
 from kvdelta.store.finder import Finder, Found, Match
 from kvdelta.store.inspection import Inspection, inspect
 from kvdelta.store.learning import Learner
+from kvdelta.store.marking import Marking
 from kvdelta.store.mending import Mender
 from kvdelta.store.needs import needed_profiles
+from kvdelta.store.owners import Owners
 from kvdelta.store.profiles import remove_unless
-from kvdelta.store.recoding import Recoder
-from kvdelta.store.removal import remove_paths
+from kvdelta.store.reconciling import reconcile
 from kvdelta.store.reports import Branch, Conversation, Stats
 from kvdelta.store.settings import Settings, SharedSettings
 from kvdelta.store.snapshots import Snapshot, needs_checkpoints, rows_only
 from kvdelta.store.sources import CacheSource
 from kvdelta.store.speeds import Speeds
-from kvdelta.store.survey import Survey
 from kvdelta.store.trie import Trie, length_of
 from kvdelta.store.upkeep import Upkeep
 from kvdelta.store.writer import Coded, Parts, Saved, Write
@@ -96,7 +110,7 @@ class Store:
         ttl: The time without use after which a conversation expires, in seconds or as "30d": `math.inf` at first.
         policy: "predictive" at first, or "lru".
         ladder: Rungs, such as `["draft", "linear@1", "replay"]`, that cold conversations go down before any is
-            evicted: none at first. These four are saved in the store, and None keeps what is there.
+            evicted: none at first. The first `put` or `gc` saves these four in the store. None keeps what is there.
         namespace: Caches in one namespace are never served to another.
         max_checkpoints: How many recurrent states, or wrapped windows, a conversation keeps.
         max_pending_bytes: How much `put_later` may hold before it makes its caller wait.
@@ -125,6 +139,7 @@ class Store:
         if prefill_rate is not None and not (isinstance(prefill_rate, int | float) and 0 < prefill_rate < math.inf):
             raise UsageError(f"prefill_rate is {prefill_rate!r}. Give a positive number of tokens per second.")
         self._speeds = Speeds(prefill_rate)
+        self._name: str | None = None  # Of the conversation that this handle writes.
         self._codec, self.namespace, self._max_checkpoints = codec or Codec(), namespace, max_checkpoints
         self._locations = [_absolute(each) for each in _listed(location)]
         self._max_pending_bytes = max_pending_bytes and units.size_setting("max_pending_bytes", max_pending_bytes)
@@ -134,14 +149,16 @@ class Store:
     def _attach(self, storage: ChunkStorage, settings: SharedSettings) -> None:
         self._storage, self._settings, self._trie = storage, settings, Trie(storage.backend)
         self._upkeep = Upkeep(self._trie, storage, self._age)
-        mender = Mender(storage, settings, self._upkeep, self.codec.prediction)
+        mender = Mender(storage, self._upkeep, self.codec.prediction)
         self._parts = Parts(self._trie, storage, self._upkeep, mender)
-        storage.require_version = settings.require_version
+        model = encoder_of(self.codec).loader.model
+        self._served_dtypes = functools.cache(functools.partial(dtypes.no_narrower_than, model))
+        self._conversations = Conversations(self.codec, self._parts)
         self._finder = Finder(self.codec, self._parts, settings, self._speeds)
         self._learner = Learner(self.codec, self._parts, self._speeds)
         self._presumption = presumption.Presumption(storage.backend)
         self._ladder_codecs: dict[tuple[str | None, str], Codec] = {}
-        self._background = Background(self.put, float(self._max_pending_bytes))
+        self._background = Background(float(self._max_pending_bytes))
 
     @property
     def codec(self) -> Codec:
@@ -167,7 +184,7 @@ class Store:
         self.check_shareable()
         options = {"namespace": self.namespace, "prefill_rate": self._speeds.given_rate, **self._settings.unsaved}
         options |= {"max_pending_bytes": self._max_pending_bytes, "max_checkpoints": self._max_checkpoints}
-        return functools.partial(type(self), **options), (self._locations, self.codec)
+        return functools.partial(type(self), **options), (self._locations, self.codec), {"_name": self._name}
 
     @classmethod
     def for_model(
@@ -197,13 +214,15 @@ class Store:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def put(self, kv: KVCache, checkpoints: Sequence[KVCache | Snapshot] = ()) -> Saved:
+    def put(self, kv: KVCache, checkpoints: Sequence[KVCache | Snapshot] = (), *, replaces: str | None = None) -> Saved:
         """Code and write the tokens that the store lacks. Of those that it has, the first writer's bits stand.
 
         A cache with a recurrent state or a wrapped window can be resumed only at checkpoints. Its end is one.
 
         Args:
             checkpoints: The caches of earlier points in the same sequence, to resume at those too.
+            replaces: The `id` that an earlier `put` of this conversation returned. Give it where this cache does not
+                extend that one, because its reply was rendered differently. What was only that one's is removed.
         """
         cache, method = self._adopt(kv), self.codec.rung.method
         snapshots = self._snapshots(cache, checkpoints)
@@ -211,9 +230,19 @@ class Store:
         if (cache.states or any(layer.window for layer in cache.attention)) and not method.recomputes:
             snapshots += [Snapshot.of(cache)] if len(cache) and cache.resumable() else []
             cache = rows_only(cache) if needs_checkpoints(cache) else cache
-        return self._put(cache.tokens, cache, snapshots, continues=False)
+        return self._put(cache.tokens, cache, snapshots, continues=False, replaces=replaces)
 
-    def _put(self, ids: Tensor, cache: KVCache, snapshots: Sequence[Snapshot], *, continues: bool) -> Saved:
+    def _put(
+        self,
+        ids: Tensor,
+        cache: KVCache,
+        snapshots: Sequence[Snapshot],
+        *,
+        continues: bool,
+        replaces: str | None = None,
+    ) -> Saved:
+        if not isinstance(replaces, str | None):
+            raise UsageError(f"`replaces` is a {type(replaces).__name__}. Give the `id` that an earlier put returned.")
         method, promised = self.codec.rung.method, self.codec.rung.provenance
 
         def run(write: Write) -> Saved:
@@ -227,12 +256,27 @@ class Store:
             return saved
 
         producer = cache.producer or self._producer(cache.dtype, len(ids))
-        return self._write(producer, cache.provenance if promised == "exact" else promised, run)
+        return self._write(ids, producer, cache.provenance if promised == "exact" else promised, run, replaces)
 
-    def put_later(self, kv: KVCache, checkpoints: Sequence[KVCache | Snapshot] = ()) -> "Future[Saved]":
+    def put_later(
+        self, kv: KVCache, checkpoints: Sequence[KVCache | Snapshot] = (), *, replaces: str | None = None
+    ) -> "Future[Saved]":
         """`put`, on a copy and in the background. A failure is a warning as well as the future's exception."""
         cache = self._adopt(kv)
-        return self._background.submit(cache, self._snapshots(cache, checkpoints))
+        put = functools.partial(copy.copy(self).put, replaces=replaces)  # It keeps the namespace that it has now.
+        return self._background.submit(put, cache, self._snapshots(cache, checkpoints))
+
+    def in_conversation(self, name: str) -> "Store":
+        """Return a handle on the same store, whose writes are all turns of the conversation of this name.
+
+        Each replaces the one before under the same model, whatever its tokens, and no other write moves its end.
+        Its id is the same in every turn. Give a name that no other user of the namespace has.
+        """
+        if not isinstance(name, str) or not name:
+            raise UsageError(f"A conversation's name is {name!r}. Give a string that is not empty.")
+        other = copy.copy(self)
+        other._name = name
+        return other
 
     def flush(self) -> None:
         """Wait for every `put_later`, and for the eviction and merging that go on in the background."""
@@ -260,7 +304,8 @@ class Store:
         """The cache of the longest stored prefix of `tokens`. Damage or an outage gives less, with a warning.
 
         Args:
-            dtype: By default, that of `into`, or of the codec's loaded model. With neither, whichever matches most.
+            dtype: By default, that of `into`, or of the codec's loaded model. Otherwise whichever matches
+                most, of those that are no narrower than the codec's checkpoint.
             producer: What the cache must come from, if not from the codec's model.
             provenance: The worst that is accepted: "exact", then "recomputed", then "lossy". By default, that of
                 what the store's codec writes.
@@ -308,41 +353,52 @@ class Store:
         ids, target = token_tensor(tokens), kernels.usable_device(device)
         return self._finder.stream(self._match(ids, dtype, producer, provenance), target, _checked_start(start, ids))
 
-    def remove(self, conversation: Tokens | str, *, shared: bool = True) -> int:
-        """Erase a conversation's own tokens and cache, and return how many tokens that was.
+    def remove(self, conversation: Tokens | str) -> int:
+        """Erase the tokens and cache that are a conversation's alone, and return how many tokens that was.
+
+        It raises `StoreError`, and says what is left, if it cannot erase all of those, in the tiers too.
 
         Args:
-            conversation: Its tokens, or its id (the first 8 or more characters). Tokens are looked for under the
-                codec's model, or if it has none, under every model of the namespace.
-            shared: Whether the conversations that go on from its end are erased with it.
+            conversation: Its id (the first 8 or more characters), or all its tokens. Those are looked for under every
+                model, adapter and dtype of the namespace.
         """
-        self.flush()
-        self._settings.read()
-
-        def find(survey: Survey) -> list[tuple[list[Step], bool]]:
-            return [
-                (path, shared and length_of(path) * TOKEN_BYTES == len(tokens))
-                for path, tokens in self._paths(conversation, survey)
-                if length_of(path) * TOKEN_BYTES == len(tokens) or path[-1].stop == path[-1].entry.stop
-            ]
-
-        return remove_paths(self.codec, self._parts, find)
+        return self.remove_all([conversation] if isinstance(conversation, str) else token_tensor(conversation))
 
     def pin(self, conversation: Tokens | str) -> int:
         """Keep what the store has of these tokens from eviction, ageing and expiry. Returns how many tokens that is.
 
         Args:
-            conversation: As for `remove`.
+            conversation: An id, or any tokens. Those are looked for under the codec's model, or if it has none, under
+                every model of the namespace.
         """
-        self.flush()
-        cap, paths = self._settings.read().max_bytes, self._paths(conversation, self._trie.survey())
-        return max((pins.pin(self._trie, path[0].entry.parent_id, own, cap) for path, own in paths), default=0)
+        if not self._prepare_to_change():
+            return 0
+        cap = self._settings.last.max_bytes
+        if isinstance(conversation, str):
+            return self._conversations.pin(self._locate([conversation]), cap)
+        ids = token_tensor(conversation)
+        roots = self._roots(ids, of_every_model=not encoder_of(self.codec).loader.model)
+        return max(pins.pin(self._trie, root, token_bytes(ids), cap) for root in roots)
 
     def unpin(self, conversation: Tokens | str) -> int:
-        """Undo every `pin` of these tokens or of a prefix of them. Returns the length of the longest, or 0."""
-        self._settings.read()
-        paths = self._paths(conversation, self._trie.survey())
-        return max((pins.unpin(self._trie, path[0].entry.parent_id, own) for path, own in paths), default=0)
+        """Undo the `pin` of this id or of just these tokens, and no other. Returns its length, or 0."""
+        wanted = [conversation] if isinstance(conversation, str) else token_tensor(conversation)
+        return self._conversations.unpin(self._locate(wanted)) if self._prepare_to_change() else 0
+
+    def clear(self) -> None:
+        """Erase every conversation and pin of every namespace, and the store's profiles. Its settings stay.
+
+        This machine's copies of the profiles that the store learnt go too.
+        """
+        self.flush()
+        self._learner.stop()
+        backend = self._storage.backend
+        if backend.check():
+            backend.repair()
+        if backend.exists():
+            self._settings.save(with_choices=False, upgraded=True)
+        clearing.clear(self._parts)
+        self._attach(self._storage, self._settings)
 
     def copy_to(self, other: "Store", *, progress: bool = False) -> Copied:
         """Add every conversation, of every namespace, to another store. A new one also takes this one's settings."""
@@ -351,9 +407,11 @@ class Store:
             raise UsageError("A store cannot be copied to itself. Name another location.")
         settings = self._settings.read()
         if not other._storage.backend.exists():
-            inherited = {name: value for name, value in settings._asdict().items() if name != "version"}
+            inherited = {
+                name: value for name, value in settings._asdict().items() if name not in ("version", "upgraded")
+            }
             other._settings.unsaved = inherited | other._settings.unsaved
-        copied = Copy(self.codec, self._parts, other._parts, other._settings).run(Progress(progress))
+        copied = Copy(self.codec, self._parts, other._parts, other._prepare_to_write()).run(Progress(progress))
         other.flush()
         return copied
 
@@ -367,7 +425,7 @@ class Store:
         """Those of the whole store, the most recently used first."""
         self._upkeep.chores.wait()
         self._settings.read()
-        return reports.conversations(self._trie.survey(), naming.Owners(self._parts, self.namespace))
+        return reports.conversations(self._trie.survey(), Owners(self._parts, self.namespace))
 
     def branches(self, model: Any = None) -> list[Branch]:
         """The trie of the whole store, each branch before those that leave it. `d` is measured under a `model`."""
@@ -378,9 +436,8 @@ class Store:
 
     def learn(self) -> None:
         """Finish the learning that is due for the rung `auto`, instead of leaving it to the background."""
-        self.flush()
-        self._settings.read()
-        self._learner.catch_up()
+        if self._prepare_to_change():
+            self._learner.catch_up()
 
     def choices(self) -> list[Choice]:
         """What `auto` last chose for each model in the store, and the measurements that it chose by."""
@@ -411,7 +468,7 @@ class Store:
         backend = self._storage.backend
         if not (self._settings.unsaved or backend.exists() or any(backend.scan("")) or any(backend.blobs(CHUNKS))):
             return 0
-        freed = self._upkeep.sweep(self._settings.save())
+        freed = self._upkeep.sweep(self._prepare_to_write())
         if profiles:
             freed += remove_unless(self._storage.backend, lambda: needed_profiles(self._parts))
         self._storage.backend.scrub()
@@ -442,6 +499,7 @@ class Store:
         return found._replace(problems=[problem, *found.problems]) if problem else found
 
     def repair(self, found: Inspection) -> None:
+        self._prepare_to_change()
         for fault in found.bad:
             finder.remove(self._parts, fault)
         self.gc()
@@ -509,7 +567,18 @@ class Store:
 
     def knows(self, conversation: str) -> bool:
         self._settings.read()
-        return self._trie.survey().named(conversation) is not None
+        return bool(self._conversations.by_id([conversation], mends=False))
+
+    def id_of(self, name: str) -> str:
+        """Return the id of the conversation that `in_conversation(name)` writes."""
+        return marks.id_of_name(self.namespace, name)
+
+    def remove_all(self, conversations: Collection[str] | Tensor) -> int:
+        """Do what `remove` does, for several ids at once, or for the conversations of some tokens."""
+        tokens = self._conversations.remove(self._locate(conversations)) if self._prepare_to_change() else 0
+        self._storage.backend.scrub()
+        self._storage.purge_tiers()
+        return tokens
 
     def needed_profiles(self) -> set[str | None]:
         self._settings.read()
@@ -517,7 +586,7 @@ class Store:
 
     def prepare(self) -> float:
         """Create the store if need be, and return its cap. Raises `StoreError` if it cannot be written."""
-        return self._settings.save().max_bytes
+        return self._prepare_to_write().max_bytes
 
     def check_shareable(self) -> None:
         if scheme_of(self._locations[-1]) == "memory":
@@ -569,15 +638,41 @@ class Store:
             )
 
         producer = contents.producer or self._producer(FORMATS[contents.dtype].dtype, len(tokens))
-        return self._write(producer, contents.provenance, run)
+        return self._write(tokens, producer, contents.provenance, run)
 
-    def _write(self, producer: Producer, provenance: Provenance, run: Callable[[Write], Saved]) -> Saved:
-        listed = self._listed(producer, provenance)
+    def _prepare_to_write(self, *, with_choices: bool = True) -> Settings:
+        """Save the settings, and upgrade the store if an earlier release wrote it."""
+        if not (settings := self._settings.save(with_choices=with_choices)).upgraded:
+            reconcile(self._trie, self._trie.survey())
+            settings = self._settings.save(with_choices=with_choices, upgraded=True)
+        return settings
+
+    def _prepare_to_change(self) -> bool:
+        """Get ready to change what is stored, without setting anything. Returns False if there is no store."""
+        self.flush()
+        backend = self._storage.backend
+        if exists := backend.exists() or any(backend.scan(ENTRIES)):
+            self._prepare_to_write(with_choices=False)
+        return exists
+
+    def _write(
+        self,
+        ids: Tensor,
+        producer: Producer,
+        provenance: Provenance,
+        run: Callable[[Write], Saved],
+        replaces: str | None = None,
+    ) -> Saved:
+        listed, tokens = self._listed(producer, provenance), token_bytes(ids)
+        mark = marks.named(self.namespace, self._name, tokens) if self._name else marks.unnamed(listed.root, tokens)
 
         def write() -> Saved:
-            saved = run(begun := Write(self._parts, self._settings.save(), listed.root))
+            begun = Write(self._parts, self._prepare_to_write(), listed.root)
+            begun.marking = Marking(self._trie, listed.root, mark, replaces)
+            saved = run(begun)
             if saved.new_tokens and not begun.settled:
                 catalogue.add(self._storage.backend, listed)
+            self._conversations.remove_replaced(begun.marking)
             tidying.after_write(self._parts, self._learner.current(listed.root), begun)
             return saved
 
@@ -588,7 +683,7 @@ class Store:
         return write()
 
     def _age(self, settings: Settings, excess: float) -> None:
-        Ageing(Recoder(self.codec, self._parts), settings, self._ladder_codecs).run(excess)
+        Ageing(self.codec, self._parts, settings, self._ladder_codecs).run(excess)
 
     def _match(
         self, tokens: Tokens, dtype: torch.dtype | None, producer: Producer | None, provenance: Provenance | None
@@ -596,11 +691,24 @@ class Store:
         ids, order, accepted = token_tensor(tokens), get_args(Provenance), provenance or self.codec.rung.provenance
         if accepted not in order:
             raise UsageError(f"There is no provenance {accepted!r}. Choose one of {', '.join(order)}.")
-        asked = self._asked(len(ids), dtype or self.codec.dtype, producer, order[: order.index(accepted) + 1])
-        if producer is None and self._knows_no_model() and (model := self._presumption.model(self.namespace)):
-            its = [each._replace(producer=Producer(model.name, model.identity, each.producer.dtype)) for each in asked]
-            asked = [*its, *asked]
-        return self._finder.match(asked, ids)
+        provenances, dtype = order[: order.index(accepted) + 1], dtype or self.codec.dtype
+        is_unnamed = producer is None and self._knows_no_model()
+        model = self._presumption.model(self.namespace) if is_unnamed else None
+
+        def match(kinds: Iterable[torch.dtype]) -> Match:
+            asked = self._asked(len(ids), kinds, producer, provenances)
+            if model:
+                its = [x._replace(producer=Producer(model.name, model.identity, x.producer.dtype)) for x in asked]
+                asked = [*its, *asked]
+            return self._finder.match(asked, ids)
+
+        if producer or dtype:
+            return match([dtype] if dtype else [])
+        found = match(self._served_dtypes())
+        if found.shared or not found.again or encoder_of(self.codec).loader.model:
+            return found
+        # Without a model the reader's dtype is unknown, so tokens that were put only in FP8 come back in that.
+        return match(FORMAT_OF)
 
     def _knows_no_model(self) -> bool:
         return not encoder_of(self.codec).loader.model and not self.codec.producer(torch.float32, 0)
@@ -635,21 +743,23 @@ class Store:
         return self.codec.producer(dtype, length) or Producer("", "", FORMAT_OF[dtype].name)
 
     def _asked(
-        self, length: int, dtype: torch.dtype | None, producer: Producer | None, provenances: Sequence[Provenance]
+        self, length: int, kinds: Iterable[torch.dtype], producer: Producer | None, provenances: Sequence[Provenance]
     ) -> list[Listed]:
-        """With neither a producer nor a dtype, those of every dtype."""
-        dtypes = [dtype] if dtype else FORMAT_OF
-        producers = [producer] if producer else [self._producer(each, length) for each in dtypes]
+        """Return what to look under: `producer`, or without one the codec's model in each of these dtypes."""
+        producers = [producer] if producer else [self._producer(each, length) for each in kinds]
         return [self._listed(*pair) for pair in itertools.product(producers, provenances)]
 
     def _listed(self, producer: Producer, provenance: Provenance) -> Listed:
         return Listed(self.namespace, producer, provenance, adapters.names_of(producer.identity))
 
-    def _paths(self, conversation: Tokens | str, survey: Survey) -> list[naming.Located]:
-        if isinstance(conversation, str):
-            return naming.by_id(survey, conversation)
-        ids = token_tensor(conversation)
-        roots = [each.root for each in self._asked(len(ids), None, None, get_args(Provenance))]
-        # `generate` and vLLM file caches under their own model, which a codec without one cannot know.
-        namespace = None if encoder_of(self.codec).loader.model else self.namespace
-        return naming.by_tokens(self._parts, survey, token_bytes(ids), roots, namespace)
+    def _roots(self, ids: Tensor, *, of_every_model: bool) -> list[str]:
+        """Return the roots of the codec's model, and if asked, those of the namespace's other models too."""
+        own = [each.root for each in self._asked(len(ids), FORMAT_OF, None, get_args(Provenance))]
+        others = self._conversations.roots_in(self.namespace, token_bytes(ids)) if of_every_model else []
+        return list(dict.fromkeys([*own, *others]))
+
+    def _locate(self, wanted: Collection[str] | Tensor) -> list[Located]:
+        """Find the conversations and pins that have these ids, or these tokens."""
+        if isinstance(wanted, Tensor):
+            return self._conversations.by_tokens(self._roots(wanted, of_every_model=True), token_bytes(wanted))
+        return self._conversations.by_id(wanted)

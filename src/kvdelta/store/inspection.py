@@ -1,11 +1,15 @@
 """Decoding a whole store, to find what is wrong with it."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
+from kvdelta.cache import KVCache
 from kvdelta.codec import Codec
 from kvdelta.errors import FrameError, KVDeltaError
+from kvdelta.store.chunks import ChunkStorage
+from kvdelta.store.entry import Step
 from kvdelta.store.reader import Fault, decode_alone, fetch_checkpoint
 from kvdelta.store.restoration import Restoration
+from kvdelta.store.survey import Survey
 from kvdelta.store.writer import Parts
 
 
@@ -15,11 +19,8 @@ class Inspection(NamedTuple):
 
 
 def inspect(codec: Codec, parts: Parts) -> Inspection:
-    survey, storage, by_entry = parts.trie.survey(), parts.storage.without_tiers(), {}
-    for leaf in survey.leaves:
-        if fault := Restoration(codec, storage, survey.path_to(leaf)).decode():
-            by_entry[fault.entry.id] = fault
-    faults = list(by_entry.values())
+    survey, storage = parts.trie.survey(), parts.storage.without_tiers()
+    faults = _decode_chunks(codec, storage, survey)
     for entry in survey.reachable:
         for checkpoint in entry.checkpoints or ():
             try:
@@ -29,6 +30,30 @@ def inspect(codec: Codec, parts: Parts) -> Inspection:
     problems = [f"Chunk {fault.entry.id[:12]}, {_place(fault)}: {fault.error}" for fault in faults]
     problems += [f"The record {name} is damaged." for name, _ in survey.damaged]
     return Inspection(problems, [fault for fault in faults if isinstance(fault.error, FrameError)])
+
+
+def _decode_chunks(codec: Codec, storage: ChunkStorage, survey: Survey) -> list[Fault]:
+    """Decode each chunk once, and return the first fault on each path.
+
+    The leaves come in depth-first order, so whatever a path shares with earlier ones, it shares with the last.
+    """
+    faults: dict[str, Fault] = {}
+    seen, last_path, last_rows = set[str](), list[Step](), cast(KVCache | None, None)
+    for path in map(survey.path_to, survey.leaves):
+        if any(entry.id in faults for entry, _ in path):
+            continue
+        new = [entry for entry, _ in path if entry.id not in seen]
+        looks_back = any(entry.looks_back for entry in new)
+        restoration = Restoration(codec, storage, path, start=0 if looks_back else new[0].start)
+        if looks_back and last_rows and not any(entry.gaps or entry.lacks for entry, _ in path):
+            pairs = zip(path, last_path, strict=False)
+            if shared := sum(x.entry.id == y.entry.id and x.stop <= y.stop for x, y in pairs):
+                restoration.borrow(last_rows, shared)
+        if fault := restoration.decode():
+            faults[fault.entry.id] = fault
+        seen.update(entry.id for entry in new if entry.start < restoration.reached)
+        last_path, last_rows = path, restoration.rows() if looks_back and not fault else None
+    return list(faults.values())
 
 
 def _place(fault: Fault) -> str:

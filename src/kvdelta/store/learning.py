@@ -105,6 +105,8 @@ class Learner(ForkAware):
                 with contextlib.suppress(KVDeltaError):
                     self._follow(root, digest)
         codec = self._codecs[root]
+        if codec.profile and not profile.is_installed(codec.profile):  # The store has been cleared.
+            codec = self._codecs[root] = self._base
         return codec if encoder_of(codec).shapes in (None, cache.shapes) else self._base
 
     def current(self, root: str) -> Codec:

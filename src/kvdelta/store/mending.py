@@ -1,5 +1,7 @@
-"""Keeping the chunks that a write builds on readable, when the store has lost a profile that they need."""
+"""Keeping the chunks that a write builds on readable, when the store has lost their frames or a profile."""
 
+import functools
+import itertools
 import warnings
 from collections.abc import Iterable, Sequence
 
@@ -9,22 +11,41 @@ from kvdelta.codec import Codec, encoder_of
 from kvdelta.errors import ProfileError, StoreWarning
 from kvdelta.format.frame import Chunk, Prediction
 from kvdelta.store import profiles
-from kvdelta.store.chunks import ChunkStorage, coding_of
+from kvdelta.store.chunks import CHUNKS, ChunkStorage, coding_of, written_at
 from kvdelta.store.entry import Entry, Step
 from kvdelta.store.reader import Damage, fetch_frame
-from kvdelta.store.settings import SharedSettings
 from kvdelta.store.trie import cut
-from kvdelta.store.upkeep import Upkeep
+from kvdelta.store.upkeep import Upkeep, named
 
 
 class Mender:
-    def __init__(self, storage: ChunkStorage, settings: SharedSettings, upkeep: Upkeep, own: Prediction) -> None:
-        self._storage, self._settings, self._upkeep = storage, settings, upkeep
+    def __init__(self, storage: ChunkStorage, upkeep: Upkeep, own: Prediction) -> None:
+        self._storage, self._upkeep = storage, upkeep
         self._profiles = {coding_of(own): own.profile}  # By `Entry.coding`. Only a frame's header names its profile.
 
     def publish(self, digests: Iterable[str | None]) -> None:
         for digest in filter(None, digests):
-            profiles.publish(self._storage.backend, self._settings, digest)
+            profiles.publish(self._storage.backend, digest)
+
+    def discard_lost(self, path: Sequence[Step], *, reads: bool) -> bool:
+        """Take a path's lost frames out of the index, so that the write saves them again. Returns whether it had any.
+
+        Args:
+            reads: Whether to fetch each frame and check it, and not only see that it exists.
+        """
+        backend, storage = self._storage.backend, self._storage.without_tiers()
+
+        def is_lost(name: str) -> bool:
+            return bool(written_at(name)) and not (storage.fetch(name) if reads else backend.holds(CHUNKS + name))
+
+        frames = [(entry, name) for entry, _ in reversed(path) for name in reversed(entry.blobs)]
+        lost = list(itertools.compress(frames, backend.together([functools.partial(is_lost, x) for _, x in frames])))
+        for entry, name in lost:
+            if name == entry.blob:
+                self._upkeep.discard(entry)
+            else:
+                self._upkeep.usage.add(-self._upkeep.drop_checkpoints(entry, named(name)))
+        return bool(lost)
 
     def mend(self, path: Sequence[Step], published: Sequence[str | None], cache: KVCache | None) -> list[Step] | None:
         """The part of a path that can be read, or None if a chunk of it was damaged and has been removed.

@@ -17,7 +17,7 @@ from kvdelta.codec import Codec, encoder_of
 from kvdelta.errors import FrameError, ProfileError
 from kvdelta.format.contents import Contents
 from kvdelta.format.frame import CHUNK_TOKENS, Chunk
-from kvdelta.store import referenced
+from kvdelta.store import directory
 from kvdelta.store.chunks import save_chunk
 from kvdelta.store.entry import TOKEN_BYTES, Entry, Step, child_key, chunk_id
 from kvdelta.store.eviction import footprint
@@ -66,7 +66,7 @@ class Merge:
         claims = [functools.partial(self._claim, step.entry) for step in self._run]
         members, merged = self._trie.backend.together(claims), None
         try:
-            if all(members) and not referenced.among(self._trie, self._storage, [step.entry for step in self._run]):
+            if all(members):
                 run = [Step(entry, step.stop) for entry, step in zip(members, self._run, strict=True) if entry]
                 with contextlib.suppress(FrameError, ProfileError):
                     merged = self._merge(run)
@@ -77,12 +77,31 @@ class Merge:
                 self._trie.change(entry.key, entry.id, self._released)
             if self._growth:
                 self._upkeep.usage.add(self._growth)
+        if merged:
+            self._repoint([merged, *self._tails.values()])
+
+    def _repoint(self, heirs: Sequence[Entry]) -> None:
+        """Point the members' children and directory records at the entries that took their place."""
+        trie, holders = self._trie, dict[str, list[str]]()
+        for heir in filter(None, (trie.find(each.key, each.id) for each in heirs)):
+            if heir.key != heirs[0].key and not heir.marks and trie.needed_part(heir)[0] == heir.start:
+                self._upkeep.remove_leaf(heir)  # It is what was left of a reply that has been replaced.
+                continue
+            for mark in heir.marks:
+                holders.setdefault(mark.id, []).append(heir.key)
+            for fork in heir.children or ():
+                # The first member's children point at the merged entry already, and a shared prompt has many.
+                is_right = heir.key == heirs[0].key and fork[0] <= self._run[0].stop
+                if not is_right and (child := trie.find_child(heir, fork)):
+                    trie.change(child.key, child.id, functools.partial(Entry._replace, parent_key=heir.key))
+        for id_, keys in holders.items():
+            directory.move(trie.backend, id_, [entry.key for entry, _ in self._run], keys)
 
     def _claim(self, entry: Entry) -> Entry | None:
         """Lease an entry that nobody else holds, which keeps it from eviction and from other merges."""
 
         def claim(current: Entry) -> Entry:
-            free = current.blob == entry.blob and not current.leased(self._trie.clock())
+            free = current.blob == entry.blob and current.is_mergeable and not current.leased(self._trie.clock())
             return current._replace(leases=[self._deadline]) if free else current
 
         claimed = self._trie.change(entry.key, entry.id, claim)
@@ -106,18 +125,16 @@ class Merge:
             if stop < entry.stop and not self._split(entry, stop, piece):
                 return None
         links = [link for entry, stop in run for link in _links(entry, entry.start, stop)]
-        new = save_chunk(
-            storage, self._frame(rows, rows.start, rows.stop), first._replace(links=links, checkpoints=None)
-        )
+        new = save_chunk(storage, self._frame(rows, rows.start, rows.stop), _emptied(first)._replace(links=links))
+        new = new.with_children(tail.fork for tail in self._tails.values())
         new = functools.reduce(_absorbing, (_up_to(*step) for step in run), new._replace(turn=run[-1].entry.turn))
 
         def commit(current: Entry) -> Entry:
             in_time = self._trie.clock() < self._deadline
-            return (
-                _following(new, _up_to(*run[0]), _up_to(current, run[0].stop))
-                if current.blob == first.blob and in_time
-                else current
-            )
+            if current.blob != first.blob or current.dependants or not in_time:
+                return current
+            followed = _following(new, _up_to(*run[0]), _up_to(current, run[0].stop))
+            return followed._replace(parent_key=current.parent_key)
 
         before = self._trie.find(first.key, first.id)
         merged = self._trie.change(first.key, first.id, commit)
@@ -139,7 +156,7 @@ class Merge:
         """Give the tokens past `stop`, which are another conversation's, an entry of their own."""
         own, link = entry.tokens[(stop - entry.start) * TOKEN_BYTES :], entry.link_at(stop)
         tail = entry._replace(key=child_key(link, stop, own), parent_key=self._run[0].entry.key, parent_id=link)
-        tail = tail._replace(start=stop, links=_links(entry, stop, entry.stop), checkpoints=None)
+        tail = _emptied(tail)._replace(start=stop, links=_links(entry, stop, entry.stop))
         tail = save_chunk(self._storage, self._frame(rows, stop, entry.stop), tail)
         tail = _absorbing(tail._replace(id=chunk_id(tail.key, own, tail.digest)), entry)
         if not self._trie.add(tail):
@@ -173,9 +190,17 @@ class Merge:
                 self._growth += self._upkeep.amend(heir, follow)[1] if heir else 0
 
 
+def _emptied(entry: Entry) -> Entry:
+    return entry._replace(checkpoints=None, marks=(), children=())
+
+
 def _up_to(member: Entry, stop: int) -> Entry:
-    """Without its checkpoints past where the path leaves it. Those are states after other tokens."""
-    return member._replace(checkpoints=[each for each in member.checkpoints or () if each.position <= stop])
+    """Return it without the checkpoints, marks and children that lie past where the path leaves it."""
+    return member._replace(
+        checkpoints=[each for each in member.checkpoints or () if each.position <= stop],
+        marks=tuple(mark for mark in member.marks if mark.position <= stop),
+        children=tuple(fork for fork in member.children or () if fork[0] <= stop),
+    )
 
 
 def _following(entry: Entry, before: Entry, after: Entry) -> Entry:
@@ -183,15 +208,21 @@ def _following(entry: Entry, before: Entry, after: Entry) -> Entry:
     had, has = ({each.blob for each in member.checkpoints or ()} for member in (before, after))
     kept = [each for each in entry.checkpoints or () if each.blob not in had - has]
     added = [each for each in after.checkpoints or () if each.blob not in had]
+    entry = entry.without_marks(set(before.marks).difference(after.marks).__contains__)
+    after = after.without_marks(before.marks.__contains__)
     return _absorbing(entry._replace(checkpoints=kept), after._replace(checkpoints=added))
 
 
 def _absorbing(entry: Entry, member: Entry) -> Entry:
-    """With a member's use and leases, and those of its checkpoints that lie within `entry`."""
+    """With a member's use and leases, and those of its checkpoints, marks and children that lie within `entry`."""
     checkpoints = {each.position: each for each in (*(entry.checkpoints or ()), *(member.checkpoints or ()))}
-    return entry._replace(
-        used=max(entry.used, member.used),
-        visits=max(entry.visits, member.visits),
-        leases=sorted({*(entry.leases or ()), *(member.leases or ())}) or None,
-        checkpoints=[checkpoints[at] for at in sorted(checkpoints) if entry.start < at <= entry.stop] or None,
+    return (
+        entry.with_marks(member.marks)
+        .with_children(member.children or ())
+        ._replace(
+            used=max(entry.used, member.used),
+            visits=max(entry.visits, member.visits),
+            leases=sorted({*(entry.leases or ()), *(member.leases or ())}) or None,
+            checkpoints=[checkpoints[at] for at in sorted(checkpoints) if entry.start < at <= entry.stop] or None,
+        )
     )

@@ -1,69 +1,106 @@
 """Pins, which keep a path from eviction, ageing and expiry.
 
-A pin is a lease on each of the path's entries whose deadline never comes, so every release honours it. The deadline's
-digits hold the pinned tokens' number and a hash of them, which tells one pin from another.
+A pin is a mark at the path's end, and a lease on each of its entries whose deadline never comes.
 """
 
 import functools
-from collections.abc import Sequence
-
-import xxhash
+from collections.abc import Collection, Sequence
 
 from kvdelta.errors import StoreError
-from kvdelta.store.entry import PINNED, TOKEN_BYTES, Entry, Step
+from kvdelta.store import directory, marks
+from kvdelta.store.backends.base import Backend
+from kvdelta.store.directory import Place
+from kvdelta.store.entry import Entry, Step, pin_lease
 from kvdelta.store.eviction import footprint
-from kvdelta.store.trie import Trie, length_of
+from kvdelta.store.marks import PIN, UNNAMED, Mark
+from kvdelta.store.settings import Usage
+from kvdelta.store.survey import Survey
+from kvdelta.store.trie import Trie, bytes_of, cut
 
-_HASH_BITS = 24
 _MOST_PINNED = 0.9  # Of the cap.
+_ATTEMPTS = 20
 
 
-def _pin_of(tokens: bytes) -> float:
-    return PINNED + (len(tokens) // TOKEN_BYTES << _HASH_BITS | xxhash.xxh32_intdigest(tokens) % (1 << _HASH_BITS))
+def _pinned(backend: Backend) -> Usage:
+    return Usage(backend, "pinned")
 
 
-def _lengths(entry: Entry) -> dict[float, int]:
-    return {pin: int(pin - PINNED) >> _HASH_BITS for pin in entry.leases or () if PINNED <= pin < 2 * PINNED}
+def recount(backend: Backend, survey: Survey) -> None:
+    """Correct the running count of the bytes that are pinned."""
+    count = _pinned(backend)
+    if error := sum(footprint(entry) for entry in survey.reachable if entry.is_pinned) - count.read()[0]:
+        count.add(error)
 
 
-def is_pinned_at(entry: Entry, position: int) -> bool:
-    """Whether a pin ends there. Others may only pass through."""
-    return position in _lengths(entry).values()
+def pin(trie: Trie, root: str, tokens: bytes, max_bytes: float, like: Mark | None = None) -> int:
+    """Pin as many of the tokens as are stored, and return their number.
+
+    The pin takes the id and the digest of `like`. Without that, it takes the id of a conversation that ends with it.
+    """
+    for _ in range(_ATTEMPTS):
+        if not (path := trie.match(root, tokens, fresh_from=0)):
+            return 0
+        _check_room(trie, path, max_bytes)
+        (last, length), stored = path[-1], bytes_of(path)
+        if like:
+            mark = Mark(length, like.id, PIN, like.digest)
+        else:
+            ending = (each for each in last.marks if each.position == length and each.is_conversation)
+            mark = Mark(length, next(ending, marks.unnamed(root, stored)).id, PIN, marks.digest_of(tokens))
+        trie.change(last.key, last.id, functools.partial(Entry.with_marks, marks=[mark]))
+        _change_leases(trie, path, {pin_lease(stored)}, set())
+        # An eviction or a merge may have come between.
+        after = trie.match(root, stored, fresh_from=0)
+        if after and mark in after[-1].entry.marks and all(pin_lease(stored) in (x.leases or ()) for x, _ in after):
+            directory.update(trie.backend, mark.id, [Place(mark.id, root, after[-1].entry.key)])
+            return length
+        _change_leases(trie, after, set(), {pin_lease(stored)})
+    raise StoreError("The chunks of these tokens keep changing, so they could not be pinned. Run `gc`, and try again.")
 
 
-def lengths_on(path: Sequence[Step], tokens: bytes) -> list[int]:
-    """Of the pins whose tokens are the first of `tokens`."""
-    found = _lengths(path[0].entry) if path else {}
-    return [length for pin, length in found.items() if _pin_of(tokens[: length * TOKEN_BYTES]) == pin]
+def _check_room(trie: Trie, path: Sequence[Step], max_bytes: float) -> None:
+    added = sum(footprint(entry) for entry, _ in path if not entry.is_pinned)
 
+    def fits() -> bool:
+        return not added or _pinned(trie.backend).read()[0] + added <= _MOST_PINNED * max_bytes
 
-def pin(trie: Trie, root: str, tokens: bytes, max_bytes: float) -> int:
-    """Pin as many of the tokens as are stored, and return their number."""
-    while path := trie.match(root, tokens, fresh_from=0):
-        pinned = {entry.id: entry for entry in trie.survey().reachable if entry.is_pinned}
-        if sum(map(footprint, (pinned | {entry.id: entry for entry, _ in path}).values())) > _MOST_PINNED * max_bytes:
+    if not fits():
+        recount(trie.backend, trie.survey())
+        if not fits():
             raise StoreError(
                 f"Pins would take over {_MOST_PINNED:.0%} of the store's cap. Unpin some, or raise the cap."
             )
-        own = _pin_of(tokens[: length_of(path) * TOKEN_BYTES])
-        _change(trie, path, {own}, set())
-        # An eviction or a merge may have come between.
-        after = trie.match(root, tokens[: length_of(path) * TOKEN_BYTES], fresh_from=0)
-        if length_of(after) == length_of(path) and all(own in (entry.leases or ()) for entry, _ in after):
-            return length_of(path)
-        _change(trie, after, set(), {own})
-    return 0
 
 
-def unpin(trie: Trie, root: str, tokens: bytes) -> int:
-    """Remove the pins on these tokens and on their prefixes. Returns the length of the longest."""
-    lengths = lengths_on(path := trie.match(root, tokens, fresh_from=0), tokens)
-    _change(trie, path if lengths else [], set(), {_pin_of(tokens[: length * TOKEN_BYTES]) for length in lengths})
-    return max(lengths, default=0)
+def remove(trie: Trie, path: Sequence[Step], pins: Collection[Mark], *, keeps_tokens: bool = False) -> None:
+    """Undo pins that end on a freshly read path.
+
+    Nothing is erased: a pin becomes a conversation if its tokens belong to no other, or always with `keeps_tokens`.
+    """
+    for mark in pins:
+        own = cut(path, mark.position)
+        if not (last := trie.find(own[-1].entry.key, own[-1].entry.id)):
+            continue
+        rest = last.without_marks(mark.__eq__)
+        if not any(each.kind == PIN and each.position == mark.position for each in rest.marks):
+            _change_leases(trie, own, set(), {pin_lease(bytes_of(own))})
+        heirs = [mark._replace(kind=UNNAMED)] if keeps_tokens or trie.needed_part(rest)[0] < mark.position else []
+
+        def unpin(entry: Entry, mark: Mark = mark, heirs: list[Mark] = heirs) -> Entry:
+            return entry.without_marks(mark.__eq__).with_marks(heirs)
+
+        after = trie.change(last.key, last.id, unpin)
+        if after and all(each.id != mark.id for each in after.marks):
+            directory.update(trie.backend, mark.id, removed_keys=[last.key])
 
 
-def _change(trie: Trie, path: Sequence[Step], added: set[float], removed: set[float]) -> None:
+def _change_leases(trie: Trie, path: Sequence[Step], added: set[float], removed: set[float]) -> None:
+    growth: dict[str, int] = {}  # Of the pinned bytes, by entry.
+
     def change(entry: Entry) -> Entry:
-        return entry._replace(leases=sorted({*(entry.leases or ()), *added} - removed) or None, used=trie.clock())
+        new = entry._replace(leases=sorted({*(entry.leases or ()), *added} - removed) or None, used=trie.clock())
+        growth[entry.id] = footprint(entry) * (new.is_pinned - entry.is_pinned)
+        return new
 
     trie.backend.together([functools.partial(trie.change, entry.key, entry.id, change) for entry, _ in path])
+    _pinned(trie.backend).add(sum(growth.values()))

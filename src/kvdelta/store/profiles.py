@@ -1,6 +1,6 @@
 """The store's copies of the profiles that its chunks need. They are never evicted.
 
-A profile that is larger than the back end's largest blob is kept in pieces, which needs version 2 of the store.
+A profile that is larger than the back end's largest blob is kept in pieces.
 """
 
 import contextlib
@@ -14,8 +14,8 @@ from kvdelta.io import files
 from kvdelta.predictors.auto import Auto
 from kvdelta.profiles import profile
 from kvdelta.store.backends.base import Backend
+from kvdelta.store.backends.rehearsal import Rehearsal
 from kvdelta.store.entry import seal, unseal
-from kvdelta.store.settings import SharedSettings
 
 _PROFILES = "profiles/"
 _PIECE_BYTES = 1 << 26
@@ -41,7 +41,7 @@ def _opened(record: bytes | None) -> _Record | None:
     return _Record(*opened[0][: len(_Record._fields)]) if opened else None
 
 
-def publish(backend: Backend, settings: SharedSettings, digest: str) -> None:
+def publish(backend: Backend, digest: str) -> None:
     """Make sure that the store has a profile. Raises `ProfileError` if this machine has no sound copy to give it.
 
     Every write checks, since a server may have dropped it. It looks at the record and the first blob: a reader that
@@ -57,7 +57,6 @@ def publish(backend: Backend, settings: SharedSettings, digest: str) -> None:
         size, largest = found.path.stat().st_size, backend.largest_blob
         piece_bytes = int(min(largest, _PIECE_BYTES)) if size > largest else 0
         new = _Record(found.info.model.identity, found.info.predictor, found.info.name, size, piece_bytes)
-        settings.require_version(2 if piece_bytes else found.version)
         for name in new.blobs(digest):
             backend.upload(name, file.read(piece_bytes or size))
     backend.update(_PROFILES + digest, lambda _: seal(new if piece_bytes else new[:-1]))
@@ -135,7 +134,8 @@ def remove_unless(backend: Backend, needed: Callable[[], Collection[str | None]]
         for name in record.blobs(digest):
             backend.delete(name)
         freed += record.size
-        if record.name == Auto.name:  # The store learnt it, so nothing else has a use for this machine's copy.
+        # The store learnt it, so nothing else has a use for this machine's copy.
+        if record.name == Auto.name and not isinstance(backend, Rehearsal):
             profile.uninstall(digest)
     return freed
 

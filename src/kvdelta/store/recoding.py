@@ -4,27 +4,28 @@ The new frame decodes to the same bits as the old one, so whatever was coded aga
 """
 
 import contextlib
+from collections.abc import Sequence
 
 from kvdelta.cache import KVCache
 from kvdelta.codec import Codec, decoder_of, encoder_of
 from kvdelta.format.frame import Chunk
-from kvdelta.store.entry import Entry
+from kvdelta.store.entry import Entry, Step
 from kvdelta.store.reader import Damage, fetch_frame, obtain_profile, restore_alone
 from kvdelta.store.restoration import Restoration
-from kvdelta.store.trie import cut
+from kvdelta.store.survey import Survey
 from kvdelta.store.writer import Parts
 
 
 class Recoder:
-    """Restores and replaces chunks. It holds a snapshot of the index, `survey`, and applies its own changes to it."""
+    """Restores and replaces chunks. If it is given a `survey`, it applies its own changes to that too."""
 
-    def __init__(self, codec: Codec, parts: Parts) -> None:
-        self.codec, self.parts, self.survey = codec, parts, parts.trie.survey()
+    def __init__(self, codec: Codec, parts: Parts, survey: Survey | None = None) -> None:
+        self.codec, self.parts, self._survey = codec, parts, survey
         self.trie, self.storage, self.upkeep = parts.trie, parts.storage, parts.upkeep
 
-    def restore(self, entry: Entry, stop: int) -> KVCache | None:
-        """Decode the path through `entry` up to position `stop`. Returns None if a chunk on it is damaged."""
-        restoration = Restoration(self.codec, self.storage, cut(self.survey.path_to(entry), stop))
+    def restore(self, path: Sequence[Step], start: int = 0) -> KVCache | None:
+        """Decode a path from position `start` on. Returns None if a chunk that this needs is damaged."""
+        restoration = Restoration(self.codec, self.storage, path, start=start)
         fault = restoration.decode(ahead=False)
         if fault and not fault.proven:
             raise fault.error
@@ -33,14 +34,14 @@ class Recoder:
     def replace(self, entry: Entry, blob: bytes) -> bool:
         """Make `blob` the entry's frame. Returns False if the entry has changed since it was read."""
         new = self.upkeep.replace(entry, blob)
-        if new:
-            self.survey.replace(new)
+        if new and self._survey:
+            self._survey.replace(new)
         return new is not None
 
     def release(self, reference: Entry) -> None:
         """Re-encode the deltas against `reference` so that they no longer need it. Damaged ones are skipped."""
-        for id_ in self.survey.dependants.pop(reference.id, ()):
-            if (entry := self.survey.entries.get(id_)) and entry.reference:
+        for key in reference.dependants:
+            if entry := self.trie.find_dependant(reference, key):
                 with contextlib.suppress(Damage):
                     frame = fetch_frame(self.storage, entry)
                     obtain_profile(self.storage, frame)

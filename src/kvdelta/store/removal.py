@@ -1,96 +1,150 @@
-"""Removing a conversation from a store. Tokens that it shares with others stay, even if that means cutting a chunk."""
+"""Removing marks, and then the tokens that belong to no other. It reads only the entries on and beside their path."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 
 from kvdelta.codec import Codec, encoder_of
+from kvdelta.errors import KVDeltaError, StoreError
 from kvdelta.format.frame import Chunk
-from kvdelta.store import anchors, routes
-from kvdelta.store.entry import TOKEN_BYTES, Entry, Step, token_bytes
+from kvdelta.store import anchors, directory, pins
+from kvdelta.store.entry import Entry, Step
+from kvdelta.store.marks import PIN, WRITE, Mark
 from kvdelta.store.recoding import Recoder
-from kvdelta.store.survey import Survey
-from kvdelta.store.trie import tokens_of
-from kvdelta.store.writer import Parts
+from kvdelta.store.trie import bytes_of, cut, length_of, marks_on
+
+_ATTEMPTS = 50
 
 
-class Outdated(Exception):
-    """An entry has been merged or removed since the survey, so the removal has to start again from a new one."""
+class Incomplete(StoreError):
+    """Some of a conversation's tokens could not be erased. It stays recorded, so it can be removed again."""
+
+
+class _Outdated(Exception):
+    """An entry has changed since the path was read, so the removal has to read it again."""
 
 
 class Removal:
-    def __init__(self, recoder: Recoder, *, spares_pins: bool = False) -> None:
-        self._recoder, self._survey, self._spares_pins = recoder, recoder.survey, spares_pins
+    """Removes the marks for which `is_removed` holds.
+
+    A mark moves up to the parent before its entry goes, so a removal that is killed can be run again.
+
+    Args:
+        uncut: The ids of the entries that are not coded again to erase their ends. Those ends then belong to nobody,
+            and go when the chunk is merged or when a conversation that passes through it is removed.
+
+    Attributes:
+        tokens: How many it has erased.
+    """
+
+    def __init__(self, recoder: Recoder, is_removed: Callable[[Mark], bool], uncut: Collection[str] = ()) -> None:
+        self._recoder, self._trie, self._upkeep = recoder, recoder.trie, recoder.upkeep
+        self._is_removed, self._uncut = is_removed, uncut
+        self._vacated: dict[str, set[str]] = {}  # For each id, the keys of the entries that no longer hold it.
         self.tokens = 0
-        self.touched: set[str] = set()  # The ids of the entries that lost tokens.
 
-    def prune(self, id_: str, position: float) -> None:
-        """Remove the branches that leave an entry at `position` or later, and then the tokens that led only to them."""
-        entry, children = self._survey.entries.get(id_), self._survey.children
-        if entry is None or not self._survey.is_reachable(entry):
+    def run(self, root: str, tokens: bytes) -> None:
+        """Remove such marks from the path of these tokens."""
+        for _ in range(_ATTEMPTS):
+            path = self._trie.match(root, tokens, fresh_from=0)
+            try:
+                self._trim(root, path)
+                kept = self._cut_unowned_ends(root, tokens)
+            except _Outdated:
+                continue
+            for id_, keys in self._vacated.items():
+                directory.update(self._trie.backend, id_, removed_keys=keys)
+            self._vacated.clear()
+            self._trie.forget_routes(root, tokens, kept)
             return
-        for child in [child for child in children[entry.id] if child.start >= position]:
-            self._drop(child)
-        while entry and not (self._spares_pins and entry.is_pinned):
-            if children[entry.id]:
-                if (shared := max(child.start for child in children[entry.id])) < entry.stop:
-                    self._shorten(entry, shared)
-                return
-            self._drop(entry)
-            entry = self._survey.parent(entry)
+        raise Incomplete("Other processes keep changing the conversation's chunks, and some are left. Try again.")
 
-    def _drop(self, top: Entry) -> None:
-        for id_ in reversed([entry.id for entry in self._survey.below([top])]):
-            entry = self._survey.entries[id_]
-            self._recoder.release(entry)
-            self._until_done(entry, lambda current: self._recoder.upkeep.discard(current, is_leaf=True))
-            self._survey.drop(entry)
-            self.touched.add(entry.id)
-            self.tokens += entry.stop - entry.start
+    def _trim(self, root: str, path: list[Step]) -> None:
+        found = [mark for _, mark in marks_on(path) if self._is_removed(mark)]
+        if any(mark.kind == PIN for mark in found):
+            pins.remove(self._trie, path, [mark for mark in found if mark.kind == PIN], keeps_tokens=True)
+            raise _Outdated
+        path = cut(path, max((mark.position for mark in found), default=0))
+        while path:
+            entry, stop = path.pop()
+            if removed := [mark for mark in entry.marks if mark.position <= stop and self._is_removed(mark)]:
+                self._trim_entry(root, path, entry, removed)
 
-    def _shorten(self, entry: Entry, stop: int) -> None:
+    def _cut_unowned_ends(self, root: str, tokens: bytes) -> int:
+        """Erase what replaced replies have left in the part of the path that stays, and return that part's length."""
+        path = self._trie.match(root, tokens, fresh_from=0)
+        for index, (entry, stop) in enumerate(path):
+            if stop < entry.stop and entry.id not in self._uncut and not entry.is_being_written(self._trie.clock()):
+                needed = self._trie.needed_part(entry)[0]
+                if stop <= needed < entry.stop and not self._shorten(root, [*path[:index], Step(entry, needed)], ()):
+                    raise _Outdated
+                path[index] = Step(self._trie.find(entry.key, entry.id) or entry, stop)
+        return length_of(path)
+
+    def _trim_entry(self, root: str, before: list[Step], entry: Entry, removed: Sequence[Mark]) -> None:
+        """Take marks out of an entry, and erase what then belongs to none. `before` is the path up to it."""
+        rest = entry.without_marks(removed.__contains__)
+        needed, gone = self._trie.needed_part(rest)
+        for mark in removed:
+            if all(other.id != mark.id for other in rest.marks):
+                self._vacated.setdefault(mark.id, set()).add(entry.key)
+        writes = [mark.position for mark in entry.live_marks(self._trie.clock()) if mark.kind == WRITE]
+        cuts = entry.id not in self._uncut
+        if cuts and max(writes, default=0) > needed:
+            raise Incomplete(
+                f"The first {entry.stop:,} tokens are left, since a write in flight builds on them. Try again when it "
+                "has ended. A killed writer holds them for ten minutes."
+            )
+        needed = max([needed, *writes])
+        if needed == entry.start:
+            self._drop(root, before, entry, removed)
+            return
+        if cuts and needed < entry.stop:
+            self._shorten(root, [*before, Step(entry, needed)], removed)
+            raise _Outdated
+
+        def unmark(current: Entry) -> Entry:
+            if current == entry:  # Otherwise a writer may have added one of these children again.
+                kept = [each for each in current.checkpoints or () if each.position <= needed]
+                current = current.without_children(gone)._replace(checkpoints=kept or None)
+            return current.without_marks(removed.__contains__)
+
+        after, growth = self._upkeep.amend(entry, unmark)
+        if growth:
+            self._upkeep.usage.add(growth)
+        if after is None or after.links != entry.links:
+            raise _Outdated
+
+    def _drop(self, root: str, before: list[Step], entry: Entry, removed: Sequence[Mark]) -> None:
+        if before:
+            parent, moved = before[-1].entry, [mark.at(entry.start) for mark in removed]
+            marked = self._trie.change(parent.key, parent.id, lambda current: current.with_marks(moved))
+            if marked is None or marked.links != parent.links:
+                raise _Outdated
+            before[-1] = Step(marked, entry.start)
         self._recoder.release(entry)
-        if (cache := self._recoder.restore(entry, stop)) is None:
-            path = self._survey.path_to(entry)
-            if any(self._current(step.entry).blob != step.entry.blob for step in path):
-                raise Outdated
-            self._drop(entry)  # Nothing below it could be restored either.
-            return
-        blob = next(encoder_of(Codec()).chunk_frames(cache, [Chunk(entry.start, stop)]))
-        self._until_done(entry, lambda current: current.stop <= stop or self._recoder.replace(current, blob))
-        self.touched.add(entry.id)
-        self.tokens += entry.stop - stop
+        if not self._upkeep.remove_leaf(entry):
+            raise _Outdated
+        anchors.withdraw(self._trie, root, entry)
+        self.tokens += entry.stop - entry.start
 
-    def _until_done(self, entry: Entry, change: Callable[[Entry], bool]) -> None:
-        """Retry `change`, which fails if the chunk has been coded again meanwhile."""
-        while not change(entry):
-            entry = self._current(entry)
-
-    def _current(self, entry: Entry) -> Entry:
-        current = self._recoder.trie.find(entry.key, entry.id)
-        if current is None or current.links != entry.links:
-            raise Outdated
-        return current
-
-
-def remove_paths(codec: Codec, parts: Parts, find: Callable[[Survey], list[tuple[list[Step], bool]]]) -> int:
-    """Erase the own tokens of the paths that `find` gives, each with whether what goes on from its end goes too."""
-    recoder, tokens = Recoder(codec, parts), 0
-    wanted = [(path[0].entry.parent_id, token_bytes(tokens_of(path)), shared) for path, shared in find(recoder.survey)]
-    while True:
-        removal = Removal(recoder)
+    def _shorten(self, root: str, path: list[Step], removed: Sequence[Mark]) -> bool:
+        """Code the path's last chunk again with only the tokens that the path uses. Returns whether it did."""
+        entry, stop = path[-1]
         try:
-            for root, own, shared in wanted:
-                for entry, stop in parts.trie.match(root, own, fresh_from=0)[-1:]:
-                    with_later = shared and stop * TOKEN_BYTES == len(own)
-                    if entry.id not in recoder.survey.entries:
-                        raise Outdated
-                    if stop == entry.stop or with_later:
-                        removal.prune(entry.id, stop if with_later else math.inf)
-        except Outdated:
-            recoder, tokens = Recoder(codec, parts), tokens + removal.tokens
-            continue
-        kept = [entry for entry in recoder.survey.entries.values() if entry.id not in removal.touched]
-        anchors.collect(parts.trie.backend, {entry.id for entry in kept}, recoder.survey.began)
-        routes.collect(parts.trie.backend, {entry.key for entry in kept})
-        parts.trie.backend.scrub()
-        return tokens + removal.tokens
+            self._recoder.release(entry)
+            cache = self._recoder.restore(path, entry.start)
+        except KVDeltaError as error:
+            raise Incomplete(
+                f"The first {entry.stop:,} tokens are left, since their last chunk is partly another conversation's "
+                f"and cannot be decoded here. {error}"
+            ) from error
+        if cache is None:  # It is damaged, unless it has just been coded again or merged.
+            fresh = self._trie.match(root, bytes_of(path), fresh_from=0)
+            if [step.entry.blob for step in fresh] == [step.entry.blob for step in path]:
+                self._upkeep.discard(entry)
+            return False
+        blob = next(encoder_of(Codec()).chunk_frames(cache, [Chunk(entry.start, stop)]))
+        if not self._upkeep.replace(entry, blob, moved=[mark.at(min(mark.position, stop)) for mark in removed]):
+            return False
+        anchors.withdraw(self._trie, root, entry)
+        self.tokens += entry.stop - stop
+        return True

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from kvdelta.store import pins
 from kvdelta.store.entry import TOKEN_BYTES, Entry, token_tensor_of
+from kvdelta.store.marks import PIN, Mark
 from kvdelta.store.settings import Settings
 from kvdelta.store.survey import Survey
 from kvdelta.store.traffic import Counts
@@ -47,7 +47,7 @@ class Stats:
 class Conversation:
     """Its model and namespace are None where the store has no record of them."""
 
-    id: str  # That of its last chunk.
+    id: str
     model: str | None
     namespace: str | None
     tokens: int
@@ -62,7 +62,7 @@ class Conversation:
 class Branch:
     """An unbranched run of chunks in the trie: only its last chunk may have other branches leaving it."""
 
-    id: str  # The id of its last chunk.
+    id: str  # That of a conversation that ends with it, or else that of its last chunk.
     depth: int
     start: int
     stop: int
@@ -76,22 +76,36 @@ class Branch:
     d: float | None = None  # -log2 of the model's probability for the tokens before it, which its siblings share.
 
 
+def _ends_in(survey: Survey, entry: Entry) -> list[Mark]:
+    """Return the conversations that end in an entry, and the pins that end where none of those does."""
+    marks = survey.marks_in(entry)
+    ends = [mark for mark in marks if mark.is_conversation]
+    taken = {mark.position for mark in ends}
+    return ends + list({x.position: x for x in marks if x.kind == PIN and x.position not in taken}.values())
+
+
+def _branch_id(survey: Survey, last: Entry) -> str:
+    return next((mark.id for mark in _ends_in(survey, last) if mark.position == last.stop), last.end_id)
+
+
 def stats(survey: Survey, settings: Settings, profile_bytes: int, counts: Counts, disk_bytes: int | None) -> Stats:
     before: dict[str, float] = {}  # The raw bytes of the path up to an entry's start.
     for entry in survey.reachable:
         parent = survey.parent(entry)
         share = (entry.start - parent.start) / (parent.stop - parent.start) if parent else 0
         before[entry.id] = before[parent.id] + parent.raw_size * share if parent else 0
-    ends = [entry for entry in survey.reachable if survey.is_end(entry)]
-    raw, distinct = round(sum(before[e.id] + e.raw_size for e in ends)), sum(e.raw_size for e in survey.reachable)
-    last = sum(entry.checkpoints[-1].raw_size for entry in ends if entry.checkpoints)  # A raw cache has one state.
+    ends = [(entry, mark.position) for entry in survey.reachable for mark in _ends_in(survey, entry)]
+    raw = round(sum(before[e.id] + e.raw_size * (stop - e.start) / (e.stop - e.start) for e, stop in ends))
+    distinct = sum(entry.raw_size for entry in survey.reachable)
+    # A raw cache has one state.
+    last = sum(each.raw_size for entry, stop in ends for each in entry.checkpoints or () if each.position == stop)
     raw, distinct = raw + last, distinct + last
     checkpoints = [each for entry in survey.entries.values() for each in entry.checkpoints or ()]
     stored = survey.index_bytes + sum(entry.total_size for entry in survey.entries.values())
     return Stats(
         len(ends),
         len(survey.entries),
-        sum(entry.stop for entry in ends),
+        sum(stop for _, stop in ends),
         sum(entry.stop - entry.start for entry in survey.reachable),
         raw,
         raw - distinct,
@@ -122,13 +136,15 @@ def conversations(survey: Survey, identify: Callable[[Entry], tuple[str | None, 
         for entry in survey.below([top]):
             before = parent.id if (parent := survey.parent(entry)) else ""
             sizes[entry.id] = sizes[before] + entry.total_size
-            own[entry.id] = entry.total_size + (own[before] if len(survey.children[before]) == 1 else 0)
+            is_only_heir = parent and len(survey.children[before]) == 1 and not parent.marks
+            own[entry.id] = entry.total_size + (own[before] if is_only_heir else 0)
             openings[entry.id] = (openings[before][: entry.start * TOKEN_BYTES] + entry.tokens)[:_OPENING_BYTES]
-            if survey.is_end(entry):
-                figures = entry.stop, sizes[entry.id], own[entry.id], entry.used, pins.is_pinned_at(entry, entry.stop)
-                found.append(
-                    Conversation(entry.end_id, model, namespace, *figures, token_tensor_of(openings[entry.id]))
-                )
+            for mark in _ends_in(survey, entry):
+                pinned = any(x.kind == PIN and x.position == mark.position for x in survey.marks_in(entry))
+                goes_on = any(child.start >= mark.position for child in survey.children[entry.id])
+                figures = mark.position, sizes[entry.id], 0 if goes_on else own[entry.id], entry.used, pinned
+                opening = token_tensor_of(openings[entry.id])[: mark.position]
+                found.append(Conversation(mark.id, model, namespace, *figures, opening))
     return sorted(found, key=lambda each: -each.last_used)
 
 
@@ -154,7 +170,7 @@ def branches(survey: Survey, surprisal: Callable[[Tensor], float] | None) -> Ite
     for entry in reversed(survey.reachable):
         latest[entry.id] = max([entry.used, *(latest[child.id] for child in survey.children[entry.id])])
     runs = list(_runs(survey, latest))
-    branch_of = {entry.id: run[-1].end_id for run, _, _ in runs for entry in run}
+    branch_of = {entry.id: id_ for run, _, _ in runs for id_ in [_branch_id(survey, run[-1])] for entry in run}
     measured: dict[tuple[str, int], float] = {}
     for run, depth, root in runs:
         first, last = run[0], run[-1]
@@ -163,16 +179,16 @@ def branches(survey: Survey, surprisal: Callable[[Tensor], float] | None) -> Ite
         if surprisal and (fork := (first.parent_id, first.start)) not in measured:
             measured[fork] = surprisal(tokens_of(survey.path_to(first)[:-1])) if first.start else 0.0
         yield Branch(
-            last.end_id,
+            branch_of[last.id],
             depth,
             first.start,
             last.stop,
             sum(entry.total_size for entry in run),
             max(entry.used for entry in run) if survey.is_end(last) else latest[first.id],
             sum(entry.visits for entry in run),
-            survey.is_end(last),
+            any(mark.position == last.stop for mark in _ends_in(survey, last)),
             root.partition("-")[2],
             tuple(dict.fromkeys(entry.rung for entry in run)),
-            referred.most_common(1)[0][0] if referred else last.end_id if represents else None,
+            referred.most_common(1)[0][0] if referred else branch_of[last.id] if represents else None,
             measured.get((first.parent_id, first.start)),
         )

@@ -74,11 +74,15 @@ class Routes:
         return [each for each in (*short, *long) if not self._current.get(each.name)]
 
     def write(self, stretches: Sequence[_Stretch], path: Sequence[Step], epoch: int) -> None:
-        """A copy holds no tokens. So an entry that has others than the stretch's is listed by its key alone."""
+        """A copy holds no tokens, marks or children. So an entry that has others than the stretch's
+        is listed by its key alone.
+        """
 
         def write(stretch: _Stretch) -> None:
             items = [
-                [entry.stop, *entry._replace(leases=None).fields] if entry.stop == stop <= stretch.stop else [entry.key]
+                [entry.stop, *entry._replace(leases=None, children=None).fields]
+                if entry.stop == stop <= stretch.stop
+                else [entry.key]
                 for entry, stop in path
                 if stretch.start <= entry.start < stretch.stop
             ]

@@ -1,20 +1,19 @@
 """The records that all users of a store share besides the trie: its settings, and a running count of its bytes."""
 
-import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from kvdelta.errors import StoreError, UsageError, VersionError
+from kvdelta.errors import UsageError, VersionError
 from kvdelta.io import units
 from kvdelta.predictors.rung import Rung
 from kvdelta.store.backends.base import Backend
 from kvdelta.store.entry import later_release, seal, unseal
 from kvdelta.store.eviction import POLICIES
 
-VERSION = 2  # The latest that is read. A store stays at 1 until it holds something that release 0.1 cannot read.
+VERSION = 3  # The one that is written, and the latest that is read.
 DEFAULT_MAX_BYTES = 10_000_000_000
-_SETTINGS = "settings"
+SETTINGS = "settings"
 
 
 class Settings(NamedTuple):
@@ -23,6 +22,7 @@ class Settings(NamedTuple):
     ttl: float = math.inf
     policy: str = "predictive"
     ladder: Sequence[str] = ()
+    upgraded: bool = False  # Whether the conversations that earlier versions wrote have all been given marks.
 
     def check_known(self) -> None:
         """A store is read whatever its policy and its ladder, but it cannot be kept within its cap without them."""
@@ -67,7 +67,7 @@ class SharedSettings:
             raise UsageError(f"There is no eviction policy {policy!r}. Choose one of {', '.join(POLICIES)}.")
         self._backend = backend
         chosen = {
-            "max_bytes": None if max_bytes is None else units.size_setting("max_bytes", max_bytes),
+            "max_bytes": None if max_bytes is None else units.cap_setting("max_bytes", max_bytes),
             "ttl": None if ttl is None else units.duration_setting("ttl", ttl),
             "policy": policy,
             "ladder": _checked(ladder),
@@ -81,31 +81,29 @@ class SharedSettings:
         return (self._last or Settings())._replace(**self.unsaved)
 
     def read(self) -> Settings:
-        """For a reader, which never creates a store, and saves its choices only if that takes no waiting."""
-        record = self._backend.read(_SETTINGS)
-        if self.unsaved and record:
-            with contextlib.suppress(StoreError), self._backend.impatient():
-                return self.save()
-        return self._merge(record)[0]
+        """Return the settings, and change nothing in the store."""
+        return self._parse(self._backend.read(SETTINGS))[0]._replace(**self.unsaved)
 
-    def save(self, version: int = 1) -> Settings:
-        """For a writer: record this user's choices, raise the store to `version`, and replace a lost record."""
+    def save(self, *, with_choices: bool = True, upgraded: bool = False) -> Settings:
+        """Raise the store to this release's version, which shuts older ones out, and replace a lost record.
+
+        Args:
+            with_choices: Whether to record this user's choices too.
+            upgraded: Whether to record that the upgrade is complete.
+        """
+        choices = self.unsaved if with_choices else {}
 
         def change(record: bytes | None) -> bytes:
-            settings, later_fields = self._merge(record)
-            return seal([*settings._replace(version=max(settings.version, version)), *later_fields])
+            settings, later_fields = self._parse(record)
+            done = upgraded or (settings.upgraded and unseal(record) is not None)
+            return seal([*settings._replace(version=VERSION, upgraded=done, **choices), *later_fields])
 
-        saved = self._backend.update(_SETTINGS, change)
-        self.unsaved = {}
-        return self._merge(saved)[0]
+        saved = self._backend.update(SETTINGS, change)
+        self.unsaved = {} if with_choices else self.unsaved
+        return self._parse(saved)[0]._replace(**self.unsaved)
 
-    def require_version(self, version: int) -> None:
-        """Release 0.1 deletes what it cannot read, unless the store's version keeps it out."""
-        if self.last.version < version:
-            self.save(version)
-
-    def _merge(self, record: bytes | None) -> tuple[Settings, list[Any]]:
-        """With the fields that a later release has added, which are passed on untouched."""
+    def _parse(self, record: bytes | None) -> tuple[Settings, list[Any]]:
+        """Return the saved settings, and the fields that a later release has added, to be passed on untouched."""
         fields, known = (unseal(record) or ([], b""))[0], len(Settings._fields)
         if fields and fields[0] > VERSION:
             raise VersionError(
@@ -115,7 +113,7 @@ class SharedSettings:
             self._last = Settings(*fields[:known])
         # Where the record is lost, the default cap must not evict what a larger one had admitted.
         found = self._last or Settings(max_bytes=max(DEFAULT_MAX_BYTES, 1.1 * Usage(self._backend).read()[0]))
-        return found._replace(**self.unsaved), fields[known:]
+        return found, fields[known:]
 
 
 class Usage:

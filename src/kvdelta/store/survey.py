@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
+from kvdelta.store import marks
 from kvdelta.store.backends.base import Backend
-from kvdelta.store.entry import ENTRIES, TOKEN_BYTES, Entry, Step
+from kvdelta.store.entry import ENTRIES, TOKEN_BYTES, Entry, Step, pin_lease
+from kvdelta.store.marks import PIN, UNNAMED, Mark
 
 
 class Survey:
@@ -86,7 +87,7 @@ class Survey:
         return [entry for entry in self.reachable if not self.children[entry.id]]
 
     def is_end(self, entry: Entry) -> bool:
-        """Whether a conversation ends with this entry: nothing goes on from its last token."""
+        """Return whether nothing goes on from an entry's last token."""
         return all(child.start < entry.stop for child in self.children[entry.id])
 
     def path_to(self, entry: Entry) -> list[Step]:
@@ -95,14 +96,26 @@ class Survey:
             path.append(Step(parent, path[-1].entry.start))
         return path[::-1]
 
-    def named(self, prefix: str) -> Step | None:
-        """Where the chunk ends whose id starts with `prefix`, if just one does. It may have been merged since."""
-        links: Iterator[tuple[Entry, list[Any]]]
-        links = ((each, link) for each in self.reachable for link in each.links or [[each.stop, each.id]])
-        found = [(id_, Step(each, min(stop, each.stop))) for each, (stop, id_) in links if id_.startswith(prefix)]
-        if len(prefix) < 8 or len({id_ for id_, _ in found}) != 1:
-            return None
-        return max((step for _, step in found), key=lambda step: step.stop)
+    def marks_in(self, entry: Entry) -> list[Mark]:
+        """Return an entry's marks. Where none were recorded, they are inferred from the trie's shape.
+
+        That is so throughout a store of version 1 or 2, and in a leaf that a crash has left without any.
+        """
+        recorded = entry.live_marks(self.began)
+        if entry.children is not None and (recorded or self.children[entry.id] or entry.leased(self.began)):
+            return recorded
+        pins = {lease: length for lease, length in entry.pin_lengths.items() if entry.start < length <= entry.stop}
+        if not (pins or self.is_end(entry)):
+            return []
+        path = self.path_to(entry)
+        tokens = b"".join(each.tokens[: (stop - each.start) * TOKEN_BYTES] for each, stop in path)
+        # The ids are those that earlier releases showed, and that their chats' transcripts hold.
+        found = [Mark(entry.stop, entry.end_id, UNNAMED, marks.digest_of(tokens))] if self.is_end(entry) else []
+        for lease, length in pins.items():
+            if pin_lease(own := tokens[: length * TOKEN_BYTES]) == lease:
+                mark = marks.unnamed(path[0].entry.parent_id, own)._replace(position=length, kind=PIN)
+                found.append(mark._replace(id=entry.end_id) if length == entry.stop else mark)
+        return sorted(found)
 
 
 def _leaves(child: Entry, parent: Entry) -> bool:

@@ -1,8 +1,8 @@
 """The store's index: a radix trie over token ids, in which each edge is one chunk and has one record (an `Entry`).
 
 A chunk can branch off its parent at any token. Its key follows from its parent, its position and its first token, so a
-look-up reads one record for each chunk on its path and one more. No record lists children, and no lock is ever held:
-each change is one compare-and-swap.
+look-up reads one record for each chunk on its path and one more. No lock is ever held: each change is one
+compare-and-swap.
 """
 
 import contextlib
@@ -20,7 +20,8 @@ from kvdelta.errors import StoreError
 from kvdelta.io.recent import Recent
 from kvdelta.store import routes
 from kvdelta.store.backends.base import Backend
-from kvdelta.store.entry import ENTRIES, TOKEN_BYTES, Checkpoint, Entry, Step, child_key, seal, token_tensor_of
+from kvdelta.store.entry import ENTRIES, TOKEN_BYTES, Checkpoint, Entry, Fork, Step, child_key, seal, token_tensor_of
+from kvdelta.store.marks import WRITE, Mark
 from kvdelta.store.survey import Survey
 
 _REMEMBERED_ENTRIES = 8192
@@ -38,8 +39,18 @@ def cut(path: Sequence[Step], length: int) -> list[Step]:
     return [Step(entry, min(stop, length)) for entry, stop in path if entry.start < length]
 
 
+def bytes_of(path: Sequence[Step]) -> bytes:
+    """Return a path's tokens, in the form that `token_bytes` gives."""
+    return b"".join(entry.tokens[: (stop - entry.start) * TOKEN_BYTES] for entry, stop in path)
+
+
 def tokens_of(path: Sequence[Step]) -> Tensor:
-    return token_tensor_of(b"".join(entry.tokens[: (stop - entry.start) * TOKEN_BYTES] for entry, stop in path))
+    return token_tensor_of(bytes_of(path))
+
+
+def marks_on(path: Sequence[Step]) -> list[tuple[Entry, Mark]]:
+    """Return the marks that lie on a path, each with the entry that holds it."""
+    return [(entry, mark) for entry, stop in path for mark in entry.marks if mark.position <= stop]
 
 
 def length_of(path: Sequence[Step]) -> int:
@@ -116,6 +127,41 @@ class Trie:
     def find(self, key: str, id_: str | None = None) -> Entry | None:
         entry = self._seen(key, self.backend.read(ENTRIES + key))
         return entry if entry and id_ in (None, entry.id) else None
+
+    def find_child(self, entry: Entry, fork: Fork) -> Entry | None:
+        return self.find(entry.key_of_child(fork))
+
+    def find_dependant(self, entry: Entry, key: str) -> Entry | None:
+        found = self.find(key)
+        return found if found and found.reference == [entry.key, entry.id] else None
+
+    def needed_part(self, entry: Entry) -> tuple[int, list[Fork]]:
+        """Return the position up to which an entry's marks and children need it, which is its start if none does.
+
+        It reads the listed children, the deepest first, until one exists, and also returns those that are gone.
+        """
+        needed, gone = max((x.position for x in entry.marks if x.kind != WRITE), default=entry.start), list[Fork]()
+        for fork in reversed(entry.children or ()):
+            if fork[0] <= needed:
+                break
+            if self.find_child(entry, fork):
+                return fork[0], gone
+            gone.append(fork)
+        return needed, gone
+
+    def climb(self, entry: Entry) -> list[Step]:
+        """Return the path from the root to an entry's end, or an empty one if the link to some parent is broken."""
+        path = [Step(entry, entry.stop)]
+        while (child := path[-1].entry).parent_key:
+            parent = self.find(child.parent_key)
+            if (
+                not parent
+                or not parent.start < child.start <= parent.stop
+                or parent.key_of_child(child.fork) != child.key
+            ):
+                return []
+            path.append(Step(parent, child.start))
+        return path[::-1]
 
     def match(self, root: str, tokens: bytes, fresh_from: float = math.inf) -> list[Step]:
         """The path of the longest stored prefix of `tokens`. See `walk`."""
@@ -197,6 +243,12 @@ class Trie:
 
     def doubt_routes(self, root: str, tokens: bytes, start: int) -> None:
         self._routes.doubt(root, tokens, start)
+
+    def forget_routes(self, root: str, tokens: bytes, start: int) -> None:
+        """Remove the routes that lead to a path's tokens from position `start` on, after those have been erased."""
+        if self.backend.is_remote:
+            self._routes.doubt(root, tokens, start)
+            self._routes.remove(root, tokens, start, len(tokens) // TOKEN_BYTES)
 
     def write_routes(self, root: str, tokens: bytes) -> None:
         if self.lacks_routes(root, tokens):

@@ -9,6 +9,8 @@ from kvdelta.store.chores import Chores
 from kvdelta.store.chunks import CHUNKS, LOW_WATER, ChunkStorage, save_chunk, written_at
 from kvdelta.store.entry import Checkpoint, Entry
 from kvdelta.store.eviction import POLICIES, footprint
+from kvdelta.store.marks import Mark
+from kvdelta.store.reconciling import reconcile
 from kvdelta.store.settings import Settings, Usage
 from kvdelta.store.survey import Survey
 from kvdelta.store.traffic import Traffic
@@ -16,6 +18,7 @@ from kvdelta.store.trie import Trie
 
 LEASE_SECONDS = 600  # How long a writer may take over one step, and so how long a killed one's traces are kept.
 _HIGH_WATER = 1.05  # Of the cap. A write that takes the store past this waits for the sweep.
+_MOST_INHERITED = 8  # How many of the conversations that went through a lost chunk keep a mark on what is before it.
 
 
 def named(blob: str) -> Callable[[Checkpoint], bool]:
@@ -64,10 +67,12 @@ class Upkeep:
         It reads the index once and frees a twentieth of the cap, so it reads about 20 entries for each that it removes.
 
         Args:
-            thorough: Also list every frame, to remove those that killed writers left.
+            thorough: Also mend the record of conversations, and list every frame, to remove what killed writers left.
         """
         settings.check_known()
         counted, survey = self.usage.read()[0], self._trie.survey()
+        if thorough:
+            reconcile(self._trie, survey)
         held = sum(map(footprint, survey.entries.values()))
         excess = held - LOW_WATER * settings.max_bytes if held > settings.max_bytes else 0
         thinned = self._thin(survey, excess)
@@ -75,17 +80,12 @@ class Upkeep:
             self._age(settings, excess - thinned)
         if ages or thinned:
             counted, survey = self.usage.read()[0], self._trie.survey()
-        freed: list[Entry] = []
+        freed = self._remove_orphans(survey)
 
         def forget(entry: Entry) -> None:
             freed.append(entry)
             self._delete(entry.blobs)
 
-        orphans = self._orphans(survey)
-        reached = {blob for entry in survey.reachable for blob in entry.blobs} if orphans else set()
-        for orphan in filter(self._trie.remove_unchanged, orphans):
-            freed.append(orphan)
-            self._delete(set(orphan.blobs) - reached)  # A merged entry has taken over its members' checkpoints.
         before = sum(map(footprint, survey.entries.values()))
         total = before - sum(map(footprint, freed))
         excess = total - LOW_WATER * settings.max_bytes if total > settings.max_bytes else 0
@@ -98,8 +98,30 @@ class Upkeep:
         self._trie.backend.compact()
         return held - before + size
 
-    def discard(self, entry: Entry, *, is_leaf: bool = False) -> bool:
-        """Remove an entry whatever its use, unless its chunk has been replaced meanwhile."""
+    def remove_orphans(self) -> None:
+        """Remove the entries that no look-up can reach, as a sweep does."""
+        self.usage.add(-sum(map(footprint, self._remove_orphans(self._trie.survey()))))
+
+    def _remove_orphans(self, survey: Survey) -> list[Entry]:
+        removed = list(filter(self._trie.remove_unchanged, self._orphans(survey)))
+        reached = {blob for entry in survey.reachable for blob in entry.blobs} if removed else set()
+        for orphan in removed:
+            self._delete(set(orphan.blobs) - reached)  # A merged entry has taken over its members' checkpoints.
+        return removed
+
+    def remove_leaf(self, entry: Entry) -> bool:
+        """Remove an entry that has no children, with its frames. Returns False if it has changed since it was read."""
+        if not self._trie.remove_unchanged(entry):
+            return False
+        self._delete(entry.blobs)
+        self.usage.add(-footprint(entry))
+        return True
+
+    def discard(self, entry: Entry) -> bool:
+        """Remove a damaged entry whatever its use, unless its chunk has been replaced meanwhile.
+
+        Its conversations then end in its parent.
+        """
         removed: list[Entry] = []
 
         def remove(current: Entry) -> Entry | None:
@@ -108,20 +130,38 @@ class Upkeep:
 
         if self._trie.change(entry.key, entry.id, remove) is not None or not removed:
             return False
-        if not is_leaf:
-            self._trie.note_break()
+        self._trie.note_break()
         self._delete(removed[0].blobs)
         self.usage.add(-footprint(removed[0]))
+        if (parent := self._trie.find(removed[0].parent_key)) and parent.key_of_child(entry.fork) == entry.key:
+            marks = [mark.at(entry.start) for mark in self._first_marks_below(removed[0])]
+            self._trie.change(parent.key, parent.id, lambda current: current.with_marks(marks))
         return True
 
-    def replace(self, entry: Entry, blob: bytes) -> Entry | None:
-        """One compare-and-swap changes an entry's frame for one that needs no reference. None if it had changed."""
+    def _first_marks_below(self, top: Entry) -> list[Mark]:
+        marks, waiting = [mark for mark in top.marks if mark.is_conversation], [(top, x) for x in top.children or ()]
+        while waiting and len(marks) < _MOST_INHERITED:
+            if child := self._trie.find_child(*waiting.pop()):
+                marks += [mark for mark in child.marks if mark.is_conversation]
+                waiting += [(child, fork) for fork in child.children or ()]
+        return marks
+
+    def replace(self, entry: Entry, blob: bytes, moved: Sequence[Mark] | None = None) -> Entry | None:
+        """Change an entry's frame for one that needs no reference, in one compare-and-swap. None if it had changed.
+
+        Args:
+            moved: For a frame with fewer tokens: the marks that move back to its end. Any change to the entry then
+                counts, since a writer may have added a mark or a child to the part that goes.
+        """
         new = save_chunk(self._storage, blob, entry._replace(reference=None))
 
         def swap(current: Entry) -> Entry:
+            if current.blob != entry.blob or (moved is not None and current != entry):
+                return current
             kept = [each for each in current.checkpoints or () if each.position <= new.stop] or None
-            usage = {name: getattr(current, name) for name in ("used", "visits", "leases")}
-            return new._replace(checkpoints=kept, **usage) if current.blob == entry.blob else current
+            usage = {name: getattr(current, name) for name in ("used", "visits", "leases", "parent_key", "dependants")}
+            bare = new._replace(checkpoints=kept, marks=(), children=None if current.children is None else (), **usage)
+            return bare.with_marks([*current.marks, *(moved or ())]).with_children(current.children or ())
 
         result, growth = self.amend(entry, swap, [new.blob])
         if growth:
@@ -172,7 +212,8 @@ class Upkeep:
             for each in own:
                 deeper = [c.written for c in own if c.position > each.position]
                 deeper += [newest[child.id] for child in children if child.start >= each.position]
-                if not each.branch and not entry.is_pinned and max(deeper, default=0) > each.written:
+                is_an_end = any(mark.position == each.position for mark in entry.marks)
+                if not (each.branch or is_an_end or entry.is_pinned) and max(deeper, default=0) > each.written:
                     passed.append((each, entry))
         freed = 0
         for each, entry in sorted(passed, key=lambda pair: (pair[0].written, pair[0].position)):

@@ -1,5 +1,6 @@
 """What each process of the crash benchmark does, step after step, until it is killed."""
 
+import contextlib
 import itertools
 import os
 import random
@@ -24,6 +25,7 @@ from kvdelta.profiles import profile
 from kvdelta.store import Store
 from kvdelta.store.backends import connect
 from kvdelta.store.entry import Entry, token_tensor_of
+from kvdelta.store.removal import Incomplete
 from kvdelta.store.trie import Trie
 
 VOCABULARY = 128  # Ordinary conversations use the lower half, and kept ones the upper.
@@ -132,12 +134,10 @@ class Worker:
         self._setup.log("copies")
 
     def _keep(self, number: int) -> None:
-        """A lease that never ends holds it against eviction."""
-        saved, trie = self._store.put(prefill(self._model, kept_tokens(number))), Trie(connect(self._setup.location))
-        for entry in trie.survey().reachable:
-            if entry.id == saved.id and trie.change(entry.key, entry.id, lambda e: e._replace(leases=[1e18])):
-                self._setup.log("kept_puts", number)
-        trie.backend.close()
+        """A pin holds it against eviction."""
+        self._store.put(prefill(self._model, tokens := kept_tokens(number)))
+        if self._store.pin(tokens) == len(tokens):
+            self._setup.log("kept_puts", number)
 
     def _write_from_child(self) -> None:
         """The child writes to the store that it inherited, while the parent closes its own."""
@@ -181,9 +181,10 @@ class Worker:
         if harm == "gc":
             self._store.gc()
             self._setup.log("collections")
-        elif harm == "rm" and ordinary:
-            self._store.remove(chance.choice(ordinary).id)
-            self._setup.log("removals")
+        elif harm == "rm" and (ends := [mark.id for each in ordinary for mark in each.marks if mark.is_conversation]):
+            with contextlib.suppress(Incomplete):  # A writer is building on it.
+                self._store.remove(chance.choice(ends))
+                self._setup.log("removals")
         # The rest is what a Redis that is short of memory does.
         elif harm == "chunk" and ordinary:
             backend.delete("chunks/" + chance.choice(ordinary).blob)

@@ -1,6 +1,7 @@
 """The conversation behind `kvdelta chat`: each turn restores its prefix from a store, and runs a transformers model."""
 
 import itertools
+import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -35,11 +36,17 @@ class Chat:
     temperature: float
     compressed: bool = False
     provenance: Provenance | None = None
-    model_name: str | None = None  # For the transcript to remember.
+    # The transcript remembers these two.
+    model_name: str | None = None
+    locations: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.system is None and self.transcript.turns:
             self.system = self.transcript.turns[-1].system
+        names = (turn.conversation for turn in self.transcript.turns if turn.conversation)
+        self._name = next(names, None) or f"chat {secrets.token_hex(16)}"
+        # Each turn then replaces the one before, even if the template renders that one's reply differently now.
+        self.store = self.store.in_conversation(self._name)
 
     def reply(self, text: str, show: Callable[[str], None], tell: Callable[[str], None]) -> None:
         """Stream the answer's text to `show`, and pass status lines, such as the tokens restored, to `tell`."""
@@ -59,8 +66,9 @@ class Chat:
             result = generate(self.model, self.store, prompt, streamer=_Streamer(self.tokenizer, show), **options)
         new = result.sequences[0, len(prompt) :]
         answer = self.tokenizer.decode(new, skip_special_tokens=True).removesuffix("\nUser:")
-        chunk = result.saved.id if result.saved else None
-        self.transcript.append(Turn(text, answer, first, self.system, chunk, self.model_name))
+        self.transcript.append(
+            Turn(text, answer, first, self.system, None, self.model_name, self._name, self.locations)
+        )
         show("\n")
         why = f": {result.reason}" if result.reason and not result.reused_tokens else ""
         cut = f"; the reply stopped at its limit of {len(new):,}" if len(new) == self.max_new_tokens else ""

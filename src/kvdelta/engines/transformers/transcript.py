@@ -1,12 +1,15 @@
 """The saved text of named chats. It is kept in the data folder, outside any store, so eviction never touches it."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from kvdelta.format import records
 from kvdelta.io import files
 from kvdelta.io.names import checked
+
+HIDDEN = "***"  # It stands for a password in a recorded location.
 
 
 @dataclass(frozen=True)
@@ -15,8 +18,19 @@ class Turn:
     assistant: str
     first: int = 0  # The earliest turn that was still in the model's context.
     system: str | None = None
-    chunk: str | None = None  # The id of its cache's last chunk.
+    chunk: str | None = None  # The id of its cache, in a turn from before stores recorded conversations.
     model: str | None = None
+    conversation: str | None = None  # The chat's name in the store. It is random, since many users may share a store.
+    store: tuple[str, ...] = ()  # The locations of that store, as `recorded_location` gives them.
+
+
+def recorded_location(location: str) -> str:
+    """Return a store's location as a transcript keeps it: a folder's absolute path, or a URL without its secrets."""
+    if "://" not in location:
+        return str(files.expanded(location).absolute())
+    if location.startswith("file://"):
+        return location
+    return re.sub(r"(?i)(?<=://).*(?=@|%40)|(?<=password=).*", HIDDEN, location)
 
 
 def _folder() -> Path:

@@ -1,5 +1,6 @@
 """Filling a store ahead of time with the caches of texts that prompts will start with."""
 
+import hashlib
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -65,8 +66,12 @@ def warm(model: Model, store: Store, paths: Sequence[Path], role: str | None, pi
             warmed.skipped_files += 1
             continue
         checkpoints = [len(ids) - _UNSETTLED_TOKENS] if len(ids) > _UNSETTLED_TOKENS else []
+        # It has a name, so that the chats that go on from it do not take it over.
+        document = store.in_conversation(f"document {model.name} {hashlib.sha256(repr(ids).encode()).hexdigest()}")
         with prefill.quick_products(model.loaded):
-            saved = generate(model.loaded, store, ids, max_new_tokens=1, do_sample=False, checkpoints=checkpoints).saved
+            saved = generate(
+                model.loaded, document, ids, max_new_tokens=1, do_sample=False, checkpoints=checkpoints
+            ).saved
         if not saved or saved.tokens < len(ids):
             raise StoreError(f"The store did not keep all of {path}. Check its cap, and any warning above.")
         if pin and saved.id:

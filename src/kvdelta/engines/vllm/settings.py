@@ -25,8 +25,8 @@ class Settings:
     small_model: str | None = None
     namespace: str = ""
     accept: Provenance | None = None
-    max_bytes: int | str | None = None
-    max_pending_bytes: int | str = "1GB"
+    max_bytes: float | str | None = None
+    max_pending_bytes: float | str = "1GB"
     wait_for_save: bool = False
     prefill_rate: float | None = None  # In tokens per second, in place of the measured one.
 
@@ -34,8 +34,8 @@ class Settings:
     def read(cls, given: Mapping[str, Any]) -> "Settings":
         kinds: dict[str, Any] = {
             "store": str | list,
-            "max_bytes": int | str,
-            "max_pending_bytes": int | str,
+            "max_bytes": int | float | str,
+            "max_pending_bytes": int | float | str,
             "wait_for_save": bool,
             "prefill_rate": int | float,
         }
@@ -43,11 +43,13 @@ class Settings:
         for name, value in given.items():
             if name not in known:
                 raise UsageError(f"kv_connector_extra_config has no setting {name!r}. Choose from {', '.join(known)}.")
-            if not isinstance(value, kind := kinds.get(name, str)):
+            kind = kinds.get(name, str)
+            if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
                 wanted = getattr(kind, "__name__", kind)
                 raise UsageError(f"kv_connector_extra_config has {name!r}: {value!r}. Give it as {wanted}.")
         settings = cls(**given)
         Rung.parse(settings.rung)
+        settings.store_options()
         if settings.provenance not in ("exact", "recomputed", "lossy"):
             raise UsageError(f"accept is {settings.accept!r}. Choose exact, recomputed or lossy.")
         return settings
@@ -72,9 +74,12 @@ class Settings:
         return Model(served.model, revision=getattr(served.revision, "resolved", served.revision))
 
     def store_options(self) -> dict[str, Any]:
-        sizes = {"max_bytes": self.max_bytes, "max_pending_bytes": self.max_pending_bytes}
-        return {"namespace": self.namespace, "prefill_rate": self.prefill_rate} | {
-            k: units.parse_size(v) if isinstance(v, str) else v for k, v in sizes.items()
+        return {
+            "namespace": self.namespace,
+            "prefill_rate": self.prefill_rate,
+            "max_bytes": None if self.max_bytes is None else units.cap_setting("max_bytes", self.max_bytes),
+            "max_pending_bytes": self.max_pending_bytes
+            and units.size_setting("max_pending_bytes", self.max_pending_bytes),
         }
 
 

@@ -24,6 +24,7 @@ if ARGV[2] == '' then redis.call('DEL', KEYS[1]) else redis.call('SET', KEYS[1],
 return 1
 """
 _PAGE = 1000
+_CONNECTIONS = 100
 
 # A server drops a connection that sends a value over either of these settings. Neither can be set below 1 MiB.
 _SIZE_SETTINGS = ("proto-max-bulk-len", "client-query-buffer-limit")
@@ -57,8 +58,10 @@ def _diagnose(error: Exception) -> Diagnosis:
 
 
 def _new_client(url: redis_url.RedisURL) -> Any:
-    pool = redis.ConnectionPool.from_url(
+    pool = redis.BlockingConnectionPool.from_url(
         url.for_client,
+        max_connections=_CONNECTIONS,
+        timeout=None,  # A request waits its turn. Those before it have timeouts of their own.
         connection_class=SSLConnection if url.tls else Connection,
         socket_connect_timeout=CONNECT_SECONDS,
         socket_timeout=REPLY_SECONDS,

@@ -1,34 +1,11 @@
-"""From an operator's name for a conversation to its paths, and from a path to its model and its namespace."""
+"""From a path to its model and its namespace, for listings."""
 
 import contextlib
-from collections.abc import Sequence
 
 from kvdelta.store import catalogue, sampling
-from kvdelta.store.entry import Entry, Step, token_bytes, with_provenance
+from kvdelta.store.entry import Entry, with_provenance
 from kvdelta.store.reader import fetch_frame
-from kvdelta.store.survey import Survey
-from kvdelta.store.trie import cut, tokens_of
 from kvdelta.store.writer import Parts
-
-Located = tuple[list[Step], bytes]  # A path, and the tokens that were asked for, which may go on past it.
-
-
-def by_id(survey: Survey, prefix: str) -> list[Located]:
-    end = survey.named(prefix)
-    path = cut(survey.path_to(end.entry), end.stop) if end else []
-    return [(path, token_bytes(tokens_of(path)))] if path else []
-
-
-def by_tokens(
-    parts: Parts, survey: Survey, tokens: bytes, roots: Sequence[str], namespace: str | None
-) -> list[Located]:
-    """Under `roots`, and with a `namespace`, under every other model of that too."""
-    paths = [parts.trie.match(root, tokens) for root in roots]
-    for root in () if namespace is None else {top.parent_id for top in survey.tops}.difference(roots):
-        path = parts.trie.match(root, tokens)
-        if path and sampling.producer_in(namespace or "", root, parts.storage, path[0].entry):
-            paths.append(path)
-    return [(path, tokens) for path in paths if path]
 
 
 class Owners:

@@ -1,0 +1,137 @@
+"""What a user does to one conversation: finding it by its id or its tokens, and removing, pinning or unpinning it."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
+
+from kvdelta.codec import Codec
+from kvdelta.store import catalogue, directory, marks, pins, sampling
+from kvdelta.store.directory import Place
+from kvdelta.store.entry import TOKEN_BYTES, Step
+from kvdelta.store.marking import Marking
+from kvdelta.store.marks import PIN, SHORTEST_ID, UNNAMED, WRITE, Mark
+from kvdelta.store.recoding import Recoder
+from kvdelta.store.reconciling import reconcile
+from kvdelta.store.removal import Incomplete, Removal
+from kvdelta.store.survey import Survey
+from kvdelta.store.trie import bytes_of, cut, marks_on
+from kvdelta.store.writer import Parts
+
+
+class Located(NamedTuple):
+    root: str
+    path: list[Step]  # It ends at the mark.
+    mark: Mark
+
+
+class Conversations:
+    def __init__(self, codec: Codec, parts: Parts) -> None:
+        self._recoder, self._parts, self._trie = Recoder(codec, parts), parts, parts.trie
+
+    def by_id(self, prefixes: Collection[str], *, mends: bool = True) -> list[Located]:
+        """Find the marks of the ids that start so. A prefix that several ids share finds none.
+
+        The index is read whole only if the directory lacks an id or is out of date.
+
+        Args:
+            mends: Whether to correct the store's records in that case.
+        """
+        prefixes = [each for each in prefixes if len(each) >= SHORTEST_ID]
+        places = [directory.find(self._trie.backend, prefix) for prefix in prefixes]
+        at_places = [self._at(place) for each in places for place in each]
+        found = [each for located in at_places for each in located]
+        if not (all(places) and all(at_places)):
+            found = self._in_survey(self._mended_survey() if mends else self._trie.survey(), tuple(prefixes))
+        matches = [{x.mark.id for x in found if x.mark.id.startswith(prefix)} for prefix in prefixes]
+        return [each for each in found if {each.mark.id} in matches]
+
+    def roots_in(self, namespace: str, tokens: bytes) -> list[str]:
+        """Return the roots that may hold these tokens: one for each model, adapter, dtype and provenance."""
+        listed, unlisted = catalogue.roots(self._trie.backend, namespace)
+        walks = [functools.partial(self._trie.match, root, tokens[:TOKEN_BYTES]) for root in unlisted]
+        return listed + [
+            root
+            for root, path in zip(unlisted, self._trie.backend.together(walks), strict=True)
+            if path and sampling.producer_in(namespace, root, self._parts.storage, path[0].entry)
+        ]
+
+    def by_tokens(self, roots: Sequence[str], tokens: bytes) -> list[Located]:
+        """Find the conversations and pins of just these tokens.
+
+        The last token of a reply is sampled but never run, so a conversation may also lack that one.
+        """
+        whole, run = marks.digest_of(tokens), marks.digest_of(tokens[:-TOKEN_BYTES])
+        on_paths = [
+            Located(root, cut(path, mark.position), mark)
+            for root in dict.fromkeys(roots)
+            for path in [self._trie.match(root, tokens, fresh_from=0)]
+            for _, mark in marks_on(path)
+        ]
+        found = [x for x in on_paths if x.mark.digest == whole or _is_pin_of(x.mark, len(tokens) // TOKEN_BYTES)]
+        if not any(each.mark.is_conversation for each in found):
+            found += [each for each in on_paths if each.mark.kind == UNNAMED and each.mark.digest == run]
+        return found
+
+    def remove(self, found: Sequence[Located]) -> int:
+        """Remove these marks and what then belongs to no other, and return how many tokens that erased."""
+        wanted = {(each.mark.id, each.mark.digest) for each in found}
+        removal = Removal(self._recoder, lambda mark: (mark.id, mark.digest) in wanted)
+        for each in sorted(found, key=lambda each: -each.mark.position):
+            if any(entry.children is None for entry, _ in each.path):  # An older release wrote it during the upgrade.
+                self._mended_survey()
+            removal.run(each.root, bytes_of(each.path))
+        ids = {id_ for id_, _ in wanted}
+        if not all(self._at(place) for id_ in ids for place in directory.find(self._trie.backend, id_)):
+            # A part of it has been cut off by a lost chunk, or its last writer was killed.
+            self._parts.upkeep.remove_orphans()
+            for each in self._in_survey(self._mended_survey(), tuple(ids)):
+                removal.run(each.root, bytes_of(each.path))
+        return removal.tokens
+
+    def remove_replaced(self, marking: Marking) -> None:
+        """Remove what a write has replaced. No chunk on its path is coded again, since that would happen each turn."""
+        self._remove_at(marking.elsewhere, marking.is_replaced, marking.entry_ids)
+        if marking.is_placed and (replaced_id := marking.replaces) and replaced_id != marking.mark.id:
+            places = directory.find(self._trie.backend, replaced_id)
+            self._remove_at(places, lambda mark: mark.id == replaced_id and mark.is_conversation, marking.entry_ids)
+
+    def pin(self, found: Sequence[Located], max_bytes: float) -> int:
+        wanted = [each for each in found if each.mark.is_conversation] or found
+        return max((pins.pin(self._trie, x.root, bytes_of(x.path), max_bytes, x.mark) for x in wanted), default=0)
+
+    def unpin(self, found: Sequence[Located]) -> int:
+        pinned = [each for each in found if each.mark.kind == PIN]
+        for each in pinned:
+            pins.remove(self._trie, each.path, [each.mark])
+        return max((each.mark.position for each in pinned), default=0)
+
+    def _remove_at(self, places: Sequence[Place], is_removed: Callable[[Mark], bool], uncut: Collection[str]) -> None:
+        removal = Removal(self._recoder, is_removed, uncut)
+        for each in (x for place in places for x in self._at(place) if is_removed(x.mark)):
+            with contextlib.suppress(Incomplete):  # It stays recorded, and goes with its conversation or by eviction.
+                removal.run(each.root, bytes_of(each.path))
+
+    def _at(self, place: Place) -> list[Located]:
+        """Find an id's marks in one entry, by climbing from there to the root. Empty if the place is out of date."""
+        entry = self._trie.find(place.key)
+        own = [mark for mark in entry.marks if mark.id == place.id] if entry else []
+        path = self._trie.climb(entry) if entry and own else []
+        return [Located(path[0].entry.parent_id, cut(path, mark.position), mark) for mark in own] if path else []
+
+    def _mended_survey(self) -> Survey:
+        reconcile(self._trie, survey := self._trie.survey())
+        return survey
+
+    def _in_survey(self, survey: Survey, prefixes: tuple[str, ...]) -> list[Located]:
+        return [
+            Located(path[0].entry.parent_id, cut(path, mark.position), mark)
+            for entry in survey.reachable
+            for mark in survey.marks_in(survey.entries[entry.id])
+            if mark.kind != WRITE and mark.id.startswith(prefixes)
+            for path in [survey.path_to(survey.entries[entry.id])]
+        ]
+
+
+def _is_pin_of(mark: Mark, length: int) -> bool:
+    return mark.kind == PIN and mark.position == length

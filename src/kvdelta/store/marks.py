@@ -1,0 +1,59 @@
+"""Marks, by which a store records where its conversations and pins end.
+
+A mark lies in the entry that holds its last token. A token belongs to every mark that lies at or after it in the trie,
+and may be erased only when there is none.
+"""
+
+import hashlib
+from typing import NamedTuple
+
+# A conversation that is known only by its tokens. Any write that extends it moves its mark.
+UNNAMED = "unnamed"
+# A conversation that its writer has named, such as a chat or a warmed document. Only a write of that name moves it.
+NAMED = "named"
+PIN = "pin"
+# The place where a write in flight is about to add a chunk. Its id is the deadline of that write's lease.
+WRITE = "write"
+
+SHORTEST_ID = 8  # How many characters of an id are enough to find it.
+
+
+class Mark(NamedTuple):
+    position: int  # It is less than the conversation's length if the rest was evicted or lost.
+    id: str
+    kind: str
+    digest: str  # Of all the conversation's tokens, whether or not the store still has them.
+
+    def at(self, position: int) -> "Mark":
+        return self._replace(position=position)
+
+    @property
+    def is_conversation(self) -> bool:
+        return self.kind in (UNNAMED, NAMED)
+
+
+def digest_of(tokens: bytes) -> str:
+    return hashlib.sha256(tokens).hexdigest()[:16]
+
+
+def _id(*parts: str) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def unnamed(root: str, tokens: bytes) -> Mark:
+    """Return the mark of a conversation that has no name. The caller gives it its position."""
+    digest = digest_of(tokens)
+    return Mark(0, _id(UNNAMED, root.partition("-")[0], digest), UNNAMED, digest)
+
+
+def named(namespace: str, name: str, tokens: bytes) -> Mark:
+    """Return the mark of a named conversation. The caller gives it its position."""
+    return Mark(0, id_of_name(namespace, name), NAMED, digest_of(tokens))
+
+
+def id_of_name(namespace: str, name: str) -> str:
+    return _id(NAMED, namespace, name)
+
+
+def of_write(position: int, deadline: float) -> Mark:
+    return Mark(position, repr(deadline), WRITE, "")
