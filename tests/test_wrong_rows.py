@@ -79,6 +79,14 @@ def test_an_ordinary_models_key_is_its_identity_before_and_after_use(zoo, name):
     assert before.key == before.identity and info(model) == before
 
 
+def test_buffers_that_only_a_constructor_sets_are_ordinary_too():
+    sizes = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 8, "num_hidden_layers": 1, "pad_token_id": 1}
+    model = transformers.ApertusForCausalLM(transformers.ApertusConfig(**sizes))
+    assert not info(model).variation
+    model.model.layers[0].mlp.act_fn.beta += 1
+    assert info(model).variation
+
+
 @pytest.mark.filterwarnings("error::kvdelta.StoreWarning")
 @pytest.mark.parametrize("load", ["plain", "offloaded", "disabled adapter"])
 def test_the_released_store_still_hits(tmp_path, new_home, load):

@@ -6,11 +6,12 @@ Any that there are join the key: trained or rounded buffers, packed weights, rep
 
 import copy
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from kvdelta.cache.producer import adapters
 from kvdelta.cache.producer.weights import Reader
@@ -26,14 +27,23 @@ _SCALARS = (bool, int, float, str)
 _blueprints = Recent[dict[str, nn.Module]](8)
 
 
+class _RealConstants(TorchFunctionMode):
+    """Keeps tensors of one given number off the meta device. Some buffers get their value only from a constructor."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_constant = func is torch.tensor and args and isinstance(args[0], int | float)
+        return func(*args, **(kwargs or {}) | ({"device": "cpu"} if is_constant else {}))
+
+
 def _build_blueprint(body: Any) -> dict[str, nn.Module]:
     """The modules of a new model of the same class and config, by path. They have buffers, but no weights."""
     try:
-        with torch.device("meta"):
+        with torch.device("meta"), _RealConstants():
             blank = type(body)(copy.deepcopy(body.config))
         for module in blank.modules():
             for name, buffer in module.named_buffers(recurse=False):
-                setattr(module, name, torch.zeros_like(buffer, device="cpu"))
+                if buffer.is_meta:
+                    setattr(module, name, torch.zeros_like(buffer, device="cpu"))
         with torch.random.fork_rng(devices=[]):
             blank.initialize_weights()  # This is how `from_pretrained` fills the buffers that a checkpoint lacks.
     except Exception as error:  # A class from outside transformers may need anything. Then every module counts.
