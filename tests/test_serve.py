@@ -16,6 +16,7 @@ import openai
 import psutil
 import pytest
 import servers
+import serving
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 from selenium import webdriver
@@ -324,11 +325,17 @@ def test_requests_that_cannot_be_stored_resume_as_on_a_bare_server(build, models
         ("/v1/chat/completions", {"messages": [{"role": "user", "content": passage(2, 600)}], "n": 2}),
         ("/completion", {"prompt": [passage(3, 600), passage(4, 600)]}),
     ]
+
+    def reuse(url):
+        replies = [call(url, route, body | {"max_tokens": 1}) for _ in range(2) for route, body in requests]
+        return [each["timings"]["cache_n"] for reply in replies for each in (reply if type(reply) is list else [reply])]
+
     flags = "--mmproj", ggufs.projector(tmp_path / "projector.gguf"), "--parallel", 2
+    with serving.running("llama-server", "-m", models["plain"], *serving.FLAGS, *flags) as alone:
+        theirs = reuse(alone.url)
     with proxied(tmp_path / "store", models["plain"], *flags) as running:
-        replies = [call(running.url, route, body | {"max_tokens": 1}) for _ in range(2) for route, body in requests]
-    reused = [each["timings"]["cache_n"] for reply in replies for each in (reply if type(reply) is list else [reply])]
-    assert max(reused[:4]) < 20 and min(reused[4:]) > 350
+        ours = reuse(running.url)
+    assert all(a >= b for a, b in zip(ours, theirs, strict=True)) and sum(theirs[4:]) > 1000
     assert ("own cache of prompts on" in running.log) == (build == "b9222")
 
 

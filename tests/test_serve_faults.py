@@ -20,6 +20,8 @@ import redis
 import servers
 from serving import bare, client, passage, proxied
 
+from kvdelta.engines.llamacpp.client import call
+
 REQUESTS = int(os.environ.get("KVDELTA_TEST_REQUESTS", "200"))
 CLIENTS, SLOTS, CONVERSATIONS, TURNS = 8, 3, 12, 4
 TOLERANCE = 0.15  # In nats. Batches differ from run to run, and so does the rounding to q8_0.
@@ -112,7 +114,7 @@ def test_no_fault_gives_a_wrong_reply_or_a_stuck_slot(build, tmp_path, kind):
                 except openai.APIError as error:
                     assert getattr(error, "status_code", 503) in (500, 503), error
                     outcomes["met a dead server"] += 1
-                    running.wait_until(lambda: running.status() is not None)
+                    running.wait_until(lambda: call(running.url, "/health"))
 
     def disturb():
         while not done.is_set():
@@ -135,6 +137,7 @@ def test_no_fault_gives_a_wrong_reply_or_a_stuck_slot(build, tmp_path, kind):
         finally:
             done.set()
         disturbing.result()
+        running.wait_until(lambda: call(running.url, "/health"))
         running.wait_until(lambda: running.status()["store"] and not running.status()["waiting"])
         with client(running.url) as api:
             for slot in range(SLOTS):
