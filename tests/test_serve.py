@@ -311,6 +311,8 @@ def test_mistakes_name_their_remedies(models, run):
     assert "cannot leave its process" in run("serve", "--store", "memory://", *command).error
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "another --port" in run("serve", *command, "--port", taken.getsockname()[1]).error
+    assert "not a regular file" in run("serve", *command, "--api-key-file", "/dev/null").error
+    assert run("serve", "--port", 0, *command, "--version").code == 0
     assert "llama-server ended" in run("serve", "--port", 0, *command[:-1], "missing.gguf", "--offline").error
 
 

@@ -18,9 +18,12 @@ import serving
 from aiohttp.test_utils import make_mocked_request
 from serving import Chat, passage, proxied
 
+import kvdelta
 from kvdelta.bench import proxy
 from kvdelta.engines.llamacpp.client import call
 from kvdelta.engines.llamacpp.proxy import access
+from kvdelta.engines.llamacpp.proxy.gate import Gate
+from kvdelta.engines.llamacpp.proxy.held import Label
 
 TOOLS = "--tools", "read_file"
 
@@ -170,3 +173,31 @@ def test_a_websocket_passes_through(gguf, current, tmp_path):
         with proxy.serving("--store", tmp_path / "store", "--url", bare.url, "--slot-save-path", tmp_path) as running:
             assert [asyncio.run(first_message(running.url, key)) for key in ("one", "wrong")] == expected
     assert isinstance(expected[0], tuple) and expected[1] == 401
+
+
+def test_a_request_that_the_server_places_never_runs_beside_another_key_s():
+    async def play():
+        gate, order = Gate(), []
+
+        async def visit(key, is_exclusive):
+            leave = await gate.enter(Label(key, ()), is_exclusive)
+            order.append(f"+{key}")
+            await asyncio.sleep(0)
+            await asyncio.sleep(0)
+            order.append(f"-{key}")
+            leave()
+
+        await asyncio.gather(
+            visit("a", False), visit("b", False), visit("c", True), visit("c", False), visit("a", False)
+        )
+        return "".join(order)
+
+    assert asyncio.run(play()) == "+a+b-a-b+c+c-c-c+a-a"
+
+
+def test_rows_of_an_unknown_key_are_never_stored(gguf, current, tmp_path):
+    with serving.running(current, "-m", gguf, "--api-key", "one,two", "--slot-save-path", tmp_path) as server:
+        serving.first_token(server.url, passage(1), "one")
+        with proxy.serving("--store", tmp_path / "store", "--url", server.url, "--slot-save-path", tmp_path) as running:
+            assert serving.first_token(running.url, passage(1), "two")[0] == 0
+    assert [bool(each.namespace) for each in kvdelta.Store(tmp_path / "store").conversations()] == [True]

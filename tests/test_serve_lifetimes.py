@@ -1,5 +1,6 @@
 """What `kvdelta serve` does when clients leave, when it is killed, and when files change under it."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -10,6 +11,7 @@ import httpx2
 import psutil
 import pytest
 import servers
+import serving
 from serving import Chat, assume_slow_prefills, bare, first_token, passage, proxied
 
 import kvdelta
@@ -146,3 +148,35 @@ def test_a_store_that_keeps_nothing_says_so(gguf, tmp_path):
             Chat(index).say(running.url)
         running.wait_until(lambda: running.status()["problems"])
         assert "--max-bytes" in running.status()["problems"][0] and "--max-bytes" in running.log
+
+
+def test_clients_that_leave_while_their_slots_are_prepared_hold_up_nobody(gguf, tmp_path):
+    flags = "-np", 4, "-kvu"
+    with proxied(tmp_path / "store", gguf, *flags, program=servers.llama_server("current")) as running:
+        for index in range(40):
+            with contextlib.suppress(httpx2.ReadTimeout):
+                patience = httpx2.Timeout(60, read=0.001 * (1 + index % 20))
+                httpx2.post(f"{running.url}/completion", json={"prompt": passage(index % 7)}, timeout=patience)
+            asked = {"prompt": passage(index % 5), "n_predict": 1, "max_tokens": 4000}
+            assert httpx2.post(f"{running.url}/completion", json=asked, timeout=60).is_success
+
+
+def test_a_file_that_a_client_restores_is_never_stored(gguf, tmp_path):
+    other, current = ggufs.tiny("plain", tmp_path / "other.gguf", 1), servers.llama_server("current")
+    with serving.running(current, "-m", other, *serving.FLAGS, "--slot-save-path", tmp_path) as server:
+        first_token(server.url, passage(1))
+        call(server.url, "/slots/0?action=save", {"filename": "other.bin"})
+    with proxied(tmp_path / "store", gguf, "--slot-save-path", tmp_path, program=current) as running:
+        first_token(running.url, "Hi")
+        call(running.url, "/slots/0?action=restore", {"filename": "other.bin"})
+        assert first_token(running.url, passage(1) + " More.")[0] > 900
+    assert kvdelta.Store(tmp_path / "store").stats().stored_tokens < 10
+
+
+def test_a_server_that_has_slept_resumes(gguf, tmp_path):
+    with proxied(
+        tmp_path / "store", gguf, "--sleep-idle-seconds", 4, program=servers.llama_server("current")
+    ) as running:
+        first_token(running.url, passage(1))
+        running.wait_until(lambda: call(running.url, "/props", None, "is_sleeping"))
+        assert first_token(running.url, passage(1) + " More.")[0] > 900

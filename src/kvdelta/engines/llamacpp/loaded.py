@@ -16,12 +16,13 @@ from kvdelta.errors import EngineError
 from kvdelta.format.digests import file_digest
 from kvdelta.io import files
 
-# Old builds do not turn quantised rows, and neither their files nor their numbers say so. Those with this property do.
-_SIGN_OF_TURNING = "media_marker"
+# Builds with this entry in `/props` rotate rows before they quantise them. Older ones do not, in files of one form.
+_PROPERTY_OF_ROTATING_BUILDS = "media_marker"
 
 UNSEEN = (
-    "kvdelta cannot see this server's process, and so not the flags that change its cache, such as RoPE's. "
-    "Run kvdelta on its machine as the same user, or give a --namespace that only servers with its flags use."
+    "kvdelta cannot tell which options this server runs with, and some, such as RoPE's, change its cache. "
+    "Run it on this machine as the same user, and start it again after a change to its config.ini. "
+    "Or give a --namespace that only servers with the same options use."
 )
 
 
@@ -98,7 +99,7 @@ class Loaded:
         if (
             any(part.type.channels > 1 for part in parts)
             and forms.target.version == 2
-            and _SIGN_OF_TURNING not in props
+            and _PROPERTY_OF_ROTATING_BUILDS not in props
         ):
             settings = *settings, str(props.get("build_info"))
         if model.geometry.long_rope_after:
@@ -140,7 +141,7 @@ def _draft(form: Form, target: Weights, settings: tuple[str, ...], options: Opti
     return Served(form, own, (), (*settings, "draft for", *target.digests, str(widths)))
 
 
-def doubt_about(slot: slots.Slot, options: Options | None, props: Any, adapters: Any) -> str | None:
+def reason_to_distrust(slot: slots.Slot, options: Options | None, props: Any, adapters: Any) -> str | None:
     """Say why the rows of a slot that kvdelta did not watch being filled may not be those that a prefill would give."""
     if adapters:
         return "the server has adapters, and does not say under which of them a slot was filled"

@@ -78,7 +78,7 @@ class LlamaServer:
         with self._file() as path:
             try:
                 saved, adapters = slots.parse(self._dump(slot, path)), self._call("/lora-adapters", None)
-                if doubt := loaded.doubt_about(
+                if doubt := loaded.reason_to_distrust(
                     saved, process.options if process else None, self._call("/props", None), adapters
                 ):
                     raise CacheError(

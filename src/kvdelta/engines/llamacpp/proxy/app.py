@@ -72,7 +72,7 @@ def serve(settings: Settings, store: Store) -> None:
             private = stack.enter_context(scratch.folder()) / "server.sock" if is_private else None
             child = Child(server, path, guard, private)
             upstream = Upstream(child.url, child.find, options, private, settings.gguf, settings.namespace)
-        folder = stack.enter_context(contextlib.closing(SlotFolder(path, guard.watch if guard else None)))
+        folder = stack.enter_context(contextlib.closing(SlotFolder(path, guard)))
         keeper = Keeper(store, folder, Shelf((options or Options((), path)).cache_bytes))
         asyncio.run(_run(settings, listeners, upstream, child, keeper, str(store.codec.rung)))
 

@@ -48,6 +48,8 @@ class Command:
                 raise UsageError(
                     f"kvdelta serve cannot pass on {option.spelling}. Set that up in a reverse proxy in front of it."
                 )
+        if (name := next((x for x in typed.values("api-key-file") if not files.is_file(x)), None)) is not None:
+            raise UsageError(f"--api-key-file {name} is not a regular file. Name one, or set LLAMA_API_KEY.")
         for word in rest:
             name = options.name_of(word) if options.is_flag(word) else None
             if name in _TAKEN_OVER:

@@ -114,7 +114,7 @@ def from_responses(body: Json) -> Json:
 
 
 def without_tool_references(chat: Json) -> Json:
-    """Early servers drop the references to deferred tools from a tool's result."""
+    """Old builds drop the references to deferred tools from a tool's result."""
     messages = [
         each | {"content": _joined(each["content"], "text")}
         if each.get("role") == "tool" and isinstance(each["content"], list)

@@ -6,7 +6,7 @@ from pathlib import Path
 from kvdelta.engines.llamacpp.proxy.folder import discard
 from kvdelta.engines.llamacpp.proxy.held import UNSETTLED_TOKENS, Held, Label, Span
 from kvdelta.engines.llamacpp.proxy.pool import SIMILAR_SHARE, Pool
-from kvdelta.engines.llamacpp.proxy.prompts import Prompt, Reading
+from kvdelta.engines.llamacpp.proxy.prompts import Prompt, PromptTokens
 from kvdelta.engines.llamacpp.proxy.report import Record
 from kvdelta.engines.llamacpp.proxy.slot import Slot, State
 from kvdelta.engines.llamacpp.proxy.upstream import Caller, Refused
@@ -22,10 +22,10 @@ class Filling:
     """Its caller holds the slot's lock."""
 
     def __init__(
-        self, pool: Pool, slot: Slot, caller: Caller, label: Label | None, reading: Reading, record: Record
+        self, pool: Pool, slot: Slot, caller: Caller, label: Label | None, tokens: PromptTokens, record: Record
     ) -> None:
         self._pool, self._model, self._slot, self._caller = pool, pool.model, slot, caller
-        self._label, self._reading, self._ids, self._record = label, reading, reading.ids, record
+        self._label, self._tokens, self._ids, self._record = label, tokens, tokens.ids, record
 
     async def run(self, prompt: Prompt) -> None:
         pool, slot, ids = self._pool, self._slot, self._ids
@@ -36,7 +36,7 @@ class Filling:
         if not self._may_use(slot.held):
             await slot.empty(self._caller)
         # The server gives further replies slots of its own choice, and images take more cells than their stand-ins.
-        if prompt.has_several_replies or (not self._reading.is_exact and any(self._model.props["modalities"].values())):
+        if prompt.has_several_replies or (not self._tokens.is_exact and any(self._model.props["modalities"].values())):
             await pool.save_all()
         await pool.make_room(slot, self._caller, len(ids) + _ROOM_FOR_REPLY, len(ids) + prompt.longest_reply)
         self._record.left_at = self._record.in_slot = self._in_slot()
@@ -53,7 +53,7 @@ class Filling:
         """Whether the request leaves so much of the slot as it is that a save is not worth its stall."""
         if held.label != self._label:
             return False
-        if not held.storable or held.sound is not None:
+        if not held.storable or held.trusted is not None:
             return 2 * held.shared(self._ids) >= len(held.tokens)
         drops_long_reply = len(self._ids) <= held.prompt_length and 2 * held.prompt_length < held.size
         return held.is_continued_by(self._ids) and not drops_long_reply
@@ -62,21 +62,21 @@ class Filling:
         if not held or not self._model.may_use(self._label, held):
             return False
         # A few shifted rows would keep all of a new conversation out of the store.
-        shifted = held.shared(self._ids) - held.sound if held.sound is not None else 0
+        shifted = held.shared(self._ids) - held.trusted if held.trusted is not None else 0
         gains_little = shifted > 0 and shifted < _FEW_TOKENS and not held.is_continued_by(self._ids)
-        return not (self._reading.is_exact and (gains_little or (held.sound == 0 and not held.shared(self._ids))))
+        return not (self._tokens.is_exact and (gains_little or (held.trusted == 0 and not held.shared(self._ids))))
 
     def _may_be_swapped(self, held: Held) -> bool:
         """Whether the server might swap the slot's cache for one in host memory that the request must not have."""
         model, shared = self._model, held.shared(self._ids)
         similar = model.options.number("slot-prompt-similarity", SIMILAR_SHARE) if model.options else SIMILAR_SHARE
         loses_much = 2 * shared < held.size or shared <= similar * len(self._ids)
-        return model.has_own_cache and model.may_mix_rows and not model.is_early and loses_much
+        return model.has_own_cache and model.may_mix_rows and not model.is_old_build and loses_much
 
     async def _restore(self, label: Label) -> None:
         model, slot, record, ids = self._model, self._slot, self._record, self._ids
         began, served, offer = time.perf_counter(), None, Offer(0, 0, model.problem)
-        if self._reading.is_exact and len(ids) - 1 - record.in_slot > UNSETTLED_TOKENS:
+        if self._tokens.is_exact and len(ids) - 1 - record.in_slot > UNSETTLED_TOKENS:
             await model.hashed(_HASHING_SECONDS)
             served = model.served(label)
         # A file may leave the shelf for the store at any moment, so the shelf is asked first.

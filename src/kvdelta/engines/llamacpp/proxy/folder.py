@@ -4,12 +4,12 @@ import asyncio
 import contextlib
 import logging
 import shutil
-from collections.abc import Callable
 from pathlib import Path
 
 import psutil
 
 from kvdelta.engines.llamacpp import server
+from kvdelta.engines.llamacpp.proxy.guardian import Guardian
 from kvdelta.io import files, scratch
 
 _MEMORY = Path("/dev/shm")
@@ -22,31 +22,31 @@ class SlotFolder:
 
     Args:
         path: The server's `--slot-save-path`.
-        created: Is told of each private folder that is made. None keeps every file in `path`, as a server in a
-            container needs.
+        guardian: What deletes the files in memory if the proxy is killed. A server that the proxy did not start has
+            none, and keeps every file in `path`, since it may be in a container.
     """
 
-    def __init__(self, path: Path, created: Callable[[Path], None] | None) -> None:
-        self.path, self._created = path, created
+    def __init__(self, path: Path, guardian: Guardian | None) -> None:
+        self.path, self._guardian = path, guardian
         self._memory: Path | None = None
         self._folders = contextlib.ExitStack()
 
     def new_file(self, size_in_memory: float | None) -> Path:
         """Return a path for the server or the proxy to write. With a size, it leads to memory if there is room."""
         path = server.slot_path(files.make_folder(self.path))  # A cleaner may have deleted the folder.
-        if size_in_memory is not None and self._created and _MEMORY.is_dir():
+        if size_in_memory is not None and self._guardian and _MEMORY.is_dir():
             try:
                 # The server and the process that codes the file need memory too.
                 if size_in_memory < min(shutil.disk_usage(_MEMORY).free, psutil.virtual_memory().available / 3):
-                    path.symlink_to(self._memory_folder(self._created) / path.name)
+                    path.symlink_to(self._memory_folder(self._guardian) / path.name)
             except OSError as error:
                 _log.debug("A slot file goes to disk, since %s cannot take it: %s", _MEMORY, error)
         return path
 
-    def _memory_folder(self, created: Callable[[Path], None]) -> Path:
+    def _memory_folder(self, guardian: Guardian) -> Path:
         if not (self._memory and self._memory.is_dir()):
             self._memory = self._folders.enter_context(scratch.folder(_MEMORY))
-            created(self._memory)
+            guardian.watch(self._memory)
         return self._memory
 
     def close(self) -> None:

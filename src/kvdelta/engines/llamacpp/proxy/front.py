@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import json
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from kvdelta.engines.llamacpp.proxy.forwarding import MAX_BODY_BYTES, error_resp
 from kvdelta.engines.llamacpp.proxy.keeper import Keeper
 from kvdelta.engines.llamacpp.proxy.model import Model
 from kvdelta.engines.llamacpp.proxy.pool import Pool
-from kvdelta.engines.llamacpp.proxy.prompts import Prompt, Reading
+from kvdelta.engines.llamacpp.proxy.prompts import Prompt, PromptTokens
 from kvdelta.engines.llamacpp.proxy.report import Record, Report
 from kvdelta.engines.llamacpp.proxy.slot import State
 from kvdelta.engines.llamacpp.proxy.tasks import Tasks
@@ -149,14 +150,14 @@ class Proxy:
         return await self._pass_through(request, raw, pool, client)
 
     async def _complete(self, request: web.Request, prompt: Prompt, pool: Pool, client: Client) -> web.StreamResponse:
-        def turn(reading: Reading) -> Turn:
-            record = Record(client.namespace, request.path, client.caller.model, len(reading.ids))
-            return Turn(pool, self._tasks, client.caller, prompt, reading, record)
+        def turn(tokens: PromptTokens) -> Turn:
+            record = Record(client.namespace, request.path, client.caller.model, len(tokens.ids))
+            return Turn(pool, self._tasks, client.caller, prompt, tokens, record)
 
-        first, *others = await prompt.read(client.caller, pool.model.is_early, max(len(pool.slots), 2))
+        first, *others = await prompt.read(client.caller, pool.model.is_old_build, max(len(pool.slots), 2))
         if others and not (pool.model.may_mix_rows or prompt.asks_for_shifts):
-            for reading in (first, *others)[: len(pool.slots)]:
-                await turn(reading).fill_only()
+            for tokens in (first, *others)[: len(pool.slots)]:
+                await turn(tokens).fill_only()
             return await self._pass_through(request, prompt.raw, pool, client)
         # Several prompts would otherwise go to slots of the server's choice, so here they take turns in one.
         own = turn(first._replace(is_exact=False) if others else first)
@@ -166,28 +167,30 @@ class Proxy:
             if first.is_exact and not others:
                 self._tasks.start(self._report(own, first))
 
-    async def _report(self, turn: Turn, reading: Reading) -> None:
-        self.report.add(await turn.record(), reading.ids)
+    async def _report(self, turn: Turn, tokens: PromptTokens) -> None:
+        self.report.add(await turn.record(), tokens.ids)
 
     async def _pass_through(self, request: web.Request, raw: bytes, pool: Pool, client: Client) -> web.StreamResponse:
         """Forward a request for which the server may take or change any idle slot."""
-        model = pool.model
-
-        async def prepare() -> None:
-            await pool.save_all()
-            if model.has_several_keys:
-                await pool.vacate_all(client.caller, but=await model.label(client.namespace, None, client.caller))
-
-        changes_adapters = request.path == "/lora-adapters"
-        await self._tasks.finish(prepare())
-        model.adapter_changes += changes_adapters
+        model, changes_adapters = pool.model, request.path == "/lora-adapters"
+        label = await model.label(client.namespace, None, client.caller)
+        is_exclusive = model.has_several_keys and not (changes_adapters or forwarding.is_websocket(request))
+        leave = await pool.gate.enter(label, True) if is_exclusive else lambda: None
         try:
+            await self._tasks.finish(pool.save_all())
+            if is_exclusive:
+                await self._tasks.finish(pool.vacate_all(client.caller, but=label))
+            model.adapter_changes += changes_adapters
             return await self._forward(request, raw)
         finally:
+            leave()
             model.adapter_changes += changes_adapters
             if request.path.startswith("/slots/") and request.query.get("action") != "save":
-                for slot in pool.slots:
-                    slot.forget()
+                index = request.path.removeprefix("/slots/")
+                for slot in (
+                    [pool.slots[int(index) % len(pool.slots)]] if re.fullmatch("[0-9]{1,9}", index) else pool.slots
+                ):
+                    slot.note_client_file()
             elif not changes_adapters:
                 self._tasks.start(pool.notice(client.caller))
 
@@ -200,6 +203,8 @@ class Proxy:
         """Return the slots of the model that a client asks for, ready for use."""
         async with self._finding:
             pool = self._pools.get(client.caller.model)
+            if pool and pool.model.may_reload:
+                await pool.notice(client.caller)
             if not pool or not pool.model.is_described_by(client.props):
                 pool = self._pools[client.caller.model] = await self._new_pool(client)
         await pool.open(client.caller)
@@ -212,7 +217,7 @@ class Proxy:
         try:
             process = await self._model_process(server, caller) if server and caller.model else server
             model = Model(self.upstream, client.props, await caller.call("/lora-adapters"), process, has_several_keys)
-            return Pool(model, self.keeper, self.upstream.namespace if has_several_keys else client.namespace)
+            return Pool(model, self.keeper, None if has_several_keys else client.namespace)
         except (LookupError, TypeError) as error:
             raise EngineError(f"The server's properties lack {error}.") from error
 

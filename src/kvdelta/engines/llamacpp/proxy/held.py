@@ -36,7 +36,8 @@ class Held:
         computed: How many of `tokens` are sure to be there. A request may have been cut short.
         replied: How many unknown tokens follow `tokens`.
         spans: Where a model with windows or states can resume. None for a model that can resume anywhere.
-        sound: If the server has shifted some rows: how many of the first are as a prefill would give them.
+        trusted: How many of the first rows are known to be as a prefill would give them, or None for all. The server
+            may have shifted the others, or a client may have restored them from a file.
         lossy: How many of the first tokens came from a lossy cache.
         storable: False if tokens alone do not determine the rows, as with images.
         checkpointed: On a server that saves no checkpoints, the deepest position at which the proxy has saved one.
@@ -48,7 +49,7 @@ class Held:
     computed: int
     replied: int = 0
     spans: tuple[Span, ...] | None = None
-    sound: int | None = None
+    trusted: int | None = None
     lossy: int = 0
     storable: bool = True
     checkpointed: int = 0

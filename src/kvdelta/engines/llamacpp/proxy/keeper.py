@@ -64,7 +64,7 @@ class Keeper:
 
     def keep(self, path: Path, model: Model, held: Held, is_checkpoint: bool) -> None:
         """Take over a slot file: put it on the shelf, and code it into the store in the background."""
-        waits = held.storable and held.sound != 0 and not model.problem
+        waits = held.storable and held.trusted != 0 and not model.problem
         self.shelf.add(File(path, path.stat().st_size, model, held, is_checkpoint, waits))
         if not self._storing or self._storing.done():
             self._storing = asyncio.create_task(self._store_waiting())
@@ -92,9 +92,9 @@ class Keeper:
         await model.hashed()
         if not held.label or not (served := model.served(held.label)):
             return
-        job = Job(served, file.path, held.label.namespace, held.sound, held.lossy, model.costs.prefill.per_second)
+        job = Job(served, file.path, held.label.namespace, held.trusted, held.lossy, model.costs.prefill.per_second)
         kept, cap = await self._saver.save(job)
-        if kept or held.sound is not None:
+        if kept or held.trusted is not None:
             self.problem = None
         else:
             self._note_cap(cap)

@@ -56,12 +56,20 @@ class Model:
         return same and not self.is_stale and (not self._process or self._process.handle.is_running())
 
     @property
+    def may_reload(self) -> bool:
+        """Whether the server could load its model again without a sign in its process."""
+        return not self.options or self.options.number("sleep-idle-seconds", 0) > 0
+
+    @property
     def needs_checkpoints(self) -> bool:
         return self.forms is not None and self.forms.target.needs_checkpoints
 
     @property
-    def is_early(self) -> bool:
-        """Early servers leave checkpoints out of their files, and ignore `id_slot` in Anthropic's dialect."""
+    def is_old_build(self) -> bool:
+        """Whether the server's slot files are older than version 4, or unknown.
+
+        Such builds leave checkpoints out of their files, and ignore `id_slot` in Anthropic's dialect.
+        """
         return self.forms is None or self.forms.target.version < TURNS_RECORDED
 
     @property
@@ -112,7 +120,7 @@ class Model:
         if not self.adapters:
             return Label(namespace, ())
         try:
-            named = prompt.scales(len(self.adapters), self.is_early) if prompt else None
+            named = prompt.scales(len(self.adapters), self.is_old_build) if prompt else None
         except ValueError:
             return None
         return Label(namespace, named or tuple(each["scale"] for each in await caller.call("/lora-adapters")))
@@ -201,6 +209,6 @@ class Model:
             rows = [sum(part.size for part in (*each.keys, *each.values)) for each in form.attention]
             state = sum(part.size for part in form.recurrent.parts) if form.recurrent else 0
             windows = sum(rows[1:]) * min(held.size, (self.window or held.size) + self.microbatch)
-            copies = 1 if self.is_early else 2 + len(held.spans or ())
+            copies = 1 if self.is_old_build else 2 + len(held.spans or ())
             total += sum(rows[:1]) * held.size + copies * (state + windows)
         return total

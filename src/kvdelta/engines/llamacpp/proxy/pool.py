@@ -8,6 +8,7 @@ import time
 from typing import Any
 
 from kvdelta.engines.llamacpp import slots
+from kvdelta.engines.llamacpp.proxy.gate import Gate
 from kvdelta.engines.llamacpp.proxy.held import Label
 from kvdelta.engines.llamacpp.proxy.keeper import Keeper
 from kvdelta.engines.llamacpp.proxy.model import Model
@@ -25,11 +26,11 @@ _WATCH_SECONDS = 1.25
 
 class Pool:
     """Args:
-    unowned: The namespace for rows that are found in a slot, with no record of the key that they were made under.
+    namespace: That of the rows that are found in a foreign slot. None if they could be any of several keys'.
     """
 
-    def __init__(self, model: Model, keeper: Keeper, unowned: str) -> None:
-        self.model, self.keeper, self._unowned = model, keeper, unowned
+    def __init__(self, model: Model, keeper: Keeper, namespace: str | None) -> None:
+        self.model, self.keeper, self._namespace, self.gate = model, keeper, namespace, Gate()
         self.slots = [Slot(index, model, keeper) for index in range(model.props["total_slots"])]
         self._freed, self._probing = asyncio.Event(), asyncio.Lock()
         self._watching: asyncio.Task[Any] | None = None
@@ -60,7 +61,7 @@ class Pool:
 
     async def adopt(self, slot: Slot, caller: Caller) -> None:
         try:
-            await slot.adopt(caller, self._unowned)
+            await slot.adopt(caller, self._namespace)
         except (KVDeltaError, OSError) as error:
             self.keeper.note_failure(error)
 
@@ -84,7 +85,7 @@ class Pool:
         return statuses
 
     async def notice(self, caller: Caller) -> None:
-        """`check`, after a request that the server placed by itself."""
+        """`check`, where the server may have acted by itself."""
         with contextlib.suppress(EngineError):  # The next request checks again, and reports the fault.
             await self.check(dataclasses.replace(caller, loads=False))
 

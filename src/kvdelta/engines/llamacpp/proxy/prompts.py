@@ -48,7 +48,7 @@ def is_completion(path: str) -> bool:
     return path.removeprefix("/v1") in (*_CHATS, *_COMPLETIONS, _INFILL)
 
 
-class Reading(NamedTuple):
+class PromptTokens(NamedTuple):
     """The tokens of one prompt.
 
     Attributes:
@@ -76,19 +76,21 @@ class Prompt:
             return None
         return cls(route, raw, body) if isinstance(body, dict) and body else None
 
-    def _options(self, is_early: bool = False) -> Json:
+    def _options(self, is_old_build: bool = False) -> Json:
         """Return the fields that the server takes its own options from, which depends on the dialect."""
         extra = self.body.get("extra_params")
-        extra = extra if isinstance(extra, dict) and self.route in (_MESSAGES, "/responses") and not is_early else {}
+        extra = (
+            extra if isinstance(extra, dict) and self.route in (_MESSAGES, "/responses") and not is_old_build else {}
+        )
         passed_on = {name: self.body[name] for name in ("max_tokens", "id_slot") if name in self.body}
         return (passed_on if self.is_anthropic else self.body) | extra
 
-    def scales(self, count: int, is_early: bool) -> tuple[float, ...] | None:
+    def scales(self, count: int, is_old_build: bool) -> tuple[float, ...] | None:
         """Return the scale of each of the server's `count` adapters, or None if the request leaves them to the server.
 
         Raises `ValueError` if they are not written plainly.
         """
-        if not (named := self._options(is_early).get("lora")):
+        if not (named := self._options(is_old_build).get("lora")):
             return None
         try:
             given = {each["id"]: each.get("scale", 0) for each in named}
@@ -123,28 +125,28 @@ class Prompt:
     def is_anthropic(self) -> bool:
         return self.route == _MESSAGES
 
-    async def read(self, caller: Caller, is_early: bool, most: int) -> list[Reading]:
+    async def read(self, caller: Caller, is_old_build: bool, most: int) -> list[PromptTokens]:
         """Return the tokens of the request's first `most` prompts. The server is left to refuse a faulty request."""
         try:
             if self.route in _CHATS:
-                return [await self._read_chat(caller, is_early)]
+                return [await self._read_chat(caller, is_old_build)]
             if self.route == _INFILL:
                 parts = [self.body.get(name) for name in ("input_extra", "input_prefix", "prompt", "input_suffix")]
-                return [Reading(await _tokenize(caller, json.dumps(parts, ensure_ascii=False)), False)]
+                return [PromptTokens(await _tokenize(caller, json.dumps(parts, ensure_ascii=False)), False)]
             prompt = self.body["prompt"]
             is_list = isinstance(prompt, list) and prompt and not any(type(each) is int for each in prompt)
             return [await _read_plain(caller, each) for each in (prompt[:most] if is_list else [prompt])]
         except (Refused, LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError):
-            return [Reading(np.zeros(0, np.int32), False)]
+            return [PromptTokens(np.zeros(0, np.int32), False)]
 
-    async def _read_chat(self, caller: Caller, is_early: bool) -> Reading:
+    async def _read_chat(self, caller: Caller, is_old_build: bool) -> PromptTokens:
         text = self.body | {
             name: _without_media(self.body[name]) for name in ("messages", "input") if name in self.body
         }
         chat = _CHATS[self.route](text)
-        chat = dialects.without_tool_references(chat) if is_early and self.is_anthropic else chat
+        chat = dialects.without_tool_references(chat) if is_old_build and self.is_anthropic else chat
         prompt = (await caller.call("/apply-template", chat))["prompt"]
-        return Reading(await _tokenize(caller, prompt), text == self.body)
+        return PromptTokens(await _tokenize(caller, prompt), text == self.body)
 
     def with_options(self, options: Json) -> bytes:
         """The client's own bytes, and then these fields. Of two with one name, the server takes the last."""
@@ -154,10 +156,10 @@ class Prompt:
         return self.raw.rstrip()[:-1] + b"," + json.dumps(options).encode()[1:]
 
 
-async def _read_plain(caller: Caller, prompt: Any) -> Reading:
+async def _read_plain(caller: Caller, prompt: Any) -> PromptTokens:
     if isinstance(prompt, dict):  # It has media.
-        return Reading(await _tokenize(caller, prompt["prompt_string"]), False)
-    return Reading(await _tokenize(caller, prompt), True)
+        return PromptTokens(await _tokenize(caller, prompt["prompt_string"]), False)
+    return PromptTokens(await _tokenize(caller, prompt), True)
 
 
 async def _tokenize(caller: Caller, prompt: Any) -> Ids:

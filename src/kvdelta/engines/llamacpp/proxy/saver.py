@@ -39,7 +39,7 @@ class Job(NamedTuple):
     served: Served
     path: Path
     namespace: str
-    sound: int | None  # How many of the first tokens have the rows that a prefill would give, if not all.
+    trusted: int | None  # How many of the first tokens have the rows that a prefill would give, if not all.
     lossy: int  # How many of them came from a lossy cache.
     prefill_rate: float | None
 
@@ -65,7 +65,7 @@ def _save(job: Job) -> tuple[int, float]:
         served, store = dataclasses.replace(job.served, form=slot.form), _store.in_namespace(job.namespace)
         if job.prefill_rate:
             store.note_prefill(served.producer("stored"), 0, _TIMED_TOKENS, _TIMED_TOKENS / job.prefill_rate)
-        return served.save(store, slot, job.path.parent, limit=job.sound, lossy=job.lossy).tokens, cap
+        return served.save(store, slot, job.path.parent, limit=job.trusted, lossy=job.lossy).tokens, cap
     except slots.Unmodelled as cause:
         raise CacheError(f"A slot cannot go in a store, since {cause}.") from cause
 

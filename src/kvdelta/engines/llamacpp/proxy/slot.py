@@ -50,6 +50,7 @@ class Slot:
         self._caller: Caller | None = None  # With the key under which it was filled.
         self.lock, self._stopped = asyncio.Lock(), asyncio.Event()
         self._is_claimed, self._used, self._was_ours = False, -math.inf, False
+        self._has_client_file = False
         self._stopped.set()
 
     @property
@@ -77,6 +78,7 @@ class Slot:
 
     def _become(self, state: State, held: Held | None = None) -> None:
         self._state, self._held = state, held
+        self._has_client_file &= state in (State.FOREIGN, State.RUNNING)
         self._was_ours |= state is not State.FOREIGN
         if state is State.RUNNING:
             self._stopped.clear()
@@ -106,7 +108,12 @@ class Slot:
         """Stop relying on what the slot was known to hold."""
         self._become(State.RUNNING if self._state is State.RUNNING else State.FOREIGN)
 
-    def doubt(self) -> None:
+    def note_client_file(self) -> None:
+        """Record that a client has restored a file of its own here, or erased the slot."""
+        self.forget()
+        self._has_client_file = True
+
+    def assume_purged(self) -> None:
         """Record that the server may have emptied the slot to make room for another."""
         if self._held and not self.is_busy:
             self._become(self._state, dataclasses.replace(self._held, computed=0))
@@ -140,8 +147,8 @@ class Slot:
     async def restore(self, caller: Caller, path: Path, held: Held) -> None:
         """Replace what the slot holds with a file. If the server refuses it, the slot is empty."""
         model = self._model
-        # A file names no adapters, and an early server would keep the checkpoints of the slot's last conversation.
-        if model.adapters or (model.is_early and model.needs_checkpoints):
+        # A file names no adapters, and an old build would keep the checkpoints of the slot's last conversation.
+        if model.adapters or (model.is_old_build and model.needs_checkpoints):
             await self.empty(caller)
             await self._overwrite(caller, held.label)
         self._become(State.FOREIGN)
@@ -182,13 +189,13 @@ class Slot:
             return
         # The slot keeps its checkpoints, even where its file lacks them.
         spans = filed.spans and tuple(dict.fromkeys((*filed.spans, *(held.spans or ()))))
-        self._become(State.SAVED, dataclasses.replace(filed, spans=spans if self._model.is_early else filed.spans))
+        self._become(State.SAVED, dataclasses.replace(filed, spans=spans if self._model.is_old_build else filed.spans))
 
-    async def adopt(self, caller: Caller, namespace: str) -> None:
+    async def adopt(self, caller: Caller, namespace: str | None) -> None:
         """Find out what a foreign slot holds, and save it.
 
         Args:
-            namespace: Where its rows belong, if they can be trusted.
+            namespace: Where its rows belong, or None if that is not known.
         """
         if self._state is not State.FOREIGN or not self._model.forms:
             return
@@ -197,7 +204,11 @@ class Slot:
             self._task = task
             try:
                 file = await _parse(path)
-                doubt = loaded.doubt_about(file, model.options, model.props, model.adapters)
+                doubt = loaded.reason_to_distrust(file, model.options, model.props, model.adapters)
+                if self._has_client_file or task is None:
+                    doubt = "it was restored from a file, which any model may have written"
+                if namespace is None:
+                    doubt = "it could belong to any of the server's API keys"
             except slots.Empty:
                 self._become(State.EMPTY)
                 return
@@ -205,8 +216,8 @@ class Slot:
                 file, doubt = None, str(cause)
             held = Held(None, _NO_TOKENS, 0, 0, model.context)
             if file:
-                label = None if model.adapters else Label(namespace, ())
-                held = Held(label, _NO_TOKENS, len(file.tokens), 0, sound=0 if doubt else None)
+                label = None if model.adapters or namespace is None else Label(namespace, ())
+                held = Held(label, _NO_TOKENS, len(file.tokens), 0, trusted=0 if doubt else None)
                 held = held.with_file(file, model.window)
             if doubt and not self._was_ours:
                 kept = path.replace(path.with_name(path.name.replace("kvdelta-", f"slot-{self.index}-")))
@@ -256,7 +267,7 @@ class Slot:
                 await discard(path)
 
     async def _write(self, caller: Caller, path: Path) -> bool:
-        """Return whether the file is whole. Early servers report a write that failed as one of no bytes."""
+        """Return whether the file is whole. Old builds report a write that failed as one of no bytes."""
         try:
             written = (await self._act(caller, "save", path))["n_written"]
         except Refused as error:

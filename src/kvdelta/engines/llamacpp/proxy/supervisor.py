@@ -49,6 +49,8 @@ class Supervisor:
                     status = await ending
                 finally:
                     starting.cancel()
+            if status == 0 and not attempts:  # As after --version or --help.
+                return
             if (attempts := attempts - 1) <= 0:
                 raise EngineError(f"llama-server ended with status {status}. Its own output above says why.")
             _log.warning("llama-server ended with status %s, and is started again.", status)
@@ -81,6 +83,11 @@ class Supervisor:
         except EngineError as error:
             _log.warning("The model will be looked at when its first request comes. %s", error)
             return False
+        if keys and not proxy.needs_key and access.is_public(proxy.hosts):
+            raise UsageError(
+                "This llama-server ignores the API key in its config.ini. Give it --api-key, or upgrade it."
+            )
+        is_needed |= options.is_on("connect")  # The clients of its tunnel do not pass through the proxy.
         return is_needed and len(keys) <= 1 and typed.cache_bytes > 0
 
 

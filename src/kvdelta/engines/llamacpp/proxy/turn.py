@@ -1,18 +1,19 @@
 """One request's use of a slot: from claiming it, through the reply, to noting what it holds afterwards."""
 
 import asyncio
+import contextlib
 import dataclasses
 import functools
 import json
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 from kvdelta.engines.llamacpp.proxy.figures import Figures
 from kvdelta.engines.llamacpp.proxy.filling import Filling
 from kvdelta.engines.llamacpp.proxy.held import UNSETTLED_TOKENS, Held, Label, Span
 from kvdelta.engines.llamacpp.proxy.pool import Pool
-from kvdelta.engines.llamacpp.proxy.prompts import Prompt, Reading
+from kvdelta.engines.llamacpp.proxy.prompts import Prompt, PromptTokens
 from kvdelta.engines.llamacpp.proxy.report import Record
 from kvdelta.engines.llamacpp.proxy.slot import Slot, State
 from kvdelta.engines.llamacpp.proxy.tasks import Tasks
@@ -33,41 +34,53 @@ class Turn:
     """A client that leaves cancels `run`. That stops a prefill or a reply at once, but never a save or a restore."""
 
     def __init__(
-        self, pool: Pool, tasks: Tasks, caller: Caller, prompt: Prompt, reading: Reading, record: Record
+        self, pool: Pool, tasks: Tasks, caller: Caller, prompt: Prompt, tokens: PromptTokens, record: Record
     ) -> None:
         self._pool, self._model, self._tasks, self._caller = pool, pool.model, tasks, caller
-        self._prompt, self._reading, self._ids, self._record = prompt, reading, reading.ids, record
+        self._prompt, self._tokens, self._ids, self._record = prompt, tokens, tokens.ids, record
         self._label: Label | None = None
         self._before: Held | None = None  # What the slot held when the request was sent.
+        self._working: asyncio.Task[Any] | None = None  # The last save or restore.
         self._settling: asyncio.Task[None] | None = None
         self._changes = 0  # The model's count of changes to its adapters, when the label was read.
         self._diverges_at: int | None = None  # Where the server might find chunks to shift.
 
     async def fill_only(self) -> None:
         """Put the best cache for the prompt in a slot, and leave it to the server to choose that one."""
-        slot = await self._claim()
-        try:
-            await slot.stopped()
-            await self._tasks.finish(self._fill(slot))
-        finally:
-            self._pool.release(slot)
+        async with self._claimed() as slot:
+            await self._finish(self._fill(slot))
 
     async def run(self, send: Callable[[bytes, Figures], Awaitable[T]]) -> T:
-        slot = await self._claim()
-        try:
-            await slot.stopped()
-            if await self._tasks.finish(self._fill(slot)):
+        async with self._claimed() as slot:
+            if await self._finish(self._fill(slot)):
                 await self._run_ahead(slot)
             body = self._prompt.with_options(self._options(slot))
             return await self._send(slot, len(self._ids), functools.partial(send, body))
-        finally:
-            self._pool.release(slot)
 
     async def record(self) -> Record:
         """Return the request's figures, once the server has left its slot."""
         if self._settling:
             await self._settling
         return self._record
+
+    @contextlib.asynccontextmanager
+    async def _claimed(self) -> AsyncIterator[Slot]:
+        """The claim lasts until any save or restore has ended, since others lock the slots that nobody claims."""
+        label = await self._model.label(self._record.namespace, self._prompt, self._caller)
+        leave = await self._pool.gate.enter(label, self._needs_other_labels_out)
+        try:
+            slot = await self._pool.claim(label, self._ids, self._prompt.slot)
+            try:
+                await slot.stopped()
+                yield slot
+            finally:
+                _after(self._working, lambda: self._pool.release(slot))
+        finally:
+            _after(self._working, lambda: _after(self._settling, leave))
+
+    async def _finish(self, work: Coroutine[Any, Any, T]) -> T:
+        self._working = task = self._tasks.start(work)
+        return await asyncio.shield(task)
 
     def _options(self, slot: Slot) -> dict[str, Any]:
         """Return the fields that the proxy adds to a request."""
@@ -78,20 +91,17 @@ class Turn:
             options["n_cache_reuse"] = 0  # A shift of a part of the last reply could not be told from plain reuse.
         return options
 
-    async def _claim(self) -> Slot:
-        label = await self._model.label(self._record.namespace, self._prompt, self._caller)
-        return await self._pool.claim(label, self._ids, self._prompt.slot)
-
     async def _fill(self, slot: Slot) -> bool:
-        """The adapters are read again here, since they may have changed while the request waited for its slot."""
+        """Give the slot the best cache that there is, and return whether its contents are then known.
+
+        The adapters are read again here, since they may have changed while the request waited for its slot.
+        """
         async with slot.lock:
             try:
                 self._changes = self._model.adapter_changes
                 self._label = await self._model.label(self._record.namespace, self._prompt, self._caller)
-                await Filling(self._pool, slot, self._caller, self._label, self._reading, self._record).run(
-                    self._prompt
-                )
-                if self._is_placed_by_server and self._model.may_mix_rows:
+                await Filling(self._pool, slot, self._caller, self._label, self._tokens, self._record).run(self._prompt)
+                if self._needs_other_labels_out:
                     await self._pool.vacate_all(self._caller, but=self._label)
             except Exception as error:
                 slot.forget()
@@ -102,20 +112,24 @@ class Turn:
 
     @property
     def _is_placed_by_server(self) -> bool:
-        return self._model.is_early and self._prompt.is_anthropic
+        return self._model.is_old_build and self._prompt.is_anthropic
+
+    @property
+    def _needs_other_labels_out(self) -> bool:
+        return self._is_placed_by_server and (self._model.has_several_keys or bool(self._model.adapters))
 
     @property
     def _is_storable(self) -> bool:
-        return self._reading.is_exact and self._label is not None and not self._model.is_activated(self._label)
+        return self._tokens.is_exact and self._label is not None and not self._model.is_activated(self._label)
 
     async def _run_ahead(self, slot: Slot) -> None:
-        """On an early server, prefill the prompt's beginning separately. The request would have had to do that anyway.
+        """On an old build, prefill the prompt's beginning separately. The request would have had to do that anyway.
 
         Such a server's files resume only at their ends, so the slot is saved where the server makes its checkpoints.
         And for Anthropic's dialect it chooses a slot by itself, which is then this one, as the most similar.
         """
         model, ids = self._model, self._ids
-        if not (model.is_early and self._is_storable and self._prompt.wants_cache and len(ids) < model.context):
+        if not (model.is_old_build and self._is_storable and self._prompt.wants_cache and len(ids) < model.context):
             return
         last = len(ids) - UNSETTLED_TOKENS
         for stop in (len(ids) - _SERVERS_TAIL - model.microbatch, last):
@@ -130,7 +144,7 @@ class Turn:
                     self._record.reason = str(error)
                 await slot.stopped()
                 if saves:
-                    await self._tasks.finish(self._save_checkpoint(slot))
+                    await self._finish(self._save_checkpoint(slot))
 
     async def _prefill(self, stop: int, options: dict[str, Any], seen: Figures) -> None:
         scales = [{"id": id_, "scale": scale} for id_, scale in enumerate(self._label.scales if self._label else ())]
@@ -149,12 +163,12 @@ class Turn:
         await slot.lock.acquire()
         try:
             self._before = slot.held
-            slot.start(self._caller, self._going_on(slot, length))
+            slot.start(self._caller, self._held_at_least(slot, length))
             return await send(seen)
         finally:
             self._settling = self._tasks.start(self._settle(slot, seen))
 
-    def _going_on(self, slot: Slot, length: int) -> Held | None:
+    def _held_at_least(self, slot: Slot, length: int) -> Held | None:
         """Return what the slot is sure to hold once the server has been given the first `length` tokens."""
         ids, held = self._ids[:length], slot.held
         if slot.state is State.FOREIGN or not self._label:
@@ -170,7 +184,7 @@ class Turn:
             fresh,
             computed=min(shared, held.computed),
             spans=held.spans and tuple(span for span in held.spans if span.last <= shared),
-            sound=held.sound if held.sound is not None and shared >= held.sound else None,
+            trusted=held.trusted if held.trusted is not None and shared >= held.trusted else None,
             lossy=min(held.lossy, shared),
             checkpointed=min(held.checkpointed, shared),
         )
@@ -193,7 +207,7 @@ class Turn:
             slot.lock.release()
         for other in pool.slots if pool.excess() > 0 or self._prompt.has_several_replies else ():
             if other is not slot:
-                other.doubt()
+                other.assume_purged()
         self._model.costs.prefill.add(*seen.prefill)
         self._record.note_reused(seen.reused, self._model.costs)
 
@@ -226,8 +240,8 @@ class Turn:
             held = dataclasses.replace(held, computed=length, replied=replied, spans=spans)
         if not (model.may_shift_rows or self._prompt.asks_for_shifts):
             return held
-        shifted_from = [] if held.sound is None else [held.sound]
-        if not self._reading.is_exact:
+        shifted_from = [] if held.trusted is None else [held.trusted]
+        if not self._tokens.is_exact:
             shifted_from.append(0)
         if self._diverges_at is not None and (seen.reused is None or seen.reused > self._diverges_at):
             shifted_from.append(self._diverges_at)
@@ -237,4 +251,11 @@ class Turn:
             held = dataclasses.replace(held, tokens=held.tokens[:kept], computed=kept, replied=model.context - kept)
         if shifted_from:
             model.note_inexact_rows()
-        return dataclasses.replace(held, sound=min(shifted_from, default=None))
+        return dataclasses.replace(held, trusted=min(shifted_from, default=None))
+
+
+def _after(task: asyncio.Task[Any] | None, action: Callable[[], None]) -> None:
+    if task and not task.done():
+        task.add_done_callback(lambda _: action())
+    else:
+        action()
