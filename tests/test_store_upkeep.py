@@ -96,17 +96,19 @@ def test_a_copy_follows_a_merge(unmerged, monkeypatch):
     assert not store.copy_to(target).skipped and holds(target, range(272))
 
 
-@pytest.mark.parametrize("moment", ["find", "match", "change"])
+@pytest.mark.parametrize("moment", ["find", "match", "change", "add"])
 def test_a_branch_that_is_written_during_a_merge_is_kept(unmerged, monkeypatch, moment):
     (store, merge), branch = unmerged, [*range(100), 7, 7, 7]
     after_first(monkeypatch, store._trie, moment, merge)
     assert store.put(cache(branch)).new_tokens == 3
     assert store.gc() == 0 and holds(store, branch) and holds(store, range(288))
+    assert store.remove(range(288)) == 188 and store.remove(branch) == 103 and not store.stats().chunks
 
 
 def test_what_is_erased_during_a_merge_stays_erased(unmerged, monkeypatch, tmp_path):
     (store, merge), branch = unmerged, [*range(96), 7, 7, 7]
     store.put(cache(branch))
+    monkeypatch.setattr("kvdelta.store.removal._PAUSE_SECONDS", 0)
     after_first(monkeypatch, merging, "save_chunk", lambda: store.remove(range(288)))
     merge()
     held = [record for _, record in connect(tmp_path).scan("")] + [connect(tmp_path).fetch(x) for x in blobs(tmp_path)]

@@ -10,7 +10,7 @@ from kvdelta.store import catalogue, directory, marks, pins, sampling
 from kvdelta.store.directory import Place
 from kvdelta.store.entry import TOKEN_BYTES, Step
 from kvdelta.store.marking import Marking
-from kvdelta.store.marks import PIN, SHORTEST_ID, UNNAMED, WRITE, Mark
+from kvdelta.store.marks import PIN, SHORTEST_ID, UNNAMED, Mark
 from kvdelta.store.recoding import Recoder
 from kvdelta.store.reconciling import reconcile
 from kvdelta.store.removal import Incomplete, Removal
@@ -91,10 +91,10 @@ class Conversations:
 
     def remove_replaced(self, marking: Marking) -> None:
         """Remove what a write has replaced. No chunk on its path is coded again, since that would happen each turn."""
-        self._remove_at(marking.elsewhere, marking.is_replaced, marking.entry_ids)
+        self._remove_at(marking.elsewhere, marking.is_replaced, marking.path)
         if marking.is_placed and (replaced_id := marking.replaces) and replaced_id != marking.mark.id:
             places = directory.find(self._trie.backend, replaced_id)
-            self._remove_at(places, lambda mark: mark.id == replaced_id and mark.is_conversation, marking.entry_ids)
+            self._remove_at(places, lambda mark: mark.id == replaced_id and mark.is_conversation, marking.path)
 
     def pin(self, found: Sequence[Located], max_bytes: float) -> int:
         wanted = [each for each in found if each.mark.is_conversation] or found
@@ -106,17 +106,17 @@ class Conversations:
             pins.remove(self._trie, each.path, [each.mark])
         return max((each.mark.position for each in pinned), default=0)
 
-    def _remove_at(self, places: Sequence[Place], is_removed: Callable[[Mark], bool], uncut: Collection[str]) -> None:
-        removal = Removal(self._recoder, is_removed, uncut)
-        for each in (x for place in places for x in self._at(place) if is_removed(x.mark)):
+    def _remove_at(self, places: Sequence[Place], is_removed: Callable[[Mark], bool], kept: Sequence[Step]) -> None:
+        removal = Removal(self._recoder, is_removed, uncut={entry.id for entry, _ in kept})
+        for each in (x for place in places for x in self._at(place, kept) if is_removed(x.mark)):
             with contextlib.suppress(Incomplete):  # It stays recorded, and goes with its conversation or by eviction.
                 removal.run(each.root, bytes_of(each.path))
 
-    def _at(self, place: Place) -> list[Located]:
+    def _at(self, place: Place, known: Sequence[Step] = ()) -> list[Located]:
         """Find an id's marks in one entry, by climbing from there to the root. Empty if the place is out of date."""
         entry = self._trie.find(place.key)
         own = [mark for mark in entry.marks if mark.id == place.id] if entry else []
-        path = self._trie.climb(entry) if entry and own else []
+        path = self._trie.climb(entry, known) if entry and own else []
         return [Located(path[0].entry.parent_id, cut(path, mark.position), mark) for mark in own] if path else []
 
     def _mended_survey(self) -> Survey:
@@ -128,7 +128,7 @@ class Conversations:
             Located(path[0].entry.parent_id, cut(path, mark.position), mark)
             for entry in survey.reachable
             for mark in survey.marks_in(survey.entries[entry.id])
-            if mark.kind != WRITE and mark.id.startswith(prefixes)
+            if not mark.is_transient and mark.id.startswith(prefixes)
             for path in [survey.path_to(survey.entries[entry.id])]
         ]
 

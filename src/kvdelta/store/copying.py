@@ -18,7 +18,7 @@ from kvdelta.store import catalogue, lessons, pins, profiles
 from kvdelta.store.conversations import Conversations
 from kvdelta.store.entry import Checkpoint, Entry, Step, token_bytes
 from kvdelta.store.marking import Marking
-from kvdelta.store.marks import PIN, WRITE, Mark, unnamed
+from kvdelta.store.marks import PIN, Mark, unnamed
 from kvdelta.store.reader import Damage, fetch_checkpoint, fetch_frame, obtain_profile
 from kvdelta.store.recoding import Recoder
 from kvdelta.store.removal import Removal
@@ -59,7 +59,7 @@ class Copy:
         for listed in catalogue.every(ours).values():
             catalogue.add(theirs, listed)
         catalogue.add_unlisted(theirs, {top.parent_id for top in survey.tops}.difference(catalogue.every(ours)))
-        marks = {entry.id: [x for x in survey.marks_in(entry) if x.kind != WRITE] for entry in survey.reachable}
+        marks = {entry.id: [x for x in survey.marks_in(entry) if not x.is_transient] for entry in survey.reachable}
         self._ids = {mark.id for each in marks.values() for mark in each}
         stand_in = unnamed("", os.urandom(16))  # It owns what no conversation does, until the copy is complete.
         unowned: list[tuple[str, list[Step]]] = []

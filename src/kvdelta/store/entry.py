@@ -21,7 +21,7 @@ from kvdelta.errors import VersionError
 from kvdelta.predictors.base import Method
 from kvdelta.predictors.registry import PREDICTORS, QUANTISERS
 from kvdelta.store.forms import check_of_fields
-from kvdelta.store.marks import WRITE, Mark
+from kvdelta.store.marks import Mark, announces
 
 TOKEN_BYTES = 4  # Tokens are little-endian u32.
 ENTRIES = "entries/"
@@ -160,15 +160,17 @@ class Entry(NamedTuple):
     def with_marks(self, marks: Iterable[Mark]) -> "Entry":
         """Return it with those of these marks added that lie within it."""
         inside = (mark for mark in marks if self.start < mark.position <= self.stop)
-        return self._replace(marks=tuple(sorted({*self.marks, *inside})))
+        # A write is over if the chunk that it announced has been merged into this one.
+        added = (mark for mark in inside if not announces(mark, self._own_fork(mark.position)))
+        return self._replace(marks=tuple(sorted({*self.marks, *added})))
 
     def without_marks(self, is_removed: Callable[[Mark], bool]) -> "Entry":
         return self._replace(marks=tuple(mark for mark in self.marks if not is_removed(mark)))
 
     def live_marks(self, now: float) -> list[Mark]:
-        """Return its marks, but for those of writes whose leases have ended."""
+        """Return its marks, but for those of writes and merges whose leases have ended."""
         leases = {repr(deadline) for deadline in self.leases or () if deadline > now}
-        return [mark for mark in self.marks if mark.kind != WRITE or mark.id in leases]
+        return [mark for mark in self.marks if not mark.is_transient or mark.id in leases]
 
     def with_children(self, forks: Iterable[Fork]) -> "Entry":
         """Return it with those of these children listed that can leave it."""

@@ -23,7 +23,7 @@ class Marking:
 
     Attributes:
         elsewhere: Once it has finished: where a named conversation has older marks, which the write replaces.
-        entry_ids: Once it has finished: those of the entries on the write's path.
+        path: Once it has finished: the write's path.
     """
 
     def __init__(
@@ -39,7 +39,7 @@ class Marking:
         self._left_behind = set[Mark]()  # Marks on the write's path that it moves on.
         self._end: Step | None = None  # Where the mark is now.
         self._placeholder = ""
-        self.elsewhere, self.entry_ids = list[Place](), set[str]()
+        self.elsewhere, self.path = list[Place](), list[Step]()
 
     @property
     def is_placed(self) -> bool:
@@ -85,7 +85,7 @@ class Marking:
             cleaned: The ids of the entries to which the caller applies `without_old_marks` itself.
         """
         trie, own, end = self._trie, self.mark.id, self._end
-        self.entry_ids = {entry.id for entry, _ in path}
+        self.path = list(path)
         holders = [entry for entry, _ in path if end and self._left_behind.intersection(entry.marks)]
         vacated: dict[str, set[str]] = {own: {self._placeholder}}  # The keys of the entries that each id leaves.
         for entry in holders:

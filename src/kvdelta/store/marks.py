@@ -12,8 +12,11 @@ UNNAMED = "unnamed"
 # A conversation that its writer has named, such as a chat or a warmed document. Only a write of that name moves it.
 NAMED = "named"
 PIN = "pin"
-# The place where a write in flight is about to add a chunk. Its id is the deadline of that write's lease.
+# The place where a write in flight is about to add a chunk. Its id is the deadline of that write's lease, and
+# its digest is the chunk's first token.
 WRITE = "write"
+# An entry that is being merged. Its id is the deadline of the merge's lease.
+MERGE = "merge"
 
 SHORTEST_ID = 8  # How many characters of an id are enough to find it.
 
@@ -30,6 +33,11 @@ class Mark(NamedTuple):
     @property
     def is_conversation(self) -> bool:
         return self.kind in (UNNAMED, NAMED)
+
+    @property
+    def is_transient(self) -> bool:
+        """Whether it lasts only as long as a lease."""
+        return self.kind in (WRITE, MERGE)
 
 
 def digest_of(tokens: bytes) -> str:
@@ -55,5 +63,11 @@ def id_of_name(namespace: str, name: str) -> str:
     return _id(NAMED, namespace, name)
 
 
-def of_write(position: int, deadline: float) -> Mark:
-    return Mark(position, repr(deadline), WRITE, "")
+def of_write(fork: tuple[int, int], deadline: float) -> Mark:
+    """Return the mark of a write that is about to add a chunk at a position, with a first token."""
+    return Mark(fork[0], repr(deadline), WRITE, str(fork[1]))
+
+
+def announces(mark: Mark, fork: tuple[int, int] | None) -> bool:
+    """Return whether a mark is that of a write of the chunk with this position and first token."""
+    return fork is not None and mark.kind == WRITE and (mark.position, mark.digest) == (fork[0], str(fork[1]))

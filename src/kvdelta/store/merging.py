@@ -19,8 +19,9 @@ from kvdelta.format.contents import Contents
 from kvdelta.format.frame import CHUNK_TOKENS, Chunk
 from kvdelta.store import directory
 from kvdelta.store.chunks import save_chunk
-from kvdelta.store.entry import TOKEN_BYTES, Entry, Step, child_key, chunk_id
+from kvdelta.store.entry import TOKEN_BYTES, Entry, Fork, Step, child_key, chunk_id
 from kvdelta.store.eviction import footprint
+from kvdelta.store.marks import MERGE, NAMED, Mark
 from kvdelta.store.reader import decode_alone, fetch_frame
 from kvdelta.store.trie import tokens_of
 from kvdelta.store.upkeep import LEASE_SECONDS
@@ -34,12 +35,17 @@ def can_code(codec: Codec) -> bool:
     return not (codec.bits or codec.rung.method.needs_tokens or codec.rung.method.takes_reference)
 
 
+def _is_free(entry: Entry, now: float) -> bool:
+    """A named conversation's mark stays where it is, since its next write must find it through the directory."""
+    return entry.is_mergeable and not entry.leased(now) and all(mark.kind != NAMED for mark in entry.marks)
+
+
 def runs(path: Sequence[Step], settled: int, now: float) -> Iterator[list[Step]]:
     """Those that are worth merging, among the chunks before position `settled`."""
 
     def group(step: Step) -> tuple[int, bool] | None:
         entry, place = step.entry, step.entry.start // CHUNK_TOKENS
-        fits = entry.is_mergeable and not entry.leased(now) and (place + 1) * CHUNK_TOKENS <= settled
+        fits = _is_free(entry, now) and (place + 1) * CHUNK_TOKENS <= settled
         return (place, entry.lacks_windows) if fits else None
 
     for kind, steps in itertools.groupby(path, group):
@@ -70,6 +76,8 @@ class Merge:
                 run = [Step(entry, step.stop) for entry, step in zip(members, self._run, strict=True) if entry]
                 with contextlib.suppress(FrameError, ProfileError):
                     merged = self._merge(run)
+            if merged:
+                self._repoint([merged, *self._tails.values()])
         finally:
             for tail in () if merged else self._tails.values():
                 self._remove(tail)  # Its checkpoints are still the member's.
@@ -77,37 +85,47 @@ class Merge:
                 self._trie.change(entry.key, entry.id, self._released)
             if self._growth:
                 self._upkeep.usage.add(self._growth)
-        if merged:
-            self._repoint([merged, *self._tails.values()])
 
     def _repoint(self, heirs: Sequence[Entry]) -> None:
         """Point the members' children and directory records at the entries that took their place."""
-        trie, holders = self._trie, dict[str, list[str]]()
+        trie, holders, removed = self._trie, dict[str, list[str]](), list[Fork]()
         for heir in filter(None, (trie.find(each.key, each.id) for each in heirs)):
-            if heir.key != heirs[0].key and not heir.marks and trie.needed_part(heir)[0] == heir.start:
+            if heir.key != heirs[0].key and self._is_unowned(heir):
                 self._upkeep.remove_leaf(heir)  # It is what was left of a reply that has been replaced.
+                removed.append(heir.fork)
                 continue
-            for mark in heir.marks:
+            for mark in (each for each in heir.marks if not each.is_transient):
                 holders.setdefault(mark.id, []).append(heir.key)
             for fork in heir.children or ():
                 # The first member's children point at the merged entry already, and a shared prompt has many.
                 is_right = heir.key == heirs[0].key and fork[0] <= self._run[0].stop
                 if not is_right and (child := trie.find_child(heir, fork)):
                     trie.change(child.key, child.id, functools.partial(Entry._replace, parent_key=heir.key))
+        if removed and (merged := trie.find(heirs[0].key, heirs[0].id)) and merged.leases == [self._deadline]:
+            gone = [fork for fork in removed if not trie.find_child(merged, fork)]
+            trie.change(merged.key, merged.id, lambda e: e.without_children(gone) if e == merged else e)
         for id_, keys in holders.items():
             directory.move(trie.backend, id_, [entry.key for entry, _ in self._run], keys)
+
+    def _is_unowned(self, tail: Entry) -> bool:
+        return all(mark.kind == MERGE for mark in tail.marks) and self._trie.needed_part(tail)[0] == tail.start
 
     def _claim(self, entry: Entry) -> Entry | None:
         """Lease an entry that nobody else holds, which keeps it from eviction and from other merges."""
 
         def claim(current: Entry) -> Entry:
-            free = current.blob == entry.blob and current.is_mergeable and not current.leased(self._trie.clock())
-            return current._replace(leases=[self._deadline]) if free else current
+            free = current.blob == entry.blob and _is_free(current, self._trie.clock())
+            if not free:
+                return current
+            return current._replace(leases=[self._deadline]).with_marks(
+                [Mark(entry.stop, repr(self._deadline), MERGE, "")]
+            )
 
         claimed = self._trie.change(entry.key, entry.id, claim)
         return claimed if claimed and claimed.leases == [self._deadline] else None
 
     def _released(self, entry: Entry) -> Entry:
+        entry = entry.without_marks(lambda mark: mark.kind == MERGE and mark.id == repr(self._deadline))
         return entry._replace(leases=[each for each in entry.leases or () if each != self._deadline] or None)
 
     def _frame(self, rows: KVCache, start: int, stop: int) -> bytes:

@@ -9,7 +9,6 @@ import functools
 from kvdelta.store import catalogue, directory, pins
 from kvdelta.store.directory import Place
 from kvdelta.store.entry import Entry
-from kvdelta.store.marks import WRITE
 from kvdelta.store.survey import Survey
 from kvdelta.store.trie import Trie
 
@@ -58,7 +57,7 @@ def _correct_directory(trie: Trie, survey: Survey) -> None:
         for top in survey.tops
         for entry in survey.below([top])
         for mark in survey.entries[entry.id].marks
-        if mark.kind != WRITE
+        if not mark.is_transient
     }
     listed = directory.every(trie.backend)
 

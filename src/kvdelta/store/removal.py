@@ -1,5 +1,6 @@
 """Removing marks, and then the tokens that belong to no other. It reads only the entries on and beside their path."""
 
+import time
 from collections.abc import Callable, Collection, Sequence
 
 from kvdelta.codec import Codec, encoder_of
@@ -7,11 +8,13 @@ from kvdelta.errors import KVDeltaError, StoreError
 from kvdelta.format.frame import Chunk
 from kvdelta.store import anchors, directory, pins
 from kvdelta.store.entry import Entry, Step
-from kvdelta.store.marks import PIN, WRITE, Mark
+from kvdelta.store.marks import MERGE, PIN, WRITE, Mark, announces
 from kvdelta.store.recoding import Recoder
 from kvdelta.store.trie import bytes_of, cut, length_of, marks_on
 
 _ATTEMPTS = 50
+_LAST_ATTEMPTS = 10  # These go ahead in the midst of a merge, which may have been killed.
+_PAUSE_SECONDS = 0.05  # Between attempts, while a write is in the way.
 
 
 class Incomplete(StoreError):
@@ -20,6 +23,10 @@ class Incomplete(StoreError):
 
 class _Outdated(Exception):
     """An entry has changed since the path was read, so the removal has to read it again."""
+
+
+class _Busy(Exception):
+    """A write or a merge is at work on tokens that would otherwise be erased."""
 
 
 class Removal:
@@ -39,23 +46,30 @@ class Removal:
         self._recoder, self._trie, self._upkeep = recoder, recoder.trie, recoder.upkeep
         self._is_removed, self._uncut = is_removed, uncut
         self._vacated: dict[str, set[str]] = {}  # For each id, the keys of the entries that no longer hold it.
+        self._waits_for_merges = True
         self.tokens = 0
 
     def run(self, root: str, tokens: bytes) -> None:
         """Remove such marks from the path of these tokens."""
-        for _ in range(_ATTEMPTS):
+        problem = "Other processes keep changing the conversation's chunks, and some are left. Try again."
+        for attempt in range(_ATTEMPTS):
+            self._waits_for_merges = attempt < _ATTEMPTS - _LAST_ATTEMPTS
             path = self._trie.match(root, tokens, fresh_from=0)
             try:
                 self._trim(root, path)
                 kept = self._cut_unowned_ends(root, tokens)
             except _Outdated:
                 continue
+            except _Busy as busy:
+                problem = str(busy)
+                time.sleep(_PAUSE_SECONDS)
+                continue
             for id_, keys in self._vacated.items():
                 directory.update(self._trie.backend, id_, removed_keys=keys)
             self._vacated.clear()
             self._trie.forget_routes(root, tokens, kept)
             return
-        raise Incomplete("Other processes keep changing the conversation's chunks, and some are left. Try again.")
+        raise Incomplete(problem)
 
     def _trim(self, root: str, path: list[Step]) -> None:
         found = [mark for _, mark in marks_on(path) if self._is_removed(mark)]
@@ -81,15 +95,17 @@ class Removal:
 
     def _trim_entry(self, root: str, before: list[Step], entry: Entry, removed: Sequence[Mark]) -> None:
         """Take marks out of an entry, and erase what then belongs to none. `before` is the path up to it."""
+        live, cuts = entry.live_marks(self._trie.clock()), entry.id not in self._uncut
+        if cuts and self._waits_for_merges and any(mark.kind == MERGE for mark in live):
+            raise _Busy("The conversation's chunks are being merged, and some are left. Try again.")
         rest = entry.without_marks(removed.__contains__)
         needed, gone = self._trie.needed_part(rest)
         for mark in removed:
             if all(other.id != mark.id for other in rest.marks):
                 self._vacated.setdefault(mark.id, set()).add(entry.key)
-        writes = [mark.position for mark in entry.live_marks(self._trie.clock()) if mark.kind == WRITE]
-        cuts = entry.id not in self._uncut
+        writes = [mark.position for mark in live if mark.kind == WRITE]
         if cuts and max(writes, default=0) > needed:
-            raise Incomplete(
+            raise _Busy(
                 f"The first {entry.stop:,} tokens are left, since a write in flight builds on them. Try again when it "
                 "has ended. A killed writer holds them for ten minutes."
             )
@@ -116,7 +132,12 @@ class Removal:
     def _drop(self, root: str, before: list[Step], entry: Entry, removed: Sequence[Mark]) -> None:
         if before:
             parent, moved = before[-1].entry, [mark.at(entry.start) for mark in removed]
-            marked = self._trie.change(parent.key, parent.id, lambda current: current.with_marks(moved))
+
+            def take_over(current: Entry) -> Entry:
+                # After a merge, the mark of the write that added the entry may still be here.
+                return current.without_marks(lambda mark: announces(mark, entry.fork)).with_marks(moved)
+
+            marked = self._trie.change(parent.key, parent.id, take_over)
             if marked is None or marked.links != parent.links:
                 raise _Outdated
             before[-1] = Step(marked, entry.start)

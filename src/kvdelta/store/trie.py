@@ -21,7 +21,7 @@ from kvdelta.io.recent import Recent
 from kvdelta.store import routes
 from kvdelta.store.backends.base import Backend
 from kvdelta.store.entry import ENTRIES, TOKEN_BYTES, Checkpoint, Entry, Fork, Step, child_key, seal, token_tensor_of
-from kvdelta.store.marks import WRITE, Mark
+from kvdelta.store.marks import Mark
 from kvdelta.store.survey import Survey
 
 _REMEMBERED_ENTRIES = 8192
@@ -140,7 +140,7 @@ class Trie:
 
         It reads the listed children, the deepest first, until one exists, and also returns those that are gone.
         """
-        needed, gone = max((x.position for x in entry.marks if x.kind != WRITE), default=entry.start), list[Fork]()
+        needed, gone = max((x.position for x in entry.marks if not x.is_transient), default=entry.start), list[Fork]()
         for fork in reversed(entry.children or ()):
             if fork[0] <= needed:
                 break
@@ -149,10 +149,15 @@ class Trie:
             gone.append(fork)
         return needed, gone
 
-    def climb(self, entry: Entry) -> list[Step]:
-        """Return the path from the root to an entry's end, or an empty one if the link to some parent is broken."""
-        path = [Step(entry, entry.stop)]
+    def climb(self, entry: Entry, known: Sequence[Step] = ()) -> list[Step]:
+        """Return the path from the root to an entry's end, or an empty one if the link to some parent is broken.
+
+        It reads parents only until it meets the `known` path.
+        """
+        path, depths = [Step(entry, entry.stop)], {step.entry.id: depth for depth, step in enumerate(known)}
         while (child := path[-1].entry).parent_key:
+            if child.id in depths:
+                return [*known[: depths[child.id]], *reversed(path)]
             parent = self.find(child.parent_key)
             if (
                 not parent

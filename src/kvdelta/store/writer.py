@@ -79,6 +79,7 @@ class Write:
         self._new_tokens = self._uncounted = 0
         self.continues = False
         self.marking: Marking | None = None
+        self._missed = set[float]()  # The deadlines of leases whose entries were merged before they were released.
         self._cleaned = set[str]()  # The ids of the entries whose release has taken out the marks that were moved.
 
     def run(
@@ -106,6 +107,7 @@ class Write:
             self._cleaned.update(entry.id for entry, _ in self._passed)
             release = functools.partial(self._release, self._passed, passed=True)
             total, swept = self._together(self._count, publish, release, self._finish_marking)[0]
+            self._release_merged(tokens)
             if not self._aged:  # The tip's lease keeps what was just written from the sweep.
                 sweeping = self.upkeep.sweep_if_due(
                     self._settings, total, swept, functools.partial(self._release, self._tip)
@@ -120,6 +122,11 @@ class Write:
         id_ = marking.mark.id if marking and marking.is_placed else None
         new_bytes = self.coded_bytes + (checkpoints.new_bytes if checkpoints else 0)
         return Saved(length_of(resumable(path)), self._new_tokens, new_bytes, id_)
+
+    def _release_merged(self, tokens: bytes) -> None:
+        """Release the leases that a merge has passed on to another entry, which also has the marks that were moved."""
+        for entry, _ in self.trie.match(self.root, tokens, fresh_from=0) if self._missed else ():
+            self._release([(entry, each) for each in self._missed.intersection(entry.leases or ())], passed=True)
 
     def _finish_marking(self) -> None:
         if self.marking:
@@ -200,7 +207,9 @@ class Write:
             if not is_unchanged(entry):
                 return entry
             if rest:
-                return entry.with_children([fork_of(stop, rest)]).with_marks([marks.of_write(stop, deadline)])
+                return entry.with_children([fork_of(stop, rest)]).with_marks(
+                    [marks.of_write(fork_of(stop, rest), deadline)]
+                )
             return entry.with_marks([marking.mark.at(stop)] if marking else [])
 
         held, self._tip = self._tip, self._lease(last, prepare)
@@ -299,4 +308,5 @@ class Write:
                 current = current._replace(marks=tuple(current.live_marks(now)))
                 return self.marking.without_old_marks(current) if passed and self.marking else current
 
-            self.trie.change(entry.key, entry.id, release)
+            if self.trie.change(entry.key, entry.id, release) is None:
+                self._missed.add(deadline)
