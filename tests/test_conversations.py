@@ -58,7 +58,7 @@ def killed_after(monkeypatch, steps):
     left, finished = itertools.count(steps, -1), []
 
     def change(real, *arguments):
-        if next(left) <= 0:
+        if threading.current_thread() is threading.main_thread() and next(left) <= 0:
             raise Killed
         return real(*arguments)
 
@@ -78,6 +78,14 @@ def test_removing_one_conversation_once_or_twice_leaves_the_others(location, gon
     assert store.remove(OPENING) == store.remove(chat_of(100, 150)) == store.remove("0123456789") == 0
     assert [store.remove(ids[gone] if by_id else chats[gone]) for _ in range(2)] == [100, 0]
     assert not has_run_of(location, 100 + gone) and all(holds(store, x) for x in chats if x is not chats[gone])
+
+
+def test_a_conversation_that_left_a_chunk_before_another_did_is_removed_whole():
+    store = Store("memory://")
+    first, early, late = (store.put(cache(x)) for x in (chat_of(100), chat_of(101), [*chat_of(100, 50), 7]))
+    store.put(cache([*chat_of(100, 50), 7, 7]), replaces=first.id)
+    assert store.remove(early.id) and len(store.conversations()) == 2
+    assert store.remove([*chat_of(100, 50), 7, 7]) == 1 and store.remove(late.id) == 91 and not store.stats().chunks
 
 
 def test_a_chat_takes_nothing_from_a_pin_or_a_named_document():

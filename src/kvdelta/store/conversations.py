@@ -10,13 +10,15 @@ from kvdelta.store import catalogue, directory, marks, pins, sampling
 from kvdelta.store.directory import Place
 from kvdelta.store.entry import TOKEN_BYTES, Step
 from kvdelta.store.marking import Marking
-from kvdelta.store.marks import PIN, SHORTEST_ID, UNNAMED, Mark
+from kvdelta.store.marks import NAMED, PIN, SHORTEST_ID, UNNAMED, Mark
 from kvdelta.store.recoding import Recoder
 from kvdelta.store.reconciling import reconcile
 from kvdelta.store.removal import Incomplete, Removal
 from kvdelta.store.survey import Survey
 from kvdelta.store.trie import bytes_of, cut, marks_on
 from kvdelta.store.writer import Parts
+
+_PASSES = 5
 
 
 class Located(NamedTuple):
@@ -38,11 +40,10 @@ class Conversations:
             mends: Whether to correct the store's records in that case.
         """
         prefixes = [each for each in prefixes if len(each) >= SHORTEST_ID]
-        places = [directory.find(self._trie.backend, prefix) for prefix in prefixes]
-        at_places = [self._at(place) for each in places for place in each]
-        found = [each for located in at_places for each in located]
-        if not (all(places) and all(at_places)):
+        found, is_complete = self._in_directory(prefixes)
+        if not is_complete or not all(any(x.mark.id.startswith(prefix) for x in found) for prefix in prefixes):
             found = self._in_survey(self._mended_survey() if mends else self._trie.survey(), tuple(prefixes))
+            found += self._in_directory(prefixes)[0]  # A scan can miss what is being merged.
         matches = [{x.mark.id for x in found if x.mark.id.startswith(prefix)} for prefix in prefixes]
         return [each for each in found if {each.mark.id} in matches]
 
@@ -76,18 +77,24 @@ class Conversations:
     def remove(self, found: Sequence[Located]) -> int:
         """Remove these marks and what then belongs to no other, and return how many tokens that erased."""
         wanted = {(each.mark.id, each.mark.digest) for each in found}
-        removal = Removal(self._recoder, lambda mark: (mark.id, mark.digest) in wanted)
-        for each in sorted(found, key=lambda each: -each.mark.position):
-            if any(entry.children is None for entry, _ in each.path):  # An older release wrote it during the upgrade.
-                self._mended_survey()
-            removal.run(each.root, bytes_of(each.path))
-        ids = {id_ for id_, _ in wanted}
-        if not all(self._at(place) for id_ in ids for place in directory.find(self._trie.backend, id_)):
-            # A part of it has been cut off by a lost chunk, or its last writer was killed.
-            self._parts.upkeep.remove_orphans()
-            for each in self._in_survey(self._mended_survey(), tuple(ids)):
+        names = {each.mark.id for each in found if each.mark.kind == NAMED}
+
+        def is_removed(mark: Mark) -> bool:
+            return (mark.id, mark.digest) in wanted or (mark.kind == NAMED and mark.id in names)
+
+        removal, ids = Removal(self._recoder, is_removed), tuple({id_ for id_, _ in wanted})
+        if any(entry.children is None for each in found for entry, _ in each.path):
+            self._mended_survey()  # An older release wrote to the store while it was being upgraded.
+        for _ in range(_PASSES):
+            for each in sorted(found, key=lambda each: -each.mark.position):
                 removal.run(each.root, bytes_of(each.path))
-        return removal.tokens
+            found, is_complete = self._in_directory(ids)
+            if not is_complete:  # A lost chunk has cut off a part of it, or its last writer was killed.
+                self._parts.upkeep.remove_orphans()
+                found = self._in_survey(self._mended_survey(), ids) + self._in_directory(ids)[0]
+            if not (found := [each for each in found if is_removed(each.mark)]):
+                return removal.tokens
+        raise Incomplete(f"{found[0].mark.position:,} tokens are left, since it is being written again. Try again.")
 
     def remove_replaced(self, marking: Marking) -> None:
         """Remove what a write has replaced. No chunk on its path is coded again, since that would happen each turn."""
@@ -111,6 +118,11 @@ class Conversations:
         for each in (x for place in places for x in self._at(place, kept) if is_removed(x.mark)):
             with contextlib.suppress(Incomplete):  # It stays recorded, and goes with its conversation or by eviction.
                 removal.run(each.root, bytes_of(each.path))
+
+    def _in_directory(self, prefixes: Collection[str]) -> tuple[list[Located], bool]:
+        """Return the marks that the directory leads to, and whether all its places for these ids were right."""
+        at_places = [self._at(place) for prefix in prefixes for place in directory.find(self._trie.backend, prefix)]
+        return [each for located in at_places for each in located], all(at_places)
 
     def _at(self, place: Place, known: Sequence[Step] = ()) -> list[Located]:
         """Find an id's marks in one entry, by climbing from there to the root. Empty if the place is out of date."""

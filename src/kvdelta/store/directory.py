@@ -44,7 +44,8 @@ def _change(backend: Backend, id_: str, change: Callable[[set[Place]], set[Place
 
 def update(backend: Backend, id_: str, added: Iterable[Place] = (), removed_keys: Collection[str] = ()) -> list[Place]:
     """Add and remove places of one id, and return all that it then has."""
-    new = set(added)
+    if new := set(added):
+        backend.presume_absent(_CONVERSATIONS + id_[:SHORTEST_ID])
     return _change(backend, id_, lambda old: {x for x in old if x.id != id_ or x.key not in removed_keys} | new)
 
 

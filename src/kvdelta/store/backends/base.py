@@ -89,6 +89,9 @@ class Backend(ABC):
         """A context in which this thread's writes fail instead of waiting for another writer."""
         return nullcontext()
 
+    def presume_absent(self, name: str) -> None:  # noqa: B027
+        """Say that a record is probably new, so that the next `update` of it need not read it first."""
+
     def update(self, name: str, change: Callable[[bytes | None], bytes | None]) -> bytes | None:
         """Apply `change` to a record, retrying if another writer got in between. Returns the record's new value."""
         for _ in range(1000):

@@ -42,6 +42,10 @@ class RemoteBackend(Backend):
                 if not future.cancel():
                     future.exception()  # Nothing goes on behind the caller's back.
 
+    def presume_absent(self, name: str) -> None:
+        if self._seen.get(name) is None:
+            self._seen.set(name, _ABSENT)
+
     def update(self, name: str, change: Callable[[bytes | None], bytes | None]) -> bytes | None:
         """It first tries the value that this process saw last, which spares the read unless another has written."""
         if (seen := self._seen.get(name)) is not None:
