@@ -2,24 +2,29 @@ PYTHON ?= python3
 BIN := .venv/bin
 BUILT := .venv/built
 
-.PHONY: demo test test-engines test-gpu test-arm test-install fuzz lint
+.PHONY: demo test test-slow test-engines test-gpu test-arm test-install fuzz lint
 
 demo: $(BUILT)
 	$(BIN)/kvdelta demo
 
-# Many tests wait for servers, so even two cores keep three processes busy.
+QUICK := not (engine or real_model or slow)
+
 test: $(BUILT)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "$(QUICK)"
+
+# Many of these wait for servers, so even two cores keep three processes busy.
+test-slow: $(BUILT)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m "not ($(QUICK))"
 
 test-engines:
 	PYTHON=$(PYTHON) .ci/engines servers vllm
 	PATH="$$PATH:$(CURDIR)/build/servers/bin" KVDELTA_TEST_SERVERS=required \
-	  build/vllm/bin/pytest --numprocesses 2 --dist worksteal tests/test_vllm.py
+	  build/vllm/bin/pytest --numprocesses 2 --dist worksteal tests/engines/vllm/test_vllm.py
 
 test-gpu: $(BUILT)
 	@$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else \
 	  f'There is no GPU that torch {torch.__version__} can use. Run this on a CUDA machine, with a CUDA build of torch.')"
-	TRITON_INTERPRET=0 $(BIN)/pytest tests/test_triton*.py
+	TRITON_INTERPRET=0 $(BIN)/pytest tests/kernels/test_triton*.py
 
 test-arm: $(BUILT)
 	tests/arm/run

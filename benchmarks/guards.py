@@ -8,11 +8,11 @@ from collections.abc import Callable
 import torch
 
 import kvdelta
-from kvdelta.bench import texts
 from kvdelta.cache.producer.witness import Witness
 from kvdelta.codec import checking
 from kvdelta.models import prefill
 from kvdelta.models.model import Model
+from kvdelta.tools import texts
 
 TOKENS, ROUNDS = 1024, 15
 

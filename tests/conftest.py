@@ -7,35 +7,27 @@ from dataclasses import dataclass
 
 os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it once, when transformers imports it.
 
+import goldens
 import pytest
 import servers
 import stores
 import torch
 import zoo as zoo_module
 
+from benchmarks import commands as benchmarks
 from kvdelta import cli, kernels
 
-SLOWEST = [
-    "serve_differential",
-    "serve",
-    "serve_lifetimes",
-    "serve_access",
-    "llamacpp",
-    "real_models",
-    "triton_launches",
-    "store_cli",
-    "serve_faults",
-    "store",
-    "triton_frames",
-    "triton_ptx",
-    "fuzzer",
-]
+SERVER_FIXTURES = {"build", "redis_url", "s3_url"}
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The slowest files start first, so that none of them runs alone at the end."""
-    places = {f"test_{name}": place for place, name in enumerate(SLOWEST)}
-    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
+    """Mark the tests that use a server's fixture. Long tests start first, so that none runs alone at the end."""
+    for item in items:
+        if SERVER_FIXTURES & set(item.fixturenames):
+            item.add_marker(pytest.mark.engine)
+    long = {item.path for item in items if item.get_closest_marker("engine") or item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in long)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -43,6 +35,7 @@ def home(tmp_path_factory):
     """Keep the tests away from the user's own profiles."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KVDELTA_HOME", str(tmp_path_factory.mktemp("home")))
+        patch.setenv("PYTHONPATH", str(goldens.ROOT), prepend=os.pathsep)  # Benchmarks start processes of their own.
         patch.delenv("KVDELTA_KERNELS", raising=False)
         for name, value in servers.CREDENTIALS.items():
             patch.setenv(name, value)
@@ -115,7 +108,9 @@ def build(request):
         yield request.param
 
 
-@pytest.fixture(params=["folder", "memory", "redis", "s3"])
+@pytest.fixture(
+    params=["folder", "memory", *(pytest.param(name, marks=pytest.mark.engine) for name in ("redis", "s3"))]
+)
 def location(request, tmp_path):
     """An empty store, on each back end in turn."""
     local = {"folder": str(tmp_path / "store"), "memory": "memory://{}"}
@@ -140,14 +135,18 @@ class Outcome:
 
 @pytest.fixture
 def run(tmp_path, monkeypatch, capsys):
-    """Run a command in this process, in an empty folder. Any exception but kvdelta's own fails the test."""
+    """Run a command in this process, in an empty folder. Any exception but kvdelta's own fails the test.
+
+    A first argument of "benchmarks" stands for `python -m benchmarks`.
+    """
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments):
         capsys.readouterr()
-        monkeypatch.setattr("sys.argv", ["kvdelta", *map(str, arguments)])
+        is_benchmark = arguments[:1] == ("benchmarks",)
+        monkeypatch.setattr("sys.argv", ["kvdelta", *map(str, arguments[is_benchmark:])])
         with pytest.raises(SystemExit) as stopped:
-            cli.main()
+            cli.main(benchmarks.app if is_benchmark else cli.app)
         return Outcome(stopped.value.code, *capsys.readouterr())
 
     return run

@@ -10,7 +10,8 @@ from kvdelta.kernels.elements import FORMATS
 from kvdelta.predictors.rung import Rung
 from kvdelta.profiles import profile
 
-GOLDEN = Path(__file__).resolve().parent / "golden"
+ROOT = Path(__file__).resolve().parents[1]
+GOLDEN = ROOT / "tests" / "golden"
 REFERENCE = "reference"
 RUNGS = (
     *("static", "linear", "draft", "draft:8", "small-model", "next-token", "next-token:2", "sibling", "replay"),

@@ -10,7 +10,7 @@ import openai
 import servers
 import zoo
 
-from kvdelta.bench import llamacpp, proxy
+from benchmarks import llamacpp, proxy
 from kvdelta.engines.llamacpp.client import call
 from kvdelta.io import files
 

@@ -91,7 +91,7 @@ def written_slot(kv, transposed, interleaved=False, streams=1):
 
 def kvdelta_command(*arguments, stdin=None, **environment):
     """The command line, in a process of its own."""
-    command = [sys.executable, "-m", "kvdelta", *map(str, arguments)]
+    command = [sys.executable, "-m", *([] if arguments[0] == "benchmarks" else ["kvdelta"]), *map(str, arguments)]
     return subprocess.run(
         command, input=stdin, capture_output=True, text=True, env=os.environ | environment, check=False
     )

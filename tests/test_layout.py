@@ -13,7 +13,23 @@ import kvdelta
 from kvdelta.predictors.registry import PREDICTORS
 
 ROOT = Path(kvdelta.__file__).parent
-LAYERS = "errors io kernels format cache models profiles predictors codec store engines bench cli __main__".split()  # noqa: SIM905
+LAYERS = [
+    "errors",
+    "io",
+    "kernels",
+    "format",
+    "cache",
+    "models",
+    "profiles",
+    "predictors",
+    "fitting",
+    "codec",
+    "store",
+    "engines",
+    "tools",
+    "cli",
+    "__main__",
+]
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_text())
     for path in ROOT.rglob("*.py*")
@@ -50,7 +66,7 @@ def test_no_code_compares_a_predictors_name():
         name
         for name, tree in MODULES.items()
         for node in ast.walk(tree)
-        if isinstance(node, ast.Compare) and not name.startswith(("format.", "bench.", "cli.measure"))
+        if isinstance(node, ast.Compare) and not name.startswith(("format.", "tools.", "cli.measure"))
         for part in ast.walk(node)
         if isinstance(part, ast.Constant) and part.value in PREDICTORS
     ]

@@ -11,7 +11,7 @@ import kvdelta
 from kvdelta.predictors.rung import Rung
 
 VOCABULARY = 320
-PROSE = (resources.files("kvdelta.profiles.calibration") / "text" / "prose.txt").read_text(encoding="utf-8")
+PROSE = (resources.files("kvdelta.fitting") / "text" / "prose.txt").read_text(encoding="utf-8")
 
 _TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}"

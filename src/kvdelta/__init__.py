@@ -22,11 +22,11 @@ if TYPE_CHECKING:
     from kvdelta.codec import Codec
     from kvdelta.engines.transformers.compressed_cache import CompressedCache
     from kvdelta.engines.transformers.generation import generate, with_store
+    from kvdelta.fitting.calibration import calibrate
     from kvdelta.models.prefill import prefill
-    from kvdelta.predictors.calibration import calibrate
     from kvdelta.store import Store
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CacheError",
     "Codec",
@@ -64,7 +64,7 @@ _LAZY = {
     "State": "cache",
     "Window": "cache",
     "Producer": "cache",
-    "calibrate": "predictors.calibration",
+    "calibrate": "fitting.calibration",
     "prefill": "models.prefill",
     "Store": "store",
     "generate": "engines.transformers.generation",

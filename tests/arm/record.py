@@ -60,10 +60,12 @@ def main(folder):
     native._native = SimpleNamespace(**{kind: lambda *arguments, kind=kind: Built(kind, *arguments) for kind in kinds})
     native._native.limit_threads = _native.limit_threads
     native._lend = lambda part: as_integers(part).numpy()  # A capsule could not be written down.
-    golden = "test_golden.py::test_golden_frames_decode_and_are_written_again"
-    later = "test_golden.py::test_golden_frames_of_version_2_decode_and_are_written_again"
-    codes = "test_in_place.py::test_every_back_end_attends_over_codes_as_specified"
-    tests = [f"{TESTS}/{name}" for name in (golden, later, codes, "test_kernels.py", "test_fast_kernels.py")]
+    golden = "codec/test_golden.py::test_golden_frames_decode_and_are_written_again"
+    later = "codec/test_golden.py::test_golden_frames_of_version_2_decode_and_are_written_again"
+    codes = "kernels/test_in_place.py::test_every_back_end_attends_over_codes_as_specified"
+    tests = [
+        f"{TESTS}/{name}" for name in (golden, later, codes, "kernels/test_kernels.py", "kernels/test_fast_kernels.py")
+    ]
     if failed := pytest.main([*tests, "-q", "-k", "not avx and not reference and not triton and not oversized"]):
         sys.exit(failed)
     folder.mkdir(exist_ok=True)

@@ -9,20 +9,7 @@ from typing import Annotated
 import typer
 
 import kvdelta
-from kvdelta.cli import (
-    bench,
-    caches,
-    chat,
-    doctor,
-    llamacpp,
-    measure,
-    output,
-    plan,
-    profiles,
-    serve,
-    store_bench,
-    stores,
-)
+from kvdelta.cli import bench, caches, chat, doctor, llamacpp, measure, output, plan, profiles, serve, stores
 
 app = typer.Typer(help=kvdelta.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command(cls=serve.ServeCommand)(serve.serve)
@@ -45,7 +32,6 @@ app.add_typer(bench.app, name="bench")
 app.add_typer(llamacpp.app, name="llamacpp")
 app.add_typer(profiles.app, name="profile")
 app.add_typer(stores.app, name="store")
-stores.app.add_typer(store_bench.app, name="bench")
 
 
 def _show_version(asked: bool) -> None:
@@ -61,14 +47,15 @@ def _options(
     pass
 
 
-def main() -> None:
+def main(commands: typer.Typer = app, name: str = "kvdelta") -> None:
+    """Run a command, and print any error of kvdelta's or of the system's without a traceback."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: output.notice(f"Warning: {message}")
         try:
-            app(prog_name="kvdelta")
+            commands(prog_name=name)
         except kvdelta.KVDeltaError as error:
             output.notice(f"Error: {error}")
             sys.exit(1)

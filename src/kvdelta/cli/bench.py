@@ -9,10 +9,9 @@ from kvdelta.cli import options, output, tables
 from kvdelta.cli.output import number
 from kvdelta.errors import UsageError
 from kvdelta.io import files
-from kvdelta.io.units import format_size
 
 if TYPE_CHECKING:
-    from kvdelta.bench.suite import Report, Settings
+    from kvdelta.tools.suite import Report, Settings
 
 app = typer.Typer()
 Lengths = Annotated[list[int] | None, typer.Option("--tokens", min=1, help="Tokens in a window. Repeatable.")]
@@ -53,8 +52,8 @@ def bench(
         raise UsageError("A --cache is measured as it is. Leave out --text, --tokens, --dtype, --device and --report.")
     if device != "cpu":
         return _on_gpu(model, device, predictor, tokens, json)
-    from kvdelta.bench import charts, rungs, suite
     from kvdelta.io.progress import Progress
+    from kvdelta.tools import charts, rungs, suite
 
     if chart:
         charts.check_target(chart, force)
@@ -86,8 +85,8 @@ def bench(
 
 
 def _page(title: str, settings: "Settings", result: "Report") -> bytes:
-    from kvdelta.bench import charts, page, quality
     from kvdelta.io.progress import Progress
+    from kvdelta.tools import charts, page, quality
 
     names = [*quality.RUNGS, *quality.TURBOQUANT]
     scored = quality.run(
@@ -126,7 +125,7 @@ def _page(title: str, settings: "Settings", result: "Report") -> bytes:
 
 
 def _on_gpu(model: str | None, device: str, names: list[str] | None, lengths: list[int] | None, json: bool) -> None:
-    from kvdelta.bench import gpu
+    from kvdelta.tools import gpu
 
     rows = gpu.run(model, device, names or gpu.RUNGS, lengths or gpu.LENGTHS)
     if json:
@@ -146,145 +145,3 @@ def _on_gpu(model: str | None, device: str, names: list[str] | None, lengths: li
     ]
     columns = ["method", "layers", "tokens", "bits/\nvalue", "restore", "GB/s", "vs\nprefill", "same bytes\nas the CPU"]
     return output.table(columns, cells)
-
-
-@app.command()
-def resident(
-    model: options.Model = options.DEMO_MODEL,
-    predictor: options.Rungs = None,
-    text: options.Text = None,
-    tokens: Lengths = None,
-    steps: Annotated[int, typer.Option(min=2, help="Tokens to generate.")] = 32,
-    facts: Annotated[int, typer.Option(min=0, help="Numbers to plant in the context, and to ask for.")] = 0,
-    drafted: Annotated[int, typer.Option(min=0, help="Tokens for a lossless cache to generate by drafts.")] = 0,
-    json: options.Json = False,
-) -> None:
-    """Generating from a CompressedCache, beside DynamicCache and QuantizedCache."""
-    from kvdelta.bench import resident
-    from kvdelta.io.progress import Progress
-
-    names = predictor or ["layerwise@2.5", "linear"]
-    rows = resident.run(model, text, names, tokens or [1024], steps, Progress(True), facts, drafted)
-    if json:
-        return output.as_json(rows)
-    cells = [
-        (
-            r.cache,
-            f"{r.tokens:,}",
-            format_size(r.held_bytes),
-            "" if r.step_peak_bytes is None else format_size(r.step_peak_bytes),
-            "" if r.prefill_seconds is None else f"{r.prefill_seconds:.1f} s",
-            f"{r.tokens_per_second:.2f}",
-            "" if r.kl is None else f"{r.kl:.4f}",
-            " ".join("yes" if each else "no" for each in r.recalled or ()),
-            "" if r.acceptance is None else f"{r.acceptance:.0%}",
-        )
-        for r in rows
-    ]
-    headings = ["cache", "tokens", "holds", "process's peak\nin a step", "prefill", "tokens/s", "KL", "recalled"]
-    return output.table([*headings, "drafts\naccepted"], cells)
-
-
-@app.command()
-def roofline(
-    model: options.Model = options.DEMO_MODEL,
-    predictor: options.Rungs = None,
-    text: options.Text = None,
-    tokens: Annotated[int, typer.Option(min=1)] = 1024,
-    json: options.Json = False,
-) -> None:
-    """Where a restore's time goes, beside what each kernel does at best."""
-    from kvdelta.bench import roofline
-
-    rows = roofline.run(model, text, tokens, predictor or ["linear", "linear@1", "draft"])
-    if json:
-        return output.as_json(rows)
-    cells = [
-        (r.rung, r.step, f"{r.share:.0%}", *(number(x and x / 1e9, ",.2f") for x in (r.per_second, r.best_per_second)))
-        for r in rows
-    ]
-    return output.table(["rung", "step", "time", "achieved\n(G/s)", "at best\n(G/s)"], cells, 2)
-
-
-@app.command()
-def slot(
-    file: Annotated[Path, typer.Argument(help="A llama.cpp slot file.")],
-    model: options.Model = options.DEMO_MODEL,
-    predictor: options.Rungs = None,
-    json: options.Json = False,
-) -> None:
-    """A slot file's size under each rung, beside other compressors."""
-    from kvdelta.bench import rungs, slot
-
-    rows = slot.run(file, model, predictor or rungs.suitable(model))
-    if json:
-        return output.as_json(rows)
-    cells = [
-        (
-            r.method,
-            f"{r.bits_per_value:.2f}",
-            f"{r.restore_seconds:.3f} s",
-            {None: "", True: "yes", False: "no"}[r.same_bytes],
-        )
-        for r in rows
-    ]
-    return output.table(["method", "bits/value", "restore", "same bytes"], cells)
-
-
-@app.command()
-def vllm(
-    model: options.Model = options.DEMO_MODEL,
-    predictor: options.Predictor = "linear",
-    text: options.Text = None,
-    tokens: Annotated[int, typer.Option(min=2)] = 2048,
-    json: options.Json = False,
-) -> None:
-    """The connector across a restart of vLLM, which must be installed."""
-    from kvdelta.bench.vllm import restart
-
-    output.fields(restart.run(model, predictor, text, tokens), json)
-
-
-@app.command()
-def vllm_load(
-    store: Annotated[str, typer.Argument(help="A redis:// or s3:// URL on this machine, with its port.")],
-    model: options.Model = options.DEMO_MODEL,
-    predictor: options.Predictor = "auto",
-    text: options.Text = None,
-    tokens: Annotated[int, typer.Option(min=128)] = 4096,
-    delay: Annotated[float, typer.Option(min=0, help="Seconds added to each of the store's requests.")] = 0.05,
-    json: options.Json = False,
-) -> None:
-    """Another request's time between tokens, while vLLM loads a long prefix from a distant store."""
-    from kvdelta.bench.vllm import loading
-
-    output.fields(loading.run(model, store, predictor, text, tokens, delay), json)
-
-
-@app.command()
-def vllm_turns(
-    model: options.Model = options.DEMO_MODEL,
-    rungs: Annotated[str, typer.Option(help="With commas between them.")] = "auto",
-    text: options.Text = None,
-    conversations: Annotated[int, typer.Option(min=1)] = 8,
-    turns: Annotated[int, typer.Option(min=1)] = 4,
-    budget: Annotated[float, typer.Option(min=0.01, help="Each store's share of the conversations' raw size.")] = 0.5,
-    json: options.Json = False,
-) -> None:
-    """More conversations than vLLM's cache holds: with no connector, with LMCache if installed, and with kvdelta."""
-    from kvdelta.bench.vllm import turns as workload
-
-    rows = workload.run(model, rungs.split(","), text, conversations, turns, budget)
-    if json:
-        return output.as_json(rows)
-    cells = [
-        (
-            r.method,
-            f"{r.hit_rate:.1%}",
-            f"{r.first_token_seconds:.2f} s",
-            f"{r.requests_per_second:.2f}",
-            f"{r.bits_per_value:.2f}" if r.bits_per_value else "",
-        )
-        for r in rows
-    ]
-    return output.table(["method", "tokens reused", "first token", "requests/s", "bits/value"], cells)

@@ -53,10 +53,10 @@ def prefill(
 ) -> None:
     """Run a model on a text, and save its raw cache."""
     target = _target(text, out, ".safetensors", force)
-    from kvdelta.bench import texts
     from kvdelta.kernels.elements import FORMAT_OF
     from kvdelta.models.model import Model
     from kvdelta.models.prefill import compute, load_for
+    from kvdelta.tools import texts
 
     source = Model(model)
     ids = texts.prompt_tokens(source, text, tokens)
@@ -94,9 +94,9 @@ def compress(
     from kvdelta.cache.memory import map_file
     from kvdelta.codec import codec_for, streaming
     from kvdelta.engines.llamacpp import archive, forms
+    from kvdelta.fitting.choosing import learned_profile
     from kvdelta.io.mapped import Maps
     from kvdelta.io.progress import Progress
-    from kvdelta.predictors.choosing import learned_profile
     from kvdelta.predictors.registry import FITS
     from kvdelta.predictors.rung import Rung
 

@@ -1,6 +1,5 @@
 """Commands on a running llama-server."""
 
-import importlib.util
 from pathlib import Path
 from typing import Annotated
 
@@ -89,43 +88,3 @@ def restore(
     output.fields(
         {"prompt_tokens": len(tokens), "restored_tokens": restored} | ({"reason": reason} if reason else {}), json
     )
-
-
-@app.command()
-def bench(
-    gguf: Annotated[Path, typer.Argument(help="The model file to serve, made from --model.")],
-    model: options.Model = options.DEMO_MODEL,
-    predictor: options.Predictor = "linear",
-    text: options.Text = None,
-    tokens: Annotated[int, typer.Option(min=2, help="The prompt's length.")] = 2048,
-    out: Annotated[Path | None, typer.Option("--output", "-o", help="Keep the slot file, for `bench slot`.")] = None,
-    force: options.Force = False,
-    json: options.Json = False,
-) -> None:
-    """Measure a prompt's reuse across a restart of llama-server, which must be on the PATH."""
-    if not files.is_file(gguf):
-        raise UsageError(f"{gguf} is not a file. Name a GGUF model.")
-    if out:
-        files.check_free(out, force)
-    from kvdelta.bench import llamacpp
-
-    output.fields(llamacpp.run(gguf, model, predictor, text, tokens, out), json)
-
-
-@app.command()
-def bench_serve(
-    gguf: Annotated[Path, typer.Argument(help="The model file to serve.")],
-    text: Annotated[Path, typer.Option(help="A text file of at least four times --tokens.")],
-    tokens: Annotated[int, typer.Option(min=256, help="The length of each conversation's opening.")] = 4096,
-    cache_type: Annotated[str, typer.Option(help="As for llama-server's -ctk and -ctv.")] = "q8_0",
-    bits: options.Bits = None,
-    json: options.Json = False,
-) -> None:
-    """Measure three chats through `kvdelta serve` across a restart, beside a bare llama-server."""
-    if not files.is_file(gguf):
-        raise UsageError(f"{gguf} is not a file. Name a GGUF model.")
-    if not importlib.util.find_spec("openai"):
-        raise UsageError("This benchmark talks through the openai package. Install kvdelta[bench].")
-    from kvdelta.bench import serve
-
-    output.fields(serve.run(gguf, files.read_text(text), tokens, cache_type, bits), json)

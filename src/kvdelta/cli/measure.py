@@ -18,7 +18,7 @@ def demo(
     json: options.Json = False,
 ) -> None:
     """Prefill a text, compress its cache, restore it, and check that nothing changed."""
-    from kvdelta.bench import demo
+    from kvdelta.tools import demo
 
     result = demo.run(model, text, tokens, predictor or ["linear", "draft"])
     if json:
@@ -85,8 +85,8 @@ def evaluate(
     json: options.Json = False,
 ) -> None:
     """Measure what each lossy rate does to a model's predictions, beside other quantisers."""
-    from kvdelta.bench import charts, quality
     from kvdelta.io.progress import Progress
+    from kvdelta.tools import charts, quality
 
     if chart:
         charts.check_target(chart, force)
@@ -123,9 +123,9 @@ def floors(
     json: options.Json = False,
 ) -> None:
     """Bits per token, from the raw cache down to the text's own entropy."""
-    from kvdelta.bench import floors, rungs
     from kvdelta.io.progress import Progress
     from kvdelta.models.geometry import read_geometry
+    from kvdelta.tools import floors, rungs
 
     if config_only:
         rows = floors.from_config(read_geometry(model))

@@ -11,12 +11,12 @@ from kvdelta.io import units
 from kvdelta.io.units import format_size
 
 if TYPE_CHECKING:
-    from kvdelta.bench.plan import Plan
+    from kvdelta.tools.plan import Plan
 
 
 def _plan_memory(model: str, memory: int, weights: int | None, json: bool) -> None:
-    from kvdelta.bench import capacity
     from kvdelta.models.geometry import read_geometry
+    from kvdelta.tools import capacity
 
     result = capacity.run(read_geometry(model), memory, weights)
     if json:
@@ -78,9 +78,9 @@ def plan(
     if prefill_rate is not None and (device or not 0 < prefill_rate < math.inf):
         raise UsageError("Give --prefill-rate a positive number of tokens per second, or give --device, and not both.")
     from kvdelta import kernels
-    from kvdelta.bench import charts, plan, rungs
     from kvdelta.io.progress import Progress
     from kvdelta.models.geometry import has_no_weights
+    from kvdelta.tools import charts, plan, rungs
 
     if chart:
         charts.check_target(chart, force)

@@ -65,7 +65,7 @@ def calibrate(
         source = "a model" if model else "a store" if store else "cache files"
         raise UsageError(f"{given[0]} does not suit a fit on {source}. Leave it out.")
     texts = [files.read_text(path) for path in text] if text else None
-    from kvdelta.predictors.calibration import fit_from_caches, read_config
+    from kvdelta.fitting.calibration import fit_from_caches, read_config
     from kvdelta.profiles import profile
 
     start = time.perf_counter()

@@ -7,14 +7,14 @@ from kvdelta.cli.output import number
 from kvdelta.io.units import format_size
 
 if TYPE_CHECKING:
-    from kvdelta.bench.quality import Quality
-    from kvdelta.bench.suite import Report, Row
+    from kvdelta.tools.quality import Quality
+    from kvdelta.tools.suite import Report, Row
 
 Table = tuple[list[str], list[tuple[str, ...]]]
 
 
 def costs(report: "Report") -> Table:
-    from kvdelta.bench.quality import label
+    from kvdelta.tools.quality import label
 
     def megabytes(rate: float | None) -> str:
         return number(rate and rate / 1e6, ",.0f")

@@ -16,8 +16,8 @@ from kvdelta.codec.loading import Loader, traits
 from kvdelta.errors import CacheError, UsageError
 from kvdelta.format.contents import Contents
 from kvdelta.format.frame import Chunk, Frame, Header, Prediction
-from kvdelta.predictors import replay
-from kvdelta.predictors.replay import Replay
+from kvdelta.predictors.research import replay
+from kvdelta.predictors.research.replay import Replay
 
 Allocator = Callable[[Contents, Tensor], KVCache]  # From a description and tokens, a cache whose tensors are unset.
 

@@ -15,8 +15,8 @@ from kvdelta.errors import CacheError, UsageError
 from kvdelta.format import frame
 from kvdelta.format.frame import Chunk, Header, Prediction
 from kvdelta.kernels.elements import FORMAT_OF
-from kvdelta.predictors import replay
-from kvdelta.predictors.replay import Replay
+from kvdelta.predictors.research import replay
+from kvdelta.predictors.research.replay import Replay
 from kvdelta.predictors.rung import Rung
 
 

@@ -18,15 +18,15 @@ from kvdelta.codec.decoder import Decoder
 from kvdelta.codec.encoder import Encoder
 from kvdelta.codec.loading import Loader
 from kvdelta.errors import ProfileError, UsageError
+from kvdelta.fitting.calibration import fit_from_caches
+from kvdelta.fitting.choosing import choose_profile
+from kvdelta.fitting.sample import NoRows
 from kvdelta.format.frame import SINKS, Buffer, Frame, Prediction
 from kvdelta.io.files import StrPath
 from kvdelta.models.model import Model
-from kvdelta.predictors.calibration import fit_from_caches
-from kvdelta.predictors.choosing import choose_profile
 from kvdelta.predictors.fast import Fast
 from kvdelta.predictors.registry import FITS
 from kvdelta.predictors.rung import Rung
-from kvdelta.profiles.calibration.sample import NoRows
 from kvdelta.profiles.profile import LEARNED_NAME, Profile
 
 

@@ -14,10 +14,10 @@ from kvdelta.format.frame import Prediction
 from kvdelta.io.forking import Lock
 from kvdelta.kernels.interface import Kernels
 from kvdelta.models.model import Model
-from kvdelta.predictors import replay
 from kvdelta.predictors.base import Method, Predictor, Unfitted
 from kvdelta.predictors.lossy.base import Quantiser
 from kvdelta.predictors.registry import FITS, PREDICTORS, QUANTISERS
+from kvdelta.predictors.research import replay
 from kvdelta.predictors.static import Static
 from kvdelta.profiles import profile
 from kvdelta.profiles.profile import ProfileInfo

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvdelta.fitting.spread import SpreadFitter
 from kvdelta.format.frame import CHUNK_TOKENS
 from kvdelta.kernels.interface import Coder, Kernels
 from kvdelta.kernels.reference.rows import clean
 from kvdelta.kernels.tasks import Task, call
 from kvdelta.predictors.span import Expectation, Span
-from kvdelta.profiles.calibration.spread import SpreadFitter
 from kvdelta.profiles.parts import independent_model
 from kvdelta.profiles.profile import Tensors, malformed
 

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 from typing import ClassVar, Literal
 
 from kvdelta.cache import KVCache, Shape
+from kvdelta.fitting.job import CacheCalibration, CacheFit, Calibration, Fit
 from kvdelta.format.frame import Prediction
 from kvdelta.kernels.interface import Kernels
 from kvdelta.models.model import ModelFinder
 from kvdelta.predictors.lossy.base import Quantiser
 from kvdelta.predictors.span import Span
-from kvdelta.profiles.calibration.job import CacheCalibration, CacheFit, Calibration, Fit
 from kvdelta.profiles.profile import Profile
 
 SpanCoder = Callable[[Span], Iterator[None]]

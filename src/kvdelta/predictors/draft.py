@@ -12,6 +12,11 @@ import torch
 from torch import Tensor
 
 from kvdelta.cache import KVCache
+from kvdelta.fitting import regression, rotary
+from kvdelta.fitting.job import Calibration, Fit
+from kvdelta.fitting.network import NetworkBuilder
+from kvdelta.fitting.sample import Sample
+from kvdelta.fitting.spread import TAIL, SpreadFitter
 from kvdelta.format import limits
 from kvdelta.format.frame import SINKS, Prediction
 from kvdelta.io.progress import Progress
@@ -21,11 +26,6 @@ from kvdelta.kernels.reference.rows import clean
 from kvdelta.models.model import Model, ModelFinder
 from kvdelta.predictors.base import Fitted, Predictor, SpanCoder
 from kvdelta.predictors.span import Expectation, Span
-from kvdelta.profiles.calibration import regression, rotary
-from kvdelta.profiles.calibration.job import Calibration, Fit
-from kvdelta.profiles.calibration.network import NetworkBuilder
-from kvdelta.profiles.calibration.sample import Sample
-from kvdelta.profiles.calibration.spread import TAIL, SpreadFitter
 from kvdelta.profiles.language import read_llama
 from kvdelta.profiles.llama import Context, check_shapes
 from kvdelta.profiles.parts import Rotary, independent_model, read_layer_model, read_matrix

@@ -14,11 +14,12 @@ from torch import Tensor
 from kvdelta.cache import KVCache, Shape
 from kvdelta.cache.layers import Rows, rows_of
 from kvdelta.errors import CacheError
+from kvdelta.fitting import layerwise as layerwise_fit
+from kvdelta.fitting.job import CacheCalibration, CacheFit, Calibration, Fit
 from kvdelta.format.frame import Prediction
 from kvdelta.kernels.interface import Kernels
 from kvdelta.kernels.tasks import Task
 from kvdelta.models.model import ModelFinder
-from kvdelta.predictors import layerwise_fit
 from kvdelta.predictors.alone import Alone
 from kvdelta.predictors.base import Fitted, Predictor, SpanCoder
 from kvdelta.predictors.lossy.adaptive import Adaptive
@@ -27,7 +28,6 @@ from kvdelta.predictors.lossy.fixed import Fixed
 from kvdelta.predictors.lossy.transform import Transform
 from kvdelta.predictors.span import Span, predicted_rows
 from kvdelta.predictors.static import Static
-from kvdelta.profiles.calibration.job import CacheCalibration, CacheFit, Calibration, Fit
 from kvdelta.profiles.groups import groups_of
 from kvdelta.profiles.parts import Rotary, fitted_layers, read_layer_model
 from kvdelta.profiles.profile import Profile

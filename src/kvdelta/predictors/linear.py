@@ -18,6 +18,15 @@ from torch import Tensor
 
 from kvdelta.cache import KVCache
 from kvdelta.errors import ProfileError
+from kvdelta.fitting import regression, rotary
+from kvdelta.fitting.chain import Chain
+from kvdelta.fitting.excerpts import FEWEST_ROWS
+from kvdelta.fitting.job import CacheCalibration, CacheFit, Calibration, Fit
+from kvdelta.fitting.lossy import TransformFitter
+from kvdelta.fitting.regression import standardise
+from kvdelta.fitting.rope_finder import RopeFinder, fitter_for
+from kvdelta.fitting.sample import Sample
+from kvdelta.fitting.spread import TAIL, SpreadFitter
 from kvdelta.format.frame import Prediction
 from kvdelta.io.progress import Progress
 from kvdelta.kernels.interface import Coder, Kernels, Product, padded
@@ -29,19 +38,10 @@ from kvdelta.predictors.base import Fitted, Predictor, SpanCoder
 from kvdelta.predictors.lossy.adaptive import Adaptive
 from kvdelta.predictors.lossy.base import Quantiser
 from kvdelta.predictors.lossy.transform import Transform
-from kvdelta.predictors.lossy.transform_fit import TransformFitter
 from kvdelta.predictors.lossy.turboquant import TurboQuant, TurboQuantProd
 from kvdelta.predictors.span import Expectation, Span
 from kvdelta.predictors.static import Static
 from kvdelta.profiles import derived
-from kvdelta.profiles.calibration import regression, rotary
-from kvdelta.profiles.calibration.chain import Chain
-from kvdelta.profiles.calibration.excerpts import FEWEST_ROWS
-from kvdelta.profiles.calibration.job import CacheCalibration, CacheFit, Calibration, Fit
-from kvdelta.profiles.calibration.regression import standardise
-from kvdelta.profiles.calibration.rope_finder import RopeFinder, fitter_for
-from kvdelta.profiles.calibration.sample import Sample
-from kvdelta.profiles.calibration.spread import TAIL, SpreadFitter
 from kvdelta.profiles.embedding import EmbeddingTables, embedding_tables
 from kvdelta.profiles.parts import Rotary, fitted_layers, list_layers, read_layer_model, read_matrix
 from kvdelta.profiles.profile import Embedding, Profile, ProfileInfo, Tensors, malformed, prefixed

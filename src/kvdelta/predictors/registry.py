@@ -6,10 +6,10 @@ from kvdelta.predictors.draft import Draft
 from kvdelta.predictors.fast import Fast
 from kvdelta.predictors.layerwise import Layerwise
 from kvdelta.predictors.linear import Linear
-from kvdelta.predictors.next_token import NextToken
-from kvdelta.predictors.replay import Replay
-from kvdelta.predictors.sibling import Sibling
-from kvdelta.predictors.small_model import SmallModel
+from kvdelta.predictors.research.next_token import NextToken
+from kvdelta.predictors.research.replay import Replay
+from kvdelta.predictors.research.sibling import Sibling
+from kvdelta.predictors.research.small_model import SmallModel
 from kvdelta.predictors.static import Static
 
 _ALL: tuple[type[Method], ...] = (Auto, Fast, Static, Layerwise, Linear, Draft, SmallModel, NextToken, Sibling, Replay)

@@ -11,12 +11,12 @@ import torch
 from kvdelta.cache import KVCache
 from kvdelta.codec import Codec, encoder_of, with_profile
 from kvdelta.errors import CacheError, KVDeltaError, ProfileError, StoreError, StoreWarning, UsageError, cause_of
+from kvdelta.fitting.calibration import fit_from_caches
 from kvdelta.format.frame import Chunk
 from kvdelta.io.forking import ForkAware
 from kvdelta.io.progress import Progress
 from kvdelta.kernels.threads import use_one_thread
 from kvdelta.predictors.auto import Auto
-from kvdelta.predictors.calibration import fit_from_caches
 from kvdelta.profiles import profile
 from kvdelta.store import lessons, profiles, sampling, trial
 from kvdelta.store.choice import Choice, Option

@@ -12,11 +12,11 @@ import torch
 from kvdelta.cache import KVCache
 from kvdelta.engines.llamacpp import convert, forms, slots
 from kvdelta.errors import CacheError, ModelError, UsageError
+from kvdelta.fitting.excerpts import Excerpt
+from kvdelta.fitting.rope_finder import RopeFinder
+from kvdelta.fitting.sample import Sample
 from kvdelta.io.mapped import Maps
 from kvdelta.models.configs import ModelConfig
-from kvdelta.profiles.calibration.excerpts import Excerpt
-from kvdelta.profiles.calibration.rope_finder import RopeFinder
-from kvdelta.profiles.calibration.sample import Sample
 
 _PROBED_TOKENS, _PROBED_LAYERS = 1024, 4
 

@@ -1,0 +1,1 @@
+"""The developers' measurements, which are not in the wheel. Run `python -m benchmarks --help` in a checkout."""

@@ -1,0 +1,187 @@
+"""`python -m benchmarks resident`: memory, speed and fidelity of generating from each kind of cache."""
+
+import copy
+import functools
+import importlib.util
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvdelta.cache import KVCache
+from kvdelta.codec import Codec
+from kvdelta.engines.transformers.compressed import plain_layers
+from kvdelta.engines.transformers.compressed_cache import PREFILL_TOKENS, CompressedCache
+from kvdelta.engines.transformers.self_drafting import SelfDrafter
+from kvdelta.io import scratch
+from kvdelta.io.progress import Progress
+from kvdelta.kernels.elements import FORMAT_OF
+from kvdelta.models import prefill
+from kvdelta.models.model import Model
+from kvdelta.store import Store
+from kvdelta.tools import quality, rungs, texts
+from kvdelta.tools.meters import measure, reset_peak
+
+_SLOW_STEPS = 4  # A lossless cache has no KL to measure, so a few of its steps will do.
+_DRAFTING: dict[str, dict[str, Any]] = {
+    "greedy": {"do_sample": False},
+    "sampling": {"do_sample": True, "temperature": 0.7, "top_p": 0.9},
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    tokens: int
+    cache: str
+    held_bytes: int
+    step_peak_bytes: int | None  # What the process took on for the cache, and at its peak while generating.
+    prefill_seconds: float | None  # None for a cache that was made from the exact one.
+    tokens_per_second: float
+    kl: float | None = None  # From DynamicCache's predictions.
+    recalled: list[bool] | None = None  # Whether it repeats each planted number, from the earliest on.
+    acceptance: float | None = None  # Of the drafted tokens that were judged.
+
+
+def _held(cache: Any) -> int:
+    return cache.nbytes if isinstance(cache, CompressedCache) else plain_layers.nbytes(list(map(vars, cache.layers)))
+
+
+def _steps(model: Any, cache: Any, ids: Tensor, exact: Tensor | None) -> tuple[list[Tensor], float]:
+    """The median step's time. With it each step's distribution, or with `exact` its KL, which takes no memory."""
+    results, times = [], []
+    for index, token in enumerate(ids.split(1)):
+        began = time.perf_counter()
+        with torch.no_grad():
+            logits = model(token[None], use_cache=True, **{prefill.cache_argument(): cache}).logits[0, 0]
+        times.append(time.perf_counter() - began)
+        ours = logits.float().log_softmax(0)
+        results.append(ours if exact is None else (exact[index].exp() * (exact[index] - ours)).sum())
+    return results, statistics.median(times)
+
+
+class _Case:
+    """One context, with facts planted in it, and the text that follows it."""
+
+    def __init__(self, source: Model, ids: Tensor, length: int, facts: int) -> None:
+        self._source, self._model, self._context, self._rest = source, source.loaded, ids[:length], ids[length:]
+        self._questions = []
+        for index in range(facts):
+            self._context, *question = quality.planted(source.tokenizer, self._context, index, facts)
+            self._questions.append(question)
+        timed = measure(functools.partial(self._fill, prefill.new_cache(self._model)))
+        self._prefill_seconds, self._kv = timed.seconds, KVCache.from_transformers(timed.result, self._context)
+        self._exact = torch.stack(_steps(self._model, self._dynamic(self._model), self._rest, None)[0])
+
+    def plain_rows(self) -> Iterator[Row]:
+        yield self._row("DynamicCache", lambda: self._dynamic(self._model), prefill_seconds=self._prefill_seconds)
+        if self._model.dtype != torch.float32:
+            wide = self._source.load_as(torch.float32)
+            _steps(wide, prefill.new_cache(wide), self._rest[:1], None)
+            yield self._row(f"DynamicCache {FORMAT_OF[wide.dtype].name}", lambda: self._dynamic(wide), wide)
+        for bits in (4, 2) if importlib.util.find_spec("hqq") else ():
+            yield self._row(f"QuantizedCache {bits}", functools.partial(self._quantized, bits))
+
+    def compressed_rows(self, rung: str, codec: Codec, drafted: int) -> Iterator[Row]:
+        """A lossy cache runs its own prefill. A lossless one would hold the exact rows, so it is given them."""
+        make = functools.partial(CompressedCache, codec, self._model)
+        warm = make()  # The profile becomes resident on first use, as the weights do.
+        warm.prefill(self._context[:300])
+        _steps(self._model, warm, self._rest[:1], None)
+        del warm
+        if codec.bits:
+            yield self._row(rung, lambda: self._fill(make()), is_prefill=True)
+            return
+        with scratch.folder() as folder, Store(folder, codec) as store:
+            self._kv.producer = self._source.info.producer(FORMAT_OF[self._kv.dtype].name, len(self._kv))
+            store.put(self._kv)
+
+            def loaded() -> CompressedCache:
+                (cache := make()).load(store, self._context)
+                return cache
+
+            yield self._row(rung, loaded, steps=_SLOW_STEPS)
+            for name, options in _DRAFTING.items() if drafted else ():
+                yield self._drafting(f"{rung}, drafting, {name}", loaded, options | {"max_new_tokens": drafted})
+
+    def _fill(self, cache: Any) -> Any:
+        with prefill.quick_products(self._model):
+            for piece in self._context.split(PREFILL_TOKENS):
+                prefill.run(self._model, piece, cache)
+        return cache
+
+    def _dynamic(self, model: Any) -> Any:
+        cache: Any = self._kv.to_transformers(dtype=model.dtype)
+        cache.watching = False  # For tokens that run twice, which a DynamicCache spends no time on.
+        return cache
+
+    def _quantized(self, bits: int) -> Any:
+        """It quantises all its rows again at each chunk of a prefill, so it is given them at once."""
+        from transformers import QuantizedCache
+
+        cache = QuantizedCache("hqq", self._model.config, nbits=bits)
+        for index, rows in enumerate(zip(self._kv.keys, self._kv.values, strict=True)):
+            cache.update(rows[0][None], rows[1][None], index)
+        return cache
+
+    def _row(
+        self,
+        name: str,
+        make: Callable[[], Any],
+        model: Any = None,
+        *,
+        steps: int | None = None,
+        prefill_seconds: float | None = None,
+        is_prefill: bool = False,
+    ) -> Row:
+        model, before, made = model or self._model, reset_peak(), measure(make)
+        cache, after = made.result, reset_peak()
+        held, asks = _held(cache), self._questions and not steps
+        stepped = measure(functools.partial(_steps, model, cache, self._rest[:steps], self._exact))
+        peak = None if before is None or after is None else after - before + (stepped.peak_bytes or 0)
+        recalled = [self._recalls(model, cache, *question) for question in self._questions] if asks else None
+        (kls, seconds), prefill_seconds = stepped.result, made.seconds if is_prefill else prefill_seconds
+        return Row(len(self._kv), name, held, peak, prefill_seconds, 1 / seconds, float(sum(kls) / len(kls)), recalled)
+
+    def _recalls(self, model: Any, cache: Any, asked: Any, answer: Any) -> bool:
+        guesses = prefill.log_probabilities(model, asked[:-1], copy.deepcopy(cache)).argmax(1)
+        return torch.equal(guesses[-answer:], asked[-answer:])
+
+    def _drafting(self, name: str, make: Callable[[], CompressedCache], options: dict[str, Any]) -> Row:
+        before, cache, ids = reset_peak(), make(), torch.cat([self._context, self._rest[:1]])[None]
+        drafter, after = SelfDrafter(self._model, cache), reset_peak()
+        options |= {"attention_mask": torch.ones_like(ids), "min_new_tokens": options["max_new_tokens"]}
+        torch.manual_seed(0)
+        timed = measure(
+            functools.partial(drafter.generate, input_ids=ids, **options, **{prefill.cache_argument(): cache})
+        )
+        peak = None if before is None or after is None else after - before + (timed.peak_bytes or 0)
+        rate, judged = options["max_new_tokens"] / timed.seconds, drafter.accepted + drafter.rejected
+        held = cache.nbytes + drafter.nbytes
+        return Row(len(self._kv), name, held, peak, None, rate, acceptance=drafter.accepted / max(judged, 1))
+
+
+def run(
+    name: str,
+    text: Path | None,
+    names: Sequence[str],
+    lengths: Sequence[int],
+    steps: int,
+    track: Progress,
+    facts: int = 0,
+    drafted: int = 0,
+) -> list[Row]:
+    """`facts` is how many numbers are planted, and `drafted` how many tokens a lossless cache generates by drafts."""
+    source, rows = Model(name), list[Row]()
+    codecs = {rung: rungs.open_codec(source.name, rung) for rung in names}
+    for length in lengths:
+        (ids,) = texts.windows(source, text, length + steps, 1)
+        case = _Case(source, ids, length, facts)
+        rows += case.plain_rows()
+        for rung, codec in track(list(codecs.items()), f"{length:,} tokens"):
+            rows += case.compressed_rows(rung, codec, drafted)
+    return rows

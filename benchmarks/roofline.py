@@ -1,0 +1,106 @@
+"""Where a restore's time goes, beside what each kernel does at best on this machine."""
+
+import dataclasses
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+
+from kvdelta import kernels
+from kvdelta.errors import UsageError
+from kvdelta.kernels.interface import Matrix
+from kvdelta.kernels.native import NativeCoder, NativeKernels, NativeProduct
+from kvdelta.models.model import Model
+from kvdelta.models.prefill import prefill
+from kvdelta.tools import coder, rungs, texts
+from kvdelta.tools.meters import measure
+
+_REPEATS = 5
+_SIDE = 1024
+
+
+@dataclass(frozen=True)
+class Row:
+    rung: str
+    step: str
+    share: float  # Of the restore's time.
+    per_second: float | None  # Multiply-adds for products and attention, and otherwise values.
+    best_per_second: float | None
+    work: int | None = None  # In one restore, counted as `per_second` is.
+
+
+def _attention_work(
+    queries: Any, cos: Any, sin: Any, keys: Any, values: Any, gains: Any, sinks: int, window: int
+) -> float:
+    """Each query meets the rows up to its own, as far as its window reaches, once as keys and once as values."""
+    rows_met = np.arange(keys.shape[1] - len(queries), keys.shape[1]) + 1
+    return float(2 * queries[0].numel() * rows_met.clip(max=sinks + window).sum())
+
+
+_STEPS: dict[str, tuple[type, str, Callable[..., float]]] = {
+    "products": (NativeProduct, "multiply", lambda product, x, into=None: x.whole.numel() * product.rows),
+    "quantising": (NativeProduct, "prepare", lambda _, x, epsilon=None, remainder=False: x.numel()),
+    "attention": (NativeKernels, "attend", lambda _, *arguments: _attention_work(*arguments)),
+    "coder": (NativeCoder, "decode", lambda _, batch, streams: batch.mean.numel()),
+    "rounding": (NativeCoder, "emit", lambda _, batch: batch.mean.numel()),
+}
+
+
+@contextmanager
+def _timed(step: str, seconds: Counter[str], work: Counter[str]) -> Iterator[None]:
+    owner, name, count = _STEPS[step]
+    method = getattr(owner, name)
+
+    def timed(*arguments: Any, **options: Any) -> Any:
+        began = time.perf_counter_ns()
+        result = method(*arguments, **options)
+        seconds[step] += time.perf_counter_ns() - began
+        work[step] += int(count(*arguments, **options))
+        return result
+
+    with mock.patch.object(owner, name, timed):
+        yield
+
+
+def _best() -> dict[str, float]:
+    """Each kernel alone, on every thread, with data that stays in the CPU's caches."""
+    backend, ones = kernels.select(), torch.ones(_SIDE)
+    whole, scale = backend.quantize(torch.randn(_SIDE // 2, _SIDE), ones, 1)
+    product = backend.product(Matrix(whole, scale, scale, ones, ones, 1, len(whole)))
+    rows = product.prepare(torch.randn(132 * torch.get_num_threads(), _SIDE))
+    out = product.multiply(rows)
+    products = len(out) * whole.numel() / measure(lambda: product.multiply(rows, out), 200).seconds
+    return {"products": products, "attention": products / 2, "coder": coder.own_rate(torch.get_num_threads())}
+
+
+def run(name: str, text: Path | None, tokens: int, names: Sequence[str]) -> list[Row]:
+    if not isinstance(kernels.select(), NativeKernels):
+        raise UsageError("The roofline is of the C++ kernels. Unset KVDELTA_KERNELS.")
+    source, trials, rows = Model(name), [_best()], []
+    kv = prefill(source.loaded, texts.windows(source, text, tokens, 1)[0])
+    for rung in names:
+        codec, seconds, work = rungs.open_codec(name, rung), Counter[str](), Counter[str]()
+        codec.decompress(blob := codec.compress(kv))
+        with ExitStack() as stack:
+            for step in _STEPS:
+                stack.enter_context(_timed(step, seconds, work))
+            began = time.perf_counter_ns()
+            for _ in range(_REPEATS):
+                codec.decompress(blob)
+            total = time.perf_counter_ns() - began
+        trials.append(_best())  # A shared machine's speed drifts.
+        rows += [
+            Row(rung, step, seconds[step] / total, 1e9 * work[step] / seconds[step], None, work[step] // _REPEATS)
+            for step in _STEPS
+            if seconds[step]
+        ]
+        rows.append(Row(rung, "the rest", 1 - seconds.total() / total, None, None))
+    best = {step: max(trial[step] for trial in trials) for step in trials[0]}
+    return [dataclasses.replace(row, best_per_second=best.get(row.step)) for row in rows]

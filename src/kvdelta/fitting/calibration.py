@@ -1,0 +1,170 @@
+"""Fitting a profile and saving it: by running a model on some text, or from caches that an engine has made."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from kvdelta import kernels
+from kvdelta.cache import KVCache
+from kvdelta.errors import ModelError, UsageError
+from kvdelta.fitting import corpus
+from kvdelta.fitting.excerpts import CacheReader
+from kvdelta.fitting.job import CacheCalibration, Calibration
+from kvdelta.fitting.lossy import choose_weighting
+from kvdelta.io import files, names
+from kvdelta.io.progress import Progress
+from kvdelta.models.configs import ModelConfig, from_transformers
+from kvdelta.models.gguf_config import from_gguf, is_gguf
+from kvdelta.models.model import Model
+from kvdelta.predictors.base import Fitted
+from kvdelta.predictors.registry import FITS
+from kvdelta.profiles import profile
+from kvdelta.profiles.architectures import check_architecture
+from kvdelta.profiles.profile import Profile
+
+_LARGE_MODEL = 1_000_000_000  # Parameters. Running the model is most of the time that calibration takes.
+_LARGE_MODEL_TOKENS = 16384
+
+
+def calibrate(
+    model: Any,
+    predictor: str = "linear",
+    *,
+    texts: Sequence[str] | None = None,
+    tokens: int | None = None,
+    name: str = profile.DEFAULT_NAME,
+    memory: int | None = None,
+    tokenizer: Any = None,
+    small_model: Any = None,
+    weighting: str | None = None,
+    progress: bool = True,
+) -> str:
+    """Fit and save a profile, and return its digest. It takes over `name`; earlier profiles stay, for their frames.
+
+    Args:
+        model: A hub id, a folder, or a loaded transformers model.
+        predictor: A predictor's name, or "lossy" or "layerwise-lossy" for "linear" or "layerwise" with `bits`.
+        texts: Text like that which will be cached, in place of the built-in mixture.
+        tokens: How many tokens to fit on, at most.
+        memory: For "linear": how many values a token carries from layer to layer. More is smaller and slower.
+        weighting: For a lossy fit: how it weighs errors. The default, "fisher", takes the model's gradients.
+    """
+    source, helper = Model.of(model, tokenizer), None if small_model is None else Model.of(small_model, tokenizer)
+    return fit_profile(
+        source,
+        predictor,
+        texts=texts,
+        tokens=tokens,
+        name=name,
+        memory=memory,
+        weighting=weighting,
+        helper=helper,
+        progress=progress,
+    ).digest
+
+
+def fit_profile(
+    model: Model,
+    predictor: str,
+    *,
+    texts: Sequence[str] | None = None,
+    tokens: int | None = None,
+    name: str = profile.DEFAULT_NAME,
+    memory: int | None = None,
+    weighting: str | None = None,
+    helper: Model | None,
+    progress: bool,
+) -> Profile:
+    method = _checked_method(predictor, memory, weighting, has_model=True)
+    if method.takes_helper != (helper is not None):
+        raise UsageError(
+            "The small-model predictor, and only that, needs a smaller model. See --small-model (small_model=)."
+        )
+    name = names.checked(name, "profile")
+    model.check_whole()
+    if method.runs_llama:
+        check_architecture((helper or model).name, (helper or model).info.architecture, predictor)
+    if helper and (
+        helper.info.vocabulary < model.info.vocabulary or helper.tokenizer.get_vocab() != model.tokenizer.get_vocab()
+    ):
+        raise ModelError(
+            f"{helper.name} does not have the tokenizer of {model.name}. Choose a smaller model of the same family."
+        )
+
+    def other_fit(fit: str) -> Profile:
+        found = profile.named(name, fit, model.info.identity)
+        if found and not found.info.from_caches:
+            return found
+        return fit_profile(model, fit, texts=texts, tokens=tokens, name=name, helper=None, progress=progress)
+
+    count = method.calibration_tokens if tokens is None else tokens
+    if tokens is None and model.loaded.num_parameters() > _LARGE_MODEL:
+        count = min(count, _LARGE_MODEL_TOKENS)
+    windows, backend = corpus.windows(model, texts, count), kernels.host(kernels.select())
+    with files.scratch_folder(files.cache_folder(), "calibration-") as folder:
+        lossy = predictor == method.lossy_fit
+        fit = method.fit(
+            Calibration(
+                backend, model, windows, folder, Progress(progress), other_fit, helper, memory, lossy, weighting
+            )
+        )
+    shapes, count = fit.sample.shapes, len(fit.sample.tokens)
+    info = profile.ProfileInfo(predictor, name, model.info, shapes, count, fit.tail, fit.embedding, fit.network)
+    return profile.save(info, fit.tensors)
+
+
+def fit_from_caches(
+    caches: Iterable[KVCache],
+    config: Any,
+    fit: str,
+    *,
+    name: str = profile.LEARNED_NAME,
+    keep_tokens: bool = False,
+    weighting: str | None = None,
+    tokens: int | None = None,
+    memory: int | None = None,
+    progress: bool | Progress = False,
+) -> Profile:
+    """Fit and save a profile, which becomes no model's default. It may run in a background thread.
+
+    Args:
+        caches, config, name, keep_tokens, weighting: As for `Codec.from_caches`.
+        fit: The kind of profile, as `Rung.fit` gives it.
+        tokens: How many tokens to fit on, at most. No more caches are read after that.
+    """
+    if fit not in FITS or not FITS[fit].fits_on_caches:
+        choices = ", ".join(each for each, method in FITS.items() if method.fits_on_caches)
+        raise UsageError(f"{fit!r} cannot be fitted on caches. Choose one of {choices}.")
+    method = _checked_method(fit, memory, weighting, has_model=False)
+    if names.normal(name := names.checked(name, "profile")) == profile.DEFAULT_NAME:
+        raise UsageError(f"The name {name!r} is for profiles that are fitted on a model. Choose another.")
+    if tokens is not None and tokens < corpus.FEWEST_TOKENS:
+        raise UsageError(f"{tokens} tokens are too few to calibrate on. Ask for {corpus.FEWEST_TOKENS} or more.")
+    if isinstance(caches, str) or not isinstance(caches, Iterable):
+        raise UsageError(f"The caches are a {type(caches).__name__}. Give a list or an iterator of KVCache.")
+    settings, lossy = read_config(config), fit == method.lossy_fit
+    reader = CacheReader(caches, settings, tokens or method.cache_tokens, every_layer=lossy)
+    backend = kernels.host(kernels.select())
+    track = progress if isinstance(progress, Progress) else Progress(progress)
+    with files.scratch_folder(files.cache_folder(), "calibration-") as folder:
+        tensors, tail = method.fit_caches(
+            CacheCalibration(backend, reader, settings, folder, track, memory, lossy, weighting, keep_tokens)
+        )
+    return profile.save(profile.ProfileInfo(fit, name, reader.model, reader.shapes, reader.tokens, tail), tensors)
+
+
+def read_config(config: Any) -> ModelConfig:
+    if config is None or isinstance(config, ModelConfig):
+        return config or ModelConfig()
+    return from_gguf(config) if is_gguf(config) else from_transformers(config)
+
+
+def _checked_method(fit: str, memory: int | None, weighting: str | None, *, has_model: bool) -> type[Fitted]:
+    if (method := FITS.get(fit)) is None:
+        raise UsageError(f"{fit!r} is not a predictor that is calibrated. Choose one of {', '.join(FITS)}.")
+    if memory is not None and (not method.takes_memory or memory < 0):
+        takers = ", ".join(each for each, other in FITS.items() if other.takes_memory)
+        raise UsageError(f"A memory of {memory} does not suit {fit}. Only {takers} take one, of 0 or more.")
+    if weighting is not None and fit != method.lossy_fit:
+        raise UsageError(f"{fit} loses nothing, so it has no errors to weigh. Leave out the weighting.")
+    choose_weighting(weighting, has_model)
+    return method

@@ -1,0 +1,170 @@
+"""The rows that a fit sees, and how they are taken from an engine's caches."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvdelta.cache import KVCache, Producer, Shape
+from kvdelta.cache.identity import ModelInfo, names_a_model
+from kvdelta.errors import CacheError, UsageError
+from kvdelta.fitting.corpus import FEWEST_TOKENS
+from kvdelta.format import limits
+from kvdelta.models.configs import ModelConfig
+
+FEWEST_ROWS = 64  # That a layer is fitted on.
+
+_EXCERPT_TOKENS = 1024
+_CONTEXT = 16  # A token is passed over if it was seen before at the end of the same run of this many.
+_REMEMBERED = 1 << 20  # Such runs.
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """Some tokens of one sequence, in order."""
+
+    tokens: Tensor
+    positions: Tensor
+    layers: Sequence[tuple[Tensor, Tensor]]  # Keys and values, [heads, tokens, head_dim].
+    held: Tensor  # bool [layers, tokens]: false where a layer has no row to fit on.
+    rope_factors: tuple[float, ...] = ()  # What the sequence's RoPE regime multiplies each frequency by.
+    hidden: Sequence[Tensor] = ()  # What each layer was given, [tokens, hidden size].
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def shapes(self) -> tuple[Shape, ...]:
+        return tuple(Shape(len(keys), keys.shape[2], len(values), values.shape[2]) for keys, values in self.layers)
+
+    def select(self, kept: Tensor) -> "Excerpt":
+        """A copy of the tokens in a mask."""
+        at = kept.nonzero()[:, 0]
+        layers = [(keys.index_select(1, at), values.index_select(1, at)) for keys, values in self.layers]
+        return Excerpt(self.tokens[at], self.positions[at], layers, self.held[:, at], self.rope_factors)
+
+    def of_layer(self, layer: int) -> "Excerpt":
+        return replace(self, layers=[self.layers[layer]], held=self.held[layer : layer + 1], hidden=())
+
+
+class CacheReader:
+    """Reads caches once, checks that they are one model's, and gives the rows that are worth fitting on.
+
+    It passes over text that it has seen, such as a shared system prompt. Otherwise the held-out rows would be copies
+    of those that were fitted on, and could not show overfitting. It also passes over lossy and non-finite rows.
+
+    Args:
+        limit: How many tokens to give, at most.
+        every_layer: Whether the fit needs rows in every layer, and not just in some.
+    """
+
+    def __init__(self, caches: Iterable[KVCache], config: ModelConfig, limit: int | None, every_layer: bool) -> None:
+        self._caches, self._config, self._limit, self._every_layer = caches, config, limit, every_layer
+        self._producer: Producer | None = None
+        self._dtypes: list[torch.dtype] = []
+        self._seen: set[int] = set()
+        self.shapes: tuple[Shape, ...] = ()
+        self.tokens = 0  # How many it has given.
+
+    @property
+    def model(self) -> ModelInfo:
+        """With no checkpoint, and no bound on token ids: the profile reads neither."""
+        config, made = self._config, self._producer or Producer("", "", "")
+        name = made.name or config.name
+        return ModelInfo(name, config.architecture, limits.MAX_TOKEN_ID + 1, "", made.identity, config.scaling)
+
+    def __iter__(self) -> Iterator[Excerpt]:
+        given, rows = 0, torch.tensor(0)
+        for index, kv in enumerate(self._caches):
+            self._check(index, kv)
+            given += len(kv)
+            for excerpt in self._excerpts(kv) if len(kv) else ():
+                self.tokens, rows = self.tokens + len(excerpt), rows + excerpt.held.sum(1)
+                yield excerpt
+            if self.tokens == self._limit:
+                break
+        if min(given, 2 * self.tokens) < FEWEST_TOKENS:
+            raise UsageError(
+                f"The caches have {given:,} tokens, of which {self.tokens:,} are neither repeated text, lossy nor "
+                f"non-finite. That is too few to fit on. Give {FEWEST_TOKENS:,} at least, and 16,384 for a good fit."
+            )
+        if (rows.min() if self._every_layer else rows.max()) < FEWEST_ROWS:
+            raise UsageError(
+                f"Layer {int(rows.argmin())} has {int(rows.min())} finite rows in all the caches, which is too few to "
+                f"fit on. Give more caches: a layer needs {FEWEST_ROWS} at least."
+            )
+
+    def _check(self, index: int, kv: KVCache) -> None:
+        if not isinstance(kv, KVCache):
+            raise CacheError(
+                f"Expected a KVCache, not {type(kv).__name__}. Use KVCache.load or KVCache.from_transformers."
+            )
+        kv.check()
+        if not len(kv):
+            return
+        if not kv.attention:
+            raise CacheError(f"Cache {index} has only recurrent state, which no predictor models. It needs no profile.")
+        dtypes = [layer.dtype for layer in kv.attention]
+        self.shapes, self._dtypes = self.shapes or kv.shapes, self._dtypes or dtypes
+        if (kv.shapes, dtypes) != (self.shapes, self._dtypes):
+            raise CacheError(
+                f"Cache {index} has {len(dtypes)} layers like {kv.shapes[0]} in {dtypes[0]}, which differ from the "
+                f"first cache's {len(self.shapes)} like {self.shapes[0]} in {self._dtypes[0]}. Fit each kind apart."
+            )
+        self._producer = first = self._producer or (kv.producer if names_a_model(kv.producer) else None)
+        if first and names_a_model(kv.producer) and kv.producer.identity != first.identity:
+            raise CacheError(
+                f"Cache {index} has another producer ({kv.producer.name!r}, {kv.producer.identity[:12]}) than an "
+                f"earlier one ({first.name!r}, {first.identity[:12]}). Fit each model's caches apart."
+            )
+
+    def _excerpts(self, kv: KVCache) -> Iterator[Excerpt]:
+        rope_factors = self.model.frequency_factors(kv.producer.rope) if kv.producer else ()
+        first = max(kv.start, kv.quantised, 1)  # The first token of all is an outlier in most models.
+        contexts = _context_hashes(kv.tokens)
+        for start, stop in itertools.pairwise([*range(first, kv.stop, _EXCERPT_TOKENS), kv.stop]):
+            if self.tokens == self._limit:
+                return
+            within = slice(start - kv.start, stop - kv.start)
+            if (kept := self._unseen(contexts[within])).any():
+                layers, held = zip(*(_rows(kv, layer, start, stop) for layer in range(len(self.shapes))), strict=True)
+                excerpt = Excerpt(kv.tokens[within], torch.arange(start, stop), layers, torch.stack(held), rope_factors)
+                kept &= excerpt.held.any(0)
+                if self._limit:
+                    kept &= kept.cumsum(0) <= self._limit - self.tokens
+                if kept.any():
+                    yield excerpt.select(kept)
+
+    def _unseen(self, contexts: list[int]) -> Tensor:
+        if len(self._seen) > _REMEMBERED:
+            self._seen.clear()
+        unseen = []
+        for context in contexts:
+            unseen.append(context not in self._seen)
+            self._seen.add(context)
+        return torch.tensor(unseen)
+
+
+def _context_hashes(tokens: Tensor) -> list[int]:
+    ids = np.pad(tokens.numpy().astype(np.uint64) + np.uint64(1), (_CONTEXT - 1, 0))
+    hashes = np.zeros(len(tokens), np.uint64)
+    for offset in range(_CONTEXT):
+        hashes = hashes * np.uint64(0x9E3779B97F4A7C15) + ids[offset : offset + len(tokens)]
+    return list(hashes.tolist())
+
+
+def _rows(kv: KVCache, layer: int, start: int, stop: int) -> tuple[tuple[Tensor, Tensor], Tensor]:
+    """A layer's keys and values on the CPU, with zeros for dropped rows, and which rows are held and finite."""
+    rows, parts = kv.attention[layer], []
+    for name, part in zip(rows.pair_names, rows.readable(*kv.rows(layer, start, stop)), strict=True):
+        part = part.detach().cpu().to(rows.dtype)
+        if part.dtype.itemsize == 1:  # Each cache may have scales of its own.
+            part = part.float() * rows.scales.get(name, torch.ones(1)).cpu()[:, None, None]
+        dropped = stop - start - part.shape[1]
+        parts.append(torch.nn.functional.pad(part, (0, 0, dropped, 0)) if dropped else part)
+    keys, values = parts
+    finite = (keys.sum((0, 2), dtype=torch.float32) + values.sum((0, 2), dtype=torch.float32)).isfinite()
+    return (keys, values), finite & (torch.arange(start, stop) >= kv.first(layer))

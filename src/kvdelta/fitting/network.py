@@ -1,0 +1,164 @@
+"""Building the integer forward pass, layer by layer, with each product balanced for the activations that it meets."""
+
+import dataclasses
+import math
+from collections import deque
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from kvdelta.errors import ModelError
+from kvdelta.fitting.rotary import halves
+from kvdelta.fitting.sample import Sample
+from kvdelta.io.progress import Progress
+from kvdelta.kernels import tables
+from kvdelta.kernels.interface import Kernels, hadamard_size
+from kvdelta.kernels.reference import rows
+from kvdelta.models import prefill
+from kvdelta.models.model import Model
+from kvdelta.profiles import derived
+from kvdelta.profiles.architectures import ARCHITECTURES
+from kvdelta.profiles.embedding import embedding_tables
+from kvdelta.profiles.llama import Block, Context, Map, float_weights, quantize_product, read_product
+from kvdelta.profiles.profile import Network, Tensors, prefixed
+
+_BALANCING_WINDOWS = 8
+
+
+def _balance(first: Tensor, second: Tensor) -> Tensor:
+    """The gain that gives two factors of a product the same spread in each channel, with the first near 1."""
+    first, second = (x.clamp(min=1e-3 * float(x.mean()) + 1e-12) for x in (first, second))
+    gain = (second / first).sqrt()
+    return gain / (first * gain).mean()
+
+
+class NetworkBuilder:
+    """`hidden` is the integer pass's state for the whole sample. Call `open` and then `advance` for each layer."""
+
+    def __init__(self, kernels: Kernels, model: Model, sample: Sample) -> None:
+        self._model = loaded = model.loaded
+        config = loaded.config
+        self._kernels, self._sample, self._layers = (
+            kernels,
+            sample,
+            loaded.get_decoder().layers[: config.num_hidden_layers],
+        )
+        cache = prefill.new_cache(loaded)
+        prefill.run(loaded, sample.tokens[:1], cache)  # A dynamic RoPE goes back to its short frequencies.
+        rope, head_dim = loaded.get_decoder().rotary_emb, self._layers[0].self_attn.head_dim
+        if config.hidden_act != "silu" or 2 * len(rope.inv_freq) != head_dim:
+            raise ModelError(
+                f"{model.name} lacks SiLU or a full RoPE, which the integer pass needs. "
+                "`linear` and `static` work for it."
+            )
+        embedding, self._architecture = embedding_tables(loaded), ARCHITECTURES[config.model_type]
+        rotated = [self._architecture.rotates(config, index) for index in range(len(self._layers))]
+        self.pairings = [halves(head_dim // 2) if each else None for each in rotated]
+        self.network = Network(
+            model.info,
+            config.hidden_size,
+            config.intermediate_size,
+            config.num_attention_heads,
+            config.num_key_value_heads,
+            head_dim,
+            tuple(
+                layer.get_max_length() if sliding else 0
+                for layer, sliding in zip(cache.layers, cache.is_sliding, strict=True)
+            ),
+            float(config.rms_norm_eps),
+            float(rope.attention_scaling),
+            derived.save(embedding),
+            weights="",
+            unrotated=tuple(index for index, each in enumerate(rotated) if not each),
+        )
+        self.frequencies = rope.inv_freq.detach().cpu().float().clone()
+        self.hidden = embedding["tokens"][sample.tokens].float()
+        self.cos, self.sin = tables.cos_sin(sample.positions, self.frequencies, sample.dtype)
+        self._floats, self._weights = {"frequencies": self.frequencies}, dict[str, Tensor]()
+        self._some = sample.windows[:: max(len(sample.windows) // _BALANCING_WINDOWS, 1)]
+        self._typical = torch.cat([sample.typical[window] for window in self._some])
+
+    def open(self, index: int) -> Tensor:
+        """The layer's prediction of its keys and values."""
+        self._index, self._products = index, dict[str, Map]()
+        for name, path in self._architecture.head_norms.items():
+            gain = self._layers[index].get_submodule(path).weight
+            self._floats[f"{index}.{name}"] = gain.detach().cpu().float().clone()
+        self._block = Block(self._kernels, self.network, index, Tensors(self._floats).under(index), self._products)
+        self._add("kv", self._normalised(self._gather(lambda window: self.hidden[window])))
+        return self._block.keys_values(self.hidden)
+
+    def advance(self, context: Context) -> None:
+        """`context` holds the keys and values of the whole sample."""
+        block, state = self._block, self._gather(lambda window: self.hidden[window])
+
+        def arguments(window: slice) -> tuple[Tensor, Tensor, Context, int, int]:
+            keys, values = (part[:, window].contiguous() for part in context)
+            return self.cos[window], self.sin[window], (keys, values), 0, block.window
+
+        self._add("q", self._normalised(state))
+        self._balance_heads(block.queries(state), context[0])
+        attended = self._gather(lambda window: block.attend(block.queries(self.hidden[window]), *arguments(window)))
+        self._add("o", attended)(attended, into=state)
+        self._add("down", self._add("gate_up", self._normalised(state))(state, epsilon=self.network.epsilon))
+        for window in self._sample.windows:
+            block.advance(self.hidden[window], *arguments(window))
+
+    def open_loop(self) -> Iterator[Tensor]:
+        """What each layer is given when attention reads the pass's own rows, and then what the last gives."""
+        for index in range(len(self._layers)):
+            predicted = self.open(index)
+            yield self.hidden
+            self.advance(self._block.split_heads(predicted, self.cos, self.sin))
+        yield self.hidden
+
+    def build_language_model(self, track: Progress) -> Block:
+        """Run every layer in an open loop, and add the head that gives the next token's logits."""
+        steps = track(range(len(self._layers) + 1), "Calibrating: building the integer pass")
+        deque(zip(steps, self.open_loop(), strict=False), 0)
+        self.network = dataclasses.replace(self.network, head=True)
+        self._add("head", self._normalised(self._gather(lambda window: self.hidden[window])))
+        return self._block
+
+    def finish(self) -> tuple[Network, dict[str, Tensor]]:
+        return dataclasses.replace(self.network, weights=derived.save(self._weights)), prefixed("network", self._floats)
+
+    def _gather(self, rows_of: Callable[[slice], Tensor]) -> Tensor:
+        return torch.cat([rows_of(window) for window in self._some])
+
+    def _normalised(self, x: Tensor) -> Tensor:
+        return x / self._kernels.rms(x, self.network.epsilon)[:, None]
+
+    def _add(self, product: str, activations: Tensor) -> Map:
+        weights, bias, norm = float_weights(self._model, self._index, product)
+        activations = activations[self._typical]
+        # Rows have scales of their own, so the few with massive activations must not set every row's gains.
+        size = activations.norm(dim=1, keepdim=True)
+        activations = activations * (4 * size.median() / size.clamp(min=1e-12)).clamp(max=1)
+        deviation, centre = torch.std_mean(activations, 0)
+        gain = _balance(deviation, weights.norm(dim=0) * norm.abs())
+        gain = torch.nn.functional.pad(gain, (0, len(rows.pad(gain)) - len(gain)), value=1.0)
+        prefix = f"{self._index}.{product}"
+        self._floats |= prefixed(
+            prefix, {"centre": rows.pad(centre), "gain": gain, "bias": bias + weights @ (centre * norm)}
+        )
+        self._weights |= prefixed(prefix, quantize_product(self._kernels, product, weights, norm, gain))
+        mine = Tensors(self._floats).under(self._index), Tensors(self._weights).under(self._index)
+        self._products[product] = read_product(self._kernels, self.network, *mine, product)
+        return self._products[product]
+
+    def _balance_heads(self, queries: Tensor, keys: Tensor) -> None:
+        """Attention ignores what all keys share, so their mean goes. A pair's channels get one gain, as they mix."""
+        network = self.network
+        variance, centre = torch.var_mean(keys[:, self._sample.typical], 1)
+        energy = queries[self._typical].unflatten(1, (network.kv_heads, -1, network.head_dim)).square().mean((0, 2))
+        key_size, query_size = ((x + x.roll(network.head_dim // 2, 1)).sqrt() for x in (variance, energy))
+        gain = _balance(key_size, query_size)
+        temperature = math.log2(math.e) * self._block.amplitude * self._layers[self._index].self_attn.scaling
+        gains = {
+            "key_centre": centre,
+            "key_gain": gain,
+            "query_gain": temperature / hadamard_size(network.head_dim) / gain,
+        }
+        self._floats |= prefixed(self._index, {name: rows.pad(x) for name, x in gains.items()})

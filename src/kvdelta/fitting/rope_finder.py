@@ -1,0 +1,139 @@
+"""Finding each layer's RoPE from its rows, where there is no model to probe.
+
+Two rows for the same token are alike, and any two rows share a mean, but only once they are rotated back. So each
+candidate is scored by the bits that one row would take given another. It has no parameters, and cannot overfit.
+"""
+
+import dataclasses
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvdelta.fitting import rotary
+from kvdelta.fitting.rotary import Order, Pairing
+from kvdelta.fitting.sample import Sample
+from kvdelta.fitting.spread import TAIL, SpreadFitter
+from kvdelta.kernels.interface import Kernels
+from kvdelta.kernels.reference.rows import clean
+from kvdelta.models.configs import default_frequencies
+from kvdelta.profiles.parts import Rotary
+
+_USUAL_BASES = (1e4, 5e4, 1e5, 1.5e5, 5e5, 1e6, 2e6, 5e6, 1e7)
+_ROWS, _HEADS = 512, 2  # How many are compared.
+_MARGIN = 0.03  # In bits per value: how much a RoPE must save over none, and a guess over the config's.
+
+
+class _Candidate(NamedTuple):
+    saving: float  # In bits per value, against no rotation.
+    frequencies: Tensor
+    pairing: Pairing
+
+
+class _Comparison:
+    """One part of a layer, in pairs of rows."""
+
+    def __init__(self, part: Tensor, rows: Tensor, partners: Tensor, distances: Tensor) -> None:
+        self._ours, self._theirs = (clean(part[:_HEADS, at].float()) for at in (rows, partners))
+        self._distances, self._dim = distances, part.shape[2]
+        # For each way to pair the channels: the pairs' summed squares, and their dot and cross products by row.
+        self._paired: dict[tuple[int, int, int], tuple[Tensor, Tensor, Tensor]] = {}
+
+    def best(self, sets: Sequence[Tensor], rope_factors: tuple[float, ...]) -> _Candidate | None:
+        scored = []
+        for frequencies in sets:
+            angles = self._distances[:, None] * Rotary(frequencies, frequencies[:0]).scaled(rope_factors).frequencies
+            rope = angles.cos(), angles.sin()
+            for pairing in rotary.candidates([frequencies], self._dim):
+                scored.append(_Candidate(self._saving(pairing, *rope), frequencies, pairing))
+        return max(scored, key=lambda each: each.saving, default=None)
+
+    def _saving(self, pairing: Pairing, cos: Tensor, sin: Tensor) -> float:
+        first, second = pairing.first, pairing.second
+        if (key := (len(first), int(first[0]), int(second[0]))) not in self._paired:
+            (a, b), (c, d) = ((rows[..., first], rows[..., second]) for rows in (self._ours, self._theirs))
+            energy = (a * a + b * b + c * c + d * d).sum((0, 1))
+            self._paired[key] = energy, (a * c + b * d).sum(0), (b * c - a * d).sum(0)
+        energy, along, across = self._paired[key]
+        errors = energy - 2 * torch.stack([along.sum(0), (along * cos + across * sin).sum(0)])
+        unrotated, rotated = errors.maximum(1e-5 * energy + 1e-30).log2().sum(1)
+        return float(unrotated - rotated) / self._dim
+
+
+class RopeFinder:
+    """Tries the config's frequencies, and those of the usual bases on a whole head, half of one and a quarter."""
+
+    def __init__(self, known: Sequence[Tensor]) -> None:
+        self._known = [each for each in known if len(each) and bool(each.abs().le(1024).all())]
+        self._used = list(self._known)
+        self._columns: dict[tuple[int, ...], int] = {}
+
+    @property
+    def rotary(self) -> Rotary:
+        """For every order that it has given so far."""
+        return rotary.arrange(self._frequencies, [], (), self._columns)[0]
+
+    @property
+    def _frequencies(self) -> Tensor:
+        return torch.cat([torch.zeros(0), *self._used])
+
+    def order(self, sample: Sample, layer: int) -> Order:
+        pairings, shapes = [self.pairing(sample, layer)], (sample.shapes[layer],)
+        return rotary.arrange(self._frequencies, pairings, shapes, self._columns)[1][0]
+
+    def pairing(self, sample: Sample, layer: int) -> Pairing | None:
+        rope_factors, rows, partners = _pairs_of_rows(sample, layer)
+        distances = (sample.positions[rows] - sample.positions[partners]).float()
+        for in_values, part in enumerate(sample.elements(layer)):
+            comparison, dim = _Comparison(part, rows, partners, distances), part.shape[2]
+            sizes = [size for size in (dim, dim // 2, dim // 4) if size >= 4 and size % 2 == 0]
+            guesses = [default_frequencies(base, size) for size in sizes for base in _USUAL_BASES]
+            found, needed = None, _MARGIN
+            for best in (comparison.best(self._known, rope_factors), comparison.best(guesses, ())):
+                if best and best.saving > needed:
+                    found, needed = best, best.saving + _MARGIN
+            if found:
+                offset = self._offset(found.frequencies)
+                return dataclasses.replace(found.pairing, offset=offset, in_values=bool(in_values))
+        return None
+
+    def _offset(self, frequencies: Tensor) -> int:
+        same = [torch.equal(frequencies, each) for each in self._used]
+        if not any(same):
+            if self._known and len(self._used) == len(self._known):
+                warnings.warn(
+                    "The config's RoPE does not fit some layers of these caches, so theirs was found from their rows. "
+                    "Check that the config is the model's own.",
+                    stacklevel=2,
+                )
+            self._used.append(frequencies)
+        return sum(map(len, self._used[: [*same, True].index(True)]))
+
+
+def fitter_for(kernels: Kernels, finder: RopeFinder, sample: Sample) -> SpreadFitter:
+    """With each layer's coding order found from its rows."""
+    orders = [finder.order(sample, layer) for layer in range(len(sample.shapes))]
+    fitter = SpreadFitter(kernels, sample, finder.rotary, orders, TAIL)
+    fitter.find_ties()
+    return fitter
+
+
+def _pairs_of_rows(sample: Sample, layer: int) -> tuple[tuple[float, ...], Tensor, Tensor]:
+    """The commonest RoPE regime, some of its rows, and a partner for each, with the same token if there is one."""
+    held = sample.held[layer] & (sample.positions > 0)
+    counts = Counter[tuple[float, ...]]()
+    for window, rope_factors in zip(sample.windows, sample.regimes, strict=True):
+        counts[rope_factors] += int(held[window].sum())
+    regime = max(counts, key=counts.__getitem__)
+    for window, rope_factors in zip(sample.windows, sample.regimes, strict=True):
+        held[window] &= rope_factors == regime
+    rows = held.nonzero()[:, 0]
+    rows = rows[sample.tokens[rows].argsort(stable=True)]
+    rows, partners = rows[1:], rows[:-1]
+    if int((same := sample.tokens[rows] == sample.tokens[partners]).sum()) >= _ROWS // 4:
+        rows, partners = rows[same], partners[same]
+    step = len(rows) // _ROWS + 1
+    return regime, rows[::step], partners[::step]

@@ -1,0 +1,1 @@
+"""Rungs that reproduce published ideas. They are imported only when a frame or a user names one."""

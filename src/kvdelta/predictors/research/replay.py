@@ -1,0 +1,147 @@
+"""The `replay` rung, which stores only the tokens. Restoring recomputes the cache with a prefill.
+
+With a profile, the tokens are entropy-coded under the next-token distribution of the integer forward pass.
+"""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from kvdelta.cache import KVCache, check_token_ids, copy_rows
+from kvdelta.cache.row_digests import row_digest
+from kvdelta.errors import CacheError, ModelError
+from kvdelta.fitting.job import Calibration, Fit
+from kvdelta.fitting.network import NetworkBuilder
+from kvdelta.fitting.spread import TAIL
+from kvdelta.format import limits
+from kvdelta.format.frame import Chunk, damaged
+from kvdelta.kernels.interface import Kernels
+from kvdelta.models import prefill
+from kvdelta.models.model import Model, ModelFinder
+from kvdelta.predictors.base import Fitted
+from kvdelta.profiles.language import ForwardPass, read_llama
+from kvdelta.profiles.profile import Profile
+
+_SLOT_BITS = 32
+_LOWEST_STATE = 1 << 40  # One rANS lane, refilled a byte at a time.
+_STATE_BYTES = 6
+_TOKENS_AT_ONCE = 128
+
+
+def _ends(weights: Tensor) -> Tensor:
+    """Where each token's slots end. Every token has at least one."""
+    spare = (1 << _SLOT_BITS) - weights.shape[1]
+    return (weights * spare // weights.sum(1, keepdim=True) + 1).cumsum(1)
+
+
+class Replay(Fitted):
+    """The entropy coder for the tokens. A store lists its tokens uncoded, so it needs neither this nor a profile."""
+
+    name, calibration_tokens = "replay", 4096
+    needs_tokens = recomputes = runs_llama = True
+
+    @classmethod
+    def fit(cls, job: Calibration) -> Fit:
+        builder = NetworkBuilder(job.kernels, job.model, sample := job.sample())
+        builder.build_language_model(job.track)
+        network, tensors = builder.finish()
+        return Fit(sample, tensors, TAIL, network=network)
+
+    def __init__(self, kernels: Kernels, profile: Profile, find_model: ModelFinder) -> None:
+        self._llama = read_llama(kernels, profile, find_model, with_head=True)
+        self._channels = sum(shape.channels for shape in profile.info.shapes)
+
+    def encode(self, tokens: Tensor, start: int) -> bytes:
+        forward, symbols = self._after(tokens[:start]), []
+        for piece in tokens[start:].split(_TOKENS_AT_ONCE):
+            ends = torch.nn.functional.pad(_ends(forward.weights_before(piece)), (1, 0))
+            symbols += ends.gather(1, torch.stack([piece, piece + 1], 1)).tolist()
+        state, out = _LOWEST_STATE, bytearray()
+        for low, high in reversed(symbols):
+            while state >= (high - low) * (_LOWEST_STATE << 8 >> _SLOT_BITS):
+                out.append(state & 255)
+                state >>= 8
+            state = (state // (high - low) << _SLOT_BITS) + state % (high - low) + low
+        return state.to_bytes(_STATE_BYTES, "little") + out[::-1]
+
+    def decode(self, chunk: Chunk, earlier: Tensor) -> Tensor:
+        """Decode a chunk's tokens, given those before it.
+
+        Memory is checked first: a few bytes can declare any number of tokens, and the integer pass keeps float32 keys
+        and values for them all.
+        """
+        limits.check_memory("Replaying this frame", 4 * chunk.stop * self._channels)
+        forward, data, tokens = self._after(earlier), bytes(chunk.streams[0]), []
+        state, at = int.from_bytes(data[:_STATE_BYTES], "little"), _STATE_BYTES
+        for _ in range(chunk.stop - chunk.start):
+            ends, slot = _ends(forward.next_weights())[0], state & ((1 << _SLOT_BITS) - 1)
+            token = torch.searchsorted(ends, slot, right=True).view(1)
+            if token == len(ends) or state < _LOWEST_STATE:
+                raise damaged("its tokens do not decode")
+            low, high = int(ends[token - 1]) if token else 0, int(ends[token])
+            state = (high - low) * (state >> _SLOT_BITS) + slot - low
+            while state < _LOWEST_STATE and at < len(data):
+                state, at = state << 8 | data[at], at + 1
+            tokens.append(token)
+            forward.read(token)
+        if (state, at) != (_LOWEST_STATE, len(data)):
+            raise damaged("its tokens do not decode")
+        return torch.cat(tokens)
+
+    def _after(self, tokens: Tensor) -> ForwardPass:
+        check_token_ids(tokens, self._llama.network.model.vocabulary)
+        forward = ForwardPass(self._llama)
+        forward.catch_up(tokens)
+        return forward
+
+
+def check(model: Model, cache: KVCache) -> None:
+    """Raise an error unless a prefill of the cache's tokens by `model` can reproduce the cache."""
+    info, made = model.current_info(), cache.producer
+    if cache.states:
+        raise CacheError("replay recomputes rows, and this cache has recurrent state too. Use another rung.")
+    if cache.dtype.itemsize == 1 or (made and made.rope != info.producer(made.dtype, cache.stop).rope):
+        raise CacheError("replay cannot recompute FP8 scales, or part of a longer prompt's RoPE. Use another rung.")
+    if made and made.identity not in (info.identity, info.key):
+        raise ModelError(
+            f"Wrong model: {made.name!r} made this cache, and {model.name!r} would recompute another. Use that one."
+        )
+    check_token_ids(cache.tokens, info.vocabulary)
+
+
+def describe(cache: KVCache, start: int, stop: int, stream: bytes = b"") -> Chunk:
+    return Chunk(start, stop, row_digest(cache, start, stop), [stream])
+
+
+def encode(cache: KVCache, start: int, coder: Replay) -> list[Chunk]:
+    return [describe(cache, start, cache.stop, coder.encode(cache.tokens, start))] if start < cache.stop else []
+
+
+def matches(cache: KVCache, chunk: Chunk) -> bool:
+    return row_digest(cache, chunk.start, chunk.stop) == chunk.digest
+
+
+def recompute(model: Model, cache: KVCache, chunks: Iterable[Chunk]) -> Iterator[int]:
+    """Fill in the chunks' rows by prefill, and yield each chunk's end position.
+
+    On a CPU where `prefill.quick_products` applies, the original may have been computed with it or without. If the rows
+    miss their digests with it, the prefill is repeated without.
+    """
+    wanted = list(chunks)
+    if not wanted:
+        return
+    loaded = model.in_dtype(cache.dtype)
+    quick = prefill.quick_products(loaded)
+    ways: list[contextlib.AbstractContextManager[object]] = [quick, contextlib.nullcontext()]
+    for way in ways[isinstance(quick, contextlib.nullcontext) :]:
+        with way:
+            fresh = prefill.run_fresh(loaded, cache.tokens[: wanted[-1].stop], whole=True)
+        if fresh.shapes != cache.shapes:
+            raise ModelError(f"Wrong model: {model.name!r} does not have this cache's layers. Use the cache's own.")
+        copy_rows(fresh.slice(wanted[0].start, fresh.stop), cache)
+        # A store's chunks have an empty stream, and are not worth a second prefill.
+        if not wanted[0].streams[0] or all(matches(cache, chunk) for chunk in wanted):
+            break
+    yield from (chunk.stop for chunk in wanted)

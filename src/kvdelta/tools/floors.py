@@ -1,0 +1,69 @@
+"""`kvdelta floors`: bits per token, from the raw cache down to the text's own entropy, each with its time."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from kvdelta.format.frame import Frame
+from kvdelta.io.progress import Progress
+from kvdelta.models import prefill
+from kvdelta.models.geometry import Geometry
+from kvdelta.models.model import Model
+from kvdelta.tools import rungs, texts
+from kvdelta.tools.meters import measure
+from kvdelta.tools.quality import label
+
+# Bits that a rung saves on a bf16 value of SmolLM2-135M-Instruct. For another model they are only a guide.
+TYPICAL_SAVING = {"fast": 5.6, "static": 5.7, "layerwise": 6.9, "linear": 8.1, "draft": 12.4}
+_TYPICAL_ENTROPY = 4.3  # Bits per token, as Magarshak (2026) takes it.
+
+
+@dataclass(frozen=True)
+class Floor:
+    name: str
+    bits_per_token: float
+    times_smaller: float  # Than raw.
+    restore_seconds: float | None
+    basis: str
+
+
+def typical_bits(rung: str, geometry: Geometry) -> float:
+    """fp16 has three more bits of noise than bf16."""
+    return 8 * geometry.dtype.itemsize - TYPICAL_SAVING[rung] + 3 * (geometry.dtype == torch.float16)
+
+
+def from_config(geometry: Geometry) -> list[Floor]:
+    values, raw = geometry.values_per_token, 8 * geometry.dtype.itemsize
+    rates = [
+        ("raw", raw, "arithmetic"),
+        *((name, typical_bits(name, geometry), "extrapolated") for name in TYPICAL_SAVING),
+    ]
+    rates += [
+        ("TurboQuant 3, norms aside", 3, "arithmetic"),
+        ("linear@1", 1, "arithmetic"),
+        ("linear@0.25", 0.25, "arithmetic"),
+    ]
+    rates.append(("the text's entropy", _TYPICAL_ENTROPY / values, "assumed"))
+    return [Floor(name, bits * values, raw / bits, None, basis) for name, bits, basis in rates]
+
+
+def measured(name: str, text: Path | None, tokens: int, names: Sequence[str], track: Progress) -> list[Floor]:
+    source = Model(name)
+    (ids,) = texts.windows(source, text, tokens, 1)
+    kv = prefill.prefill(source.loaded, ids)
+    sizes: list[tuple[str, float, float | None, str]] = [("raw", 8 * kv.nbytes, 0.0, "measured")]
+    for rung, codec in track([(rung, rungs.open_codec(name, rung)) for rung in names], "Measuring"):
+        blob = codec.compress(kv)
+        restored = measure(functools.partial(codec.decompress, blob), 1 if codec.prediction.replays else 3)
+        sizes.append((label(rung), 8 * len(blob), restored.seconds, f"measured, {restored.result.provenance}"))
+        if codec.prediction.replays:
+            coded = Frame(blob).chunk(0).streams[0]
+            sizes.append(("replay, header aside", 8 * len(coded), restored.seconds, "measured"))
+    seconds = measure(functools.partial(prefill.compute, source.loaded, ids), 2).seconds
+    sizes.append(
+        ("the text's entropy", prefill.surprisal(source.loaded, ids), seconds, "ideal length; a prefill's time")
+    )
+    return [Floor(row, bits / tokens, 8 * kv.nbytes / bits, time, basis) for row, bits, time, basis in sizes]

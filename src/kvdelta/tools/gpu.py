@@ -1,0 +1,130 @@
+"""Restoring on a GPU, beside a bf16 prefill and a raw copy from pinned host memory."""
+
+import functools
+import os
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvdelta import kernels
+from kvdelta.codec import Codec, codec_for
+from kvdelta.errors import UsageError
+from kvdelta.fitting.calibration import fit_from_caches, fit_profile
+from kvdelta.models.model import Model, load_model
+from kvdelta.models.prefill import run_fresh
+from kvdelta.predictors.registry import FITS
+from kvdelta.predictors.rung import Rung
+from kvdelta.tools import texts
+
+RUNGS = ("fast", "static", "layerwise", "layerwise@2", "linear", "linear@1", "draft")
+LENGTHS = (1024, 8192, 32768)
+SHAPE = {  # Llama-3-8B's, but for its depth and its vocabulary.
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 16384,
+}
+# A rung that decodes layers in turn takes a time for each, as the prefill does, and is slow to calibrate. So it gets
+# a few layers. The others decode all layers at once, and need them all to fill the device.
+LAYERS, FEW_LAYERS = 32, 4
+CALIBRATION_TOKENS = 4096
+REPEATS = 3
+
+
+@dataclass(frozen=True)
+class Row:
+    method: str
+    layers: int
+    tokens: int
+    bits_per_value: float | None
+    seconds: float  # From the host's memory to a cache on the device.
+    cache_bytes_per_second: float
+    speedup: float  # Over the prefill.
+    same_as_cpu: bool | None  # Whether both write the same frame, and restore the same cache from it.
+
+
+def run(model: str | None, device: str, names: Sequence[str], lengths: Sequence[int]) -> list[Row]:
+    """Without a model it makes one with random weights, whose times mean something and whose sizes do not."""
+    target, rungs = kernels.usable_device(device), [Rung.parse(name) for name in names]
+    if os.environ.get("KVDELTA_KERNELS"):
+        raise UsageError("This benchmark compares two back ends, and KVDELTA_KERNELS forces one. Unset it.")
+    if kernels.select(device=target).name != "triton":
+        raise UsageError(f"The GPU kernels do not run on {target}. Name a CUDA device, and install kvdelta[triton].")
+    if model:
+        source = Model(model)
+        network, codecs = load_model(source.name, torch.bfloat16).to(target), [Codec.on_rung(source, x) for x in rungs]
+        return _compare_all(network, codecs, [texts.windows(source, None, length, 1)[0] for length in lengths])
+    rows = []
+    for in_turn, layers in ((False, LAYERS), (True, FEW_LAYERS)):
+        if own := [rung for rung in rungs if getattr(rung.method, "in_turn", True) == in_turn]:
+            network = _random_model(target, layers)
+            codecs = [_fitted(network, rung) for rung in own]
+            rows += _compare_all(network, codecs, [_random_tokens(length) for length in lengths])
+    return rows
+
+
+def _random_tokens(count: int) -> Tensor:
+    return torch.randint(SHAPE["vocab_size"], (count,), generator=torch.Generator().manual_seed(count))
+
+
+def _random_model(device: torch.device, layers: int) -> Any:
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    config = LlamaConfig.from_dict({**SHAPE, "num_hidden_layers": layers, "max_position_embeddings": 1 << 17})
+    with torch.device(device):
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def _fitted(network: Any, rung: Rung) -> Codec:
+    """On caches where the rung can be, as a store on `auto` would."""
+    if not rung.fit:
+        return Codec(rung.predictor, bits=rung.bits, quantiser=rung.quantiser)
+    if FITS[rung.fit].fits_on_caches:
+        caches = [run_fresh(network, _random_tokens(CALIBRATION_TOKENS)).to("cpu")]
+        return codec_for(fit_from_caches(caches, network.config, rung.fit, name="bench", progress=True), rung)
+    source = Model.wrap(network)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*no usable tokenizer")
+        fit_profile(source, rung.fit, tokens=CALIBRATION_TOKENS, helper=None, progress=True)
+    return Codec.on_rung(source, rung)
+
+
+def _seconds(device: torch.device, work: Callable[[], object]) -> float:
+    """The best run. The first also compiles kernels and moves weights."""
+    times = []
+    for _ in range(REPEATS):
+        torch.cuda.synchronize(device)
+        start = time.perf_counter()
+        work()
+        torch.cuda.synchronize(device)
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def _compare_all(network: Any, codecs: Sequence[Codec], prompts: Sequence[Tensor]) -> list[Row]:
+    """Only the shortest is coded on the CPU too, which would take minutes over the longest."""
+    shortest = min(map(len, prompts))
+    return [row for tokens in prompts for row in _compare(network, codecs, tokens, len(tokens) == shortest)]
+
+
+def _compare(network: Any, codecs: Sequence[Codec], tokens: Tensor, with_cpu: bool) -> Iterator[Row]:
+    kv = run_fresh(network, tokens)
+    device, prefill = kv.device, _seconds(kv.device, lambda: run_fresh(network, tokens))
+
+    def row(method: str, size: int | None, seconds: float, same: bool | None = None) -> Row:
+        bits = None if size is None else 8 * size / kv.numel()
+        return Row(method, len(kv.layers), len(kv), bits, seconds, kv.nbytes / seconds, prefill / seconds, same)
+
+    yield row("bf16 prefill", None, prefill)
+    pinned = torch.zeros(kv.nbytes, dtype=torch.uint8).pin_memory()
+    yield row("raw copy", kv.nbytes, _seconds(device, lambda: pinned.to(device, non_blocking=True)))
+    for codec in codecs:
+        restore = functools.partial(codec.decompress, blob := codec.compress(kv), device=device)
+        same = with_cpu and blob == codec.compress(kv.to("cpu")) and restore().same_bits(codec.decompress(blob))
+        yield row(str(codec.rung), len(blob), _seconds(device, restore), same if with_cpu else None)

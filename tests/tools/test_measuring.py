@@ -1,0 +1,135 @@
+"""The commands that measure, on tiny models."""
+
+import json
+import re
+
+import pytest
+from zoo import PROSE
+
+import kvdelta
+from kvdelta.predictors.linear import Linear
+from kvdelta.profiles import profile
+from kvdelta.tools import demo
+
+SEVENTY_B = {
+    "model_type": "llama",
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "dtype": "bfloat16",
+}
+
+
+@pytest.fixture
+def measure(run, zoo, tmp_path):
+    for rung in ("linear", "linear@1", "draft", "sibling", "replay"):
+        zoo.codec(rung)
+    (tmp_path / "<b>.txt").write_text(PROSE, encoding="utf-8")
+    return lambda *arguments: run(*arguments, "-m", zoo.folder("llama"), "--text", "<b>.txt")
+
+
+def test_eval_ranks_the_rates_beside_the_other_quantisers(measure, tmp_path):
+    options = "--bits", 1, "--bits", 4, "--context", 512, "--windows", 1, "--facts", 1, "--chart", "kl.svg", "--json"
+    rows = {row["method"]: row for row in measure("eval", *options).json()["rows"]}
+    assert {"FP8", "TurboQuant 3", "TurboQuant 4", "QuantizedCache 2", "QuantizedCache 4"} < rows.keys()
+    assert 0 == rows["exact"]["kl"] < rows["linear@4"]["kl"] < rows["linear@1"]["kl"]
+    assert rows["exact"]["top1_agreement"] == 1
+    assert "linear" in (tmp_path / "kl.svg").read_text()
+
+
+def test_eval_has_a_row_for_each_weighting_and_each_named_profile(measure, zoo, monkeypatch):
+    monkeypatch.setattr(Linear, "calibration_tokens", 1024)
+    options = "eval", "--bits", 2, "--context", 256, "--windows", 1, "--facts", 0, "--json"
+    rows = measure(*options, "--profile", "default", "--weighting", "heads", "--weighting", "variance").json()["rows"]
+    kl = {row["method"]: row["kl"] for row in rows if row["method"].startswith("linear")}
+    assert list(kl) == [f"linear@2 ({name})" for name in ("default", "heads", "variance")]
+    assert len(set(kl.values())) == 3
+    again = measure(*options, "--profile", "weighting-heads").json()["rows"]
+    assert {row["method"]: row["kl"] for row in again}["linear@2"] == kl["linear@2 (heads)"]
+    assert "no weighting 'dice'" in measure(*options, "--weighting", "dice").error
+    assert "None of these rungs" in measure("eval", "-p", "static@2", "--weighting", "heads").error
+
+
+def test_the_first_demo_calibrates_quickly_and_leaves_no_default(run, zoo, new_home, monkeypatch):
+    new_home()
+    monkeypatch.setattr(demo, "_QUICK_TOKENS", 1024)
+    arguments = "demo", "-m", zoo.folder("llama"), "--tokens", 50, "-p", "linear"
+    assert "quick calibration on 1,024 tokens" in run(*arguments).out
+    assert [each.info.name for each in profile.installed()] == ["demo"]
+    kvdelta.calibrate(zoo.folder("llama"), tokens=1500, progress=False)
+    (outcome,) = run(*arguments, "--json").json()["outcomes"]
+    assert (outcome["profile"], outcome["calibration_tokens"]) == ("default", 1500)
+
+
+def test_floors_go_from_raw_to_the_texts_entropy(measure):
+    bits = {row["name"]: row["bits_per_token"] for row in measure("floors", "--tokens", 200, "--json").json()}
+    ladder = [bits[name] for name in ("raw", "static", "linear", "draft", "linear@1", "replay", "the text's entropy")]
+    assert ladder == sorted(ladder, reverse=True) and ladder[0] == 3 * 64 * 16
+
+
+def test_floors_from_a_config_give_the_papers_ratio(run, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(SEVENTY_B))
+    rows = run("floors", "-m", "config.json", "--config-only", "--json").json()
+    bits = {row["name"]: row["bits_per_token"] for row in rows}
+    assert bits["TurboQuant 3, norms aside"] / bits["the text's entropy"] == pytest.approx(914_000, rel=0.001)
+
+
+def test_plan_says_what_fits_in_memory(run, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(SEVENTY_B | {"num_key_value_heads": 8}))
+    plan = run("plan", "-m", "config.json", "--memory", "160GB", "--json").json()
+    fits = {fit["rung"]: fit for fit in plan["fits"]}
+    assert fits["raw"]["tokens"] == (160 * 10**9 - plan["weight_bytes"]) // (80 * 2048 * 2)
+    assert fits["raw"]["tokens"] < fits["linear"]["tokens"] < fits["linear@1"]["tokens"]
+    assert fits["linear"]["extrapolated"] and "--weights" in run("plan", "-m", ".", "--memory", "1GB").out
+    assert "Extrapolated" in run("plan", "-m", ".", "--memory", "48GB", "--weights", "40GB").out
+    assert fits["q4_0"]["engines"] == "llama.cpp" and fits["q4_0"]["tokens"] < fits["layerwise@2.5"]["tokens"]
+    assert "not both" in run("plan", "-m", ".").error
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2", "lfm2"])
+def test_saved_caches_are_measured_without_their_model(run, zoo, name):
+    kvdelta.Codec.from_caches([zoo.cache(200, name, seed=x) for x in range(8)], predictor="layerwise", name=name)
+    (kv := zoo.cache(300, name, seed=9)).producer = None
+    kv.save("kv.safetensors")
+    common = "bench", "--cache", "kv.safetensors", "--repeats", 1, "-p", "fast", "-p", "layerwise"
+    report = run(*common, "--profile", name, "--threads", 2, "--json").json()
+    rows = {row["method"]: row for row in report["rows"]}
+    assert rows["plain copy"]["bits_per_value"] >= 16 > rows["fast"]["bits_per_value"] and "zipnn" in rows
+    row = rows["layerwise"]
+    assert 2 * row["restore_bytes_per_core_second"] == pytest.approx(row["restore_tokens_per_second"] * kv.nbytes / 300)
+    assert row["reused_bytes_per_core_second"] > 0 and row["restore_speedup"] is None
+    assert "needs a profile" in run(*common).error and "Leave out" in run(*common, "--tokens", 5).error
+
+
+def test_the_resident_benchmark(measure):
+    rows = measure(
+        *("benchmarks", "resident", "--tokens", 400, "--steps", 3, "--facts", 1, "--drafted", 9, "--json"),
+        *("-p", "linear", "-p", "linear@1"),
+    ).json()
+    kl = {row["cache"]: row["kl"] for row in rows}
+    assert kl["DynamicCache"] == kl["linear"] == 0 < min(kl["linear@1"], kl["QuantizedCache 2"])
+    assert rows[0]["held_bytes"] == 400 * 3 * 64 * 2 and rows[0]["recalled"] == [False]
+    assert [row["acceptance"] > 0 for row in rows if "drafting" in row["cache"]] == [True, True]
+
+
+def test_the_roofline_counts_the_work_that_the_shapes_imply(measure):
+    rows = measure("benchmarks", "roofline", "--tokens", 300, "-p", "draft", "--json").json()
+    # All three layers give keys and values, by three products. Only two go on to queries, attention, its output, the
+    # MLP and the correction. The MLP's 100 channels are padded to 104 as outputs, and to 128 as inputs.
+    products = 3 * (3 * 64 * 64) + 2 * (64 * 64 + 64 * 64 + 64 * 2 * 104 + 128 * 64 + 64 * 64)
+    assert {row["step"]: row["work"] for row in rows} == {
+        "products": 300 * products,
+        "quantising": 300 * (3 * 64 + 2 * (64 + 64 + 64 + 100 + 64)),
+        "attention": 2 * (2 * 64 * sum(range(1, 301))),
+        "coder": 300 * 3 * 64,
+        "the rest": None,
+    }
+
+
+def test_the_report_is_one_page_in_which_names_stay_text(measure, tmp_path):
+    assert measure("bench", "--tokens", 256, "--windows", 1, "--repeats", 1, "--report", "page.html").code == 0
+    page = (tmp_path / "page.html").read_text()
+    assert re.findall(r'(?:src|href)="(\w+)', page) == ["data"] * 3
+    assert "&lt;b&gt;.txt" in page and "<b>" not in page and all(name in page for name in ("zstd", "sibling"))
+    assert "already exists" in measure("bench", "--report", "page.html").error
