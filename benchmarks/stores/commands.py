@@ -130,12 +130,13 @@ def replay(
     json: options.Json = False,
 ) -> None:
     """Hit rate against capacity, for each rung and eviction policy, on the second half of a trace."""
+    from benchmarks import rung_sizes
     from benchmarks.stores import replay
     from kvdelta.io.progress import Progress
     from kvdelta.tools import rungs
 
     capacities, requests = [units.parse_size(size) for size in capacity], replay.read_trace(trace)
-    sizes = rungs.bytes_per_token(model, predictor or rungs.suitable(model), text)
+    sizes = rung_sizes.bytes_per_token(model, predictor or rungs.suitable(model), text)
     rows = replay.run(requests, capacities, sizes, Progress(True))
     if json:
         return output.as_json(rows)

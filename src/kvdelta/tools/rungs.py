@@ -1,8 +1,6 @@
 """Rungs by name, and what one costs on a cache."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -13,10 +11,8 @@ from kvdelta.errors import KVDeltaError, UsageError
 from kvdelta.fitting.choosing import learned_profile
 from kvdelta.format.frame import Frame
 from kvdelta.models.model import Model
-from kvdelta.models.prefill import prefill
 from kvdelta.predictors.rung import Rung
 from kvdelta.profiles.architectures import ARCHITECTURES
-from kvdelta.tools import texts
 from kvdelta.tools.meters import measure
 
 WITHOUT_WEIGHTS = ("fast", "static", "layerwise", "linear")  # Caches alone are enough to code with these.
@@ -55,13 +51,6 @@ def codec_for_saved(kv: KVCache, text: str, model: str | None, profile: str | No
     if not (name := model or (producer and producer.name)):
         raise UsageError(f"{text} needs a profile. Give a --profile that was fitted on caches, or a --model.")
     return open_codec(name, text, profile, small_model)
-
-
-def bytes_per_token(model: str, names: Sequence[str], text: Path | None) -> dict[str, float]:
-    """For the raw cache and each rung, on 1,024 tokens."""
-    source = Model(model)
-    kv = prefill(source.loaded, texts.windows(source, text, 1024, 1)[0])
-    return {"raw": kv.nbytes / len(kv)} | {name: len(open_codec(model, name).compress(kv)) / len(kv) for name in names}
 
 
 def cost(codec: Codec, kv: KVCache, repeats: int, reference: KVCache | None = None, *, reuse: bool = False) -> Cost:
