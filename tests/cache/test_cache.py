@@ -55,7 +55,7 @@ def test_limits_hold_for_caches_too():
 
 def test_a_cache_changed_after_it_was_made_is_checked_again():
     kv = KVCache([1, 2, 3], [ROWS], [ROWS])
-    kv.keys[0] = ROWS[:, :1]
+    kv = kv.with_rows([ROWS[:, :1]], kv.values)
     with pytest.raises(CacheError, match="hold 1 tokens"):
         Codec().compress(kv)
 

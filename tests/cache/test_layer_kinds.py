@@ -96,20 +96,22 @@ def test_a_state_resumes_at_one_position_and_is_never_dropped_silently():
     assert Store("memory://").put(cut).tokens == 0
 
 
-def test_a_frame_has_version_2_only_if_it_needs_it():
+def test_every_frame_is_written_in_the_current_version():
     kv = hybrid()
     plain = KVCache(kv.tokens, kv.keys, kv.values)
     mixed = KVCache(kv.tokens, kv.keys, [kv.values[0].half()])
     versions = [Frame(Codec().compress(each)).version for each in (plain, mixed, kv)]
-    assert versions == [1, 2, 2] and Frame(Codec("fast").compress(plain)).version == 2
+    assert versions == [2, 2, 2]
 
 
-def test_the_lists_of_keys_and_values_still_change_the_cache():
-    kv, new = hybrid(), torch.zeros(2, 20, 8).bfloat16()
-    view = kv.slice(0, 20)
-    kv.keys[0] = new
-    kv.values, kv.windows = [new], [8]
-    assert kv.layers[1].parts == {"keys": new, "values": new} and kv.layers[1].window == 8 and view.keys[0].any()
+def test_the_keys_and_values_are_listed_and_cannot_be_assigned():
+    original, new = hybrid(), torch.zeros(2, 20, 8).bfloat16()
+    with pytest.raises(TypeError):
+        original.keys[0] = new
+    with pytest.raises(AttributeError):
+        original.values = [new]
+    kv = original.with_rows([new], [new])
+    assert kv.layers[1].parts == {"keys": new, "values": new} and original.keys[0].any()
     assert torch.stack(kv.keys + kv.values).shape == (2, 2, 20, 8)
     latent = KVCache.from_layers([1], [Rows({"latent": torch.ones(1, 1, 6)})])
     assert (latent.keys[0].shape, latent.values[0].numel()) == ((1, 1, 6), 0)

@@ -69,10 +69,10 @@ def test_frames_decode_with_the_profile_alone(zoo, caches, tmp_path, new_home, p
     (folder / "model.safetensors").unlink()
     codec = fit(iter(seen), folder, predictor)
     blob, found = codec.compress(kv), profile.by_digest(codec.profile)
-    assert Frame(blob).version == found.version == 2 and Frame(blob).header.prediction.checkpoint is None
+    assert Frame(blob).header.prediction.checkpoint is None
     assert found.info.model.identity == kv.producer.identity
     assert zoo.codec("static", "other-llama").decompress(blob).same_bits(kv)
-    assert zoo.codec("linear").profile != codec.profile and profile.by_digest(zoo.codec("linear").profile).version == 1
+    assert zoo.codec("linear").profile != codec.profile
     shutil.rmtree(folder)
     new_home()
     profile.install(found.path)

@@ -108,7 +108,7 @@ def write_learned():
             continue
         seen, kv = (correlated(count, layers=3, seed=count) for count in (1100, 20))
         kv.tokens[14:] = torch.tensor([400, 401, 400, 402, 401, 400])
-        kv.values[2] *= 1024
+        kv.values[2].mul_(1024)
         for rows in kv.attention[0].pair:
             rows[:, 14:] = rows[:, [14, 15, 14, 17, 15, 14]]
         if rung == "layerwise":

@@ -60,7 +60,8 @@ def test_a_draft_frame_continues_a_prefix_and_guesses_dropped_rows(triton):
     codec, kv = open_codec("draft"), golden_cache(3)
     blob = codec.compress(kv, start=2)
     assert codec.decompress(blob, prefix=kv.slice(0, 2).to(DEVICE), device=DEVICE).same_bits(kv)
-    kv.windows, kv.keys[0], kv.values[0] = (2, None, None), kv.keys[0][:, 2:], kv.values[0][:, 2:]
+    keys, values = ([first[:, 2:], *rest] for first, *rest in (kv.keys, kv.values))
+    kv = KVCache(kv.tokens, keys, values, windows=(2, None, None), producer=kv.producer)
     assert codec.decompress(codec.compress(kv), device=DEVICE).same_bits(kv)
 
 

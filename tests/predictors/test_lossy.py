@@ -142,16 +142,11 @@ def test_tokens_that_matter_more_get_finer_steps(monkeypatch):
 
 def test_an_error_that_a_chunks_tokens_share_is_removed(zoo):
     kv, shared = zoo.cache(512), {}
-    kv.values[2] = kv.values[2] + 0.2
+    kv = kv.with_rows(kv.keys, [part + 0.2 if layer == 2 else part for layer, part in enumerate(kv.values)])
     for rung in ("linear@1", "linear@1/transform"):
         restored = Codec().decompress(zoo.codec(rung).compress(kv))
         shared[rung] = (restored.values[2].float() - kv.values[2].float())[:, 256:].mean(1).square().mean()
     assert shared["linear@1"] < shared["linear@1/transform"] / 4
-
-
-def test_only_the_adaptive_quantiser_needs_a_later_version(zoo):
-    frames = [Frame(zoo.codec(rung).compress(zoo.cache(20))) for rung in ("linear@2", "linear@2/transform")]
-    assert [(f.header.prediction.quantiser, f.version) for f in frames] == [("adaptive", 2), ("transform", 1)]
 
 
 @pytest.mark.parametrize("change", [lambda s: s[:10], lambda s: s[:-2], lambda s: s[:8] + bytes([s[8] ^ 0xF0]) + s[9:]])

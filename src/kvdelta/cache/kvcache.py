@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, get_args
 import torch
 from torch import Tensor
 
-from kvdelta.cache import describing, identity, lists
-from kvdelta.cache.layers import Layer, Rows, State, combine, rows_of, split
+from kvdelta.cache import describing, identity
+from kvdelta.cache.layers import Layer, Rows, Scales, State, combine, rows_from_lists, split
 from kvdelta.cache.tokens import Tokens, token_tensor
 from kvdelta.errors import CacheError
 from kvdelta.format import cachefile, limits
@@ -55,8 +55,8 @@ class KVCache:
         values: Sequence[Tensor],
         *,
         windows: Sequence[int | None] | None = None,
-        key_scales: lists.Scales | None = None,
-        value_scales: lists.Scales | None = None,
+        key_scales: Scales | None = None,
+        value_scales: Scales | None = None,
         start: int = 0,
         provenance: Provenance = "exact",
         producer: Producer | None = None,
@@ -66,7 +66,8 @@ class KVCache:
         self.tokens = token_tensor(tokens)
         self.start, self.provenance, self.producer, self.quantised = start, provenance, producer, quantised
         self.lineage: Lineage | None = None
-        self.layers = describing.with_gaps(lists.to_rows(keys, values, windows, key_scales, value_scales), placeholders)
+        rows = rows_from_lists(keys, values, windows, key_scales, value_scales)
+        self.layers = describing.with_gaps(rows, placeholders)
         self.check()
 
     @classmethod
@@ -158,17 +159,36 @@ class KVCache:
         self.states: dict[int, State] = {index: state for index, (_, state) in enumerate(pairs) if state}
         self._rowless = tuple(index for index, (rows, _) in enumerate(pairs) if not rows)
 
-    # The attention layers as the constructor's lists. Assigning to a list, or to an item of one, changes the cache.
-    keys, values = lists.Parts("keys"), lists.Parts("values")
-    key_scales, value_scales = lists.PartScales("keys"), lists.PartScales("values")
+    @property
+    def keys(self) -> Sequence[Tensor]:
+        """The keys of each layer that has rows. A layer with no part named "keys" gives its first part."""
+        return tuple(layer.parts.get("keys", layer.first_part) for layer in self.attention)
+
+    @property
+    def values(self) -> Sequence[Tensor]:
+        """The values of each layer that has rows. A layer with no part named "values" gives an empty tensor."""
+        return tuple(
+            layer.parts["values"] if "values" in layer.parts else layer.first_part[:, :, :0] for layer in self.attention
+        )
+
+    @property
+    def key_scales(self) -> Sequence[Tensor] | None:
+        """Each layer's FP8 scales for its keys, or None unless every layer has them."""
+        return self._scales_of("keys")
+
+    @property
+    def value_scales(self) -> Sequence[Tensor] | None:
+        """Each layer's FP8 scales for its values, or None unless every layer has them."""
+        return self._scales_of("values")
+
+    def _scales_of(self, name: str) -> Sequence[Tensor] | None:
+        if not self.attention or any(name not in layer.scales for layer in self.attention):
+            return None
+        return tuple(layer.scales[name] for layer in self.attention)
 
     @property
     def windows(self) -> Sequence[int | None]:
         return tuple(layer.window for layer in self.attention)
-
-    @windows.setter
-    def windows(self, windows: Sequence[int | None]) -> None:
-        lists.change_each(self, windows, lambda layer, window: rows_of(layer.parts, layer.scales, window, layer.ggml))
 
     @property
     def placeholders(self) -> tuple[int, ...]:
@@ -265,6 +285,15 @@ class KVCache:
         )
         part.tokens, part.start = self.tokens[start - self.start : stop - self.start], start
         return part
+
+    def with_rows(self, keys: Sequence[Tensor], values: Sequence[Tensor]) -> "KVCache":
+        """Return a copy in which each layer has these keys and values. It shares the states and any other parts."""
+        other = copy.copy(self)
+        other.attention = tuple(
+            layer.with_parts({**layer.parts, "keys": new_keys, "values": new_values})
+            for layer, new_keys, new_values in zip(self.attention, keys, values, strict=True)
+        )
+        return other
 
     def without_states(self) -> "KVCache":
         """A view of its rows. It still knows that the model has states, and so cannot be resumed if it does."""

@@ -1,7 +1,7 @@
 """The kinds of layer that a cache holds. Each has named parts, and each part has a dtype of its own."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -15,6 +15,7 @@ from kvdelta.kernels.ggml import Ggml
 from kvdelta.kernels.reference.ggml_blocks import as_floats
 
 Change = Callable[[Tensor], Tensor]
+Scales = Sequence[Tensor | float]
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +32,10 @@ class Rows:
     scales: Mapping[str, Tensor] = field(default_factory=dict)
     ggml: tuple[Ggml, Ggml] | None = field(default=None, kw_only=True)
     window: int | None = field(default=None, init=False)
+
+    @property
+    def first_part(self) -> Tensor:
+        return next(iter(self.parts.values()))
 
     @property
     def count(self) -> int:
@@ -182,6 +187,44 @@ def rows_of(
     parts: Mapping[str, Tensor], scales: Mapping[str, Tensor], window: int | None, ggml: tuple[Ggml, Ggml] | None = None
 ) -> Rows:
     return Rows(parts, scales, ggml=ggml) if window is None else Window(parts, scales, ggml=ggml, window=window)
+
+
+def rows_from_lists(
+    keys: Iterable[Tensor],
+    values: Iterable[Tensor],
+    windows: Sequence[int | None] | None,
+    key_scales: Scales | None,
+    value_scales: Scales | None,
+) -> list[Rows]:
+    """Build attention layers from parallel lists, as `KVCache`'s constructor takes them."""
+    keys, values = list(keys), list(values)
+    windows = [None] * len(keys) if windows is None else list(windows)
+    if not len(keys) == len(values) == len(windows):
+        raise CacheError(
+            f"There are {len(keys)} layers of keys, {len(values)} of values and {len(windows)} windows. "
+            "Give one of each for every layer of the model."
+        )
+    given = {"keys": key_scales, "values": value_scales}
+    scales = {name: _scale_vectors(each) for name, each in given.items() if each is not None}
+    of_one_dtype = len({getattr(part, "dtype", None) for part in (*keys, *values)}) == 1
+    if any(len(each) != len(keys) for each in scales.values()) or (len(scales) == 1 and of_one_dtype):
+        raise CacheError("Scales belong to FP8 caches. Give both `key_scales` and `value_scales`, one for each layer.")
+    layers = []
+    for index, window in enumerate(windows):
+        parts = {"keys": _unbatched(keys[index]), "values": _unbatched(values[index])}
+        layers.append(rows_of(parts, {name: each[index] for name, each in scales.items()}, window))
+    return layers
+
+
+def _unbatched(part: Tensor) -> Tensor:
+    return part[0] if isinstance(part, Tensor) and part.ndim == 4 and len(part) == 1 else part
+
+
+def _scale_vectors(scales: Scales) -> list[Tensor]:
+    try:
+        return [torch.as_tensor(scale, dtype=torch.float32).detach().cpu().flatten() for scale in scales]
+    except (TypeError, ValueError) as error:
+        raise CacheError(f"Scales must be a list with numbers for each layer ({error}).") from error
 
 
 def split(layer: Layer) -> tuple[Rows | None, State | None]:

@@ -60,7 +60,7 @@ def _gradients(model: Any, ids: Tensor, generator: torch.Generator) -> Iterator[
     for piece in later:
         kv = kv.map(Tensor.detach)
         rows = [part.detach().requires_grad_() for part in _pairs(kv)]
-        kv.keys, kv.values = rows[0::2], rows[1::2]
+        kv = kv.with_rows(rows[0::2], rows[1::2])
         # A recurrent layer overwrites its state, which the backward pass still needs.
         with torch.autograd.graph.allow_mutation_on_saved_tensors() if kv.states else contextlib.nullcontext():
             cache = prefill.resumed_cache(kv)

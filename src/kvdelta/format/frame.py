@@ -21,7 +21,7 @@ from kvdelta.format import limits, records
 from kvdelta.format.contents import Contents
 
 MAGIC = b"\x89KVD\r\n\x1a\n"
-VERSION = 2  # The latest version that can be read. A frame is written in the earliest that can hold it.
+VERSION = 2  # Frames are written in this version. Earlier ones are still read.
 CHUNK_TOKENS = 256
 # The first tokens are attention sinks. Lossy rungs keep them exact, and `draft` attends to them even with a window.
 SINKS = 4
@@ -34,8 +34,6 @@ _OPENING = struct.Struct("<8sIIQ")  # Magic, version, the header's size and its 
 _CHECKSUM = struct.Struct("<Q")
 _CHUNK = struct.Struct("<II16s")  # Its token count, its parameter, and the digest of its rows.
 _STATE = struct.Struct("<I16s")  # How many streams the states take, and the digest of their bytes.
-_FIRST_PREDICTORS = ("static", "linear", "draft", "small-model", "next-token", "sibling", "replay")  # Of version 1.
-_FIRST_QUANTISERS = (None, "transform", "turboquant", "turboquant-prod")
 # No element is coded in zero bits, so a frame that claims a higher compression ratio than this is damaged.
 _MAX_RATIO = 1 << 15
 
@@ -71,12 +69,6 @@ class Prediction:
         """Whether the streams of layers of `CUT_CHANNELS` or more are cut. A GPU must decode these layers in turn."""
         return self.predictor in ("linear", "draft") and not self.quantiser
 
-    @property
-    def version(self) -> int:
-        """The earliest frame version that can describe this. Version 1 has no profile without a model checkpoint."""
-        known = self.predictor in _FIRST_PREDICTORS and self.quantiser in _FIRST_QUANTISERS
-        return 1 if known and (self.checkpoint or not self.profile) else 2
-
 
 @dataclass(frozen=True)
 class Header:
@@ -89,12 +81,6 @@ class Header:
         needed = "lossy" if self.prediction.quantiser else "recomputed" if self.prediction.replays else None
         if needed not in (None, self.contents.provenance):
             raise ValueError(f"it is not marked as {needed}")
-
-    @property
-    def version(self) -> int:
-        """The earliest frame version that can hold this header."""
-        is_cut = self.prediction.cuts_streams and any(x.channels >= CUT_CHANNELS for x in self.contents.layers)
-        return max(1 if self.contents.plain and not is_cut else 2, self.prediction.version)
 
     @property
     def streams(self) -> int:
@@ -176,7 +162,7 @@ def take(data: memoryview, at: int, size: int) -> memoryview:
     return data[at : at + size]
 
 
-def opening(magic: bytes, header: object, version: int = 1) -> tuple[bytes, int]:
+def opening(magic: bytes, header: object, version: int) -> tuple[bytes, int]:
     """Serialise the magic, version and header that start a file. Returns those bytes and the header's checksum."""
     text = records.to_json(header).encode()
     limits.check_limit("bytes of header", len(text), limits.MAX_HEADER_BYTES)
@@ -209,7 +195,7 @@ def _with_streams(fields: bytes, streams: Sequence[bytes | memoryview]) -> list[
 
 def write(header: Header, tokens: Tensor, chunks: Iterable[Chunk], state: PackedState | None = None) -> Iterator[bytes]:
     """A frame's bytes, piece by piece."""
-    first, seed = opening(MAGIC, header, header.version)
+    first, seed = opening(MAGIC, header, VERSION)
     yield first
     yield from _record([] if header.prediction.codes_tokens else [tokens.numpy().astype("<u4").tobytes()], seed)
     index = 0

@@ -24,11 +24,10 @@ from kvdelta.errors import KVDeltaError, ProfileError, VersionError
 from kvdelta.format import limits, records
 from kvdelta.io import files, names, tensorfile
 
-VERSION = 2  # The latest that is read. A profile is written in the earliest version that can hold it.
+VERSION = 2  # Profiles are written in this version. Earlier ones are still read.
 DEFAULT_NAME = "default"
 LEARNED_NAME = "learned"  # For a fit on caches, which is never a default.
 
-_FIRST_FITS = ("linear", "lossy", "draft", "small-model", "next-token", "sibling", "replay")  # Of version 1.
 _KEY, _VERSION_KEY = "kvdelta.profile", "kvdelta.version"
 _REMEDY = "Import a good copy with `kvdelta profile import`."
 
@@ -86,11 +85,6 @@ class ProfileInfo:
         """Whether it was fitted with no checkpoint. Its frames then name none."""
         return not self.model.checkpoint
 
-    @property
-    def version(self) -> int:
-        is_new = self.from_caches or (self.network and self.network.unrotated)
-        return 1 if self.predictor in _FIRST_FITS and not is_new else 2
-
 
 class Tensors:
     """A profile's tensors under a prefix. Each is checked against the shape that its reader expects."""
@@ -129,11 +123,6 @@ class Profile:
     digest: str
     path: Path
     info: ProfileInfo
-
-    @property
-    def version(self) -> int:
-        """The earliest version of the format that can hold it."""
-        return self.info.version
 
     def tensors(self, device: torch.device | None = None) -> Tensors:
         return Tensors(self._mapped, device=device)
@@ -185,7 +174,7 @@ def save(info: ProfileInfo, tensors: Mapping[str, Tensor]) -> Profile:
     network = info.network and dataclasses.replace(info.network, model=info.network.model.for_profile())
     info = dataclasses.replace(info, model=info.model.for_profile(), network=network)
     with files.scratch_folder(folder()) as scratch:
-        tensorfile.write(scratch / "new", tensors, {_KEY: records.to_json(info), _VERSION_KEY: str(info.version)})
+        tensorfile.write(scratch / "new", tensors, {_KEY: records.to_json(info), _VERSION_KEY: str(VERSION)})
         return install(scratch / "new")
 
 

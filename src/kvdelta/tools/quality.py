@@ -1,6 +1,5 @@
 """`kvdelta eval`: what each lossy method does to the model's predictions, beside what it costs in bytes."""
 
-import copy
 import functools
 import importlib.util
 import math
@@ -91,13 +90,6 @@ def _codecs(source: Model, names: Sequence[str], named: Sequence[str], weighting
     return codecs
 
 
-def _with_rows(kv: KVCache, keys: list[Tensor], values: list[Tensor]) -> KVCache:
-    """Its states, and any other parts, stay as they are."""
-    other = copy.copy(kv)
-    other.keys, other.values = keys, values
-    return other
-
-
 def _other_bytes(kv: KVCache) -> int:
     return kv.nbytes - sum(part.nbytes for part in (*kv.keys, *kv.values))
 
@@ -113,7 +105,7 @@ def _fp8(kv: KVCache) -> tuple[KVCache, int]:
         return (part / scale).to(torch.float8_e4m3fn).float() * scale
 
     keys, values = ([cast(part.float()) for part in parts] for parts in (kv.keys, kv.values))
-    return _with_rows(kv, keys, values), sum(part.numel() + 4 for part in (*keys, *values)) + _other_bytes(kv)
+    return kv.with_rows(keys, values), sum(part.numel() + 4 for part in (*keys, *values)) + _other_bytes(kv)
 
 
 def _quantized(bits: int, kv: KVCache) -> tuple[KVCache, int]:
@@ -127,7 +119,7 @@ def _quantized(bits: int, kv: KVCache) -> tuple[KVCache, int]:
         k, v = layer.update(k[None, :, :1], v[None, :, :1])
         keys.append(k[0, :, :-1])
         values.append(v[0, :, :-1])
-    return _with_rows(kv, keys, values), size + _other_bytes(kv)
+    return kv.with_rows(keys, values), size + _other_bytes(kv)
 
 
 def planted(tokenizer: Any, context: Tensor, index: int, count: int) -> tuple[Tensor, Tensor, int]:

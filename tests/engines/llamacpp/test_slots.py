@@ -186,12 +186,12 @@ def test_a_damaged_archive_is_refused_and_leaves_no_file(kv, round_trip, run, mo
 
 @pytest.mark.parametrize("header", [archive.Header(2**62), archive.Header(-1), archive.Header(0, 2**62)])
 def test_an_archive_that_declares_an_absurd_size_is_refused(run, header):
-    Path("absurd.kvd").write_bytes(frame.opening(archive.MAGIC, header)[0] + bytes(64))
+    Path("absurd.kvd").write_bytes(frame.opening(archive.MAGIC, header, archive.VERSION)[0] + bytes(64))
     assert "damaged" in run("decompress", "absurd.kvd").error
 
 
 def test_an_archive_whose_frame_is_not_a_slot_s_is_refused(kv, run):
-    opening = frame.opening(archive.MAGIC, archive.Header(0, 0, archive.Layout(False)))[0]
+    opening = frame.opening(archive.MAGIC, archive.Header(0, 0, archive.Layout(False)), archive.VERSION)[0]
     Path("part.kvd").write_bytes(opening + Codec().compress(kv, start=256))
     assert "does not hold a slot's rows" in run("decompress", "part.kvd").error
 

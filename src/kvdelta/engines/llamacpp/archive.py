@@ -16,7 +16,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from kvdelta.cache import KVCache, contents_of
+from kvdelta.cache import KVCache
 from kvdelta.cache.layers import Rows
 from kvdelta.cache.memory import create_file
 from kvdelta.codec import Codec, encoder_of, streaming
@@ -33,7 +33,7 @@ from kvdelta.kernels.elements import as_integers
 from kvdelta.kernels.ggml import NUMBERS
 
 MAGIC = b"\x89KVS\r\n\x1a\n"
-_VERSION = 2  # Version 1 holds only keys and values of one float type.
+VERSION = 2  # Archives are written in this version. Earlier ones are still read.
 _BLOCK = 1 << 24
 _FLOAT_NUMBERS = {kind.dtype: number for number, kind in TYPES.items() if kind.dtype.itemsize > 1}
 _SIZES = struct.Struct("<IIQ")  # A block's size, its deflated size, and the checksum of what it inflates to.
@@ -71,7 +71,7 @@ def compress(codec: Codec, data: memoryview, file: BinaryIO, scratch: Path, maps
             )
     except slots.Unmodelled as cause:
         warnings.warn(f"This slot file is only deflated, without loss, since {cause}.", stacklevel=2)
-        file.write(frame.opening(MAGIC, Header(len(data)))[0])
+        file.write(frame.opening(MAGIC, Header(len(data)), VERSION)[0])
         file.writelines(_deflate(data, maps))
         return None
     shapes = encoder_of(codec).shapes
@@ -95,7 +95,7 @@ def compress(codec: Codec, data: memoryview, file: BinaryIO, scratch: Path, maps
 
         cells, tokens = torch.arange(len(section.positions)), slot.tokens[section.positions]
         kv = convert.to_cache(section, cells, tokens, reading, allocate, maps.release)
-        file.write(frame.opening(MAGIC, header, 1 if contents_of(kv).plain else _VERSION)[0])
+        file.write(frame.opening(MAGIC, header, VERSION)[0])
         file.writelines(itertools.chain(_deflate(opening, maps), _deflate(closing, maps)))
         streaming.write_frame(codec, kv, file, maps, track)
     return kv.numel()
@@ -153,7 +153,7 @@ class Archive:
 
     def __init__(self, data: memoryview) -> None:
         self._data = data
-        _, self.header, _, at = frame.read_opening(data, MAGIC, Header, _VERSION)
+        _, self.header, _, at = frame.read_opening(data, MAGIC, Header, VERSION)
         self._opening, at = self._blocks(at, self.header.opening)
         self._closing, at = self._blocks(at, self.header.closing)
         self.frame = Frame(data[at:]) if self.header.layout else None
