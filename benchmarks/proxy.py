@@ -11,8 +11,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import httpx2
-
 from kvdelta.engines.llamacpp.client import call
 from kvdelta.errors import EngineError
 
@@ -35,7 +33,7 @@ class Running:
     def wait_until(self, ready: Callable[[], object]) -> None:
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while True:
-            with contextlib.suppress(EngineError, httpx2.HTTPError):
+            with contextlib.suppress(EngineError):
                 if ready():
                     return
             if self.process.poll() is not None or time.monotonic() > deadline:

@@ -134,7 +134,8 @@ def play(setup, seed, folder):
     for steps in (range(restart), range(restart, STEPS)):
         command = "--store", folder / "store", "--", "llama-server", "--offline", "--threads", 1, *flags
         with serving.running("llama-server", *flags) as bare, proxy.serving(*command) as ours:
-            sent = []
+            sent, is_uncached = [], bool(ours.status(KEYS[0])["problems"])
+            passes_through = is_uncached and "keys" not in setup.extras
             for _ in steps:
                 action, chat = traffic.step()
                 sent.append(chat.key)
@@ -147,38 +148,40 @@ def play(setup, seed, folder):
                         cancel(server.url, chat)
                     continue
                 theirs, reply = ask(bare.url, chat.key, chat.body()), ask(ours.url, chat.key, chat.body())
-                answers.append((chat.key, chat.body(cache_prompt=False), reply))
+                if passes_through and "adapters" in setup.extras:  # b9222 itself then takes other adapters' rows.
+                    assert distance(reply, theirs) < TOLERANCE
+                else:
+                    answers.append((chat.key, chat.body(cache_prompt=False), reply))
                 chat.messages.append({"role": "assistant", "content": theirs["choices"][0]["message"]["content"]})
                 # A request may reuse only what was run under its own key and adapters, which a bare server ignores.
                 most = (
                     max((shared_length(np.array(ids), np.array(other)) for other in earlier), default=0) + REPLY_TOKENS
                 )
                 reused = own_reuse(ours, chat, reply, sent.count(chat.key))
-                assert reused <= most + SLACK * ("keys" not in setup.extras)
-                reuse.append(
-                    (steps.start > 0, reused, theirs["timings"]["cache_n"] * (theirs["timings"]["cache_n"] <= most))
-                )
+                assert passes_through or reused <= most + SLACK * ("keys" not in setup.extras)
+                reuse.append((reused, theirs["timings"]["cache_n"] * (theirs["timings"]["cache_n"] <= most)))
             with contextlib.suppress(FileNotFoundError):
                 serving.assume_slow_prefills()
         assert ours.process.returncode == 0
         assert not any(word in ours.log for word in ("Traceback", "ended with status", "not being saved", "goes on"))
     with serving.running("llama-server", *flags) as bare:
-        assert max(distance(reply, ask(bare.url, key, body)) for key, body, reply in answers) < TOLERANCE
-    check_reuse(reuse, SLACK + WINDOW * (setup.kind == "sliding"))
+        assert all(distance(reply, ask(bare.url, key, body)) < TOLERANCE for key, body, reply in answers)
+    # With several keys, a model that cannot be saved must also do without the server's own cache, which mixes them.
+    if not (is_uncached and "keys" in setup.extras):
+        check_reuse(reuse, setup.kind)
 
 
-def check_reuse(reuse, slack):
-    """A bare server prefills all again after a restart, and may so make a checkpoint that ours, having restored, lacks.
+def check_reuse(reuse, kind):
+    """A plain model must reuse as much in every request, and the others must never fall behind in all.
 
-    So from then on, ours is held only to staying ahead.
+    Where the bare server has prefilled what ours restored, it has made checkpoints on the way that ours lacks.
     """
-    print(reuse)
     lead = 0
-    for is_restarted, ours, theirs in reuse:
-        shortfall = theirs - ours - slack - theirs // 64
-        assert shortfall <= (lead if is_restarted else 0)
+    for ours, theirs in reuse:
+        shortfall = theirs - ours - SLACK - {"plain": 0, "hybrid": theirs // 64, "sliding": theirs // 64 + WINDOW}[kind]
+        assert shortfall <= (0 if kind == "plain" else lead), reuse
         lead -= shortfall
-    assert sum(ours for _, ours, _ in reuse) >= sum(theirs for _, _, theirs in reuse)
+    assert sum(ours for ours, _ in reuse) >= sum(theirs for _, theirs in reuse), reuse
 
 
 FEW = [

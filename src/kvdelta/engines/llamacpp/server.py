@@ -122,7 +122,7 @@ class LlamaServer:
         except client.Refused as error:
             with contextlib.suppress(client.Refused):
                 self._act(slot, "restore", before, "n_restored")
-            raise client.Refused(f"The server refused {count:,} tokens. Check its context size.") from error
+            raise EngineError(f"The server refused {count:,} tokens. Check its context size.") from error
 
     def _forms(self, slot: int, path: Path) -> Forms:
         """Saves the slot to `path`. An empty one shows no form, so it is given two tokens for a moment."""

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from aiohttp import web
 
+from kvdelta.engines.llamacpp import client
 from kvdelta.engines.llamacpp.options import Options
 from kvdelta.engines.llamacpp.process import Process
 from kvdelta.engines.llamacpp.proxy import access, listening, status
@@ -121,7 +122,7 @@ async def _run(
         await announce()
         await asyncio.Event().wait()
 
-    async with upstream.new_session() as session:
+    async with client.new_session(upstream.socket) as session:
         proxy = Proxy(session, upstream, keeper, settings.hosts)
         running = asyncio.create_task(Supervisor(child, proxy, announce).run() if child else stand_in_front())
         try:

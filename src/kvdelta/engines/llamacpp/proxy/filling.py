@@ -3,13 +3,13 @@
 import time
 from pathlib import Path
 
+from kvdelta.engines.llamacpp.client import Caller, Refused
 from kvdelta.engines.llamacpp.proxy.folder import discard
-from kvdelta.engines.llamacpp.proxy.held import UNSETTLED_TOKENS, Held, Label, Span
+from kvdelta.engines.llamacpp.proxy.held import UNSETTLED_TOKENS, Held, Label, ResumeRange
 from kvdelta.engines.llamacpp.proxy.pool import SIMILAR_SHARE, Pool
 from kvdelta.engines.llamacpp.proxy.prompts import Prompt, PromptTokens
 from kvdelta.engines.llamacpp.proxy.report import Record
 from kvdelta.engines.llamacpp.proxy.slot import Slot, State
-from kvdelta.engines.llamacpp.proxy.upstream import Caller, Refused
 from kvdelta.engines.llamacpp.served import Offer, Served
 from kvdelta.errors import KVDeltaError
 
@@ -137,9 +137,9 @@ class Filling:
         return True
 
     def _stored(self, label: Label, length: int, exact: bool) -> Held:
-        spans = (Span(length, length),) if self._model.needs_checkpoints else None
+        ranges = (ResumeRange(length, length),) if self._model.needs_checkpoints else None
         lossy = 0 if exact else length
-        return Held(label, self._ids[:length], length, length, spans=spans, lossy=lossy, checkpointed=length)
+        return Held(label, self._ids[:length], length, length, ranges=ranges, lossy=lossy, checkpointed=length)
 
     async def _replace(self, path: Path, held: Held) -> bool:
         """The server refuses a file for which it has too few cells, so a second try has those of all idle slots."""

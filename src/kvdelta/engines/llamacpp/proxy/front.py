@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import aiohttp
 from aiohttp import web
 
+from kvdelta.engines.llamacpp.client import Caller, Refused
 from kvdelta.engines.llamacpp.process import Process
 from kvdelta.engines.llamacpp.proxy import access, forwarding, prompts
 from kvdelta.engines.llamacpp.proxy.figures import Figures
@@ -24,7 +25,7 @@ from kvdelta.engines.llamacpp.proxy.report import Record, Report
 from kvdelta.engines.llamacpp.proxy.slot import State
 from kvdelta.engines.llamacpp.proxy.tasks import Tasks
 from kvdelta.engines.llamacpp.proxy.turn import Turn
-from kvdelta.engines.llamacpp.proxy.upstream import Caller, Refused, Upstream
+from kvdelta.engines.llamacpp.proxy.upstream import Upstream
 from kvdelta.errors import EngineError
 
 _NEED_NO_SLOT = (

@@ -18,7 +18,7 @@ class Label(NamedTuple):
     scales: tuple[float, ...]  # Of each adapter that the server has loaded.
 
 
-class Span(NamedTuple):
+class ResumeRange(NamedTuple):
     """The positions, from `first` to `last`, at which one window or one recurrent state lets a model resume."""
 
     first: int
@@ -35,7 +35,7 @@ class Held:
         prompt_length: How many of `tokens` were the prompt.
         computed: How many of `tokens` are sure to be there. A request may have been cut short.
         replied: How many unknown tokens follow `tokens`.
-        spans: Where a model with windows or states can resume. None for a model that can resume anywhere.
+        ranges: Where a model with windows or states can resume. None for a model that can resume anywhere.
         trusted: How many of the first rows are known to be as a prefill would give them, or None for all. The server
             may have shifted the others, or a client may have restored them from a file.
         lossy: How many of the first tokens came from a lossy cache.
@@ -48,7 +48,7 @@ class Held:
     prompt_length: int
     computed: int
     replied: int = 0
-    spans: tuple[Span, ...] | None = None
+    ranges: tuple[ResumeRange, ...] | None = None
     trusted: int | None = None
     lossy: int = 0
     storable: bool = True
@@ -68,9 +68,9 @@ class Held:
     def usable(self, ids: Ids) -> int:
         """Return how many tokens the server is sure to reuse. It always runs a prompt's last token again."""
         shared = min(self.shared(ids[:-1]), self.computed)
-        if self.spans is None:
+        if self.ranges is None:
             return shared
-        return max((min(span.last, shared) for span in self.spans if span.first <= shared), default=0)
+        return max((min(each.last, shared) for each in self.ranges if each.first <= shared), default=0)
 
     def likely(self, ids: Ids) -> int:
         """Return how many tokens the server would reuse if the prompt repeats the reply."""
@@ -86,23 +86,23 @@ class Held:
             # reaches the server without the proxy has put another conversation here.
             is_ours = 2 * shared >= min(len(tokens), len(self.tokens))
             return dataclasses.replace(self, storable=self.storable and is_ours)
-        spans = None
+        ranges = None
         if file.form.needs_checkpoints:
             sliding = [file.attention[1:], *(each.attention for each in file.checkpoints.values())]
             lengths = [len(tokens), *file.checkpoints]
-            spans = tuple(
-                _span(length, sections, None if file.recurrent else window)
+            ranges = tuple(
+                _resume_range(length, sections, None if file.recurrent else window)
                 for length, sections in zip(lengths, sliding, strict=True)
             )
         prompt_length = min(self.prompt_length, len(tokens))
         return dataclasses.replace(
-            self, tokens=tokens, prompt_length=prompt_length, computed=len(tokens), replied=0, spans=spans
+            self, tokens=tokens, prompt_length=prompt_length, computed=len(tokens), replied=0, ranges=ranges
         )
 
 
-def _span(length: int, sliding: list[slots.Attention], window: int | None) -> Span:
+def _resume_range(length: int, sliding: list[slots.Attention], window: int | None) -> ResumeRange:
     """A sliding model can go back as far as its cells still cover a whole window."""
     if not window or not sliding:
-        return Span(length, length)
+        return ResumeRange(length, length)
     first = int(sliding[0].positions.min())
-    return Span(min(first + window, length) if first else 0, length)
+    return ResumeRange(min(first + window, length) if first else 0, length)

@@ -7,13 +7,14 @@ import time
 from typing import Any
 
 from kvdelta.engines.llamacpp import loaded
+from kvdelta.engines.llamacpp.client import Caller
 from kvdelta.engines.llamacpp.forms import TURNS_RECORDED
 from kvdelta.engines.llamacpp.loaded import Forms, Loaded
 from kvdelta.engines.llamacpp.process import Process
 from kvdelta.engines.llamacpp.proxy.costs import Costs
 from kvdelta.engines.llamacpp.proxy.held import Held, Label
 from kvdelta.engines.llamacpp.proxy.prompts import Prompt
-from kvdelta.engines.llamacpp.proxy.upstream import Caller, Upstream
+from kvdelta.engines.llamacpp.proxy.upstream import Upstream
 from kvdelta.engines.llamacpp.served import Served
 from kvdelta.errors import EngineError, KVDeltaError, cause_of
 
@@ -209,6 +210,6 @@ class Model:
             rows = [sum(part.size for part in (*each.keys, *each.values)) for each in form.attention]
             state = sum(part.size for part in form.recurrent.parts) if form.recurrent else 0
             windows = sum(rows[1:]) * min(held.size, (self.window or held.size) + self.microbatch)
-            copies = 1 if self.is_old_build else 2 + len(held.spans or ())
+            copies = 1 if self.is_old_build else 2 + len(held.ranges or ())
             total += sum(rows[:1]) * held.size + copies * (state + windows)
         return total

@@ -8,13 +8,13 @@ import time
 from typing import Any
 
 from kvdelta.engines.llamacpp import slots
+from kvdelta.engines.llamacpp.client import Caller, Refused
 from kvdelta.engines.llamacpp.proxy.gate import Gate
 from kvdelta.engines.llamacpp.proxy.held import Label
 from kvdelta.engines.llamacpp.proxy.keeper import Keeper
 from kvdelta.engines.llamacpp.proxy.model import Model
 from kvdelta.engines.llamacpp.proxy.prompts import Ids
 from kvdelta.engines.llamacpp.proxy.slot import Slot, State
-from kvdelta.engines.llamacpp.proxy.upstream import Caller, Refused
 from kvdelta.errors import EngineError, KVDeltaError, cause_of
 
 SIMILAR_SHARE = 0.1  # The server takes a slot for a prompt's own if it has more than this share of the prompt.

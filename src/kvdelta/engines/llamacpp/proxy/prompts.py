@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from kvdelta.engines.llamacpp.client import Caller, Refused
 from kvdelta.engines.llamacpp.proxy import dialects
 from kvdelta.engines.llamacpp.proxy.dialects import Json
-from kvdelta.engines.llamacpp.proxy.upstream import Caller, Refused
 
 Ids = NDArray[np.int32]
 

@@ -17,12 +17,12 @@ from typing import Any
 import numpy as np
 
 from kvdelta.engines.llamacpp import loaded, server, slots
+from kvdelta.engines.llamacpp.client import Caller, Refused
 from kvdelta.engines.llamacpp.loaded import Forms
 from kvdelta.engines.llamacpp.proxy.folder import discard
 from kvdelta.engines.llamacpp.proxy.held import Held, Label
 from kvdelta.engines.llamacpp.proxy.keeper import Keeper
 from kvdelta.engines.llamacpp.proxy.model import Model
-from kvdelta.engines.llamacpp.proxy.upstream import Caller, Refused
 from kvdelta.errors import EngineError, KVDeltaError
 from kvdelta.io.mapped import Maps
 
@@ -187,9 +187,9 @@ class Slot:
             self._keeper.note_failure(error)
             self._become(State.SAVED, held)  # Trying again at once would stall the server for nothing.
             return
-        # The slot keeps its checkpoints, even where its file lacks them.
-        spans = filed.spans and tuple(dict.fromkeys((*filed.spans, *(held.spans or ()))))
-        self._become(State.SAVED, dataclasses.replace(filed, spans=spans if self._model.is_old_build else filed.spans))
+        if self._model.is_old_build and filed.ranges:  # The slot keeps its checkpoints, which such a file lacks.
+            filed = dataclasses.replace(filed, ranges=tuple(dict.fromkeys((*filed.ranges, *(held.ranges or ())))))
+        self._become(State.SAVED, filed)
 
     async def adopt(self, caller: Caller, namespace: str | None) -> None:
         """Find out what a foreign slot holds, and save it.

@@ -8,11 +8,11 @@ from importlib import resources
 import aiohttp
 from aiohttp import web
 
+from kvdelta.engines.llamacpp.client import Refused
 from kvdelta.engines.llamacpp.proxy import access
 from kvdelta.engines.llamacpp.proxy.forwarding import error_response, no_answer
 from kvdelta.engines.llamacpp.proxy.front import Client, Proxy
 from kvdelta.engines.llamacpp.proxy.report import StoreFigures
-from kvdelta.engines.llamacpp.proxy.upstream import Refused
 from kvdelta.errors import EngineError
 
 PAGE = "/kvdelta"

@@ -7,10 +7,10 @@ import logging
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
+from kvdelta.engines.llamacpp.client import Caller
 from kvdelta.engines.llamacpp.proxy import access
 from kvdelta.engines.llamacpp.proxy.child import Child
 from kvdelta.engines.llamacpp.proxy.front import Proxy
-from kvdelta.engines.llamacpp.proxy.upstream import Caller
 from kvdelta.errors import EngineError, UsageError
 from kvdelta.io import files
 

@@ -9,22 +9,22 @@ import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
+from kvdelta.engines.llamacpp.client import Caller
 from kvdelta.engines.llamacpp.proxy.figures import Figures
 from kvdelta.engines.llamacpp.proxy.filling import Filling
-from kvdelta.engines.llamacpp.proxy.held import UNSETTLED_TOKENS, Held, Label, Span
+from kvdelta.engines.llamacpp.proxy.held import UNSETTLED_TOKENS, Held, Label, ResumeRange
 from kvdelta.engines.llamacpp.proxy.pool import Pool
 from kvdelta.engines.llamacpp.proxy.prompts import Prompt, PromptTokens
 from kvdelta.engines.llamacpp.proxy.report import Record
 from kvdelta.engines.llamacpp.proxy.slot import Slot, State
 from kvdelta.engines.llamacpp.proxy.tasks import Tasks
-from kvdelta.engines.llamacpp.proxy.upstream import Caller
 from kvdelta.errors import EngineError, cause_of
 
 T = TypeVar("T")
 
 _MOST_UNCHECKPOINTED = 1 / 64  # Of a prompt.
 _SERVERS_TAIL = 4  # The server makes a checkpoint this many tokens before a prompt's end, and one a microbatch earlier.
-_MOST_SPANS = 32
+_MOST_RANGES = 32
 _STOPPING_SECONDS = 0.1  # A reply that is being streamed stops this soon after its client has left.
 
 _log = logging.getLogger(__name__)
@@ -173,8 +173,8 @@ class Turn:
         ids, held = self._ids[:length], slot.held
         if slot.state is State.FOREIGN or not self._label:
             return None
-        spans: tuple[Span, ...] | None = () if self._model.needs_checkpoints else None
-        fresh = Held(self._label, ids, length, 0, spans=spans, storable=self._is_storable)
+        ranges: tuple[ResumeRange, ...] | None = () if self._model.needs_checkpoints else None
+        fresh = Held(self._label, ids, length, 0, ranges=ranges, storable=self._is_storable)
         if not held or not self._prompt.wants_cache:
             self._diverges_at = None
             return fresh
@@ -183,7 +183,7 @@ class Turn:
         return dataclasses.replace(
             fresh,
             computed=min(shared, held.computed),
-            spans=held.spans and tuple(span for span in held.spans if span.last <= shared),
+            ranges=held.ranges and tuple(each for each in held.ranges if each.last <= shared),
             trusted=held.trusted if held.trusted is not None and shared >= held.trusted else None,
             lossy=min(held.lossy, shared),
             checkpointed=min(held.checkpointed, shared),
@@ -233,11 +233,11 @@ class Turn:
         replied, length = (progress[0] if isinstance(progress, list) else progress)["n_decoded"], len(held.tokens)
         if seen.is_complete or replied:
             replied = max(replied - 1, 0)  # The last token of a reply is never run.
-            spans = held.spans
-            if spans is not None:
+            ranges = held.ranges
+            if ranges is not None:
                 marks = (length - _SERVERS_TAIL - model.microbatch, length - _SERVERS_TAIL, length + replied)
-                spans = (*spans, *(Span(at, at) for at in marks if at >= (seen.reused or 0)))[-_MOST_SPANS:]
-            held = dataclasses.replace(held, computed=length, replied=replied, spans=spans)
+                ranges = (*ranges, *(ResumeRange(at, at) for at in marks if at >= (seen.reused or 0)))[-_MOST_RANGES:]
+            held = dataclasses.replace(held, computed=length, replied=replied, ranges=ranges)
         if not (model.may_shift_rows or self._prompt.asks_for_shifts):
             return held
         shifted_from = [] if held.trusted is None else [held.trusted]
