@@ -7,14 +7,13 @@ from zoo import build, some_tokens, tokenizer
 
 import kvdelta
 from kvdelta import Codec, FrameError, KVCache, ModelError, Store, UsageError, kernels
-from kvdelta.fitting import fisher, perturbing
-from kvdelta.fitting.sample import Sample, run_model
+from kvdelta.fitting import fisher
 from kvdelta.format.frame import Frame
 from kvdelta.predictors.lossy import turboquant
+from kvdelta.predictors.registry import PREDICTORS, QUANTISERS
 
 RUNGS = [
     "linear@2",
-    "linear@2/transform",
     "static@2",
     "static@3/turboquant-prod",
     "linear@2/turboquant",
@@ -86,20 +85,12 @@ def test_prediction_helps_turboquant_and_the_transform_beats_both(zoo):
     assert alone == pytest.approx(0.034, rel=0.25) and transform < on_residual < 0.9 * alone
 
 
-@pytest.mark.parametrize(("weighting", "knows"), [("fisher", True), ("heads", True), ("variance", False)])
+@pytest.mark.parametrize(("weighting", "knows"), [("fisher", True), ("variance", False)])
 def test_a_weighting_that_runs_the_model_spends_nothing_on_a_head_that_it_ignores(weighting, knows):
     model = deaf_to_a_head()
     kv, codec = kvdelta.prefill(model, some_tokens(300)), fitted(model, weighting, "linear@3")
     read, ignored = row_errors(codec.decompress(codec.compress(kv)), kv, -1).mean(1)
     assert ignored > 4 * read if knows else ignored < 2 * read
-
-
-def test_perturbing_gives_the_same_weights_in_bf16_and_leaves_the_model_as_it_was():
-    model, variances = deaf_to_a_head().bfloat16(), [torch.ones(4)] * 3
-    sample = Sample(run_model(model, [some_tokens(100)], False))
-    narrow = perturbing.head_sensitivities(model, sample, variances, lambda items, _: items)
-    assert model.dtype == torch.bfloat16
-    torch.testing.assert_close(narrow, perturbing.head_sensitivities(model.float(), sample, variances, lambda x, _: x))
 
 
 def test_gradients_pass_through_a_state_that_is_changed_in_place():
@@ -112,15 +103,17 @@ def test_gradients_pass_through_a_state_that_is_changed_in_place():
 def test_a_model_without_gradients_is_told_of_the_weighting_that_needs_none():
     model = build("llama")
     model.model.norm.register_forward_hook(lambda module, inputs, output: output.detach())
-    with pytest.raises(ModelError, match='the weighting "heads"'):
+    with pytest.raises(ModelError, match='the weighting "variance"'):
         fitted(model)
 
 
 def test_impossible_weightings_are_named(zoo):
     with pytest.raises(UsageError, match="no weighting 'dice'"):
         fitted(zoo.model(), "dice")
-    with pytest.raises(UsageError, match='"heads" runs the model'):
-        Codec.from_caches([zoo.cache(1100)], bits=1, weighting="heads", progress=False)
+    with pytest.raises(UsageError, match=r'"heads" is no longer offered.*"variance"'):
+        fitted(zoo.model(), "heads")
+    with pytest.raises(UsageError, match='"fisher" runs the model'):
+        Codec.from_caches([zoo.cache(1100)], bits=1, weighting="fisher", progress=False)
     with pytest.raises(UsageError, match="too short to weigh"):
         kvdelta.calibrate(zoo.folder("llama"), "lossy", texts=["It is so. " * 4] * 60, tokens=1024, progress=False)
 
@@ -141,12 +134,17 @@ def test_tokens_that_matter_more_get_finer_steps(monkeypatch):
 
 
 def test_an_error_that_a_chunks_tokens_share_is_removed(zoo):
-    kv, shared = zoo.cache(512), {}
+    """Independent errors leave a mean of 256 tokens with 1/256 of their variance. A shared error leaves far more."""
+    kv = zoo.cache(512)
     kv = kv.with_rows(kv.keys, [part + 0.2 if layer == 2 else part for layer, part in enumerate(kv.values)])
-    for rung in ("linear@1", "linear@1/transform"):
-        restored = Codec().decompress(zoo.codec(rung).compress(kv))
-        shared[rung] = (restored.values[2].float() - kv.values[2].float())[:, 256:].mean(1).square().mean()
-    assert shared["linear@1"] < shared["linear@1/transform"] / 4
+    restored = Codec().decompress(zoo.codec("linear@1").compress(kv))
+    errors = (restored.values[2].float() - kv.values[2].float())[:, 256:]
+    assert errors.mean(1).square().mean() < 4 * errors.square().mean() / 256
+
+
+def test_a_quantiser_knows_whether_its_chunks_may_need_earlier_tokens():
+    needing = {each for method in PREDICTORS.values() if method.needs_tokens for each in method.quantisers}
+    assert needing == {each for each in QUANTISERS.values() if each.may_need_tokens}
 
 
 @pytest.mark.parametrize("change", [lambda s: s[:10], lambda s: s[:-2], lambda s: s[:8] + bytes([s[8] ^ 0xF0]) + s[9:]])
@@ -238,7 +236,8 @@ def test_a_store_never_serves_loss_to_a_lossless_reader(zoo, location):
         ({"bits": 0.1}, "from 0.25 to 4"),
         ({"bits": float("nan")}, "from 0.25 to 4"),
         ({"bits": "1"}, "from 0.25 to 4"),
-        ({"quantiser": "transform"}, "bits is None"),
+        ({"quantiser": "adaptive"}, "bits is None"),
+        ({"bits": 1, "quantiser": "transform"}, "no longer offered.*Use 'adaptive'"),
         ({"bits": 1, "predictor": "draft"}, "no lossy form"),
         ({"bits": 1.5, "quantiser": "turboquant"}, "1, 2, 3 or 4"),
         ({"bits": 1, "quantiser": "dice"}, "no quantiser"),

@@ -6,6 +6,8 @@ from zoo import some_tokens
 
 import kvdelta
 from kvdelta import Store, UsageError
+from kvdelta.store.backends import connect
+from kvdelta.store.entry import seal, unseal
 
 pytestmark = pytest.mark.filterwarnings("error::kvdelta.StoreWarning")
 
@@ -30,6 +32,16 @@ def squeezed(location, codec, caches, share, ladder):
     store.gc()
     assert store.stats().stored_bytes <= cap and not store.verify()
     return store
+
+
+def test_a_saved_ladder_with_the_quantiser_transform_is_read_without_it(tmp_path):
+    Store(tmp_path, ladder="linear@1").gc()
+    backend = connect(tmp_path)
+    fields = unseal(backend.read("settings"))[0]
+    fields[fields.index(["linear@1"])] = ["linear@1/transform"]
+    backend.update("settings", lambda _: seal(fields))
+    (store := Store(tmp_path)).gc()
+    assert store.stats().ladder == ("linear@1",)
 
 
 def test_without_a_ladder_nothing_is_aged(zoo, caches):

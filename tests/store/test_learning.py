@@ -11,9 +11,10 @@ from zoo import some_tokens
 
 import kvdelta
 from kvdelta import Codec, KVCache, Store, StoreWarning
+from kvdelta.fitting import calibration
 from kvdelta.models.model import load_model
 from kvdelta.profiles import profile
-from kvdelta.store import choice, learning, lessons
+from kvdelta.store import choice, lessons
 from kvdelta.store.backends import connect
 
 pytestmark = pytest.mark.filterwarnings("error::kvdelta.StoreWarning")
@@ -68,9 +69,9 @@ def test_requests_go_on_while_a_fit_is_stuck_and_close_gives_it_up(tmp_path, mon
         Store(tmp_path / "kv", Codec("auto")),
         threading.Event(),
         threading.Event(),
-        learning.fit_from_caches,
+        calibration.fit_from_caches,
     )
-    monkeypatch.setattr(learning, "fit_from_caches", lambda *a, **k: (started.set(), gate.wait(60), fit(*a, **k))[2])
+    monkeypatch.setattr(calibration, "fit_from_caches", lambda *a, **k: (started.set(), gate.wait(60), fit(*a, **k))[2])
     for seed in range(6):
         store.put(kv := traffic(seed))
         assert store.get(kv.tokens).same_bits(kv)
@@ -87,8 +88,8 @@ def test_a_killed_fit_is_taken_over_when_its_lease_runs_out(tmp_path):
     (root,) = lessons.every(backend := connect(tmp_path / "kv"))
     lessons.change(backend, root, lambda lesson: lesson._replace(tokens=5000))
     program = (
-        "import os, sys, kvdelta; from kvdelta.store import learning\n"
-        "learning.fit_from_caches = lambda *a, **k: os.kill(os.getpid(), 9); kvdelta.Store(sys.argv[1]).learn()"
+        "import os, sys, kvdelta; from kvdelta.fitting import calibration\n"
+        "calibration.fit_from_caches = lambda *a, **k: os.kill(os.getpid(), 9); kvdelta.Store(sys.argv[1]).learn()"
     )
     assert subprocess.run([sys.executable, "-c", program, tmp_path / "kv"], check=False).returncode == -9
     feed(store, [3])
@@ -152,7 +153,7 @@ def test_learning_stays_within_a_namespace_and_keeps_no_token_ids(tmp_path):
 
 
 def test_a_failing_fit_warns_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(learning, "fit_from_caches", lambda *a, **k: 1 / 0)
+    monkeypatch.setattr(calibration, "fit_from_caches", lambda *a, **k: 1 / 0)
     store = Store(tmp_path / "kv", Codec("auto"))
     with pytest.warns(StoreWarning, match="could not learn.*ZeroDivisionError") as caught:
         for seed in range(6):

@@ -41,14 +41,14 @@ def test_eval_ranks_the_rates_beside_the_other_quantisers(measure, tmp_path):
 def test_eval_has_a_row_for_each_weighting_and_each_named_profile(measure, zoo, monkeypatch):
     monkeypatch.setattr(Linear, "calibration_tokens", 1024)
     options = "eval", "--bits", 2, "--context", 256, "--windows", 1, "--facts", 0, "--json"
-    rows = measure(*options, "--profile", "default", "--weighting", "heads", "--weighting", "variance").json()["rows"]
+    rows = measure(*options, "--profile", "default", "--weighting", "fisher", "--weighting", "variance").json()["rows"]
     kl = {row["method"]: row["kl"] for row in rows if row["method"].startswith("linear")}
-    assert list(kl) == [f"linear@2 ({name})" for name in ("default", "heads", "variance")]
+    assert list(kl) == [f"linear@2 ({name})" for name in ("default", "fisher", "variance")]
     assert len(set(kl.values())) == 3
-    again = measure(*options, "--profile", "weighting-heads").json()["rows"]
-    assert {row["method"]: row["kl"] for row in again}["linear@2"] == kl["linear@2 (heads)"]
+    again = measure(*options, "--profile", "weighting-fisher").json()["rows"]
+    assert {row["method"]: row["kl"] for row in again}["linear@2"] == kl["linear@2 (fisher)"]
     assert "no weighting 'dice'" in measure(*options, "--weighting", "dice").error
-    assert "None of these rungs" in measure("eval", "-p", "static@2", "--weighting", "heads").error
+    assert "None of these rungs" in measure("eval", "-p", "static@2", "--weighting", "fisher").error
 
 
 def test_the_first_demo_calibrates_quickly_and_leaves_no_default(run, zoo, new_home, monkeypatch):

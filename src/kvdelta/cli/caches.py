@@ -79,7 +79,7 @@ def compress(
     ] = None,
     bits: options.Bits = None,
     quantiser: Annotated[
-        str | None, typer.Option(help="With --bits: adaptive, transform, turboquant or turboquant-prod.")
+        str | None, typer.Option(help="With --bits: adaptive, fixed, turboquant or turboquant-prod.")
     ] = None,
     window: Annotated[int | None, typer.Option(help="For draft: attend to only the last N tokens.")] = None,
     reference: Reference = None,
@@ -94,20 +94,22 @@ def compress(
     from kvdelta.cache.memory import map_file
     from kvdelta.codec import codec_for, streaming
     from kvdelta.engines.llamacpp import archive, forms
-    from kvdelta.fitting.choosing import learned_profile
     from kvdelta.io.mapped import Maps
     from kvdelta.io.progress import Progress
-    from kvdelta.predictors.registry import FITS
+    from kvdelta.predictors.registry import CACHE_FITS
     from kvdelta.predictors.rung import Rung
+    from kvdelta.profiles.choosing import learned_profile
 
     rung, maps = Rung.parse(options.rung(predictor or "linear", bits, window, quantiser)), Maps()
     data = maps.read(cache)
     kv = None if data[: len(forms.MAGIC)] == forms.MAGIC else map_file(maps, cache)
     lossy = rung.fit != rung.predictor  # Only a fit for `bits` has a name of its own.
-    fits = [rung.fit or ""] if predictor else [fit for fit, each in FITS.items() if (fit == each.lossy_fit) == lossy]
+    fits = (
+        [rung.fit or ""] if predictor else [fit for fit, each in CACHE_FITS.items() if (fit == each.lossy_fit) == lossy]
+    )
     identity = kv.producer.identity if kv is not None and names_a_model(kv.producer) else ""
     if profile and not (model or small_model) and (learned := learned_profile(profile, fits, identity)):
-        own = FITS.get(learned.info.predictor, rung.method).name
+        own = CACHE_FITS.get(learned.info.predictor, rung.method).name
         codec = codec_for(learned, options.rung(predictor or own, bits, window, quantiser))
     elif not rung.fit and (model, small_model, profile) == (None,) * 3:
         codec = kvdelta.Codec(rung.predictor, bits=rung.bits, quantiser=rung.quantiser)

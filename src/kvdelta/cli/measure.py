@@ -77,7 +77,7 @@ def evaluate(
     profile: Annotated[list[str] | None, typer.Option(help="A profile's name, digest or file. Repeatable.")] = None,
     weighting: Annotated[
         list[str] | None,
-        typer.Option(help="fisher, heads or variance. Each is calibrated once, under a name of its own. Repeatable."),
+        typer.Option(help="fisher or variance. Each is calibrated once, under a name of its own. Repeatable."),
     ] = None,
     device: options.Device = "cpu",
     chart: options.Chart = None,

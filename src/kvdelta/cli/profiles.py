@@ -42,7 +42,7 @@ def calibrate(
         bool, typer.Option("--keep-tokens", help="For caches: list their common tokens, for smaller frames.")
     ] = False,
     weighting: Annotated[
-        str | None, typer.Option(help="For a lossy fit: fisher, heads, or variance, which alone needs no model.")
+        str | None, typer.Option(help="For a lossy fit: fisher, or variance, which needs no model.")
     ] = None,
     tokens: Annotated[int | None, typer.Option(help="How many tokens to fit on, at most.")] = None,
     name: Annotated[

@@ -11,13 +11,12 @@ from kvdelta.cache import KVCache, contents_of, copy_rows
 from kvdelta.cache.buffer import Buffer
 from kvdelta.cache.memory import allocate as allocate_in_memory
 from kvdelta.cache.row_digests import row_digest
-from kvdelta.codec import packing
+from kvdelta.codec import packing, replay
 from kvdelta.codec.loading import Loader, traits
 from kvdelta.errors import CacheError, UsageError
 from kvdelta.format.contents import Contents
 from kvdelta.format.frame import Chunk, Frame, Header, Prediction
-from kvdelta.predictors.research import replay
-from kvdelta.predictors.research.replay import Replay
+from kvdelta.predictors.base import TokenCoder
 
 Allocator = Callable[[Contents, Tensor], KVCache]  # From a description and tokens, a cache whose tensors are unset.
 
@@ -115,7 +114,7 @@ class Decoder:
     def _tokens(self, frame: Frame, prefix: KVCache | None) -> Tensor:
         """The prefix's and then the frame's, which are listed, or else coded in its one stream."""
         earlier, own = frame.tokens[:0] if prefix is None else prefix.tokens, frame.tokens
-        if isinstance(method := self._loader.load(frame.header.prediction).method, Replay) and frame.bounds[1:]:
+        if isinstance(method := self._loader.load(frame.header.prediction).method, TokenCoder) and frame.bounds[1:]:
             own = method.decode(frame.chunk(0), earlier)
         return torch.cat([earlier, own])
 

@@ -8,15 +8,14 @@ import torch
 from kvdelta.cache import KVCache, Producer, Shape, contents_of, identity
 from kvdelta.cache.identity import ModelInfo, ObservedProducer
 from kvdelta.cache.row_digests import row_digest
-from kvdelta.codec import alignment, checking, packing, rate
+from kvdelta.codec import alignment, checking, packing, rate, replay
 from kvdelta.codec.loading import Loader
 from kvdelta.codec.loop import Context
 from kvdelta.errors import CacheError, UsageError
 from kvdelta.format import frame
 from kvdelta.format.frame import Chunk, Header, Prediction
 from kvdelta.kernels.elements import FORMAT_OF
-from kvdelta.predictors.research import replay
-from kvdelta.predictors.research.replay import Replay
+from kvdelta.predictors.base import TokenCoder
 from kvdelta.predictors.rung import Rung
 
 
@@ -54,7 +53,7 @@ class Encoder:
                 )
             reference = self._attributed(reference, check=False)
             plan = alignment.plan(part, [reference])
-        if isinstance(method := self.loader.load(prediction).method, Replay):
+        if isinstance(method := self.loader.load(prediction).method, TokenCoder):
             self.loader.replayer(prediction, cache)
             chunks: Iterable[Chunk] = replay.encode(cache, part.start, method)
         else:

@@ -18,15 +18,13 @@ from kvdelta.codec.decoder import Decoder
 from kvdelta.codec.encoder import Encoder
 from kvdelta.codec.loading import Loader
 from kvdelta.errors import ProfileError, UsageError
-from kvdelta.fitting.calibration import fit_from_caches
-from kvdelta.fitting.choosing import choose_profile
-from kvdelta.fitting.sample import NoRows
 from kvdelta.format.frame import SINKS, Buffer, Frame, Prediction
 from kvdelta.io.files import StrPath
 from kvdelta.models.model import Model
 from kvdelta.predictors.fast import Fast
 from kvdelta.predictors.registry import FITS
 from kvdelta.predictors.rung import Rung
+from kvdelta.profiles.choosing import NoRows, choose_profile
 from kvdelta.profiles.profile import LEARNED_NAME, Profile
 
 
@@ -70,7 +68,7 @@ class Codec:
         Args:
             predictor: "linear", "layerwise", "draft", "sibling", "small-model", "next-token", "replay" or "static".
             bits: Lose precision, down to about this many bits per value: from 0.25 to 4.
-            quantiser: With `bits`: "adaptive" (the default for "linear"), "transform", "turboquant" or
+            quantiser: With `bits`: "adaptive" (the default for "linear"), "fixed", "turboquant" or
                 "turboquant-prod".
             profile: A profile's name, digest or file, in place of the model's default.
             window: For "draft": attend to only the first tokens and the last `window`, at a constant cost per token.
@@ -127,6 +125,8 @@ class Codec:
                 Frames are smaller, and whoever has the profile can tell that those tokens occurred.
             weighting: With `bits`: how errors are weighed. Only "variance" works without the model.
         """
+        from kvdelta.fitting.calibration import fit_from_caches
+
         rung = Rung(predictor, bits=bits)
         fit = rung.fit or predictor
         made = fit_from_caches(
@@ -153,7 +153,11 @@ class Codec:
         codec, helper = cls(), None if small_model is None else Model.of(small_model)
         source.check_whole()
         try:
-            found = choose_profile(source, rung.fit, profile, helper, progress) if rung.fit else None
+            found = choose_profile(source, rung.fit, profile, helper) if rung.fit else None
+            if rung.fit and not found:
+                from kvdelta.fitting.calibration import fit_profile  # Only a first use pays for this import.
+
+                found = fit_profile(source, rung.fit, helper=helper, progress=progress)
         except NoRows:
             rung, found = Rung(Fast.name), None
         return codec._open(rung, found, source, Loader(source, helper))

@@ -7,6 +7,7 @@ import torch
 
 from kvdelta import kernels
 from kvdelta.cache import KVCache, check_token_ids
+from kvdelta.codec import replay
 from kvdelta.codec.loop import Coding, Context
 from kvdelta.errors import CacheError, ModelError
 from kvdelta.format import frame, records
@@ -17,7 +18,6 @@ from kvdelta.models.model import Model
 from kvdelta.predictors.base import Method, Predictor, Unfitted
 from kvdelta.predictors.lossy.base import Quantiser
 from kvdelta.predictors.registry import FITS, PREDICTORS, QUANTISERS
-from kvdelta.predictors.research import replay
 from kvdelta.predictors.static import Static
 from kvdelta.profiles import profile
 from kvdelta.profiles.profile import ProfileInfo
@@ -108,7 +108,7 @@ class Loader:
     def check_model(self, prediction: Prediction) -> None:
         if not self.model or prediction.checkpoint is None or prediction.checkpoint in self._checked:
             return
-        if not self.model.with_checkpoint(prediction.checkpoint):
+        if not self.model.with_weights(prediction.checkpoint):
             raise ModelError(
                 f"Wrong model: the frame was written for {prediction.model!r}, whose weights are not those of this "
                 f"codec's {self.model.name!r}. Use that checkpoint."
@@ -138,7 +138,7 @@ class Loader:
         if checkpoint is None:
             return named
         own = sorted(self._models, key=lambda model: model.info.checkpoint != checkpoint)  # Spares a search.
-        return next(filter(None, (model.with_checkpoint(checkpoint) for model in (*own, named))), named)
+        return next(filter(None, (model.with_weights(checkpoint) for model in (*own, named))), named)
 
     def kernels_for(self, prediction: Prediction, device: torch.device) -> Kernels:
         method, quantiser = traits(prediction)

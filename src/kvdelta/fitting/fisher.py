@@ -48,7 +48,7 @@ def _backward(loss: Tensor, rows: list[Tensor]) -> tuple[Tensor, ...]:
     except RuntimeError as error:
         raise ModelError(
             f"The model gives no gradients for its cache ({str(error).partition(chr(10))[0]:.100}). "
-            'Calibrate with the weighting "heads", which needs only forward passes.'
+            'Calibrate with the weighting "variance", which needs none.'
         ) from error
 
 

@@ -17,7 +17,6 @@ from kvdelta.fitting.chain import surprise
 from kvdelta.fitting.fisher import Gradients
 from kvdelta.fitting.heads import head_root, head_variances
 from kvdelta.fitting.importance import log_importance
-from kvdelta.fitting.perturbing import head_sensitivities
 from kvdelta.fitting.regression import Standardised, moment
 from kvdelta.fitting.spread import SpreadFitter, mean_size
 from kvdelta.format.frame import CHUNK_TOKENS
@@ -29,7 +28,7 @@ from kvdelta.predictors.lossy.fixed import HALVES
 from kvdelta.predictors.lossy.transform import MIDDLE, QPS, Transform, from_index, to_index
 from kvdelta.profiles.profile import Tensors, prefixed
 
-WEIGHTINGS = ("fisher", "heads", "variance")
+WEIGHTINGS = ("fisher", "variance")
 TAIL = 4
 
 _OPEN_LOOP_BITS = 0.7  # Quantisation noise in the layer before raises this to about 1.
@@ -44,6 +43,8 @@ def choose_weighting(weighting: str | None, has_model: bool) -> str:
     """The one asked for, or else the best that can be had. Call it early, so that a mistake costs no prefill."""
     if weighting is None:
         return "fisher" if has_model else "variance"
+    if weighting == "heads":
+        raise UsageError('The weighting "heads" is no longer offered. Use "variance", which measured as well.')
     if weighting not in WEIGHTINGS:
         raise UsageError(f"There is no weighting {weighting!r}. Choose one of {', '.join(WEIGHTINGS)}.")
     if weighting != "variance" and not has_model:
@@ -165,10 +166,10 @@ class TransformFitter:
         self._kernels, self._fitter, self._scales = kernels, fitter, list[Tensor]()
         self._weight = fitter.sample.training / fitter.sample.training.sum()
         self.importance: tuple[Tensor, Tensor] | None = None
-        if (weighting := choose_weighting(weighting, model is not None)) == "fisher":
+        if choose_weighting(weighting, model is not None) == "fisher":
             self.roots, self.importance = self._weigh_by_gradients(Gradients(model, fitter, track))
         else:
-            self.roots = self._weigh_heads(model if weighting == "heads" else None, track)
+            self.roots = self._weigh_by_variances()
         self._step = reference_step(self._unpredicted(chained), self.roots)
 
     def fit(self, layer: int, residual: Tensor) -> tuple[dict[str, Tensor], Tensor]:
@@ -197,16 +198,12 @@ class TransformFitter:
         importance = [log_importance(gradients.of(layer), root, *places) for layer, root in enumerate(roots)]
         return roots, (gradients.rows, torch.stack(importance))
 
-    def _weigh_heads(self, model: Any, track: Progress) -> list[Tensor]:
-        """By perturbing them if there is a model, and otherwise by their variances."""
-        fitter = self._fitter
-        layers = [(order.channels, shape) for order, shape in zip(fitter.orders, fitter.sample.shapes, strict=True)]
-        variances = [head_variances(self._weight @ self._centred(i).square(), *layer) for i, layer in enumerate(layers)]
-        if model is not None:
-            weights = head_sensitivities(model, fitter.sample, variances, track)
-        else:
-            weights = [1 / each for each in variances]
-        return [head_root(each, *layer) for each, layer in zip(weights, layers, strict=True)]
+    def _weigh_by_variances(self) -> list[Tensor]:
+        layers = enumerate(zip(self._fitter.orders, self._fitter.sample.shapes, strict=True))
+        return [
+            variance_root(self._weight @ self._centred(layer).square(), order.channels, shape)
+            for layer, (order, shape) in layers
+        ]
 
     def _centred(self, layer: int) -> Tensor:
         x = self._fitter.residual(layer)

@@ -14,6 +14,7 @@ from kvdelta.errors import ModelError
 from kvdelta.fitting.excerpts import Excerpt
 from kvdelta.kernels.reference.rows import clean
 from kvdelta.models import prefill
+from kvdelta.profiles.choosing import NoRows
 from kvdelta.profiles.parts import Rotary
 
 _HELD_OUT_RUN = 64
@@ -22,10 +23,6 @@ _HELD_OUT_RUN = 64
 def held_out_rows(index: Tensor, count: int) -> Tensor:
     """Which of `count` rows are kept out of a fit, to check it: every eighth run, since neighbours are alike."""
     return index // min(max(count // 16, 1), _HELD_OUT_RUN) % 8 == 7
-
-
-class NoRows(ModelError):
-    """The model has only recurrent state."""
 
 
 class Spill:

@@ -20,7 +20,7 @@ from kvdelta.cache.producer.describe import checkpoint_with_inactive_adapters, d
 from kvdelta.errors import KVDeltaError, ModelError, VersionError
 from kvdelta.format import records
 from kvdelta.io import files
-from kvdelta.models import checkpoint
+from kvdelta.models import model_files
 from kvdelta.models.config_file import loading
 
 _MODEL_FILES = (".json", ".safetensors")
@@ -157,7 +157,7 @@ class Model:
         try:
             return self._remembered(lambda: weightless.describe_load(load, self.name))
         except ModelError:
-            if not (path := checkpoint.local_folder(self.name, self._revision) or Path(self.name)).exists():
+            if not (path := model_files.local_folder(self.name, self._revision) or Path(self.name)).exists():
                 raise
             return self._remembered(lambda: weightless.describe_files(path, self.name), "files")
 
@@ -182,7 +182,7 @@ class Model:
             return self.info
         return describe(self._loaded, self.name)
 
-    def with_checkpoint(self, digest: str) -> "Model | None":
+    def with_weights(self, digest: str) -> "Model | None":
         """This model, or its files as loaded in another dtype: whichever has the weights with this digest.
 
         A load in a dtype that cannot hold every weight rounds some, and so changes both of `info`'s digests.
@@ -194,7 +194,7 @@ class Model:
         return None
 
     def with_identity(self, digest: str, dtype: torch.dtype | None = None) -> "Model | None":
-        """Like `with_checkpoint`, but by identity or key, which cover the config too. `dtype` limits the loads."""
+        """Like `with_weights`, but by identity or key, which cover the config too. `dtype` limits the loads."""
         own = self.current_info()
         if digest in (own.identity, own.key):
             return self
@@ -212,10 +212,10 @@ class Model:
 
         `info` is cached on disk, so each variant is loaded for this at most once on a machine.
         """
-        if not self._variants and (folder := checkpoint.local_folder(self.name, self._revision)):
+        if not self._variants and (folder := model_files.local_folder(self.name, self._revision)):
             usual = Model(self.name, revision=self._revision) if self._given or self._dtype else self
-            others = checkpoint.other_dtypes(folder)
-            self._variants = {each: usual for each in (None, *checkpoint.DTYPES) if each not in others}
+            others = model_files.other_dtypes(folder)
+            self._variants = {each: usual for each in (None, *model_files.DTYPES) if each not in others}
             self._variants |= {each: Model(self.name, revision=self._revision, dtype=each) for each in others}
         for each, variant in self._variants.items():
             if dtype in (None, each):
@@ -235,7 +235,7 @@ class Model:
         return checkpoint_with_inactive_adapters(self._loaded) if self._given else None
 
     def _memo(self, kind: str) -> Path | None:
-        if self._given or not (folder := checkpoint.local_folder(self.name, self._revision)):
+        if self._given or not (folder := model_files.local_folder(self.name, self._revision)):
             return None
         try:
             stats = [(x.name, x.stat()) for x in sorted(folder.iterdir()) if kind or x.suffix in _MODEL_FILES]

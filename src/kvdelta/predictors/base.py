@@ -4,9 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import ClassVar, Literal
 
+from torch import Tensor
+
 from kvdelta.cache import KVCache, Shape
 from kvdelta.fitting.job import CacheCalibration, CacheFit, Calibration, Fit
-from kvdelta.format.frame import Prediction
+from kvdelta.format.frame import Chunk, Prediction
 from kvdelta.kernels.interface import Kernels
 from kvdelta.models.model import ModelFinder
 from kvdelta.predictors.lossy.base import Quantiser
@@ -80,6 +82,20 @@ class Predictor(Method, ABC):
 
         State that lasts from span to span belongs to it, so that threads can share a predictor.
         """
+
+
+class TokenCoder(Fitted):
+    """A method that codes only the tokens, and leaves the rows for the model to compute again."""
+
+    needs_tokens = recomputes = True
+
+    @abstractmethod
+    def encode(self, tokens: Tensor, start: int) -> bytes:
+        """Return the stream for `tokens[start:]`, coded given the tokens before `start`."""
+
+    @abstractmethod
+    def decode(self, chunk: Chunk, earlier: Tensor) -> Tensor:
+        """Return a chunk's tokens, given the `earlier` tokens."""
 
 
 class Unfitted(Predictor):

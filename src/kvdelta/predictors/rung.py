@@ -41,12 +41,18 @@ class Rung:
             self._check_loss()
 
     def _check_loss(self) -> None:
-        name, bits, choices = self.predictor, self.bits, [each.name for each in self.method.quantisers]
+        name, bits = self.predictor, self.bits
+        choices = [each.name for each in self.method.quantisers if not each.replaced_by]
         if not choices:
             lossy = ", ".join(other for other, method in PREDICTORS.items() if method.quantisers)
             raise UsageError(f"{name} has no lossy form. Leave out bits, or use one of {lossy}.")
         quantiser = choices[0] if self.quantiser is None else self.quantiser
         object.__setattr__(self, "quantiser", quantiser)
+        if quantiser in QUANTISERS and (replacement := QUANTISERS[quantiser].replaced_by):
+            raise UsageError(
+                f"The quantiser {quantiser!r} is no longer offered, though its frames still decode. "
+                f"Use {replacement!r}, which is the default and loses less at the same rate."
+            )
         if quantiser not in choices:
             raise UsageError(f"{name} has no quantiser {quantiser!r}. Choose one of {', '.join(choices)}.")
         if not isinstance(bits, int | float) or isinstance(bits, bool) or not 0.25 <= bits <= 4:

@@ -8,7 +8,7 @@ import torch
 from kvdelta.errors import UsageError
 from kvdelta.io import files
 from kvdelta.kernels.elements import FORMAT_OF
-from kvdelta.models import checkpoint
+from kvdelta.models import model_files
 from kvdelta.models.model import Model
 
 _log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ def no_narrower_than(model: Model | None) -> list[torch.dtype]:
 def _declared_dtype(model: Model) -> str:
     if not isinstance(model.config, str):
         return str(model.loaded.dtype)
-    if not (folder := checkpoint.local_folder(model.name, None)):
+    if not (folder := model_files.local_folder(model.name, None)):
         return ""
     try:
         config = json.loads(files.read_bytes(folder / "config.json"))

@@ -254,9 +254,9 @@ class Entry(NamedTuple):
     @property
     def looks_back(self) -> bool:
         """Whether decoding the chunk may need the chunks before it. A lossy one's record names only its quantiser."""
-        quantiser = QUANTISERS.get(self.rung)
-        methods = [self.method] if self.method else [x for x in PREDICTORS.values() if quantiser in x.quantisers]
-        return any(method.needs_tokens for method in methods)
+        if self.method:
+            return self.method.needs_tokens
+        return self.rung in QUANTISERS and QUANTISERS[self.rung].may_need_tokens
 
     @property
     def recomputed(self) -> bool:

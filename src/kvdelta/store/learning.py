@@ -11,7 +11,6 @@ import torch
 from kvdelta.cache import KVCache
 from kvdelta.codec import Codec, encoder_of, with_profile
 from kvdelta.errors import CacheError, KVDeltaError, ProfileError, StoreError, StoreWarning, UsageError, cause_of
-from kvdelta.fitting.calibration import fit_from_caches
 from kvdelta.format.frame import Chunk
 from kvdelta.io.forking import ForkAware
 from kvdelta.io.progress import Progress
@@ -206,6 +205,8 @@ class Learner(ForkAware):
 
         Returns the choice, whose profile is put in the store, and its stored bytes for each raw byte.
         """
+        from kvdelta.fitting.calibration import fit_from_caches  # A store that only restores never imports fitting.
+
         base, storage = self._base, self._parts.storage
         count = min(lesson.drifted, _SAMPLE_TOKENS) if lesson.has_drifted else _SAMPLE_TOKENS
         entries = sampling.first_tokens(sampling.entries_under(self._parts.trie.survey(), root), count)

@@ -110,7 +110,9 @@ class SharedSettings:
                 f"The store has version {fields[0]}, and this kvdelta reads up to {VERSION}. Upgrade kvdelta."
             )
         if fields:
-            self._last = Settings(*fields[:known])
+            saved = Settings(*fields[:known])
+            # An earlier release could save a rung with the quantiser `transform`, which the default has replaced.
+            self._last = saved._replace(ladder=[rung.removesuffix("/transform") for rung in saved.ladder])
         # Where the record is lost, the default cap must not evict what a larger one had admitted.
         found = self._last or Settings(max_bytes=max(DEFAULT_MAX_BYTES, 1.1 * Usage(self._backend).read()[0]))
         return found, fields[known:]

@@ -8,11 +8,11 @@ import torch
 from kvdelta.cache import KVCache
 from kvdelta.codec import Codec, codec_for
 from kvdelta.errors import KVDeltaError, UsageError
-from kvdelta.fitting.choosing import learned_profile
 from kvdelta.format.frame import Frame
 from kvdelta.models.model import Model
 from kvdelta.predictors.rung import Rung
 from kvdelta.profiles.architectures import ARCHITECTURES
+from kvdelta.profiles.choosing import learned_profile
 from kvdelta.tools.meters import measure
 
 WITHOUT_WEIGHTS = ("fast", "static", "layerwise", "linear")  # Caches alone are enough to code with these.

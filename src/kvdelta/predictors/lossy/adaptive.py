@@ -62,6 +62,7 @@ def _chunk_sums(x: Tensor, bounds: Sequence[int]) -> Tensor:
 
 class Adaptive(Transform):
     name = "adaptive"
+    replaced_by = None
     rates_name, scaled_rows = "adaptive_rates", True
     dropped = Transform.dropped - 8  # Rows with finer steps have a use for more components.
     dead_zone = 0.0  # It would shrink every token towards its prediction, and that error does not average out.

@@ -33,6 +33,8 @@ class Quantiser(ABC):
     fitted: ClassVar[bool] = False  # Whether it reads the profile. Then it reaches any rate; otherwise whole bits.
     fixed_rate: ClassVar[bool] = False  # Whether a qp's rate is the same for any rows, so that none is measured.
     on_gpu: ClassVar[bool] = False
+    may_need_tokens: ClassVar[bool] = False  # Whether some predictor that takes it has `needs_tokens`.
+    replaced_by: ClassVar[str | None] = None  # If set, users cannot ask for it, and are pointed to this quantiser.
 
     @abstractmethod
     def __init__(self, kernels: Kernels, profile: Profile | None) -> None: ...

@@ -81,6 +81,7 @@ def read_layer(tensors: Tensors, width: int) -> _Layer:
 
 class Transform(Quantiser):
     name, fitted, on_gpu = "transform", True, True
+    replaced_by: ClassVar[str | None] = "adaptive"
     rates_name: ClassVar[str] = "rates"  # The profile's table of the rate that each qp should reach.
     scaled_rows: ClassVar[bool] = False  # Whether each row has a byte that sets its own step and scale.
     dropped: ClassVar[int] = MIDDLE - 42  # A block whose scales, in steps, are all below this is not coded.

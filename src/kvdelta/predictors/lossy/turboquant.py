@@ -101,6 +101,7 @@ class TurboQuant(Quantiser):
     """A stream holds the keys and then the values. Each is its rows' sizes, and then its codes, bit plane by plane."""
 
     name, _inner_product = "turboquant", False
+    may_need_tokens = True
 
     def __init__(self, kernels: Kernels, profile: Profile | None) -> None:
         """Its rotations and codebooks are fixed."""
