@@ -15,7 +15,7 @@ from benchmarks import llamacpp, proxy
 from kvdelta.engines.llamacpp.client import call
 from kvdelta.errors import UsageError
 from kvdelta.io import scratch
-from kvdelta.store import Store
+from kvdelta.store import Store, admin_of
 
 _CHATS, _WARM_TURNS, _REPLY_TOKENS = 3, 30, 16
 _COMPARED_TOKENS, _LISTED_TOKENS = 128, 512  # KL is taken at so many positions, over the likeliest so many tokens.
@@ -62,7 +62,7 @@ class _Bench:
         call(running.url, "/completion", {"prompt": "Another.", "n_predict": 1})
         running.wait_until(lambda: not running.status()["waiting"])
         with Store(self.folder / "store") as store:
-            while store.is_learning():
+            while admin_of(store).is_learning():
                 time.sleep(1)
 
     def stored_bytes(self) -> int:

@@ -5,7 +5,7 @@ from zoo import some_tokens
 
 import kvdelta
 from kvdelta.store.backends import connect
-from kvdelta.store.trie import Trie
+from kvdelta.store.index.trie import Trie
 
 SHARED = some_tokens(300)
 

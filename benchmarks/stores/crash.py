@@ -36,7 +36,7 @@ from kvdelta.io.progress import Progress
 from kvdelta.profiles import profile
 from kvdelta.store import Store
 from kvdelta.store.backends import connect, scheme_of
-from kvdelta.store.trie import Trie
+from kvdelta.store.index.trie import Trie
 
 _CHURN_BYTES = 2_500_000
 _PATIENCE_SECONDS = 120

@@ -12,7 +12,7 @@ from urllib.parse import unquote, urlsplit
 from benchmarks.stores.synthetic import PRODUCER, cache
 from kvdelta.codec import Codec
 from kvdelta.errors import KVDeltaError, UsageError
-from kvdelta.store import Store
+from kvdelta.store import Store, engine_of
 from kvdelta.store.backends import connect, scheme_of
 
 _TURN_TOKENS, _TURNS = 16, 5
@@ -98,7 +98,7 @@ def run(location: str, tokens: int, delay: float) -> dict[str, float]:
         with connected() as store:
             get = relay.measure(lambda: check(len(store.get(stored.tokens, producer=PRODUCER) or ())))
         with connected() as store:
-            lookup, puts = relay.measure(lambda: check(store.matched(stored.tokens, PRODUCER))), []
+            lookup, puts = relay.measure(lambda: check(engine_of(store).match(stored.tokens, PRODUCER).length)), []
             for turn in range(1, _TURNS + 1):
                 store.flush()
                 puts.append(relay.measure(lambda: store.put(kv.slice(0, tokens + turn * _TURN_TOKENS))))  # noqa: B023

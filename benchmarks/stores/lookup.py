@@ -14,7 +14,7 @@ from kvdelta.io import scratch
 from kvdelta.io.progress import Progress
 from kvdelta.store.backends import connect
 from kvdelta.store.entry import TOKEN_BYTES, Entry, Step, child_key, chunk_id
-from kvdelta.store.trie import Trie, length_of
+from kvdelta.store.index.trie import Trie, length_of
 
 ROOT = "bench"
 

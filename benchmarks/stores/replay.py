@@ -18,13 +18,13 @@ from benchmarks.stores.lookup import ROOT, extend
 from kvdelta.errors import UsageError
 from kvdelta.io import files
 from kvdelta.io.progress import Progress
-from kvdelta.store import eviction, ghosts
 from kvdelta.store.backends import connect
 from kvdelta.store.chunks import LOW_WATER
 from kvdelta.store.entry import TOKEN_BYTES, Entry
-from kvdelta.store.survey import Survey
-from kvdelta.store.traffic import Traffic
-from kvdelta.store.trie import Trie, next_key
+from kvdelta.store.index.survey import Survey
+from kvdelta.store.index.trie import Trie, next_key
+from kvdelta.store.maintenance import eviction, ghosts
+from kvdelta.store.maintenance.traffic import Traffic
 
 BLOCK_TOKENS = 512
 

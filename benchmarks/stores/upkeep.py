@@ -17,11 +17,11 @@ from kvdelta.io import files, scratch
 from kvdelta.io.progress import Progress
 from kvdelta.models import prefill
 from kvdelta.models.model import Model
-from kvdelta.store import Store
+from kvdelta.store import Store, admin_of
 from kvdelta.store.backends import connect
 from kvdelta.store.chunks import written_at
 from kvdelta.store.entry import token_bytes
-from kvdelta.store.trie import Trie
+from kvdelta.store.index.trie import Trie
 from kvdelta.tools import rungs, texts
 
 _TURN_TOKENS, _PREFILL_TOKENS, _RESTORES = 16, 2000, 5
@@ -86,7 +86,7 @@ def _crossing(folder: Path, entries: int, ladder: list[str], track: Progress) ->
     for _ in range(_CROSSINGS):
         with Store(folder, Codec("fast"), 1e15, ladder=()) as store:
             store.gc()
-            held, before = store.usage(), store.stats().chunks
+            held, before = admin_of(store).usage(), store.stats().chunks
         with Store(folder, Codec("fast"), held + 200_000, ladder=ladder) as store:
             store.put(cache(16, 1024, next(firsts)))
             store.flush()

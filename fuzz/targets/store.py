@@ -8,7 +8,7 @@ from goldens import LATER, LATER_CHECKPOINTS, turns
 from fuzz import mutations
 from kvdelta import Codec, KVCache, Store
 from kvdelta.store.backends import connect
-from kvdelta.store.entry import seal, unseal
+from kvdelta.store.index.records import seal, unseal
 
 
 class Target:

@@ -10,7 +10,7 @@ from zoo import PROSE, some_tokens
 import kvdelta
 from benchmarks.stores import replay
 from kvdelta import Store
-from kvdelta.store.eviction import POLICIES
+from kvdelta.store.maintenance.eviction import POLICIES
 
 
 @pytest.fixture

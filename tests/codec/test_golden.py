@@ -25,7 +25,7 @@ from kvdelta import Codec, KVCache, Store, kernels
 from kvdelta.format.frame import Frame
 from kvdelta.predictors.registry import PREDICTORS, QUANTISERS
 from kvdelta.store.backends import connect
-from kvdelta.store.entry import unseal
+from kvdelta.store.index.records import unseal
 
 
 @pytest.fixture(scope="module")

@@ -54,7 +54,9 @@ def test_reading_creates_nothing(run, tmp_path, new_home, redis_url):
     for location in ("absent", redis_url.format("absent")):
         store = Store(location, max_bytes="1GB")
         assert store.get([1, 2]) is None and not store.branches() and not store.verify() and not store.stats().chunks
-        assert Store(location).gc() == Store(location).remove([1]) == 0 and not list(store._storage.backend.scan(""))
+        assert Store(location).gc() == Store(location).remove([1]) == 0 and not list(
+            store._runtime.storage.backend.scan("")
+        )
     assert all(run("store", command).code == 0 for command in ("ls", "tree", "stats", "verify", "gc"))
     assert not list(tmp_path.iterdir())
 

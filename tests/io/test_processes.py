@@ -55,9 +55,9 @@ def test_a_child_saves_in_the_background_while_its_parents_saves_are_stuck(zoo, 
         talk(0, 20, 0),
         talk(300, 300, 1),
     )
-    upload, parent = store._storage.backend.upload, os.getpid()
+    upload, parent = store._runtime.storage.backend.upload, os.getpid()
     monkeypatch.setattr(
-        store._storage.backend, "upload", lambda *a: (os.getpid() != parent or gate.wait(60), upload(*a))
+        store._runtime.storage.backend, "upload", lambda *a: (os.getpid() != parent or gate.wait(60), upload(*a))
     )
 
     def child():

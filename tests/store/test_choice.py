@@ -7,8 +7,9 @@ from zoo import some_tokens
 
 import kvdelta
 from kvdelta import Codec, Store, UsageError
-from kvdelta.store import speeds, trial
-from kvdelta.store.choice import Choice, Option
+from kvdelta.store import costs
+from kvdelta.store.auto import trial
+from kvdelta.store.auto.choice import Choice, Option
 
 
 def options(link):
@@ -49,8 +50,8 @@ def test_a_quicker_engine_moves_the_store_back_to_a_quicker_rung(run, monkeypatc
 @pytest.fixture
 def hasty(monkeypatch):
     """Even a tiny restore is timed, and is given no benefit of the doubt."""
-    monkeypatch.setattr(speeds, "_FEWEST_BYTES", 0)
-    monkeypatch.setattr(speeds, "_MARGIN_SECONDS", 0)
+    monkeypatch.setattr(costs, "_FEWEST_BYTES", 0)
+    monkeypatch.setattr(costs, "_MARGIN_SECONDS", 0)
 
 
 @pytest.mark.parametrize(("rate", "skips"), [(1e9, True), (1e-3, False)])
@@ -65,8 +66,8 @@ def test_a_restore_that_would_lose_to_the_prefill_is_skipped(hasty, zoo, rate, s
 def test_generate_times_its_prefills(zoo):
     store = Store.for_model("memory://", zoo.model(), "auto")
     kvdelta.generate(zoo.model(), store, some_tokens(300), max_new_tokens=1)
-    (seen,) = store._speeds._prefills.values()
-    assert seen.tokens in (299, 300) and seen.seconds > 0
+    (seen,) = store._runtime.costs._by_root.values()
+    assert seen._prefills[0] in (299, 300) and seen.prefill_rate > 0
 
 
 @pytest.mark.parametrize("rate", [0, -5, float("nan"), "fast"])

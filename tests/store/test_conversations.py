@@ -23,12 +23,13 @@ from test_store_upkeep import Killed, cache, holds, in_turns
 from kvdelta import Codec, KVCache, Producer, Store, StoreError, StoreWarning
 from kvdelta.engines.transformers.transcript import Transcript, recorded_location
 from kvdelta.profiles import profile
-from kvdelta.store import restoration
+from kvdelta.store import admin_of, restoration
 from kvdelta.store.backends import connect
 from kvdelta.store.backends.folder import FolderBackend
-from kvdelta.store.entry import token_bytes, unseal
-from kvdelta.store.trie import Trie
-from kvdelta.store.upkeep import LEASE_SECONDS
+from kvdelta.store.entry import token_bytes
+from kvdelta.store.index.records import unseal
+from kvdelta.store.index.trie import Trie
+from kvdelta.store.maintenance.upkeep import LEASE_SECONDS
 
 pytestmark = pytest.mark.filterwarnings("error::kvdelta.StoreWarning")
 OPENING = list(range(40))
@@ -145,7 +146,7 @@ def test_a_conversation_is_removed_after_a_part_of_it_was_lost(location, loss, b
     store, tokens = Store(location, Codec("fast")), chat_of(100, 900)
     saved = store.put(cache(tokens))
     if loss == "evicted":
-        Store(location, max_bytes=store.usage() * 0.7).gc()
+        Store(location, max_bytes=admin_of(store).usage() * 0.7).gc()
     else:
         connect(location).delete("chunks/" + entries(location)[1].blob)
         with pytest.warns(StoreWarning):
@@ -187,7 +188,7 @@ def test_a_removal_leaves_what_a_write_in_flight_builds_on(monkeypatch):
         outcome.append(error)
 
     monkeypatch.setattr("kvdelta.store.removal._PAUSE_SECONDS", 0)
-    after_first(monkeypatch, store._parts.mender, "mend", remove)
+    after_first(monkeypatch, store._runtime.parts.mender, "mend", remove)
     store.put(cache(chat_of(101)))
     assert outcome and store.remove(saved.id) == 100 and holds(store, chat_of(101))
 
@@ -204,7 +205,7 @@ def test_a_conversation_can_be_removed_whole_after_a_kill_at_any_step(tmp_path, 
                 store.in_conversation("a").put(cache(chat_of(100, 290) + [102] * 400))
             else:
                 store.remove(name)
-        store._trie.clock = lambda: time.time() + 2 * LEASE_SECONDS
+        store._runtime.trie.clock = lambda: time.time() + 2 * LEASE_SECONDS
         store.remove(name)
         assert sum(x.stop - x.start for x in entries(folder)) == 140 and holds(store, chat_of(101))
         if finished:
@@ -244,7 +245,7 @@ def test_a_released_store_is_read_as_it_is_and_upgraded_whole_whenever_that_is_k
 
     new_home()
     with Store(untouched := shutil.copytree(golden, tmp_path / "read"), open_codec("static")) as store:
-        before, version, frames = summary(store), store._settings.read().version, contents(untouched)[1]
+        before, version, frames = summary(store), store._runtime.settings.read().version, contents(untouched)[1]
         assert store.get(STORED[0][1]) or store.get(turns(288).tokens, producer=Producer("", "", "bf16"))
     assert version == unseal(connect(untouched).read("settings"))[0][0] < 3
     assert all(entry.children is None for entry in entries(untouched)) and len(before) > 1
@@ -253,7 +254,7 @@ def test_a_released_store_is_read_as_it_is_and_upgraded_whole_whenever_that_is_k
         with killed_after(monkeypatch, steps) as finished:
             store.unpin([1])
         has_changed = any(entry.children is not None for entry in entries(folder))
-        assert summary(store) == before and (not has_changed or store._settings.read().version == 3)
+        assert summary(store) == before and (not has_changed or store._runtime.settings.read().version == 3)
         store.unpin([1])
         assert summary(store) == before and contents(folder)[1] == frames
         assert all(entry.children is not None for entry in entries(folder))

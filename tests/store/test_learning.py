@@ -14,7 +14,8 @@ from kvdelta import Codec, KVCache, Store, StoreWarning
 from kvdelta.fitting import calibration
 from kvdelta.models.model import load_model
 from kvdelta.profiles import profile
-from kvdelta.store import choice, lessons
+from kvdelta.store import admin_of
+from kvdelta.store.auto import choice, state
 from kvdelta.store.backends import connect
 
 pytestmark = pytest.mark.filterwarnings("error::kvdelta.StoreWarning")
@@ -24,9 +25,9 @@ MIXING = torch.randn(2, 8, 3 * 64, generator=torch.Generator().manual_seed(0))
 @pytest.fixture(autouse=True)
 def quick(monkeypatch, new_home):
     new_home()
-    monkeypatch.setattr(lessons, "_FIRST_TOKENS", 2048)
-    monkeypatch.setattr(lessons, "_RECENT_TOKENS", 1024)
-    monkeypatch.setattr(lessons, "_DRIFT_TOKENS", 2048)
+    monkeypatch.setattr(state, "_FIRST_TOKENS", 2048)
+    monkeypatch.setattr(state, "_RECENT_TOKENS", 1024)
+    monkeypatch.setattr(state, "_DRIFT_TOKENS", 2048)
 
 
 def traffic(seed, kind=0, count=512, noise=0.1):
@@ -49,13 +50,13 @@ def feed(store, seeds, **options):
 
 
 def learnt(location):
-    return [lesson.profile for lesson in lessons.every(connect(location)).values()]
+    return [lesson.profile for lesson in state.every(connect(location)).values()]
 
 
 def test_it_saves_at_once_learns_in_the_background_and_recodes_what_it_held(location, new_home):
     store = Store(location, Codec("auto"))
     before = [store.put(traffic(seed)).new_bytes for seed in range(4)]
-    store._learner.wait()
+    store._runtime.learner.wait()
     assert {entry.rung for entry in entries(location)} == {"linear"} and store.put(traffic(9)).new_bytes < 0.8 * min(
         before
     )
@@ -76,7 +77,7 @@ def test_requests_go_on_while_a_fit_is_stuck_and_close_gives_it_up(tmp_path, mon
         store.put(kv := traffic(seed))
         assert store.get(kv.tokens).same_bits(kv)
     assert started.wait(60)
-    store._learner._closing.set(), gate.set(), store.close()
+    store._runtime.learner._closing.set(), gate.set(), store.close()
     assert learnt(tmp_path / "kv") == [None] and not profile.installed()
     Store(tmp_path / "kv").learn()
     assert learnt(tmp_path / "kv") == [profile.installed()[0].digest]
@@ -85,8 +86,8 @@ def test_requests_go_on_while_a_fit_is_stuck_and_close_gives_it_up(tmp_path, mon
 def test_a_killed_fit_is_taken_over_when_its_lease_runs_out(tmp_path):
     store = Store(tmp_path / "kv", Codec("auto"))
     feed(store, range(3))
-    (root,) = lessons.every(backend := connect(tmp_path / "kv"))
-    lessons.change(backend, root, lambda lesson: lesson._replace(tokens=5000))
+    (root,) = state.every(backend := connect(tmp_path / "kv"))
+    state.change(backend, root, lambda lesson: lesson._replace(tokens=5000))
     program = (
         "import os, sys, kvdelta; from kvdelta.fitting import calibration\n"
         "calibration.fit_from_caches = lambda *a, **k: os.kill(os.getpid(), 9); kvdelta.Store(sys.argv[1]).learn()"
@@ -94,8 +95,8 @@ def test_a_killed_fit_is_taken_over_when_its_lease_runs_out(tmp_path):
     assert subprocess.run([sys.executable, "-c", program, tmp_path / "kv"], check=False).returncode == -9
     feed(store, [3])
     assert learnt(tmp_path / "kv") == [None]
-    now = lessons.read(backend, root).lease + 1
-    store._trie.clock = lambda: now
+    now = state.read(backend, root).lease + 1
+    store._runtime.trie.clock = lambda: now
     store.learn()
     assert learnt(tmp_path / "kv") != [None]
 
@@ -116,14 +117,14 @@ def test_repeated_text_is_no_reason_to_warn_or_to_try_at_every_write(tmp_path):
         kv = traffic(seed)
         kv.tokens[1:] = 7
         store.put(kv), store.learn()
-    (lesson,) = lessons.every(connect(tmp_path / "kv")).values()
+    (lesson,) = state.every(connect(tmp_path / "kv")).values()
     assert (lesson.profile, lesson.tried_at) == (None, 2048)
 
 
 def test_it_fits_again_when_traffic_drifts_and_the_old_profile_can_be_collected(tmp_path, run):
     store = Store("kv", Codec("auto"))
     feed(store, range(19))
-    old, (lesson,) = learnt("kv"), lessons.every(connect("kv")).values()
+    old, (lesson,) = learnt("kv"), state.every(connect("kv")).values()
     drifted = feed(store, [100], kind=1)
     assert lesson.tried_at == 8192 and feed(store, range(101, 107), kind=1) < drifted - 1 and learnt("kv") != old
     for branch in store.branches():
@@ -138,16 +139,16 @@ def test_hosts_converge_on_one_profile(tmp_path, new_home):
     hosts = {name: Store(tmp_path / "kv", Codec("auto")) for name in "ab"}
     for seed in range(7):
         new_home(name := "ab"[seed % 2])
-        hosts[name].put(traffic(seed)), hosts[name]._learner.wait()
+        hosts[name].put(traffic(seed)), hosts[name]._runtime.learner.wait()
     assert len(list(connect(tmp_path / "kv").blobs("profiles/"))) == 1
-    assert {host._learner._codecs[root].profile for host in hosts.values() for root in host._learner._codecs} == {
-        *learnt(tmp_path / "kv")
-    }
+    assert {
+        host._runtime.learner._codecs[root].profile for host in hosts.values() for root in host._runtime.learner._codecs
+    } == {*learnt(tmp_path / "kv")}
 
 
 def test_learning_stays_within_a_namespace_and_keeps_no_token_ids(tmp_path):
     ours, theirs = (Store(tmp_path / "kv", Codec("auto"), namespace=name) for name in ("ours", "theirs"))
-    assert feed(ours, range(5)) < feed(theirs, [50]) - 1 and sum(map(len, theirs.caches())) == 512
+    assert feed(ours, range(5)) < feed(theirs, [50]) - 1 and sum(map(len, admin_of(theirs).caches())) == 512
     (found,) = profile.installed()
     assert not any("token" in name for name in found.tensors().all())
 
@@ -157,7 +158,7 @@ def test_a_failing_fit_warns_once(tmp_path, monkeypatch):
     store = Store(tmp_path / "kv", Codec("auto"))
     with pytest.warns(StoreWarning, match="could not learn.*ZeroDivisionError") as caught:
         for seed in range(6):
-            store.put(traffic(seed)), store._learner.wait()
+            store.put(traffic(seed)), store._runtime.learner.wait()
     assert len(caught) == 1
 
 

@@ -19,7 +19,7 @@ from kvdelta.io import scratch
 from kvdelta.profiles import profile
 from kvdelta.store.backends import connect
 from kvdelta.store.chunks import ChunkStorage
-from kvdelta.store.entry import seal, unseal
+from kvdelta.store.index.records import seal, unseal
 
 pytestmark = pytest.mark.filterwarnings("error::kvdelta.StoreWarning")
 
@@ -49,7 +49,7 @@ def test_a_host_mends_its_own_profile_from_the_store(zoo, talk, tmp_path, new_ho
     kv, writer = talk(300, 0, 0), Store(tmp_path / "store", zoo.codec("linear"))
     writer.put(kv)
     new_home()
-    Store.for_model(tmp_path / "store", zoo.folder("llama"))
+    Store.for_model(tmp_path / "store", zoo.folder("llama"), "linear")
     spoil(profile.by_digest(writer.codec.profile).path, harm)
     assert Store.for_model(tmp_path / "store", zoo.folder("llama"), rung).get(kv.tokens).same_bits(kv)
     assert profile.is_sound(writer.codec.profile) and len(profile.installed()) == 1
@@ -193,7 +193,7 @@ def test_a_later_releases_turn_is_read(new_home):
 def test_a_lost_cap_does_not_fall_back_to_one_that_evicts(talk, tmp_path, monkeypatch):
     Store(tmp_path, max_bytes="1GB").put(talk(300, 0, 0))
     connect(tmp_path).update("settings", lambda _: b"rot")
-    monkeypatch.setattr("kvdelta.store.settings.DEFAULT_MAX_BYTES", 1000)
+    monkeypatch.setattr("kvdelta.store.index.settings.DEFAULT_MAX_BYTES", 1000)
     assert Store(tmp_path).gc() == 0 and len(entries(tmp_path)) == 2
 
 

@@ -16,6 +16,7 @@ import kvdelta
 from kvdelta import Codec, Store, StoreError
 from kvdelta.models.model import load_model
 from kvdelta.profiles import derived, profile
+from kvdelta.store import admin_of
 
 pytestmark = pytest.mark.filterwarnings("error::kvdelta.StoreWarning")
 
@@ -54,7 +55,7 @@ def test_a_miss_names_what_differed(zoo):
 
 def test_a_pin_outlasts_the_cap_and_the_expiry_until_it_is_undone(location):
     store, kept, now = Store(location, max_bytes=60_000, ttl=100), list(range(300)), [time.time()]
-    store._trie.clock = lambda: now[0]
+    store._runtime.trie.clock = lambda: now[0]
     store.put(cache(kept))
     assert store.pin([*kept, 5]) == store.pin(kept) == 300 and store.pin(kept[:100]) == 100 and store.pin([9]) == 0
     for first in range(1, 12):
@@ -70,7 +71,7 @@ def test_a_pin_outlasts_the_cap_and_the_expiry_until_it_is_undone(location):
 def test_pins_cannot_fill_the_store():
     for first in range(2):
         (store := Store("memory://filled")).put(cache([first] * 200))
-    store = Store("memory://filled", max_bytes=store.usage() * 1.05)
+    store = Store("memory://filled", max_bytes=admin_of(store).usage() * 1.05)
     assert store.pin([0] * 200)
     with pytest.raises(StoreError, match="raise the cap"):
         store.pin([1] * 200)
@@ -156,7 +157,7 @@ def test_pruning_asks_first_and_spares_the_newest_and_what_a_store_needs(zoo, ta
     for tokens in (1024, 1100, 1200):
         digests.append(kvdelta.calibrate(zoo.folder("llama"), tokens=tokens, progress=False))
         if tokens == 1024:
-            Store.for_model("kv", zoo.folder("llama")).put(kv)
+            Store.for_model("kv", zoo.folder("llama"), "linear").put(kv)
     stray = derived.folder() / f"{derived.save({'x': torch.ones(3)})}.safetensors"
     assert "--yes" in run("profile", "prune", "-s", "kv").error
     assert run("profile", "prune", "--dry-run", "--json").json()["files"] == 3 and stray.exists()

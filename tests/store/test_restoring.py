@@ -12,7 +12,7 @@ import kvdelta
 from kvdelta import Codec, KVCache, Store, StoreWarning, UsageError
 from kvdelta.cache import copy_rows
 from kvdelta.kernels.elements import as_integers
-from kvdelta.store import reader
+from kvdelta.store import restoration
 from kvdelta.store.backends import connect
 
 pytestmark = pytest.mark.filterwarnings("error::kvdelta.StoreWarning")
@@ -88,9 +88,9 @@ def test_a_stream_has_the_same_rows(stored, name, rung):
 
 
 def test_chunks_before_the_start_are_not_even_fetched(stored, monkeypatch):
-    (store, whole), fetched, fetch = stored("llama", "linear"), [], reader.fetch_frame
+    (store, whole), fetched, fetch = stored("llama", "linear"), [], restoration.fetch_frame
     monkeypatch.setattr(
-        reader, "fetch_frame", lambda storage, entry: fetched.append(entry.start) or fetch(storage, entry)
+        restoration, "fetch_frame", lambda storage, entry: fetched.append(entry.start) or fetch(storage, entry)
     )
     assert len(store.get(whole.tokens, start=600)) == 100 and fetched == [512]
 

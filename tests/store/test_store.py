@@ -17,10 +17,11 @@ import kvdelta
 from kvdelta import CacheError, Codec, KVCache, Producer, Store, StoreWarning, UsageError
 from kvdelta.codec import decoder_of, encoder_of
 from kvdelta.profiles import profile
-from kvdelta.store import eviction
 from kvdelta.store.backends import connect
-from kvdelta.store.entry import child_key, root_id, seal, token_bytes
-from kvdelta.store.trie import Trie
+from kvdelta.store.entry import child_key, root_id, token_bytes
+from kvdelta.store.index.records import seal
+from kvdelta.store.index.trie import Trie
+from kvdelta.store.maintenance import eviction
 
 pytestmark = pytest.mark.filterwarnings("error::kvdelta.StoreWarning")
 both_loops = pytest.mark.parametrize("rung", ["linear", "draft"])
@@ -263,7 +264,7 @@ def test_expiry_spares_what_is_in_use(zoo, talk, location):
         [talk(280, 40, seed) for seed in range(2)],
         time.time(),
     )
-    store._trie.clock = lambda: now
+    store._runtime.trie.clock = lambda: now
     for kv in caches:
         store.put(kv)
     for _ in range(3):
@@ -325,7 +326,7 @@ def test_stats_split_the_saving(zoo, talk, location):
 @both_loops
 def test_a_turn_writes_and_reads_by_its_own_length(zoo, talk, monkeypatch, rung):
     store, kv, traffic = Store("memory://", zoo.codec(rung)), talk(300, 1700, 0), []
-    backend = store._storage.backend
+    backend = store._runtime.storage.backend
     monkeypatch.setattr(backend, "fetch", lambda _: pytest.fail("an agreeing prefix was decoded"))
     for method in ("swap", "upload"):
         real = getattr(backend, method)
@@ -381,8 +382,8 @@ def test_fetching_overlaps_decoding(zoo, talk, monkeypatch):
 def test_background_puts_copy_their_cache_and_wait_for_room(zoo, talk, monkeypatch):
     first, second, gate = talk(0, 100, 0), talk(0, 100, 1), threading.Event()
     store = Store("memory://", zoo.codec("static"), max_pending_bytes=first.nbytes + 1)
-    upload = store._storage.backend.upload
-    monkeypatch.setattr(store._storage.backend, "upload", lambda *a: gate.wait(20) and upload(*a))
+    upload = store._runtime.storage.backend.upload
+    monkeypatch.setattr(store._runtime.storage.backend, "upload", lambda *a: gate.wait(20) and upload(*a))
     expected = KVCache(first.tokens, [k.clone() for k in first.keys], first.values)
     future = store.put_later(first)
     first.keys[2].zero_()

@@ -16,8 +16,9 @@ from stores import blobs
 
 import kvdelta
 from kvdelta import Store
+from kvdelta.store import admin_of, engine_of
 from kvdelta.store.backends import connect
-from kvdelta.store.trie import tokens_of
+from kvdelta.store.index.trie import tokens_of
 
 pytestmark = pytest.mark.filterwarnings("error::kvdelta.StoreWarning")
 
@@ -160,11 +161,13 @@ class Machine(RuleBasedStateMachine):
     @precondition(lambda self: self.kept)
     @rule(share=st.sampled_from([0.5, 0.85]), ladder=st.sampled_from([[], ["static"], ["static@2"]]))
     def age_and_evict(self, share, ladder):
-        with Store(self.location, self.store.codec, max(share * self.store.usage(), 10_000), ladder=ladder) as other:
+        with Store(
+            self.location, self.store.codec, max(share * admin_of(self.store).usage(), 10_000), ladder=ladder
+        ) as other:
             other.gc()
         with Store(self.location, max_bytes=math.inf, ladder=[]) as other:
             other.gc()
-        before, self.kept, survey = self.kept, {}, self.store._trie.survey()
+        before, self.kept, survey = self.kept, {}, self.store._runtime.trie.survey()
         for entry in survey.reachable:
             for mark in filter(lambda mark: mark.is_conversation, entry.marks):
                 lossy = survey.path_to(entry)[0].entry.parent_id.endswith("lossy")
@@ -194,7 +197,7 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def it_holds_their_tokens_and_no_others(self):
-        survey = self.store._trie.survey()
+        survey = self.store._runtime.trie.survey()
         assert len(survey.reachable) == len(survey.entries)
         for lossy in (False, True):
             paths = [survey.path_to(entry) for entry in survey.reachable if survey.is_end(entry)]
@@ -205,7 +208,10 @@ class Machine(RuleBasedStateMachine):
     def whole_conversations_resume_at_their_ends(self):
         producer = self.store.codec.producer(torch.bfloat16, 1)
         for each in self.exact().values():
-            assert each.stored < len(each.tokens) or self.store.matched(each.tokens, producer) == each.stored
+            assert (
+                each.stored < len(each.tokens)
+                or engine_of(self.store).match(each.tokens, producer).length == each.stored
+            )
 
     def teardown(self):
         if sys.exc_info()[0]:  # A failure here would hide that of the step.

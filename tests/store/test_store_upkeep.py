@@ -18,11 +18,13 @@ from benchmarks.stores.synthetic import PRODUCER
 from kvdelta import Codec, KVCache, Store
 from kvdelta.cache import Rows, State
 from kvdelta.io import files
-from kvdelta.store import copying, merging
+from kvdelta.store import admin_of, engine_of
+from kvdelta.store.admin import copying
 from kvdelta.store.backends import connect
 from kvdelta.store.backends.folder import FolderBackend
 from kvdelta.store.entry import token_bytes
-from kvdelta.store.upkeep import LEASE_SECONDS
+from kvdelta.store.maintenance import merging
+from kvdelta.store.maintenance.upkeep import LEASE_SECONDS
 
 pytestmark = pytest.mark.filterwarnings("error::kvdelta.StoreWarning")
 TABLE = torch.randn(4096, 2, 8, generator=torch.Generator().manual_seed(0)).bfloat16()
@@ -85,7 +87,7 @@ def unmerged(tmp_path, monkeypatch):
 
 def test_a_restore_follows_a_merge(unmerged, monkeypatch):
     store, merge = unmerged
-    after_first(monkeypatch, store._finder, "match", merge)
+    after_first(monkeypatch, store._runtime.finder, "match", merge)
     assert torch.cat([piece.tokens for piece in store.stream(range(200))]).tolist() == list(range(200))
 
 
@@ -99,7 +101,7 @@ def test_a_copy_follows_a_merge(unmerged, monkeypatch):
 @pytest.mark.parametrize("moment", ["find", "match", "change", "add"])
 def test_a_branch_that_is_written_during_a_merge_is_kept(unmerged, monkeypatch, moment):
     (store, merge), branch = unmerged, [*range(100), 7, 7, 7]
-    after_first(monkeypatch, store._trie, moment, merge)
+    after_first(monkeypatch, store._runtime.trie, moment, merge)
     assert store.put(cache(branch)).new_tokens == 3
     assert store.gc() == 0 and holds(store, branch) and holds(store, range(288))
     assert store.remove(range(288)) == 188 and store.remove(branch) == 103 and not store.stats().chunks
@@ -134,7 +136,7 @@ class Killed(BaseException):
 
 def test_a_store_of_release_0_1_survives_a_kill_at_every_step_of_its_first_merge(tmp_path, monkeypatch):
     def everything(store):
-        paths = (store._trie.survey().path_to(leaf) for leaf in store._trie.survey().leaves)
+        paths = (store._runtime.trie.survey().path_to(leaf) for leaf in store._runtime.trie.survey().leaves)
         return {tuple(entry.digest for entry, _ in path) for path in paths}
 
     tokens, side, base = list(range(300)), [*range(70), 9, 9], shutil.copytree(GOLDEN / "store", tmp_path / "base")
@@ -145,7 +147,7 @@ def test_a_store_of_release_0_1_survives_a_kill_at_every_step_of_its_first_merge
         in_turns(store, tokens, 60)
     for steps in itertools.count():
         store, left = Store(shutil.copytree(base, tmp_path / str(steps))), itertools.count(steps, -1)
-        (run,) = merging.runs(store.match(tokens, kvdelta.Producer("", "", "bf16")).path, 300, time.time())
+        (run,) = merging.runs(engine_of(store).match(tokens, kvdelta.Producer("", "", "bf16")).path, 300, time.time())
         with monkeypatch.context() as patch:
             for name in ("swap", "upload", "delete"):
                 real = getattr(FolderBackend, name)
@@ -153,12 +155,12 @@ def test_a_store_of_release_0_1_survives_a_kill_at_every_step_of_its_first_merge
                     FolderBackend, name, lambda *a, real=real, left=left: real(*a) if next(left) > 0 else kill()
                 )
             try:
-                merging.Merge(Codec(), store._parts, run).run()
+                merging.Merge(Codec(), store._runtime.parts, run).run()
                 break
             except Killed:
                 pass
         assert holds(store, tokens) and holds(store, side)
-        store._trie.clock = lambda: time.time() + 2 * LEASE_SECONDS
+        store._runtime.trie.clock = lambda: time.time() + 2 * LEASE_SECONDS
         store.gc()
         assert holds(store, tokens) and holds(store, side) and old <= everything(store)
     assert steps > 15 and old <= everything(store)
@@ -175,7 +177,7 @@ def remote(request):
 
 
 def count_reads(store, monkeypatch):
-    backend, names = store._storage.backend, []
+    backend, names = store._runtime.storage.backend, []
     saw = backend.saw
     monkeypatch.setattr(backend, "saw", lambda name, record: names.append(name) or saw(name, record))
     return names
@@ -186,7 +188,7 @@ def test_a_new_process_skips_along_a_long_path_and_follows_its_changes(remote, m
     writer.put(cache(tokens))
     writer.flush()
     reads = count_reads(reader := Store(remote), monkeypatch)
-    assert reader.matched(tokens, kvdelta.Producer("", "", "bf16")) == 11_000
+    assert engine_of(reader).match(tokens, kvdelta.Producer("", "", "bf16")).length == 11_000
     assert sum(name.startswith("entries/") for name in reads) < 10 and holds(reader, tokens)
     branch = [*tokens[:5000], 99, *tokens[:2000]]
     writer.put(cache(branch))
@@ -223,12 +225,12 @@ def test_the_benchmark_counts_round_trips(redis_url):
 def test_a_full_store_admits_new_chats_in_place_of_abandoned_ones():
     def reused(policy):
         store, now = Store("memory://", policy=policy), [time.time()]
-        store._trie.clock = lambda: now[0]
+        store._runtime.trie.clock = lambda: now[0]
         for first in range(12):
             store.put(cache([first] * 64))
         for first in list(range(12)) * 30:
             store.get([first] * 64)
-        store._settings.unsaved, count = {"max_bytes": store.usage() * 1.02}, 0
+        store._runtime.settings.unsaved, count = {"max_bytes": admin_of(store).usage() * 1.02}, 0
         for minute in range(100, 165):
             now[0] += 60
             store.put(cache([minute] * 64))
@@ -241,7 +243,7 @@ def test_a_full_store_admits_new_chats_in_place_of_abandoned_ones():
 def test_where_chats_return_later_than_lru_keeps_them_some_are_kept_long_enough():
     def reused(policy):
         store, now, count = Store("memory://", policy=policy, max_bytes=20 * 2700), [time.time()], 0
-        store._trie.clock = lambda: now[0]
+        store._runtime.trie.clock = lambda: now[0]
         for step in range(40, 300):
             now[0] += 10
             store.put(cache([step] * 64))
@@ -256,11 +258,11 @@ def test_the_write_that_crosses_the_cap_does_not_wait_for_the_sweep(tmp_path, mo
     store, gate = Store(tmp_path), threading.Event()
     for first in range(60):
         store.put(cache([first] * 64))
-    store = Store(tmp_path, max_bytes=(cap := store.usage() + 100))
-    sweep = store._upkeep.sweep
-    monkeypatch.setattr(store._upkeep, "sweep", lambda *a, **k: gate.wait(20) and sweep(*a, **k))
+    store = Store(tmp_path, max_bytes=(cap := admin_of(store).usage() + 100))
+    sweep = store._runtime.upkeep.sweep
+    monkeypatch.setattr(store._runtime.upkeep, "sweep", lambda *a, **k: gate.wait(20) and sweep(*a, **k))
     store.put(cache([99] * 64))
-    assert store.usage() > cap and not gate.is_set()
+    assert admin_of(store).usage() > cap and not gate.is_set()
     gate.set()
     assert store.stats().stored_bytes < 0.96 * cap and holds(store, [99] * 64)
 

@@ -69,6 +69,7 @@ def _stores_of(transcript: "Transcript", given: list[str] | None) -> list[list[s
 
 def _delete(name: str, given: list[str] | None) -> None:
     from kvdelta.engines.transformers.transcript import Transcript, names
+    from kvdelta.store import admin_of
 
     transcript, tokens = Transcript(name), 0
     if not files.is_file(transcript.path):
@@ -81,7 +82,7 @@ def _delete(name: str, given: list[str] | None) -> None:
     for locations in _stores_of(transcript, given):
         try:
             with kvdelta.Store(locations) as store:
-                tokens += store.remove_all([*map(store.id_of, conversations), *old_ids])
+                tokens += admin_of(store).remove([*map(admin_of(store).id_of, conversations), *old_ids])
         except KVDeltaError as error:
             raise StoreError(
                 f"Some of the cache of {name!r} is left, so its transcript, {transcript.path}, stays too. {error}"
@@ -98,7 +99,7 @@ def chat(
     ] = None,
     name: Annotated[str, typer.Option("--name", "-n", help="The conversation to start or resume.")] = "default",
     store: options.Stores = None,
-    predictor: options.Predictor = "linear",
+    predictor: options.Predictor = "auto",
     bits: options.Bits = None,
     compressed: Annotated[bool, typer.Option("--compressed", help="Keep the cache compressed in memory too.")] = False,
     accept_lossy: Annotated[

@@ -30,9 +30,7 @@ def save(
     url: Url = _URL,
     slot: Annotated[int | None, typer.Option(min=0, help="Which slot. By default, every one that is used.")] = None,
     store: options.Stores = None,
-    predictor: Annotated[
-        str | None, typer.Option("--predictor", "-p", help="By default, linear with --model, and auto without.")
-    ] = None,
+    predictor: options.Predictor = "auto",
     bits: options.Bits = None,
     namespace: Namespace = "",
     gguf: Gguf = None,
@@ -44,7 +42,6 @@ def save(
     from kvdelta.predictors.rung import Rung
 
     server, locations = LlamaServer(url, folder, gguf=gguf, api_key=api_key), options.store_locations(store)
-    predictor = predictor or ("linear" if model else "auto")
     if model:
         opened = kvdelta.Store.for_model(locations, model, options.rung(predictor, bits), namespace=namespace)
     elif not (rung := Rung.parse(options.rung(predictor, bits))).fit and (rung.method.learns or not rung.bits):

@@ -91,8 +91,10 @@ def _in_files(paths: list[Path], config: "ModelConfig") -> Iterator["kvdelta.KVC
 
 
 def _stored(location: str, namespace: str | None, tokens: int) -> Iterator["kvdelta.KVCache"]:
+    from kvdelta.store import admin_of
+
     with kvdelta.Store(location, namespace=namespace or "") as store:
-        yield from store.caches(tokens)
+        yield from admin_of(store).caches(tokens)
 
 
 @app.command("list")
@@ -128,11 +130,12 @@ def prune_profiles(
 ) -> None:
     """Remove this machine's profiles that newer ones have replaced, and the derived weights that none needs."""
     from kvdelta.profiles import pruning
+    from kvdelta.store import admin_of
 
     needed: set[str | None] = set()
     for location in [*options.store_locations(None), *(store or ())]:
         with kvdelta.Store(location) as opened:
-            needed |= opened.needed_profiles()
+            needed |= admin_of(opened).needed_profiles()
     unused = pruning.unused(needed)
     for each in () if json else unused:
         output.say(f"{units.format_size(each.size):>9}  {each.what}")

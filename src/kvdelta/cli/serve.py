@@ -56,6 +56,8 @@ def serve(
     namespace: Annotated[str, typer.Option(help="Keeps these caches apart from others in the store.")] = "",
 ) -> None:
     """Run llama-server so that its conversations resume by themselves, across restarts and model swaps."""
+    from kvdelta.store import engine_of
+
     if bool(command) == bool(url):
         raise UsageError(
             "Give a command or --url, and not both. For example: kvdelta serve -- llama-server -m model.gguf"
@@ -87,7 +89,7 @@ def serve(
         namespace=namespace,
     )
     opened = kvdelta.Store(locations, kvdelta.Codec("auto", bits=bits), max_bytes)
-    opened.check_shareable()
+    engine_of(opened).check_shareable()
     with opened:
         try:
             app.serve(settings, opened)

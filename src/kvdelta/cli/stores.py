@@ -19,7 +19,8 @@ from kvdelta.io import files
 from kvdelta.io.units import format_size
 
 if TYPE_CHECKING:
-    from kvdelta.store.reports import Conversation
+    from kvdelta.store import Admin
+    from kvdelta.store.admin.reports import Conversation
 
 app = typer.Typer(help="Look after a store.", no_args_is_help=True)
 
@@ -42,11 +43,15 @@ def _open(locations: list[str] | None, **settings: Any) -> "kvdelta.Store":
     return store
 
 
-def _goes_ahead(
-    store: "kvdelta.Store", remove: Callable[["kvdelta.Store"], object], dry_run: bool, yes: bool, json: bool
-) -> bool:
+def _admin(store: "kvdelta.Store") -> "Admin":
+    from kvdelta.store import admin_of
+
+    return admin_of(store)
+
+
+def _goes_ahead(admin: "Admin", remove: Callable[["Admin"], object], dry_run: bool, yes: bool, json: bool) -> bool:
     """Rehearse a removal. If most of the store would go, say so, and on a terminal ask first."""
-    rehearsal = store.rehearsal()
+    rehearsal = admin.dry_run()
     before = rehearsal.stats()
     remove(rehearsal)
     after = rehearsal.stats()
@@ -170,14 +175,14 @@ def verify(
 ) -> None:
     """Decode every conversation and check every checksum."""
     with _open(store) as opened:
-        found = opened.inspect(mend_index=repair and not dry_run)
+        found = _admin(opened).inspect(mend_index=repair and not dry_run)
         if not json:
             output.say("\n".join(found.problems) or "The store is sound.")
         remaining = found.problems
         if repair:
-            if not _goes_ahead(opened, lambda view: view.repair(found), dry_run, yes, json):
+            if not _goes_ahead(_admin(opened), lambda view: view.repair(found), dry_run, yes, json):
                 return
-            opened.repair(found)
+            _admin(opened).repair(found)
             remaining = remaining and opened.verify()
     if json:
         output.as_json({"problems": found.problems, "sound": not remaining})
@@ -203,7 +208,7 @@ def gc(
 ) -> None:
     """Apply the cap, the ladder and the expiry now, finish any learning, and remove what killed writers left."""
     with _open(store, max_bytes=max_bytes, ttl=ttl, policy=policy, ladder="" if ladder == "none" else ladder) as opened:
-        if _goes_ahead(opened, lambda view: view.gc(profiles=profiles), dry_run, yes, json):
+        if _goes_ahead(_admin(opened), lambda view: view.gc(with_profiles=profiles), dry_run, yes, json):
             opened.learn()
             output.fields(
                 {"freed_bytes": opened.gc(profiles=profiles), "stored_bytes": opened.stats().stored_bytes}, json
@@ -220,21 +225,23 @@ def rm(
 ) -> None:
     """Erase a conversation's own tokens and cache. What it shares with others stays."""
 
-    def remove(view: "kvdelta.Store") -> int:
-        return view.remove(conversation)
+    def remove(view: "Admin") -> int:
+        return view.remove([conversation])
 
     with _open(store) as opened:
-        if not dry_run and not opened.knows(conversation):
-            remove(opened)  # Another host may have removed it, and then this one's tiers still have copies.
+        if not dry_run and not _admin(opened).knows(conversation):
+            remove(_admin(opened))  # Another host may have removed it, and then this one's tiers still have copies.
         _check_known(opened, conversation)
-        if (not dry_run and _is_small(opened, remove)) or _goes_ahead(opened, remove, dry_run, yes, json):
-            output.fields({"removed_tokens": remove(opened)}, json)
+        if (not dry_run and _is_small(_admin(opened), remove)) or _goes_ahead(
+            _admin(opened), remove, dry_run, yes, json
+        ):
+            output.fields({"removed_tokens": remove(_admin(opened))}, json)
 
 
-def _is_small(store: "kvdelta.Store", remove: Callable[["kvdelta.Store"], object]) -> bool:
+def _is_small(admin: "Admin", remove: Callable[["Admin"], object]) -> bool:
     """Rehearse a removal, and tell from the store's running count alone whether it is far too small to ask about."""
-    remove(rehearsal := store.rehearsal())
-    return rehearsal.usage() > 0.75 * store.usage() > 0
+    remove(rehearsal := admin.dry_run())
+    return rehearsal.usage() > 0.75 * admin.usage() > 0
 
 
 @app.command()
@@ -258,7 +265,7 @@ def clear(
 
 
 def _check_known(store: "kvdelta.Store", conversation: str) -> None:
-    if not store.knows(conversation):
+    if not _admin(store).knows(conversation):
         raise UsageError(f"There is no conversation {conversation!r}. Give 8 or more characters of an id from `ls`.")
 
 

@@ -13,7 +13,7 @@ from kvdelta.io.forking import ForkAware
 from kvdelta.kernels.elements import as_integers
 from kvdelta.kernels.threads import use_one_thread
 from kvdelta.store.snapshots import Snapshot
-from kvdelta.store.writer import Saved
+from kvdelta.store.write import Saved
 
 
 class Background(ForkAware):

@@ -10,11 +10,11 @@ from kvdelta.codec import Codec
 from kvdelta.format.frame import Frame
 from kvdelta.store.chunks import ChunkStorage, coding_of
 from kvdelta.store.entry import Checkpoint, Entry, Step
-from kvdelta.store.eviction import footprint
-from kvdelta.store.marks import NAMED, PIN
+from kvdelta.store.index.marks import NAMED, PIN
+from kvdelta.store.index.trie import checkpoints_on, cut, length_of, resume_points
+from kvdelta.store.maintenance.eviction import footprint
+from kvdelta.store.maintenance.upkeep import Upkeep, named
 from kvdelta.store.snapshots import Snapshot
-from kvdelta.store.trie import checkpoints_on, cut, length_of, resume_points
-from kvdelta.store.upkeep import Upkeep, named
 
 DEFAULT_LIMIT = 4  # The three of a turn, and one before its message, for when that is edited.
 _MOST_LINKS = 16

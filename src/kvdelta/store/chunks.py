@@ -20,10 +20,11 @@ from kvdelta.format.contents import Contents
 from kvdelta.format.frame import Frame, Prediction
 from kvdelta.io.files import StrPath
 from kvdelta.io.units import cap_setting
-from kvdelta.store.backends import connect
+from kvdelta.store.backends import connect, folder_of, scheme_of
 from kvdelta.store.backends.base import Backend
-from kvdelta.store.entry import Entry, seal, token_bytes, unseal
-from kvdelta.store.settings import Usage
+from kvdelta.store.entry import Entry, token_bytes
+from kvdelta.store.index.records import seal, unseal
+from kvdelta.store.index.settings import Usage
 
 CHUNKS = "chunks/"
 # Eviction frees space down to this fraction of the cap. It reads the whole index, so it should not run often.
@@ -106,8 +107,14 @@ class ChunkStorage:
             raise UsageError(
                 "The last location must be the store itself. Its cap is `max_bytes=`, not part of its URL."
             )
-        self.backend: Backend = connect(locations[-1])
-        self._tiers = [Tier(location) for location in locations[:-1]]
+        # Folders are made absolute, so that a pickled store opens the same ones from another working directory.
+        self.locations = [each if "?" in str(each) else folder_of(each) or each for each in locations]
+        self.backend: Backend = connect(self.locations[-1])
+        self._tiers = [Tier(location) for location in self.locations[:-1]]
+
+    def check_shareable(self) -> None:
+        if scheme_of(self.locations[-1]) == "memory":
+            raise UsageError("A memory:// store cannot leave its process. Use a folder, or a redis:// or s3:// URL.")
 
     def without_tiers(self, backend: Backend | None = None) -> "ChunkStorage":
         bare = copy.copy(self)

@@ -6,17 +6,19 @@ from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from kvdelta.codec import Codec
-from kvdelta.store import catalogue, directory, marks, pins, sampling
-from kvdelta.store.directory import Place
+from kvdelta.store import pins
+from kvdelta.store.auto import sampling
 from kvdelta.store.entry import TOKEN_BYTES, Step
-from kvdelta.store.marking import Marking
-from kvdelta.store.marks import NAMED, PIN, SHORTEST_ID, UNNAMED, Mark
-from kvdelta.store.recoding import Recoder
-from kvdelta.store.reconciling import reconcile
+from kvdelta.store.index import catalogue, directory, marks
+from kvdelta.store.index.directory import Place
+from kvdelta.store.index.marking import Marking
+from kvdelta.store.index.marks import NAMED, PIN, SHORTEST_ID, UNNAMED, Mark
+from kvdelta.store.index.survey import Survey
+from kvdelta.store.index.trie import bytes_of, cut, marks_on
+from kvdelta.store.maintenance.recoding import Recoder
+from kvdelta.store.maintenance.reconciling import reconcile
 from kvdelta.store.removal import Incomplete, Removal
-from kvdelta.store.survey import Survey
-from kvdelta.store.trie import bytes_of, cut, marks_on
-from kvdelta.store.writer import Parts
+from kvdelta.store.write import Parts
 
 _PASSES = 5
 

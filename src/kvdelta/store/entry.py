@@ -5,9 +5,7 @@ docs/store.md explains how each key is derived from the parent's id.
 
 import hashlib
 import itertools
-import json
 import operator
-import struct
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
@@ -17,11 +15,11 @@ import xxhash
 from torch import Tensor
 
 from kvdelta.cache import Producer, Provenance
-from kvdelta.errors import VersionError
 from kvdelta.predictors.base import Method
 from kvdelta.predictors.registry import PREDICTORS, QUANTISERS
 from kvdelta.store.forms import check_of_fields
-from kvdelta.store.marks import Mark, announces
+from kvdelta.store.index.marks import Mark, announces
+from kvdelta.store.index.records import later_release, seal, unseal
 
 TOKEN_BYTES = 4  # Tokens are little-endian u32.
 ENTRIES = "entries/"
@@ -33,9 +31,6 @@ _LONGEST_MERGED = 128  # In tokens.
 Fork = tuple[int, int]
 
 _position = operator.itemgetter(0)
-_OPENING = struct.Struct("<QI")  # A checksum of the rest, and the size of its JSON.
-# Made once, for speed: eviction parses every record in the store.
-_ENCODER, _DECODER = json.JSONEncoder(separators=(",", ":")), json.JSONDecoder()
 
 
 def token_bytes(tokens: Tensor) -> bytes:
@@ -77,35 +72,6 @@ def pin_lease(tokens: bytes) -> float:
     """Return the deadline that pins these tokens. Its digits hold their number and a hash, to tell it from others."""
     hashed = xxhash.xxh32_intdigest(tokens) % (1 << _PIN_HASH_BITS)
     return PINNED + (len(tokens) // TOKEN_BYTES << _PIN_HASH_BITS | hashed)
-
-
-def seal(fields: object, tail: bytes = b"") -> bytes:
-    """Serialise a record: a checksum, the size of the JSON, `fields` as JSON, and then `tail`."""
-    text = _ENCODER.encode(fields).encode()
-    return _OPENING.pack(xxhash.xxh3_64_intdigest(text + tail), len(text)) + text + tail
-
-
-def unseal(record: bytes | None) -> tuple[list[Any], bytes] | None:
-    """Parse a record into its fields and its tail, or return None if it is absent or damaged.
-
-    A record whose checksum is right but which holds no JSON list comes from a later release, and raises `VersionError`.
-    """
-    if record is None or len(record) < _OPENING.size:
-        return None
-    (checksum, size), body = _OPENING.unpack_from(record), record[_OPENING.size :]
-    if xxhash.xxh3_64_intdigest(body) != checksum:
-        return None
-    try:
-        fields = _DECODER.raw_decode(body[:size].decode())[0]
-    except ValueError:
-        fields = None
-    if not isinstance(fields, list) or not fields:
-        raise later_release("a record of another form")
-    return fields, body[size:]
-
-
-def later_release(what: str) -> VersionError:
-    return VersionError(f"The store has {what}, which a later release wrote. Upgrade kvdelta.")
 
 
 class Checkpoint(NamedTuple):

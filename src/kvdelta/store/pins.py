@@ -7,15 +7,15 @@ import functools
 from collections.abc import Collection, Sequence
 
 from kvdelta.errors import StoreError
-from kvdelta.store import directory, marks
 from kvdelta.store.backends.base import Backend
-from kvdelta.store.directory import Place
 from kvdelta.store.entry import Entry, Step, pin_lease
-from kvdelta.store.eviction import footprint
-from kvdelta.store.marks import PIN, UNNAMED, Mark
-from kvdelta.store.settings import Usage
-from kvdelta.store.survey import Survey
-from kvdelta.store.trie import Trie, bytes_of, cut
+from kvdelta.store.index import directory, marks
+from kvdelta.store.index.directory import Place
+from kvdelta.store.index.marks import PIN, UNNAMED, Mark
+from kvdelta.store.index.settings import Usage
+from kvdelta.store.index.survey import Survey
+from kvdelta.store.index.trie import Trie, bytes_of, cut
+from kvdelta.store.maintenance.eviction import footprint
 
 _MOST_PINNED = 0.9  # Of the cap.
 _ATTEMPTS = 20

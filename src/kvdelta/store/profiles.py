@@ -15,7 +15,7 @@ from kvdelta.predictors.auto import Auto
 from kvdelta.profiles import profile
 from kvdelta.store.backends.base import Backend
 from kvdelta.store.backends.rehearsal import Rehearsal
-from kvdelta.store.entry import seal, unseal
+from kvdelta.store.index.records import seal, unseal
 
 _PROFILES = "profiles/"
 _PIECE_BYTES = 1 << 26

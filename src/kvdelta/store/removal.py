@@ -6,11 +6,12 @@ from collections.abc import Callable, Collection, Sequence
 from kvdelta.codec import Codec, encoder_of
 from kvdelta.errors import KVDeltaError, StoreError
 from kvdelta.format.frame import Chunk
-from kvdelta.store import anchors, directory, pins
+from kvdelta.store import pins
 from kvdelta.store.entry import Entry, Step
-from kvdelta.store.marks import MERGE, PIN, WRITE, Mark, announces
-from kvdelta.store.recoding import Recoder
-from kvdelta.store.trie import bytes_of, cut, length_of, marks_on
+from kvdelta.store.index import anchors, directory
+from kvdelta.store.index.marks import MERGE, PIN, WRITE, Mark, announces
+from kvdelta.store.index.trie import bytes_of, cut, length_of, marks_on
+from kvdelta.store.maintenance.recoding import Recoder
 
 _ATTEMPTS = 50
 _LAST_ATTEMPTS = 10  # These go ahead in the midst of a merge, which may have been killed.

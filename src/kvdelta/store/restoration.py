@@ -18,12 +18,21 @@ from kvdelta.codec import Codec, decoder_of
 from kvdelta.errors import KVDeltaError, StoreError
 from kvdelta.format.contents import Contents
 from kvdelta.format.frame import CHUNK_TOKENS, Chunk, Frame
-from kvdelta.store import reader, snapshots
+from kvdelta.store import snapshots
 from kvdelta.store.backends.remote import THREADS
 from kvdelta.store.chunks import ChunkStorage
 from kvdelta.store.entry import Entry, Step, token_tensor_of
-from kvdelta.store.reader import Damage, Fault
-from kvdelta.store.trie import Trie, cut, length_of, resume_points, tokens_of
+from kvdelta.store.frames import (
+    Damage,
+    Fault,
+    decode_alone,
+    fetch_checkpoint,
+    fetch_current,
+    fetch_frame,
+    obtain_profile,
+    restore_alone,
+)
+from kvdelta.store.index.trie import Trie, cut, length_of, resume_points, tokens_of
 
 _FETCHERS = 4
 _SCRATCH_CHUNKS = 4
@@ -131,9 +140,9 @@ class Restoration:
             if not (self.length and entry and checkpoint):
                 break
             try:
-                frame = reader.fetch_checkpoint(self._storage, checkpoint)
+                frame = fetch_checkpoint(self._storage, checkpoint)
                 snapshots.check_matches(next(iter(self._held.values())), frame.header.contents)
-                snapshot = reader.decode_alone(self._codec, self._storage, frame)
+                snapshot = decode_alone(self._codec, self._storage, frame)
                 return snapshot.slice(max(snapshot.start, self._start), snapshot.stop)
             except KVDeltaError as error:
                 self._bad_checkpoints.append(Fault(entry, error, checkpoint))
@@ -162,7 +171,7 @@ class Restoration:
             try:
                 if isinstance(failure, StoreError):
                     raise failure
-                entry, frame = reader.fetch_current(self._storage, step.entry)
+                entry, frame = fetch_current(self._storage, step.entry)
                 if entry.stop < step.stop:
                     raise Damage("its end has just been removed")
                 yield from self._decode([step._replace(entry=entry)], iter([frame]))
@@ -190,7 +199,7 @@ class Restoration:
             yield run
 
     def _fetch(self, entry: Entry) -> Frame:
-        return reader.fetch_frame(self._storage, entry)
+        return fetch_frame(self._storage, entry)
 
     def _fetch_ahead(self, entries: Sequence[Entry], limit: _Ahead) -> Generator[Frame, None, None]:
         ahead, fetchers = limit.chunks, _FETCHERS
@@ -214,13 +223,13 @@ class Restoration:
         key, id_ = step.entry.reference
         if self._reference is None or self._reference[0] != id_:
             entry = Trie(self._storage.backend).find(key, id_)
-            self._reference = id_, reader.restore_alone(self._codec, self._storage, entry)
+            self._reference = id_, restore_alone(self._codec, self._storage, entry)
         return frame.chunk(0)._replace(reference=self._reference[1])
 
     def _decode(self, run: Sequence[Step], frames: Iterator[Frame]) -> Iterator[KVCache]:
         first, start, stop = next(frames), run[0].entry.start, run[-1].entry.stop
         header, bare, in_place = first.header, run[0].entry.lacks_windows, self._in_place(run[0])
-        reader.obtain_profile(self._storage, first)
+        obtain_profile(self._storage, first)
         firsts = [stop if bare and layer.window else layer.first or 0 for layer in header.contents.layers]
         held = header.contents.with_firsts(start, stop, firsts)
         self._held[start] = held = dataclasses.replace(held, quantised=stop) if header.prediction.quantiser else held

@@ -16,7 +16,7 @@ from kvdelta.models.geometry import read_geometry
 from kvdelta.models.model import Model, load_model
 from kvdelta.predictors.auto import Auto
 from kvdelta.predictors.rung import Rung
-from kvdelta.store import choice
+from kvdelta.store.auto import choice
 from kvdelta.tools import rungs, stand_in, texts
 from kvdelta.tools.floors import typical_bits
 from kvdelta.tools.meters import measure

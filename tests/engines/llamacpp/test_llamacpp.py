@@ -139,7 +139,7 @@ def test_a_checkpoint_s_profile_predicts_quantised_rows(models, serve, run, tmp_
     with serve("-ctk", kind, "-ctv", kind, model="wide") as server:
         server.ask(new=1)
         before = server.act("save").read_bytes()
-        run("llamacpp", "save", *server.options, "-m", wide).json()
+        run("llamacpp", "save", *server.options, "-m", wide, "-p", "linear").json()
         server.act("erase")
         run("llamacpp", "restore", *server.options, "--prompt", PROMPT).json()
         assert (slot := server.act("save")).read_bytes() == before
@@ -214,7 +214,7 @@ def test_a_damaged_chunk_shortens_the_slot_that_is_restored(serve, tmp_path):
 def test_caches_of_other_weights_and_namespaces_are_not_restored(models, serve, run):
     with serve() as server:
         server.ask()
-        run("llamacpp", "save", *server.options, "-m", models["llama"][0]).json()
+        run("llamacpp", "save", *server.options, "-p", "linear", "-m", models["llama"][0]).json()
         elsewhere = run("llamacpp", "restore", *server.options, "--prompt", PROMPT, "--namespace", "other")
     with serve(model="quantised") as server:
         quantised = run("llamacpp", "restore", *server.options, "--prompt", PROMPT)
@@ -262,7 +262,7 @@ def test_what_follows_a_lossy_restore_is_never_saved_as_exact(models, serve, run
         return run("llamacpp", "restore", *server.options, "--prompt", PROMPT, *options).json()["restored_tokens"]
 
     with serve() as server:
-        save = "llamacpp", "save", *server.options, "-m", models["llama"][0]
+        save = "llamacpp", "save", *server.options, "-p", "linear", "-m", models["llama"][0]
         server.ask()
         run(*save, "--bits", 2).json()
         assert (restored(), restored("--accept-lossy")) == (0, len(TOKENS))

@@ -26,7 +26,7 @@ from serving import Chat, assume_slow_prefills, bare, client, first_token, passa
 import kvdelta
 from benchmarks import proxy
 from kvdelta.engines.llamacpp.client import call
-from kvdelta.engines.llamacpp.proxy.costs import Costs
+from kvdelta.store.costs import CostModel
 
 pytestmark = pytest.mark.engine
 
@@ -92,8 +92,8 @@ def test_interleaved_chats_resume_after_a_restart_on_the_current_server(build, m
 
 
 def test_a_slow_first_restore_does_not_stop_the_next():
-    costs = Costs()
-    costs.prefill.add(1000, 1.0)
+    costs = CostModel()
+    costs.note_prefill(0, 1000, 1.0)
     costs.note_restore(1000, 5.0)
     assert costs.is_worth(1000, 1000)
     costs.note_restore(1000, 5.0)
@@ -108,7 +108,7 @@ def test_transformers_is_never_loaded(models, tmp_path, monkeypatch):
         running.wait_until(
             lambda: running.status()["store"]["rung"] != "fast" or kvdelta.Store(tmp_path / "store").choices()
         )
-        assert " kvdelta.store.learning" in running.log and " transformers" not in running.log
+        assert " kvdelta.store.auto.learner" in running.log and " transformers" not in running.log
 
 
 def test_a_warm_turn_is_left_to_its_slot(shared):

@@ -125,6 +125,6 @@ def test_the_commands_take_a_hybrid(run, zoo, tmp_path, monkeypatch):
 
 
 def test_a_model_with_no_rows_takes_the_default_rung(zoo):
-    store, kv = Store.for_model("memory://", zoo.folder("mamba2")), zoo.cache(30, "mamba2")
+    store, kv = Store.for_model("memory://", zoo.folder("mamba2"), "linear"), zoo.cache(30, "mamba2")
     store.put(kv)
     assert store.get(kv.tokens).same_bits(kv)

@@ -11,13 +11,13 @@ from stand_in_vllm import BLOCK, FULL, Engine, gathered, module, paged, request,
 from support import random_elements, same_bits
 
 from kvdelta import KVCache, Store
-from kvdelta.engines.vllm import costs, saving, startup
+from kvdelta.engines.vllm import planner, saving, startup, timing
 from kvdelta.engines.vllm.groups import Group
 from kvdelta.engines.vllm.pages import Gathering, Scattering
 from kvdelta.engines.vllm.settings import Settings
 from kvdelta.errors import EngineError, StoreError, StoreWarning, UsageError
 from kvdelta.models.model import Model
-from kvdelta.store import speeds
+from kvdelta.store import costs
 
 SLIDING, STATE = Group(BLOCK, window=50), Group(BLOCK, is_state=True)
 KINDS = {
@@ -438,9 +438,9 @@ def test_a_look_up_that_outlasts_the_prefill_is_given_up(start, kv, gate):
 
 @pytest.mark.parametrize(("rung", "rate", "last"), [("auto", 10**6, 0), ("auto", 1, 320), ("fast", 10**6, 320)])
 def test_auto_skips_loads_that_would_lose_to_the_prefill(start, kv, monkeypatch, rung, rate, last):
-    monkeypatch.setattr(speeds, "_FEWEST_BYTES", 1)
-    monkeypatch.setattr(speeds, "_MARGIN_SECONDS", 0)
-    monkeypatch.setattr(costs, "_LEAST_PATIENCE", 10)
+    monkeypatch.setattr(costs, "_FEWEST_BYTES", 1)
+    monkeypatch.setattr(costs, "_MARGIN_SECONDS", 0)
+    monkeypatch.setattr(planner, "_LEAST_PATIENCE", 10)
     start(rung).serve(kv)
     engine = start(rung, wait_for_save=False, prefill_rate=rate)
     assert [engine.serve(kv) for _ in range(3)] == [320, 320, last]
@@ -448,8 +448,8 @@ def test_auto_skips_loads_that_would_lose_to_the_prefill(start, kv, monkeypatch,
 
 
 def test_a_prefill_is_timed_by_its_share_of_a_step_that_may_have_queued(monkeypatch):
-    clock, timer = iter([0, 1, 9, 11]), costs.Costs(None, skips=True)
-    monkeypatch.setattr(costs, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    clock, timer = iter([0, 1, 9, 11]), timing.StepTimer(costs.CostModel())
+    monkeypatch.setattr(timing, "time", SimpleNamespace(monotonic=lambda: next(clock)))
     assert timer.step_begins([(0, 1), (5, 6)]) is None
     numbers = [timer.step_begins([(0, 100)]), timer.step_begins([(0, 300), (0, 100)])]
     timer.steps_ended(numbers * 2)

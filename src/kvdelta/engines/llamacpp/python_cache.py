@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from kvdelta.cache import token_tensor
-from kvdelta.codec import Codec
 from kvdelta.engines.llamacpp import process, slots, weights, writing
 from kvdelta.engines.llamacpp.forms import VERSIONS
 from kvdelta.engines.llamacpp.served import Served
@@ -35,7 +34,7 @@ class LlamaCache:
     # `Llama` tests its cache for truth, so this class must not have a `__len__`.
 
     def __init__(self, llama: Any, store: Store | None = None) -> None:
-        self._llama, self.store = llama, store or Store(files.cache_folder() / "store", Codec("auto"))
+        self._llama, self.store = llama, store or Store(files.cache_folder() / "store")
         self._inexact = 0  # How many of the first tokens in `llama` may have come from a lossy cache.
         if not llama.n_tokens:  # An empty state shows no form.
             llama.eval([0])

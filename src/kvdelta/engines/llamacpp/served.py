@@ -33,10 +33,9 @@ from kvdelta.format.contents import DTYPE_NAMES, Contents
 from kvdelta.io import files
 from kvdelta.io.mapped import Maps
 from kvdelta.kernels.elements import as_integers
-from kvdelta.store import Store
+from kvdelta.store import Store, engine_of
 from kvdelta.store.snapshots import Snapshot
-from kvdelta.store.trie import length_of
-from kvdelta.store.writer import Saved
+from kvdelta.store.write import Saved
 
 # How a store holds the rows, which is part of their key. "stored" is as llama.cpp has them, in the GGUF's heads. The
 # next two are for a profile that was fitted on the checkpoint, and say how llama.cpp orders a key. "flat" has one head.
@@ -139,7 +138,7 @@ class Served:
             for at in [at for at in sorted(slot.checkpoints) if 0 < at <= limit and at < length][-_CHECKPOINTS_TAKEN:]:
                 with contextlib.suppress(Unmodelled):
                     earlier.append(_snapshot(kv.slice(0, at), slot, slot.checkpoints[at], readings))
-            store.note_config(kv.producer, self.weights.path)
+            engine_of(store).note_config(kv.producer, self.weights.path)
             return store.put(kv.slice(0, limit), earlier)
 
     def _readings_for(self, codec: Codec, slot: Slot) -> tuple[Order, list[Reading]]:
@@ -170,8 +169,8 @@ class Served:
     def _own_offer(self, store: Store, ids: Tensor, provenance: Provenance | None) -> Offer:
         offers = []
         for order in get_args(Order):
-            match = store.match(ids, self.producer(order), provenance)
-            offers.append(Offer(length_of(match.path), match.shared, match.reason, order))
+            match = engine_of(store).match(ids, self.producer(order), provenance)
+            offers.append(Offer(match.length, match.shared, match.reason, order))
         return max(offers, key=lambda offer: offer[:2])
 
     def write_file(self, store: Store, ids: Tensor, order: Order, provenance: Provenance | None, path: Path) -> Written:
@@ -219,7 +218,7 @@ class Served:
                     inexact.note(slot)
                 return Written(reached, exact)
             shorter = ids[: min(reached, len(ids) - 1)]
-            ids = ids[: length_of(store.match(shorter, producer, provenance).path)]
+            ids = ids[: engine_of(store).match(shorter, producer, provenance).length]
         return Written(0, True)
 
 

@@ -15,7 +15,7 @@ from kvdelta.errors import CacheError, EngineError, UsageError
 from kvdelta.io import files, scratch
 from kvdelta.io.mapped import Maps
 from kvdelta.store import Store
-from kvdelta.store.writer import Saved
+from kvdelta.store.write import Saved
 
 # A completion that leaves two tokens in a slot, the fewest for which every kind of draft model has a cell. It also
 # makes the server forget the slot's checkpoints, and take its rows for those of the request's adapters.

@@ -33,9 +33,9 @@ from kvdelta.models import continuation, prefill
 from kvdelta.models.model import Model
 from kvdelta.predictors.base import Method, Predictor
 from kvdelta.predictors.lossy.fixed import Fixed
-from kvdelta.store import Store
+from kvdelta.store import Store, engine_of
 from kvdelta.store.snapshots import Snapshot
-from kvdelta.store.writer import Saved
+from kvdelta.store.write import Saved
 
 PREFILL_TOKENS = 512
 
@@ -197,7 +197,7 @@ class CompressedCache(ResumesFirstMamba):
         self.reset()
         self._witness.note(self._source.loaded)
         producer, accepted = self._producer(len(ids)), provenance or rows.form.codec.rung.provenance
-        for frame, stop in store.get_frames(ids, producer, accepted):
+        for frame, stop in engine_of(store).frames(engine_of(store).match(ids, producer, accepted)):
             if (with_windows := _windows_in(frame, rows.form)) is None:
                 message = f"Tokens from {len(self.tokens):,} on were not loaded: they do not decode a layer at a time."
                 warnings.warn(message, StoreWarning, stacklevel=2)
@@ -224,7 +224,7 @@ class CompressedCache(ResumesFirstMamba):
         return checking.starts_alike(self._source.loaded, first)
 
     def _load_checkpoint(self, store: Store, producer: Producer, accepted: Provenance) -> None:
-        length = store.matched(self.tokens, producer, accepted)
+        length = engine_of(store).match(self.tokens, producer, accepted).length
         reach = max(layer.window or 1 for layer in self.rows.form.empty.layers)
         found = store.get(self.tokens[:length], producer=producer, provenance=accepted, start=max(length - reach, 0))
         if not found or found.stop < length:
@@ -248,7 +248,9 @@ class CompressedCache(ResumesFirstMamba):
             raise CacheError(NOT_FINITE)
         whole = dataclasses.replace(rows.contents(0, len(rows)), producer=producer)
         snapshots, self._snapshots = self._snapshots, []
-        return store.put_frames(rows.tokens, whole, rows.profiles, lambda start: rows.frames(start, whole), snapshots)
+        return engine_of(store).put_frames(
+            rows.tokens, whole, rows.profiles, lambda start: rows.frames(start, whole), snapshots
+        )
 
     def note_tokens(self, ids: Tensor) -> None:
         self._embedded.ids = ids

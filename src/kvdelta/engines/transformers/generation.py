@@ -23,7 +23,7 @@ from kvdelta.models import continuation, prefill
 from kvdelta.models.model import Model
 from kvdelta.store import Store
 from kvdelta.store.snapshots import Snapshot
-from kvdelta.store.writer import Saved
+from kvdelta.store.write import Saved
 
 
 class Hit(NamedTuple):

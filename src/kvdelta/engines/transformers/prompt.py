@@ -15,9 +15,9 @@ from kvdelta.engines.transformers.compressed_cache import PREFILL_TOKENS, Compre
 from kvdelta.errors import CacheError, KVDeltaError, StoreWarning
 from kvdelta.kernels.elements import FORMAT_OF
 from kvdelta.models import continuation, prefill
-from kvdelta.store import Store
+from kvdelta.store import Store, engine_of
 from kvdelta.store.snapshots import Snapshot
-from kvdelta.store.writer import Saved
+from kvdelta.store.write import Saved
 
 _TEMPLATE_TOKENS = 32  # A chat template adds at most about this many after the last message, to open the reply.
 # A model that takes one token at a time resumes if no more than this many follow, or a sixteenth of the prompt.
@@ -72,9 +72,10 @@ class Prompt:
         self.cache, last, branch = prefill.new_cache(self._model, whole=whole), len(self.ids) - 1, None
         if self._storable:
             chooses = bool(self._store.codec.rung.method.learns)
-            found, self.reason, branch = self._store.find(
-                self.ids[:-1], None, self.producer, provenance, self._model.device, unless_slower=chooses
-            )
+            engine = engine_of(self._store)
+            match = engine.match(self.ids[:-1], self.producer, provenance)
+            found, self.reason = engine.restore(match, self._model.device, unless_slower=chooses)
+            branch = match.branch
             if found and not self._is_sound(found):
                 self._storable, self.reason = False, checking.OTHER_ROWS  # New rows would go on top of those.
             elif found:
@@ -147,4 +148,4 @@ class Prompt:
             hidden = prefill.run(self._model, piece, self.cache)[0]
         if chunk != 1 and not isinstance(self.cache, CompressedCache):  # Those are slower than a plain prefill.
             hidden[0, -1, 0].item()  # Waits for a GPU.
-            self._store.note_prefill(self.producer, start, stop, time.perf_counter() - began)
+            engine_of(self._store).note_prefill(self.producer, start, stop, time.perf_counter() - began)

@@ -8,10 +8,10 @@ from typing import NamedTuple, get_args
 
 from kvdelta.cache import Producer, Provenance
 from kvdelta.errors import StoreWarning, cause_of
-from kvdelta.store import Store
+from kvdelta.store import Store, engine_of
 from kvdelta.store.entry import Step
-from kvdelta.store.finder import Match
-from kvdelta.store.trie import cut, resume_points
+from kvdelta.store.index.trie import cut, resume_points
+from kvdelta.store.read import Match
 
 _THREADS = 16
 
@@ -91,7 +91,7 @@ class Lookups:
 
     def _match(self, tokens: list[int], producer: Producer, provenance: Provenance) -> Match:
         try:
-            return self._store.match_only(tokens, producer, provenance)
+            return engine_of(self._store).match(tokens, producer, provenance, or_better=False)
         except Exception as error:  # No failure of a cache may stop the engine.
             warnings.warn(f"A prompt was not looked up. {cause_of(error)}", StoreWarning, stacklevel=1)
             return Match([], None)

@@ -10,15 +10,18 @@ from dataclasses import dataclass, field
 from typing import Any, get_args
 
 from kvdelta.cache import Producer, Provenance
-from kvdelta.engines.vllm.costs import Costs
 from kvdelta.engines.vllm.groups import Group, pick
 from kvdelta.engines.vllm.lookups import Hit, Lookup, Lookups
 from kvdelta.engines.vllm.messages import Report, Shard, Step, Transfer
 from kvdelta.engines.vllm.pins import Pins
 from kvdelta.engines.vllm.saving import Saving, StateBlock, Tracked, row_block
 from kvdelta.engines.vllm.settings import Adapters, Settings, varied
+from kvdelta.engines.vllm.timing import StepTimer
 from kvdelta.errors import EngineError
 from kvdelta.store import Store
+from kvdelta.store.costs import CostModel
+
+_LEAST_PATIENCE, _MOST_PATIENCE = 0.1, 10.0  # The seconds for which a request may wait for its look-up.
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,8 @@ class Planner:
         self._block, self._adapters = row_block(engine.groups), Adapters()
         self._lookups = Lookups(Store(settings.store, **settings.store_options()), asked, self._block)
         skips = bool(rung.method.learns) and engine.saves and not settings.wait_for_save
-        self._costs = Costs(settings.prefill_rate, skips=skips)
+        self._costs, self._skips = CostModel(settings.prefill_rate), skips
+        self._timer = StepTimer(self._costs)
         self.pins = Pins(engine.manager.block_pool, len(engine.shards))
         self._saving = Saving(engine.manager, engine.groups, self.pins, rung, speculates=engine.speculates)
         self._requests: dict[str, Tracked] = {}
@@ -84,13 +88,13 @@ class Planner:
         if tracked.is_admitted:
             tracked.lookup, tracked.is_admitted = self._look_up(request, tracked.producer), False
         if not tracked.lookup.done:
-            return None if tracked.lookup.age < self._costs.patience(held, limit) else 0
+            return None if tracked.lookup.age < self._patience(held, limit) else 0
         # vLLM ends a step at this boundary, and offers the state there.
         request.shared_prefix_boundary = request.shared_prefix_boundary or self._saving.branch(tracked)
         if not self._engine.loads or (hit := tracked.lookup.hit(limit, self._accepted)).length <= held:
             return 0
         self._offers[request.request_id] = hit
-        return 0 if self._costs.loses(hit, held) else hit.length - held
+        return 0 if self._skips and self._costs.why_skip(hit.path, held) else hit.length - held
 
     def allocated(self, request: Any, count: int) -> None:
         """Queue a load of `count` tokens, now that vLLM has allocated the request's blocks."""
@@ -122,13 +126,13 @@ class Planner:
                 if self._engine.saves:
                     self._saving.computes(tracked, start + count, states.get(name, ()))
             spans.append((start, start + count))
-        step.saves, step.timed = self._saving.take(), self._costs.step_begins(spans)
-        step.prefill_rate, step.is_idle = self._costs.take_prefill_rate(), not scheduled
+        step.saves, step.timed = self._saving.take(), self._timer.step_begins(spans)
+        step.prefill_rate, step.is_idle = self._timer.take_prefill_rate(), not scheduled
         return step
 
     def hear(self, report: Report) -> None:
         self.pins.copied(report.copied)
-        self._costs.steps_ended(report.timed)
+        self._timer.steps_ended(report.timed)
         for name, stored in report.unsaved:
             if (tracked := self._requests.get(name)) and tracked.stored is not None:
                 tracked.stored = min(tracked.stored, stored)
@@ -180,7 +184,12 @@ class Planner:
             {"loads": reached > load.start, "loaded_tokens": reached - load.start, "load_seconds": seconds}
         )
         if reached == load.hit.length:
-            self._costs.note_load(load.hit, load.start, seconds)
+            self._costs.note_path_restore(load.hit.path, load.start, seconds)
         elif tracked:
             tracked.has_failed, tracked.stored, tracked.planned = True, 0, 0
             self._counts["failed_loads"] += 1
+
+    def _patience(self, start: int, stop: int) -> float:
+        """Return how long to wait for a look-up: under `auto`, as long as the prefill that it could spare."""
+        prefill = self._costs.prefill_seconds(start, stop) if self._skips else None
+        return _MOST_PATIENCE if prefill is None else min(max(prefill, _LEAST_PATIENCE), _MOST_PATIENCE)

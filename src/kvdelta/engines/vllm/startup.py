@@ -14,7 +14,7 @@ from kvdelta.engines.vllm.pages import PagedLayer
 from kvdelta.engines.vllm.settings import Settings, varied
 from kvdelta.errors import EngineError, StoreWarning
 from kvdelta.kernels.elements import FORMAT_OF
-from kvdelta.store import Store
+from kvdelta.store import Store, engine_of
 
 
 class Rank(NamedTuple):
@@ -76,7 +76,7 @@ def open_store(config: Any, layers: Sequence[PagedLayer], settings: Settings) ->
     rung, options = settings.parsed_rung, settings.store_options()
     if not rung.fit:
         store = Store(settings.store, Codec(rung.predictor, bits=rung.bits, quantiser=rung.quantiser), **options)
-        store.note_config(None, config.model_config.hf_config)
+        engine_of(store).note_config(None, config.model_config.hf_config)
         return store
     remedy = f"The rung {rung} is calibrated on the whole checkpoint. Use auto, which learns what each rank holds."
     if config.parallel_config.tensor_parallel_size > 1 or config.parallel_config.pipeline_parallel_size > 1:

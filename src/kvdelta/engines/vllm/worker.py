@@ -24,9 +24,9 @@ from kvdelta.engines.vllm.pages import Gathering, PagedLayer, Scattering
 from kvdelta.engines.vllm.settings import Settings, varied
 from kvdelta.errors import CacheError, StoreWarning, cause_of
 from kvdelta.kernels.threads import use_one_thread
-from kvdelta.store import Store
+from kvdelta.store import Store, engine_of
+from kvdelta.store.encoding import Gap
 from kvdelta.store.snapshots import Snapshot
-from kvdelta.store.sources import Gap
 
 T = TypeVar("T", bound=Transfer)
 
@@ -63,9 +63,9 @@ class Worker:
         for load in step.loads:
             self._loads[load.request] = load, self._loaders.submit(self._load, self._own(load), self._mark())
         for asked in step.misses:
-            self._store.note_miss(asked)
+            engine_of(self._store).note_miss(asked)
         if step.prefill_rate:
-            self._store.set_prefill_rate(step.prefill_rate)
+            engine_of(self._store).set_prefill_rate(step.prefill_rate)
         if step.is_idle:  # vLLM polls in a loop, which would keep Python's interpreter lock from the loaders.
             wait([result for _, result in self._loads.values()], _IDLE_SECONDS, FIRST_COMPLETED)
 
@@ -177,7 +177,7 @@ class Worker:
             if not all(each.is_finite() for each in (rows, *(snapshot.cache for snapshot in snapshots))):
                 raise CacheError(NOT_FINITE)
             began = time.perf_counter()
-            saved = self._store.extend(save.tokens, rows, snapshots, continues=save.continues)
+            saved = engine_of(self._store).extend(save.tokens, rows, snapshots, continues=save.continues)
             tokens = saved.new_tokens * self._shard.is_first
             self._tell(saved_tokens=tokens, saved_bytes=saved.new_bytes, save_seconds=time.perf_counter() - began)
         with self._lock:

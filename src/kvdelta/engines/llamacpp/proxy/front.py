@@ -248,4 +248,4 @@ class Proxy:
         for pool in self._pools.values():
             if any(slot.state is State.UNSAVED for slot in pool.slots) and not pool.model.problem:
                 await pool.save_all()
-            pool.model.costs.remember()
+            pool.model.costs.save_prefill_rate()

@@ -21,8 +21,8 @@ from kvdelta.engines.llamacpp.proxy.shelf import File, Shelf
 from kvdelta.engines.llamacpp.served import Offer, Served, Written
 from kvdelta.errors import KVDeltaError, cause_of
 from kvdelta.io import units
-from kvdelta.store import Store
-from kvdelta.store.reports import Stats
+from kvdelta.store import Store, engine_of
+from kvdelta.store.admin.reports import Stats
 
 T = TypeVar("T")
 
@@ -50,7 +50,7 @@ class Keeper:
     async def check_store(self) -> float | None:
         """Return the store's cap, or None if it cannot be written. A store that can keep nothing is the `problem`."""
         try:
-            cap = await asyncio.wait_for(_in_thread(self._lookups, self._store.prepare), _LOOKUP_SECONDS)
+            cap = await asyncio.wait_for(_in_thread(self._lookups, engine_of(self._store).prepare), _LOOKUP_SECONDS)
         except (KVDeltaError, asyncio.TimeoutError) as error:
             self._note(cause_of(error) if isinstance(error, KVDeltaError) else "The store does not answer. Check it.")
             return None
@@ -92,7 +92,7 @@ class Keeper:
         await model.hashed()
         if not held.label or not (served := model.served(held.label)):
             return
-        job = Job(served, file.path, held.label.namespace, held.trusted, held.lossy, model.costs.prefill.per_second)
+        job = Job(served, file.path, held.label.namespace, held.trusted, held.lossy, model.costs.prefill_rate)
         kept, cap = await self._saver.save(job)
         if kept or held.trusted is not None:
             self.problem = None
@@ -112,7 +112,7 @@ class Keeper:
             self._paused_until = time.monotonic() + _PAUSE_SECONDS
             return Offer(0, 0, "the store did not answer in time")
         if not offer.length:
-            self._store.note_miss(len(ids))
+            engine_of(self._store).note_miss(len(ids))
         return offer
 
     async def write(self, served: Served, namespace: str, ids: Ids, offer: Offer, path: Path) -> Written:

@@ -11,12 +11,12 @@ from kvdelta.engines.llamacpp.client import Caller
 from kvdelta.engines.llamacpp.forms import TURNS_RECORDED
 from kvdelta.engines.llamacpp.loaded import Forms, Loaded
 from kvdelta.engines.llamacpp.process import Process
-from kvdelta.engines.llamacpp.proxy.costs import Costs
 from kvdelta.engines.llamacpp.proxy.held import Held, Label
 from kvdelta.engines.llamacpp.proxy.prompts import Prompt
 from kvdelta.engines.llamacpp.proxy.upstream import Upstream
 from kvdelta.engines.llamacpp.served import Served
 from kvdelta.errors import EngineError, KVDeltaError, cause_of
+from kvdelta.store.costs import CostModel
 
 _RETRY_SECONDS = 10.0
 _USUAL_MICROBATCH = 512
@@ -42,7 +42,7 @@ class Model:
         self._upstream, self.props, self.adapters, self._process = upstream, props, adapters, process
         self.has_several_keys, self.options = has_several_keys, process.options if process else None
         self.context = int(props["default_generation_settings"]["n_ctx"])  # Of one slot.
-        self.costs = Costs()
+        self.costs = CostModel()
         self.forms: Forms | None = None
         self.problem: str | None = None
         self.is_stale = False
@@ -169,7 +169,7 @@ class Model:
         except KVDeltaError as error:
             self._note(cause_of(error))
             return None
-        self.costs.recall(found.model.producer("stored").identity)
+        self.costs.load_prefill_rate(found.model.producer("stored").identity)
         return found
 
     def _note(self, problem: str) -> None:

@@ -144,7 +144,7 @@ class Pool:
             is_due = slot.state is State.UNSAVED and time.monotonic() - slot.used > patience
             if is_due and slot.held and slot.held.storable and not self.model.problem:
                 await self._save(slot)
-                await asyncio.to_thread(self.model.costs.remember)
+                await asyncio.to_thread(self.model.costs.save_prefill_rate)
 
     async def _save(self, slot: Slot) -> None:
         if not slot.is_claimed:

@@ -10,9 +10,9 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 
-from kvdelta.engines.llamacpp.proxy.costs import Costs
 from kvdelta.engines.llamacpp.proxy.prompts import Ids
-from kvdelta.store.reports import Stats
+from kvdelta.store.admin.reports import Stats
+from kvdelta.store.costs import CostModel
 
 _KEPT_RECORDS = 200
 _EXCERPT_TOKENS = 48  # On each side of where a prompt left the stored one.
@@ -51,7 +51,7 @@ class Record:
     reason: str | None = None
     excerpt: tuple[list[int], list[int]] = field(default_factory=lambda: ([], []))
 
-    def note_reused(self, reused: int | None, costs: Costs) -> None:
+    def note_reused(self, reused: int | None, costs: CostModel) -> None:
         """Only the first count holds, since a later one takes in what the proxy has prefilled ahead."""
         if self.reused is None and reused is not None:
             self.reused, self.restored = reused, min(self.restored, max(reused - self.in_slot, 0))

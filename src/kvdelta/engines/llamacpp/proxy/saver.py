@@ -25,7 +25,7 @@ from kvdelta.engines.llamacpp import slots
 from kvdelta.engines.llamacpp.served import Served
 from kvdelta.errors import CacheError, StoreError
 from kvdelta.io.mapped import Maps
-from kvdelta.store import Store
+from kvdelta.store import Store, engine_of
 
 T = TypeVar("T")
 
@@ -61,10 +61,10 @@ def _exit_with_parent() -> None:
 def _save(job: Job) -> tuple[int, float]:
     """Return how many of the slot's tokens the store can now restore, and the store's cap."""
     try:
-        slot, cap = slots.parse(Maps().read(job.path)), _store.prepare()
+        slot, cap = slots.parse(Maps().read(job.path)), engine_of(_store).prepare()
         served, store = dataclasses.replace(job.served, form=slot.form), _store.in_namespace(job.namespace)
         if job.prefill_rate:
-            store.note_prefill(served.producer("stored"), 0, _TIMED_TOKENS, _TIMED_TOKENS / job.prefill_rate)
+            engine_of(store).note_prefill(served.producer("stored"), 0, _TIMED_TOKENS, _TIMED_TOKENS / job.prefill_rate)
         return served.save(store, slot, job.path.parent, limit=job.trusted, lossy=job.lossy).tokens, cap
     except slots.Unmodelled as cause:
         raise CacheError(f"A slot cannot go in a store, since {cause}.") from cause

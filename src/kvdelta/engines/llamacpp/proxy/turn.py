@@ -208,7 +208,8 @@ class Turn:
         for other in pool.slots if pool.excess() > 0 or self._prompt.has_several_replies else ():
             if other is not slot:
                 other.assume_purged()
-        self._model.costs.prefill.add(*seen.prefill)
+        prefilled, seconds = seen.prefill
+        self._model.costs.note_prefill(0, int(prefilled), seconds)
         self._record.note_reused(seen.reused, self._model.costs)
 
     async def _status_when_idle(self, slot: Slot, caller: Caller) -> Any:

@@ -1,0 +1,1 @@
+"""What the `kvdelta store` commands do to a whole store: reports, checks, copies and clearing."""

@@ -1,0 +1,183 @@
+"""Copying a store's conversations into another, which may hold some of them already and be in use.
+
+Frames are copied as they are wherever they fit. A chunk is coded again, by `fast`, if the other store has a part of it,
+if it is a delta, or if it was coded against earlier rows whose bits differ there.
+"""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from kvdelta.codec import Codec, encoder_of
+from kvdelta.errors import CacheError, FrameError, ModelError, ProfileError, StoreWarning
+from kvdelta.format.frame import Chunk, Frame
+from kvdelta.io.progress import Progress
+from kvdelta.store import pins, profiles
+from kvdelta.store.auto import state
+from kvdelta.store.conversations import Conversations
+from kvdelta.store.entry import Checkpoint, Entry, Step, token_bytes
+from kvdelta.store.frames import Damage, fetch_checkpoint, fetch_frame, obtain_profile
+from kvdelta.store.index import catalogue
+from kvdelta.store.index.marking import Marking
+from kvdelta.store.index.marks import PIN, Mark, unnamed
+from kvdelta.store.index.settings import Settings
+from kvdelta.store.index.trie import bytes_of, checkpoints_on, cut, length_of, tokens_of
+from kvdelta.store.maintenance.recoding import Recoder
+from kvdelta.store.removal import Removal
+from kvdelta.store.restoration import Restoration
+from kvdelta.store.write import Coded, Parts, Write
+
+_ATTEMPTS = 5  # The source may be merging or recoding a conversation's chunks as they are read.
+
+
+@dataclass
+class Copied:
+    conversations: int = 0
+    new_tokens: int = 0
+    new_bytes: int = 0
+    skipped: int = 0  # Conversations that could not be read, or that did not fit under the cap.
+
+
+def _extents(path: Sequence[Step]) -> list[tuple[int, int, str]]:
+    return [(entry.start, stop, entry.digest) for entry, stop in path]
+
+
+class Copy:
+    def __init__(self, codec: Codec, source: Parts, target: Parts, settings: Settings) -> None:
+        """`settings` are the target's."""
+        self._codec, self._source, self._target, self._settings = codec, source, target, settings
+        self._copied, self._ids = Copied(), set[str]()
+
+    def run(self, track: Progress) -> Copied:
+        survey, ours, theirs = self._source.trie.survey(), self._source.trie.backend, self._target.trie.backend
+        branchings = dict.fromkeys((top.id for top in survey.tops), 0)
+        for entry in survey.reachable:
+            for child in survey.children[entry.id]:
+                branchings[child.id] = branchings[entry.id] + (child.start < entry.stop)
+        # A chunk goes in whole before any conversation that leaves it midway.
+        ends = sorted(filter(survey.is_end, survey.reachable), key=lambda end: (branchings[end.id], end.used))
+        for listed in catalogue.every(ours).values():
+            catalogue.add(theirs, listed)
+        catalogue.add_unlisted(theirs, {top.parent_id for top in survey.tops}.difference(catalogue.every(ours)))
+        marks = {entry.id: [x for x in survey.marks_in(entry) if not x.is_transient] for entry in survey.reachable}
+        self._ids = {mark.id for each in marks.values() for mark in each}
+        stand_in = unnamed("", os.urandom(16))  # It owns what no conversation does, until the copy is complete.
+        unowned: list[tuple[str, list[Step]]] = []
+        for end in track(ends, "Copying"):
+            path = survey.path_to(end)
+            root, own, there = path[0].entry.parent_id, self._take_marks(path, marks), self._path(path)
+            if there and all(mark.position < length_of(there) for mark in own):
+                # It ends with the rest of a replaced reply, which was copied so that its chunk stays as it is.
+                Marking(self._target.trie, root, stand_in, may_move=lambda _: False).record(there, length_of(there))
+                unowned.append((root, there))
+            self._record(root, there, own)
+        for root, there in unowned:
+            uncut = {entry.id for entry, _ in there}
+            Removal(Recoder(self._codec, self._target), lambda x: x.id == stand_in.id, uncut).run(root, bytes_of(there))
+        for root, lesson in state.every(ours).items():
+            with contextlib.suppress(ProfileError):
+                self._publish(lesson.profile)
+                state.change(theirs, root, lambda own, new=lesson: own if own.profile else new._replace(lease=0.0))  # type: ignore[misc]
+        return self._copied
+
+    @staticmethod
+    def _take_marks(path: Sequence[Step], waiting: dict[str, list[Mark]]) -> list[Mark]:
+        """Return the marks on a path that no earlier path had, the deepest first, and take them out of `waiting`."""
+        taken = [mark for entry, stop in path for mark in waiting[entry.id] if mark.position <= stop]
+        for entry, stop in path:
+            waiting[entry.id] = [mark for mark in waiting[entry.id] if mark.position > stop]
+        return taken[::-1]
+
+    def _record(self, root: str, there: Sequence[Step], marks: Sequence[Mark]) -> None:
+        """Record conversations and pins on the path that the target now has."""
+        for mark in marks:
+            is_whole = mark.position <= length_of(there)
+            if mark.kind != PIN:
+                self._copied.conversations += is_whole
+                self._copied.skipped += not is_whole
+            if there and mark.kind == PIN:
+                pins.pin(self._target.trie, root, bytes_of(cut(there, mark.position)), self._settings.max_bytes, mark)
+            elif there:
+                (marking := Marking(self._target.trie, root, mark, may_move=lambda id_: id_ not in self._ids)).record(
+                    there, mark.position
+                )
+                Conversations(self._codec, self._target).remove_replaced(marking)
+
+    def _path(self, path: list[Step]) -> list[Step]:
+        """Copy a path's chunks and checkpoints, and return what the target then has of it."""
+        root, tokens = path[0].entry.parent_id, token_bytes(tokens_of(path))
+        for attempt in range(1, _ATTEMPTS + 1):
+            try:
+                return self._write(root, path)
+            except (FrameError, ProfileError, ModelError, CacheError) as error:
+                fresh = self._source.trie.match(root, tokens, fresh_from=0)
+                if fresh and attempt < _ATTEMPTS and [x.entry.blobs for x in fresh] != [x.entry.blobs for x in path]:
+                    path = fresh
+                    continue
+                if fresh:  # Otherwise it has been removed meanwhile.
+                    warnings.warn(
+                        f"Conversation {path[-1].entry.id[:12]} was not copied. {error}", StoreWarning, stacklevel=1
+                    )
+                break
+        return []
+
+    def _write(self, root: str, path: list[Step]) -> list[Step]:
+        settings, used = self._settings, path[-1].entry.used
+        write = Write(
+            self._target._replace(trie=self._target.trie.at_time(used)),
+            settings,
+            root,
+            path[-1].entry.aged,
+            counts=False,
+        )
+        contents = fetch_frame(self._source.storage, path[0].entry).header.contents
+        saved = write.run(tokens_of(path), contents, [], lambda there: self._frames(path, there))
+        self._copied.new_tokens += saved.new_tokens
+        self._copied.new_bytes += saved.new_bytes
+        for _, checkpoint in checkpoints_on(path):
+            if checkpoint.position <= length_of(write.path):
+                self._checkpoint(cut(write.path, checkpoint.position)[-1].entry, checkpoint)
+        return write.path
+
+    def _frames(self, path: Sequence[Step], there: Sequence[Step]) -> Iterator[Coded]:
+        start, rows = length_of(there), None
+        same_bits = _extents(there) == _extents(cut(path, start))
+        for entry, stop in (step for step in path if step.stop > start):
+            is_whole = start <= entry.start and stop == entry.stop
+            if is_whole and not entry.reference and (same_bits or entry.recomputed or not entry.looks_back):
+                yield Coded(self._as_it_is(fetch_frame(self._source.storage, entry)))
+                continue
+            if rows is None:
+                restoration = Restoration(self._codec, self._source.storage, path, start=max(start, entry.start))
+                if fault := restoration.decode():
+                    raise fault.error
+                if (rows := restoration.rows()) is None:
+                    raise Damage("it holds no rows")
+            yield Coded(next(encoder_of(Codec("fast")).chunk_frames(rows, [Chunk(max(start, entry.start), stop)])))
+
+    def _as_it_is(self, frame: Frame) -> bytes:
+        obtain_profile(self._source.storage, frame)
+        self._publish(frame.header.prediction.profile)
+        return bytes(frame)
+
+    def _publish(self, digest: str | None) -> None:
+        if digest and not profiles.is_published(self._target.trie.backend, digest):
+            profiles.obtain(self._source.trie.backend, digest)
+            self._target.mender.publish([digest])
+
+    def _checkpoint(self, entry: Entry, checkpoint: Checkpoint) -> None:
+        def lacks(each: Entry) -> bool:
+            return all(other.position != checkpoint.position for other in each.checkpoints or ())
+
+        def attach(current: Entry) -> Entry:
+            both = sorted([*(current.checkpoints or ()), new], key=lambda each: each.position)
+            return current._replace(checkpoints=both) if lacks(current) else current
+
+        if lacks(entry):
+            blob = self._as_it_is(fetch_checkpoint(self._source.storage, checkpoint))
+            new = checkpoint._replace(blob=self._target.storage.save(blob), later=None)
+            growth = self._target.upkeep.amend(entry, attach, [new.blob])[1]
+            self._target.upkeep.usage.add(growth)
+            self._copied.new_bytes += new.size if growth else 0

@@ -1,0 +1,217 @@
+"""Summaries of a store's index: its totals (`Stats`) and its tree of conversations (`Branch`)."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from kvdelta.store.auto import sampling
+from kvdelta.store.chunks import ChunkStorage
+from kvdelta.store.entry import TOKEN_BYTES, Entry, token_tensor_of, with_provenance
+from kvdelta.store.frames import fetch_frame
+from kvdelta.store.index import catalogue
+from kvdelta.store.index.marks import PIN, Mark
+from kvdelta.store.index.settings import Settings
+from kvdelta.store.index.survey import Survey
+from kvdelta.store.index.trie import tokens_of
+from kvdelta.store.maintenance.traffic import Counts
+
+_OPENING_BYTES = 64 * TOKEN_BYTES
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Totals over all of a store's namespaces. `raw_bytes - deduplication_saving - coding_saving == stored_bytes`."""
+
+    conversations: int
+    chunks: int
+    tokens: int  # The sum of all conversations' lengths, so a shared token counts once for each.
+    stored_tokens: int
+    raw_bytes: int  # What each conversation's own raw cache would take.
+    deduplication_saving: int
+    coding_saving: int
+    stored_bytes: int  # Chunks, checkpoints and index.
+    profile_bytes: int
+    max_bytes: float
+    ttl: float
+    policy: str
+    ladder: tuple[str, ...]
+    checkpoints: int = 0
+    checkpoint_bytes: int = 0  # Part of `stored_bytes`.
+    pinned_bytes: int = 0  # So is this.
+    disk_bytes: int | None = None  # What a folder really takes, its profiles included.
+    hits: int = 0  # Look-ups that restored any token. Other processes report theirs every ten seconds.
+    misses: int = 0
+    asked_tokens: int = 0
+    found_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """Its model and namespace are None where the store has no record of them."""
+
+    id: str
+    model: str | None
+    namespace: str | None
+    tokens: int
+    bytes: int  # Of every chunk that it needs.
+    own_bytes: int  # Of those past its last branching.
+    last_used: float
+    pinned: bool
+    opening: Tensor  # Its first token ids.
+
+
+@dataclass(frozen=True)
+class Branch:
+    """An unbranched run of chunks in the trie: only its last chunk may have other branches leaving it."""
+
+    id: str  # That of a conversation that ends with it, or else that of its last chunk.
+    depth: int
+    start: int
+    stop: int
+    bytes: int
+    last_used: float
+    visits: int
+    ends: bool  # Whether a conversation ends with it.
+    provenance: str
+    rungs: tuple[str, ...]
+    group: str | None = None  # The id of its group's representative: the branch that its deltas refer to, or itself.
+    d: float | None = None  # -log2 of the model's probability for the tokens before it, which its siblings share.
+
+
+def _ends_in(survey: Survey, entry: Entry) -> list[Mark]:
+    """Return the conversations that end in an entry, and the pins that end where none of those does."""
+    marks = survey.marks_in(entry)
+    ends = [mark for mark in marks if mark.is_conversation]
+    taken = {mark.position for mark in ends}
+    return ends + list({x.position: x for x in marks if x.kind == PIN and x.position not in taken}.values())
+
+
+def _branch_id(survey: Survey, last: Entry) -> str:
+    return next((mark.id for mark in _ends_in(survey, last) if mark.position == last.stop), last.end_id)
+
+
+def stats(survey: Survey, settings: Settings, profile_bytes: int, counts: Counts, disk_bytes: int | None) -> Stats:
+    before: dict[str, float] = {}  # The raw bytes of the path up to an entry's start.
+    for entry in survey.reachable:
+        parent = survey.parent(entry)
+        share = (entry.start - parent.start) / (parent.stop - parent.start) if parent else 0
+        before[entry.id] = before[parent.id] + parent.raw_size * share if parent else 0
+    ends = [(entry, mark.position) for entry in survey.reachable for mark in _ends_in(survey, entry)]
+    raw = round(sum(before[e.id] + e.raw_size * (stop - e.start) / (e.stop - e.start) for e, stop in ends))
+    distinct = sum(entry.raw_size for entry in survey.reachable)
+    # A raw cache has one state.
+    last = sum(each.raw_size for entry, stop in ends for each in entry.checkpoints or () if each.position == stop)
+    raw, distinct = raw + last, distinct + last
+    checkpoints = [each for entry in survey.entries.values() for each in entry.checkpoints or ()]
+    stored = survey.index_bytes + sum(entry.total_size for entry in survey.entries.values())
+    return Stats(
+        len(ends),
+        len(survey.entries),
+        sum(stop for _, stop in ends),
+        sum(entry.stop - entry.start for entry in survey.reachable),
+        raw,
+        raw - distinct,
+        distinct - stored,
+        stored,
+        profile_bytes,
+        settings.max_bytes,
+        settings.ttl,
+        settings.policy,
+        tuple(settings.ladder),
+        len(checkpoints),
+        sum(each.size for each in checkpoints),
+        sum(entry.total_size for entry in survey.reachable if entry.is_pinned),
+        disk_bytes,
+        counts.hits,
+        counts.misses,
+        counts.asked_tokens,
+        counts.found_tokens,
+    )
+
+
+def _unlisted_owner(storage: ChunkStorage, top: Entry, namespace: str) -> tuple[str | None, str | None]:
+    """Return the model and the namespace of a path whose root is not in the catalogue, as in a store of version 1.
+
+    A chunk names its own model, and its root shows whether it is in `namespace`. What is unknown is None.
+    """
+    try:
+        producer = fetch_frame(storage, top).header.contents.producer
+    except sampling.UNREADABLE:
+        return None, None
+    is_ours = sampling.producer_in(namespace, top.parent_id, storage, top)
+    return (producer.name or None) if producer else None, namespace if is_ours else None
+
+
+def conversations(survey: Survey, storage: ChunkStorage, own_namespace: str) -> list[Conversation]:
+    """Return every conversation, the most recently used first."""
+    found = []
+    owners: dict[str, tuple[str | None, str | None]] = {
+        with_provenance(root, "exact"): (each.producer.name or None, each.namespace)
+        for root, each in catalogue.every(storage.backend).items()
+    }
+    for top in survey.tops:
+        if (root := with_provenance(top.parent_id, "exact")) not in owners:
+            owners[root] = _unlisted_owner(storage, top, own_namespace)
+        model, namespace = owners[root]
+        sizes, own, openings = {"": 0}, {"": 0}, {"": b""}  # By id, for the path up to each entry's end.
+        for entry in survey.below([top]):
+            before = parent.id if (parent := survey.parent(entry)) else ""
+            sizes[entry.id] = sizes[before] + entry.total_size
+            is_only_heir = parent and len(survey.children[before]) == 1 and not parent.marks
+            own[entry.id] = entry.total_size + (own[before] if is_only_heir else 0)
+            openings[entry.id] = (openings[before][: entry.start * TOKEN_BYTES] + entry.tokens)[:_OPENING_BYTES]
+            for mark in _ends_in(survey, entry):
+                pinned = any(x.kind == PIN and x.position == mark.position for x in survey.marks_in(entry))
+                goes_on = any(child.start >= mark.position for child in survey.children[entry.id])
+                figures = mark.position, sizes[entry.id], 0 if goes_on else own[entry.id], entry.used, pinned
+                opening = token_tensor_of(openings[entry.id])[: mark.position]
+                found.append(Conversation(mark.id, model, namespace, *figures, opening))
+    return sorted(found, key=lambda each: -each.last_used)
+
+
+def _runs(survey: Survey, latest: dict[str, float]) -> Iterator[tuple[list[Entry], int, str]]:
+    """Each branch's entries, its depth and its root."""
+
+    def in_order(entries: list[Entry]) -> list[Entry]:
+        return sorted(entries, key=lambda entry: latest[entry.id])
+
+    stack = [(top, 0, top.parent_id) for top in in_order(survey.tops)]
+    while stack:
+        first, depth, root = stack.pop()
+        run = [first]
+        while len(children := survey.children[run[-1].id]) == 1 and children[0].start == run[-1].stop:
+            run.append(children[0])
+        yield run, depth, root
+        stack += [(child, depth + 1, root) for child in in_order(children)]
+
+
+def branches(survey: Survey, surprisal: Callable[[Tensor], float] | None) -> Iterator[Branch]:
+    """Every branch, depth first, with the most recently used of any siblings first."""
+    latest: dict[str, float] = {}
+    for entry in reversed(survey.reachable):
+        latest[entry.id] = max([entry.used, *(latest[child.id] for child in survey.children[entry.id])])
+    runs = list(_runs(survey, latest))
+    branch_of = {entry.id: id_ for run, _, _ in runs for id_ in [_branch_id(survey, run[-1])] for entry in run}
+    measured: dict[tuple[str, int], float] = {}
+    for run, depth, root in runs:
+        first, last = run[0], run[-1]
+        referred = Counter(branch_of.get(entry.reference[1]) for entry in run if entry.reference)
+        represents = any(survey.dependants.get(entry.id) for entry in run)
+        if surprisal and (fork := (first.parent_id, first.start)) not in measured:
+            measured[fork] = surprisal(tokens_of(survey.path_to(first)[:-1])) if first.start else 0.0
+        yield Branch(
+            branch_of[last.id],
+            depth,
+            first.start,
+            last.stop,
+            sum(entry.total_size for entry in run),
+            max(entry.used for entry in run) if survey.is_end(last) else latest[first.id],
+            sum(entry.visits for entry in run),
+            any(mark.position == last.stop for mark in _ends_in(survey, last)),
+            root.partition("-")[2],
+            tuple(dict.fromkeys(entry.rung for entry in run)),
+            referred.most_common(1)[0][0] if referred else branch_of[last.id] if represents else None,
+            measured.get((first.parent_id, first.start)),
+        )

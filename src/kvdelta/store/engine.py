@@ -1,0 +1,295 @@
+"""`EngineStore`, the interface through which kvdelta's own engines read and write a store. It may change."""
+
+import functools
+import itertools
+import numbers
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any, get_args
+
+import torch
+from torch import Tensor
+
+from kvdelta import kernels
+from kvdelta.cache import KVCache, Producer, Provenance, Tokens, contents_of, identity, token_tensor, worst
+from kvdelta.cache.buffer import Buffer
+from kvdelta.cache.producer import adapters
+from kvdelta.codec import Codec, checking, encoder_of
+from kvdelta.errors import CacheError, UsageError
+from kvdelta.format.contents import Contents
+from kvdelta.format.frame import Frame
+from kvdelta.kernels.elements import FORMAT_OF, FORMATS
+from kvdelta.store.backends.base import DamagedIndex
+from kvdelta.store.checkpoints import Checkpoints
+from kvdelta.store.conversations import Located
+from kvdelta.store.encoding import CacheSource
+from kvdelta.store.entry import root_id, token_bytes
+from kvdelta.store.index import catalogue, marks
+from kvdelta.store.index.catalogue import Listed
+from kvdelta.store.index.marking import Marking
+from kvdelta.store.index.trie import length_of
+from kvdelta.store.maintenance import scheduling
+from kvdelta.store.read import Lookup, Match
+from kvdelta.store.runtime import Runtime
+from kvdelta.store.snapshots import Snapshot, needs_checkpoints, rows_only
+from kvdelta.store.write import Coded, Saved, Write
+
+_PROVENANCES: tuple[Provenance, ...] = get_args(Provenance)  # The best comes first.
+
+
+def _checked_start(start: int, length: int) -> int:
+    if not isinstance(start, numbers.Integral) or not 0 <= start <= length:
+        raise UsageError(f"`start` is {start!r}. Give a position from 0 to {length:,}, the number of tokens.")
+    return int(start)
+
+
+class EngineStore:
+    """One namespace of a store, as an engine sees it. Get one from `engine_of(store)`.
+
+    There is one look-up, `match`, which reads only the index. Its result goes to `restore`, `stream` or `frames`.
+
+    Args:
+        conversation: The name of the conversation that every write belongs to, if there is one.
+    """
+
+    def __init__(self, runtime: Runtime, namespace: str, conversation: str | None) -> None:
+        self._runtime, self._codec = runtime, runtime.codec
+        self._namespace, self._conversation = namespace, conversation
+
+    def match(
+        self,
+        tokens: Tokens,
+        producer: Producer | None = None,
+        provenance: Provenance | None = None,
+        *,
+        dtype: torch.dtype | None = None,
+        or_better: bool = True,
+    ) -> Match:
+        """Find the longest stored prefix of `tokens` that a model can resume from. See `Store.get` for the defaults.
+
+        Args:
+            or_better: Whether a cache of a better provenance than `provenance` is accepted too.
+        """
+        ids, accepted = token_tensor(tokens), provenance or self._codec.rung.provenance
+        if accepted not in _PROVENANCES:
+            raise UsageError(f"There is no provenance {accepted!r}. Choose one of {', '.join(_PROVENANCES)}.")
+        provenances = _PROVENANCES[: _PROVENANCES.index(accepted) + 1] if or_better else (accepted,)
+        runtime = self._runtime
+        if producer:
+            return runtime.finder.match(self._roots([producer], provenances), ids)
+        is_presumed = not runtime.model and not self._codec.producer(torch.float32, 0)
+        presumed = runtime.default_model.in_namespace(self._namespace) if is_presumed else None
+
+        def match_in(dtypes: Iterable[torch.dtype]) -> Match:
+            producers = [self._own_producer(each, len(ids)) for each in dtypes]
+            if presumed:
+                producers[:0] = [Producer(presumed.name, presumed.identity, each.dtype) for each in producers]
+            return runtime.finder.match(self._roots(producers, provenances), ids)._replace(is_presumed=is_presumed)
+
+        if dtype := dtype or self._codec.dtype:
+            return match_in([dtype])
+        found = match_in(runtime.default_dtypes())
+        if found.shared or not found.again or runtime.model:
+            return found
+        # Without a model the reader's dtype is unknown, so tokens that were put only in FP8 come back in that.
+        return match_in(FORMAT_OF)
+
+    def restore(
+        self,
+        match: Match,
+        device: torch.device | str = "cpu",
+        start: int = 0,
+        into: KVCache | None = None,
+        *,
+        unless_slower: bool = False,
+    ) -> Lookup:
+        """Decode a match into one cache. The arguments are those of `Store.lookup`."""
+        finder, start = self._runtime.finder, _checked_start(start, match.asked)
+        target, buffer = kernels.usable_device(device), None
+        if into is not None:
+            target, buffer = into.device, Buffer.lent(into, start, match.asked)
+        found = finder.restore(finder.unless_slower(match, start) if unless_slower else match, target, start, buffer)
+        if match.is_presumed and found.cache and identity.names_a_model(found.cache.producer):
+            # The cache then refuses to run under any other model.
+            found.cache.producer = identity.PresumedProducer(**vars(found.cache.producer))
+        return found
+
+    def stream(self, match: Match, device: torch.device | str = "cpu", start: int = 0) -> Iterator[KVCache]:
+        """Decode a match piece by piece, as `Store.stream` does."""
+        return self._runtime.finder.stream(match, kernels.usable_device(device), _checked_start(start, match.asked))
+
+    def frames(self, match: Match) -> Iterator[tuple[Frame, int]]:
+        """Fetch a match's frames without decoding them, each with the position where the prefix leaves it."""
+        return self._runtime.finder.frames(match)
+
+    def put(self, kv: KVCache, checkpoints: Sequence[KVCache | Snapshot] = (), replaces: str | None = None) -> Saved:
+        """Save a whole cache, as `Store.put` does."""
+        cache = self._adopt(kv)
+        snapshots = self._snapshots(cache, checkpoints)
+        has_windows = any(layer.window for layer in cache.attention)
+        # Windows that have not wrapped need a checkpoint too, since they may share a chunk with windows that have.
+        if (cache.states or has_windows) and not self._codec.rung.method.recomputes:
+            if len(cache) and cache.resumable():
+                snapshots.append(Snapshot.of(cache))
+            cache = rows_only(cache) if needs_checkpoints(cache) else cache
+        return self._put_rows(cache.tokens, cache, snapshots, continues=False, replaces=replaces)
+
+    def put_later(
+        self, kv: KVCache, checkpoints: Sequence[KVCache | Snapshot] = (), replaces: str | None = None
+    ) -> "Future[Saved]":
+        cache, put = self._adopt(kv), functools.partial(self.put, replaces=replaces)
+        return self._runtime.background.submit(put, cache, self._snapshots(cache, checkpoints))
+
+    def extend(self, tokens: Tokens, rows: KVCache, snapshots: Sequence[Snapshot], *, continues: bool) -> Saved:
+        """Save only a sequence's last rows, as `rows_only` leaves them. Raises `Gap` if the store lacks earlier ones.
+
+        Args:
+            continues: Whether an earlier part of the same turn has been written.
+        """
+        return self._put_rows(token_tensor(tokens), encoder_of(self._codec).adopt(rows), snapshots, continues=continues)
+
+    def put_frames(
+        self,
+        tokens: Tensor,
+        contents: Contents,
+        profiles: Sequence[str | None],
+        frames_from: Callable[[int], Iterator[bytes]],
+        snapshots: Sequence[Snapshot] = (),
+    ) -> Saved:
+        """Save chunks that are coded already, with the given profiles, and that each decode by themselves."""
+
+        def run(write: Write) -> Saved:
+            saving = Checkpoints(Codec("fast"), snapshots, self._runtime.max_checkpoints) if snapshots else None
+            return write.run(
+                tokens, contents, profiles, lambda path: map(Coded, frames_from(length_of(path))), None, saving
+            )
+
+        producer = contents.producer or self._own_producer(FORMATS[contents.dtype].dtype, len(tokens))
+        return self._write(tokens, producer, contents.provenance, run)
+
+    def prepare(self) -> float:
+        """Create the store if need be, and return its cap. Raises `StoreError` if it cannot be written."""
+        return self._runtime.prepare_to_write().max_bytes
+
+    def check_shareable(self) -> None:
+        """Raise `UsageError` unless another process can open the store."""
+        self._runtime.storage.check_shareable()
+
+    def set_prefill_rate(self, rate: float) -> None:
+        self._runtime.costs.given_rate = rate
+
+    def note_prefill(self, producer: Producer, start: int, stop: int, seconds: float) -> None:
+        """Tell the store how long the engine took to compute these positions."""
+        self._runtime.costs.of(root_id(self._namespace, producer, "exact")).note_prefill(start, stop, seconds)
+
+    def note_config(self, producer: Producer | None, config: Any) -> None:
+        """Tell the store a model's config, or the path of its GGUF, for `auto` to fit with. None is any producer."""
+        self._runtime.learner.configs[root_id(self._namespace, producer, "exact") if producer else None] = config
+
+    def note_miss(self, asked: int) -> None:
+        """Count a look-up of so many tokens whose match was not restored."""
+        self._runtime.upkeep.traffic.note_lookup(asked, 0)
+
+    def locate(self, wanted: Collection[str] | Tensor) -> list[Located]:
+        """Find the conversations and pins that have these ids, or these tokens under any model of the namespace."""
+        conversations = self._runtime.conversations
+        if isinstance(wanted, Tensor):
+            return conversations.by_tokens(self.roots_for(wanted, of_every_model=True), token_bytes(wanted))
+        return conversations.by_id(wanted)
+
+    def roots_for(self, ids: Tensor, *, of_every_model: bool) -> list[str]:
+        """Return the roots of the codec's model, and if asked, those of the namespace's other models too."""
+        own = self._roots([self._own_producer(each, len(ids)) for each in FORMAT_OF], _PROVENANCES)
+        others = self._runtime.conversations.roots_in(self._namespace, token_bytes(ids)) if of_every_model else []
+        return list(dict.fromkeys([*(each.root for each in own), *others]))
+
+    def _put_rows(
+        self, ids: Tensor, rows: KVCache, snapshots: Sequence[Snapshot], *, continues: bool, replaces: str | None = None
+    ) -> Saved:
+        if not isinstance(replaces, str | None):
+            raise UsageError(f"`replaces` is a {type(replaces).__name__}. Give the `id` that an earlier put returned.")
+        rung, learner = self._codec.rung, self._runtime.learner
+
+        def run(write: Write) -> Saved:
+            codec = learner.codec_for(write.root, rows) if rung.method.learns else self._codec
+            saving = Checkpoints(codec, snapshots, self._runtime.max_checkpoints) if snapshots else None
+            write.continues = continues
+            saved = write.run(ids, contents_of(rows), [codec.profile], CacheSource(codec, write, rows), rows, saving)
+            if rung.method.learns and saved.new_tokens and rows.attention:
+                learner.note(write.root, saved.new_tokens, write.coded_bytes / max(write.raw_bytes, 1))
+            return saved
+
+        producer = rows.producer or self._own_producer(rows.dtype, len(ids))
+        provenance = rows.provenance if rung.provenance == "exact" else rung.provenance
+        return self._write(ids, producer, provenance, run, replaces)
+
+    def _write(
+        self,
+        ids: Tensor,
+        producer: Producer,
+        provenance: Provenance,
+        run: Callable[[Write], Saved],
+        replaces: str | None = None,
+    ) -> Saved:
+        """Call `run` with a write that records its conversation. A damaged index is rebuilt, and it is called again."""
+        runtime, name, tokens = self._runtime, self._conversation, token_bytes(ids)
+        (listed,) = self._roots([producer], [provenance])
+        mark = marks.named(self._namespace, name, tokens) if name else marks.unnamed(listed.root, tokens)
+
+        def attempt() -> Saved:
+            write = Write(runtime.parts, runtime.prepare_to_write(), listed.root)
+            write.marking = Marking(runtime.trie, listed.root, mark, replaces)
+            saved = run(write)
+            if saved.new_tokens and not write.settled:
+                catalogue.add(runtime.backend, listed)
+            runtime.conversations.remove_replaced(write.marking)
+            scheduling.after_write(runtime.parts, runtime.learner.current(listed.root), write)
+            return saved
+
+        try:
+            return attempt()
+        except DamagedIndex:
+            runtime.backend.repair()
+        return attempt()
+
+    def _snapshots(self, cache: KVCache, checkpoints: Sequence[KVCache | Snapshot]) -> list[Snapshot]:
+        """Return the caller's checkpoints as snapshots, after checking that each is an earlier point of the cache."""
+        if not isinstance(checkpoints, Iterable):
+            raise UsageError("`checkpoints` is a list of caches. Write put(kv, [earlier]).")
+        snapshots = [each if isinstance(each, Snapshot) else Snapshot.of(each) for each in checkpoints]
+        for snapshot in snapshots:
+            early, made = snapshot.cache, encoder_of(self._codec).producer_of(snapshot.cache)
+            if (
+                not torch.equal(snapshot.tokens, cache.tokens[: len(snapshot.tokens)])
+                or (early.shapes, early.dtype, early.states.keys()) != (cache.shapes, cache.dtype, cache.states.keys())
+                or worst(early.provenance, cache.provenance) != cache.provenance
+                or (made and cache.producer and not made.same_as(cache.producer))
+            ):
+                raise CacheError("A checkpoint is not an earlier point of this cache. Take it from the same run.")
+        return snapshots
+
+    def _adopt(self, kv: KVCache) -> KVCache:
+        """Return a whole cache with its producer filled in, or raise if it may not be stored."""
+        cache = encoder_of(self._codec).adopt(kv)
+        if cache.start:
+            raise CacheError(f"This cache starts at position {cache.start}. Put it with all the tokens before that.")
+        if identity.is_unchecked(kv.producer) and not self._runtime.model:
+
+            def get(tokens: Tensor) -> KVCache | None:
+                return self.restore(self.match(tokens, dtype=cache.dtype)).cache
+
+            checking.check_against_stored(cache, get)
+        self._runtime.default_model.note_put(self._namespace, cache.producer)
+        return cache
+
+    def _own_producer(self, dtype: torch.dtype, length: int) -> Producer:
+        """Return the producer of the codec's model, or an anonymous one if the codec has none."""
+        if dtype not in FORMAT_OF:
+            raise UsageError(f"No cache is {dtype}. Choose one of {', '.join(map(str, FORMAT_OF))}.")
+        return self._codec.producer(dtype, length) or Producer("", "", FORMAT_OF[dtype].name)
+
+    def _roots(self, producers: Sequence[Producer], provenances: Sequence[Provenance]) -> list[Listed]:
+        return [
+            Listed(self._namespace, producer, provenance, adapters.names_of(producer.identity))
+            for producer, provenance in itertools.product(producers, provenances)
+        ]

@@ -1,0 +1,91 @@
+"""Fetching a store's frames, and telling damage from what this host merely cannot read."""
+
+from typing import NamedTuple
+
+from kvdelta.cache import KVCache
+from kvdelta.codec import Codec, decoder_of
+from kvdelta.errors import FrameError, KVDeltaError, LimitError
+from kvdelta.format.frame import Chunk, Frame, damaged
+from kvdelta.store import profiles
+from kvdelta.store.chunks import ChunkStorage, written_at
+from kvdelta.store.entry import Checkpoint, Entry
+from kvdelta.store.index.records import later_release
+from kvdelta.store.index.trie import Trie
+
+
+class Damage(FrameError):
+    """Proof that a stored chunk is of no use to anyone. Nothing else lets a reader or a writer remove one."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(*damaged(cause).args)
+
+
+class Fault(NamedTuple):
+    entry: Entry
+    error: KVDeltaError
+    checkpoint: Checkpoint | None = None  # The one that failed, if the entry's own chunk did not.
+
+    @property
+    def proven(self) -> bool:
+        """As opposed to a later release, a missing profile, or a failure of the server or of this host."""
+        return isinstance(self.error, Damage)
+
+
+def _parsed(storage: ChunkStorage, name: str) -> tuple[Frame, list[Chunk]]:
+    if written_at(name) is None:
+        raise later_release(f"a chunk named {name!r}")
+    blob = storage.fetch(name)
+    if blob is None:
+        raise Damage("it is missing, or no longer matches its checksum")
+    try:
+        frame = Frame(blob, sound=True)
+        return frame, frame.chunks()
+    except (FrameError, LimitError) as error:  # It is just as it was written, so its writer knew another format.
+        raise later_release(f"a chunk that this kvdelta cannot parse ({error})") from error
+
+
+def fetch_frame(storage: ChunkStorage, entry: Entry) -> Frame:
+    frame, chunks = _parsed(storage, entry.blob)
+    held = [(chunk.start, chunk.stop, chunk.digest.hex()) for chunk in chunks]
+    if held != [(entry.start, entry.stop, entry.digest)] or (frame.header.contents.states and not entry.lacks_state):
+        raise Damage("it is not the chunk that the index names")
+    return frame
+
+
+def fetch_current(storage: ChunkStorage, entry: Entry) -> tuple[Entry, Frame]:
+    """Like `fetch_frame`, but follows a chunk that has been coded again since `entry` was read, and not merged."""
+    while True:
+        try:
+            return entry, fetch_frame(storage, entry)
+        except Damage:
+            current = Trie(storage.backend).find(entry.key, entry.id)
+            if current is None or current.blob == entry.blob or current.links != entry.links:
+                raise
+            entry = current
+
+
+def fetch_checkpoint(storage: ChunkStorage, checkpoint: Checkpoint) -> Frame:
+    frame, _ = _parsed(storage, checkpoint.blob)
+    if frame.bounds[-1] != checkpoint.position:
+        raise Damage("it is not the checkpoint that the index names")
+    return frame
+
+
+def obtain_profile(storage: ChunkStorage, frame: Frame) -> None:
+    if digest := frame.header.prediction.profile:
+        profiles.obtain(storage.backend, digest)
+
+
+def restore_alone(codec: Codec, storage: ChunkStorage, entry: Entry | None) -> KVCache:
+    """The rows of a reference."""
+    if entry is None:
+        raise Damage("the chunk that it is a delta against is gone")
+    entry, frame = fetch_current(storage, entry)
+    if not entry.stands_alone:
+        raise damaged("the chunk that it is a delta against has been coded again")
+    return decode_alone(codec, storage, frame)
+
+
+def decode_alone(codec: Codec, storage: ChunkStorage, frame: Frame) -> KVCache:
+    obtain_profile(storage, frame)
+    return decoder_of(codec).restore(frame)

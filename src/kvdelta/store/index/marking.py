@@ -1,0 +1,127 @@
+"""Recording the conversation that a write belongs to, and moving its mark on from where it ended before."""
+
+import functools
+import secrets
+from collections.abc import Callable, Collection, Sequence
+
+from kvdelta.store.entry import Entry, Step, with_provenance
+from kvdelta.store.index import directory
+from kvdelta.store.index.directory import Place
+from kvdelta.store.index.marks import NAMED, PIN, UNNAMED, Mark
+from kvdelta.store.index.trie import Trie, cut, marks_on
+
+
+class Marking:
+    """One write's changes to the marks.
+
+    The write puts the mark in each chunk as it adds it, and takes it out of the one before when it releases that one's
+    lease. So this costs no round trip of its own, and even a killed writer's chunks belong to their conversation.
+
+    Args:
+        replaces: The id of the conversation that the write goes on from, if the caller knows it.
+        may_move: Otherwise, whether a write without a name may go on from the conversation of a given id.
+
+    Attributes:
+        elsewhere: Once it has finished: where a named conversation has older marks, which the write replaces.
+        path: Once it has finished: the write's path.
+    """
+
+    def __init__(
+        self,
+        trie: Trie,
+        root: str,
+        mark: Mark,
+        replaces: str | None = None,
+        may_move: Callable[[str], bool] = lambda _: True,
+    ) -> None:
+        self._trie, self._root, self._may_move = trie, root, may_move
+        self.mark, self.replaces = mark, replaces
+        self._left_behind = set[Mark]()  # Marks on the write's path that it moves on.
+        self._end: Step | None = None  # Where the mark is now.
+        self._placeholder = ""
+        self.elsewhere, self.path = list[Place](), list[Step]()
+
+    @property
+    def is_placed(self) -> bool:
+        return self._end is not None
+
+    def begin(self) -> None:
+        """Put a named conversation's directory record out of date until `finish`, in case the writer is killed."""
+        if self.mark.kind == NAMED and not self._placeholder:
+            self._placeholder = secrets.token_hex(8)
+            directory.update(self._trie.backend, self.mark.id, [Place(self.mark.id, self._root, self._placeholder)])
+
+    def follow(self, path: Sequence[Step]) -> None:
+        """Note which of the marks on the stored prefix the write moves: its own, and the one that it goes on from.
+
+        Unless the caller has said which that is, it is the deepest that has no name.
+        """
+        found = [mark for _, mark in marks_on(path) if mark.is_conversation]
+        self._left_behind.update(mark for mark in found if mark.id in (self.mark.id, self.replaces))
+        if self.mark.kind == UNNAMED and not self.replaces:
+            unnamed = [mark for mark in found if mark.kind == UNNAMED]
+            deepest = max((mark.position for mark in unnamed), default=0)
+            self._left_behind.update(x for x in unnamed if x.position == deepest and self._may_move(x.id))
+
+    def placed(self, end: Step) -> None:
+        """Note that the mark has been put at the end of this step."""
+        if self._end:
+            self._left_behind.add(self.mark.at(self._end.stop))
+        self._left_behind.discard(self.mark.at(end.stop))
+        self._end = end
+
+    def without_old_marks(self, entry: Entry) -> Entry:
+        return entry.without_marks(self._left_behind.__contains__) if self._end else entry
+
+    def last_foreign_position(self, path: Sequence[Step]) -> int:
+        """Return the position up to which a path is the whole of another conversation or pin, or 0."""
+        others = (mark for _, mark in marks_on(path) if mark not in self._left_behind and mark.id != self.mark.id)
+        return max((mark.position for mark in others if mark.is_conversation or mark.kind == PIN), default=0)
+
+    def finish(self, path: Sequence[Step], cleaned: Collection[str] = ()) -> None:
+        """Remove the marks that were moved, and bring the directory up to date.
+
+        Args:
+            cleaned: The ids of the entries to which the caller applies `without_old_marks` itself.
+        """
+        trie, own, end = self._trie, self.mark.id, self._end
+        self.path = list(path)
+        holders = [entry for entry, _ in path if end and self._left_behind.intersection(entry.marks)]
+        vacated: dict[str, set[str]] = {own: {self._placeholder}}  # The keys of the entries that each id leaves.
+        for entry in holders:
+            for id_ in {x.id for x in entry.marks} - {x.id for x in self.without_old_marks(entry).marks}:
+                vacated.setdefault(id_, set()).add(entry.key)
+        new = [Place(own, self._root, end.entry.key)] if end else []
+        places, *_ = trie.backend.together(
+            [
+                functools.partial(directory.update, trie.backend, own, new, vacated.pop(own)),
+                *(functools.partial(directory.update, trie.backend, id_, (), keys) for id_, keys in vacated.items()),
+                *(functools.partial(self._clean, entry) for entry in holders if entry.id not in cleaned),
+            ]
+        )
+        if end and self.mark.kind == NAMED:
+            shares_entry = any(self.is_replaced(mark) for mark in self.without_old_marks(end.entry).marks)
+            model = with_provenance(self._root, "exact")
+            self.elsewhere = [
+                each
+                for each in places
+                if with_provenance(each.root, "exact") == model and (shares_entry or each not in new)
+            ]
+
+    def is_replaced(self, mark: Mark) -> bool:
+        """Return whether a mark is that of the same named conversation, with other tokens."""
+        return mark.id == self.mark.id and mark.is_conversation and mark.digest != self.mark.digest
+
+    def record(self, path: Sequence[Step], position: int) -> None:
+        """Do all of it for tokens that are stored already, as when a conversation has been copied."""
+        *before, (entry, stop) = cut(path, position)
+        new = self.mark.at(stop)
+        self.follow([*before, Step(entry, stop)])
+        if (marked := self._trie.change(entry.key, entry.id, lambda e: e.with_marks([new]))) and new in marked.marks:
+            path = [*before, Step(marked, stop)]
+            self.placed(path[-1])
+            self.finish(path)
+
+    def _clean(self, entry: Entry) -> list[Place]:
+        self._trie.change(entry.key, entry.id, self.without_old_marks)
+        return []

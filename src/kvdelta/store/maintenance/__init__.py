@@ -1,0 +1,1 @@
+"""The work that keeps a store within its cap, compact and consistent."""

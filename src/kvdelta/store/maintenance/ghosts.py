@@ -1,0 +1,56 @@
+"""Ghosts: small records of evicted conversations, by which a store learns what it should have kept.
+
+Without them it would never see a conversation come back later than it keeps one, nor know a late turn from a first.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import xxhash
+
+from kvdelta.store.backends.base import Backend
+from kvdelta.store.entry import TOKEN_BYTES, Entry
+from kvdelta.store.index.records import seal, unseal
+
+_GHOSTS = "ghosts/"
+_CHECKED_TOKENS = 32  # Of its first chunk. Other conversations may share its key, which covers only one.
+
+
+class Ghost(NamedTuple):
+    key: str  # That of the first of its chunks that went.
+    parent_id: str
+    checked: int  # How many bytes of tokens `digest` covers.
+    digest: str
+    stop: int  # How long the conversation was.
+    used: float
+    turn: int
+    visits: int
+
+    @classmethod
+    def of(cls, entry: Entry, stop: int) -> "Ghost":
+        opening = entry.tokens[: _CHECKED_TOKENS * TOKEN_BYTES]
+        digest = xxhash.xxh32_hexdigest(opening)
+        return cls(entry.key, entry.parent_id, len(opening), digest, stop, entry.used, entry.turn, entry.visits)
+
+
+def _opened(record: bytes | None) -> Ghost | None:
+    return Ghost(*opened[0][: len(Ghost._fields)]) if (opened := unseal(record)) else None
+
+
+def find(backend: Backend, key: str, tokens: bytes) -> Ghost | None:
+    """`tokens` are those of a chunk that is about to be written under `key`."""
+    ghost = _opened(backend.read(_GHOSTS + key))
+    return ghost if ghost and ghost.digest == xxhash.xxh32_hexdigest(tokens[: ghost.checked]) else None
+
+
+def every(backend: Backend) -> list[Ghost]:
+    return [ghost for _, record in backend.scan(_GHOSTS) if (ghost := _opened(record))]
+
+
+def add(backend: Backend, ghost: Ghost) -> None:
+    backend.update(_GHOSTS + ghost.key, lambda _: seal(ghost))
+
+
+def remove(backend: Backend, ghosts: Iterable[Ghost]) -> None:
+    for ghost in ghosts:
+        backend.swap(_GHOSTS + ghost.key, seal(ghost), None)

@@ -1,0 +1,246 @@
+"""Merging the short chunks that short turns leave into full ones, which are smaller and restore much sooner.
+
+A run is merged once its conversation has passed the next multiple of 256 tokens, so a token is written twice at most.
+The first entry of the run takes over the others, and lists their ids in its `links`. The keys of all that leave the run
+therefore stay as they are. A merge that is killed leaves either the old entries, or the new one and some garbage.
+"""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from kvdelta.cache import KVCache, contents_of, copy_rows
+from kvdelta.cache.memory import allocate
+from kvdelta.codec import Codec, encoder_of
+from kvdelta.errors import FrameError, ProfileError
+from kvdelta.format.contents import Contents
+from kvdelta.format.frame import CHUNK_TOKENS, Chunk
+from kvdelta.store.chunks import save_chunk
+from kvdelta.store.entry import TOKEN_BYTES, Entry, Fork, Step, child_key, chunk_id
+from kvdelta.store.frames import decode_alone, fetch_frame
+from kvdelta.store.index import directory
+from kvdelta.store.index.marks import MERGE, NAMED, Mark
+from kvdelta.store.index.trie import tokens_of
+from kvdelta.store.maintenance.eviction import footprint
+from kvdelta.store.maintenance.upkeep import LEASE_SECONDS
+from kvdelta.store.write import Parts
+
+_FEWEST_MERGED = 3
+
+
+def can_code(codec: Codec) -> bool:
+    """A merged chunk must keep its rows' bits, and decode by itself."""
+    return not (codec.bits or codec.rung.method.needs_tokens or codec.rung.method.takes_reference)
+
+
+def _is_free(entry: Entry, now: float) -> bool:
+    """A named conversation's mark stays where it is, since its next write must find it through the directory."""
+    return entry.is_mergeable and not entry.leased(now) and all(mark.kind != NAMED for mark in entry.marks)
+
+
+def runs(path: Sequence[Step], settled: int, now: float) -> Iterator[list[Step]]:
+    """Those that are worth merging, among the chunks before position `settled`."""
+
+    def group(step: Step) -> tuple[int, bool] | None:
+        entry, place = step.entry, step.entry.start // CHUNK_TOKENS
+        fits = _is_free(entry, now) and (place + 1) * CHUNK_TOKENS <= settled
+        return (place, entry.lacks_windows) if fits else None
+
+    for kind, steps in itertools.groupby(path, group):
+        if kind and len(run := list(steps)) >= _FEWEST_MERGED:
+            yield run
+
+
+def _links(entry: Entry, start: int, stop: int) -> list[list[Any]]:
+    """Those that hold for the positions after `start`, up to `stop`."""
+    links = [link for link in entry.links or [[entry.stop, entry.id]] if link[0] > start]
+    return [*(link for link in links if link[0] < stop), [stop, entry.link_at(stop)]]
+
+
+class Merge:
+    def __init__(self, codec: Codec, parts: Parts, run: Sequence[Step]) -> None:
+        self._codec, self._parts, self._run = codec, parts, run
+        self._trie, self._storage, self._upkeep = parts.trie, parts.storage, parts.upkeep
+        self._deadline = self._trie.clock() + LEASE_SECONDS
+        self._tails: dict[str, Entry] = {}  # By a member's id: what is left of it where the path leaves it midway.
+        self._growth = 0
+
+    def run(self) -> None:
+        """It does nothing if any of the entries has changed, is in use, or cannot be read here."""
+        claims = [functools.partial(self._claim, step.entry) for step in self._run]
+        members, merged = self._trie.backend.together(claims), None
+        try:
+            if all(members):
+                run = [Step(entry, step.stop) for entry, step in zip(members, self._run, strict=True) if entry]
+                with contextlib.suppress(FrameError, ProfileError):
+                    merged = self._merge(run)
+            if merged:
+                self._repoint([merged, *self._tails.values()])
+        finally:
+            for tail in () if merged else self._tails.values():
+                self._remove(tail)  # Its checkpoints are still the member's.
+            for entry in filter(None, [merged, *self._tails.values()] if merged else members):
+                self._trie.change(entry.key, entry.id, self._released)
+            if self._growth:
+                self._upkeep.usage.add(self._growth)
+
+    def _repoint(self, heirs: Sequence[Entry]) -> None:
+        """Point the members' children and directory records at the entries that took their place."""
+        trie, holders, removed = self._trie, dict[str, list[str]](), list[Fork]()
+        for heir in filter(None, (trie.find(each.key, each.id) for each in heirs)):
+            if heir.key != heirs[0].key and self._is_unowned(heir):
+                self._upkeep.remove_leaf(heir)  # It is what was left of a reply that has been replaced.
+                removed.append(heir.fork)
+                continue
+            for mark in (each for each in heir.marks if not each.is_transient):
+                holders.setdefault(mark.id, []).append(heir.key)
+            for fork in heir.children or ():
+                # The first member's children point at the merged entry already, and a shared prompt has many.
+                is_right = heir.key == heirs[0].key and fork[0] <= self._run[0].stop
+                if not is_right and (child := trie.find_child(heir, fork)):
+                    trie.change(child.key, child.id, functools.partial(Entry._replace, parent_key=heir.key))
+        if removed and (merged := trie.find(heirs[0].key, heirs[0].id)) and merged.leases == [self._deadline]:
+            gone = [fork for fork in removed if not trie.find_child(merged, fork)]
+            trie.change(merged.key, merged.id, lambda e: e.without_children(gone) if e == merged else e)
+        for id_, keys in holders.items():
+            directory.move(trie.backend, id_, [entry.key for entry, _ in self._run], keys)
+
+    def _is_unowned(self, tail: Entry) -> bool:
+        return all(mark.kind == MERGE for mark in tail.marks) and self._trie.needed_part(tail)[0] == tail.start
+
+    def _claim(self, entry: Entry) -> Entry | None:
+        """Lease an entry that nobody else holds, which keeps it from eviction and from other merges."""
+
+        def claim(current: Entry) -> Entry:
+            free = current.blob == entry.blob and _is_free(current, self._trie.clock())
+            if not free:
+                return current
+            return current._replace(leases=[self._deadline]).with_marks(
+                [Mark(entry.stop, repr(self._deadline), MERGE, "")]
+            )
+
+        claimed = self._trie.change(entry.key, entry.id, claim)
+        return claimed if claimed and claimed.leases == [self._deadline] else None
+
+    def _released(self, entry: Entry) -> Entry:
+        entry = entry.without_marks(lambda mark: mark.kind == MERGE and mark.id == repr(self._deadline))
+        return entry._replace(leases=[each for each in entry.leases or () if each != self._deadline] or None)
+
+    def _frame(self, rows: KVCache, start: int, stop: int) -> bytes:
+        return next(encoder_of(self._codec).chunk_frames(rows, [Chunk(start, stop)]))
+
+    def _merge(self, run: list[Step]) -> Entry | None:
+        first, storage = run[0].entry, self._storage
+        pieces = [decode_alone(self._codec, storage, fetch_frame(storage, entry)) for entry, _ in run]
+        used = [piece.slice(piece.start, stop) for piece, (_, stop) in zip(pieces, run, strict=True)]
+        rows = allocate(functools.reduce(Contents.join, map(contents_of, used)), tokens_of(run))
+        for piece in used:
+            copy_rows(piece, rows)
+        self._parts.mender.publish([self._codec.profile])
+        for (entry, stop), piece in zip(run, pieces, strict=True):
+            if stop < entry.stop and not self._split(entry, stop, piece):
+                return None
+        links = [link for entry, stop in run for link in _links(entry, entry.start, stop)]
+        new = save_chunk(storage, self._frame(rows, rows.start, rows.stop), _emptied(first)._replace(links=links))
+        new = new.with_children(tail.fork for tail in self._tails.values())
+        new = functools.reduce(_absorbing, (_up_to(*step) for step in run), new._replace(turn=run[-1].entry.turn))
+
+        def commit(current: Entry) -> Entry:
+            in_time = self._trie.clock() < self._deadline
+            if current.blob != first.blob or current.dependants or not in_time:
+                return current
+            followed = _following(new, _up_to(*run[0]), _up_to(current, run[0].stop))
+            return followed._replace(parent_key=current.parent_key)
+
+        before = self._trie.find(first.key, first.id)
+        merged = self._trie.change(first.key, first.id, commit)
+        if not (before and merged and merged.blob == new.blob):
+            storage.delete(new.blob)
+            return None
+        storage.delete(first.blob)
+        self._growth += footprint(merged) - footprint(before)
+        self._hand_over(run[0], before, None)
+        # From the front, so that a writer that finds an entry can also find the next.
+        for entry, stop in run[1:]:
+            self._hand_over(Step(entry, stop), last := self._remove(entry), merged)
+            if last is None or last.stop < stop:  # It has been erased meanwhile.
+                self._upkeep.replace(merged, self._frame(rows, rows.start, last.stop if last else entry.start))
+                break
+        return merged
+
+    def _split(self, entry: Entry, stop: int, rows: KVCache) -> bool:
+        """Give the tokens past `stop`, which are another conversation's, an entry of their own."""
+        own, link = entry.tokens[(stop - entry.start) * TOKEN_BYTES :], entry.link_at(stop)
+        tail = entry._replace(key=child_key(link, stop, own), parent_key=self._run[0].entry.key, parent_id=link)
+        tail = _emptied(tail)._replace(start=stop, links=_links(entry, stop, entry.stop))
+        tail = save_chunk(self._storage, self._frame(rows, stop, entry.stop), tail)
+        tail = _absorbing(tail._replace(id=chunk_id(tail.key, own, tail.digest)), entry)
+        if not self._trie.add(tail):
+            self._storage.delete(tail.blob)
+            return False
+        self._tails[entry.id] = tail
+        self._growth += footprint(tail)
+        return True
+
+    def _remove(self, member: Entry) -> Entry | None:
+        """An entry's record and its frame, but not its checkpoints. Returns what it was by then."""
+        last: list[Entry] = []
+
+        def remove(current: Entry) -> None:
+            last[:] = [current]
+
+        self._trie.change(member.key, member.id, remove)
+        for entry in last:
+            self._storage.delete(entry.blob)
+            self._growth -= footprint(entry)
+        return last[0] if last else None
+
+    def _hand_over(self, step: Step, last: Entry | None, merged: Entry | None) -> None:
+        """Pass on what has happened to a member since it was claimed."""
+        member, tail = step.entry, self._tails.get(step.entry.id)
+        if tail and (last is None or last.stop < member.stop):
+            self._remove(self._tails.pop(member.id))
+        elif last and last != member:
+            for heir, stop in ((merged, step.stop), (tail, member.stop)):
+                follow = functools.partial(_following, before=_up_to(member, stop), after=_up_to(last, stop))
+                self._growth += self._upkeep.amend(heir, follow)[1] if heir else 0
+
+
+def _emptied(entry: Entry) -> Entry:
+    return entry._replace(checkpoints=None, marks=(), children=())
+
+
+def _up_to(member: Entry, stop: int) -> Entry:
+    """Return it without the checkpoints, marks and children that lie past where the path leaves it."""
+    return member._replace(
+        checkpoints=[each for each in member.checkpoints or () if each.position <= stop],
+        marks=tuple(mark for mark in member.marks if mark.position <= stop),
+        children=tuple(fork for fork in member.children or () if fork[0] <= stop),
+    )
+
+
+def _following(entry: Entry, before: Entry, after: Entry) -> Entry:
+    """`entry` has absorbed a member as it was `before`. Whoever has changed it since may also have changed `entry`."""
+    had, has = ({each.blob for each in member.checkpoints or ()} for member in (before, after))
+    kept = [each for each in entry.checkpoints or () if each.blob not in had - has]
+    added = [each for each in after.checkpoints or () if each.blob not in had]
+    entry = entry.without_marks(set(before.marks).difference(after.marks).__contains__)
+    after = after.without_marks(before.marks.__contains__)
+    return _absorbing(entry._replace(checkpoints=kept), after._replace(checkpoints=added))
+
+
+def _absorbing(entry: Entry, member: Entry) -> Entry:
+    """With a member's use and leases, and those of its checkpoints, marks and children that lie within `entry`."""
+    checkpoints = {each.position: each for each in (*(entry.checkpoints or ()), *(member.checkpoints or ()))}
+    return (
+        entry.with_marks(member.marks)
+        .with_children(member.children or ())
+        ._replace(
+            used=max(entry.used, member.used),
+            visits=max(entry.visits, member.visits),
+            leases=sorted({*(entry.leases or ()), *(member.leases or ())}) or None,
+            checkpoints=[checkpoints[at] for at in sorted(checkpoints) if entry.start < at <= entry.stop] or None,
+        )
+    )

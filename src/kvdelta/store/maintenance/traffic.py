@@ -1,0 +1,140 @@
+"""What a store's traffic has shown: its hits and misses, and how soon each kind of conversation comes back.
+
+A process counts for itself, and now and then adds its counts to one record that all share.
+"""
+
+import bisect
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvdelta.io.forking import ForkAware, Lock
+from kvdelta.store.backends.base import Backend
+from kvdelta.store.entry import Entry
+from kvdelta.store.index.records import seal, unseal
+
+_TRAFFIC = "traffic"
+AGES = [2 ** (step / 2) for step in range(4, 48)]  # In seconds, from 4 to 137 days: where each band of age ends.
+_KINDS = 4
+_REMEMBERED_WAITS = 20_000  # Past this many, the counts are halved, so that they follow a change in the traffic.
+_PRIOR_WAITS = 20  # What a kind is assumed to be like counts for as much as this many of its own.
+_PRIOR_RETURNS = 0.3
+_SHARING_SECONDS = 10.0
+
+
+def kind_of(turn: int, visits: int) -> int:
+    """A new conversation, one of a few turns, one of many, or a prefix that is read again and again."""
+    return 3 if visits >= 2 else 0 if turn < 2 else 1 if turn < 4 else 2
+
+
+def band_of(age: float) -> int:
+    return min(bisect.bisect(AGES, age), len(AGES) - 1)
+
+
+@dataclass
+class Counts:
+    """A *wait* begins when a conversation is written or read again, and ends if a look-up returns to it.
+
+    Attributes:
+        waiting: By kind, the tokens of the waits that have begun.
+        returned: By kind and by the band of their age then, the tokens that were asked for again.
+    """
+
+    hits: int = 0
+    misses: int = 0
+    asked_tokens: int = 0
+    found_tokens: int = 0
+    since: float = math.inf  # When the first of the waits began.
+    waits: float = 0.0
+    waiting: NDArray[np.float64] = field(default_factory=lambda: np.zeros(_KINDS))
+    returned: NDArray[np.float64] = field(default_factory=lambda: np.zeros((_KINDS, len(AGES))))
+
+    @classmethod
+    def from_record(cls, record: bytes | None) -> "Counts":
+        if not (opened := unseal(record)):
+            return cls()
+        hits, misses, asked, found, since, waits, waiting, returned, *_ = opened[0]
+        return cls(hits, misses, asked, found, since, waits, np.array(waiting, float), np.array(returned, float))
+
+    def to_record(self) -> bytes:
+        tokens = [each.round().astype(int).tolist() for each in (self.waiting, self.returned)]
+        return seal([self.hits, self.misses, self.asked_tokens, self.found_tokens, self.since, self.waits, *tokens])
+
+    def plus(self, other: "Counts", now: float) -> "Counts":
+        total = Counts(**{name: own + vars(other)[name] for name, own in vars(self).items()})
+        total.since = min(self.since, other.since)
+        if total.waits > _REMEMBERED_WAITS:
+            total.since, total.waits = (total.since + now) / 2, total.waits / 2
+            total.waiting, total.returned = total.waiting / 2, total.returned / 2
+        return total
+
+    def densities(self, now: float) -> list[list[float]]:
+        """By kind and band of age: the most hits that a token can be expected to earn for each second that it is kept.
+
+        That is the best ratio over every age up to which it might be kept, as in Least Hit Density (Beckmann et al.,
+        2018). With no counts it falls with age, which gives LRU.
+        """
+        ages, weight = np.array(AGES), _PRIOR_WAITS * (self.waiting.sum() + 1) / (self.waits + 1)
+        # The latest waits have had no time to end at a high age, and must not count as if they had failed to.
+        returned = self.returned / np.maximum(1 - ages / 1.2 / max(now - self.since, 1), 0.25)
+        usual = (returned.sum(0) + weight * _PRIOR_RETURNS / len(AGES)) / (self.waiting.sum() + weight)
+        returned = returned + weight * usual
+        waiting = np.maximum(self.waiting + weight, returned.sum(1) * 1.01)[:, None]
+        hits = returned.cumsum(1)
+        seconds = (np.diff(ages, prepend=0) * (waiting - hits + returned / 2)).cumsum(1)
+        hits, seconds = (np.pad(each, ((0, 0), (1, 0))) for each in (hits, seconds))
+        best = [
+            ((hits[:, band + 1 :] - hits[:, band, None]) / (seconds[:, band + 1 :] - seconds[:, band, None])).max(1)
+            for band in range(len(AGES))
+        ]
+        return list(np.stack(best, 1).tolist())
+
+
+class Traffic(ForkAware):
+    def __init__(self, backend: Backend) -> None:
+        self._backend, self._lock = backend, Lock()
+        self.after_fork(True)
+        self.watch_forks()
+
+    def after_fork(self, in_child: bool) -> None:
+        if in_child:
+            self._own: Counts | None = None
+            self._shared_at = -math.inf
+
+    def note_lookup(self, asked: int, found: int) -> None:
+        with self._lock:
+            own = self._own = self._own or Counts()
+            own.hits, own.misses = own.hits + bool(found), own.misses + (not found)
+            own.asked_tokens, own.found_tokens = own.asked_tokens + asked, own.found_tokens + found
+
+    def note_wait(self, kind: int, tokens: int, now: float) -> None:
+        with self._lock:
+            own = self._own = self._own or Counts()
+            own.since, own.waits = min(own.since, now), own.waits + 1
+            own.waiting[kind] += tokens
+
+    def note_return(self, kind: int, tokens: int, age: float) -> None:
+        with self._lock:
+            own = self._own = self._own or Counts()
+            own.returned[kind, band_of(age)] += tokens
+
+    def note_hit(self, entry: Entry, tokens: int, asked: int, now: float) -> None:
+        """`entry` is where the look-up ended, as it was before."""
+        self.note_return(kind_of(entry.turn, entry.visits), tokens, now - entry.used)
+        if entry.visits or tokens == asked:  # Otherwise the next turn is about to be written, and begins its own.
+            self.note_wait(kind_of(entry.turn, entry.visits + 1), tokens, now)
+
+    def is_due(self, now: float) -> bool:
+        return self._own is not None and now - self._shared_at > _SHARING_SECONDS
+
+    def share(self, now: float) -> None:
+        """If the store refuses them, the counts are lost."""
+        with self._lock:
+            own, self._own, self._shared_at = self._own, None, now
+        if own and self._backend.exists():
+            self._backend.update(_TRAFFIC, lambda record: Counts.from_record(record).plus(own, now).to_record())
+
+    def read(self, now: float) -> Counts:
+        return Counts.from_record(self._backend.read(_TRAFFIC)).plus(self._own or Counts(), now)
