@@ -34,11 +34,11 @@ def run(path: Path, name: str, names: Sequence[str]) -> list[Row]:
     try:
         slot = slots.parse(data)
         if slot.problem or not slot.attention or not slot.attention[0].keys:
-            raise slots.Unmodelled(slot.problem or "it has no full attention layers")
-    except slots.Unmodelled as cause:
+            raise slots.UnknownLayout(slot.problem or "it has no full attention layers")
+    except slots.UnknownLayout as cause:
         raise UsageError(f"{path} cannot be measured, since {cause}. Give another slot file.") from cause
     section = slot.attention[0]
-    kv = convert.first_cells(section, slot.tokens, convert.Reading(convert.shapes_of(section.form)))
+    kv = convert.first_cells(section, slot.tokens, convert.HeadLayout(convert.shapes_of(section.form)))
     with scratch.folder() as folder:
         for rung in names:
             codec = rungs.open_codec(name, rung)

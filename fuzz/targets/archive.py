@@ -35,7 +35,7 @@ class Target:
         parsed = archive.Archive(memoryview(golden))
         header = json.loads(records.to_json(parsed.header))
         flat = Codec().compress(
-            convert.first_cells(section, slot.tokens, convert.Reading(convert.shapes_of(section.form)))
+            convert.first_cells(section, slot.tokens, convert.HeadLayout(convert.shapes_of(section.form)))
         )
         self._seeds = [
             (header, frames.Parts.of(golden[-len(parsed.frame) :])),

@@ -47,10 +47,10 @@ class Target:
             return _archived(chance.choice(self._codecs), data)
         try:
             slot = slots.parse(data)
-        except slots.Unmodelled:
+        except slots.UnknownLayout:
             return False
         for section in (each for each in slot.attention if each.keys and archive.can_hold(each.form)):
-            cells, reading = torch.arange(len(section.positions)), convert.Reading(convert.shapes_of(section.form))
+            cells, reading = torch.arange(len(section.positions)), convert.HeadLayout(convert.shapes_of(section.form))
             kv = convert.to_cache(section, cells, slot.tokens[section.positions], reading)
             assert b"".join(archive.write_layers(kv, archive.Layout(section.form.transposed))) == blob[section.rows]
         return True

@@ -24,9 +24,7 @@ _URL = "http://127.0.0.1:8080"
 @app.command()
 def save(
     folder: Folder,
-    model: Annotated[
-        str | None, typer.Option("--model", "-m", help="The checkpoint that the GGUF was made from.")
-    ] = None,
+    model: Annotated[str | None, typer.Option("--model", "-m", help="The model that the GGUF was made from.")] = None,
     url: Url = _URL,
     slot: Annotated[int | None, typer.Option(min=0, help="Which slot. By default, every one that is used.")] = None,
     store: options.Stores = None,
@@ -47,7 +45,7 @@ def save(
     elif not (rung := Rung.parse(options.rung(predictor, bits))).fit and (rung.method.learns or not rung.bits):
         opened = kvdelta.Store(locations, kvdelta.Codec(rung.predictor, bits=rung.bits), namespace=namespace)
     else:
-        raise UsageError("Name the checkpoint that the GGUF was made from with --model, or use --predictor auto.")
+        raise UsageError("Name the model that the GGUF was made from with --model, or use --predictor auto.")
     with opened:
         used = (server.used_slots() or [0]) if slot is None else [slot]
         saved = [server.save(opened, each) for each in used]

@@ -67,7 +67,11 @@ def test_the_latest_slot_files_are_understood_and_archived(tmp_path, run, kind):
     assert llama_cpp.llama_state_seq_save_file(llama.ctx, bytes(tmp_path / "slot.bin"), 0, tokens, len(PROMPT))
     slot = slots.parse(memoryview(bytearray((tmp_path / "slot.bin").read_bytes())))
     first = slot.form.attention[0]
-    assert (slot.version, slot.problem, first.turns[0]) == (forms.VERSIONS[-1], None, 128 if kind == "latent" else 64)
+    assert (slot.version, slot.problem, first.rotations[0]) == (
+        forms.VERSIONS[-1],
+        None,
+        128 if kind == "latent" else 64,
+    )
     shown = len(slot.attention), bool(slot.recurrent), bool(first.values), first.extension
     assert shown == (1 + (kind == "sliding"), kind == "hybrid", kind != "latent", 3 * (kind == "hybrid"))
     compressed = run("compress", "slot.bin", "-p", "static", "--json")

@@ -44,7 +44,7 @@ def slot_file(kv, *, flash=True, interleaved=True, positions=None, streams=(0, 0
 
 def read_back(data, like, interleaved=True):
     slot = slots.parse(memoryview(bytearray(data)))
-    return convert.first_cells(slot.attention[0], slot.tokens, convert.Reading(like.shapes, interleaved))
+    return convert.first_cells(slot.attention[0], slot.tokens, convert.HeadLayout(like.shapes, interleaved))
 
 
 @pytest.fixture(scope="module")
@@ -256,6 +256,6 @@ def test_a_slot_of_one_version_is_restored_in_another(kv, round_trip, tmp_path, 
         assert second.write(store, kv.tokens[: offer.length], offer.order, None, allocate) == (length, True)
         third, back = served(path.read_bytes())
         assert third.form == second.form and back.recurrent.parts[1].tolist() == [length] * 16
-        assert convert.first_cells(back.attention[0], back.tokens, convert.Reading(kv.shapes)).same_bits(
+        assert convert.first_cells(back.attention[0], back.tokens, convert.HeadLayout(kv.shapes)).same_bits(
             kv.slice(0, length)
         )

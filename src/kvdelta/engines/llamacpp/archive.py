@@ -66,10 +66,10 @@ def compress(codec: Codec, data: memoryview, file: BinaryIO, scratch: Path, maps
         slot = slots.parse(data)
         section = next((each for each in slot.attention if each.keys), None)
         if not section or not can_hold(section.form):
-            raise slots.Unmodelled(
+            raise slots.UnknownLayout(
                 f"its cache is {' and '.join(slot.form.types) or 'recurrent'}, which is not predicted"
             )
-    except slots.Unmodelled as cause:
+    except slots.UnknownLayout as cause:
         warnings.warn(f"This slot file is only deflated, without loss, since {cause}.", stacklevel=2)
         file.write(frame.opening(MAGIC, Header(len(data)), VERSION)[0])
         file.writelines(_deflate(data, maps))
@@ -79,22 +79,22 @@ def compress(codec: Codec, data: memoryview, file: BinaryIO, scratch: Path, maps
         if len(slot.attention) == 1 and not slot.problem:
             raise ModelError(
                 f"Wrong model: the slot's {len(section.keys)} layers are not those of {codec.prediction.model!r}. "
-                "Name the checkpoint that the GGUF was made from, or use --predictor static."
+                "Name the model that the GGUF was made from, or use --predictor static."
             )
         warnings.warn(
             "This slot holds more than one kind of layer, so it is coded by static, without loss.", stacklevel=2
         )
         codec, shapes = Codec(), None
-    reading = convert.best_reading(codec, section, slot.tokens, shapes or convert.shapes_of(section.form))
+    heads = convert.best_layout(codec, section, slot.tokens, shapes or convert.shapes_of(section.form))
     opening, closing = data[: section.rows.start], data[section.rows.stop :]
-    header = Header(len(opening), len(closing), Layout(section.form.transposed, reading.interleaved))
+    header = Header(len(opening), len(closing), Layout(section.form.transposed, heads.interleaved))
     with files.scratch_folder(scratch) as folder:
 
         def allocate(contents: Contents, tokens: Tensor) -> KVCache:
             return create_file(maps, folder / "rows", contents, tokens)
 
         cells, tokens = torch.arange(len(section.positions)), slot.tokens[section.positions]
-        kv = convert.to_cache(section, cells, tokens, reading, allocate, maps.release)
+        kv = convert.to_cache(section, cells, tokens, heads, allocate, maps.release)
         file.write(frame.opening(MAGIC, header, VERSION)[0])
         file.writelines(itertools.chain(_deflate(opening, maps), _deflate(closing, maps)))
         streaming.write_frame(codec, kv, file, maps, track)
@@ -102,7 +102,7 @@ def compress(codec: Codec, data: memoryview, file: BinaryIO, scratch: Path, maps
 
 
 def can_hold(form: AttentionForm) -> bool:
-    """A frame must tell the type of each part, and FP8 there may stand for any bytes."""
+    """Whether an archive's frame can hold a section. FP8 cannot be told there from the bytes of an unknown type."""
     whole_heads = all(part.channels >= 2 * part.type.channels for part in form.keys) or bool(form.values)
     return convert.is_predictable(form) and whole_heads and "f8_e4m3" not in [x.type.name for x in form.keys]
 
@@ -127,7 +127,7 @@ def _type_of(part: Part) -> int | None:
 
 
 def _cells(rows: Rows, index: int, interleaved: bool) -> tuple[int, Tensor]:
-    """The type of a layer's keys or values, and their integers as [cells, channels or bytes]."""
+    """Return the type of a layer's keys or values, and their integers as [cells, channels or bytes]."""
     part = rows.pair[index]
     number = NUMBERS[rows.ggml[index].type] if rows.ggml else _FLOAT_NUMBERS[part.dtype]
     if interleaved and not index and not rows.ggml:
@@ -136,7 +136,7 @@ def _cells(rows: Rows, index: int, interleaved: bool) -> tuple[int, Tensor]:
 
 
 def write_layers(kv: KVCache, layout: Layout) -> Iterator[bytes]:
-    """What lies between a slot's opening and its closing, a part at a time."""
+    """Yield the bytes that lie between a slot's opening and its closing, a part at a time."""
     latent = tuple(kv.attention[0].parts) == convert.LATENT_PARTS
     for index, rows in itertools.product(range(1 if latent else 2), kv.attention):
         number, cells = _cells(rows, index, layout.interleaved)

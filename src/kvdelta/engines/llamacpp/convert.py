@@ -1,6 +1,6 @@
-"""Between a slot's cells and a `KVCache`'s rows.
+"""Converting between a slot's cells and a `KVCache`'s rows.
 
-A slot does not say how its rows divide into heads, nor in what order a key's channels are. A `Reading` does.
+A slot file does not say how a cell divides into heads, nor in what order a key's channels are. A `HeadLayout` does.
 """
 
 import dataclasses
@@ -22,44 +22,49 @@ from kvdelta.kernels.elements import as_integers
 from kvdelta.kernels.ggml import NUMBERS, Ggml, GgmlType
 from kvdelta.kernels.interface import BLOCK
 
-LATENT_PARTS = ("rope", "latent")  # A latent cell has them the other way round. Predictors want the rotated one first.
+LATENT_PARTS = ("rope", "latent")  # Predictors want the part with RoPE first. A cell has it last.
 _PROBED_TOKENS = 128
 _USUAL_LATENT_ROPE = 64
-_SMALLEST_TURN = 64
+_SMALLEST_ROTATION = 64
 
 
 @dataclass(frozen=True)
-class Reading:
-    """How to read one section.
+class HeadLayout:
+    """How the cells of one section divide into heads.
 
     Args:
-        shapes: Of each layer. A latent layer's keys are its rotated channels, and its values the others.
-        interleaved: Whether a key's rotated pairs are neighbours in the slot, and half a head apart in the cache.
-        turns: The sizes of the Hadamard matrices that quantised keys and values are taken to be turned by.
+        shapes: Each layer's. In a latent layer, the channels with RoPE count as keys, and the others as values.
+        interleaved: Whether the pairs of a key's RoPE are neighbours in the slot, and half a head apart in the cache.
+        rotations: The sizes of the Hadamard matrices by which llama.cpp rotated keys and values before it quantised
+            them. 1 stands for none.
     """
 
     shapes: tuple[Shape, ...]
     interleaved: bool = False
-    turns: tuple[int, int] = (1, 1)
+    rotations: tuple[int, int] = (1, 1)
     window: int | None = None
 
     @classmethod
-    def of(cls, form: AttentionForm, shapes: Sequence[Shape]) -> "Reading":
-        """With the turns that the file records, or else with those that llama.cpp gives such heads."""
-        if form.turns or not shapes:
-            keys, values = (max(turn, 1) for turn in form.turns or (1, 1))
+    def of(cls, form: AttentionForm, shapes: Sequence[Shape]) -> "HeadLayout":
+        """Use the rotations that the file records, or else those that llama.cpp gives heads of these sizes."""
+        if form.rotations or not shapes:
+            keys, values = (max(size, 1) for size in form.rotations or (1, 1))
         else:
             key_dim, value_dim = (shapes[0].key_dim, shapes[0].value_dim) if form.values else (shapes[0].channels, 1)
-            quantised = (bool(parts) and parts[0].type.channels > 1 for parts in (form.keys, form.values))
-            usual = zip(quantised, (key_dim, value_dim), (key_dim & -key_dim, _SMALLEST_TURN), strict=True)
-            keys, values = (turn if turned and not dim % _SMALLEST_TURN else 1 for turned, dim, turn in usual)
-        return cls(tuple(shapes), turns=(keys, values if form.values else keys))
+            largest_power_of_two = key_dim & -key_dim
+            keys = largest_power_of_two if _is_rotated(form.keys, key_dim) else 1
+            values = _SMALLEST_ROTATION if _is_rotated(form.values, value_dim) else 1
+        return cls(tuple(shapes), rotations=(keys, values if form.values else keys))
+
+
+def _is_rotated(parts: Sequence[PartForm], head_dim: int) -> bool:
+    return bool(parts) and parts[0].type.is_quantised and head_dim % _SMALLEST_ROTATION == 0
 
 
 def shapes_of(form: AttentionForm, key_dim: int | None = None, value_dim: int | None = None) -> tuple[Shape, ...]:
-    """With heads of these sizes where they fit, and otherwise with one wide head.
+    """Return each layer's shape, with heads of these sizes where they fit, and otherwise with one wide head.
 
-    In a latent layer, `key_dim` is the number of rotated channels.
+    In a latent layer, `key_dim` is the number of channels with RoPE.
     """
 
     def heads(part: PartForm, dim: int | None) -> tuple[int, int]:
@@ -77,13 +82,14 @@ def shapes_of(form: AttentionForm, key_dim: int | None = None, value_dim: int | 
 
 
 def fits(form: AttentionForm, shapes: Sequence[Shape]) -> bool:
+    """Whether a section has as many layers as `shapes`, of the same widths."""
     pairs = zip(shapes_of(form), shapes, strict=False)
     widths = ((ours.key_channels, ours.channels) == (theirs.key_channels, theirs.channels) for ours, theirs in pairs)
     return len(form.keys) == len(shapes) and all(widths)
 
 
 def is_predictable(form: AttentionForm) -> bool:
-    """Whether the predictors model its types. Rows of any other are only packed."""
+    """Whether the predictors can read a section's types. Rows of any other type are only packed."""
     return all(len({x.number for x in pair}) == 1 or _are_ggml(pair) for pair in _pairs(form)) and all(
         part.type.channels == 1 or part.type.name in NUMBERS for part in (*form.keys, *form.values)
     )
@@ -94,28 +100,30 @@ def _pairs(form: AttentionForm) -> Iterator[tuple[PartForm, PartForm]]:
 
 
 def _are_ggml(pair: tuple[PartForm, PartForm]) -> bool:
+    """Whether a layer's keys and values must be held as ggml's bytes, since no one torch dtype describes both."""
     same_floats = pair[0].number == pair[1].number and pair[0].type.channels == 1
     return not same_floats and all(part.type.name in NUMBERS and not part.channels % BLOCK for part in pair)
 
 
-def _empty_rows(form: AttentionForm, layer: int, reading: Reading) -> Rows:
-    """A layer with no rows yet."""
-    pair, shape = (form.keys[layer], (form.values or form.keys)[layer]), reading.shapes[layer]
+def _empty_rows(form: AttentionForm, layer: int, layout: HeadLayout) -> Rows:
+    """Return a layer with the parts and dtypes that a cache needs for these cells, and no rows yet."""
+    pair, shape = (form.keys[layer], (form.values or form.keys)[layer]), layout.shapes[layer]
     sizes = [(shape.key_heads, shape.key_dim), (shape.value_heads, shape.value_dim)]
     is_ggml = _are_ggml(pair) and not any(dim % BLOCK for _, dim in sizes)
     parts, kinds = {}, []
     for index, name in enumerate(("keys", "values") if form.values else LATENT_PARTS):
-        kind, (heads, dim), turn = pair[index].type, sizes[index], reading.turns[index]
+        kind, (heads, dim), rotation = pair[index].type, sizes[index], layout.rotations[index]
         # Blocks that no predictor models pass as FP8, in which any byte is kept exactly.
-        dtype = torch.uint8 if is_ggml else torch.float8_e5m2 if kind.channels > 1 else kind.dtype
+        dtype = torch.uint8 if is_ggml else torch.float8_e5m2 if kind.is_quantised else kind.dtype
         parts[name] = torch.empty(heads, 0, dim // kind.channels * kind.size // dtype.itemsize, dtype=dtype)
-        turn = turn if turn >= BLOCK and turn.bit_count() == 1 and not dim % turn else 1
-        kinds.append(Ggml(cast(GgmlType, kind.name), turn, reading.interleaved and not index))
-    return rows_of(parts, {}, reading.window, (kinds[0], kinds[1]) if is_ggml else None)
+        if rotation < BLOCK or rotation.bit_count() != 1 or dim % rotation:  # The kernels cannot undo it.
+            rotation = 1
+        kinds.append(Ggml(cast(GgmlType, kind.name), rotation, layout.interleaved and not index))
+    return rows_of(parts, {}, layout.window, (kinds[0], kinds[1]) if is_ggml else None)
 
 
 def aligned(section: Attention, layer: int, rows: Rows, interleaved: bool) -> Iterator[tuple[Tensor, Tensor]]:
-    """For each part, integer views of one form, [heads, cells or rows, ...]: of the cells, and of `rows`."""
+    """For keys and then values, yield integer views of the slot's cells and of `rows`, both [heads, tokens, ...]."""
     own, parts = section.keys[layer], list(rows.parts.values())
     if section.values:
         cells = [own, section.values[layer]]
@@ -134,27 +142,27 @@ def to_cache(
     section: Attention,
     cells: Tensor,
     tokens: Tensor,
-    reading: Reading,
+    layout: HeadLayout,
     allocate: Allocator = memory.allocate,
     copied: Callable[[], None] = lambda: None,
 ) -> KVCache:
-    """A cache of `tokens` whose last rows are the section's `cells`, in that order."""
-    layers = [_empty_rows(section.form, layer, reading) for layer in range(len(section.keys))]
+    """Copy a section's `cells`, in that order, into the last rows of a new cache of `tokens`."""
+    layers = [_empty_rows(section.form, layer, layout) for layer in range(len(section.keys))]
     empty = contents_of(KVCache.from_layers([], layers))
     kv = allocate(empty.with_firsts(0, len(tokens), [len(tokens) - len(cells)] * len(layers)), tokens)
     in_order = not len(cells) or bool((cells.diff() == 1).all())
     picked = slice(int(cells[0]), int(cells[-1]) + 1) if in_order and len(cells) else cells
     for layer, rows in enumerate(kv.attention):
-        for theirs, ours in aligned(section, layer, rows, reading.interleaved):
+        for theirs, ours in aligned(section, layer, rows, layout.interleaved):
             ours.copy_(theirs[:, picked])
         copied()
     return kv
 
 
-def first_cells(section: Attention, tokens: Tensor, reading: Reading, count: int | None = None) -> KVCache:
-    """In the order of their positions."""
+def first_cells(section: Attention, tokens: Tensor, layout: HeadLayout, count: int | None = None) -> KVCache:
+    """Copy the cells of a section's first `count` positions into a cache."""
     cells = section.positions.argsort()[:count]
-    return to_cache(section, cells, tokens[section.positions[cells]], reading)
+    return to_cache(section, cells, tokens[section.positions[cells]], layout)
 
 
 def fill(section: Attention, layers: Sequence[Rows], stop: int, interleaved: bool) -> None:
@@ -166,18 +174,18 @@ def fill(section: Attention, layers: Sequence[Rows], stop: int, interleaved: boo
                 theirs[:, stop - count - first : stop - first].copy_(ours[:, rows.count - count :])
 
 
-def best_reading(codec: Codec, section: Attention, tokens: Tensor, shapes: tuple[Shape, ...]) -> Reading:
-    """The one under which a codec's profile predicts the first tokens best.
+def best_layout(codec: Codec, section: Attention, tokens: Tensor, shapes: tuple[Shape, ...]) -> HeadLayout:
+    """Find the layout under which a codec's profile predicts the first tokens best.
 
     llama.cpp reorders some models' keys, and the file does not say which. A profile that was fitted on a store's own
-    chunks also knows values only as they are stored, still turned.
+    chunks also knows values only as they are stored, still rotated.
     """
-    plain = Reading.of(section.form, shapes)
+    plain = HeadLayout.of(section.form, shapes)
     if not codec.profile or codec.prediction.replays or any(shape.key_dim % 2 for shape in shapes):
         return plain
 
-    def misfit(reading: Reading) -> float:
-        kv = first_cells(section, tokens, reading, _PROBED_TOKENS)
+    def misfit(layout: HeadLayout) -> float:
+        kv = first_cells(section, tokens, layout, _PROBED_TOKENS)
         coding = encoder_of(codec).loader.coding(codec.prediction, kv)
         chunk = Chunk(0, len(kv), qp=coding.quantiser.qp_for(codec.bits or 0) if coding.quantiser else 0)
         if not coding.quantiser or coding.quantiser.fitted:
@@ -190,5 +198,7 @@ def best_reading(codec: Codec, section: Attention, tokens: Tensor, shapes: tuple
         )
         return sum(float((a.float() - b.float()).abs().sum()) for a, b in pairs)
 
-    turns = dict.fromkeys([plain.turns, (plain.turns[0], 1)])
-    return min((dataclasses.replace(plain, interleaved=x, turns=y) for x in (False, True) for y in turns), key=misfit)
+    rotations = dict.fromkeys([plain.rotations, (plain.rotations[0], 1)])
+    return min(
+        (dataclasses.replace(plain, interleaved=x, rotations=y) for x in (False, True) for y in rotations), key=misfit
+    )

@@ -1,4 +1,4 @@
-"""Reading llama.cpp slot files as calibration data for a profile.
+"""HeadLayout llama.cpp slot files as calibration data for a profile.
 
 A slot file records neither its number of heads nor its keys' channel order. The first comes from the model's config,
 and the second is inferred from the keys.
@@ -33,8 +33,8 @@ def read_cache(path: Path, config: ModelConfig, interleaved: bool, count: int | 
             or not slot.attention[0].values
             or not convert.is_predictable(slot.form.attention[0])
         ):
-            raise slots.Unmodelled("it has a sliding window, a latent cache or a type that is not predicted")
-    except slots.Unmodelled as cause:
+            raise slots.UnknownLayout("it has a sliding window, a latent cache or a type that is not predicted")
+    except slots.UnknownLayout as cause:
         raise CacheError(f"Cannot fit on {path}, since {cause}. Leave it out.") from cause
     if not config.head_dims:
         raise UsageError(f"{path} does not say how many heads it has. Name the model's GGUF or config with --config.")
@@ -45,7 +45,7 @@ def read_cache(path: Path, config: ModelConfig, interleaved: bool, count: int | 
             f"The rows of {path} are not whole heads of {key_dim} and {value_dim} channels, as the config has them. "
             "Name the GGUF that wrote it."
         )
-    reading = dataclasses.replace(convert.Reading.of(section.form, shapes), interleaved=interleaved)
+    reading = dataclasses.replace(convert.HeadLayout.of(section.form, shapes), interleaved=interleaved)
     return convert.first_cells(section, slot.tokens, reading, count)
 
 

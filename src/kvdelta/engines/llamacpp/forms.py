@@ -10,16 +10,20 @@ import torch
 
 MAGIC = b"qsgg"
 VERSIONS = range(2, 5)
-TURNS_RECORDED = 4  # From this version on, a file says how its quantised rows were turned.
+CURRENT_VERSION = 4  # The first with the server's checkpoints, its draft model's cache, and the rotations of its rows.
 
 
 class Type(NamedTuple):
-    """One of ggml's types. A block has so many channels, in so many bytes."""
+    """One of ggml's types. One block of it holds `channels` elements in `size` bytes."""
 
     name: str
     channels: int
     size: int
     dtype: torch.dtype = torch.uint8
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.channels > 1
 
 
 TYPES = {  # By ggml's number.
@@ -40,7 +44,7 @@ TYPES = {  # By ggml's number.
 class PartForm:
     """One layer's keys or values, or one recurrent state."""
 
-    number: int  # Of its type.
+    number: int  # ggml's number for its type.
     size: int  # The bytes of one cell.
 
     @property
@@ -61,7 +65,7 @@ class AttentionForm:
     transposed: bool = False  # Values are channel by channel, as without flash attention.
     streams: int = 1
     extension: int = 0  # How many more words each cell has: M-RoPE's two other positions, and then perhaps its token.
-    turns: tuple[int, ...] = ()  # If they are recorded: the sizes of the keys' and the values' Hadamard matrices, or 0.
+    rotations: tuple[int, ...] = ()  # The sizes of the keys' and values' Hadamard matrices, or 0, if recorded.
 
 
 @dataclass(frozen=True)
@@ -69,8 +73,8 @@ class RecurrentForm:
     """A section of recurrent layers: each one's convolution, and then each one's state."""
 
     parts: tuple[PartForm, ...]
-    layers: int  # Of the whole model.
-    lists_sequence: bool = False  # As in the state of a whole context.
+    layers: int  # How many the whole model has.
+    lists_sequence: bool = False  # The state of a whole context names the cell's sequence, and a slot file does not.
 
 
 @dataclass(frozen=True)
@@ -85,6 +89,6 @@ class Form:
 
     @property
     def types(self) -> list[str]:
-        """Those of its keys, and then of its values, each named once."""
+        """The names of the types of its keys and values, each given once."""
         parts = (part for section in self.attention for part in (*section.keys, *section.values))
         return list(dict.fromkeys(part.type.name for part in parts))

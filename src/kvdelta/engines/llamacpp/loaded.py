@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kvdelta.engines.llamacpp import slots, weights
-from kvdelta.engines.llamacpp.forms import TURNS_RECORDED, Form
+from kvdelta.engines.llamacpp.forms import CURRENT_VERSION, Form
 from kvdelta.engines.llamacpp.options import Options
 from kvdelta.engines.llamacpp.process import Process, changed_error
 from kvdelta.engines.llamacpp.served import Served
@@ -34,13 +34,13 @@ class Forms(NamedTuple):
 
     @classmethod
     def of(cls, slot: slots.Slot, status: Any) -> "Forms":
-        """Raises `Unmodelled` if no slot may be restored into this server. `status` is a used slot's, from `/slots`."""
+        """Raises `UnknownLayout` if no slot may be restored here. `status` is a used slot's entry in `/slots`."""
         if slot.problem:
-            raise slots.Unmodelled(slot.problem)
+            raise slots.UnknownLayout(slot.problem)
         kinds = status.get("params", {}).get("speculative.types", "draft").split(",")
         drafts = status.get("speculative") and not all(kind.startswith(("none", "ngram")) for kind in kinds)
-        if drafts and slot.version < TURNS_RECORDED:
-            raise slots.Unmodelled("this build leaves the draft model's cache out of it, and aborts after a restore")
+        if drafts and slot.version < CURRENT_VERSION:
+            raise slots.UnknownLayout("this build leaves the draft model's cache out of it, and aborts after a restore")
         try:
             return cls(slot.form, slots.parse_draft(slot).form if slot.draft_state else None)
         except slots.Empty:  # The draft model reads the target's cache.
@@ -63,9 +63,12 @@ class _Stamp(NamedTuple):
 
 @dataclass(frozen=True)
 class Loaded:
-    """Args:
-    model: With no adapter applied.
-    adapters: The digest of each that is loaded.
+    """The files that a server has loaded.
+
+    Args:
+        model: The model with no adapter applied.
+        adapters: The digest of each adapter.
+        stamps: What each file looked like when it was hashed.
     """
 
     model: Served
@@ -97,7 +100,7 @@ class Loaded:
                 raise changed_error(path)
         parts = (part for each in forms.target.attention for part in (*each.keys, *each.values))
         if (
-            any(part.type.channels > 1 for part in parts)
+            any(part.type.is_quantised for part in parts)
             and forms.target.version == 2
             and _PROPERTY_OF_ROTATING_BUILDS not in props
         ):

@@ -95,9 +95,11 @@ def _items(text: str) -> list[str]:
 
 @dataclass(frozen=True)
 class Options:
-    """Args:
-    given: In the order in which the server applies them, so that the last of one name wins.
-    folder: The server's working directory, from which its relative paths start.
+    """All of one server's options.
+
+    Args:
+        given: In the order in which the server applies them, so that the last of one name wins.
+        folder: The server's working directory, from which its relative paths start.
     """
 
     given: tuple[Option, ...]

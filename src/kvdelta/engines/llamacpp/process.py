@@ -23,8 +23,10 @@ _CLOCK_TICK = 0.02  # The system rounds a process's start down to a tick of its 
 
 @dataclass(frozen=True)
 class Process:
-    """Args:
-    ready: A time by which it had loaded its model, if that is known.
+    """A server's process, with its options and the time of its start.
+
+    Args:
+        ready: A time by which it had loaded its model, if that is known.
     """
 
     handle: psutil.Process
@@ -82,7 +84,7 @@ class Process:
 
 
 def check_loaded_here(paths: Iterable[Path]) -> None:
-    """`Process.check_loaded`, for a model that this process has loaded."""
+    """Do as `Process.check_loaded` does, for a model that this process has loaded."""
     handle = psutil.Process()
     check_loaded(paths, handle.pid, _started(handle), time.time())
 

@@ -44,7 +44,7 @@ class LlamaCache:
             state = llama.save_state()
         try:
             self._opening, slot = _parse(state, list(reversed(VERSIONS)))
-        except slots.Unmodelled as cause:
+        except slots.UnknownLayout as cause:
             raise EngineError(f"This model's states cannot be stored, since {cause}. Upgrade kvdelta.") from cause
         shards, lora = weights.find_shards(llama.model_path), llama.lora_path and files.expanded(llama.lora_path)
         adapters, model = ((file_digest(lora), llama.lora_scale),) if lora else (), weights.Weights.read(shards)
@@ -55,7 +55,7 @@ class LlamaCache:
         return bool(self._served.offer(self.store, token_tensor(key)[:-1]).length)
 
     def __getitem__(self, key: Sequence[int]) -> Any:
-        """The state of the longest stored prefix, if that is more than `llama` has. It never has the last token."""
+        """Restore the longest stored prefix but for the last token, if that is more than `llama` has."""
         import llama_cpp
 
         llama, ids, memory, caller = self._llama, token_tensor(key)[:-1], writing.Memory(), inspect.currentframe()
@@ -78,7 +78,7 @@ class LlamaCache:
         try:
             _, slot = _parse(state, [self._served.form.version])
             self._served.save(self.store, slot, files.cache_folder(), lossy=self._inexact)
-        except (slots.Unmodelled, KVDeltaError) as error:
+        except (slots.UnknownLayout, KVDeltaError) as error:
             warnings.warn(f"A cache was not saved: {error}", StoreWarning, stacklevel=2)
 
 
@@ -91,19 +91,19 @@ def _scores_the_prompt(completion: dict[str, Any]) -> bool:
 
 
 def _parse(state: Any, versions: list[int]) -> tuple[bytes, slots.Slot]:
-    """A state is the architecture's name, and then a slot file's sections. It does not say which version's."""
+    """Split a state into its opening, which names the architecture, and a slot file's sections of any version."""
     data = memoryview(bytearray(state.llama_state))[: state.llama_state_size]
     start = 4 + struct.unpack_from("<I", data)[0]
     slot = slots.parse_state(
         data, torch.from_numpy(state.input_ids[: state.n_tokens].astype(np.int64)), start, versions
     )
     if slot.problem:
-        raise slots.Unmodelled(slot.problem)
+        raise slots.UnknownLayout(slot.problem)
     return bytes(data[:start]), slot
 
 
 def _settings(llama: Any) -> list[str]:
-    """Those that differ from a new `Llama`'s."""
+    """Return the settings that change the rows and differ from a new `Llama`'s."""
     import llama_cpp
 
     defaults = inspect.signature(llama_cpp.Llama.__init__).parameters

@@ -11,6 +11,7 @@ import functools
 import hashlib
 import itertools
 import json
+import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,9 +25,9 @@ from kvdelta.cache.memory import create_file
 from kvdelta.codec import Codec, encoder_of
 from kvdelta.codec.decoder import Allocator
 from kvdelta.engines.llamacpp import convert, inexact, slots, writing
-from kvdelta.engines.llamacpp.convert import Reading
+from kvdelta.engines.llamacpp.convert import HeadLayout
 from kvdelta.engines.llamacpp.forms import Form
-from kvdelta.engines.llamacpp.slots import Attention, Recurrent, Sections, Slot, Unmodelled
+from kvdelta.engines.llamacpp.slots import Attention, Recurrent, Sections, Slot, UnknownLayout
 from kvdelta.engines.llamacpp.weights import Weights
 from kvdelta.errors import ModelError
 from kvdelta.format.contents import DTYPE_NAMES, Contents
@@ -37,34 +38,42 @@ from kvdelta.store import Store, engine_of
 from kvdelta.store.snapshots import Snapshot
 from kvdelta.store.write import Saved
 
-# How a store holds the rows, which is part of their key. "stored" is as llama.cpp has them, in the GGUF's heads. The
-# next two are for a profile that was fitted on the checkpoint, and say how llama.cpp orders a key. "flat" has one head.
+# How a store holds the rows, which is part of their key.
+#   "stored": as llama.cpp has them, in the GGUF's heads.
+#   "interleaved", "halves": for a profile that was fitted on the original model, by how llama.cpp orders a key's pairs.
+#   "flat": as llama.cpp has them, in one wide head.
 Order = Literal["stored", "interleaved", "halves", "flat"]
 
 _STATE_ROW = 128  # A state is packed in rows of this many elements, each column with a scale of its own.
 _CHECKPOINTS_TAKEN = 2  # A server keeps up to 32. Its last two are near the end of the last prompt.
+
+_log = logging.getLogger(__name__)
 
 
 class Offer(NamedTuple):
     """What a store can give for a prompt."""
 
     length: int
-    shared: int  # How many of the prompt's tokens it has. A model that needs a checkpoint may resume before that.
-    reason: str | None  # Why it is not the whole prompt.
+    shared: int  # How many of the prompt's tokens the store has. The nearest checkpoint may come before that.
+    reason: str | None  # Why `length` is less than the whole prompt.
     order: Order = "stored"
 
 
 class Written(NamedTuple):
+    """How many tokens a restore put in a slot file, and whether their rows are exact."""
+
     length: int
     exact: bool
 
 
 @dataclass(frozen=True)
 class Served:
-    """Args:
-    adapters: The digest and the scale of each that is applied.
-    settings: Whatever else is known to change the cache, such as the server's RoPE flags.
-    draft: The server's draft model, whose cache is saved and restored with this one's.
+    """A GGUF with all else that decides its rows in one server.
+
+    Args:
+        adapters: The digest and the scale of each adapter that is applied.
+        settings: Whatever else is known to change the rows, such as the server's RoPE flags.
+        draft: The server's draft model, whose cache is saved and restored with this one's.
     """
 
     form: Form
@@ -74,13 +83,13 @@ class Served:
     draft: "Served | None" = None
 
     @functools.cached_property
-    def readings(self) -> list[Reading]:
-        """Of each attention section, with heads as the GGUF has them."""
+    def layouts(self) -> list[HeadLayout]:
+        """The layout of each attention section, with heads as the GGUF has them."""
         sizes, found = self.weights.geometry, []
         kinds = (sizes.key_dim, sizes.value_dim, None), (sizes.sliding_key_dim, sizes.sliding_value_dim, sizes.window)
         for form, (key_dim, value_dim, window) in zip(self.form.attention, kinds, strict=False):
-            reading = Reading.of(form, convert.shapes_of(form, key_dim, value_dim))
-            found.append(dataclasses.replace(reading, window=window if window and window > 1 else None))
+            layout = HeadLayout.of(form, convert.shapes_of(form, key_dim, value_dim))
+            found.append(dataclasses.replace(layout, window=window if window and window > 1 else None))
         return found
 
     @property
@@ -89,7 +98,7 @@ class Served:
 
     @property
     def _float_type(self) -> str | None:
-        """Its one dtype, if it is just keys and values of that."""
+        """The name of the cache's dtype, if it has only keys and values of one float type."""
         parts = [part for section in self.form.attention for part in (*section.keys, *section.values)]
         dtypes = {part.type.dtype for part in parts}
         plain = len(dtypes) == 1 and parts[0].type.size > 1 == parts[0].type.channels
@@ -103,14 +112,14 @@ class Served:
         digests, dtype = self.weights.digests, self._float_type
         key: list[object] = ["llama.cpp", digests if len(digests) > 1 else digests[0], self.adapters, order]
         if not dtype:
-            sections = zip(self.form.attention, self.readings, strict=True)
-            key += [([x.number for x in (*form.keys, *form.values)], each.turns) for form, each in sections]
+            sections = zip(self.form.attention, self.layouts, strict=True)
+            key += [([x.number for x in (*form.keys, *form.values)], each.rotations) for form, each in sections]
             key += [[x.number for x in self.form.recurrent.parts]] if self.form.recurrent else []
         identity = hashlib.sha256(json.dumps([*key, *self.settings]).encode()).hexdigest()
         return Producer(Path(self.weights.path).name, identity, dtype or "fp16")
 
     def save(self, store: Store, slot: Slot, scratch: Path, *, limit: int | None = None, lossy: int = 0) -> Saved:
-        """Raises `Unmodelled` unless the slot is one whole sequence, with finite rows.
+        """Put a slot in a store. Raises `UnknownLayout` unless it is one whole sequence, with finite rows.
 
         Args:
             scratch: A folder with room for a copy of the rows.
@@ -118,46 +127,48 @@ class Served:
             lossy: How many of its first tokens came from a lossy cache, if the caller knows of any.
         """
         if slot.problem:
-            raise Unmodelled(slot.problem)
+            raise UnknownLayout(slot.problem)
         if not slot.is_finite():
-            raise Unmodelled("some of its values are not finite")
+            raise UnknownLayout("some of its values are not finite")
         if self.draft:
             own_codec = store if store.codec.rung.method.learns else store.with_codec(Codec("fast"))
             self.draft.save(own_codec, slots.parse_draft(slot), scratch, limit=limit)
         if not self.is_predictable:
             store = store.with_codec(Codec("fast"))
-        order, readings = self._readings_for(store.codec, slot)
+        order, layouts = self._layouts_for(store.codec, slot)
         with _mapped_caches(scratch) as (allocate, maps):
             length = min(slot.length, len(slot.tokens))
-            kv = _cache_of(slot, slot.tokens[:length], readings, allocate, maps)
+            kv = _cache_of(slot, slot.tokens[:length], layouts, allocate, maps)
             kv.producer = self.producer(order)
             if count := min(lossy or inexact.count(slot), len(kv)):
                 kv.provenance, kv.quantised = "lossy", count
             limit = length if limit is None else min(limit, length)
             earlier = []
             for at in [at for at in sorted(slot.checkpoints) if 0 < at <= limit and at < length][-_CHECKPOINTS_TAKEN:]:
-                with contextlib.suppress(Unmodelled):
-                    earlier.append(_snapshot(kv.slice(0, at), slot, slot.checkpoints[at], readings))
+                try:
+                    earlier.append(_snapshot(kv.slice(0, at), slot, slot.checkpoints[at], layouts))
+                except UnknownLayout as cause:
+                    _log.info("The checkpoint at token %s is not stored, since %s.", at, cause)
             engine_of(store).note_config(kv.producer, self.weights.path)
             return store.put(kv.slice(0, limit), earlier)
 
-    def _readings_for(self, codec: Codec, slot: Slot) -> tuple[Order, list[Reading]]:
+    def _layouts_for(self, codec: Codec, slot: Slot) -> tuple[Order, list[HeadLayout]]:
         shapes, form = encoder_of(codec).shapes, self.form.attention[0] if self.form.attention else None
-        if shapes and form and len(self.readings) == 1:
+        if shapes and form and len(self.layouts) == 1:
             if not convert.fits(form, shapes):
-                raise ModelError("Wrong model: the slot's layers are not the codec's. Name the GGUF's own checkpoint.")
-            reading = convert.best_reading(codec, slot.attention[0], slot.tokens, shapes)
-            if reading.turns == self.readings[0].turns:
-                return "interleaved" if reading.interleaved else "halves", [reading]
+                raise ModelError("Wrong model: the slot's layers are not the codec's. Name the model of this GGUF.")
+            layout = convert.best_layout(codec, slot.attention[0], slot.tokens, shapes)
+            if layout.rotations == self.layouts[0].rotations:
+                return "interleaved" if layout.interleaved else "halves", [layout]
         elif shapes:
-            raise ModelError("llama.cpp keeps this model's layers in another order than its checkpoint. Use -p auto.")
+            raise ModelError("llama.cpp keeps this model's layers in another order than the original. Use -p auto.")
         elif form and self._float_type and not codec.rung.method.learns:
-            return "flat", [Reading(convert.shapes_of(form))]
-        # A fit on these very rows finds the keys' pairs by itself. It need not see values unturned.
-        return "stored", [dataclasses.replace(each, turns=(each.turns[0], 1)) for each in self.readings]
+            return "flat", [HeadLayout(convert.shapes_of(form))]
+        # A fit on these very rows finds the keys' pairs by itself. It needs no rotation of the values undone.
+        return "stored", [dataclasses.replace(each, rotations=(each.rotations[0], 1)) for each in self.layouts]
 
     def offer(self, store: Store, ids: Tensor, provenance: Provenance | None = None) -> Offer:
-        """Tell from the store's index alone. A draft model must be able to resume at the same position."""
+        """Return what the store can restore of a prompt, from its index alone. A draft must resume there too."""
         offer = self._own_offer(store, ids, provenance)
         while (
             self.draft and (drafted := self.draft.offer(store, ids[: offer.length], provenance).length) < offer.length
@@ -174,7 +185,7 @@ class Served:
         return max(offers, key=lambda offer: offer[:2])
 
     def write_file(self, store: Store, ids: Tensor, order: Order, provenance: Provenance | None, path: Path) -> Written:
-        """`write`, into a slot file that also has the draft model's cache."""
+        """Restore into a new slot file, as `write` does, and add the draft model's cache."""
         maps = Maps()
         written = self.write(store, ids, order, provenance, functools.partial(maps.create, path), None, maps.release)
         if self.draft and written.length:
@@ -204,7 +215,7 @@ class Served:
         """
         producer = self.producer(order)
         while len(ids):
-            firsts = [max(len(ids) - each.window + 1, 0) if each.window else 0 for each in self.readings]
+            firsts = [max(len(ids) - each.window + 1, 0) if each.window else 0 for each in self.layouts]
             opening = writing.opening(self.form.version, ids) if prefix is None else prefix
             slot = writing.create(self.form, ids, firsts, opening, allocate)
             reached, exact, resumable = 0, True, False
@@ -243,46 +254,46 @@ def _mapped_caches(parent: Path) -> Iterator[tuple[Allocator, Maps]]:
 
 
 def _last_cells(section: Attention, length: int, sliding: bool) -> Tensor:
-    """The cells of the unbroken run of positions that ends with the last token."""
+    """Return the cells of the unbroken run of positions that ends with the last token."""
     positions, cells = section.positions.sort()
     positions, cells = positions[positions < length], cells[positions < length]
     in_run = positions == torch.arange(length - len(cells), length)
     count = int(in_run.flip(0).cumprod(0).sum())
     if not count or (count < length and not sliding):
-        raise Unmodelled("it lacks the rows of some of its tokens")
+        raise UnknownLayout("it lacks the rows of some of its tokens")
     return cells[len(cells) - count :]
 
 
 def _states(section: Recurrent | None, length: int) -> list[State]:
     if section and section.position != length - 1:
-        raise Unmodelled("its recurrent state is not that of its last token")
+        raise UnknownLayout("its recurrent state is not that of its last token")
     parts = section.parts if section else ()
     return [State({"state": part if len(part) % _STATE_ROW else part.view(-1, _STATE_ROW)}) for part in parts]
 
 
-def _cache_of(slot: Slot, tokens: Tensor, readings: list[Reading], allocate: Allocator, maps: Maps) -> KVCache:
+def _cache_of(slot: Slot, tokens: Tensor, layouts: list[HeadLayout], allocate: Allocator, maps: Maps) -> KVCache:
     rows: list[Rows] = []
-    for section, reading in zip(slot.attention, readings, strict=True):
-        cells = _last_cells(section, len(tokens), bool(reading.window))
+    for section, layout in zip(slot.attention, layouts, strict=True):
+        cells = _last_cells(section, len(tokens), bool(layout.window))
         if section.keys:
-            rows += convert.to_cache(section, cells, tokens, reading, allocate, maps.release).attention
+            rows += convert.to_cache(section, cells, tokens, layout, allocate, maps.release).attention
     return KVCache.from_layers(tokens, [*rows, *_states(slot.recurrent, len(tokens))])
 
 
-def _snapshot(rows: KVCache, slot: Slot, saved: Sections, readings: list[Reading]) -> Snapshot:
-    """`rows` ends where the server made the checkpoint `saved`, which has only the sliding and recurrent sections."""
+def _snapshot(rows: KVCache, slot: Slot, saved: Sections, layouts: list[HeadLayout]) -> Snapshot:
+    """Convert the server's checkpoint `saved`, which has no full layers, with the `rows` that end where it is."""
     forms = [section.form for section in saved.attention], saved.recurrent and saved.recurrent.form
     if forms != (list(slot.form.attention[1:]), slot.form.recurrent) or not slot.form.needs_checkpoints:
-        raise Unmodelled("a checkpoint has other sections than its slot")
+        raise UnknownLayout("a checkpoint has other sections than its slot")
     layers = list(rows.attention[: len(slot.attention[0].keys)] if slot.attention else ())
-    for section, reading in zip(saved.attention, readings[1:], strict=True):
+    for section, layout in zip(saved.attention, layouts[1:], strict=True):
         layers += convert.to_cache(
-            section, _last_cells(section, len(rows), bool(reading.window)), rows.tokens, reading
+            section, _last_cells(section, len(rows), bool(layout.window)), rows.tokens, layout
         ).attention
     whole = copy.copy(rows)
     whole.layers = [*layers, *_states(saved.recurrent, len(rows))]
     if not whole.resumable():
-        raise Unmodelled("a checkpoint lacks some of its window")
+        raise UnknownLayout("a checkpoint lacks some of its window")
     return Snapshot.of(whole)
 
 

@@ -1,6 +1,7 @@
 """Moving a running llama-server's slots into a store and back. Slot files pass through its `--slot-save-path`."""
 
 import contextlib
+import logging
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,10 +22,12 @@ from kvdelta.store.write import Saved
 # makes the server forget the slot's checkpoints, and take its rows for those of the request's adapters.
 SHORTEST_COMPLETION = {"prompt": [0, 0], "n_predict": 0, "cache_prompt": False}
 
+_log = logging.getLogger(__name__)
+
 
 class Restored(NamedTuple):
     tokens: int
-    reason: str | None  # Why they are not the whole prompt.
+    reason: str | None  # Why fewer tokens were restored than the prompt has.
 
 
 def slot_path(folder: Path) -> Path:
@@ -32,7 +35,7 @@ def slot_path(folder: Path) -> Path:
 
 
 def clear_stale_slots(folder: Path) -> None:
-    """The server writes these files, so they have no lock."""
+    """Delete the day-old slot files of killed processes. The server writes these files, so they have no lock."""
     scratch.clear_stale(folder, f"kvdelta-{'[0-9a-f]' * 16}.bin")
 
 
@@ -62,7 +65,7 @@ class LlamaServer:
         return list(self._call("/tokenize", {"content": prompt, "add_special": True}, "tokens"))
 
     def used_slots(self) -> list[int]:
-        """Those that hold any token."""
+        """Return the ids of the slots that hold any token."""
         used = []
         for slot in range(self._call("/props", None, "total_slots")):
             with self._file() as path:
@@ -86,7 +89,7 @@ class LlamaServer:
                         "Run the server under `kvdelta serve`, which sees each request."
                     )
                 return self._describe(Forms.of(saved, self._status(slot)), process).save(store, saved, self._folder)
-            except slots.Unmodelled as cause:
+            except slots.UnknownLayout as cause:
                 raise CacheError(
                     f"Slot {slot} cannot go in a store, since {cause}. `kvdelta compress` takes any slot file."
                 ) from cause
@@ -98,7 +101,7 @@ class LlamaServer:
     def lookup(
         self, store: Store, prompt: str | Tokens, slot: int = 0, provenance: Provenance | None = None
     ) -> Restored:
-        """`restore`, with the reason for any shortfall."""
+        """Do as `restore` does, and also return the reason for any shortfall."""
         ids = token_tensor(self.tokenize(prompt) if isinstance(prompt, str) else prompt)
         process = self._process(store)
         with self._file() as before, self._file() as path:
@@ -120,12 +123,14 @@ class LlamaServer:
             self._call("/completion", SHORTEST_COMPLETION | {"id_slot": slot})
             self._act(slot, "restore", path, "n_restored")
         except client.Refused as error:
-            with contextlib.suppress(client.Refused):
+            try:
                 self._act(slot, "restore", before, "n_restored")
+            except client.Refused as second:
+                _log.warning("Slot %s is empty, since what it held could not be put back. %s", slot, second)
             raise EngineError(f"The server refused {count:,} tokens. Check its context size.") from error
 
     def _forms(self, slot: int, path: Path) -> Forms:
-        """Saves the slot to `path`. An empty one shows no form, so it is given two tokens for a moment."""
+        """Save the slot to `path`, and return its forms. An empty slot shows none, so it is briefly given tokens."""
         try:
             with contextlib.suppress(slots.Empty):
                 return Forms.of(slots.parse(self._dump(slot, path)), self._status(slot))
@@ -134,7 +139,7 @@ class LlamaServer:
                 data = self._dump(slot, probe)
                 self._act(slot, "erase", probe, "n_erased")
                 return Forms.of(slots.parse(data), self._status(slot))
-        except slots.Unmodelled as cause:
+        except slots.UnknownLayout as cause:
             raise EngineError(
                 f"No slot file can be written for this server, since {cause}. Upgrade llama.cpp and kvdelta."
             ) from cause

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from kvdelta.engines.llamacpp.forms import (
+    CURRENT_VERSION,
     MAGIC,
-    TURNS_RECORDED,
     TYPES,
     VERSIONS,
     AttentionForm,
@@ -32,18 +32,18 @@ STATE_OPENING = struct.pack("<Ii", 0xAF143CD8, 0)  # An appendix's sections foll
 _MOST_DRAFTED = 1024  # A draft model's cache may still have the cells of tokens that it guessed.
 
 
-class Unmodelled(Exception):
+class UnknownLayout(Exception):
     """The file is not laid out as this module expects. The message says how."""
 
 
-class Empty(Unmodelled):
+class Empty(UnknownLayout):
     """The slot held nothing."""
 
 
 @dataclass(frozen=True)
 class Attention:
     form: AttentionForm
-    positions: Tensor  # Of each cell. Cells are in the order of the server's buffer.
+    positions: Tensor  # Each cell's position. Cells are in the order of the server's buffer.
     keys: list[Tensor]  # [cells, channels] of a float type, or [cells, bytes] of blocks.
     values: list[Tensor]
     rows: slice  # Where all the keys and values are in the file.
@@ -52,7 +52,7 @@ class Attention:
 @dataclass(frozen=True)
 class Recurrent:
     form: RecurrentForm
-    position: int  # Of the last token that it has seen.
+    position: int  # The position of the last token that the state has seen.
     parts: list[Tensor]
 
 
@@ -72,18 +72,18 @@ class Sections:
         for section in self.attention:
             parts += zip((*section.form.keys, *section.form.values), (*section.keys, *section.values), strict=True)
         floats = (
-            x.view(torch.float16)[:, :: form.type.size // 2] if form.type.channels > 1 else x for form, x in parts
+            x.view(torch.float16)[:, :: form.type.size // 2] if form.type.is_quantised else x for form, x in parts
         )
         return all(bool((part.half() if part.itemsize == 1 else part).isfinite().all()) for part in floats)
 
 
 @dataclass
 class Slot(Sections):
-    """Its tensors are views of the file, not copies."""
+    """A parsed slot file. Its tensors are views of the file, not copies."""
 
     version: int = 0
     tokens: Tensor = field(default_factory=lambda: torch.empty(0))
-    # By their number of tokens: the sliding and recurrent sections of earlier points.
+    # The sliding and recurrent sections at earlier points, by the number of tokens before each.
     checkpoints: dict[int, Sections] = field(default_factory=dict)
     problem: str | None = None  # Why the file is not understood past these sections.
     draft_state: memoryview | None = None  # The cache of the server's draft model, which `parse_draft` reads.
@@ -96,13 +96,17 @@ class Slot(Sections):
 
 
 @dataclass(frozen=True)
-class _Trial:
+class _Guess:
+    """One possibility for what a file does not say of itself."""
+
     version: int
-    extension: int
+    extension: int  # How many more words each cell has.
     latent: bool
 
 
 class _Cursor:
+    """Reads a file from front to back, and raises `UnknownLayout` where it does not make sense."""
+
     def __init__(self, data: memoryview, at: int = 0) -> None:
         self.data, self.at = data, at
 
@@ -112,7 +116,7 @@ class _Cursor:
 
     def skip(self, size: int) -> int:
         if size > len(self.data) - self.at:
-            raise Unmodelled("it ends early")
+            raise UnknownLayout("it ends early")
         self.at += size
         return self.at - size
 
@@ -132,47 +136,44 @@ class _Cursor:
     def part(self, cells: int, most_channels: int, transposed: bool = False) -> tuple[PartForm, Tensor]:
         number, *sizes = self.numbers("<iII" if transposed else "<iQ")
         if number not in TYPES:
-            raise Unmodelled(f"its cache has ggml's type {number}, which is unknown here")
+            raise UnknownLayout(f"its cache has ggml's type {number}, which is unknown here")
         kind, form = TYPES[number], PartForm(number, sizes[0] * sizes[1] if transposed else sizes[0])
         whole = (sizes[0], kind.channels) == (kind.size, 1) if transposed else not form.size % kind.size
         if not whole or not 0 < form.channels <= most_channels:
-            raise Unmodelled("a layer has an impossible width")
+            raise UnknownLayout("a layer has an impossible width")
         at, width = self.skip(cells * form.size), form.size // kind.dtype.itemsize
         if transposed:
             return form, tensor_at(self.data, at, kind.dtype, width, cells).T
         return form, tensor_at(self.data, at, kind.dtype, cells, width)
 
-    def attention(self, trial: _Trial, tokens: int) -> Attention:
+    def attention(self, guess: _Guess, tokens: int) -> Attention:
         (streams,) = self.numbers("<I")
         if not 0 < streams <= _MOST_STREAMS:
-            raise Unmodelled("it has an impossible number of streams")
+            raise UnknownLayout("it has an impossible number of streams")
         counts = (self.numbers("<I")[0] for _ in range(streams))
         if not (cells := next(filter(None, counts), 0)):
             raise Empty("it holds no cells")
         if cells > tokens:
-            raise Unmodelled("it has more cells than tokens")
-        positions, sequences, *_ = self.integers((3 + trial.extension) * cells).view(cells, -1).T
+            raise UnknownLayout("it has more cells than tokens")
+        positions, sequences, *_ = self.integers((3 + guess.extension) * cells).view(cells, -1).T
         if (sequences != 1).any() or positions.min() < 0 or positions.max() >= tokens:
-            raise Unmodelled("its cells are not plain text of one sequence")
+            raise UnknownLayout("its cells are not plain text of one sequence")
         transposed, layers = self.numbers("<II")
         if transposed > 1 or layers > limits.MAX_LAYERS:
-            raise Unmodelled("it has an impossible number of layers")
-        turns, start, widest = (
-            self.numbers("<II") if trial.version >= TURNS_RECORDED else (),
-            self.at,
-            limits.MAX_CHANNELS // 2,
-        )
+            raise UnknownLayout("it has an impossible number of layers")
+        rotations = self.numbers("<II") if guess.version >= CURRENT_VERSION else ()
+        start, widest = self.at, limits.MAX_CHANNELS // 2
         keys = [self.part(cells, widest) for _ in range(layers)]
-        values = [self.part(cells, widest, bool(transposed)) for _ in range(0 if trial.latent else layers)]
+        values = [self.part(cells, widest, bool(transposed)) for _ in range(0 if guess.latent else layers)]
         rows = slice(start, self.at)
         if any(counts):
-            raise Unmodelled("its cells are not plain text of one sequence")
+            raise UnknownLayout("its cells are not plain text of one sequence")
         key_forms, value_forms = (tuple(form for form, _ in parts) for parts in (keys, values))
-        form = AttentionForm(key_forms, value_forms, bool(transposed), streams, trial.extension, turns)
+        form = AttentionForm(key_forms, value_forms, bool(transposed), streams, guess.extension, rotations)
         return Attention(form, positions, [part for _, part in keys], [part for _, part in values], rows)
 
     def at_recurrent(self) -> bool:
-        """Where a KV section of one stream has its first cell's count of sequences, this has a zero."""
+        """Whether a recurrent section comes next. It has a zero where an attention section has a count of sequences."""
         return len(self.rest) >= 20 and struct.unpack_from("<I8xI", self.rest) == (1, 0)
 
     def recurrent(self) -> Recurrent:
@@ -183,25 +184,25 @@ class _Cursor:
             form, part = self.part(1, limits.MAX_STATE_ELEMENTS)
             forms.append(form)
             parts.append(part[0])
-        if listed > 1 or any(zeros) or not parts or any(form.type.channels > 1 for form in forms):
-            raise Unmodelled("its recurrent state is of an unknown kind")
+        if listed > 1 or any(zeros) or not parts or any(form.type.is_quantised for form in forms):
+            raise UnknownLayout("its recurrent state is of an unknown kind")
         return Recurrent(RecurrentForm(tuple(forms), layers, bool(listed)), position, parts)
 
-    def sections(self, into: Sections, trial: _Trial, tokens: int) -> None:
+    def sections(self, into: Sections, guess: _Guess, tokens: int) -> None:
         while self.at_section():
             if into.recurrent or (len(into.attention) == 2 and not self.at_recurrent()):
-                raise Unmodelled("it has sections of an unknown kind")
+                raise UnknownLayout("it has sections of an unknown kind")
             if self.at_recurrent():
                 into.recurrent = self.recurrent()
             else:
-                into.attention.append(self.attention(trial, tokens))
+                into.attention.append(self.attention(guess, tokens))
 
-    def appendices(self, into: Slot, trial: _Trial) -> None:
+    def appendices(self, into: Slot, guess: _Guess) -> None:
         """The server can do without its checkpoints and its draft, so what is not understood here is passed over."""
-        with contextlib.suppress(Unmodelled):
+        with contextlib.suppress(UnknownLayout):
             for _ in range(min(self.numbers("<I")[0], _MOST_CHECKPOINTS) if self.opens(_CHECKPOINTS) else 0):
                 (length, _, _), (state, draft, _) = self.numbers("<qii"), [self.buffer() for _ in range(3)]
-                _Cursor(state, len(STATE_OPENING)).sections(sections := Sections(), trial, len(into.tokens))
+                _Cursor(state, len(STATE_OPENING)).sections(sections := Sections(), guess, len(into.tokens))
                 into.checkpoints[length], into.draft_checkpoints[length] = sections, draft
             if self.opens(DRAFT):
                 into.draft_state = self.buffer() or None
@@ -214,53 +215,53 @@ class _Cursor:
 
 
 def _unpacked(words: Tensor) -> Tensor:
-    """Later servers wrap the tokens in a list that may also describe media."""
+    """Return the tokens, which later servers wrap in a list that may also describe media."""
     if len(words) >= 3 and words[:2].tolist() == [-1, 1] and 0 <= words[2] <= len(words) - 3:
         return words[3 : 3 + int(words[2])]
     return words
 
 
 def parse(data: memoryview) -> Slot:
-    """Raises `Unmodelled` unless the first section is understood."""
+    """Parse a slot file. Raises `UnknownLayout` unless its first section is understood."""
     cursor = _Cursor(data)
     magic, version, count = cursor.numbers("<4sII")
     if magic != MAGIC or version not in VERSIONS:  # type: ignore[comparison-overlap]
-        raise Unmodelled(f"it has version {version}, and kvdelta reads {VERSIONS[0]} to {VERSIONS[-1]}")
+        raise UnknownLayout(f"it has version {version}, and kvdelta reads {VERSIONS[0]} to {VERSIONS[-1]}")
     if count > limits.MAX_TOKENS:
-        raise Unmodelled("it has too many tokens")
+        raise UnknownLayout("it has too many tokens")
     return parse_state(data, _unpacked(cursor.integers(count)), cursor.at, [version])
 
 
 def parse_draft(slot: Slot) -> Slot:
     """Parse the draft model's cache as a slot of its own, with as many of the tokens as it has cells for."""
     if slot.draft_state is None:
-        raise Unmodelled("it has no draft model's cache")
+        raise UnknownLayout("it has no draft model's cache")
     padded = torch.cat([slot.tokens, slot.tokens.new_zeros(_MOST_DRAFTED)])
     draft = parse_state(slot.draft_state, padded, len(STATE_OPENING), [slot.version])
     draft.tokens = slot.tokens[: draft.length]
     for length, state in slot.draft_checkpoints.items() if draft.form.needs_checkpoints else ():
-        with contextlib.suppress(Unmodelled):
+        with contextlib.suppress(UnknownLayout):
             draft.checkpoints[length] = parse_state(state, padded, len(STATE_OPENING), [slot.version])
     return draft
 
 
 def parse_state(data: memoryview, tokens: Tensor, at: int, versions: list[int]) -> Slot:
-    """The sections that start at byte `at`, in whichever of the `versions` fits."""
+    """Parse the sections that start at byte `at`, in whichever of the `versions` fits."""
     if not len(tokens):
         raise Empty("it holds no cells")
     if tokens.min() < 0:
-        raise Unmodelled("its cells are not plain text of one sequence")
+        raise UnknownLayout("its cells are not plain text of one sequence")
     partial, errors = None, []
     for latent, version, extended in itertools.product((False, True), versions, (False, True)):
-        trial = _Trial(version, extended * min(version, 3), latent)
+        guess = _Guess(version, extended * min(version, 3), latent)
         slot, cursor = Slot(version=version, tokens=tokens), _Cursor(data, at)
         try:
             if not cursor.at_section():
-                raise Unmodelled("it ends early")
-            cursor.sections(slot, trial, len(tokens))
-            cursor.appendices(slot, trial)
+                raise UnknownLayout("it ends early")
+            cursor.sections(slot, guess, len(tokens))
+            cursor.appendices(slot, guess)
             return slot
-        except Unmodelled as error:
+        except UnknownLayout as error:
             errors.append(error)
             if slot.attention and not latent and not partial:
                 partial, slot.problem = slot, str(error)

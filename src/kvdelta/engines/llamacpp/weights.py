@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import hashlib
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,12 +16,14 @@ from kvdelta.models import gguf_config
 # llama.cpp ignores these architectures' own setting. Llama 4 attends within chunks, which are not sliding windows.
 _WINDOWS = {"llama4": None, "smallthinker": 4096}
 
+_log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Geometry:
-    """Sizes are None where the GGUF gives none."""
+    """The sizes of a model's heads and windows. Each is None where the GGUF does not give it."""
 
-    key_dim: int | None = None  # In a latent model, the number of rotated channels.
+    key_dim: int | None = None  # In a latent model, the number of channels with RoPE.
     value_dim: int | None = None
     sliding_key_dim: int | None = None
     sliding_value_dim: int | None = None
@@ -28,7 +31,7 @@ class Geometry:
     long_rope_after: int | None = None  # LongRoPE has other frequencies in a context that is larger than this.
 
     def settings(self, context: int) -> tuple[str, ...]:
-        """What a slot of this size changes in its rows."""
+        """Return what a context of this size adds to the key of its rows."""
         return ("long RoPE",) if self.long_rope_after and context > self.long_rope_after else ()
 
     @classmethod
@@ -51,27 +54,29 @@ class Geometry:
 
 @dataclass(frozen=True)
 class Weights:
-    path: str  # Of the first shard.
-    digests: tuple[str, ...]  # Of each shard.
+    path: str  # The first shard's.
+    digests: tuple[str, ...]  # One for each shard.
     geometry: Geometry
 
     @classmethod
     def read(cls, shards: list[Path]) -> "Weights":
-        """Hashing takes many seconds, so the result is kept until a shard's size, times or inode change."""
+        """Hash a model's shards. That is slow, so the result is kept until a shard's size, times or inode change."""
         with files.reporting("read", shards[0]):
             stamps = [(s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(Path.stat, shards)]
         note = files.cache_folder() / "ggufs" / f"{hashlib.sha256(repr(stamps).encode()).hexdigest()[:32]}.json"
         with contextlib.suppress(OSError, ValueError, KVDeltaError):
             return dataclasses.replace(records.from_json(cls, note.read_bytes()), path=str(shards[0]))
         weights = cls(str(shards[0]), tuple(map(file_digest, shards)), Geometry.read(shards[0]))
-        with contextlib.suppress(UsageError):
+        try:
             files.make_folder(note.parent)
             files.write_bytes(note, records.to_json(weights).encode(), overwrite=True)
+        except UsageError as error:
+            _log.warning("The model will be hashed again at its next start. %s", error)
         return weights
 
 
 def find_shards(served: files.StrPath, given: files.StrPath | None = None) -> list[Path]:
-    """The files of the model that a server says it has loaded. `given` is one of them, if they are elsewhere."""
+    """Return the files of the model that a server says it has loaded. `given` is one, if they are elsewhere."""
     served, model = Path(served), Path(given or served)
     if not files.is_file(model):
         raise UsageError(f"The server's model file {model} is not here. Name it with --gguf.")

@@ -12,11 +12,11 @@ from kvdelta.engines.llamacpp.forms import MAGIC, AttentionForm, Form, PartForm,
 from kvdelta.engines.llamacpp.slots import Slot
 from kvdelta.io import files
 
-_Piece = bytes | int  # Its own bytes, or so many blank ones.
+_Piece = bytes | int  # Bytes to write, or a number of bytes to leave blank.
 
 
 def opening(version: int, tokens: Tensor) -> bytes:
-    """Every version reads a plain list of tokens."""
+    """Return the start of a slot file, with a plain list of tokens, which every version reads."""
     return MAGIC + struct.pack("<II", version, len(tokens)) + tokens.numpy().astype("<i4").tobytes()
 
 
@@ -31,7 +31,7 @@ def _attention(form: AttentionForm, tokens: Tensor, first: int) -> Iterator[_Pie
     extension = [positions, positions, tokens[first:].numpy()][: form.extension]
     yield struct.pack("<II", form.streams, cells)
     yield np.stack([positions, np.ones(cells), *extension, np.zeros(cells)], 1).astype("<i4").tobytes()
-    yield struct.pack(f"<II{len(form.turns)}I", form.transposed, len(form.keys), *form.turns)
+    yield struct.pack(f"<II{len(form.rotations)}I", form.transposed, len(form.keys), *form.rotations)
     for parts, transposed in ((form.keys, False), (form.values, form.transposed)):
         for part in parts:
             yield from (part_header(part, transposed), cells * part.size)
@@ -48,10 +48,12 @@ def _recurrent(form: RecurrentForm, position: int) -> Iterator[_Piece]:
 def create(
     form: Form, tokens: Tensor, firsts: Sequence[int], prefix: bytes, allocate: Callable[[bytes, int], memoryview]
 ) -> Slot:
-    """Args:
-    firsts: The position of each attention section's first cell.
-    prefix: What goes before the sections.
-    allocate: Gives memory that holds `prefix`, and then so many zeros.
+    """Lay out a slot with blank cells, and return views of them to fill.
+
+    Args:
+        firsts: The position of each attention section's first cell.
+        prefix: What goes before the sections.
+        allocate: Returns memory that holds its first argument, followed by as many zeros as its second says.
     """
     pieces = [x for section, at in zip(form.attention, firsts, strict=True) for x in _attention(section, tokens, at)]
     pieces += _recurrent(form.recurrent, len(tokens) - 1) if form.recurrent else ()

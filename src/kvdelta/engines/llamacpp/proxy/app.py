@@ -39,9 +39,11 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Settings:
-    """Args:
-    server: A command to start, or the URL of a server that runs.
-    store_name: The store's location, as it may be shown.
+    """What the user asked of `kvdelta serve`.
+
+    Args:
+        server: A command to start, or the URL of a server that runs.
+        store_name: The store's location, as it may be shown.
     """
 
     server: Command | str

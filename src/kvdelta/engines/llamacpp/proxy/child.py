@@ -28,9 +28,11 @@ _STOP_SECONDS, _POLL_SECONDS = 10, 0.02
 
 @dataclass(frozen=True)
 class Command:
-    """Args:
-    words: The user's command line, without the flags that the proxy takes over.
-    options: All that the user gave, in flags, variables and config files.
+    """The server's command, as the user typed it.
+
+    Args:
+        words: The command line, without the flags that the proxy takes over.
+        options: All that the user gave, in flags, variables and config files.
     """
 
     words: list[str]
@@ -60,7 +62,7 @@ class Command:
 
 
 class Child:
-    """It listens on a private address.
+    """The server's process, which listens on a private address.
 
     Args:
         socket_path: A Unix socket for it to listen on, in place of a port on loopback, which every user can reach.

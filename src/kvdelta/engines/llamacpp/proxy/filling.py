@@ -19,7 +19,7 @@ _ROOM_FOR_REPLY = 256
 
 
 class Filling:
-    """Its caller holds the slot's lock."""
+    """Prepares one slot for one prompt. Its caller holds the slot's lock."""
 
     def __init__(
         self, pool: Pool, slot: Slot, caller: Caller, label: Label | None, tokens: PromptTokens, record: Record

@@ -50,7 +50,9 @@ def _model_in(request: web.Request, raw: bytes) -> str | None:
 
 
 class Proxy:
-    """Args:
+    """Handles every request but those for the status page.
+
+    Args:
         hosts: The addresses that it listens on.
 
     Attributes:
@@ -160,7 +162,7 @@ class Proxy:
             for tokens in (first, *others)[: len(pool.slots)]:
                 await turn(tokens).fill_only()
             return await self._pass_through(request, prompt.raw, pool, client)
-        # Several prompts would otherwise go to slots of the server's choice, so here they take turns in one.
+        # The server must not choose slots for several prompts here, so they run one after another in one slot.
         own = turn(first._replace(is_exact=False) if others else first)
         try:
             return await own.run(functools.partial(self._forward, request))

@@ -14,7 +14,7 @@ class Gate:
         self._queue, self._left = asyncio.Lock(), asyncio.Event()
 
     async def enter(self, label: Label | None, is_exclusive: bool) -> Callable[[], None]:
-        """Wait for the request's turn, and return the function by which it leaves."""
+        """Wait until the request may enter, and return the function by which it leaves."""
         async with self._queue:
             while any(other != label and (is_exclusive or excludes) for other, excludes in self._inside):
                 self._left.clear()

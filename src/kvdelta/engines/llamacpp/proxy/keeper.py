@@ -34,8 +34,10 @@ _log = logging.getLogger(__name__)
 
 
 class Keeper:
-    """Attributes:
-    problem: Why the last cache was not saved, if it was not.
+    """Takes over the files that slots are saved in, and gets caches back from the store.
+
+    Attributes:
+        problem: Why the last cache was not saved, if it was not.
     """
 
     def __init__(self, store: Store, folder: SlotFolder, shelf: Shelf) -> None:
@@ -120,7 +122,7 @@ class Keeper:
         return await _in_thread(self._restores, lambda: served.write_file(store, tokens, offer.order, None, path))
 
     async def stats(self) -> tuple[Stats, str] | None:
-        """The store's figures and its rung, unless it does not answer. They take a scan, so they are kept a while."""
+        """Return the store's figures and its rung, if it answers. They take a scan, so they are kept a while."""
 
         def read() -> tuple[Stats, str]:
             rungs = sorted({choice.chosen.rung for choice in self._store.choices()})

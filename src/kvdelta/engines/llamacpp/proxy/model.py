@@ -8,7 +8,7 @@ from typing import Any
 
 from kvdelta.engines.llamacpp import loaded
 from kvdelta.engines.llamacpp.client import Caller
-from kvdelta.engines.llamacpp.forms import TURNS_RECORDED
+from kvdelta.engines.llamacpp.forms import CURRENT_VERSION
 from kvdelta.engines.llamacpp.loaded import Forms, Loaded
 from kvdelta.engines.llamacpp.process import Process
 from kvdelta.engines.llamacpp.proxy.held import Held, Label
@@ -25,7 +25,9 @@ _log = logging.getLogger(__name__)
 
 
 class Model:
-    """Args:
+    """Knows what the server can do with this model's slots, and the key of their rows.
+
+    Args:
         props, adapters: The replies of `/props` and `/lora-adapters`.
         has_several_keys: Whether clients with different API keys may use it.
 
@@ -71,7 +73,7 @@ class Model:
 
         Such builds leave checkpoints out of their files, and ignore `id_slot` in Anthropic's dialect.
         """
-        return self.forms is None or self.forms.target.version < TURNS_RECORDED
+        return self.forms is None or self.forms.target.version < CURRENT_VERSION
 
     @property
     def shares_cells(self) -> bool:

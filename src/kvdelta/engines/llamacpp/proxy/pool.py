@@ -25,8 +25,10 @@ _WATCH_SECONDS = 1.25
 
 
 class Pool:
-    """Args:
-    namespace: That of the rows that are found in a foreign slot. None if they could be any of several keys'.
+    """Hands out one model's slots.
+
+    Args:
+        namespace: That of the rows that are found in a foreign slot. None if they could be any of several keys'.
     """
 
     def __init__(self, model: Model, keeper: Keeper, namespace: str | None) -> None:
@@ -51,7 +53,7 @@ class Pool:
             slot = self.slots[min(await caller.call("/slots"), key=lambda each: each["is_processing"])["id"]]
             async with slot.lock:
                 self.model.learn(await slot.probe(caller))
-        except slots.Unmodelled as cause:
+        except slots.UnknownLayout as cause:
             self.model.give_up(f"Its slot files cannot be used, since {cause}. Upgrade llama.cpp.", for_good=True)
         except Refused as error:
             remedy = "It needs --slots and --slot-save-path, and older builds save nothing with --mmproj."

@@ -149,7 +149,7 @@ class Prompt:
         return PromptTokens(await _tokenize(caller, prompt), text == self.body)
 
     def with_options(self, options: Json) -> bytes:
-        """The client's own bytes, and then these fields. Of two with one name, the server takes the last."""
+        """Return the client's own bytes with these fields added. Of two with one name, the server takes the last."""
         if self.is_anthropic or "extra_params" in self.body:
             extra = self.body.get("extra_params")
             options = options | {"extra_params": (extra if isinstance(extra, dict) else {}) | options}

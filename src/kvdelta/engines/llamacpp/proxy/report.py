@@ -1,4 +1,4 @@
-"""What the status page and `/metrics` show."""
+"""The record of recent requests and the totals, which the status page and `/metrics` show."""
 
 import itertools
 import time

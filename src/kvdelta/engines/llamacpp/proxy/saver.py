@@ -66,7 +66,7 @@ def _save(job: Job) -> tuple[int, float]:
         if job.prefill_rate:
             engine_of(store).note_prefill(served.producer("stored"), 0, _TIMED_TOKENS, _TIMED_TOKENS / job.prefill_rate)
         return served.save(store, slot, job.path.parent, limit=job.trusted, lossy=job.lossy).tokens, cap
-    except slots.Unmodelled as cause:
+    except slots.UnknownLayout as cause:
         raise CacheError(f"A slot cannot go in a store, since {cause}.") from cause
 
 
@@ -83,7 +83,7 @@ class Saver:
         return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start, (self._store,))
 
     def _submit(self, work: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
-        """This may start the process. It inherits the mask, so a signal to the whole group leaves it time to save."""
+        """Hand work to the process, which starts with stop signals blocked, so that Ctrl-C leaves it time to save."""
         before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             return asyncio.wrap_future(self._worker.submit(work, *arguments))
@@ -103,7 +103,7 @@ class Saver:
             raise StoreError("The process that codes caches died, and is started again.") from error
 
     async def close(self) -> None:
-        """Gives up any fit after its current step."""
+        """End the process. A fit that is under way is given up after its current step."""
         if multiprocessing.active_children():
             await asyncio.gather(self._submit(_close), return_exceptions=True)
         self._worker.shutdown()

@@ -20,9 +20,11 @@ _CHECKPOINTS_SHARE = 1 / 8  # Of the budget.
 
 @dataclass(eq=False)
 class File:
-    """Args:
-    is_checkpoint: Whether it was saved inside a prompt, for a server whose files have no checkpoints.
-    waits: Whether it has yet to go into the store.
+    """A slot file, with what is known of the cache in it.
+
+    Args:
+        is_checkpoint: Whether it was saved inside a prompt, for a server whose files have no checkpoints.
+        waits: Whether it has yet to go into the store.
     """
 
     path: Path
@@ -35,8 +37,10 @@ class File:
 
 
 class Shelf:
-    """Args:
-    budget: How many bytes of files are kept once the store has them, and how many may be in memory.
+    """Keeps the most recently used files.
+
+    Args:
+        budget: How many bytes of files are kept once the store has them, and how many may be in memory.
     """
 
     def __init__(self, budget: float) -> None:

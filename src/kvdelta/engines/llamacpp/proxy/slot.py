@@ -40,7 +40,7 @@ class State(enum.Enum):
 
 
 class Slot:
-    """Whoever awaits one of its transitions must hold `lock`."""
+    """A state machine for one slot. Whoever awaits one of its transitions must hold `lock`."""
 
     def __init__(self, index: int, model: Model, keeper: Keeper) -> None:
         self.index, self._model, self._keeper = index, model, keeper
@@ -176,7 +176,7 @@ class Slot:
                 except slots.Empty:
                     self._become(State.EMPTY)
                     return
-                except slots.Unmodelled:  # It has media, which only the server itself can read.
+                except slots.UnknownLayout:  # It has media, which only the server itself can read.
                     filed = dataclasses.replace(held, storable=False)
                 else:
                     filed = held.with_file(file, self._model.window)
@@ -212,7 +212,7 @@ class Slot:
             except slots.Empty:
                 self._become(State.EMPTY)
                 return
-            except slots.Unmodelled as cause:
+            except slots.UnknownLayout as cause:
                 file, doubt = None, str(cause)
             held = Held(None, _NO_TOKENS, 0, 0, model.context)
             if file:
@@ -228,7 +228,7 @@ class Slot:
         self._become(State.SAVED, held)
 
     async def probe(self, caller: Caller) -> Forms:
-        """Learn the form of the server's files. Raises `Unmodelled` or `Refused` if slots cannot be restored."""
+        """Learn the form of the server's files. Raises `UnknownLayout` or `Refused` if slots cannot be restored."""
         with contextlib.suppress(slots.Empty):
             async with self._dumped(caller, None) as path:
                 return Forms.of(await _parse(path), await self.status(caller))

@@ -78,7 +78,7 @@ class Status:
         return web.json_response({"known": known, "new": new})
 
     async def _metrics(self, request: web.Request, client: Client) -> web.Response:
-        """After the server's own, if it has been started with `--metrics`."""
+        """Return the proxy's metrics, after the server's own if it was started with `--metrics`."""
         proxy, theirs = self._proxy, b""
         caller = client.caller
         with contextlib.suppress(aiohttp.ClientError):

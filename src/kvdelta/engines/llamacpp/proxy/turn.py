@@ -31,7 +31,10 @@ _log = logging.getLogger(__name__)
 
 
 class Turn:
-    """A client that leaves cancels `run`. That stops a prefill or a reply at once, but never a save or a restore."""
+    """One request and its reply.
+
+    A client that leaves cancels `run`. That stops a prefill or a reply at once, but never a save or a restore.
+    """
 
     def __init__(
         self, pool: Pool, tasks: Tasks, caller: Caller, prompt: Prompt, tokens: PromptTokens, record: Record

@@ -11,10 +11,12 @@ from kvdelta.io import files
 
 @dataclass(frozen=True)
 class Upstream:
-    """Args:
-    find_process: Returns the server's process, if it can be seen. It may take a moment.
-    typed: The options in the user's command, if the proxy starts the server itself.
-    socket: The Unix socket that the server listens on, in place of the URL's port.
+    """The server that requests are passed on to.
+
+    Args:
+        find_process: Returns the server's process, if it can be seen. It may take a moment.
+        typed: The options in the user's command, if the proxy starts the server itself.
+        socket: The Unix socket that the server listens on, in place of the URL's port.
     """
 
     url: str
