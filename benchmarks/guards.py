@@ -1,9 +1,9 @@
-"""Measure what the guards against wrong rows cost, in decoding steps: `python benchmarks/guards.py [MODEL]`."""
+"""`python -m benchmarks guards`: what the guards against wrong rows cost, in decoding steps."""
 
 import statistics
-import sys
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 
@@ -14,17 +14,24 @@ from kvdelta.models import prefill
 from kvdelta.models.model import Model
 from kvdelta.tools import texts
 
-TOKENS, ROUNDS = 1024, 15
+_STEP = "a decoding step"
 
 
-def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
+@dataclass(frozen=True)
+class Row:
+    work: str
+    seconds: float  # The median CPU time.
+    steps: float
+
+
+def run(name: str, tokens: int, rounds: int) -> list[Row]:
     source = Model(name)
-    model, ids = source.loaded, texts.read_tokens(source, None, TOKENS)
+    model, ids = source.loaded, texts.read_tokens(source, None, tokens)
     kv, witness = kvdelta.prefill(model, ids), Witness()
     cache = prefill.resumed_cache(kv)
     witness.note_pass(model)
     works: dict[str, Callable[[], object]] = {
-        "a decoding step": lambda: model(ids[None, -1:], **{prefill.cache_argument(): cache}),
+        _STEP: lambda: model(ids[None, -1:], **{prefill.cache_argument(): cache}),
         "identifying the model": lambda: Model.wrap(model).info,
         "looking for a change between two passes": lambda: witness.note_pass(model),
         "computing the first rows again": lambda: checking.starts_alike(model, kv),
@@ -33,16 +40,10 @@ def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
     }
     seconds: dict[str, list[float]] = {what: [] for what in works}
     with torch.no_grad():
-        for _ in range(ROUNDS):  # They take turns, so that a busy machine slows them alike.
+        for _ in range(rounds):  # The works are interleaved, so that a busy machine slows them alike.
             for what, work in works.items():
                 began = time.process_time()
                 work()
                 seconds[what].append(time.process_time() - began)
-    step = statistics.median(seconds["a decoding step"])
-    print(f"{name} in {model.dtype} on {torch.get_num_threads()} thread(s): {1000 * step:.0f} ms of CPU time a step")
-    for what, times in seconds.items():
-        print(f"{statistics.median(times) / step:6.2f}  {what}")
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+    medians = {what: statistics.median(times) for what, times in seconds.items()}
+    return [Row(what, median, median / medians[_STEP]) for what, median in medians.items()]

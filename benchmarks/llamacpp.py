@@ -24,13 +24,14 @@ _NEW_TOKENS, _START_SECONDS = 16, 600
 
 
 def complete(url: str, prompt: str | Sequence[int], new: int = _NEW_TOKENS, slot: int = 0) -> Any:
+    """Ask llama-server for `new` greedy tokens, and return its reply."""
     greedy = {"temperature": 0, "ignore_eos": True, "return_tokens": True}
     return call(url, "/completion", {"prompt": prompt, "n_predict": new, "id_slot": slot, **greedy})
 
 
 @contextlib.contextmanager
 def serving(gguf: Path, slot_folder: Path, *flags: str) -> Iterator[str]:
-    """The address of a new server on loopback, which has no cache but its slots."""
+    """Start a llama-server on loopback that has no cache but its slots, and yield its URL."""
     if not (program := shutil.which("llama-server")):
         raise EngineError("llama-server is not on the PATH. Install llama.cpp.")
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -58,7 +59,7 @@ def _healthy(url: str) -> bool:
 
 
 def run(gguf: Path, name: str, rung: str, text: Path | None, tokens: int, kept: Path | None) -> dict[str, float | bool]:
-    """`kept` is where the prompt's slot file goes."""
+    """Save a prompt's slot, restart the server and restore it. If `kept` is given, copy the slot file there."""
     prompt, codec = texts.windows(Model(name), text, tokens, 1)[0].tolist(), rungs.open_codec(name, rung)
     flags = ["--ctx-size", str(tokens + 2 * _NEW_TOKENS), "--parallel", "1", "--flash-attn", "on"]
     with scratch.folder() as folder, Store(folder / "store", codec) as store:

@@ -21,7 +21,7 @@ _PATIENCE_SECONDS, _KEPT_LINES = 120, 100_000
 class Running:
     url: str
     process: subprocess.Popen[str]
-    lines: deque[str]  # The last that it has printed.
+    lines: deque[str]  # The latest lines that it has printed.
 
     @property
     def log(self) -> str:
@@ -43,7 +43,7 @@ class Running:
 
 @contextlib.contextmanager
 def serving(*arguments: object) -> Iterator[Running]:
-    """Yields once the server is healthy, and ends it with SIGTERM."""
+    """Start `kvdelta serve` with these arguments, and yield once it is healthy. End it with SIGTERM."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     command = [sys.executable, "-m", "kvdelta", "serve", "--port", str(port), *map(str, arguments)]

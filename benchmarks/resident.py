@@ -39,20 +39,23 @@ class Row:
     tokens: int
     cache: str
     held_bytes: int
-    step_peak_bytes: int | None  # What the process took on for the cache, and at its peak while generating.
+    step_peak_bytes: int | None  # The memory that the cache added to the process, plus the peak while generating.
     prefill_seconds: float | None  # None for a cache that was made from the exact one.
     tokens_per_second: float
-    kl: float | None = None  # From DynamicCache's predictions.
+    kl: float | None = None  # Measured from DynamicCache's predictions.
     recalled: list[bool] | None = None  # Whether it repeats each planted number, from the earliest on.
-    acceptance: float | None = None  # Of the drafted tokens that were judged.
+    acceptance: float | None = None  # The share of the checked draft tokens that were accepted.
 
 
-def _held(cache: Any) -> int:
+def _held_bytes(cache: Any) -> int:
     return cache.nbytes if isinstance(cache, CompressedCache) else plain_layers.nbytes(list(map(vars, cache.layers)))
 
 
 def _steps(model: Any, cache: Any, ids: Tensor, exact: Tensor | None) -> tuple[list[Tensor], float]:
-    """The median step's time. With it each step's distribution, or with `exact` its KL, which takes no memory."""
+    """Feed tokens one by one. Return each step's log-probabilities, and the median time of a step.
+
+    If the `exact` log-probabilities are given, return each step's KL from them instead, which takes no memory.
+    """
     results, times = [], []
     for index, token in enumerate(ids.split(1)):
         began = time.perf_counter()
@@ -64,15 +67,24 @@ def _steps(model: Any, cache: Any, ids: Tensor, exact: Tensor | None) -> tuple[l
     return results, statistics.median(times)
 
 
+def _peak_bytes(before: int | None, after: int | None, step_peak: int | None) -> int | None:
+    """Add the growth of the process while a cache was made to the further peak while generating from it."""
+    return None if before is None or after is None else after - before + (step_peak or 0)
+
+
+def _recalls(model: Any, cache: Any, fact: quality.Fact) -> bool:
+    return fact.is_recalled(prefill.log_probabilities(model, fact.question[:-1], copy.deepcopy(cache)))
+
+
 class _Case:
     """One context, with facts planted in it, and the text that follows it."""
 
     def __init__(self, source: Model, ids: Tensor, length: int, facts: int) -> None:
         self._source, self._model, self._context, self._rest = source, source.loaded, ids[:length], ids[length:]
-        self._questions = []
+        self._facts = []
         for index in range(facts):
-            self._context, *question = quality.planted(source.tokenizer, self._context, index, facts)
-            self._questions.append(question)
+            self._context, fact = quality.plant_fact(source.tokenizer, self._context, index, facts)
+            self._facts.append(fact)
         timed = measure(functools.partial(self._fill, prefill.new_cache(self._model)))
         self._prefill_seconds, self._kv = timed.seconds, KVCache.from_transformers(timed.result, self._context)
         self._exact = torch.stack(_steps(self._model, self._dynamic(self._model), self._rest, None)[0])
@@ -116,11 +128,11 @@ class _Case:
 
     def _dynamic(self, model: Any) -> Any:
         cache: Any = self._kv.to_transformers(dtype=model.dtype)
-        cache.watching = False  # For tokens that run twice, which a DynamicCache spends no time on.
+        cache.watching = False  # A plain DynamicCache spends no time on a restored cache's checks.
         return cache
 
     def _quantized(self, bits: int) -> Any:
-        """It quantises all its rows again at each chunk of a prefill, so it is given them at once."""
+        """Return a QuantizedCache of the context. It gets all rows at once, as each update quantises all again."""
         from transformers import QuantizedCache
 
         cache = QuantizedCache("hqq", self._model.config, nbits=bits)
@@ -138,18 +150,18 @@ class _Case:
         prefill_seconds: float | None = None,
         is_prefill: bool = False,
     ) -> Row:
-        model, before, made = model or self._model, reset_peak(), measure(make)
-        cache, after = made.result, reset_peak()
-        held, asks = _held(cache), self._questions and not steps
+        """Measure the cache that `make` returns. `is_prefill` says that the time to make it is a prefill's."""
+        model = model or self._model
+        before = reset_peak()
+        made = measure(make)
+        after = reset_peak()
+        cache, held = made.result, _held_bytes(made.result)
         stepped = measure(functools.partial(_steps, model, cache, self._rest[:steps], self._exact))
-        peak = None if before is None or after is None else after - before + (stepped.peak_bytes or 0)
-        recalled = [self._recalls(model, cache, *question) for question in self._questions] if asks else None
-        (kls, seconds), prefill_seconds = stepped.result, made.seconds if is_prefill else prefill_seconds
+        kls, seconds = stepped.result
+        peak = _peak_bytes(before, after, stepped.peak_bytes)
+        recalled = [_recalls(model, cache, fact) for fact in self._facts] if self._facts and not steps else None
+        prefill_seconds = made.seconds if is_prefill else prefill_seconds
         return Row(len(self._kv), name, held, peak, prefill_seconds, 1 / seconds, float(sum(kls) / len(kls)), recalled)
-
-    def _recalls(self, model: Any, cache: Any, asked: Any, answer: Any) -> bool:
-        guesses = prefill.log_probabilities(model, asked[:-1], copy.deepcopy(cache)).argmax(1)
-        return torch.equal(guesses[-answer:], asked[-answer:])
 
     def _drafting(self, name: str, make: Callable[[], CompressedCache], options: dict[str, Any]) -> Row:
         before, cache, ids = reset_peak(), make(), torch.cat([self._context, self._rest[:1]])[None]
@@ -159,7 +171,7 @@ class _Case:
         timed = measure(
             functools.partial(drafter.generate, input_ids=ids, **options, **{prefill.cache_argument(): cache})
         )
-        peak = None if before is None or after is None else after - before + (timed.peak_bytes or 0)
+        peak = _peak_bytes(before, after, timed.peak_bytes)
         rate, judged = options["max_new_tokens"] / timed.seconds, drafter.accepted + drafter.rejected
         held = cache.nbytes + drafter.nbytes
         return Row(len(self._kv), name, held, peak, None, rate, acceptance=drafter.accepted / max(judged, 1))

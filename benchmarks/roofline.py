@@ -1,4 +1,4 @@
-"""Where a restore's time goes, beside what each kernel does at best on this machine."""
+"""`python -m benchmarks roofline`: where a restore's time goes, beside what each kernel does at best."""
 
 import dataclasses
 import time
@@ -13,13 +13,14 @@ from unittest import mock
 import numpy as np
 import torch
 
+from benchmarks import coder
 from kvdelta import kernels
 from kvdelta.errors import UsageError
 from kvdelta.kernels.interface import Matrix
 from kvdelta.kernels.native import NativeCoder, NativeKernels, NativeProduct
 from kvdelta.models.model import Model
 from kvdelta.models.prefill import prefill
-from kvdelta.tools import coder, rungs, texts
+from kvdelta.tools import rungs, texts
 from kvdelta.tools.meters import measure
 
 _REPEATS = 5
@@ -30,20 +31,21 @@ _SIDE = 1024
 class Row:
     rung: str
     step: str
-    share: float  # Of the restore's time.
+    share: float  # The step's share of the restore's time.
     per_second: float | None  # Multiply-adds for products and attention, and otherwise values.
     best_per_second: float | None
-    work: int | None = None  # In one restore, counted as `per_second` is.
+    work: int | None = None  # The multiply-adds or values in one restore.
 
 
 def _attention_work(
     queries: Any, cos: Any, sin: Any, keys: Any, values: Any, gains: Any, sinks: int, window: int
 ) -> float:
-    """Each query meets the rows up to its own, as far as its window reaches, once as keys and once as values."""
+    """Count attention's multiply-adds. A query meets each row in its window once as a key and once as a value."""
     rows_met = np.arange(keys.shape[1] - len(queries), keys.shape[1]) + 1
     return float(2 * queries[0].numel() * rows_met.clip(max=sinks + window).sum())
 
 
+# For each step: the class and the method that do it, and a function that counts the work from the method's arguments.
 _STEPS: dict[str, tuple[type, str, Callable[..., float]]] = {
     "products": (NativeProduct, "multiply", lambda product, x, into=None: x.whole.numel() * product.rows),
     "quantising": (NativeProduct, "prepare", lambda _, x, epsilon=None, remainder=False: x.numel()),
@@ -54,14 +56,15 @@ _STEPS: dict[str, tuple[type, str, Callable[..., float]]] = {
 
 
 @contextmanager
-def _timed(step: str, seconds: Counter[str], work: Counter[str]) -> Iterator[None]:
+def _timed(step: str, nanoseconds: Counter[str], work: Counter[str]) -> Iterator[None]:
+    """Add the time and the work of each call of a step's kernel to the two counters."""
     owner, name, count = _STEPS[step]
     method = getattr(owner, name)
 
     def timed(*arguments: Any, **options: Any) -> Any:
         began = time.perf_counter_ns()
         result = method(*arguments, **options)
-        seconds[step] += time.perf_counter_ns() - began
+        nanoseconds[step] += time.perf_counter_ns() - began
         work[step] += int(count(*arguments, **options))
         return result
 
@@ -70,7 +73,7 @@ def _timed(step: str, seconds: Counter[str], work: Counter[str]) -> Iterator[Non
 
 
 def _best() -> dict[str, float]:
-    """Each kernel alone, on every thread, with data that stays in the CPU's caches."""
+    """Return each kernel's rate when it runs alone, on every thread, with data that stays in the CPU's caches."""
     backend, ones = kernels.select(), torch.ones(_SIDE)
     whole, scale = backend.quantize(torch.randn(_SIDE // 2, _SIDE), ones, 1)
     product = backend.product(Matrix(whole, scale, scale, ones, ones, 1, len(whole)))
@@ -86,21 +89,28 @@ def run(name: str, text: Path | None, tokens: int, names: Sequence[str]) -> list
     source, trials, rows = Model(name), [_best()], []
     kv = prefill(source.loaded, texts.windows(source, text, tokens, 1)[0])
     for rung in names:
-        codec, seconds, work = rungs.open_codec(name, rung), Counter[str](), Counter[str]()
+        codec, nanoseconds, work = rungs.open_codec(name, rung), Counter[str](), Counter[str]()
         codec.decompress(blob := codec.compress(kv))
         with ExitStack() as stack:
             for step in _STEPS:
-                stack.enter_context(_timed(step, seconds, work))
+                stack.enter_context(_timed(step, nanoseconds, work))
             began = time.perf_counter_ns()
             for _ in range(_REPEATS):
                 codec.decompress(blob)
             total = time.perf_counter_ns() - began
         trials.append(_best())  # A shared machine's speed drifts.
         rows += [
-            Row(rung, step, seconds[step] / total, 1e9 * work[step] / seconds[step], None, work[step] // _REPEATS)
+            Row(
+                rung,
+                step,
+                nanoseconds[step] / total,
+                1e9 * work[step] / nanoseconds[step],
+                None,
+                work[step] // _REPEATS,
+            )
             for step in _STEPS
-            if seconds[step]
+            if nanoseconds[step]
         ]
-        rows.append(Row(rung, "the rest", 1 - seconds.total() / total, None, None))
+        rows.append(Row(rung, "the rest", 1 - nanoseconds.total() / total, None, None))
     best = {step: max(trial[step] for trial in trials) for step in trials[0]}
     return [dataclasses.replace(row, best_per_second=best.get(row.step)) for row in rows]

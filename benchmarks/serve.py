@@ -27,7 +27,7 @@ class _Chat:
         self.messages: list[Any] = [{"role": "system", "content": text}]
 
     def say(self, url: str, text: str, new_tokens: int = _REPLY_TOKENS) -> tuple[float, float, float]:
-        """The seconds to the first token and to the last, and the share of the prompt that was reused."""
+        """Take a turn. Return the seconds to the first and the last token, and the prompt's share that was reused."""
         import openai
 
         self.messages.append({"role": "user", "content": text})
@@ -42,6 +42,8 @@ class _Chat:
 
 
 class _Bench:
+    """Starts the same llama-server bare, or behind the proxy. `kind` is the type of its cache."""
+
     def __init__(self, gguf: Path, folder: Path, tokens: int, bits: float | None) -> None:
         self.gguf, self.folder, self._tokens, self._bits = gguf, folder, tokens, bits
 
@@ -58,7 +60,7 @@ class _Bench:
         return proxy.serving(*options, "--", *server, *self._flags(kind))
 
     def learn(self, running: proxy.Running) -> None:
-        """Wait until the store has all that the server has, and has fitted and recoded whatever is due."""
+        """Wait until the proxy has saved every slot, and the store has finished fitting and recoding."""
         call(running.url, "/completion", {"prompt": "Another.", "n_predict": 1})
         running.wait_until(lambda: not running.status()["waiting"])
         with Store(self.folder / "store") as store:
@@ -71,6 +73,7 @@ class _Bench:
 
 
 def _distributions(url: str, ids: Sequence[int]) -> Iterator[dict[int, float]]:
+    """Yield the probabilities of the likeliest next tokens, at each of the last positions of `ids`."""
     for stop in range(len(ids) - _COMPARED_TOKENS, len(ids)):
         reply = call(
             url, "/completion", {"prompt": ids[:stop], "n_predict": 1, "n_probs": _LISTED_TOKENS, "temperature": 0}
@@ -80,14 +83,14 @@ def _distributions(url: str, ids: Sequence[int]) -> Iterator[dict[int, float]]:
 
 
 def _divergence(true: Sequence[dict[int, float]], other: Iterator[dict[int, float]]) -> float:
-    """The tokens that either leaves out count as one."""
+    """Return the mean KL over positions. The tokens that either side does not list are counted as one token."""
 
-    def one(p: dict[int, float], q: dict[int, float]) -> float:
+    def kl(p: dict[int, float], q: dict[int, float]) -> float:
         pairs = [(p[token], q[token]) for token in p.keys() & q.keys()]
         pairs.append((1 - sum(a for a, _ in pairs), 1 - sum(b for _, b in pairs)))
         return sum(a * math.log(a / max(b, 1e-9)) for a, b in pairs if a > 0)
 
-    return statistics.fmean(one(p, q) for p, q in zip(true, other, strict=True) if p and q)
+    return statistics.fmean(kl(p, q) for p, q in zip(true, other, strict=True) if p and q)
 
 
 def run(gguf: Path, text: str, tokens: int, kind: str, bits: float | None) -> dict[str, float | bool | str]:
@@ -100,7 +103,8 @@ def run(gguf: Path, text: str, tokens: int, kind: str, bits: float | None) -> di
             *passages, unseen = (ids[at : at + tokens] for at in range(0, (_CHATS + 1) * tokens, tokens))
             texts = [call(url, "/detokenize", {"tokens": passage}, "content") for passage in passages]
             plain = [_Chat(each) for each in texts]
-            cold = [[chat.say(url, question)[0] for question in _QUESTIONS][0] for chat in plain]  # noqa: RUF015
+            turns = [[chat.say(url, question) for question in _QUESTIONS] for chat in plain]
+            cold = [first_turn[0] for first_turn, *_ in turns]
         figures, chats = _across_a_restart(bench, kind, [_Chat(each) for each in texts], unseen)
         same = [a.messages[: len(b.messages)] == b.messages for a, b in zip(chats, plain, strict=True)]
         figures |= {"same_text_as_uninterrupted": all(same), "cold_first_token_seconds": statistics.median(cold)}
@@ -111,6 +115,7 @@ def run(gguf: Path, text: str, tokens: int, kind: str, bits: float | None) -> di
 def _across_a_restart(
     bench: _Bench, kind: str, chats: list[_Chat], unseen: list[int]
 ) -> tuple[dict[str, Any], list[_Chat]]:
+    """Chat through the proxy, restart it, and take one more turn. `unseen` is a text whose stored size is measured."""
     with bench.proxied(kind) as running:
         for question, chat in itertools.product(_QUESTIONS[:-1], chats):
             chat.say(running.url, question)
@@ -129,7 +134,7 @@ def _across_a_restart(
 
 
 def _warm_turns(bench: _Bench, kind: str, chat: _Chat) -> dict[str, float]:
-    """The two servers take turns, so that a change in the machine's speed falls on both."""
+    """Measure what the proxy adds to a warm turn. The servers are interleaved, so that noise falls on both."""
     with bench.bare(kind) as url, bench.proxied(kind) as running:
         (twin := _Chat("")).messages = list(chat.messages)
         pairs = [(twin.say(url, "Go on.", 4)[1], chat.say(running.url, "Go on.", 4)[1]) for _ in range(_WARM_TURNS + 1)]
@@ -138,7 +143,7 @@ def _warm_turns(bench: _Bench, kind: str, chat: _Chat) -> dict[str, float]:
 
 
 def _quality(bench: _Bench, kind: str, ids: list[int]) -> dict[str, float]:
-    """Against an f16 cache, on the tokens that follow the stored ones."""
+    """Measure the KL from an f16 cache's predictions, on the tokens that follow the stored ones."""
     with bench.bare("f16") as url:
         true = list(_distributions(url, ids))
     with bench.proxied(kind) as running:

@@ -23,6 +23,7 @@ def check_installed() -> None:
 
 
 def failure(log: str) -> EngineError:
+    """Return an error that quotes the causes in vLLM's log."""
     causes = "\n".join(dict.fromkeys(re.findall(r"\w+Error: .*", log))) or log[-1500:]
     return EngineError(f"vLLM failed. Check that it runs this model.\n{causes}")
 
@@ -33,7 +34,7 @@ def transfer_config(settings: dict[str, Any], role: str = "kv_both") -> dict[str
 
 
 def run_engine(options: dict[str, Any], batches: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Start vLLM with these options, and give it each batch in turn.
+    """Start vLLM with these options, and give it one batch after another.
 
     A batch has `prompts`, as lists of tokens, and `new`. It may have a `salt`, a `lora` folder, and `reset`
     to empty vLLM's own cache first. The last result also has the time that was left of the background saves.

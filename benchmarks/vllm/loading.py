@@ -1,4 +1,4 @@
-"""What a long load from a distant store does to another request's time between tokens."""
+"""`python -m benchmarks vllm-load`: how a long load from a distant store slows another request's tokens."""
 
 import contextlib
 import itertools
@@ -21,7 +21,7 @@ _BLOCK, _REPEATS, _QUIET_SECONDS, _MOST_NEW_TOKENS = 128, 5, 3.0, 2048
 
 @contextlib.contextmanager
 def _generating(server: Server, prompt: Sequence[int]) -> Iterator[list[float]]:
-    """Yields the times of another request's tokens, as they come."""
+    """Keep another request generating, and yield a list that grows by each token's time of arrival."""
     times, done = list[float](), threading.Event()
 
     def generate() -> None:
@@ -39,11 +39,15 @@ def _generating(server: Server, prompt: Sequence[int]) -> Iterator[list[float]]:
 
 
 def _gaps(times: Sequence[float], start: float, stop: float) -> list[float]:
+    """Return the gaps between tokens that overlap the time from `start` to `stop`."""
     return [after - before for before, after in itertools.pairwise(times) if start < after and before < stop]
 
 
 def _settle(server: Server, saved: int) -> None:
-    """Wait until the store has so many tokens, and then empty vLLM's own cache. Counts come only with a step."""
+    """Wait until the store has `saved` tokens, and then empty vLLM's own cache.
+
+    vLLM updates its counters only in a step, so this sends short requests while it waits.
+    """
     while server.metric("kvdelta_saved_tokens_total") < saved:
         if server.metric("kvdelta_dropped_saves_total"):
             raise EngineError("A save was dropped. Check that the store runs, and has room.")

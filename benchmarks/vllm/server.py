@@ -22,7 +22,7 @@ _TIMEOUT = 1200.0
 
 class Reply(NamedTuple):
     sent: float
-    times: list[float]  # Of each token's arrival.
+    times: list[float]  # When each token arrived.
     tokens: list[int]
     logprobs: list[float]
     reused: int
@@ -45,7 +45,7 @@ class Server(NamedTuple):
         return sum(map(float, re.findall(rf"^vllm:{name}{{.*}} (\S+)$", text, re.MULTILINE)))
 
     def events(self, prompt: Sequence[int], new: int) -> Iterator[dict[str, Any]]:
-        """Closing it aborts the request."""
+        """Yield the events of a streamed completion. Closing the generator aborts the request."""
         body = {"prompt": list(prompt), "max_tokens": new, "temperature": 0, "logprobs": 0, "ignore_eos": True}
         body |= {"stream": True, "stream_options": {"include_usage": True}, "return_token_ids": True}
         with httpx2.stream("POST", f"{self.url}/v1/completions", json=body, timeout=_TIMEOUT, trust_env=False) as reply:
@@ -69,7 +69,7 @@ class Server(NamedTuple):
 
 @contextlib.contextmanager
 def serving(log: Path, options: Mapping[str, Any], environment: Mapping[str, str] | None = None) -> Iterator[Server]:
-    """`options` are flags, named as the offline engine's arguments. The server has vLLM's routes for development."""
+    """Start vLLM's server with its development routes. `options` are named as the offline engine's arguments."""
     port = free_port()
     command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--host", "127.0.0.1", "--port", str(port)]
     command += ["--enforce-eager", "--enable-prompt-tokens-details", "--gpu-memory-utilization", "0.1"]

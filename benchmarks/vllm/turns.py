@@ -1,4 +1,4 @@
-"""More conversations than vLLM's own cache holds, with and without a store behind it."""
+"""`python -m benchmarks vllm-turns`: more conversations than vLLM's own cache holds, with and without a store."""
 
 import contextlib
 import importlib.util
@@ -23,7 +23,7 @@ from kvdelta.store import Store
 from kvdelta.tools import texts
 
 _MESSAGE_TOKENS, _REPLY_TOKENS, _CLIENTS, _BLOCK = 248, 8, 2, 128
-_ENGINE_SHARE = 0.25  # Of all the conversations' final size, which vLLM's own cache holds.
+_ENGINE_SHARE = 0.25  # vLLM's own cache holds this share of all the conversations' final size.
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def _converse(server: Server, method: str, ids: Sequence[int], conversations: in
 
 @contextlib.contextmanager
 def _lmcache(log: Path, budget: float) -> Iterator[dict[str, Any]]:
-    """Its server, with raw caches in memory. Yields vLLM's transfer config."""
+    """Start LMCache's server, which keeps raw caches in memory, and yield the transfer config for vLLM."""
     port = free_port()
     command = [sys.executable, "-m", "lmcache.cli.main", "server", "--host", "127.0.0.1", "--port", str(port)]
     command += ["--http-host", "127.0.0.1", "--http-port", str(free_port()), "--disable-observability"]

@@ -159,10 +159,17 @@ def test_bench_measures_every_method(run, zoo, raw, dtype):
         "zstd",
         "zipnn",
         "pcodec",
-        "published (ideal length)",
     }
-    assert bits["draft"] < bits["published (ideal length)"] < bits["static"]
-    assert report["coder_values_per_second"].keys() == {"kvdelta", "constriction"}
+    assert bits["draft"] < bits["static"] < bits["plain copy"]
+
+
+@pytest.mark.parametrize("arguments", [["gpu"], ["--device", "cuda"], ["gpu", "--device", "cuda"]])
+def test_the_gpu_benchmark_has_two_spellings(run, monkeypatch, arguments):
+    asked = []
+    monkeypatch.setattr("kvdelta.tools.gpu.run", lambda *given: asked.append(given) or [])
+    assert run("bench", *arguments, "-p", "fast", "--tokens", 9, "--json").json() == []
+    assert asked == [(None, "cuda", ["fast"], [9])]
+    assert "go after `gpu`" in run("bench", "--tokens", 9, "gpu").error
 
 
 def test_plan_recommends_and_draws(run, zoo, raw, tmp_path):

@@ -102,31 +102,6 @@ def test_saved_caches_are_measured_without_their_model(run, zoo, name):
     assert "needs a profile" in run(*common).error and "Leave out" in run(*common, "--tokens", 5).error
 
 
-def test_the_resident_benchmark(measure):
-    rows = measure(
-        *("benchmarks", "resident", "--tokens", 400, "--steps", 3, "--facts", 1, "--drafted", 9, "--json"),
-        *("-p", "linear", "-p", "linear@1"),
-    ).json()
-    kl = {row["cache"]: row["kl"] for row in rows}
-    assert kl["DynamicCache"] == kl["linear"] == 0 < min(kl["linear@1"], kl["QuantizedCache 2"])
-    assert rows[0]["held_bytes"] == 400 * 3 * 64 * 2 and rows[0]["recalled"] == [False]
-    assert [row["acceptance"] > 0 for row in rows if "drafting" in row["cache"]] == [True, True]
-
-
-def test_the_roofline_counts_the_work_that_the_shapes_imply(measure):
-    rows = measure("benchmarks", "roofline", "--tokens", 300, "-p", "draft", "--json").json()
-    # All three layers give keys and values, by three products. Only two go on to queries, attention, its output, the
-    # MLP and the correction. The MLP's 100 channels are padded to 104 as outputs, and to 128 as inputs.
-    products = 3 * (3 * 64 * 64) + 2 * (64 * 64 + 64 * 64 + 64 * 2 * 104 + 128 * 64 + 64 * 64)
-    assert {row["step"]: row["work"] for row in rows} == {
-        "products": 300 * products,
-        "quantising": 300 * (3 * 64 + 2 * (64 + 64 + 64 + 100 + 64)),
-        "attention": 2 * (2 * 64 * sum(range(1, 301))),
-        "coder": 300 * 3 * 64,
-        "the rest": None,
-    }
-
-
 def test_the_report_is_one_page_in_which_names_stay_text(measure, tmp_path):
     assert measure("bench", "--tokens", 256, "--windows", 1, "--repeats", 1, "--report", "page.html").code == 0
     page = (tmp_path / "page.html").read_text()

@@ -1,4 +1,4 @@
-"""The command line: parse, call, print. Commands import torch only when they run."""
+"""The command line. A command parses its options, calls the library and prints. It imports torch only when it runs."""
 
 import os
 import signal
@@ -65,8 +65,8 @@ def main(commands: typer.Typer = app, name: str = "kvdelta") -> None:
 
 
 def run() -> None:
-    """As a process of its own, which removes its temporary files when it is told to stop, too."""
+    """Run `main` as a process of its own. SIGTERM and SIGHUP exit cleanly, so that temporary files are removed."""
     for stop in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(stop) != signal.SIG_IGN:  # As under nohup.
+        if signal.getsignal(stop) != signal.SIG_IGN:  # A signal that is ignored, as under nohup, stays ignored.
             signal.signal(stop, lambda number, _: sys.exit(128 + number))
     main()

@@ -1,4 +1,4 @@
-"""`kvdelta bench`, and the benchmarks under it."""
+"""`kvdelta bench` and `kvdelta bench gpu`."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -14,22 +14,18 @@ if TYPE_CHECKING:
     from kvdelta.tools.suite import Report, Settings
 
 app = typer.Typer()
-Lengths = Annotated[list[int] | None, typer.Option("--tokens", min=1, help="Tokens in a window. Repeatable.")]
 
 
 @app.callback(invoke_without_command=True)
 def bench(
     context: typer.Context,
     model: Annotated[
-        str | None,
-        typer.Option(
-            "--model", "-m", help="A Hugging Face id or a folder. By default, the demo's; on a GPU, random weights."
-        ),
+        str | None, typer.Option("--model", "-m", help="A Hugging Face id or a folder. By default, the demo's.")
     ] = None,
     predictor: options.Rungs = None,
     text: options.Texts = None,
-    tokens: Lengths = None,
-    windows: Annotated[int, typer.Option(min=1, help="Windows from each text.")] = 2,
+    tokens: options.Lengths = None,
+    windows: options.Windows = 2,
     cache: Annotated[
         list[Path] | None, typer.Option(help="A raw cache file, in place of a prefill. Repeatable.")
     ] = None,
@@ -38,8 +34,8 @@ def bench(
     dtype: options.Dtype = None,
     profile: options.Profile = None,
     small_model: options.SmallModel = None,
-    device: options.Device = "cpu",
-    quick: Annotated[bool, typer.Option("--quick", help="Skip the peers, and a slow same-dtype prefill.")] = False,
+    device: Annotated[str, typer.Option(help="With a GPU's name, the same as `bench gpu`.")] = "cpu",
+    quick: Annotated[bool, typer.Option("--quick", help="Skip other compressors and any slow prefill.")] = False,
     report: Annotated[Path | None, typer.Option(help="Write an .html page, with the lossy rungs' quality too.")] = None,
     chart: options.Chart = None,
     force: options.Force = False,
@@ -47,11 +43,16 @@ def bench(
 ) -> None:
     """Measure size, speed and memory beside prefill and other compressors."""
     if context.invoked_subcommand:
+        given = {
+            name for name in context.params if getattr(context.get_parameter_source(name), "name", "") != "DEFAULT"
+        }
+        if given:
+            raise UsageError(f"Options go after `{context.invoked_subcommand}`. Move them there.")
         return None
     if cache and (text or tokens or dtype or report or device != "cpu"):
         raise UsageError("A --cache is measured as it is. Leave out --text, --tokens, --dtype, --device and --report.")
     if device != "cpu":
-        return _on_gpu(model, device, predictor, tokens, json)
+        return gpu(model, predictor, tokens, device, json)
     from kvdelta.io.progress import Progress
     from kvdelta.tools import charts, rungs, suite
 
@@ -79,69 +80,58 @@ def bench(
     output.say(title)
     output.table(*tables.costs(result), 2)
     output.say("MB/s are of the raw cache, for each thread. A restore breaks even with a prefill of its own tokens/s.")
-    for name, rate in result.coder_values_per_second.items():
-        output.say(f"Decoding on one core, {name}'s coder alone: {rate / 1e6:,.1f} million values/s")
+
     return output.not_installed(result.not_installed)
 
 
 def _page(title: str, settings: "Settings", result: "Report") -> bytes:
+    """Score the lossy rungs on the first text, and return the HTML page of all the results."""
     from kvdelta.io.progress import Progress
     from kvdelta.tools import charts, page, quality
 
     names = [*quality.RUNGS, *quality.TURBOQUANT]
     scored = quality.run(
-        settings.model,
-        settings.texts[:1],
-        names,
-        settings.lengths[:1],
-        settings.windows,
-        0,
-        None,
-        "cpu",
-        Progress(True),
+        settings.model, settings.texts[:1], names, settings.lengths[:1], Progress(True), windows=settings.windows
     )
-    headings, rows = tables.fidelity(scored)
-    return page.page(
-        title,
-        [
-            page.section(
-                "Size against restore time",
-                "Lower and further left is better. Sizes are real bytes. Ratios are to the fastest prefill.",
-                charts.ladder_chart(result),
-                *tables.costs(result),
-            ),
-            page.section(
-                "Quality against rate",
-                f"How far the next {quality.SCORED_TOKENS} predictions move when the cache is lossy.",
-                charts.quality_chart(scored),
-                headings[:-1],
-                [row[:-1] for row in rows],
-            ),
-            page.section(
-                "Bits per layer", "The first layer follows from the token alone.", charts.layers_chart(result)
-            ),
-        ],
+    ladder = page.section(
+        "Size against restore time",
+        "Lower and further left is better. Sizes are real bytes. Ratios are to the fastest prefill.",
+        charts.ladder_chart(result),
+        *tables.costs(result),
     )
+    fidelity = page.section(
+        "Quality against rate",
+        f"How far the next {quality.SCORED_TOKENS} predictions move when the cache is lossy.",
+        charts.quality_chart(scored),
+        *tables.fidelity(scored),
+    )
+    layers = page.section(
+        "Bits per layer", "The first layer follows from the token alone.", charts.layers_chart(result)
+    )
+    return page.page(title, [ladder, fidelity, layers])
 
 
-def _on_gpu(model: str | None, device: str, names: list[str] | None, lengths: list[int] | None, json: bool) -> None:
+@app.command()
+def gpu(
+    model: Annotated[
+        str | None, typer.Option("--model", "-m", help="A Hugging Face id or a folder. By default, random weights.")
+    ] = None,
+    predictor: options.Rungs = None,
+    tokens: options.Lengths = None,
+    device: Annotated[str, typer.Option(help="The GPU to measure.")] = "cuda",
+    json: options.Json = False,
+) -> None:
+    """Measure restores on a GPU, beside a bf16 prefill and a raw copy from the host."""
     from kvdelta.tools import gpu
 
-    rows = gpu.run(model, device, names or gpu.RUNGS, lengths or gpu.LENGTHS)
-    if json:
-        return output.as_json(rows)
-    cells = [
-        (
-            r.method,
-            str(r.layers),
-            f"{r.tokens:,}",
-            number(r.bits_per_value, ".2f"),
-            f"{r.seconds * 1e3:,.1f} ms",
-            f"{r.cache_bytes_per_second / 1e9:,.1f}",
-            f"{r.speedup:.2f}x",
-            {None: "", True: "yes", False: "NO"}[r.same_as_cpu],
-        )
-        for r in rows
-    ]
-    columns = ["method", "layers", "tokens", "bits/\nvalue", "restore", "GB/s", "vs\nprefill", "same bytes\nas the CPU"]
-    return output.table(columns, cells)
+    columns: output.Columns[gpu.Row] = {
+        "method": lambda row: row.method,
+        "layers": lambda row: str(row.layers),
+        "tokens": lambda row: f"{row.tokens:,}",
+        "bits/\nvalue": lambda row: number(row.bits_per_value, ".2f"),
+        "restore": lambda row: f"{row.seconds * 1e3:,.1f} ms",
+        "GB/s": lambda row: f"{row.cache_bytes_per_second / 1e9:,.1f}",
+        "vs\nprefill": lambda row: f"{row.speedup:.2f}x",
+        "same bytes\nas the CPU": lambda row: output.yes_or_no(row.same_as_cpu),
+    }
+    output.records(gpu.run(model, device, predictor or gpu.RUNGS, tokens or gpu.LENGTHS), columns, json)

@@ -1,7 +1,9 @@
-"""Commands on raw caches and frames."""
+"""The commands on files: `prefill`, `compress`, `decompress`, `inspect` and `verify`."""
 
 import filecmp
+import functools
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -16,12 +18,11 @@ if TYPE_CHECKING:
     from kvdelta.format.contents import Contents
 
 FrameFile = Annotated[Path, typer.Argument(help="A frame, as `compress` writes.")]
-
-
 Reference = Annotated[Path | None, typer.Option(help="For sibling: the raw cache that the frame is a delta against.")]
 
 
 def _target(source: Path, chosen: Path | None, suffix: str, force: bool) -> Path:
+    """Return the path to write, after checking that it is free and is not the input."""
     target = chosen or source.parent / (source.stem + suffix)
     if files.is_file(target) and files.is_file(source) and target.samefile(source):
         raise UsageError(f"{target} is the input. Name another output with --output.")
@@ -30,7 +31,39 @@ def _target(source: Path, chosen: Path | None, suffix: str, force: bool) -> Path
 
 
 def _decoder(model: str | None) -> "kvdelta.Codec":
+    """Return a codec that can decode any frame. A frame names its own model, unless `model` replaces that."""
     return kvdelta.Codec() if model is None else kvdelta.Codec.from_pretrained(model, "static")
+
+
+def _encoder(
+    predictor: str | None,
+    rung_of: Callable[[str], str],
+    producer: "kvdelta.Producer | None",
+    model: str | None,
+    small_model: str | None,
+    profile: str | None,
+) -> "kvdelta.Codec | None":
+    """Return the codec that the options of `compress` ask for, or None if it needs a model and none is known.
+
+    `rung_of` adds the bits, the window and the quantiser to a predictor's name.
+    """
+    from kvdelta.cache.identity import names_a_model
+    from kvdelta.codec import codec_for
+    from kvdelta.predictors.registry import CACHE_FITS
+    from kvdelta.predictors.rung import Rung
+    from kvdelta.profiles.choosing import learned_profile
+
+    rung = Rung.parse(rung_of(predictor or "linear"))
+    if profile and not (model or small_model):  # A profile that was fitted on caches needs no model.
+        is_lossy = rung.fit != rung.predictor  # Only a fit for `bits` has a name of its own.
+        alike = [fit for fit, method in CACHE_FITS.items() if (fit == method.lossy_fit) == is_lossy]
+        identity = producer.identity if producer and names_a_model(producer) else ""
+        if learned := learned_profile(profile, [rung.fit or ""] if predictor else alike, identity):
+            return codec_for(learned, rung_of(predictor or CACHE_FITS.get(learned.info.predictor, rung.method).name))
+    if not (rung.fit or model or small_model or profile):
+        return kvdelta.Codec(rung.predictor, bits=rung.bits, quantiser=rung.quantiser)
+    name = model or (producer and producer.name)
+    return kvdelta.Codec.on_rung(name, rung, profile, small_model) if name else None
 
 
 def _sizes(size: int, raw: int, values: int | None) -> dict[str, Any]:
@@ -90,47 +123,35 @@ def compress(
 ) -> None:
     """Compress a raw cache or a slot file. Nothing is lost, unless --bits asks for it."""
     target = _target(cache, out, ".kvd", force)
-    from kvdelta.cache.identity import names_a_model
     from kvdelta.cache.memory import map_file
-    from kvdelta.codec import codec_for, streaming
+    from kvdelta.codec import streaming
     from kvdelta.engines.llamacpp import archive, forms
     from kvdelta.io.mapped import Maps
     from kvdelta.io.progress import Progress
-    from kvdelta.predictors.registry import CACHE_FITS
-    from kvdelta.predictors.rung import Rung
-    from kvdelta.profiles.choosing import learned_profile
 
-    rung, maps = Rung.parse(options.rung(predictor or "linear", bits, window, quantiser)), Maps()
+    maps = Maps()
     data = maps.read(cache)
-    kv = None if data[: len(forms.MAGIC)] == forms.MAGIC else map_file(maps, cache)
-    lossy = rung.fit != rung.predictor  # Only a fit for `bits` has a name of its own.
-    fits = (
-        [rung.fit or ""] if predictor else [fit for fit, each in CACHE_FITS.items() if (fit == each.lossy_fit) == lossy]
-    )
-    identity = kv.producer.identity if kv is not None and names_a_model(kv.producer) else ""
-    if profile and not (model or small_model) and (learned := learned_profile(profile, fits, identity)):
-        own = CACHE_FITS.get(learned.info.predictor, rung.method).name
-        codec = codec_for(learned, options.rung(predictor or own, bits, window, quantiser))
-    elif not rung.fit and (model, small_model, profile) == (None,) * 3:
-        codec = kvdelta.Codec(rung.predictor, bits=rung.bits, quantiser=rung.quantiser)
-    elif name := model or (kv is not None and kv.producer and kv.producer.name):
-        codec = kvdelta.Codec.on_rung(name, rung, profile, small_model)
-    else:
+    is_slot = data[: len(forms.MAGIC)] == forms.MAGIC
+    kv = None if is_slot else map_file(maps, cache)
+    rung_of = functools.partial(options.rung, bits=bits, window=window, quantiser=quantiser)
+    codec = _encoder(predictor, rung_of, None if kv is None else kv.producer, model, small_model, profile)
+    if codec is None:
         raise UsageError(
             f"{cache} does not say which model made it. Name one with --model, give a --profile that was fitted on "
             "caches (see `kvdelta profile list`), or use --predictor static."
         )
-    if kv is None and reference:
+    if is_slot and reference:
         raise UsageError("A slot file takes no --reference. Leave it out, or keep slots in a store with sibling.")
     start = time.perf_counter()
     with files.atomic_path(target, force) as temporary, temporary.open("wb") as file:
         if kv is None:
             values = archive.compress(codec, data, file, target.parent, maps, Progress(True))
+            tokens, raw_bytes = None, len(data)
         else:
+            tokens, raw_bytes, values = len(kv), kv.nbytes, kv.numel()
             other = map_file(maps, reference) if reference else None
             streaming.write_frame(codec, kv, file, maps, Progress(True), other)
-    sizes = _sizes(target.stat().st_size, *((len(data), values) if kv is None else (kv.nbytes, kv.numel())))
-    tokens = None if kv is None else len(kv)
+    sizes = _sizes(target.stat().st_size, raw_bytes, values)
     output.fields({"file": str(target), "tokens": tokens, **sizes, "seconds": time.perf_counter() - start}, json)
 
 
@@ -173,6 +194,7 @@ def _restore(
     start: int | None = None,
     stop: int | None = None,
 ) -> "kvdelta.KVCache | None":
+    """Decode a frame or a slot archive into `target`. Return the cache, or None for an archive that has no frame."""
     from kvdelta.cache.memory import map_file
     from kvdelta.codec import streaming
     from kvdelta.engines.llamacpp import archive
@@ -252,16 +274,15 @@ def verify(
 
     with files.scratch_folder(files.cache_folder()) as folder:
         kv = _restore(_decoder(model), frame, restored := folder / "restored", reference)
-        if against and (kv is None or _starts_with(frame, archive.MAGIC)):
+        if not against:
+            same = True
+        elif kv is None or _starts_with(frame, archive.MAGIC):
             with files.reporting("read", against):
                 same = filecmp.cmp(restored, against, shallow=False)
         else:
-            same = kv is None or not against or kv.same_bits(kvdelta.KVCache.load(against))
+            same = kv.same_bits(kvdelta.KVCache.load(against))
     if not same:
-        cause = (
-            f"it is {kv.provenance}, and so differs from"
-            if kv and kv.provenance != "exact"
-            else "it holds another cache than"
-        )
+        provenance = _restored(kv)["provenance"]
+        cause = "it holds another cache than" if provenance == "exact" else f"it is {provenance}, and so differs from"
         raise CacheError(f"{frame} is sound, but {cause} {against}. Check the two names.")
     output.fields({"file": str(frame), **_restored(kv), "sound": True, "same_as": against and str(against)}, json)

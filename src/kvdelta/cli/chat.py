@@ -23,6 +23,7 @@ Any other line is sent to the model."""
 
 
 def _typed_lines() -> Iterator[str]:
+    """Yield the lines that the user types at a prompt, until Ctrl-D."""
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  Importing it gives `input` line editing.
     while True:
@@ -43,6 +44,7 @@ def _lines() -> Iterator[str]:
 
 
 def _messages() -> Iterator[str]:
+    """Yield the user's messages, and act on the commands among them."""
     for line in map(str.strip, _lines()):
         if line in ("/exit", "/quit"):
             return
@@ -68,6 +70,7 @@ def _stores_of(transcript: "Transcript", given: list[str] | None) -> list[list[s
 
 
 def _delete(name: str, given: list[str] | None) -> None:
+    """Erase a chat's cache from each store that it used, and then its transcript."""
     from kvdelta.engines.transformers.transcript import Transcript, names
     from kvdelta.store import admin_of
 
@@ -99,7 +102,9 @@ def chat(
     ] = None,
     name: Annotated[str, typer.Option("--name", "-n", help="The conversation to start or resume.")] = "default",
     store: options.Stores = None,
-    predictor: options.Predictor = "auto",
+    predictor: Annotated[
+        str | None, typer.Option("--predictor", "-p", help="A rung. By default auto, or linear with --compressed.")
+    ] = None,
     bits: options.Bits = None,
     compressed: Annotated[bool, typer.Option("--compressed", help="Keep the cache compressed in memory too.")] = False,
     accept_lossy: Annotated[
@@ -125,10 +130,10 @@ def chat(
     from kvdelta.engines.transformers.chat import Chat
     from kvdelta.models.model import Model
 
-    source = Model(model)
-    with kvdelta.Store.for_model(
-        options.store_locations(store), source.on(device), options.rung(predictor, bits)
-    ) as opened:
+    source, locations, folder = Model(model), options.store_locations(store), files.expanded(model)
+    # `auto` learns only in the store, so it would keep a cache in memory at the size of `fast`, whatever --bits says.
+    rung = options.rung(predictor or ("linear" if compressed else "auto"), bits)
+    with kvdelta.Store.for_model(locations, source.on(device), rung) as opened:
         session = Chat(
             source.loaded,
             source.tokenizer,
@@ -138,15 +143,15 @@ def chat(
             max_new_tokens,
             temperature,
             compressed,
-            "lossy" if accept_lossy else None,
-            str(folder.absolute()) if (folder := files.expanded(model)).is_dir() else model,
-            tuple(map(recorded_location, options.store_locations(store))),
+            provenance="lossy" if accept_lossy else None,
+            model_name=str(folder.absolute()) if folder.is_dir() else model,
+            locations=tuple(map(recorded_location, locations)),
         )
         for number in transcript.unreadable:
             output.notice(f"Warning: line {number} of {transcript.path} is not a turn, and is left out.")
         output.notice(f"[Conversation {name!r}, {len(transcript.turns):,} turns so far. /help lists the commands.]")
-        for turn in transcript.turns[-1:] if sys.stdin.isatty() else ():
-            output.say(f"> {turn.user}\n{turn.assistant}")
+        if transcript.turns and sys.stdin.isatty():
+            output.say(f"> {transcript.turns[-1].user}\n{transcript.turns[-1].assistant}")
         for message in _messages():
             try:
                 session.reply(message, functools.partial(output.say, end=""), output.notice)

@@ -1,4 +1,4 @@
-"""Commands that measure."""
+"""`kvdelta demo`, `eval` and `floors`."""
 
 from typing import Annotated
 
@@ -26,41 +26,26 @@ def demo(
     else:
         output.say(f"{result.model}, {result.tokens:,} tokens")
         output.say(f"Raw cache: {format_size(result.raw_bytes)}. Fastest prefill: {result.prefill_seconds:.2f} s.")
-        rows = [
-            (
-                o.predictor,
-                format_size(o.bytes),
-                f"{o.times_smaller:.2f}x",
-                f"{o.bits_per_value:.2f}",
-                f"{o.encode_seconds:.2f} s",
-                f"{o.restore_seconds:.2f} s",
-                f"{o.restore_speedup:.1f}x",
-                *("identical" if same else "DIFFERENT" for same in (o.same_bits, o.same_continuation)),
-            )
-            for o in result.outcomes
-        ]
-        output.table(
-            [
-                "predictor",
-                "size",
-                "smaller",
-                "bits/\nvalue",
-                "encode",
-                "restore",
-                "vs\nprefill",
-                "bits",
-                "next\ntokens",
-            ],
-            rows,
-        )
+        columns: output.Columns[demo.Outcome] = {
+            "predictor": lambda row: row.predictor,
+            "size": lambda row: format_size(row.bytes),
+            "smaller": lambda row: f"{row.times_smaller:.2f}x",
+            "bits/\nvalue": lambda row: f"{row.bits_per_value:.2f}",
+            "encode": lambda row: f"{row.encode_seconds:.2f} s",
+            "restore": lambda row: f"{row.restore_seconds:.2f} s",
+            "vs\nprefill": lambda row: f"{row.restore_speedup:.1f}x",
+            "bits": lambda row: "identical" if row.same_bits else "DIFFERENT",
+            "next\ntokens": lambda row: "identical" if row.same_continuation else "DIFFERENT",
+        }
+        output.records(result.outcomes, columns)
         output.say(f"The model goes on: {result.continuation!r}")
-        if quick := [o for o in result.outcomes if o.profile == demo.QUICK_PROFILE]:
+        if quick := [row for row in result.outcomes if row.profile == demo.QUICK_PROFILE]:
             output.say(
-                f"{' and '.join(o.predictor for o in quick)}: from a quick calibration on "
+                f"{' and '.join(row.predictor for row in quick)}: from a quick calibration on "
                 f"{quick[0].calibration_tokens:,} tokens, which only the demo uses. "
                 "A full one (`kvdelta calibrate`) gives smaller sizes."
             )
-    if not all(o.same_bits and o.same_continuation for o in result.outcomes):
+    if not all(row.same_bits and row.same_continuation for row in result.outcomes):
         raise KVDeltaError("A restored cache differs from its original. This is a fault in kvdelta: please report it.")
 
 
@@ -72,7 +57,7 @@ def evaluate(
     context: Annotated[
         list[int] | None, typer.Option(min=64, help="Tokens in the cache: 1024 by default. Repeatable.")
     ] = None,
-    windows: Annotated[int, typer.Option(min=1, help="Windows from each text.")] = 4,
+    windows: options.Windows = 4,
     facts: Annotated[int, typer.Option(min=0, help="Facts to plant, each at another depth.")] = 4,
     profile: Annotated[list[str] | None, typer.Option(help="A profile's name, digest or file. Repeatable.")] = None,
     weighting: Annotated[
@@ -97,12 +82,12 @@ def evaluate(
         text or [None],
         names,
         context or [1024],
-        windows,
-        facts,
-        profile,
-        device,
         Progress(True),
-        weighting or (),
+        windows=windows,
+        facts=facts,
+        profile_names=profile or (),
+        weightings=weighting or (),
+        device=device,
     )
     if chart:
         charts.save(charts.quality_chart(result), chart, force)
@@ -122,7 +107,7 @@ def floors(
     ] = False,
     json: options.Json = False,
 ) -> None:
-    """Bits per token, from the raw cache down to the text's own entropy."""
+    """Show bits per token, from the raw cache down to the text's own entropy."""
     from kvdelta.io.progress import Progress
     from kvdelta.models.geometry import read_geometry
     from kvdelta.tools import floors, rungs
@@ -133,16 +118,11 @@ def floors(
         usual = [] if predictor else rungs.suitable(model)
         names = predictor or [*usual, "static@3", "linear@1", "linear@0.25", *(["replay"] if "draft" in usual else [])]
         rows = floors.measured(model, text, tokens, names, Progress(True))
-    if json:
-        return output.as_json(rows)
-    cells = [
-        (
-            r.name,
-            r.basis,
-            f"{r.bits_per_token:,.2f}",
-            f"{r.times_smaller:,.1f}x",
-            number(r.restore_seconds, ".3f", " s"),
-        )
-        for r in rows
-    ]
-    return output.table(["", "basis", "bits per token", "smaller than raw", "restore"], cells, 2)
+    columns: output.Columns[floors.Floor] = {
+        "": lambda row: row.name,
+        "basis": lambda row: row.basis,
+        "bits per token": lambda row: f"{row.bits_per_token:,.2f}",
+        "smaller than raw": lambda row: f"{row.times_smaller:,.1f}x",
+        "restore": lambda row: number(row.restore_seconds, ".3f", " s"),
+    }
+    output.records(rows, columns, json, text_columns=2)

@@ -20,15 +20,15 @@ RecordedModel = Annotated[
 ]
 SmallModel = Annotated[str | None, typer.Option(help="For small-model: a smaller model with the same tokenizer.")]
 Profile = Annotated[str | None, typer.Option(help="A profile's name, digest or file.")]
-Dtype = Annotated[
-    str | None, typer.Option(help="bf16, fp16, fp32, fp8_e4m3 or fp8_e5m2. By default, the checkpoint's.")
-]
+Dtype = Annotated[str | None, typer.Option(help="bf16, fp16, fp32, fp8_e4m3 or fp8_e5m2. By default, the model's own.")]
 Rungs = Annotated[
     list[str] | None,
     typer.Option("--predictor", "-p", help="A rung, such as linear, draft:128 or linear@1.5. Repeatable."),
 ]
 Text = Annotated[Path | None, typer.Option(help="A text file, in place of the built-in text.")]
 Texts = Annotated[list[Path] | None, typer.Option("--text", help="A text file that calibration never saw. Repeatable.")]
+Lengths = Annotated[list[int] | None, typer.Option("--tokens", min=1, help="Tokens in a passage. Repeatable.")]
+Windows = Annotated[int, typer.Option(min=1, help="How many passages to take from each text.")]
 Chart = Annotated[Path | None, typer.Option(help="Draw a chart to this .png, .svg or .pdf.")]
 Output = Annotated[Path | None, typer.Option("--output", "-o", help="The file to write.")]
 Force = Annotated[bool, typer.Option("--force", "-f", help="Replace the output if it exists.")]
@@ -53,7 +53,7 @@ Stores = Annotated[
 
 
 def rung(predictor: str, bits: float | None, window: int | None = None, quantiser: str | None = None) -> str:
-    """`predictor` may be a whole rung. The other options add to it."""
+    """Return the rung that `predictor` names, with the bits, window and quantiser that are given put into it."""
     from kvdelta.predictors.rung import Rung
 
     given: dict[str, Any] = {"bits": bits, "window": window, "quantiser": quantiser}
@@ -73,4 +73,5 @@ def on_threads(count: int | None) -> Iterator[None]:
 
 
 def store_locations(given: list[str] | None) -> list[str]:
+    """Return the locations that `--store` named, or else the default store's."""
     return given or [str(files.cache_folder() / "store")]

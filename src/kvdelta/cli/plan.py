@@ -1,4 +1,4 @@
-"""`kvdelta plan`."""
+"""`kvdelta plan`: which rung to store with, or with `--memory` how long a context fits."""
 
 import math
 from typing import TYPE_CHECKING, Annotated
@@ -11,7 +11,7 @@ from kvdelta.io import units
 from kvdelta.io.units import format_size
 
 if TYPE_CHECKING:
-    from kvdelta.tools.plan import Plan
+    from kvdelta.tools.plan import Option, Plan
 
 
 def _plan_memory(model: str, memory: int, weights: int | None, json: bool) -> None:
@@ -26,27 +26,28 @@ def _plan_memory(model: str, memory: int, weights: int | None, json: bool) -> No
         return output.say("The weights alone do not fit. Name a quantised GGUF, or give their size with --weights.")
     if result.state_bytes:
         output.say(f"Recurrent state takes {format_size(result.state_bytes)} at any length.")
-    rows = [
-        (
-            f.rung,
-            f"{f.bits_per_value:.2f}{'*' if f.extrapolated else ''}",
-            format_size(f.fixed_bytes),
-            format_size(f.bytes_per_token),
-            f"{f.tokens:,}" if f.bytes_per_token else "any",
-            f.engines,
-            f.speed,
-        )
-        for f in result.fits
-    ]
-    output.table(["cache", "bits/\nvalue", "fixed", "per token", "tokens\nthat fit", "engines", "steps"], rows)
+    columns: output.Columns[capacity.Fit] = {
+        "cache": lambda fit: fit.rung,
+        "bits/\nvalue": lambda fit: f"{fit.bits_per_value:.2f}{'*' if fit.extrapolated else ''}",
+        "fixed": lambda fit: format_size(fit.fixed_bytes),
+        "per token": lambda fit: format_size(fit.bytes_per_token),
+        "tokens\nthat fit": lambda fit: f"{fit.tokens:,}" if fit.bytes_per_token else "any",
+        "engines": lambda fit: fit.engines,
+        "steps": lambda fit: fit.speed,
+    }
+    output.records(result.fits, columns)
     output.say("Fixed: windows, states, the profile and buffers. In vLLM and llama.cpp, kvdelta only stores caches.")
     output.say("* Extrapolated from SmolLM2-135M-Instruct. The rest is arithmetic on the config, activations aside.")
-    return output.say(f"The model's own context is {result.context_limit:,} tokens.") if result.context_limit else None
+    if result.context_limit:
+        output.say(f"The model's own context is {result.context_limit:,} tokens.")
+    return None
 
 
 def plan(
     model: Annotated[str, typer.Option("--model", "-m", help="A Hugging Face id, a folder, a config.json or a GGUF.")],
-    bandwidth: Annotated[str | None, typer.Option(help="Of the disk or link, such as 200MB/s or 1Gbit/s.")] = None,
+    bandwidth: Annotated[
+        str | None, typer.Option(help="The disk's or link's speed, such as 200MB/s or 1Gbit/s.")
+    ] = None,
     memory: Annotated[
         str | None, typer.Option(help="Instead: how long a context fits in this much, such as 24GB.")
     ] = None,
@@ -74,7 +75,10 @@ def plan(
         raise UsageError("--weights goes with --memory. Leave it out, or leave out --bandwidth.")
     if bandwidth is None or memory is not None:
         raise UsageError("Give --bandwidth to choose a rung for storage, or --memory to see what fits, and not both.")
-    speed, room = units.parse_bandwidth(bandwidth), None if budget is None else units.parse_size(budget)
+    bytes_per_second, budget_bytes = (
+        units.parse_bandwidth(bandwidth),
+        None if budget is None else units.parse_size(budget),
+    )
     if prefill_rate is not None and (device or not 0 < prefill_rate < math.inf):
         raise UsageError("Give --prefill-rate a positive number of tokens per second, or give --device, and not both.")
     from kvdelta import kernels
@@ -84,10 +88,12 @@ def plan(
 
     if chart:
         charts.check_target(chart, force)
-    config_only, place = config_only or has_no_weights(model), kernels.usable_device(device or "cpu")
+    config_only, prefill_device = config_only or has_no_weights(model), kernels.usable_device(device or "cpu")
     names = predictor or (rungs.WITHOUT_WEIGHTS if config_only else rungs.suitable(model))
     with options.on_threads(threads):
-        question = plan.Question(model, names, context, speed, room, prefill_rate, place, text, config_only)
+        question = plan.Question(
+            model, names, context, bytes_per_second, budget_bytes, prefill_rate, prefill_device, text, config_only
+        )
         result = plan.run(question, Progress(True))
     if chart:
         charts.save(charts.plan_chart(result), chart, force)
@@ -99,6 +105,10 @@ def plan(
     return None
 
 
+def _bandwidth(bytes_per_second: float | None) -> str:
+    return f"{format_size(bytes_per_second)}/s" if bytes_per_second else ""
+
+
 def _show(result: "Plan") -> None:
     output.say(f"{result.model}, {result.context:,} tokens at {format_size(result.bandwidth)}/s")
     output.say(f"Decoding on {output.threads(result.threads)} of the CPU. Prefill: {result.prefill}.")
@@ -108,17 +118,15 @@ def _show(result: "Plan") -> None:
         )
     elif result.measured_tokens < result.context:
         output.say(f"Measured at up to {result.measured_tokens:,} tokens, and extrapolated from there.")
-    rows = [
-        (
-            o.rung,
-            format_size(o.bytes) + ("" if o.fits else " (over)"),
-            f"{o.compute_seconds:,.2f} s",
-            f"{o.total_seconds:,.2f} s",
-            *(f"{format_size(rate)}/s" if rate else "" for rate in (o.beats_raw_below, o.beats_prefill_above)),
-        )
-        for o in result.options
-    ]
-    output.table(["rung", "size", "compute", "time to\nrestore", "beats raw\nbelow", "beats prefill\nabove"], rows)
+    columns: output.Columns[Option] = {
+        "rung": lambda option: option.rung,
+        "size": lambda option: format_size(option.bytes) + ("" if option.fits else " (over)"),
+        "compute": lambda option: f"{option.compute_seconds:,.2f} s",
+        "time to\nrestore": lambda option: f"{option.total_seconds:,.2f} s",
+        "beats raw\nbelow": lambda option: _bandwidth(option.beats_raw_below),
+        "beats prefill\nabove": lambda option: _bandwidth(option.beats_prefill_above),
+    }
+    output.records(result.options, columns)
     advice = {"raw": "store it raw", "prefill": "keep only the text, and prefill again"}
     output.say(f"Recommended: {advice.get(result.recommended, result.recommended)}.")
     if result.auto:

@@ -1,1 +1,1 @@
-"""Measurements. Sizes are real bytes with headers, unless a row says that it is an ideal code length."""
+"""The measurements behind `demo`, `plan`, `eval`, `floors` and `bench`. Sizes are real bytes, with headers."""

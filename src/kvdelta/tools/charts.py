@@ -12,13 +12,15 @@ from kvdelta.errors import UsageError
 from kvdelta.io import files
 from kvdelta.tools import peers
 from kvdelta.tools.plan import Plan
-from kvdelta.tools.quality import Quality, label
-from kvdelta.tools.suite import Report
+from kvdelta.tools.quality import Quality
+from kvdelta.tools.rungs import label
+from kvdelta.tools.suite import Report, Row
 
 _MARKS = {"lossless": "C0o", "lossy": "C1s", "others": "C7^"}
 
 
 def check_target(path: Path, overwrite: bool, suffixes: tuple[str, ...] = (".png", ".svg", ".pdf")) -> None:
+    """Raise `UsageError` now if a chart could not be written to `path` after the measurement."""
     if not importlib.util.find_spec("matplotlib"):
         raise UsageError("Charts need matplotlib. Install it, or kvdelta's `plot` extra.")
     if path.suffix.lower() not in suffixes:
@@ -55,68 +57,56 @@ def save(figure: Any, path: Path, overwrite: bool) -> None:
 
 
 def plan_chart(plan: Plan) -> Any:
+    """Draw each rung's time to restore against the bandwidth."""
     axes = _axes()
     bandwidths = np.geomspace(min(1e6, plan.bandwidth / 2), max(1e10, plan.bandwidth * 2), 200)
     for option in plan.options:
         name = f"{option.rung} ({option.bytes / 1e6:,.0f} MB{'' if option.fits else ', over budget'})"
-        width, seconds = (
-            3 if option.rung == plan.recommended else 1.3,
-            option.bytes / bandwidths + option.compute_seconds,
-        )
+        width = 3 if option.rung == plan.recommended else 1.3
+        seconds = option.bytes / bandwidths + option.compute_seconds
         axes.loglog(bandwidths / 1e6, seconds, "-" if option.fits else ":", label=name, linewidth=width)
     axes.axvline(plan.bandwidth / 1e6, color="grey", linestyle="--", linewidth=1, label="your bandwidth")
     axes.legend()
     return _finish(axes, f"{plan.model}, {plan.context:,} tokens", "bandwidth (MB/s)", "time to restore (s)")
 
 
+def _first_case(report: Report) -> list[Row]:
+    """Return the rows of a report's first text and length."""
+    first = report.rows[0]
+    return [row for row in report.rows if (row.text, row.tokens) == (first.text, first.tokens)]
+
+
 def ladder_chart(report: Report) -> Any:
-    """Size against restore time, for the first text and length."""
-    axes, first = _axes(), report.rows[0]
-    rows = [row for row in report.rows if (row.text, row.tokens) == (first.text, first.tokens)]
-    points = [
-        (1000 * row.tokens / row.restore_tokens_per_second, row.bits_per_value)
-        for row in rows
-        if row.restore_tokens_per_second and row.bits_per_value
-    ]
+    """Draw each method's size against its restore time. A prefill has no size, so it is a vertical line."""
+    axes, rows = _axes(), _first_case(report)
+    points = {}
     for row in rows:
-        if not row.restore_tokens_per_second:
-            axes.axhline(row.bits_per_value, color="grey", linestyle=":", linewidth=1)
-            axes.annotate(
-                row.method, (0.01, row.bits_per_value), xycoords=("axes fraction", "data"), va="bottom", color="grey"
-            )
-            continue
-        time = 1000 * row.tokens / row.restore_tokens_per_second
+        milliseconds = 1000 * row.tokens / row.restore_tokens_per_second
         if row.bits_per_value is None:
-            axes.axvline(time, color="grey", linestyle="--", linewidth=1)
-            axes.annotate(
-                row.method,
-                (time, 0.98),
-                xycoords=("data", "axes fraction"),
-                rotation=90,
-                ha="right",
-                va="top",
-                color="grey",
-            )
-            continue
-        kind = "others" if row.method in peers.NAMES else "lossy" if "@" in row.method else "lossless"
-        axes.plot(time, row.bits_per_value, _MARKS[kind], label=kind)
-        point = time, row.bits_per_value
-        crowded = any(1 < x / time < 3 and abs(point[1] - y) < 0.55 for x, y in points)  # By one to its right.
-        offset = (-6, -3) if crowded else (6, -3)
-        axes.annotate(label(row.method), point, offset, textcoords="offset points", ha="right" if crowded else "left")
+            axes.axvline(milliseconds, color="grey", linestyle="--", linewidth=1)
+            style = {"rotation": 90, "ha": "right", "va": "top", "color": "grey"}
+            axes.annotate(row.method, (milliseconds, 0.98), xycoords=("data", "axes fraction"), **style)
+        else:
+            points[row.method] = milliseconds, row.bits_per_value
+    handles = {}
+    for method, (time, bits) in points.items():
+        kind = "others" if method in peers.NAMES else "lossy" if "@" in method else "lossless"
+        (handles[kind],) = axes.plot(time, bits, _MARKS[kind])
+        crowded_on_right = any(1 < x / time < 3 and abs(bits - y) < 0.55 for x, y in points.values())
+        offset, alignment = ((-6, -3), "right") if crowded_on_right else ((6, -3), "left")
+        axes.annotate(label(method), (time, bits), offset, textcoords="offset points", ha=alignment)
     axes.set(xscale="log", ylim=(0, None))
     axes.margins(x=0.12)
-    handles = dict(zip(*axes.get_legend_handles_labels()[::-1], strict=True))
     axes.legend(handles.values(), handles.keys(), loc="lower left")
-    return _finish(
-        axes, f"{report.model}, {first.tokens:,} tokens in {report.dtype}", "time to restore (ms)", "bits per value"
-    )
+    title = f"{report.model}, {rows[0].tokens:,} tokens in {report.dtype}"
+    return _finish(axes, title, "time to restore (ms)", "bits per value")
 
 
 def layers_chart(report: Report) -> Any:
-    axes, first = _axes(), report.rows[0]
-    for row in report.rows:
-        if row.bits_by_layer and (row.text, row.tokens) == (first.text, first.tokens):
+    """Draw the bits per value that each rung spends on each layer."""
+    axes = _axes()
+    for row in _first_case(report):
+        if row.bits_by_layer:
             axes.plot(row.bits_by_layer, label=label(row.method))
     axes.set(ylim=(0, None))
     axes.figure.legend(loc="outside right center")
@@ -124,7 +114,7 @@ def layers_chart(report: Report) -> Any:
 
 
 def quality_chart(quality: Quality) -> Any:
-    """Averaged over texts and contexts."""
+    """Draw KL against bits per value, averaged over texts and contexts, with a line for each family of rates."""
     axes, points = _axes(), defaultdict[str, list[tuple[float, float]]](list)
     for row in quality.rows:
         if row.kl > 0:

@@ -1,7 +1,6 @@
-"""`kvdelta demo`: prefill a text, store its cache, restore it, and continue from both copies."""
+"""`kvdelta demo`: prefill a text, compress its cache, restore it, and continue from both copies."""
 
 import functools
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,8 +34,8 @@ class Outcome:
     restore_speedup: float
     same_bits: bool
     same_continuation: bool
-    profile: str | None = None  # Its name.
-    calibration_tokens: int | None = None
+    profile: str | None  # The profile's name.
+    calibration_tokens: int | None
 
 
 @dataclass(frozen=True)
@@ -44,12 +43,12 @@ class Demo:
     model: str
     tokens: int
     raw_bytes: int
-    prefill_seconds: float  # The faster of fp32 and the model's own dtype.
+    prefill_seconds: float  # In the faster of fp32 and the model's own dtype.
     continuation: str
     outcomes: list[Outcome]
 
 
-def _continue(model: Any, kv: KVCache, token: torch.Tensor) -> list[int]:
+def _greedy_tokens(model: Any, kv: KVCache, token: torch.Tensor) -> list[int]:
     cache, generated = kv.to_transformers(), []
     with torch.no_grad():
         for _ in range(_NEW_TOKENS):
@@ -59,7 +58,7 @@ def _continue(model: Any, kv: KVCache, token: torch.Tensor) -> list[int]:
 
 
 def _open(source: Model, rung: str) -> Codec:
-    """With the model's default profile if it has one, and otherwise with a quick one."""
+    """Open a rung with the model's default profile, or with a quick calibration if the model has none."""
     fit = Rung.parse(rung).fit
     if fit is None or profile.named(profile.DEFAULT_NAME, fit, source.info.identity):
         return rungs.open_codec(source.name, rung)
@@ -68,26 +67,35 @@ def _open(source: Model, rung: str) -> Codec:
     return rungs.open_codec(source.name, rung, QUICK_PROFILE)
 
 
-def run(name: str, text: Path | None, tokens: int, predictors: Sequence[str]) -> Demo:
-    source = Model(name)
+def run(model: str, text: Path | None, tokens: int, predictors: Sequence[str]) -> Demo:
+    source = Model(model)
     ids = texts.read_tokens(source, text, tokens + 1)
     texts.check_context(source, len(ids) + _NEW_TOKENS)
     kv = prefill.prefill(source.loaded, ids[:-1])
     codecs = [_open(source, predictor) for predictor in predictors]
-    baseline = measure(functools.partial(prefill.compute, load_model(source.name, torch.float32), kv.tokens), 2).seconds
-    baseline = min(baseline, measure(functools.partial(prefill.compute, source.loaded, kv.tokens), 2).seconds)
-    expected = _continue(source.loaded, kv, ids[-1])
+    prefill_seconds = min(
+        measure(functools.partial(prefill.compute, each, kv.tokens), 2).seconds
+        for each in (load_model(source.name, torch.float32), source.loaded)
+    )
+    expected = _greedy_tokens(source.loaded, kv, ids[-1])
     outcomes = []
     for predictor, codec in zip(predictors, codecs, strict=True):
         encoded = measure(functools.partial(codec.compress, kv), 2)
-        with tempfile.TemporaryFile() as file:
-            size = file.write(encoded.result)
-            file.seek(0)
-            restored = measure(functools.partial(codec.decompress, file.read()), 2)
-        same = restored.result.same_bits(kv), _continue(source.loaded, restored.result, ids[-1]) == expected
-        sizes = size, kv.nbytes / size, 8 * size / kv.numel()
-        times = encoded.seconds, restored.seconds, baseline / restored.seconds
+        restored = measure(functools.partial(codec.decompress, encoded.result), 2)
+        size = len(encoded.result)
         info = profile.by_digest(codec.profile).info if codec.profile else None
-        fitted = (info.name, info.tokens) if info else (None, None)
-        outcomes.append(Outcome(predictor, *sizes, *times, *same, *fitted))
-    return Demo(source.name, len(kv), kv.nbytes, baseline, source.tokenizer.decode(expected), outcomes)
+        outcome = Outcome(
+            predictor,
+            bytes=size,
+            times_smaller=kv.nbytes / size,
+            bits_per_value=8 * size / kv.numel(),
+            encode_seconds=encoded.seconds,
+            restore_seconds=restored.seconds,
+            restore_speedup=prefill_seconds / restored.seconds,
+            same_bits=restored.result.same_bits(kv),
+            same_continuation=_greedy_tokens(source.loaded, restored.result, ids[-1]) == expected,
+            profile=info.name if info else None,
+            calibration_tokens=info.tokens if info else None,
+        )
+        outcomes.append(outcome)
+    return Demo(source.name, len(kv), kv.nbytes, prefill_seconds, source.tokenizer.decode(expected), outcomes)

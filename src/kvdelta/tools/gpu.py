@@ -1,4 +1,4 @@
-"""Restoring on a GPU, beside a bf16 prefill and a raw copy from pinned host memory."""
+"""`kvdelta bench gpu`: the time to restore on a GPU, beside a bf16 prefill and a raw copy from pinned memory."""
 
 import functools
 import os
@@ -23,15 +23,15 @@ from kvdelta.tools import texts
 
 RUNGS = ("fast", "static", "layerwise", "layerwise@2", "linear", "linear@1", "draft")
 LENGTHS = (1024, 8192, 32768)
-SHAPE = {  # Llama-3-8B's, but for its depth and its vocabulary.
+SHAPE = {  # The widths of Llama-3-8B, with a smaller vocabulary.
     "hidden_size": 4096,
     "intermediate_size": 14336,
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
     "vocab_size": 16384,
 }
-# A rung that decodes layers in turn takes a time for each, as the prefill does, and is slow to calibrate. So it gets
-# a few layers. The others decode all layers at once, and need them all to fill the device.
+# A rung that decodes one layer after another is slow to calibrate, and its time grows with depth as a prefill's does,
+# so a few layers are enough. The other rungs decode all layers at once, and need them all to fill the device.
 LAYERS, FEW_LAYERS = 32, 4
 CALIBRATION_TOKENS = 4096
 REPEATS = 3
@@ -45,12 +45,12 @@ class Row:
     bits_per_value: float | None
     seconds: float  # From the host's memory to a cache on the device.
     cache_bytes_per_second: float
-    speedup: float  # Over the prefill.
-    same_as_cpu: bool | None  # Whether both write the same frame, and restore the same cache from it.
+    speedup: float  # The prefill's time divided by this row's.
+    same_as_cpu: bool | None  # Whether the CPU writes the same frame, and restores the same cache from it.
 
 
 def run(model: str | None, device: str, names: Sequence[str], lengths: Sequence[int]) -> list[Row]:
-    """Without a model it makes one with random weights, whose times mean something and whose sizes do not."""
+    """Measure each rung at each length. Without a model, use random weights, which give real times but not sizes."""
     target, rungs = kernels.usable_device(device), [Rung.parse(name) for name in names]
     if os.environ.get("KVDELTA_KERNELS"):
         raise UsageError("This benchmark compares two back ends, and KVDELTA_KERNELS forces one. Unset it.")
@@ -62,9 +62,9 @@ def run(model: str | None, device: str, names: Sequence[str], lengths: Sequence[
         return _compare_all(network, codecs, [texts.windows(source, None, length, 1)[0] for length in lengths])
     rows = []
     for in_turn, layers in ((False, LAYERS), (True, FEW_LAYERS)):
-        if own := [rung for rung in rungs if getattr(rung.method, "in_turn", True) == in_turn]:
+        if these := [rung for rung in rungs if getattr(rung.method, "in_turn", True) == in_turn]:
             network = _random_model(target, layers)
-            codecs = [_fitted(network, rung) for rung in own]
+            codecs = [_fitted(network, rung) for rung in these]
             rows += _compare_all(network, codecs, [_random_tokens(length) for length in lengths])
     return rows
 
@@ -82,7 +82,7 @@ def _random_model(device: torch.device, layers: int) -> Any:
 
 
 def _fitted(network: Any, rung: Rung) -> Codec:
-    """On caches where the rung can be, as a store on `auto` would."""
+    """Return a codec for a rung. Its profile is fitted on caches where possible, as in a store on `auto`."""
     if not rung.fit:
         return Codec(rung.predictor, bits=rung.bits, quantiser=rung.quantiser)
     if FITS[rung.fit].fits_on_caches:
@@ -96,7 +96,7 @@ def _fitted(network: Any, rung: Rung) -> Codec:
 
 
 def _seconds(device: torch.device, work: Callable[[], object]) -> float:
-    """The best run. The first also compiles kernels and moves weights."""
+    """Return the time of the fastest run. The first run also compiles kernels and moves weights."""
     times = []
     for _ in range(REPEATS):
         torch.cuda.synchronize(device)
@@ -108,7 +108,7 @@ def _seconds(device: torch.device, work: Callable[[], object]) -> float:
 
 
 def _compare_all(network: Any, codecs: Sequence[Codec], prompts: Sequence[Tensor]) -> list[Row]:
-    """Only the shortest is coded on the CPU too, which would take minutes over the longest."""
+    """Measure every prompt. Only the shortest is also coded on the CPU, since the longest would take minutes."""
     shortest = min(map(len, prompts))
     return [row for tokens in prompts for row in _compare(network, codecs, tokens, len(tokens) == shortest)]
 
@@ -125,6 +125,8 @@ def _compare(network: Any, codecs: Sequence[Codec], tokens: Tensor, with_cpu: bo
     pinned = torch.zeros(kv.nbytes, dtype=torch.uint8).pin_memory()
     yield row("raw copy", kv.nbytes, _seconds(device, lambda: pinned.to(device, non_blocking=True)))
     for codec in codecs:
-        restore = functools.partial(codec.decompress, blob := codec.compress(kv), device=device)
-        same = with_cpu and blob == codec.compress(kv.to("cpu")) and restore().same_bits(codec.decompress(blob))
-        yield row(str(codec.rung), len(blob), _seconds(device, restore), same if with_cpu else None)
+        blob, same = codec.compress(kv), None
+        restore = functools.partial(codec.decompress, blob, device=device)
+        if with_cpu:
+            same = blob == codec.compress(kv.to("cpu")) and restore().same_bits(codec.decompress(blob))
+        yield row(str(codec.rung), len(blob), _seconds(device, restore), same)

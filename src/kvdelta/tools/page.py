@@ -18,13 +18,15 @@ td { white-space: nowrap } th:nth-child(-n+2), td:nth-child(-n+2) { text-align: 
 def section(
     title: str, about: str, figure: Any, headings: Sequence[str] = (), rows: Iterable[Sequence[str]] = ()
 ) -> str:
+    """Return the HTML of a heading, a sentence, a matplotlib figure and, if there are `headings`, a table."""
+
     def row(tag: str, cells: Sequence[str]) -> str:
         return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
     figure.savefig(drawing := io.BytesIO(), format="svg")
     source = f"data:image/svg+xml;base64,{base64.b64encode(drawing.getvalue()).decode()}"
     image = f'<img alt="{html.escape(title)}" src="{source}">'
-    headings = [heading.replace("/\n", "/") for heading in headings]  # They are broken for a terminal.
+    headings = [heading.replace("/\n", "/") for heading in headings]  # Undo the line breaks meant for a terminal.
     table = f"<div><table>{row('th', headings)}{''.join(row('td', cells) for cells in rows)}</table></div>"
     return f"<h2>{html.escape(title)}</h2><p>{html.escape(about)}</p>{image}{table if headings else ''}"
 

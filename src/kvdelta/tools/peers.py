@@ -1,4 +1,4 @@
-"""General compressors, on a cache's bytes."""
+"""General-purpose compressors, which `kvdelta bench` runs on a cache's bytes for comparison."""
 
 import importlib.util
 from collections.abc import Callable
@@ -29,13 +29,13 @@ def _zipnn(elements: Tensor) -> Peer:
     def coder() -> ZipNN:
         return ZipNN(input_format="torch", threads=torch.get_num_threads())
 
-    return Peer(lambda: bytes(coder().compress(elements.clone())), coder().decompress)  # It overwrites its input.
+    return Peer(lambda: bytes(coder().compress(elements.clone())), coder().decompress)  # ZipNN overwrites its input.
 
 
 def _pcodec(elements: Tensor) -> Peer:
     from pcodec import ChunkConfig, standalone
 
-    # It has no bf16 or FP8, but a float's order is all that it uses, so 16-bit elements pass as fp16.
+    # pcodec lacks bf16 and FP8. It uses only the order of floats, so bf16 can pass as fp16.
     array = elements.view(torch.float16).numpy() if elements.dtype.itemsize == 2 else elements.float().numpy()
     return Peer(lambda: standalone.simple_compress(array, ChunkConfig()), standalone.simple_decompress)
 
@@ -46,10 +46,11 @@ NAMES = (*_PEERS, COPY)
 
 
 def missing() -> list[str]:
-    packages = [*(package for package, _ in _PEERS.values()), "constriction"]
-    return [package for package in packages if not importlib.util.find_spec(package)]
+    """Return the packages of the compressors that are not installed."""
+    return [package for package, _ in _PEERS.values() if not importlib.util.find_spec(package)]
 
 
 def installed(kv: KVCache) -> dict[str, Peer]:
+    """Return each installed compressor by name, set up to compress the keys and values of `kv`."""
     elements = torch.cat([as_integers(part).flatten() for part in (*kv.keys, *kv.values)]).view(kv.dtype)
     return {name: build(elements) for name, (package, build) in _PEERS.items() if package not in missing()}

@@ -39,7 +39,8 @@ class Option:
     compute_seconds: float
     total_seconds: float  # Transfer and then compute, with no overlap.
     fits: bool
-    beats_raw_below: float | None  # Bandwidths, in bytes per second.
+    # The break-even bandwidths, in bytes per second.
+    beats_raw_below: float | None
     beats_prefill_above: float | None
 
 
@@ -54,7 +55,7 @@ class Plan:
     recommended: str
     prefill: str  # Where the prefill's time comes from.
     threads: int
-    auto: str | None  # What a store with the rung `auto` would choose of these, and why.
+    auto: str | None  # What a store with the rung `auto` would choose among the measured rungs, and why.
     typical_sizes: bool  # Whether the lossless sizes are other models', because no weights were read.
 
 
@@ -72,27 +73,34 @@ class Question:
 
 
 def compare(measured: Sequence[Measured], bandwidth: float, budget: float | None) -> tuple[list[Option], str]:
-    """`measured` includes "raw" and "prefill". A prefill needs only the text, so it always fits."""
-    raw, fresh = (next(rung for rung in measured if rung.name == name) for name in ("raw", "prefill"))
-    options = []
-    for rung in measured:
-        saved_bytes, saved_seconds = raw.bytes - rung.bytes, fresh.compute_seconds - rung.compute_seconds
-        options.append(
-            Option(
-                rung.name,
-                round(rung.bytes),
-                rung.compute_seconds,
-                rung.bytes / bandwidth + rung.compute_seconds,
-                budget is None or rung.bytes <= budget,
-                saved_bytes / rung.compute_seconds if saved_bytes > 0 else None,
-                rung.bytes / saved_seconds if saved_seconds > 0 else None,
-            )
+    """Return an option for each measurement, and the name of the quickest option that fits the budget.
+
+    `measured` must include "raw" and "prefill". A prefill needs only the text, so it always fits.
+    """
+    by_name = {rung.name: rung for rung in measured}
+
+    def option(rung: Measured) -> Option:
+        saved_bytes = by_name["raw"].bytes - rung.bytes
+        saved_seconds = by_name["prefill"].compute_seconds - rung.compute_seconds
+        return Option(
+            rung.name,
+            round(rung.bytes),
+            rung.compute_seconds,
+            total_seconds=rung.bytes / bandwidth + rung.compute_seconds,
+            fits=budget is None or rung.bytes <= budget,
+            beats_raw_below=saved_bytes / rung.compute_seconds if saved_bytes > 0 else None,
+            beats_prefill_above=rung.bytes / saved_seconds if saved_seconds > 0 else None,
         )
-    return options, min((option for option in options if option.fits), key=lambda option: option.total_seconds).rung
+
+    options = [option(rung) for rung in measured]
+    return options, min((each for each in options if each.fits), key=lambda each: each.total_seconds).rung
 
 
 def extrapolate(lengths: Sequence[int], seconds: Sequence[float], context: int, quadratic: bool) -> float:
-    """From two measurements. Where there is attention, the time per token rises in a straight line."""
+    """Estimate the time for `context` tokens from the times at two lengths.
+
+    With `quadratic`, as for work that includes attention, the time per token rises in a straight line.
+    """
     short, long = (time / length for time, length in zip(seconds, lengths, strict=True))
     slope = max(long - short, 0) / max(lengths[1] - lengths[0], 1) if quadratic else 0
     return (long + slope * (context - lengths[1])) * context
@@ -100,7 +108,7 @@ def extrapolate(lengths: Sequence[int], seconds: Sequence[float], context: int, 
 
 def run(question: Question, track: Progress) -> Plan:
     context, bandwidth, rate = question.context, question.bandwidth, question.prefill_rate
-    source = _Config(question) if question.config_only else _Checkpoint(question)
+    source = _ConfigOnly(question) if question.config_only else _WithWeights(question)
     measured = [source.measure(rung) for rung in track(question.rungs, "Measuring")]
     seconds, basis = (context / rate, "as given") if rate else source.prefill()
     rows = [Measured("raw", source.raw_bytes, 0.0), *measured, Measured("prefill", 0, seconds)]
@@ -113,12 +121,13 @@ def run(question: Question, track: Progress) -> Plan:
         *compare(rows, bandwidth, question.budget),
         f"{context / seconds:,.0f} tokens/s, {basis}",
         torch.get_num_threads(),
-        _auto(measured, context, bandwidth, context / seconds),
+        _choice_of_auto(measured, context, bandwidth, context / seconds),
         question.config_only,
     )
 
 
-def _auto(measured: Sequence[Measured], context: int, bandwidth: float, prefill_rate: float) -> str | None:
+def _choice_of_auto(measured: Sequence[Measured], context: int, bandwidth: float, prefill_rate: float) -> str | None:
+    """Describe the rung that a store on `auto` would choose. Return None unless all its candidates were measured."""
     names = {Auto.written_as, *(method.name for method in Auto.learns)}
     options = [
         choice.Option(x.name, None, x.bytes / context, x.compute_seconds / context, x.bytes / context / bandwidth)
@@ -128,12 +137,12 @@ def _auto(measured: Sequence[Measured], context: int, bandwidth: float, prefill_
     return str(choice.Choice(prefill_rate, options)) if len(options) == len(names) else None
 
 
-def _place(device: torch.device) -> str:
+def _device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else f"this machine's {device.type.upper()}"
 
 
-class _Checkpoint:
-    """Measures the model's own caches, at two lengths."""
+class _WithWeights:
+    """Measures the rungs and the prefill on the model itself, at two lengths."""
 
     def __init__(self, question: Question) -> None:
         self._question, self._source = question, Model(question.model)
@@ -147,27 +156,32 @@ class _Checkpoint:
     def measure(self, name: str) -> Measured:
         codec = rungs.open_codec(self._question.model, name)
         costs = [rungs.cost(codec, kv, _REPEATS) for kv in self._caches]
-        times, quadratic = [x.restore_seconds or 0 for x in costs], codec.rung.method.needs_tokens
+        times, quadratic = [x.restore_seconds for x in costs], codec.rung.method.needs_tokens
         seconds = extrapolate(self._lengths, times, self._question.context, quadratic and not codec.rung.window)
         return Measured(name, self.raw_bytes * (costs[1].bytes or 0) / self._caches[1].nbytes, seconds)
 
     def prefill(self) -> tuple[float, str]:
-        """On a CPU, it takes the quicker of fp32 and the model's own dtype."""
+        """Return a prefill's time and how it was obtained. A CPU runs the quicker of fp32 and the model's dtype."""
         device, model, probe = self._question.device, self._source.loaded, self._caches[1].tokens[:128]
         if device.type == "cpu":
-            model = min(load_model(self._source.name, torch.float32), model, key=lambda each: _seconds(each, probe))
-        times = [_seconds(model, kv.tokens) for kv in self._caches]
+            model = min(
+                load_model(self._source.name, torch.float32), model, key=lambda each: _prefill_seconds(each, probe)
+            )
+        times = [_prefill_seconds(model, kv.tokens) for kv in self._caches]
         seconds = extrapolate(self._lengths, times, self._question.context, quadratic=True)
-        return seconds, f"measured with transformers in {FORMAT_OF[model.dtype].name} on {_place(device)}"
+        return seconds, f"measured with transformers in {FORMAT_OF[model.dtype].name} on {_device_name(device)}"
 
 
-def _seconds(model: Any, ids: torch.Tensor) -> float:
-    """Of a prefill. Copying a row to the CPU waits for a GPU."""
-    return measure(lambda: [keys[:, -1:].cpu() for keys in prefill.run_fresh(model, ids).keys[-1:]], _REPEATS).seconds
+def _prefill_seconds(model: Any, ids: torch.Tensor) -> float:
+    def run_and_wait() -> None:
+        for keys in prefill.run_fresh(model, ids).keys[-1:]:
+            keys[:, -1:].cpu()  # Copying a row to the CPU waits for a GPU to finish.
+
+    return measure(run_and_wait, _REPEATS).seconds
 
 
 def _raw_bytes(kv: KVCache, context: int) -> int:
-    """Of the same model's cache at another length. Recurrent state does not grow."""
+    """Return the size that the cache `kv` would have at `context` tokens. Recurrent state does not grow."""
     size = kv.nbytes
     for layer in kv.attention:
         rows = min(context, layer.window - 1) if layer.window else context
@@ -175,8 +189,8 @@ def _raw_bytes(kv: KVCache, context: int) -> int:
     return size
 
 
-class _Config:
-    """Times the rungs on random rows of the model's width. Their sizes are those that other models have."""
+class _ConfigOnly:
+    """Times the rungs on random rows of the model's width, and takes their sizes from other models."""
 
     def __init__(self, question: Question) -> None:
         self._question, self._geometry = question, read_geometry(question.model)
@@ -187,15 +201,15 @@ class _Config:
         rung, geometry = Rung.parse(name), self._geometry
         if rung.predictor not in rungs.WITHOUT_WEIGHTS:
             raise UsageError(
-                f"{name} cannot be planned without the model's weights. Give the checkpoint, or choose from "
+                f"{name} cannot be planned without the model's weights. Give the model folder, or choose from "
                 f"{', '.join(rungs.WITHOUT_WEIGHTS)}."
             )
         with stand_in.codec(rung, geometry.widest, geometry.dtype, geometry.hidden) as codec:
-            seconds = rungs.cost(codec, self._cache, _REPEATS).restore_seconds or 0
+            seconds = rungs.cost(codec, self._cache, _REPEATS).restore_seconds
         share = (rung.bits or typical_bits(rung.predictor, geometry)) / (8 * geometry.dtype.itemsize)
         return Measured(name, share * self.raw_bytes, seconds * self.raw_bytes / self._cache.nbytes)
 
     def prefill(self) -> tuple[float, str]:
         rate = stand_in.products_per_second(self._geometry.hidden, self._question.device) / self._geometry.products
-        basis = f"estimated from the speed of a matrix product on {_place(self._question.device)}"
+        basis = f"estimated from the speed of a matrix product on {_device_name(self._question.device)}"
         return self._question.context / rate, basis

@@ -1,4 +1,4 @@
-"""In place of a model's weights: random rows of its width to time the rungs on, and a product for its prefill."""
+"""Stand-ins for a model whose weights are not at hand: random rows of its width, and a large matrix product."""
 
 import contextlib
 import functools
@@ -19,7 +19,7 @@ _TOKENS, _FITTED_CACHES = 1024, 2
 
 
 def cache(shape: Shape, dtype: torch.dtype, seed: int = 0) -> KVCache:
-    """A few layers. The same hidden values explain them all, so a fit finds something to predict from."""
+    """Return a random cache of a few layers. All are mixed from the same hidden values, so a fit can predict them."""
     mixing = torch.randn(_LAYERS, _HIDDEN_VALUES, shape.channels, generator=torch.Generator().manual_seed(0))
     generator = torch.Generator().manual_seed(seed + 1)
     rows = torch.randn(_TOKENS, _HIDDEN_VALUES, generator=generator) @ mixing / _HIDDEN_VALUES**0.5
@@ -35,7 +35,7 @@ def cache(shape: Shape, dtype: torch.dtype, seed: int = 0) -> KVCache:
 
 @contextlib.contextmanager
 def codec(rung: Rung, shape: Shape, dtype: torch.dtype, hidden: int) -> Iterator[Codec]:
-    """One for such caches. Its profile is removed afterwards."""
+    """Yield a codec for the caches that `cache` returns. Any profile that it needs is removed afterwards."""
     if not rung.fit:
         yield Codec(rung.predictor, bits=rung.bits, quantiser=rung.quantiser)
         return
@@ -48,7 +48,7 @@ def codec(rung: Rung, shape: Shape, dtype: torch.dtype, hidden: int) -> Iterator
 
 
 def products_per_second(hidden: int, device: torch.device) -> float:
-    """Multiply-adds, in one large product of the dtype that this device is quickest at."""
+    """Return a device's multiply-adds per second in one large product, in the quicker of fp32 and bf16."""
     size, times = min(hidden, 4096), []
     for dtype in (torch.float32, torch.bfloat16):
         x, weights = (torch.ones(rows, size, dtype=dtype, device=device) for rows in (_TOKENS, 4 * size))
@@ -57,5 +57,4 @@ def products_per_second(hidden: int, device: torch.device) -> float:
 
 
 def _multiply(x: torch.Tensor, weights: torch.Tensor) -> float:
-    """Reading an element waits for a GPU."""
-    return float(torch.nn.functional.linear(x, weights)[0, 0])
+    return float(torch.nn.functional.linear(x, weights)[0, 0])  # Reading an element waits for a GPU to finish.

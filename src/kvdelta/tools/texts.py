@@ -1,39 +1,37 @@
-"""The text that is measured."""
+"""Reading the tokens that a command prefills or measures."""
 
 from importlib import import_module
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from kvdelta.engines.transformers import tokenising
 from kvdelta.errors import UsageError
 from kvdelta.io import files
 from kvdelta.models.model import Model
 from kvdelta.models.prefill import context_limit
 
-_DOCUMENTED = ("pdb", "doctest", "cmd", "timeit", "wave", "configparser", "codeop", "pickle")  # None is calibrated on.
-_UNSETTLED = 256  # Cutting a text may change its last few tokens, so this many more are read than are wanted.
-_MOST_BYTES_PER_TOKEN = 1024
+# The built-in text is the docstrings of these modules. No built-in calibration uses them.
+_BUILT_IN_MODULES = ("pdb", "doctest", "cmd", "timeit", "wave", "configparser", "codeop", "pickle")
 
 
 def read_tokens(model: Model, path: files.StrPath | None, count: int | None = None) -> Tensor:
-    """The tokens of a file, or of some prose from Python's own library.
-
-    With a `count`, they are only the first so many, and no more of the file is read or tokenised than that takes.
-    """
+    """Return the first `count` tokens, or all, of a file. Without a path, read the built-in text."""
     if path is None:
-        text = "\n\n".join(import_module(name).__doc__ or "" for name in _DOCUMENTED)
+        text = "\n\n".join(import_module(name).__doc__ or "" for name in _BUILT_IN_MODULES)
+        ids = tokenising.first_tokens(model.tokenizer, text, count)
     else:
-        text = files.read_text(path, first_bytes=count and (count + _UNSETTLED) * _MOST_BYTES_PER_TOKEN)
-    length = len(text) if count is None else 4 * (count + _UNSETTLED)
-    while True:
-        ids = model.tokenizer(text[:length], verbose=False)["input_ids"]
-        if count is None or length >= len(text) or len(ids) >= count + _UNSETTLED:
-            return torch.tensor(ids[:count], dtype=torch.int64)
-        length *= 2
+        ids = tokenising.first_tokens_of_file(model.tokenizer, path, count)
+    return torch.tensor(ids, dtype=torch.int64)
+
+
+def name_of(path: Path | None) -> str:
+    return path.name if path else "built-in"
 
 
 def prompt_tokens(model: Model, path: files.StrPath, count: int | None) -> Tensor:
-    """The first `count` tokens of a file, or all of them. Raises `UsageError` if they do not fit the context."""
+    """Return the first `count` tokens, or all, of a file. Raise `UsageError` if they do not fit the context."""
     limit = context_limit(model.loaded)
     ids = read_tokens(model, path, count if limit is None else min(count or limit + 1, limit + 1))
     if limit and len(ids) > limit:
@@ -44,6 +42,7 @@ def prompt_tokens(model: Model, path: files.StrPath, count: int | None) -> Tenso
 
 
 def enough_tokens(model: Model, path: files.StrPath | None, length: int) -> Tensor:
+    """Return all the tokens of a text. Raise `UsageError` if there are fewer than `length`."""
     ids = read_tokens(model, path)
     if len(ids) < length:
         raise UsageError(
@@ -58,8 +57,9 @@ def check_context(model: Model, length: int) -> None:
 
 
 def windows(model: Model, path: files.StrPath | None, length: int, count: int) -> list[Tensor]:
-    """Up to `count` windows that do not overlap, spread evenly over the text."""
+    """Return up to `count` passages of `length` tokens, spread evenly over a text without overlapping."""
     check_context(model, length)
     ids = enough_tokens(model, path, length)
     count = min(count, len(ids) // length)
-    return [ids[start : start + length] for start in range(0, len(ids) // count * count, len(ids) // count)]
+    stride = len(ids) // count
+    return [ids[index * stride :][:length] for index in range(count)]

@@ -67,7 +67,7 @@ def test_the_exact_cache_recalls_a_planted_number_and_a_ruined_one_does_not(monk
 
     monkeypatch.setattr(quality, "_fp8", without_values)
     monkeypatch.setattr(quality, "SCORED_TOKENS", 2)
-    result = quality.run(NAME, [None], [], [64], 1, 2, None, "cpu", lambda items, _: items)
+    result = quality.run(NAME, [None], [], [64], lambda items, _: items, windows=1, facts=2)
     retrieval = {row.method: row.retrieval for row in result.rows}
     assert (retrieval["exact"], retrieval["FP8"]) == (1, 0)
 

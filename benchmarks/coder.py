@@ -1,4 +1,4 @@
-"""The entropy coder alone, on one core, beside constriction with a Gaussian for each symbol."""
+"""`python -m benchmarks coder`: the entropy coder alone, beside constriction with a Gaussian for each symbol."""
 
 import dataclasses
 
@@ -16,16 +16,16 @@ from kvdelta.tools.meters import measure
 _TOKENS, _WIDTH = 256, 384
 
 
-def _case(tokens: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Means, sigmas and values."""
+def _gaussian_values(tokens: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Return random means, a sigma for each channel, and values that are drawn from them."""
     generator = torch.Generator().manual_seed(0)
     mean, sigma = torch.randn(tokens, _WIDTH, generator=generator), torch.linspace(0.005, 0.02, _WIDTH)
     return mean, sigma, mean + sigma * torch.randn(tokens, _WIDTH, generator=generator)
 
 
 def own_rate(threads: int) -> float:
-    """Values decoded per second. Each thread gets one chunk."""
-    mean, sigma, true = _case(_TOKENS * threads)
+    """Return how many values kvdelta's coder decodes in a second, with one chunk for each thread."""
+    mean, sigma, true = _gaussian_values(_TOKENS * threads)
     keys, values = true.bfloat16()[None].chunk(2, 2)
     order, none, lanes = torch.arange(_WIDTH, dtype=torch.int32), mean[:, :0], lanes_for(_WIDTH)
     coder = kernels.host(kernels.select()).coder(independent_model(order, torch.full_like(order[::BLOCK], -1), 16))
@@ -39,7 +39,7 @@ def own_rate(threads: int) -> float:
 def values_per_second() -> dict[str, float]:
     import constriction
 
-    mean, sigma, true = _case(_TOKENS)
+    mean, sigma, true = _gaussian_values(_TOKENS)
     means, sigmas = ((x * 256).flatten().double().numpy() for x in (mean, sigma.expand_as(mean)))
     family = constriction.stream.model.QuantizedGaussian(-2048, 2048)
     encoder = constriction.stream.stack.AnsCoder()

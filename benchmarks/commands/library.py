@@ -1,0 +1,112 @@
+"""The benchmarks that need only the library and a transformers model."""
+
+import importlib.util
+from typing import Annotated
+
+import typer
+
+from kvdelta.cli import options, output
+from kvdelta.cli.output import number
+from kvdelta.errors import UsageError
+from kvdelta.io.progress import Progress
+from kvdelta.io.units import format_size
+
+app = typer.Typer()
+
+Tokens = Annotated[int, typer.Option(min=2, help="Tokens in the cache.")]
+
+
+@app.command()
+def resident(
+    model: options.Model = options.DEMO_MODEL,
+    predictor: options.Rungs = None,
+    text: options.Text = None,
+    tokens: options.Lengths = None,
+    steps: Annotated[int, typer.Option(min=2, help="Tokens to generate.")] = 32,
+    facts: Annotated[int, typer.Option(min=0, help="Numbers to plant in the context, and to ask for.")] = 0,
+    drafted: Annotated[int, typer.Option(min=0, help="Tokens for a lossless cache to generate by drafts.")] = 0,
+    json: options.Json = False,
+) -> None:
+    """Measure generating from a CompressedCache, beside DynamicCache and QuantizedCache."""
+    from benchmarks import resident
+
+    columns: output.Columns[resident.Row] = {
+        "cache": lambda row: row.cache,
+        "tokens": lambda row: f"{row.tokens:,}",
+        "holds": lambda row: format_size(row.held_bytes),
+        "peak memory\nin a step": lambda row: "" if row.step_peak_bytes is None else format_size(row.step_peak_bytes),
+        "prefill": lambda row: number(row.prefill_seconds, ".1f", " s"),
+        "tokens/s": lambda row: f"{row.tokens_per_second:.2f}",
+        "KL": lambda row: number(row.kl, ".4f"),
+        "recalled": lambda row: " ".join(map(output.yes_or_no, row.recalled or ())),
+        "drafts\naccepted": lambda row: number(row.acceptance, ".0%"),
+    }
+    names = predictor or ["layerwise@2.5", "linear"]
+    rows = resident.run(model, text, names, tokens or [1024], steps, Progress(True), facts, drafted)
+    output.records(rows, columns, json)
+
+
+@app.command()
+def roofline(
+    model: options.Model = options.DEMO_MODEL,
+    predictor: options.Rungs = None,
+    text: options.Text = None,
+    tokens: Tokens = 1024,
+    json: options.Json = False,
+) -> None:
+    """Show where a restore's time goes, beside what each kernel does at best."""
+    from benchmarks import roofline
+
+    columns: output.Columns[roofline.Row] = {
+        "rung": lambda row: row.rung,
+        "step": lambda row: row.step,
+        "time": lambda row: f"{row.share:.0%}",
+        "achieved\n(G/s)": lambda row: number(row.per_second and row.per_second / 1e9, ",.2f"),
+        "at best\n(G/s)": lambda row: number(row.best_per_second and row.best_per_second / 1e9, ",.2f"),
+    }
+    rows = roofline.run(model, text, tokens, predictor or ["linear", "linear@1", "draft"])
+    output.records(rows, columns, json, text_columns=2)
+
+
+@app.command()
+def guards(
+    model: options.Model = options.DEMO_MODEL,
+    tokens: Tokens = 1024,
+    rounds: Annotated[int, typer.Option(min=1, help="Each time is the median of this many.")] = 15,
+    json: options.Json = False,
+) -> None:
+    """Measure what each guard against wrong rows costs, in decoding steps."""
+    from benchmarks import guards
+
+    columns: output.Columns[guards.Row] = {
+        "work": lambda row: row.work,
+        "CPU time": lambda row: f"{1000 * row.seconds:,.1f} ms",
+        "steps": lambda row: f"{row.steps:.2f}",
+    }
+    output.records(guards.run(model, tokens, rounds), columns, json)
+
+
+@app.command()
+def published(
+    model: options.Model = options.DEMO_MODEL,
+    predictor: options.Rungs = None,
+    text: options.Text = None,
+    tokens: Tokens = 1024,
+    windows: options.Windows = 2,
+    dtype: options.Dtype = None,
+    json: options.Json = False,
+) -> None:
+    """Measure the ideal bits per value of speculative KV coding as published, beside real ones of some rungs."""
+    from benchmarks import published
+
+    output.fields(published.run(model, predictor or ["static", "draft"], text, tokens, windows, dtype), json)
+
+
+@app.command()
+def coder(json: options.Json = False) -> None:
+    """Measure the values that the entropy coder alone decodes in a second on one core, beside constriction."""
+    if not importlib.util.find_spec("constriction"):
+        raise UsageError("This benchmark compares with the constriction package. Install kvdelta[bench].")
+    from benchmarks import coder
+
+    output.fields(coder.values_per_second(), json)
