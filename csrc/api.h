@@ -101,7 +101,7 @@ enum class Mode { observe, encode, decode, emit };
 // ggml's numbers for its types. With `none`, elements are plain floats in the chunk's `format`.
 enum class GgmlType { none = -1, f16 = 1, q4_0 = 2, q8_0 = 8, bf16 = 30 };
 
-// The size of 32 channels, or 0 for any other type.
+// Returns the bytes that 32 channels take in this type, or 0 if the type is not one of these.
 [[gnu::always_inline]] constexpr Index block_bytes(GgmlType type) {
   return type == GgmlType::q8_0 ? 34 : type == GgmlType::q4_0 ? 18 : type == GgmlType::f16 || type == GgmlType::bf16 ? 64 : 0;
 }
@@ -128,7 +128,7 @@ struct Chunk {
   uint8_t* stream;
   Index size;
   bool intact;
-  GgmlPart ggml[2] = {};     // Of the keys and of the values, whose `width` then counts channels.
+  GgmlPart ggml[2] = {};     // The types of the keys and the values. If they are set, `width` counts channels.
   bool interleaved = false;  // With ggml's types: a head of keys is stored with its two halves interleaved.
 };
 
@@ -168,7 +168,7 @@ struct PackedLayer {
   static constexpr Index kOpening = 4;  // The size of the keys' stream.
 
   Part parts[2];   // Keys and values.
-  Index position;  // Of their first row.
+  Index position;  // The position of the parts' first row.
   uint32_t* sums;  // The two sums of each part's checksum, which start at zero.
   uint8_t* stream;
   Index size;

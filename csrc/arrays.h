@@ -1,4 +1,4 @@
-// Python's arrays, as module.cpp takes and checks them.
+// The array types that module.cpp accepts from Python, and the helpers that check their shapes.
 
 template <class T, int N>
 using Strided = nb::ndarray<T, nb::ndim<N>, nb::device::cpu>;

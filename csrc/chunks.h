@@ -1,6 +1,6 @@
 // Sharing a layer's chunks among threads. Each thread takes whole chunks, unless there is only one.
 
-constexpr Index kMostRunners = 4;  // The stream is at least a quarter of the work, so more would only wait for it.
+constexpr Index kMostRunners = 4;  // The serial stream is at least a quarter of the work, so more threads would only wait.
 
 template <class W, class Stream>
 void code_alone(const Layer& layer, Chunk& chunk, Stream& stream) {
@@ -15,9 +15,9 @@ void code_alone(const Layer& layer, Chunk& chunk, Stream& stream) {
   }
 }
 
-// One chunk on several threads. Its tokens are cut into runs, which use the stream in turn, as runners pass a baton.
-// While one has it, the others observe their last block and prepare their next. A leg is one block of one run. Legs are
-// taken in order, so a thread waits only for legs that another is working on.
+// Codes one chunk on several threads. Its tokens are cut into runs, and only one run can use the chunk's stream at a time.
+// Meanwhile the others observe their last block and prepare their next. A "leg" is the work on one block of one run. Legs
+// are taken in order, so a thread waits only for legs that another thread is already working on.
 template <class W, class Stream>
 void code_in_relay(const Layer& layer, Chunk& chunk, Stream& stream, Index runners) {
   const Index length = round_up((chunk.tokens + runners - 1) / runners, chunk.lanes / kBlock), runs = (chunk.tokens + length - 1) / length;

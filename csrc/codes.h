@@ -3,7 +3,7 @@
 
 using Bytes = uint8_t __attribute__((vector_size(kBlock)));
 
-// Turns a row's planes into a byte for each code, with 128 added.
+// Converts a row's planes into a byte for each code, with 128 added.
 class PlaneReader {
  public:
   PlaneReader(const Planes& planes, Index first_byte)
@@ -99,7 +99,7 @@ class CodeAttender {
   }
 
  private:
-  // `turn` is the cosines and then the sines.
+  // `turn` holds RoPE's cosines and then its sines.
   INLINE void rotate(const float* x, const float* turn, float sign, float* out) const {
     for (Index i = 0; i < m_.pairs; i += kWidth) {
       const F first = load(x + i), second = load(x + m_.pairs + i), cos = load(turn + i), sin = load(turn + m_.pairs + i) * sign;
@@ -121,7 +121,7 @@ class CodeAttender {
     }
   }
 
-  // Keys are turned only by their place in the span. Queries are turned back by the span's own position instead.
+  // Keys are rotated only by their place in the span. Queries are rotated back by the span's own position instead.
   NOINLINE void rebuild_keys(Index count) {
     const Index width = m_.weights.outputs;
     float scales[kCodeSpan];
@@ -140,7 +140,7 @@ class CodeAttender {
     std::memset(keys_ + count * width, 0, (round_up(count, kWidth) - count) * width * sizeof(float));
   }
 
-  // Leaves each token's weight, and brings what the query has summed so far to the same top.
+  // Stores each token's weight, and rescales the query's running sums to the new highest score.
   NOINLINE void score(Index q, Index count, float* weights) {
     const Index head = q / a_.per_head, width = m_.weights.outputs;
     rotate(a_.queries + q * dim_, turn_, -1.0f, turned_);

@@ -1,4 +1,4 @@
-// Turns floating-point elements (`element` is one's bit pattern) into rANS symbols and back, as
+// Converts floating-point elements, which are passed as bit patterns, into rANS symbols and back, as
 // kvdelta/kernels/reference/elements.py specifies. docs/format.md explains cells, fine bits and escapes.
 
 constexpr int32_t kSlots = 1 << kSlotBits;
@@ -9,7 +9,7 @@ INLINE F two_to(I n) { return (F)((U)(n + 127) << 23); }
 // The cells around an element's mean: they are 2^exponent wide, and `origin` is the cell of symbol 0.
 struct Grid { I exponent, origin, table; };
 
-// The slots of a symbol, then the fine bits within its cell.
+// What codes one element: the slots of its symbol, and then the fine bits within its cell.
 struct Symbol { I start, frequency, bits, count, escaped; };
 
 template <int Bytes, int Exponent, int Mantissa, int Tail>
@@ -32,7 +32,7 @@ struct ElementFormat {
     return (F)((U)(to_float(significand) * two_to(place)) | (U)element >> kSign << 31);
   }
 
-  // The nearest element, with ties to even, or the largest finite one.
+  // Returns the nearest element, with ties to even, or the largest finite element if the value is beyond it.
   static INLINE I round(F x) {
     if (Tail) return (I)x;
     constexpr int kLargest = ((1 << kSign) - 1) - (Exponent == 4 ? 1 : 1 << Mantissa), kDropped = 23 - Mantissa;
@@ -54,7 +54,7 @@ struct ElementFormat {
     return {exponent, centre - kCells / 2, level & 3};
   }
 
-  // The slots of cells [first, first + last_offset]: one cell, or all the cells that one wide element spans.
+  // Returns the slots of cells [first, first + last_offset]: one cell, or all the cells that one wide element spans.
   static INLINE void slots(const Grid& g, I first, I last_offset, const int32_t* cumulative, Symbol& s) {
     const I base = g.table << 8, low = first - g.origin;
     s.start = lookup(cumulative, base + clamp(low, I{}, splat(kCells)));
@@ -83,7 +83,7 @@ struct ElementFormat {
     return s;
   }
 
-  // Negative in the lanes whose element spans several cells.
+  // The result is negative in the lanes whose element spans several cells.
   static INLINE I wide(const Grid& g, I cell) { return ((2 << Mantissa) - 1 - (cell ^ (cell >> 31))) | (g.exponent - kFinest); }
 
   // Decoding, first step: from the symbol that owns a slot, find all the slots of its element.
@@ -146,7 +146,7 @@ class BlockElements {
     }
   }
 
-  // With `Dense`, these trust that the block is.
+  // With `Dense`, these methods assume that `dense` is true, and skip the checks for single lanes.
   template <bool Dense>
   INLINE I mask(int part) const { return Dense ? splat(-1) : active[part]; }
 

@@ -38,7 +38,7 @@ struct Step {
 
 INLINE bool is_quantised(GgmlType type) { return block_bytes(type) < 64; }
 
-// The 32 integers of a block, or the bits of its 32 floats.
+// Reads the 32 integers of a block, or the bits of its 32 floats.
 INLINE void read_block(GgmlType type, const uint8_t* block, I* out) {
   typedef int8_t Bytes __attribute__((vector_size(kWidth)));
   UNROLL for (int i = 0; i < kParts; ++i) {
@@ -65,7 +65,7 @@ INLINE void turn_run(float* run, Index turn) {
   for (Index i = 0; i < turn; i += kWidth) store(run + i, load(run + i) * scale);
 }
 
-// Gives every channel of a turned run the mean of their variances, which is summed by adding halves.
+// Gives every channel of a Hadamard-rotated run the mean of their variances, which is summed by adding halves.
 INLINE void level_run(float* run, Index turn) {
   if (turn == 1) return;
   for (Index half = turn / 2; half >= kWidth; half /= 2)
@@ -79,7 +79,7 @@ INLINE void level_run(float* run, Index turn) {
 // A layer's stored channels: where their blocks are in the cache, and a batch of tokens' rows of them as floats.
 class StoredRows {
  public:
-  // A run is the fewest channels that can be turned and quantised together.
+  // A run is the fewest channels that can be Hadamard-rotated and quantised together.
   struct Run {
     GgmlType type;
     Index first, size, turn, token_stride;
@@ -136,7 +136,7 @@ class GgmlCoder : LayerCoder<Moments> {
       : LayerCoder(layer, chunk, 0, chunk.tokens, kGgmlBatch), rows_(layer, chunk, kGgmlBatch), seen_(rows_.count / kBlock),
         shifts_(layer.blocks * kGgmlBatch * kBlock) {}
 
-  // How many steps its stream has.
+  // Returns how many steps the chunk's stream has.
   static Index steps(const Chunk& c) {
     const auto of = [&](const Elements& part, GgmlType type) {
       const Index for_scales = type == GgmlType::q4_0 ? 2 : is_quantised(type);
@@ -331,7 +331,7 @@ INLINE void round_block(GgmlType type, const float* values, uint8_t* block) {
   write_block(type, block, elements);
 }
 
-// As `emit`, which here writes floats that are then turned and rounded.
+// The counterpart of `emit` for ggml's types: the mean is written as floats, and then Hadamard-rotated and rounded.
 inline void emit_ggml(const Layer& layer, Chunk& c) {
   constexpr Index kTokens = 32;
   const StoredRows rows(layer, c, kTokens);

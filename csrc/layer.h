@@ -11,7 +11,7 @@ class LayerCoder {
  public:
   using Block = BlockElements<W::kBytes>;
 
-  // For `tokens` tokens of the chunk, from `first`, in batches of at most `batch`.
+  // Prepares to code `tokens` tokens of the chunk, from `first` on, in batches of at most `batch`.
   LayerCoder(const Layer& layer, const Chunk& chunk, Index first, Index tokens, Index batch)
       : layer_(layer), c_(chunk), first_(first), tokens_(tokens), batch_(round_up(batch, kTokenStep)), padded_(round_up(tokens, batch_)),
         regresses_(layer.regression.outputs > 0), shift_(batch_ * kBlock), variance_(batch_),
@@ -79,7 +79,7 @@ class LayerCoder {
         }
   }
 
-  // Each token's variance, relative to the calibrated one, from the levels that it has shown so far.
+  // Computes each token's variance, relative to the calibrated one, from the levels that it has shown so far.
   void expect_variance() {
     const int32_t* weights = layer_.level_weights + block_ * (layer_.history + layer_.blocks);
     Index first = 0;
@@ -130,7 +130,7 @@ class LayerCoder {
   }
 
   // Computes the block's residuals and levels. It reuses `shift_` to pass the standardised residual to
-  // quantize_residual. With `LevelsOnly`, there is no rotation and no regression, and nobody wants the residuals.
+  // quantize_residual. With `LevelsOnly`, there is no rotation and no regression, and the residuals are not stored.
   template <bool LevelsOnly>
   NOINLINE void take_residuals(const Block& block) {
     const Index at = block_ * kBlock, rotation = LevelsOnly ? -1 : layer_.rotation[block_], count = count_, first = at_;
@@ -168,7 +168,7 @@ class LayerCoder {
         }
         surprise += nearest(min(magnitude(residual) * gain[i], splat(0x1p22f))) & active[i];
       }
-      elements[t] = surprise;  // Those elements have been read.
+      elements[t] = surprise;  // These elements have been read, so their memory is reused.
     }
     int32_t* levels = levels_ + (layer_.history + block_) * padded_ + offset_;
     const float channels = float(most(sum_across(counted)[0], 1));

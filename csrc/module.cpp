@@ -186,7 +186,7 @@ class LayerSlice {
   std::vector<Chunk> chunks;
 };
 
-// The back ends that this CPU can run, slowest first.
+// Lists the back ends that this CPU can run, slowest first.
 std::vector<std::pair<std::string, const Backend*>> available() {
   std::vector<std::pair<std::string, const Backend*>> found{{"portable", &portable::backend}};
 #ifdef KVDELTA_HAS_X86
@@ -370,7 +370,7 @@ NB_MODULE(_native, m) {
       nb::gil_scoped_acquire acquired;
       try {
         (*static_cast<nb::callable*>(function))();
-      } catch (nb::python_error& error) {  // It cannot cross threads, so `work` must catch its own.
+      } catch (nb::python_error& error) {  // A Python exception cannot cross threads, so `work` must catch its own.
         error.discard_as_unraisable("a thread of kvdelta");
       }
     };

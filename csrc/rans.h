@@ -40,7 +40,7 @@ INLINE void give_words(uint8_t* end, I words, unsigned set) {
 
 #endif
 
-// x / n for quotients below 2^17: a float estimate is at most one off.
+// Returns x / n for quotients below 2^17, for which a float estimate is at most one off.
 INLINE I divide(I x, I n) {
   const I q = __builtin_convertvector(to_float((I)((U)x >> 1)) / (to_float(n) * 0.5f), I);
   const I rest = (I)((U)x - (U)q * (U)n);
@@ -52,7 +52,7 @@ struct Reader {
   const uint8_t* data;
   Index at, size;
 
-  // The next word for each lane that wants one. Other lanes get anything.
+  // Returns the next word for each lane that wants one. The other lanes' values are undefined.
   // With `Roomy`, the caller has checked that a whole vector of words is left.
   template <bool Roomy = false>
   INLINE I take(I wanted) {
@@ -91,7 +91,7 @@ struct Reader {
   }
 };
 
-// Writes words backwards from `end`, and may scribble on the 32 bytes before it.
+// Writes words backwards from `end`, and may overwrite the 32 bytes before the last word written.
 struct Writer {
   uint8_t* end;
 

@@ -18,7 +18,7 @@ INLINE float row_peak(const float* row, Index width) {
   return max_across(peak)[0];
 }
 
-// The root mean square of a clean row's first `count` values, from an exact sum of 12-bit squares.
+// Returns the root mean square of a clean row's first `count` values, from an exact sum of 12-bit squares.
 inline float row_rms(const float* row, Index width, Index count, float epsilon) {
   const float gain = 4096.0f / row_peak(row, width);
   int64_t total = 0;
@@ -67,7 +67,7 @@ INLINE F lane_energies(const float* block, F fine) {
   return sum;
 }
 
-// The squared lengths of a block's two groups, in lanes 0 and 2. They are whole numbers up to 2^24, and so exact.
+// Returns the squared norms of a block's two sets of 16, in lanes 0 and 2. They are whole numbers up to 2^24, so exact.
 INLINE F group_energies(const float* block, F fine) {
   F sum = lane_energies(block, fine);
   if (kWidth > 8) sum += exchange<8>(sum);
@@ -80,7 +80,7 @@ INLINE F limited_gain(F fine, F energy) {
   return fine * min((IsWeight ? 160.0f : 197.0f) / square_root(energy), splat(127.0f / 1024));
 }
 
-// The factor that takes a row to int8 within the limits that tiles.h relies on.
+// Returns the factor that takes a row to int8 within the limits that tiles.h relies on.
 template <bool IsWeight>
 INLINE float int8_gain(const float* row, Index width) {
   F peak = splat(kSmallestPeak);
@@ -109,7 +109,7 @@ INLINE float quantize_row(const float* row, Index width, int8_t* out) {
   return gain;
 }
 
-// quantize_row for kWidth rows of activations, one block long each, which share their divisions and roots.
+// Does quantize_row for kWidth rows of activations, one block long each, which share their divisions and roots.
 // They get 128 added, as tiles.h wants them.
 INLINE void quantize_blocks(const float* rows, uint8_t* out, float* scales) {
   const auto add = [](F a, F b) { return a + b; };

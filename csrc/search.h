@@ -24,7 +24,7 @@ class Search {
     start_ = pick(above, middle, start_), end_ = pick(above, end_, middle);
   }
 
-  // Takes the slots that it found from the states. Returns false, and leaves those as they were, if a symbol lies outside
+  // Removes the slots that it found from the states. Returns false, and leaves the states unchanged, if a symbol lies outside
   // its range or an element spans several cells.
   template <class W>
   INLINE bool pop(const Grid* grids, I* states, I* symbols) const {
@@ -55,7 +55,7 @@ class Search {
 };
 
 // Each instruction of a search waits for the one before, so `Group` tokens go through every stage together. Returns the
-// set of those for which it failed.
+// set of tokens for which the search failed.
 template <class W, int Group>
 INLINE unsigned search(const SearchTables& tables, const Grid* grids, I* states, I* symbols) {
   Search searches[Group];

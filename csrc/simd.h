@@ -41,7 +41,7 @@ INLINE void prefetch_ahead(const void* now, Index size) {
 INLINE F splat(float x) { return F{EACH_LANE(SAME)}; }
 INLINE I splat(int32_t x) { return I{EACH_LANE(SAME)}; }
 INLINE F to_float(I x) { return __builtin_convertvector(x, F); }
-// A mask of the lanes whose items lie before `stop`, if lane 0 holds item `first`.
+// Returns a mask of the lanes whose items lie before `stop`, if lane 0 holds item `first`.
 INLINE I lanes_before(Index stop, Index first) { return kLane < int32_t(stop - first); }
 INLINE F magnitude(F x) { return (F)((I)x & 0x7fffffff); }
 INLINE F square_root(F x) {
@@ -112,7 +112,7 @@ INLINE F min(F a, F b) { for (int i = 0; i < 8; ++i) a[i] = a[i] < b[i] ? a[i] :
 INLINE I max(I a, I b) { for (int i = 0; i < 8; ++i) a[i] = a[i] > b[i] ? a[i] : b[i]; return a; }
 INLINE I min(I a, I b) { for (int i = 0; i < 8; ++i) a[i] = a[i] < b[i] ? a[i] : b[i]; return a; }
 
-// Ties to even, for |x| <= 2^22: the sum has no fraction bits left.
+// Rounds to the nearest integer, ties to even, for |x| <= 2^22: adding the constant leaves no fraction bits.
 INLINE I nearest(F x) { return (I)(x + 0x1.8p23f) - 0x4b400000; }
 
 INLINE unsigned lanes_set(I mask) {
@@ -139,7 +139,7 @@ INLINE void store_32_i8(void* to, const I* x, uint8_t flip) {
 template <class V>
 INLINE V clamp(V x, V low, V high) { return min(max(x, low), high); }
 
-// Each returns its result in every lane.
+// Each of these reductions returns its result in every lane.
 template <class V>
 INLINE V max_across(V x) {
   if (kWidth > 8) x = max(x, exchange<8>(x));
@@ -178,14 +178,14 @@ INLINE int64_t wide_sum(I x) {
   return sum;
 }
 
-// Zero stands in for anything outside [2^-60, 2^30), NaN included.
+// Replaces with zero every value whose magnitude is outside [2^-60, 2^30), NaN included.
 INLINE F clean(F x) {
   // The valid range now starts at INT32_MIN, so one signed comparison tests both of its ends.
   const I moved = (I)((U)magnitude(x) + (0x80000000u - (67u << 23)));
   return (F)((I)x & (moved < INT32_MIN + (90 << 23)));
 }
 
-// 2^x for |x| <= 40: a table of eighths of an octave, then two terms of the series.
+// Returns 2^x for |x| <= 40, from a table of eighths of an octave and two terms of the series.
 INLINE F power_of_two(F x) {
   constexpr int32_t bits[] = {0x3f800000, 0x3f8b95c1, 0x3f9837f0, 0x3fa5fed6, 0x3fb504f3, 0x3fc5672a, 0x3fd744fc, 0x3feac0c6};
 #define EIGHTH(lane) bits[lane % 8]

@@ -24,13 +24,13 @@ struct Observer {
   void finish() {}
 };
 
-// rANS is last in, first out, so the symbols are noted on the way forwards and coded backwards at the end.
+// rANS is last in, first out, so the symbols are recorded in order and coded backwards at the end.
 template <class W>
 class Encoder {
  public:
   static constexpr bool kNeedsGrids = true;
 
-  // It will be given `blocks` blocks of `tokens` tokens each.
+  // Reserves room for `blocks` blocks of `tokens` tokens each.
   Encoder(Chunk& chunk, const Layer& layer, Index blocks, Index tokens)
       : chunk_(chunk), layer_(layer), blocks_(blocks), tokens_(tokens), notes_(tokens * blocks * kParts * kNoteSize), next_(notes_) {}
 

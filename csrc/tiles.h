@@ -75,7 +75,7 @@ INLINE void block_product(const uint8_t* a, const int8_t* w, Index apart, Take t
 
 #endif
 
-// 16-bit rows, `stride` apart, times `pairs` steps of [kPanel columns][2].
+// Multiplies 16-bit rows, `stride` apart, by `pairs` steps of [kPanel columns][2].
 INLINE void wide_product(const int16_t* a, Index stride, const int16_t* b, Index pairs, PanelSums& out) {
   PanelSums sum = {};
   for (Index k = 0; k < pairs; k += 4)

@@ -1,4 +1,4 @@
-// For module.cpp: from Python's arguments to those of the `fast` kernels, and back.
+// Converts Python's arguments to those of the `fast` kernels, and their results back, for module.cpp.
 
 // `frequencies` has a row for each table: by shape, and then by parity.
 void fill_fast_tables(FastTables* tables, const Dense<const int32_t, 2>& frequencies) {
@@ -43,7 +43,7 @@ std::vector<Part> parts_of(const std::vector<Array>& arrays, const std::vector<i
   return parts;
 }
 
-// Those runs of layers that have any rows, and where each is in the order [run, layer].
+// The runs of layers that have any rows, and the index of each in the order [run, layer].
 struct PackedLayers {
   // `arrays` are each layer's keys and values, which end at position `stop`.
   template <class Array>
@@ -88,7 +88,7 @@ std::vector<nb::bytes> packed(std::vector<Item>& items, Pack pack) {
   return streams;
 }
 
-// Points items at Python's bytes and memoryviews, for as long as it lasts.
+// Points items at Python's bytes and memoryviews, and holds those buffers for as long as this object lives.
 class LentStreams {
  public:
   template <class Item>

@@ -1,7 +1,7 @@
 // Writing and reading `fast` streams. kvdelta/kernels/reference/fast.py specifies them.
 
 // Coding stops at the first tile that takes it past the raw size. An element makes at most two 16-bit units, and the writer
-// scribbles on 32 bytes more.
+// may overwrite 32 bytes more.
 INLINE Index scratch_size(const Part& part) { return part.raw_size() + 4 * kTileElements + 32; }
 
 // An element's index into `FastTables::by_symbol`.
@@ -39,7 +39,7 @@ INLINE void join_elements(Index count, const uint16_t* __restrict uppers, const 
   }
 }
 
-// Returns false, with rubbish in the stream, if a raw one would be no larger.
+// Returns false, and leaves the stream's bytes undefined, if a raw stream would be no larger.
 template <class S>
 bool pack_coded(const FastTables& tables, Part& part, uint8_t* scratch) {
   const Survey<S> survey(part);

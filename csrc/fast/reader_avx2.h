@@ -39,7 +39,7 @@ class FastReader {
   }
 
  private:
-  // One element for each of the first `count` lanes. Only the last step of a part can be partial. Each stage has a loop of
+  // Decodes one element for each of the first `count` lanes. Only the last step of a part can be partial. Each stage has a loop of
   // its own: with short chains of dependent instructions, the core overlaps more vectors.
   template <bool Partial>
   INLINE void step(Reader& reader, const uint16_t* contexts, uint16_t* uppers, Index count) {

@@ -72,7 +72,7 @@ class FastReader {
     INLINE H start(int symbol, H at) const { return (H)_mm512_permutexvar_epi16((__m512i)at, load_as<__m512i>(starts[symbol])); }
   };
 
-  // The next unit for each lane that wants one. Other lanes get anything.
+  // Returns the next unit for each lane that wants one. The other lanes' values are undefined.
   template <Path Taken>
   INLINE H take(Index& at, Mask wanted) const {
     if constexpr (Taken != kExpanding) {
@@ -92,7 +92,7 @@ class FastReader {
     }
   }
 
-  // One element for each of the first `count` lanes. Each instruction waits for the one before, so `Group` vectors go through
+  // Decodes one element for each of the first `count` lanes. Each instruction waits for the one before, so `Group` vectors go through
   // every stage together.
   template <Path Taken, int Group>
   INLINE void step(Index& at, const uint16_t* contexts, uint16_t* uppers, Index count) {

@@ -39,7 +39,7 @@ class Tiles {
     });
   }
 
-  // Where its elements are, if they are in one head and follow each other in memory. Else null.
+  // Returns the address of the tile's elements if they are in one head and contiguous, and otherwise null.
   uint8_t* dense(Index first, Index count) const {
     const bool gaps = part_.elements.token_stride != part_.elements.width * kSize || first % each_head_ + count > each_head_;
     return gaps ? nullptr : part_.row(first / each_head_, 0) + first % each_head_ * kSize;

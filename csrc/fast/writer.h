@@ -3,7 +3,7 @@
 template <class S>
 class FastWriter {
  public:
-  // Units go backwards from `end`. A writer may scribble on the 32 bytes before them.
+  // Units go backwards from `end`. A writer may overwrite the 32 bytes before them.
   FastWriter(Index lanes, uint8_t* end) : lanes_(lanes), units_(end) {
     for (uint32_t& state : states_) state = kLowestState;
   }

@@ -19,7 +19,7 @@ class FastWriter {
   const uint8_t* units() const { return writer_.end; }
 
  private:
-  // One element for each of the first `count` lanes. Only the last step of a part can be partial.
+  // Encodes one element for each of the first `count` lanes. Only the last step of a part can be partial.
   template <bool Partial>
   INLINE void step(Writer& writer, const uint16_t* uppers, const int32_t* ranges, Index count) {
     const Index last = (count - 1) / kWidth * kWidth;
