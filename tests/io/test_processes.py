@@ -1,6 +1,8 @@
 """Stores, codecs and caches across forks, copies and spawned workers, and what killed processes leave."""
 
 import copy
+import errno
+import fcntl
 import multiprocessing
 import os
 import pickle
@@ -78,6 +80,7 @@ def restore_and_put(store, codec, kv):
     return store.put(kv).tokens, codec.decompress(codec.compress(kv)).same_bits(kv)
 
 
+@pytest.mark.slow
 def test_a_spawned_worker_takes_a_store_a_codec_and_a_restored_cache(zoo, talk, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     store, loaded = Store("store", zoo.codec("linear"), "1GB", "team"), Codec.from_model(zoo.model(), "static")
@@ -110,8 +113,8 @@ def test_a_killed_processes_scratch_folder_is_cleared_and_a_live_ones_is_not(tmp
         "import sys, pathlib; from kvdelta.io import files\n"
         "with files.atomic_path(pathlib.Path(sys.argv[1]), False): print(flush=True); sys.stdin.read()"
     )
-    theirs = [tmp_path / name for name in (".kvdelta-settings", ".kvdelta-00000000.part", "notes.scratch")]
-    for path in [*theirs, old := tmp_path / ".kvdelta-11111111.part"]:
+    theirs = [tmp_path / name for name in (".kvdelta-settings", ".kvdelta-000000000000.lock", "notes.scratch")]
+    for path in [*theirs, old := tmp_path / ".kvdelta-111111111111.lock"]:
         path.touch()
     for path in (old, theirs[0]):
         os.utime(path, (0, 0))
@@ -123,6 +126,25 @@ def test_a_killed_processes_scratch_folder_is_cleared_and_a_live_ones_is_not(tmp
         process.kill()
     files.write_bytes(tmp_path / "out", b"", overwrite=False)
     assert sorted(tmp_path.iterdir()) == sorted([*theirs, tmp_path / "out"])
+
+
+@pytest.mark.filterwarnings("ignore:flock not supported")
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOSYS])
+def test_a_live_scratch_folder_survives_on_a_file_system_without_locks(tmp_path, monkeypatch, code):
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    with scratch.folder(tmp_path) as folder:
+        for path in tmp_path.iterdir():
+            os.utime(path, (0, path.stat().st_mtime - 3600))
+        scratch.clear(tmp_path)
+        assert folder.is_dir() and folder.stat().st_mode & 0o777 == 0o700
+        if code == errno.ENOLCK:  # With ENOSYS, filelock records the holder's process id, and age does not matter.
+            os.utime(folder, (0, 0))
+            scratch.clear(tmp_path)
+            assert not folder.exists()
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_hangup_leaves_nothing(tmp_path):

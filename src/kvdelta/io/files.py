@@ -1,4 +1,4 @@
-"""Where kvdelta keeps its data, and how it reads and writes files without losing any."""
+"""Where kvdelta keeps its data, and how it reads text and writes files atomically."""
 
 import codecs
 import io
@@ -14,28 +14,25 @@ from kvdelta.io import scratch
 StrPath = str | os.PathLike[str]
 MAX_TEXT_BYTES = 1 << 28
 
-# UTF-32 comes first, since its little-endian mark starts with that of UTF-16.
-_DECLARED = {"utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)}
-
 
 def data_folder() -> Path:
-    """The folder for data that cannot be made again, such as profiles and chat transcripts."""
-    return expanded(os.environ.get("KVDELTA_HOME") or _usual_folders().user_data_dir)
+    """Return the folder for data that cannot be made again, such as profiles and chat transcripts."""
+    return expanded(os.environ.get("KVDELTA_HOME") or _platform_folders().user_data_dir)
 
 
 def cache_folder() -> Path:
-    """The folder for data that can be made again, and so is safe to delete."""
-    return data_folder() / "cache" if os.environ.get("KVDELTA_HOME") else Path(_usual_folders().user_cache_dir)
+    """Return the folder for data that can be made again, and so is safe to delete."""
+    return data_folder() / "cache" if os.environ.get("KVDELTA_HOME") else Path(_platform_folders().user_cache_dir)
 
 
-def _usual_folders() -> Any:
-    import platformdirs  # Here, so that a machine with no network can do without it, by setting KVDELTA_HOME.
+def _platform_folders() -> Any:
+    import platformdirs  # Imported late, so that a machine that sets KVDELTA_HOME need not install it.
 
     return platformdirs.PlatformDirs("kvdelta")
 
 
 def expanded(path: StrPath) -> Path:
-    """The path with `~` replaced by the home folder."""
+    """Return the path with `~` replaced by the home folder."""
     try:
         return Path(path).expanduser()
     except RuntimeError as error:
@@ -43,7 +40,7 @@ def expanded(path: StrPath) -> Path:
 
 
 def below(folder: Path) -> Iterator[tuple[Path, os.stat_result]]:
-    """Every file and folder in it, at any depth. Unlike `Path.rglob`, it passes over what is removed meanwhile."""
+    """Yield every file and folder under `folder`. Unlike `Path.rglob`, this skips what is removed meanwhile."""
     for parent, folders, names in os.walk(folder):
         for path in (Path(parent, name) for name in (*folders, *names)):
             with suppress(FileNotFoundError):
@@ -51,13 +48,13 @@ def below(folder: Path) -> Iterator[tuple[Path, os.stat_result]]:
 
 
 def is_file(path: StrPath) -> bool:
-    """Like `Path.is_file`, but False instead of an error for an impossible name, such as one that is too long."""
+    """Whether `path` is a file. Unlike `Path.is_file`, this does not raise for a name that is too long."""
     return os.path.isfile(path)  # noqa: PTH113
 
 
 @contextmanager
 def reporting(action: str, path: StrPath) -> Iterator[None]:
-    """Turn the operating system's complaint about `path` into a `UsageError`."""
+    """Turn an `OSError` in the block into a `UsageError` that says "Cannot `action` `path`" and why."""
     try:
         yield
     except OSError as error:
@@ -88,7 +85,7 @@ def check_free(path: Path, overwrite: bool) -> None:
 
 @contextmanager
 def scratch_folder(parent: Path, prefix: str = scratch.HIDDEN) -> Iterator[Path]:
-    """A temporary folder in `parent`, which is made if need be."""
+    """Yield a temporary folder in `parent`, and create `parent` first if it is missing."""
     with reporting("write in", parent), scratch.folder(make_folder(parent), prefix) as folder:
         yield folder
 
@@ -122,9 +119,11 @@ def read_bytes(path: StrPath) -> bytes:
         return Path(path).read_bytes()
 
 
-def _encoding_of(opening: bytes) -> str:
-    """Text is UTF-8, unless it starts with the byte-order mark of UTF-16 or UTF-32. Nothing is guessed."""
-    return next((encoding for encoding, marks in _DECLARED.items() if opening.startswith(marks)), "utf-8-sig")
+def _declared_encoding(opening: bytes) -> str:
+    """Return UTF-8, unless the text declares UTF-32 or UTF-16 with a byte-order mark, as docs/usage.md allows."""
+    if opening.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    return "utf-16" if opening.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
 
 
 def _without_nul(text: str, name: StrPath) -> str:
@@ -136,17 +135,18 @@ def _without_nul(text: str, name: StrPath) -> str:
 def read_text(path: StrPath, *, newlines: bool = True, first_bytes: int | None = None) -> str:
     """Return a file's text. With `newlines`, every kind of line end becomes a line feed.
 
-    With `first_bytes`, only that much of it is read, up to the limit. Otherwise a file beyond the limit is refused.
+    With `first_bytes`, only the start of the file is read. Otherwise a file over `MAX_TEXT_BYTES` is refused.
     """
-    most = min(first_bytes or MAX_TEXT_BYTES + 1, MAX_TEXT_BYTES + 1)
+    limit = min(first_bytes or MAX_TEXT_BYTES + 1, MAX_TEXT_BYTES + 1)
     with reporting("read", path), Path(path).open("rb") as file:
         size = 0 if first_bytes else os.fstat(file.fileno()).st_size
-        data = file.read(most) if size <= MAX_TEXT_BYTES else b""
+        data = file.read(limit) if size <= MAX_TEXT_BYTES else b""
     if not first_bytes and max(size, len(data)) > MAX_TEXT_BYTES:  # A pipe's size shows only as it is read.
         raise UsageError(f"{path} is larger than kvdelta's limit of {MAX_TEXT_BYTES:,} bytes for a text. Give a part.")
     try:
-        decoder = codecs.getincrementaldecoder(_encoding_of(data))()
-        return _without_nul(io.IncrementalNewlineDecoder(decoder, newlines).decode(data, len(data) < most), path)
+        decoder = codecs.getincrementaldecoder(_declared_encoding(data))()
+        text = io.IncrementalNewlineDecoder(decoder, newlines).decode(data, final=len(data) < limit)
+        return _without_nul(text, path)
     except UnicodeDecodeError as error:
         raise UsageError(f"{path} is not UTF-8 text (see byte {error.start:,}). Save it as UTF-8.") from error
 
@@ -154,7 +154,7 @@ def read_text(path: StrPath, *, newlines: bool = True, first_bytes: int | None =
 def piped_lines(stream: BinaryIO) -> Iterator[str]:
     """Yield the lines of a pipe as they arrive, decoded as a file's would be. The pipe stays open."""
     buffered = stream if isinstance(stream, io.BufferedReader) else io.BufferedReader(stream)  # type: ignore[type-var]
-    text = io.TextIOWrapper(buffered, _encoding_of(buffered.peek(4)))
+    text = io.TextIOWrapper(buffered, _declared_encoding(buffered.peek(4)))
     try:
         yield from (_without_nul(line, "The input") for line in text)
     except UnicodeDecodeError as error:

@@ -6,7 +6,7 @@ import weakref
 
 
 class ForkAware:
-    """An object that is told of each fork, for as long as it lives, once it has called `watch_forks`."""
+    """A base class whose two hooks are called around every fork, once an instance has called `watch_forks`."""
 
     def watch_forks(self) -> None:
         with _lock:
@@ -42,19 +42,19 @@ class Lock(ForkAware):
 
 _lock = threading.RLock()  # Held from before a fork until after it.
 _watching: weakref.WeakSet[ForkAware] = weakref.WeakSet()
-_told: list[ForkAware] = []
+_prepared: list[ForkAware] = []  # The watchers whose `before_fork` has run for the fork in progress.
 
 
 def _before() -> None:
     _lock.acquire()
     for watcher in list(_watching):
         watcher.before_fork()
-        _told.append(watcher)
+        _prepared.append(watcher)
 
 
 def _after(in_child: bool) -> None:
-    while _told:
-        _told.pop().after_fork(in_child)
+    while _prepared:
+        _prepared.pop().after_fork(in_child)
     _lock.release()
 
 

@@ -11,19 +11,20 @@ from kvdelta.io import files
 
 
 class Maps:
-    """The files that one job has mapped. `release` gives their pages back; they are read again when next touched."""
+    """The files that one job has mapped into memory."""
 
     def __init__(self) -> None:
         self._maps: list[mmap.mmap] = []
 
     def release(self) -> None:
-        for mapped in self._maps if hasattr(mmap, "MADV_DONTNEED") else ():
+        """Give the mapped pages back to the system. They are read again when they are next touched."""
+        for mapped in self._maps:
             mapped.madvise(mmap.MADV_DONTNEED)
 
     def read(self, path: Path) -> memoryview:
         """Map a file for reading. The view is copy-on-write, because torch wants a writable buffer."""
         with files.reporting("read", path), path.open("rb") as file:
-            if not os.fstat(file.fileno()).st_size:  # Empty, or a pipe.
+            if not os.fstat(file.fileno()).st_size:  # An empty file or a pipe cannot be mapped.
                 return memoryview(bytearray(file.read()))
             self._maps.append(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
         return memoryview(self._maps[-1])
@@ -44,6 +45,7 @@ class Maps:
 
 
 def tensor_at(data: memoryview, offset: int, dtype: torch.dtype, *shape: int) -> Tensor:
+    """Return a tensor that views `data` from `offset` on, without copying it."""
     count = torch.Size(shape).numel()
     return (
         torch.frombuffer(data, dtype=dtype, count=count, offset=offset) if count else torch.empty(0, dtype=dtype)

@@ -4,17 +4,17 @@ import unicodedata
 
 from kvdelta.errors import UsageError
 
-_MOST_CHARACTERS, _MOST_BYTES = 64, 249  # A file's name has at most 255 bytes, its suffix included.
+_MAX_CHARACTERS, _MAX_BYTES = 64, 249  # A file's name has at most 255 bytes, its suffix included.
 _JOINERS = "\u200c\u200d"  # Persian and the Indic scripts spell words with these.
 
 
 def normal(name: str) -> str:
-    """One spelling for an accented letter, whichever way the keyboard composed it."""
+    """Return `name` in Unicode's NFC form, so that an accented letter has one spelling however it was typed."""
     return unicodedata.normalize("NFC", name)
 
 
 def checked(name: str, what: str) -> str:
-    """`name` in its normal spelling. Raises `UsageError` if it is not fit to be a file name."""
+    """Return `name` in normal form, or raise `UsageError` if it cannot be a file name. `what` is what it names."""
 
     def allowed(char: str) -> bool:
         return unicodedata.category(char)[0] in "LMN" or char in "_.-" + _JOINERS
@@ -22,8 +22,8 @@ def checked(name: str, what: str) -> str:
     name = normal(name)
     if not name or name[0] in ".-" or not all(map(allowed, name)):
         raise UsageError(f"{name!r} cannot name a {what}. Use letters, digits, dots, hyphens and underscores.")
-    if len(name) > _MOST_CHARACTERS or len(name.encode()) > _MOST_BYTES:
+    if len(name) > _MAX_CHARACTERS or len(name.encode()) > _MAX_BYTES:
         raise UsageError(
-            f"{name!r} cannot name a {what}: it is over {_MOST_CHARACTERS} letters or {_MOST_BYTES} bytes. Shorten it."
+            f"{name!r} cannot name a {what}: it is over {_MAX_CHARACTERS} letters or {_MAX_BYTES} bytes. Shorten it."
         )
     return name

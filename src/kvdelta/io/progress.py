@@ -11,6 +11,8 @@ T = TypeVar("T")
 
 
 class Progress:
+    """Shows a bar while a sequence is iterated or a job runs, unless it was made with `shown=False`."""
+
     def __init__(self, shown: bool) -> None:
         self._shown = shown
 
@@ -19,7 +21,7 @@ class Progress:
 
     @contextlib.contextmanager
     def bar(self, total: int, description: str) -> Iterator[Callable[[int], None]]:
-        """Yields a function that takes how much is done. The bar shows only on a terminal."""
+        """Yield a function to call with the amount done so far. The bar shows only on a terminal."""
         console = Console(stderr=True)
         with rich.progress.Progress(
             console=console, transient=True, disable=not (self._shown and console.is_terminal)

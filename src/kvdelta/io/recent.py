@@ -1,4 +1,4 @@
-"""A mapping of bounded size."""
+"""A small least-recently-used cache."""
 
 from collections import OrderedDict
 from typing import Generic, TypeVar
@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 class Recent(Generic[T]):
-    """Keeps the values that were last used. Threads may share one."""
+    """Keeps the `limit` values that were used most recently. It is safe to share between threads."""
 
     def __init__(self, limit: int) -> None:
         self._limit, self._lock = limit, Lock()
@@ -22,7 +22,7 @@ class Recent(Generic[T]):
             return self._values.get(name)
 
     def set(self, name: str, value: T | None) -> None:
-        """None forgets the name."""
+        """Keep `value` under `name`, or forget the name if `value` is None."""
         with self._lock:
             self._values.pop(name, None)
             if value is not None:

@@ -1,88 +1,101 @@
-"""Temporary folders that do not outlive a killed process for long.
+"""Temporary folders that are cleared away even if their process is killed.
 
-A process holds a lock on its folder, and the system drops that lock when the process dies. Whoever next needs a
-folder in the same place removes those that nobody holds.
+Each folder has a lock file beside it, which its process holds until it ends. The next process that needs a folder in
+the same place removes those whose locks are free.
 """
 
 import contextlib
-import fcntl
 import functools
-import os
+import logging
+import secrets
 import shutil
 import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import filelock
+
+_log = logging.getLogger(__name__)
+
 HIDDEN = ".kvdelta-"
-_SUFFIX = ".scratch"
-_RANDOM = "[a-z0-9_]" * 8  # What tempfile puts between a prefix and a suffix.
+_RANDOM_DIGITS = 12
 _STALE_SECONDS = 86400
 _CLEARING_SECONDS = 10  # Listing a large folder for every file that is written in it would be slow.
 
 
 @contextlib.contextmanager
 def folder(parent: Path | None = None, prefix: str = HIDDEN) -> Iterator[Path]:
-    """A private folder in `parent`, or in the system's temporary folder. Raises `OSError` if it cannot be made."""
+    """Yield a private folder in `parent`, or in the system's temporary folder. Raises `OSError` if none can be made."""
     parent = parent or Path(tempfile.gettempdir())
-    _clear_now_and_then(parent, prefix, time.monotonic() // _CLEARING_SECONDS)
-    path, handle = _create(parent, prefix)
+    _clear_once_a_period(parent, prefix, time.monotonic() // _CLEARING_SECONDS)
+    lock_file = parent / f"{prefix}{secrets.token_hex(_RANDOM_DIGITS // 2)}.lock"
+    lock = filelock.FileLock(lock_file, mode=0o600, thread_local=False)
+    parent.stat()  # filelock would create a missing parent, which must be an error instead.
     try:
-        yield path
+        try:
+            lock.acquire(blocking=False)
+        except (OSError, NotImplementedError) as error:
+            lock_file.touch(0o600)
+            _log.debug("Cannot lock %s, so it will be cleared by its age: %s", lock_file, error)
+        _folder_of(lock_file).mkdir(0o700)
+        yield _folder_of(lock_file)
     finally:
-        shutil.rmtree(path, ignore_errors=True)
-        os.close(handle)
-
-
-def _create(parent: Path, prefix: str) -> tuple[Path, int]:
-    """Make and lock a new folder. If another process clears it away before it is locked, make another."""
-    while True:
-        path = Path(tempfile.mkdtemp(_SUFFIX, prefix, parent))
-        with contextlib.suppress(FileNotFoundError):
-            handle = os.open(path, os.O_RDONLY)
-            with contextlib.suppress(OSError):  # Without locks, `clear` goes by a folder's age.
-                fcntl.flock(handle, fcntl.LOCK_EX)
-            if path.exists():
-                return path, handle
-            os.close(handle)
-
-
-@functools.lru_cache(64)
-def _clear_now_and_then(parent: Path, prefix: str, period: float) -> None:
-    clear(parent, prefix)
+        _remove(lock_file)
+        lock.release()
 
 
 def clear(parent: Path, prefix: str = HIDDEN) -> None:
-    """Remove what dead processes left in `parent`."""
-    for path in parent.glob(prefix + _RANDOM + _SUFFIX):
-        with contextlib.suppress(OSError):
-            handle = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_DIRECTORY)
-            try:
-                if _abandoned(handle):
-                    shutil.rmtree(path)
-            finally:
-                os.close(handle)
-    # Release 0.1 took no locks, and named its temporary files and its calibration's folder like this.
-    clear_stale(parent, prefix + _RANDOM + (".part" if prefix == HIDDEN else ""))
-
-
-def _abandoned(handle: int) -> bool:
-    try:
-        fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    except OSError:  # This file system has no locks.
-        return _stale(os.fstat(handle))
-    return True
+    """Remove the scratch folders that dead processes left in `parent`."""
+    for lock_file in parent.glob(f"{prefix}{'[0-9a-f]' * _RANDOM_DIGITS}.lock"):
+        # A lock is taken before its folder is made, so a lock file with no folder may be about to be locked.
+        if _is_abandoned(lock_file) if _folder_of(lock_file).exists() else _is_stale(lock_file):
+            _remove(lock_file)
 
 
 def clear_stale(parent: Path, pattern: str) -> None:
-    """For temporary files that cannot be locked: remove those that have not changed for a day."""
-    for path in parent.glob(pattern):
-        with contextlib.suppress(OSError):
-            if _stale(path.lstat()):
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
+    """Remove the files that match `pattern` and have not changed for a day. This is for files that cannot be locked."""
+    for path in filter(_is_stale, parent.glob(pattern)):
+        _unlink(path)
 
 
-def _stale(status: os.stat_result) -> bool:
-    return status.st_mtime < time.time() - _STALE_SECONDS
+@functools.lru_cache(64)
+def _clear_once_a_period(parent: Path, prefix: str, period: float) -> None:
+    clear(parent, prefix)
+
+
+def _folder_of(lock_file: Path) -> Path:
+    return lock_file.with_suffix(".scratch")
+
+
+def _is_abandoned(lock_file: Path) -> bool:
+    try:
+        with filelock.FileLock(lock_file, timeout=0, mode=0o600):
+            return True
+    except filelock.Timeout:
+        return False
+    except (OSError, NotImplementedError):  # This file system has no locks.
+        return _is_stale(_folder_of(lock_file))
+
+
+def _is_stale(path: Path) -> bool:
+    try:
+        return path.lstat().st_mtime < time.time() - _STALE_SECONDS
+    except OSError:  # Another process has just removed it.
+        return False
+
+
+def _remove(lock_file: Path) -> None:
+    """Remove a scratch folder. Its lock file stays if the folder does, so that a later process tries again."""
+    shutil.rmtree(_folder_of(lock_file), ignore_errors=True)
+    if _folder_of(lock_file).exists():
+        _log.info("Cannot remove the scratch folder %s", _folder_of(lock_file))
+    else:
+        _unlink(lock_file)
+
+
+def _unlink(path: Path) -> None:
+    try:
+        path.unlink(missing_ok=True)
+    except OSError as error:
+        _log.info("Cannot remove the temporary file %s: %s", path, error)

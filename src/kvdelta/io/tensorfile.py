@@ -15,7 +15,7 @@ from kvdelta.io import files
 
 @contextmanager
 def opened(path: Path, error: type[KVDeltaError], remedy: str) -> Iterator[Any]:
-    """Map a file. A `ValueError` raised in the block is reported as damage too."""
+    """Open a safetensors file. Damage, or a `ValueError` in the block, raises `error` with `remedy`."""
     with files.reporting("read", path):
         path.open("rb").close()  # safetensors does not say why a file cannot be opened.
         try:
@@ -26,7 +26,7 @@ def opened(path: Path, error: type[KVDeltaError], remedy: str) -> Iterator[Any]:
 
 
 def read_all(file: Any) -> dict[str, Tensor]:
-    """The format lets a tensor start at any byte. The kernels need theirs aligned, so any that is not is copied."""
+    """Return every tensor of an open file. Any that is not aligned is copied, since the kernels need that."""
     names = file.keys()
     mapped = {name: file.get_tensor(name) for name in names}
     return {name: x.clone() if x.data_ptr() % x.itemsize else x for name, x in mapped.items()}

@@ -22,6 +22,7 @@ _SECONDS = {
 
 
 def _parse(text: str, units: str, what: str) -> tuple[float, str]:
+    """Split text such as "1.5GiB" into its number, with the prefix applied, and a unit that matches `units`."""
     found = re.fullmatch(
         rf"\s*(\d{{1,18}}(?:\.\d+)?(?:[eE]\+?\d{{1,2}})?)\s*(?:([kKmMgGtT])(i?))?({units})\s*", text, re.ASCII
     )
@@ -36,7 +37,7 @@ def parse_size(text: str) -> int:
 
 
 def size_setting(name: str, value: float | str) -> float:
-    """A setting in bytes, given as a number or as text such as "2GB"."""
+    """Return a setting in bytes. It is given as a number or as text such as "2GB"."""
     return parse_size(value) if isinstance(value, str) else _positive(name, value, "bytes, a size such as '2GB'")
 
 
@@ -50,7 +51,7 @@ def cap_setting(name: str, value: float | str) -> float:
 
 
 def duration_setting(name: str, value: float | str) -> float:
-    """A setting in seconds, given as a number or as text such as "30d"."""
+    """Return a setting in seconds. It is given as a number or as text such as "30d"."""
     return parse_duration(value) if isinstance(value, str) else _positive(name, value, "seconds, a time such as '30d'")
 
 
@@ -61,7 +62,7 @@ def _positive(name: str, value: object, forms: str) -> float:
 
 
 def parse_bandwidth(text: str) -> float:
-    """A bandwidth in bytes per second. In `text`, a capital B means bytes and a small b means bits."""
+    """Return a bandwidth in bytes per second. In `text`, a capital B means bytes and a small b means bits."""
     amount, unit = _parse(text, "B/s|Bps|b/s|bps|bit|bit/s", "a bandwidth. Write one like 200MB/s or 1Gbit/s")
     return amount if unit.startswith("B") else amount / 8
 
@@ -75,7 +76,7 @@ def format_size(size: float) -> str:
 
 
 def parse_duration(text: str) -> float:
-    """In seconds. "never" is infinite."""
+    """Return a duration such as "30d" in seconds. The word "never" gives infinity."""
     if text.strip().lower() == "never":
         return math.inf
     found = re.fullmatch(r"\s*(\d{1,12}(?:\.\d+)?)\s*([A-Za-z]+)\s*", text, re.ASCII)
