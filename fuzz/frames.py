@@ -41,7 +41,7 @@ class Parts(NamedTuple):
 
 
 def opening(chance, magic, header, version=1):
-    """Its bytes, and its checksum."""
+    """Return the bytes that start a file, and the header's checksum."""
     text = json.dumps(header).encode()
     text = mutations.splice(chance, text) if chance.random() < 0.03 else text
     seed = xxh3_64_intdigest(text)
@@ -62,7 +62,7 @@ def write(chance, parts):
 
 
 def _fitted(parts):
-    """With as many tokens and streams as its header declares, so that it gets past the parser."""
+    """Return the parts with as many tokens and streams as their header declares, so that the parser passes them."""
     try:
         contents, listed = parts.header["contents"], bool(parts.tokens)
         count, layers = contents["stop"] - contents["start"], sum(each.get("times", 1) for each in contents["layers"])

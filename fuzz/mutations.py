@@ -18,7 +18,7 @@ def number(chance, old):
 
 
 def splice(chance, data):
-    """One change, often near the start, where the sizes are."""
+    """Return `data` with one change, often near the start, where the sizes are."""
     at = chance.randrange(min(chance.choice((4, 16, len(data), len(data))), len(data)) + 1)
     size, kind = chance.choice((1, 1, 2, 4, 8)), chance.randrange(8)
     if kind < 2 and at < len(data):
@@ -38,7 +38,7 @@ def splice(chance, data):
 
 
 def spoil(chance, data, form):
-    """An array, whose items have the `struct` format `form`, with one or all of them replaced."""
+    """Return an array of items in the `struct` format `form`, with one or all of them replaced."""
     size = struct.calcsize(form)
     if len(data) < size:
         return data
@@ -51,7 +51,7 @@ def spoil(chance, data, form):
 
 
 def _places(value):
-    """Every (container, key) below `value`."""
+    """Yield every (container, key) inside `value`, at any depth."""
     keys = list(value) if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
     for key in keys:
         yield value, key
@@ -59,7 +59,7 @@ def _places(value):
 
 
 class Json:
-    """Changes records. It learns from examples which fields go together, and what values they take."""
+    """Mutates JSON records. It learns from examples which fields go together, and what values they take."""
 
     def __init__(self, examples):
         self._values, self._neighbours = {}, {}

@@ -19,7 +19,7 @@ class Tally(ctypes.Structure):
 
 
 def run(plan, seed):
-    """`plan` gives each target's input numbers. Returns whether anything was found."""
+    """Run each target on the input numbers that `plan` gives it, and return whether anything was found."""
     context, inputs, findings = multiprocessing.get_context("fork"), 0, 0
     print(f"{'target':10}{'inputs':>10}{'accepted':>10}{'refused':>10}{'findings':>10}{'CPU s':>8}", flush=True)
     for name, numbers in plan.items():
@@ -51,7 +51,7 @@ def _watch(child, tally):
 
 
 def _feed(name, module, numbers, seed, tally):
-    """A target returns whether it accepted its input, and asserts that the result is right."""
+    """Run one target's inputs. A target returns whether it accepted an input, and asserts that the result is right."""
     warnings.simplefilter("ignore")
     target, places = module.Target(random.Random(f"{name} {seed}")), set()
     for number in numbers:

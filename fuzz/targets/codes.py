@@ -1,7 +1,7 @@
 """Native attention over fixed-width codes, of random shapes. Any bytes are valid codes, and all back ends agree."""
 
 import torch
-from test_in_place import attended, random_codes
+from kernel_cases import attended, random_codes
 
 from kvdelta import kernels
 

@@ -8,7 +8,7 @@ from kvdelta.kernels.elements import as_integers
 
 
 def elements(cache):
-    """A header may say that the same elements are in other heads, or of another dtype."""
+    """Return the elements as plain integers, since a mutated header may give them other heads or another dtype."""
     return [as_integers(part).transpose(0, 1).flatten().tolist() for part in cache.without_states().tensors()]
 
 

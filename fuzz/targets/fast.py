@@ -33,14 +33,14 @@ class Part:
         return backend.pack(self._tables, [self.elements], self._exponents, 1)[0]
 
     def unpack(self, backend, stream):
-        """The elements, or None if the stream is refused."""
+        """Return the elements, or None if the stream is refused."""
         out = self._blank()
         intact = backend.unpack(self._tables, [np.frombuffer(stream, np.uint8).copy()], [out], self._exponents, 1)
         assert np.count_nonzero(out.base) == np.count_nonzero(out), "The gaps between rows were written."
         return out.tobytes() if intact else None
 
     def _blank(self):
-        """Its last row ends where its allocation does."""
+        """Return a part whose last row ends where its allocation does, so that an overrun is caught."""
         heads, rows, dim = self._shape
         return np.zeros((heads, rows, self._gap + dim), self._type)[..., self._gap :]
 

@@ -70,7 +70,7 @@ class Layer:
         return backend.encode(self._layer_slice(self.elements), self.lanes, 1)[0]
 
     def decode(self, backend, lanes, stream):
-        """The elements, or None if the stream is refused."""
+        """Return the elements, or None if the stream is refused."""
         for part in self._decoded:
             part.fill(0)
         intact = backend.decode(self._decoding, [(lanes, np.frombuffer(stream, np.uint8).copy())], 1)
@@ -99,7 +99,7 @@ class Layer:
         return self._numbers.integers(-reach, reach, shape, np.int32)
 
     def _elements(self, element, scale, shape):
-        """Either any bits, or the top of floats like the prediction's."""
+        """Return either random bits, or the top bits of floats that are close to the prediction."""
         if element.exponent < 8 or self._chance.random() < 0.2:
             return self._numbers.integers(0, 256, (*shape[:2], shape[2] * element.size), np.uint8)
         return self._floats(scale, *shape, 1).view(np.uint8)[..., 4 - element.size :].reshape(*shape[:2], -1).copy()

@@ -47,7 +47,7 @@ class Target:
 
 @contextlib.contextmanager
 def _home(fresh):
-    """In a fresh one, the weights are derived again, as the profile directs."""
+    """Use an empty data folder if `fresh`, so that the weights are derived again as the mutated profile directs."""
     with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, {"KVDELTA_HOME": empty} if fresh else {}):
         yield
 

@@ -1,4 +1,4 @@
-"""Every expected failure. Each message names the cause and the remedy."""
+"""The exceptions that kvdelta raises for expected failures. Each message names the cause and the remedy."""
 
 
 class KVDeltaError(Exception):
@@ -42,9 +42,9 @@ class EngineError(KVDeltaError):
 
 
 class StoreWarning(UserWarning):
-    """A store gave less than it might have, and the caller goes on without."""
+    """A store could not serve or keep something, and the caller goes on without it."""
 
 
 def cause_of(error: BaseException) -> str:
-    """For a message. kvdelta's own errors explain themselves, and any other needs its type."""
+    """Describe an error for a message. kvdelta's own errors explain themselves, and any other needs its type."""
     return str(error) if isinstance(error, KVDeltaError) else repr(error)

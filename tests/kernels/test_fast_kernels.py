@@ -198,6 +198,7 @@ def test_empty_and_oversized_parts_are_errors(name, shape):
         kernels.select(name).pack([torch.zeros(1, 1, shape[2]).expand(shape)])
 
 
+@pytest.mark.slow
 def test_triton_writes_and_reads_the_same_bytes(triton):
     spreads = zip(FORMATS.values(), (3, 3, 0, 0, 0), (3, 0, 3, 0, 0), strict=True)
     parts = [rows_like((1, 12, 25), element.dtype, columns, rows, means=0, odd=0) for element, columns, rows in spreads]
@@ -209,6 +210,7 @@ def test_triton_writes_and_reads_the_same_bytes(triton):
     assert triton.unpack(expected, out) and all(same_bits(a.cpu(), b) for a, b in zip(out, parts, strict=True))
 
 
+@pytest.mark.slow
 def test_triton_takes_strided_parts_with_different_counts_of_lanes(triton, monkeypatch):
     monkeypatch.setattr(fast, "ELEMENTS_PER_LANE", 16)  # The interpreter is slow, so small parts get many lanes.
     whole = rows_like((4, 40, 128), torch.bfloat16, 2, 2)
@@ -218,6 +220,7 @@ def test_triton_takes_strided_parts_with_different_counts_of_lanes(triton, monke
     assert triton.unpack(streams, views(out)) and same_bits(out.cpu(), expected)
 
 
+@pytest.mark.slow
 def test_triton_agrees_about_damaged_streams(triton):
     chance, part = random.Random(0), rows_like((1, 9, 17), torch.bfloat16, 3, 3)
     (good,) = REFERENCE.pack([part])

@@ -5,6 +5,7 @@ import warnings
 
 import pytest
 import torch
+from kernel_cases import attended, random_codes
 from support import NATIVE, bits_per_value, next_logits, same_bits
 from zoo import build, some_tokens
 
@@ -14,40 +15,11 @@ from kvdelta.engines.transformers import self_drafting
 from kvdelta.engines.transformers.compressed import chunks
 from kvdelta.engines.transformers.self_drafting import SelfDrafter
 from kvdelta.format.frame import Frame
-from kvdelta.kernels.codes import CodeModel, Layout, Planes
+from kvdelta.kernels.codes import Planes
 from kvdelta.models import prefill
 from kvdelta.predictors.lossy.fixed import Fixed
 
 GREEDY = {"max_new_tokens": 12, "min_new_tokens": 12, "do_sample": False}
-
-
-def random_codes(seed):
-    """A model, its streams, their bounds and some queries."""
-    torch.manual_seed(seed)
-    heads, pairs, value_dim = (
-        int(torch.randint(1, 4, ())),
-        16 * int(torch.randint(1, 3, ())),
-        int(torch.randint(1, 40, ())),
-    )
-    keys, values = (Planes((*(8 * torch.randint(1, 10, (5,))).sort(descending=True)[0].tolist(), 8)) for _ in range(2))
-    layout, outputs = Layout(heads * (2 * pairs + value_dim), keys, values), heads * 2 * pairs
-    weights, scale = kernels.select().quantize(torch.randn(outputs, keys.padded) / 99, torch.ones(keys.padded), 1)
-    places = torch.randint(outputs, (outputs,), dtype=torch.int32)
-    floats = torch.rand(pairs), weights, scale, torch.randn(outputs), places, torch.rand(outputs) / 99
-    bounds = (int(torch.randint(30000, ())) + torch.tensor([0, *torch.randint(1, 130, (3,))]).cumsum(0)).tolist()
-    streams = []
-    for count in torch.tensor(bounds).diff().tolist():
-        data = torch.randint(256, (layout.size(count),), dtype=torch.uint8)
-        data[layout.channels :].view(count, -1)[:, -2:] = torch.randint(100, 140, (count, 2))
-        streams.append(data.numpy().tobytes())
-    model = CodeModel(layout, heads, value_dim, *floats)
-    return model, streams, bounds, torch.randn(heads, int(torch.randint(1, 6, ())), 2 * pairs) / 4
-
-
-def attended(backend, model, streams, bounds, queries):
-    top, total, sums = (part.cpu() for part in backend.code_reader(model)(streams, bounds).attend(queries))
-    weights = (top - top.amax(0)).exp2()
-    return (weights[..., None] * sums).sum(0) / (weights * total).sum(0)[..., None]
 
 
 @pytest.mark.parametrize("backend", NATIVE)
@@ -227,6 +199,7 @@ def test_a_draft_that_sees_everything_is_always_accepted(zoo, monkeypatch):
     assert drafter.accepted == drafter.drafted > 25
 
 
+@pytest.mark.slow
 def test_sampling_keeps_the_whole_caches_distribution(zoo, monkeypatch):
     """The second token is the first that is drafted, here from a view that is too short to be right."""
     monkeypatch.setattr(self_drafting, "WINDOW", 0)

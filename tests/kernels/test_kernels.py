@@ -2,11 +2,10 @@
 
 import dataclasses
 import itertools
-import math
-import struct
 
 import pytest
 import torch
+from kernel_cases import REFERENCE, attention_case, blank, coding_case, damaged_cuts, every_format, make_matrix, spoil
 from support import NATIVE, random_elements, same_bits, threads
 
 from kvdelta import kernels
@@ -14,29 +13,12 @@ from kvdelta.errors import UsageError
 from kvdelta.kernels import tables
 from kvdelta.kernels.elements import FORMATS
 from kvdelta.kernels.fine import FineProduct, quantize_remainder
-from kvdelta.kernels.interface import HeadGains, LayerModel, LayerSlice, Matrix, Stream, hadamard_size, padded
+from kvdelta.kernels.interface import LayerModel, LayerSlice, Matrix, Stream, padded
 from kvdelta.kernels.reference import products, rows
 from kvdelta.kernels.threads import share
 from kvdelta.profiles.parts import independent_model
 
-REFERENCE = kernels.select("reference")
 native = pytest.mark.parametrize("backend", [kernels.select(name) for name in NATIVE], ids=NATIVE)
-every_format = pytest.mark.parametrize("element", FORMATS.values(), ids=FORMATS)
-
-
-def spoil(x):
-    """Add what CPUs disagree about: non-finite, huge and subnormal values."""
-    odd = torch.tensor([math.nan, math.inf, -math.inf, 3e38, 1e-42, -0.0, 2.0**29])
-    return torch.where(torch.rand(x.shape) < 0.02, odd[torch.randint(len(odd), x.shape)], x)
-
-
-def make_matrix(weights, gated=False):
-    outputs, inputs = weights.shape
-    gain, size = torch.rand(padded(inputs)) + 0.5, hadamard_size(inputs)
-    rounded = torch.nn.functional.pad(weights, (0, 0, 0, -outputs % 16))
-    whole, scale = REFERENCE.quantize(rounded, 1 / gain, size)
-    centre = rows.pad(torch.randn(inputs) / 4)
-    return Matrix(whole, scale, rounded @ centre[:inputs], centre, gain, size, outputs // (1 + gated), gated)
 
 
 @native
@@ -106,15 +88,6 @@ def test_tables_are_close_to_libm():
     assert max((cos - angles.cos()).abs().max(), (sin - angles.sin()).abs().max()) < 5e-5
 
 
-def attention_case(tokens, length, head_dim):
-    width = padded(head_dim)
-    gain = torch.rand(2, width) + 0.5
-    temperature = math.log2(math.e) / math.sqrt(head_dim) / hadamard_size(head_dim)
-    gains = HeadGains(torch.randn(2, width) / 4 * (torch.arange(width) < head_dim), gain, temperature / gain)
-    cos, sin = tables.cos_sin(torch.arange(length - tokens, length), torch.rand(head_dim // 2), torch.float32)
-    return torch.randn(tokens, 6 * head_dim), cos, sin, *torch.randn(2, 2, length, head_dim), gains
-
-
 @native
 @pytest.mark.parametrize(("tokens", "length", "head_dim"), [(1, 1, 8), (17, 17, 64), (40, 600, 40), (3, 2500, 32)])
 @pytest.mark.parametrize(("sinks", "window"), [(0, 1 << 24), (4, 9), (20, 70), (0, 1)])
@@ -133,49 +106,6 @@ def test_attention_is_close_to_float():
     )
     exact = exact[0].transpose(0, 1).flatten(1)
     assert (REFERENCE.attend(queries, cos, sin, keys, values, gains, 0, 90) - exact).norm() < 0.02 * exact.norm()
-
-
-def coding_case(element, bounds, noise):
-    """Two heads of 20 key channels and 12 value channels, so that blocks are scattered and padded."""
-    tokens, pairs = bounds[-1], [head * 20 + i for head in range(2) for i in range(10)]
-    halves = [[c + shift for c in pairs[at : at + 16]] for at in (0, 16) for shift in (0, 10)]
-    channels = torch.tensor([c for half in halves for c in (half + [-1] * 16)[:16]] + [*range(40, 64)] + [-1] * 8)
-    regression = REFERENCE.quantize(torch.randn(96, 32) * noise / 50, torch.ones(32), 1)
-    weights = torch.randint(0, 300, (3, 5), dtype=torch.int32)
-    model = LayerModel(
-        channels.int(),
-        torch.tensor([0, 16, -1]).int(),
-        weights,
-        torch.tensor([9, -9, 0]).int(),
-        torch.full((96,), 1 / noise),
-        regression,
-        4,
-    )
-    cos, sin = tables.cos_sin(torch.arange(tokens), torch.rand(32), element.dtype)
-    mean, unit = torch.randn(tokens, 96), torch.full((96,), 0.25 if element.size == 1 else 1.0)
-    true = torch.cat(
-        [
-            *(rows.rotate(mean[:, 2 * i : 2 * i + 32], cos[:, i : i + 16], sin[:, i : i + 16]) for i in (0, 16)),
-            mean[:, 64:],
-        ],
-        1,
-    )
-    elements = torch.zeros(tokens, 64)
-    elements[:, channels[channels >= 0]] = ((true + noise * torch.randn(tokens, 96)) / unit)[:, channels >= 0]
-    keys, values = (
-        part.unflatten(1, (2, -1)).transpose(0, 1).to(element.dtype).contiguous()
-        for part in elements.split([40, 24], 1)
-    )
-    spread = torch.full((len(bounds) - 1, 96), 0.8 * noise**2)
-    return model, LayerSlice(
-        keys, values, unit, mean, spread, cos, sin, torch.randint(-99, 99, (2, tokens)).int(), bounds
-    )
-
-
-def blank(layer_slice):
-    return dataclasses.replace(
-        layer_slice, keys=torch.zeros_like(layer_slice.keys), values=torch.zeros_like(layer_slice.values)
-    )
 
 
 @every_format
@@ -331,19 +261,6 @@ def test_unknown_back_end_is_named(monkeypatch):
     monkeypatch.setenv("KVDELTA_KERNELS", "quantum")
     with pytest.raises(UsageError, match=r"'quantum'.*portable"):
         kernels.select()
-
-
-def damaged_cuts(stream):
-    """Of a cut stream of three runs."""
-    first, second, third = struct.unpack_from("<3I", stream)
-    ends = (second, first, third), (first + 2, second, third), (0, second, third), (first, 2**32 - 1, third)
-    return [
-        *(struct.pack("<3I", *each) + stream[12:] for each in ends),
-        stream + bytes(2),
-        stream[:-2],
-        stream[:7],
-        b"",
-    ]
 
 
 @pytest.mark.parametrize("name", kernels.available())

@@ -6,9 +6,19 @@ import functools
 import pytest
 import torch
 from gpu import INTERPRETED, more, moved
+from kernel_cases import (
+    REFERENCE,
+    attended,
+    attention_case,
+    blank,
+    coding_case,
+    damaged_cuts,
+    every_format,
+    make_matrix,
+    random_codes,
+    spoil,
+)
 from support import random_elements, same_bits
-from test_in_place import attended, random_codes
-from test_kernels import REFERENCE, attention_case, blank, coding_case, damaged_cuts, every_format, make_matrix, spoil
 
 from kvdelta.kernels.elements import FORMATS
 from kvdelta.kernels.interface import Stream

@@ -8,32 +8,35 @@ from torch import Tensor
 from kvdelta.cache.kvcache import KVCache, assemble
 from kvdelta.cache.memory import allocate_slots
 from kvdelta.errors import UsageError
-from kvdelta.format.contents import Contents, Slot
+from kvdelta.format.contents import Contents, TensorSpec
 
 _REMEDY = "Give a KVCache with the model's layers and dtype, and a row for every token that is asked for."
 
 
 class NoRoom(UsageError):
-    """The caller's memory does not fit the rows. That is no fault of a frame or a store."""
+    """The caller's buffer does not fit the rows. Unlike other errors, this says nothing against a frame or store."""
 
 
 @dataclass(frozen=True)
 class Buffer:
-    parts: list[list[Tensor]]  # By layer.
+    """Tensors with room for a cache's rows. `view` presents a range of them as a `KVCache` to decode into."""
+
+    parts: list[list[Tensor]]  # Each layer's tensors.
     firsts: list[int]  # The position of each layer's first row.
 
     @classmethod
     def new(cls, like: Contents, start: int, stop: int, window_stop: int, device: torch.device | None) -> "Buffer":
-        """With room from `start` to `stop`, or in a sliding layer to `window_stop`."""
-        short = stop - max(window_stop - start, 0)
-        sized = like.with_firsts(start, stop, [short if layer.window else start for layer in like.layers])
+        """Allocate room for the positions from `start` to `stop`, or up to `window_stop` in sliding layers."""
+        # `Contents` shortens a layer only at its start, so a sliding layer is sized by giving it a late first row.
+        late_first = stop - max(window_stop - start, 0)
+        sized = like.with_firsts(start, stop, [late_first if layer.window else start for layer in like.layers])
         parts = iter(allocate_slots(sized.slots, device))
         layers = [[next(parts) for _ in range(len(layer.parts) or 2)] for layer in like.layers]
         return cls(layers, [start] * len(layers))
 
     @classmethod
     def lent(cls, into: KVCache, start: int, stop: int) -> "Buffer":
-        """The tensors of `into`, which must reach from `start` to `stop`."""
+        """Use the caller's own cache `into` as the buffer. It must cover the positions from `start` to `stop`."""
         if not isinstance(into, KVCache):
             raise NoRoom(f"`into` is a {type(into).__name__}. {_REMEDY}")
         if start < stop and not into.start <= start < stop <= into.stop:
@@ -46,15 +49,15 @@ class Buffer:
         return cls([[part.detach() for part in layer.parts.values()] for layer in into.attention], into.firsts)
 
     def suits_kernels(self, device: torch.device) -> bool:
-        """Whether the kernels on `device` can write straight into it."""
+        """Whether the kernels on `device` can write directly into this buffer."""
         return all(part.device == device and part.stride(2) == 1 for parts in self.parts for part in parts)
 
     def moved(self, start: int) -> "Buffer":
-        """The same memory, for the rows from `start` on."""
+        """Return a buffer that reuses this memory for the rows from position `start` on."""
         return Buffer(self.parts, [start] * len(self.parts))
 
     def view(self, contents: Contents, tokens: Tensor) -> KVCache:
-        """The cache that `contents` describes. If it holds states, those are in new memory."""
+        """Return the cache that `contents` describes, with its rows in this buffer and any states in new memory."""
         if len(contents.layers) != len(self.parts):
             raise NoRoom(f"`into` has {len(self.parts)} layers with rows, not {len(contents.layers)}. {_REMEDY}")
         rows = [
@@ -72,7 +75,7 @@ class Buffer:
         return assemble(contents, tokens, [*rows, *(allocate_slots(states, device) if states else ())])
 
 
-def _check_fits(part: Tensor, slot: Slot) -> None:
+def _check_fits(part: Tensor, slot: TensorSpec) -> None:
     if part.dtype != slot.dtype or part.shape != slot.shape:
         raise NoRoom(
             f"{slot.name} needs {list(slot.shape)} of {slot.dtype}, and `into` has {list(part.shape)} of {part.dtype} "

@@ -20,14 +20,14 @@ OTHER_PROMPT = "These tokens do not start with those that the cache holds. Crop 
 
 
 class Generate(NamedTuple):
-    """A call of transformers' `generate`."""
+    """The arguments of a running call of transformers' `generate`."""
 
-    settings: Any  # Its own copy of the generation config, by which it can be told from other calls.
-    prompt: Tensor | None  # As [sequences, tokens]. None if a longer mask says that they follow the cache's tokens.
+    settings: Any  # The call's own copy of the generation config. Its identity tells one call from the next.
+    prompt: Tensor | None  # [sequences, tokens], or None if the ids leave out the tokens that the cache holds.
 
 
 class Forward(NamedTuple):
-    """A forward pass."""
+    """The arguments of a running forward pass."""
 
     model: Any  # The outermost wrapper, such as PEFT's, which is the model as its user knows it.
     ids: Tensor | None  # As [sequences, tokens]. None if it was given embeddings.
@@ -37,7 +37,7 @@ class Forward(NamedTuple):
     positions: Tensor | None = None
 
     def irregularity(self, held: int) -> str | None:
-        """What makes its rows depend on more than its tokens and the `held` ones before them, or None."""
+        """Say why this pass's rows depend on more than its tokens and the `held` before them, or return None."""
         if self.ids is None:
             return "a pass was given embeddings in place of tokens"
         if self.mask is not None and not (isinstance(self.mask, Tensor) and self.mask.ndim == 2 and self.mask.all()):
@@ -48,23 +48,23 @@ class Forward(NamedTuple):
 
 
 def _model_calls() -> Iterator[tuple[Any, dict[str, Any]]]:
-    """The code and the variables of each `forward` and `generate` of a whole model, from the innermost outwards."""
+    """Yield the code and local variables of each running `forward` or `generate` of a model, innermost first."""
     frame = inspect.currentframe()
-    while frame := frame.f_back if frame else None:
+    while frame and (frame := frame.f_back):
         if frame.f_code.co_name in ("forward", "generate"):
             owner = frame.f_locals.get("self")
             if isinstance(owner, nn.Module) and hasattr(owner, "get_input_embeddings"):
                 yield frame.f_code, dict(frame.f_locals)
 
 
-def _holds(variables: dict[str, Any], cache: Any) -> bool:
+def _was_given(variables: dict[str, Any], cache: Any) -> bool:
     return any(value is cache for value in (*variables.values(), *variables.get("kwargs", {}).values()))
 
 
 def generate_call(cache: Any) -> Generate | None:
-    """The call of `generate` that was given this cache, if this thread is within one."""
+    """Return the call of `generate` that was given this cache, if this thread is inside one."""
     for code, variables in _model_calls():
-        if code is _GENERATE and "input_ids" in variables and _holds(variables, cache):
+        if code is _GENERATE and "input_ids" in variables and _was_given(variables, cache):
             prompt, mask = variables["input_ids"], variables["kwargs"].get("attention_mask")
             follows = mask is not None and mask.shape[-1] > prompt.shape[1] > 0
             return Generate(variables["generation_config"], None if follows else prompt)
@@ -72,8 +72,8 @@ def generate_call(cache: Any) -> Generate | None:
 
 
 def forward_call(cache: Any) -> Forward | None:
-    """The forward pass that was given this cache, if this thread is within one."""
-    calls = [variables for _, variables in _model_calls() if _holds(variables, cache)]
+    """Return the forward pass that was given this cache, if this thread is inside one."""
+    calls = [variables for _, variables in _model_calls() if _was_given(variables, cache)]
     passes = [each for each in calls if "input_ids" in each and "generation_config" not in each]
     if not passes:
         return None
@@ -82,15 +82,15 @@ def forward_call(cache: Any) -> Forward | None:
     if (ids := inputs["input_ids"]) is None:
         return Forward(calls[-1]["self"], None, inputs["inputs_embeds"].shape[1], None)
     mask = inputs.get("attention_mask")
-    if len(passes) == 1 and getattr(mask, "ndim", None) != 2:  # A decoder that is called alone has built this one.
+    if len(passes) == 1 and getattr(mask, "ndim", None) != 2:  # The decoder built this mask itself.
         mask = None
     return Forward(calls[-1]["self"], ids, ids.shape[1], first_position(inputs), mask, inputs.get("position_ids"))
 
 
 def first_position(inputs: dict[str, Any]) -> int | None:
-    """Where in the sequence a pass's tokens start, if its mask or its positions say."""
+    """Return the position of a pass's first token, or None if neither its mask nor its positions say."""
     mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
-    if mask is not None:  # It comes first because positions do not count padding.
+    if mask is not None:  # The mask is preferred, because positions do not count padding.
         return mask.shape[1] - inputs["input_ids"].shape[1] if isinstance(mask, Tensor) and mask.ndim == 2 else None
     return None if positions is None else int(positions.flatten()[0])
 

@@ -1,4 +1,4 @@
-"""From layers to their description in a header, and back."""
+"""Converting between a cache's layers and their description in a header, a `Contents`."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,28 +11,34 @@ from kvdelta.errors import CacheError
 from kvdelta.format import contents as described
 from kvdelta.format.contents import DTYPE_NAMES, DTYPES, Contents, Part, States
 
-_PAIR = ["keys", "values"]
+_KEYS_AND_VALUES = ["keys", "values"]
 
 
-def is_plain(layers: Sequence[Rows]) -> bool:
-    """Whether they are just keys and values of one dtype, and either all have scales or none has."""
+def _is_plain(layers: Sequence[Rows]) -> bool:
+    """Whether the layers are only keys and values of one dtype, and either all have scales or none has."""
     kinds = {(part.dtype, name in layer.scales) for layer in layers for name, part in layer.parts.items()}
-    return len(kinds) <= 1 and all(list(layer.parts) == _PAIR and not layer.ggml for layer in layers)
+    return len(kinds) <= 1 and all(list(layer.parts) == _KEYS_AND_VALUES and not layer.ggml for layer in layers)
 
 
 def describe_rows(
     layers: Sequence[Rows], start: int, stop: int
 ) -> tuple[tuple[described.Layer, ...], tuple[tuple[float, ...], ...]]:
-    """The `layers` and the `scales` of a `Contents`."""
-    plain, found = is_plain(layers), []
+    """Return the `layers` and `scales` fields of a `Contents` for these layers."""
+    plain, found = _is_plain(layers), []
     for layer in layers:
         first = stop - layer.count
-        parts = () if plain else tuple(_row_part(layer, name) for name in layer.parts)
-        shape, kind = layer.shape if plain else None, layer.window is not None
         found.append(
-            described.Layer(shape, "sliding" if kind else "full", layer.window, first if first > start else None, parts)
+            described.Layer(
+                shape=layer.shape if plain else None,
+                kind="full" if layer.window is None else "sliding",
+                window=layer.window,
+                first=first if first > start else None,
+                parts=() if plain else tuple(_row_part(layer, name) for name in layer.parts),
+            )
         )
-    scales = [tuple(layer.scales[name].tolist()) for name in _PAIR for layer in layers if plain and layer.scales]
+    scales = [
+        tuple(layer.scales[name].tolist()) for name in _KEYS_AND_VALUES for layer in layers if plain and layer.scales
+    ]
     return tuple(found), tuple(scales)
 
 
@@ -43,6 +49,7 @@ def _row_part(layer: Rows, name: str) -> Part:
 
 
 def describe_states(states: Mapping[int, State]) -> tuple[States, ...]:
+    """Return the `states` field of a `Contents`, in which layers with states of one form share an entry."""
     groups = defaultdict[tuple[Part, ...], list[int]](list)
     for index, state in states.items():
         groups[tuple(Part(name, DTYPE_NAMES[x.dtype], tuple(x.shape)) for name, x in state.parts.items())].append(index)
@@ -50,32 +57,35 @@ def describe_states(states: Mapping[int, State]) -> tuple[States, ...]:
 
 
 def layers_of(contents: Contents, tensors: Iterable[Tensor]) -> list[Layer]:
-    """`tensors` come in the order of `contents.slots`."""
+    """Build the layers that `contents` describes from `tensors`, which come in the order of `contents.slots`."""
     source, count = iter(tensors), len(contents.layers)
     rows: list[Rows | None] = []
     for index, layer in enumerate(contents.layers):
-        names = [part.name for part in layer.parts] or _PAIR
-        numbers = [part.scales for part in layer.parts] or contents.scales[index::count]
+        names = [part.name for part in layer.parts] or _KEYS_AND_VALUES
+        scale_values = [part.scales for part in layer.parts] or contents.scales[index::count]
         scales = {
             name: torch.tensor(each, dtype=torch.float32)
-            for name, each in zip(names, numbers, strict=False)
+            for name, each in zip(names, scale_values, strict=False)
             if each or not layer.parts
         }
         kinds = [part.ggml for part in layer.parts if part.ggml]
         ggml = (kinds[0], kinds[1]) if kinds else None
         rows.append(rows_of({name: next(source) for name in names}, scales, layer.window, ggml))
 
-    def tensor(part: Part) -> Tensor:
-        return (
-            next(source) if contents.holds_state else torch.empty(part.shape, dtype=DTYPES[part.dtype], device="meta")
-        )
+    def state_tensor(part: Part) -> Tensor:
+        if contents.holds_state:
+            return next(source)
+        return torch.empty(part.shape, dtype=DTYPES[part.dtype], device="meta")
 
-    states = {i: State({part.name: tensor(part) for part in parts}) for i, parts in contents.state_parts().items()}
+    states = {
+        index: State({part.name: state_tensor(part) for part in parts})
+        for index, parts in contents.state_parts().items()
+    }
     return [combine(each, states.get(index)) for index, each in enumerate(with_gaps(rows, contents.placeholders))]
 
 
 def with_gaps(rows: Sequence[Rows | None], placeholders: Sequence[int]) -> list[Rows | None]:
-    """With None at each placeholder."""
+    """Return `rows` with None inserted at each index in `placeholders`."""
     if list(placeholders) != sorted(set(placeholders) & set(range(len(rows) + len(placeholders)))):
         raise CacheError(f"Placeholders {tuple(placeholders)} are not layer indices in rising order.")
     found = list(rows)

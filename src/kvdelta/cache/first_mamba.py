@@ -1,4 +1,4 @@
-"""Making the layers of the first Mamba go on from their state when they are given several tokens."""
+"""A workaround that makes Mamba 1 layers resume from their state when a pass gives them several tokens."""
 
 from typing import Any
 
@@ -9,26 +9,27 @@ from kvdelta.errors import CacheError
 
 
 def has_first_mamba(model: Any) -> bool:
-    """Whether it has layers of Mamba 1, which alone project their inputs to a time step with an `x_proj`."""
+    """Whether the model has Mamba 1 layers. Only those have a projection named `x_proj`."""
     return any("x_proj" in name for name, _ in model.named_parameters())
 
 
 class ResumesFirstMamba(cache_utils.Cache):
-    """A base of caches that give these layers the right answer, or else raise.
+    """A base class for caches on which Mamba 1 layers resume correctly, or else raise `CacheError`.
 
-    In transformers, their scan of several tokens starts from zero, whatever the cache holds. But for speculative
-    decoding they go through as many of the last tokens as the cache asks for one by one, from its state. This cache
-    asks for all of them.
+    In transformers, such a layer scans several tokens from a zero state, whatever the cache holds. For speculative
+    decoding, though, it steps from the cached state through as many of the last tokens as the cache asks it to keep
+    states for. This cache asks for all of the pass's tokens.
     """
 
-    stepwise_tokens = 0  # The length of the present pass, if such layers must resume in it. The subclass sets it.
+    stepwise_tokens = 0  # The subclass sets this to the length of a pass in which Mamba 1 layers must resume.
 
     def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
         usual = super().get_recurrent_states_to_keep(layer_idx)
         return usual if layer_idx is None else max(usual, self.stepwise_tokens)
 
     def update_recurrent_state(self, recurrent_states: Any, layer_idx: int, *args: Any, **kwargs: Any) -> Tensor:
-        if self.stepwise_tokens > 1 and isinstance(recurrent_states, Tensor):  # Steps give a state for each token.
+        # A layer that stepped gives a state for each token. A single tensor means that it scanned from zero.
+        if self.stepwise_tokens > 1 and isinstance(recurrent_states, Tensor):
             raise CacheError(
                 "This model's Mamba layers ignore their state when they are given several tokens. Restore the cache "
                 "again and give it one token at a time, or use kvdelta.generate."

@@ -6,7 +6,7 @@ from typing import TypeGuard
 
 from kvdelta.format.contents import Producer
 
-# Two identities that are not digests. No store files a cache under either.
+# These two stand in for a model's digest where that is not known. A store never files a cache under either.
 _UNCHECKED = "unchecked"
 _DOUBTED = "unknown, because "
 
@@ -14,7 +14,7 @@ _DOUBTED = "unknown, because "
 class ObservedProducer(Producer):
     """A producer that `prefill` read off the model, as opposed to one that a caller or a file stated.
 
-    It equals a stated one. The difference is that a codec takes its own checkpoint, loaded in another dtype, for its
+    It equals a stated one. The difference is that a codec accepts its own weights, loaded in another dtype, as its
     own model: see `Encoder.producer_of`.
     """
 
@@ -25,11 +25,11 @@ class ObservedProducer(Producer):
 
 
 class PresumedProducer(ObservedProducer):
-    """The producer of a cache that was served to a reader who named no model. No other model may run on that cache."""
+    """The producer of a cache that a store served without being told the model. Only that model may run on it."""
 
 
 def unchecked(dtype: str, rope: str = "") -> Producer:
-    """The producer of a transformers cache that kvdelta did not see being filled."""
+    """Return the producer for a transformers cache that kvdelta did not see being filled."""
     return Producer("", _UNCHECKED, dtype, rope)
 
 
@@ -38,16 +38,17 @@ def is_unchecked(producer: Producer | None) -> bool:
 
 
 def doubted(name: str, dtype: str, cause: str) -> Producer:
-    """The producer of rows that no key can stand for. `cause` completes a sentence after "because"."""
+    """Return the producer for rows that must not be stored. `cause` completes a sentence after "because"."""
     return Producer(name, _DOUBTED + cause, dtype)
 
 
 def doubt_of(producer: Producer | None) -> str | None:
-    """The `cause` of a `doubted` producer, or None for any other."""
+    """Return the `cause` of a `doubted` producer, or None for any other."""
     return producer.identity.removeprefix(_DOUBTED) if producer and producer.identity.startswith(_DOUBTED) else None
 
 
 def names_a_model(producer: Producer | None) -> TypeGuard[Producer]:
+    """Whether the producer identifies a real model, as opposed to being missing, unchecked or doubted."""
     return producer is not None and bool(producer.identity) and not is_unchecked(producer) and not doubt_of(producer)
 
 
@@ -63,19 +64,21 @@ class RopeScaling:
 
 @dataclass(frozen=True)
 class ModelInfo:
+    """What identifies a model: to the profiles that are fitted on it, and to the stores that keep its caches."""
+
     name: str
     architecture: str
     vocabulary: int
     checkpoint: str  # A digest of the weights' values alone, so that it outlasts changes in transformers.
     identity: str  # A digest of the named weights and of the config that affects the cache.
     rope: RopeScaling | None = None
-    # These two bear on which caches are the model's, and not on which profiles suit it. A profile records neither.
+    # The last two fields decide which caches are this model's, but not which profiles suit it. Profiles omit them.
     variation: str = ""  # A digest of all else that shapes its rows. It is empty for an ordinary model.
-    doubt: str = ""  # Why no key can stand for its rows, if that is so.
+    doubt: str = ""  # If set, why its rows cannot be identified and so must not be stored.
 
     @property
     def key(self) -> str:
-        """The identity of its caches' producer."""
+        """The `Producer.identity` of the caches that this model computes."""
         if self.doubt:
             return _DOUBTED + self.doubt
         if self.variation:
@@ -83,17 +86,21 @@ class ModelInfo:
         return self.identity
 
     def for_profile(self) -> "ModelInfo":
+        """Return a copy without the fields that a profile does not record."""
         return replace(self, variation="", doubt="")
 
     def producer(self, dtype: str, length: int) -> Producer:
-        """This model, as the producer of a prefill of `length` tokens."""
+        """Return this model as the producer of a prefill of `length` tokens."""
         regime = ""
         if self.rope and length > self.rope.threshold:
             regime = "long" if self.rope.factor is None else f"dynamic:{length}"
         return Producer(self.name, self.key, dtype, regime)
 
     def frequency_factors(self, regime: str) -> tuple[float, ...]:
-        """What a regime multiplies each frequency by. Frames store the result, so any arithmetic will do."""
+        """Return what a RoPE regime multiplies each frequency by.
+
+        Frames store the result, so this arithmetic need not give the same bits on every machine.
+        """
         rope, (kind, _, length) = self.rope, regime.partition(":")
         if rope and kind == "long":
             return rope.long_stretch

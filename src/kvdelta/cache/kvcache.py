@@ -1,4 +1,4 @@
-"""A KV cache with its tokens."""
+"""`KVCache`: one sequence's KV cache with its tokens, which is what codecs and stores take and return."""
 
 import copy
 from collections.abc import Callable, Iterable, Sequence
@@ -21,7 +21,8 @@ from kvdelta.kernels.elements import FORMAT_OF, as_integers
 if TYPE_CHECKING:
     from kvdelta.cache.restored import RestoredCache
 
-_ORIGIN = ("provenance", "producer", "quantised", "lineage")  # What rides along through a transformers cache.
+# The attributes that survive a round trip through `to_transformers` and `from_transformers`.
+_ORIGIN = ("provenance", "producer", "quantised", "lineage")
 NOT_FINITE = "The model has computed a NaN or an infinity. Check its weights, and whether its dtype overflows."
 
 
@@ -38,9 +39,10 @@ class KVCache:
             last rows.
         key_scales, value_scales: For an FP8 cache, what each layer's elements are multiplied by: one, or one per head.
         start: The position of the first token. Only a cache that starts at 0 can be resumed.
-        provenance: "exact", or "recomputed" or "lossy" if its bits, or its context's, are not the engine's own.
+        provenance: "exact" for the engine's own bits. "recomputed" or "lossy" if its rows, or any that they were
+            computed on top of, were replayed or quantised.
         producer: What computed it. With None, the caller vouches that it is the model of the codec that takes it.
-        placeholders: Where the engine's cache has layers that hold nothing, such as those that share another's rows.
+        placeholders: The indices of layers that hold nothing, such as those that share another layer's rows.
         quantised: The position up to which its rows came from a lossy frame. They are never quantised again.
 
     Attributes:
@@ -81,7 +83,7 @@ class KVCache:
         producer: Producer | None = None,
         quantised: int = 0,
     ) -> "KVCache":
-        """From a `Rows`, `Window`, `State`, `Hybrid` or None for each of the model's layers."""
+        """Build a cache from a `Rows`, `Window`, `State`, `Hybrid` or None for each of the model's layers."""
         kv = cls([], [], [], start=start, provenance=provenance, producer=producer, quantised=quantised)
         kv.tokens, kv.layers = token_tensor(tokens), list(layers)
         kv.check()
@@ -105,7 +107,7 @@ class KVCache:
     def to_transformers(
         self, *, dtype: torch.dtype | None = None, device: torch.device | str | None = None
     ) -> "RestoredCache":
-        """A `DynamicCache` that a model can continue from. FP8 rows are scaled back to `dtype`, bf16 by default."""
+        """Return a `DynamicCache` that a model can continue from. FP8 is scaled back to `dtype`, or to bf16."""
         from kvdelta.cache import transformers
 
         self.prefix(self.stop)  # Raises unless it can be resumed.
@@ -134,7 +136,10 @@ class KVCache:
         return other
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle would write a shared buffer once for each view of it, and cannot read FP8. So integer copies go."""
+        """Pickle copies of the tensors as integers.
+
+        Pickle would otherwise write a shared buffer once for each view of it, and it cannot read FP8 back.
+        """
         tensors = [as_integers(tensor.detach()).clone() for tensor in self.tensors()]
         return _unpickled, (contents_of(self), self.tokens.clone(), tensors), {"lineage": self.lineage}
 
@@ -148,7 +153,7 @@ class KVCache:
 
     @property
     def layers(self) -> Sequence[Layer]:
-        """One for each of the model's layers."""
+        """An entry for each of the model's layers, as `from_layers` takes them."""
         rows = describing.with_gaps(self.attention, self._rowless)
         return tuple(combine(each, self.states.get(index)) for index, each in enumerate(rows))
 
@@ -201,7 +206,7 @@ class KVCache:
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of its first part. In most caches, all rows share it."""
+        """The dtype of the first layer's first part. In most caches, all rows share it."""
         if self.attention:
             return self.attention[0].dtype
         floats = (x.dtype for state in self.states.values() for x in state.parts.values() if x.dtype in FORMAT_OF)
@@ -217,11 +222,12 @@ class KVCache:
 
     @property
     def firsts(self) -> list[int]:
+        """The position of each layer's first row. A sliding layer's may be later than `start`."""
         return [self.stop - layer.count for layer in self.attention]
 
     @property
     def holds_state(self) -> bool:
-        """Whether it has states, and they are those after its last token."""
+        """Whether the model has recurrent states and this cache holds their values after its last token."""
         return bool(self.states) and all(state.held for state in self.states.values())
 
     @property
@@ -233,21 +239,21 @@ class KVCache:
         return sum(layer.numel() for layer in self.attention) + sum(part.numel() for part in states)
 
     def tensors(self) -> list[Tensor]:
-        """Every part of every layer's rows, and then of the states that it holds."""
+        """Return every part of every layer's rows, and then of the states if they are held."""
         layers: list[Rows | State] = [*self.attention, *(self.states.values() if self.holds_state else ())]
         return [part for layer in layers for part in layer.parts.values()]
 
     def first(self, layer: int) -> int:
-        """The position of the first row that a layer holds."""
+        """Return the position of the first row that a layer holds."""
         return self.stop - self.attention[layer].count
 
     def held(self, layer: int, start: int, stop: int) -> slice:
-        """Which of a layer's rows are those for the positions from `start` to `stop`."""
+        """Return the slice of a layer's rows that holds the positions from `start` to `stop`."""
         first = self.first(layer)
         return slice(max(start - first, 0), max(stop - first, 0))
 
     def rows(self, layer: int, start: int, stop: int) -> tuple[Tensor, Tensor]:
-        """Views of the keys and values that a layer holds for the positions from `start` to `stop`."""
+        """Return views of the keys and values that a layer holds for the positions from `start` to `stop`."""
         (keys, values), held = self.attention[layer].pair, self.held(layer, start, stop)
         return keys[:, held], values[:, held]
 
@@ -258,10 +264,11 @@ class KVCache:
             return False
         needed = (0 if window is None else max(length - window + 1, 0) for window in self.windows)
         has_rows = all(first <= at for first, at in zip(self.firsts, needed, strict=True))
-        return not length or (has_rows and (not self.states or (self.holds_state and length == self.stop)))
+        has_state = not self.states or (self.holds_state and length == self.stop)
+        return length == 0 or (has_rows and has_state)
 
     def prefix(self, length: int) -> "KVCache":
-        """A view of the first `length` tokens that a model can continue from."""
+        """Return a view of the first `length` tokens. Raises `CacheError` unless a model can resume there."""
         if not self.resumable(length):
             cause = "it does not hold the rows before that, as when a sliding window has dropped them"
             if self.states:
@@ -273,7 +280,7 @@ class KVCache:
         return self.slice(0, length)
 
     def slice(self, start: int, stop: int) -> "KVCache":
-        """A view of what is held for the positions from `start` to `stop`. See `prefix` for one to resume from."""
+        """Return a view of the positions from `start` to `stop`. Unlike `prefix`, it may not be resumable."""
         if not self.start <= start <= stop <= self.stop:
             raise CacheError(
                 f"Positions {start} to {stop} are not within {self.start} to {self.stop}. Ask for a range inside."
@@ -296,13 +303,13 @@ class KVCache:
         return other
 
     def without_states(self) -> "KVCache":
-        """A view of its rows. It still knows that the model has states, and so cannot be resumed if it does."""
+        """Return a view of the rows alone. If the model has states, the view cannot be resumed."""
         other = copy.copy(self)
         other.states = {index: state.dropped() for index, state in self.states.items()}
         return other
 
     def to(self, device: torch.device | str) -> "KVCache":
-        """The cache on `device`, with each row's channels adjacent in memory. Copies only what it must."""
+        """Return the cache on `device`, with each row's channels adjacent in memory. It copies only if it must."""
 
         def move(part: Tensor) -> Tensor:
             part = part.detach().to(device)
@@ -312,7 +319,7 @@ class KVCache:
         return self.map(move)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "KVCache":
-        """The cache with `change` applied to each of its tensors, such as `torch.clone`."""
+        """Return a cache with `change`, such as `torch.clone`, applied to each of this one's tensors."""
         other = copy.copy(self)
         other.attention = tuple(layer.map(change) for layer in self.attention)
         other.states = {index: state.map(change) for index, state in self.states.items()}
@@ -334,7 +341,7 @@ class KVCache:
         return all(map(_is_finite, self.tensors()))
 
     def scales(self) -> tuple[tuple[float, ...], ...]:
-        """Each layer's key scales and then each layer's value scales. Empty for a cache with none."""
+        """Return each layer's key scales and then each layer's value scales, or nothing if there are none."""
         names = sorted({name for layer in self.attention for name in layer.scales})
         return tuple(tuple(x.scales[name].tolist()) for name in names for x in self.attention if name in x.scales)
 
@@ -355,20 +362,31 @@ class KVCache:
 def _is_finite(part: Tensor) -> bool:
     if not part.is_floating_point() or not part.numel():
         return True
-    # A NaN or an infinity shows in the extremes, which take one pass and no copy. torch finds none of FP8 elements.
+    # A NaN or an infinity shows in the extremes, which take one pass and no copy. torch has no `aminmax` for FP8.
     extremes = (part.bfloat16() if part.dtype.itemsize == 1 else part).aminmax()
     return bool(extremes.min.isfinite() & extremes.max.isfinite())
 
 
 def contents_of(kv: KVCache) -> Contents:
+    """Describe a cache without its tensors, as a header does."""
     layers, scales = describing.describe_rows(kv.attention, kv.start, kv.stop)
-    details = kv.provenance, kv.producer, scales, kv._rowless, min(kv.quantised, kv.stop)
-    states = describing.describe_states(kv.states)
-    return Contents(kv.start, kv.stop, FORMAT_OF[kv.dtype].name, layers, *details, states, kv.holds_state)
+    return Contents(
+        start=kv.start,
+        stop=kv.stop,
+        dtype=FORMAT_OF[kv.dtype].name,
+        layers=layers,
+        provenance=kv.provenance,
+        producer=kv.producer,
+        scales=scales,
+        placeholders=kv._rowless,
+        quantised=min(kv.quantised, kv.stop),
+        states=describing.describe_states(kv.states),
+        holds_state=kv.holds_state,
+    )
 
 
 def assemble(contents: Contents, tokens: Tensor, tensors: Iterable[Tensor]) -> KVCache:
-    """The cache with these tensors, which come in the order of `contents.slots`."""
+    """Build the cache that `contents` describes from `tensors`, which come in the order of `contents.slots`."""
     return KVCache.from_layers(
         tokens,
         describing.layers_of(contents, tensors),
@@ -384,7 +402,7 @@ def _unpickled(contents: Contents, tokens: Tensor, tensors: list[Tensor]) -> KVC
 
 
 def copy_rows(source: KVCache, target: KVCache) -> None:
-    """Copy the rows that both hold."""
+    """Copy from `source` to `target` the rows at the positions that both hold."""
     for index, (theirs, ours) in enumerate(zip(source.attention, target.attention, strict=True)):
         start, stop = max(source.first(index), target.first(index)), min(source.stop, target.stop)
         for new, old in zip(theirs.parts.values(), ours.parts.values(), strict=True):

@@ -20,12 +20,12 @@ Scales = Sequence[Tensor | float]
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """A row for every token, so that it can be trimmed to any length.
+    """An attention layer with a row for every token, which can therefore be trimmed to any length.
 
     Args:
         parts: Each is `[heads, rows, head_dim]`: "keys" and "values", a "latent", an "indexer"'s keys, and so on.
         scales: For FP8 parts, by name, what their elements are multiplied by: one number, or one for each head.
-        ggml: For a layer of two parts that are llama.cpp's own bytes, `[heads, rows, bytes]`: their types.
+        ggml: The types of the two parts, if they are llama.cpp's own bytes. Each is then `[heads, rows, bytes]`.
     """
 
     parts: Mapping[str, Tensor]
@@ -39,16 +39,21 @@ class Rows:
 
     @property
     def count(self) -> int:
+        """The number of rows that the layer holds."""
         return next(iter(self.parts.values())).shape[1]
 
     @functools.cached_property
     def pair_names(self) -> tuple[str, str]:
+        """The names of the two parts in `pair`. They are the same if the pair is the halves of one part."""
         names = list(self.parts)
         return names[0], names[predicted_parts([part.dtype for part in self.parts.values()]) - 1]
 
     @functools.cached_property
     def pair(self) -> tuple[Tensor, Tensor]:
-        """What a predictor models, as its keys and values. One part alone is taken as its two halves."""
+        """The two tensors that a predictor treats as keys and values.
+
+        They are the first two parts if those share a dtype, and otherwise the two halves of the first part's heads.
+        """
         first, second = self.pair_names
         if first != second:
             return self.parts[first], self.parts[second]
@@ -70,14 +75,14 @@ class Rows:
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of its first part. Rows in ggml's types count as fp16."""
+        """The dtype of the first part. Rows in ggml's types count as fp16."""
         return torch.float16 if self.ggml else self.pair[0].dtype
 
     def numel(self) -> int:
         return self.count * self.shape.channels + sum(part.numel() for part in self.others)
 
     def readable(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Some of its pair's rows as floating-point tensors. Only those in ggml's types need converting."""
+        """Return rows of this layer's pair as floating-point tensors. Only ggml's types need converting."""
         return (as_floats(self.ggml[0], keys), as_floats(self.ggml[1], values)) if self.ggml else (keys, values)
 
     def map(self, change: Change) -> "Rows":
@@ -87,6 +92,7 @@ class Rows:
         return rows_of(parts, self.scales, self.window, self.ggml)
 
     def check(self, index: int, tokens: int) -> None:
+        """Raise `CacheError` unless this is a valid layer for a cache of `tokens` tokens. `index` is for messages."""
         _check_parts(index, self.parts)
         for name, part in self.parts.items():
             where = f"Layer {index}'s {name}"
@@ -126,13 +132,13 @@ class Rows:
         if not len(fitting) == len(self.parts) == 2 or self.scales or kinds[1].interleaved:
             raise CacheError(
                 f"Layer {index} does not fit its ggml types. Give two uint8 parts whose heads are whole blocks and "
-                "whole turns, with no scales. Only the first may be interleaved."
+                "whole Hadamard rotations, with no scales. Only the first may be interleaved."
             )
 
 
 @dataclass(frozen=True, eq=False)
 class Window(Rows):
-    """The rows of a sliding window. It may hold only the last ones, and then resumes only where it is full."""
+    """A sliding-window layer. It may hold only its last rows, and resumes only where it has a whole window."""
 
     window: int = field(kw_only=True)
 
@@ -152,10 +158,11 @@ class State:
 
     @property
     def held(self) -> bool:
-        """False in a cache that was cut short. Its parts then have their shapes and dtypes, and no data."""
+        """Whether the parts have data. In a cache that was cut short, they keep only their shapes and dtypes."""
         return not any(part.is_meta for part in self.parts.values())
 
     def dropped(self) -> "State":
+        """Return a state with the same shapes and dtypes, and no data."""
         return self.map(lambda part: torch.empty_like(part, device="meta"))
 
     def map(self, change: Change) -> "State":
@@ -186,6 +193,7 @@ Layer = Rows | State | Hybrid | None  # None holds nothing, as in a layer that s
 def rows_of(
     parts: Mapping[str, Tensor], scales: Mapping[str, Tensor], window: int | None, ggml: tuple[Ggml, Ggml] | None = None
 ) -> Rows:
+    """Return a `Window` if there is a `window`, and otherwise `Rows`."""
     return Rows(parts, scales, ggml=ggml) if window is None else Window(parts, scales, ggml=ggml, window=window)
 
 
@@ -228,6 +236,7 @@ def _scale_vectors(scales: Scales) -> list[Tensor]:
 
 
 def split(layer: Layer) -> tuple[Rows | None, State | None]:
+    """Return a layer's rows and its state. Either may be None."""
     if isinstance(layer, Hybrid):
         return layer.rows, layer.state
     if not isinstance(layer, Rows | State | None):
@@ -236,6 +245,7 @@ def split(layer: Layer) -> tuple[Rows | None, State | None]:
 
 
 def combine(rows: Rows | None, state: State | None) -> Layer:
+    """Return the layer that has these rows and this state. This is the reverse of `split`."""
     return Hybrid(rows, state) if rows and state else rows or state
 
 

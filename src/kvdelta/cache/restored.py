@@ -14,7 +14,7 @@ from kvdelta.cache.producer.witness import Witness
 from kvdelta.errors import CacheError, ModelError
 from kvdelta.format.contents import Producer
 
-_FEWEST_TO_TELL = 16  # Fewer tokens than this may well come again by chance.
+_MIN_TELLING_TOKENS = 16  # A pass may well repeat fewer cached tokens than this by chance.
 _RUN_AGAIN = (
     "The model is running the cached tokens again, which would change its answer. transformers does so in "
     "prompt-lookup and assisted decoding, and when the cache holds the whole prompt. Use kvdelta.generate, "
@@ -33,7 +33,7 @@ class RestoredCache(ResumesFirstMamba, DynamicCache):
 
     Attributes:
         origin: The attributes of its `KVCache` that say where the rows came from.
-        only_for: The one model that may run on it, if it was served to a reader who named none.
+        only_for: The only model that may run on it. This is set if a store served it without being told the model.
         watching: False where kvdelta itself runs the model, and has made these checks already.
     """
 
@@ -42,14 +42,15 @@ class RestoredCache(ResumesFirstMamba, DynamicCache):
         self.origin: dict[str, Any] = {}
         self.only_for: Producer | None = None
         self.watching = False
-        self._tokens = tokens  # The first of those that it holds: all, unless a pass was a batch or had no ids.
+        # The tokens that it is known to hold. They fall behind if a pass is a batch or is given embeddings.
+        self._tokens = tokens
         self._restored = len(tokens)
         self._witness = Witness()
-        self._settings: Any = None  # Those of the last call of `generate`.
-        self._is_first_pass = self._is_first_mamba = self._has_run = False
+        self._settings: Any = None  # The generation config of the last call of `generate`.
+        self._is_first_pass = self._has_mamba1 = self._has_run = False
 
     def origin_of(self, tokens: Tensor, dtype: str) -> dict[str, Any]:
-        """The `origin` of what it holds now. Raises `CacheError` if that is known not to be of these tokens."""
+        """Return `origin`, updated for any rows added since. Raises `CacheError` if it has seen other tokens."""
         known = self._tokens[: len(tokens)]
         if not _starts_with(tokens, known):
             raise CacheError("These are not the tokens that the cache has seen. Pass exactly those that were run.")
@@ -58,6 +59,7 @@ class RestoredCache(ResumesFirstMamba, DynamicCache):
         return self.origin | {"producer": self._producer(dtype, len(tokens))}
 
     def _producer(self, dtype: str, length: int) -> Producer:
+        """Work out the producer of the restored rows together with those that a model has added."""
         before: Producer | None = self.origin.get("producer")
         info = self._witness.confirmed()
         if before and identity.doubt_of(before):
@@ -65,15 +67,17 @@ class RestoredCache(ResumesFirstMamba, DynamicCache):
         if not (before and info):
             return identity.unchecked(dtype)
         now = info.producer(dtype, length)
-        if now.same_as(before) or info.doubt:
-            return now if info.doubt else before
+        if info.doubt:
+            return now
+        if now.same_as(before):
+            return before
         if now.identity == before.identity:
             return dataclasses.replace(info, doubt="its rows are of two RoPE regimes or dtypes").producer(dtype, length)
-        # Another engine's name for the same model differs too, so the rows themselves must decide.
+        # Another engine identifies the same model differently, so a store must check the rows themselves.
         return identity.unchecked(dtype)
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        """`generate` asks this before its first pass, to drop as many tokens from the prompt."""
+        """Return the cached length. `generate` asks before its first pass, so its prompt is checked here."""
         length = super().get_seq_length(layer_idx)
         if self._is_watching():
             self._check_generate(int(length))
@@ -103,7 +107,7 @@ class RestoredCache(ResumesFirstMamba, DynamicCache):
         return self.watching and not torch.compiler.is_compiling()
 
     def _check_generate(self, held: int) -> calls.Generate | None:
-        """The call of `generate` that is using the cache, if any. Its prompt is checked when it is first seen."""
+        """Return the call of `generate` that is using the cache, if any. A new call's prompt is checked."""
         call = calls.generate_call(self)
         if call and call.settings is not self._settings:
             calls.check_prompt(call, self._tokens[:held])
@@ -124,21 +128,23 @@ class RestoredCache(ResumesFirstMamba, DynamicCache):
                 raise CacheError(_RUN_AGAIN)
             self._note_model(forward, held, reread=bool(generate))
         self._is_first_pass, self._has_run = False, True
-        self.stepwise_tokens = forward.length if held and self._is_first_mamba else 0
+        self.stepwise_tokens = forward.length if held and self._has_mamba1 else 0
         if forward.ids is not None and len(forward.ids) == 1 and len(self._tokens) == held:
             self._tokens = torch.cat([self._tokens, forward.ids[0].cpu()])
 
     def _starts_over(self, ids: Tensor, start: int | None, generate: calls.Generate | None) -> bool:
+        """Whether a pass over `ids` is running the cached tokens again, instead of those that follow them."""
         if generate:
             return generate.prompt is not None and _starts_with(ids, generate.prompt[0])
         # With neither a mask nor positions, only the tokens themselves show that they were meant to start at 0.
-        from_zero = len(self._tokens) >= _FEWEST_TO_TELL if start is None else start == 0
+        from_zero = len(self._tokens) >= _MIN_TELLING_TOKENS if start is None else start == 0
         return from_zero and _starts_with(ids, self._tokens)
 
     def _note_model(self, forward: calls.Forward, held: int, *, reread: bool) -> None:
+        """Record which model is adding rows. Raises `ModelError` if `only_for` names another."""
         model = forward.model
         if not self._has_run:
-            self._is_first_mamba = has_first_mamba(model)
+            self._has_mamba1 = has_first_mamba(model)
             if self.only_for and (info := describe(model, name_of(model))).key != self.only_for.identity:
                 raise ModelError(
                     f"This cache is from {self.only_for.name!r} as it was then, and this model is not known to be "

@@ -8,15 +8,17 @@ from torch import Tensor
 
 from kvdelta import kernels
 from kvdelta.cache.kvcache import KVCache
-from kvdelta.kernels.interface import Sums
+from kvdelta.kernels.interface import Sums, rows_between
 
 
 def row_sums(cache: KVCache, bounds: Sequence[int], others: KVCache | None = None, pairs: Sums | None = None) -> Sums:
-    """Of each layer's keys and values, and then of its other parts. The sums of adjacent runs add up.
+    """Return the checksums of each run of positions between `bounds`, as [runs, parts, 2].
+
+    The parts are each layer's keys and values, and then the layers' other parts. The sums of adjacent runs add up.
 
     Args:
-        others: The cache that has the other parts, if not this one.
-        pairs: The sums of the keys and values, if they are known.
+        others: The cache to take the other parts from, if it is not `cache`.
+        pairs: The sums of the keys and values, if a kernel has already computed them.
     """
     others = cache if others is None else others
     if pairs is None:
@@ -26,14 +28,13 @@ def row_sums(cache: KVCache, bounds: Sequence[int], others: KVCache | None = Non
 
 
 def _sums(parts: list[Tensor], stop: int, bounds: Sequence[int]) -> Sums:
-    """The kernels take parts of one element size at a time."""
+    """Checksum parts that end at position `stop`. The kernels take parts of one element size at a time."""
     sums = np.zeros((len(bounds) - 1, len(parts), 2), np.uint32)
     for size in {part.dtype.itemsize for part in parts}:
         chosen = [index for index, part in enumerate(parts) if part.dtype.itemsize == size]
         alike, end, backend = [parts[index] for index in chosen], stop, kernels.select(device=parts[0].device)
         if backend.device != parts[0].device:  # Only the rows that are asked for are moved.
-            spans = ((part, part.shape[1] - stop) for part in alike)
-            alike = [x[:, max(at + bounds[0], 0) : max(at + bounds[-1], 0)].to(backend.device) for x, at in spans]
+            alike = [rows_between(part, stop, bounds[0], bounds[-1]).to(backend.device) for part in alike]
             end = bounds[-1]
         sums[:, chosen] = backend.checksum(alike, end, bounds)
     return sums
@@ -44,4 +45,5 @@ def digest_of(sums: Sums) -> bytes:
 
 
 def row_digest(cache: KVCache, start: int, stop: int) -> bytes:
+    """Return the digest of the cache's rows from position `start` to `stop`."""
     return digest_of(row_sums(cache, [start, stop])[0])

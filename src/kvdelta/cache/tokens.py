@@ -12,7 +12,7 @@ Tokens = Tensor | Sequence[int]
 
 
 def token_tensor(tokens: Tokens) -> Tensor:
-    """One sequence's token ids as int64 on the CPU. A batch of one is unwrapped."""
+    """Return one sequence's token ids as int64 on the CPU. A batch of one is unwrapped."""
     try:
         ids = torch.as_tensor(tokens).detach().cpu()
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:

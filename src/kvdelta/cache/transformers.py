@@ -1,4 +1,4 @@
-"""transformers' caches to kvdelta's layers and back."""
+"""Converting transformers' caches to kvdelta's layers, and back."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -31,7 +31,7 @@ _WITH_ROWS = {name: kind for kind, name in _DYNAMIC.items()} | {
 }
 _RECURRENT = ("conv", "recurrent")
 
-Select = Callable[[Tensor], Tensor]  # From a batch, one sequence.
+Select = Callable[[Tensor], Tensor]  # Picks one sequence out of a batch.
 
 
 def _refuse(what: str, thing: object) -> CacheError:
@@ -41,7 +41,7 @@ def _refuse(what: str, thing: object) -> CacheError:
     )
 
 
-def _only(part: Tensor) -> Tensor:
+def _only_sequence(part: Tensor) -> Tensor:
     if len(part) != 1:
         raise CacheError(
             f"The cache holds a batch of {len(part)} sequences, and kvdelta takes one. Select each in turn."
@@ -50,13 +50,15 @@ def _only(part: Tensor) -> Tensor:
 
 
 def read_layers(cache: Any, length: int, sequence: int | None = None, padding: int = 0) -> list[Layer]:
-    """Rows are views. States are copies, since a model changes its own in place.
+    """Return one sequence's layers from a transformers cache.
+
+    Rows are views. States are copies, because a model changes its own in place.
 
     Args:
         length: How many tokens the cache has seen, padding included.
-        sequence, padding: Which of a batch to read, and how many tokens pad it on the left.
+        sequence, padding: Which sequence of a batch to read, and how many tokens pad it on the left.
     """
-    select: Select = _only if sequence is None else lambda part: part[sequence]
+    select: Select = _only_sequence if sequence is None else lambda part: part[sequence]
     if isinstance(cache, tuple | list) and all(isinstance(layer, tuple | list) and len(layer) == 2 for layer in cache):
         return [Rows({"keys": select(keys), "values": select(values)}) for keys, values in cache]
     if type(cache).__name__ == "CompressedCache":
@@ -80,7 +82,7 @@ def _read_layer(index: int, layer: Any, length: int, select: Select, padding: in
     if not layer.is_initialized:
         return state
     _check_length(index, int(layer.get_seq_length()), length)
-    if kind == "Fp8QuantizedLayer":  # It has no public way to its elements.
+    if kind == "Fp8QuantizedLayer":  # It has no public accessor for its FP8 elements.
         stored = {"keys": layer._quantized_keys, "values": layer._quantized_values}
         parts = {name: part for name, (part, _) in stored.items()}
         scales = {name: scale.detach().float().cpu().flatten() for name, (_, scale) in stored.items()}
@@ -104,6 +106,7 @@ def _check_length(index: int, seen: int, length: int) -> None:
 
 
 def _read_recurrent(index: int, layer: Any, length: int, select: Select) -> State | None:
+    """Copy a layer's convolutional and recurrent states, as parts named `conv_N` and `recurrent_N`."""
     if not hasattr(layer, "cumulative_length_linear"):
         raise CacheError(
             f"Layer {index} is a {type(layer).__name__} that does not count its tokens, so its state cannot be "
@@ -112,7 +115,7 @@ def _read_recurrent(index: int, layer: Any, length: int, select: Select) -> Stat
     parts = {}
     for name in _RECURRENT:
         for number, part in getattr(layer, f"{name}_states").items():
-            if part is not None:  # While it records its past, a convolution holds more than it reads.
+            if part is not None:  # A convolution that records its past holds more inputs than it needs.
                 needed = part[..., -layer.conv_kernel_size[number] :] if name == "conv" else part
                 parts[f"{name}_{number}"] = select(needed).clone(memory_format=torch.contiguous_format)
     if length and not parts:
@@ -126,7 +129,10 @@ def _read_recurrent(index: int, layer: Any, length: int, select: Select) -> Stat
 
 
 def _read_compressed(layer: Any, select: Select, rows: dict[str, Tensor], length: int) -> State | None:
-    """A stream with an entry for each token, as an indexer has, joins `rows`. One that pools tokens is state."""
+    """Read a compressed-attention layer's extra streams, and return those that pool tokens as its state.
+
+    A stream with an entry for each token, such as an indexer's, is added to `rows` instead.
+    """
     state = {}
     for name, stream in layer.compressed_states.items():
         tail = layer.compression_tails.get(name)
@@ -134,28 +140,30 @@ def _read_compressed(layer: Any, select: Select, rows: dict[str, Tensor], length
             rows[name] = select(stream)[None]
         else:
             state[f"stream_{name}"] = select(stream).clone()
-            state |= {} if tail is None else {f"tail_{name}": select(tail).clone()}
+            if tail is not None:
+                state[f"tail_{name}"] = select(tail).clone()
     return State(state) if state else None
 
 
 def takes_checkpoints(cache: Any) -> bool:
-    """Whether it has layers that cannot be trimmed to an earlier length."""
+    """Whether a transformers cache has layers that cannot be trimmed to an earlier length."""
     return any(type(layer).__name__ not in ("DynamicLayer", "DummyLayer") for layer in cache.layers)
 
 
 def can_pad(layers: Sequence[Layer]) -> bool:
-    """Whether sequences of unlike lengths can share a batch. Compressed streams are not aligned with the rows."""
-    return all(_extra(*split(layer)) != "compressed" for layer in layers)
+    """Whether sequences of different lengths can share a batch. Compressed streams cannot be padded."""
+    return all(_extra_state_kind(*split(layer)) != "compressed" for layer in layers)
 
 
-def _extra(rows: Rows | None, state: State | None) -> str | None:
+def _extra_state_kind(rows: Rows | None, state: State | None) -> str | None:
+    """Return what a layer holds besides keys and values: "recurrent", "compressed" or None."""
     if state and all(name.rpartition("_")[0] in _RECURRENT for name in state.parts):
         return "recurrent"
     return "compressed" if state or (rows and len(rows.parts) > 2) else None
 
 
 def restored_dtype(own: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:
-    """The dtype in which a model is given rows of the dtype `own`. No model takes FP8."""
+    """Return the dtype in which a model is given rows that are stored as `own`. No model takes FP8."""
     return wanted or (torch.bfloat16 if own.itemsize == 1 else own)
 
 
@@ -166,10 +174,11 @@ def build_cache(
     dtype: torch.dtype | None,
     device: torch.device | str | None,
 ) -> RestoredCache:
-    """A batch, in which shorter sequences are padded on the left. One with no layers has no tokens.
+    """Build a transformers cache for a batch of sequences, padding the shorter ones on the left.
 
     Args:
-        tokens: Those of the longest sequence.
+        sequences: Each sequence's layers. An empty list is a sequence with no tokens.
+        tokens: The tokens of the longest sequence.
         own, dtype: The sequences' dtype, and the one to convert it and FP8 to. Other parts keep theirs.
     """
     target = restored_dtype(own, dtype)
@@ -191,7 +200,7 @@ def build_cache(
         ]
         states = [{name: convert(part) for name, part in each.parts.items()} if each else None for _, each in pairs]
         window = max((each.window or 0 for each, _ in pairs if each), default=0)
-        extra = _extra(*split(filled[0][index]))
+        extra = _extra_state_kind(*split(filled[0][index]))
         cache.layers.append(
             _build_layer(index, _stack(rows, len(tokens), window), _stack(states), window, extra, len(tokens))
         )
@@ -201,7 +210,10 @@ def build_cache(
 def _stack(
     sequences: Sequence[dict[str, Tensor] | None], length: int | None = None, window: int = 0
 ) -> dict[str, Tensor]:
-    """Zeros stand for padding, and for a sequence with no tokens. With a `length`, the parts are rows."""
+    """Stack each named part across a batch, with zeros for padding and for a sequence with no tokens.
+
+    If `length` is given, the parts are rows, and are padded to that many, or to what `window` keeps.
+    """
     stacked = {}
     for name, like in next(filter(None, sequences), {}).items():
         parts = [each[name] if each else torch.zeros_like(like) for each in sequences]
@@ -217,6 +229,7 @@ def _stack(
 def _build_layer(
     index: int, rows: dict[str, Tensor], state: dict[str, Tensor], window: int, extra: str | None, length: int
 ) -> Any:
+    """Create the transformers layer that holds these rows and this state after `length` tokens."""
     if not rows and not state:
         return getattr(cache_utils, "DummyLayer", cache_utils.DynamicLayer)()
     kind = _DYNAMIC[bool(window), extra] if rows else "LinearAttentionLayer"

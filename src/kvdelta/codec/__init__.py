@@ -1,4 +1,4 @@
-"""From caches to frames and back: `Codec`, its encoder and its decoder, and the loop that those share."""
+"""Compressing caches to frames and restoring them: `Codec`, its encoder and decoder, and the loop they share."""
 
 from kvdelta.codec.front import Codec, codec_for, decoder_of, encoder_of, with_profile, with_quantiser
 

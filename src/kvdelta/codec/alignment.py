@@ -19,7 +19,7 @@ GRAM = 12  # The shortest run that is worth a chunk of its own.
 
 
 def grams(tokens: Tensor) -> NDArray[np.uint64]:
-    """A hash of the `GRAM` tokens from each position."""
+    """Return a hash of the `GRAM` tokens that start at each position."""
     ids = tokens.numpy().astype(np.uint64)
     hashes = np.zeros(max(len(ids) - GRAM + 1, 0), np.uint64)
     for offset in range(GRAM):
@@ -29,6 +29,7 @@ def grams(tokens: Tensor) -> NDArray[np.uint64]:
 
 
 def fits(cache: KVCache, reference: KVCache) -> bool:
+    """Whether `reference` has the cache's layers and dtype, and has dropped none of its rows."""
     whole = all(first == reference.start for first in reference.firsts)
     return whole and (cache.shapes, cache.dtype) == (reference.shapes, reference.dtype)
 
@@ -50,7 +51,7 @@ def plan(part: KVCache, references: Sequence[KVCache]) -> list[Chunk]:
             continue
         ours = part.tokens[at - part.start :][:CHUNK_TOKENS]
         options = [
-            (_shared(ours, other.tokens[offset:]), other, offset)
+            (_common_length(ours, other.tokens[offset:]), other, offset)
             for other, offset in filter(None, (following, known[gram]))
         ]
         length, other, offset = max(options, key=lambda option: option[0])
@@ -61,7 +62,7 @@ def plan(part: KVCache, references: Sequence[KVCache]) -> list[Chunk]:
     return chunks + frame.cut(frame.chunk_bounds(done, part.stop))
 
 
-def _shared(ours: Tensor, theirs: Tensor) -> int:
+def _common_length(ours: Tensor, theirs: Tensor) -> int:
     count = min(len(ours), len(theirs))
     return int((ours[:count] == theirs[:count]).cumprod(0).sum())
 

@@ -16,7 +16,7 @@ from kvdelta.models import prefill
 # and in units of their dtype's precision. Each layer adds to it.
 _TOLERANCE, _TOLERANCE_PER_LAYER = 2.0, 0.25
 _FINEST = torch.finfo(torch.float16).eps  # A GPU may multiply fp32 with no more bits than fp16 has.
-_SLACK_ON_RESTORE = 2.0  # The key has matched then, and a false alarm would cost every hit on that prompt.
+_SLACK_ON_RESTORE = 2.0  # On a restore the model's key has matched, and a false alarm would cost every later hit.
 
 OTHER_ROWS = (
     "the store's rows for these tokens are not those that the model computes now (if the model is as it should be, "
@@ -30,13 +30,13 @@ def _floats(layer: Rows, name: str) -> Tensor:
 
 
 def _are_close(ours: Tensor, theirs: Tensor, tolerance: float) -> bool:
-    """For [heads, tokens, channels]. The median token decides, since rounding may send one to another expert."""
+    """Compare two [heads, tokens, channels] by the median token, since rounding may send one to another expert."""
     errors = (ours - theirs).norm(dim=(0, 2)) - tolerance * ours.norm(dim=(0, 2))
     return bool(errors.median() <= 0)
 
 
 def _agree(fresh: KVCache, kv: KVCache, start: int, slack: float = 1.0) -> bool:
-    """Whether the rows that both hold from `start` on are the same up to rounding, and the states if both have them."""
+    """Whether two caches agree up to rounding, in the rows that both hold from `start` on and in their states."""
     if fresh.shapes != kv.shapes or fresh.states.keys() != kv.states.keys():
         return False
     kinds = [torch.finfo(each.dtype) for each in (fresh, kv)]
@@ -54,7 +54,9 @@ def _agree(fresh: KVCache, kv: KVCache, start: int, slack: float = 1.0) -> bool:
                 _are_close(_floats(ours, name), _floats(theirs, name), tolerance(depth)) for name in ours.parts
             ):
                 return False
-    for depth, state in fresh.states.items() if fresh.stop == kv.stop and fresh.holds_state and kv.holds_state else ():
+    if not (fresh.stop == kv.stop and fresh.holds_state and kv.holds_state):
+        return True
+    for depth, state in fresh.states.items():
         for name, part in state.parts.items():
             ours_flat, theirs_flat = (x.cpu().float().reshape(1, 1, -1) for x in (part, kv.states[depth].parts[name]))
             if not _are_close(ours_flat, theirs_flat, tolerance(depth)):
@@ -65,7 +67,7 @@ def _agree(fresh: KVCache, kv: KVCache, start: int, slack: float = 1.0) -> bool:
 def starts_alike(model: Any, kv: KVCache, slack: float = _SLACK_ON_RESTORE) -> bool:
     """Whether the model gives the cache's first rows, which even a lossy rung keeps exact. It takes one short pass.
 
-    A cache that holds no such rows passes.
+    A cache whose layers have all dropped their first rows passes unchecked.
     """
     return all(kv.firsts) or _agree(prefill.run_fresh(model, kv.tokens[:SINKS]), kv, 0, slack)
 
@@ -73,7 +75,8 @@ def starts_alike(model: Any, kv: KVCache, slack: float = _SLACK_ON_RESTORE) -> b
 def computed_by(model: Any, kv: KVCache, *, in_one_pass: bool = False) -> bool:
     """Whether the model gives the cache's rows at its start, in its middle and at its end.
 
-    It is prefilled whole if it cannot be resumed there, or if its rows depend on a pass's length (`in_one_pass`).
+    The tokens are prefilled whole if the cache cannot be resumed at those places, or with `in_one_pass`, which is for
+    a model whose rows depend on a pass's length.
     """
     if int(kv.tokens.max()) >= model.get_input_embeddings().weight.shape[0]:
         return False
@@ -86,7 +89,7 @@ def computed_by(model: Any, kv: KVCache, *, in_one_pass: bool = False) -> bool:
 
 
 def check_against_stored(kv: KVCache, get: Callable[[Tensor], KVCache | None]) -> None:
-    """Where there is no model to ask: raise `CacheError` if a store's `get` has other rows for the first tokens."""
+    """Raise `CacheError` if a store's `get` gives other rows for the first tokens. This needs no model."""
     stored = get(kv.tokens[:SINKS] if kv.resumable(min(SINKS, len(kv))) else kv.tokens)
     if stored and not _agree(stored.slice(0, min(SINKS, len(stored))), kv, 0):
         raise CacheError(
@@ -96,7 +99,7 @@ def check_against_stored(kv: KVCache, get: Callable[[Tensor], KVCache | None]) -
 
 
 def _continued(model: Any, kv: KVCache, start: int) -> KVCache:
-    """The cache up to `start`, with the next few rows computed on top of it."""
+    """Return the cache up to `start`, with the next few rows computed on top of it by the model."""
     cache = prefill.resumed_cache(kv.prefix(start), dtype=model.dtype, device=model.device)
     tokens = kv.tokens[: start + SINKS]
     prefill.run(model, tokens[start:], cache)

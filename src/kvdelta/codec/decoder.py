@@ -1,4 +1,4 @@
-"""Frames to caches, in the order of docs/format.md: the header, the tokens, the chunks, and then the state."""
+"""Restoring caches from frames, in the order of docs/format.md: the header, tokens, chunks, and then the state."""
 
 import functools
 import itertools
@@ -18,7 +18,7 @@ from kvdelta.format.contents import Contents
 from kvdelta.format.frame import Chunk, Frame, Header, Prediction
 from kvdelta.predictors.base import TokenCoder
 
-Allocator = Callable[[Contents, Tensor], KVCache]  # From a description and tokens, a cache whose tensors are unset.
+Allocator = Callable[[Contents, Tensor], KVCache]  # Makes an uninitialised cache from a description and its tokens.
 
 
 class Decoder:
@@ -35,7 +35,10 @@ class Decoder:
         stop: int | None = None,
         reached: Callable[[int], None] = lambda _: None,
     ) -> KVCache:
-        """The positions from `start` to `stop` of `prefix` and the frame. `prefix` ends where the frame starts."""
+        """Restore the positions from `start` to `stop` of `prefix` followed by the frame.
+
+        `allocate` provides the memory, and `reached` is called with the end of each chunk as it is restored.
+        """
         prediction, contents = frame.header.prediction, frame.header.contents
         self._loader.check_model(prediction)
         if prefix is not None:
@@ -46,6 +49,7 @@ class Decoder:
 
         tokens = self._tokens(frame, prefix)
 
+        # Whole chunks are decoded, from `low` to `high`, and then trimmed to the range that was asked for.
         first = contents.start if looks_back else start
         wanted = frame.holding(first, stop)
         low, high = (min(first, frame.bounds[wanted.start]), frame.bounds[wanted.stop]) if wanted else (start, stop)
@@ -70,7 +74,10 @@ class Decoder:
         start: int | None,
         stop: int | None,
     ) -> KVCache:
-        """`restore`, with the rows in `into`'s tensors. Whole chunks that stand alone are decoded straight there."""
+        """Restore as `restore` does, with the rows in the tensors of `into`.
+
+        Whole chunks that need no earlier ones are decoded directly there. The rest is decoded apart and then copied.
+        """
         prediction, contents = frame.header.prediction, frame.header.contents
         start, stop = _checked_range(contents if prefix is None else contents_of(prefix).join(contents), start, stop)
         buffer = Buffer.lent(into, start, stop)
@@ -93,14 +100,14 @@ class Decoder:
         return cache
 
     def chunks(self, cache: KVCache, prediction: Prediction, chunks: Iterable[Chunk]) -> Iterator[int]:
-        """Fill in the rows of `cache` that consecutive chunks hold, yielding how far they are sound."""
+        """Decode consecutive chunks into `cache`, and yield the end of each once its checksum has passed."""
         self._loader.check_model(prediction)
         if prediction.replays:
             return replay.recompute(self._loader.replayer(prediction, cache), cache, chunks)
         return self._loader.coding(prediction, cache).decode(chunks)
 
     def _check_context(self, frame: Frame, prefix: KVCache | None) -> bool:
-        """Whether its chunks depend on what comes before them. If so, `prefix` must be what they were coded against."""
+        """Return whether the chunks depend on earlier tokens. If so, check that `prefix` holds the right ones."""
         prediction, start = frame.header.prediction, frame.bounds[0]
         looks_back = prediction.replays or self._loader.load(prediction).method.needs_tokens
         if looks_back and start:
@@ -112,7 +119,7 @@ class Decoder:
         return looks_back
 
     def _tokens(self, frame: Frame, prefix: KVCache | None) -> Tensor:
-        """The prefix's and then the frame's, which are listed, or else coded in its one stream."""
+        """Return the prefix's tokens and then the frame's, which `replay` may have entropy-coded."""
         earlier, own = frame.tokens[:0] if prefix is None else prefix.tokens, frame.tokens
         if isinstance(method := self._loader.load(frame.header.prediction).method, TokenCoder) and frame.bounds[1:]:
             own = method.decode(frame.chunk(0), earlier)

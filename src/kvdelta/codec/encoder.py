@@ -1,4 +1,4 @@
-"""Caches to frames."""
+"""Compressing caches to frames, and settling which model each frame names as its producer."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
@@ -25,25 +25,26 @@ class Encoder:
 
     @property
     def shapes(self) -> tuple[Shape, ...] | None:
-        """The layers that its profile was made for."""
+        """The shapes of the layers that the profile was fitted for, or None if there is no profile."""
         info = self.loader.load(self.prediction).info
         return info.shapes if info else None
 
     def producer(self, dtype: torch.dtype, length: int) -> Producer | None:
-        info = self.loader.model.current_info() if self.loader.model else self._profiles_model()
+        """Return the codec's model, or else its profile's, as the producer of a prefill of `length` tokens."""
+        info = self.loader.model.current_info() if self.loader.model else self._fitted_model()
         return info.producer(FORMAT_OF[dtype].name, length) if info and info.identity else None
 
-    def _profiles_model(self) -> ModelInfo | None:
-        """What its profile was fitted on. Its identity is empty if that was caches that named no producer."""
+    def _fitted_model(self) -> ModelInfo | None:
+        """Return the model that the profile was fitted on. Its identity is empty if the caches named none."""
         info = self.loader.load(self.prediction).info if self.prediction.profile else None
         return info.model if info else None
 
     def frame(
         self, kv: KVCache, start: int | None, reference: KVCache | None, reached: Callable[[int], None]
     ) -> Iterator[bytes]:
-        """One frame, in pieces that are each coded when they are asked for."""
-        # Rows that will not come back as they are can be checked now or never.
-        cache = self._attributed(kv, check=self.rung.provenance != "exact")
+        """Return one frame as pieces of bytes. Each chunk is encoded only when its piece is asked for."""
+        # Rows that will not be restored exactly cannot be checked against the model later, so that is done now.
+        cache = self._with_producer(kv, check=self.rung.provenance != "exact")
         part, prediction = cache.slice(kv.start if start is None else start, kv.stop), self.prediction_for(cache)
         plan = frame.cut(frame.chunk_bounds(part.start, part.stop))
         if reference is not None:
@@ -51,7 +52,7 @@ class Encoder:
                 raise UsageError(
                     f"The {self.rung.predictor} predictor takes no reference. Use sibling, or leave it out."
                 )
-            reference = self._attributed(reference, check=False)
+            reference = self._with_producer(reference, check=False)
             plan = alignment.plan(part, [reference])
         if isinstance(method := self.loader.load(prediction).method, TokenCoder):
             self.loader.replayer(prediction, cache)
@@ -62,7 +63,10 @@ class Encoder:
         return frame.write(header, part.tokens, _reporting(chunks, reached), packing.pack_states(part))
 
     def chunk_frames(self, cache: KVCache, plan: list[Chunk], prediction: Prediction | None = None) -> Iterator[bytes]:
-        """An adopted cache's planned runs as frames of one chunk each, with no state. `replay` lists its tokens."""
+        """Yield a frame for each chunk of `plan`, as a store keeps them. `cache` comes from `adopt`.
+
+        The frames hold no state, and `replay` lists its tokens instead of entropy-coding them.
+        """
         cache, prediction = cache.without_states(), prediction or self.prediction_for(cache)
         if prediction.replays:
             prediction = dataclasses.replace(prediction, profile=None, stretch=())
@@ -76,21 +80,20 @@ class Encoder:
             yield b"".join(frame.write(_header(prediction, context, part, chunk.reference), part.tokens, [chunk]))
 
     def adopt(self, kv: KVCache) -> KVCache:
-        """A checked view of `kv` where it will be coded, with the producer under which a store files it.
+        """Return a checked view of `kv` on the device that will code it, with the producer that a store needs.
 
-        That is the codec's model or its profile's, unless `kv` names another. Raises `CacheError` for a cache that
-        no key can stand for.
+        That is the codec's model or its profile's, unless `kv` names another. Raises `CacheError` if it is doubted.
         """
-        cache = self._attributed(kv, check=True)
+        cache = self._with_producer(kv, check=True)
         check_storable(cache.producer)
         if identity.is_unchecked(cache.producer):  # There is no model to check it with.
             cache.producer = self.producer(kv.dtype, kv.stop)
         return cache
 
     def producer_of(self, kv: KVCache) -> Producer | None:
-        """The producer that `kv` names, if it names one.
+        """Return the producer that `kv` names, or None if it names none.
 
-        A prefill by the codec's checkpoint, as loaded in the cache's dtype, counts as the codec's model's.
+        If `prefill` ran the codec's own weights, loaded in the cache's dtype, the producer is the codec's model.
         """
         model, made = self.loader.model, kv.producer
         if not (model and isinstance(made, ObservedProducer) and identity.names_a_model(made)):
@@ -101,14 +104,14 @@ class Encoder:
         return Producer(model.name, own, made.dtype, made.rope) if is_ours else made
 
     def prediction_for(self, cache: KVCache) -> Prediction:
-        """With the frequencies of the cache's RoPE regime."""
-        info = self.loader.model.info if self.loader.model and self.prediction.checkpoint else self._profiles_model()
+        """Return the codec's prediction, with the frequency factors of the cache's RoPE regime."""
+        info = self.loader.model.info if self.loader.model and self.prediction.checkpoint else self._fitted_model()
         if info and cache.producer and self.prediction.profile:
             return dataclasses.replace(self.prediction, stretch=info.frequency_factors(cache.producer.rope))
         return self.prediction
 
-    def _attributed(self, kv: KVCache, *, check: bool) -> KVCache:
-        """A view with its producer filled in. With `check`, an unchecked one is settled by running the model."""
+    def _with_producer(self, kv: KVCache, *, check: bool) -> KVCache:
+        """Return a view with its producer filled in. With `check`, the model is run to settle an unchecked one."""
         if not isinstance(kv, KVCache):
             raise CacheError(
                 f"Expected a KVCache, not {type(kv).__name__}. Use KVCache.from_transformers(cache, tokens)."
@@ -135,6 +138,7 @@ class Encoder:
 
 
 def check_storable(producer: Producer | None) -> None:
+    """Raise `CacheError` if the producer is doubted, so that its rows must not go into a store."""
     if cause := identity.doubt_of(producer):
         raise CacheError(
             f"This cache cannot be stored, because {cause}. A store takes only rows that one unchanged model has "

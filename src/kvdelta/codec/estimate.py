@@ -1,4 +1,4 @@
-"""A quick estimate of the least that `static` could spend on some rows, which spares the encoder trying it."""
+"""A quick lower estimate of the bytes that `static` would take, so that the encoder need not always try it."""
 
 import torch
 from torch import Tensor
@@ -14,8 +14,8 @@ _ENTROPY = 41
 
 
 def least_static_bytes(kernels: Kernels, keys: Tensor, values: Tensor) -> Task[int]:
-    """From how far apart a channel's elements lie, in units of their last place. Every machine gets the same number."""
-    if keys.dtype == torch.uint8:  # ggml's blocks, of which it seldom saves an eighth.
+    """Estimate the size from how far apart each channel's elements lie. Every machine gets the same number."""
+    if keys.dtype == torch.uint8:  # These are ggml's blocks, on which `static` seldom saves an eighth.
         return (keys.nbytes + values.nbytes) * 7 // 8
     rows = keys.shape[1]
     if (sampled := len(range(0, rows, _STRIDE))) < _FEWEST_ROWS:

@@ -16,13 +16,15 @@ from kvdelta.kernels.interface import BLOCK, MAX_LANES, Bytes, Kernels, LayerSli
 from kvdelta.kernels.tasks import Task, call, together
 from kvdelta.predictors.span import IN_PLACE, Expectation, LayerCoder, Span, lanes_for, only_layer
 
-_OPENING = struct.Struct("<Bb")  # A stream's lanes in blocks, or 0 for raw elements, and its gain.
-_CUT = 33  # In place of the lanes: the stream is cut into runs, each with a block of lanes.
+# A stream opens with its lane count over `BLOCK`, or 0 if it is raw, and with the gain on its spread.
+_OPENING = struct.Struct("<Bb")
+_CUT = 33  # This first byte marks a stream that is cut into runs, each with `BLOCK` lanes.
 _MAX_GAIN = 16
-_FALLBACK = 0x80  # Added to the first byte of a stream that `static` wrote in a predictor's stead.
+_FALLBACK = 0x80  # Added to the first byte if `static` wrote the stream instead of the frame's predictor.
 
 
 def _amplified(layer_slice: LayerSlice, gains: Sequence[int]) -> LayerSlice:
+    """Return the slice with each chunk's spread multiplied by 2 to the power of its gain."""
     if not any(gains):
         return layer_slice
     factors = torch.tensor([[2.0**gain] for gain in gains], dtype=torch.float32, device=layer_slice.spread.device)
@@ -37,6 +39,8 @@ def _code_alone(span: Span, layer: int, chunk: int, code: LayerCoder, stream: by
 
 
 class EncodingSpan(Span):
+    """A span that reads the cache's rows and writes their streams."""
+
     def __init__(self, kernels: Kernels, cache: KVCache, chunks: Sequence[Chunk], cuts: bool) -> None:
         super().__init__(kernels, cache, chunks)
         self._cuts = cuts
@@ -55,6 +59,7 @@ class EncodingSpan(Span):
         yield from self.all_of(self._try_static(layer, chunk, static) for chunk in self._chunks(layer))
 
     def _try_static(self, layer: int, chunk: int, static: LayerCoder) -> Task[None]:
+        """Replace a chunk's stream with `static`'s if that is smaller, or if the predictor wrote none."""
         ours = self.streams[chunk][layer]
         if not ours or len(ours) >= (yield from least_static_bytes(self.kernels, *self._rows(layer, chunk))):
             theirs = yield from _code_alone(self, layer, chunk, static, b"")
@@ -76,12 +81,12 @@ class EncodingSpan(Span):
                 min(zip(map(len, sizes), expectation.gains, strict=True))[1] for sizes in zip(*trials, strict=True)
             ]
         streams, seen = yield from call(coder.encode, _amplified(layer_slice, gains), lanes, cut)
-        channels = layer_slice.keys[:, 0].nbytes + layer_slice.values[:, 0].nbytes
+        row_bytes = layer_slice.keys[:, 0].nbytes + layer_slice.values[:, 0].nbytes
         for chunk, gain, stream, (first, last) in zip(
             chunks, gains, streams, itertools.pairwise(layer_slice.bounds), strict=True
         ):
             note = self._notes.get((layer, chunk), b"")
-            if len(note) + len(stream) < (last - first) * channels:
+            if len(note) + len(stream) < (last - first) * row_bytes:
                 parts = [_OPENING.pack(_CUT if cut else lanes // BLOCK, gain), note, stream]
             else:
                 parts = [
@@ -93,6 +98,8 @@ class EncodingSpan(Span):
 
 
 class DecodingSpan(Span):
+    """A span that reads streams and writes their rows into the cache."""
+
     def __init__(self, kernels: Kernels, cache: KVCache, chunks: Sequence[Chunk]) -> None:
         super().__init__(kernels, cache, chunks)
         self._note_sizes: dict[int, int] = {}
@@ -107,13 +114,13 @@ class DecodingSpan(Span):
         return notes
 
     def with_fallback(self, layer: int, static: LayerCoder, coding: Task[object]) -> Task[None]:
-        first = []
+        fallbacks = []
         for chunk in self._chunks(layer):
             stream = self.streams[chunk][layer]
             if stream and stream[0] >= _FALLBACK:
-                first.append(_code_alone(self, layer, chunk, static, bytes([stream[0] - _FALLBACK]) + stream[1:]))
+                fallbacks.append(_code_alone(self, layer, chunk, static, bytes([stream[0] - _FALLBACK]) + stream[1:]))
                 self.streams[chunk][layer] = IN_PLACE
-        yield from self.all_of(first)
+        yield from self.all_of(fallbacks)
         yield from coding
 
     def copy_if_raw(self, layer: int) -> Task[bool]:
@@ -124,18 +131,16 @@ class DecodingSpan(Span):
         return True
 
     def _open(self, layer: int, chunk: int) -> tuple[int, int, Bytes]:
-        """A stream's first byte, its gain and the rest."""
+        """Return a stream's first byte, its gain and the rest of its bytes. Raises `FrameError` if malformed."""
         stream = self.streams[chunk][layer]
         if stream is IN_PLACE:
             return 0, 0, stream
         if len(stream) > _OPENING.size:
             blocks, gain = _OPENING.unpack_from(stream)
             data = stream[_OPENING.size :]
-            if (
-                (blocks * BLOCK <= MAX_LANES or blocks == _CUT)
-                and abs(gain) <= _MAX_GAIN
-                and (not blocks or len(data) > self._note_sizes.get(layer, 0))
-            ):
+            has_valid_lanes = blocks * BLOCK <= MAX_LANES or blocks == _CUT
+            is_long_enough = not blocks or len(data) > self._note_sizes.get(layer, 0)
+            if has_valid_lanes and is_long_enough and abs(gain) <= _MAX_GAIN:
                 return blocks, gain, data
         raise damaged(f"a stream of layer {layer} is malformed")
 

@@ -1,4 +1,4 @@
-"""`Codec`: caches to frames and back."""
+"""`Codec`, the public class that compresses caches to frames and restores them."""
 
 import copy
 import dataclasses
@@ -63,7 +63,7 @@ class Codec:
         small_model: StrPath | None = None,
         progress: bool = True,
     ) -> "Codec":
-        """A codec for a model on the Hugging Face hub or in a folder. The first use of a predictor calibrates it.
+        """Return a codec for a model on the Hugging Face hub or in a folder. A predictor's first use calibrates it.
 
         Args:
             predictor: "linear", "layerwise", "draft", "sibling", "small-model", "next-token", "replay" or "static".
@@ -95,7 +95,7 @@ class Codec:
         small_model: StrPath | None = None,
         progress: bool = True,
     ) -> "Codec":
-        """As `from_pretrained`, for a loaded transformers model. Only calibration needs `tokenizer`."""
+        """Return a codec for a loaded model. See `from_pretrained`. Only calibration needs `tokenizer`."""
         rung = Rung(predictor, window, top_k, bits, quantiser)
         return cls.on_rung(Model.wrap(model, tokenizer), rung, profile, small_model, progress)
 
@@ -143,7 +143,7 @@ class Codec:
         small_model: StrPath | None = None,
         progress: bool = True,
     ) -> "Codec":
-        """For a model by name or loaded, and a rung such as "draft:128" or "linear@1.5"."""
+        """Return a codec for a model, given by name or loaded, and a rung such as "draft:128" or "linear@1.5"."""
         source, rung = Model.of(model), rung if isinstance(rung, Rung) else Rung.parse(rung)
         if (small_model is not None and not rung.method.takes_helper) or (profile is not None and not rung.fit):
             raise UsageError(
@@ -176,7 +176,7 @@ class Codec:
         return self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Codec":
-        """A codec never changes, and a copy must go on following the same loaded model."""
+        """Return a shallow copy: a codec never changes, and its copy must follow the same loaded model."""
         return copy.copy(self)
 
     def __repr__(self) -> str:
@@ -202,7 +202,7 @@ class Codec:
         return model.given_dtype if model else None
 
     def producer(self, dtype: torch.dtype, length: int) -> Producer | None:
-        """The codec's model as it is now, as the producer of a prefill of `length` tokens."""
+        """Return the codec's model, as it is now, as the producer of a prefill of `length` tokens."""
         return self._encoder.producer(dtype, length)
 
     def warm_up(self, device: torch.device | str) -> None:
@@ -216,7 +216,7 @@ class Codec:
             self.decompress(self.compress(KVCache([0] * (SINKS + 1), keys, values)), device=target)
 
     def compress(self, kv: KVCache, *, start: int | None = None, reference: KVCache | None = None) -> bytes:
-        """A frame that holds `kv`, tokens included.
+        """Return a frame that holds `kv`, tokens included.
 
         Args:
             start: Hold only the part from this position on.
@@ -234,7 +234,7 @@ class Codec:
         reference: KVCache | None = None,
         reached: Callable[[int], None] = lambda _: None,
     ) -> Iterator[bytes]:
-        """What `compress` returns, in pieces, each coded when it is asked for. `reached` is told each position."""
+        """Yield what `compress` returns in pieces, encoding on demand. `reached` is given each chunk's end."""
         return self._encoder.frame(kv, start, reference, reached)
 
     def decompress(
@@ -248,7 +248,7 @@ class Codec:
         device: torch.device | str = "cpu",
         into: KVCache | None = None,
     ) -> KVCache:
-        """The cache in a frame, whichever predictor or rate wrote it. Its `provenance` says whether it is exact.
+        """Restore the cache in a frame, whichever predictor or rate wrote it. Its `provenance` says if it is exact.
 
         Args:
             prefix: For a frame written with `start`: the cache before it, which the result then begins with.
@@ -258,7 +258,7 @@ class Codec:
             into: A cache, on any device, whose tensors take the rows at their positions. The result is a view of them.
         """
         frame, target = Frame(blob), kernels.usable_device(device)
-        prefix = None if prefix is None else self._before(frame, prefix)
+        prefix = None if prefix is None else self._prefix_before(frame, prefix)
         if into is None:
             place = self._encoder.loader.device_for(frame.header.prediction, target)
             new = functools.partial(allocate, device=place)
@@ -269,8 +269,8 @@ class Codec:
             cache.lineage = rate.lineage_of(cache, frame, prefix)
         return cache.to(target) if into is None else cache
 
-    def _before(self, frame: Frame, prefix: KVCache) -> KVCache:
-        """The part of `prefix` that the frame continues, with the producer that `compress` would have given it."""
+    def _prefix_before(self, frame: Frame, prefix: KVCache) -> KVCache:
+        """Return the part of `prefix` that the frame continues, with the producer that `compress` would give it."""
         contents = frame.header.contents
         prefix = prefix.slice(prefix.start, min(max(contents.start, prefix.start), prefix.stop)).to("cpu")
         if prefix.producer and contents.producer and not prefix.producer.same_as(contents.producer):
@@ -279,7 +279,7 @@ class Codec:
 
 
 def codec_for(profile: Profile, rung: Rung | str, model: Model | None = None) -> Codec:
-    """A codec that writes with an installed profile. Without a `model`, it stands for the profile's producer."""
+    """Return a codec that writes with an installed profile. With no `model`, it assumes the profile's."""
     rung = rung if isinstance(rung, Rung) else Rung.parse(rung)
     if profile.info.predictor != rung.fit:
         raise ProfileError(
@@ -290,7 +290,7 @@ def codec_for(profile: Profile, rung: Rung | str, model: Model | None = None) ->
 
 
 def with_profile(codec: Codec, profile: Profile) -> Codec:
-    """A codec for a profile that was fitted on caches. It shares all that `codec` has loaded.
+    """Return a codec for a profile that was fitted on caches. It shares all that `codec` has loaded.
 
     A lossy profile takes its rate from `codec`. If that has none, the result is `codec` itself.
     """
@@ -302,7 +302,7 @@ def with_profile(codec: Codec, profile: Profile) -> Codec:
 
 
 def with_quantiser(codec: Codec, quantiser: str) -> Codec:
-    """A lossy codec with the same profile and rate. It shares all that `codec` has loaded."""
+    """Return a lossy codec with the same profile and rate, which shares all that `codec` has loaded."""
     other = Codec()
     rung = dataclasses.replace(codec.rung, quantiser=quantiser)
     other._assemble(codec._encoder.loader, rung, dataclasses.replace(codec.prediction, quantiser=quantiser))
@@ -310,7 +310,7 @@ def with_quantiser(codec: Codec, quantiser: str) -> Codec:
 
 
 def encoder_of(codec: Codec) -> Encoder:
-    """For kvdelta's own stores, files and engines."""
+    """Return a codec's encoder. It is for kvdelta's own stores and engines, and is not a public interface."""
     return codec._encoder
 
 

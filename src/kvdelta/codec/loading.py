@@ -1,4 +1,4 @@
-"""From what a frame names to the predictor, the kernels and the model that code it."""
+"""Loading the predictor, profile, kernels and model that a frame's header names."""
 
 import dataclasses
 from typing import NamedTuple
@@ -26,13 +26,15 @@ CPU = torch.device("cpu")
 
 
 class Loaded(NamedTuple):
+    """A predictor that is ready to code, with its profile's description and its quantiser, if it has them."""
+
     method: Method
     info: ProfileInfo | None = None
     quantiser: Quantiser | None = None
 
 
 def traits(prediction: Prediction) -> tuple[type[Method], type[Quantiser] | None]:
-    """Raises `VersionError` for a later release's."""
+    """Return the classes of a frame's predictor and quantiser. Raises `VersionError` if either is unknown."""
     if prediction.predictor not in PREDICTORS:
         raise records.unknown("predictor", prediction.predictor)
     if prediction.quantiser is not None and prediction.quantiser not in QUANTISERS:
@@ -44,17 +46,17 @@ def traits(prediction: Prediction) -> tuple[type[Method], type[Quantiser] | None
 
 
 class Loader:
-    """What a codec's encoder and decoder share. It keeps what it has loaded, and threads may share one."""
+    """Loads and caches predictors for a codec's encoder and decoder. It is safe to share between threads."""
 
     def __init__(self, model: Model | None = None, helper: Model | None = None) -> None:
         self.model, self._helper, self._kernels = model, helper, kernels.select(device=CPU)
         self._models = [each for each in (model, helper) if each]
         self._loaded: dict[tuple[Kernels, str, str | None, str | None], Loaded] = {}
-        self._checked: set[str] = set()  # Checkpoints found to be the model's. Finding that may read every weight.
+        self._checked: set[str] = set()  # Digests of weights that matched the model. A check may read every weight.
         self._lock = Lock()
 
     def __reduce__(self) -> tuple[type["Loader"], tuple[Model | None, ...]]:
-        """What it has loaded is native, and is loaded again where it is next needed."""
+        """Pickle only the models. The loaded predictors hold native objects, and are loaded again on demand."""
         return Loader, (self.model, self._helper)
 
     def load(self, prediction: Prediction, backend: Kernels | None = None) -> Loaded:
@@ -66,21 +68,21 @@ class Loader:
             return self._loaded[key]
 
     def forget(self, digest: str) -> None:
-        """Let go of a profile. It is loaded again if a frame needs it."""
+        """Unload a profile. It is loaded again if a frame needs it."""
         with self._lock:
             self._loaded = {key: loaded for key, loaded in self._loaded.items() if key[3] != digest}
 
     def device_for(self, prediction: Prediction, device: torch.device) -> torch.device:
-        """Where a cache on `device` is coded."""
+        """Return the device on which a cache that is on `device` will be coded."""
         return self.kernels_for(prediction, device).device
 
     def coding(self, prediction: Prediction, cache: KVCache) -> Coding:
-        """Raises `ModelError` if the cache does not fit the predictor's model."""
+        """Begin a pass over a cache. Raises `ModelError` if the cache does not fit the predictor's model."""
         backend = self.kernels_for(prediction, cache.device)
         is_ggml = any(layer.ggml for layer in cache.attention)
         if is_ggml and (cache.device != CPU or traits(prediction)[0].takes_reference):
             raise CacheError("Rows in ggml's types are coded on the CPU, and not as deltas. Use linear on the CPU.")
-        # GPU kernels may be forced, although the cache lies in a file or must stay here.
+        # KVDELTA_KERNELS may force the GPU's kernels, but they cannot reach a cache that must stay on the host.
         if is_ggml or backend.device != cache.device:
             backend = kernels.host(backend)
         method, info, quantiser = self.load(prediction, backend)
@@ -101,11 +103,12 @@ class Loader:
         )
 
     def context(self, prediction: Prediction, cache: KVCache) -> Context | None:
-        """None if chunks stand alone."""
+        """Return what the cache's chunks are coded against, or None if each chunk stands alone."""
         method = traits(prediction)[0]
         return Context(cache, method.needs_rows) if method.needs_tokens else None
 
     def check_model(self, prediction: Prediction) -> None:
+        """Raise `ModelError` if the frame was written for other weights than those of the codec's model."""
         if not self.model or prediction.checkpoint is None or prediction.checkpoint in self._checked:
             return
         if not self.model.with_weights(prediction.checkpoint):
@@ -116,13 +119,13 @@ class Loader:
         self._checked.add(prediction.checkpoint)
 
     def model_for(self, prediction: Prediction) -> Model:
-        """The codec's own model if it is the one named, and otherwise the one of that name."""
+        """Return the model that a frame names, which is the codec's own if their weights match."""
         if self.model and prediction.checkpoint is None:
             return self.model
         return self._model_named(prediction.model or "", prediction.checkpoint)
 
     def replayer(self, prediction: Prediction, cache: KVCache) -> Model:
-        """The model that would compute this cache again."""
+        """Return the model that would compute this cache again, after checking that it can."""
         model = self.model_for(prediction)
         if cache.producer:
             model = model.with_identity(cache.producer.identity, cache.dtype) or model
@@ -130,14 +133,15 @@ class Loader:
         return model
 
     def _model_named(self, name: str, checkpoint: str | None) -> Model:
-        """The first that has these weights, in any dtype, among its own models and the one of that name.
+        """Find the weights with this digest, in any dtype, among the codec's models and then the model `name`.
 
-        Failing that, the named one as it is. It may still have what is needed, such as an adapted model's embedding.
+        If none matches, the named model is returned anyway. It may still have what is needed, such as the embedding of
+        a model that was adapted since.
         """
         named = Model(name)
         if checkpoint is None:
             return named
-        own = sorted(self._models, key=lambda model: model.info.checkpoint != checkpoint)  # Spares a search.
+        own = sorted(self._models, key=lambda model: model.info.checkpoint != checkpoint)  # Exact match first.
         return next(filter(None, (model.with_weights(checkpoint) for model in (*own, named))), named)
 
     def kernels_for(self, prediction: Prediction, device: torch.device) -> Kernels:

@@ -1,4 +1,4 @@
-"""A cache to chunks and back, a few chunks at a time, so that working memory does not grow with its length."""
+"""The loop that encodes or decodes a cache a span at a time, so that working memory does not grow with length."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -31,7 +31,7 @@ class Coding:
     cache: KVCache
     predict: SpanCoder
     quantiser: Quantiser | None = None
-    in_turn: bool = True  # As the predictor's trait.
+    in_turn: bool = True  # Whether each layer is predicted from those before it.
     cuts_streams: bool = False
 
     def encode(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
@@ -47,7 +47,7 @@ class Coding:
 
         On a GPU, all are checked at the end. Until then the host runs ahead, and uploads a span as the last decodes.
         """
-        upload, decoded, verdicts = self.kernels.uploader(), list[Chunk](), list[Tensor]()
+        upload, decoded, intact_flags = self.kernels.uploader(), list[Chunk](), list[Tensor]()
         for batch in self.batches(chunks):
             streams = iter(upload([stream for chunk in batch for stream in chunk.streams]))
             span = self._run(self.decoding([x._replace(streams=[next(streams) for _ in x.streams]) for x in batch]))
@@ -55,16 +55,16 @@ class Coding:
                 packing.unpack_others(self.kernels, self.cache, span.chunks), "a packed stream does not decode"
             )
             decoded += (chunk._replace(streams=()) for chunk in batch)
-            verdicts += span.unchecked
+            intact_flags += span.unchecked
             if self.cache.device.type == "cpu":
-                yield from self._check(decoded, verdicts, span.sums)
-                decoded, verdicts = [], []
+                yield from self._check(decoded, intact_flags, span.sums)
+                decoded, intact_flags = [], []
         if decoded:
-            yield from self._check(decoded, verdicts, None)
+            yield from self._check(decoded, intact_flags, None)
 
-    def _check(self, chunks: Sequence[Chunk], verdicts: list[Tensor], sums: Sums | None) -> Iterator[int]:
+    def _check(self, chunks: Sequence[Chunk], intact_flags: list[Tensor], sums: Sums | None) -> Iterator[int]:
         sums = row_sums(self.cache, [chunks[0].start, *(chunk.stop for chunk in chunks)], pairs=sums)
-        if verdicts and not torch.stack(verdicts).all():
+        if intact_flags and not torch.stack(intact_flags).all():
             raise damaged(f"a stream does not decode between tokens {chunks[0].start} and {chunks[-1].stop}")
         for chunk, its_sums in zip(chunks, sums, strict=True):
             if digest_of(its_sums) != chunk.digest:
@@ -72,21 +72,19 @@ class Coding:
             yield chunk.stop
 
     def batches(self, chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
-        """Runs that can share a span."""
+        """Split chunks into lists that are each coded as one span."""
         widths = [shape.channels for shape in self.cache.shapes]
-        # A chain holds several floats for each channel of one layer, beside the streams of all. Loss needs floats too.
-        weight = (
-            max(8 * max(widths, default=0), sum(widths) // 2) if self.in_turn else sum(widths) << bool(self.quantiser)
-        )
-        count = self.kernels.chunks_at_once(weight)
+        if self.in_turn:  # One layer needs several floats for each channel, beside the streams of all the layers.
+            live_channels = max(8 * max(widths, default=0), sum(widths) // 2)
+        else:  # All layers are coded at once, and a quantiser doubles what each needs.
+            live_channels = sum(widths) * (2 if self.quantiser else 1)
+        count = self.kernels.chunks_at_once(live_channels)
         for _, alike in itertools.groupby(chunks, lambda c: (c.qp, c.reference_at is None)):
             while batch := list(itertools.islice(alike, count)):
                 yield batch
 
     def encoding(self, batch: Sequence[Chunk], restored: KVCache | None = None) -> Span:
-        """Args:
-        restored: Where a lossy span may put the rows that it will decode to.
-        """
+        """Return the span that encodes these chunks. A lossy one writes its rows to `restored`, if given."""
         if not self.quantiser or not batch[0].qp:
             return EncodingSpan(self.kernels, self.cache, batch, self.cuts_streams)
         if restored is None:
@@ -95,12 +93,13 @@ class Coding:
         return LossySpan(self.kernels, restored, batch, self.quantiser, self.cache)
 
     def decoding(self, batch: Sequence[Chunk]) -> Span:
+        """Return the span that decodes these chunks into the cache."""
         if self.quantiser and batch[0].qp:
             return LossySpan(self.kernels, self.cache, batch, self.quantiser)
         return DecodingSpan(self.kernels, self.cache, batch)
 
     def layers(self, span: Span) -> Iterator[None]:
-        """Each step codes one more layer."""
+        """Return an iterator that codes one more layer of the span at each step."""
         exact = self.quantiser and not span.chunks[0].qp
         return Static(self.kernels).code(span) if exact else self.predict(span)
 
@@ -112,13 +111,14 @@ class Coding:
 
 
 class Context:
-    """Digests of a cache's tokens, and perhaps its rows, up to rising positions: what a chunk is coded against."""
+    """Digests what a chunk is coded against: the earlier tokens, and the earlier rows too if `with_rows`."""
 
     def __init__(self, cache: KVCache, with_rows: bool) -> None:
         self._cache, self._with_rows, self._position = cache, with_rows, 0
         self._sums: Sums | int = 0
 
     def digest(self, stop: int) -> str:
+        """Return the digest of everything before position `stop`, which must not fall from call to call."""
         cache, rows = self._cache, b""
         if cache.start or (self._with_rows and any(cache.firsts)):
             raise CacheError(

@@ -1,4 +1,4 @@
-"""The shared loop when it is lossy: the residual is quantised, and the predictor goes on from what is restored."""
+"""The lossy span, which quantises each residual and gives the predictor the rows that a decoder will restore."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from kvdelta.predictors.span import Expectation, Span, constant
 
 
 class LossySpan(Span):
-    """Writes restored rows into `cache`. With a `source` it encodes that, and without one it decodes."""
+    """A span that writes restored rows into `cache`. It encodes `source` if given one, and otherwise decodes."""
 
     def __init__(
         self,
@@ -29,7 +29,7 @@ class LossySpan(Span):
         self._quantiser, self._source = quantiser, source
 
     def note(self, layer: int, size: int, describe: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-        """It keeps no side information. To `static`, these bytes are a mean of zero."""
+        """Return bytes that `static` reads as a mean of zero, since a lossy stream has no side information."""
         return torch.full((len(self.chunks), size), 128, dtype=torch.uint8)
 
     def _transfer(

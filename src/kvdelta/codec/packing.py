@@ -1,4 +1,4 @@
-"""What no predictor models is packed by the `fast` kernels: recurrent state, and a layer's further parts."""
+"""Packing what no predictor models with the `fast` kernels: recurrent states, and parts beyond a layer's pair."""
 
 from collections.abc import Iterator, Sequence
 
@@ -28,7 +28,7 @@ def _others(cache: KVCache, chunks: Sequence[Chunk]) -> list[Tensor]:
 
 
 def pack_others(backend: Kernels, cache: KVCache, chunks: Sequence[Chunk]) -> list[list[bytes]]:
-    """For each chunk, the streams that follow its layers'."""
+    """Return, for each chunk, the packed streams of the parts that are not predicted."""
     streams = pack(backend, _others(cache, chunks))
     each = len(streams) // len(chunks)
     return [streams[index * each : (index + 1) * each] for index in range(len(chunks))]
@@ -43,7 +43,7 @@ def unpack_others(backend: Kernels, cache: KVCache, chunks: Sequence[Chunk]) -> 
 
 
 def _pieces(parts: Sequence[Tensor]) -> Iterator[Tensor]:
-    """Views of contiguous parts as `[heads, rows, dim]`."""
+    """Yield views of contiguous state tensors as `[heads, rows, dim]`, by the rule of docs/format.md, "State"."""
     for part in parts:
         flat = packable(part.view(-1))
         dim = part.shape[-1] if part.ndim and _NARROWEST_ROW <= part.shape[-1] <= _PIECE_ELEMENTS else 1
@@ -53,8 +53,8 @@ def _pieces(parts: Sequence[Tensor]) -> Iterator[Tensor]:
             part.shape[-2] if part.ndim > 2 and dim == part.shape[-1] and part.is_floating_point() else len(flat) // dim
         )
         heads = flat.view(-1, rows, dim)
-        for group in heads.split(max(_PIECE_ELEMENTS // (rows * dim), 1)):
-            yield from group.split(_PIECE_ELEMENTS // dim, 1)
+        for some_heads in heads.split(max(_PIECE_ELEMENTS // (rows * dim), 1)):
+            yield from some_heads.split(_PIECE_ELEMENTS // dim, 1)
 
 
 def _state_parts(cache: KVCache) -> list[Tensor]:
@@ -69,7 +69,7 @@ def _digest(parts: Sequence[Tensor]) -> bytes:
 
 
 def pack_states(cache: KVCache) -> PackedState | None:
-    """On the CPU, which must read every byte for the digest anyway."""
+    """Pack the cache's states, if it holds any. The CPU does it, since it reads every byte for the digest."""
     if not cache.holds_state:
         return None
     parts = [part.cpu().contiguous() for part in _state_parts(cache)]

@@ -1,4 +1,4 @@
-"""Which tokens are quantised, and with what qp."""
+"""Rate control for lossy frames: which tokens are quantised, and with what quantisation parameter (qp)."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -12,37 +12,45 @@ from kvdelta.format import frame
 from kvdelta.format.frame import SINKS, Chunk, Frame, Lineage, Prediction
 from kvdelta.predictors.lossy.base import Quantiser
 
-_PROBED_CHUNKS, _PROBES, _TOLERANCE = 4, 4, 0.025
+_PROBED_CHUNKS = 4  # How many chunks are encoded to measure the rate that a qp gives.
+_PROBES = 4  # How many values of qp are tried, at most.
+_TOLERANCE = 0.025  # How far the rate may be from the one that is wanted, as a share of it.
 
 
 def encode(coding: Coding, prediction: Prediction, plan: Sequence[Chunk], bits: float) -> Iterator[Chunk]:
-    """Rows that came from a lossy frame keep its chunks, or else are kept exactly: none is quantised twice."""
+    """Yield the planned chunks, encoded at about `bits` bits per value.
+
+    The attention sinks stay exact, and the other rows pay for them. No row is quantised twice: rows that came from a
+    lossy frame reuse its chunks, or else are kept exactly.
+    """
     if not plan or not coding.quantiser:
         return
     cache, start, stop = coding.cache, plan[0].start, plan[-1].stop
-    for chunk in _inherited(cache, prediction, start, stop):
+    for chunk in _reusable_chunks(cache, prediction, start, stop):
         yield chunk
         start = chunk.stop
-    middle = min(max(start, SINKS, cache.quantised), stop)
-    bounds = sorted({start, middle, *(chunk.stop for chunk in plan if chunk.stop > start)})
-    spent = 0
-    for chunk in coding.encode(frame.cut(bound for bound in bounds if bound <= middle)):
+    exact_stop = min(max(start, SINKS, cache.quantised), stop)
+    bounds = sorted({start, exact_stop, *(chunk.stop for chunk in plan if chunk.stop > start)})
+    sink_bits = 0
+    for chunk in coding.encode(frame.cut(bound for bound in bounds if bound <= exact_stop)):
         yield chunk
-        spent += 8 * chunk.size * (chunk.stop <= SINKS)
-    if rest := frame.cut(bound for bound in bounds if bound >= middle):
-        wanted = max(bits - spent / max(cache.slice(middle, stop).numel(), 1), bits / 2)
+        if chunk.stop <= SINKS:
+            sink_bits += 8 * chunk.size
+    if rest := frame.cut(bound for bound in bounds if bound >= exact_stop):
+        wanted = max(bits - sink_bits / max(cache.slice(exact_stop, stop).numel(), 1), bits / 2)
         yield from _at_rate(coding, coding.quantiser, rest, bits, wanted)
 
 
 def lineage_of(cache: KVCache, source: Frame, prefix: KVCache | None) -> Lineage:
-    """The chunks that a cache was restored from: its prefix's, if they were coded alike, and then its frame's."""
+    """Return the chunks that a cache was restored from: its prefix's, if coded alike, and then its frame's."""
     prediction, before = source.header.prediction, prefix.lineage if prefix else None
     own = (source.chunk(index).detached() for index in source.holding(cache.start, cache.stop))
     earlier = before.chunks if before and before.prediction == prediction else ()
     return Lineage(prediction, cache.tokens.clone(), cache.start, [*earlier, *own])
 
 
-def _inherited(cache: KVCache, prediction: Prediction, start: int, stop: int) -> Iterator[Chunk]:
+def _reusable_chunks(cache: KVCache, prediction: Prediction, start: int, stop: int) -> Iterator[Chunk]:
+    """Yield the chunks of the cache's lineage that still hold its exact tokens and rows, from `start` on."""
     lineage = cache.lineage
     if (
         not lineage
@@ -63,7 +71,10 @@ def _inherited(cache: KVCache, prediction: Prediction, start: int, stop: int) ->
 
 
 def _at_rate(coding: Coding, quantiser: Quantiser, chunks: list[Chunk], bits: float, wanted: float) -> Iterator[Chunk]:
-    """One qp for all, found by coding a few of them. It depends on sizes alone, so every machine agrees."""
+    """Encode chunks at the one qp that gives about `wanted` bits per value, found by encoding a few of them.
+
+    The search depends on sizes alone, so every machine finds the same qp.
+    """
     qp = quantiser.qp_for(bits)
     if quantiser.fitted and not quantiser.fixed_rate:
         probed = chunks[:: -(-len(chunks) // _PROBED_CHUNKS)]

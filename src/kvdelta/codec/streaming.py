@@ -18,6 +18,7 @@ from kvdelta.io.progress import Progress
 
 @contextmanager
 def _releasing(maps: Maps, track: Progress, total: int, description: str) -> Iterator[Callable[[int], None]]:
+    """Yield a callback for each position reached, which releases the mapped pages and advances a progress bar."""
     with track.bar(total, description) as show:
 
         def reached(position: int) -> None:
@@ -30,6 +31,7 @@ def _releasing(maps: Maps, track: Progress, total: int, description: str) -> Ite
 def write_frame(
     codec: Codec, kv: KVCache, file: BinaryIO, maps: Maps, track: Progress, reference: KVCache | None = None
 ) -> None:
+    """Compress a cache, which may be mapped from a file, into `file`."""
     with _releasing(maps, track, kv.stop, "Compressing") as reached:
         file.writelines(codec.compress_iter(kv, reference=reference, reached=reached))
 

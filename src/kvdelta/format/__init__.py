@@ -1,1 +1,1 @@
-"""What is written down: frames, raw cache files, their JSON records, digests and limits. See docs/format.md."""
+"""The layouts of frames and raw cache files, with their JSON records, digests and limits. See docs/format.md."""

@@ -8,11 +8,16 @@ from torch import Tensor
 
 from kvdelta.errors import CacheError
 from kvdelta.format import records
-from kvdelta.format.contents import DTYPE_NAMES, Contents, Slot
+from kvdelta.format.contents import DTYPE_NAMES, Contents, TensorSpec
 from kvdelta.io import files, tensorfile
 
 KEY = "kvdelta.cache"
-_SAFETENSORS_DTYPES = {"bf16": "BF16", "fp16": "F16", "fp32": "F32", "fp8_e4m3": "F8_E4M3", "fp8_e5m2": "F8_E5M2"} | {
+_SAFETENSORS_DTYPES = {
+    "bf16": "BF16",
+    "fp16": "F16",
+    "fp32": "F32",
+    "fp8_e4m3": "F8_E4M3",
+    "fp8_e5m2": "F8_E5M2",
     "uint8": "U8",
     "int32": "I32",
     "int64": "I64",
@@ -29,19 +34,24 @@ def write(path: Path, contents: Contents, tokens: Tensor, tensors: Sequence[Tens
 
 
 def read(path: Path) -> tuple[Contents | None, Tensor, list[Tensor]]:
-    """Other programs may leave the description out. The tensors are then each layer's keys and values in turn."""
+    """Return a raw cache file's description, its tokens and its tensors.
+
+    A file from another program may have no description. The tensors are then each layer's keys and values.
+    """
     with tensorfile.opened(path, CacheError, _REMEDY) as file:
         tensors, described = tensorfile.read_all(file), (file.metadata() or {}).get(KEY)
         contents = None if described is None else records.from_json(Contents, described)
-        wanted = [f"{part}.{layer}" for layer in range(len(tensors) // 2) for part in ("keys", "values")]
-        wanted = [slot.name for slot in contents.slots] if contents else wanted
-        if strangers := sorted(set(tensors) ^ {"tokens", *wanted}):
-            raise ValueError(f"tensor {strangers[0]!r} is {'unexpected' if strangers[0] in tensors else 'missing'}")
+        if contents:
+            wanted = [slot.name for slot in contents.slots]
+        else:
+            wanted = [f"{part}.{layer}" for layer in range(len(tensors) // 2) for part in ("keys", "values")]
+        if mismatched := sorted(set(tensors) ^ {"tokens", *wanted}):
+            raise ValueError(f"tensor {mismatched[0]!r} is {'unexpected' if mismatched[0] in tensors else 'missing'}")
         return contents, tensors["tokens"], [tensors[name] for name in wanted]
 
 
-def offsets(slots: Sequence[Slot]) -> list[int]:
-    """Where each tensor starts. Wider dtypes go first, so that all are aligned with no gaps between them."""
+def offsets(slots: Sequence[TensorSpec]) -> list[int]:
+    """Return the offset of each tensor. Wider dtypes go first, so that all are aligned with no gaps."""
     found, at = [0] * len(slots), 0
     for index in sorted(range(len(slots)), key=lambda index: -slots[index].dtype.itemsize):
         found[index], at = at, at + slots[index].nbytes
@@ -49,7 +59,10 @@ def offsets(slots: Sequence[Slot]) -> list[int]:
 
 
 def opening(contents: Contents, tokens: Tensor) -> bytes:
-    """All of a file that comes before the cache's tensors. safetensors itself can only write what is in memory."""
+    """Return the bytes of a file that come before the cache's tensors: the safetensors header and the tokens.
+
+    The safetensors library writes only tensors that are already in memory, so it cannot stream a cache to a file.
+    """
     described: dict[str, object] = {
         "__metadata__": {KEY: records.to_json(contents)},
         "tokens": {"dtype": "I64", "shape": [len(tokens)], "data_offsets": [0, tokens.nbytes]},
@@ -63,7 +76,7 @@ def opening(contents: Contents, tokens: Tensor) -> bytes:
 
 
 def starts(data: memoryview) -> dict[str, int]:
-    """Where each tensor of a sound file starts."""
+    """Return the offset of each tensor, by name, in a file that `read` has accepted."""
     body = 8 + int.from_bytes(data[:8], "little")
     described = json.loads(bytes(data[8:body]))
     return {name: body + each["data_offsets"][0] for name, each in described.items() if name != "__metadata__"}

@@ -38,7 +38,7 @@ class Producer:
 
 @dataclass(frozen=True)
 class Shape:
-    """One token's keys and values in one layer."""
+    """The size of one token's keys and values in one layer."""
 
     key_heads: int
     key_dim: int
@@ -55,18 +55,19 @@ class Shape:
 
 
 def worst(*provenances: Provenance) -> Provenance:
+    """Return the least exact of these provenances."""
     return max(provenances, key=get_args(Provenance).index)
 
 
 @dataclass(frozen=True)
 class Part:
-    """One named tensor of a layer."""
+    """The description of one named tensor of a layer, such as its keys."""
 
     name: str
     dtype: str
-    shape: tuple[int, ...]  # For rows, one token's: heads and head_dim. For a state, all of it.
+    shape: tuple[int, ...]  # For rows, (heads, head_dim). For a state, the whole tensor's shape.
     scales: tuple[float, ...] = ()  # For FP8 rows: one, or one for each head.
-    ggml: Ggml | None = None  # For rows of bytes, whose `shape` then counts bytes.
+    ggml: Ggml | None = None  # Set for rows that are llama.cpp's own bytes. `shape` then counts bytes.
 
     def __post_init__(self) -> None:
         if self.dtype not in DTYPES:
@@ -78,7 +79,10 @@ class Part:
 
 @dataclass(frozen=True)
 class Layer:
-    """A layer with rows. It has a `shape` if the cache is just keys and values of one dtype, and otherwise `parts`."""
+    """The description of a layer with rows.
+
+    A cache that is only keys and values of one dtype gives each layer a `shape`. Any other gives it `parts`.
+    """
 
     shape: Shape | None = None
     kind: Literal["full", "sliding"] = "full"
@@ -92,25 +96,25 @@ class Layer:
 
     @property
     def packed_parts(self) -> int:
-        """How many of its parts no predictor models."""
+        """The number of its parts that are packed without a prediction."""
         return len(self.parts) - predicted_parts([part.dtype for part in self.parts]) if self.parts else 0
 
 
 def predicted_parts(dtypes: list[str] | list[torch.dtype]) -> int:
-    """A predictor models a layer's first two parts together if they have one dtype, and otherwise only the first."""
+    """Return how many of a layer's parts are predicted: the first two if they share a dtype, or else the first."""
     return 2 if len(dtypes) > 1 and dtypes[0] == dtypes[1] else 1
 
 
 @dataclass(frozen=True)
 class States:
-    """The layers whose recurrent or convolutional states have these parts."""
+    """The description of a recurrent or convolutional state, and the layers that have one of that form."""
 
     layers: tuple[int, ...]  # Indices among all the model's layers.
     parts: tuple[Part, ...]
 
 
-class Slot(NamedTuple):
-    """Where one tensor goes: its name in a raw cache file, its dtype and its shape."""
+class TensorSpec(NamedTuple):
+    """One tensor of a cache: its name in a raw cache file, its dtype and its shape."""
 
     name: str
     dtype: torch.dtype
@@ -123,17 +127,19 @@ class Slot(NamedTuple):
 
 @dataclass(frozen=True)
 class Contents:
+    """The description of a cache from position `start` to `stop`. docs/format.md explains each field."""
+
     start: int
     stop: int
     dtype: str
-    layers: tuple[Layer, ...]  # Those with rows.
+    layers: tuple[Layer, ...]  # Only the layers that have rows.
     provenance: Provenance
     producer: Producer | None = None
     scales: tuple[tuple[float, ...], ...] = ()
-    placeholders: tuple[int, ...] = ()  # Where the model's other layers are.
+    placeholders: tuple[int, ...] = ()  # The indices of the model's layers that have no rows.
     quantised: int = 0
     states: tuple[States, ...] = ()
-    holds_state: bool = False  # Whether the states at `stop` are here. Otherwise only their form is known.
+    holds_state: bool = False  # Whether the states at `stop` are included, and not only described.
 
     def __post_init__(self) -> None:
         limits.check_limit("tokens", self.stop, limits.MAX_TOKENS)
@@ -156,23 +162,25 @@ class Contents:
         limits.check_limit("channels in a layer", layer.channels, limits.MAX_CHANNELS)
         sliding = layer.kind == "sliding"
         if layer.shape:
-            sound = min(vars(layer.shape).values()) >= 1 and not layer.parts
+            is_valid = min(vars(layer.shape).values()) >= 1 and not layer.parts
         else:
             _check_names(layer.parts)
-            sound = not self.scales and all(len(part.shape) == 2 for part in layer.parts)
-            sound = sound and (all(x.dtype in FORMATS and not x.ggml for x in layer.parts) or _is_ggml(layer.parts))
-        if not sound or sliding != (layer.window is not None):
+            are_rows = all(len(part.shape) == 2 for part in layer.parts)
+            are_floats = all(part.dtype in FORMATS and not part.ggml for part in layer.parts)
+            is_valid = not self.scales and are_rows and (are_floats or _is_ggml_pair(layer.parts))
+        if not is_valid or sliding != (layer.window is not None):
             raise ValueError(f"layer {index} has an impossible shape or window")
         if layer.first is not None and not (sliding and self.start < layer.first <= self.stop):
             raise ValueError(f"layer {index} has an impossible first position")
 
     @property
     def plain(self) -> bool:
-        """Whether it is just keys and values of one dtype, which is all that version 1 of the formats holds."""
+        """Whether the cache is only keys and values of one dtype, with no state and no other parts."""
         return not self.states and all(layer.shape for layer in self.layers)
 
     @property
     def firsts(self) -> list[int]:
+        """The position of each layer's first row."""
         return [layer.first or self.start for layer in self.layers]
 
     @property
@@ -184,52 +192,55 @@ class Contents:
         return sum(slot.nbytes for slot in self.slots)
 
     @functools.cached_property
-    def slots(self) -> list[Slot]:
-        """Every tensor: each layer's rows, and then, if they are held, each layer's state."""
+    def slots(self) -> list[TensorSpec]:
+        """The cache's tensors in order: each layer's rows, and then each layer's state if the states are held."""
         found = []
         for index, (layer, first) in enumerate(zip(self.layers, self.firsts, strict=True)):
             if shape := layer.shape:
                 dtype = DTYPES[self.dtype]
-                found.append(Slot(f"keys.{index}", dtype, (shape.key_heads, self.stop - first, shape.key_dim)))
-                found.append(Slot(f"values.{index}", dtype, (shape.value_heads, self.stop - first, shape.value_dim)))
+                found.append(TensorSpec(f"keys.{index}", dtype, (shape.key_heads, self.stop - first, shape.key_dim)))
+                found.append(
+                    TensorSpec(f"values.{index}", dtype, (shape.value_heads, self.stop - first, shape.value_dim))
+                )
             for part in layer.parts:
                 heads, dim = part.shape
-                found.append(Slot(f"{part.name}.{index}", DTYPES[part.dtype], (heads, self.stop - first, dim)))
+                found.append(TensorSpec(f"{part.name}.{index}", DTYPES[part.dtype], (heads, self.stop - first, dim)))
         for index, parts in self.state_parts().items() if self.holds_state else ():
-            found += [Slot(f"state.{part.name}.{index}", DTYPES[part.dtype], part.shape) for part in parts]
+            found += [TensorSpec(f"state.{part.name}.{index}", DTYPES[part.dtype], part.shape) for part in parts]
         return found
 
     def state_parts(self) -> dict[int, tuple[Part, ...]]:
-        """By layer, in rising order."""
+        """Return the parts of each layer's state, by rising layer index."""
         return dict(sorted((index, group.parts) for group in self.states for index in group.layers))
 
     def row_layout(self) -> list[object]:
-        """What must agree between two parts of one sequence's rows."""
+        """Return the shapes that must agree between two pieces of one sequence. Stores hash its `repr`."""
         return [vars(layer.shape) if layer.shape else layer.parts for layer in self.layers]
 
     def with_firsts(self, start: int, stop: int, firsts: list[int]) -> "Contents":
-        pairs = zip(self.layers, firsts, strict=True)
-        layers = tuple(
-            layer
-            if layer.first is None and first <= start
-            else dataclasses.replace(layer, first=first if first > start else None)
-            for layer, first in pairs
-        )
+        """Return a copy for the positions from `start` to `stop`, whose layers' rows start at `firsts`."""
+        layers = []
+        for layer, first in zip(self.layers, firsts, strict=True):
+            late_first = first if first > start else None
+            layers.append(layer if layer.first == late_first else dataclasses.replace(layer, first=late_first))
         return dataclasses.replace(
             self,
             start=start,
             stop=stop,
-            layers=layers,
+            layers=tuple(layers),
             quantised=min(self.quantised, stop),
             holds_state=self.holds_state and stop == self.stop,
         )
 
     def narrow(self, start: int, stop: int) -> "Contents":
-        """The part that lies from `start` to `stop`."""
+        """Return the description of the positions from `start` to `stop`."""
         return self.with_firsts(start, stop, [min(first, stop) for first in self.firsts])
 
     def join(self, later: "Contents") -> "Contents":
-        """Two adjacent parts as one. Where the later has dropped rows, the earlier's are of no more use."""
+        """Return the description of this piece followed by `later`.
+
+        Where a sliding layer of `later` has dropped rows, this piece's rows of that layer are left out.
+        """
         if self.stop != later.start:
             raise CacheError(
                 f"The prefix ends at {self.stop}, and the frame starts at {later.start}. Pass all the tokens before it."
@@ -251,9 +262,10 @@ class Contents:
         ).with_firsts(self.start, later.stop, firsts)
 
 
-def _is_ggml(parts: tuple[Part, ...]) -> bool:
-    """Whether they are two parts in ggml's types. Only the first may be interleaved."""
-    kinds = [x.ggml for x in parts if x.ggml and x.ggml.fits(x.shape[1]) and x.dtype == "uint8" and not x.scales]
+def _is_ggml_pair(parts: tuple[Part, ...]) -> bool:
+    """Whether these are exactly two parts in ggml's types, of which only the first may be interleaved."""
+    as_bytes = [part for part in parts if part.dtype == "uint8" and not part.scales]
+    kinds = [part.ggml for part in as_bytes if part.ggml and part.ggml.fits(part.shape[1])]
     return len(kinds) == len(parts) == 2 and not kinds[1].interleaved
 
 

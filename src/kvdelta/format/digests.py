@@ -11,14 +11,10 @@ from torch import Tensor
 from kvdelta.io import files
 
 
-def _feed(hasher: xxhash.xxh3_128, tensor: Tensor) -> None:
-    if tensor.numel():
-        hasher.update(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
-
-
 def tensor_digest(tensor: Tensor) -> str:
     hasher = xxhash.xxh3_128(f"{tensor.dtype.itemsize}{list(tensor.shape)}".encode())
-    _feed(hasher, tensor)
+    if tensor.numel():
+        hasher.update(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
     return hasher.hexdigest()
 
 
@@ -29,7 +25,7 @@ def tensors_digest(tensors: Mapping[str, Tensor]) -> str:
 
 
 def file_digest(path: Path) -> str:
-    """The digest of a file, or of a folder's files. It is cached until a file's size, times or inode change."""
+    """Return the digest of a file or of a folder's files. It is cached until a size, time or inode changes."""
     with files.reporting("read", path):
         found = sorted(each for each in path.iterdir() if each.is_file()) if path.is_dir() else [path]
         stats = [(each, each.stat()) for each in found]

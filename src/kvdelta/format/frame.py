@@ -7,9 +7,9 @@ This module lays out and checks the bytes. The coded streams within a chunk are 
 import bisect
 import itertools
 import struct
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -29,7 +29,8 @@ SINKS = 4
 T = TypeVar("T")
 Buffer = bytes | bytearray | memoryview
 
-CUT_CHANNELS = 2048  # Cutting costs such a layer 0.04 bit a value, and a narrower one more.
+# Layers this wide have cut streams, which a GPU decodes in parallel. That costs 0.04 bit a value, or more if narrower.
+CUT_CHANNELS = 2048
 _OPENING = struct.Struct("<8sIIQ")  # Magic, version, the header's size and its checksum.
 _CHECKSUM = struct.Struct("<Q")
 _CHUNK = struct.Struct("<II16s")  # Its token count, its parameter, and the digest of its rows.
@@ -43,8 +44,8 @@ class Prediction:
     """How a frame was coded: the predictor, its settings, and the model and profile that decoding needs."""
 
     predictor: str
-    model: str | None = None  # A name, for messages.
-    checkpoint: str | None = None
+    model: str | None = None  # The model's name, by which it is loaded and named in messages.
+    checkpoint: str | None = None  # A digest of the model's weights. The format fixes this field's name.
     profile: str | None = None
     window: int | None = None
     stretch: tuple[float, ...] = ()  # RoPE frequency factors: a multiplier for each of the profile's frequencies.
@@ -66,7 +67,7 @@ class Prediction:
 
     @property
     def cuts_streams(self) -> bool:
-        """Whether the streams of layers of `CUT_CHANNELS` or more are cut. A GPU must decode these layers in turn."""
+        """Whether wide layers get cut streams. These predictors leave a GPU one layer at a time to work on."""
         return self.predictor in ("linear", "draft") and not self.quantiser
 
 
@@ -102,15 +103,16 @@ class Chunk(NamedTuple):
 
     @property
     def parameter(self) -> int:
-        """A frame has one field for both `qp` and `reference_at`, since no predictor has both."""
+        """The one field in which a frame stores `qp` or `reference_at`, since no predictor has both."""
         return self.qp if self.reference_at is None else self.reference_at + 1
 
     @property
     def size(self) -> int:
+        """The number of bytes that the chunk takes in a frame."""
         return _CHUNK.size + sum(4 + len(stream) for stream in self.streams) + _CHECKSUM.size
 
     def detached(self) -> "Chunk":
-        """A copy that owns its streams' bytes, so that it outlasts its frame's buffer and can be pickled."""
+        """Return a copy that owns its streams' bytes, so that it outlives its frame and can be pickled."""
         return self._replace(streams=[bytes(stream) for stream in self.streams])
 
 
@@ -131,16 +133,14 @@ class Lineage(NamedTuple):
 
 
 def cut(bounds: Iterable[int], qp: int = 0) -> list[Chunk]:
+    """Return a chunk, not yet encoded, for each pair of neighbouring bounds."""
     return [Chunk(start, stop, qp=qp) for start, stop in itertools.pairwise(bounds)]
 
 
 def chunk_bounds(start: int, stop: int) -> list[int]:
-    """Unless there is a reason to cut elsewhere, chunks end at multiples of `CHUNK_TOKENS`."""
-    return (
-        [start, *range((start // CHUNK_TOKENS + 1) * CHUNK_TOKENS, stop, CHUNK_TOKENS), stop]
-        if start < stop
-        else [start]
-    )
+    """Return `start`, each multiple of `CHUNK_TOKENS` between the two, and `stop`."""
+    first_multiple = (start // CHUNK_TOKENS + 1) * CHUNK_TOKENS
+    return [start, *range(first_multiple, stop, CHUNK_TOKENS), stop] if start < stop else [start]
 
 
 def damaged(cause: str) -> FrameError:
@@ -148,7 +148,7 @@ def damaged(cause: str) -> FrameError:
 
 
 def _record(pieces: Iterable[bytes | memoryview], seed: int) -> Iterator[bytes]:
-    """The pieces and their checksum. Joining them here would copy every byte once more."""
+    """Yield the pieces and then their checksum. Joining them here would copy every byte once more."""
     hasher = xxhash.xxh3_64(seed=seed)
     for piece in filter(None, pieces):
         hasher.update(piece)
@@ -157,6 +157,7 @@ def _record(pieces: Iterable[bytes | memoryview], seed: int) -> Iterator[bytes]:
 
 
 def take(data: memoryview, at: int, size: int) -> memoryview:
+    """Return `size` bytes of `data` from offset `at`, or raise `FrameError` if it is too short."""
     if at + size > len(data):
         raise damaged(f"it is truncated, at {len(data):,} of at least {at + size:,} bytes")
     return data[at : at + size]
@@ -194,7 +195,7 @@ def _with_streams(fields: bytes, streams: Sequence[bytes | memoryview]) -> list[
 
 
 def write(header: Header, tokens: Tensor, chunks: Iterable[Chunk], state: PackedState | None = None) -> Iterator[bytes]:
-    """A frame's bytes, piece by piece."""
+    """Yield a frame's bytes in pieces. Each chunk is taken from `chunks` only when its bytes are needed."""
     first, seed = opening(MAGIC, header, VERSION)
     yield first
     yield from _record([] if header.prediction.codes_tokens else [tokens.numpy().astype("<u4").tobytes()], seed)
@@ -204,7 +205,7 @@ def write(header: Header, tokens: Tensor, chunks: Iterable[Chunk], state: Packed
         yield from _record(_with_streams(fields, chunk.streams), seed ^ index)
     if state:
         yield from _record(
-            _with_streams(_STATE.pack(len(state.streams), state.digest), state.streams), seed ^ index + 1
+            _with_streams(_STATE.pack(len(state.streams), state.digest), state.streams), seed ^ (index + 1)
         )
 
 
@@ -212,7 +213,7 @@ class Frame:
     """A parsed frame. Its header and its length are checked at once, and each chunk when it is read.
 
     Args:
-        sound: The caller has checked a checksum of all of `data`, so those of its records are skipped.
+        sound: Whether the caller has verified a checksum of all of `data`. The frame's own are then skipped.
     """
 
     def __init__(self, data: Buffer, *, sound: bool = False) -> None:
@@ -225,8 +226,9 @@ class Frame:
         if self.version == 1 and not self.header.contents.plain:
             raise damaged("its header has layers that version 1 cannot hold")
         self._offsets: list[int] = []  # Where each record after the tokens starts, and then where the last ends.
-        for read_section in self._SECTIONS[self.version]:
-            at = read_section(self, at)
+        at = self._read_tokens(at)
+        at = self._find_chunks(at)
+        at = self._find_state(at)
         self._offsets.append(at)
         if len(take(self._data, 0, at)) != len(self._data):
             raise damaged(f"{len(self._data) - at:,} bytes follow its end")
@@ -234,7 +236,7 @@ class Frame:
         if size > _MAX_RATIO * len(self._data) and not self.header.prediction.replays:
             raise damaged(f"its {len(self._data):,} bytes cannot hold the {size:,} that it declares")
 
-    # Each section's reader is given where it starts, and returns where it ends.
+    # Each of the next four methods takes the offset where a section starts, and returns the offset where it ends.
 
     def _read_tokens(self, at: int) -> int:
         contents = self.header.contents
@@ -247,7 +249,8 @@ class Frame:
         self.bounds = [contents.start]
         while (left := contents.stop - self.bounds[-1]) > 0:
             tokens = _CHUNK.unpack(take(self._data, at, _CHUNK.size))[0]
-            if tokens != left if self.header.prediction.replays else not 0 < tokens <= min(left, CHUNK_TOKENS):
+            is_possible = tokens == left if self.header.prediction.replays else 0 < tokens <= min(left, CHUNK_TOKENS)
+            if not is_possible:
                 raise damaged(f"the chunk at token {self.bounds[-1]} has an impossible length")
             self.bounds.append(self.bounds[-1] + tokens)
             at = self._skip_record(at, _CHUNK.size, self._streams)
@@ -257,11 +260,6 @@ class Frame:
         if not self.header.contents.holds_state:
             return at
         return self._skip_record(at, _STATE.size, _STATE.unpack(take(self._data, at, _STATE.size))[0])
-
-    _SECTIONS: ClassVar[dict[int, tuple[Callable[["Frame", int], int], ...]]] = {
-        1: (_read_tokens, _find_chunks),
-        2: (_read_tokens, _find_chunks, _find_state),
-    }
 
     def _skip_record(self, at: int, fields: int, streams: int) -> int:
         self._offsets.append(at)
@@ -275,7 +273,7 @@ class Frame:
         return len(self._data)
 
     def holding(self, start: int, stop: int) -> range:
-        """The indices of the chunks that hold any position from `start` to `stop`."""
+        """Return the indices of the chunks that hold any position from `start` to `stop`."""
         first = max(bisect.bisect_right(self.bounds, start) - 1, 0)
         return range(first, min(bisect.bisect_left(self.bounds, stop), len(self.bounds) - 1))
 
@@ -291,7 +289,7 @@ class Frame:
         return Chunk(start, stop, digest, streams, reference_at=parameter - 1)
 
     def state(self) -> PackedState:
-        """The packed recurrent state. Call this only if `header.contents.holds_state`."""
+        """Return the packed recurrent state. Call this only if `header.contents.holds_state`."""
         body = self._body(len(self.bounds) - 1, "its state")
         count, digest = _STATE.unpack_from(body)
         return PackedState(digest, _split(body[_STATE.size :], count))
@@ -301,6 +299,7 @@ class Frame:
         return self._checked(at, end - at - _CHECKSUM.size, index + 1, what)
 
     def _checked(self, at: int, size: int, index: int, what: str) -> memoryview:
+        """Return the body of the record at offset `at`, after verifying the checksum that follows it."""
         body = take(self._data, at, size)
         written = take(self._data, at + size, _CHECKSUM.size)
         if not self._sound and _CHECKSUM.pack(xxhash.xxh3_64_intdigest(body, self._seed ^ index)) != written:

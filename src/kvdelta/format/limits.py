@@ -23,8 +23,6 @@ def check_limit(what: str, value: int, limit: int) -> None:
 
 def check_memory(what: str, size: int) -> None:
     """Refuse an allocation that could only end with the process being killed."""
-    if not hasattr(os, "sysconf"):
-        return
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     if size > memory:
         raise LimitError(
@@ -34,6 +32,7 @@ def check_memory(what: str, size: int) -> None:
 
 
 def allocate_on(device: torch.device, what: str, size: int) -> torch.Tensor:
+    """Allocate `size` bytes on a GPU, or raise `LimitError` if it does not have that much free."""
     try:
         return torch.empty(size, dtype=torch.uint8, device=device)
     except torch.cuda.OutOfMemoryError as error:

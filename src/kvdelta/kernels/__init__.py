@@ -16,18 +16,20 @@ from kvdelta.kernels.interface import Kernels
 
 
 def available() -> list[str]:
-    """The back ends that run on this machine's CPU, slowest first."""
+    """Return the names of the back ends that run on this machine's CPU, slowest first."""
     from kvdelta.kernels import _native
 
     return ["reference", *_native.available()]
 
 
 def select(name: str | None = None, device: torch.device | None = None) -> Kernels:
-    """The named back end, else the one in `KVDELTA_KERNELS`, else the fastest for tensors on `device`."""
+    """Return the named back end, or else the one in `KVDELTA_KERNELS`, or else the fastest for `device`."""
     name, gpu = name or os.environ.get("KVDELTA_KERNELS"), device if device and device.type == "cuda" else None
     if name == "triton":
         return _forced_triton(gpu)
-    return _for_gpu(usable_device(gpu)) if gpu and not name else _load(name or available()[-1])
+    if gpu and not name:
+        return _for_gpu(usable_device(gpu))
+    return _load(name or available()[-1])
 
 
 def _forced_triton(gpu: torch.device | None) -> Kernels:
@@ -50,7 +52,7 @@ def _for_gpu(device: torch.device) -> Kernels:
 
 @functools.cache
 def _triton(device: torch.device) -> Kernels | str:
-    """The Triton back end for `device`, or a message that says why it cannot be used and what to do about it."""
+    """Return the Triton back end for `device`, or a message that says why it cannot be used and what to do."""
     if not importlib.util.find_spec("triton"):
         return "triton is not installed. Install kvdelta[triton]"
     try:
@@ -65,9 +67,9 @@ def _triton(device: torch.device) -> Kernels | str:
     except Exception as error:  # Triton's compiler, its launcher and the driver share no base class.
         cause = str(error).strip().rpartition("\n")[2].rstrip(".")
         return f"triton failed with {type(error).__name__} ({cause}). Try another release of triton"
-    return (
-        f"triton computed other bits in the self-test of {wrong}. Try another release of triton" if wrong else kernels
-    )
+    if wrong:
+        return f"triton computed other bits in the self-test of {wrong}. Try another release of triton"
+    return kernels
 
 
 @functools.cache
@@ -82,11 +84,12 @@ def _load(name: str) -> Kernels:
 
 
 def host(kernels: Kernels) -> Kernels:
-    """A back end for CPU tensors: `kernels` itself, or the fastest CPU back end if `kernels` is Triton."""
+    """Return a back end for CPU tensors: `kernels` itself, or the fastest CPU back end if that is Triton."""
     return _load(available()[-1]) if kernels.name == "triton" else kernels
 
 
 def usable_device(device: torch.device | str) -> torch.device:
+    """Return `device` with its index filled in, or raise `UsageError` if torch cannot allocate there."""
     try:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, TypeError) as error:  # torch asserts when it was built without the device.

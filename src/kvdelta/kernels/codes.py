@@ -18,9 +18,10 @@ WIDEST_COMPONENTS = 16  # How many may have the most bits, 6. With more, a row w
 
 @dataclass(frozen=True)
 class Planes:
-    """Plane p has bit p of each of the first `counts[p]` components, eight to a byte, the lowest first.
+    """The bit planes in which one token's keys or values are stored.
 
-    A component's code is the sum over its planes of 2 ** p, negated where the bit is 0.
+    Plane p has bit p of each of the first `counts[p]` components, eight to a byte, the lowest first. A component's code
+    is the sum over its planes of 2 ** p, negated where the bit is 0.
     """
 
     counts: tuple[int, ...]  # For each of the `PLANES`: falling multiples of 8.
@@ -31,7 +32,7 @@ class Planes:
 
     @property
     def padded(self) -> int:
-        """Its components, in whole blocks of 32."""
+        """The number of components, rounded up to whole blocks of 32."""
         return max(-(-self.components // 32), 1) * 32
 
     @property
@@ -39,15 +40,16 @@ class Planes:
         return sum(self.counts) // 8
 
     def widths(self) -> Tensor:
+        """Return the number of bits that each component has."""
         return (torch.arange(self.components)[:, None] < torch.tensor(self.counts)).sum(1)
 
     def pack(self, cells: Tensor) -> Tensor:
-        """From int32 [tokens, components], each from 0 to 2 ** width - 1."""
+        """Pack int32 [tokens, components], each from 0 to 2 ** width - 1, into uint8 [tokens, nbytes]."""
         bits = torch.cat([cells[:, :count] >> plane & 1 for plane, count in enumerate(self.counts)], 1)
         return (bits.view(len(bits), self.nbytes, 8) << torch.arange(8, device=cells.device)).sum(2).to(torch.uint8)
 
     def unpack(self, packed: Tensor) -> Tensor:
-        """The codes, as int8 [tokens, components padded to a multiple of 32]."""
+        """Return the codes of packed rows, as int8 [tokens, padded components]."""
         shifts = torch.arange(8, dtype=torch.uint8, device=packed.device)
         signs = (packed[:, :, None] >> shifts & 1).flatten(1).to(torch.int8) * 2 - 1
         whole = signs.new_zeros(len(packed), self.padded)
@@ -57,6 +59,8 @@ class Planes:
 
 
 class Layout(NamedTuple):
+    """Where the means, keys, values and scales lie in a stream of fixed-width codes."""
+
     channels: int
     keys: Planes
     values: Planes
@@ -69,14 +73,14 @@ class Layout(NamedTuple):
         return self.channels + tokens * self.row_bytes
 
     def read(self, streams: Sequence[bytes | memoryview]) -> tuple[Tensor, Tensor]:
-        """The int8 means, [chunks, channels], and the uint8 rows, [tokens, row_bytes]."""
+        """Return the streams' int8 means, [chunks, channels], and their uint8 rows, [tokens, row_bytes]."""
         arrays = [np.frombuffer(stream, np.uint8) for stream in streams]
         means = np.stack([array[: self.channels] for array in arrays]).view(np.int8)
         rows = np.concatenate([array[self.channels :] for array in arrays])
         return torch.from_numpy(means), torch.from_numpy(rows).view(-1, self.row_bytes)
 
     def cut(self, stream: bytes | memoryview, start: int, stop: int) -> bytes:
-        """The stream of some of its tokens."""
+        """Return a stream that holds only the tokens of `stream` from index `start` to `stop`."""
         return b"".join([stream[: self.channels], stream[self.size(start) : self.size(stop)]])
 
 
@@ -84,7 +88,7 @@ class Layout(NamedTuple):
 class CodeModel:
     """How a group's keys follow from its codes.
 
-    Here a head's keys are `2 * pairs` channels. Channel `i` turns towards `pairs + i` at `frequencies[i]`.
+    Here a head's keys are `2 * pairs` channels. RoPE rotates channel `i` with `pairs + i` at `frequencies[i]`.
     """
 
     layout: Layout
@@ -101,8 +105,8 @@ class CodeModel:
 class Attended(NamedTuple):
     """Attention over some runs of tokens, each on its own. A token's weight is `2 ** (score - top)`."""
 
-    top: Tensor  # [runs, heads, queries]
-    total: Tensor  # Of the weights.
+    top: Tensor  # [runs, heads, queries]: the highest score.
+    total: Tensor  # [runs, heads, queries]: the sum of the weights.
     # [runs, heads, queries, padded components + value_dim]. The weighted sums of the values' codes times their scales,
     # and then of the head's bytes in the chunks' means.
     sums: Tensor
@@ -112,7 +116,8 @@ class CodedRows(Protocol):
     """Consecutive chunks of one group, where a back end can read them."""
 
     def attend(self, queries: Tensor) -> Attended:
-        """`queries` is [heads, queries, 2 * pairs], and each sees every token. Back ends may differ by rounding."""
+        """Attend over every token with `queries`, [heads, queries, 2 * pairs]. Back ends may round differently."""
 
 
-CodeReader = Callable[[Sequence[bytes | memoryview], Sequence[int]], CodedRows]  # From streams and their bounds.
+# Takes the streams of consecutive chunks and the positions that bound them.
+CodeReader = Callable[[Sequence[bytes | memoryview], Sequence[int]], CodedRows]

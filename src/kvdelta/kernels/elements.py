@@ -20,7 +20,7 @@ class ElementFormat:
 
     @property
     def finest(self) -> int:
-        """The last modelled place of a subnormal is worth 2 ** finest."""
+        """The last modelled bit of a subnormal number is worth 2 to this power."""
         return 2 - (1 << (self.exponent - 1)) - self.mantissa
 
 
@@ -38,12 +38,12 @@ FORMAT_OF = {element.dtype: element for element in FORMATS.values()}
 
 
 def packable(part: Tensor) -> Tensor:
-    """For the `fast` kernels, which take only floats: integers pass as floats of the same bytes."""
+    """Return an integer tensor viewed as floats of the same bytes, since the `fast` kernels take only floats."""
     if part.is_floating_point():
         return part
     return part.view(torch.float8_e5m2 if part.dtype.itemsize == 1 else torch.float32)
 
 
 def as_integers(elements: Tensor) -> Tensor:
-    """An integer view of a tensor, for copying and comparing its elements bit for bit, NaNs included."""
+    """Return an integer view of a tensor, for copying and comparing it bit for bit, NaNs included."""
     return elements.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[elements.dtype.itemsize])

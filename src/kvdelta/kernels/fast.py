@@ -69,7 +69,7 @@ def split_of(element: ElementFormat) -> Split:
 
 
 def lanes_for(elements: int) -> int:
-    """The encoder's lane count: the largest power of two, within the limits, that leaves each `ELEMENTS_PER_LANE`."""
+    """Return the largest power of two, within the limits, that leaves each lane `ELEMENTS_PER_LANE` elements."""
     return 1 << min(max(elements // ELEMENTS_PER_LANE, MIN_LANES), MAX_LANES).bit_length() - 1
 
 
@@ -78,7 +78,7 @@ def first_byte(lanes: int, flags: int) -> int:
 
 
 def lanes_of(first: int) -> int:
-    """The lane count in a stream's first byte, or 0 if the stream is raw or the byte is invalid."""
+    """Return the lane count in a stream's first byte, or 0 if the stream is raw or the byte is invalid."""
     lanes = 8 << (first & LANE_FIELD)
     return lanes if MIN_LANES <= lanes <= MAX_LANES and first <= LANE_FIELD | BY_COLUMN | BY_ROW else 0
 
@@ -90,12 +90,12 @@ def check_shape(part: Tensor) -> None:
 
 @functools.cache
 def frequencies() -> Tensor:
-    """int32 [2 * shapes, 64]: each symbol's slots. A shape has a table for even expected levels, then one for odd."""
+    """Return each symbol's slots, as int32 [2 * shapes, 64]. A shape has tables for even and odd levels."""
     return torch.tensor([_table(shape, parity) for shape in SHAPES for parity in (0, 1)], dtype=torch.int32)
 
 
 def _table(shape: Shape, parity: int) -> list[int]:
-    """One table's slots for each symbol. The arithmetic is exact, so that they are the same on every machine."""
+    """Return one table's slots for each symbol. The arithmetic is exact, so every machine gets the same."""
     # Levels start at 1, 1.5, 2, 3, 4, 6 and so on. Their widths alternate, which is why parity has its own tables.
     starts = [(2 + level % 2) << level // 2 for level in range(parity, parity + STEPS)]
     knee = (2 * shape.tail - 1) * shape.scale**2

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kvdelta.kernels.interface import Activations, Kernels, Matrix
-from kvdelta.kernels.reference.products import turn_weights
+from kvdelta.kernels.reference.products import rotate_weights
 from kvdelta.kernels.reference.rows import divide
 
 
@@ -18,8 +18,8 @@ def quantize_remainder(
     kernels: Kernels, weights: Tensor, gain: Tensor, hadamard: int, whole: Tensor, scale: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Quantise the rounding error of `whole, scale = kernels.quantize(weights, gain, hadamard)`, in the same form."""
-    left = turn_weights(weights, gain, hadamard) - whole.float() * (scale * float(hadamard))[:, None]
-    whole, scale = kernels.quantize(left, torch.ones_like(gain), 1)
+    error = rotate_weights(weights, gain, hadamard) - whole.float() * (scale * float(hadamard))[:, None]
+    whole, scale = kernels.quantize(error, torch.ones_like(gain), 1)
     return whole, divide(scale, hadamard)
 
 
@@ -32,5 +32,5 @@ class FineProduct:
 
     def __call__(self, x: Tensor, *, epsilon: float | None = None, into: Tensor | None = None) -> Tensor:
         (whole, scale), count = self._rounded.prepare(x, epsilon, remainder=True), len(x)
-        rounded, left = Activations(whole[:count], scale[:count]), Activations(whole[count:], scale[count:])
-        return self._rounded.multiply(rounded, self._rounded.multiply(left, self._remainder.multiply(rounded, into)))
+        rounded, error = Activations(whole[:count], scale[:count]), Activations(whole[count:], scale[count:])
+        return self._rounded.multiply(rounded, self._rounded.multiply(error, self._remainder.multiply(rounded, into)))

@@ -15,7 +15,8 @@ class Ggml:
     """How to read a part that is held as ggml's own bytes.
 
     Args:
-        turn: The size of the Hadamard matrix that each run of so many channels was multiplied by, or 1 for none.
+        turn: The size of the Hadamard rotation that llama.cpp applied to the channels, or 1 for none. The frame format
+            fixes this field's name.
         interleaved: For keys: whether the two halves of a head alternate, channel by channel.
     """
 
@@ -35,7 +36,7 @@ class Ggml:
         return head_bytes // self.block_bytes * _BLOCK
 
     def fits(self, head_bytes: int) -> bool:
-        """Whether a head of this size is whole blocks, and whole runs of the turn."""
+        """Whether a head of this many bytes holds whole blocks, and whole Hadamard rotations."""
         is_hadamard = self.turn == 1 or (self.turn >= _BLOCK and self.turn.bit_count() == 1)
         whole_blocks = self.type in NUMBERS and head_bytes % self.block_bytes == 0
         return is_hadamard and whole_blocks and self.channels(head_bytes) % self.turn == 0

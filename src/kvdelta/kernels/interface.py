@@ -27,17 +27,23 @@ MAX_LANES = 1024
 
 Sums = NDArray[np.uint32]
 Bytes = bytes | memoryview
-Intact = (
-    bool | Tensor
-)  # Whether streams were sound. A GPU gives a scalar on the device, so that no one waits for it yet.
+# Whether streams decoded without error. A GPU gives a scalar on the device, so that the host need not wait for it yet.
+Intact = bool | Tensor
 
 
 def padded(size: int, step: int = BLOCK) -> int:
+    """Round `size` up to a multiple of `step`."""
     return -(-size // step) * step
 
 
+def rows_between(part: Tensor, part_stop: int, start: int, stop: int) -> Tensor:
+    """Return the rows for positions `start` to `stop` of a [heads, rows, dim] tensor that ends at `part_stop`."""
+    first = part_stop - part.shape[1]
+    return part[:, max(start - first, 0) : max(stop - first, 0)]
+
+
 def by_chunk(x: Tensor, bounds: Sequence[int]) -> list[Tensor]:
-    """Views, [chunks, rows, ...], of the runs of chunks that are equally long. A run takes one operation."""
+    """Split `x` into [chunks, rows, ...] views of consecutive chunks of equal length, for batched operations."""
     lengths = (last - first for first, last in itertools.pairwise(bounds))
     runs = [(len(list(run)), length) for length, run in itertools.groupby(lengths)]
     parts = x.split([chunks * length for chunks, length in runs])
@@ -45,14 +51,14 @@ def by_chunk(x: Tensor, bounds: Sequence[int]) -> list[Tensor]:
 
 
 def add_to_chunks(x: Tensor, bounds: Sequence[int], rows: Tensor) -> None:
-    """Add each chunk's one row to all of its rows in `x`."""
+    """Add `rows[i]` to every row of chunk `i` in `x`."""
     runs = by_chunk(x, bounds)
     for run, its_rows in zip(runs, rows.split([len(run) for run in runs]), strict=True):
         run.add_(its_rows[:, None])
 
 
 def hadamard_size(width: int) -> int:
-    """The longest Hadamard transform, up to 512 points, that tiles a padded row."""
+    """Return the size of the longest Hadamard transform, up to 512 points, that tiles a padded row."""
     return min(padded(width) & -padded(width), 512)
 
 
@@ -65,7 +71,7 @@ class Matrix:
     bias: Tensor  # [padded outputs]
     centre: Tensor  # [padded inputs]
     gain: Tensor  # [padded inputs]
-    hadamard: int  # 1 for none.
+    hadamard: int  # The size of the Hadamard transform, or 1 for none.
     outputs: int
     gated: bool = False  # Rows alternate, eight at a time, between g and u, and the output is silu(g) * u.
 
@@ -101,7 +107,7 @@ class LayerModel:
 
     @property
     def history(self) -> int:
-        """How many of the previous layer's levels it reads."""
+        """The number of the previous layer's levels that this layer's variances depend on."""
         return self.level_weights.shape[1] - self.blocks
 
 
@@ -133,7 +139,7 @@ class LayerSlice:
 
     @property
     def element(self) -> ElementFormat:
-        """That of its streams."""
+        """The format in which the streams code its elements."""
         return FORMAT_OF[torch.float16 if self.ggml else self.keys.dtype]
 
     @property
@@ -142,6 +148,7 @@ class LayerSlice:
         return (self.ggml[0].channels(keys), self.ggml[1].channels(values)) if self.ggml else (keys, values)
 
     def with_token_means(self) -> "LayerSlice":
+        """Return the slice with a row of `mean` for each token, if it has one for each chunk."""
         if not self.mean_by_chunk:
             return self
         lengths = torch.tensor(self.bounds, device=self.mean.device).diff()
@@ -157,9 +164,11 @@ class Observation(NamedTuple):
 
 
 class Stream(NamedTuple):
+    """One chunk's coded bytes for one layer, and the number of rANS states that they interleave."""
+
     lanes: int
     data: Bytes
-    cut: bool = False  # Whether it is cut into `runs`.
+    cut: bool = False  # Whether it is cut into runs of tokens, as `kvdelta.kernels.runs` describes.
 
 
 class Pages(NamedTuple):
@@ -169,7 +178,7 @@ class Pages(NamedTuple):
     slot: Tensor
 
     def within(self, part: Tensor) -> tuple[Tensor | slice, ...]:
-        """The index that selects these rows of a paged tensor, as [rows, heads, ...]."""
+        """Return the index that selects these rows of a paged tensor, as [rows, heads, ...]."""
         slot = (self.slot,) if part.ndim == 4 else (self.slot // part.shape[3], self.slot % part.shape[3])
         return self.page, slice(None), *slot
 
@@ -182,6 +191,8 @@ class Activations(NamedTuple):
 
 
 class Product(ABC):
+    """A `Matrix` that a back end has prepared. Calling it quantises the input and multiplies."""
+
     def __call__(self, x: Tensor, *, epsilon: float | None = None, into: Tensor | None = None) -> Tensor:
         return self.multiply(self.prepare(x, epsilon), into)
 
@@ -215,6 +226,8 @@ class Product(ABC):
 
 
 class Coder(Protocol):
+    """A `LayerModel` that a back end has prepared, which entropy-codes a layer's elements around a prediction."""
+
     @property
     def model(self) -> LayerModel: ...
 
@@ -222,7 +235,7 @@ class Coder(Protocol):
         """Encode the layer as one stream for each chunk. A stream, or each run of a cut one, has `lanes` states."""
 
     def decode(self, layer_slice: LayerSlice, streams: Sequence[Stream | None]) -> tuple[Intact, Observation]:
-        """Decode a stream for each chunk. The flag is True if every stream ended as a sound one does.
+        """Decode a stream for each chunk. The flag is True if every stream ended where it should.
 
         A chunk whose stream is None already has its elements in `layer_slice`, and is only observed.
         """
@@ -232,35 +245,37 @@ class Coder(Protocol):
 
 
 class Kernels(Hashable, Protocol):
+    """A back end: one build of the kernels, for one kind of CPU or for a GPU."""
+
     name: str
     device: torch.device  # Where its arguments and results are.
 
     def run(self, calls: Sequence[Call]) -> list[Any]:
-        """The results of calls that need nothing of each other. A GPU makes one launch of all those of a kind."""
+        """Run independent calls and return their results. A GPU makes one launch for all calls of one kernel."""
 
     def uploader(self) -> Callable[[Sequence[Bytes]], Sequence[Bytes]]:
-        """A function that is given each span's streams in turn, and returns them as they are quickest to decode."""
+        """Return a function that moves each span's streams to where this back end decodes them fastest."""
 
     def place(self, source: Tensor, target: Tensor, pages: Pages | None) -> None:
-        """Copy [heads, rows, dim]. With `pages`, `target` is [pages, heads, slots, dim].
+        """Copy [heads, rows, dim] into `target`. With `pages`, `target` is [pages, heads, slots, dim].
 
-        The CPU's back ends also take it in tiles, where slots and dim are two dimensions each.
+        The CPU's back ends also accept a tiled target, in which slots and dim are two dimensions each.
         """
 
     def place_bytes(self, data: Bytes, target: Tensor) -> None:
-        """Fill [heads, rows, dim] with the elements in `data`, which has just as many."""
+        """Fill a [heads, rows, dim] tensor with the raw elements in `data`, which must have the same size."""
 
     def spacing(self, part: Tensor, offset: int) -> int:
-        """How far apart the elements of [heads, rows, dim] lie, from those half the rows away, summed over them all.
+        """Sum the logarithmic distance from each element of [heads, rows, dim] to the one half the rows away.
 
         A term is `offset` plus 16 for each octave above the element's last place, and at most 16 for each of its bits.
         """
 
     def quantize(self, weights: Tensor, gain: Tensor, hadamard: int) -> tuple[Tensor, Tensor]:
-        """Rows of `hadamard(weights * gain)` as padded int8, and their scales."""
+        """Return the rows of `hadamard(weights * gain)` as padded int8, and their scales."""
 
     def rms(self, x: Tensor, epsilon: float) -> Tensor:
-        """Each row's root mean square."""
+        """Return each row's root mean square."""
 
     def product(self, matrix: Matrix) -> Product: ...
 
@@ -275,7 +290,7 @@ class Kernels(Hashable, Protocol):
         sinks: int,
         window: int,
     ) -> Tensor:
-        """Attention for the last tokens of `keys` and `values`, which are [kv_heads, length, head_dim].
+        """Compute attention for the last tokens of `keys` and `values`, which are [kv_heads, length, head_dim].
 
         `queries` is [tokens, heads * head_dim], before rotation by `cos` and `sin`. A token sees the first `sinks`
         keys and the `window` keys that end with its own.
@@ -286,13 +301,13 @@ class Kernels(Hashable, Protocol):
     def coder(self, model: LayerModel) -> Coder: ...
 
     def checksum(self, parts: Sequence[Tensor], stop: int, bounds: Sequence[int]) -> Sums:
-        """The two sums behind a digest of rows, as [runs between `bounds`, parts, 2].
+        """Return the two sums behind a digest of rows, as [runs between `bounds`, parts, 2].
 
         Each part is [heads, rows, head_dim], and ends at position `stop`.
         """
 
     def pack(self, parts: Sequence[Tensor]) -> list[bytes]:
-        """A `fast` stream for each part, at most one byte larger than the raw part. Threads take whole parts.
+        """Return a `fast` stream for each part, at most one byte larger than the raw part.
 
         A part is [heads, rows, dim] in any cache dtype, with its last dimension contiguous. It is not empty, and is
         within `fast.MAX_ELEMENTS` and `fast.MAX_SIDE`.
@@ -305,16 +320,16 @@ class Kernels(Hashable, Protocol):
         """
 
     def pack_layers(self, parts: Sequence[Tensor], stop: int, bounds: Sequence[int]) -> tuple[list[bytes], Sums | None]:
-        """A stream for each run between `bounds`, and within that for each layer. `packed_layers` gives its layout.
+        """Return a stream for each layer of each run between `bounds`. `packed_layers` gives the layout.
 
-        `parts` are each layer's keys and values, which end at position `stop`. A back end that can take their
-        `checksum` on the way returns it too.
+        `parts` are each layer's keys and values, which end at position `stop`. A back end that can compute their
+        `checksum` in the same pass returns that too.
         """
 
     def unpack_layers(
         self, streams: Sequence[Bytes], parts: Sequence[Tensor], stop: int, bounds: Sequence[int]
     ) -> tuple[Intact, Sums | None]:
-        """The reverse of `pack_layers`. The flag is that of `unpack`."""
+        """Fill `parts` from the streams of `pack_layers`. The flag is False if any is malformed."""
 
     def chunks_at_once(self, channels: int) -> int:
-        """How many chunks make a span that keeps it busy, if it codes so many of a token's channels at once."""
+        """Return how many chunks in a span keep this back end busy, if it codes `channels` of a token at once."""

@@ -44,7 +44,7 @@ def _fast_tables() -> _native.FastTables:
 
 
 def _lend(part: Tensor) -> object:
-    """A part as a DLPack capsule, which is several times quicker to make than a NumPy view.
+    """Return a part as a DLPack capsule, which is several times quicker to make than a NumPy view.
 
     FP8 goes as bytes, because older releases of torch cannot export it.
     """
@@ -105,6 +105,7 @@ class NativeCoder(RunsAsChunks):
         self._kernels.emit(native, torch.get_num_threads())
 
     def _borrow(self, layer_slice: LayerSlice) -> tuple[_native.LayerSlice, Observation]:
+        """Wrap the slice's tensors for C++ without copying them, and allocate the observation that it will fill."""
         tokens, width = layer_slice.bounds[-1], layer_slice.mean.shape[1]
         seen = Observation(
             layer_slice.mean if layer_slice.absorb else _floats(tokens if layer_slice.keeps_residual else 0, width),
@@ -237,6 +238,6 @@ class NativeKernels(OnHost):
         return self._kernels.unpack_layers(_fast_tables(), streams, *rows, stop, bounds, sums, threads), sums
 
     def chunks_at_once(self, channels: int) -> int:
-        """A whole number for each thread."""
+        """Return the same number of chunks for each thread, with at least 4 in all and at most 32."""
         threads = torch.get_num_threads()
         return min(threads * -(-4 // threads), 32)

@@ -1,6 +1,7 @@
 """Packing whole layers, for a back end that packs only single parts. This specifies `Kernels.pack_layers`.
 
-A layer's stream is the size of its keys' stream, that stream, and then its values'. A run with no rows has none.
+A layer's stream is the size of its keys' stream, that stream, and then its values' stream. It is empty where the layer
+has no rows.
 """
 
 import itertools
@@ -10,20 +11,19 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from kvdelta.kernels.interface import Intact, Sums
+from kvdelta.kernels.interface import Intact, Sums, rows_between
 
 _KEYS_SIZE = struct.Struct("<I")
 
 
 def _runs(parts: Sequence[Tensor], stop: int, bounds: Sequence[int]) -> list[Tensor]:
-    return [
-        part[:, max(first - stop + part.shape[1], 0) : max(last - stop + part.shape[1], 0)]
-        for first, last in itertools.pairwise(bounds)
-        for part in parts
-    ]
+    """Return each part's rows for each run between `bounds`, run by run."""
+    return [rows_between(part, stop, first, last) for first, last in itertools.pairwise(bounds) for part in parts]
 
 
 class LayersByParts(ABC):
+    """Implements `pack_layers` and `unpack_layers` on top of a back end's `pack` and `unpack`."""
+
     @abstractmethod
     def pack(self, parts: Sequence[Tensor]) -> list[bytes]: ...
 

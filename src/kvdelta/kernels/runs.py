@@ -16,13 +16,13 @@ RUN_TOKENS = 8  # So that 1,024 tokens give 128 programs, about as many as a lar
 
 
 def starts_of(bounds: Sequence[int], cuts: Sequence[bool]) -> list[range]:
-    """Where each chunk's runs start. A chunk that is not cut is one run."""
+    """Return where each chunk's runs start. A chunk that is not cut is one run."""
     chunks = zip(itertools.pairwise(bounds), cuts, strict=True)
     return [range(first, last, RUN_TOKENS if cut else last - first) for (first, last), cut in chunks]
 
 
 def join(streams: Sequence[bytes], starts: Sequence[range]) -> list[bytes]:
-    """From every run's stream to each chunk's."""
+    """Join the streams of all the runs into one cut stream for each chunk."""
     left, joined = iter(streams), []
     for own in (list(itertools.islice(left, len(chunk))) for chunk in starts):
         _, *ends = itertools.accumulate(map(len, own), initial=4 * len(own))
@@ -31,7 +31,7 @@ def join(streams: Sequence[bytes], starts: Sequence[range]) -> list[bytes]:
 
 
 def _split(data: Bytes, count: int) -> list[Bytes]:
-    """The runs of a malformed stream are empty, which no sound run is."""
+    """Split a cut stream into its runs. If it is malformed they are empty, which the decoder then rejects."""
     if len(data) >= 4 * count:
         ends = [4 * count, *struct.unpack_from(f"<{count}I", data)]
         if ends == sorted(ends) and ends[-1] == len(data):
@@ -40,6 +40,7 @@ def _split(data: Bytes, count: int) -> list[Bytes]:
 
 
 def _as_chunks(layer_slice: LayerSlice, starts: Sequence[range]) -> LayerSlice:
+    """Return the slice with each run as a chunk of its own, which has its parent's spread and mean."""
     owners = [chunk for chunk, own in enumerate(starts) for _ in own]
     return dataclasses.replace(
         layer_slice,
@@ -50,7 +51,7 @@ def _as_chunks(layer_slice: LayerSlice, starts: Sequence[range]) -> LayerSlice:
 
 
 class RunsAsChunks(ABC):
-    """`Coder.encode` and `Coder.decode`, for a back end that knows only whole streams."""
+    """Implements `Coder.encode` and `Coder.decode` with cut streams, for a back end that knows only whole ones."""
 
     @abstractmethod
     def _encode(self, layer_slice: LayerSlice, lanes: int) -> tuple[list[bytes], Observation]: ...
@@ -70,7 +71,8 @@ class RunsAsChunks(ABC):
             return self._decode(layer_slice, streams)
         starts, runs = starts_of(layer_slice.bounds, cuts), list[Stream | None]()
         for stream, own in zip(streams, starts, strict=True):
-            runs += (
-                [Stream(stream.lanes, x) for x in _split(stream.data, len(own))] if stream and stream.cut else [stream]
-            )
+            if stream and stream.cut:
+                runs += [Stream(stream.lanes, data) for data in _split(stream.data, len(own))]
+            else:
+                runs.append(stream)
         return self._decode(_as_chunks(layer_slice, starts), runs)

@@ -50,20 +50,21 @@ class _Noise:
         return torch.frombuffer(bytearray(data), dtype=torch.int8).view(shape).to(self.device)
 
     def signed(self, *shape: int) -> Tensor:
-        """Within (-2, 2), with every bit of the mantissa in use."""
+        """Return floats within (-2, 2), with every bit of the mantissa in use."""
         return (self.whole(*shape).float() * 256.0 + self.whole(*shape)) * 5e-5
 
     def positive(self, *shape: int) -> Tensor:
         return self.signed(*shape).abs() + 0.25
 
-    def spoilt(self, *shape: int) -> Tensor:
+    def with_extremes(self, *shape: int) -> Tensor:
+        """Return floats that start with a NaN, an infinity, a huge number and a subnormal."""
         x = self.signed(*shape)
         x.view(-1)[:4] = x.new_tensor([torch.nan, -torch.inf, 3e38, 1e-42])
         return x
 
 
 def _products(kernels: Kernels, noise: _Noise) -> Results:
-    x, weights = noise.spoilt(5, 1024), noise.whole(32, 1024) >> 2  # Small enough for the limits of `quantize`.
+    x, weights = noise.with_extremes(5, 1024), noise.whole(32, 1024) >> 2  # Small enough for the limits of `quantize`.
     floats = noise.positive(32) * 2.0**-12, noise.signed(32), noise.signed(1024), noise.positive(1024)
     yield kernels.product(Matrix(weights, *floats, 512, 16, gated=True))(x, epsilon=1e-5)
     yield kernels.product(Matrix(weights, *floats, 1, 32))(x, into=noise.signed(5, 32))
@@ -71,15 +72,15 @@ def _products(kernels: Kernels, noise: _Noise) -> Results:
 
 
 def _more_products(kernels: Kernels, noise: _Noise) -> Results:
-    x, weights, into = noise.spoilt(7, 512), noise.whole(32, 512) >> 2, noise.signed(5, 32)
+    x, weights, into = noise.with_extremes(7, 512), noise.whole(32, 512) >> 2, noise.signed(5, 32)
     floats = noise.positive(32) * 2.0**-12, noise.signed(32), noise.signed(512), noise.positive(512)
-    plain, turned = (kernels.product(Matrix(weights, *floats, size, 32)) for size in (1, 512))
+    plain, rotated = (kernels.product(Matrix(weights, *floats, size, 32)) for size in (1, 512))
     plain.add_scaled(x, noise.positive(7).cpu(), into, [0, 2, 5], True)
-    yield from (into, plain(x), turned(x), *turned.prepare(x, 1e-5, remainder=True))
+    yield from (into, plain(x), rotated(x), *rotated.prepare(x, 1e-5, remainder=True))
 
 
 def _parts(kernels: Kernels, noise: _Noise) -> Results:
-    rows, paged = noise.spoilt(2, 3, 5).half(), noise.signed(2, 2, 4, 5).half()
+    rows, paged = noise.with_extremes(2, 3, 5).half(), noise.signed(2, 2, 4, 5).half()
     kernels.place(rows, paged, Pages(*torch.tensor([[1, 0, 1], [3, 0, 2]], device=noise.device)))
     yield from (paged, str(kernels.spacing(rows, 41)).encode())
     kernels.place_bytes(bytes(range(60)), rows)
@@ -101,8 +102,8 @@ def _attention(kernels: Kernels, noise: _Noise) -> Results:
     tokens, length, dim = 3, 200, 128
     rope = tables.cos_sin(torch.arange(tokens, device=noise.device) + 999, noise.positive(dim // 2), torch.float32)
     gains = HeadGains(noise.signed(1, dim), noise.positive(1, dim), noise.positive(1, dim) * 2.0**-9)
-    context = noise.spoilt(1, length, dim), noise.spoilt(1, length, dim)
-    yield kernels.attend(noise.spoilt(tokens, 2 * dim), *rope, *context, gains, 4, 40)
+    context = noise.with_extremes(1, length, dim), noise.with_extremes(1, length, dim)
+    yield kernels.attend(noise.with_extremes(tokens, 2 * dim), *rope, *context, gains, 4, 40)
 
 
 def _coding(kernels: Kernels, noise: _Noise, element: ElementFormat, lanes: int = 256, cut: bool = False) -> Results:
@@ -114,7 +115,7 @@ def _coding(kernels: Kernels, noise: _Noise, element: ElementFormat, lanes: int 
     keys, values = (noise.signed(2, tokens, 16).to(element.dtype) for _ in range(2))
     as_integers(keys)[0, 1] = noise.whole(16 * element.size).view(as_integers(keys).dtype)
     rope = tables.cos_sin(order[:tokens], noise.positive(16), element.dtype)
-    floats = noise.positive(width), noise.spoilt(tokens, width), noise.positive(2, width)
+    floats = noise.positive(width), noise.with_extremes(tokens, width), noise.positive(2, width)
     layer_slice, coder = (
         LayerSlice(keys, values, *floats, *rope, noise.whole(1, tokens).int(), bounds),
         kernels.coder(model),
@@ -137,7 +138,7 @@ def _fast(kernels: Kernels, noise: _Noise) -> Results:
 
     x = (noise.signed(1, 14, 19) + noise.signed(1, 1, 19) * 2.0) * octaves(1, 1, 19) * octaves(1, 14, 1)
     parts = [x.to(element.dtype) for element in FORMATS.values()]
-    parts += [noise.spoilt(1, 3, 99), noise.spoilt(1, 1, 5)]
+    parts += [noise.with_extremes(1, 3, 99), noise.with_extremes(1, 1, 5)]
     wide = noise.signed(1, 64, 48).bfloat16()  # `pack` would give so many lanes only to a much larger part.
     streams = [*kernels.pack(parts), reference_fast.write(wide.cpu(), fast.MAX_LANES)]
     others = [torch.empty_like(part) for part in (*parts, wide)]
@@ -166,4 +167,5 @@ def digest(kernels: Kernels, case: str) -> str:
 
 
 def first_mismatch(kernels: Kernels) -> str | None:
+    """Return the name of the first case whose results differ from `GOLDEN`, or None if all agree."""
     return next((case for case, golden in GOLDEN.items() if digest(kernels, case) != golden), None)

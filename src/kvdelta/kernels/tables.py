@@ -13,13 +13,13 @@ MAX_TAIL = 64
 
 _ESCAPE_SLOTS = 8
 _SQUARED_SCALES = (196, 277, 392, 554)  # In tenths of a squared cell: the middles of four bins that span an octave.
-_STEPS_PER_TURN = 1 << 16
+_CIRCLE_STEPS = 1 << 16
 _STEPS_PER_RADIAN = float.fromhex("0x1.45f306dc9c883p+13")
 
 
 @functools.cache
 def cumulative(tail: int) -> Tensor:
-    """int32 [4, 256]: where each symbol's slots start, under Student's t with `2 * tail - 1` degrees of freedom."""
+    """Return where each symbol's slots start, as int32 [4, 256], under Student's t of `2 * tail - 1` degrees."""
     tables = []
     for squared_scale in _SQUARED_SCALES:
         knee = 4 * (2 * tail - 1) * squared_scale
@@ -32,20 +32,20 @@ def cumulative(tail: int) -> Tensor:
 
 @functools.cache
 def eighths() -> Tensor:
-    """int32 [8]: the float32 bits of 2 ** (i / 8), rounded down."""
+    """Return the float32 bits of 2 ** (i / 8), rounded down, as int32 [8]."""
     roots = [math.isqrt(math.isqrt(math.isqrt(1 << (8 * 23 + i)))) for i in range(8)]
     return torch.tensor([root + (126 << 23) for root in roots], dtype=torch.int32)
 
 
 @functools.cache
 def _cosines() -> Tensor:
-    """One period of the cosine, in multiples of 2 ** -23."""
+    """Return one period of the cosine, in multiples of 2 ** -23."""
     one = 1 << 96
     step = 0
-    for _ in range(14):  # Halve a quarter turn down to one step.
+    for _ in range(14):  # Halve a right angle down to one step.
         step = math.isqrt((one + step) << 95)
     values = [one, step]
-    while len(values) <= _STEPS_PER_TURN // 4:
+    while len(values) <= _CIRCLE_STEPS // 4:
         values.append((step * values[-1] >> 95) - values[-2])
     quarter = torch.tensor([(value + (1 << 72)) >> 73 for value in values])
     half = torch.cat([quarter[:-1], -quarter[1:].flip(0)])
@@ -58,8 +58,8 @@ def _rounded_cosines(coarse: bool, device: torch.device) -> Tensor:
 
 
 def cos_sin(positions: Tensor, frequencies: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """RoPE's cos and sin, each [positions, frequencies]. For a bf16 cache they are rounded to bf16, as engines do."""
+    """Return RoPE's cos and sin, each [positions, frequencies]. For bf16 they are rounded, as engines do."""
     angles = positions.float()[:, None] * frequencies
     steps = (angles.double() * _STEPS_PER_RADIAN).round().long()
     table = _rounded_cosines(dtype == torch.bfloat16, positions.device)
-    return table.take(steps & (_STEPS_PER_TURN - 1)), table.take((steps - _STEPS_PER_TURN // 4) & (_STEPS_PER_TURN - 1))
+    return table.take(steps & (_CIRCLE_STEPS - 1)), table.take((steps - _CIRCLE_STEPS // 4) & (_CIRCLE_STEPS - 1))

@@ -16,19 +16,20 @@ Task = Generator[list[Call], list[Any], T]
 
 
 def call(function: Callable[P, T], *arguments: P.args, **options: P.kwargs) -> Task[T]:
-    """Give a kernel all its arguments, by position, since that is how a back end takes many calls at once."""
+    """Yield one kernel call and return its result. Pass every argument by position, as a GPU's batching needs."""
     result: T
     (result,) = yield [functools.partial(function, *arguments, **options)]
     return result
 
 
 def done(result: T) -> Task[T]:
-    """A task with no calls."""
+    """Return a task that makes no calls and gives `result`."""
     yield from ()
     return result
 
 
 def in_turn(tasks: Iterable[Task[T]]) -> Task[list[T]]:
+    """Run tasks one after another, and return their results."""
     results = []
     for task in tasks:
         results.append((yield from task))
@@ -36,7 +37,7 @@ def in_turn(tasks: Iterable[Task[T]]) -> Task[list[T]]:
 
 
 def together(tasks: Iterable[Task[T]]) -> Task[list[T]]:
-    """Advance tasks that need nothing of each other in step, and yield all their calls at once."""
+    """Advance independent tasks in step, yielding all their calls at once, and return their results."""
     running = list(enumerate(tasks))
     answers: list[Any] = [None] * len(running)
     results: dict[int, T] = {}
@@ -47,7 +48,8 @@ def together(tasks: Iterable[Task[T]]) -> Task[list[T]]:
                 asked.append(task.send(answer))
             except StopIteration as end:
                 results[index] = end.value
-        if not (running := [each for each in running if each[0] not in results]):
+        running = [(index, task) for index, task in running if index not in results]
+        if not running:
             return [results[index] for index in sorted(results)]
         given = iter((yield [each for calls in asked for each in calls]))
         answers = [[next(given) for _ in calls] for calls in asked]
@@ -58,6 +60,7 @@ def one_by_one(calls: Sequence[Call]) -> list[Any]:
 
 
 def finish(task: Task[T], run: Callable[[Sequence[Call]], list[Any]] = one_by_one) -> T:
+    """Run a task to its end, passing each batch of its calls to `run`, and return its result."""
     try:
         calls = next(task)
         while True:

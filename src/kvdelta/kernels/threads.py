@@ -31,16 +31,17 @@ def using(count: int) -> Iterator[None]:
 
 
 def share(work: Callable[[T], None], items: Sequence[T]) -> None:
-    """Call `work` on each item, in any order. It gains as far as `work` is kernels, which release the GIL.
+    """Call `work` on each item, in any order, across the threads. This helps if `work` is mostly kernels.
 
-    One thread's Python then runs beside another's kernel, and threads meet once instead of after every kernel.
+    Kernels release the GIL, so one thread's Python runs beside another's kernel. The threads also synchronise once,
+    instead of after every kernel.
     """
     count, inference = torch.get_num_threads(), torch.is_inference_mode_enabled()
     left, failures = iter(items), list[BaseException]()
 
     def take_items() -> None:
         try:
-            use_one_thread()  # OpenMP forgets this when the threads part.
+            use_one_thread()  # OpenMP resets this when the parallel region ends.
             with torch.inference_mode(inference):
                 for item in left:
                     if not failures:
@@ -58,7 +59,7 @@ def share(work: Callable[[T], None], items: Sequence[T]) -> None:
 
 
 def _stop_workers() -> None:
-    """GNU OpenMP's workers do not survive a fork, and a child that waits for them hangs. They start again on demand."""
+    """Stop OpenMP's workers before a fork, or the child would wait for them for ever. They restart on demand."""
     if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
         pause(1)  # omp_pause_soft, which keeps the thread count.
 

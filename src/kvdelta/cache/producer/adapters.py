@@ -15,14 +15,14 @@ _NAMES = Recent[list[str]](256)
 
 
 def note_names(identity: str, model: Any) -> None:
-    """An identity is only a digest. This lets a store say which adapters a cache that it cannot serve was made with."""
+    """Remember a model's active adapters, so that a store can name them when it explains a miss."""
     loaded = set(getattr(model, "peft_config", ()))
     layers = (module for _, module, _ in walk(model, model) if is_adapter_layer(module))
     _NAMES.set(identity, sorted({name for layer in layers for name in loaded - _inactive(layer, loaded)}))
 
 
 def names_of(identity: str) -> list[str] | None:
-    """The active adapters of the model with this identity, if this process has described it."""
+    """Return the active adapters of the model with this identity, or None if this process has not seen it."""
     return _NAMES.get(identity)
 
 
@@ -31,16 +31,16 @@ def is_adapter_layer(module: nn.Module) -> bool:
 
 
 def _inactive(layer: Any, loaded: set[str]) -> set[str]:
-    """Which of the `loaded` adapters this layer does not apply. A merged one is in its weights, even if disabled."""
+    """Return the `loaded` adapters that this layer does not apply. A merged one applies even if disabled."""
     applied = [] if layer.disable_adapters else layer.active_adapters
     return loaded - {*applied, *layer.merged_adapters}
 
 
 def _unwrapped(module: Any, loaded: set[str]) -> Any:
-    """What an adapter layer wraps, if it only passes its input on to that. Otherwise the module itself."""
+    """Return the module that an idle adapter layer wraps. Any other module is returned as it is."""
     if not is_adapter_layer(module):
         return module
-    layer = module._modules.get("token_adapter", module)  # The wrapper of trainable tokens leaves all to this one.
+    layer = module._modules.get("token_adapter", module)  # PEFT's trainable-token wrapper delegates to this.
     held = {key for name in layer.adapter_layer_names for key in operator.attrgetter(name)(layer)}
     # Some methods file weights under keys that are not adapters' names. Those count as active unless all are off.
     idle = (layer.disable_adapters and not layer.merged_adapters) or (held and held <= _inactive(layer, loaded))
@@ -49,19 +49,23 @@ def _unwrapped(module: Any, loaded: set[str]) -> Any:
 
 
 def walk(root: nn.Module, model: Any) -> Iterator[tuple[str, nn.Module, set[str]]]:
-    """Like `named_modules`. With each module come the names of the inactive adapters that it may have entries for."""
+    """Yield each module's path, the module, and the names of inactive adapters that it may have entries for.
+
+    This is `named_modules` as if the model's inactive adapters had never been loaded.
+    """
     loaded, seen = set(getattr(model, "peft_config", ())), set[nn.Module]()
 
     def visit(path: str, module: Any, inactive: set[str]) -> Iterator[tuple[str, nn.Module, set[str]]]:
         if (module := _unwrapped(module, loaded)) in seen:
             return
         seen.add(module)
-        if layer := is_adapter_layer(module):
+        if is_adapter := is_adapter_layer(module):
             inactive = _inactive(module, loaded)
         yield path, module, inactive
         for name, child in module._modules.items():
-            if child is not None and (layer or name not in inactive):
-                by_adapter = layer and name not in _WRAPPED and isinstance(child, nn.ModuleDict | nn.ParameterDict)
+            if child is not None and (is_adapter or name not in inactive):
+                is_mapping = isinstance(child, nn.ModuleDict | nn.ParameterDict)
+                by_adapter = is_adapter and is_mapping and name not in _WRAPPED
                 yield from visit(_join(path, name), child, inactive if by_adapter else set())
 
     return visit("", root, set())
@@ -72,7 +76,7 @@ def _join(path: str, name: str) -> str:
 
 
 def active_weights(body: nn.Module, model: Any) -> dict[str, Tensor]:
-    """The weights of a part of `model`, named as if its inactive adapters had never been loaded."""
+    """Return the weights of `body`, named as if the model's inactive adapters had never been loaded."""
     found: dict[Tensor, str] = {}
     for path, module, inactive in walk(body, model):
         for name, weights in module.named_parameters(recurse=False):
@@ -82,7 +86,7 @@ def active_weights(body: nn.Module, model: Any) -> dict[str, Tensor]:
 
 
 def active_settings(model: Any) -> dict[str, list[Any]]:
-    """For each layer that applies an adapter, what shapes its output besides its weights."""
+    """Return, for each layer that applies an adapter, the settings that affect its output."""
     settings = {}
     for path, module, inactive in walk(model, model):
         if is_adapter_layer(module):

@@ -18,10 +18,11 @@ from kvdelta.errors import ModelError
 
 
 def body_of(model: Any) -> Any:
-    """The model without its output head and PEFT's outer wrappers. It still contains the adapters' layers."""
+    """Return the model without its output head and PEFT's outer wrappers. The adapters' layers stay in it."""
     return (model.get_base_model() if hasattr(model, "get_base_model") else model).base_model
 
 
+# Config fields that do not affect a cache's rows.
 _NO_EFFECT = re.compile(
     r".*(dtype|_token_id|dropout|pdrop)|_name_or_path|transformers_version|transformers\.js_config|architectures"
     r"|use_cache|initializer_range|id2label|label2id|task_specific_params|output_\w+|return_dict"
@@ -37,7 +38,7 @@ def _sha256(value: Any) -> str:
 
 
 def _settings(model: Any) -> dict[str, Any]:
-    """The config fields that can affect a cache and differ from their defaults, with the active adapters' settings.
+    """Return the config fields that can affect a cache and are not at their defaults, and the adapters' settings.
 
     Defaults are left out because new releases of transformers add fields, which must not change a model's identity.
     """
@@ -51,7 +52,7 @@ def _settings(model: Any) -> dict[str, Any]:
 
 
 def rope_scaling(model: Any, config: Any) -> RopeScaling | None:
-    """How a dynamic or long RoPE's frequencies depend on the sequence's length, or None for any other RoPE.
+    """Return how a dynamic or long RoPE's frequencies depend on the sequence's length, or None for any other RoPE.
 
     `model` may be just the rotary embedding module.
     """
@@ -71,32 +72,32 @@ _described: weakref.WeakKeyDictionary[Any, tuple[str, ModelInfo]] = weakref.Weak
 
 
 def autocast_dtype(model: Any) -> str | None:
-    """The dtype in which this thread's autocast would run the model's products, or None if autocast is off."""
+    """Return the dtype in which this thread's autocast would run the model, or None if autocast is off."""
     device = model.device.type
     is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
     return str(torch.get_autocast_dtype(device)) if is_on else None
 
 
 def describe(model: Any, name: str) -> ModelInfo:
-    """The model's `ModelInfo` as it is now.
+    """Return the model's `ModelInfo` as it is now.
 
-    Every call reads every weight, since a write through `.data` or NumPy leaves no other trace. The slower digests
-    that go into the identity are worked out again only if that reading has changed.
+    Every call takes a quick checksum of every weight, since a write through `.data` or NumPy leaves no other trace. The
+    slower digests that go into the identity are computed again only if that checksum has changed.
     """
     if not hasattr(model, "get_input_embeddings") or model.config.is_encoder_decoder:
         raise ModelError(f"{name} is not a decoder-only transformers model. Pass one, as AutoModelForCausalLM loads.")
     reader, settings = Reader(model), _settings(model)
     active = adapters.active_weights(body_of(model), model)
     dtypes = [weights.dtype for weights in active.values()]
-    reading = _sha256([list(active), dtypes, reader.checksums(list(active.values())), settings])
+    checksum = _sha256([list(active), dtypes, reader.checksums(list(active.values())), settings])
     known = _described.get(model)
-    if known is None or known[0] != reading:
-        known = _described[model] = reading, _of_parameters(model, name, reader.digest)
+    if known is None or known[0] != checksum:
+        known = _described[model] = checksum, _describe_parameters(model, name, reader.digest)
     return _with_variation(known[1], model, settings, reader)
 
 
 def checkpoint_with_inactive_adapters(model: Any) -> str | None:
-    """The checkpoint digest with inactive adapters' weights included, or None if the model has no such weights.
+    """Return the digest of the weights with inactive adapters' included, or None if there are no such weights.
 
     Frames and profiles from earlier releases may name a model by this digest.
     """
@@ -108,11 +109,11 @@ def checkpoint_with_inactive_adapters(model: Any) -> str | None:
 
 
 def describe_weights(model: Any, name: str, digest: Callable[[Tensor], str]) -> ModelInfo:
-    """What `describe` gives, for a model whose parameters are known only by their digests."""
-    return _with_variation(_of_parameters(model, name, digest), model, _settings(model), Reader(model))
+    """Return what `describe` would, for a model whose parameters are known only by their digests."""
+    return _with_variation(_describe_parameters(model, name, digest), model, _settings(model), Reader(model))
 
 
-def _of_parameters(model: Any, name: str, digest: Callable[[Tensor], str]) -> ModelInfo:
+def _describe_parameters(model: Any, name: str, digest: Callable[[Tensor], str]) -> ModelInfo:
     active = adapters.active_weights(body_of(model), model)
     weights = {key: digest(parameter) for key, parameter in active.items()}
     vocabulary = model.get_input_embeddings().weight.shape[0]
@@ -122,6 +123,7 @@ def _of_parameters(model: Any, name: str, digest: Callable[[Tensor], str]) -> Mo
 
 
 def _with_variation(info: ModelInfo, model: Any, settings: dict[str, Any], reader: Reader) -> ModelInfo:
+    """Add to `info` how the model differs from a freshly built one, and any reason to doubt its rows."""
     body = body_of(model)
     changes = variation.differences(body, model, _sha256(settings | {"adapters": None}), reader)
     if autocast := autocast_dtype(model):

@@ -1,4 +1,7 @@
-"""What makes a model's rows depend on more than its tensors and settings, so that no key can stand for them."""
+"""Finding hooks, patches and modes that make a model's rows depend on more than its weights and settings.
+
+Such a model's caches cannot be identified, so stores refuse them.
+"""
 
 import functools
 import inspect
@@ -13,7 +16,7 @@ _LIBRARIES = {"kvdelta", "transformers", "kernels", "accelerate", "torch"}
 
 
 def _package_of(function: Any) -> str:
-    """The package in which a callable's code was written. `functools.wraps` does not disguise that."""
+    """Return the package that defines a callable's code, even if `functools.wraps` has renamed it."""
     while isinstance(function, functools.partial):
         function = function.func
     namespace = getattr(function, "__globals__", None)
@@ -21,11 +24,12 @@ def _package_of(function: Any) -> str:
 
 
 @functools.cache
-def _authors(kind: type) -> set[str]:
+def _trusted_packages(kind: type) -> set[str]:
+    """Return the packages that may supply a module's `forward`: the known libraries, and its own classes'."""
     return _LIBRARIES | {base.__module__.partition(".")[0] for base in kind.__mro__}
 
 
-def _has_foreign(hooks: dict[int, Any]) -> bool:
+def _has_foreign_hook(hooks: dict[int, Any]) -> bool:
     return bool(hooks) and any(_package_of(hook) not in _LIBRARIES for hook in list(hooks.values()))
 
 
@@ -34,21 +38,26 @@ def foreign_code(model: Any, body: nn.Module) -> str | None:
 
     Such code may change any row, at any position, and may do so only sometimes. No trial run could rule that out.
     """
-    if _has_foreign(nn.modules.module._global_forward_hooks | nn.modules.module._global_forward_pre_hooks):
+    if _has_foreign_hook(nn.modules.module._global_forward_hooks | nn.modules.module._global_forward_pre_hooks):
         return "every module has a global forward hook"
     for path, module in body.named_modules():
-        if _has_foreign(module._forward_pre_hooks) or (path and _has_foreign(module._forward_hooks)):
+        if _has_foreign_hook(module._forward_pre_hooks) or (path and _has_foreign_hook(module._forward_hooks)):
             return f"the model has a forward hook on {path or 'its decoder'}"
-        forward = vars(module).get("_old_forward", module.forward)  # accelerate's own calls the one that it replaced.
-        if not {_package_of(forward), _package_of(module.forward)} <= _authors(type(module)):  # type: ignore[arg-type]
+        forward = vars(module).get("_old_forward", module.forward)  # accelerate's wrapper calls `_old_forward`.
+        packages = {_package_of(forward), _package_of(module.forward)}
+        if not packages <= _trusted_packages(type(module)):  # type: ignore[arg-type]
             return f"the `forward` of the model's {path or 'decoder'} has been replaced"
     outer = (model, model.get_base_model()) if hasattr(model, "get_base_model") else (model,)
-    return "the model has a forward pre-hook" if any(_has_foreign(each._forward_pre_hooks) for each in outer) else None
+    return (
+        "the model has a forward pre-hook"
+        if any(_has_foreign_hook(each._forward_pre_hooks) for each in outer)
+        else None
+    )
 
 
 @functools.cache
 def _reads_its_mode(kind: type) -> bool:
-    """Whether a class's `forward`, or a method that it goes on to, mentions `training`, as one with dropout does."""
+    """Whether a class's `forward`, or a method that it calls, mentions `training`, as one with dropout does."""
     names, waiting = set[str](), ["forward", "__call__"]
     while waiting:
         method = inspect.getattr_static(kind, name := waiting.pop(), None)

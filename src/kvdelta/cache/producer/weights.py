@@ -15,7 +15,7 @@ _BYTES_FOR_THREADS = 1 << 26  # Starting threads takes longer than reading less 
 
 
 def narrowest(weights: Tensor) -> Tensor:
-    """The weights in the narrowest dtype that holds them exactly, so that a wider load has the same digest."""
+    """Return the weights in the narrowest dtype that holds them exactly, so that wider loads digest alike."""
     weights = weights.detach().cpu()
     if weights.dtype in (torch.float16, torch.float32, torch.float64):
         sample = weights.flatten()[:256]
@@ -26,21 +26,21 @@ def narrowest(weights: Tensor) -> Tensor:
 
 
 def _plain_parts(tensor: Any) -> list[Tensor]:
-    """The ordinary tensors that hold its values. A quantised tensor wraps several, or has scales of its own."""
+    """Return the ordinary tensors that hold a tensor's values. A quantised tensor may wrap several."""
     if hasattr(tensor, "__tensor_flatten__"):
         return [part for name in tensor.__tensor_flatten__()[0] for part in _plain_parts(getattr(tensor, name))]
     return [tensor.dequantize() if tensor.is_quantized else tensor.detach()]
 
 
 def weight_digest(weights: Tensor) -> str:
-    """A digest that is the same on every device, and in every dtype that holds the values exactly."""
+    """Return a digest that is the same on every device, and in every dtype that holds the values exactly."""
     return "+".join(tensor_digest(narrowest(part)) for part in _plain_parts(weights))
 
 
 def folded(tensor: Tensor) -> Tensor:
-    """The sums of the rows and of the columns of its bytes, taken as a table of 64-bit integers.
+    """Lay a tensor's bytes out as a table of 64-bit integers, and return its row sums and column sums.
 
-    They change when a value changes or moves, and are few enough to be fetched from a GPU.
+    The sums change when a value changes or moves, and are few enough to be fetched from a GPU.
     """
     data = tensor.contiguous().view(-1).view(torch.uint8)
     data = data.clone() if data.storage_offset() % 8 else data
@@ -53,7 +53,8 @@ class Reader:
     """Gives the values of a model's tensors, including those that accelerate has offloaded."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._offloaded: dict[int, tuple[Any, str]] = {}  # By the id of the placeholder: a mapping, and a key of it.
+        # For the id of each placeholder tensor: accelerate's map of offloaded weights, and the weight's name in it.
+        self._offloaded: dict[int, tuple[Any, str]] = {}
         for module in model.modules():
             hook = vars(module).get("_hf_hook")
             for each in getattr(hook, "hooks", [hook]):
@@ -78,7 +79,7 @@ class Reader:
         return weight_digest(self.values(tensor))
 
     def checksums(self, tensors: Sequence[Tensor]) -> list[str]:
-        """One for each tensor, from all of its bytes. They are quicker than digests, but depend on device and dtype."""
+        """Return a checksum of each tensor's bytes. These are quicker than digests, but vary by device and dtype."""
         if sum(each.nbytes for each in tensors) < _BYTES_FOR_THREADS or not all(each.is_cpu for each in tensors):
             return list(map(self._checksum, tensors))
         with ThreadPoolExecutor(torch.get_num_threads()) as threads:

@@ -12,14 +12,14 @@ _CHANGED = "the model changed while the cache was being filled"
 
 
 def _outline(model: Any) -> list[Any]:
-    """What can be seen of a model without reading its weights. It shows any change but a write through `.data`."""
+    """Return a cheap fingerprint of a model. It reads no weights, so it misses only writes through `.data`."""
     body = body_of(model)
     versions = [(id(weights), weights.is_inference() or weights._version) for weights in body.parameters()]
     return [versions, adapters.active_settings(model), interference.foreign_code(model, body), autocast_dtype(model)]
 
 
 class Witness:
-    """Is shown the model whenever that adds rows to one cache."""
+    """Tracks which model computed one cache's rows. Call `note` or `note_pass` whenever a model adds some."""
 
     def __init__(self) -> None:
         self._info: ModelInfo | None = None
@@ -41,22 +41,22 @@ class Witness:
         return info
 
     def note_pass(self, model: Any, *, reread: bool = False) -> ModelInfo:
-        """Like `note`, for rows that a forward pass computes in the model's present mode."""
+        """Call `note` for a forward pass, and doubt its rows if the model is in training mode."""
         self.note(model, reread=reread)
         return self.distrust(interference.training_mode(model, body_of(model)))
 
     def distrust(self, cause: str | None) -> ModelInfo:
-        """After `note`: record why no key can stand for the rows, if there is a `cause`, and return `info`."""
+        """Record `cause`, if any, as the reason not to store the rows, and return `info`. Call `note` first."""
         assert self._info
         return self._add(dataclasses.replace(self._info, doubt=cause)) if cause else self._info
 
     @property
     def info(self) -> ModelInfo | None:
-        """The model that computed every row so far, or None. Its `doubt` is set if there is no one such model."""
+        """The model that computed the rows so far, or None. Its `doubt` is set if the rows must not be stored."""
         return self._info
 
     def confirmed(self) -> ModelInfo | None:
-        """`info`, after reading the weights again, because a write through `.data` may have come between two passes.
+        """Read the weights again and return `info`, since a write through `.data` may have come between passes.
 
         A model that has visibly changed since the last pass, as by a switch of adapter, has added no row since.
         """

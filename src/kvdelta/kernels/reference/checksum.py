@@ -20,9 +20,8 @@ def checksum(parts: Sequence[Tensor], stop: int, bounds: Sequence[int]) -> Sums:
         position = np.arange(stop - rows, stop, dtype=np.uint32)
         channel = np.arange(heads * width, dtype=np.uint32).reshape(heads, 1, width)
         elements = as_integers(part).numpy().view(f"u{part.dtype.itemsize}")
-        x = (
-            elements + position[:, None] * np.uint32(0x9E3779B1) + channel * np.uint32(0x85EBCA77)
-        )  # All wraps at 32 bits.
+        # All of this arithmetic wraps at 32 bits.
+        x = elements + position[:, None] * np.uint32(0x9E3779B1) + channel * np.uint32(0x85EBCA77)
         x = (x ^ x >> 16) * np.uint32(0x7FEB352D)
         x = (x ^ x >> 15) * np.uint32(0x846CA68B)
         x ^= x >> 16

@@ -36,7 +36,7 @@ def _top_bit(x: Tensor) -> Tensor:
 
 
 def _split(element: ElementFormat, elements: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Sign, significand and the exponent of its last place. Infinities and NaNs read as large numbers."""
+    """Return each element's sign, significand and last place's exponent. Infinities and NaNs read as large."""
     sign_bit = element.exponent + element.mantissa
     size = elements >> element.tail & ((1 << sign_bit) - 1)
     steps = ((size >> element.mantissa) - 1).clamp(min=0)
@@ -44,6 +44,7 @@ def _split(element: ElementFormat, elements: Tensor) -> tuple[Tensor, Tensor, Te
 
 
 def value(element: ElementFormat, elements: Tensor) -> Tensor:
+    """Return the float32 values of elements that are given as bit patterns."""
     if element.exponent == 8:
         return clean((elements << (32 - 8 * element.size)).int().view(torch.float32))
     sign, significand, place = _split(element, elements)
@@ -51,6 +52,7 @@ def value(element: ElementFormat, elements: Tensor) -> Tensor:
 
 
 def lay_grid(element: ElementFormat, mean: Tensor, variance: Tensor) -> Grid:
+    """Choose each element's cell width, first cell and probability table from its mean and variance."""
     mean = clean(mean)
     size = mean.abs()
     if not element.tail:
@@ -66,7 +68,7 @@ def lay_grid(element: ElementFormat, mean: Tensor, variance: Tensor) -> Grid:
 
 
 def _slots(cumulative: Tensor, grid: Grid, cell: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
-    """The slots of the aligned run of 2 ** `shift` cells that `cell` lies in."""
+    """Return the first slot and the slot count of the aligned run of 2 ** `shift` cells that holds `cell`."""
     low = (cell >> shift << shift) - grid.origin
     start = cumulative[grid.table, low.clamp(0, CELLS)]
     return start, cumulative[grid.table, (low + (1 << shift)).clamp(0, CELLS)] - start
@@ -75,7 +77,7 @@ def _slots(cumulative: Tensor, grid: Grid, cell: Tensor, shift: Tensor) -> tuple
 def _symbol(
     cumulative: Tensor, grid: Grid, slots: tuple[Tensor, Tensor], escaped: Tensor, active: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The start and frequency to code. An escape takes the last slots. Padding takes them all, which costs no bits."""
+    """Return the start and frequency to code. An escape takes the last slots, and padding all, at no cost."""
     escape = cumulative[grid.table, CELLS]
     start = torch.where(escaped, escape, slots[0])
     frequency = torch.where(escaped, (1 << SLOT_BITS) - escape, slots[1])
@@ -83,19 +85,19 @@ def _symbol(
 
 
 def _top_bits(bits: Tensor, count: Tensor) -> tuple[Tensor, Tensor, int]:
-    """The symbol that carries the top `count` of 16 bits."""
+    """Return the start, frequency and precision of the symbol that carries the top `count` of 16 bits."""
     return bits >> (16 - count) << (16 - count), 1 << (16 - count), 16
 
 
 class ElementWriter:
-    """For elements of `size` bytes."""
+    """Writes one stream of elements that are `size` bytes each."""
 
     def __init__(self, size: int, cumulative: Tensor, lanes: int) -> None:
         self._size, self._cumulative, self._rans = size, cumulative.long(), rans.Writer(lanes)
         self._escapes: list[Tensor] = []
 
     def write(self, grid: Grid, elements: Tensor, active: Tensor, element: ElementFormat) -> Tensor:
-        """Returns `elements`, as a reader would."""
+        """Add one element for each lane, and return `elements`, so that writing and reading share one loop."""
         sign, significand, place = _split(element, elements)
         wanted = place - grid.exponent + 16
         shift = wanted.clamp(0, 30 - element.mantissa)
@@ -116,6 +118,8 @@ class ElementWriter:
 
 
 class ElementReader:
+    """Reads the stream that an `ElementWriter` wrote."""
+
     def __init__(self, size: int, cumulative: Tensor, lanes: int, data: bytes | memoryview) -> None:
         end = 4 + int.from_bytes(data[:4], "little") * size
         self._cumulative, self._rans = cumulative.long(), rans.Reader(lanes, data[end:])

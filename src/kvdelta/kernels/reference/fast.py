@@ -1,7 +1,7 @@
 """The reference encoder and decoder of a `fast` stream. `kvdelta.kernels.fast` explains the terms.
 
-Elements go to the lanes in turn, in the order [heads, rows, dim]. A lane's state holds, from its lowest bit up, the
-next element's middle bits, that element's slot in its table, and the rest.
+Elements are interleaved over the lanes, in the order [heads, rows, dim]. A lane's state holds, from its lowest bit up,
+the next element's middle bits, that element's slot in its table, and the rest.
 """
 
 from collections.abc import Sequence
@@ -63,7 +63,7 @@ def write(part: Tensor, lanes: int) -> bytes:
 
 
 def _encode(uppers: Tensor, tables: Tensor, origins: Tensor, split: Split, lanes: int) -> bytes:
-    """The states, and the 16-bit units after them. rANS is last in, first out, so this works backwards."""
+    """Return the rANS states and the 16-bit units after them. rANS is last in, first out, so this runs backwards."""
     relative = _low_bits((uppers >> split.middle_bits) - origins, split.level_bits + 1)
     symbols = STEPS * (relative >> split.level_bits) + _low_bits(relative, split.level_bits).clamp(max=STEPS - 1)
     symbols = symbols.where(fast.frequencies()[tables, symbols] > 0, ESCAPE)
@@ -112,7 +112,7 @@ def _read(fields: _Fields, part: Tensor) -> Tensor:
 
 
 def _decode(fields: _Fields, tables: Tensor, origins: Tensor, split: Split, lanes: int) -> Tensor:
-    """Each element's top and middle bits. Any higher bits in the result are overflow, which the caller drops."""
+    """Return each element's top and middle bits. Any higher bits are overflow, which the caller drops."""
     starts, frequencies = _starts(), fast.frequencies()
     states, uppers = fields.take(lanes, 4), []
     for table, origin in zip(tables.split(lanes), origins.split(lanes), strict=True):
@@ -120,8 +120,8 @@ def _decode(fields: _Fields, tables: Tensor, origins: Tensor, split: Split, lane
         middle, slot = _low_bits(state, split.middle_bits), _low_bits(state >> split.middle_bits, SLOT_BITS)
         symbol = (starts[table] <= slot[:, None]).sum(1) - 1
         state = frequencies[table, symbol] * (state >> SLOT_BITS + split.middle_bits) + slot - starts[table, symbol]
-        hungry, escaped = state < LOWEST_STATE, symbol == ESCAPE
-        state[hungry] = state[hungry] << 16 | fields.take(int(hungry.sum()), 2)
+        needs_word, escaped = state < LOWEST_STATE, symbol == ESCAPE
+        state[needs_word] = state[needs_word] << 16 | fields.take(int(needs_word.sum()), 2)
         upper = origin + (symbol // STEPS << split.level_bits) + symbol % STEPS << split.middle_bits | middle
         upper[escaped] = fields.take(int(escaped.sum()), 2)
         states[: len(table)] = state

@@ -1,7 +1,7 @@
 """The reference for coding one chunk of a layer in ggml's types (docs/format.md, "Rows in ggml's types").
 
-A *run* is the fewest stored channels that can be turned and quantised together, and a *stage* is the fewest coding
-blocks that hold only whole runs. A stage is predicted at once, and its prediction is carried over to its runs.
+A *run* is the fewest stored channels that can be Hadamard-rotated and quantised together. A *stage* is the fewest
+coding blocks that hold only whole runs. A stage is predicted at once, and its prediction is carried over to its runs.
 """
 
 from collections.abc import Callable, Iterator
@@ -44,6 +44,7 @@ def _runs(kinds: tuple[Ggml, Ggml], parts: tuple[Tensor, Tensor]) -> Iterator[_R
 
 
 def _stored_order(channels: Tensor, kind: Ggml, keys: Tensor) -> Tensor:
+    """Map the model's channels to where ggml stores them, which differs only for interleaved keys."""
     if not kind.interleaved:
         return channels.long()
     dim = kind.channels(keys.shape[2])
@@ -59,7 +60,7 @@ def code_chunk(
     parts: tuple[Tensor, Tensor],
     transfer: Transfer | None,
 ) -> None:
-    """`parts` are the chunk's keys and values. What `transfer` returns is written to them."""
+    """Code one chunk's keys and values, `parts`. The elements that `transfer` returns are written to them."""
     runs, order = list(_runs(kinds, parts)), _stored_order(model.channels, kinds[0], parts[0]).split(BLOCK)
     tokens, count = parts[0].shape[1], runs[-1].channels.stop
     # Padding, whose channel is -1, goes to one more column.
@@ -81,10 +82,10 @@ def code_chunk(
 
 
 def _code_run(kind: Ggml, data: Tensor, mean: Tensor, variance: Tensor, transfer: Transfer | None) -> Tensor:
-    """For up to 32 tokens. Returns their true values."""
+    """Code one run of channels for up to 32 tokens, and return their true values."""
     blocks = Blocks(*(each.long() for each in ggml_blocks.read(kind, data)))
     if transfer:
-        means, variances = ggml_blocks.turned(mean, kind.turn), _levelled(variance, kind.turn)
+        means, variances = ggml_blocks.hadamard_rotated(mean, kind.turn), _averaged(variance, kind.turn)
         for index, moments in enumerate(zip(means.split(BLOCK, 1), variances.split(BLOCK, 1), strict=True)):
             scales, elements = blocks.scales[:, index], blocks.elements[:, index]
             if kind.quantised:
@@ -94,11 +95,11 @@ def _code_run(kind: Ggml, data: Tensor, mean: Tensor, variance: Tensor, transfer
                 elements[:] = _by_token(lay_grid(FLOATS[kind.type], *moments), elements, FLOATS[kind.type], transfer)
         if not torch.equal(coded := ggml_blocks.write(kind, blocks), data):
             data.copy_(coded)
-    return ggml_blocks.turned(ggml_blocks.values_of(kind, blocks), kind.turn)
+    return ggml_blocks.hadamard_rotated(ggml_blocks.values_of(kind, blocks), kind.turn)
 
 
-def _levelled(variance: Tensor, turn: int) -> Tensor:
-    """Every channel of a turned run has the mean of their variances, which is summed by adding halves."""
+def _averaged(variance: Tensor, turn: int) -> Tensor:
+    """Give every channel of a rotated run the mean of the run's variances. Adding halves fixes the sum's order."""
     total = variance
     while turn > 1 and total.shape[1] > 1:
         total = torch.add(*total.chunk(2, 1))
@@ -117,7 +118,7 @@ def _by_token(grid: Grid, elements: Tensor, element: ElementFormat, transfer: Tr
 
 
 def _code_scales(kind: Ggml, bits: Tensor, mean: Tensor, variance: Tensor, transfer: Transfer) -> Tensor:
-    """A scale is the block's largest value over 127, or over -8. Here a lane is a token."""
+    """Code one block's scale for each token, with a lane for each. A scale is the largest value over 127 or -8."""
     unit, active = divide(1.0, -RANGES[kind.type][0]), torch.ones(len(bits), dtype=torch.bool)
     widest = variance.amax(1).clamp(min=2.0**-60)
     size = rows.sqrt((mean * mean + variance * 5.5).amax(1).clamp(min=0)) * unit

@@ -14,7 +14,7 @@ from kvdelta.kernels.reference.rows import clean, divide
 
 HALF = FORMATS["fp16"]
 FLOATS = {"f16": HALF, "bf16": FORMATS["bf16"]}
-RANGES = {"q8_0": (-127, 127), "q4_0": (-8, 7)}  # Of the integers that ggml writes. The lowest gives a block's scale.
+RANGES = {"q8_0": (-127, 127), "q4_0": (-8, 7)}  # The integers that ggml writes. The lowest sets a block's scale.
 
 
 class Blocks(NamedTuple):
@@ -23,7 +23,7 @@ class Blocks(NamedTuple):
 
 
 def read(kind: Ggml, data: Tensor) -> Blocks:
-    """`data` is uint8 [..., bytes]."""
+    """Split uint8 [..., bytes] into its blocks' scales and elements."""
     octets = data.unflatten(-1, (-1, kind.block_bytes)).int()
     if not kind.quantised:
         return Blocks(torch.zeros_like(octets[..., 0]), octets[..., 0::2] | octets[..., 1::2] << 8)
@@ -43,15 +43,15 @@ def write(kind: Ggml, blocks: Blocks) -> Tensor:
 
 
 def values_of(kind: Ggml, blocks: Blocks) -> Tensor:
-    """float32 [..., channels], as they are stored."""
+    """Return the blocks' values as float32 [..., channels], without undoing any rotation or interleaving."""
     if not kind.quantised:
         return value(FLOATS[kind.type], blocks.elements.long()).flatten(-2)
     return (blocks.elements.float() * value(HALF, blocks.scales.long())[..., None]).flatten(-2)
 
 
-def turned(x: Tensor, turn: int) -> Tensor:
-    """The normalised Hadamard transform, which is its own inverse."""
-    return x if turn == 1 else rows.hadamard(x, turn) * divide(1.0, rows.sqrt(torch.tensor(float(turn))))
+def hadamard_rotated(x: Tensor, size: int) -> Tensor:
+    """Apply the normalised Hadamard transform, which is its own inverse, to each run of `size` channels."""
+    return x if size == 1 else rows.hadamard(x, size) * divide(1.0, rows.sqrt(torch.tensor(float(size))))
 
 
 def inverse_scale(scale: Tensor) -> Tensor:
@@ -63,7 +63,7 @@ def _rounded_bits(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def rounded(kind: Ggml, x: Tensor) -> Blocks:
-    """The nearest blocks to `x`, [..., channels], with the scales that ggml would choose."""
+    """Return the nearest blocks to `x`, [..., channels], with the scales that ggml would choose."""
     x = clean(x).unflatten(-1, (-1, BLOCK))
     if not kind.quantised:
         return Blocks(torch.zeros(x.shape[:-1], dtype=torch.int32), _rounded_bits(x, FLOATS[kind.type].dtype))
@@ -76,12 +76,12 @@ def rounded(kind: Ggml, x: Tensor) -> Blocks:
 
 
 def as_floats(kind: Ggml, part: Tensor) -> Tensor:
-    """A part's rows as the model computed them, but for their rounding: float32 [heads, tokens, head_dim]."""
-    x = turned(values_of(kind, read(kind, part)), kind.turn)
+    """Return a part's rows in the model's own channels, as float32 [heads, tokens, head_dim]."""
+    x = hadamard_rotated(values_of(kind, read(kind, part)), kind.turn)
     return x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2) if kind.interleaved else x
 
 
 def from_floats(kind: Ggml, x: Tensor) -> Tensor:
-    """The reverse of `as_floats`."""
+    """Quantise float rows to ggml's bytes. This is the reverse of `as_floats`."""
     x = x.unflatten(-1, (2, -1)).transpose(-1, -2).flatten(-2) if kind.interleaved else x
-    return write(kind, rounded(kind, turned(x, kind.turn)))
+    return write(kind, rounded(kind, hadamard_rotated(x, kind.turn)))

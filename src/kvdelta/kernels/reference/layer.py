@@ -90,7 +90,7 @@ class LayerCoder(RunsAsChunks):
 
 
 def _by_head(x: Tensor, layer_slice: LayerSlice) -> list[Tensor]:
-    """From [tokens, key channels and then value channels] to keys and values of [heads, tokens, head_dim]."""
+    """Split [tokens, key channels and then value channels] into keys and values of [heads, tokens, head_dim]."""
     heads = [len(part) for part in layer_slice.pair]
     parts = x.split([count * dim for count, dim in zip(heads, layer_slice.head_dims, strict=True)], 1)
     return [part.unflatten(1, (count, -1)).transpose(0, 1) for count, part in zip(heads, parts, strict=True)]

@@ -19,7 +19,7 @@ class Expected(NamedTuple):
 
 
 class ChunkModel:
-    """Blocks are taken in order. `layer_slice` has a mean for each token."""
+    """Predicts one chunk's blocks in order: call `expect` and then `learn` for each. The mean is per token."""
 
     def __init__(self, model: LayerModel, layer_slice: LayerSlice, chunk: int) -> None:
         self.tokens = tokens = slice(*layer_slice.bounds[chunk : chunk + 2])
@@ -35,6 +35,7 @@ class ChunkModel:
         return self._model.channels[block * BLOCK : (block + 1) * BLOCK]
 
     def expect(self, block: int) -> Expected:
+        """Return the block's mean and variance, given the blocks before it."""
         shift, level, spread = self._regress(block), self._expect_level(block), self._spread[block]
         mean, variance = self._mean[block] + shift, spread.expand_as(shift)
         if rope := self._rotation(block):
@@ -44,10 +45,11 @@ class ChunkModel:
         return Expected(mean, variance * ((level + (127 << 7)) << 16).view(torch.float32)[:, None], shift, level)
 
     def assume(self, block: int, expected: Expected) -> None:
-        """Until the block is learnt, have the later ones take what was expected of it for the truth."""
+        """Let later blocks use this block's expected values, until `learn` is given its true ones."""
         self._keep(block, expected.shift.where(self.channels(block) >= 0, 0.0), expected.level.long())
 
     def learn(self, block: int, x: Tensor, expected: Expected) -> None:
+        """Record the residual and the level of a block whose true values are `x`."""
         active, rope = self.channels(block) >= 0, self._rotation(block)
         residual = clean((rows.rotate(x, rope[0], -rope[1]) if rope else x) - self._mean[block]).where(active, 0.0)
         gain = divide(256.0, rows.sqrt(self._spread[block]))
@@ -72,7 +74,7 @@ class ChunkModel:
         return (cos, sin) if column >= 0 else None
 
     def _regress(self, block: int) -> Tensor:
-        """The correction to the block's mean, by int8 regression on the earlier blocks' residuals."""
+        """Return the correction to the block's mean, by int8 regression on the earlier blocks' residuals."""
         shift = torch.zeros_like(self._mean[block])
         if self._model.regression:
             weights, scales = self._model.regression
@@ -83,7 +85,7 @@ class ChunkModel:
         return shift
 
     def _expect_level(self, block: int) -> Tensor:
-        """The logarithm of each token's variance over the calibrated one, from the levels that it has shown so far."""
+        """Return the logarithm of each token's variance over the calibrated one, from its levels so far."""
         total = torch.zeros(len(self._mean[block]), dtype=torch.int64)
         for weight, levels in zip(
             self._model.level_weights[block], [*self._history, *self._levels.values()], strict=False

@@ -1,4 +1,4 @@
-"""What the CPU's back ends do alike, with torch: the parts of `Kernels` that only a GPU needs kernels for."""
+"""The methods of `Kernels` that all the CPU's back ends implement in torch, since only a GPU needs kernels there."""
 
 from collections.abc import Callable, Sequence
 

@@ -10,45 +10,45 @@ from kvdelta.kernels.reference.rows import clean, divide
 _LOG2_E = float.fromhex("0x1.715476p0")
 
 
-def _longest_group(whole: Tensor) -> Tensor:
-    """[rows, 1]: the largest squared norm among each row's groups of 16, which `int8_gain` describes."""
+def _largest_set_norm(whole: Tensor) -> Tensor:
+    """Return the largest squared norm among each row's sets of 16 values, which `int8_gain` describes."""
     groups: Tensor = whole.long().square().unflatten(-1, (-1, 8, 2, 2)).sum((-3, -1))
     return groups.flatten(-2).amax(-1, keepdim=True)
 
 
 def within_weight_limits(whole: Tensor) -> Tensor:
-    """For each row, whether it keeps the limits that `int8_gain` describes."""
+    """Return, for each row, whether it keeps the limits that `int8_gain` describes."""
     pairs = whole[:, 0::2] + whole[:, 1::2]
-    return ((rows.peak(whole) <= 127) & (rows.peak(pairs) <= 128) & (_longest_group(whole) <= 163**2))[:, 0]
+    return ((rows.peak(whole) <= 127) & (rows.peak(pairs) <= 128) & (_largest_set_norm(whole) <= 163**2))[:, 0]
 
 
 def int8_gain(x: Tensor, *, weights: bool = False) -> Tensor:
-    """[rows, 1]: what takes each row to within [-127, 127] once it is rounded.
+    """Return the factor, [rows, 1], that brings each row within [-127, 127] once it is rounded.
 
-    Two more limits let a CPU sum 16 products in 16 bits. Each block of 32 is two groups, which take pairs of values
-    in turn: a group of activations is at most 200 long, and a group of weights 163. And a pair of weights sums to
-    at most 128 in size.
+    Two more limits let a CPU sum 16 products in 16 bits. Each block of 32 is two sets of 16, which take alternate pairs
+    of values. A set's norm is at most 200 for activations and 163 for weights. And a pair of weights sums to at most
+    128 in magnitude.
     """
     peak = rows.peak(x)
     if weights:
         peak = torch.maximum(peak, rows.peak(x[..., 0::2] + x[..., 1::2]))
     fine = divide(1024.0, peak)
-    length = rows.sqrt(_longest_group((x * fine).round()).clamp(min=1).float())
+    length = rows.sqrt(_largest_set_norm((x * fine).round()).clamp(min=1).float())
     return fine * divide(160.0 if weights else 197.0, length).clamp(max=127 / 1024)  # Rounding adds less than 3.
 
 
 def quantize(x: Tensor, *, weights: bool = False) -> tuple[Tensor, Tensor]:
-    """Rows as whole numbers, and their scales, [rows, 1]."""
+    """Return the rows as whole numbers, and their scales as [rows, 1]."""
     gain = int8_gain(x, weights=weights)
     return (x * gain).round(), divide(1.0, gain)
 
 
-def turn_weights(weights: Tensor, gain: Tensor, hadamard: int) -> Tensor:
+def rotate_weights(weights: Tensor, gain: Tensor, hadamard: int) -> Tensor:
     return rows.hadamard(clean(clean(rows.pad(weights)) * gain), hadamard)
 
 
 def quantize_weights(weights: Tensor, gain: Tensor, hadamard: int) -> tuple[Tensor, Tensor]:
-    whole, scale = quantize(turn_weights(weights, gain, hadamard), weights=True)
+    whole, scale = quantize(rotate_weights(weights, gain, hadamard), weights=True)
     return whole.to(torch.int8), divide(scale[:, 0], hadamard)
 
 

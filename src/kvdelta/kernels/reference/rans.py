@@ -19,7 +19,7 @@ def from_bytes(data: bytes | memoryview, size: int) -> Tensor:
 
 
 class Writer:
-    """Last in, first out: `finish` codes the symbols backwards, so that they are read in the order pushed."""
+    """Collects symbols. rANS is last in, first out, so `finish` codes them backwards to be read in order."""
 
     def __init__(self, lanes: int) -> None:
         self._lanes = lanes
@@ -42,7 +42,7 @@ class Writer:
 
 
 class Reader:
-    """Past the end of its data it reads zeros, and is then no longer `finished`."""
+    """Reads a `Writer`'s stream. Past the end of its data it reads zeros, and `finished` is then False."""
 
     def __init__(self, lanes: int, data: bytes | memoryview) -> None:
         self._states = from_bytes(bytes(data[: 4 * lanes]).ljust(4 * lanes, b"\0"), 4)
@@ -55,10 +55,10 @@ class Reader:
     def pop(self, start: Tensor, frequency: Tensor, bits: int) -> None:
         lanes = len(start)
         state = frequency * (self._states[:lanes] >> bits) + self.peek(lanes, bits) - start
-        hungry = state < LOWEST_STATE
-        at = (self._taken + hungry.cumsum(0) - 1).clamp(0, len(self._words) - 1)
-        self._states[:lanes] = torch.where(hungry, state << 16 | self._words[at], state)
-        self._taken += int(hungry.sum())
+        needs_word = state < LOWEST_STATE
+        at = (self._taken + needs_word.cumsum(0) - 1).clamp(0, len(self._words) - 1)
+        self._states[:lanes] = torch.where(needs_word, state << 16 | self._words[at], state)
+        self._taken += int(needs_word.sum())
 
     @property
     def finished(self) -> bool:

@@ -10,7 +10,7 @@ _SQUARE_TERM, _LINEAR_TERM = float.fromhex("0x1.ecp-9"), float.fromhex("0x1.62ep
 
 
 def clean(x: Tensor) -> Tensor:
-    """Zero stands in for anything outside [2 ** -60, 2 ** 30), NaN included."""
+    """Replace with zero every value whose magnitude is outside [2 ** -60, 2 ** 30), NaN included."""
     size = x.abs()
     return torch.where((size >= 2.0**-60) & (size < 2.0**30), x, 0.0)
 
@@ -20,7 +20,7 @@ def pad(x: Tensor) -> Tensor:
 
 
 def divide(numerator: Tensor | float, denominator: Tensor | float) -> Tensor:
-    """A true IEEE division. With a Python number on either side, torch may multiply by a reciprocal instead."""
+    """Divide as IEEE does. With a Python number on either side, torch may multiply by a reciprocal instead."""
     device = next((x.device for x in (numerator, denominator) if isinstance(x, Tensor)), None)
     both = (torch.as_tensor(x, dtype=torch.float32, device=device) for x in (numerator, denominator))
     a, b = torch.broadcast_tensors(*both)
@@ -28,21 +28,22 @@ def divide(numerator: Tensor | float, denominator: Tensor | float) -> Tensor:
 
 
 def sqrt(x: Tensor) -> Tensor:
-    """Correctly rounded, even where the float64 root is a little off."""
+    """Return the correctly rounded float32 square root, even where the float64 root is a little off."""
     return x.double().sqrt().float()
 
 
 def peak(x: Tensor) -> Tensor:
+    """Return each row's largest magnitude, which is kept above zero so that it can be divided by."""
     return x.abs().amax(-1, keepdim=True).clamp(min=2.0**-20)
 
 
 def exact_product(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b` for whole numbers whose sums stay below 2 ** 53, rounded once to float32."""
+    """Return `a @ b` for whole numbers whose sums stay below 2 ** 53, rounded once to float32."""
     return (a.double() @ b.double() + 0.0).float()  # Adding zero settles the sign of an empty sum.
 
 
 def power_of_two(x: Tensor) -> Tensor:
-    """2 ** x for |x| <= 40: a table of eighths of an octave, then two terms of the series."""
+    """Return 2 ** x for |x| <= 40, from a table of eighths of an octave and two terms of the series."""
     scaled = x * 8.0
     rest = scaled - scaled.round()
     step = scaled.round().int()
@@ -57,7 +58,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def hadamard(x: Tensor, size: int) -> Tensor:
-    """The unnormalised Walsh-Hadamard transform of each run of `size` values, nearest neighbours first."""
+    """Apply the unnormalised Walsh-Hadamard transform to each run of `size` values, nearest neighbours first."""
     for stage in range(size.bit_length() - 1):
         a, b = x.unflatten(-1, (-1, 2, 1 << stage)).unbind(-2)
         x = torch.stack([a + b, a - b], -2).flatten(-3)

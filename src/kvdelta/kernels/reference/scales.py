@@ -26,7 +26,7 @@ def _pays(offsets: Tensor, shared: int) -> bool:
 
 
 def measure(tops: Tensor, level_bits: int) -> Scales:
-    """The encoder's choice for [heads, rows, dim] tops. Means leave out level 0: one zero would drag them far down."""
+    """Choose the side information for [heads, rows, dim] tops. Means omit level 0, which would drag them down."""
     _, rows, dim = tops.shape
     levels = tops & (1 << level_bits) - 1
 
@@ -47,7 +47,7 @@ def measure(tops: Tensor, level_bits: int) -> Scales:
 
 
 def expect(scales: Scales, size: torch.Size, level_bits: int) -> tuple[Tensor, Tensor]:
-    """For each element in order: its table, and the top that symbol 0 stands for. Tops wrap around at their width."""
+    """Return each element's table, and the top that its symbol 0 stands for. Tops wrap around at their width."""
     level, sign, shape = scales.heads, torch.tensor(0), torch.tensor(fast.MIXED)
     if scales.columns is not None:
         level, sign, shape = level + (scales.columns & 31) - 16, scales.columns >> 7, scales.columns >> 5 & 3

@@ -12,7 +12,7 @@ from kvdelta.kernels.packed_layers import LayersByParts
 from kvdelta.kernels.tasks import Call
 from kvdelta.kernels.triton import attention, codes, fast, layer, products, uploads, whole_parts
 
-_SPAN_VALUES, _SPAN_CHUNKS = 1 << 27, 32  # What bounds the scratch memory.
+_SPAN_VALUES, _SPAN_CHUNKS = 1 << 27, 32  # These limits on a span bound the scratch memory.
 
 
 class TritonKernels(LayersByParts):
@@ -33,10 +33,12 @@ class TritonKernels(LayersByParts):
             kinds[getattr(each.func, "__func__", None)].append(index)
         for kind, indices in kinds.items():
             alike = [calls[index] for index in indices]
-            if kind in _OF_OBJECTS:
-                answers = _OF_OBJECTS[kind](self.device, [(getattr(x.func, "__self__", None), *x.args) for x in alike])
-            elif kind in _OWN:
-                answers = _OWN[kind](self.device, [x.args for x in alike])
+            if kind in _BATCHED_METHODS:
+                answers = _BATCHED_METHODS[kind](
+                    self.device, [(getattr(x.func, "__self__", None), *x.args) for x in alike]
+                )
+            elif kind in _BATCHED_KERNELS:
+                answers = _BATCHED_KERNELS[kind](self.device, [x.args for x in alike])
             else:
                 answers = [each() for each in alike]
             results.update(zip(indices, answers, strict=True))
@@ -72,14 +74,15 @@ class TritonKernels(LayersByParts):
         return min(max(_SPAN_VALUES // (256 * max(channels, 1)), 1), _SPAN_CHUNKS)
 
 
-# For a method, the function that makes one launch of many calls of it. Those of other objects are given the object too.
+# These map a method to the function that makes one launch for many calls of it. The functions of `_BATCHED_METHODS` get
+# each call's `self` before its arguments.
 Batched = dict[Any, Callable[[torch.device, Any], list[Any]]]
-_OWN: Batched = {
+_BATCHED_KERNELS: Batched = {
     TritonKernels.place: whole_parts.place,
     TritonKernels.place_bytes: whole_parts.place_bytes,
     TritonKernels.spacing: whole_parts.spacing,
 }
-_OF_OBJECTS: Batched = {
+_BATCHED_METHODS: Batched = {
     layer.TritonCoder.encode: layer.encode,
     layer.TritonCoder.decode: layer.decode,
     layer.TritonCoder.emit: layer.emit,

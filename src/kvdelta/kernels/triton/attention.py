@@ -27,11 +27,11 @@ def attend(
     tile = {"TILE": _TILE, "DIM": channels, "num_warps": 4 if channels <= 64 else 8}
     over_queries, over_keys = (tiles(tokens, _TILE), heads), (tiles(length, _TILE), kv_heads)
 
-    def room(grid: tuple[int, int]) -> Activations:
+    def allocate(grid: tuple[int, int]) -> Activations:
         rows = grid[0] * grid[1] * _TILE
         return Activations(keys.new_empty(rows * channels, dtype=torch.int8), keys.new_empty(rows))
 
-    q, k, v, out = room(over_queries), room(over_keys), room(over_keys), queries.new_empty(queries.shape)
+    q, k, v, out = allocate(over_queries), allocate(over_keys), allocate(over_keys), queries.new_empty(queries.shape)
     dense = _Gains(gains.key_centre.contiguous(), gains.key_gain.contiguous(), gains.query_gain.contiguous())
     context = keys.contiguous(), values.contiguous(), length, dim
     launch(attention.prepare_context, device, over_keys, *context, dense, width, k, v, STAGES=stages, **tile)

@@ -13,14 +13,14 @@ from kvdelta.kernels.triton.launch import aligned, launch, tiles
 from kvdelta.kernels.triton.programs import codes as programs
 
 _QUERIES = 16
-_PROGRAMS = 1024  # Enough to fill a device. Each more has sums of its own to be stored and merged.
+_PROGRAMS = 1024  # This many fill a device. More would only add sums to be stored and merged.
 
 
 class TritonReader:
     def __init__(self, model: CodeModel) -> None:
         layout, device = model.layout, model.weights.device
-        turns = (model.frequencies.cpu().double() / math.tau * 2.0**32).round().long().int()
-        tensors = turns.to(device), aligned(model.weights), model.scale, model.centre, model.places, model.unit
+        steps = (model.frequencies.cpu().double() / math.tau * 2.0**32).round().long().int()
+        tensors = steps.to(device), aligned(model.weights), model.scale, model.centre, model.places, model.unit
         planes = (torch.tensor(x.counts, dtype=torch.int32, device=device) for x in layout[1:])
         self.model, self.arguments = model, (*planes, *(x.contiguous() for x in tensors))
 
@@ -32,9 +32,8 @@ class TritonRows:
     def __init__(self, reader: TritonReader, streams: Sequence[Bytes], bounds: Sequence[int]) -> None:
         device, starts = reader.model.weights.device, itertools.accumulate(map(len, streams), initial=0)
         self._reader, self._bytes = reader, torch.frombuffer(bytearray().join(streams), dtype=torch.uint8).to(device)
-        self._chunks = torch.tensor([(at, *x) for at, x in zip(starts, itertools.pairwise(bounds), strict=False)]).to(
-            device
-        )
+        chunks = [(offset, *positions) for offset, positions in zip(starts, itertools.pairwise(bounds), strict=False)]
+        self._chunks = torch.tensor(chunks).to(device)
 
     def attend(self, queries: Tensor) -> Attended:
         model, layout, chunks = self._reader.model, self._reader.model.layout, len(self._chunks)

@@ -15,12 +15,13 @@ from kvdelta.kernels.triton.programs import fast as programs
 from kvdelta.kernels.triton.programs.scales import Part
 from kvdelta.kernels.triton.uploads import send
 
-_TEAM = {"LANES": fast.MAX_LANES, "num_warps": 4}  # Whatever a stream has, so that each kernel is compiled once.
+# Every launch has the most lanes, however few its streams use, so that each kernel is compiled only once.
+_LAUNCH = {"LANES": fast.MAX_LANES, "num_warps": 4}
 
 
 @functools.cache
 def _by_symbol(device: torch.device) -> Tensor:
-    """The encoder's table: each symbol's first slot in bits 0 to 15, and its number of slots from bit 16.
+    """Return the encoder's table: each symbol's first slot in bits 0 to 15, and its slot count from bit 16.
 
     A symbol with no slots gets the escape's entry.
     """
@@ -31,14 +32,14 @@ def _by_symbol(device: torch.device) -> Tensor:
 
 @functools.cache
 def _by_slot(device: torch.device) -> Tensor:
-    """The decoder's table: each slot's symbol, its index within that symbol from bit 8, and the frequency from 20."""
+    """Return the decoder's table: each slot's symbol, its index in that from bit 8, and the frequency from 20."""
     symbols = itertools.chain.from_iterable(map(enumerate, fast.frequencies().tolist()))
     entries = [slots << 20 | place << 8 | symbol for symbol, slots in symbols for place in range(slots)]
     return torch.tensor(entries, dtype=torch.int32, device=device)
 
 
 def _describe(part: Tensor, device: torch.device, flags: int, lanes: int, stream: Bytes | None = None) -> Part:
-    """The table row for a part, with the field offsets of a stream that has these flags. `end` is after the states."""
+    """Return a part's table row, with the offsets of a stream that has these flags. `end` is after the states."""
     fast.check_shape(part)
     if part.device != device or (part.shape[2] > 1 and part.stride(2) != 1):
         raise ValueError(f"A part must be on {device}, with its last dimension contiguous.")
@@ -58,10 +59,10 @@ def pack(device: torch.device, parts: Sequence[Tensor]) -> list[bytes]:
         bare = _describe(part, device, fast.BY_COLUMN | fast.BY_ROW, fast.lanes_for(part.numel()))
         described.append(bare._replace(end=bare.end + part.numel() * (bare.size - bare.low_bytes)))
     sizes = [part.end for part in described]
-    rooms = torch.empty(sum(sizes), dtype=torch.uint8, device=device).split(sizes)
-    described = [part._replace(stream=room) for part, room in zip(described, rooms, strict=True)]
+    buffers = torch.empty(sum(sizes), dtype=torch.uint8, device=device).split(sizes)
+    described = [part._replace(stream=buffer) for part, buffer in zip(described, buffers, strict=True)]
     table, results = send(device, described, [[0, 0]] * len(parts))
-    launch(programs.pack, device, (len(parts),), table, _by_symbol(device), results, **_TEAM)
+    launch(programs.pack, device, (len(parts),), table, _by_symbol(device), results, **_LAUNCH)
 
     kept = [_kept(part, *result) for part, result in zip(described, results.view(-1, 2).tolist(), strict=True)]
     fetched = torch.cat([piece for _, pieces in kept for piece in pieces]).cpu()
@@ -70,7 +71,7 @@ def pack(device: torch.device, parts: Sequence[Tensor]) -> list[bytes]:
 
 
 def _kept(part: Part, flags: int, units_at: int) -> tuple[int, list[Tensor]]:
-    """A stream's first byte, and the pieces of its room that hold the rest of it."""
+    """Return a stream's first byte, and the pieces of its buffer that hold the rest of it."""
     if units_at:
         first = fast.first_byte(part.lanes, flags)
         ranges = [
@@ -90,13 +91,14 @@ def unpack(device: torch.device, streams: Sequence[Bytes], parts: Sequence[Tenso
             return False
         lanes = fast.lanes_of(stream[0])
         bare = _describe(part, device, stream[0], lanes or fast.MIN_LANES, stream)
-        if not (len(stream) == 1 + part.nbytes if stream[0] == fast.RAW else lanes and _fits(stream, bare)):
+        is_valid = len(stream) == 1 + part.nbytes if stream[0] == fast.RAW else lanes and _fits(stream, bare)
+        if not is_valid:
             return False
         described.append(bare._replace(end=len(stream)))
     if not parts:
         return True
     table, intact = send(device, described, [[1]])
-    launch(programs.unpack, device, (len(parts),), table, _by_slot(device), intact, **_TEAM)
+    launch(programs.unpack, device, (len(parts),), table, _by_slot(device), intact, **_LAUNCH)
     return intact[0]
 
 

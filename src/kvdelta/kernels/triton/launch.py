@@ -9,7 +9,7 @@ import triton
 from torch import Tensor
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)  # Triton settles this when a program is defined.
-_REGISTERS = 255  # For a thread, at most. Left to itself, the assembler may spill to stay under a lower limit.
+_REGISTERS = 255  # The most for a thread. Left to itself, the assembler may spill to stay under a lower limit.
 
 
 def tiles(size: int, tile: int) -> int:
@@ -25,7 +25,7 @@ def with_dense_rows(x: Tensor) -> Tensor:
 
 
 def aligned(x: Tensor) -> Tensor:
-    """Contiguous, at a multiple of 16 bytes. A tensor that was mapped from a file may lie anywhere."""
+    """Return `x` contiguous and aligned to 16 bytes. A tensor that was mapped from a file may lie anywhere."""
     return x.clone(memory_format=torch.contiguous_format) if x.data_ptr() % 16 else x.contiguous()
 
 

@@ -17,7 +17,7 @@ from kvdelta.kernels.triton.programs.job import ABSORB, DROP, KEEP, Job, Run
 from kvdelta.kernels.triton.uploads import send
 from kvdelta.kernels.triton.whole_parts import element_fields, rows_of
 
-# A launch takes the first of these that has enough lanes. They are few, so that all are compiled at start-up.
+# A launch takes the first of these settings with enough lanes. They are few, so that all are compiled at start-up.
 TEAMS = (
     {"LANES": 32, "TILE": runs.RUN_TOKENS, "num_warps": 1},
     {"LANES": 128, "TILE": 32, "num_warps": 4},
@@ -32,12 +32,12 @@ def _distributions(device: torch.device, tail: int) -> tuple[Tensor, Tensor]:
     return cumulative.to(device), symbols.to(torch.uint8).to(device)
 
 
-def _team(lanes: int) -> dict[str, int]:
+def _launch_options(lanes: int) -> dict[str, int]:
     return next(team for team in TEAMS if team["LANES"] >= lanes)
 
 
 class _Layer(NamedTuple):
-    """One call's share of a launch."""
+    """The table row and the output tensors of one layer in a launch."""
 
     row: tuple[Any, ...]
     seen: Observation
@@ -75,7 +75,7 @@ class TritonCoder:
         emit(self.device, [(self, layer_slice)])
 
     def reading(self, given: LayerSlice) -> Job:
-        """The fields that say where the layer and its prediction are."""
+        """Return the layer's table row with the fields that locate its rows and its prediction."""
         mean = given.mean.contiguous() if given.mean_by_chunk else with_dense_rows(given.mean)
         return self._job._replace(
             tokens=given.bounds[-1],
@@ -91,6 +91,7 @@ class TritonCoder:
         )
 
     def coding(self, given: LayerSlice, blocks_of_cells: int) -> _Layer:
+        """Return the layer's complete table row, with newly allocated scratch memory and outputs."""
         tokens, blocks, job = given.bounds[-1], self.model.blocks, self.reading(given)
 
         def room(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -130,7 +131,9 @@ def decode(
             table.append(run)
     grid = len(table), max(tiles(run.length, runs.RUN_TOKENS) if run.cut else 1 for run in table)
     *sent, intact = send(device, [layer.row for layer in layers], table, [[1]])
-    launch(programs.decode, device, grid, *sent, intact, **_team(max(run.lanes or 2 * BLOCK for run in table)))
+    launch(
+        programs.decode, device, grid, *sent, intact, **_launch_options(max(run.lanes or 2 * BLOCK for run in table))
+    )
     return [(intact[0], layer.seen) for layer in layers]
 
 
@@ -155,13 +158,13 @@ def encode(
 
 
 def _write(device: torch.device, layers: Sequence[_Layer], table: Sequence[Run]) -> Iterator[bytes]:
-    """Each run's stream. The host waits twice: for their sizes, and for their bytes."""
+    """Launch the encoder and return each run's stream. The host waits twice: for their sizes, and their bytes."""
     sizes = [run.size for run in table]
-    rooms = torch.empty(sum(sizes), dtype=torch.uint8, device=device).split(sizes)
-    table = [run._replace(stream=room) for run, room in zip(table, rooms, strict=True)]
+    buffers = torch.empty(sum(sizes), dtype=torch.uint8, device=device).split(sizes)
+    table = [run._replace(stream=room) for run, room in zip(table, buffers, strict=True)]
     sent = send(device, [layer.row for layer in layers], table, [[0] * len(table)])
-    launch(programs.encode, device, (len(table),), *sent, **_team(max(run.lanes for run in table)))
-    streams = [room[start:] for room, start in zip(rooms, sent[2].tolist(), strict=True)]
+    launch(programs.encode, device, (len(table),), *sent, **_launch_options(max(run.lanes for run in table)))
+    streams = [room[start:] for room, start in zip(buffers, sent[2].tolist(), strict=True)]
     fetched = torch.cat(streams).cpu().numpy()
     return (stream.tobytes() for stream in np.split(fetched, np.cumsum([len(x) for x in streams[:-1]], dtype=int)))
 

@@ -28,14 +28,14 @@ class TritonProduct(Product):
         self.weights = aligned(matrix.weights), matrix.scale.contiguous(), matrix.bias.contiguous()
         self._stages, self._gated = matrix.hadamard.bit_length() - 1, matrix.gated
 
-    def room(self, x: Tensor, count: int) -> tuple[Tensor, Activations]:
-        """Scratch memory for preparing `x`, and `count` rows for the result."""
+    def allocate(self, x: Tensor, count: int) -> tuple[Tensor, Activations]:
+        """Allocate scratch memory for preparing `x`, and `count` rows for the result."""
         width = BLOCK * self.blocks
         return x.new_empty(len(x), width), Activations(x.new_empty(count, width, dtype=torch.int8), x.new_empty(count))
 
     def prepare(self, x: Tensor, epsilon: float | None = None, remainder: bool = False) -> Activations:
-        x, (turned, out) = with_dense_rows(x), self.room(x, len(x) * (2 if remainder else 1))
-        arguments = x, x.stride(0), *x.shape, None if epsilon is None else rms(x, epsilon), *self.inputs, turned, *out
+        x, (rotated, out) = with_dense_rows(x), self.allocate(x, len(x) * (2 if remainder else 1))
+        arguments = x, x.stride(0), *x.shape, None if epsilon is None else rms(x, epsilon), *self.inputs, rotated, *out
         grid = (tiles(len(x), _ROW_TILE["ROWS"]),)
         launch(products.prepare, x.device, grid, *arguments, STAGES=self._stages, REMAINDER=remainder, **_ROW_TILE)
         return out
@@ -65,10 +65,11 @@ class TritonProduct(Product):
 def add_scaled(
     device: torch.device, calls: Sequence[tuple[TritonProduct, Tensor, Tensor, Tensor, Sequence[int], bool]]
 ) -> list[None]:
+    """Run many calls of `Product.add_scaled` in two launches: one quantises all inputs, and one multiplies."""
     sources, targets, chunks = [], [], list[tuple[int, ...]]()
     for index, (product, x, steps, into, bounds, with_means) in enumerate(calls):
-        x, (turned, prepared) = with_dense_rows(x), product.room(x, len(x))
-        sources.append((x, x.stride(0), *x.shape, *product.inputs, turned, *prepared))
+        x, (rotated, prepared) = with_dense_rows(x), product.allocate(x, len(x))
+        sources.append((x, x.stride(0), *x.shape, *product.inputs, rotated, *prepared))
         targets.append((*prepared, steps, product.blocks, *product.weights, product.outputs, into, into.stride(0)))
         for chunk, (first, last) in enumerate(itertools.pairwise(bounds)):
             chunks.append((index, first, last - first, first + chunk * with_means, int(with_means)))

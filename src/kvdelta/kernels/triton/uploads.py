@@ -16,7 +16,7 @@ _ALIGNMENT = 16
 
 
 class _Uploaded(np.ndarray[Any, Any]):
-    """Pinned bytes that are on the device too. A slice of a memoryview of them still knows it, as its `obj`."""
+    """Pinned bytes that have a copy on the device. A slice of a memoryview of them finds it through `obj`."""
 
     there: Tensor
     start: int  # Their address on the host.
@@ -65,9 +65,9 @@ def _address_on(device: torch.device, field: Tensor | Bytes) -> int | None:
 
 
 def send(device: torch.device, *tables: Sequence[Sequence[Any]]) -> list[Tensor]:
-    """Tables as flat int64 tensors on the device. A field is a number, or a tensor or bytes, which give an address.
+    """Upload tables as flat int64 tensors. A field is a number, or a tensor or bytes, which become an address.
 
-    Those that are not on the device yet go up in the same transfer, and must be contiguous.
+    A tensor or bytes that are not on the device yet go up in the same transfer, and must be contiguous.
     """
     fields = [field for table in tables for row in table for field in row]
     size, carried = padded(8 * len(fields), _ALIGNMENT), []

@@ -19,7 +19,7 @@ _TILE = {"ROWS": 16, "COLUMNS": 128}
 
 
 def rows_of(part: Tensor) -> Rows:
-    """Of [heads, rows, dim], or of one page of [pages, heads, slots, dim]."""
+    """Describe the layout of a [heads, rows, dim] tensor, or of one page of [pages, heads, slots, dim]."""
     if part.shape[-1] > 1 and part.stride(-1) != 1:
         raise ValueError("A part's last dimension must be contiguous.")
     size, (heads, count, dim) = part.itemsize, part.shape[-3:]
@@ -35,7 +35,7 @@ def place(device: torch.device, calls: Sequence[tuple[Tensor, Tensor, Pages | No
 
 
 def place_bytes(device: torch.device, calls: Sequence[tuple[Bytes, Tensor]]) -> list[None]:
-    """As rows of bytes, since the data is not aligned."""
+    """Copy raw bytes into parts. They are copied as rows of bytes, since the data is not aligned."""
     table = []
     for data, part in calls:
         target = rows_of(part.view(torch.uint8))
@@ -70,6 +70,6 @@ def spacing(device: torch.device, calls: Sequence[tuple[Tensor, int]]) -> list[i
 
 
 def element_fields(dtype: torch.dtype) -> tuple[int, int, int, int]:
-    """What `programs.elements.element_format` reads."""
+    """Return the table fields of a dtype, as `programs.elements.element_format` reads them."""
     element = FORMAT_OF[dtype]
     return element.mantissa, element.tail, element.exponent + element.mantissa, element.finest

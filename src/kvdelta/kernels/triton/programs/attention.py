@@ -55,7 +55,7 @@ def prepare_queries(
 
 @triton.jit
 def _scores(step, view, TILE: tl.constexpr, DIM: tl.constexpr):
-    """The masked scores against the `step`th tile of keys that these queries can see, and those keys' positions."""
+    """Return the masked scores against the `step`th tile of keys that these queries see, and its positions."""
     query, query_scale, query_at, keys, key_scales, sinks, window, sink_tiles, skipped = view
     key_at = tl.where(step < sink_tiles, step, step + skipped) * TILE + tl.arange(0, TILE)
     key = tl.load(keys + key_at[None, :].to(tl.int64) * DIM + tl.arange(0, DIM)[:, None])
@@ -72,7 +72,7 @@ def _probability(scores, best):
 
 @triton.jit(do_not_specialize=["tokens", "length", "group", "sinks", "window"])
 def attend(q, k, v, tokens, length, dim, group, sinks, window, out, TILE: tl.constexpr, DIM: tl.constexpr):
-    """Three passes over the keys, since rounding a weight needs its row's best score and then its largest weight."""
+    """Attend in three passes over the keys: rounding a weight needs its row's best score and largest weight."""
     head, first = tl.program_id(1).to(tl.int64), tl.program_id(0) * TILE
     token, channel = first + tl.arange(0, TILE), tl.arange(0, DIM)[None, :]
     row, room = head * tl.num_programs(0) * TILE + token, tl.cdiv(length, TILE) * TILE

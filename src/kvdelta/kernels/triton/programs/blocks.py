@@ -13,7 +13,7 @@ from kvdelta.kernels.triton.programs.rows import clamp, clean, float_bits, neare
 
 
 class Tile(NamedTuple):
-    """Tokens beyond the end repeat the last, so that only stores need a mask."""
+    """One block of a tile of tokens. Tokens beyond the end repeat the last, so that only stores need a mask."""
 
     block: Any
     token: Any  # [tokens]
@@ -31,7 +31,7 @@ def tile_at(block, first, stop, TILE: tl.constexpr):
 
 @triton.jit
 def channel_places(job, channel):
-    """Where these channels are in token 0, and how far it is to the next token."""
+    """Return the addresses of these channels in token 0, and the stride to the next token."""
     key_channels = job.key_rows.heads * job.key_rows.dim
     is_key = channel < key_channels
     start = tl.where(
@@ -42,7 +42,7 @@ def channel_places(job, channel):
 
 @triton.jit
 def addresses(job, tile):
-    """Where the tile's elements are in the cache, and which of its channels are not padding."""
+    """Return the addresses of the tile's elements in the cache, and which of its channels are not padding."""
     channel = tl.load(job.channels + tile.column)
     start, stride = channel_places(job, channel)
     return start + tile.token[:, None] * stride, channel >= 0
@@ -61,7 +61,7 @@ def _swap_halves(x):
 
 @triton.jit
 def rope(job, tile):
-    """The block's cos and sin, and for each element whether it is rotated at all."""
+    """Return the block's cos and sin, and for each element whether it is rotated at all."""
     rotation = tl.load(job.rotation + tile.block + 0 * tile.column)
     at = tile.token[:, None] * job.rope_stride + rotation + tile.column % 16
     return tl.load(job.cos + at, rotation >= 0, 0.0), tl.load(job.sin + at, rotation >= 0, 0.0), rotation >= 0
@@ -80,7 +80,7 @@ def unit(job, tile):
 
 @triton.jit
 def regress(job, tile):
-    """What the earlier blocks add to the mean."""
+    """Return what the regression on the earlier blocks adds to the mean."""
     lane, shift = tl.arange(0, 32), tl.zeros(tile.within.shape, tl.float32)
     earlier_rows = job.whole + tile.token[:, None] * (job.blocks * 32) + lane[None, :]
     for earlier in range(tile.block * job.regressed):
@@ -104,7 +104,7 @@ def _weighted_levels(levels, stride, count, weights, token):
 
 @triton.jit
 def expect(job, spread, tile, shift):
-    """Each element's grid."""
+    """Return each element's grid, from its predicted mean and variance."""
     weights = job.level_weights + tile.block * (job.remembered + job.blocks)
     total = _weighted_levels(job.history, job.history_stride, job.remembered, weights, tile.token)
     total += _weighted_levels(job.levels, job.tokens, tile.block, weights + job.remembered, tile.token)

@@ -11,7 +11,7 @@ import triton.language as tl
 from kvdelta.kernels.codes import PLANES
 
 _PLANES = tl.constexpr(PLANES)
-_RADIANS = tl.constexpr(math.tau / 2**32)  # An angle is a share of a turn in 32 bits, which wraps as it should.
+_RADIANS = tl.constexpr(math.tau / 2**32)  # An angle is a share of a circle in 32 bits, which wraps as it should.
 _SIZES = [
     "chunk_count",
     "count",
@@ -28,7 +28,7 @@ _ANYWHERE = ["frequencies", "scale", "centre", "places", "unit", "queries"]
 
 @triton.jit
 def _codes(rows, planes, first):
-    """[tokens, 32]: the codes of the components from `first` on. `planes` has their counts."""
+    """Return the codes of the 32 components from `first` on, as [tokens, 32]. `planes` has the planes' counts."""
     component = first + tl.arange(0, 32)[None, :]
     whole, at = tl.zeros((rows.shape[0], 32), tl.int32), 0
     for plane in range(_PLANES):
@@ -57,7 +57,10 @@ def attend_codes(
     chunk_count, count, pairs, value_dim, channels, key_bytes, row_bytes, key_width, value_width,
     QUERIES: tl.constexpr, TOKENS: tl.constexpr, PAIRS: tl.constexpr,
 ):  # fmt: skip
-    """A program takes some queries of one head through every so-many-th chunk. A chunk is its offset and its bounds."""
+    """Attend with some queries of one head over an evenly spaced share of the chunks.
+
+    Each chunk's table row is the offset of its stream, and the positions that bound it.
+    """
     head, query = tl.program_id(1), tl.program_id(2) * QUERIES + tl.arange(0, QUERIES)
     asking, live = queries + (head * count + query)[:, None] * 2 * pairs, (query < count)[:, None]
     result = (tl.program_id(0) * tl.num_programs(1) + head).to(tl.int64) * count + query

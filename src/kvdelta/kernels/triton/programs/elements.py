@@ -17,7 +17,7 @@ _SLOTS = tl.constexpr(1 << tables.SLOT_BITS)
 
 @triton.jit
 def element_format(fields):
-    """Mantissa bits, tail bits, the sign's bit above the tail, and the finest place."""
+    """Load a format's mantissa bits, tail bits, sign bit above the tail, and finest place."""
     return small(fields, 0), small(fields, 1), small(fields, 2), small(fields, 3)
 
 
@@ -52,21 +52,21 @@ def value(element, elements):
 
 @triton.jit
 def _largest(element):
-    """The bits of the largest finite size. e4m3 has no infinities, and only one size that is not a number."""
+    """Return the bits of the largest finite magnitude. e4m3 has no infinities, and only one NaN magnitude."""
     mantissa, _, sign_bit, _ = element
     return (1 << sign_bit) - 1 - tl.where(sign_bit - mantissa == 4, 1, 1 << mantissa)
 
 
 @triton.jit
 def finite_value(element, elements):
-    """0 for an infinity or a NaN, which `value` takes for a large number."""
+    """Return `value`, but with 0 for an infinity or a NaN, which `value` takes for a large number."""
     _, tail, sign_bit, _ = element
     return tl.where(elements >> tail & (1 << sign_bit) - 1 <= _largest(element), value(element, elements), 0.0)
 
 
 @triton.jit
 def rounded(element, x):
-    """The nearest finite elements to values that are `clean`, ties to even."""
+    """Return the nearest finite elements to values that are `clean`, with ties to even."""
     mantissa, tail, sign_bit, finest = element
     elements = float_bits(x)
     if tail == 0:
@@ -112,7 +112,7 @@ def _symbol(cumulative, start, frequency, escaped, active):
 
 @triton.jit
 def _top_bits(bits, dropped, coded):
-    """The symbol that carries 16 bits but for the last `dropped`. Where `coded` is false, it carries none."""
+    """Return the symbol that carries 16 bits but for the last `dropped`. Where not `coded`, it carries none."""
     dropped = tl.where(coded, tl.minimum(dropped, 16), 16)
     return bits >> dropped << dropped, 1 << dropped
 

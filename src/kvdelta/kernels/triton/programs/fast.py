@@ -60,7 +60,7 @@ def pack(parts, by_symbol, results, LANES: tl.constexpr):
 
 @triton.jit(do_not_specialize_on_alignment=["parts", "intact"])
 def unpack(parts, by_slot, intact, LANES: tl.constexpr):
-    """The host has checked that a raw stream has the right size, and that a coded one holds its states."""
+    """Decode a part. The host has checked that a raw stream has the right size, and a coded one its states."""
     part = scales.own_part(parts)
     stream, lane, count = part.stream, tl.arange(0, LANES), part.heads * part.rows * part.dim
     flags = tl.load(stream).to(tl.int32)

@@ -29,7 +29,7 @@ class Job(NamedTuple):
     level_weights: Any
     level_bias: Any
     residual_gain: Any
-    regressed: Any  # Whether it has a regression, which the next two are.
+    regressed: Any  # Whether the next two fields hold a regression.
     weights: Any
     weight_scales: Any
     cumulative: Any
@@ -41,7 +41,7 @@ class Job(NamedTuple):
     scales: Any  # and its scales, [blocks, tokens].
     shift: Any  # [tokens, 32]: what the regression adds to the mean of the current block.
     cells: Any  # int32, 32 for each token, in one block or in all: first the grids, and then the elements.
-    element: Any  # These three are several fields each.
+    element: Any  # This and the next two take several of the table's columns each.
     key_rows: Any
     value_rows: Any
 
@@ -55,7 +55,7 @@ class Run(NamedTuple):
     mean_offset: Any  # Where its chunk's mean is, if the layer has one for each.
     spread: Any
     lanes: Any  # 0 if it has no stream.
-    stream: Any  # What is read, or the room to write in.
+    stream: Any  # The bytes to decode, or the buffer to encode into.
     size: Any
     cut: Any  # Whether it is a whole chunk with a cut stream, of which the launch's second axis picks a run.
 

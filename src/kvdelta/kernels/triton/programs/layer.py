@@ -19,7 +19,7 @@ _RUN_TOKENS = tl.constexpr(cutting.RUN_TOKENS)
 
 @triton.jit
 def _own_part_of(run):
-    """This program's first token and its end, and where its stream starts and ends. A malformed stream is empty."""
+    """Return this program's range of tokens and the range of its stream. A malformed stream is empty."""
     first, stop, start, end = run.first, run.first + run.length, 0 * run.size, run.size
     if run.cut != 0:
         index, ends = tl.program_id(1), 4 * tl.cdiv(run.length, _RUN_TOKENS)
@@ -52,7 +52,7 @@ def _predict(job, run, block, first, stop, TILE: tl.constexpr):
 
 @triton.jit
 def _read(job, run, block, first, stop, state, at, end, escape_at, escape_end):
-    """Turn the grids in `cells` into elements."""
+    """Decode the block's elements, replacing their grids in `cells`."""
     lane = tl.arange(0, state.shape[0])
     used = (lane < run.lanes) & (tl.load(job.channels + block * 32 + lane % 32) >= 0)
     for step in range(32 * first, tl.where(run.lanes > 0, 32 * stop, 0), tl.maximum(run.lanes, 1)):
@@ -81,7 +81,7 @@ def _keep(job, run, block, first, stop, TILE: tl.constexpr):
 
 @triton.jit(do_not_specialize_on_alignment=["jobs", "runs", "intact"])
 def decode(jobs, runs, intact, LANES: tl.constexpr, TILE: tl.constexpr):
-    """Clears `intact` if a stream does not end as a sound one does. A run with no stream is only observed."""
+    """Decode each run, and clear `intact` if a stream ends wrongly. A run with no stream is only observed."""
     run = own_run(runs)
     first, stop, start, end = _own_part_of(run)
     if first >= stop:
@@ -104,13 +104,13 @@ def decode(jobs, runs, intact, LANES: tl.constexpr, TILE: tl.constexpr):
 
 @triton.jit
 def _own_cells(job, run):
-    """An encoder's grids for the run: [blocks, tokens, 32]."""
+    """Return the address of the encoder's grids for the run, which are [blocks, tokens, 32]."""
     return job.cells + run.first.to(tl.int64) * (32 * job.blocks)
 
 
 @triton.jit
 def _write(job, run, LANES: tl.constexpr):
-    """Write the stream, last step first, from the end of its room backwards. Returns where it starts."""
+    """Write the stream backwards from the end of its buffer, last step first, and return where it starts."""
     cells, count, size = _own_cells(job, run), 32 * run.length, job.key_rows.size
     lane, steps = tl.arange(0, LANES), tl.cdiv(count, run.lanes)
     state, at, escape_at = tl.full((LANES,), rans.LOWEST_STATE, tl.uint32), run.size, job.blocks * count
@@ -125,7 +125,7 @@ def _write(job, run, LANES: tl.constexpr):
             grid = tl.load(cells + block * count + index, active, 0)
             state, at, escaped = elements.write(job, grid, mine, active, state, run.stream, at)
             escaping = tl.sum(escaped.to(tl.int32), 0)
-            if escaping != 0:  # They wait where the grids were that have been used.
+            if escaping != 0:  # Escaped elements are parked in the cells whose grids are no longer needed.
                 escape_at -= escaping
                 tl.store(cells + escape_at + tl.cumsum(escaped.to(tl.int32), 0) - 1, mine, escaped)
     tl.debug_barrier()
@@ -144,7 +144,7 @@ def _write(job, run, LANES: tl.constexpr):
 
 @triton.jit(do_not_specialize_on_alignment=["jobs", "runs", "starts"])
 def encode(jobs, runs, starts, LANES: tl.constexpr, TILE: tl.constexpr):
-    """Predict every block, and then write the stream. `starts` gets where in its room each begins."""
+    """Predict every block, and then write the stream. `starts` receives its offset in its buffer."""
     run = own_run(runs)
     stop = run.first + run.length
     for block in tl.range(job_of(jobs, run).blocks, disable_licm=True):

@@ -13,7 +13,7 @@ from kvdelta.kernels.triton.programs.rows import clamp, float_bits, small, typed
 
 
 class Rows(NamedTuple):
-    """[heads, rows, dim]. Strides and the element's `size` are in bytes."""
+    """The layout of a [heads, rows, dim] tensor. Strides and the element's `size` are in bytes."""
 
     address: Any
     head_stride: Any
@@ -34,7 +34,7 @@ def rows_at(at):
 
 @triton.jit
 def channel_address(part, channel):
-    """Of a channel, counted through the heads, in row 0."""
+    """Return the address in row 0 of a channel, which is counted through all the heads."""
     return part.address + channel // part.dim * part.head_stride + channel % part.dim * part.size
 
 
@@ -51,7 +51,7 @@ def load_elements(part, address, wanted):
 
 @triton.jit
 def store_elements(part, address, stored, wanted):
-    """By masks, since triton 3.6 fails to compile branches here."""
+    """Store elements of any size. Masks choose the size, since triton 3.6 fails to compile branches here."""
     size = tl.where(wanted, part.size, 0)
     tl.store(address.to(tl.pointer_type(tl.uint8)), stored.to(tl.uint8), size == 1)
     tl.store(address.to(tl.pointer_type(tl.uint16)), stored.to(tl.uint16), size == 2)
@@ -60,7 +60,7 @@ def store_elements(part, address, stored, wanted):
 
 @triton.jit(do_not_specialize_on_alignment=["table"])
 def copy(table, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """A table's row is the source, the target, and then a page's stride and each row's page and slot, or zeros."""
+    """Copy parts. A table row is the source, the target, and a page's stride with each row's page and slot."""
     own = table + tl.program_id(0) * (2 * ROWS_FIELDS + 3)
     source, target, paging = rows_at(own), rows_at(own + ROWS_FIELDS), own + 2 * ROWS_FIELDS
     row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -104,7 +104,7 @@ def sum_rows(table, pieces, sums, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
 
 @triton.jit(do_not_specialize_on_alignment=["table", "sums"])
 def sum_spacing(table, sums, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """`Kernels.spacing`. A table's row is a part, its element format and the offset."""
+    """Compute `Kernels.spacing`. A table row is a part, its element format and the offset."""
     own = table + tl.program_id(0) * (ROWS_FIELDS + 5)
     part, element, offset = rows_at(own), elements.element_format(own + ROWS_FIELDS), small(own, ROWS_FIELDS + 4)
     mantissa, tail, _, finest = element

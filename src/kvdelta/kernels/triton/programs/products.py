@@ -21,7 +21,7 @@ _MINUS_LOG2_E = tl.constexpr(float.fromhex("-0x1.715476p0"))
 
 @triton.jit
 def longest_group(x, fine):
-    """The greatest squared length among each row's groups."""
+    """Return the largest squared norm among each row's sets of 16 values, as the reference's `int8_gain` does."""
     whole = nearest(x * fine[:, None])
     squares = tl.reshape(whole * whole, (x.shape[0], x.shape[1] // 32, 32))
     second = tl.sum(tl.where((tl.arange(0, 32) & 2)[None, None, :] != 0, squares, 0), 2)
@@ -36,7 +36,7 @@ def activation_gain(fine, longest):
 
 @triton.jit(do_not_specialize_on_alignment=["table"])
 def prepare_each(table, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """`prepare` for the table's row that the second axis picks. It has that kernel's arguments, but for `rms`."""
+    """Run `prepare` on the table row that the second axis picks. The row has its arguments, except `rms`."""
     at = table + 10 * tl.program_id(1)
     prepare(
         typed(at, 0, tl.float32), small(at, 1), small(at, 2), small(at, 3), None, typed(at, 4, tl.float32),
@@ -55,7 +55,7 @@ def prepare(
     centres,
     gains,
     blocks,
-    turned,
+    rotated,
     whole,
     scale,
     STAGES: tl.constexpr,
@@ -63,10 +63,10 @@ def prepare(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    """Quantise rows of activations. A row may not fit in registers, so it is kept in `turned` between passes."""
+    """Quantise rows of activations. A row may not fit in registers, so it is kept in `rotated` between passes."""
     width = 32 * blocks
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    live, starts = row < rows, turned + row * width
+    live, starts = row < rows, rotated + row * width
     largest = tl.zeros((ROWS,), tl.float32)
     for first in range(0, width, COLUMNS):
         column = first + tl.arange(0, COLUMNS)[None, :]
@@ -153,7 +153,7 @@ def multiply(
 
 @triton.jit(do_not_specialize_on_alignment=["table", "chunks"])
 def add_scaled(table, chunks, TILE: tl.constexpr):
-    """`Product.add_scaled`, for prepared rows. The axes are the chunk, a tile of its tokens and a tile of outputs.
+    """Compute `Product.add_scaled` on prepared rows. The axes are the chunk, its token tile and an output tile.
 
     A chunk is its row of the table, its first token, its count of tokens, its first prepared row, and whether that is
     a mean.

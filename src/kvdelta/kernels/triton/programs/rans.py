@@ -21,7 +21,7 @@ def prepend(words, wanted, stream, at, limit):
 
 @triton.jit
 def take(wanted, stream, at, end, size):
-    """The next `size` bytes for each lane that wants them, and where the rest start. From `end` on they are zeros."""
+    """Return the next `size` bytes for each lane that wants them, and the new offset. Past `end` they are zero."""
     sizes = size * wanted.to(tl.int32)
     mine = at + tl.cumsum(sizes, 0) - size
     return load_bytes(stream + mine, size, wanted & (mine + size <= end)), at + tl.sum(sizes, 0)

@@ -11,25 +11,25 @@ _SQUARE_TERM, _LINEAR_TERM = tl.constexpr(float.fromhex("0x1.ecp-9")), tl.conste
 
 @triton.jit
 def small(row, field):
-    """A field of a table's row that fits 32 bits."""
+    """Load a table field that fits 32 bits."""
     return tl.load(row + field).to(tl.int32)
 
 
 @triton.jit
 def typed(row, field, dtype: tl.constexpr):
-    """A field that is an address."""
+    """Load a table field that is an address, as a pointer to `dtype`."""
     return tl.load(row + field).to(tl.pointer_type(dtype))
 
 
 @triton.jit
 def aligned(row, field, dtype: tl.constexpr):
-    """An address that is a multiple of 16. Told so, the compiler loads 16 bytes at a time."""
+    """Load an address that is a multiple of 16. Told so, the compiler reads 16 bytes at a time."""
     return tl.multiple_of(tl.load(row + field).to(tl.pointer_type(dtype)), 16)
 
 
 @triton.jit
 def load_bytes(places, size, wanted):
-    """Numbers of `size` bytes, a byte at a time, since nothing in a stream is aligned."""
+    """Load numbers of `size` bytes one byte at a time, since nothing in a stream is aligned."""
     numbers = tl.zeros(places.shape, tl.int32)
     for byte in range(size):
         numbers |= tl.load(places + byte, wanted, 0).to(tl.int32) << 8 * byte
@@ -60,7 +60,7 @@ def clamp(x, low, high):
 
 @triton.jit
 def nearest(x):
-    """The nearest int32, ties to even, for |x| <= 2 ** 22. Adding 1.5 * 2 ** 23 rounds away the fraction bits."""
+    """Round to the nearest int32, ties to even, for |x| <= 2 ** 22. Adding 1.5 * 2 ** 23 drops the fraction."""
     return float_bits(x + 1.5 * 2.0**23) - 0x4B400000
 
 
@@ -83,7 +83,7 @@ def power_of_two(x):
 
 @triton.jit
 def hadamard(x, STAGES: tl.constexpr):
-    """The Walsh-Hadamard transform of each run of 2 ** STAGES values.
+    """Apply the Walsh-Hadamard transform to each run of 2 ** STAGES values.
 
     Each stage puts the sums of neighbours in a run's first half and their differences in its second. After the last
     stage, the values are back in their natural order.
@@ -98,7 +98,7 @@ def hadamard(x, STAGES: tl.constexpr):
 
 @triton.jit
 def load_tile(starts, live, first, width, COLUMNS: tl.constexpr):
-    """Columns from `first` on, of the rows that begin at `starts`. Zeros stand beyond the edges."""
+    """Load the columns from `first` on of the rows that begin at `starts`, with zeros beyond the edges."""
     column = first + tl.arange(0, COLUMNS)[None, :]
     return tl.load(starts[:, None] + column, live[:, None] & (column < width), 0.0)
 

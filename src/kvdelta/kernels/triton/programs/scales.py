@@ -53,7 +53,7 @@ def own_part(parts):
 
 @triton.jit
 def address_of(part, index):
-    """The address of an element, given its index in the order [heads, rows, dim]."""
+    """Return the address of an element, given its index in the order [heads, rows, dim]."""
     line = index // part.dim
     within = line // part.rows * part.head_stride + line % part.rows * part.row_stride
     return part.address + within + index % part.dim * part.size
@@ -61,7 +61,7 @@ def address_of(part, index):
 
 @triton.jit
 def _add_up(part, origin, line, lines, line_stride, length, stride):
-    """For a tile of a head's columns or rows: the sums of levels, and the counts of levels above 0 and of signs."""
+    """Return, for a tile of a head's columns or rows, the sums of levels and the counts of levels and signs."""
     sums, counts, negatives = tl.zeros((TILE,), tl.int32), tl.zeros((TILE,), tl.int32), tl.zeros((TILE,), tl.int32)
     for start in range(0, length, TILE):
         along = start + tl.arange(0, TILE)[None, :]
@@ -87,7 +87,7 @@ def _pays(spread, offsets, shared):
 
 @triton.jit
 def measure(part, stream):
-    """Writes the bytes of every head, column and row. Returns the flags that say which of them the stream keeps."""
+    """Write the bytes of every head, column and row, and return flags that say which the stream keeps."""
     column_spread, row_spread = tl.zeros((), tl.int64), tl.zeros((), tl.int64)
     for head in range(part.heads):
         origin, total, count = part.address + head * part.head_stride, tl.zeros((), tl.int64), tl.zeros((), tl.int64)
@@ -124,7 +124,7 @@ def measure(part, stream):
 
 @triton.jit
 def expect(part, stream, flags, index, wanted):
-    """Each element's table, and the top that its symbol 0 stands for."""
+    """Return each element's table, and the top that its symbol 0 stands for."""
     line, head, each = index // part.dim, index // part.dim // part.rows, tl.where(wanted, flags, 0)
     by_column, by_row = each & BY_COLUMN != 0, each & BY_ROW != 0
     level = tl.load(stream + 1 + 2 * head, wanted, 0).to(tl.int32)
