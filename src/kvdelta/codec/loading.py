@@ -114,7 +114,7 @@ class Loader:
         if not self.model.with_weights(prediction.checkpoint):
             raise ModelError(
                 f"Wrong model: the frame was written for {prediction.model!r}, whose weights are not those of this "
-                f"codec's {self.model.name!r}. Use that checkpoint."
+                f"codec's {self.model.name!r}. Use that model."
             )
         self._checked.add(prediction.checkpoint)
 
