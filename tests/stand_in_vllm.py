@@ -1,4 +1,4 @@
-"""A small stand-in for vLLM's scheduler and blocks, which drives the connector's two halves in vLLM's order."""
+"""A small stand-in for vLLM's scheduler and blocks, which drives the connector's two sides in vLLM's order."""
 
 import random
 import time
@@ -9,7 +9,7 @@ from support import random_elements
 
 from kvdelta import KVCache, Store
 from kvdelta.engines.vllm import layouts
-from kvdelta.engines.vllm.groups import Group
+from kvdelta.engines.vllm.groups import CacheGroup
 from kvdelta.engines.vllm.messages import Report, Save, Shard
 from kvdelta.engines.vllm.pages import Gathering, PagedLayer
 from kvdelta.engines.vllm.planner import Engine as Described
@@ -18,7 +18,7 @@ from kvdelta.engines.vllm.settings import Settings
 from kvdelta.engines.vllm.worker import Worker
 
 BLOCK, BLOCKS, HEADS, DIM = 32, 96, 2, 16
-FULL = Group(BLOCK)
+FULL = CacheGroup(BLOCK)
 
 
 def request(kv, name="a", **fields):
@@ -159,7 +159,7 @@ class Engine:
             worker.save(step)
             ended.append(worker.take_ended(finished))
             report += worker.take_report()
-        self.planner.hear(report)
+        self.planner.receive(report)
         return ended
 
     def compute(self, asked, kv, count=None):
@@ -218,9 +218,13 @@ class Engine:
         self.planner.finished(asked.request_id)
         self.free(asked)
         self.step()
-        while self.planner.pins:
+        while self.planner.reservations:
             time.sleep(0.001)
             self.step()
+
+    def wait_for_writes(self):
+        for worker in self.workers:
+            worker._writer.submit(lambda: None).result()
 
     def serve(self, kv, **fields):
         """How many tokens were loaded, which it checks."""
@@ -233,14 +237,14 @@ class Engine:
 
     def take_counts(self):
         counts = {}
-        for half in (self.planner, *self.workers):
-            for name, value in half.take_counts().items():
+        for side in (self.planner, *self.workers):
+            for name, value in side.take_counts().items():
                 counts[name] = counts.get(name, 0) + value
         return counts
 
     def close(self):
-        for half in (*self.workers, self.planner):
-            half.close()
+        for side in (*self.workers, self.planner):
+            side.close()
 
 
 def gathered(layers, blocks, count):

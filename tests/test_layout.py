@@ -78,7 +78,7 @@ def test_no_code_compares_a_predictors_name():
     [
         *(f"kvdelta.{name}" for name in kvdelta.__all__),
         *("kvdelta.cache.KVCache", "kvdelta.cache.Producer", "kvdelta.codec.Codec", "kvdelta.store.Store"),
-        *("kvdelta.engines.transformers.generate", "kvdelta.engines.llamacpp.server.LlamaServer"),
+        "kvdelta.engines.llamacpp.server.LlamaServer",
         *("kvdelta.store.entry.Entry", "kvdelta.errors.KVDeltaError"),
     ],
 )

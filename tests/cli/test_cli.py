@@ -38,6 +38,7 @@ def test_there_and_back(run, raw, tmp_path, options):
     assert run("decompress", "story.kvd", "-o", "part", "--start", 290, "--json").json()["tokens"] == 10
 
 
+@pytest.mark.slow
 def test_another_process_on_another_machine_restores_it(run, raw, tmp_path):
     run("compress", raw, "-p", "draft")
     elsewhere = {"KVDELTA_HOME": str(tmp_path / "elsewhere"), "KVDELTA_KERNELS": "portable", "OMP_NUM_THREADS": "1"}

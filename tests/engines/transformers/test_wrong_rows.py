@@ -304,15 +304,32 @@ def test_a_patched_library_is_caught_by_the_first_rows(monkeypatch, compressed):
     assert attempt(longer) == 60
 
 
-def test_a_model_that_changes_during_its_reply_saves_nothing():
-    model, store = with_lora().eval(), Store("memory://")
+@both_caches
+@pytest.mark.parametrize("how", ["adapter", "data"])
+def test_a_model_that_changes_during_its_reply_saves_nothing(how, compressed):
+    model, store = with_lora().eval(), Store("memory://", Codec("fast"))
 
-    def switch(_, scores):
-        model.base_model.disable_adapter_layers()
+    def change(_, scores):
+        if how == "adapter":
+            model.base_model.disable_adapter_layers()
+        else:
+            model.get_base_model().model.layers[0].mlp.up_proj.weight.data.mul_(2)
         return scores
 
     with pytest.warns(StoreWarning, match="the model changed"):
-        assert kvdelta.generate(model, store, IDS, logits_processor=[switch], **GREEDY).saved is None
+        result = kvdelta.generate(model, store, IDS, logits_processor=[change], compressed=compressed, **GREEDY)
+    assert result.saved is None and not store.stats().stored_tokens
+
+
+def test_weights_that_were_swapped_for_one_prefill_are_noticed():
+    model, store = build("llama"), Store("memory://", Codec("fast"))
+    cache, weights = CompressedCache(store.codec, model), model.model.layers[0].mlp.up_proj.weight
+    cache.prefill(IDS[:30])
+    weights.data.mul_(2)
+    cache.prefill(IDS)
+    weights.data.div_(2)
+    with pytest.raises(CacheError, match="the model changed"):
+        cache.save(store)
 
 
 def test_every_module_keeps_its_mode():

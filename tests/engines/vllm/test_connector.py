@@ -11,15 +11,16 @@ from stand_in_vllm import BLOCK, FULL, Engine, gathered, module, paged, request,
 from support import random_elements, same_bits
 
 from kvdelta import KVCache, Store
+from kvdelta.engines.vllm import keys as vllm_keys
 from kvdelta.engines.vllm import planner, saving, startup, timing
-from kvdelta.engines.vllm.groups import Group
+from kvdelta.engines.vllm.groups import CacheGroup
 from kvdelta.engines.vllm.pages import Gathering, Scattering
 from kvdelta.engines.vllm.settings import Settings
 from kvdelta.errors import EngineError, StoreError, StoreWarning, UsageError
 from kvdelta.models.model import Model
 from kvdelta.store import costs
 
-SLIDING, STATE = Group(BLOCK, window=50), Group(BLOCK, is_state=True)
+SLIDING, STATE = CacheGroup(BLOCK, window=50), CacheGroup(BLOCK, is_state=True)
 KINDS = {
     "sliding": (SLIDING, FULL, SLIDING),
     "all sliding": (SLIDING,) * 3,
@@ -178,7 +179,7 @@ def test_only_what_vllm_lacks_is_loaded_and_only_what_the_store_lacks_is_copied(
 
 
 def test_prompts_long_spans_and_replies_are_each_saved_once(start, zoo, monkeypatch):
-    monkeypatch.setattr(saving, "_SPAN", 256)
+    monkeypatch.setattr(saving, "_TOKENS_PER_SAVE", 256)
     engine, kv, copied = start(), zoo.cache(1000), []
     engine.admit(asked := request(kv, num_prompt_tokens=400))
     for count in (200, 100, 83, 1, 300, 316):
@@ -262,7 +263,7 @@ def test_a_window_that_does_not_fill_its_first_block_is_a_miss(start, kv):
 def test_any_mix_of_turns_preemptions_and_aborts_loads_the_right_rows_and_leaks_no_block(start, kv, seed):
     chance, loaded = random.Random(seed), 0
     kinds = [(FULL,) * 3, KINDS["sliding"], KINDS["recurrent"], KINDS["mixed"]][seed]
-    engine = start("auto", kinds=kinds, ranks=1 + seed % 2, wait_for_save=False)
+    engine = start("auto", kinds=kinds, ranks=1 + seed % 2, wait_for_save=False, prefill_rate=1)
     for index in range(25):
         shared, length = chance.choice([0, 70, 150]), chance.randrange(2, 330)
         whole = with_tokens(kv, [*kv.tokens[:shared], *kv.tokens.roll(chance.randrange(2) + 1)[shared:]]).slice(
@@ -279,6 +280,7 @@ def test_any_mix_of_turns_preemptions_and_aborts_loads_the_right_rows_and_leaks_
                 assert not count or engine.holds(asked, whole)
                 engine.compute(asked, whole, chance.randint(1, length - count))
         engine.finish(asked)
+        engine.wait_for_writes()
     assert loaded > 500 and not engine.manager.used and not engine.take_counts().get("failed_loads")
 
 
@@ -394,8 +396,8 @@ def test_blocks_are_kept_until_they_are_copied_and_do_not_fail_a_reset(start, kv
     engine.compute(asked, kv)
     engine.planner.finished("a")
     engine.free(asked)
-    assert engine.manager.used == 10 and engine.planner.pins.free_blocks_soon
-    assert engine.planner.emptying(lambda: not engine.manager.used) and engine.manager.used == 10
+    assert engine.manager.used == 10 and engine.planner.reservations.free_blocks_soon
+    assert engine.planner.empty_vllm_cache(lambda: not engine.manager.used) and engine.manager.used == 10
     resume.set()
     engine.finish(asked)
     engine.close()
@@ -523,7 +525,7 @@ def test_the_served_revision_gives_the_key_and_the_profile(zoo, tmp_path, monkey
         resolved = "b" * 40
 
     def identity(revision, **settings):
-        return Settings(**settings).checkpoint(SimpleNamespace(model="team/model", revision=revision)).info.identity
+        return Settings(**settings).source_model(SimpleNamespace(model="team/model", revision=revision)).info.identity
 
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
@@ -560,10 +562,10 @@ def test_ranks_and_scales_have_keys_of_their_own_and_replicas_share_one():
             else {"kv_cache_dtype": "fp8", "_k_scale": torch.tensor(scale), "_v_scale": torch.ones(2)}
         )
         cache = torch.zeros(2, 2, 4, 8, dtype=torch.uint8 if scales else torch.bfloat16)
-        layers, rank = [paged(cache, module("FLASH_ATTN", 4, **scales))], startup.Rank(tensor, 0, names)
-        return startup.shard(config(**sizes), replicas, rank, layers, Settings())
+        layers, rank = [paged(cache, module("FLASH_ATTN", 4, **scales))], vllm_keys.Rank(tensor, 0, names)
+        return vllm_keys.shard(config(**sizes), replicas, rank, layers, Settings())
 
-    quarters = [startup.shard(config(4), 2, startup.Rank(rank, 0, []), [], Settings()) for rank in range(4)]
+    quarters = [vllm_keys.shard(config(4), 2, vllm_keys.Rank(rank, 0, []), [], Settings()) for rank in range(4)]
     assert [each.is_replica for each in quarters] == [False, True] * 2
     assert quarters[0].variation == quarters[1].variation != quarters[2].variation == quarters[3].variation
     others = [shard(pipeline=2), shard(names=["b"], pipeline=2), shard(scale=1.0), shard(scale=0.5), *quarters[::2]]
@@ -571,13 +573,13 @@ def test_ranks_and_scales_have_keys_of_their_own_and_replicas_share_one():
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "qwen3_moe", "dynamic"])
-def test_a_checkpoint_is_identified_without_keeping_its_weights(zoo, new_home, name):
+def test_a_model_is_identified_without_keeping_its_weights(zoo, new_home, name):
     usual = Model(zoo.folder(name)).info
     new_home()
     assert (model := Model(zoo.folder(name))).info_without_weights() == usual and model._loaded is None
 
 
-def test_a_checkpoint_that_transformers_cannot_load_is_known_by_its_bytes(tmp_path):
+def test_a_model_that_transformers_cannot_load_is_known_by_its_bytes(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "not yet released"}')
     identities = []
     for weights in ("a", "bb", "a"):
@@ -602,8 +604,8 @@ def test_settings_take_sizes_and_accept_what_their_rung_writes():
     ("given", "remedy"),
     [
         ({"stor": "a"}, "Choose from store"),
-        ({"store": 3}, "as str"),
-        ({"wait_for_save": "yes"}, "as bool"),
+        ({"store": 3}, r"Expected `str .* at `\$.store`"),
+        ({"wait_for_save": "yes"}, "Expected `bool`"),
         ({"rung": "best", "accept": "exact"}, "Choose one of auto"),
         ({"accept": "all"}, "Choose exact"),
         ({"max_bytes": "plenty"}, "size"),
@@ -620,6 +622,6 @@ def test_what_would_be_stored_wrongly_is_refused_at_start_up():
     with pytest.raises(EngineError, match="decode context parallelism"):
         startup.check_engine(config(2, context=2))
     with pytest.raises(EngineError, match="CrossAttentionSpec"):
-        Group.of(type("CrossAttentionSpec", (), {})())
+        CacheGroup.of(type("CrossAttentionSpec", (), {})())
     with pytest.raises(EngineError, match="Use auto"):
         startup.open_store(config(2), [], Settings(rung="linear"))

@@ -36,7 +36,7 @@ class Chat:
     temperature: float
     compressed: bool = False
     provenance: Provenance | None = None
-    # The transcript remembers these two.
+    # The transcript records the model's name and the store's locations with each turn.
     model_name: str | None = None
     locations: tuple[str, ...] = ()
 
@@ -45,19 +45,22 @@ class Chat:
             self.system = self.transcript.turns[-1].system
         names = (turn.conversation for turn in self.transcript.turns if turn.conversation)
         self._name = next(names, None) or f"chat {secrets.token_hex(16)}"
-        # Each turn then replaces the one before, even if the template renders that one's reply differently now.
+        # Each turn's cache then replaces the previous turn's, even if the template renders an old reply differently.
         self.store = self.store.in_conversation(self._name)
 
     def reply(self, text: str, show: Callable[[str], None], tell: Callable[[str], None]) -> None:
         """Stream the answer's text to `show`, and pass status lines, such as the tokens restored, to `tell`."""
-        first, prompt = self._fit(text, tell)
-        options: dict[str, Any] = {"do_sample": self.temperature > 0, "max_new_tokens": self.max_new_tokens}
-        options |= {"compressed": self.compressed, "provenance": self.provenance}
+        first, prompt = self._fit_context(text, tell)
+        # The next turn is sure to share the prompt up to the end of this message, so a checkpoint goes there.
         pairs = zip(prompt, self._render(self.transcript.turns[first:], text, with_opening=False), strict=False)
-        shared = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
-        # Checkpoint at the end of the user's message: the template may render what follows differently in the next
-        # turn.
-        options["checkpoints"] = [shared] if shared else []
+        message_end = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
+        options: dict[str, Any] = {
+            "do_sample": self.temperature > 0,
+            "max_new_tokens": self.max_new_tokens,
+            "compressed": self.compressed,
+            "provenance": self.provenance,
+            "checkpoints": [message_end] if message_end else [],
+        }
         if self.temperature > 0:
             options["temperature"] = self.temperature
         if not self.tokenizer.chat_template:
@@ -74,8 +77,8 @@ class Chat:
         cut = f"; the reply stopped at its limit of {len(new):,}" if len(new) == self.max_new_tokens else ""
         tell(f"[{result.reused_tokens:,} of {len(prompt):,} tokens restored{why}{cut}]")
 
-    def _fit(self, text: str, tell: Callable[[str], None]) -> tuple[int, list[int]]:
-        """The index of the first turn that fits in the context, and the prompt from there on.
+    def _fit_context(self, text: str, tell: Callable[[str], None]) -> tuple[int, list[int]]:
+        """Return the index of the first turn that fits in the context, and the prompt from that turn on.
 
         At the context limit the older half of the turns is dropped at once, because each cut costs a new prefill.
         """
@@ -96,7 +99,7 @@ class Chat:
         return first, prompt
 
     def _render(self, turns: list[Turn], text: str, with_opening: bool = True) -> list[int]:
-        """`with_opening` adds what the template puts before a reply."""
+        """Return the prompt for these turns and a new message. `with_opening` adds the tokens that open a reply."""
         said = [("system", self.system)] if self.system else []
         said += [pair for turn in turns for pair in (("user", turn.user), ("assistant", turn.assistant))]
         said.append(("user", text))

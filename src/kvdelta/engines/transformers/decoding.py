@@ -1,7 +1,8 @@
-"""Which of transformers' ways of decoding `kvdelta.generate` takes."""
+"""Checking that `kvdelta.generate` is asked for a way of decoding that can resume from a cache."""
 
 from typing import Any
 
+import torch
 from transformers import GenerationConfig
 
 from kvdelta.errors import UsageError
@@ -9,11 +10,11 @@ from kvdelta.errors import UsageError
 # The modes that are tested against plain transformers. Any other is refused, including those of later releases.
 _SPECULATIVE = "assisted_generation"
 _MODES = ("greedy_search", "sample", _SPECULATIVE)
-_DEFAULTS = {"top_k": 50}  # The one default of transformers' that bears on the mode: contrastive search needs it.
+_DEFAULTS = {"top_k": 50}  # The only default of transformers that affects the mode, through contrastive search.
 
 
 def settings_of(model: Any, options: dict[str, Any]) -> Any:
-    """The `GenerationConfig` that holds: the options, over their `generation_config`, over the model's own."""
+    """Return the `GenerationConfig` in force: the options, then their `generation_config`, then the model's own."""
     given = options.get("generation_config")
     if given is not None and not isinstance(given, GenerationConfig):
         raise UsageError(f"`generation_config` is a {type(given).__name__}. Pass a transformers.GenerationConfig.")
@@ -24,11 +25,17 @@ def settings_of(model: Any, options: dict[str, Any]) -> Any:
     return settings
 
 
+def end_tokens(settings: Any) -> set[int]:
+    """Return the tokens that end a reply. The settings may hold one, a list, a tensor or None."""
+    return set(torch.as_tensor([] if settings.eos_token_id is None else settings.eos_token_id).flatten().tolist())
+
+
 def is_speculative(settings: Any, options: dict[str, Any]) -> bool:
     return bool(settings.get_generation_mode(options.get("assistant_model")) == _SPECULATIVE)
 
 
 def check_mode(settings: Any, options: dict[str, Any]) -> None:
+    """Raise `UsageError` unless the settings ask for a way of decoding that is known to resume correctly."""
     if (settings.num_beams or 1) > 1 or settings.token_healing:
         raise UsageError("Beam search and token healing do not keep one cache. Call model.generate.")
     if options.get("custom_generate") is not None:
@@ -47,7 +54,7 @@ def check_mode(settings: Any, options: dict[str, Any]) -> None:
 
 
 def _check_speculation(settings: Any, assistant: Any) -> None:
-    """A restored token does not run, so it has no hidden states or attention weights for anything to read."""
+    """Refuse speculation that reads hidden states or attention weights, which restored tokens do not have."""
     drafters = assistant, settings.prompt_lookup_num_tokens, settings.assistant_early_exit
     reads_states = (
         getattr(settings, "use_mtp", None)

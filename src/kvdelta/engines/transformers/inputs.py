@@ -8,13 +8,14 @@ from torch import Tensor
 from kvdelta.cache import Tokens, token_tensor
 from kvdelta.errors import UsageError
 
+# An option whose name contains one of these words changes the cache without changing the tokens.
 _NOT_TOKENS = ("pixel", "image", "video", "audio", "_embeds", "position", "token_type", "adapter_names")
 _OWN_CACHE = ("cache", "past_key_values", "cache_implementation")
 _GUIDANCE = ("negative_prompt_ids", "negative_prompt_attention_mask")  # These run with a cache of their own.
 
 
 def check_options(model: Any, options: dict[str, Any]) -> None:
-    """A store finds caches by their tokens, so nothing else may shape them."""
+    """Refuse options that would shape the cache in a way that its tokens do not show, since tokens are its key."""
     for name, value in options.items():
         if value is None or name in (*_GUIDANCE, "attention_mask"):
             continue
@@ -31,24 +32,27 @@ def check_options(model: Any, options: dict[str, Any]) -> None:
 
 
 def padded_batch(input_ids: Tokens | None, mask: Any, pad_token: int | None) -> tuple[Tensor, list[int]]:
-    """The ids as `[prompts, tokens]`, and how many tokens pad each prompt on the left."""
+    """Return the ids as `[prompts, tokens]`, and how many tokens pad each prompt on the left."""
     given: Any = [] if input_ids is None else input_ids
-    nested = getattr(given, "ndim", 0) == 2 or (
-        isinstance(given, list | tuple) and given and hasattr(given[0], "__len__")
-    )
-    rows = [token_tensor(row) for row in (given if nested else [given])]
+    is_list_of_prompts = isinstance(given, list | tuple) and given and hasattr(given[0], "__len__")
+    rows = [token_tensor(row) for row in (given if is_list_of_prompts or getattr(given, "ndim", 0) == 2 else [given])]
     if len({len(row) for row in rows}) > 1:
         raise UsageError("The prompts differ in length. Pad them on the left, and pass their `attention_mask`.")
     if not rows or not len(rows[0]):
         raise UsageError("The prompt is empty. Pass its token ids as `input_ids`.")
     ids = torch.stack(rows)
-    if mask is None and len(ids) > 1 and pad_token is not None and bool((ids[:, 0] == pad_token).any()):
-        raise UsageError("The batch seems to be padded. Pass its `attention_mask` too.")
-    real = torch.ones_like(ids, dtype=torch.bool) if mask is None else torch.as_tensor(mask).cpu().bool()
-    real = real.view(ids.shape) if real.numel() == ids.numel() else real.new_zeros(ids.shape)
-    if not real[:, -1].all() or (real[:, :-1] & ~real[:, 1:]).any():
+    if mask is None:
+        if len(ids) > 1 and pad_token is not None and bool((ids[:, 0] == pad_token).any()):
+            raise UsageError("The batch seems to be padded. Pass its `attention_mask` too.")
+        return ids, [0] * len(ids)
+    is_real = torch.as_tensor(mask).cpu().bool()
+    if is_real.numel() != ids.numel() or not _pads_only_on_the_left(is_real.view(ids.shape)):
         raise UsageError(
             "A mask may only pad prompts on the left: any other changes the cache but not its tokens. "
             "Tokenise with padding_side='left'."
         )
-    return ids, (~real).sum(1).tolist()
+    return ids, (~is_real.view(ids.shape)).sum(1).tolist()
+
+
+def _pads_only_on_the_left(is_real: Tensor) -> bool:
+    return bool(is_real[:, -1].all() and not (is_real[:, :-1] & ~is_real[:, 1:]).any())

@@ -1,4 +1,4 @@
-"""One prompt's way through `generate`: restored, prefilled up to its last token, and saved with its reply."""
+"""One prompt of `generate`: restored, prefilled up to its last token, and then saved with its reply."""
 
 import time
 import warnings
@@ -19,19 +19,31 @@ from kvdelta.store import Store, engine_of
 from kvdelta.store.snapshots import Snapshot
 from kvdelta.store.write import Saved
 
-_TEMPLATE_TOKENS = 32  # A chat template adds at most about this many after the last message, to open the reply.
+_OPENING_TOKENS = 32  # A chat template adds at most about this many after the last message, to open the reply.
 # A model that takes one token at a time resumes if no more than this many follow, or a sixteenth of the prompt.
-_SINGLE_STEPS = 128
+_MOST_SINGLE_STEPS = 128
 _PREFILLED_ANEW = "this model goes on from a state one token at a time, and a new prefill was quicker"
 
 
-def text_ends(ids: Tensor, end_tokens: Collection[int]) -> list[int]:
-    """Where the last message ends, if a token that ends a turn says so. The next prompt will agree up to there."""
-    last = range(len(ids) - 1, max(len(ids) - 1 - _TEMPLATE_TOKENS, -1), -1)
-    return next(([position + 1] for position in last if int(ids[position]) in end_tokens), [])
+def last_message_end(ids: Tensor, end_tokens: Collection[int]) -> list[int]:
+    """Return the position after the token that ends the last message, as a list that is empty if there is none.
+
+    The next turn's prompt will agree with this one up to there.
+    """
+    for position in reversed(range(max(len(ids) - _OPENING_TOKENS, 0), len(ids))):
+        if int(ids[position]) in end_tokens:
+            return [position + 1]
+    return []
 
 
 class Prompt:
+    """Prepares a cache for a prompt, and saves it afterwards.
+
+    The prompt's last token is left for `model.generate` to run in a pass of its own, so that the logits are the same
+    whether the rest was restored or not. The exception is a last token that takes the prompt into another RoPE regime:
+    then the whole prompt must run in one pass.
+    """
+
     def __init__(self, model: Any, info: ModelInfo, store: Store, ids: Tensor, padding: int) -> None:
         self._model, self._store, self.ids, self.padding = model, store, ids, padding
         self.producer = info.producer(FORMAT_OF[model.dtype].name, len(ids))
@@ -40,26 +52,23 @@ class Prompt:
         self.cache: Any = None
         self.reused = 0
         self.reason: str | None = "the prompt is past the threshold of a dynamic RoPE, where each length has other keys"
-        self._origin: dict[str, Any] = {}
+        self._origin: dict[str, Any] = {}  # The attributes of the restored `KVCache` that say where its rows came from.
         self._snapshots: list[Snapshot] = []
-
-    # The last token always runs apart, so that a prompt gets the same logits whether the rest was restored or not.
-    # That is impossible only where the last token is what takes the prompt into another RoPE regime.
 
     def prepare_compressed(
         self, provenance: Provenance | None, chunk: int | None, whole: bool, ends: Sequence[int]
     ) -> None:
+        """Like `prepare`, but fill a `CompressedCache`."""
         self.cache, wanted = CompressedCache(self._store.codec, self._model, whole_windows=whole), self.ids[:-1]
         if self._storable:
-            self.reused = (
-                0 if self._last_changes_regime else self.cache.load(self._store, wanted, provenance=provenance)
-            )
+            if not self._last_changes_regime:
+                self.reused = self.cache.load(self._store, wanted, provenance=provenance)
             short = self.reused < len(wanted)
             self.reason = f"the store has only {self.reused:,} tokens that can stay compressed" if short else None
         if self.producer.rope:
-            self._run(self.reused, len(wanted), None)
+            self._prefill(self.reused, len(wanted), None)
             return
-        if self._is_too_far(self.reused, len(wanted)):
+        if self._new_prefill_is_quicker(self.reused, len(wanted)):
             self.cache.reset()
             self.reused, self.reason = 0, _PREFILLED_ANEW
         for position in sorted({*(ends if self.cache.needs_checkpoints else ()), len(wanted)}):
@@ -68,7 +77,11 @@ class Prompt:
                 self.cache.checkpoint()
 
     def prepare(self, provenance: Provenance | None, chunk: int | None, whole: bool, ends: Sequence[int]) -> None:
-        """`whole` keeps sliding layers whole. `ends` are positions that want a checkpoint, besides the last."""
+        """Fill `cache` with all but the prompt's last token, from the store as far as it can.
+
+        The rest is prefilled `chunk` tokens at a time. With `whole`, sliding layers keep every row. Windows and states
+        are copied for a checkpoint at each of `ends`, and before the last token.
+        """
         self.cache, last, branch = prefill.new_cache(self._model, whole=whole), len(self.ids) - 1, None
         if self._storable:
             chooses = bool(self._store.codec.rung.method.learns)
@@ -76,25 +89,28 @@ class Prompt:
             match = engine.match(self.ids[:-1], self.producer, provenance)
             found, self.reason = engine.restore(match, self._model.device, unless_slower=chooses)
             branch = match.branch
-            if found and not self._is_sound(found):
-                self._storable, self.reason = False, checking.OTHER_ROWS  # New rows would go on top of those.
+            if found and not self._passes_checks(found):
+                self._storable, self.reason = False, checking.OTHER_ROWS  # A save would add to the wrong rows.
             elif found:
                 self.cache, self.reused = prefill.resumed_cache(found), len(found)
                 self._origin = self.cache.origin
             del found
         if not (self._storable and transformers.takes_checkpoints(self.cache)) or self._last_changes_regime:
-            self._run(self.reused, last, chunk)
+            self._prefill(self.reused, last, chunk)
             return
-        # A pass that stops early would fall in a shorter RoPE regime.
+        # Past a RoPE's threshold the prefill cannot pause, since a shorter pass would fall in another regime.
         wanted = {last} if self.producer.rope else {*ends, branch or 0, last}
         reached = self.reused
         for position in sorted(each for each in wanted if max(self.reused, 1) <= each <= last):
-            self._run(reached, position, chunk)
+            self._prefill(reached, position, chunk)
             reached, kv = position, self.read(self.cache, self.ids[:position], None)
             self._snapshots.append(Snapshot.of(kv, branch=position == branch != last))
 
     def read(self, cache: Any, tokens: Tensor, sequence: int | None) -> KVCache:
-        """This prompt's sequence in a batch, or the only one. `tokens` has no padding."""
+        """Return this prompt's part of a transformers cache.
+
+        `sequence` is its index in a batch; `tokens` has no padding.
+        """
         padding = 0 if sequence is None else self.padding
         kv = KVCache.from_layers(tokens, transformers.read_layers(cache, len(tokens) + padding, sequence, padding))
         vars(kv).update(self._origin, producer=self.producer)
@@ -103,7 +119,10 @@ class Prompt:
     def save(
         self, cache: Any, tokens: Tensor, sequence: int | None, kept: int, at_end: Snapshot | None, background: bool
     ) -> Saved | None:
-        """`tokens` are all that `cache` has seen of this sequence. The first `kept` of them are saved."""
+        """Save the first `kept` of the `tokens` that `cache` holds for this sequence. Warn if that fails.
+
+        `at_end` is a checkpoint from the end of the reply, if the rest of the batch went on after that.
+        """
         if not self._storable or kept <= 0:
             return None
         try:
@@ -122,30 +141,34 @@ class Prompt:
             warnings.warn(f"The cache was not saved. {error}", StoreWarning, stacklevel=4)
         return None
 
-    def _is_sound(self, found: KVCache) -> bool:
-        """Whether a restored cache passes two quick checks, for what its key cannot show, such as a patched library.
+    def _passes_checks(self, found: KVCache) -> bool:
+        """Whether a restored cache is free of faults that its key cannot show, such as a patch to transformers.
 
-        A row that is not finite spreads to the last token's. A short pass would fall in another RoPE regime.
+        A row that is not finite spreads to all later ones, so only the last is checked. The first rows are computed
+        again, except past a RoPE's threshold, where a short pass would fall in another regime.
         """
         ends_finite = found.slice(found.stop - 1, found.stop).is_finite()
         return ends_finite and (bool(self.producer.rope) or checking.starts_alike(self._model, found))
 
-    def _is_too_far(self, start: int, stop: int) -> bool:
-        is_long = bool(start) and stop - start > max(_SINGLE_STEPS, stop // 16)
+    def _new_prefill_is_quicker(self, start: int, stop: int) -> bool:
+        """Whether the model resumes only one token at a time, and too many tokens follow the restored ones."""
+        is_long = bool(start) and stop - start > max(_MOST_SINGLE_STEPS, stop // 16)
         return is_long and not continuation.takes_several_tokens(self._model)
 
-    def _run(self, start: int, stop: int, chunk: int | None) -> None:
+    def _prefill(self, start: int, stop: int, chunk: int | None) -> None:
+        """Run the tokens from `start` to `stop`, and tell the store how long that took."""
         if start >= stop or self._last_changes_regime:
             return
         if not continuation.takes_several_tokens(self._model):
             chunk = 1 if start else None
-            if self._is_too_far(start, stop):
+            if self._new_prefill_is_quicker(start, stop):
                 self.cache, self._origin, start, chunk = prefill.new_cache(self._model), {}, 0, None
                 self.reused = 0
                 self.reason = _PREFILLED_ANEW
         began = time.perf_counter()
-        for piece in self.ids[start:stop].split(stop if self.producer.rope else chunk or stop):
+        pass_tokens = chunk if chunk and not self.producer.rope else stop
+        for piece in self.ids[start:stop].split(pass_tokens):
             hidden = prefill.run(self._model, piece, self.cache)[0]
-        if chunk != 1 and not isinstance(self.cache, CompressedCache):  # Those are slower than a plain prefill.
-            hidden[0, -1, 0].item()  # Waits for a GPU.
+        if chunk != 1 and not isinstance(self.cache, CompressedCache):  # Only a plain prefill's time counts.
+            hidden[0, -1, 0].item()  # Reading an element waits for a GPU to finish.
             engine_of(self._store).note_prefill(self.producer, start, stop, time.perf_counter() - began)

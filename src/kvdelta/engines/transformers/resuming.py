@@ -21,13 +21,13 @@ from kvdelta.cache.calls import first_position
 from kvdelta.models.prefill import cache_argument
 
 Inputs = dict[str, Any]  # The keyword arguments of a forward pass.
-Edit = Callable[[Any, Inputs], Inputs]  # From a cache and a pass's inputs, the inputs to run instead.
+Edit = Callable[[Any, Inputs], Inputs]  # Takes a cache and a pass's inputs, and returns the inputs to run instead.
 
 _ONE_FOR_EACH_TOKEN = ("input_ids", "position_ids", "cache_position", "token_type_ids")
 
 
 def generating_module(model: Any) -> Any:
-    """The module that `generate` calls, which PEFT and `torch.compile` wrap."""
+    """Return the module that `generate` calls, from within any wrappers of PEFT or `torch.compile`."""
     return next((module for module in model.modules() if isinstance(module, GenerationMixin)), model)
 
 
@@ -42,20 +42,20 @@ def _hook(
 
 
 def edit_passes(model: Any, cache: Any, edit: Edit) -> RemovableHandle:
-    """Apply `edit` before each pass that has this cache. The latest edit goes first, and none keeps the cache alive."""
+    """Apply `edit` before each pass that uses `cache`. The latest edit goes first, and none keeps the cache alive."""
     hook = functools.partial(_hook, weakref.ref(cache), edit)
     handle: RemovableHandle = generating_module(model).register_forward_pre_hook(hook, with_kwargs=True, prepend=True)
     return handle
 
 
 def without_first(count: int, inputs: Inputs) -> Inputs:
-    """The mask stays whole, since it covers the cached tokens too."""
+    """Return a pass's inputs without their first `count` tokens. The mask stays, as it covers cached tokens too."""
     return inputs | {name: inputs[name][..., count:] for name in _ONE_FOR_EACH_TOKEN if inputs.get(name) is not None}
 
 
 @contextlib.contextmanager
 def skipping_cached(model: Any, cache: Any, prompt: Tensor) -> Iterator[None]:
-    """For one call of `model.generate`, whose cache holds some of `prompt` but not its last token."""
+    """Keep one call of `model.generate` from running the start of `prompt`, which `cache` already holds."""
 
     def skip(cache: Any, inputs: Inputs) -> Inputs:
         held, ids = int(cache.get_seq_length()), inputs["input_ids"][0, : len(prompt)]

@@ -18,7 +18,7 @@ class Turn:
     assistant: str
     first: int = 0  # The earliest turn that was still in the model's context.
     system: str | None = None
-    chunk: str | None = None  # The id of its cache, in a turn from before stores recorded conversations.
+    chunk: str | None = None  # Only in turns that release 0.1 wrote: the id of the turn's cache.
     model: str | None = None
     conversation: str | None = None  # The chat's name in the store. It is random, since many users may share a store.
     store: tuple[str, ...] = ()  # The locations of that store, as `recorded_location` gives them.
@@ -43,14 +43,15 @@ def names() -> list[str]:
 
 
 class Transcript:
-    """One line of JSON for each turn. Lines are only ever added, and fields of later releases are passed over."""
+    """A chat's file, with one line of JSON for each turn. Lines are only ever added, and unknown fields are ignored."""
 
     def __init__(self, name: str) -> None:
         stem = checked(name, "conversation")
         self.path = _folder() / f"{name if name in names() else stem}.jsonl"
         self.turns: list[Turn] = []
         self.unreadable: list[int] = []  # Line numbers.
-        for number, line in enumerate(files.read_text(self.path).split("\n") if files.is_file(self.path) else (), 1):
+        text = files.read_text(self.path) if files.is_file(self.path) else ""
+        for number, line in enumerate(text.split("\n"), 1):
             try:
                 if line.strip():
                     self.turns.append(records.from_json(Turn, line, skip_unknown=True))
@@ -61,8 +62,9 @@ class Transcript:
         files.make_folder(self.path.parent)
         with files.reporting("write", self.path), open(self.path, "a+b", opener=_private) as file:
             file.seek(max(file.tell() - 1, 0))
-            torn = file.read(1) not in (b"", b"\n")
-            file.write(b"\n" * torn + records.to_json(turn).encode() + b"\n")
+            if file.read(1) not in (b"", b"\n"):  # A crash cut the last line short.
+                file.write(b"\n")
+            file.write(records.to_json(turn).encode() + b"\n")
             file.flush()
             os.fsync(file.fileno())
         self.turns.append(turn)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from kvdelta.engines.transformers import tokenising
 from kvdelta.engines.transformers.generation import generate
 from kvdelta.errors import StoreError, StoreWarning, UsageError
 from kvdelta.io import files
@@ -14,7 +15,7 @@ from kvdelta.models import prefill
 from kvdelta.models.model import Model
 from kvdelta.store import Store
 
-# What a prompt goes on with may change a text's last few tokens, so a model with a state also resumes before those.
+# The text that follows a document may change its last few tokens, so a checkpoint also goes before them.
 _UNSETTLED_TOKENS = 4
 
 
@@ -28,33 +29,45 @@ class Warmed:
 
 
 def files_in(paths: Sequence[Path]) -> list[Path]:
+    """Return the named files, and the files in the named folders that are not hidden."""
     found = []
     for path in map(files.expanded, paths):
         with files.reporting("read", path):
-            path.stat()
-            inside = (
-                x for x in sorted(path.rglob("*")) if not any(p.startswith(".") for p in x.relative_to(path).parts)
-            )
-            found += [each for each in inside if each.is_file()] if path.is_dir() else [path]
+            path.stat()  # This raises for a path that does not exist.
+            if not path.is_dir():
+                found.append(path)
+            for file in sorted(path.rglob("*")):
+                if file.is_file() and not any(part.startswith(".") for part in file.relative_to(path).parts):
+                    found.append(file)
     if not found:
         raise UsageError("Those folders hold no files. Name text files, or folders that have some.")
     return list(dict.fromkeys(found))
 
 
 def _tokens(model: Model, path: Path, role: str | None) -> list[int]:
+    """Return a file's tokens, bare or as a chat's first message. Raise `UsageError` if it is empty or too long."""
     tokenizer, limit = model.tokenizer, prefill.context_limit(model.loaded)
+
+    def check_length(ids: list[int]) -> None:
+        if limit and len(ids) >= limit:
+            raise UsageError(f"{path} does not fit the model's context of {limit:,} tokens.")
+
+    if limit:  # A huge file is refused after reading only its start.
+        check_length(tokenising.first_tokens_of_file(tokenizer, path, limit))
     if not (text := files.read_text(path)).strip():
         raise UsageError(f"{path} is empty.")
     if role:
         text = tokenizer.apply_chat_template([{"role": role, "content": text}], tokenize=False)
     ids = list(tokenizer(text, add_special_tokens=not role)["input_ids"])
-    if limit and len(ids) >= limit:
-        raise UsageError(f"{path} has {len(ids):,} tokens, and the model's context is {limit:,}.")
+    check_length(ids)
     return ids
 
 
 def warm(model: Model, store: Store, paths: Sequence[Path], role: str | None, pin: bool, track: Progress) -> Warmed:
-    """A file that is not text, or is too long, is passed over with a warning. What the store has is not run again."""
+    """Prefill and save each file, running only what the store lacks.
+
+    A file that is not text, or is too long, is passed over with a warning.
+    """
     if role and not model.tokenizer.chat_template:
         raise UsageError(f"{model.name} has no chat template. Leave out --role.")
     warmed = Warmed()
@@ -66,7 +79,7 @@ def warm(model: Model, store: Store, paths: Sequence[Path], role: str | None, pi
             warmed.skipped_files += 1
             continue
         checkpoints = [len(ids) - _UNSETTLED_TOKENS] if len(ids) > _UNSETTLED_TOKENS else []
-        # It has a name, so that the chats that go on from it do not take it over.
+        # A named conversation keeps its end, so removing a chat that went on from the document leaves the document.
         document = store.in_conversation(f"document {model.name} {hashlib.sha256(repr(ids).encode()).hexdigest()}")
         with prefill.quick_products(model.loaded):
             saved = generate(

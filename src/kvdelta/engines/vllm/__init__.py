@@ -1,1 +1,1 @@
-"""A KV connector for vLLM. Only `connector` and `metrics` import vLLM."""
+"""A KV connector for vLLM. Start with `connector`. Only that module and `metrics` import vLLM."""

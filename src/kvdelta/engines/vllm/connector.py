@@ -1,6 +1,6 @@
 """`KVDeltaConnector`, the class to name in vLLM's `--kv-transfer-config`.
 
-It only adapts vLLM's connector interface. The logic is in `planner` on the scheduler's side, and in `worker`.
+It only adapts vLLM's connector interface. `Planner` decides in the scheduler, and a `Worker` moves rows in each rank.
 """
 
 import functools
@@ -12,8 +12,8 @@ from vllm.distributed import get_pp_group, get_tp_group
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.model_executor.models.utils import extract_layer_index
 
-from kvdelta.engines.vllm import layouts, startup
-from kvdelta.engines.vllm.groups import Group
+from kvdelta.engines.vllm import keys, layouts, startup
+from kvdelta.engines.vllm.groups import CacheGroup
 from kvdelta.engines.vllm.messages import Report, Shard, Step
 from kvdelta.engines.vllm.metrics import Metrics, Stats
 from kvdelta.engines.vllm.planner import Engine, Planner
@@ -43,23 +43,23 @@ class KVDeltaConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         startup.check_engine(vllm_config)
-        self._groups = [Group.of(group.kv_cache_spec) for group in kv_cache_config.kv_cache_groups]
+        self._groups = [CacheGroup.of(group.kv_cache_spec) for group in kv_cache_config.kv_cache_groups]
         transfer = vllm_config.kv_transfer_config
         transfer.kv_load_failure_policy = "recompute"  # A store may lose any chunk, and that must not fail a request.
         self._settings = Settings.read(transfer.kv_connector_extra_config)
-        self._half: Planner | Worker | None = None
+        self._side: Planner | Worker | None = None
         self._bad_blocks: set[int] = set()
-        self._emptied = False
+        self._vllm_cache_was_emptied = False
 
     # The scheduler's side.
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Handshake]) -> None:
-        """Called once, when every rank has registered its cache."""
+        """Create the planner. vLLM calls this once, when every rank has registered its cache."""
         config, manager, transfer = self._vllm_config, self._kv_cache_manager, self._kv_transfer_config
         shards, speculates = [metadata[rank].shard for rank in sorted(metadata)], bool(config.speculative_config)
         engine = Engine(manager, self._groups, shards, transfer.is_kv_consumer, transfer.is_kv_producer, speculates)
-        self._half = self._planner = Planner(engine, startup.producer(config, self._settings), self._settings)
-        # vLLM has no hook before it empties its cache.
+        self._side = self._planner = Planner(engine, keys.producer(config, self._settings), self._settings)
+        # vLLM has no hook before it empties its cache, so its method is wrapped.
         manager.reset_prefix_cache = functools.partial(self._reset_prefix_cache, manager.reset_prefix_cache)
 
     @property
@@ -85,27 +85,27 @@ class KVDeltaConnector(base.KVConnectorBase_V1, base.SupportsHMA):
 
     def update_connector_output(self, connector_output: Any) -> None:
         if connector_output.kv_connector_worker_meta:
-            self._planner.hear(connector_output.kv_connector_worker_meta.report)
+            self._planner.receive(connector_output.kv_connector_worker_meta.report)
 
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
         self._planner.finished(request.request_id)
         return False, None
 
     def has_pending_block_frees(self) -> bool:
-        return self._planner.pins.free_blocks_soon
+        return self._planner.reservations.free_blocks_soon
 
     def has_pending_push_work(self) -> bool:
-        """Keeps the engine stepping, and awake, until the ranks have copied what is to be saved."""
-        return bool(self._planner.pins)
+        """Whether a save still waits to be copied. vLLM keeps stepping, and stays awake, while one does."""
+        return bool(self._planner.reservations)
 
     def reset_cache(self) -> bool:
         """vLLM calls this around a weight update, after it tries to empty its own cache, even if that failed."""
-        self._planner.reset(self._emptied)
-        return self._emptied
+        self._planner.reset(self._vllm_cache_was_emptied)
+        return self._vllm_cache_was_emptied
 
     def _reset_prefix_cache(self, reset: Any) -> bool:
-        self._emptied = self._planner.emptying(reset)
-        return self._emptied
+        self._vllm_cache_was_emptied = self._planner.empty_vllm_cache(reset)
+        return self._vllm_cache_was_emptied
 
     # The worker's side.
 
@@ -113,12 +113,12 @@ class KVDeltaConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         config, names = self._vllm_config, sorted(kv_caches, key=lambda name: (extract_layer_index(name), name))
         modules, settings = config.compilation_config.static_forward_context, self._settings
         layers = layouts.paged_layers(names, kv_caches, modules, self._kv_cache_config)
-        rank = startup.Rank(get_tp_group().rank_in_group, get_pp_group().rank_in_group, names)
-        self._shard = startup.shard(config, self._kv_cache_config.kv_tp_replicas, rank, layers, settings)
+        rank = keys.Rank(get_tp_group().rank_in_group, get_pp_group().rank_in_group, names)
+        self._shard = keys.shard(config, self._kv_cache_config.kv_tp_replicas, rank, layers, settings)
         by_block = len(self._groups) == 1 and not self._groups[0].needs_checkpoints
         store = startup.open_store(config, layers, settings)
         store.codec.warm_up(layers[0].sample.device)
-        self._half = self._worker = Worker(store, layers, self._shard, settings, by_block=by_block)
+        self._side = self._worker = Worker(store, layers, self._shard, settings, by_block=by_block)
 
     def get_handshake_metadata(self) -> Handshake:
         return Handshake(self._shard)
@@ -135,10 +135,10 @@ class KVDeltaConnector(base.KVConnectorBase_V1, base.SupportsHMA):
             self._worker.load(self._get_connector_metadata().step)
 
     def wait_for_layer_load(self, layer_name: str) -> None:
-        """Nothing to wait for: a request is scheduled only after its whole load has finished."""
+        """Do nothing, since a request is scheduled only after its whole load has finished."""
 
     def save_kv_layer(self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: Any, **kwargs: Any) -> None:
-        """Nothing is saved layer by layer: `wait_for_save` has all layers copied once the forward pass has ended."""
+        """Do nothing, since `wait_for_save` has all the layers copied once the forward pass has ended."""
 
     def wait_for_save(self) -> None:
         if self.has_connector_metadata():
@@ -159,12 +159,12 @@ class KVDeltaConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     # Both sides.
 
     def get_kv_connector_stats(self) -> Stats | None:
-        counts = self._half.take_counts() if self._half else None
+        counts = self._side.take_counts() if self._side else None
         return Stats(counts) if counts else None
 
     def shutdown(self) -> None:
-        if self._half:
-            self._half.close()
+        if self._side:
+            self._side.close()
 
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, float] | None = None) -> Stats:

@@ -1,4 +1,4 @@
-"""vLLM's cache groups: sets of layers that share a block table, and which blocks of it a position needs."""
+"""vLLM's cache groups, which are sets of layers that share a block table, and the blocks that a position needs."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,14 +10,16 @@ _KINDS = ("FullAttentionSpec", "MLAAttentionSpec", "SlidingWindowSpec", "MambaSp
 _NULL_BLOCK = 0  # What a block table holds where vLLM has no block.
 
 
-class Group(NamedTuple):
+class CacheGroup(NamedTuple):
+    """The size of a cache group's blocks, and whether its layers have a sliding window or a recurrent state."""
+
     block: int  # In tokens.
     window: int | None = None
     is_state: bool = False
 
     @classmethod
-    def of(cls, spec: Any) -> "Group":
-        """From a group's or a layer's `KVCacheSpec`."""
+    def of(cls, spec: Any) -> "CacheGroup":
+        """Read a cache group's or a layer's `KVCacheSpec`."""
         for each in getattr(spec, "kv_cache_specs", {"": spec}).values():
             if (kind := type(each).__name__) not in _KINDS:
                 raise EngineError(f"kvdelta cannot keep the layers that vLLM calls {kind}. Remove the connector.")
@@ -28,20 +30,23 @@ class Group(NamedTuple):
         return self.is_state or self.window is not None
 
     def first(self, start: int, stop: int) -> int:
-        """Where the rows begin that a model needs to go on at `stop`, if it has those before `start`.
+        """Return the first position whose rows a model needs to go on at `stop`, if it has those before `start`.
 
-        A window begins with a whole block, since vLLM offers every block that is loaded to other requests.
+        A window begins with a whole block, since vLLM offers every loaded block to other requests.
         """
         return max(start, (stop - self.window + 1) // self.block * self.block) if self.window else start
 
     def indices(self, start: int, stop: int) -> range:
-        """Of the blocks that hold those rows, or the state."""
+        """Return the indices in a block table of the blocks that a model needs to go on at `stop`."""
         first = stop - 1 if self.is_state else self.first(start, stop)
         return range(first // self.block, -(-stop // self.block)) if first < stop else range(0)
 
 
 def pick(tables: Sequence[Sequence[int]], wanted: Sequence[range]) -> Blocks | None:
-    """The blocks at each group's indices, or None if vLLM lacks one."""
-    blocks = [dict(zip(at, table[at.start : at.stop], strict=False)) for table, at in zip(tables, wanted, strict=True)]
-    whole = all(len(found) == len(at) for found, at in zip(blocks, wanted, strict=True))
-    return blocks if whole and not any(_NULL_BLOCK in found.values() for found in blocks) else None
+    """Return the blocks at the wanted indices of each block table, or None if vLLM lacks any of them."""
+    blocks = []
+    for table, indices in zip(tables, wanted, strict=True):
+        if any(index >= len(table) or table[index] == _NULL_BLOCK for index in indices):
+            return None
+        blocks.append({index: table[index] for index in indices})
+    return blocks

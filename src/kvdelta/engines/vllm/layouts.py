@@ -1,6 +1,7 @@
-"""Where each attention back end keeps a layer's rows in vLLM's paged memory, and what a rank holds of the model.
+"""Where each attention back end keeps a layer's rows in vLLM's paged memory.
 
-vLLM gives an attention layer as a tensor of nominal shape [blocks, heads, slots, channels].
+vLLM gives an attention layer as a tensor of nominal shape [blocks, heads, slots, channels]. Each function of
+`_LAYOUTS` returns views of such a tensor's parts, by name.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvdelta.engines.vllm.groups import Group
+from kvdelta.engines.vllm.groups import CacheGroup
 from kvdelta.engines.vllm.pages import PagedLayer
 from kvdelta.errors import EngineError
 from kvdelta.kernels.elements import FORMAT_OF
@@ -44,7 +45,7 @@ def _amx(layer: Tensor, module: Any) -> dict[str, Tensor]:
 
 
 def _latent(layer: Tensor, module: Any) -> dict[str, Tensor]:
-    """The rotated channels follow the latent. Predictors want them first, and some models have none."""
+    """A row is the latent and then the rotated channels. Predictors take the rotated ones first, if there are any."""
     parts = {"rope": layer[..., module.kv_lora_rank :], "latent": layer[..., : module.kv_lora_rank]}
     return {name: part for name, part in parts.items() if part.shape[3]}
 
@@ -58,22 +59,22 @@ _LAYOUTS: dict[str, Callable[[Tensor, Any], dict[str, Tensor]]] = {
 
 
 def paged_layers(names: Sequence[str], tensors: Mapping[str, Tensor], modules: Any, config: Any) -> list[PagedLayer]:
-    """The named layers that have a cache of their own. `config` is vLLM's `KVCacheConfig`."""
-    placed = {name: index for index, group in enumerate(config.kv_cache_groups) for name in group.layer_names}
+    """Return views of the named layers that have a cache of their own. `config` is vLLM's `KVCacheConfig`."""
+    table_of = {name: index for index, group in enumerate(config.kv_cache_groups) for name in group.layer_names}
     layers = []
     for name in names:
         if not getattr(module := modules[name], "kv_sharing_target_layer_name", None):
-            group = Group.of(config.kv_cache_groups[placed[name]].kv_cache_spec)
+            group = CacheGroup.of(config.kv_cache_groups[table_of[name]].kv_cache_spec)
             if group.is_state:
                 states = {f"state_{index}": part for index, part in enumerate(module.kv_cache)}
-                layers.append(PagedLayer(placed[name], group, states))
+                layers.append(PagedLayer(table_of[name], group, states))
             else:
-                layers.append(PagedLayer(placed[name], group, *_rows(tensors[name], module)))
+                layers.append(PagedLayer(table_of[name], group, *_parts_and_scales(tensors[name], module)))
     return layers
 
 
-def _rows(layer: Tensor, module: Any) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """Its parts, and their scales."""
+def _parts_and_scales(layer: Tensor, module: Any) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Return views of an attention layer's parts, and their scales if the cache is FP8."""
     layout = f"{module.get_attn_backend().get_name()} {getattr(module, 'isa', '')}".strip()
     kind = getattr(module, "kv_cache_dtype", "auto")
     is_fp8 = kind in _FP8 and layer.dtype.itemsize == 1

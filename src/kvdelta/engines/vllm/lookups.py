@@ -1,4 +1,4 @@
-"""Look-ups off the scheduler's thread. A prefix counts only as far as every rank has it."""
+"""Store look-ups, which run off the scheduler's thread. A prefix counts only as far as every rank has it."""
 
 import time
 import warnings
@@ -17,13 +17,15 @@ _THREADS = 16
 
 
 class Hit(NamedTuple):
+    """A stored prefix that can be loaded."""
+
     length: int
     provenance: Provenance
     path: list[Step]  # The first rank's.
 
 
 class Lookup:
-    """One prompt's matches, for each provenance and rank. Ask only `done` and `age` until it is done."""
+    """One prompt's matches, for each provenance and rank. Until it is `done`, the other queries would block."""
 
     def __init__(self, matches: Mapping[Provenance, Sequence["Future[Match]"]], block: int) -> None:
         self._matches, self._block, self._began = matches, block, time.monotonic()
@@ -42,17 +44,17 @@ class Lookup:
                 match.cancel()
 
     def hit(self, limit: int, accepted: Provenance) -> Hit:
-        """The longest prefix of at most `limit` tokens. Of equal ones, that of the best provenance."""
+        """Return the longest prefix of at most `limit` tokens. Among equal ones, prefer the best provenance."""
         order = get_args(Provenance)
         hits = [self._hit(each, limit) for each in order[: order.index(accepted) + 1]]
         return max(hits, key=lambda hit: hit.length)
 
     def shared(self, provenance: Provenance) -> int:
-        """How many tokens' rows are stored, whether or not a model can go on from them."""
+        """Return how many tokens' rows are stored, whether or not a model can go on from them."""
         return min(match.shared for match in self._ranks(provenance))
 
     def branch(self, provenance: Provenance) -> int:
-        """Where a checkpoint would have served this prompt better, or 0."""
+        """Return the position at which a checkpoint would have served this prompt better, or 0."""
         branch = max(match.branch or 0 for match in self._ranks(provenance))
         return branch - branch % self._block
 
@@ -63,7 +65,7 @@ class Lookup:
         return [match.result() for match in self._matches[provenance]]
 
     def _hit(self, provenance: Provenance, limit: int) -> Hit:
-        """A hit ends at a checkpoint, or else with a whole block."""
+        """Shorten the prefix until every rank can resume at its end: at a checkpoint, or else with a whole block."""
         ranks, length = self._ranks(provenance), limit
         while True:
             points = [resume_points(cut(match.path, length))[0] for match in ranks]
@@ -76,6 +78,8 @@ class Lookup:
 
 
 class Lookups:
+    """The threads that run look-ups, and the scheduler's own handle on the store."""
+
     def __init__(self, store: Store, provenances: Sequence[Provenance], block: int) -> None:
         self._store, self._provenances, self._block = store, provenances, block
         self._threads = ThreadPoolExecutor(_THREADS, "kvdelta-lookup")

@@ -1,4 +1,4 @@
-"""What the scheduler's half of the connector and the workers tell each other, once in each engine step."""
+"""The messages between the scheduler's `Planner` and the ranks' `Worker`s, one each way in each engine step."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +13,7 @@ class Transfer:
     """A load or a save, of the positions from `start` to the end of `tokens`."""
 
     request: str
-    producer: Producer  # Of the whole model. Each rank varies it by its shard.
+    producer: Producer  # The whole model's. Each rank adds its own shard's variation.
     provenance: Provenance
     tokens: list[int]
     start: int
@@ -24,28 +24,30 @@ class Transfer:
 class Save(Transfer):
     number: int
     checkpoint: bool  # Whether the windows and states at its end are saved too.
-    branch: bool  # Whether other conversations part there.
+    branch: bool  # Whether other conversations branch off at its end.
     continues: bool  # Whether the request has had an earlier save.
 
 
 @dataclass
 class Step:
+    """What the planner tells every worker to do in one engine step."""
+
     loads: list[Transfer] = field(default_factory=list)
     saves: list[Save] = field(default_factory=list)
     misses: list[int] = field(default_factory=list)  # The lengths of the prompts that got no load.
     prefill_rate: float | None = None  # In tokens per second, when it has been measured anew.
     timed: int | None = None  # A number for the workers to send back, so that the scheduler learns of the step's end.
-    is_idle: bool = False  # Whether it computes no token.
+    is_idle: bool = False  # Whether the step computes no token.
 
 
 @dataclass
 class Report:
-    """Each list has an item from every rank that it concerns."""
+    """What the workers have finished. vLLM adds the ranks' reports, so a list has an item from each rank."""
 
-    loaded: list[tuple[str, int, float]] = field(default_factory=list)  # Request, position reached, seconds.
+    loaded: list[tuple[str, int, float]] = field(default_factory=list)  # (request, position reached, seconds)
     copied: list[int] = field(default_factory=list)  # The numbers of the saves that no longer need their blocks.
-    unsaved: list[tuple[str, int]] = field(default_factory=list)  # Request, and how much of it the store may have.
-    timed: list[int] = field(default_factory=list)
+    unsaved: list[tuple[str, int]] = field(default_factory=list)  # (request, tokens that the store may have)
+    timed: list[int] = field(default_factory=list)  # The `Step.timed` of the steps that have ended.
 
     def __bool__(self) -> bool:
         return any(vars(self).values())
@@ -58,6 +60,6 @@ class Report:
 class Shard:
     """What one rank holds of the cache."""
 
-    variation: dict[str, Any]  # What sets its caches apart from other ranks' and engines'. See `varied`.
+    variation: dict[str, Any]  # What sets its key apart from other ranks' and engines'. See `keys.varied`.
     is_replica: bool = False  # Whether an earlier rank holds the same, and saves it.
-    is_first: bool = True  # Whether it counts tokens, which would otherwise count once for each rank.
+    is_first: bool = True  # Only the first rank counts tokens, so that each token counts once.

@@ -11,29 +11,30 @@ from torch import Tensor
 from kvdelta import kernels
 from kvdelta.cache import KVCache, State
 from kvdelta.cache.layers import Layer, Rows, rows_of
-from kvdelta.engines.vllm.groups import Group
+from kvdelta.engines.vllm.groups import CacheGroup
 from kvdelta.engines.vllm.messages import Save, Transfer
 from kvdelta.kernels.elements import as_integers
 from kvdelta.kernels.interface import Pages
 from kvdelta.store.snapshots import Snapshot
 
-_SPAN = 1024  # The most rows of one layer that are gathered on the device at a time.
+_GATHERED_ROWS = 1024  # The most rows of one layer that are gathered on the device at a time.
 
 
 @dataclass(frozen=True)
 class PagedLayer:
-    """Its parts are views of vLLM's memory: [blocks, ...] for a state, and [pages, heads, slots, dim] for rows.
+    """Views of one layer in vLLM's memory: [blocks, ...] for a state, and [pages, heads, slots, dim] for rows.
 
     Where a back end keeps rows in tiles, slots and dim are two dimensions each: which tile, and where in it.
     """
 
-    table: int  # Its group's index, among vLLM's.
-    group: Group
+    table: int  # The index of its cache group, and so of its block table.
+    group: CacheGroup
     parts: Mapping[str, Tensor]
     scales: Mapping[str, Tensor] = field(default_factory=dict)
 
     @property
     def sample(self) -> Tensor:
+        """Any one of the parts, for the dtype, the device and the page size that they share."""
         return next(iter(self.parts.values()))
 
     @property
@@ -42,24 +43,24 @@ class PagedLayer:
         return _sizes(self.sample)[1]
 
     def empty(self, count: int) -> dict[str, Tensor]:
-        """Host memory for that many rows of each part, as [heads, count, dim]."""
+        """Allocate host memory for `count` rows of each part, as [heads, count, dim]."""
         return {name: torch.empty(x.shape[1], count, _sizes(x)[2], dtype=x.dtype) for name, x in self.parts.items()}
 
     def nbytes(self, start: int, stop: int) -> int:
-        """Of what a model needs to go on at `stop`, if it has the rows before `start`."""
+        """Return the size of what a model needs to go on at `stop`, if it has the rows before `start`."""
         size = sum(part[0].numel() * part.itemsize for part in self.parts.values())
         return size if self.group.is_state else size // self.slots * (stop - self.group.first(start, stop))
 
 
 class _Blocks:
-    """One transfer's blocks, in a rank's layers."""
+    """Finds one transfer's rows in a rank's layers."""
 
     def __init__(self, layers: Sequence[PagedLayer], transfer: Transfer) -> None:
         self._layers, self._transfer, self._stop = layers, transfer, len(transfer.tokens)
         self._places = functools.lru_cache(16)(self._find_places)
 
     def _find_places(self, table: int, block: int, slots: int, start: int, stop: int) -> Pages:
-        """A back end may split a block into several pages."""
+        """Return the page and the slot of each position. A back end may split a block into several pages."""
         ids = torch.tensor([self._transfer.blocks[table][at] for at in range(start // block, -(-stop // block))])
         offsets = torch.arange(start % block, start % block + stop - start)
         places = ids[offsets // block] * block + offsets % block
@@ -73,7 +74,7 @@ class _Blocks:
 
 
 class Gathering(_Blocks):
-    """Copies out of the blocks, to host memory, since vLLM has reserved the device's."""
+    """Copies a save out of the blocks. It copies to host memory, since vLLM has reserved the device's."""
 
     def __init__(self, layers: Sequence[PagedLayer], save: Save) -> None:
         super().__init__(layers, save)
@@ -81,12 +82,16 @@ class Gathering(_Blocks):
 
     @property
     def nbytes(self) -> int:
-        save, rest = self._save, [layer for layer in self._layers if layer.group.needs_checkpoints]
-        rows = sum(x.nbytes(save.start, self._stop) for x in self._layers if not x.group.needs_checkpoints)
-        return rows + sum(layer.nbytes(0, self._stop) for layer in rest if save.checkpoint)
+        total = 0
+        for layer in self._layers:
+            if not layer.group.needs_checkpoints:
+                total += layer.nbytes(self._save.start, self._stop)
+            elif self._save.checkpoint:
+                total += layer.nbytes(0, self._stop)
+        return total
 
     def rows(self) -> KVCache:
-        """What chunks hold: no state, and no rows of a window."""
+        """Copy the rows for the store's chunks, which hold no state and no rows of a sliding layer."""
 
         def read(layer: PagedLayer) -> Layer:
             if layer.group.is_state:
@@ -96,7 +101,7 @@ class Gathering(_Blocks):
         return self._cache(self._save.start, [read(layer) for layer in self._layers])
 
     def snapshots(self) -> list[Snapshot]:
-        """The checkpoint, if one is asked for and this rank has a window or a state."""
+        """Copy the checkpoint, if the save asks for one and this rank has a window or a state."""
         if not (self._save.checkpoint and any(layer.group.needs_checkpoints for layer in self._layers)):
             return []
 
@@ -114,11 +119,11 @@ class Gathering(_Blocks):
     def _rows(self, layer: PagedLayer, start: int, window: int | None) -> Rows:
         count = self._stop - start
         parts = layer.empty(count)
-        for first in range(0, count, _SPAN):
-            at = self._at(layer, start + first, min(start + first + _SPAN, self._stop))
+        for first in range(0, count, _GATHERED_ROWS):
+            at = self._at(layer, start + first, min(start + first + _GATHERED_ROWS, self._stop))
             for name, part in layer.parts.items():
                 rows = as_integers(part)[at.within(part)]
-                as_integers(parts[name])[:, first : first + _SPAN] = rows.flatten(2).transpose(0, 1)
+                as_integers(parts[name])[:, first : first + _GATHERED_ROWS] = rows.flatten(2).transpose(0, 1)
         return rows_of(parts, layer.scales, window)
 
     def _cache(self, start: int, layers: Sequence[Layer]) -> KVCache:
@@ -129,12 +134,13 @@ class Gathering(_Blocks):
 
 
 class Scattering(_Blocks):
-    """Copies a store's pieces into the blocks."""
+    """Copies the pieces of a load into the blocks."""
 
     def __init__(self, layers: Sequence[PagedLayer], load: Transfer) -> None:
         super().__init__(layers, load)
         self._attention = [layer for layer in layers if not layer.group.is_state]
         self._recurrent = [layer for layer in layers if layer.group.is_state]
+        # For each attention layer, the position up to which its blocks are filled.
         self._filled = [layer.group.first(load.start, self._stop) for layer in self._attention]
         self._lacks_states = bool(self._recurrent)
         for layer in self._attention:
@@ -151,8 +157,8 @@ class Scattering(_Blocks):
         return self._transfer.start if is_partial or self._lacks_states else reached
 
     def write(self, piece: KVCache) -> bool:
-        """Returns False, and writes nothing, if the piece has other layers."""
-        if list(_form(piece)) != list(self._form()):
+        """Copy a piece into the blocks. Return False, and write nothing, if its layers have other shapes or dtypes."""
+        if list(_shapes_of(piece)) != list(self._shapes()):
             return False
         calls, device = [], self._layers[0].sample.device
         backend = kernels.select(device=device)
@@ -173,17 +179,17 @@ class Scattering(_Blocks):
             self._lacks_states = False
         return True
 
-    def _form(self) -> Iterator[object]:
+    def _shapes(self) -> Iterator[object]:
         yield from ((x.dtype, *_sizes(x)[::2]) for layer in self._attention for x in layer.parts.values())
         yield from ((x.dtype, x.shape[1:]) for layer in self._recurrent for x in layer.parts.values())
 
 
 def _sizes(part: Tensor) -> tuple[int, int, int]:
-    """Its heads, slots and dim, whether or not it is in tiles."""
+    """Return a part's numbers of heads, slots and channels, whether or not it is in tiles."""
     middle = part.ndim // 2 + 1
     return part.shape[1], math.prod(part.shape[2:middle]), math.prod(part.shape[middle:])
 
 
-def _form(kv: KVCache) -> Iterator[object]:
+def _shapes_of(kv: KVCache) -> Iterator[object]:
     yield from ((x.dtype, x.shape[0], x.shape[2]) for layer in kv.attention for x in layer.parts.values())
     yield from ((x.dtype, x.shape) for state in kv.states.values() for x in state.parts.values())

@@ -1,4 +1,4 @@
-"""The scheduler's half of the vLLM connector: it follows requests, and decides which blocks to load.
+"""The scheduler's side of the vLLM connector: it follows requests, and decides which blocks to load.
 
 It never waits for the store. Each engine step's decisions go to every rank's `worker` as a `Step`.
 """
@@ -10,12 +10,13 @@ from dataclasses import dataclass, field
 from typing import Any, get_args
 
 from kvdelta.cache import Producer, Provenance
-from kvdelta.engines.vllm.groups import Group, pick
+from kvdelta.engines.vllm.groups import CacheGroup, pick
+from kvdelta.engines.vllm.keys import Adapters, varied
 from kvdelta.engines.vllm.lookups import Hit, Lookup, Lookups
 from kvdelta.engines.vllm.messages import Report, Shard, Step, Transfer
-from kvdelta.engines.vllm.pins import Pins
+from kvdelta.engines.vllm.reservations import Reservations
 from kvdelta.engines.vllm.saving import Saving, StateBlock, Tracked, row_block
-from kvdelta.engines.vllm.settings import Adapters, Settings, varied
+from kvdelta.engines.vllm.settings import Settings
 from kvdelta.engines.vllm.timing import StepTimer
 from kvdelta.errors import EngineError
 from kvdelta.store import Store
@@ -28,8 +29,8 @@ _LEAST_PATIENCE, _MOST_PATIENCE = 0.1, 10.0  # The seconds for which a request m
 class Engine:
     """What the planner needs to know of vLLM."""
 
-    manager: Any  # Its `KVCacheManager`.
-    groups: Sequence[Group]
+    manager: Any  # vLLM's `KVCacheManager`.
+    groups: Sequence[CacheGroup]
     shards: Sequence[Shard]  # One for each rank.
     loads: bool = True
     saves: bool = True
@@ -38,31 +39,35 @@ class Engine:
 
 @dataclass
 class _Load:
+    """A load that is under way."""
+
     hit: Hit
     start: int
-    ranks: list[tuple[int, float]] = field(default_factory=list)  # How far each got, and in how many seconds.
+    ranks: list[tuple[int, float]] = field(default_factory=list)  # (position reached, seconds) for each finished rank
 
 
 class Planner:
     def __init__(self, engine: Engine, producer: Producer, settings: Settings) -> None:
         self._engine, self._producer, self._accepted = engine, producer, settings.provenance
         rung, order = settings.parsed_rung, get_args(Provenance)
+        # Look up each provenance that may be loaded, and the one that saves are filed under.
         asked = list(dict.fromkeys([*order[: order.index(self._accepted) + 1], rung.provenance]))
         self._block, self._adapters = row_block(engine.groups), Adapters()
         self._lookups = Lookups(Store(settings.store, **settings.store_options()), asked, self._block)
         skips = bool(rung.method.learns) and engine.saves and not settings.wait_for_save
         self._costs, self._skips = CostModel(settings.prefill_rate), skips
         self._timer = StepTimer(self._costs)
-        self.pins = Pins(engine.manager.block_pool, len(engine.shards))
-        self._saving = Saving(engine.manager, engine.groups, self.pins, rung, speculates=engine.speculates)
+        self.reservations = Reservations(engine.manager.block_pool, len(engine.shards))
+        self._saving = Saving(engine.manager, engine.groups, self.reservations, rung, speculates=engine.speculates)
+        # These three are by request id. An offer is a hit that vLLM has not yet allocated blocks for.
         self._requests: dict[str, Tracked] = {}
-        self._offers: dict[str, Hit] = {}  # By request, as are the next.
+        self._offers: dict[str, Hit] = {}
         self._loading: dict[str, _Load] = {}
         self._step, self._counts = Step(), Counter[str]()
         self._suspended = False
 
     def track(self, request: Any) -> Tracked | None:
-        """Start its look-up. None if it must bypass the store.
+        """Start following a request, and start its look-up. Return None if it must bypass the store.
 
         It must if its tokens and known weights do not determine its cache (multimodal input, prompt embeddings, a
         session whose tokens vLLM may trim, or an unidentified LoRA adapter), or while a reset has suspended the store.
@@ -78,14 +83,15 @@ class Planner:
         return self._requests[request.request_id]
 
     def match(self, request: Any, held: int) -> int | None:
-        """How many tokens can be loaded after those that vLLM holds, or None to be asked again."""
+        """Return how many tokens can be loaded after the `held` ones, or None for vLLM to ask again later."""
         self._offers.pop(request.request_id, None)
         if (tracked := self.track(request)) is None:
             return 0
-        tracked.held, tracked.is_running, limit = held, False, request.num_tokens - 1  # The last token is left to run.
+        tracked.held, tracked.is_running = held, False
+        limit = request.num_tokens - 1  # The last token is left to run.
         if tracked.has_failed:
             return 0
-        if tracked.is_admitted:
+        if tracked.is_admitted:  # It was preempted, and the store may have more of it by now.
             tracked.lookup, tracked.is_admitted = self._look_up(request, tracked.producer), False
         if not tracked.lookup.done:
             return None if tracked.lookup.age < self._patience(held, limit) else 0
@@ -117,21 +123,26 @@ class Planner:
         self._saving.note_load(hit.provenance)
 
     def plan(self, scheduled: Mapping[str, int], states: Mapping[str, Sequence[StateBlock]]) -> Step:
-        """`scheduled` is how many tokens each request computes in this step, and `states` what vLLM offers of it."""
-        step, self._step, spans = self._step, Step(), list[tuple[int, int]]()
+        """Return the work for this engine step.
+
+        For each request, `scheduled` is how many tokens it computes, and `states` the recurrent states that vLLM
+        offers.
+        """
+        step, self._step, ranges = self._step, Step(), list[tuple[int, int]]()
         for name, count in scheduled.items():
             start = 0
             if tracked := self._requests.get(name):
                 start, tracked.is_running = tracked.request.num_computed_tokens, True
                 if self._engine.saves:
                     self._saving.computes(tracked, start + count, states.get(name, ()))
-            spans.append((start, start + count))
-        step.saves, step.timed = self._saving.take(), self._timer.step_begins(spans)
+            ranges.append((start, start + count))
+        step.saves, step.timed = self._saving.take(), self._timer.step_begins(ranges)
         step.prefill_rate, step.is_idle = self._timer.take_prefill_rate(), not scheduled
         return step
 
-    def hear(self, report: Report) -> None:
-        self.pins.copied(report.copied)
+    def receive(self, report: Report) -> None:
+        """Act on what the workers have finished."""
+        self.reservations.copied(report.copied)
         self._timer.steps_ended(report.timed)
         for name, stored in report.unsaved:
             if (tracked := self._requests.get(name)) and tracked.stored is not None:
@@ -142,25 +153,26 @@ class Planner:
                 self._load_ended(self._loading.pop(name), self._requests.get(name))
 
     def finished(self, name: str) -> None:
+        """Save the end of a request, and stop following it."""
         self._offers.pop(name, None)
         if tracked := self._requests.pop(name, None):
             if self._engine.saves and tracked.is_running and tracked.request.num_computed_tokens:
                 self._saving.finishes(tracked)
             tracked.lookup.cancel()
 
-    def emptying(self, reset_prefix_cache: Callable[[], bool]) -> bool:
-        """Run vLLM's reset of its own cache, which fails while any block is in use. A save's blocks do not count."""
+    def empty_vllm_cache(self, reset_prefix_cache: Callable[[], bool]) -> bool:
+        """Run vLLM's reset of its own cache, which fails while any block is in use. Reserved blocks do not count."""
         self._saving.drop_queued()  # The engine may sleep, and lose its blocks' contents, before its next step.
-        return self.pins.lifted(reset_prefix_cache)
+        return self.reservations.lifted(reset_prefix_cache)
 
     def reset(self, emptied: bool) -> None:
-        """The weights may change, and nothing says to what. So go on under a key that no other process has.
+        """Go on under a key that no other process has, because the weights may change and nothing says to what.
 
-        Saves that are under way keep the old key, which is theirs. Requests are looked up anew when they next start.
+        Saves that are under way keep the old key. Requests are looked up anew when they next start.
 
         Args:
             emptied: Whether vLLM dropped all its blocks. If not, any request may be computed on rows of the old
-                weights, so the store is left alone until a reset where it did.
+                weights, so the store is left alone until a reset that empties the cache.
         """
         self._producer = varied(self._producer, reset=secrets.token_hex(16))
         self._suspended = not emptied
@@ -178,7 +190,10 @@ class Planner:
         return self._lookups.start(list(request.all_token_ids), ranks)
 
     def _load_ended(self, load: _Load, tracked: Tracked | None) -> None:
-        """vLLM computes what a load did not bring. That request is then saved anew, and never offered another."""
+        """Count a load that every rank has ended.
+
+        vLLM computes whatever the load did not bring. Such a request is saved anew, and is never offered another load.
+        """
         reached, seconds = min(each for each, _ in load.ranks), max(each for _, each in load.ranks)
         self._counts.update(
             {"loads": reached > load.start, "loaded_tokens": reached - load.start, "load_seconds": seconds}

@@ -1,1 +1,1 @@
-"""What is behind `CompressedCache`."""
+"""The parts of `CompressedCache`. Start with `rows`."""

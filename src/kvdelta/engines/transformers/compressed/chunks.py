@@ -1,4 +1,4 @@
-"""The chunks of a compressed sequence, and the ways to get at their rows: a chunk, a layer, or in place."""
+"""The chunks of a compressed sequence, and three ways to read them: by chunk, by layer, or in place."""
 
 import dataclasses
 import functools
@@ -24,39 +24,46 @@ Pair = tuple[Tensor, Tensor]  # Keys and values, each [heads, tokens, head_dim].
 _reading = functools.lru_cache(2)(Reading)
 
 
-class Held(NamedTuple):
+class HeldChunk(NamedTuple):
+    """A coded chunk, with the prediction that decodes it."""
+
     prediction: Prediction
     chunk: Chunk
-    with_windows: bool = False  # Whether it has rows for the windows that stay plain, as a store's short chunk may.
+    with_windows: bool = False  # A short chunk from a store may also have rows for the plain sliding layers.
 
     @property
     def is_fixed(self) -> bool:
+        """Whether the chunk holds fixed-width codes, which attention can read in place."""
         return self.prediction.quantiser == Fixed.name and self.chunk.qp > 0
 
 
 @dataclasses.dataclass(frozen=True)
 class Form:
-    """A model's layers, as a codec sees them on a device. Those with a window stay plain, and chunks lack them."""
+    """The shapes of a model's layers, with the codec and the device for their chunks.
+
+    Sliding layers that have a window stay plain, so chunks normally have no rows for them.
+    """
 
     codec: Codec
-    empty: Contents  # Of no tokens.
+    empty: Contents  # Describes a cache of no tokens.
     device: torch.device
 
     @property
     def row_bytes(self) -> int:
-        """Of the widest layer."""
+        """The size of one token's keys and values in the widest layer."""
         return max(layer.channels for layer in self.empty.layers) * FORMATS[self.empty.dtype].dtype.itemsize
 
     def contents(self, start: int, stop: int, with_windows: bool = False) -> Contents:
+        """Describe a chunk of the positions from `start` to `stop`."""
         firsts = [stop if layer.window and not with_windows else start for layer in self.empty.layers]
         return self.empty.with_firsts(start, stop, firsts)
 
     def buffer(self, tokens: int) -> Tensor:
-        """Memory for one layer."""
+        """Allocate memory for one layer of this many tokens."""
         return torch.empty(tokens * self.row_bytes, dtype=torch.uint8, device=self.device)
 
     def overlay(self, buffer: Tensor, tokens: Tensor, start: int, with_windows: bool = False) -> KVCache:
-        """A cache whose layers all lie in the same `buffer`, so that only one is valid at a time."""
+        """Return a cache whose layers all lie in the same `buffer`, so that only one is valid at a time."""
         contents = self.contents(start, start + len(tokens), with_windows)
         parts = (
             buffer[at : at + slot.nbytes].view(slot.dtype).view(slot.shape)
@@ -65,15 +72,15 @@ class Form:
         )
         return assemble(contents, tokens, parts)
 
-    def expand(self, held: Held, tokens: Tensor) -> KVCache:
-        """`tokens` are the whole sequence's."""
+    def expand(self, held: HeldChunk, tokens: Tensor) -> KVCache:
+        """Decode all the layers of one chunk. `tokens` is the whole sequence."""
         start, stop = held.chunk[:2]
         rows = allocate(self.contents(start, stop, held.with_windows), tokens[start:stop], self.device)
         list(decoder_of(self.codec).chunks(rows, held.prediction, [held.chunk]))
         return rows
 
-    def cut(self, held: Held, tokens: Tensor, start: int, stop: int) -> Held:
-        """Some of the tokens of a chunk of fixed-width codes, with the codes that they have."""
+    def cut(self, held: HeldChunk, tokens: Tensor, start: int, stop: int) -> HeldChunk:
+        """Return the positions from `start` to `stop` of a chunk of fixed-width codes, without quantising again."""
         rows, reading = self.expand(held, tokens), self._reading(held)
         streams = [
             reading.cut(index, held.chunk, start, stop) if layer.count else stream
@@ -81,8 +88,8 @@ class Form:
         ]
         return held._replace(chunk=Chunk(start, stop, row_digest(rows, start, stop), streams, held.chunk.qp))
 
-    def in_place(self, chunks: Sequence[Held], tokens: Tensor) -> "InPlace | None":
-        """None unless the chunks after the sinks are fixed-width codes that attention can read."""
+    def in_place(self, chunks: Sequence[HeldChunk], tokens: Tensor) -> "InPlace | None":
+        """Prepare chunks for reading in place. Return None unless all after the sinks have fixed-width codes."""
         sinks = list(itertools.takewhile(lambda held: held.chunk.stop <= SINKS and not held.is_fixed, chunks))
         if len(sinks) == len(chunks) or not all(held.is_fixed for held in chunks[len(sinks) :]):
             return None
@@ -95,7 +102,7 @@ class Form:
                 return None
         return InPlace([self.expand(held, tokens) for held in sinks], layers)
 
-    def _reading(self, held: Held) -> Reading:
+    def _reading(self, held: HeldChunk) -> Reading:
         loader = encoder_of(self.codec).loader
         backend = loader.kernels_for(held.prediction, self.device)
         _, info, quantiser = loader.load(held.prediction, backend)
@@ -103,6 +110,8 @@ class Form:
 
 
 class InPlace(NamedTuple):
+    """What attention reads of the sealed tokens: the exact sinks, and by layer the runs of codes after them."""
+
     sinks: list[KVCache]
     layers: dict[int, list[CodedLayer]]
 
@@ -110,19 +119,20 @@ class InPlace(NamedTuple):
 class Expansion:
     """Decodes all the chunks one layer at a time, into one buffer. It does nothing until a layer is asked for."""
 
-    def __init__(self, form: Form, chunks: Sequence[Held], tokens: Tensor) -> None:
+    def __init__(self, form: Form, chunks: Sequence[HeldChunk], tokens: Tensor) -> None:
         self._form, self._chunks, self._tokens = form, chunks, tokens
         self._decoders: list[Iterator[None]] = []
         self._decoded = -1
 
     @functools.cached_property
     def _views(self) -> dict[bool, KVCache]:
+        """The buffer as a cache without rows for the plain sliding layers, and with them if a chunk has such rows."""
         buffer, kinds = self._form.buffer(len(self._tokens)), {False, *(held.with_windows for held in self._chunks)}
-        return {kind: self._form.overlay(buffer, self._tokens, 0, kind) for kind in kinds}
+        return {with_windows: self._form.overlay(buffer, self._tokens, 0, with_windows) for with_windows in kinds}
 
     def layer(self, index: int, recent: Pair) -> Pair:
-        """All of a layer's rows, of which `recent` are the last. They are valid until the next call."""
-        if not 0 <= self._decoded <= index:
+        """Decode a layer, and put the `recent` rows at its end. The result is valid until the next call."""
+        if not 0 <= self._decoded <= index:  # Layers decode only in order, so going back means starting again.
             self._begin()
         for _ in range(self._decoded, index):
             for decoder in self._decoders:
@@ -134,6 +144,7 @@ class Expansion:
 
     def _begin(self) -> None:
         self._decoders, self._decoded = [], -1
-        for (prediction, kind), run in itertools.groupby(self._chunks, lambda x: (x.prediction, x.with_windows)):
-            coding = encoder_of(self._form.codec).loader.coding(prediction, self._views[kind])
+        runs = itertools.groupby(self._chunks, lambda held: (held.prediction, held.with_windows))
+        for (prediction, with_windows), run in runs:
+            coding = encoder_of(self._form.codec).loader.coding(prediction, self._views[with_windows])
             self._decoders += [coding.layers(coding.decoding(x)) for x in coding.batches(held.chunk for held in run)]

@@ -10,22 +10,21 @@ from kvdelta.cache import KVCache, Rows, Window, transformers
 from kvdelta.cache.layers import Layer, combine, split
 from kvdelta.store.snapshots import Snapshot
 
-_REPORTED = "get_seq_length"  # A compressed layer holds no rows, so the cache sets this on it.
-
 
 def is_plain(layer: Any) -> bool:
-    """Whether it holds a window or a state."""
+    """Whether a transformers cache layer holds a window or a state."""
     return bool(getattr(layer, "is_sliding", False)) or hasattr(layer, "conv_states")
 
 
 def copied(layer: Any) -> Any:
+    """Return a deep copy of a layer, without the `get_seq_length` that ties it to its compressed cache."""
     bare = copy.copy(layer)
-    vars(bare).pop(_REPORTED, None)
+    vars(bare).pop("get_seq_length", None)
     return copy.deepcopy(bare)
 
 
 def nbytes(thing: Any) -> int:
-    """Of the tensors in a transformers cache layer's `vars`."""
+    """Return the size of all the tensors in nested dicts and lists, such as a transformers cache layer's `vars`."""
     if isinstance(thing, Tensor):
         return thing.nbytes
     items = thing.values() if isinstance(thing, dict) else thing if isinstance(thing, tuple | list) else ()
@@ -33,22 +32,24 @@ def nbytes(thing: Any) -> int:
 
 
 def can_crop(layer: Any) -> bool:
-    """A window that has wrapped, and a state, go back only while speculative decoding has them record their past."""
+    """Whether a layer can go back. A full window or a state can only while speculative decoding records its past."""
     if getattr(layer, "record_past", False):
         return True
     return not hasattr(layer, "conv_states") and layer.get_seq_length() < layer.sliding_window
 
 
 def snapshot(layers: list[Any], empty: KVCache, tokens: Tensor, *, branch: bool = False) -> Snapshot:
-    """`empty` has the model's layers, with no rows, and the cache's origin."""
+    """Copy the layers' windows and states. `empty` is a cache of no tokens with the right shapes and producer."""
 
-    def filled(ours: Layer, theirs: Layer) -> Layer:
-        rows, (window, state) = split(ours)[0], split(theirs)
+    def with_window_and_state(ours: Layer, theirs: Layer) -> Layer:
+        rows, _ = split(ours)
+        window, state = split(theirs)
+        # In a snapshot, a compressed layer appears as a window of no rows.
         return combine(window or (rows and Window(rows.parts, window=rows.window or 1)), state)
 
     kv = copy.copy(empty)
     read = transformers.read_layers(cache_utils.Cache(layers=layers), len(tokens))
-    kv.tokens, kv.layers = tokens, [filled(*pair) for pair in zip(empty.layers, read, strict=True)]
+    kv.tokens, kv.layers = tokens, [with_window_and_state(*pair) for pair in zip(empty.layers, read, strict=True)]
     return Snapshot.of(kv, branch=branch)
 
 
@@ -61,8 +62,7 @@ def restore(layers: list[Any], stored: KVCache, tokens: Tensor, device: Any) -> 
         return combine(Window(rows.parts, window=window) if isinstance(rows, Rows) and window else None, state)
 
     kept = [plain(*pair) for pair in zip(layers, stored.layers, strict=True)]
-    for ours, built in zip(
-        layers, transformers.build_cache([kept], tokens, stored.dtype, None, device).layers, strict=True
-    ):
+    rebuilt = transformers.build_cache([kept], tokens, stored.dtype, None, device)
+    for ours, built in zip(layers, rebuilt.layers, strict=True):
         if is_plain(ours):
             vars(ours).update(vars(built))

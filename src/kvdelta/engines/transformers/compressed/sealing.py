@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvdelta.cache.row_digests import digest_of
 from kvdelta.codec import encoder_of
-from kvdelta.engines.transformers.compressed.chunks import Form, Held, Pair
+from kvdelta.engines.transformers.compressed.chunks import Form, HeldChunk, Pair
 from kvdelta.format import frame
 from kvdelta.format.frame import CHUNK_TOKENS, SINKS, Chunk
 from kvdelta.kernels.interface import Sums
@@ -18,7 +18,7 @@ _RATE_TOLERANCE = 0.03
 
 
 class Rate(NamedTuple):
-    """For rate control: the quantisation parameter, and the bits and the elements in the lossy chunks so far."""
+    """The state of rate control: the quantisation parameter, and the bits and values in the lossy chunks so far."""
 
     qp: int = 0
     spent: int = 0
@@ -26,7 +26,10 @@ class Rate(NamedTuple):
 
 
 class Sealing:
-    """For the positions from `start` to `stop`. Rows before `quantised` came from lossy chunks, and lose no more."""
+    """Codes the positions from `start` to `stop`.
+
+    Rows before `quantised` came from lossy chunks, so they are coded exactly and lose no more.
+    """
 
     def __init__(self, form: Form, tokens: Tensor, start: int, stop: int, quantised: int, rate: Rate) -> None:
         self._form, self._rate, codec = form, rate, form.codec
@@ -41,27 +44,27 @@ class Sealing:
             self._encoders.append((span, coding.layers(span), []))
 
     def layer(self, index: int, rows: Pair | None) -> None:
-        """`rows` start with the first position. A window has none."""
-        for part, new in zip(self._view.attention[index].pair, rows or (), strict=False):
-            part.copy_(new[:, : part.shape[1]])
+        """Code the next layer. `rows` begin at `start`, and are None for a plain sliding layer."""
+        if rows:
+            for part, new in zip(self._view.attention[index].pair, rows, strict=True):
+                part.copy_(new[:, : part.shape[1]])
         for span, encoder, sums in self._encoders:
             next(encoder)
             sums.append(self._coding.kernels.checksum(span.cache.attention[index].pair, span.cache.stop, span.bounds))
 
-    def finish(self) -> tuple[list[Held], Rate]:
+    def finish(self) -> tuple[list[HeldChunk], Rate]:
+        """Return the chunks once every layer has been coded, and the rate control's state for the next ones."""
         chunks = [
             planned._replace(digest=digest_of(its_sums), streams=streams)
             for span, _, sums in self._encoders
             for planned, streams, its_sums in zip(span.chunks, span.streams, np.concatenate(sums, 1), strict=True)
         ]
-        return [Held(self._form.codec.prediction, chunk) for chunk in chunks], self._next_rate(chunks)
+        return [HeldChunk(self._form.codec.prediction, chunk) for chunk in chunks], self._next_rate(chunks)
 
     def _plan(self, start: int, stop: int, quantised: int) -> list[Chunk]:
-        bounds, quantiser, bits = (
-            [*range(start, stop, CHUNK_TOKENS), stop],
-            self._coding.quantiser,
-            self._form.codec.bits,
-        )
+        """Cut the positions into chunks: exact ones for the sinks and the rows already quantised, then lossy ones."""
+        bounds = [*range(start, stop, CHUNK_TOKENS), stop]
+        quantiser, bits = self._coding.quantiser, self._form.codec.bits
         if not quantiser or not bits:
             return frame.cut(bounds)
         self._rate = self._rate._replace(qp=self._rate.qp or quantiser.qp_for(bits))

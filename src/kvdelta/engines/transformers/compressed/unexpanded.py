@@ -15,12 +15,12 @@ from kvdelta.engines.transformers.compressed.rows import LayerRows
 from kvdelta.predictors import in_place
 
 _SDPA = torch.nn.functional.scaled_dot_product_attention
-_ABOUT = {Tensor.size, Tensor.dim, *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim"))}
+_METADATA = {Tensor.size, Tensor.dim, *(getattr(Tensor, x).__get__ for x in ("shape", "dtype", "device", "ndim"))}
 _NEW_AXIS = (slice(None), slice(None), None, slice(None), slice(None))
 
 
 class Unexpanded(Tensor):
-    """Its own memory is one element."""
+    """A tensor with the shape of a layer's keys or values, which takes one element of memory."""
 
     rows: LayerRows
     expanded: Callable[[], Tensor]
@@ -35,7 +35,7 @@ class Unexpanded(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
-            if func in _ABOUT:
+            if func in _METADATA:
                 return func(*args, **kwargs)
             if func is _SDPA and (result := _attend(*args, **kwargs)) is not None:
                 return result
@@ -46,13 +46,13 @@ class Unexpanded(Tensor):
 
 
 def stand_ins(rows: LayerRows, expand: Callable[[], tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
-    """`expand` gives the real keys and values, as a batch of one."""
+    """Return stand-ins for a layer's keys and values. `expand` gives the real ones, as a batch of one."""
     keys, values = (part.new_empty(()).expand(1, len(part), rows.length, part.shape[2]) for part in rows.recent)
     return Unexpanded.of(keys, rows, lambda: expand()[0]), Unexpanded.of(values, rows, lambda: expand()[1])
 
 
 def _keeps_rows(func: Any, x: Tensor, arguments: tuple[Any, ...]) -> bool:
-    """Whether this is a move to its own device, or one of the three steps by which transformers repeats heads."""
+    """Whether a call only moves `x` to its own device, or is one of transformers' three steps that repeat heads."""
     if func is Tensor.to:
         return isinstance(arguments[0], torch.device) and arguments == (x.device,)
     if func is Tensor.__getitem__:
@@ -72,7 +72,7 @@ def _attend(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor | None:
-    """None unless every query sees every coded token."""
+    """Compute `scaled_dot_product_attention` on the codes. Return None unless every query sees every coded token."""
     if not (isinstance(key, Unexpanded) and isinstance(value, Unexpanded) and key.rows is value.rows):
         return None
     if dropout_p or is_causal or query.requires_grad or key.ndim != 4:

@@ -7,8 +7,8 @@ from typing import Any
 from kvdelta.engines.vllm.messages import Save
 
 
-class Pins:
-    """`pool` is vLLM's `BlockPool`. A pin is one more reference to a block, so it outlasts the block's request."""
+class Reservations:
+    """A reservation is one more reference to a block in vLLM's `BlockPool`, so it outlasts the block's request."""
 
     def __init__(self, pool: Any, ranks: int) -> None:
         self._pool, self._ranks = pool, ranks
@@ -20,6 +20,7 @@ class Pins:
 
     @property
     def free_blocks_soon(self) -> bool:
+        """Whether some block is held only by a save, and so will be free once that has been copied."""
         return any(block.ref_cnt == 1 for blocks in self._blocks.values() for block in blocks)
 
     def add(self, save: Save) -> None:
@@ -27,7 +28,7 @@ class Pins:
         self._pool.touch(self._blocks[save.number])
 
     def copied(self, numbers: Iterable[int]) -> None:
-        """Each rank reports a save once."""
+        """Count one rank's report for each save, and release the saves that every rank has now copied."""
         for number in numbers:
             self._copies[number] += 1
             if self._copies[number] == self._ranks:
@@ -38,7 +39,7 @@ class Pins:
         self._pool.free_blocks(reversed(self._blocks.pop(number)))  # vLLM evicts a sequence's last blocks first.
 
     def lifted(self, act: Callable[[], bool]) -> bool:
-        """Call `act`, which must allocate no block, as if there were no pins."""
+        """Call `act` with every reservation released, and then reserve again. `act` must allocate no block."""
         for blocks in self._blocks.values():
             self._pool.free_blocks(reversed(blocks))
         try:
