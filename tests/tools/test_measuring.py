@@ -102,6 +102,7 @@ def test_saved_caches_are_measured_without_their_model(run, zoo, name):
     assert "needs a profile" in run(*common).error and "Leave out" in run(*common, "--tokens", 5).error
 
 
+@pytest.mark.slow
 def test_the_report_is_one_page_in_which_names_stay_text(measure, tmp_path):
     assert measure("bench", "--tokens", 256, "--windows", 1, "--repeats", 1, "--report", "page.html").code == 0
     page = (tmp_path / "page.html").read_text()

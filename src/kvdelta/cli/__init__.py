@@ -60,7 +60,7 @@ def main(commands: typer.Typer = app, name: str = "kvdelta") -> None:
             output.notice(f"Error: {error}")
             sys.exit(1)
         except OSError as error:
-            output.notice(f"Error: {error}. Check the path, its permissions and free space.")
+            output.notice(f"Error: {str(error).rstrip('.')}. Check the path, its permissions and free space.")
             sys.exit(1)
 
 

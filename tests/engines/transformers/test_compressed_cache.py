@@ -1,6 +1,7 @@
 """Generating from a cache that stays compressed."""
 
 import copy
+import io
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -58,6 +59,7 @@ def test_crop_goes_back_to_any_token_and_spares_a_copy(zoo, length):
     assert same_bits(next_logits(model, kept, more), next_logits(model, theirs, more))
 
 
+@pytest.mark.slow
 def test_it_is_smaller_and_a_higher_rate_is_closer(zoo):
     model, tokens, sizes, errors = zoo.model(), some_tokens(1500), [], []
     exact = next_logits(model, filled(model, prefill.new_cache(model), tokens), tokens[:4])
@@ -102,8 +104,7 @@ def test_kvdeltas_generate_resumes_compressed(zoo):
 
 def test_chat_takes_it(run, zoo, monkeypatch):
     zoo.codec("linear@2")
-    lines = iter(["Hello there. " * 30, "And again.", "/exit"])
-    monkeypatch.setattr("builtins.input", lambda _: next(lines))
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello there. " * 30 + "\nAnd again.\n"))
     options = "--compressed", "--bits", 2, "--max-new-tokens", 3, "--name", "compressed", "-s", "store"
     outcome = run("chat", "-m", zoo.folder("llama"), *options)
     assert outcome.code == 0 and outcome.err.count("tokens restored") == 2 and outcome.err.count("[0 of") == 1

@@ -1,6 +1,7 @@
 """Every family in docs/models.md resumes, with plain transformers' tokens. The weights are random."""
 
 import copy
+import io
 import re
 
 import goldens
@@ -94,6 +95,7 @@ def test_a_model_that_takes_single_tokens_reports_no_hit_when_it_prefills_again(
 
 
 @pytest.mark.parametrize("kind", ["qwen3_5_text", "nemotron_h", "falcon_h1", "glm_moe_dsa"])
+@pytest.mark.slow
 def test_linear_predicts_a_hybrids_attention_layers(zoo, kind):
     kv = zoo.cache(256, kind)
     linear, static = (zoo.codec(rung, kind).compress(kv.without_states()) for rung in ("linear", "static"))
@@ -118,8 +120,7 @@ def test_the_commands_take_a_hybrid(run, zoo, tmp_path, monkeypatch):
     assert run("prefill", "text", *model).code == run("compress", "text.safetensors").code == 0
     assert run("verify", "text.kvd", "--against", "text.safetensors").code == 0
     assert run("inspect", "text.kvd", "--json").json()["state_layers"] == 2
-    lines = iter(["Hello there.", "And again.", "/exit"])
-    monkeypatch.setattr("builtins.input", lambda _: next(lines))
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello there.\nAnd again.\n"))
     said = run("chat", *model, "--max-new-tokens", 3, "--name", "hybrid", "-s", "store").err
     assert said.count("tokens restored") == 2 and said.count("[0 of") == 1
 

@@ -40,6 +40,7 @@ def plain(model, tokens=PROMPT):
         ("longrope", "linear"),
     ],
 )
+@pytest.mark.slow
 def test_a_resumed_conversation_goes_on_as_an_unbroken_one(zoo, name, rung):
     model, store = zoo.model(name, torch.float32), Store("memory://", zoo.codec(rung, name))
     first = generate(model, store, PROMPT[None], **GREEDY)
@@ -199,6 +200,7 @@ def restored(text):
     return [int(count.replace(",", "")) for count in re.findall(r"\[([\d,]+) of [\d,]+ tokens restored", text)]
 
 
+@pytest.mark.slow
 def test_a_chat_resumes_in_another_process_and_without_its_cache(chat, zoo):
     first = restored(chat("Hello there\n\nAnd again\n/exit\nUnread\n", "--name", "trip", "--system", "Be brief.").err)
     later = kvdelta_command(

@@ -19,6 +19,7 @@ from kvdelta.engines.vllm.settings import Settings
 from kvdelta.errors import EngineError, StoreError, StoreWarning, UsageError
 from kvdelta.models.model import Model
 from kvdelta.store import costs
+from kvdelta.store.engine import EngineStore
 
 SLIDING, STATE = CacheGroup(BLOCK, window=50), CacheGroup(BLOCK, is_state=True)
 KINDS = {
@@ -203,7 +204,7 @@ def test_a_request_that_waits_for_room_is_looked_up_once(start, kv, monkeypatch)
     start().serve(kv)
     engine, asked = start(), request(kv)
     assert engine.match(asked) == 320
-    monkeypatch.delattr(Store, "match_only")
+    monkeypatch.delattr(EngineStore, "match")
     assert engine.admit(asked, held=64) == 256
 
 
@@ -214,14 +215,13 @@ def test_a_prefix_counts_as_far_as_every_rank_has_it(start, kv, split):
 
     sharded().serve(kv.slice(0, 100))
     engine = sharded()
-    engine.workers[1]._store = SimpleNamespace(
-        stream=engine.store.stream, extend=failing(StoreError("It is full.")), close=bool
-    )
-    with pytest.warns(StoreWarning, match="not saved"):
+    engine.workers[1]._engine_store = SimpleNamespace(extend=failing(StoreError("It is full.")))
+    with pytest.warns(StoreWarning, match=r"not saved.*It is full"):
         engine.serve(kv)
     assert [sharded().serve(kv), sharded().serve(kv), start("auto").serve(kv)] == [96, 320, 0]
 
 
+@pytest.mark.slow
 def test_each_rank_learns_a_profile_of_its_own(start, zoo):
     engine, caches = start("auto", ranks=2, prefill_rate=1), [zoo.cache(1600, seed=seed) for seed in range(3)]
     for kv in caches:
@@ -347,7 +347,10 @@ def test_a_damaged_chunk_costs_only_the_blocks_from_there_on(start, kv, tmp_path
 
 @pytest.mark.parametrize(
     ("owner", "name", "error"),
-    [(Store, "extend", StoreError("It is full.")), (Gathering, "rows", torch.OutOfMemoryError("CUDA out of memory."))],
+    [
+        (EngineStore, "extend", StoreError("It is full.")),
+        (Gathering, "rows", torch.OutOfMemoryError("CUDA out of memory.")),
+    ],
 )
 def test_a_save_that_fails_is_made_up_for_by_the_next(start, kv, monkeypatch, owner, name, error):
     engine, asked = start(), request(kv, num_prompt_tokens=200)
@@ -380,7 +383,7 @@ def test_a_save_whose_prefix_has_gone_is_made_again_from_the_start(start, kv):
 
 def test_a_slow_store_neither_holds_blocks_nor_fills_memory(zoo, start, gate):
     caches = [zoo.cache(64, seed=seed) for seed in range(5)]
-    engine, resume = start(wait_for_save=False, max_pending_bytes=2 * caches[0].nbytes), gate(Store, "extend")
+    engine, resume = start(wait_for_save=False, max_pending_bytes=2 * caches[0].nbytes), gate(EngineStore, "extend")
     for kv in caches:
         engine.serve(kv)
     assert not engine.manager.used and engine.take_counts()["copied_tokens"] == 128
@@ -410,7 +413,7 @@ def test_other_requests_run_while_a_look_up_and_a_load_wait(start, zoo, kv, gate
     engine.admit(running := request(other))
     assert engine.match(loading) == 320
     resume = gate(Store, "stream")
-    gate(Store, "match_only")
+    gate(EngineStore, "match")
     assert engine.begin(loading) == 320 and engine.planner.match(waiting, 0) is None
     engine.compute(running, other)
     assert engine.take_counts()["saved_tokens"] == 96 and not engine.step()[0].requests
@@ -431,7 +434,7 @@ def test_only_a_step_without_tokens_waits_for_loads(start, kv, monkeypatch):
 
 
 def test_a_look_up_that_outlasts_the_prefill_is_given_up(start, kv, gate):
-    engine, resume = start("auto", wait_for_save=False, prefill_rate=10**6), gate(Store, "match_only")
+    engine, resume = start("auto", wait_for_save=False, prefill_rate=10**6), gate(EngineStore, "match")
     assert engine.serve(kv) == 0
     resume.set()
     engine.close()
@@ -512,7 +515,7 @@ def test_the_store_is_left_alone_while_vllm_may_hold_old_rows(start, zoo, kv):
 
 
 def test_a_save_under_way_at_a_reset_keeps_its_rows_and_its_key(start, kv, gate):
-    engine, resume = start(wait_for_save=False), gate(Store, "extend")
+    engine, resume = start(wait_for_save=False), gate(EngineStore, "extend")
     engine.serve(kv)
     engine.planner.reset(emptied=True)
     resume.set()

@@ -55,6 +55,7 @@ class Worker:
         self, store: Store, layers: Sequence[PagedLayer], shard: Shard, settings: Settings, *, by_block: bool
     ) -> None:
         self._store, self._layers, self._shard, self._settings = store, layers, shard, settings
+        self._engine_store = engine_of(store)
         self._by_block, self._device = by_block, layers[0].sample.device
         self._runtime: Any = torch.get_device_module(self._device)
         self._loaders = ThreadPoolExecutor(_LOADERS, "kvdelta-load", _leave_the_model_its_core)
@@ -73,9 +74,9 @@ class Worker:
                 self._loaders.submit(self._load, self._for_this_rank(load), self._record_event()),
             )
         for asked in step.misses:
-            engine_of(self._store).note_miss(asked)
+            self._engine_store.note_miss(asked)
         if step.prefill_rate:
-            engine_of(self._store).set_prefill_rate(step.prefill_rate)
+            self._engine_store.set_prefill_rate(step.prefill_rate)
         if step.is_idle:  # vLLM polls in a loop, which would keep Python's interpreter lock from the loaders.
             wait([result for _, result in self._loads.values()], _IDLE_SECONDS, FIRST_COMPLETED)
 
@@ -192,7 +193,7 @@ class Worker:
             if not all(each.is_finite() for each in (rows, *(snapshot.cache for snapshot in snapshots))):
                 raise CacheError(NOT_FINITE)
             began = time.perf_counter()
-            saved = engine_of(self._store).extend(save.tokens, rows, snapshots, continues=save.continues)
+            saved = self._engine_store.extend(save.tokens, rows, snapshots, continues=save.continues)
             tokens = saved.new_tokens if self._shard.is_first else 0
             self._record(saved_tokens=tokens, saved_bytes=saved.new_bytes, save_seconds=time.perf_counter() - began)
         with self._lock:
