@@ -204,7 +204,7 @@ def test_a_request_that_waits_for_room_is_looked_up_once(start, kv, monkeypatch)
     start().serve(kv)
     engine, asked = start(), request(kv)
     assert engine.match(asked) == 320
-    monkeypatch.delattr(EngineStore, "match")
+    monkeypatch.delattr("kvdelta.engines.vllm.lookups.Lookups.start")
     assert engine.admit(asked, held=64) == 256
 
 
