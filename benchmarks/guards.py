@@ -10,6 +10,7 @@ import torch
 import kvdelta
 from kvdelta.cache.producer.witness import Witness
 from kvdelta.codec import checking
+from kvdelta.engines.transformers.watching import PassWatcher
 from kvdelta.models import prefill
 from kvdelta.models.model import Model
 from kvdelta.tools import texts
@@ -30,10 +31,12 @@ def run(name: str, tokens: int, rounds: int) -> list[Row]:
     kv, witness = kvdelta.prefill(model, ids), Witness()
     cache = prefill.resumed_cache(kv)
     witness.note_pass(model)
+    watcher = PassWatcher(model, witness)
     works: dict[str, Callable[[], object]] = {
         _STEP: lambda: model(ids[None, -1:], **{prefill.cache_argument(): cache}),
         "identifying the model": lambda: Model.wrap(model).info,
         "looking for a change between two passes": lambda: witness.note_pass(model),
+        "watching a pass of generate": lambda: watcher.before_pass(cache, {}),
         "computing the first rows again": lambda: checking.starts_alike(model, kv),
         "checking a cache from from_transformers": lambda: checking.computed_by(model, kv),
         f"checking that {len(kv):,} tokens' rows are finite": kv.is_finite,

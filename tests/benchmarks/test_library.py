@@ -46,7 +46,7 @@ def test_the_published_method_refuses_fp32(benchmark):
 
 def test_the_guards_are_measured_in_decoding_steps(benchmark):
     step, *guards = benchmark("guards", "--tokens", 40, "--rounds", 1).json()
-    assert step["steps"] == 1 and len(guards) == 5
+    assert step["steps"] == 1 and len(guards) == 6
     assert [row["steps"] for row in guards] == [row["seconds"] / step["seconds"] for row in guards]
 
 

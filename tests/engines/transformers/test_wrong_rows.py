@@ -321,6 +321,30 @@ def test_a_model_that_changes_during_its_reply_saves_nothing(how, compressed):
     assert result.saved is None and not store.stats().stored_tokens
 
 
+@both_caches
+@pytest.mark.parametrize("how", ["adapter", "hook", "dropout", "weights"])
+def test_a_change_that_is_undone_before_the_reply_ends_saves_nothing(how, compressed):
+    model, store = with_lora(lora_dropout=0.5).eval(), Store("memory://", Codec("fast"))
+    mlp, changes = model.get_base_model().model.layers[0].mlp, contextlib.ExitStack()
+
+    def change_for_one_pass(ids, scores):
+        changes.close()
+        if ids.shape[1] == len(IDS):
+            if how == "adapter":
+                changes.enter_context(model.disable_adapter())
+            elif how == "hook":
+                changes.enter_context(mlp.register_forward_hook(lambda *call: call[2] * 2))
+            elif how == "dropout":
+                changes.callback(model.train().eval)
+            else:
+                changes.callback(mlp.up_proj.weight.mul_(2).div_, 2)
+        return scores
+
+    with pytest.warns(StoreWarning, match="not saved"):
+        kvdelta.generate(model, store, IDS, logits_processor=[change_for_one_pass], compressed=compressed, **GREEDY)
+    assert not store.stats().stored_tokens
+
+
 def test_weights_that_were_swapped_for_one_prefill_are_noticed():
     model, store = build("llama"), Store("memory://", Codec("fast"))
     cache, weights = CompressedCache(store.codec, model), model.model.layers[0].mlp.up_proj.weight

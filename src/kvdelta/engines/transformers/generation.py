@@ -17,6 +17,7 @@ from kvdelta.engines.transformers.compressed_cache import CompressedCache
 from kvdelta.engines.transformers.prompt import Prompt, last_message_end
 from kvdelta.engines.transformers.resuming import edit_passes, skipping_cached
 from kvdelta.engines.transformers.self_drafting import SelfDrafter, should_draft
+from kvdelta.engines.transformers.watching import PassWatcher
 from kvdelta.errors import StoreWarning, UsageError
 from kvdelta.models import continuation, prefill
 from kvdelta.models.model import Model
@@ -119,6 +120,7 @@ def generate(
     may_draft = compressed and self_draft and not (speculative or info.rope)
     drafter = SelfDrafter(model, cache) if may_draft and should_draft(model, cache, settings, options) else None
     with contextlib.ExitStack() as hooks:
+        hooks.enter_context(edit_passes(model, cache, PassWatcher(model, witness).before_pass))
         if speculative:
             hooks.enter_context(skipping_cached(model, cache, ids[0]))
         if batched and transformers.takes_checkpoints(cache):
