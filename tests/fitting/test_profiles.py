@@ -1,4 +1,4 @@
-"""Calibration, profiles, and what is derived from a checkpoint."""
+"""Calibration, profiles, and what is derived from a model's weights."""
 
 import shutil
 
@@ -77,7 +77,7 @@ def test_once_built_no_float_model_is_needed(zoo, folder, monkeypatch, predictor
     assert Codec().decompress(blob).same_bits(kv)
 
 
-def test_damaged_derived_weights_are_derived_again_but_only_from_the_same_checkpoint(zoo, folder):
+def test_damaged_derived_weights_are_derived_again_but_only_from_the_same_model(zoo, folder):
     def damage():
         for path in (files.cache_folder() / "derived").iterdir():
             data = path.read_bytes()
@@ -91,7 +91,7 @@ def test_damaged_derived_weights_are_derived_again_but_only_from_the_same_checkp
     assert Codec().decompress(blob).same_bits(kv)
     damage()
     shutil.copytree(zoo.folder("other-llama"), folder, dirs_exist_ok=True)
-    with pytest.raises(ModelError, match="original checkpoint"):
+    with pytest.raises(ModelError, match="original model"):
         Codec().decompress(blob)
 
 

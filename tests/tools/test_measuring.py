@@ -7,7 +7,7 @@ import pytest
 from zoo import PROSE
 
 import kvdelta
-from kvdelta.predictors.linear import Linear
+from kvdelta.fitting.recipes import RECIPES
 from kvdelta.profiles import profile
 from kvdelta.tools import demo
 
@@ -39,7 +39,7 @@ def test_eval_ranks_the_rates_beside_the_other_quantisers(measure, tmp_path):
 
 
 def test_eval_has_a_row_for_each_weighting_and_each_named_profile(measure, zoo, monkeypatch):
-    monkeypatch.setattr(Linear, "calibration_tokens", 1024)
+    monkeypatch.setitem(RECIPES, "linear", RECIPES["linear"]._replace(tokens=1024))
     options = "eval", "--bits", 2, "--context", 256, "--windows", 1, "--facts", 0, "--json"
     rows = measure(*options, "--profile", "default", "--weighting", "fisher", "--weighting", "variance").json()["rows"]
     kl = {row["method"]: row["kl"] for row in rows if row["method"].startswith("linear")}

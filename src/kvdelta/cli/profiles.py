@@ -1,4 +1,4 @@
-"""Commands on profiles."""
+"""The commands `calibrate` and `profile`."""
 
 import sys
 import time
@@ -58,9 +58,10 @@ def calibrate(
     if sum(map(bool, (caches, model, store))) != 1:
         raise UsageError("Give one thing to fit on: a model (--model), cache files, or a store (--store).")
     unsuited: dict[str, object] = {"--namespace": namespace and not store}
-    unsuited |= (
-        {"--config": config, "--keep-tokens": keep_tokens} if model else {"--text": text, "--small-model": small_model}
-    )
+    if model:
+        unsuited |= {"--config": config, "--keep-tokens": keep_tokens}
+    else:
+        unsuited |= {"--text": text, "--small-model": small_model}
     if given := [option for option, value in unsuited.items() if value]:
         source = "a model" if model else "a store" if store else "cache files"
         raise UsageError(f"{given[0]} does not suit a fit on {source}. Leave it out.")
@@ -70,18 +71,23 @@ def calibrate(
 
     start = time.perf_counter()
     shared: dict[str, Any] = {"tokens": tokens, "memory": memory, "weighting": weighting, "progress": True}
-    shared |= {} if name is None else {"name": name}
+    if name is not None:
+        shared["name"] = name
     if model:
         made = profile.by_digest(kvdelta.calibrate(model, predictor, texts=texts, small_model=small_model, **shared))
     else:
         settings = read_config(config)
-        found = _stored(store, namespace, tokens or _STORE_TOKENS) if store else _in_files(caches or [], settings)
+        found = (
+            _caches_in_store(store, namespace, tokens or _STORE_TOKENS)
+            if store
+            else _caches_in_files(caches or [], settings)
+        )
         made = fit_from_caches(found, settings, predictor, keep_tokens=keep_tokens, **shared)
     figures = {"tokens": made.info.tokens, "bytes": made.path.stat().st_size, "seconds": time.perf_counter() - start}
     output.fields({"profile": made.digest, "name": made.info.name, "file": str(made.path), **figures}, json)
 
 
-def _in_files(paths: list[Path], config: "ModelConfig") -> Iterator["kvdelta.KVCache"]:
+def _caches_in_files(paths: list[Path], config: "ModelConfig") -> Iterator["kvdelta.KVCache"]:
     from kvdelta.engines.llamacpp import fitting
 
     slots = [path for path in paths if fitting.is_slot_file(path)]
@@ -90,7 +96,7 @@ def _in_files(paths: list[Path], config: "ModelConfig") -> Iterator["kvdelta.KVC
         yield fitting.read_cache(path, config, interleaved) if path in slots else kvdelta.KVCache.load(path)
 
 
-def _stored(location: str, namespace: str | None, tokens: int) -> Iterator["kvdelta.KVCache"]:
+def _caches_in_store(location: str, namespace: str | None, tokens: int) -> Iterator["kvdelta.KVCache"]:
     from kvdelta.store import admin_of
 
     with kvdelta.Store(location, namespace=namespace or "") as store:
@@ -103,17 +109,16 @@ def list_profiles(json: options.Json = False) -> None:
     from kvdelta.profiles import profile
 
     found = profile.installed()
-    labels = [
+    rows = [
         (p.digest, p.info.name, p.info.predictor, p.info.model.name, p.info.tokens, p.path.stat().st_size)
         for p in found
     ]
     headings = ["digest", "name", "predictor", "model", "tokens", "bytes"]
     if json:
-        output.as_json([dict(zip(headings, row, strict=True)) for row in labels])
+        output.as_json([dict(zip(headings, row, strict=True)) for row in rows])
     elif found:
-        output.table(
-            headings, [(row[0][:12], *row[1:4], f"{row[4]:,}", units.format_size(row[5])) for row in labels], 4
-        )
+        cells = [(digest[:12], *names, f"{tokens:,}", units.format_size(size)) for digest, *names, tokens, size in rows]
+        output.table(headings, cells, 4)
     else:
         output.say("There are no profiles yet. `kvdelta calibrate` makes one.")
 
@@ -137,16 +142,18 @@ def prune_profiles(
         with kvdelta.Store(location) as opened:
             needed |= admin_of(opened).needed_profiles()
     unused = pruning.unused(needed)
-    for each in () if json else unused:
-        output.say(f"{units.format_size(each.size):>9}  {each.what}")
+    if not json:
+        for each in unused:
+            output.say(f"{units.format_size(each.size):>9}  {each.what}")
     if any(each.is_profile for each in unused) and not (dry_run or yes):
         warning = "A .kvd file that one of these profiles wrote can never be decoded again."
         if not sys.stdin.isatty():
             raise UsageError(f"{warning} Give --yes to remove them.")
         typer.confirm(f"{warning} Remove them?", abort=True, err=True)
-    for each in () if dry_run else unused:
-        with files.reporting("remove", each.path):
-            each.path.unlink(missing_ok=True)
+    if not dry_run:
+        for each in unused:
+            with files.reporting("remove", each.path):
+                each.path.unlink(missing_ok=True)
     size = sum(each.size for each in unused)
     output.fields({"files": len(unused), "would_free_bytes" if dry_run else "freed_bytes": size}, json)
 

@@ -99,7 +99,12 @@ class Loader:
         elif self.model:
             check_token_ids(cache.tokens, self.model.info.vocabulary)
         return Coding(
-            backend, cache, method.begin(cache, prediction), quantiser, method.in_turn, prediction.cuts_streams
+            backend,
+            cache,
+            method.begin(cache, prediction),
+            quantiser,
+            method.needs_earlier_layers,
+            prediction.cuts_streams,
         )
 
     def context(self, prediction: Prediction, cache: KVCache) -> Context | None:

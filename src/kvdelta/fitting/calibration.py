@@ -10,18 +10,19 @@ from kvdelta.fitting import corpus
 from kvdelta.fitting.excerpts import CacheReader
 from kvdelta.fitting.job import CacheCalibration, Calibration
 from kvdelta.fitting.lossy import choose_weighting
+from kvdelta.fitting.recipes import RECIPES, Recipe
 from kvdelta.io import files, names
 from kvdelta.io.progress import Progress
 from kvdelta.models.configs import ModelConfig, from_transformers
 from kvdelta.models.gguf_config import from_gguf, is_gguf
 from kvdelta.models.model import Model
 from kvdelta.predictors.base import Fitted
-from kvdelta.predictors.registry import FITS
+from kvdelta.predictors.registry import CACHE_FITS, FITS
 from kvdelta.profiles import profile
 from kvdelta.profiles.architectures import check_architecture
 from kvdelta.profiles.profile import Profile
 
-_LARGE_MODEL = 1_000_000_000  # Parameters. Running the model is most of the time that calibration takes.
+_LARGE_MODEL = 1_000_000_000  # A model with more parameters is run on fewer tokens, since that takes most of the time.
 _LARGE_MODEL_TOKENS = 16384
 
 
@@ -38,7 +39,7 @@ def calibrate(
     weighting: str | None = None,
     progress: bool = True,
 ) -> str:
-    """Fit and save a profile, and return its digest. It takes over `name`; earlier profiles stay, for their frames.
+    """Fit and save a profile, and return its digest. Earlier profiles of that `name` stay, for their frames.
 
     Args:
         model: A hub id, a folder, or a loaded transformers model.
@@ -49,67 +50,44 @@ def calibrate(
         weighting: For a lossy fit: how it weighs errors. The default, "fisher", takes the model's gradients.
     """
     source, helper = Model.of(model, tokenizer), None if small_model is None else Model.of(small_model, tokenizer)
-    return fit_profile(
-        source,
-        predictor,
-        texts=texts,
-        tokens=tokens,
-        name=name,
-        memory=memory,
-        weighting=weighting,
-        helper=helper,
-        progress=progress,
-    ).digest
-
-
-def fit_profile(
-    model: Model,
-    predictor: str,
-    *,
-    texts: Sequence[str] | None = None,
-    tokens: int | None = None,
-    name: str = profile.DEFAULT_NAME,
-    memory: int | None = None,
-    weighting: str | None = None,
-    helper: Model | None,
-    progress: bool,
-) -> Profile:
-    method = _checked_method(predictor, memory, weighting, has_model=True)
+    method, recipe = _checked_fit(predictor, memory, weighting, has_model=True)
     if method.takes_helper != (helper is not None):
         raise UsageError(
             "The small-model predictor, and only that, needs a smaller model. See --small-model (small_model=)."
         )
     name = names.checked(name, "profile")
-    model.check_whole()
-    if method.runs_llama:
-        check_architecture((helper or model).name, (helper or model).info.architecture, predictor)
+    source.check_whole()
+    if recipe.runs_llama:
+        check_architecture((helper or source).name, (helper or source).info.architecture, predictor)
     if helper and (
-        helper.info.vocabulary < model.info.vocabulary or helper.tokenizer.get_vocab() != model.tokenizer.get_vocab()
+        helper.info.vocabulary < source.info.vocabulary or helper.tokenizer.get_vocab() != source.tokenizer.get_vocab()
     ):
         raise ModelError(
-            f"{helper.name} does not have the tokenizer of {model.name}. Choose a smaller model of the same family."
+            f"{helper.name} does not have the tokenizer of {source.name}. Choose a smaller model of the same family."
         )
 
     def other_fit(fit: str) -> Profile:
-        found = profile.named(name, fit, model.info.identity)
+        found = profile.named(name, fit, source.info.identity)
         if found and not found.info.from_caches:
             return found
-        return fit_profile(model, fit, texts=texts, tokens=tokens, name=name, helper=None, progress=progress)
+        return profile.by_digest(calibrate(source, fit, texts=texts, tokens=tokens, name=name, progress=progress))
 
-    count = method.calibration_tokens if tokens is None else tokens
-    if tokens is None and model.loaded.num_parameters() > _LARGE_MODEL:
+    count = recipe.tokens if tokens is None else tokens
+    if tokens is None and source.loaded.num_parameters() > _LARGE_MODEL:
         count = min(count, _LARGE_MODEL_TOKENS)
-    windows, backend = corpus.windows(model, texts, count), kernels.host(kernels.select())
+    windows, backend = corpus.windows(source, texts, count), kernels.host(kernels.select())
+    lossy, track = predictor == method.lossy_fit, Progress(progress)
     with files.scratch_folder(files.cache_folder(), "calibration-") as folder:
-        lossy = predictor == method.lossy_fit
-        fit = method.fit(
-            Calibration(
-                backend, model, windows, folder, Progress(progress), other_fit, helper, memory, lossy, weighting
-            )
-        )
+        job = Calibration(backend, source, windows, folder, track, other_fit, helper, memory, lossy, weighting)
+        fit = recipe.load().fit_on_model(job)
     shapes, count = fit.sample.shapes, len(fit.sample.tokens)
-    info = profile.ProfileInfo(predictor, name, model.info, shapes, count, fit.tail, fit.embedding, fit.network)
-    return profile.save(info, fit.tensors)
+    info = profile.ProfileInfo(predictor, name, source.info, shapes, count, fit.tail, fit.embedding, fit.network)
+    return profile.save(info, fit.tensors).digest
+
+
+def fit_profile(model: Model, predictor: str, *, helper: Model | None, **options: Any) -> Profile:
+    """Call `calibrate` with these options, and return the profile itself."""
+    return profile.by_digest(calibrate(model, predictor, small_model=helper, **options))
 
 
 def fit_from_caches(
@@ -131,40 +109,43 @@ def fit_from_caches(
         fit: The kind of profile, as `Rung.fit` gives it.
         tokens: How many tokens to fit on, at most. No more caches are read after that.
     """
-    if fit not in FITS or not FITS[fit].fits_on_caches:
-        choices = ", ".join(each for each, method in FITS.items() if method.fits_on_caches)
-        raise UsageError(f"{fit!r} cannot be fitted on caches. Choose one of {choices}.")
-    method = _checked_method(fit, memory, weighting, has_model=False)
+    if fit not in CACHE_FITS:
+        raise UsageError(f"{fit!r} cannot be fitted on caches. Choose one of {', '.join(CACHE_FITS)}.")
+    method, recipe = _checked_fit(fit, memory, weighting, has_model=False)
     if names.normal(name := names.checked(name, "profile")) == profile.DEFAULT_NAME:
         raise UsageError(f"The name {name!r} is for profiles that are fitted on a model. Choose another.")
-    if tokens is not None and tokens < corpus.FEWEST_TOKENS:
-        raise UsageError(f"{tokens} tokens are too few to calibrate on. Ask for {corpus.FEWEST_TOKENS} or more.")
+    if tokens is not None:
+        corpus.check_token_count(tokens)
     if isinstance(caches, str) or not isinstance(caches, Iterable):
         raise UsageError(f"The caches are a {type(caches).__name__}. Give a list or an iterator of KVCache.")
     settings, lossy = read_config(config), fit == method.lossy_fit
-    reader = CacheReader(caches, settings, tokens or method.cache_tokens, every_layer=lossy)
+    reader = CacheReader(caches, settings, tokens or recipe.cache_tokens, every_layer=lossy)
     backend = kernels.host(kernels.select())
     track = progress if isinstance(progress, Progress) else Progress(progress)
     with files.scratch_folder(files.cache_folder(), "calibration-") as folder:
-        tensors, tail = method.fit_caches(
-            CacheCalibration(backend, reader, settings, folder, track, memory, lossy, weighting, keep_tokens)
-        )
+        job = CacheCalibration(backend, reader, settings, folder, track, memory, lossy, weighting, keep_tokens)
+        tensors, tail = recipe.load().fit_on_caches(job)
     return profile.save(profile.ProfileInfo(fit, name, reader.model, reader.shapes, reader.tokens, tail), tensors)
 
 
 def read_config(config: Any) -> ModelConfig:
+    """Return the `ModelConfig` of a transformers config, its path or hub id, or a GGUF. None gives an empty one."""
     if config is None or isinstance(config, ModelConfig):
         return config or ModelConfig()
     return from_gguf(config) if is_gguf(config) else from_transformers(config)
 
 
-def _checked_method(fit: str, memory: int | None, weighting: str | None, *, has_model: bool) -> type[Fitted]:
+def _checked_fit(
+    fit: str, memory: int | None, weighting: str | None, *, has_model: bool
+) -> tuple[type[Fitted], Recipe]:
+    """Return the predictor and the recipe for a kind of profile, having checked that these options suit it."""
     if (method := FITS.get(fit)) is None:
         raise UsageError(f"{fit!r} is not a predictor that is calibrated. Choose one of {', '.join(FITS)}.")
-    if memory is not None and (not method.takes_memory or memory < 0):
-        takers = ", ".join(each for each, other in FITS.items() if other.takes_memory)
+    recipe = RECIPES[method.name]
+    if memory is not None and (not recipe.takes_memory or memory < 0):
+        takers = ", ".join(each for each, other in FITS.items() if RECIPES[other.name].takes_memory)
         raise UsageError(f"A memory of {memory} does not suit {fit}. Only {takers} take one, of 0 or more.")
     if weighting is not None and fit != method.lossy_fit:
         raise UsageError(f"{fit} loses nothing, so it has no errors to weigh. Leave out the weighting.")
     choose_weighting(weighting, has_model)
-    return method
+    return method, recipe

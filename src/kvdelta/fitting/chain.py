@@ -14,26 +14,21 @@ from kvdelta.profiles.parts import read_matrix
 from kvdelta.profiles.profile import Tensors, prefixed
 
 _HORIZON = 2  # How many layers ahead the memory is chosen to help.
-_DECAY = 0.8
+_DECAY = 0.8  # How much each of those layers counts, against the one before it.
 
 
 def _is_wide(width: int, hidden: int) -> bool:
-    """Keys and values this wide hold the whole hidden state, so part of them will do as inputs, with no memory."""
+    """Whether keys and values are so wide that a part of them holds the whole hidden state, and needs no memory."""
     return 2 * width > 3 * hidden
 
 
 def default_memory(width: int, hidden: int) -> int:
+    """Return how many values a token carries from layer to layer, for layers and a hidden state of these widths."""
     return 0 if _is_wide(width, hidden) else min(width, hidden) // 2
 
 
-def surprise(before: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-    """What a regression on `before` leaves of `x`."""
-    z, x = standardise(before, weight).z, x - weight @ x
-    return x - z @ regression.solve(moment(z, z, weight), moment(z, x, weight), 1e-3)
-
-
 class _Future:
-    """For each layer, what the layer before it fails to predict, whitened: the part that a memory could explain."""
+    """What a memory could explain: for each later layer, the whitened part that the layer before fails to predict."""
 
     def __init__(self, target: Callable[[int], Tensor], layers: int, weight: Tensor) -> None:
         self._target, self._layers, self._weight = target, layers, weight
@@ -46,7 +41,7 @@ class _Future:
 
     def _whitened(self, layer: int) -> Tensor:
         weight = self._weight
-        z = surprise(self._target(layer - 1), standardise(self._target(layer), weight).z, weight)
+        z = regression.unexplained(self._target(layer - 1), standardise(self._target(layer), weight).z, weight)
         lower = regression.factor(moment(z, z, weight), 1e-3)
         return torch.as_tensor(torch.linalg.solve_triangular(lower.T, z, upper=True, left=False))
 
@@ -54,24 +49,27 @@ class _Future:
 def _memory(
     inputs: Standardised, covariance: Tensor, x: Tensor, future: list[Tensor], weight: Tensor, size: int
 ) -> Tensor:
-    """The directions of the inputs that tell most about later layers once `x`, the layer being predicted, is known."""
+    """Return the `size` directions of the inputs that tell most about later layers, once this layer, `x`, is known."""
     known = standardise(x, weight).z
     cross = moment(known, inputs.z, weight)
     explained = regression.solve(moment(known, known, weight), cross, 1e-3)
     fresh = inputs.z - known @ explained
     lower = regression.factor(covariance - cross.T @ explained, 1e-2)
-    gains = torch.cat([moment(fresh, surprise, weight) * _DECAY ** (i / 2) for i, surprise in enumerate(future)], 1)
+    gains = torch.cat([moment(fresh, ahead, weight) * _DECAY ** (i / 2) for i, ahead in enumerate(future)], 1)
     gains = torch.linalg.solve_triangular(lower, gains, upper=False)
     directions = torch.linalg.eigh(gains @ gains.T).eigenvectors[:, -size:]
     return torch.as_tensor(torch.linalg.solve_triangular(lower.T, directions, upper=True))
 
 
 class Chain:
-    """For each layer but the first call `predict`, and for every layer `absorb`.
+    """Fits a chain's links in order. Call `predict` for each layer but the first, and then `absorb` for every layer.
 
     Args:
-        target: A layer's true values, for the whole sample.
-        state: The first layer's mean, and then its memory. Its last `carried` columns predict the second layer.
+        target: Returns a layer's true values, for the whole sample.
+        state: The first layer's mean, and then its memory.
+        carried: How many of the last columns of `state` predict the second layer.
+        hidden: The width of the model's hidden state.
+        memory: The width of the memory, or None for `default_memory`.
     """
 
     def __init__(
@@ -85,14 +83,15 @@ class Chain:
         memory: int | None,
     ) -> None:
         self._kernels, self._sample, self._target, self._hidden, self._memory = kernels, sample, target, hidden, memory
-        self._state, self._carried, self._weight, self._first = state, carried, torch.ones(len(state)), True
-        self._future = _Future(target, len(sample.shapes), sample.training / sample.training.sum())
+        self._state, self._carried, self._weight, self._at_first_layer = state, carried, torch.ones(len(state)), True
+        self._future = _Future(target, len(sample.shapes), sample.training_weights)
 
     def mean(self, width: int) -> Tensor:
+        """Return a view of the state's prediction of the current layer."""
         return self._state[:, :width]
 
     def predict(self, layer: int, hint: Tensor | None = None, tie: Tie | None = None) -> dict[str, Tensor]:
-        """Fit a layer's map, and move the state on through it."""
+        """Fit the map that predicts a layer, run the state through it, and return its tensors."""
         x, weight, raw = self._target(layer), self._weight * self._sample.training, self._state[:, -self._carried :]
         weight /= weight.sum()
         raw, width = raw if hint is None else torch.cat([raw, hint], 1), x.shape[1]
@@ -100,7 +99,8 @@ class Chain:
         covariance = moment(inputs.z, inputs.z, weight)
         weights = regression.ridge_fit(inputs.z, x, weight, self._sample.held_out, covariance)
         wanted = default_memory(width, self._hidden) if self._memory is None else self._memory
-        if (size := min(padded(wanted), raw.shape[1] // BLOCK * BLOCK)) and layer + 1 < len(self._sample.shapes):
+        size = min(padded(wanted), raw.shape[1] // BLOCK * BLOCK)
+        if size and layer + 1 < len(self._sample.shapes):
             weights = torch.cat([weights, _memory(inputs, covariance, x, self._future.after(layer), weight, size)], 1)
         outputs = weights.shape[1]
         bias = torch.nn.functional.pad(weight @ x, (0, outputs - width))
@@ -108,17 +108,17 @@ class Chain:
         if tie:
             tie.apply_to_map(fitted)
         fitted["sizes"] = torch.tensor([self._carried, outputs], dtype=torch.int32)
-        self._state = self._kernels.product(read_matrix(Tensors(fitted), Tensors(fitted), raw.shape[1], outputs, 1))(
-            raw
-        )
-        self._carried = outputs - (max(width - padded(self._hidden), 0) if _is_wide(width, self._hidden) else 0)
-        self._first = False
+        self._state = self._kernels.product(read_matrix(Tensors(fitted), raw.shape[1], outputs))(raw)
+        self._carried = outputs
+        if _is_wide(width, self._hidden):
+            self._carried -= max(width - padded(self._hidden), 0)
+        self._at_first_layer = False
         return prefixed("map", fitted)
 
     def absorb(self, residual: Tensor, restored: Tensor) -> None:
-        """`restored` is what a decoder learns of `residual`."""
+        """Add `restored`, the residual as a decoder would get it, to the state. The `residual` then weighs the rows."""
         self.mean(residual.shape[1]).add_(restored)
-        if not self._first:
+        if not self._at_first_layer:
             training = self._sample.training
             weight = regression.robust_weights(residual, training)
             self._weight = weight.where(training, weight[training].median())  # The next layer may hold other rows.

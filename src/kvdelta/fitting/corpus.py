@@ -15,19 +15,19 @@ from kvdelta.errors import ModelError, UsageError
 from kvdelta.models.model import Model
 from kvdelta.models.prefill import context_limit
 
-WINDOW = 512
+WINDOW = 512  # The most tokens that the model is run on at once.
 FEWEST_TOKENS = 1024
 
 _MODULES = ("statistics", "heapq", "textwrap", "fractions", "calendar", "difflib", "json.decoder", "argparse", "random")
 
 
-def _written(name: str) -> str:
+def _bundled(name: str) -> str:
     return (resources.files(__package__) / "text" / name).read_text(encoding="utf-8")
 
 
 def _chat(tokenizer: Any) -> list[str]:
     conversations = []
-    for turns in json.loads(_written("chat.json")):
+    for turns in json.loads(_bundled("chat.json")):
         messages = [
             {"role": role, "content": text} for role, text in zip(itertools.cycle(["user", "assistant"]), turns)
         ]
@@ -39,7 +39,7 @@ def _chat(tokenizer: Any) -> list[str]:
 
 
 def _library_code() -> list[str]:
-    """The middles of some modules of Python's own library."""
+    """Return the middles of some modules of Python's own library."""
     pieces = []
     for name in _MODULES:
         try:
@@ -57,7 +57,7 @@ def _manual() -> list[str]:
 
 
 def _cut(tokenizer: Any, texts: Sequence[str], size: int) -> list[Tensor]:
-    """Windows, taken from the texts in turn. Each starts as a prompt would."""
+    """Cut texts into windows that each start as a prompt would, and interleave the texts' windows."""
     opening = tokenizer("")["input_ids"][:1]
     cuts = []
     for text in texts:
@@ -69,7 +69,7 @@ def _cut(tokenizer: Any, texts: Sequence[str], size: int) -> list[Tensor]:
 
 
 def _scrambled(pool: list[Tensor], vocabulary: int) -> Iterator[Tensor]:
-    """Real text with some tokens replaced at random, which reaches the words and contexts that the text lacks."""
+    """Yield real text with some tokens replaced at random, which reaches words and contexts that the text lacks."""
     generator = torch.Generator().manual_seed(0)
     for window in itertools.cycle(pool):
         replaced = torch.rand(len(window), generator=generator) < 0.15
@@ -78,16 +78,14 @@ def _scrambled(pool: list[Tensor], vocabulary: int) -> Iterator[Tensor]:
 
 
 def _mixture(tokenizer: Any, size: int, vocabulary: int) -> Iterator[Tensor]:
-    prose = _cut(tokenizer, [_written("prose.txt")], size)
-    chat, languages = _cut(tokenizer, _chat(tokenizer), size), _cut(tokenizer, [_written("languages.txt")], size)
-    code = _cut(tokenizer, [_written("code.txt")], size)
+    """Yield the built-in kinds of text, interleaved. Scrambled text takes the place of a kind that has run out."""
+    prose = _cut(tokenizer, [_bundled("prose.txt")], size)
+    chat, languages = _cut(tokenizer, _chat(tokenizer), size), _cut(tokenizer, [_bundled("languages.txt")], size)
+    code = _cut(tokenizer, [_bundled("code.txt")], size)
     library, manual = _cut(tokenizer, _library_code(), size), _cut(tokenizer, _manual(), size)
     scrambled = _scrambled(prose + chat, vocabulary)
-    kinds = [iter(windows) for windows in (prose, chat, code, languages, library, manual)]
-    # A kind that has run out gives its turns to scrambled text.
-    for kind in itertools.cycle([0, 2, 1, 0, 4, 3, 0, 5, 0]):
-        window = next(kinds[kind], None)
-        yield next(scrambled) if window is None else window
+    for kind in itertools.cycle([prose, code, chat, prose, library, languages, prose, manual, prose]):
+        yield kind.pop(0) if kind else next(scrambled)
 
 
 def _random(size: int, vocabulary: int) -> Iterator[Tensor]:
@@ -97,13 +95,13 @@ def _random(size: int, vocabulary: int) -> Iterator[Tensor]:
 
 
 def _spread_out(windows: list[Tensor], tokens: int) -> list[Tensor]:
-    """Put an even selection first, so that a long text is not judged by its opening."""
+    """Put an evenly spaced selection of windows first, so that a long text is not judged by its opening."""
     step = max(sum(map(len, windows)) // tokens, 1)
     return [window for offset in range(step) for window in windows[offset::step]]
 
 
 def _thinned(texts: Sequence[str], tokens: int) -> Sequence[str]:
-    """Evenly spaced passages of texts that are far longer than `tokens` need, since tokenising takes much memory."""
+    """Return evenly spaced passages if the texts are far longer than needed, since tokenising takes much memory."""
     passage, wanted = 1 << 14, max(64 * tokens, 1 << 20)  # In characters.
     if (step := sum(map(len, texts)) // wanted) < 2:
         return texts
@@ -111,9 +109,14 @@ def _thinned(texts: Sequence[str], tokens: int) -> Sequence[str]:
     return [text[start : start + passage] for text, start in starts[::step]]
 
 
-def windows(model: Model, texts: Sequence[str] | None, tokens: int) -> list[Tensor]:
+def check_token_count(tokens: int) -> None:
     if tokens < FEWEST_TOKENS:
         raise UsageError(f"{tokens} tokens are too few to calibrate on. Ask for {FEWEST_TOKENS} or more.")
+
+
+def windows(model: Model, texts: Sequence[str] | None, tokens: int) -> list[Tensor]:
+    """Return windows with about `tokens` tokens in all, cut from `texts` or else from the built-in text."""
+    check_token_count(tokens)
     rope, vocabulary = model.info.rope, model.info.vocabulary
     size = min(WINDOW, context_limit(model.loaded) or WINDOW, rope.threshold - 1 if rope else WINDOW)
     try:
@@ -126,12 +129,11 @@ def windows(model: Model, texts: Sequence[str] | None, tokens: int) -> list[Tens
         warnings.warn(f"{model.name} has no usable tokenizer, so it is calibrated on random tokens.", stacklevel=2)
         source = _random(size, vocabulary)
     else:
-        own = [texts] if isinstance(texts, str) else texts
-        source = (
-            _mixture(tokenizer, size, vocabulary)
-            if own is None
-            else iter(_spread_out(_cut(tokenizer, _thinned(own, tokens), size), tokens))
-        )
+        if texts is None:
+            source = _mixture(tokenizer, size, vocabulary)
+        else:
+            passages = _thinned([texts] if isinstance(texts, str) else texts, tokens)
+            source = iter(_spread_out(_cut(tokenizer, passages, size), tokens))
     chosen, total = [], 0
     while total < tokens - 1 and (window := next(source, None)) is not None:
         chosen.append(window[: tokens - total])

@@ -15,23 +15,23 @@ from kvdelta.fitting.corpus import FEWEST_TOKENS
 from kvdelta.format import limits
 from kvdelta.models.configs import ModelConfig
 
-FEWEST_ROWS = 64  # That a layer is fitted on.
+FEWEST_ROWS = 64  # No layer is fitted on fewer rows.
 
 _EXCERPT_TOKENS = 1024
 _CONTEXT = 16  # A token is passed over if it was seen before at the end of the same run of this many.
-_REMEMBERED = 1 << 20  # Such runs.
+_REMEMBERED = 1 << 20  # The most such runs that are remembered.
 
 
 @dataclass(frozen=True)
 class Excerpt:
-    """Some tokens of one sequence, in order."""
+    """Some tokens of one sequence, in order, with their rows."""
 
     tokens: Tensor
     positions: Tensor
     layers: Sequence[tuple[Tensor, Tensor]]  # Keys and values, [heads, tokens, head_dim].
     held: Tensor  # bool [layers, tokens]: false where a layer has no row to fit on.
     rope_factors: tuple[float, ...] = ()  # What the sequence's RoPE regime multiplies each frequency by.
-    hidden: Sequence[Tensor] = ()  # What each layer was given, [tokens, hidden size].
+    hidden: Sequence[Tensor] = ()  # The hidden states that enter each layer, [tokens, hidden size].
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -41,7 +41,7 @@ class Excerpt:
         return tuple(Shape(len(keys), keys.shape[2], len(values), values.shape[2]) for keys, values in self.layers)
 
     def select(self, kept: Tensor) -> "Excerpt":
-        """A copy of the tokens in a mask."""
+        """Return a copy that has only the tokens in the mask `kept`."""
         at = kept.nonzero()[:, 0]
         layers = [(keys.index_select(1, at), values.index_select(1, at)) for keys, values in self.layers]
         return Excerpt(self.tokens[at], self.positions[at], layers, self.held[:, at], self.rope_factors)
@@ -51,13 +51,13 @@ class Excerpt:
 
 
 class CacheReader:
-    """Reads caches once, checks that they are one model's, and gives the rows that are worth fitting on.
+    """Reads caches once, checks that they are one model's, and yields the rows that are worth fitting on.
 
-    It passes over text that it has seen, such as a shared system prompt. Otherwise the held-out rows would be copies
-    of those that were fitted on, and could not show overfitting. It also passes over lossy and non-finite rows.
+    It passes over text that it has seen, such as a shared system prompt. Otherwise the held-out rows would be copies of
+    training rows, and could not show overfitting. It also passes over lossy and non-finite rows.
 
     Args:
-        limit: How many tokens to give, at most.
+        limit: How many tokens to yield, at most.
         every_layer: Whether the fit needs rows in every layer, and not just in some.
     """
 
@@ -67,11 +67,11 @@ class CacheReader:
         self._dtypes: list[torch.dtype] = []
         self._seen: set[int] = set()
         self.shapes: tuple[Shape, ...] = ()
-        self.tokens = 0  # How many it has given.
+        self.tokens = 0  # How many tokens it has yielded.
 
     @property
     def model(self) -> ModelInfo:
-        """With no checkpoint, and no bound on token ids: the profile reads neither."""
+        """The model that made the caches. It names no weights and allows any token id, as the profile reads neither."""
         config, made = self._config, self._producer or Producer("", "", "")
         name = made.name or config.name
         return ModelInfo(name, config.architecture, limits.MAX_TOKEN_ID + 1, "", made.identity, config.scaling)
@@ -139,6 +139,7 @@ class CacheReader:
                     yield excerpt.select(kept)
 
     def _unseen(self, contexts: list[int]) -> Tensor:
+        """Return a mask of the contexts that have not been seen before, and remember them all."""
         if len(self._seen) > _REMEMBERED:
             self._seen.clear()
         unseen = []
@@ -149,6 +150,7 @@ class CacheReader:
 
 
 def _context_hashes(tokens: Tensor) -> list[int]:
+    """Return for each token a hash of the last `_CONTEXT` tokens up to it."""
     ids = np.pad(tokens.numpy().astype(np.uint64) + np.uint64(1), (_CONTEXT - 1, 0))
     hashes = np.zeros(len(tokens), np.uint64)
     for offset in range(_CONTEXT):
@@ -157,7 +159,7 @@ def _context_hashes(tokens: Tensor) -> list[int]:
 
 
 def _rows(kv: KVCache, layer: int, start: int, stop: int) -> tuple[tuple[Tensor, Tensor], Tensor]:
-    """A layer's keys and values on the CPU, with zeros for dropped rows, and which rows are held and finite."""
+    """Return a layer's keys and values on the CPU, with zeros for dropped rows, and a mask of the held, finite rows."""
     rows, parts = kv.attention[layer], []
     for name, part in zip(rows.pair_names, rows.readable(*kv.rows(layer, start, stop)), strict=True):
         part = part.detach().cpu().to(rows.dtype)

@@ -1,6 +1,7 @@
-"""How much each direction of a layer's keys and values matters to what the model predicts later."""
+"""The weighting "fisher": how much each direction of a layer's keys and values matters to later predictions."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,17 +16,18 @@ from kvdelta.io.progress import Progress
 from kvdelta.models import prefill
 from kvdelta.profiles.parts import derotated, independent_model
 
-_TOKENS = 12288
-_PIECES = 4  # A window is read in pieces, and each asks only how the rows before it matter, as a resumed model does.
-_SHRINKAGE = 0.2
+_TOKENS = 12288  # About how many tokens the gradients are taken on.
+_PIECES = 4  # A window is run in pieces, and each is differentiated by the rows before it, as if resumed from them.
+_SHRINKAGE = 0.2  # How far a Fisher matrix is shrunk towards its diagonal.
+_POSITIONS_ALIKE = 8  # Runs of this many positions share one mean importance.
+_LEAST_ENERGY = 1e-6  # As a share of the mean. A row that attention never read has none.
 
 
-def _pairs(kv: KVCache) -> list[Tensor]:
+def _keys_and_values(kv: KVCache) -> list[Tensor]:
     return [part for layer in kv.attention for part in layer.pair]
 
 
-def logits_of(model: Any, ids: Tensor, cache: Any) -> Tensor:
-    """Float32 [tokens, vocabulary], for tokens that follow a cache."""
+def _logits(model: Any, ids: Tensor, cache: Any) -> Tensor:
     output = model(ids[None].to(model.device), use_cache=True, **{prefill.cache_argument(): cache})
     if not hasattr(output, "logits"):
         raise ModelError(
@@ -37,6 +39,7 @@ def logits_of(model: Any, ids: Tensor, cache: Any) -> Tensor:
 
 
 def _drawn_loss(logits: Tensor, generator: torch.Generator) -> Tensor:
+    """Return the cross-entropy of tokens that are drawn from the model's own distribution."""
     running = logits.detach().softmax(1).cumsum(1)
     drawn = torch.searchsorted(running, torch.rand(len(logits), 1, generator=generator).to(running) * running[:, -1:])
     return torch.nn.functional.cross_entropy(logits, drawn[:, 0], reduction="sum")
@@ -46,25 +49,26 @@ def _backward(loss: Tensor, rows: list[Tensor]) -> tuple[Tensor, ...]:
     try:
         return torch.autograd.grad(loss, rows)
     except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
         raise ModelError(
-            f"The model gives no gradients for its cache ({str(error).partition(chr(10))[0]:.100}). "
+            f"The model gives no gradients for its cache ({cause:.100}). "
             'Calibrate with the weighting "variance", which needs none.'
         ) from error
 
 
 def _gradients(model: Any, ids: Tensor, generator: torch.Generator) -> Iterator[tuple[Tensor, Tensor]]:
-    """Of the log-likelihood of tokens that the model itself draws, for each layer's rows."""
+    """Return the gradients of `_drawn_loss` by each layer's keys and values, for one window of tokens."""
     first, *later = ids.chunk(_PIECES)
     kv = prefill.run_fresh(model, first, whole=True)
-    totals = [torch.zeros(len(part), len(ids), part.shape[2]) for part in _pairs(kv)]
+    totals = [torch.zeros(len(part), len(ids), part.shape[2]) for part in _keys_and_values(kv)]
     for piece in later:
         kv = kv.map(Tensor.detach)
-        rows = [part.detach().requires_grad_() for part in _pairs(kv)]
+        rows = [part.detach().requires_grad_() for part in _keys_and_values(kv)]
         kv = kv.with_rows(rows[0::2], rows[1::2])
         # A recurrent layer overwrites its state, which the backward pass still needs.
         with torch.autograd.graph.allow_mutation_on_saved_tensors() if kv.states else contextlib.nullcontext():
             cache = prefill.resumed_cache(kv)
-            gradients = _backward(_drawn_loss(logits_of(model, piece, cache), generator), rows)
+            gradients = _backward(_drawn_loss(_logits(model, piece, cache), generator), rows)
         for total, gradient in zip(totals, gradients, strict=True):
             total[:, : len(kv)] += gradient.cpu()
         kv = KVCache.from_transformers(cache, ids[: len(kv) + len(piece)])
@@ -72,11 +76,10 @@ def _gradients(model: Any, ids: Tensor, generator: torch.Generator) -> Iterator[
 
 
 class Gradients:
-    """Those of some of a sample's rows, in coding order, for keys that are rotated back. They wait beside the sample.
+    """The gradients by some of a sample's rows, in coding order and with RoPE undone. They wait in the sample's spill.
 
     Attributes:
-        rows: Which of the sample's rows they are.
-        windows: For each of those, the number of its window.
+        rows: The indices of those rows in the sample.
     """
 
     def __init__(self, model: Any, fitter: SpreadFitter, track: Progress) -> None:
@@ -85,7 +88,7 @@ class Gradients:
         windows = [window for window in sample.windows if window.stop - window.start > 8 * _PIECES]
         if not windows:
             raise UsageError(f"Every text is {8 * _PIECES} tokens or shorter, too short to weigh. Give longer ones.")
-        count = min(-(-len(windows) * _TOKENS // len(sample.tokens)), len(windows))
+        count = min(math.ceil(len(windows) * _TOKENS / len(sample.tokens)), len(windows))
         self._spill = sample.spill
         for index in track(range(count), "Calibrating: weighing the channels"):
             window = windows[index * len(windows) // count]
@@ -104,13 +107,30 @@ class Gradients:
                 self._spill.append(f"gradients.{layer}", flat[read].bfloat16())
             rows.append(torch.arange(window.start, window.stop)[read])
         self.rows = torch.cat(rows)
-        self.windows = torch.arange(count).repeat_interleave(torch.tensor([len(each) for each in rows]))
+        self._positions = sample.positions[self.rows]
+        self._windows = torch.arange(count).repeat_interleave(torch.tensor([len(each) for each in rows]))
         self._layers = len(coders)
 
-    def of(self, layer: int) -> Tensor:
+    def _of(self, layer: int) -> Tensor:
         return self._spill.read(f"gradients.{layer}").float()
 
     def fisher_matrices(self) -> list[Tensor]:
-        totals = [each.T @ each for each in map(self.of, range(self._layers))]
+        """Return each layer's Fisher matrix, shrunk towards its diagonal."""
+        totals = [each.T @ each for each in map(self._of, range(self._layers))]
         floor = 1e-6 * max(float(total.diagonal().mean()) for total in totals) + 1e-30
         return [(1 - _SHRINKAGE) * total + (_SHRINKAGE * total.diagonal() + floor).diag() for total in totals]
+
+    def importance(self, layer: int, root: Tensor) -> Tensor:
+        """Return how much the errors of each of `rows` matter in a layer, in octaves about zero.
+
+        A token's weight in attention is the exponential of a product with its key, so this logarithm is nearly linear
+        in its row. What depends on its position or its window is removed, since a cache may be resumed anywhere.
+
+        Args:
+            root: The root of the layer's weighting. Quantising leaves an error that is white once multiplied by it.
+        """
+        energy = torch.linalg.solve_triangular(root, self._of(layer).T, upper=False).square().sum(0)
+        octaves: Tensor = (energy + _LEAST_ENERGY * energy.mean() + 1e-30).log2()
+        for labels in (self._positions // _POSITIONS_ALIKE, self._windows):
+            octaves = octaves - (torch.bincount(labels, octaves) / torch.bincount(labels).clamp(min=1))[labels].float()
+        return octaves

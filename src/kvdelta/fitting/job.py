@@ -18,44 +18,52 @@ from kvdelta.profiles.profile import Embedding, Network, Profile
 
 
 class Fit(NamedTuple):
-    sample: Sample
+    """The result of a fit on a model, which becomes a profile."""
+
+    sample: Sample  # The rows that it was fitted on.
     tensors: dict[str, Tensor]
-    tail: int
+    tail: int  # Residuals follow Student's t with 2 * tail - 1 degrees of freedom.
     embedding: Embedding | None = None
     network: Network | None = None
 
 
 @dataclass(frozen=True)
 class Calibration:
+    """What a fit on a model is given."""
+
     kernels: Kernels
     model: Model
     windows: list[Tensor]  # The text, as runs of tokens that each start at position 0.
-    folder: Path  # For what does not fit in memory.
+    folder: Path  # A scratch folder, for what does not fit in memory.
     track: Progress
-    other_fit: Callable[[str], Profile]  # The model's profile of another kind under the same name, made if need be.
+    other_fit: Callable[
+        [str], Profile
+    ]  # Returns the model's profile of another kind and the same name, made if need be.
     helper: Model | None = None
     memory: int | None = None
     lossy: bool = False
     weighting: str | None = None  # For a lossy fit: how it weighs errors.
 
     def sample(self, windows: list[Tensor] | None = None, *, with_hidden: bool = False) -> Sample:
-        """Run the model on the text, or on other windows."""
+        """Run the model on the calibration text, or on other `windows`, and return its rows."""
         folder = Path(tempfile.mkdtemp(dir=self.folder)) if windows else self.folder
         tracked = self.track(windows or self.windows, "Calibrating: running the model")
         return Sample(run_model(self.model.loaded, tracked, with_hidden), folder)
 
 
 class CacheFit(NamedTuple):
+    """The result of a fit on caches."""
+
     tensors: dict[str, Tensor]
     tail: int
 
 
 @dataclass(frozen=True)
 class CacheCalibration:
-    """A fit that has an engine's caches, and no model."""
+    """What a fit on an engine's caches is given. It has no model."""
 
     kernels: Kernels
-    excerpts: Iterable[Excerpt]  # They can be read once.
+    excerpts: Iterable[Excerpt]  # They can be read only once.
     config: ModelConfig
     folder: Path
     track: Progress

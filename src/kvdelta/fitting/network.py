@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections import deque
 from collections.abc import Callable, Iterator
 
 import torch
@@ -17,35 +16,35 @@ from kvdelta.kernels.interface import Kernels, hadamard_size
 from kvdelta.kernels.reference import rows
 from kvdelta.models import prefill
 from kvdelta.models.model import Model
+from kvdelta.predictors.integer_llama import Context, DecoderLayer, Map, float_weights, quantize_product, read_product
 from kvdelta.profiles import derived
 from kvdelta.profiles.architectures import ARCHITECTURES
 from kvdelta.profiles.embedding import embedding_tables
-from kvdelta.profiles.llama import Block, Context, Map, float_weights, quantize_product, read_product
 from kvdelta.profiles.profile import Network, Tensors, prefixed
 
-_BALANCING_WINDOWS = 8
+_BALANCING_WINDOWS = 8  # About how many of the sample's windows the activations are measured on.
 
 
 def _balance(first: Tensor, second: Tensor) -> Tensor:
-    """The gain that gives two factors of a product the same spread in each channel, with the first near 1."""
+    """Return the gain that gives two factors of a product the same spread in each channel, with the first near 1."""
     first, second = (x.clamp(min=1e-3 * float(x.mean()) + 1e-12) for x in (first, second))
     gain = (second / first).sqrt()
     return gain / (first * gain).mean()
 
 
 class NetworkBuilder:
-    """`hidden` is the integer pass's state for the whole sample. Call `open` and then `advance` for each layer."""
+    """Quantises a model while it runs the sample through it. Call `open` and then `advance` for each layer.
+
+    `hidden` is the integer pass's hidden state for the whole sample.
+    """
 
     def __init__(self, kernels: Kernels, model: Model, sample: Sample) -> None:
         self._model = loaded = model.loaded
         config = loaded.config
-        self._kernels, self._sample, self._layers = (
-            kernels,
-            sample,
-            loaded.get_decoder().layers[: config.num_hidden_layers],
-        )
+        self._kernels, self._sample = kernels, sample
+        self._layers = loaded.get_decoder().layers[: config.num_hidden_layers]
         cache = prefill.new_cache(loaded)
-        prefill.run(loaded, sample.tokens[:1], cache)  # A dynamic RoPE goes back to its short frequencies.
+        prefill.run(loaded, sample.tokens[:1], cache)  # This returns a dynamic RoPE to its short frequencies.
         rope, head_dim = loaded.get_decoder().rotary_emb, self._layers[0].self_attn.head_dim
         if config.hidden_act != "silu" or 2 * len(rope.inv_freq) != head_dim:
             raise ModelError(
@@ -76,61 +75,68 @@ class NetworkBuilder:
         self.hidden = embedding["tokens"][sample.tokens].float()
         self.cos, self.sin = tables.cos_sin(sample.positions, self.frequencies, sample.dtype)
         self._floats, self._weights = {"frequencies": self.frequencies}, dict[str, Tensor]()
-        self._some = sample.windows[:: max(len(sample.windows) // _BALANCING_WINDOWS, 1)]
-        self._typical = torch.cat([sample.typical[window] for window in self._some])
+        self._balancing_windows = sample.windows[:: max(len(sample.windows) // _BALANCING_WINDOWS, 1)]
+        self._typical = torch.cat([sample.typical[window] for window in self._balancing_windows])
 
     def open(self, index: int) -> Tensor:
-        """The layer's prediction of its keys and values."""
+        """Start a layer: quantise its keys' and values' product, and return their prediction."""
         self._index, self._products = index, dict[str, Map]()
         for name, path in self._architecture.head_norms.items():
             gain = self._layers[index].get_submodule(path).weight
             self._floats[f"{index}.{name}"] = gain.detach().cpu().float().clone()
-        self._block = Block(self._kernels, self.network, index, Tensors(self._floats).under(index), self._products)
-        self._add("kv", self._normalised(self._gather(lambda window: self.hidden[window])))
-        return self._block.keys_values(self.hidden)
+        self._decoder = DecoderLayer(
+            self._kernels, self.network, index, Tensors(self._floats).under(index), self._products
+        )
+        self._add_product("kv", self._normalised(self._gather(lambda window: self.hidden[window])))
+        return self._decoder.keys_values(self.hidden)
 
     def advance(self, context: Context) -> None:
-        """`context` holds the keys and values of the whole sample."""
-        block, state = self._block, self._gather(lambda window: self.hidden[window])
+        """Quantise and run the rest of the open layer, attending to `context`: the whole sample's keys and values."""
+        decoder, state = self._decoder, self._gather(lambda window: self.hidden[window])
 
         def arguments(window: slice) -> tuple[Tensor, Tensor, Context, int, int]:
             keys, values = (part[:, window].contiguous() for part in context)
-            return self.cos[window], self.sin[window], (keys, values), 0, block.window
+            return self.cos[window], self.sin[window], (keys, values), 0, decoder.window
 
-        self._add("q", self._normalised(state))
-        self._balance_heads(block.queries(state), context[0])
-        attended = self._gather(lambda window: block.attend(block.queries(self.hidden[window]), *arguments(window)))
-        self._add("o", attended)(attended, into=state)
-        self._add("down", self._add("gate_up", self._normalised(state))(state, epsilon=self.network.epsilon))
+        self._add_product("q", self._normalised(state))
+        self._balance_heads(decoder.queries(state), context[0])
+        attended = self._gather(lambda window: decoder.attend(decoder.queries(self.hidden[window]), *arguments(window)))
+        self._add_product("o", attended)(attended, into=state)
+        gate_up = self._add_product("gate_up", self._normalised(state))
+        self._add_product("down", gate_up(state, epsilon=self.network.epsilon))
         for window in self._sample.windows:
-            block.advance(self.hidden[window], *arguments(window))
+            decoder.advance(self.hidden[window], *arguments(window))
 
     def open_loop(self) -> Iterator[Tensor]:
-        """What each layer is given when attention reads the pass's own rows, and then what the last gives."""
+        """Build every layer, attending to the pass's own rows. Yield the state before each layer and after the last."""
         for index in range(len(self._layers)):
             predicted = self.open(index)
             yield self.hidden
-            self.advance(self._block.split_heads(predicted, self.cos, self.sin))
+            self.advance(self._decoder.split_heads(predicted, self.cos, self.sin))
         yield self.hidden
 
-    def build_language_model(self, track: Progress) -> Block:
-        """Run every layer in an open loop, and add the head that gives the next token's logits."""
+    def build_language_model(self, track: Progress) -> DecoderLayer:
+        """Build every layer by `open_loop`, add the output head, and return the last layer, which holds it."""
         steps = track(range(len(self._layers) + 1), "Calibrating: building the integer pass")
-        deque(zip(steps, self.open_loop(), strict=False), 0)
+        for _ in zip(steps, self.open_loop(), strict=False):
+            pass
         self.network = dataclasses.replace(self.network, head=True)
-        self._add("head", self._normalised(self._gather(lambda window: self.hidden[window])))
-        return self._block
+        self._add_product("head", self._normalised(self._gather(lambda window: self.hidden[window])))
+        return self._decoder
 
     def finish(self) -> tuple[Network, dict[str, Tensor]]:
+        """Cache the int8 weights, and return the network with the float tensors that its profile holds."""
         return dataclasses.replace(self.network, weights=derived.save(self._weights)), prefixed("network", self._floats)
 
     def _gather(self, rows_of: Callable[[slice], Tensor]) -> Tensor:
-        return torch.cat([rows_of(window) for window in self._some])
+        """Join the rows that `rows_of` gives for each of the balancing windows."""
+        return torch.cat([rows_of(window) for window in self._balancing_windows])
 
     def _normalised(self, x: Tensor) -> Tensor:
         return x / self._kernels.rms(x, self.network.epsilon)[:, None]
 
-    def _add(self, product: str, activations: Tensor) -> Map:
+    def _add_product(self, product: str, activations: Tensor) -> Map:
+        """Quantise one of the open layer's products, balanced for inputs like these, and return it."""
         weights, bias, norm = float_weights(self._model, self._index, product)
         activations = activations[self._typical]
         # Rows have scales of their own, so the few with massive activations must not set every row's gains.
@@ -144,18 +150,22 @@ class NetworkBuilder:
             prefix, {"centre": rows.pad(centre), "gain": gain, "bias": bias + weights @ (centre * norm)}
         )
         self._weights |= prefixed(prefix, quantize_product(self._kernels, product, weights, norm, gain))
-        mine = Tensors(self._floats).under(self._index), Tensors(self._weights).under(self._index)
-        self._products[product] = read_product(self._kernels, self.network, *mine, product)
+        own = Tensors(self._floats).under(self._index), Tensors(self._weights).under(self._index)
+        self._products[product] = read_product(self._kernels, self.network, *own, product)
         return self._products[product]
 
     def _balance_heads(self, queries: Tensor, keys: Tensor) -> None:
-        """Attention ignores what all keys share, so their mean goes. A pair's channels get one gain, as they mix."""
+        """Choose the gains that balance queries against keys.
+
+        Attention ignores what all keys share, so their mean is removed. RoPE mixes the two channels of a pair, so both
+        get one gain.
+        """
         network = self.network
         variance, centre = torch.var_mean(keys[:, self._sample.typical], 1)
         energy = queries[self._typical].unflatten(1, (network.kv_heads, -1, network.head_dim)).square().mean((0, 2))
         key_size, query_size = ((x + x.roll(network.head_dim // 2, 1)).sqrt() for x in (variance, energy))
         gain = _balance(key_size, query_size)
-        temperature = math.log2(math.e) * self._block.amplitude * self._layers[self._index].self_attn.scaling
+        temperature = math.log2(math.e) * self._decoder.amplitude * self._layers[self._index].self_attn.scaling
         gains = {
             "key_centre": centre,
             "key_gain": gain,

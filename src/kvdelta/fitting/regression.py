@@ -1,4 +1,7 @@
-"""Ridge regressions, checked on held-out rows, and their quantised form."""
+"""Ridge regressions, checked on held-out rows, and their quantised form.
+
+Throughout, `weight` holds a weight for each row, and sums to 1.
+"""
 
 from dataclasses import dataclass
 
@@ -18,20 +21,18 @@ _BAND = 256
 
 @dataclass(frozen=True)
 class Standardised:
-    z: Tensor
+    z: Tensor  # (x - mean) * gain
     mean: Tensor
     gain: Tensor  # 1 / deviation
 
 
 def standardise(x: Tensor, weight: Tensor) -> Standardised:
-    """`weight` is each row's, and sums to 1."""
+    """Centre each column of `x` and scale it to a variance of 1."""
     mean = weight @ x
     z = x - mean
-    deviation = (
-        sum(w @ part.square() for w, part in zip(weight.split(_ROWS_AT_ONCE), z.split(_ROWS_AT_ONCE), strict=True))
-        ** 0.5
-    )
-    gain = gain_for(torch.as_tensor(deviation))
+    pieces = zip(weight.split(_ROWS_AT_ONCE), z.split(_ROWS_AT_ONCE), strict=True)
+    variance = torch.as_tensor(sum(its_weight @ piece.square() for its_weight, piece in pieces))
+    gain = gain_for(variance**0.5)
     return Standardised(z.mul_(gain), mean, gain)
 
 
@@ -40,19 +41,19 @@ def gain_for(deviation: Tensor) -> Tensor:
 
 
 def robust_weights(residual: Tensor, used: Tensor) -> Tensor:
-    """Each token is coded at a scale of its own, so the likeliest fit weighs it by the inverse of its variance."""
+    """Return weights for the `used` rows, each the inverse of the variance of that row's residual.
+
+    Each token is coded at a scale of its own, so these weights give the likeliest fit.
+    """
     typical = residual[used.nonzero()[::8, 0]].abs().mean(0).clamp(min=1e-12)
-    size = (
-        torch.cat([part.abs() @ (1 / typical) for part in residual.split(_ROWS_AT_ONCE)])
-        .div(len(typical))
-        .clamp(min=0.5)
-    )
+    sizes = torch.cat([piece.abs() @ (1 / typical) for piece in residual.split(_ROWS_AT_ONCE)])
+    size = (sizes / len(typical)).clamp(min=0.5)
     weight = used / size.square()
     return weight / weight.sum()
 
 
 def moment(a: Tensor, b: Tensor, weight: Tensor) -> Tensor:
-    """The weighted mean of the outer products of their rows."""
+    """Return the weighted mean of the outer products of the rows of `a` and `b`."""
     total = torch.zeros(a.shape[1], b.shape[1])
     for some_a, some_b, some_weight in zip(*(x.split(_ROWS_AT_ONCE) for x in (a, b, weight)), strict=True):
         weighted = (some_a * some_weight[:, None]).T
@@ -65,7 +66,7 @@ def moment(a: Tensor, b: Tensor, weight: Tensor) -> Tensor:
 
 
 def factor(covariance: Tensor, ridge: float) -> Tensor:
-    """The Cholesky factor. The ridge is raised if rounding has left the matrix indefinite."""
+    """Return the Cholesky factor of `covariance` plus a ridge, which is raised if the matrix proves indefinite."""
     lower, failed = torch.linalg.cholesky_ex(covariance + ridge * torch.eye(len(covariance), dtype=covariance.dtype))
     return factor(covariance.nan_to_num(0, 0, 0), ridge * 10) if failed else torch.as_tensor(lower)
 
@@ -74,13 +75,24 @@ def solve(covariance: Tensor, cross: Tensor, ridge: float) -> Tensor:
     return torch.cholesky_solve(cross, factor(covariance, ridge))
 
 
+def unexplained(inputs: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    """Return what a regression on `inputs` leaves of `x`."""
+    z, x = standardise(inputs, weight).z, x - weight @ x
+    return x - z @ solve(moment(z, z, weight), moment(z, x, weight), 1e-3)
+
+
+def log_loss(errors: Tensor) -> float:
+    """Return the mean over channels of the log of the mean absolute error, which tracks the cost of coding them."""
+    return float(errors.abs().mean(0).clamp(min=1e-12).log().mean())
+
+
 def ridge_fit(z: Tensor, y: Tensor, weight: Tensor, held_out: Tensor, covariance: Tensor) -> Tensor:
-    """[inputs, outputs] weights from centred `z` to `y`, at the ridge that does best on the held-out rows."""
+    """Return the [inputs, outputs] weights from centred `z` to `y`, at the ridge that is best on the held-out rows."""
     cross, z_held, y_held = moment(z, y, weight), z[held_out], y[held_out] - weight @ y
     best, least = cross, torch.inf
     for ridge in RIDGES:
         weights = solve(covariance, cross, ridge)
-        loss = float((y_held - z_held @ weights).abs().mean(0).clamp(min=1e-12).log().mean())
+        loss = log_loss(y_held - z_held @ weights)
         if loss >= least:
             break
         best, least = weights, loss
@@ -95,17 +107,17 @@ def quantize_map(
     hadamard: int = 1,
     covariance: Tensor | None = None,
 ) -> dict[str, Tensor]:
-    """The tensors of a `Matrix` that computes `inputs.z @ weights + bias` from the raw inputs.
+    """Return the tensors of a `Matrix` that computes `inputs.z @ weights + bias` from the raw inputs.
 
-    With the covariance of `inputs.z`, the weights are rounded so that their errors cancel.
+    Given the covariance of `inputs.z`, the weights are rounded so that their errors cancel.
     """
     spare = -len(bias) % PANEL
     gain = rows.pad(inputs.gain)
     weights = torch.nn.functional.pad(weights.T, (0, 0, 0, spare)).contiguous()
     whole, scale = kernels.quantize(weights, torch.ones_like(gain), hadamard)
     if covariance is not None:
-        turned = rows.hadamard(rows.pad(rows.hadamard(rows.pad(covariance), hadamard).T), hadamard)
-        whole, scale = compensate(rows.hadamard(rows.pad(weights), hadamard) / hadamard, turned, whole, scale)
+        rotated = rows.hadamard(rows.pad(rows.hadamard(rows.pad(covariance), hadamard).T), hadamard)
+        whole, scale = compensate(rows.hadamard(rows.pad(weights), hadamard) / hadamard, rotated, whole, scale)
     return {
         "weights": whole,
         "scale": scale,

@@ -1,7 +1,7 @@
 """Finding each layer's RoPE from its rows, where there is no model to probe.
 
-Two rows for the same token are alike, and any two rows share a mean, but only once they are rotated back. So each
-candidate is scored by the bits that one row would take given another. It has no parameters, and cannot overfit.
+Two rows for the same token are alike, and any two rows share a mean, but only once RoPE is undone. So each candidate
+RoPE is scored by the bits that one row would take given another. The score has no parameters, and cannot overfit.
 """
 
 import dataclasses
@@ -16,14 +16,14 @@ from torch import Tensor
 from kvdelta.fitting import rotary
 from kvdelta.fitting.rotary import Order, Pairing
 from kvdelta.fitting.sample import Sample
-from kvdelta.fitting.spread import TAIL, SpreadFitter
+from kvdelta.fitting.spread import SpreadFitter
 from kvdelta.kernels.interface import Kernels
 from kvdelta.kernels.reference.rows import clean
 from kvdelta.models.configs import default_frequencies
 from kvdelta.profiles.parts import Rotary
 
 _USUAL_BASES = (1e4, 5e4, 1e5, 1.5e5, 5e5, 1e6, 2e6, 5e6, 1e7)
-_ROWS, _HEADS = 512, 2  # How many are compared.
+_ROWS, _HEADS = 512, 2  # How many pairs of rows, and how many heads, are compared.
 _MARGIN = 0.03  # In bits per value: how much a RoPE must save over none, and a guess over the config's.
 
 
@@ -34,7 +34,7 @@ class _Candidate(NamedTuple):
 
 
 class _Comparison:
-    """One part of a layer, in pairs of rows."""
+    """Scores candidate RoPEs on pairs of rows from a layer's keys, or from its values."""
 
     def __init__(self, part: Tensor, rows: Tensor, partners: Tensor, distances: Tensor) -> None:
         self._ours, self._theirs = (clean(part[:_HEADS, at].float()) for at in (rows, partners))
@@ -43,6 +43,7 @@ class _Comparison:
         self._paired: dict[tuple[int, int, int], tuple[Tensor, Tensor, Tensor]] = {}
 
     def best(self, sets: Sequence[Tensor], rope_factors: tuple[float, ...]) -> _Candidate | None:
+        """Return the pairing and the set of frequencies that save the most, or None if no set fits in a head."""
         scored = []
         for frequencies in sets:
             angles = self._distances[:, None] * Rotary(frequencies, frequencies[:0]).scaled(rope_factors).frequencies
@@ -73,7 +74,7 @@ class RopeFinder:
 
     @property
     def rotary(self) -> Rotary:
-        """For every order that it has given so far."""
+        """The `Rotary` that serves every order that `order` has returned so far."""
         return rotary.arrange(self._frequencies, [], (), self._columns)[0]
 
     @property
@@ -85,6 +86,7 @@ class RopeFinder:
         return rotary.arrange(self._frequencies, pairings, shapes, self._columns)[1][0]
 
     def pairing(self, sample: Sample, layer: int) -> Pairing | None:
+        """Return how RoPE pairs a layer's channels, or None if the layer shows no RoPE."""
         rope_factors, rows, partners = _pairs_of_rows(sample, layer)
         distances = (sample.positions[rows] - sample.positions[partners]).float()
         for in_values, part in enumerate(sample.elements(layer)):
@@ -101,28 +103,32 @@ class RopeFinder:
         return None
 
     def _offset(self, frequencies: Tensor) -> int:
-        same = [torch.equal(frequencies, each) for each in self._used]
-        if not any(same):
-            if self._known and len(self._used) == len(self._known):
-                warnings.warn(
-                    "The config's RoPE does not fit some layers of these caches, so theirs was found from their rows. "
-                    "Check that the config is the model's own.",
-                    stacklevel=2,
-                )
-            self._used.append(frequencies)
-        return sum(map(len, self._used[: [*same, True].index(True)]))
+        """Return where a set of frequencies starts among those in use, adding it if it is new."""
+        offset = 0
+        for each in self._used:
+            if torch.equal(frequencies, each):
+                return offset
+            offset += len(each)
+        if self._known and len(self._used) == len(self._known):
+            warnings.warn(
+                "The config's RoPE does not fit some layers of these caches, so theirs was found from their rows. "
+                "Check that the config is the model's own.",
+                stacklevel=2,
+            )
+        self._used.append(frequencies)
+        return offset
 
 
 def fitter_for(kernels: Kernels, finder: RopeFinder, sample: Sample) -> SpreadFitter:
-    """With each layer's coding order found from its rows."""
+    """Return a `SpreadFitter` for the sample, with each layer's coding order found from its rows."""
     orders = [finder.order(sample, layer) for layer in range(len(sample.shapes))]
-    fitter = SpreadFitter(kernels, sample, finder.rotary, orders, TAIL)
+    fitter = SpreadFitter(kernels, sample, finder.rotary, orders)
     fitter.find_ties()
     return fitter
 
 
 def _pairs_of_rows(sample: Sample, layer: int) -> tuple[tuple[float, ...], Tensor, Tensor]:
-    """The commonest RoPE regime, some of its rows, and a partner for each, with the same token if there is one."""
+    """Return the commonest RoPE regime, some of its rows, and a partner for each: of the same token, if possible."""
     held = sample.held[layer] & (sample.positions > 0)
     counts = Counter[tuple[float, ...]]()
     for window, rope_factors in zip(sample.windows, sample.regimes, strict=True):

@@ -24,7 +24,7 @@ _HALF = BLOCK // 2
 
 @dataclass(frozen=True)
 class Order:
-    """The fields of a `LayerModel` that say where its channels are."""
+    """A layer's *coding order*: the fields of a `LayerModel` that say where its channels lie, and which have RoPE."""
 
     channels: Tensor
     rotation: Tensor
@@ -32,7 +32,7 @@ class Order:
 
 @dataclass(frozen=True)
 class Pairing:
-    """Within a head, channel `first[i]` turns towards `second[i]` at frequency `offset + i`."""
+    """How RoPE pairs a head's channels: `first[i]` rotates towards `second[i]` at the frequency `offset + i`."""
 
     offset: int
     first: Tensor
@@ -41,10 +41,12 @@ class Pairing:
 
 
 def halves(pairs: int) -> Pairing:
+    """Return Llama's pairing, of a head's first half with its second."""
     return Pairing(0, torch.arange(pairs), torch.arange(pairs) + pairs)
 
 
 def candidates(sets: list[Tensor], head_dim: int) -> Iterator[Pairing]:
+    """Yield the pairings that models use: halves or neighbours, either way round, at either end of a head."""
     offset = 0
     for frequencies in sets:
         pairs = len(frequencies)
@@ -57,12 +59,12 @@ def candidates(sets: list[Tensor], head_dim: int) -> Iterator[Pairing]:
 
 
 def _misfit(keys: Tensor, positions: Tensor, frequencies: Tensor, pairing: Pairing | None) -> float:
-    """`keys` is [heads, positions, head_dim], and the first position is 0."""
+    """Return how far one token's `keys`, [heads, positions, head_dim], are from those at position 0 as rotated."""
     expected = keys[:, :1].expand_as(keys).clone()
     if pairing:
         angles = positions[:, None] * frequencies[pairing.offset : pairing.offset + len(pairing.first)]
-        turning = torch.cat([pairing.first, pairing.second])
-        expected[..., turning] = rotate(expected[..., turning], angles.cos(), angles.sin())
+        rotated = torch.cat([pairing.first, pairing.second])
+        expected[..., rotated] = rotate(expected[..., rotated], angles.cos(), angles.sin())
     return float((keys - expected).norm())
 
 
@@ -73,6 +75,7 @@ def _best_pairing(part: Tensor, positions: Tensor, sets: list[Tensor]) -> Pairin
 
 
 def detect(model: Any, token: Tensor, shapes: tuple[Shape, ...]) -> tuple[Rotary, list[Order]]:
+    """Find each layer's RoPE by running one token at a few positions, and return what `arrange` does."""
     positions = torch.tensor([0, 1, 5, 23])
     positions = positions[positions < (prefill.context_limit(model) or 24)]
     probes = []
@@ -80,7 +83,7 @@ def detect(model: Any, token: Tensor, shapes: tuple[Shape, ...]) -> tuple[Rotary
         cache = prefill.new_cache(model, whole=True)
         prefill.run(model, token, cache, position_ids=position.view(1, 1).to(model.device))
         probes.append([layer.pair for layer in KVCache.from_transformers(cache, token).attention])
-    sets = frequency_sets(model, model.config)  # Only now: a dynamic RoPE has gone back to its short frequencies.
+    sets = frequency_sets(model, model.config)  # Read again, since the probes have reset a dynamic RoPE.
     frequencies = torch.cat([torch.zeros(0), *sets])
     pairings: list[Pairing | None] = [None] * len(shapes)
     for layer, rows in enumerate(zip(*probes, strict=True)):
@@ -96,7 +99,7 @@ def arrange(
     shapes: tuple[Shape, ...],
     columns: dict[tuple[int, ...], int] | None = None,
 ) -> tuple[Rotary, list[Order]]:
-    """Rotated pairs come first, 16 to a block, and then every other channel in its own order.
+    """Return the RoPE and each layer's coding order: the rotated pairs, 16 to a block, and then the other channels.
 
     Calls that share `columns` share one `Rotary`, which the last of them returns.
     """
@@ -110,9 +113,8 @@ def arrange(
             if pairing.in_values:
                 heads = shape.key_channels + torch.arange(shape.value_heads)[:, None] * shape.value_dim
             ids = (pairing.offset + torch.arange(len(pairing.first))).repeat(len(heads))
-            for block in torch.stack(
-                [(heads + pairing.first).flatten(), (heads + pairing.second).flatten(), ids]
-            ).split(_HALF, 1):
+            pairs = torch.stack([(heads + pairing.first).flatten(), (heads + pairing.second).flatten(), ids])
+            for block in pairs.split(_HALF, 1):
                 first, second, used = torch.nn.functional.pad(block, (0, _HALF - block.shape[1]), value=-1).tolist()
                 channels += first + second
                 rotation.append(columns.setdefault(tuple(used), _HALF * len(columns)))

@@ -21,7 +21,7 @@ _HELD_OUT_RUN = 64
 
 
 def held_out_rows(index: Tensor, count: int) -> Tensor:
-    """Which of `count` rows are kept out of a fit, to check it: every eighth run, since neighbours are alike."""
+    """Whether each row is kept out of a fit, to check it. Rows go in runs, one in eight, since neighbours are alike."""
     return index // min(max(count // 16, 1), _HELD_OUT_RUN) % 8 == 7
 
 
@@ -49,6 +49,7 @@ class Spill:
 
 
 def run_model(model: Any, windows: Iterable[Tensor], with_hidden: bool) -> Iterator[Excerpt]:
+    """Prefill each window of tokens, and yield its rows."""
     for ids in windows:
         cache = prefill.new_cache(model, whole=True)
         with prefill.quick_products(model):
@@ -65,12 +66,13 @@ def run_model(model: Any, windows: Iterable[Tensor], with_hidden: bool) -> Itera
 
 
 class Sample:
-    """Rows are the tokens of all excerpts, end to end.
+    """The rows of some excerpts, end to end.
 
     Attributes:
-        windows: Each excerpt's rows.
+        windows: The slice of rows that each excerpt takes.
+        regimes: Each excerpt's RoPE factors.
         held: bool [layers, rows]: false where a layer has no row to fit on.
-        typical: The rows that fits may use. Each is either in `training` or `held_out`.
+        typical: A mask of the rows that fits may use. Each of them is either in `training` or in `held_out`.
     """
 
     def __init__(self, excerpts: Iterable[Excerpt], folder: Path | None = None) -> None:
@@ -90,42 +92,47 @@ class Sample:
         self.tokens, self.positions, self.held = torch.cat(tokens), torch.cat(positions), torch.cat(held, 1)
         bounds = itertools.accumulate(map(len, tokens), initial=0)
         self.windows = list(itertools.starmap(slice, itertools.pairwise(bounds)))
-        self._layers = list(range(len(self.shapes)))  # As the spill numbers them.
+        self._layers = list(range(len(self.shapes)))  # Each layer's number in the spill.
         self.use(torch.ones(len(self.tokens), dtype=torch.bool))
 
+    @property
+    def training_weights(self) -> Tensor:
+        """A weight for each row: equal for the training rows, zero for the rest, and 1 in all."""
+        return self.training / self.training.sum()
+
     def keep_layers(self, layers: list[int]) -> None:
-        """Forget the others, and number these from 0."""
+        """Keep only these layers, and number them from 0."""
         self._layers, self.held = [self._layers[layer] for layer in layers], self.held[layers]
         self.shapes = tuple(self.shapes[layer] for layer in layers)
 
     def use(self, rows: Tensor) -> None:
-        """Have the next fits use these rows, and hold some of them out."""
+        """Have the next fits use the rows in this mask, and hold some of them out."""
         held_out = held_out_rows(rows.cumsum(0) - 1, int(rows.sum()))
         self.typical = rows & (self.positions > 0)  # The first token is an outlier in most models.
         self.training, self.held_out = self.typical & ~held_out, self.typical & held_out
 
     def restrict(self, rows: Tensor) -> None:
-        """Leave the other rows out of the next fits."""
+        """Leave the rows outside this mask out of the next fits."""
         self.typical, self.training, self.held_out = (x & rows for x in (self.typical, self.training, self.held_out))
 
     def elements(self, layer: int) -> tuple[Tensor, Tensor]:
-        """Keys and values, [heads, rows, head_dim]."""
+        """Return a layer's keys and values, each [heads, rows, head_dim]."""
         keys, values = (self.spill.read(f"{part}.{self._layers[layer]}") for part in ("keys", "values"))
         return keys.transpose(0, 1), values.transpose(0, 1)
 
     def excerpts(self, layer: int) -> Iterator[Excerpt]:
-        """One layer's rows, as they came."""
+        """Yield one layer's rows, in the excerpts in which they came."""
         keys, values = self.elements(layer)
         for at, rope_factors in zip(self.windows, self.regimes, strict=True):
             rows = keys[:, at], values[:, at]
             yield Excerpt(self.tokens[at], self.positions[at], [rows], self.held[layer : layer + 1, at], rope_factors)
 
     def hidden(self, layer: int) -> Tensor:
-        """What the layer was given."""
+        """Return the hidden states that the model gave this layer."""
         return clean(self.spill.read(f"hidden.{layer}").float())
 
     def rope(self, rotary: Rotary) -> tuple[Tensor, Tensor]:
-        """Each row's cos and sin, in its own sequence's RoPE regime."""
+        """Return each row's cos and sin, in its own sequence's RoPE regime."""
         ropes = [
             rotary.scaled(rope_factors).for_coder(self.positions[window], self.dtype)
             for window, rope_factors in zip(self.windows, self.regimes, strict=True)

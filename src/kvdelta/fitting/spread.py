@@ -18,20 +18,23 @@ TAIL = 16  # Residuals follow Student's t with 31 degrees of freedom: nearly a G
 
 
 def mean_size(tail: int) -> float:
-    """E|x| under Student's t at scale 1."""
+    """Return the mean of |x| under Student's t at scale 1."""
     freedom = 2 * tail - 1
     return 2 * math.sqrt(freedom / math.pi) / (freedom - 1) * math.exp(math.lgamma(tail) - math.lgamma(tail - 0.5))
 
 
 def _block_regression(covariance: Tensor, z_held: Tensor) -> Tensor:
-    """With covariance `L L^T` and `D` the block diagonal of `L`, `I - D L^-1` predicts a block from those before."""
+    """Return the weights that predict each block from the blocks before it, at the best ridge for the held-out rows.
+
+    With a covariance of `L L^T`, and `D` the block diagonal of `L`, they are `I - D L^-1`.
+    """
     block = torch.arange(len(covariance)) // BLOCK
     best, least = torch.zeros_like(covariance), torch.inf
     for ridge in (*regression.RIDGES, 2.0):
         lower = regression.factor(covariance, ridge)
         innovate = torch.linalg.solve_triangular(lower, lower * (block == block[:, None]), upper=False, left=False)
         weights = -innovate * (block < block[:, None])
-        loss = float((z_held - z_held @ weights.T).abs().mean(0).clamp(min=1e-12).log().mean())
+        loss = regression.log_loss(z_held - z_held @ weights.T)
         if loss >= least:
             break
         best, least = weights, loss
@@ -39,7 +42,10 @@ def _block_regression(covariance: Tensor, z_held: Tensor) -> Tensor:
 
 
 def _level_weights(levels: Tensor, history: int) -> Tensor:
-    """Least squares, with weights that sum to 1: a cache twice as surprising throughout gets twice the scale."""
+    """Return the least-squares weights, in 4096ths, that predict each block's level from the levels before it.
+
+    Each block's weights sum to 1, so a cache that is twice as surprising throughout gets twice the scale.
+    """
     covariance = torch.cov(levels.double()).view(len(levels), -1)
     weights = torch.zeros(len(levels) - history, len(levels))
     for known in range(max(history, 1), len(levels)):
@@ -52,13 +58,13 @@ def _level_weights(levels: Tensor, history: int) -> Tensor:
 
 @dataclass
 class SpreadFitter:
-    """Fits the layers of one predictor in turn, since each reads the levels of the one before."""
+    """Fits how each layer is coded around any prediction. Fit the layers in order: each reads the last one's levels."""
 
     kernels: Kernels
     sample: Sample
     rotary: Rotary
     orders: list[Order]
-    tail: int
+    tail: int = TAIL
 
     def __post_init__(self) -> None:
         self.ties: dict[int, ties.Tie] = {}
@@ -70,15 +76,15 @@ class SpreadFitter:
         self._history = torch.zeros(0, len(self.sample.tokens), dtype=torch.int32)
 
     def find_ties(self) -> None:
-        """Before any layer is fitted: reorder those whose keys follow from their values."""
+        """Reorder the layers whose keys follow from their values. Call it before any layer is fitted."""
         for layer, shape in enumerate(self.sample.shapes):
             if found := ties.find(self.residual(layer)[self.sample.held[layer]][::8], self.orders[layer], shape):
                 self.orders[layer], self.ties[layer] = found
 
     def residual(self, layer: int, mean: Tensor | None = None) -> Tensor:
-        """A layer's elements, rotated back and in coding order, less `mean`.
+        """Return a layer's elements in coding order, with RoPE undone, less `mean` if one is given.
 
-        A row that the layer lacks is as expected: it is `mean`, or without one, the mean of the other rows.
+        A row that the layer lacks is taken to equal `mean`, or without one, the mean of the other rows.
         """
         order, held = self.orders[layer], self.sample.held[layer]
         model, ones = independent_model(order.channels, order.rotation, self.tail), torch.ones(len(order.channels))
@@ -89,15 +95,18 @@ class SpreadFitter:
         return residual
 
     def spread(self, errors: Tensor, weight: Tensor) -> Tensor:
+        """Return each channel's squared scale, from its weighted mean absolute error."""
         size = weight.sqrt() @ errors.abs() / weight.sqrt().sum() / mean_size(self.tail)
         return size.clamp(2.0**-24, 2.0**24).square()
 
     def fit(
         self, layer: int, mean: Tensor, residual: Tensor, hint: Tensor | None = None, covariance: Tensor | None = None
     ) -> dict[str, Tensor]:
-        """Args:
-        hint: Levels that go before the previous layer's.
-        covariance: The residual's, if it is known from other rows than the sample's.
+        """Fit a layer's `LayerModel` and spread around `mean`, and return their tensors.
+
+        Args:
+            hint: Extra levels, which go before the previous layer's.
+            covariance: The residual's, if it is known from other rows than the sample's.
         """
         self._history = self._history if hint is None else torch.cat([hint, self._history])
         order, sample, history = self.orders[layer], self.sample, len(self._history)
@@ -124,9 +133,8 @@ class SpreadFitter:
         level_weights = _level_weights(levels[:, sample.typical], history)
         # The bias comes from held-out tokens, on which the maps do worse than on those that they were fitted to.
         misses = (own - level_weights.float() / 4096 @ levels.float())[:, sample.held_out] / 256
-        bias = (
-            misses.clamp(max=misses.median(1, keepdim=True).values + 2).exp2().mean(1) / mean_size(self.tail)
-        ).log2()
+        misses = misses.clamp(max=misses.median(1, keepdim=True).values + 2)
+        bias = (misses.exp2().mean(1) / mean_size(self.tail)).log2()
         return {
             "channels": order.channels,
             "rotation": order.rotation,
@@ -139,6 +147,7 @@ class SpreadFitter:
         }
 
     def _observe(self, layer: int, model: LayerModel, mean: Tensor, spread: Tensor) -> Observation:
+        """Run the coder over the sample without coding anything, to get its residual and its levels."""
         bounds = chunk_bounds(0, len(mean))
         spreads = spread.expand(len(bounds) - 1, -1)
         layer_slice = LayerSlice(

@@ -12,13 +12,14 @@ from torch import Tensor
 from kvdelta.cache import Shape
 from kvdelta.fitting.rotary import Order
 from kvdelta.kernels.interface import BLOCK
+from kvdelta.profiles.parts import key_value_places
 
 _ROUNDING = 0.006  # The deviation that int8 adds to an input of deviation 1.
 _MOST_MISFIT = 0.02  # Relative to the keys' size. Rounding to bf16 leaves about 0.004.
 
 
 class Tie(NamedTuple):
-    """`keys` and `values` are places in the coding order."""
+    """Says that the channel at `keys[i]` in the coding order is `factors[i]` times the channel at `values[i]`."""
 
     keys: Tensor
     values: Tensor
@@ -32,20 +33,20 @@ class Tie(NamedTuple):
         tensors["bias"][self.keys] = tensors["bias"][self.values] * self.factors
 
     def apply_to_regression(self, weights: Tensor, gain: Tensor) -> None:
-        """`weights` is [outputs, inputs], for inputs that are multiplied by `gain`."""
+        """Predict each key from its value alone. `weights` is [outputs, inputs], for inputs multiplied by `gain`."""
         weights[self.keys] = 0
         weights[self.keys, self.values] = self.factors / gain[self.values]
 
     def apply_to_spread(self, spread: Tensor, gain: Tensor) -> None:
-        """The kernels round a regression's inputs to int8, which leaves a key unsure even where its factor is 1."""
+        """Widen the keys' spread by the error that the kernels add when they round a regression's inputs to int8."""
         spread[self.keys] += (_ROUNDING * self.factors / gain[self.values]).square()
 
 
 def find(x: Tensor, order: Order, shape: Shape) -> tuple[Order, Tie] | None:
-    """From a layer's de-rotated rows in `order`: an order with the values first, and the tie, if there is one."""
+    """If a layer's rows `x`, with RoPE undone, are tied, return an order that has the values first, and the tie."""
     if (shape.key_heads, shape.key_dim) != (shape.value_heads, shape.value_dim):
         return None
-    keys, values = x[:, _places(order)].chunk(2, 1)
+    keys, values = x[:, torch.cat(key_value_places(order.channels, shape))].chunk(2, 1)
     factors = (keys * values).sum(0) / values.square().sum(0).clamp(min=1e-30)
     if not (keys - values * factors).norm() < _MOST_MISFIT * keys.norm():
         return None
@@ -56,10 +57,5 @@ def find(x: Tensor, order: Order, shape: Shape) -> tuple[Order, Tie] | None:
     first = torch.nn.functional.pad(value_channels, (0, -len(value_channels) % BLOCK), value=-1)
     unrotated = torch.full_like(first[::BLOCK], -1)
     reordered = Order(torch.cat([first, key_blocks[kept].flatten()]), torch.cat([unrotated, order.rotation[kept]]))
-    key_places, value_places = _places(reordered).chunk(2)
+    key_places, value_places = key_value_places(reordered.channels, shape)
     return reordered, Tie(key_places, value_places, factors)
-
-
-def _places(order: Order) -> Tensor:
-    """Where each channel is in the coding order."""
-    return order.channels.argsort()[int((order.channels < 0).sum()) :]

@@ -1,1 +1,1 @@
-"""Loading, describing and running transformers checkpoints."""
+"""Loading, describing and running transformers models, and reading the metadata of configs and GGUFs."""

@@ -40,7 +40,7 @@ def loading(what: str, name: str, revision: str | None = None) -> Iterator[None]
 
 
 def _find(name: str, revision: str | None) -> Path | None:
-    """The config's file, which is downloaded if it is on the hub. An adapter's folder has none."""
+    """Return the config's file, which is downloaded if it is on the hub. An adapter's folder has none."""
     from transformers.utils.hub import cached_file
 
     if files.is_file(name):
@@ -65,7 +65,7 @@ def _read_fields(path: Path) -> list[tuple[str, Any]]:
 
 
 def _flattened(config: dict[str, Any], parent: str = "") -> Iterator[tuple[str, Any]]:
-    """Every field and its value, with dotted names for those of nested configs."""
+    """Yield every field and its value, with dotted names for the fields of nested configs."""
     for name, value in config.items():
         if isinstance(value, dict):
             yield from _flattened(value, f"{parent}{name}.")
@@ -84,7 +84,7 @@ def _check_sizes(path: Path, fields: list[tuple[str, Any]]) -> None:
 
 
 def _explain(error: Exception, fields: list[tuple[str, Any]]) -> str:
-    """The cause and the remedy. For a fault in the config, they name its field."""
+    """Return the cause of an error and its remedy. For a fault in the config, they name its field."""
     from huggingface_hub.errors import StrictDataclassError
 
     if isinstance(error, StrictDataclassError):  # Its first line names the field, and its second the cause.

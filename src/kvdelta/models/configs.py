@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import logging
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,8 @@ from kvdelta.cache.identity import RopeScaling
 from kvdelta.cache.producer.describe import rope_scaling
 from kvdelta.errors import UsageError
 from kvdelta.models.config_file import loading
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ def default_frequencies(base: float, dim: int) -> Tensor:
 
 
 def frequency_sets(module: torch.nn.Module, config: Any) -> list[Tensor]:
-    """The distinct sets of RoPE frequencies in a model, or in its rotary embeddings."""
+    """Return the distinct sets of RoPE frequencies in a model, or in its rotary embeddings."""
     buffers = module.named_buffers()
     sets = [b.detach().cpu().float() for name, b in buffers if name.endswith("inv_freq") and b.ndim == 1]
     if dim := getattr(config, "rotary_dim", None):  # GPT-J and its kin keep a table of sines instead.
@@ -39,7 +42,7 @@ def frequency_sets(module: torch.nn.Module, config: Any) -> list[Tensor]:
 
 
 def from_transformers(config: Any) -> ModelConfig:
-    """`config` is a transformers config, or the hub id, folder or file of one."""
+    """Read a transformers config, or the hub id, folder or file of one."""
     from transformers import AutoConfig, PreTrainedConfig
 
     if isinstance(config, str | os.PathLike):
@@ -65,7 +68,7 @@ def from_transformers(config: Any) -> ModelConfig:
 
 
 def _size(config: Any, name: str) -> int | None:
-    """None if it is absent, or differs from layer to layer."""
+    """Return one of a config's sizes, or None if it is absent or differs from layer to layer."""
     with contextlib.suppress(Exception):  # transformers has an error of its own for the second case.
         if isinstance(size := getattr(config, name), int) and size > 0:
             return size
@@ -73,7 +76,7 @@ def _size(config: Any, name: str) -> int | None:
 
 
 def _rotary_embeddings(config: Any) -> list[torch.nn.Module]:
-    """The architecture's own modules, which know its scaling and its kinds of layer."""
+    """Build the architecture's own RoPE modules, which know its scaling and its kinds of layer."""
     try:
         modeling = importlib.import_module(type(config).__module__.replace(".configuration_", ".modeling_"))
     except ImportError:
@@ -81,6 +84,8 @@ def _rotary_embeddings(config: Any) -> list[torch.nn.Module]:
     found = []
     for name, kind in vars(modeling).items():
         if name.endswith("RotaryEmbedding") and "Vision" not in name:
-            with contextlib.suppress(Exception):  # Another modality's, which needs another config.
+            try:
                 found.append(kind(config))
+            except Exception as error:  # It is another modality's, which needs another config.
+                _log.debug("%s does not take the text model's config, and is passed over. %r", name, error)
     return found

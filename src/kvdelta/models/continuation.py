@@ -21,7 +21,10 @@ _known: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 
 def takes_several_tokens(model: Any) -> bool:
-    """False if it goes on from a state only a token at a time. Raises for a model that cannot be resumed at all."""
+    """Whether the model can go on from a restored state with several tokens at once, and not just with one.
+
+    Raises `ModelError` for a model that cannot be resumed at all.
+    """
     if model not in _known:
         plain = all(type(layer).__name__ in _PLAIN_LAYERS for layer in prefill.new_cache(model).layers)
         _known[model] = (plain and not getattr(model, "_is_stateful", False)) or _probe(model)
@@ -41,20 +44,21 @@ def _probe(model: Any) -> bool:
     except CacheError as error:
         raise _refuse(model, error) from error
 
-    def after(start: Any, tokens: Tensor) -> Tensor:
+    def hidden_after(start: Any, tokens: Tensor) -> Tensor:
         states: Tensor = prefill.run(model, tokens, start)[0].float()
         return states
 
-    direct = after(cache, later[:1])  # This also moves on any state that the model's modules hold.
-    if not (after(prefill.resumed_cache(kv), later[:1]) - direct).norm() <= _TOLERANCE * direct.norm():
+    direct = hidden_after(cache, later[:1])  # This also moves on any state that the model's modules hold.
+    if not (hidden_after(prefill.resumed_cache(kv), later[:1]) - direct).norm() <= _TOLERANCE * direct.norm():
         raise _refuse(model, "It has state that its cache does not hold.")
+    # The model reads a part of its state only if disturbing that part changes what it makes of several tokens.
     names = {name for state in kv.states.values() for name in state.parts if name.startswith(("conv", "recurrent"))}
-    usual = after(prefill.resumed_cache(kv), later)
-    return all((after(prefill.resumed_cache(_disturbed(kv, name)), later) != usual).any() for name in names)
+    usual = hidden_after(prefill.resumed_cache(kv), later)
+    return all((hidden_after(prefill.resumed_cache(_disturbed(kv, name)), later) != usual).any() for name in names)
 
 
 def _disturbed(kv: KVCache, name: str) -> KVCache:
-    """With one part of every state far from what it was."""
+    """Return a copy of the cache in which the part `name` of every state is far from what it was."""
     other = kv.slice(0, len(kv))
     other.states = {
         index: State({each: _shifted(part) if each == name else part for each, part in state.parts.items()})

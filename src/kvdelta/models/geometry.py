@@ -27,7 +27,7 @@ class Geometry:
     context_limit: int | None
     weight_bytes: int
     products: int  # The multiply-adds that a token's prefill takes, attention aside.
-    state_bytes: int  # Of a sequence's recurrent and convolutional states, in fp32.
+    state_bytes: int  # The size of a sequence's recurrent and convolutional states, in fp32.
 
     @property
     def widest(self) -> Shape:
@@ -38,17 +38,18 @@ class Geometry:
         return sum(layer.shape.channels for layer in self.rows)
 
     def raw_bytes(self, tokens: int) -> int:
+        """Return the size of the rows that a cache holds after this many tokens."""
         held = (shape.channels * (min(tokens, window - 1) if window else tokens) for shape, window in self.rows)
         return sum(held) * self.dtype.itemsize
 
 
 def has_no_weights(name: str) -> bool:
-    """Whether it is a GGUF or a config file, which transformers cannot run."""
+    """Whether `name` is a GGUF or a config file, neither of which transformers can run."""
     return gguf_config.is_gguf(name) or name.endswith(".json")
 
 
 def read_geometry(name: str) -> Geometry:
-    """`name` is a hub id, a folder, a config.json or a GGUF."""
+    """Read the geometry of a hub id, a folder, a config.json or a GGUF."""
     geometry = _from_gguf(Path(name)) if gguf_config.is_gguf(name) else _from_config(name)
     if not geometry.rows:
         raise ModelError(f"{name} has no attention layers, so its cache does not grow. There is nothing to size.")
@@ -85,7 +86,10 @@ def _from_config(name: str) -> Geometry:
 
 
 def _state_size(module: Any) -> int:
-    """A convolution keeps as many inputs as it has weights. A recurrence has a decay, `A_log`, for each part of it."""
+    """Return how many values of state a module keeps for a sequence.
+
+    A convolution keeps as many inputs as it has weights. A recurrence has a decay, `A_log`, for each head or channel.
+    """
     if isinstance(module, torch.nn.Conv1d):
         return module.weight.numel() if module.groups == module.in_channels else 0
     if (decays := getattr(module, "A_log", None)) is None:
@@ -103,7 +107,7 @@ def _shape(config: Any) -> Shape:
 
 
 def _from_gguf(path: Path) -> Geometry:
-    """The cache is llama.cpp's default, fp16."""
+    """Read a GGUF's geometry, for a cache in llama.cpp's default dtype, fp16."""
     with gguf_config.reading(path) as metadata:
         limits.check_limit("layers", count := metadata.get("block_count"), limits.MAX_LAYERS)
         own = range(count - (metadata.get("attention.shared_kv_layers") or 0))
@@ -128,7 +132,7 @@ def _from_gguf(path: Path) -> Geometry:
 
 
 def _gguf_layer(metadata: gguf_config.Metadata, index: int) -> RowLayer | None:
-    """None for a recurrent one. Where the file does not say which layers slide, each is taken to hold every token."""
+    """Return a layer's rows, or None if it is recurrent. It holds every token unless the file says that it slides."""
 
     def own(key: str) -> Any:
         return value[index] if isinstance(value := metadata.get(key), list) else value

@@ -32,7 +32,7 @@ def is_gguf(source: Any) -> bool:
 
 
 def shards_of(model: Path) -> list[Path]:
-    """All the files of the GGUF that this one is, or is a part of."""
+    """Return all the files of the GGUF that this file is, or is a part of."""
     if not (split := _SHARD.fullmatch(model.name)) or (count := int(split[2])) < 2:
         return [model]
     return [model.with_name(f"{split[1]}-{number:05}-of-{count:05}.gguf") for number in range(1, count + 1)]
@@ -51,24 +51,24 @@ class Metadata:
         return str(self._fields["general.architecture"].contents())
 
     def get(self, key: str) -> Any:
-        """One of the architecture's settings. A list has one for each layer."""
+        """Return one of the architecture's settings, or None. A list holds a value for each layer."""
         field = self._fields.get(f"{self.architecture}.{key}")
         return field.contents() if field else None
 
     def largest(self, key: str) -> Any:
-        """Of the layers' settings. Those that have no attention have zeros."""
+        """Return a setting, or its largest value if it is by layer, since layers without attention have zeros."""
         return max(value) if isinstance(value := self.get(key), list) else value
 
     @property
     def head_dims(self) -> tuple[int, int]:
-        """Of the keys, and of the values."""
+        """The width of a head's keys, and of its values."""
         usual = self.largest("embedding_length") // self.largest("attention.head_count")
         return self.largest("attention.key_length") or usual, self.largest("attention.value_length") or usual
 
 
 @contextlib.contextmanager
 def reading(path: files.StrPath) -> Iterator[Metadata]:
-    """Missing and impossible settings, met within the block, become a `ModelError`."""
+    """Yield a GGUF's metadata. A missing or impossible setting, met within the block, becomes a `ModelError`."""
     try:
         yield Metadata(path)
     except (ValueError, LookupError, TypeError, ArithmeticError, RuntimeError) as error:
@@ -102,8 +102,11 @@ def _frequency_sets(setting: Callable[[str], Any], key_dim: int, divisors: list[
 
 
 def _yarn(pairs: int, base: float, factor: float, context: int) -> Tensor:
-    """Pairs that turn 32 times within the original context keep their speed. Those that turn once are slowed fully."""
-    fast, slow = (pairs * math.log(context / (turns * math.tau)) / math.log(base) for turns in (32, 1))
+    """Return YaRN's factor for each RoPE frequency.
+
+    Pairs that make 32 cycles within the original context keep their speed. Pairs that make one are slowed fully.
+    """
+    fast, slow = (pairs * math.log(context / (cycles * math.tau)) / math.log(base) for cycles in (32, 1))
     first, last = max(math.floor(fast), 0), min(math.ceil(slow), 2 * pairs - 1)
     slowed = ((torch.arange(pairs) - first) / max(last - first, 1e-3)).clamp(0, 1)
     return 1 - slowed + slowed / factor

@@ -8,6 +8,7 @@ import copy
 import dataclasses
 import functools
 import hashlib
+import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -23,12 +24,13 @@ from kvdelta.io import files
 from kvdelta.models import model_files
 from kvdelta.models.config_file import loading
 
+_log = logging.getLogger(__name__)
 _MODEL_FILES = (".json", ".safetensors")
 _MEMO_VERSION = "2"  # Raise it when `describe` comes to see more, so that what it said before is forgotten.
 
 
 def load_model(name: str, dtype: torch.dtype | str = "auto", revision: str | None = None) -> Any:
-    """Only safetensors weights are read, and no code from the model's repository is run."""
+    """Load a causal language model. Only safetensors weights are read, and no code from its repository is run."""
     from transformers import AutoModelForCausalLM
 
     with loading(f"the model {name}", name, revision):
@@ -48,7 +50,12 @@ def load_tokenizer(name: str, revision: str | None = None) -> Any:
 
 
 class Model:
-    """`revision` is a branch, tag or commit on the hub. `dtype` is the one to load in, if not the checkpoint's own."""
+    """A model by its hub id or folder, or one that the caller has already loaded.
+
+    Args:
+        revision: A branch, tag or commit on the hub.
+        dtype: The dtype to load in, if not that of the model's files.
+    """
 
     def __init__(
         self,
@@ -65,7 +72,8 @@ class Model:
         with contextlib.suppress(OSError, RuntimeError):  # Not a usable folder: loading will say what is wrong.
             if self.name and (folder := Path(name).expanduser()).is_dir():
                 self.name = str(folder.resolve())
-        self._given, self._loaded, self._tokenizer = loaded is not None, loaded, tokenizer
+        self._given = loaded is not None  # Whether the caller loaded the model, which may then differ from its files.
+        self._loaded, self._tokenizer = loaded, tokenizer
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickle the weights only if the caller supplied them, since those may differ from the model's files."""
@@ -73,6 +81,7 @@ class Model:
 
     @classmethod
     def wrap(cls, model: Any, tokenizer: Any = None) -> "Model":
+        """Return a `Model` for a transformers model that the caller has loaded."""
         if not isinstance(model, torch.nn.Module):
             raise ModelError(
                 f"Expected a loaded transformers model, not {type(model).__name__}. For a name, use from_pretrained."
@@ -82,7 +91,7 @@ class Model:
 
     @classmethod
     def of(cls, model: Any, tokenizer: Any = None) -> "Model":
-        """A `Model` for a hub id, a folder or a loaded model. One that is already a `Model` is returned as it is."""
+        """Return a `Model` for a hub id, a folder or a loaded model. A `Model` is returned as it is."""
         if isinstance(model, Model):
             return model
         return cls(model) if isinstance(model, str | os.PathLike) else cls.wrap(model, tokenizer)
@@ -108,6 +117,7 @@ class Model:
 
     @property
     def given_dtype(self) -> torch.dtype | None:
+        """The dtype of the caller's loaded model, or None for a model that was given by name."""
         return self._loaded.dtype if self._given else None
 
     def check_whole(self) -> None:
@@ -120,6 +130,7 @@ class Model:
             )
 
     def in_dtype(self, dtype: torch.dtype) -> Any:
+        """Return the loaded model if it has this dtype, and otherwise a copy or a new load that does."""
         if self.loaded.dtype == dtype:
             return self.loaded
         if self._given or self._dtype:
@@ -127,10 +138,11 @@ class Model:
         return self.load_as(dtype)
 
     def load_as(self, dtype: torch.dtype) -> Any:
-        """A new load of the model's files."""
+        """Load the model's files again, in this dtype."""
         return load_model(self.name, dtype, self._revision)
 
     def on(self, device: str) -> Any:
+        """Move the loaded model to a device, and return it."""
         try:
             return self.loaded.to(device)
         except (RuntimeError, AssertionError) as error:  # torch asserts when it was built without the device.
@@ -147,43 +159,48 @@ class Model:
     @functools.cached_property
     def info(self) -> ModelInfo:
         """The model's `ModelInfo`. It is cached on disk until the files change, so most runs load no weights."""
-        return self._remembered(lambda: describe(self.loaded, self.name))
+        return self._memoised(lambda: describe(self.loaded, self.name))
 
     def info_without_weights(self) -> ModelInfo:
-        """`info`, with one weight in memory at a time. Files that transformers cannot load are known by their bytes."""
+        """Return `info`, holding one weight at a time. Files that transformers cannot load are known by their bytes."""
         from kvdelta.models import weightless
 
         load = functools.partial(load_model, self.name, self._dtype or "auto", self._revision)
         try:
-            return self._remembered(lambda: weightless.describe_load(load, self.name))
+            return self._memoised(lambda: weightless.describe_load(load, self.name))
         except ModelError:
             if not (path := model_files.local_folder(self.name, self._revision) or Path(self.name)).exists():
                 raise
-            return self._remembered(lambda: weightless.describe_files(path, self.name), "files")
+            return self._memoised(lambda: weightless.describe_files(path, self.name), "files")
 
-    def _remembered(self, work_out: Callable[[], ModelInfo], kind: str = "") -> ModelInfo:
-        if memo := self._memo(kind):
-            with contextlib.suppress(OSError, ValueError, VersionError):
+    def _memoised(self, compute: Callable[[], ModelInfo], kind: str = "") -> ModelInfo:
+        """Return the description that is cached on disk for these files, or else `compute` and cache it."""
+        if memo := self._memo_path(kind):
+            try:
                 return records.from_json(ModelInfo, memo.read_bytes())
+            except (OSError, ValueError, VersionError) as error:
+                _log.debug("%s has no usable cached description, so its weights are read. %s", self.name, error)
         if self._given:
-            return work_out()
+            return compute()
         # The files' own model is meant, whatever autocast or global hooks this thread happens to have.
         with torch.autocast("cpu", enabled=False):
-            info = dataclasses.replace(work_out(), doubt="")
-        if memo := self._memo(kind):  # A model on the hub may only now have files.
-            with contextlib.suppress(KVDeltaError):
+            info = dataclasses.replace(compute(), doubt="")
+        if memo := self._memo_path(kind):  # A model on the hub may only now have files.
+            try:
                 files.make_folder(memo.parent)
                 files.write_bytes(memo, records.to_json(info).encode(), overwrite=True)
+            except KVDeltaError as error:
+                _log.warning("The description of %s was not cached, so each run will load it. %s", self.name, error)
         return info
 
     def current_info(self) -> ModelInfo:
-        """Like `info`, but up to date if the caller has since changed its model, all of whose weights it reads."""
+        """Return `info`, but up to date if the caller has since changed its model, all of whose weights it reads."""
         if not self._given:
             return self.info
         return describe(self._loaded, self.name)
 
     def with_weights(self, digest: str) -> "Model | None":
-        """This model, or its files as loaded in another dtype: whichever has the weights with this digest.
+        """Return this model, or a load of its files in another dtype, whichever has the weights with this digest.
 
         A load in a dtype that cannot hold every weight rounds some, and so changes both of `info`'s digests.
         """
@@ -194,7 +211,7 @@ class Model:
         return None
 
     def with_identity(self, digest: str, dtype: torch.dtype | None = None) -> "Model | None":
-        """Like `with_weights`, but by identity or key, which cover the config too. `dtype` limits the loads."""
+        """Do as `with_weights` does, but by identity or key, which cover the config too. `dtype` limits the loads."""
         own = self.current_info()
         if digest in (own.identity, own.key):
             return self
@@ -208,7 +225,7 @@ class Model:
         return bool(source and not source._dtype and self._find_variant(lambda info: info.key == other, dtype))
 
     def _find_variant(self, wanted: Callable[[ModelInfo], bool], dtype: torch.dtype | None = None) -> "Model | None":
-        """The first load of the model's files, by dtype, whose `info` is `wanted`, or None.
+        """Return the first load of the model's files, by dtype, whose `info` is `wanted`, or None.
 
         `info` is cached on disk, so each variant is loaded for this at most once on a machine.
         """
@@ -219,13 +236,15 @@ class Model:
             self._variants |= {each: Model(self.name, revision=self._revision, dtype=each) for each in others}
         for each, variant in self._variants.items():
             if dtype in (None, each):
-                with contextlib.suppress(ModelError):  # Files that transformers cannot load are no match.
-                    if wanted(variant._info_alone()):
+                try:
+                    if wanted(variant._info_then_release()):
                         return variant
+                except ModelError as error:
+                    _log.info("%s cannot be loaded in %s, so that load is no match. %s", self.name, each, error)
         return None
 
-    def _info_alone(self) -> ModelInfo:
-        """`info`, without keeping weights that were loaded just for it."""
+    def _info_then_release(self) -> ModelInfo:
+        """Return `info`, without keeping weights that were loaded just for it."""
         loaded = self._loaded
         info, self._loaded = self.info, loaded
         return info
@@ -234,7 +253,8 @@ class Model:
     def _with_inactive_adapters(self) -> str | None:
         return checkpoint_with_inactive_adapters(self._loaded) if self._given else None
 
-    def _memo(self, kind: str) -> Path | None:
+    def _memo_path(self, kind: str) -> Path | None:
+        """Return the file that caches the description. Its name changes whenever one of the model's files does."""
         if self._given or not (folder := model_files.local_folder(self.name, self._revision)):
             return None
         try:
@@ -246,4 +266,4 @@ class Model:
         return files.cache_folder() / "models" / f"{hashlib.sha256(signature.encode()).hexdigest()}.json"
 
 
-ModelFinder = Callable[[ModelInfo], Model]  # Asked only when something derived from a checkpoint is not cached.
+ModelFinder = Callable[[ModelInfo], Model]  # It is called only when some derived weights are not cached.

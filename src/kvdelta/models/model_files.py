@@ -1,4 +1,4 @@
-"""What a checkpoint's files on this machine tell without being loaded."""
+"""What a model's files on this machine tell without being loaded."""
 
 import json
 from pathlib import Path
@@ -10,7 +10,7 @@ DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def local_folder(name: str, revision: str | None) -> Path | None:
-    """The folder of that name, or the hub cache's copy of the model. Nothing is downloaded."""
+    """Return the folder of that name, or the hub cache's copy of the model, or None. Nothing is downloaded."""
     from huggingface_hub import try_to_load_from_cache
 
     try:
@@ -22,7 +22,7 @@ def local_folder(name: str, revision: str | None) -> Path | None:
 
 
 def other_dtypes(folder: Path) -> list[torch.dtype]:
-    """The dtypes in which a load may give other values than a load in the config's own dtype."""
+    """Return the dtypes in which a load may give other values than a load in the config's own dtype."""
     stored: set[str] = set()
     try:
         config = json.loads((folder / "config.json").read_bytes())

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from transformers import DynamicCache
 
 _PRODUCTS = {torch.nn.functional.linear, torch.addmm, torch.matmul, torch.nn.functional.scaled_dot_product_attention}
-_HALVES = (torch.bfloat16, torch.float16)
+_16_BIT = (torch.bfloat16, torch.float16)
 
 
 def _is_one_token(func: Callable[..., Any], args: Any) -> bool:
@@ -36,11 +36,11 @@ class _WideProducts(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func not in _PRODUCTS or not args or args[0].dtype not in _HALVES or _is_one_token(func, args):
+        if func not in _PRODUCTS or not args or args[0].dtype not in _16_BIT or _is_one_token(func, args):
             return func(*args, **kwargs)
 
         def widen(x: Any) -> Any:
-            return x.float() if isinstance(x, Tensor) and x.dtype in _HALVES else x
+            return x.float() if isinstance(x, Tensor) and x.dtype in _16_BIT else x
 
         return func(*map(widen, args), **{name: widen(x) for name, x in kwargs.items()}).to(args[0].dtype)
 
@@ -52,22 +52,22 @@ def multiplies_natively(dtype: torch.dtype) -> bool:
 
 
 def quick_products(model: Any) -> contextlib.AbstractContextManager[Any]:
-    """A context that speeds up a 16-bit model on a CPU that lacks instructions for its dtype. Elsewhere a no-op."""
-    slow = model.device.type == "cpu" and model.dtype in _HALVES and not multiplies_natively(model.dtype)
+    """Return a context that speeds up a 16-bit model on a CPU with no instructions for its dtype, or else a no-op."""
+    slow = model.device.type == "cpu" and model.dtype in _16_BIT and not multiplies_natively(model.dtype)
     return _WideProducts() if slow else contextlib.nullcontext()
 
 
 @functools.cache
 def cache_argument() -> str:
-    """The name of the `forward` argument that takes a cache, which differs between releases of transformers."""
+    """Return the name of the `forward` argument that takes a cache, which differs between releases of transformers."""
     from transformers import LlamaModel
 
     return "cache" if "cache" in inspect.signature(LlamaModel.forward).parameters else "past_key_values"
 
 
 def new_cache(model: Any, *, whole: bool = False) -> "DynamicCache":
-    """An empty cache. In a `whole` one, sliding layers keep every row; the mask still applies the window."""
-    from transformers import DynamicCache, cache_utils  # It takes seconds, and llama.cpp's users do without it.
+    """Return an empty cache. In a `whole` cache, sliding layers keep every row, though the mask applies the window."""
+    from transformers import DynamicCache, cache_utils  # This import takes seconds, so it waits until it is needed.
 
     if not getattr(model, "_supports_default_dynamic_cache", lambda: True)():
         raise ModelError(
@@ -83,7 +83,7 @@ def new_cache(model: Any, *, whole: bool = False) -> "DynamicCache":
 
 
 def resumed_cache(kv: KVCache, **options: Any) -> Any:
-    """`kv.to_transformers(**options)` for kvdelta's own passes, which need none of a restored cache's checks."""
+    """Return `kv.to_transformers(**options)` for kvdelta's own passes, which need none of a restored cache's checks."""
     cache = kv.to_transformers(**options)
     cache.watching = False
     return cache
@@ -131,14 +131,14 @@ def run(model: Any, ids: Tensor, cache: Any, **options: Any) -> Any:
 
 
 def _reset_rope(model: Any, ids: Tensor) -> None:
-    """A dynamic RoPE keeps the frequencies of the longest prompt that it has seen, until it sees a short one."""
+    """Reset a dynamic RoPE, which keeps the frequencies of its longest prompt until it sees a short one."""
     rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
     if rope.get("rope_type") == "dynamic" and len(ids) >= (context_limit(model) or 0):
         run(model, ids[:1], new_cache(model))
 
 
 def run_fresh(model: Any, ids: Tensor, *, whole: bool = False) -> KVCache:
-    """A prefill exactly as transformers does it on a model that has just been loaded."""
+    """Prefill exactly as transformers does on a model that has just been loaded."""
     _reset_rope(model, ids)
     cache = new_cache(model, whole=whole)
     run(model, ids, cache)
@@ -148,7 +148,7 @@ def run_fresh(model: Any, ids: Tensor, *, whole: bool = False) -> KVCache:
 
 
 def load_for(source: Model, dtype: str | None) -> tuple[Any, torch.dtype | None]:
-    """The model and the `fp8` argument with which `prefill` gives a cache in `dtype` (None: the checkpoint's own)."""
+    """Return the model and the `fp8` argument with which `prefill` gives a cache in `dtype` (None: the model's own)."""
     if dtype is None:
         return source.loaded, None
     if dtype not in FORMATS:
@@ -158,9 +158,9 @@ def load_for(source: Model, dtype: str | None) -> tuple[Any, torch.dtype | None]
 
 
 def prefill(model: Any, tokens: Tokens, *, fp8: torch.dtype | None = None) -> KVCache:
-    """The cache of `tokens` under a transformers model, in the model's dtype or in the FP8 dtype given.
+    """Return the cache of `tokens` under a transformers model, in the model's dtype or in the FP8 dtype given.
 
-    It runs in eval mode. Its `producer` is the model as it is now.
+    The model runs in eval mode. The cache's `producer` is the model as it is now.
     """
     info = Model.wrap(model).info
     kv = compute(model, tokens, fp8=fp8)
@@ -169,16 +169,16 @@ def prefill(model: Any, tokens: Tokens, *, fp8: torch.dtype | None = None) -> KV
 
 
 def compute(model: Any, tokens: Tokens, *, fp8: torch.dtype | None = None) -> KVCache:
-    """`prefill` without the producer. This is the one to time, since naming the producer reads the weights."""
+    """Do as `prefill` does, but name no producer. Time this function, since naming one reads all the weights."""
     ids = token_tensor(tokens)
     if not len(ids):
         raise UsageError("There are no tokens to prefill. Give some text.")
     check_token_ids(ids, model.get_input_embeddings().weight.shape[0])
     with quick_products(model):
-        return run_fresh(model, ids) if fp8 is None else _run_rounding(model, ids, fp8)
+        return run_fresh(model, ids) if fp8 is None else _run_in_fp8(model, ids, fp8)
 
 
-def _run_rounding(model: Any, ids: Tensor, fp8: torch.dtype) -> KVCache:
+def _run_in_fp8(model: Any, ids: Tensor, fp8: torch.dtype) -> KVCache:
     from transformers import cache_utils
 
     from kvdelta.models.fp8_layer import RoundingLayer
@@ -197,14 +197,14 @@ def _run_rounding(model: Any, ids: Tensor, fp8: torch.dtype) -> KVCache:
 
 
 def log_probabilities(model: Any, ids: Tensor, cache: Any) -> Tensor:
-    """Run tokens on top of a cache, for the float32 distribution after each."""
+    """Run tokens on top of a cache, and return the float32 log-probabilities that follow each."""
     with torch.no_grad(), evaluating(model), quick_products(model):
         logits: Tensor = model(ids[None].to(model.device), use_cache=True, **{cache_argument(): cache}).logits[0]
     return logits.float().log_softmax(1).cpu()
 
 
 def surprisal(model: Any, ids: Tensor) -> float:
-    """-log2 of the model's probability for `ids`. The first token counts as uniform over the vocabulary."""
+    """Return -log2 of the model's probability for `ids`. The first token counts as uniform over the vocabulary."""
     vocabulary, cache = model.get_input_embeddings().weight.shape[0], new_cache(model)
     check_token_ids(ids, vocabulary)
     pieces = zip(ids[:-1].split(512), ids[1:].split(512), strict=True)

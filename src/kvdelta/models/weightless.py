@@ -1,4 +1,4 @@
-"""Identifying a checkpoint without holding its weights, for an engine that has its own copy of them."""
+"""Identifying a model without holding its weights, for an engine that has its own copy of them."""
 
 import threading
 from collections.abc import Callable
@@ -17,7 +17,7 @@ _DIGEST = "kvdelta_digest"
 
 
 def describe_load(load: Callable[[], Any], name: str) -> ModelInfo:
-    """What `describe(load())` gives. Each weight is hashed as it arrives, and a placeholder takes its place."""
+    """Return what `describe(load())` would. Each weight is hashed as it arrives, and replaced by a placeholder."""
     thread = threading.get_ident()
 
     def replace(module: nn.Module, key: str, weight: nn.Parameter) -> Any:
@@ -38,6 +38,6 @@ def describe_load(load: Callable[[], Any], name: str) -> ModelInfo:
 
 
 def describe_files(path: Path, name: str) -> ModelInfo:
-    """By the bytes of a file or of a folder's files, for a checkpoint that transformers cannot load."""
+    """Identify a model that transformers cannot load, by the bytes of its file or of its folder's files."""
     digest = file_digest(path)
     return ModelInfo(name, "", 0, digest, digest)

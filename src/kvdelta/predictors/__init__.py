@@ -1,1 +1,1 @@
-"""Predictors: one class in one file each, with its traits and its fit. `registry` lists them."""
+"""The rungs: each guesses a cache's elements for the coder. `registry` lists them, and `kvdelta.fitting` fits them."""

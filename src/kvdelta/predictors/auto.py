@@ -1,6 +1,7 @@
-"""`auto`: a store starts with `fast`, and learns a profile from what it holds. Outside a store it is just `fast`.
+"""The `auto` rung: a store starts with `fast`, and then fits a profile on the chunks that it holds.
 
-With `bits`, the store keeps its first chunks exactly, fits one lossy profile on those, and then quantises them too.
+Outside a store it is just `fast`. With `bits`, the store keeps its first chunks exactly, fits one lossy profile on
+them, and then quantises them too.
 """
 
 from kvdelta.predictors.fast import Fast
@@ -11,5 +12,7 @@ from kvdelta.predictors.lossy.transform import Transform
 
 
 class Auto(Fast):
-    name, written_as, learns = "auto", Fast.name, (Layerwise, Linear)
+    name = "auto"
+    written_as = Fast.name
+    learns = (Layerwise, Linear)
     quantisers = (Adaptive, Transform)

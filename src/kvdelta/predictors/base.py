@@ -1,4 +1,4 @@
-"""What a predictor is, and what the rest of kvdelta may ask about one."""
+"""The base classes of predictors, and the traits by which the rest of kvdelta tells them apart."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -7,7 +7,6 @@ from typing import ClassVar, Literal
 from torch import Tensor
 
 from kvdelta.cache import KVCache, Shape
-from kvdelta.fitting.job import CacheCalibration, CacheFit, Calibration, Fit
 from kvdelta.format.frame import Chunk, Prediction
 from kvdelta.kernels.interface import Kernels
 from kvdelta.models.model import ModelFinder
@@ -15,54 +14,42 @@ from kvdelta.predictors.lossy.base import Quantiser
 from kvdelta.predictors.span import Span
 from kvdelta.profiles.profile import Profile
 
-SpanCoder = Callable[[Span], Iterator[None]]
+SpanCoder = Callable[[Span], Iterator[None]]  # A generator that codes a span, and yields after each layer.
 
 
 class Method:
-    """A way to keep a cache. Other code asks for these traits, and never compares names."""
+    """A way to store a cache, described by its traits. Other code reads these traits, and never compares names."""
 
     name: ClassVar[str]
-    needs_tokens: ClassVar[bool] = False  # Whether a chunk depends on the tokens before it. If not, it stands alone.
-    needs_rows: ClassVar[bool] = False  # Whether it depends on their rows too.
+    needs_tokens: ClassVar[bool] = False  # Whether decoding a chunk needs the tokens before it.
+    needs_rows: ClassVar[bool] = False  # Whether decoding a chunk needs the rows before it too.
     takes_reference: ClassVar[bool] = False  # Whether a chunk may be a delta against another cache's rows.
     takes_helper: ClassVar[bool] = False  # Whether it runs a second, smaller model.
     recomputes: ClassVar[bool] = False  # Whether it keeps no rows, and has the model compute them again.
-    on_gpu: ClassVar[bool] = False
-    quantisers: ClassVar[tuple[type[Quantiser], ...]] = ()  # For its lossy forms. The first is the default.
+    on_gpu: ClassVar[bool] = False  # Whether it can code a cache on a GPU.
+    quantisers: ClassVar[tuple[type[Quantiser], ...]] = ()  # Its lossy forms. The first is the default.
     learns: ClassVar[tuple[type["Fitted"], ...]] = ()  # What a store may fit on its own chunks, the quickest first.
-    written_as: ClassVar[str | None] = None  # The predictor that its frames name, if that is another.
+    written_as: ClassVar[str | None] = None  # The predictor that its frames name, if that is not itself.
     count: ClassVar[Literal["window", "top_k"] | None] = None  # What N means in the rung NAME:N.
 
     @classmethod
     def fit_name(cls, quantiser: type[Quantiser] | None) -> str | None:
-        """The kind of profile that it needs with this quantiser."""
+        """Return the kind of profile that the method needs with this quantiser, or None if it needs no profile."""
         return None
 
 
 class Fitted(Method, ABC):
-    """A method that reads a profile."""
+    """A method that reads a profile. `kvdelta.fitting.recipes` says how that profile is made."""
 
     lossy_fit: ClassVar[str | None] = None  # The kind of profile for a fitted quantiser. The usual kind is `name`.
-    calibration_tokens: ClassVar[int] = 16384
-    takes_memory: ClassVar[bool] = False
-    fits_on_caches: ClassVar[bool] = False  # Whether it has `fit_caches`.
-    cache_tokens: ClassVar[int | None] = None  # The most that `fit_caches` reads, unless it is told otherwise.
-    runs_llama: ClassVar[bool] = False  # Whether it runs its model, or else its helper, by the integer forward pass.
+    fits_on_caches: ClassVar[bool] = False  # Whether its profile can be fitted on caches alone, with no model.
 
     @abstractmethod
     def __init__(self, kernels: Kernels, profile: Profile, find_model: ModelFinder) -> None: ...
 
     @classmethod
-    @abstractmethod
-    def fit(cls, job: Calibration) -> Fit: ...
-
-    @classmethod
-    def fit_caches(cls, job: CacheCalibration) -> CacheFit:
-        raise NotImplementedError
-
-    @classmethod
     def coded_shapes(cls, shapes: tuple[Shape, ...]) -> tuple[Shape, ...]:
-        """What it codes as layers, which is how its profile's tensors are numbered."""
+        """Return the shapes of the units in which it codes these layers. Its profile has tensors for each unit."""
         return shapes
 
     @classmethod
@@ -71,17 +58,25 @@ class Fitted(Method, ABC):
 
 
 class Predictor(Method, ABC):
-    """A method that codes the rows."""
+    """A method that codes a cache's rows."""
 
-    in_turn: ClassVar[bool] = True  # Whether a layer needs those before it. If not, a GPU codes all at once.
-    bytes_between_layers = 0  # What a span holds for each token while it waits to code its next layer.
+    needs_earlier_layers: ClassVar[bool] = True  # If not, a GPU codes all layers at once.
+    bytes_between_layers = 0  # The memory that a span holds for each token while it waits to code its next layer.
 
     @abstractmethod
     def begin(self, cache: KVCache, prediction: Prediction) -> SpanCoder:
-        """A generator that calls `span.code` and yields, layer by layer. It is given the spans of `cache` in order.
+        """Return the function that codes the spans of `cache`, which are given to it in order.
 
-        State that lasts from span to span belongs to it, so that threads can share a predictor.
+        For each layer, that function passes an `Expectation` to `span.code`, and then yields. Keep any state that lasts
+        from span to span in the function and not in the predictor, so that threads can share the predictor.
         """
+
+
+class Unfitted(Predictor):
+    """A predictor that needs no model and no profile."""
+
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels = kernels
 
 
 class TokenCoder(Fitted):
@@ -96,10 +91,3 @@ class TokenCoder(Fitted):
     @abstractmethod
     def decode(self, chunk: Chunk, earlier: Tensor) -> Tensor:
         """Return a chunk's tokens, given the `earlier` tokens."""
-
-
-class Unfitted(Predictor):
-    """A predictor that needs no model and no profile."""
-
-    def __init__(self, kernels: Kernels) -> None:
-        self._kernels = kernels

@@ -1,4 +1,4 @@
-"""`fast`: no model, no profile and no products. Each part is packed as it is, by the kernels' static tables."""
+"""The `fast` rung, which predicts nothing. Each part is packed as it is, with the kernels' fixed tables."""
 
 import itertools
 from collections.abc import Iterator
@@ -11,18 +11,23 @@ from kvdelta.predictors.span import Span
 
 
 class Fast(Unfitted):
-    name, on_gpu, in_turn = "fast", True, False
+    name = "fast"
+    on_gpu = True
+    needs_earlier_layers = False
 
     def begin(self, cache: KVCache, prediction: Prediction) -> SpanCoder:
         return self._code
 
     def _code(self, span: Span) -> Iterator[None]:
-        """One call takes all the layers, so that threads share even a single chunk, unless they are wanted in turn."""
+        """Pack or unpack a span's layers.
+
+        Unless the span is `stepwise`, one kernel call takes all the layers, so that threads can share even one chunk.
+        """
         layers = range(len(span.cache.attention))
-        for group in [[layer] for layer in layers] if span.stepwise else [list(layers)]:
-            parts = [packable(part) for layer in group for part in span.cache.attention[layer].pair]
+        for batch in [[layer] for layer in layers] if span.stepwise else [list(layers)]:
+            parts = [packable(part) for layer in batch for part in span.cache.attention[layer].pair]
             rows = parts, span.cache.stop, span.bounds
-            places = list(itertools.product(span.streams, group))
+            places = list(itertools.product(span.streams, batch))
             if span.chunks[0].streams:
                 intact, sums = self._kernels.unpack_layers([streams[layer] for streams, layer in places], *rows)
                 span.require(intact, "a packed stream does not decode")

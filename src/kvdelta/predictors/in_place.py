@@ -1,4 +1,7 @@
-"""Attention over a layer's fixed-width codes, which are never expanded, and over a few plain rows beside them."""
+"""Attention that reads the `fixed` quantiser's codes in place, together with a few plain rows beside them.
+
+Each source of rows gives a partial softmax, and the parts are merged as in flash attention. Scores are in base 2.
+"""
 
 import functools
 import itertools
@@ -22,39 +25,41 @@ _LOG2_E = 1.4426950408889634
 
 class _Group(NamedTuple):
     heads: slice
-    order: Tensor  # The channel of a head in each of the kernel's places.
+    order: Tensor  # Which of a head's channels goes in each of the kernel's columns.
     reader: CodeReader
-    to_values: Tensor  # [heads, the kernel's sums, value_dim]
-    centre: Tensor  # [heads, 1, value_dim]
+    to_values: Tensor  # [heads, sums, value_dim]: the map from the kernel's weighted sums to values.
+    centre: Tensor  # [heads, 1, value_dim]: the values' mean.
 
 
-def _pairs(channels: Tensor, rotation: Tensor, rotary: Rotary, shape: Shape) -> tuple[Tensor, Tensor] | None:
-    """A head's channels as the kernel pairs them, with -1 for padding, and each pair's frequency.
+def _rope_pairs(channels: Tensor, rotation: Tensor, rotary: Rotary, shape: Shape) -> tuple[Tensor, Tensor] | None:
+    """Return a head's channels as the kernel pairs them, with -1 for padding, and each pair's RoPE frequency.
 
-    Channels without RoPE are paired at frequency 0. None if it is the values that are rotated.
+    Channels without RoPE are paired at frequency 0. The result is None if RoPE rotates the values and not the keys.
     """
     frequencies = torch.nn.functional.pad(rotary.frequencies, (0, 1))[rotary.columns].tolist()
     pairs: list[tuple[int, int, float]] = []
     for block, column in zip(channels.view(-1, 2, BLOCK // 2).tolist(), rotation.tolist(), strict=True):
-        pairs += zip(*block, frequencies[column : column + BLOCK // 2], strict=True) if column >= 0 else ()
+        if column >= 0:
+            pairs += zip(*block, frequencies[column : column + BLOCK // 2], strict=True)
     if any(first >= shape.key_channels for first, _, _ in pairs):
         return None
     pairs = [pair for pair in pairs if 0 <= pair[0] < shape.key_dim]
     rest = sorted(set(range(shape.key_dim)) - {channel for pair in pairs for channel in pair[:2]})
     pairs += [(*pair, 0.0) for pair in itertools.zip_longest(rest[0::2], rest[1::2], fillvalue=-1)]
-    firsts, seconds, turns = zip(*pairs, *[(-1, -1, 0.0)] * (padded(len(pairs), PANEL) - len(pairs)), strict=True)
-    return torch.tensor(firsts + seconds), torch.tensor(turns)
+    pairs += [(-1, -1, 0.0)] * (padded(len(pairs), PANEL) - len(pairs))
+    firsts, seconds, speeds = zip(*pairs, strict=True)
+    return torch.tensor(firsts + seconds), torch.tensor(speeds)
 
 
 class Older(Protocol):
-    """Rows that every query sees."""
+    """Rows that come before all the queries, so that no mask applies to them."""
 
     def attend(self, queries: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """For each query: its top score, and the sums of `2 ** (score - top)` and of that times the values."""
+        """Return each query's top score, its sum of `2 ** (score - top)`, and the values weighted by those terms."""
 
 
 class CodedLayer:
-    """One layer of some consecutive chunks."""
+    """One layer of some consecutive chunks, as codes. It is one kind of `Older` rows."""
 
     def __init__(self, groups: Sequence[tuple[_Group, CodedRows]]) -> None:
         self._groups = groups
@@ -79,7 +84,7 @@ def attend(
     values: Tensor,
     mask: Tensor | None,
 ) -> Tensor:
-    """`queries` is [kv_heads, queries, dim]. Each sees all that is `older`, and the other rows as `mask` allows."""
+    """Return the attention of `queries`, [kv_heads, queries, dim], over all `older` rows and the masked plain rows."""
     queries = queries.float() * (scale * _LOG2_E)
     scores = queries @ keys.float().mT
     scores = scores if mask is None else scores.masked_fill_(~mask, -torch.inf)
@@ -94,7 +99,7 @@ def attend(
 
 
 class Reading:
-    """How the chunks of one profile, qp and RoPE regime are read in place."""
+    """Prepares the chunks of one profile, qp and RoPE regime for attention to read in place."""
 
     def __init__(
         self, kernels: Kernels, quantiser: Fixed, shapes: Sequence[Shape], qp: int, stretch: tuple[float, ...]
@@ -102,11 +107,11 @@ class Reading:
         self._kernels, self._quantiser, self._shapes, self._qp = kernels, quantiser, shapes, qp
         self._rotary = Rotary.read(quantiser.tensors.under("rope")).scaled(stretch)
         ends = itertools.accumulate((len(groups_of(shape)) for shape in shapes), initial=0)
-        self._indices = [range(*pair) for pair in itertools.pairwise(ends)]  # Of each layer's groups.
+        self._indices = [range(*pair) for pair in itertools.pairwise(ends)]  # The indices of each layer's groups.
         self._groups = functools.cache(self._prepare)
 
     def layer(self, layer: int, chunks: Sequence[Chunk]) -> CodedLayer | None:
-        """None if its groups are not whole heads with rotated keys."""
+        """Return one layer of these chunks, or None unless its groups are whole heads whose values have no RoPE."""
         if (groups := self._groups(layer)) is None:
             return None
         bounds = [chunks[0].start, *(chunk.stop for chunk in chunks)]
@@ -114,11 +119,12 @@ class Reading:
         return CodedLayer([(group, group.reader(streams, bounds)) for group, (_, streams) in pairs])
 
     def cut(self, layer: int, chunk: Chunk, start: int, stop: int) -> bytes | memoryview:
-        """The layer's stream for only these positions."""
+        """Return a chunk's stream for a layer, cut down to the positions from `start` to `stop`."""
         first, last = start - chunk.start, stop - chunk.start
         return join_pieces([layout.cut(stream, first, last) for layout, (stream,) in self._pieces(layer, [chunk])])
 
     def _pieces(self, layer: int, chunks: Sequence[Chunk]) -> list[tuple[Layout, Sequence[bytes | memoryview]]]:
+        """Return, for each of a layer's groups, its layout and its stream in each chunk."""
         bounds, indices = [chunks[0].start, *(chunk.stop for chunk in chunks)], self._indices[layer]
         by_group = zip(*(split_pieces(chunk.streams[layer], len(indices)) for chunk in chunks), strict=True)
         return [
@@ -130,8 +136,8 @@ class Reading:
         whole, groups = self._shapes[layer], []
         for index, cuts in zip(self._indices[layer], groups_of(whole), strict=True):
             tensors, shape = self._quantiser.tensors.under(index), cuts.shape
-            order = (tensors.get(name, None, dtype=torch.int32) for name in ("channels", "rotation"))
-            pairs = _pairs(next(order), next(order), self._rotary, shape)
+            channels, rotation = (tensors.get(name, None, dtype=torch.int32) for name in ("channels", "rotation"))
+            pairs = _rope_pairs(channels, rotation, self._rotary, shape)
             is_whole = (shape.key_dim, shape.value_dim) == (whole.key_dim, whole.value_dim)
             if not (pairs and is_whole and cuts.keys.heads == cuts.values.heads):
                 return None
@@ -140,20 +146,15 @@ class Reading:
         return groups
 
     def _group(self, index: int, heads: slice, shape: Shape, order: Tensor, frequencies: Tensor) -> _Group:
-        (keys, values), mean = (
-            self._quantiser.halves(index, self._qp),
-            self._quantiser.tensors.under(index).get("mean", None),
-        )
+        keys, values = self._quantiser.halves(index, self._qp)
+        mean = self._quantiser.tensors.under(index).get("mean", None)
         count, dim, used = shape.key_heads, shape.value_dim, (order >= 0).repeat(shape.key_heads)
         rows = (torch.arange(count, device=order.device)[:, None] * shape.key_dim + order.clamp(min=0)).flatten()
-        layout, matrix = Layout(shape.channels, keys.planes, values.planes), keys.synthesis
-        floats = (part[rows] * used for part in (matrix.scale, mean[keys.places], keys.unit))
-        model = CodeModel(
-            layout, count, dim, frequencies, matrix.weights[rows], next(floats), next(floats), rows.int(), next(floats)
-        )
-        synthesis = (values.synthesis.weights * values.synthesis.scale[:, None])[: count * dim].unflatten(
-            0, (count, -1)
-        )
+        layout, weights = Layout(shape.channels, keys.planes, values.planes), keys.synthesis.weights[rows]
+        scale, key_mean, unit = (part[rows] * used for part in (keys.synthesis.scale, mean[keys.places], keys.unit))
+        model = CodeModel(layout, count, dim, frequencies, weights, scale, key_mean, rows.int(), unit)
+        synthesis = values.synthesis.weights * values.synthesis.scale[:, None]
+        synthesis = synthesis[: count * dim].unflatten(0, (count, -1))
         to_values = torch.cat([synthesis.mT, values.unit.view(count, dim).diag_embed()], 1)
         centre = mean[values.places].view(count, 1, dim)
         return _Group(heads, order.clamp(min=0), self._kernels.code_reader(model), to_values, centre)

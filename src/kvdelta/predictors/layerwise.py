@@ -1,4 +1,4 @@
-"""`layerwise`: each layer alone, in independent groups of channels.
+"""The `layerwise` predictor, which codes each layer on its own, in independent groups of channels.
 
 A channel is predicted only from its group's earlier blocks, so the cost of a value does not grow with the model's
 width. Layers can be decoded in any order, and a fit needs only each group's mean and covariance.
@@ -14,19 +14,17 @@ from torch import Tensor
 from kvdelta.cache import KVCache, Shape
 from kvdelta.cache.layers import Rows, rows_of
 from kvdelta.errors import CacheError
-from kvdelta.fitting import layerwise as layerwise_fit
-from kvdelta.fitting.job import CacheCalibration, CacheFit, Calibration, Fit
 from kvdelta.format.frame import Prediction
 from kvdelta.kernels.interface import Kernels
 from kvdelta.kernels.tasks import Task
 from kvdelta.models.model import ModelFinder
-from kvdelta.predictors.alone import Alone
 from kvdelta.predictors.base import Fitted, Predictor, SpanCoder
 from kvdelta.predictors.lossy.adaptive import Adaptive
 from kvdelta.predictors.lossy.base import Quantiser
 from kvdelta.predictors.lossy.fixed import Fixed
 from kvdelta.predictors.lossy.transform import Transform
 from kvdelta.predictors.span import Span, predicted_rows
+from kvdelta.predictors.standalone import StandaloneLayer
 from kvdelta.predictors.static import Static
 from kvdelta.profiles.groups import groups_of
 from kvdelta.profiles.parts import Rotary, fitted_layers, read_layer_model
@@ -34,6 +32,7 @@ from kvdelta.profiles.profile import Profile
 
 
 def _grouped_rows(layer: Rows) -> Iterator[Rows]:
+    """Yield a view of each of a layer's groups, as if it were a narrower layer."""
     rows = predicted_rows(layer)
     if len(groups := groups_of(rows.shape)) == 1:
         yield rows
@@ -50,24 +49,18 @@ def _grouped_rows(layer: Rows) -> Iterator[Rows]:
 
 
 def _grouped(layers: Iterable[int], cache: KVCache) -> KVCache:
-    """A view that has a layer for each group of these layers."""
+    """Return a view of the cache in which each group of these layers is a layer of its own."""
     view = copy.copy(cache)
     view.layers = [rows for layer in layers for rows in _grouped_rows(cache.attention[layer])]
     return view
 
 
 class Layerwise(Fitted, Predictor):
-    name, on_gpu, in_turn, fits_on_caches = "layerwise", True, False, True
-    quantisers: ClassVar[tuple[type[Quantiser], ...]] = (Adaptive, Transform, Fixed)
+    name = "layerwise"
     lossy_fit = "layerwise-lossy"
-
-    @classmethod
-    def fit(cls, job: Calibration) -> Fit:
-        return layerwise_fit.fit_on_model(job)
-
-    @classmethod
-    def fit_caches(cls, job: CacheCalibration) -> CacheFit:
-        return layerwise_fit.fit_on_caches(job)
+    on_gpu = fits_on_caches = True
+    needs_earlier_layers = False
+    quantisers: ClassVar[tuple[type[Quantiser], ...]] = (Adaptive, Transform, Fixed)
 
     @classmethod
     def coded_shapes(cls, shapes: tuple[Shape, ...]) -> tuple[Shape, ...]:
@@ -76,14 +69,14 @@ class Layerwise(Fitted, Predictor):
     def __init__(self, kernels: Kernels, profile: Profile, find_model: ModelFinder) -> None:
         info, tensors = profile.info, profile.tensors(kernels.device)
         self._static, self._rotary = Static(kernels), Rotary.read(tensors.under("rope"))
-        self._groups: list[Alone] = []
-        self._layers: dict[int, range] = {}  # The indices of each one's groups.
+        self._groups: list[StandaloneLayer] = []
+        self._layers: dict[int, range] = {}  # For each fitted layer, the indices of its groups.
         for layer in fitted_layers(tensors, len(info.shapes)):
             groups = groups_of(info.shapes[layer])
             self._layers[layer] = range(len(self._groups), len(self._groups) + len(groups))
             for index, group in zip(self._layers[layer], groups, strict=True):
                 model = read_layer_model(tensors.under(index), group.shape, 0, len(self._rotary.columns), info.tail)
-                self._groups.append(Alone(kernels, tensors.under(index), kernels.coder(model)))
+                self._groups.append(StandaloneLayer(kernels, tensors.under(index), kernels.coder(model)))
         self.bytes_between_layers = 4 * 32 + 8 * len(self._rotary.columns)  # A group's levels, and cos and sin.
 
     def begin(self, cache: KVCache, prediction: Prediction) -> SpanCoder:
@@ -99,7 +92,7 @@ class Layerwise(Fitted, Predictor):
         return span.each_layer(code)
 
     def _code_layer(self, span: Span, layer: int, grouped: Span, rope: tuple[Tensor, Tensor]) -> Task[None]:
-        """Each piece of the layer's stream is the stream of one of `grouped`'s layers."""
+        """Write or read a layer, whose stream has a piece for each of its groups. They are layers of `grouped`."""
         if not (indices := self._layers.get(layer)):
             return
         with span.pieces(layer, len(indices)) as pieces:

@@ -1,4 +1,4 @@
-"""A rung of the ladder: a predictor with its settings, and how one is written as text."""
+"""`Rung`: a predictor with its settings, such as `draft:128` or `linear@1.5`."""
 
 import re
 from dataclasses import dataclass
@@ -41,6 +41,7 @@ class Rung:
             self._check_loss()
 
     def _check_loss(self) -> None:
+        """Check `bits` and `quantiser`, and fill in the predictor's default quantiser."""
         name, bits = self.predictor, self.bits
         choices = [each.name for each in self.method.quantisers if not each.replaced_by]
         if not choices:
@@ -62,23 +63,25 @@ class Rung:
 
     @classmethod
     def parse(cls, text: str) -> "Rung":
-        """`PREDICTOR[:N][@BITS][/QUANTISER]`, where N is a window or a top_k. `lossy` is short for `linear@1`."""
+        """Parse `PREDICTOR[:N][@BITS][/QUANTISER]`, where N is a window or a top_k. `lossy` means `linear@1`."""
         found = _TEXT.fullmatch("linear@1" if text == "lossy" else str(text))
         if not found:
             raise UsageError(f"{text!r} is not a rung. Write one like linear, draft:128, linear@1.5 or static@4.")
-        name, count, bits = found[1], found[2] and int(found[2]), found[3] and float(found[3])
-        window, top_k = (None, count) if PREDICTORS.get(name, Method).count == "top_k" else (count, None)
-        return cls(name, window, top_k, bits, found[4])  # type: ignore[arg-type]
+        name, quantiser = found[1], found[4]
+        count, bits = int(found[2]) if found[2] else None, float(found[3]) if found[3] else None
+        if PREDICTORS.get(name, Method).count == "top_k":
+            return cls(name, top_k=count, bits=bits, quantiser=quantiser)
+        return cls(name, window=count, bits=bits, quantiser=quantiser)
 
     def __str__(self) -> str:
-        count = self.window or self.top_k
-        usual = self.quantiser is None or self.quantiser == self.method.quantisers[0].name
-        parts = (
-            f":{count}" if count else "",
-            f"@{self.bits:g}" if self.bits else "",
-            "" if usual else f"/{self.quantiser}",
-        )
-        return self.predictor + "".join(parts)
+        text = self.predictor
+        if count := self.window or self.top_k:
+            text += f":{count}"
+        if self.bits:
+            text += f"@{self.bits:g}"
+        if self.quantiser and self.quantiser != self.method.quantisers[0].name:
+            text += f"/{self.quantiser}"
+        return text
 
     @property
     def method(self) -> type[Method]:
@@ -86,16 +89,18 @@ class Rung:
 
     @property
     def fit(self) -> str | None:
-        """The kind of profile that it needs."""
+        """The kind of profile that this rung needs, or None if it needs no profile."""
         return self.method.fit_name(QUANTISERS[self.quantiser] if self.quantiser else None)
 
     def quantiser_for(self, profile: Profile | None) -> str | None:
-        """The one that writes its frames with this profile."""
-        if self.method.learns:  # It loses nothing until it has learnt.
+        """Return the name of the quantiser that writes this rung's frames with this profile, if any does."""
+        if self.method.learns:  # `auto` writes lossless frames until a store has fitted its profile.
             return None
-        return QUANTISERS[self.quantiser].for_profile(profile).name if self.quantiser and profile else self.quantiser
+        if self.quantiser and profile:
+            return QUANTISERS[self.quantiser].for_profile(profile).name
+        return self.quantiser
 
     @property
     def provenance(self) -> Provenance:
-        """The best that its frames promise."""
+        """The best provenance that this rung's frames promise."""
         return "lossy" if self.bits else "recomputed" if self.method.recomputes else "exact"

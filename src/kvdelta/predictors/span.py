@@ -1,7 +1,10 @@
-"""The loop that encoding and decoding share.
+"""`Span`, through which a predictor codes a few chunks without knowing whether it is encoding or decoding.
 
-A predictor is given a `Span`, a run of chunks. Layer by layer it says what it expects, and gets the residual back.
-Whether the true elements were written or read in between is hidden from it, so the two directions cannot drift apart.
+For each layer, the predictor says what it expects, and gets the residual back. The span hides whether the true elements
+were written or read in between, so the two directions cannot drift apart.
+
+A *level* is the logarithm of the size of one token's residual in one block. The coder scales each block's distribution
+by the levels of the blocks before it, which include the previous layer's (its *history*).
 """
 
 import contextlib
@@ -41,9 +44,9 @@ class Expectation:
     """What a predictor expects of one layer, for every token of a span."""
 
     coder: Coder
-    mean: Tensor  # [tokens, width]
-    spread: Tensor  # [width], or [chunks, width]
-    cos: Tensor  # [tokens, columns]
+    mean: Tensor  # [tokens, width], in the coder's order of channels, and before RoPE.
+    spread: Tensor  # The squared scale of the errors: [width], or [chunks, width].
+    cos: Tensor  # [tokens, columns]: RoPE's rotation of the mean.
     sin: Tensor
     gains: Sequence[int] = (0,)  # The encoder multiplies each chunk's spread by whichever 2 ** gain codes it smallest.
     surprisal: Tensor | None = None  # [tokens], in bits. Its logarithm is then the first level of the history.
@@ -51,14 +54,17 @@ class Expectation:
 
 
 class Span(ABC):
-    """`cache` holds the true rows before `start`, and those of each layer that has been coded."""
+    """A run of consecutive chunks that are coded together. `kvdelta.codec` has a subclass for each direction.
 
-    stepwise = True  # Whether its user looks at the layers as they are coded. If not, a predictor may code all at once.
+    `cache` holds the true rows before `start`, and the span's own rows in each layer that has been coded.
+    """
+
+    stepwise = True  # Whether the caller reads each layer as it is coded. If not, all may be coded at once.
     sums: Sums | None = None  # The checksum of the coded rows, if the predictor took it on the way.
 
     def __init__(self, kernels: Kernels, cache: KVCache, chunks: Sequence[Chunk]) -> None:
         self.kernels, self._decoding = kernels, bool(chunks[0].streams)
-        self.unchecked: list[Tensor] = []  # What `require` has left to the span's user.
+        self.unchecked: list[Tensor] = []  # The GPU's answers that `require` has left for the caller to check.
         self._bind(cache, chunks, [list(chunk.streams) or [b""] * len(cache.attention) for chunk in chunks])
 
     def _bind(self, cache: KVCache, chunks: Sequence[Chunk], streams: Streams) -> None:
@@ -74,47 +80,53 @@ class Span(ABC):
 
     @abstractmethod
     def note(self, layer: int, size: int, describe: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-        """Side information, uint8 [chunks, size] on the host, which the encoder gets from each chunk's rows.
+        """Write or read `size` bytes of side information for each chunk, and return them as uint8 on the host.
 
-        A chunk that ends up raw keeps none, and decodes with zeros. So only that chunk's elements may depend on it.
+        The encoder gets a chunk's bytes by calling `describe` on its keys and values. A chunk that ends up stored raw
+        keeps no side information, and decodes with zeros, so only that chunk's own elements may depend on them.
         """
 
     @abstractmethod
     def _transfer(
         self, layer: int, chunks: range, layer_slice: LayerSlice, expectation: Expectation
-    ) -> Task[Observation]: ...
+    ) -> Task[Observation]:
+        """Encode or decode one layer of these chunks, and return its residual and its levels."""
 
     def copy_if_raw(self, layer: int) -> Task[bool]:
-        """For a predictor that needs no residual: fill in a layer whose streams are all raw, and say if it was."""
+        """Fill in a layer whose streams are all raw, and return whether they were. It gives no residual."""
         return tasks.done(False)
 
     def with_fallback(self, layer: int, static: "LayerCoder", coding: Task[object]) -> Task[None]:
-        """Code a layer by `coding`, but keep `static`'s stream for a lossless chunk, if that is smaller.
+        """Code a layer by `coding`, or by `static` in each lossless chunk for which that is smaller.
 
-        It also does if `coding` leaves the layer out.
+        `static` also codes a layer that `coding` leaves out.
         """
         yield from coding
 
     def require(self, intact: Intact, fault: str) -> None:
-        """Unless it is `stepwise`, the host does not wait here for a GPU's answer."""
+        """Raise an error about `fault` unless the kernels found their streams intact.
+
+        On a GPU, reading the answer would stall the host, so a span that is not `stepwise` leaves it in `unchecked`.
+        """
         if isinstance(intact, Tensor) and not self.stepwise:
             self.unchecked.append(intact)
         elif not intact:
             raise damaged(fault)
 
     def finish(self, task: Task[T]) -> T:
+        """Run a task to its end on this span's kernels, and return its result."""
         return tasks.finish(task, self.kernels.run)
 
     def all_of(self, work: Iterable[Task[T]]) -> Task[list[T]]:
-        """Tasks that need nothing of each other. The CPU takes them in turn, and so holds one's memory at a time."""
+        """Run independent tasks: together on a GPU, and one after another on a CPU, which saves memory."""
         return tasks.together(work) if self.kernels.name == "triton" else tasks.in_turn(work)
 
     def missing(self, layer: int) -> int:
-        """For how many of the first tokens a layer holds no row."""
+        """Return for how many of the span's first tokens a layer holds no row, since its window has dropped them."""
         return min(max(self.cache.first(layer) - self.start, 0), self.stop - self.start)
 
     def each_layer(self, code: "LayerCoder") -> Iterator[None]:
-        """For a predictor whose layers need nothing of each other. Unless it is `stepwise`, they are coded at once."""
+        """Code layers that need nothing of each other: all at once, unless the span is `stepwise`."""
         layers = range(len(self.cache.attention))
         if self.stepwise:
             for layer in layers:
@@ -126,15 +138,20 @@ class Span(ABC):
             threads.share(lambda layer: self.finish(code(copy.copy(self), layer)), layers)
 
     def code(self, layer: int, expectation: Expectation, *, absorb: bool = False) -> Tensor:
+        """Write or read a layer now, and return what `coding` does."""
         return self.finish(self.coding(layer, expectation, absorb=absorb))
 
     def coding(
         self, layer: int, expectation: Expectation, *, absorb: bool = False, residual: bool = True
     ) -> Task[Tensor]:
-        """Write or read a layer. Returns its residual, [tokens, width], which is zero where the layer holds no row.
+        """Return the task that writes or reads a layer. Its result is the residual, [tokens, width].
 
-        With `absorb`, the residual is added to the mean in place, and the mean is returned. Without either that or
-        `residual`, the result means nothing, and the next layer gets no levels.
+        The residual is zero where the layer holds no row.
+
+        Args:
+            absorb: Add the residual to the expectation's mean in place, and return that mean instead.
+            residual: Whether the caller needs the residual. If not, and without `absorb`, the result means nothing and
+                the next layer gets no levels.
         """
         model, chunks = expectation.coder.model, self._chunks(layer)
         missing, history = self.missing(layer), self._levels
@@ -168,7 +185,7 @@ class Span(ABC):
         return torch.nn.functional.pad(errors, (0, 0, missing, 0)) if missing else errors
 
     def over(self, view: Callable[[KVCache], KVCache], streams: Streams, chunks: Sequence[Chunk] = ()) -> "Span":
-        """A span that goes the same way, over a view of each cache that this one holds, with streams of its own."""
+        """Return a span in the same direction, over `view` of each cache that this span holds, with other streams."""
         inner = copy.copy(self)
         vars(inner).update({name: view(held) for name, held in vars(self).items() if isinstance(held, KVCache)})
         inner._bind(inner.cache, chunks or self.chunks, streams)
@@ -176,22 +193,24 @@ class Span(ABC):
 
     @contextlib.contextmanager
     def pieces(self, layer: int, count: int) -> Iterator[Streams]:
-        """A layer's streams as `count` pieces each, which the encoder fills in and the decoder reads."""
+        """Yield each chunk's stream for a layer as `count` pieces, which an encoder fills in and a decoder reads."""
         pieces: Streams = [[b""] * count for _ in self.chunks]
-        for chunk in self._chunks(layer) if self._decoding else ():
-            pieces[chunk] = split_pieces(self.streams[chunk][layer], count)
+        if self._decoding:
+            for chunk in self._chunks(layer):
+                pieces[chunk] = split_pieces(self.streams[chunk][layer], count)
         yield pieces
-        for chunk in () if self._decoding else self._chunks(layer):
-            self.streams[chunk][layer] = join_pieces(pieces[chunk])
+        if not self._decoding:
+            for chunk in self._chunks(layer):
+                self.streams[chunk][layer] = join_pieces(pieces[chunk])
 
     def code_rows(
         self, layer: int, picked: Tensor, expectation: Expectation, pieces: Streams, piece: int
     ) -> Task[None]:
-        """Write or read only some tokens' rows, exactly, and leave their values in the expectation's mean.
+        """Write or read only some tokens' rows, losslessly, and leave their values in the expectation's mean.
 
         Args:
-            picked: Rising indices among the span's tokens, on the CPU.
-            piece: Which of each chunk's `pieces` holds them.
+            picked: The tokens' indices within the span, rising, on the CPU.
+            piece: Which of each chunk's `pieces` holds these rows.
         """
         if not len(picked):
             return
@@ -217,7 +236,7 @@ class Span(ABC):
                 as_integers(ours).index_copy_(1, rows, as_integers(theirs))
 
     def _chunks(self, layer: int) -> range:
-        """Those in which a layer holds any row."""
+        """Return the indices of the chunks in which a layer holds any row."""
         return range(sum(stop <= self.cache.first(layer) for stop in self.bounds[1:]), len(self.bounds) - 1)
 
     def _rows(self, layer: int, chunk: int) -> tuple[Tensor, Tensor]:
@@ -228,6 +247,7 @@ LayerCoder = Callable[[Span, int], Task[None]]
 
 
 def join_pieces(pieces: Sequence[bytes | memoryview]) -> bytes | memoryview:
+    """Join several streams into one: a marker, the sizes of all but the last, and then the streams."""
     sizes = [len(piece) for piece in pieces[:-1]]
     return b"".join([_IN_PIECES, struct.pack(f"<{len(sizes)}I", *sizes), *pieces]) if sizes else pieces[0]
 
@@ -244,20 +264,21 @@ def split_pieces(stream: bytes | memoryview, count: int) -> list[bytes | memoryv
 
 
 def predicted_rows(rows: Rows) -> Rows:
-    """Just the two parts that a predictor models, as "keys" and "values"."""
+    """Return just the two parts of a layer that predictors model, renamed "keys" and "values"."""
     names = dict(zip(("keys", "values"), rows.pair_names, strict=True))
     scales = {name: rows.scales[own] for name, own in names.items() if own in rows.scales}
     return rows_of(dict(zip(names, rows.pair, strict=True)), scales, rows.window, rows.ggml)
 
 
 def only_layer(cache: KVCache, layer: int) -> KVCache:
+    """Return a view of a cache that has just this layer's keys and values."""
     view = copy.copy(cache)
     view.layers = [predicted_rows(cache.attention[layer])]
     return view
 
 
 def units(cache: KVCache, layer: int, channels: Tensor) -> Tensor:
-    """What the elements of these channels are multiplied by."""
+    """Return the FP8 scale that each of these channels' elements are multiplied by, or ones."""
     rows = cache.attention[layer]
     if not rows.scales:
         return constant(1.0, channels.shape, channels.device)
@@ -267,7 +288,7 @@ def units(cache: KVCache, layer: int, channels: Tensor) -> Tensor:
 
 @functools.lru_cache(512)
 def _units(channels: Tensor, *parts: tuple[tuple[float, ...], int, int]) -> Tensor:
-    """Each part is its scales, its heads and their width."""
+    """Spread the scales of each part, given as (scales, heads, head width), over `channels`."""
     each = [
         torch.tensor(scales, dtype=torch.float32).expand(heads).repeat_interleave(dim) for scales, heads, dim in parts
     ]
@@ -276,28 +297,30 @@ def _units(channels: Tensor, *parts: tuple[tuple[float, ...], int, int]) -> Tens
 
 @functools.lru_cache(128)
 def constant(value: float, shape: tuple[int, ...], device: torch.device) -> Tensor:
-    """A float32 tensor that is only read. It is kept, since on a GPU filling one takes a launch."""
+    """Return a shared float32 tensor full of `value`, which must not be written to. Filling one costs a GPU launch."""
     return torch.full(shape, value, dtype=torch.float32, device=device)
 
 
 def surprisal_level(surprisal: Tensor) -> Tensor:
-    """int32 [1, tokens]: the logarithm of 4 bits more than the surprisal, in 256ths of an octave from 8."""
+    """Return each token's surprisal as a level, int32 [1, tokens]: about `256 * log2((surprisal + 4) / 8)`."""
     return ((surprisal + 4.0).view(torch.int32)[None] >> 15) - (130 << 8)
 
 
 def lanes_for(channels: int) -> int:
-    """A wide layer has more lanes, so that a GPU has enough to do."""
-    return min(max(1 << (channels // _CHANNELS_PER_LANE).bit_length() >> 1, BLOCK), MAX_LANES)
+    """Return the number of rANS lanes for a layer. A wide layer gets more, so that a GPU has enough to do."""
+    power_of_two = 1 << (channels // _CHANNELS_PER_LANE).bit_length() >> 1  # Rounded down.
+    return min(max(power_of_two, BLOCK), MAX_LANES)
 
 
 def pack(kernels: Kernels, parts: Sequence[Tensor]) -> list[bytes]:
-    """A stream for each part, with no prediction. A part with no rows has an empty one."""
+    """Return a stream for each part, with no prediction. A part with no rows gets an empty stream."""
     filled = [part for part in parts if part.numel()]
     streams = iter(kernels.pack(filled) if filled else ())
     return [next(streams) if part.numel() else b"" for part in parts]
 
 
 def unpack(kernels: Kernels, streams: Sequence[bytes | memoryview], parts: Sequence[Tensor]) -> Intact:
+    """Fill in `parts` from the streams that `pack` gave, and return whether those were intact."""
     filled = [index for index, part in enumerate(parts) if part.numel()]
     if len(streams) != len(parts):
         return False

@@ -19,17 +19,18 @@ from kvdelta.predictors.lossy.turboquant import TurboQuant, TurboQuantProd
 from kvdelta.predictors.span import Expectation, Span, units
 from kvdelta.profiles.parts import independent_model
 
-_TAIL = 16
+_TAIL = 16  # Elements follow Student's t with 2 * _TAIL - 1 degrees of freedom.
 # A scale is stored as the top bits of its float32 minus this bias, so its byte counts quarter octaves from 2 ** -36.
 _SCALE_BIAS = (127 - 36) * 4
 
 
 def _scales(codes: Tensor) -> Tensor:
+    """Return the scales that these bytes stand for."""
     return ((codes.int() + _SCALE_BIAS) << 21).view(torch.float32)
 
 
 def _describe(unit: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """A layer's side information: a byte for each channel's scale, and then a byte for each channel's mean.
+    """Return a layer's side information: a byte for each channel's scale, and then a byte for each channel's mean.
 
     The scale is the mean absolute deviation, and the mean is in quarters of it. The sums are of integers, so that every
     machine gets the same bytes.
@@ -51,7 +52,7 @@ def _padded_with_last(x: Tensor, width: int) -> Tensor:
 
 @functools.lru_cache(maxsize=16)
 def _coder(kernels: Kernels, channels: int) -> Coder:
-    """A coder with no fitted parts. It adapts each token's variance to the levels of its previous two blocks."""
+    """Return a coder with no fitted parts, which scales each token's block by the levels of its previous two blocks."""
     order = torch.arange(padded(channels), dtype=torch.int32, device=kernels.device)
     block = torch.arange(len(order) // BLOCK, dtype=torch.int32, device=kernels.device)
     recent = (block < block[:, None]) & (block >= block[:, None] - 2)
@@ -62,7 +63,10 @@ def _coder(kernels: Kernels, channels: int) -> Coder:
 
 
 class Static(Unfitted):
-    name, on_gpu, in_turn, quantisers = "static", True, False, (TurboQuant, TurboQuantProd)
+    name = "static"
+    on_gpu = True
+    needs_earlier_layers = False
+    quantisers = (TurboQuant, TurboQuantProd)
 
     def begin(self, cache: KVCache, prediction: Prediction) -> SpanCoder:
         return self.code
@@ -71,7 +75,7 @@ class Static(Unfitted):
         return span.each_layer(self.code_layer)
 
     def code_layer(self, span: Span, layer: int) -> Task[None]:
-        # A raw stream, such as a lossy frame's attention sinks may be, needs no prediction.
+        # A raw stream needs no prediction. The attention sinks of a lossy frame are often raw.
         if (yield from span.copy_if_raw(layer)):
             return
         count = span.cache.attention[layer].shape.channels

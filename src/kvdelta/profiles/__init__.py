@@ -1,1 +1,1 @@
-"""Profiles, the weights that are derived from a checkpoint, and the pieces that predictors read from both."""
+"""Profiles as files, the weights that are derived from a model, and the parts that predictors read from both."""

@@ -13,11 +13,12 @@ from kvdelta.errors import ModelError
 class Source(NamedTuple):
     """The modules behind one product, by their paths within a decoder layer."""
 
-    linears: tuple[str, ...]
-    norm: str | None = None  # Of its inputs.
+    linears: tuple[str, ...]  # Their outputs are joined.
+    norm: str | None = None  # The norm that comes before them.
 
 
-_LLAMA = {
+# The integer pass's products in a decoder layer, by name.
+PRODUCT_SOURCES = {
     "kv": Source(("self_attn.k_proj", "self_attn.v_proj"), "input_layernorm"),
     "q": Source(("self_attn.q_proj",), "input_layernorm"),
     "o": Source(("self_attn.o_proj",)),
@@ -28,8 +29,9 @@ _LLAMA = {
 
 @dataclass(frozen=True)
 class Architecture:
-    products: Mapping[str, Source] = field(default_factory=lambda: _LLAMA)
-    head_norms: Mapping[str, str] = field(default_factory=dict)  # Paths, for "key_norm" and "query_norm".
+    """How an architecture differs from Llama."""
+
+    head_norms: Mapping[str, str] = field(default_factory=dict)  # The modules for "key_norm" and "query_norm".
     rotates: Callable[[Any, int], bool] = lambda config, layer: True  # Whether a layer has RoPE.
 
 
@@ -44,6 +46,7 @@ ARCHITECTURES = {
 
 
 def check_architecture(name: str, architecture: str, predictor: str) -> None:
+    """Raise `ModelError` unless the integer pass, which `predictor` needs, can run the model `name`."""
     if architecture not in ARCHITECTURES:
         raise ModelError(
             f"The {predictor} predictor runs only the Llama family ({', '.join(ARCHITECTURES)}), and {name} is "

@@ -16,7 +16,7 @@ from kvdelta.profiles.profile import malformed
 
 
 def embedding_tables(model: Any) -> dict[str, Tensor]:
-    """The token table, and the position table of a model that learns one."""
+    """Return a model's table of tokens, and its table of positions if it learns one."""
     tokens = model.get_input_embeddings()
     found = {"tokens": narrowest(tokens.weight)}
     for name, module in model.named_modules():

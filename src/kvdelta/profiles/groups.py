@@ -11,7 +11,7 @@ GROUP_CHANNELS = 1024
 
 
 class Cut(NamedTuple):
-    """What a group takes of a layer's keys, or of its values."""
+    """The heads, and the channels within each head, that a group takes of a layer's keys or of its values."""
 
     heads: slice
     dims: slice
@@ -37,7 +37,7 @@ class Group(NamedTuple):
 
 
 def _cut(heads: int, dim: int, index: int, count: int) -> Cut:
-    """Whole heads if there are enough, since RoPE pairs channels within a head."""
+    """Return cut `index` of `count`. It takes whole heads if there are enough, since RoPE pairs channels in a head."""
     if heads >= count:
         return Cut(slice(index * heads // count, (index + 1) * heads // count), slice(0, dim))
     return Cut(slice(0, heads), slice(index * dim // count, (index + 1) * dim // count))
@@ -45,7 +45,7 @@ def _cut(heads: int, dim: int, index: int, count: int) -> Cut:
 
 @functools.lru_cache(64)
 def groups_of(shape: Shape) -> tuple[Group, ...]:
-    """The fewest that have at most `GROUP_CHANNELS` each. Every group needs some keys and some values."""
+    """Return the fewest groups of at most `GROUP_CHANNELS` each. Every group must get some keys and some values."""
     parts = (shape.key_heads, shape.key_dim), (shape.value_heads, shape.value_dim)
     most = min(max(part) for part in parts)
     for count in range(min(-(-shape.channels // GROUP_CHANNELS), most), most + 1):

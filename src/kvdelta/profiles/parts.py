@@ -13,15 +13,21 @@ from kvdelta.profiles.profile import Tensors, malformed
 
 
 def independent_model(channels: Tensor, rotation: Tensor, tail: int, level_weights: Tensor | None = None) -> LayerModel:
-    """A model in which no block predicts another's values."""
+    """Return a layer model in which no block predicts another's values."""
     blocks = len(rotation)
     zeros = torch.zeros(blocks, blocks, dtype=torch.int32, device=channels.device)
     gain = torch.ones_like(channels, dtype=torch.float32)
     return LayerModel(channels, rotation, zeros if level_weights is None else level_weights, zeros[0], gain, None, tail)
 
 
+def key_value_places(channels: Tensor, shape: Shape) -> tuple[Tensor, Tensor]:
+    """Return where each key channel, and each value channel, lies in the coding order `channels`."""
+    places = channels.argsort()[-shape.channels :]  # Padding is -1, so it sorts first.
+    return places[: shape.key_channels], places[shape.key_channels :]
+
+
 def derotated(coder: Coder, rows: tuple[Tensor, Tensor], unit: Tensor, rope: tuple[Tensor, Tensor]) -> Tensor:
-    """Keys and values as floats, rotated back and in coding order. `coder` is for an `independent_model`."""
+    """Return keys and values as floats in coding order, with RoPE undone. `coder` is of an `independent_model`."""
     tokens = rows[0].shape[1]
     bounds = chunk_bounds(0, tokens)
     ones, none = torch.ones_like(unit).expand(len(bounds) - 1, -1), unit.new_zeros(0, tokens, dtype=torch.int32)
@@ -30,14 +36,19 @@ def derotated(coder: Coder, rows: tuple[Tensor, Tensor], unit: Tensor, rope: tup
 
 
 def read_layer_model(tensors: Tensors, shape: Shape, history: int, columns: int, tail: int) -> LayerModel:
+    """Read and check how a layer is coded.
+
+    Args:
+        history: How many levels it reads from the layer before.
+        columns: The number of columns of RoPE's cos and sin.
+    """
     rotation = tensors.get("rotation", None, dtype=torch.int32)
     blocks = len(rotation)
     channels = tensors.get("channels", blocks * BLOCK, dtype=torch.int32)
     if sorted(channels[channels != -1].tolist()) != list(range(shape.channels)) or not blocks:
         raise malformed("a layer's channels do not match its shape")
-    if not 1 <= tail <= tables.MAX_TAIL or any(
-        column >= 0 and column + BLOCK // 2 > columns for column in rotation.tolist()
-    ):
+    rope_fits = all(column < 0 or column + BLOCK // 2 <= columns for column in rotation.tolist())
+    if not 1 <= tail <= tables.MAX_TAIL or not rope_fits:
         raise malformed("a layer's distribution or rotation is out of range")
     if "level_weights" not in tensors:
         return independent_model(channels, rotation, tail)
@@ -56,7 +67,7 @@ def read_layer_model(tensors: Tensors, shape: Shape, history: int, columns: int,
 
 
 def fitted_layers(tensors: Tensors, count: int) -> list[int]:
-    """Which of a cache's layers a profile models. A fit on caches leaves out those that held too few rows."""
+    """Return which of a cache's `count` layers a profile models. A fit on caches leaves out those with too few rows."""
     if "layers" not in tensors:
         return list(range(count))
     layers: list[int] = tensors.get("layers", None, dtype=torch.int32).tolist()
@@ -66,13 +77,21 @@ def fitted_layers(tensors: Tensors, count: int) -> list[int]:
 
 
 def list_layers(layers: list[int], count: int) -> dict[str, Tensor]:
-    """What `fitted_layers` reads."""
+    """Return the tensors from which `fitted_layers` reads this list."""
     return {} if len(layers) == count else {"layers": torch.tensor(layers, dtype=torch.int32)}
 
 
 def read_matrix(
-    floats: Tensors, weights: Tensors, inputs: int, outputs: int, hadamard: int, gated: bool = False
+    floats: Tensors,
+    inputs: int,
+    outputs: int,
+    hadamard: int = 1,
+    *,
+    weights: Tensors | None = None,
+    gated: bool = False,
 ) -> Matrix:
+    """Read a quantised linear map. Its int8 weights and their scales are among `floats`, unless `weights` is given."""
+    weights = weights or floats
     rows, width = padded(outputs * (2 if gated else 1), PANEL), padded(inputs)
     return Matrix(
         weights.get("weights", rows, width, dtype=torch.int8),
@@ -88,7 +107,9 @@ def read_matrix(
 
 @dataclass(frozen=True)
 class Rotary:
-    frequencies: Tensor  # The model's, in radians per token.
+    """A model's RoPE frequencies, and how the coder's tables of cos and sin are laid out."""
+
+    frequencies: Tensor  # In radians per token.
     columns: Tensor  # int32: the frequency behind each column of the coder's cos and sin, or -1 for none.
 
     @classmethod
@@ -103,10 +124,12 @@ class Rotary:
         return {"rope.frequencies": self.frequencies, "rope.columns": self.columns}
 
     def scaled(self, rope_factors: tuple[float, ...]) -> "Rotary":
+        """Return this RoPE with each frequency multiplied by a regime's factor, or as it is if there are none."""
         if len(rope_factors) != len(self.frequencies):
             return self
         factors = self.frequencies.new_tensor(rope_factors).clamp(2.0**-20, 2.0**20)
         return Rotary(self.frequencies * factors, self.columns)
 
     def for_coder(self, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Return the cos and the sin at these positions, each [tokens, columns]."""
         return tables.cos_sin(positions, torch.nn.functional.pad(self.frequencies, (0, 1))[self.columns], dtype)

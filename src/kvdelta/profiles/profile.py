@@ -4,10 +4,10 @@ A profile is data, not a cache. Calibration is not reproducible, so a lost profi
 Each fit is a file of its own. A model's fits that share a name make up what users call one profile.
 """
 
-import contextlib
 import dataclasses
 import functools
 import hashlib
+import logging
 import os
 import re
 import shutil
@@ -28,6 +28,7 @@ VERSION = 2  # Profiles are written in this version. Earlier ones are still read
 DEFAULT_NAME = "default"
 LEARNED_NAME = "learned"  # For a fit on caches, which is never a default.
 
+_log = logging.getLogger(__name__)
 _KEY, _VERSION_KEY = "kvdelta.profile", "kvdelta.version"
 _REMEDY = "Import a good copy with `kvdelta profile import`."
 
@@ -44,16 +45,16 @@ class Network:
     head_dim: int
     windows: tuple[int, ...]  # For each layer; 0 is full attention.
     epsilon: float
-    amplitude: float  # What RoPE multiplies keys by, besides turning them.
-    embedding: str  # Digests of what is derived from the checkpoint.
-    weights: str
-    head: bool = False  # Whether it goes on to the next token's logits.
+    amplitude: float  # What RoPE multiplies keys by, besides rotating them.
+    embedding: str  # The digest of the embedding tables, which `derived` caches.
+    weights: str  # The digest of the int8 weights, likewise.
+    head: bool = False  # Whether it has the output head, which gives the next token's logits.
     unrotated: tuple[int, ...] = ()  # The layers that have no RoPE.
 
 
 @dataclass(frozen=True)
 class Embedding:
-    """A model's input embedding, as a feature."""
+    """The input embedding from which `linear` predicts the first layer: its digest, and the epsilon of its norm."""
 
     digest: str
     epsilon: float
@@ -61,12 +62,14 @@ class Embedding:
 
 @dataclass(frozen=True)
 class ProfileInfo:
-    predictor: str
+    """What a profile says of itself. It is stored as JSON in the file's metadata."""
+
+    predictor: str  # The kind of profile, or *fit*: a predictor's name, "lossy" or "layerwise-lossy".
     name: str
     model: ModelInfo
     shapes: tuple[Shape, ...]
     tokens: int  # How many it was calibrated on.
-    tail: int
+    tail: int  # Residuals follow Student's t with 2 * tail - 1 degrees of freedom.
     embedding: Embedding | None = None
     network: Network | None = None
 
@@ -82,7 +85,7 @@ class ProfileInfo:
 
     @property
     def from_caches(self) -> bool:
-        """Whether it was fitted with no checkpoint. Its frames then name none."""
+        """Whether the profile was fitted on caches, with no model. Its frames then name no weights."""
         return not self.model.checkpoint
 
 
@@ -99,6 +102,7 @@ class Tensors:
         return Tensors(self._tensors, f"{self._prefix}{name}.", self._device)
 
     def get(self, name: str, *shape: int | None, dtype: torch.dtype | None = torch.float32) -> Tensor:
+        """Return a tensor that has this shape and dtype, where None matches any, or raise `ProfileError`."""
         tensor = self._tensors.get(self._prefix + name)
         if tensor is None or tensor.ndim != len(shape) or dtype not in (None, tensor.dtype):
             raise malformed(f"{self._prefix}{name} is missing or of the wrong type")
@@ -120,6 +124,8 @@ def prefixed(prefix: str | int, tensors: Mapping[str, Tensor]) -> dict[str, Tens
 
 @dataclass(frozen=True)
 class Profile:
+    """An installed profile. Its tensors are checked against its digest and mapped when they are first needed."""
+
     digest: str
     path: Path
     info: ProfileInfo
@@ -143,7 +149,7 @@ def folder() -> Path:
 
 
 def _file_digest(path: Path) -> str:
-    """A file is read again only when it seems to have changed."""
+    """Return a file's SHA-256, which is computed again only if the file's inode, size or times have changed."""
     with files.reporting("read", path):
         status = path.stat()
         return _sha256(path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
@@ -171,6 +177,7 @@ def _read_info(path: Path) -> ProfileInfo:
 
 
 def save(info: ProfileInfo, tensors: Mapping[str, Tensor]) -> Profile:
+    """Write and install a new profile."""
     network = info.network and dataclasses.replace(info.network, model=info.network.model.for_profile())
     info = dataclasses.replace(info, model=info.model.for_profile(), network=network)
     with files.scratch_folder(folder()) as scratch:
@@ -181,7 +188,7 @@ def save(info: ProfileInfo, tensors: Mapping[str, Tensor]) -> Profile:
 def install(source: Path, *, oldest: bool = False) -> Profile:
     """Copy a profile's file into the data folder, unless a sound copy is there.
 
-    The newest profile of a name is the one in use, so one that is installed as the `oldest` displaces none.
+    Of the profiles that share a name, the newest is used. With `oldest`, the copy is dated so that it displaces none.
     """
     info, digest = _read_info(source), _file_digest(source)
     profile = Profile(digest, _path(digest), info)
@@ -211,7 +218,7 @@ def uninstall(digest: str) -> None:
 
 
 def is_sound(digest: str) -> bool:
-    """Whether this machine has an undamaged copy, be it one that this release can read or not."""
+    """Whether this machine has an undamaged copy of the profile, even if it is of a later version."""
     return is_installed(digest) and _file_digest(_path(digest)) == digest
 
 
@@ -222,27 +229,29 @@ def export(profile: Profile, target: Path, overwrite: bool) -> None:
 
 
 def _paths(digest: str) -> list[Path]:
-    """Those whose digests start so. Other files in the folder are passed over."""
+    """Return the files of the profiles whose digests start with `digest`."""
     with files.reporting("read", folder()):
         return [path for path in folder().glob(f"{digest}*.safetensors") if is_digest(path.stem)]
 
 
 def installed() -> list[Profile]:
-    """Those that can be read, newest first."""
+    """Return the profiles on this machine that can be read, newest first."""
     found = []
     for path in _paths(""):
-        with contextlib.suppress(KVDeltaError, OSError):
+        try:
             found.append((path.stat().st_mtime_ns, Profile(path.stem, path, _read_info(path))))
+        except (KVDeltaError, OSError) as error:
+            _log.info("The profile %s cannot be read, and is passed over. %s", path, error)
     return [profile for _, profile in sorted(found, key=lambda pair: -pair[0])]
 
 
 def named(name: str, predictor: str, identity: str, helper: str | None = None) -> Profile | None:
-    """The newest. `helper` is the checkpoint that its network must have."""
+    """Return a model's newest profile of this name and kind. `helper` is the digest of its small model's weights."""
     for found in installed():
         info = found.info
-        helps = helper is None or (info.network is not None and info.network.model.checkpoint == helper)
+        same_helper = helper is None or (info.network is not None and info.network.model.checkpoint == helper)
         same_name = names.normal(info.name) == names.normal(name)
-        if same_name and (info.predictor, info.model.identity) == (predictor, identity) and helps:
+        if same_name and (info.predictor, info.model.identity) == (predictor, identity) and same_helper:
             return found
     return None
 
@@ -252,7 +261,7 @@ def is_digest(text: str) -> bool:
 
 
 def by_digest(digest: str) -> Profile:
-    """`digest` may be its first 8 or more characters."""
+    """Return the profile with this digest, of which the first 8 characters are enough."""
     paths = _paths(digest) if is_digest(digest) else []
     if len(paths) != 1:
         raise ProfileError(

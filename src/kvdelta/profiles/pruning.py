@@ -1,4 +1,4 @@
-"""Which of this machine's profiles and derived weights nothing is known to need."""
+"""Finding the profiles and derived weights on this machine that nothing is known to need."""
 
 from collections.abc import Container
 from pathlib import Path
@@ -11,20 +11,22 @@ from kvdelta.profiles import derived, profile
 class Unused(NamedTuple):
     path: Path
     size: int
-    what: str
-    is_profile: bool  # Otherwise it can be derived again.
+    what: str  # A description for the user.
+    is_profile: bool  # If not, it holds weights that can be derived again.
 
 
 def unused(needed: Container[str | None]) -> list[Unused]:
-    """A profile stays if its digest is `needed`, or if it is the newest of its name for its model and its fit."""
+    """Return the files that can go. A profile stays if it is `needed`, or the newest of its name, model and kind."""
     found, latest, wanted = [], set[object](), set[str]()
     with files.reporting("read", files.data_folder()):
         for each in profile.installed():
             info = each.info
             kind = info.name, info.predictor, info.model.identity, info.network and info.network.model.checkpoint
             if each.digest in needed or kind not in latest:
-                wanted |= {info.embedding.digest} if info.embedding else set()
-                wanted |= {info.network.embedding, info.network.weights} if info.network else set()
+                if info.embedding:
+                    wanted.add(info.embedding.digest)
+                if info.network:
+                    wanted |= {info.network.embedding, info.network.weights}
             else:
                 what = f"profile {each.digest[:12]}: {info.predictor} for {info.model.name}, named {info.name}"
                 found.append(Unused(each.path, each.path.stat().st_size, what, True))

@@ -1,8 +1,8 @@
-"""Transform coding with adaptive quantisation: each token has a step and a scale of its own in each layer.
+"""The `adaptive` quantiser: transform coding in which each token has its own step and scale in each layer.
 
 Attention reads a few tokens far more than the rest, and a token's keys and values tell which. The encoder gives those
-a finer step. It also codes each chunk's mean first, as one more row, and finely: attention averages over tokens, which
-cancels their separate errors but not an error that they share.
+tokens a finer step. It also codes each chunk's mean first, as one more row, and finely: attention averages over tokens,
+which cancels their separate errors but not an error that they share.
 
 A row has a byte of side information. Its high four bits are its step, and its low four bits are its scale.
 """
@@ -20,13 +20,13 @@ from kvdelta.kernels.reference.rows import clean
 from kvdelta.kernels.tasks import Task, call
 from kvdelta.predictors.lossy import transform
 from kvdelta.predictors.lossy.base import Quantiser, Target
-from kvdelta.predictors.lossy.transform import GAINS, MIDDLE, QPS, Live, Transform, from_index
+from kvdelta.predictors.lossy.transform import GAINS, MIDDLE, QPS, Components, Transform, from_index
 from kvdelta.profiles.parts import read_matrix
 from kvdelta.profiles.profile import Profile
 
-USUAL = 8  # The step or scale, of 16, that leaves the chunk's own as it is.
+USUAL = 8  # Of a row's 16 choices of step or of scale, the one that leaves the chunk's own as it is.
 STEP_INDICES = 4  # From one of a row's steps to the next, in indices of 16 to an octave.
-_SCALE_INDICES = 6
+_SCALE_INDICES = 6  # From one of a row's scales to the next.
 _CHOICES = 16
 _LEVELS_PER_INDEX = 16  # The coder's levels are 256 to an octave.
 _WIDEST = 160  # In indices. A component whose scale is more steps than this may exceed the largest element.
@@ -34,7 +34,7 @@ _RATIOS = from_index(torch.arange(QPS))
 
 
 class _Layout(NamedTuple):
-    """A run of chunks as rows: each chunk's mean, and then its tokens."""
+    """Where the rows of a span lie. Each chunk has a row for its mean, and then a row for each token."""
 
     bounds: list[int]  # Where each chunk's rows start, and the last one's end.
     means: Tensor  # The row of each chunk's mean.
@@ -51,21 +51,22 @@ def _layout(token_bounds: tuple[int, ...], device: torch.device) -> _Layout:
     lowest = torch.full((bounds[-1],), MIDDLE - USUAL * STEP_INDICES)
     # An error in a mean is repeated in n tokens, so its step is about sqrt(n) times finer.
     lowest[bounds[:-1]] -= STEP_INDICES * torch.tensor([max((n * n).bit_length() - 2, 0) for n in counts])
-    tensors = torch.tensor(bounds[:-1]), torch.arange(len(chunk_of)) + chunk_of + 1
-    return _Layout(bounds, *(x.to(device) for x in (*tensors, torch.tensor(counts)[:, None], lowest)))
+    means, tokens = torch.tensor(bounds[:-1]), torch.arange(len(chunk_of)) + chunk_of + 1
+    return _Layout(bounds, *(x.to(device) for x in (means, tokens, torch.tensor(counts)[:, None], lowest)))
 
 
 def _chunk_sums(x: Tensor, bounds: Sequence[int]) -> Tensor:
-    """Of whole numbers, so that their order is free."""
+    """Return the sum of each chunk's rows. They are integers, so every machine gets the same sum in any order."""
     return torch.cat([run.sum(1, dtype=torch.int64) for run in by_chunk(x, bounds)])
 
 
 class Adaptive(Transform):
     name = "adaptive"
     replaced_by = None
-    rates_name, scaled_rows = "adaptive_rates", True
+    rates_name = "adaptive_rates"
+    scaled_rows = True
     dropped = Transform.dropped - 8  # Rows with finer steps have a use for more components.
-    dead_zone = 0.0  # It would shrink every token towards its prediction, and that error does not average out.
+    dead_zone = 0.0  # A dead zone shrinks every token towards its prediction, and that error does not average out.
 
     @classmethod
     def for_profile(cls, profile: Profile) -> type[Quantiser]:
@@ -79,35 +80,38 @@ class Adaptive(Transform):
         self._finest = min(max(int(layer.scales.max()) for layer in self._layers) - _WIDEST, QPS - 1)
 
     def qp_for(self, bits: float) -> int:
-        """Rows of low rank cannot use every rate, and then take fewer bits."""
+        """Return a first guess, no finer than the elements can hold. Rows of low rank may so take fewer bits."""
         return max(super().qp_for(bits), self._finest)
 
     def encode(self, target: Target, residual: Tensor) -> Task[list[bytes]]:
-        live, layout = self._live(target.layer, target.qp), _layout(tuple(target.bounds), residual.device)
+        kept, layout = self._components(target.layer, target.qp), _layout(tuple(target.bounds), residual.device)
         steps = torch.full_like(layout.lowest, USUAL)
         if step_map := self._step_map(target.layer):
             steps[layout.tokens] = clean(step_map(target.mean + residual)[:, 0]).round().clamp(0, _CHOICES - 1).long()
         indices = layout.lowest + STEP_INDICES * steps
-        elements = self._quantize(live.analysis(residual) * live.inverse, indices, layout, target.bounds)
+        elements = self._quantize(kept.analysis(residual) * kept.inverse, indices, layout, target.bounds)
         whole = transform.whole_numbers(elements)
         scales, gains = self._fit_scales(target, (yield from transform.block_sizes(whole)) * 4096, layout)
         steps = steps.cpu()
         notes = (steps * _CHOICES + scales).to(torch.uint8).numpy()
         sides = [notes[first:last].tobytes() for first, last in itertools.pairwise(layout.bounds)]
-        streams = yield from transform.write(live, elements, gains, layout.bounds, sides, _levels(scales))
-        yield from self._restore(live, whole, steps, target)
+        streams = yield from transform.write(kept, elements, gains, layout.bounds, sides, _levels(scales))
+        yield from self._restore(kept, whole, steps, target)
         return streams
 
     def decode(self, target: Target, streams: Sequence[bytes | memoryview]) -> Task[Intact]:
-        live, layout = self._checked(target), _layout(tuple(target.bounds), torch.device("cpu"))
+        kept, layout = self._checked_components(target), _layout(tuple(target.bounds), torch.device("cpu"))
         sizes = [last - first for first, last in itertools.pairwise(layout.bounds)]
-        gains, notes, coded = transform.split(live, target, streams, sizes)
-        intact, whole = yield from transform.read(live, target, coded, gains, layout.bounds, _levels(notes % _CHOICES))
-        yield from self._restore(live, whole, notes // _CHOICES, target)
+        gains, notes, coded = transform.split(kept, target, streams, sizes)
+        intact, whole = yield from transform.read(kept, target, coded, gains, layout.bounds, _levels(notes % _CHOICES))
+        yield from self._restore(kept, whole, notes // _CHOICES, target)
         return intact
 
     def _quantize(self, components: Tensor, indices: Tensor, layout: _Layout, bounds: Sequence[int]) -> Tensor:
-        """Every row's elements. `components` are the tokens', in the chunk's steps, and `indices` the rows' steps."""
+        """Return the elements of every row: each chunk's mean, and what each token differs from it by.
+
+        `components` are the tokens', in units of the chunk's step, and `indices` are the rows' steps.
+        """
         components, inverses = clean(components).clamp(-(2.0**14), 2.0**14), self._inverses[indices][:, None]
         means = (_chunk_sums((components * 256.0).round().int(), bounds) // layout.counts).float() * 2.0**-8
         elements = components.new_empty(len(indices), components.shape[1], dtype=torch.bfloat16)
@@ -118,7 +122,7 @@ class Adaptive(Transform):
         return elements
 
     def _fit_scales(self, target: Target, sizes: Tensor, layout: _Layout) -> tuple[Tensor, Tensor]:
-        """Each row's scale, and then each chunk's gain for each block: those that expect the sizes that they have."""
+        """Return the scale of each row, and each chunk's gain for each block, that best match these block `sizes`."""
         thresholds, expected = self._expected_sizes(target.layer, target.qp)
         scales = (thresholds < sizes.sum(1, keepdim=True)).sum(1)
         counts = _chunk_sums(scales[:, None] == torch.arange(_CHOICES), layout.bounds)
@@ -126,8 +130,8 @@ class Adaptive(Transform):
         return scales, (by_gain < _chunk_sums(sizes, layout.bounds)[:, None]).sum(1).clamp(max=GAINS - 1)
 
     def _tabulate_sizes(self, layer: int, qp: int) -> tuple[Tensor, Tensor]:
-        """A row's expected size halfway between its scales, and a block's by [gain, row's scale, block]."""
-        scales = self._live(layer, qp).scales
+        """Return a row's expected size halfway between its scales, and a block's by [gain, row's scale, block]."""
+        scales = self._components(layer, qp).scales
 
         def raised_by(indices: Tensor) -> Tensor:
             return self._sizes[(scales + indices[:, None, None]).clamp(0, QPS - 1)].sum(2)
@@ -138,16 +142,17 @@ class Adaptive(Transform):
         return raised_by(rows[1:] - _SCALE_INDICES // 2).sum(1), table[both + MIDDLE]
 
     def _read_step_map(self, layer: int) -> Product | None:
-        """From a token's keys and values to its step. A fit without gradients has none."""
+        """Return the map from a token's keys and values to its step, or None if the fit had no gradients."""
         tensors = self._tensors.under(layer).under("step")
         width = len(self._layers[layer].scales)
-        return self._kernels.product(read_matrix(tensors, tensors, width, 1, 1)) if "weights" in tensors else None
+        return self._kernels.product(read_matrix(tensors, width, 1)) if "weights" in tensors else None
 
-    def _restore(self, live: Live, whole: Tensor, steps: Tensor, target: Target) -> Task[None]:
-        """`steps` are the rows' choices, on the host."""
-        sizes = _RATIOS[_layout(tuple(target.bounds), steps.device).lowest + STEP_INDICES * steps] * live.step
-        return call(live.synthesis.add_scaled, whole, sizes, target.mean, target.bounds, True)
+    def _restore(self, kept: Components, whole: Tensor, steps: Tensor, target: Target) -> Task[None]:
+        """Add the restored residual to `target.mean`. `steps` are the rows' choices, on the host."""
+        sizes = _RATIOS[_layout(tuple(target.bounds), steps.device).lowest + STEP_INDICES * steps] * kept.step
+        return call(kept.synthesis.add_scaled, whole, sizes, target.mean, target.bounds, True)
 
 
 def _levels(scales: Tensor) -> Tensor:
+    """Return the rows' scales as levels, which the coder reads as its history."""
     return ((scales - USUAL) * (_SCALE_INDICES * _LEVELS_PER_INDEX)).int()[None]

@@ -1,4 +1,4 @@
-"""What a quantiser is: the part of a lossy rung that turns a residual into bytes and back."""
+"""`Quantiser`: the part of a lossy rung that rounds a residual to bytes, and restores it from them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -15,23 +15,23 @@ from kvdelta.profiles.profile import Profile
 
 @dataclass(frozen=True)
 class Target:
-    """One layer over a run of chunks. A quantiser adds the residual that it restores to `mean`."""
+    """The layer of a span that is being quantised. A quantiser adds the restored residual to `mean`, in place."""
 
     layer: int
     shape: Shape
-    channels: Tensor
-    mean: Tensor
-    bounds: Sequence[int]
+    channels: Tensor  # The coding order.
+    mean: Tensor  # [tokens, width]
+    bounds: Sequence[int]  # Where each chunk starts, and the last one ends.
     qp: int
-    surprisal: Tensor | None
+    surprisal: Tensor | None  # [tokens], in bits, if the predictor knows it.
 
 
 class Quantiser(ABC):
-    """Each chunk has a quantisation parameter, `qp`, which is a step or a number of bits. 0 is an exact chunk."""
+    """Each chunk has a quantisation parameter, `qp`, which is a step or a number of bits. 0 marks an exact chunk."""
 
     name: ClassVar[str]
-    fitted: ClassVar[bool] = False  # Whether it reads the profile. Then it reaches any rate; otherwise whole bits.
-    fixed_rate: ClassVar[bool] = False  # Whether a qp's rate is the same for any rows, so that none is measured.
+    fitted: ClassVar[bool] = False  # Whether it reads the profile. If not, it takes only whole numbers of bits.
+    fixed_rate: ClassVar[bool] = False  # Whether a qp gives any rows the same rate, so that none need be measured.
     on_gpu: ClassVar[bool] = False
     may_need_tokens: ClassVar[bool] = False  # Whether some predictor that takes it has `needs_tokens`.
     replaced_by: ClassVar[str | None] = None  # If set, users cannot ask for it, and are pointed to this quantiser.
@@ -41,20 +41,21 @@ class Quantiser(ABC):
 
     @classmethod
     def for_profile(cls, profile: Profile) -> type["Quantiser"]:
-        """Itself, or an earlier form of itself if the profile was fitted for that one."""
+        """Return the quantiser that writes with this profile: this class, unless the profile is too old for it."""
         return cls
 
     @abstractmethod
     def qp_for(self, bits: float) -> int:
-        """Its first guess at the parameter that gives this many bits per value."""
+        """Return a first guess at the qp that gives this many bits per value."""
 
     def correct(self, qp: int, reached: float, wanted: float) -> int:
-        """A better guess, given the rate that one reached."""
+        """Return a better qp for the `wanted` rate, given the rate that `qp` has `reached`."""
         return qp
 
     @abstractmethod
     def encode(self, target: Target, residual: Tensor) -> Task[list[bytes]]:
-        """One stream per chunk."""
+        """Return a stream for each chunk, and add the residual as it will be restored to `target.mean`."""
 
     @abstractmethod
-    def decode(self, target: Target, streams: Sequence[bytes | memoryview]) -> Task[Intact]: ...
+    def decode(self, target: Target, streams: Sequence[bytes | memoryview]) -> Task[Intact]:
+        """Add the residual in these streams to `target.mean`, and return whether they were intact."""

@@ -1,7 +1,8 @@
-"""Transform coding at fixed widths, which attention can read in place. It is larger than `adaptive` at equal quality.
+"""The `fixed` quantiser: transform coding at fixed widths, which attention can read in place.
 
-Keys and values are turned apart, each to its own weighted principal components. A component has the same number of bits
-in every token, and a token has a scale for its keys and one for its values. `kernels.codes` gives a stream's layout.
+It is larger than `adaptive` at equal quality. Keys and values are each rotated to their own weighted principal
+components. A component has the same number of bits in every token, and a token has one scale for its keys and one for
+its values. `kernels.codes` gives a stream's layout.
 """
 
 import bisect
@@ -24,28 +25,19 @@ from kvdelta.kernels.reference.rows import clean, divide
 from kvdelta.kernels.tasks import Task, done
 from kvdelta.predictors.lossy.base import Quantiser, Target
 from kvdelta.predictors.lossy.transform import QPS, from_index, to_index
-from kvdelta.profiles.parts import read_matrix
+from kvdelta.profiles.parts import key_value_places, read_matrix
 from kvdelta.profiles.profile import Profile, Tensors
 
 HALVES = ("keys", "values")
-# By width, from 1 bit on, for a Gaussian component. How far its scale must exceed qp for that bit to be worth having,
-# in indices of 16 to an octave, and then half of the best step, as a share of its scale.
+# These two tables are for a Gaussian component, by its width from 1 bit on. The first says by how many indices its
+# scale must exceed qp to earn that bit. The second is half of its best step, as a share of its scale.
 _THRESHOLDS = (-19, -8, 5, 18, 32, 45)
 _HALF_STEPS = (0.797, 0.498, 0.293, 0.168, 0.094, 0.052)
-_TRIED_SCALES = (
-    2,
-    5,
-    8,
-    13,
-    20,
-    28,
-    36,
-    46,
-    60,
-)  # In indices above a token's mean size. The wider ones are for outliers.
+# The scales that the encoder tries for a token, in indices above its mean size. The wider ones are for outliers.
+_TRIED_SCALES = (2, 5, 8, 13, 20, 28, 36, 46, 60)
 # The first components have heavy tails, in just the tokens that attention reads most. So their steps are wider.
 _HEADROOM = (3.0, 2.0, 1.5, 1.5)
-_MEAN_UNIT = 1 / 32  # Of a channel's deviation.
+_MEAN_UNIT = 1 / 32  # A chunk's mean is stored in these fractions of each channel's deviation.
 
 
 class Half(NamedTuple):
@@ -53,15 +45,17 @@ class Half(NamedTuple):
 
     planes: Planes
     places: Tensor  # Where each of its channels is in the coding order.
-    unit: Tensor  # Of a chunk's mean, for each channel.
+    unit: Tensor  # The unit of a chunk's mean, for each channel.
     analysis: Product
-    scales: Tensor  # Of the components that have bits.
+    scales: Tensor  # The scale of each component that gets any bits.
     half_steps: Tensor
-    synthesis: Matrix  # From codes, which count half steps.
+    synthesis: Matrix  # From codes, which count half steps, back to the residual.
     restore: Product
 
 
 class _Fitted(NamedTuple):
+    """The keys or the values of a group, as the profile has them for every qp."""
+
     places: Tensor
     analysis: Matrix
     synthesis: Matrix
@@ -70,15 +64,13 @@ class _Fitted(NamedTuple):
 
 def _read(tensors: Tensors, places: Tensor) -> _Fitted:
     count = len(places)
-    analysis, synthesis = (
-        read_matrix(tensors.under(name), tensors.under(name), count, count, 1) for name in ("analysis", "synthesis")
-    )
+    analysis, synthesis = (read_matrix(tensors.under(name), count, count) for name in ("analysis", "synthesis"))
     scales = tensors.get("scales", count, dtype=torch.int32).clamp(-QPS, 2 * QPS).cpu()
     return _Fitted(places, analysis, synthesis, scales)
 
 
 def _planes(scales: Tensor, qp: int) -> Planes:
-    """Components get their widths eight at a time. One that does not fill an eight gets no bits."""
+    """Choose the components' widths for a qp, eight components at a time. Those left over get no bits."""
     sizes = scales[: len(scales) // 8 * 8].view(-1, 8).sum(1).cummin(0).values
     counts = [8 * int((sizes > 8 * (qp + threshold)).sum()) for threshold in _THRESHOLDS]
     counts[-1] = min(counts[-1], codes.WIDEST_COMPONENTS)
@@ -86,7 +78,8 @@ def _planes(scales: Tensor, qp: int) -> Planes:
 
 
 class Fixed(Quantiser):
-    name, fitted, on_gpu, fixed_rate = "fixed", True, True, True
+    name = "fixed"
+    fitted = on_gpu = fixed_rate = True
 
     def __init__(self, kernels: Kernels, profile: Profile | None) -> None:
         if profile is None:
@@ -97,13 +90,13 @@ class Fixed(Quantiser):
         self.tensors, self._fitted = tensors, []
         for index, shape in enumerate(self._shapes):
             channels = tensors.under(index).get("channels", None, dtype=torch.int32)
-            places = channels.cpu().argsort()[-shape.channels :].to(kernels.device).tensor_split([shape.key_channels])
-            self._fitted.append([_read(tensors.under(index).under(x), p) for x, p in zip(HALVES, places, strict=True)])
+            halves = zip(HALVES, key_value_places(channels.cpu(), shape), strict=True)
+            self._fitted.append([_read(tensors.under(index).under(name), at.to(kernels.device)) for name, at in halves])
         self.halves = functools.lru_cache(2 * len(self._shapes))(self._prepare)
         self._rate = functools.cache(self._bits_per_value)
 
     def qp_for(self, bits: float) -> int:
-        """The finest that keeps to the rate."""
+        """Return the finest qp that takes no more than this many bits per value."""
         return bisect.bisect_left(range(QPS - 1), -bits, 1, key=lambda qp: -self._rate(qp))
 
     def encode(self, target: Target, residual: Tensor) -> Task[list[bytes]]:
@@ -130,6 +123,7 @@ class Fixed(Quantiser):
     def checked_layout(
         self, index: int, qp: int, streams: Sequence[bytes | memoryview], bounds: Sequence[int]
     ) -> codes.Layout:
+        """Return the layout of a group's streams, having checked that they have the sizes that it implies."""
         if not 0 < qp < QPS:
             raise damaged("a chunk's step is impossible")
         keys, values = self.halves(index, qp)
@@ -150,6 +144,7 @@ class Fixed(Quantiser):
         return [self._narrow(fitted, _planes(fitted.scales, qp)) for fitted in self._fitted[index]]
 
     def _narrow(self, fitted: _Fitted, planes: Planes) -> Half:
+        """Return a half with only the components that `planes` gives bits to, and their steps in its synthesis."""
         (places, analysis, synthesis, indices), kernels, count = fitted, self._kernels, planes.components
         scales = from_index(indices[:count])
         headroom = torch.tensor([*_HEADROOM, *[1.0] * count][:count])
@@ -177,20 +172,24 @@ def _counts(target: Target) -> Tensor:
 
 
 def _token_means(half: Half, means: Tensor, target: Target) -> Tensor:
+    """Return for each token the mean of its chunk."""
     return (means.float() * half.unit).repeat_interleave(_counts(target), 0, output_size=target.bounds[-1])
 
 
 def _quantise(half: Half, components: Tensor) -> tuple[Tensor, Tensor]:
-    """Each token's planes and its scale. Sums are of whole numbers, so that every machine picks the same scale."""
+    """Return each token's packed codes and its scale, which is the best of `_TRIED_SCALES`.
+
+    The sums are of whole numbers, so that every machine picks the same scale.
+    """
     sizes = (components.abs() * divide(256.0, half.scales)).clamp(max=2.0**22).round().long().sum(1, keepdim=True)
     usual = to_index(divide((sizes + 1).float(), 256.0 * max(len(half.scales), 1)))
     tried = (usual + usual.new_tensor(_TRIED_SCALES)[:, None, None]).clamp(0, QPS - 1)
     steps = from_index(tried) * half.half_steps * 2.0
     levels = (1 << half.planes.widths()).to(components.device).float()
     cells = torch.minimum((components / steps + levels * 0.5).floor().clamp(min=0.0), levels - 1.0)
-    errors = (components - (cells - (levels - 1.0) * 0.5) * steps) / (
-        from_index(usual.clamp(0, QPS - 1)) * half.scales[-1:]
-    )
+    error_unit = from_index(usual.clamp(0, QPS - 1)) * half.scales[-1:]
+    errors = (components - (cells - (levels - 1.0) * 0.5) * steps) / error_unit
     costs = (errors * errors * 64.0).clamp(max=2.0**30).round().long().sum(2, keepdim=True)
+    # Adding each scale's index breaks ties alike on every device.
     best = (costs * len(tried) + torch.arange(len(tried), device=costs.device)[:, None, None]).argmin(0, keepdim=True)
     return half.planes.pack(cells.take_along_dim(best, 0)[0].int()), tried.take_along_dim(best, 0)[0].to(torch.uint8)

@@ -1,7 +1,8 @@
-"""Predictive transform coding: the residual, weighted by its effect on the model and turned to its principal
-components, is quantised with one step and entropy-coded.
+"""Transform coding, on which the `adaptive` quantiser is built.
 
-A whole number `q` travels as the bf16 element for `192 + q`, whose last place is 1, so the exact coder serves here too.
+The residual is weighted by its effect on the model, rotated to its principal components, rounded to whole numbers of
+steps, and entropy-coded. A whole number `q` travels as the bf16 element `192 + q`, so that the lossless coder serves
+here too. Scales and steps are stored as *indices*: logarithms with 16 to an octave.
 """
 
 import dataclasses
@@ -33,15 +34,15 @@ from kvdelta.predictors.span import constant, lanes_for
 from kvdelta.profiles.parts import independent_model, read_matrix
 from kvdelta.profiles.profile import Profile, Tensors, malformed
 
-QPS = 256
-MIDDLE = 128  # Scales and steps are indices: 16 to an octave, with this one for 1.
-_OFFSET = 192.0
-GAINS = 64  # A block's scales are raised by `2 * (gain - 32)` indices.
+QPS = 256  # How many values a qp, or any other index, can take.
+MIDDLE = 128  # The index that stands for 1.
+_OFFSET = 192.0  # Around this value, neighbouring bf16 numbers differ by 1.
+GAINS = 64  # A chunk has a gain for each block, which raises its scales by `2 * (gain - 32)` indices.
 _REACH = 24  # How far the rate control may move from its first guess.
 
 
 def from_index(index: Tensor) -> Tensor:
-    """A float's bits are a piecewise linear logarithm."""
+    """Return the scales that these indices stand for, exactly. A float's bits are a piecewise linear logarithm."""
     return (((index.int() - MIDDLE) << 19) + (127 << 23)).view(torch.float32)
 
 
@@ -50,37 +51,39 @@ def to_index(scale: Tensor) -> Tensor:
 
 
 def whole_numbers(elements: Tensor) -> Tensor:
+    """Return the numbers of steps that these bf16 elements stand for."""
     return elements.float() - _OFFSET
 
 
 class _Layer(NamedTuple):
-    analysis: Matrix
-    synthesis: Matrix
-    scales: Tensor  # int32 [width], falling.
+    analysis: Matrix  # From the residual to its components.
+    synthesis: Matrix  # From the components back to the residual.
+    scales: Tensor  # int32 [width]: the index of each component's scale, falling.
 
 
-class Live(NamedTuple):
-    """A layer's first components: those that are worth coding at one qp. Its tensors are on the host."""
+class Components(NamedTuple):
+    """The leading components of a layer that are worth coding at one qp. The tensors are on the host."""
 
     analysis: Product
     synthesis: Product
     coder: Coder
     scales: Tensor  # int32 [blocks, BLOCK]
-    expected: Tensor  # int64 [gains, blocks]: the sum of a token's sizes in a block, in 4096ths.
-    inverse: float
+    expected: Tensor  # int64 [gains, blocks]: the expected sum of a token's magnitudes in a block, in 4096ths.
+    inverse: float  # Of the step.
     step: float
 
 
 def read_layer(tensors: Tensors, width: int) -> _Layer:
-    matrices = (
-        read_matrix(tensors.under(name), tensors.under(name), width, width, 1) for name in ("analysis", "synthesis")
-    )
+    analysis, synthesis = (read_matrix(tensors.under(name), width, width) for name in ("analysis", "synthesis"))
     scales = tensors.get("scales", width, dtype=torch.int32).cpu().clamp(-1024, 1024)
-    return _Layer(next(matrices), next(matrices), scales)
+    return _Layer(analysis, synthesis, scales)
 
 
 class Transform(Quantiser):
-    name, fitted, on_gpu = "transform", True, True
+    """One step for all tokens. Users cannot ask for it: only a profile of format version 1 still writes with it."""
+
+    name = "transform"
+    fitted = on_gpu = True
     replaced_by: ClassVar[str | None] = "adaptive"
     rates_name: ClassVar[str] = "rates"  # The profile's table of the rate that each qp should reach.
     scaled_rows: ClassVar[bool] = False  # Whether each row has a byte that sets its own step and scale.
@@ -89,7 +92,7 @@ class Transform(Quantiser):
 
     @classmethod
     def quantize(cls, components: Tensor) -> Tensor:
-        """The elements for components that are measured in steps."""
+        """Round components, which are measured in steps, and return them as bf16 elements."""
         x = clean(components).clamp(-(2.0**14), 2.0**14)
         return ((x.abs() - cls.dead_zone).round().copysign(x) + _OFFSET).bfloat16()
 
@@ -106,47 +109,47 @@ class Transform(Quantiser):
             read_layer(tensors.under(index), len(tensors.under(index).get("channels", None, dtype=torch.int32)))
             for index in range(len(profile.info.shapes))
         ]
-        self._live = functools.lru_cache(64 * len(self._layers))(self._prepare)
+        self._components = functools.lru_cache(64 * len(self._layers))(self._prepare)
         self._products = functools.cache(self._narrow)
 
     def qp_for(self, bits: float) -> int:
         return min(range(1, QPS), key=lambda qp: abs(self._rates[qp] - bits))
 
     def correct(self, qp: int, reached: float, wanted: float) -> int:
-        """A better guess, given the rate that one reached. A few tokens are mostly overhead, which no step removes."""
+        """Return a better qp, near the first guess: a short cache is mostly overhead, which no step would remove."""
         first = self.qp_for(wanted)
         return min(max(self.qp_for(self._rates[qp] * wanted / reached), first - _REACH), first + _REACH)
 
     def encode(self, target: Target, residual: Tensor) -> Task[list[bytes]]:
-        live = self._live(target.layer, target.qp)
-        elements = self.quantize(live.analysis(residual) * live.inverse)
+        kept = self._components(target.layer, target.qp)
+        elements = self.quantize(kept.analysis(residual) * kept.inverse)
         whole = whole_numbers(elements)
         running = torch.nn.functional.pad((yield from block_sizes(whole)).cumsum(0), (0, 0, 1, 0))
         bounds = torch.tensor(target.bounds)
         seen = running[bounds].diff(dim=0) * 4096 // bounds.diff()[:, None]
-        gains = (live.expected < seen[:, None]).sum(1).clamp(max=GAINS - 1)
-        streams = yield from write(live, elements, gains, target.bounds, [b""] * len(gains))
-        yield from _restore(live, whole, target)
+        gains = (kept.expected < seen[:, None]).sum(1).clamp(max=GAINS - 1)
+        streams = yield from write(kept, elements, gains, target.bounds, [b""] * len(gains))
+        yield from _restore(kept, whole, target)
         return streams
 
     def decode(self, target: Target, streams: Sequence[bytes | memoryview]) -> Task[Intact]:
-        live = self._checked(target)
-        gains, _, coded = split(live, target, streams, [0] * len(streams))
-        intact, whole = yield from read(live, target, coded, gains, target.bounds)
-        yield from _restore(live, whole, target)
+        kept = self._checked_components(target)
+        gains, _, coded = split(kept, target, streams, [0] * len(streams))
+        intact, whole = yield from read(kept, target, coded, gains, target.bounds)
+        yield from _restore(kept, whole, target)
         return intact
 
-    def _checked(self, target: Target) -> Live:
+    def _checked_components(self, target: Target) -> Components:
         if not 0 < target.qp < QPS:
             raise damaged("a chunk's step is impossible")
-        return self._live(target.layer, target.qp)
+        return self._components(target.layer, target.qp)
 
-    def _prepare(self, index: int, qp: int) -> Live:
+    def _prepare(self, index: int, qp: int) -> Components:
         scales = (self._layers[index].scales - qp + MIDDLE).view(-1, BLOCK)
         blocks = max(int((scales[:, 0] > self.dropped).sum()), 1)
         raised = _raised(scales[:blocks], torch.arange(GAINS)[:, None])
         step = from_index(torch.tensor(qp))
-        return Live(
+        return Components(
             *self._products(index, blocks),
             scales[:blocks],
             self._sizes[raised].sum(2),
@@ -155,12 +158,14 @@ class Transform(Quantiser):
         )
 
     def _narrow(self, index: int, blocks: int) -> tuple[Product, Product, Coder]:
+        """Return the analysis, the synthesis and the coder for only the first `blocks` of a layer's components."""
         (analysis, synthesis, _), count = self._layers[index], blocks * BLOCK
         rows = {name: getattr(analysis, name)[:count] for name in ("weights", "scale", "bias")}
         columns = {name: getattr(synthesis, name)[..., :count].contiguous() for name in ("weights", "centre", "gain")}
         order = torch.arange(count, dtype=torch.int32, device=self._kernels.device)
-        level_weights = order.new_zeros(blocks, self.scaled_rows + blocks)
-        level_weights[:, : int(self.scaled_rows)] = 4096
+        history = int(self.scaled_rows)  # A row's scale reaches the coder as one level of history, with weight 1.
+        level_weights = order.new_zeros(blocks, history + blocks)
+        level_weights[:, :history] = 4096
         model = independent_model(order, torch.full_like(order[::BLOCK], -1), self._tail, level_weights)
         return (
             self._kernels.product(dataclasses.replace(analysis, outputs=count, **rows)),
@@ -170,25 +175,30 @@ class Transform(Quantiser):
 
 
 def block_sizes(whole: Tensor) -> Task[Tensor]:
-    """int64 [rows, blocks], on the host: the sums of the whole numbers' sizes."""
+    """Return the sum of the magnitudes in each block of each row: int64 [rows, blocks], on the host."""
     return call(whole.abs().unflatten(1, (-1, BLOCK)).sum(2).long().cpu)
 
 
 def write(
-    live: Live, elements: Tensor, gains: Tensor, bounds: Sequence[int], sides: list[bytes], levels: Tensor | None = None
+    kept: Components,
+    elements: Tensor,
+    gains: Tensor,
+    bounds: Sequence[int],
+    sides: list[bytes],
+    levels: Tensor | None = None,
 ) -> Task[list[bytes]]:
-    """Each chunk's stream: its lanes, its gains, its side information and its coded elements."""
+    """Return each chunk's stream: its lanes, its gains, its side information and its coded elements."""
     lanes = lanes_for(elements.shape[1] // 2)
-    streams, _ = yield from call(live.coder.encode, _layer_slice(live, elements, gains, bounds, levels), lanes, False)
+    streams, _ = yield from call(kept.coder.encode, _layer_slice(kept, elements, gains, bounds, levels), lanes, False)
     parts = zip(gains.tolist(), sides, streams, strict=True)
     return [bytes([lanes // BLOCK, *its_gains]) + side + stream for its_gains, side, stream in parts]
 
 
 def split(
-    live: Live, target: Target, streams: Sequence[bytes | memoryview], side_sizes: Sequence[int]
+    kept: Components, target: Target, streams: Sequence[bytes | memoryview], side_sizes: Sequence[int]
 ) -> tuple[Tensor, Tensor, list[Stream]]:
-    """The streams' gains, their bytes of side information end to end, and their coded elements."""
-    side = 1 + live.coder.model.blocks  # Where that starts.
+    """Take apart what `write` gave. Return the gains, the side information end to end, and the coded elements."""
+    side = 1 + kept.coder.model.blocks  # Where a stream's side information starts.
     pairs = list(zip(streams, side_sizes, strict=True))
     if any(len(s) < side + size or not 0 < s[0] * BLOCK <= MAX_LANES or max(s[1:side]) >= GAINS for s, size in pairs):
         raise damaged(f"a stream of layer {target.layer} is malformed")
@@ -200,23 +210,30 @@ def split(
 
 
 def read(
-    live: Live, target: Target, coded: list[Stream], gains: Tensor, bounds: Sequence[int], levels: Tensor | None = None
+    kept: Components,
+    target: Target,
+    coded: list[Stream],
+    gains: Tensor,
+    bounds: Sequence[int],
+    levels: Tensor | None = None,
 ) -> Task[tuple[Intact, Tensor]]:
-    """Whether the streams were sound, and the whole numbers."""
-    elements = target.mean.new_empty(bounds[-1], live.scales.numel(), dtype=torch.bfloat16)
-    intact, seen = yield from call(live.coder.decode, _layer_slice(live, elements, gains, bounds, levels), coded)
+    """Decode the elements. Return whether the streams were intact, and the whole numbers."""
+    elements = target.mean.new_empty(bounds[-1], kept.scales.numel(), dtype=torch.bfloat16)
+    intact, seen = yield from call(kept.coder.decode, _layer_slice(kept, elements, gains, bounds, levels), coded)
     return intact, seen.residual
 
 
 def _raised(scales: Tensor, gains: Tensor) -> Tensor:
+    """Return each block's scales as raised by its gain."""
     return (scales + (2 * gains[:, :, None] - GAINS)).clamp(0, QPS - 1)
 
 
 def _layer_slice(
-    live: Live, elements: Tensor, gains: Tensor, bounds: Sequence[int], levels: Tensor | None
+    kept: Components, elements: Tensor, gains: Tensor, bounds: Sequence[int], levels: Tensor | None
 ) -> LayerSlice:
+    """Present the elements to the lossless coder as a layer, whose halves stand for keys and values."""
     tokens, count = elements.shape
-    spread = from_index(_raised(live.scales, gains)).square().flatten(1)
+    spread = from_index(_raised(kept.scales, gains)).square().flatten(1)
     mean = constant(_OFFSET, (count,), elements.device).expand(tokens, -1)
     none = mean[:, :0]
     keys, values = elements[None].chunk(2, 2)
@@ -224,6 +241,6 @@ def _layer_slice(
     return LayerSlice(keys, values, mean[0], mean, spread, none, none, levels, bounds)
 
 
-def _restore(live: Live, whole: Tensor, target: Target) -> Task[None]:
-    steps = torch.full((len(whole),), live.step, dtype=torch.float32)
-    return call(live.synthesis.add_scaled, whole, steps, target.mean, target.bounds, False)
+def _restore(kept: Components, whole: Tensor, target: Target) -> Task[None]:
+    steps = torch.full((len(whole),), kept.step, dtype=torch.float32)
+    return call(kept.synthesis.add_scaled, whole, steps, target.mean, target.bounds, False)

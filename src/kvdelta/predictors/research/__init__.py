@@ -1,1 +1,1 @@
-"""Rungs that reproduce published ideas. They are imported only when a frame or a user names one."""
+"""Rungs that reproduce published ideas. Each is imported only when a frame or a user names it."""

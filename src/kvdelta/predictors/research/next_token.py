@@ -12,30 +12,24 @@ import torch
 from torch import Tensor
 
 from kvdelta.cache import KVCache
-from kvdelta.fitting import regression, rotary
-from kvdelta.fitting.job import Calibration, Fit
-from kvdelta.fitting.network import NetworkBuilder
-from kvdelta.fitting.sample import Sample
-from kvdelta.fitting.spread import TAIL, SpreadFitter
 from kvdelta.format import limits
 from kvdelta.format.frame import Prediction
-from kvdelta.io.progress import Progress
 from kvdelta.kernels import tables
 from kvdelta.kernels.interface import Kernels
 from kvdelta.kernels.reference.rows import divide, exact_product
-from kvdelta.models.model import Model, ModelFinder
+from kvdelta.models.model import ModelFinder
 from kvdelta.predictors.base import Fitted, Predictor, SpanCoder
+from kvdelta.predictors.integer_llama import IntegerLlama, check_shapes
 from kvdelta.predictors.linear import token_features
 from kvdelta.predictors.lossy.turboquant import TurboQuant, TurboQuantProd
-from kvdelta.predictors.span import Expectation, Span, surprisal_level
+from kvdelta.predictors.research.forward_pass import ForwardPass
+from kvdelta.predictors.span import Expectation, Span
 from kvdelta.profiles.embedding import EmbeddingTables
-from kvdelta.profiles.language import ForwardPass, read_llama, weights_of
-from kvdelta.profiles.llama import check_shapes
 from kvdelta.profiles.parts import Rotary, read_layer_model, read_matrix
-from kvdelta.profiles.profile import Profile, Tensors, prefixed
+from kvdelta.profiles.profile import Profile
 
 TOKENS_AT_ONCE = 128
-_GAINS = (-1, 0, 1)
+_GAINS = (-1, 0, 1)  # The powers of two that the encoder tries on a chunk's spread.
 
 
 class Guesses(NamedTuple):
@@ -50,6 +44,7 @@ def guess(pieces: Iterable[tuple[Tensor, Tensor]]) -> Guesses:
     """Build `Guesses` from pieces of a sequence, each a run of tokens with the distribution that preceded each one."""
     found = []
     for tokens, weights in pieces:
+        # Each weight carries its token's id in its low bits, so that ties break alike on every machine.
         ranked = (weights << 32 | torch.arange(weights.shape[1])).topk(min(limits.MAX_TOP_K, weights.shape[1])).values
         odds = weights.sum(1).float() / (weights.gather(1, tokens[:, None])[:, 0] + 1).float()
         surprisal = (odds.view(torch.int32) - (127 << 23)).clamp(min=0).float() * 2.0**-23  # A rough logarithm.
@@ -58,36 +53,33 @@ def guess(pieces: Iterable[tuple[Tensor, Tensor]]) -> Guesses:
 
 
 def expected_features(kernels: Kernels, embed: EmbeddingTables, epsilon: float, guesses: Guesses) -> Tensor:
+    """Return for each position the mean of its likeliest tokens' `token_features`, weighted by their probabilities."""
     means = []
-    for tokens, weights in zip(
-        guesses.tokens.split(TOKENS_AT_ONCE), guesses.weights.split(TOKENS_AT_ONCE), strict=True
-    ):
-        features = token_features(kernels, embed, epsilon, tokens.flatten(), tokens.flatten()).unflatten(
-            0, tokens.shape
-        )
+    pieces = zip(guesses.tokens.split(TOKENS_AT_ONCE), guesses.weights.split(TOKENS_AT_ONCE), strict=True)
+    for tokens, weights in pieces:
+        ids = tokens.flatten()  # They also stand in for the positions, which a Llama's embedding ignores.
+        features = token_features(kernels, embed, epsilon, ids, ids).unflatten(0, tokens.shape)
         means.append(divide(exact_product(weights[:, None], features)[:, 0], weights.sum(1, keepdim=True).float()))
     return torch.cat(means)
 
 
 class NextToken(Fitted, Predictor):
-    name, count, quantisers = "next-token", "top_k", (TurboQuant, TurboQuantProd)
-    needs_tokens = runs_llama = True
-
-    @classmethod
-    def fit(cls, job: Calibration) -> Fit:
-        return _fit(job.kernels, job.model, job.sample(), job.track)
+    name = "next-token"
+    count = "top_k"
+    needs_tokens = True
+    quantisers = (TurboQuant, TurboQuantProd)
 
     def __init__(self, kernels: Kernels, profile: Profile, find_model: ModelFinder) -> None:
-        self._kernels, self._llama = kernels, read_llama(kernels, profile, find_model, with_head=True)
+        self._kernels, self._llama = kernels, IntegerLlama(kernels, profile, find_model, with_head=True)
         info, tensors, history = profile.info, profile.tensors(), 0
         check_shapes(self._llama.network, info.shapes)
         self._rotary, self._layers = Rotary.read(tensors.under("rope")), []
         for index, shape in enumerate(info.shapes):
-            mine = tensors.under(index)
-            model = read_layer_model(mine, shape, 1 + history, len(self._rotary.columns), info.tail)
+            own = tensors.under(index)
+            model = read_layer_model(own, shape, 1 + history, len(self._rotary.columns), info.tail)
             width, history = len(model.channels), model.blocks
-            matrix = read_matrix(mine.under("map"), mine.under("map"), self._llama.network.hidden, width, 1)
-            self._layers.append((kernels.coder(model), mine.get("spread", width), kernels.product(matrix)))
+            matrix = read_matrix(own.under("map"), self._llama.network.hidden, width)
+            self._layers.append((kernels.coder(model), own.get("spread", width), kernels.product(matrix)))
 
     def begin(self, cache: KVCache, prediction: Prediction) -> SpanCoder:
         rotary = self._rotary.scaled(prediction.stretch)
@@ -105,49 +97,29 @@ class NextToken(Fitted, Predictor):
             yield
 
     def _map_embedding(self, guesses: Guesses) -> Iterator[Tensor]:
+        """Yield each layer's mean as a linear map of the expected embedding."""
         features = expected_features(self._kernels, self._llama.embed, self._llama.network.epsilon, guesses)
         return (product(features) for _, _, product in self._layers)
 
     def _run_candidates(self, forward: ForwardPass, span: Span, guesses: Guesses, top_k: int) -> Iterator[Tensor]:
+        """Yield each layer's mean as the weighted sum of the rows that the `top_k` likeliest tokens would have."""
         llama, tokens, weights = self._llama, guesses.tokens[:, :top_k], guesses.weights[:, :top_k]
         count, shares = tokens.shape[1], divide(weights.float(), weights.sum(1, keepdim=True).float())
         positions = span.positions.repeat_interleave(count)
         cos, sin = tables.cos_sin(positions, llama.frequencies, torch.float32)
         hidden = llama.embed(tokens.flatten(), positions)
-        for index, (block, (coder, _, _)) in enumerate(zip(llama.blocks, self._layers, strict=True)):
-            predicted = block.keys_values(hidden)
+        for index, (decoder, (coder, _, _)) in enumerate(zip(llama.layers, self._layers, strict=True)):
+            predicted = decoder.keys_values(hidden)
             terms = (predicted.unflatten(0, tokens.shape) * shares[:, :, None]).unbind(1)
             yield functools.reduce(torch.add, terms).index_select(1, coder.model.channels.clamp(min=0))
-            queries, own, attended = block.queries(hidden), block.split_heads(predicted, cos, sin), []
+            queries, candidates, attended = decoder.queries(hidden), decoder.split_heads(predicted, cos, sin), []
             for row, position in enumerate(range(span.start, span.stop)):
                 # Each candidate must see the true context and itself, but no other candidate. So the whole context is
                 # passed as attention sinks, with a window of 1.
-                some, first = slice(row * count, (row + 1) * count), max(position - block.window + 1, 0)
-                pairs = zip(forward.contexts[index], own, strict=True)
-                keys, values = (torch.cat([before[:, first:position], mine[:, some]], 1) for before, mine in pairs)
-                attended.append(block.attend(queries[some], cos[some], sin[some], (keys, values), position - first, 1))
-            block.finish(hidden, torch.cat(attended))
-
-
-def _fit(kernels: Kernels, model: Model, sample: Sample, track: Progress) -> Fit:
-    builder, layers = NetworkBuilder(kernels, model, sample), len(sample.shapes)
-    head = builder.build_language_model(track)
-    network, tensors = builder.finish()
-    before = builder.hidden.roll(1, 0) * sample.typical[:, None]
-    pieces = zip(*(x.split(TOKENS_AT_ONCE) for x in (sample.tokens, before)), strict=True)
-    guesses = guess((tokens, weights_of(head.logits(hidden))) for tokens, hidden in pieces)
-    embed = EmbeddingTables(network.embedding, network.model.vocabulary, lambda: model.loaded)
-    features = expected_features(kernels, embed, network.epsilon, guesses)
-    weight = sample.training / sample.training.sum()
-    inputs = regression.standardise(features, weight)
-    covariance = regression.moment(inputs.z, inputs.z, weight)
-    pairings = builder.pairings
-    fitter = SpreadFitter(kernels, sample, *rotary.arrange(builder.frequencies, [*pairings], sample.shapes), TAIL)
-    for layer in track(range(layers), "Calibrating: fitting the layers"):
-        x = fitter.residual(layer)
-        weights = regression.ridge_fit(inputs.z, x, weight, sample.held_out, covariance)
-        fitted = regression.quantize_map(kernels, inputs, weights, weight @ x, covariance=covariance)
-        mean = kernels.product(read_matrix(Tensors(fitted), Tensors(fitted), embed.width, x.shape[1], 1))(features)
-        spread = fitter.fit(layer, mean, fitter.residual(layer, mean), surprisal_level(guesses.surprisal))
-        tensors |= prefixed(layer, prefixed("map", fitted) | spread)
-    return Fit(sample, tensors | fitter.rotary.tensors(), TAIL, network=network)
+                some, first = slice(row * count, (row + 1) * count), max(position - decoder.window + 1, 0)
+                pairs = zip(forward.contexts[index], candidates, strict=True)
+                keys, values = (torch.cat([before[:, first:position], new[:, some]], 1) for before, new in pairs)
+                attended.append(
+                    decoder.attend(queries[some], cos[some], sin[some], (keys, values), position - first, 1)
+                )
+            decoder.finish(hidden, torch.cat(attended))

@@ -7,15 +7,13 @@ import torch
 from torch import Tensor
 
 from kvdelta.cache import check_token_ids
-from kvdelta.fitting.job import Calibration, Fit
-from kvdelta.fitting.network import NetworkBuilder
-from kvdelta.fitting.spread import TAIL
 from kvdelta.format import limits
 from kvdelta.format.frame import Chunk, damaged
 from kvdelta.kernels.interface import Kernels
 from kvdelta.models.model import ModelFinder
 from kvdelta.predictors.base import TokenCoder
-from kvdelta.profiles.language import ForwardPass, read_llama
+from kvdelta.predictors.integer_llama import IntegerLlama
+from kvdelta.predictors.research.forward_pass import ForwardPass
 from kvdelta.profiles.profile import Profile
 
 _SLOT_BITS = 32
@@ -24,8 +22,8 @@ _STATE_BYTES = 6
 _TOKENS_AT_ONCE = 128
 
 
-def _ends(weights: Tensor) -> Tensor:
-    """Where each token's slots end. Every token has at least one."""
+def _slot_ends(weights: Tensor) -> Tensor:
+    """Share the rANS slots among the tokens by their weights, one at least each, and return where each share ends."""
     spare = (1 << _SLOT_BITS) - weights.shape[1]
     return (weights * spare // weights.sum(1, keepdim=True) + 1).cumsum(1)
 
@@ -33,24 +31,16 @@ def _ends(weights: Tensor) -> Tensor:
 class Replay(TokenCoder):
     """The entropy coder for the tokens. A store lists its tokens uncoded, so it needs neither this nor a profile."""
 
-    name, calibration_tokens = "replay", 4096
-    runs_llama = True
-
-    @classmethod
-    def fit(cls, job: Calibration) -> Fit:
-        builder = NetworkBuilder(job.kernels, job.model, sample := job.sample())
-        builder.build_language_model(job.track)
-        network, tensors = builder.finish()
-        return Fit(sample, tensors, TAIL, network=network)
+    name = "replay"
 
     def __init__(self, kernels: Kernels, profile: Profile, find_model: ModelFinder) -> None:
-        self._llama = read_llama(kernels, profile, find_model, with_head=True)
+        self._llama = IntegerLlama(kernels, profile, find_model, with_head=True)
         self._channels = sum(shape.channels for shape in profile.info.shapes)
 
     def encode(self, tokens: Tensor, start: int) -> bytes:
-        forward, symbols = self._after(tokens[:start]), []
+        forward, symbols = self._pass_over(tokens[:start]), []
         for piece in tokens[start:].split(_TOKENS_AT_ONCE):
-            ends = torch.nn.functional.pad(_ends(forward.weights_before(piece)), (1, 0))
+            ends = torch.nn.functional.pad(_slot_ends(forward.weights_before(piece)), (1, 0))
             symbols += ends.gather(1, torch.stack([piece, piece + 1], 1)).tolist()
         state, out = _LOWEST_STATE, bytearray()
         for low, high in reversed(symbols):
@@ -67,10 +57,10 @@ class Replay(TokenCoder):
         and values for them all.
         """
         limits.check_memory("Replaying this frame", 4 * chunk.stop * self._channels)
-        forward, data, tokens = self._after(earlier), bytes(chunk.streams[0]), []
+        forward, data, tokens = self._pass_over(earlier), bytes(chunk.streams[0]), []
         state, at = int.from_bytes(data[:_STATE_BYTES], "little"), _STATE_BYTES
         for _ in range(chunk.stop - chunk.start):
-            ends, slot = _ends(forward.next_weights())[0], state & ((1 << _SLOT_BITS) - 1)
+            ends, slot = _slot_ends(forward.next_weights())[0], state & ((1 << _SLOT_BITS) - 1)
             token = torch.searchsorted(ends, slot, right=True).view(1)
             if token == len(ends) or state < _LOWEST_STATE:
                 raise damaged("its tokens do not decode")
@@ -84,7 +74,7 @@ class Replay(TokenCoder):
             raise damaged("its tokens do not decode")
         return torch.cat(tokens)
 
-    def _after(self, tokens: Tensor) -> ForwardPass:
+    def _pass_over(self, tokens: Tensor) -> ForwardPass:
         check_token_ids(tokens, self._llama.network.model.vocabulary)
         forward = ForwardPass(self._llama)
         forward.catch_up(tokens)

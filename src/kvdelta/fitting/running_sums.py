@@ -7,7 +7,7 @@ from kvdelta.fitting import regression
 from kvdelta.fitting.excerpts import Excerpt
 from kvdelta.fitting.rope_finder import RopeFinder, fitter_for
 from kvdelta.fitting.sample import Sample, held_out_rows
-from kvdelta.fitting.spread import TAIL, SpreadFitter
+from kvdelta.fitting.spread import SpreadFitter
 from kvdelta.kernels.interface import Kernels
 
 _BATCH_ROWS = 1024
@@ -15,7 +15,7 @@ _HELD_OUT_ROWS = 2048
 
 
 class RunningSums:
-    """Takes excerpts of one layer, all of whose rows are held. The first batch decides the coding order."""
+    """Sums the excerpts of one group, all of whose rows must be held. The first batch decides the coding order."""
 
     def __init__(self, kernels: Kernels, finder: RopeFinder) -> None:
         self._kernels, self._finder = kernels, finder
@@ -31,7 +31,7 @@ class RunningSums:
             self._add_pending()
 
     def finish(self) -> tuple[Tensor, Tensor, SpreadFitter]:
-        """The mean, the covariance, and a fitter whose sample is the held-out rows."""
+        """Return the mean, the covariance, and a fitter whose sample is the held-out rows."""
         self._add_pending()
         shift, fitter = self._sum / self._weight, self._fitter(Sample(self._held_out))
         fitter.sample.held_out = fitter.sample.typical
@@ -58,6 +58,6 @@ class RunningSums:
             self._products = regression.moment(x, x, weight).add_(self._products)
 
     def _fitter(self, sample: Sample) -> SpreadFitter:
-        fitter = SpreadFitter(self._kernels, sample, self._rotary, self._orders, TAIL)
+        fitter = SpreadFitter(self._kernels, sample, self._rotary, self._orders)
         fitter.ties = self._ties
         return fitter

@@ -1,10 +1,10 @@
-"""The integer forward pass of the Llama family, which `architectures` lists.
+"""The integer forward pass of the Llama family, whose members `profiles.architectures` lists.
 
-It runs a checkpoint in int8 through the kernels, so it gives the same bits on every machine. The `draft`,
-`small-model`, `next-token` and `replay` predictors are built on it.
+It runs a model in int8 through the kernels, so it gives the same bits on every machine. The `draft`, `small-model`,
+`next-token` and `replay` rungs are built on it. A profile holds the pass's small float tensors, and the int8 weights
+are derived from the model.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,13 +17,13 @@ from kvdelta.kernels import host
 from kvdelta.kernels.fine import FineProduct, quantize_remainder
 from kvdelta.kernels.interface import PANEL, HeadGains, Kernels, Product, hadamard_size, padded
 from kvdelta.kernels.reference import rows
+from kvdelta.models.model import ModelFinder
 from kvdelta.profiles import derived
-from kvdelta.profiles.architectures import ARCHITECTURES
+from kvdelta.profiles.architectures import PRODUCT_SOURCES
 from kvdelta.profiles.embedding import EmbeddingTables
 from kvdelta.profiles.parts import read_matrix
-from kvdelta.profiles.profile import Network, Tensors, malformed, prefixed
+from kvdelta.profiles.profile import Network, Profile, Tensors, malformed, prefixed
 
-PRODUCTS = ("kv", "q", "o", "gate_up", "down")
 # The product that is computed at higher precision. Its rounding error goes straight into the coded residual, where it
 # would outweigh that of all the other products.
 _FINE = "kv"
@@ -38,23 +38,21 @@ def check_shapes(network: Network, shapes: tuple[Shape, ...]) -> None:
 
 
 def float_weights(model: Any, index: int, product: str) -> tuple[Tensor, Tensor, Tensor]:
-    """A product's weights and bias, with rows padded, and the norm gain on its inputs."""
+    """Return a product's weights and bias, with their rows padded, and the gain of the norm on its inputs."""
     if product == "head":
         modules, norm = [model.get_output_embeddings()], model.get_decoder().norm
     else:
-        layer, source = model.get_decoder().layers[index], ARCHITECTURES[model.config.model_type].products[product]
+        layer, source = model.get_decoder().layers[index], PRODUCT_SOURCES[product]
         modules = [layer.get_submodule(path) for path in source.linears]
         norm = layer.get_submodule(source.norm) if source.norm else None
     if modules[0] is None:
         raise ModelError("This predictor needs the model's output head. Load it with AutoModelForCausalLM.")
     if any(m.weight.dtype.itemsize < 2 or m.weight.shape != (m.out_features, m.in_features) for m in modules):
-        raise ModelError(
-            "The integer forward pass needs unquantised weights. Use the original checkpoint, or `linear`."
-        )
+        raise ModelError("The integer forward pass needs unquantised weights. Use the original model, or `linear`.")
 
     def join(parts: list[Tensor]) -> Tensor:
         parts = [part.detach().cpu().float() for part in parts]
-        if product == "gate_up":
+        if product == "gate_up":  # The kernels take the gate's and the up projection's rows alternately, in eights.
             eights = [torch.nn.functional.pad(part, (0, 0, 0, -len(part) % 8)).unflatten(0, (-1, 8)) for part in parts]
             return torch.stack(eights, 1).flatten(0, 2)
         return torch.nn.functional.pad(torch.cat(parts), (0, 0, 0, -sum(map(len, parts)) % PANEL))
@@ -79,11 +77,12 @@ def quantize_product(kernels: Kernels, product: str, weights: Tensor, norm: Tens
 
 def _layer_products(network: Network, index: int) -> tuple[str, ...]:
     if index < len(network.windows) - 1:
-        return PRODUCTS
-    return (*PRODUCTS, "head") if network.head else PRODUCTS[:1]  # Only the head reads the last layer's output.
+        return tuple(PRODUCT_SOURCES)
+    return (*PRODUCT_SOURCES, "head") if network.head else ("kv",)  # Only the head reads the last layer's output.
 
 
 def _derive(kernels: Kernels, network: Network, floats: Tensors, model: Any) -> dict[str, Tensor]:
+    """Quantise all of a float model's weights, as calibration did."""
     if len(network.windows) > len(getattr(model.get_decoder(), "layers", ())):
         raise malformed("its network has layers that the model lacks")
     tensors: dict[str, Tensor] = {}
@@ -105,17 +104,16 @@ def read_product(kernels: Kernels, network: Network, floats: Tensors, weights: T
         "down": (network.intermediate, network.hidden),
         "head": (network.hidden, network.model.vocabulary),
     }[product]
-    matrix = read_matrix(
-        floats.under(product), weights.under(product), inputs, outputs, hadamard_size(inputs), product == "gate_up"
-    )
+    floats, weights = floats.under(product), weights.under(product)
+    matrix = read_matrix(floats, inputs, outputs, hadamard_size(inputs), weights=weights, gated=product == "gate_up")
     if product != _FINE:
         return kernels.product(matrix)
-    remainder = weights.under(product).get("remainder", *matrix.weights.shape, dtype=torch.int8)
-    return FineProduct(kernels, matrix, remainder, weights.under(product).get("remainder_scale", len(remainder)))
+    remainder = weights.get("remainder", *matrix.weights.shape, dtype=torch.int8)
+    return FineProduct(kernels, matrix, remainder, weights.get("remainder_scale", len(remainder)))
 
 
-class Block:
-    """One decoder layer. `products` may be filled in as they are needed, which is how calibration builds it."""
+class DecoderLayer:
+    """One decoder layer. `products` may be filled in as they are needed, which is how calibration builds a layer."""
 
     def __init__(
         self, kernels: Kernels, network: Network, index: int, floats: Tensors, products: dict[str, Map]
@@ -126,7 +124,7 @@ class Block:
         self.amplitude = network.amplitude if self.rotates else 1.0
 
     def keys_values(self, hidden: Tensor) -> Tensor:
-        """The layer's keys before RoPE and then its values, side by side: [tokens, 2 * kv_heads * head_dim]."""
+        """Return the keys before RoPE and the values, side by side: [tokens, 2 * kv_heads * head_dim]."""
         both = self._products["kv"](hidden, epsilon=self._network.epsilon)
         keys = both[:, : both.shape[1] // 2]
         if "key_norm" in self._floats:
@@ -136,10 +134,10 @@ class Block:
         return both
 
     def split_heads(self, keys_values: Tensor, cos: Tensor, sin: Tensor) -> Context:
-        """The output of `keys_values` as a cache would hold it."""
+        """Return the output of `keys_values` as a cache would hold it: by head, and with the keys rotated."""
         shape = len(keys_values), 2, self._network.kv_heads, self._network.head_dim
         keys, values = keys_values.view(shape).permute(1, 2, 0, 3)
-        return rows.rotate(keys, *self._turn(cos, sin)).contiguous(), values.contiguous()
+        return rows.rotate(keys, *self._rotation(cos, sin)).contiguous(), values.contiguous()
 
     def queries(self, hidden: Tensor) -> Tensor:
         queries = self._products["q"](hidden, epsilon=self._network.epsilon)
@@ -148,13 +146,14 @@ class Block:
     def attend(self, queries: Tensor, cos: Tensor, sin: Tensor, context: Context, sinks: int, window: int) -> Tensor:
         shape = self._network.kv_heads, padded(self._network.head_dim)
         gains = HeadGains(*(self._floats.get(name, *shape) for name in ("key_centre", "key_gain", "query_gain")))
-        return self._kernels.attend(queries, *self._turn(cos, sin), *context, gains, sinks, window)
+        return self._kernels.attend(queries, *self._rotation(cos, sin), *context, gains, sinks, window)
 
     def advance(self, hidden: Tensor, cos: Tensor, sin: Tensor, context: Context, sinks: int, window: int) -> None:
+        """Run the rest of the layer on `hidden`, in place, attending to `context`."""
         self.finish(hidden, self.attend(self.queries(hidden), cos, sin, context, sinks, window))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """The logits for this layer's output. Only the last layer of a network with an output head has them."""
+        """Return the logits for this layer's output. Only the last layer of a network with a head can."""
         return self._products["head"](hidden, epsilon=self._network.epsilon)
 
     def finish(self, hidden: Tensor, attended: Tensor) -> None:
@@ -162,7 +161,7 @@ class Block:
         self._products["o"](attended, into=hidden)
         self._products["down"](self._products["gate_up"](hidden, epsilon=self._network.epsilon), into=hidden)
 
-    def _turn(self, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    def _rotation(self, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         return (cos, sin) if self.rotates else (torch.ones_like(cos), torch.zeros_like(sin))
 
     def _head_norm(self, x: Tensor, name: str) -> Tensor:
@@ -173,17 +172,21 @@ class Block:
 
 
 class IntegerLlama:
-    def __init__(self, kernels: Kernels, network: Network, floats: Tensors, load_model: Callable[[], Any]) -> None:
-        sizes = (
-            network.hidden,
-            network.intermediate,
-            network.heads,
-            network.kv_heads,
-            network.head_dim,
-            len(network.windows),
-        )
+    """The network that a profile describes. The float model is loaded only if the int8 weights are not cached."""
+
+    def __init__(self, kernels: Kernels, profile: Profile, find_model: ModelFinder, *, with_head: bool) -> None:
+        network = profile.info.network
+        if not network or network.head != with_head or network.model.vocabulary < profile.info.model.vocabulary:
+            raise malformed("it has no network for its vocabulary")
+        layers = len(network.windows)
+        sizes = network.hidden, network.intermediate, network.heads, network.kv_heads, network.head_dim, layers
         if min(sizes) < 1 or network.heads % network.kv_heads or network.head_dim % 2 or min(network.windows) < 0:
             raise malformed("its network is impossible")
+
+        def load_model() -> Any:
+            return find_model(network.model).loaded
+
+        floats = profile.tensors(kernels.device).under("network")
         self.network = network
         self.frequencies = floats.get("frequencies", network.head_dim // 2)
         self.embed = EmbeddingTables(network.embedding, network.model.vocabulary, load_model, kernels.device)
@@ -192,8 +195,10 @@ class IntegerLlama:
         weights = derived.load(
             network.weights, lambda: _derive(host(kernels), network, floats, load_model()), kernels.device
         )
-        self.blocks = []
-        for index in range(len(network.windows)):
-            mine = floats.under(index), weights.under(index)
-            products = {name: read_product(kernels, network, *mine, name) for name in _layer_products(network, index)}
-            self.blocks.append(Block(kernels, network, index, mine[0], products))
+        self.layers = []
+        for index in range(layers):
+            products = {
+                name: read_product(kernels, network, floats.under(index), weights.under(index), name)
+                for name in _layer_products(network, index)
+            }
+            self.layers.append(DecoderLayer(kernels, network, index, floats.under(index), products))

@@ -10,26 +10,15 @@ import torch
 from torch import Tensor
 
 from kvdelta.kernels import tables
-from kvdelta.kernels.interface import Kernels
 from kvdelta.kernels.reference import rows
-from kvdelta.models.model import ModelFinder
-from kvdelta.profiles.llama import Context, IntegerLlama
-from kvdelta.profiles.profile import Profile, malformed
+from kvdelta.predictors.integer_llama import Context, IntegerLlama
 
 _CATCH_UP_TOKENS = 1024
 _LOG2_E = float.fromhex("0x1.715476p0")
 
 
-def read_llama(kernels: Kernels, profile: Profile, find_model: ModelFinder, *, with_head: bool) -> IntegerLlama:
-    network = profile.info.network
-    if not network or network.head != with_head or network.model.vocabulary < profile.info.model.vocabulary:
-        raise malformed("it has no network for its vocabulary")
-    floats = profile.tensors(kernels.device).under("network")
-    return IntegerLlama(kernels, network, floats, lambda: find_model(network.model).loaded)
-
-
 def weights_of(logits: Tensor) -> Tensor:
-    """int64: a distribution's probabilities, scaled so that the largest is 2 ** 24."""
+    """Return the probabilities for these logits as int64 weights, scaled so that each row's largest is 2 ** 24."""
     logits = rows.clean(logits)
     below = ((logits - logits.amax(1, keepdim=True)) * _LOG2_E).clamp(min=-40.0)
     return (rows.power_of_two(below) * 2.0**24).long()
@@ -52,12 +41,12 @@ class ForwardPass:
         self.position += len(tokens)
         cos, sin = tables.cos_sin(positions, llama.frequencies, torch.float32)
         yield (hidden := llama.embed(tokens, positions))
-        for index, block in enumerate(llama.blocks if llama.network.head else llama.blocks[:-1]):
-            keys, values = block.split_heads(block.keys_values(hidden), cos, sin)
+        for index, decoder in enumerate(llama.layers if llama.network.head else llama.layers[:-1]):
+            keys, values = decoder.split_heads(decoder.keys_values(hidden), cos, sin)
             if earlier := self.contexts.get(index):
                 keys, values = torch.cat([earlier[0], keys], 1), torch.cat([earlier[1], values], 1)
             self.contexts[index] = keys, values
-            block.advance(hidden, cos, sin, (keys, values), 0, block.window)
+            decoder.advance(hidden, cos, sin, (keys, values), 0, decoder.window)
             yield hidden
 
     def read(self, tokens: Tensor) -> Tensor:
@@ -67,13 +56,14 @@ class ForwardPass:
         return hidden[:-1]
 
     def catch_up(self, tokens: Tensor) -> None:
-        """Run those of `tokens`, the sequence from its start, that have not been run yet."""
+        """Run whichever of `tokens`, the sequence from its start, have not been run yet."""
         while self.position < len(tokens):
             self.read(tokens[self.position : self.position + _CATCH_UP_TOKENS])
 
     def weights_before(self, tokens: Tensor) -> Tensor:
         """Run `tokens`, and return for each the next-token distribution that the tokens before it gave."""
-        return weights_of(self._llama.blocks[-1].logits(self.read(tokens)))
+        return weights_of(self._llama.layers[-1].logits(self.read(tokens)))
 
     def next_weights(self) -> Tensor:
-        return weights_of(self._llama.blocks[-1].logits(self._last))
+        """Return the distribution of the token that comes after those that have been run."""
+        return weights_of(self._llama.layers[-1].logits(self._last))

@@ -1,0 +1,1 @@
+"""The fits of the research rungs. Each is imported only when its rung is calibrated."""
