@@ -60,6 +60,8 @@ class FakeGPU(TorchFunctionMode):
         placed = [_placed(tensor) for tensor in inputs]
         if name == "__get__" and func.__self__.__name__ == "device" and placed[0]:
             return DEVICE
+        if func == torch.Tensor.is_cpu.__get__:
+            return not placed[0]
         if name == "data_ptr" and placed[0]:
             self.addressed, self.has_launched = [] if self.has_launched else self.addressed, False
             self.addressed.append(args[0])
