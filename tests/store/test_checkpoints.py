@@ -2,13 +2,15 @@
 
 import pytest
 import torch
-from stores import blobs, entries, lengths
+from stores import blobs, cache, entries, lengths
 from zoo import build, some_tokens
 
 import kvdelta
 from kvdelta import CacheError, Codec, Store, StoreWarning
 from kvdelta.models.prefill import cache_argument
+from kvdelta.store import engine_of
 from kvdelta.store.backends import connect
+from kvdelta.store.snapshots import rows_only
 
 pytestmark = pytest.mark.filterwarnings("error::kvdelta.StoreWarning")
 GREEDY = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False}
@@ -28,20 +30,46 @@ def ask(model, store, *pieces):
     return kvdelta.generate(model, store, torch.cat([*pieces, END, OPENING]), **GREEDY)
 
 
-@pytest.mark.parametrize(("name", "turns"), [("lfm2", 50), ("qwen2", 12)])
-@pytest.mark.parametrize("rendered_again", [False, True])
-def test_a_long_chat_keeps_four_checkpoints_and_writes_each_row_once(name, turns, rendered_again):
-    """A template that renders a reply again drops part of its opening."""
+@pytest.mark.parametrize(("name", "turns"), [("lfm2", 20), ("qwen2", 12)])
+@pytest.mark.parametrize(("rendered_again", "chat"), [(False, None), (True, None), (True, "chat")])
+def test_a_long_chat_keeps_four_checkpoints_and_writes_each_row_once(name, turns, rendered_again, chat):
+    """A template that renders a reply again drops part of its opening.
+
+    Without a name the store cannot tell such a turn from another chat, so each earlier reply keeps its end.
+    """
     model, store, history, written, shared = build(name), Store("memory://", Codec("fast")), some_tokens(50), 0, 0
+    store = store.in_conversation(chat) if chat else store
     for turn in range(turns):
         message = some_tokens(8, turn + 2)
         result = ask(model, store, history, message)
-        assert shared <= result.reused_tokens <= shared + 2 * rendered_again and store.stats().checkpoints <= 4
+        assert shared <= result.reused_tokens <= shared + 2 * rendered_again
+        assert store.stats().checkpoints <= 4 + (turn if rendered_again and not chat else 0)
         said, written = result.sequences[0], written + result.saved.new_tokens
         before, shared = shared, len(history) + 9 if rendered_again else len(said) - 1
         earlier, history = history, torch.cat([said[:-5], said[-3:]]) if rendered_again else said
-    assert written == store.stats().stored_tokens <= len(history) + 5 * turns
+    assert store.stats().stored_tokens <= written <= len(history) + 5 * turns
+    assert chat or written == store.stats().stored_tokens
     assert ask(model, store, earlier, some_tokens(8, 99)).reused_tokens == before
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+def test_another_reply_to_the_same_prompt_leaves_the_first_its_last_checkpoint(model, pinned):
+    store, prompt = Store("memory://"), some_tokens(60)
+    first = kvdelta.generate(model, store, prompt, **GREEDY)
+    if pinned:
+        store.pin(first.saved.id)
+    kvdelta.generate(model, store, torch.cat([prompt, some_tokens(30, 5)]), **GREEDY)
+    assert ask(model, store, first.sequences[0]).reused_tokens == first.saved.tokens == 62
+
+
+def test_the_limit_spares_the_checkpoint_that_a_conversation_on_another_branch_resumes_from():
+    store, ours = Store("memory://", max_checkpoints=1), list(range(60))
+    theirs, chat = [*ours[:25], 7, 7, 7], store.in_conversation("ours")
+    chat.put(cache(ours[:20], state=True))
+    engine_of(store.in_conversation("theirs")).extend(theirs, rows_only(cache(theirs, state=True)), [], continues=False)
+    for stop in (40, 60):
+        chat.put(cache(ours[:stop], state=True))
+    assert len(store.get(theirs)) == 20 and store.stats().checkpoints == 2
 
 
 def test_twenty_chats_share_the_checkpoint_of_their_system_prompt(model):

@@ -15,10 +15,7 @@ import redis
 import torch
 import zoo as zoo_module
 from goldens import GOLDEN, LATER, LATER_CHECKPOINTS, STORED, open_codec, turns
-from stores import blobs, entries, lengths
-from test_no_loss import Terminal
-from test_races import after_first
-from test_store_upkeep import Killed, cache, holds, in_turns
+from stores import Killed, Terminal, after_first, blobs, cache, entries, holds, in_turns, lengths
 
 from kvdelta import Codec, KVCache, Producer, Store, StoreError, StoreWarning
 from kvdelta.engines.transformers.transcript import Transcript, recorded_location

@@ -1,14 +1,13 @@
 """Only proof of damage deletes: a bad host, a lost profile or a later release costs a miss at worst."""
 
 import contextlib
-import io
 import shutil
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import redis
-from stores import blobs, entries, lengths
+from stores import Terminal, blobs, entries, lengths
 from support import rewrite
 
 import kvdelta
@@ -270,11 +269,6 @@ def test_a_store_is_made_in_a_folder_that_its_owner_has_locked(talk, tmp_path):
         store = Store(folder)
         assert pool.submit(store.put, kv).result(timeout=60).tokens == 30
         assert store.get(kv.tokens).same_bits(kv)
-
-
-class Terminal(io.StringIO):
-    def isatty(self):
-        return True
 
 
 @pytest.mark.parametrize("command", ["gc", "rm", "verify"])

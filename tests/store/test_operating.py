@@ -9,8 +9,7 @@ import peft
 import pytest
 import torch
 import zoo as zoo_module
-from stores import entries, lengths
-from test_store_upkeep import cache, holds, in_turns
+from stores import cache, entries, holds, in_turns, lengths
 
 import kvdelta
 from kvdelta import Codec, Store, StoreError

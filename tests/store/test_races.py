@@ -1,7 +1,7 @@
 """Upkeep that happens in the middle of another operation. Hooks put it at the worst moment."""
 
 import pytest
-from stores import conversation, entries, lengths
+from stores import after_first, conversation, entries, lengths
 
 from kvdelta import Codec, Store
 from kvdelta.codec import encoder_of
@@ -10,18 +10,6 @@ from kvdelta.store.frames import decode_alone, fetch_frame
 from kvdelta.store.index.trie import Trie
 
 pytestmark = pytest.mark.filterwarnings("error::kvdelta.StoreWarning")
-
-
-def after_first(monkeypatch, owner, name, action):
-    original = getattr(owner, name)
-
-    def hooked(*args, **kwargs):
-        monkeypatch.setattr(owner, name, original)
-        result = original(*args, **kwargs)
-        action()
-        return result
-
-    monkeypatch.setattr(owner, name, hooked)
 
 
 @pytest.fixture

@@ -9,14 +9,12 @@ import time
 import pytest
 import torch
 from goldens import GOLDEN, open_codec
-from stores import blobs, entries, lengths
-from test_races import after_first
+from stores import Killed, after_first, blobs, cache, entries, holds, in_turns, lengths
 
 import kvdelta
 from benchmarks.stores import distance
 from benchmarks.stores.synthetic import PRODUCER
-from kvdelta import Codec, KVCache, Store
-from kvdelta.cache import Rows, State
+from kvdelta import Codec, Store
 from kvdelta.io import files
 from kvdelta.store import admin_of, engine_of
 from kvdelta.store.admin import copying
@@ -27,25 +25,6 @@ from kvdelta.store.maintenance import merging
 from kvdelta.store.maintenance.upkeep import LEASE_SECONDS
 
 pytestmark = pytest.mark.filterwarnings("error::kvdelta.StoreWarning")
-TABLE = torch.randn(4096, 2, 8, generator=torch.Generator().manual_seed(0)).bfloat16()
-
-
-def cache(tokens, state=False):
-    """Each row depends on all the tokens up to it."""
-    ids = torch.tensor(list(tokens))
-    rows = TABLE[(ids * torch.arange(1, len(ids) + 1)).cumsum(0) % len(TABLE)]
-    layers = [Rows({"keys": rows[None, :, 0], "values": rows[None, :, 1]})]
-    return KVCache.from_layers(ids, layers + [State({"state": rows[-1].float()})] * state)
-
-
-def in_turns(store, tokens, size=16, start=0, **options):
-    saved = [store.put(cache(tokens[:stop], **options)) for stop in range(start + size, len(tokens) + 1, size)]
-    store.flush()
-    return saved
-
-
-def holds(store, tokens, **options):
-    return (kv := store.get(tokens)) is not None and kv.same_bits(cache(tokens, **options))
 
 
 def test_short_turns_become_full_chunks(location):
@@ -128,10 +107,6 @@ def test_a_chunk_that_a_delta_refers_to_is_not_merged(zoo, talk, tmp_path):
     for stop in (270, 300):
         plain.put(first.prefix(stop))
     assert not plain.verify() and lengths(plain, first, edited) == [300, 160]
-
-
-class Killed(BaseException):
-    pass
 
 
 def test_a_store_of_release_0_1_survives_a_kill_at_every_step_of_its_first_merge(tmp_path, monkeypatch):

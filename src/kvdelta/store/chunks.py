@@ -196,5 +196,5 @@ def save_chunk(storage: ChunkStorage, blob: bytes, entry: Entry) -> Entry:
         layout=layout_of(contents),
         coding=coding_of(prediction),
         rung=prediction.quantiser or prediction.predictor,
-        gaps=[list(gap) for gap in sorted(gaps)] or None,
+        gaps=sorted(gaps) or None,
     )

@@ -17,8 +17,8 @@ from kvdelta.store.index.survey import Survey
 from kvdelta.store.index.trie import bytes_of, cut, marks_on
 from kvdelta.store.maintenance.recoding import Recoder
 from kvdelta.store.maintenance.reconciling import reconcile
+from kvdelta.store.parts import Parts
 from kvdelta.store.removal import Incomplete, Removal
-from kvdelta.store.write import Parts
 
 _PASSES = 5
 

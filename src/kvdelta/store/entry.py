@@ -9,6 +9,7 @@ import operator
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 import torch
 import xxhash
@@ -17,9 +18,8 @@ from torch import Tensor
 from kvdelta.cache import Producer, Provenance
 from kvdelta.predictors.base import Method
 from kvdelta.predictors.registry import PREDICTORS, QUANTISERS
-from kvdelta.store.forms import check_of_fields
 from kvdelta.store.index.marks import Mark, announces
-from kvdelta.store.index.records import later_release, seal, unseal
+from kvdelta.store.index.records import Time, later_release, seal, unseal
 
 TOKEN_BYTES = 4  # Tokens are little-endian u32.
 ENTRIES = "entries/"
@@ -74,6 +74,21 @@ def pin_lease(tokens: bytes) -> float:
     return PINNED + (len(tokens) // TOKEN_BYTES << _PIN_HASH_BITS | hashed)
 
 
+class Link(NamedTuple):
+    """One of the chunks that an entry was merged from. The keys of the children that leave it derive from its id."""
+
+    stop: int
+    id: str
+
+
+class CheckpointPlace(NamedTuple):
+    """Where a checkpoint is: the key and id of its entry, and its position."""
+
+    key: str
+    id: str
+    position: int
+
+
 class Checkpoint(NamedTuple):
     """A stored frame of the recurrent states and sliding windows that a model needs to resume at one position."""
 
@@ -82,12 +97,11 @@ class Checkpoint(NamedTuple):
     size: int
     raw_size: int
     coding: str  # A digest of the frame's predictor settings, like `Entry.coding`.
-    written: float
+    written: Time
     # Whether prompts have been seen to diverge here. Such a checkpoint serves many conversations, so it does not count
     # towards `max_checkpoints`.
     branch: bool = False
-    # For a checkpoint inside a prompt: the entry key, entry id and position of each later checkpoint of the same turn.
-    later: list[list[Any]] | None = None
+    later: list[CheckpointPlace] | None = None  # For a checkpoint inside a prompt: the later ones of the same turn.
 
 
 class Entry(NamedTuple):
@@ -105,19 +119,18 @@ class Entry(NamedTuple):
     digest: str = ""  # The digest of the chunk's rows.
     layout: str = ""  # A digest of its layers' shapes and scales.
     coding: str = ""  # A digest of its predictor's settings. Neighbours that share one are decoded together.
-    gaps: list[list[int]] | None = None  # For sliding layers that lack its early rows: [first position, window].
+    gaps: list[tuple[int, int]] | None = None  # The first position and window of sliding layers that lack early rows.
     turn: int = 1  # Which turn of its conversation wrote it: see `eviction.begin_turn`.
-    used: float = 0.0
+    used: Time = 0.0
     visits: int = 0  # Look-ups that ended here.
-    leases: list[float] | None = None  # A deadline for each write in flight that builds on it.
+    leases: list[Time] | None = None  # A deadline for each write in flight that builds on it.
     rung: str = ""  # Its predictor, or its quantiser if it is lossy.
-    reference: list[str] | None = None  # The key and id of the entry that it is a delta against.
+    reference: tuple[str, str] | None = None  # The key and id of the entry that it is a delta against.
     aged: int = 0  # How many rungs of the store's ladder it has been through.
     # Version 2 of the store added these three.
     lacks: list[str] | None = None  # "state", "windows" or both: what only checkpoints hold, and not the chunk.
     checkpoints: list[Checkpoint] | None = None  # Those at positions in (start, stop].
-    # If it was merged from others: where each of those stopped, and its id, which its children's keys derive from.
-    links: list[list[Any]] | None = None
+    links: list[Link] | None = None  # The chunks that it was merged from, if any.
     # Version 3 added the rest. A child or a delta is listed before it is written, so a listed one may not exist.
     children: tuple[Fork, ...] | None = None  # None in an entry of an earlier version, which can hold no marks.
     marks: tuple[Mark, ...] = ()  # Those at positions in (start, stop].
@@ -163,7 +176,7 @@ class Entry(NamedTuple):
 
     def link_at(self, position: int) -> str:
         """The parent id of a child that leaves it at this position."""
-        return next((str(id_) for stop, id_ in self.links if position <= stop), self.id) if self.links else self.id
+        return next((id_ for stop, id_ in self.links if position <= stop), self.id) if self.links else self.id
 
     @property
     def link_ids(self) -> list[str]:
@@ -246,12 +259,15 @@ class Entry(NamedTuple):
 
     @property
     def fields(self) -> tuple[Any, ...]:
-        """All but its tokens, as its record has them. An entry of an earlier version keeps its form."""
+        """Every field but the tokens, as the entry's record has them.
+
+        An entry of an earlier version keeps its form until the store is upgraded, since reading upgrades nothing.
+        """
         if self.children is None:
-            return self[1:-3] if self.links else self[1:-4] if self.lacks or self.checkpoints else self[1:-6]
+            return self[1 : _CHILDREN if self.links else _LINKS if self.lacks or self.checkpoints else _LACKS]
         # A shared prompt may have thousands of children, at a few positions.
         children = [[at, [token for _, token in forks]] for at, forks in itertools.groupby(self.children, _position)]
-        return *self[1:-3], children, self.marks, self.dependants
+        return *self[1:_CHILDREN], children, self.marks, self.dependants
 
     def to_record(self) -> bytes:
         return seal(self.fields, self.tokens)
@@ -262,28 +278,22 @@ class Entry(NamedTuple):
 
     @classmethod
     def from_fields(cls, fields: list[Any], tokens: bytes) -> "Entry":
-        if not _has_form(fields) or len(tokens) % TOKEN_BYTES:
-            raise later_release("an entry with unknown fields")
-        if len(fields) == len(_FORM) - 1:
-            *earlier, children, marks, dependants = fields
-            forks = tuple((position, token) for position, firsts in children for token in firsts)
-            fields = [*earlier, forks, tuple(map(Mark._make, marks)), tuple(dependants)]
-        entry = cls(tokens, *fields)
-        if entry.checkpoints:
-            return entry._replace(checkpoints=list(map(Checkpoint._make, entry.checkpoints)))
-        return entry
+        """Return the entry that a record's fields describe. Raises `VersionError` if they have an unknown form."""
+        values = [tokens, *fields]
+        try:
+            if len(values) not in _FIELD_COUNTS or len(tokens) % TOKEN_BYTES:
+                raise msgspec.ValidationError
+            if len(values) == len(cls._fields) and values[_CHILDREN] != []:
+                grouped = msgspec.convert(values[_CHILDREN], list[tuple[int, list[int]]])
+                values[_CHILDREN] = [(position, token) for position, firsts in grouped for token in firsts]
+            return msgspec.convert(values, cls)
+        except msgspec.ValidationError as error:
+            raise later_release("an entry with unknown fields") from error
 
 
-_FORM = Entry.__annotations__ | {  # What the inner lists hold, which their annotations leave open.
-    "gaps": list[tuple[int, int]] | None,
-    "reference": tuple[str, str] | None,
-    "checkpoints": list[tuple[int, str, int, int, str, float, bool, list[tuple[str, str, int]] | None]] | None,
-    "links": list[tuple[int, str]] | None,
-    "children": list[tuple[int, list[int]]],
-    "marks": list[tuple[int, str, str, str]],
-    "dependants": list[str],
-}
-_has_form = check_of_fields(list(_FORM.values())[1:], [len(_FORM) - absent for absent in (1, 4, 5, 7)])
+# A record of version 1 ends before `lacks`, and one of version 2 before `links` or `children`.
+_LACKS, _LINKS, _CHILDREN = map(Entry._fields.index, ("lacks", "links", "children"))
+_FIELD_COUNTS = (_LACKS, _LINKS, _CHILDREN, len(Entry._fields))
 
 
 class Step(NamedTuple):

@@ -86,7 +86,8 @@ class Store:
             raise UsageError("A store takes a Codec, and a string as its namespace.")
         if type(max_checkpoints) is not int or max_checkpoints < 1:
             raise UsageError(f"max_checkpoints is {max_checkpoints!r}. Give a whole number, of 1 or more.")
-        if prefill_rate is not None and not (isinstance(prefill_rate, int | float) and 0 < prefill_rate < math.inf):
+        is_number = isinstance(prefill_rate, int | float) and not isinstance(prefill_rate, bool)
+        if prefill_rate is not None and not (is_number and 0 < prefill_rate < math.inf):
             raise UsageError(f"prefill_rate is {prefill_rate!r}. Give a positive number of tokens per second.")
         self.namespace = namespace
         self._conversation: str | None = None  # The name of the conversation that this handle writes.

@@ -15,7 +15,7 @@ from kvdelta.predictors.auto import Auto
 from kvdelta.profiles import profile
 from kvdelta.store.backends.base import Backend
 from kvdelta.store.backends.rehearsal import Rehearsal
-from kvdelta.store.index.records import seal, unseal
+from kvdelta.store.index.records import parse, seal
 
 _PROFILES = "profiles/"
 _PIECE_BYTES = 1 << 26
@@ -36,18 +36,13 @@ class _Record(NamedTuple):
         return [f"{_PROFILES}{digest}-{self.piece_bytes}-{index}" for index in range(count)]
 
 
-def _opened(record: bytes | None) -> _Record | None:
-    opened = unseal(record)
-    return _Record(*opened[0][: len(_Record._fields)]) if opened else None
-
-
 def publish(backend: Backend, digest: str) -> None:
     """Make sure that the store has a profile. Raises `ProfileError` if this machine has no sound copy to give it.
 
     Every write checks, since a server may have dropped it. It looks at the record and the first blob: a reader that
     finds any other piece missing takes the record away.
     """
-    record = _opened(backend.read(_PROFILES + digest))
+    record = parse(backend.read(_PROFILES + digest), _Record)
     if record and backend.holds(record.blobs(digest)[0]):
         return
     if not profile.is_sound(digest):
@@ -59,7 +54,7 @@ def publish(backend: Backend, digest: str) -> None:
         new = _Record(found.info.model.identity, found.info.predictor, found.info.name, size, piece_bytes)
         for name in new.blobs(digest):
             backend.upload(name, file.read(piece_bytes or size))
-    backend.update(_PROFILES + digest, lambda _: seal(new if piece_bytes else new[:-1]))
+    backend.update(_PROFILES + digest, lambda _: seal(new))
 
 
 def obtain(backend: Backend, digest: str) -> None:
@@ -70,7 +65,7 @@ def obtain(backend: Backend, digest: str) -> None:
     with files.scratch_folder(profile.folder()) as scratch:
         hasher = hashlib.sha256()
         with (scratch / "fetched").open("wb") as file:
-            for piece in _pieces(backend, digest, _opened(sealed)):
+            for piece in _pieces(backend, digest, parse(sealed, _Record)):
                 hasher.update(piece)
                 file.write(piece)
         if hasher.hexdigest() == digest:
@@ -94,7 +89,7 @@ def _pieces(backend: Backend, digest: str, record: _Record | None) -> Iterator[b
 
 
 def _listed(backend: Backend) -> dict[str, _Record]:
-    found = ((name.removeprefix(_PROFILES), _opened(record)) for name, record in backend.scan(_PROFILES))
+    found = ((name.removeprefix(_PROFILES), parse(record, _Record)) for name, record in backend.scan(_PROFILES))
     return {digest: record for digest, record in found if record}
 
 

@@ -25,9 +25,8 @@ from kvdelta.store.index.catalogue import Listed
 from kvdelta.store.index.settings import SharedSettings
 from kvdelta.store.index.trie import cut, length_of, resumable, resume_points
 from kvdelta.store.maintenance import scheduling
-from kvdelta.store.maintenance.upkeep import named
+from kvdelta.store.parts import Parts
 from kvdelta.store.restoration import Restoration
-from kvdelta.store.write import Parts
 
 _NOTHING = "nothing stored for this model, dtype and namespace starts with the same token"
 _RENEWALS = 8
@@ -106,7 +105,7 @@ class _Attempts:
 
 def remove(parts: Parts, fault: Fault) -> None:
     if fault.checkpoint:
-        parts.upkeep.usage.add(-parts.upkeep.drop_checkpoints(fault.entry, named(fault.checkpoint.blob)))
+        parts.upkeep.drop_checkpoint(fault.entry, fault.checkpoint.blob)
     else:
         parts.upkeep.discard(fault.entry)
 

@@ -18,8 +18,8 @@ from kvdelta.store.maintenance.ageing import Ageing
 from kvdelta.store.maintenance.mending import Mender
 from kvdelta.store.maintenance.reconciling import reconcile
 from kvdelta.store.maintenance.upkeep import Upkeep
+from kvdelta.store.parts import Parts
 from kvdelta.store.read import Finder
-from kvdelta.store.write import Parts
 
 _log = logging.getLogger(__name__)
 

@@ -1,11 +1,11 @@
 """Adding a cache's new tokens to the trie."""
 
-import contextlib
 import functools
+import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -13,28 +13,26 @@ from kvdelta.cache import KVCache
 from kvdelta.errors import CacheError, StoreError
 from kvdelta.format.contents import Contents
 from kvdelta.store.checkpoints import Checkpoints
-from kvdelta.store.chunks import ChunkStorage, layout_of, save_chunk
+from kvdelta.store.chunks import layout_of, save_chunk
 from kvdelta.store.entry import TOKEN_BYTES, Entry, Step, chunk_id, fork_of, token_bytes
 from kvdelta.store.index import anchors, marks
 from kvdelta.store.index.marking import Marking
 from kvdelta.store.index.settings import Settings
-from kvdelta.store.index.trie import Trie, length_of, next_key, resumable
+from kvdelta.store.index.trie import length_of, next_key, resumable
 from kvdelta.store.maintenance import ghosts
 from kvdelta.store.maintenance.eviction import begin_turn, footprint
 from kvdelta.store.maintenance.ghosts import Ghost
-from kvdelta.store.maintenance.mending import Mender
-from kvdelta.store.maintenance.upkeep import LEASE_SECONDS, Upkeep
+from kvdelta.store.maintenance.upkeep import LEASE_SECONDS
+from kvdelta.store.parts import Parts
 
-_FRUITLESS_ATTEMPTS = 50
+_log = logging.getLogger(__name__)
+
+_FRUITLESS_ATTEMPTS = 50  # How often in a row a write may start again without getting any further.
 
 
-class Parts(NamedTuple):
-    """What the operations on one store share."""
-
-    trie: Trie
-    storage: ChunkStorage
-    upkeep: Upkeep
-    mender: Mender
+class _Lease(NamedTuple):
+    entry: Entry
+    deadline: float
 
 
 class Coded(NamedTuple):
@@ -42,7 +40,8 @@ class Coded(NamedTuple):
     reference: Entry | None = None
 
 
-Source = Callable[[Sequence[Step]], Iterator[Coded] | None]  # What follows a path, or None if the path is unsound.
+# Gives the frames of the tokens that follow a stored path, or None if it finds that path damaged.
+Source = Callable[[Sequence[Step]], Iterator[Coded] | None]
 
 
 @dataclass(frozen=True)
@@ -70,16 +69,18 @@ class Write:
     def __init__(self, parts: Parts, settings: Settings, root: str, aged: int = 0, *, counts: bool = True) -> None:
         settings.check_known()
         self.trie, self.storage, self.upkeep, self.root = parts.trie, parts.storage, parts.upkeep, root
-        self._mender, self._settings, self._aged = parts.mender, settings, aged
-        self._counts, self._ghost = counts and not aged, cast(Ghost | None, None)
-        self.path, self.tokens, self.settled = list[Step](), b"", 0
-        self._passed: list[tuple[Entry, float]] = []  # Leases that the tip has moved on from.
-        self._tip: list[tuple[Entry, float]] = []  # Leases, with their deadlines.
-        self._references: list[tuple[Entry, float]] = []
-        self.coded_bytes = self.raw_bytes = 0  # Of its chunks.
-        self._new_tokens = self._uncounted = 0
-        self.continues = False
+        self._parts, self._mender, self._settings, self._aged = parts, parts.mender, settings, aged
+        self._counts = counts and not aged
         self.marking: Marking | None = None
+        self.continues = False
+        self.path, self.tokens, self.settled = list[Step](), b"", 0
+        self.coded_bytes = self.raw_bytes = 0
+        self._new_tokens = 0
+        self._uncounted = 0  # The bytes that have not been added to the store's running count yet.
+        self._ghost: Ghost | None = None  # What is remembered of this conversation, if it was evicted before.
+        self._tip: list[_Lease] = []  # The lease on the last entry of the path so far, if there is one.
+        self._passed: list[_Lease] = []  # The lease on the entry before that, until it is released.
+        self._references: list[_Lease] = []  # The leases on the chunks that deltas are coded against.
         self._missed = set[float]()  # The deadlines of leases whose entries were merged before they were released.
         self._cleaned = set[str]()  # The ids of the entries whose release has taken out the marks that were moved.
 
@@ -98,36 +99,49 @@ class Write:
             self.path = path = self._write(tokens, contents, needed, source, cache)
             self.tokens, self.settled = tokens[: length_of(path) * TOKEN_BYTES], length_of(path) - self._new_tokens
             if checkpoints:
-                foreign = marking.last_foreign_position(path) if marking else 0
-                checkpoints.save(
-                    self.storage, self.upkeep, path, len(ids), self.trie.clock(), self._settings.max_bytes, foreign
-                )
+                is_foreign = marking.is_foreign if marking else lambda mark: not mark.is_transient
+                checkpoints.save(self._parts, path, len(ids), self._settings.max_bytes, is_foreign)
                 self._uncounted += checkpoints.growth
             # Until now nothing used the profiles, so `gc` may have taken them.
             publish = functools.partial(self._mender.publish, needed if self._new_tokens or self._uncounted else ())
             self._cleaned.update(entry.id for entry, _ in self._passed)
             release = functools.partial(self._release, self._passed, passed=True)
             total, swept = self._together(self._count, publish, release, self._finish_marking)[0]
-            self._release_merged(tokens)
+            self._follow_merges(tokens)
             if not self._aged:  # The tip's lease keeps what was just written from the sweep.
                 sweeping = self.upkeep.sweep_if_due(
                     self._settings, total, swept, functools.partial(self._release, self._tip)
                 )
         finally:
-            with contextlib.suppress(StoreError):  # A lease that is left behind runs out, and a sweep counts again.
-                self._release(self._passed, passed=True)
-                for leases in (self._references, [] if sweeping else self._tip):
-                    self._release(leases)
-                if self._uncounted:
-                    self._count()
+            self._let_go(tokens, keeps_tip=sweeping)
         id_ = marking.mark.id if marking and marking.is_placed else None
         new_bytes = self.coded_bytes + (checkpoints.new_bytes if checkpoints else 0)
         return Saved(length_of(resumable(path)), self._new_tokens, new_bytes, id_)
 
-    def _release_merged(self, tokens: bytes) -> None:
-        """Release the leases that a merge has passed on to another entry, which also has the marks that were moved."""
-        for entry, _ in self.trie.match(self.root, tokens, fresh_from=0) if self._missed else ():
-            self._release([(entry, each) for each in self._missed.intersection(entry.leases or ())], passed=True)
+    def _let_go(self, tokens: bytes, *, keeps_tip: bool) -> None:
+        """Release every lease and count the new bytes, whether or not the write succeeded."""
+        try:
+            self._release(self._passed, passed=True)
+            self._release(self._references)
+            if not keeps_tip:
+                self._release(self._tip)
+            self._follow_merges(tokens)
+            if self._uncounted:
+                self._count()
+        except StoreError as error:  # A lease that is left behind runs out, and a sweep counts again.
+            _log.info("A write could not release its leases: %s", error)
+
+    def _follow_merges(self, tokens: bytes) -> None:
+        """Release the leases, and remove the old marks, that a merge has meanwhile copied to other entries."""
+        marking = self.marking
+        while self._missed or (marking and marking.met_merge):
+            deadlines, self._missed = self._missed, set()
+            if marking:
+                marking.met_merge = False
+            for entry, _ in self.trie.match(self.root, tokens, fresh_from=0):
+                self._release([_Lease(entry, each) for each in deadlines.intersection(entry.leases or ())])
+                if marking:
+                    marking.remove_old_marks(entry)
 
     def _finish_marking(self) -> None:
         if self.marking:
@@ -146,14 +160,13 @@ class Write:
                 functools.partial(self._find_ghost, list(path), tokens),
                 *([self.marking.begin] if self.marking else []),
             ]
-            if self._together(*calls)[0] and not self._discard_lost(path, best):
-                readable = self._mender.mend(path, needed, cache)
-                if readable is not None and len(readable) < len(path):
+            is_held = self._together(*calls)[0] and not self._discard_lost(path, best)
+            if is_held and (readable := self._mender.mend(path, needed, cache)) is not None:
+                if len(readable) < len(path):
                     return readable
-                if readable is not None:
-                    frames = source(path) if length_of(path) * TOKEN_BYTES < len(tokens) else iter(())
-                    if frames is not None and self._extend(path, tokens, frames):
-                        return path
+                frames = source(path) if length_of(path) * TOKEN_BYTES < len(tokens) else iter(())
+                if frames is not None and self._extend(path, tokens, frames):
+                    return path
             fruitless, best = 0 if length_of(path) > best else fruitless + 1, max(best, length_of(path))
         raise StoreError("The store keeps losing the chunks that this cache builds on. Give it more room.")
 
@@ -216,9 +229,9 @@ class Write:
         held, self._tip = self._tip, self._lease(last, prepare)
         self._release(held)
         self.trie.refresh(path[:-1], self._settings.ttl)
-        if not (self._tip and is_unchanged(self._tip[0][0])):
+        if not (self._tip and is_unchanged(self._tip[0].entry)):
             return False
-        leased = self._tip[0][0]
+        leased = self._tip[0].entry
         if marking:
             # If the mark is new here, it must not hide the one that it moves.
             hidden = [] if marking.mark.at(stop) in last.marks else [marking.mark.at(stop)]
@@ -241,7 +254,7 @@ class Write:
                 turn=turn,
                 used=now,
                 leases=[now + LEASE_SECONDS],
-                reference=[reference.key, reference.id] if reference else None,
+                reference=(reference.key, reference.id) if reference else None,
                 aged=self._aged,
                 children=(),
             )
@@ -257,7 +270,7 @@ class Write:
                 self.marking.placed(Step(entry, entry.stop))
             self._cleaned.update(passed.id for passed, _ in self._passed)
             self._release(self._passed, passed=True)
-            self._passed, self._tip = self._tip, [(entry, now + LEASE_SECONDS)]
+            self._passed, self._tip = self._tip, [_Lease(entry, now + LEASE_SECONDS)]
             self._uncounted += footprint(entry)
             if entry.method and entry.method.takes_reference and entry.stands_alone:
                 anchors.publish(self.trie, self.root, entry)
@@ -284,7 +297,7 @@ class Write:
             self.upkeep.chores.add(self._ghost.key, functools.partial(ghosts.remove, self.trie.backend, [self._ghost]))
         return begin_turn(self.upkeep.traffic, path, self._ghost, length, self.trie.clock())
 
-    def _lease(self, entry: Entry, prepare: Callable[[Entry, float], Entry] | None = None) -> list[tuple[Entry, float]]:
+    def _lease(self, entry: Entry, prepare: Callable[[Entry, float], Entry] | None = None) -> list[_Lease]:
         """Lease an entry, and `prepare` it, given the deadline, in the same step. Empty if the entry is gone."""
         now = self.trie.clock()
 
@@ -294,9 +307,9 @@ class Write:
             return prepare(current, now + LEASE_SECONDS) if prepare else current
 
         leased = self.trie.change(entry.key, entry.id, lease)
-        return [(leased, now + LEASE_SECONDS)] if leased else []
+        return [_Lease(leased, now + LEASE_SECONDS)] if leased else []
 
-    def _release(self, leases: list[tuple[Entry, float]], *, passed: bool = False) -> None:
+    def _release(self, leases: list[_Lease], *, passed: bool = False) -> None:
         """Let entries go, and date their use. Those that the write has `passed` also lose the marks that it moved."""
         while leases:
             entry, deadline = leases.pop()
@@ -309,5 +322,6 @@ class Write:
                 current = current._replace(marks=tuple(current.live_marks(now)))
                 return self.marking.without_old_marks(current) if passed and self.marking else current
 
-            if self.trie.change(entry.key, entry.id, release) is None:
+            after = self.trie.change(entry.key, entry.id, release)
+            if after is None or after.links != entry.links:
                 self._missed.add(deadline)

@@ -25,9 +25,10 @@ from kvdelta.store.index.marks import PIN, Mark, unnamed
 from kvdelta.store.index.settings import Settings
 from kvdelta.store.index.trie import bytes_of, checkpoints_on, cut, length_of, tokens_of
 from kvdelta.store.maintenance.recoding import Recoder
+from kvdelta.store.parts import Parts
 from kvdelta.store.removal import Removal
 from kvdelta.store.restoration import Restoration
-from kvdelta.store.write import Coded, Parts, Write
+from kvdelta.store.write import Coded, Write
 
 _ATTEMPTS = 5  # The source may be merging or recoding a conversation's chunks as they are read.
 

@@ -87,13 +87,9 @@ class Admin:
                 if coding not in by_coding:
                     with contextlib.suppress(Damage):
                         by_coding[coding] = fetch().header.prediction.profile
-        needed, roots = set(by_coding.values()), {top.parent_id for top in survey.tops}
-        for root, learnt in state.every(self._backend).items():
-            if root in roots:
-                needed.add(learnt.profile)
-            else:
-                state.forget(self._backend, root)
-        return needed
+        roots = {top.parent_id for top in survey.tops}
+        learnt = (each.profile for root, each in state.every(self._backend).items() if root in roots)
+        return {*by_coding.values(), *learnt}
 
     def remove(self, ids: Collection[str]) -> int:
         """Do what `Store.remove` does, for several ids at once."""
@@ -114,6 +110,8 @@ class Admin:
             return 0
         freed = runtime.upkeep.sweep(runtime.prepare_to_write())
         if with_profiles:
+            for root in state.every(backend).keys() - {top.parent_id for top in runtime.trie.survey().tops}:
+                state.forget(backend, root)
             freed += profiles.remove_unless(backend, self.needed_profiles)
         backend.scrub()
         return freed

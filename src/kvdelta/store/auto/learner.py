@@ -25,7 +25,7 @@ from kvdelta.store.chunks import coding_of
 from kvdelta.store.costs import CostModels
 from kvdelta.store.entry import Entry, with_provenance
 from kvdelta.store.frames import decode_alone, fetch_frame
-from kvdelta.store.write import Parts
+from kvdelta.store.parts import Parts
 
 T = TypeVar("T")
 

@@ -1,14 +1,14 @@
 """A folder store's index: one SQLite file, which may be read-only, damaged, or replaced while it is open."""
 
 import contextlib
-import fcntl
-import os
 import sqlite3
 import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import filelock
 
 from kvdelta.io import files
 from kvdelta.io.forking import ForkAware
@@ -169,18 +169,12 @@ class Index(ForkAware):
             writer.stamp = self._stamp_if_still(before)
         return writer.database
 
-    @contextlib.contextmanager
-    def _alone(self) -> Iterator[None]:
-        """Only one process at a time puts a new index in place.
+    def _alone(self) -> filelock.BaseFileLock:
+        """Return the lock that a process holds while it puts a new index in place.
 
         The lock has a file of its own, since the folder's owner may hold one on the folder, as `flock DIR` does.
         """
-        handle = os.open(files.make_folder(self.path.parent) / f"{NAME}-lock", os.O_RDWR | os.O_CREAT, 0o600)
-        try:
-            fcntl.flock(handle, fcntl.LOCK_EX)
-            yield
-        finally:
-            os.close(handle)
+        return filelock.FileLock(files.make_folder(self.path.parent) / f"{NAME}-lock", mode=0o600)
 
     def _create(self) -> None:
         with self._alone():

@@ -5,18 +5,26 @@ of tokens whose hash is a multiple of 32, so the choice depends on the text alon
 """
 
 import hashlib
+import math
 from collections.abc import Collection
+from typing import NamedTuple
 
 from torch import Tensor
 
 from kvdelta.codec import alignment
 from kvdelta.store.backends.base import Backend
 from kvdelta.store.entry import Entry, token_tensor_of
-from kvdelta.store.index.records import seal, unseal
+from kvdelta.store.index.records import Time, parse, seal
 from kvdelta.store.index.trie import Trie
 
 _ANCHORS = "anchors/"
 _SPACING, _PER_ENTRY = 32, 4
+
+
+class _Anchor(NamedTuple):
+    key: str  # The key and the id of the entry that it points at.
+    id: str
+    written: Time
 
 
 def _names(root: str, tokens: Tensor) -> list[str]:
@@ -27,8 +35,8 @@ def _names(root: str, tokens: Tensor) -> list[str]:
 
 def publish(trie: Trie, root: str, entry: Entry) -> None:
     """Point up to `_PER_ENTRY` of a chunk's anchors, evenly spread, at its entry."""
-    names, record = _names(root, token_tensor_of(entry.tokens)), seal([entry.key, entry.id, trie.clock()])
-    for name in names[:: max(-(-len(names) // _PER_ENTRY), 1)]:
+    names, record = _names(root, token_tensor_of(entry.tokens)), seal(_Anchor(entry.key, entry.id, trie.clock()))
+    for name in names[:: max(math.ceil(len(names) / _PER_ENTRY), 1)]:
         trie.backend.update(name, lambda _: record)
 
 
@@ -36,20 +44,20 @@ def withdraw(trie: Trie, root: str, entry: Entry) -> None:
     """Remove the anchors that point at an entry, after some of its tokens have been erased."""
     if entry.method and entry.method.takes_reference:
         for name in _names(root, token_tensor_of(entry.tokens)):
-            if (opened := unseal(record := trie.backend.read(name))) and opened[0][1] == entry.id:
+            if (anchor := parse(record := trie.backend.read(name), _Anchor)) and anchor.id == entry.id:
                 trie.backend.swap(name, record, None)
 
 
 def find(trie: Trie, root: str, tokens: Tensor) -> list[Entry]:
     """Entries that probably share a run with these tokens."""
-    records = filter(None, (unseal(trie.backend.read(name)) for name in _names(root, tokens)))
-    named = dict.fromkeys((fields[0], fields[1]) for fields, _ in records)
+    found = filter(None, (parse(trie.backend.read(name), _Anchor) for name in _names(root, tokens)))
+    named = dict.fromkeys((anchor.key, anchor.id) for anchor in found)
     return [entry for key, id_ in named if (entry := trie.find(key, id_))]
 
 
 def collect(backend: Backend, kept: Collection[str], before: float) -> None:
     """Remove damaged anchors, and those written earlier than `before` whose entry's id is not in `kept`."""
     for name, record in list(backend.scan(_ANCHORS)):
-        opened = unseal(record)
-        if not opened or (opened[0][1] not in kept and opened[0][2] < before):
+        anchor = parse(record, _Anchor)
+        if not anchor or (anchor.id not in kept and anchor.written < before):
             backend.swap(name, record, None)

@@ -3,6 +3,7 @@
 import functools
 import secrets
 from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 from kvdelta.store.entry import Entry, Step, with_provenance
 from kvdelta.store.index import directory
@@ -24,6 +25,7 @@ class Marking:
     Attributes:
         elsewhere: Once it has finished: where a named conversation has older marks, which the write replaces.
         path: Once it has finished: the write's path.
+        met_merge: Whether an entry was merged before its old marks were removed, so that they are now in another.
     """
 
     def __init__(
@@ -38,7 +40,7 @@ class Marking:
         self.mark, self.replaces = mark, replaces
         self._left_behind = set[Mark]()  # Marks on the write's path that it moves on.
         self._end: Step | None = None  # Where the mark is now.
-        self._placeholder = ""
+        self._placeholder, self.met_merge = "", False
         self.elsewhere, self.path = list[Place](), list[Step]()
 
     @property
@@ -73,10 +75,10 @@ class Marking:
     def without_old_marks(self, entry: Entry) -> Entry:
         return entry.without_marks(self._left_behind.__contains__) if self._end else entry
 
-    def last_foreign_position(self, path: Sequence[Step]) -> int:
-        """Return the position up to which a path is the whole of another conversation or pin, or 0."""
-        others = (mark for _, mark in marks_on(path) if mark not in self._left_behind and mark.id != self.mark.id)
-        return max((mark.position for mark in others if mark.is_conversation or mark.kind == PIN), default=0)
+    def is_foreign(self, mark: Mark) -> bool:
+        """Whether a mark is that of a pin, or of a conversation that this write neither continues nor replaces."""
+        is_own = mark in self._left_behind or mark.id in (self.mark.id, self.replaces)
+        return mark.kind == PIN or (mark.is_conversation and not is_own)
 
     def finish(self, path: Sequence[Step], cleaned: Collection[str] = ()) -> None:
         """Remove the marks that were moved, and bring the directory up to date.
@@ -92,13 +94,12 @@ class Marking:
             for id_ in {x.id for x in entry.marks} - {x.id for x in self.without_old_marks(entry).marks}:
                 vacated.setdefault(id_, set()).add(entry.key)
         new = [Place(own, self._root, end.entry.key)] if end else []
-        places, *_ = trie.backend.together(
-            [
-                functools.partial(directory.update, trie.backend, own, new, vacated.pop(own)),
-                *(functools.partial(directory.update, trie.backend, id_, (), keys) for id_, keys in vacated.items()),
-                *(functools.partial(self._clean, entry) for entry in holders if entry.id not in cleaned),
-            ]
-        )
+        calls: list[Callable[[], Any]] = [
+            functools.partial(directory.update, trie.backend, own, new, vacated.pop(own)),
+            *(functools.partial(directory.update, trie.backend, id_, (), keys) for id_, keys in vacated.items()),
+            *(functools.partial(self.remove_old_marks, entry) for entry in holders if entry.id not in cleaned),
+        ]
+        places = trie.backend.together(calls)[0]
         if end and self.mark.kind == NAMED:
             shares_entry = any(self.is_replaced(mark) for mark in self.without_old_marks(end.entry).marks)
             model = with_provenance(self._root, "exact")
@@ -122,6 +123,9 @@ class Marking:
             self.placed(path[-1])
             self.finish(path)
 
-    def _clean(self, entry: Entry) -> list[Place]:
-        self._trie.change(entry.key, entry.id, self.without_old_marks)
-        return []
+    def remove_old_marks(self, entry: Entry) -> None:
+        """Take the marks that the write has moved out of a stored entry, and note it if that has been merged since."""
+        if self.without_old_marks(entry) != entry:
+            after = self._trie.change(entry.key, entry.id, self.without_old_marks)
+            if after is None or after.links != entry.links:
+                self.met_merge = True

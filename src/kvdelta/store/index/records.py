@@ -2,11 +2,17 @@
 
 import json
 import struct
-from typing import Any
+from typing import Any, TypeVar
 
+import msgspec
 import xxhash
 
 from kvdelta.errors import VersionError
+
+T = TypeVar("T", bound=tuple[Any, ...])
+
+# Unix seconds. A whole number stays one when it is parsed, since compare-and-swap needs the very same bytes again.
+Time = int | float
 
 _OPENING = struct.Struct("<QI")  # A checksum of the rest, and the size of its JSON.
 # Made once, for speed: eviction parses every record in the store.
@@ -36,6 +42,16 @@ def unseal(record: bytes | None) -> tuple[list[Any], bytes] | None:
     if not isinstance(fields, list) or not fields:
         raise later_release("a record of another form")
     return fields, body[size:]
+
+
+def parse(record: bytes | None, kind: type[T]) -> T | None:
+    """Parse a record into a named tuple, or return None if it is absent or damaged. Further fields are ignored."""
+    if not (opened := unseal(record)):
+        return None
+    try:
+        return msgspec.convert(opened[0][: len(kind.__annotations__)], kind)
+    except msgspec.ValidationError as error:
+        raise later_release("a record of another form") from error
 
 
 def later_release(what: str) -> VersionError:

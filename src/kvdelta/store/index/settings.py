@@ -17,7 +17,7 @@ SETTINGS = "settings"
 
 
 class Settings(NamedTuple):
-    version: int = 1
+    version: int = VERSION
     max_bytes: float = DEFAULT_MAX_BYTES
     ttl: float = math.inf
     policy: str = "predictive"

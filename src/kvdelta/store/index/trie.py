@@ -134,7 +134,7 @@ class Trie:
 
     def find_dependant(self, entry: Entry, key: str) -> Entry | None:
         found = self.find(key)
-        return found if found and found.reference == [entry.key, entry.id] else None
+        return found if found and found.reference == (entry.key, entry.id) else None
 
     def needed_part(self, entry: Entry) -> tuple[int, list[Fork]]:
         """Return the position up to which an entry's marks and children need it, which is its start if none does.
@@ -299,9 +299,13 @@ class Trie:
         due = [entry for entry, _ in path if self.clock() - entry.used > ttl / 16]
         self.backend.together([functools.partial(self.touch, entry, visits=0) for entry in due])
 
-    def remove_unchanged(self, entry: Entry) -> bool:
+    def swap(self, entry: Entry, new: Entry | None) -> bool:
+        """Replace an entry, or with None remove it. Returns False if it has changed since it was read."""
         self._copies.set(entry.key, None)
-        return self.backend.swap(ENTRIES + entry.key, entry.to_record(), None)
+        return self.backend.swap(ENTRIES + entry.key, entry.to_record(), new.to_record() if new else None)
+
+    def remove_unchanged(self, entry: Entry) -> bool:
+        return self.swap(entry, None)
 
     def survey(self) -> Survey:
         return Survey(self.backend, self.clock())

@@ -22,9 +22,10 @@ from kvdelta.store.index.marking import Marking
 from kvdelta.store.index.settings import Settings
 from kvdelta.store.index.trie import bytes_of, checkpoints_on, length_of, tokens_of
 from kvdelta.store.maintenance.recoding import Recoder
+from kvdelta.store.parts import Parts
 from kvdelta.store.removal import Incomplete, Removal
 from kvdelta.store.snapshots import Snapshot
-from kvdelta.store.write import Parts, Write
+from kvdelta.store.write import Write
 
 _COLDER = 4.0  # A conversation's age is divided by this for each rung that it has already descended.
 

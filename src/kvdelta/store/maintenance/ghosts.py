@@ -10,7 +10,7 @@ import xxhash
 
 from kvdelta.store.backends.base import Backend
 from kvdelta.store.entry import TOKEN_BYTES, Entry
-from kvdelta.store.index.records import seal, unseal
+from kvdelta.store.index.records import Time, parse, seal
 
 _GHOSTS = "ghosts/"
 _CHECKED_TOKENS = 32  # Of its first chunk. Other conversations may share its key, which covers only one.
@@ -22,7 +22,7 @@ class Ghost(NamedTuple):
     checked: int  # How many bytes of tokens `digest` covers.
     digest: str
     stop: int  # How long the conversation was.
-    used: float
+    used: Time
     turn: int
     visits: int
 
@@ -33,18 +33,14 @@ class Ghost(NamedTuple):
         return cls(entry.key, entry.parent_id, len(opening), digest, stop, entry.used, entry.turn, entry.visits)
 
 
-def _opened(record: bytes | None) -> Ghost | None:
-    return Ghost(*opened[0][: len(Ghost._fields)]) if (opened := unseal(record)) else None
-
-
 def find(backend: Backend, key: str, tokens: bytes) -> Ghost | None:
     """`tokens` are those of a chunk that is about to be written under `key`."""
-    ghost = _opened(backend.read(_GHOSTS + key))
+    ghost = parse(backend.read(_GHOSTS + key), Ghost)
     return ghost if ghost and ghost.digest == xxhash.xxh32_hexdigest(tokens[: ghost.checked]) else None
 
 
 def every(backend: Backend) -> list[Ghost]:
-    return [ghost for _, record in backend.scan(_GHOSTS) if (ghost := _opened(record))]
+    return [ghost for _, record in backend.scan(_GHOSTS) if (ghost := parse(record, Ghost))]
 
 
 def add(backend: Backend, ghost: Ghost) -> None:

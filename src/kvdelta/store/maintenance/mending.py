@@ -15,7 +15,7 @@ from kvdelta.store.chunks import CHUNKS, ChunkStorage, coding_of, written_at
 from kvdelta.store.entry import Entry, Step
 from kvdelta.store.frames import Damage, fetch_frame
 from kvdelta.store.index.trie import cut
-from kvdelta.store.maintenance.upkeep import Upkeep, named
+from kvdelta.store.maintenance.upkeep import Upkeep
 
 
 class Mender:
@@ -44,7 +44,7 @@ class Mender:
             if name == entry.blob:
                 self._upkeep.discard(entry)
             else:
-                self._upkeep.usage.add(-self._upkeep.drop_checkpoints(entry, named(name)))
+                self._upkeep.drop_checkpoint(entry, name)
         return bool(lost)
 
     def mend(self, path: Sequence[Step], published: Sequence[str | None], cache: KVCache | None) -> list[Step] | None:

@@ -1,15 +1,14 @@
 """Merging the short chunks that short turns leave into full ones, which are smaller and restore much sooner.
 
 A run is merged once its conversation has passed the next multiple of 256 tokens, so a token is written twice at most.
-The first entry of the run takes over the others, and lists their ids in its `links`. The keys of all that leave the run
+The first entry of the run takes over the others, and lists tsuccessor ids in its `links`. The keys of all that leave the run
 therefore stay as they are. A merge that is killed leaves either the old entries, or the new one and some garbage.
 """
 
-import contextlib
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any
+import logging
+from collections.abc import Callable, Iterator, Sequence
 
 from kvdelta.cache import KVCache, contents_of, copy_rows
 from kvdelta.cache.memory import allocate
@@ -18,14 +17,16 @@ from kvdelta.errors import FrameError, ProfileError
 from kvdelta.format.contents import Contents
 from kvdelta.format.frame import CHUNK_TOKENS, Chunk
 from kvdelta.store.chunks import save_chunk
-from kvdelta.store.entry import TOKEN_BYTES, Entry, Fork, Step, child_key, chunk_id
+from kvdelta.store.entry import TOKEN_BYTES, Entry, Fork, Link, Step, child_key, chunk_id
 from kvdelta.store.frames import decode_alone, fetch_frame
 from kvdelta.store.index import directory
 from kvdelta.store.index.marks import MERGE, NAMED, Mark
 from kvdelta.store.index.trie import tokens_of
 from kvdelta.store.maintenance.eviction import footprint
 from kvdelta.store.maintenance.upkeep import LEASE_SECONDS
-from kvdelta.store.write import Parts
+from kvdelta.store.parts import Parts
+
+_log = logging.getLogger(__name__)
 
 _FEWEST_MERGED = 3
 
@@ -53,10 +54,10 @@ def runs(path: Sequence[Step], settled: int, now: float) -> Iterator[list[Step]]
             yield run
 
 
-def _links(entry: Entry, start: int, stop: int) -> list[list[Any]]:
-    """Those that hold for the positions after `start`, up to `stop`."""
-    links = [link for link in entry.links or [[entry.stop, entry.id]] if link[0] > start]
-    return [*(link for link in links if link[0] < stop), [stop, entry.link_at(stop)]]
+def _links(entry: Entry, start: int, stop: int) -> list[Link]:
+    """Return the links that cover an entry's positions after `start`, up to `stop`."""
+    earlier = (link for link in entry.links or () if start < link.stop < stop)
+    return [*earlier, Link(stop, entry.link_at(stop))]
 
 
 class Merge:
@@ -74,34 +75,36 @@ class Merge:
         try:
             if all(members):
                 run = [Step(entry, step.stop) for entry, step in zip(members, self._run, strict=True) if entry]
-                with contextlib.suppress(FrameError, ProfileError):
+                try:
                     merged = self._merge(run)
+                except (FrameError, ProfileError) as error:
+                    _log.info("Some short chunks cannot be read here, and were not merged: %s", error)
             if merged:
                 self._repoint([merged, *self._tails.values()])
         finally:
             for tail in () if merged else self._tails.values():
-                self._remove(tail)  # Its checkpoints are still the member's.
+                self._remove_tail(tail)
             for entry in filter(None, [merged, *self._tails.values()] if merged else members):
                 self._trie.change(entry.key, entry.id, self._released)
             if self._growth:
                 self._upkeep.usage.add(self._growth)
 
-    def _repoint(self, heirs: Sequence[Entry]) -> None:
-        """Point the members' children and directory records at the entries that took their place."""
+    def _repoint(self, successors: Sequence[Entry]) -> None:
+        """Point the members' children and directory records at the entries that took tsuccessor place."""
         trie, holders, removed = self._trie, dict[str, list[str]](), list[Fork]()
-        for heir in filter(None, (trie.find(each.key, each.id) for each in heirs)):
-            if heir.key != heirs[0].key and self._is_unowned(heir):
-                self._upkeep.remove_leaf(heir)  # It is what was left of a reply that has been replaced.
-                removed.append(heir.fork)
+        for successor in filter(None, (trie.find(each.key, each.id) for each in successors)):
+            if successor.key != successors[0].key and self._is_unowned(successor):
+                self._upkeep.remove_leaf(successor)  # It is what was left of a reply that has been replaced.
+                removed.append(successor.fork)
                 continue
-            for mark in (each for each in heir.marks if not each.is_transient):
-                holders.setdefault(mark.id, []).append(heir.key)
-            for fork in heir.children or ():
+            for mark in (each for each in successor.marks if not each.is_transient):
+                holders.setdefault(mark.id, []).append(successor.key)
+            for fork in successor.children or ():
                 # The first member's children point at the merged entry already, and a shared prompt has many.
-                is_right = heir.key == heirs[0].key and fork[0] <= self._run[0].stop
-                if not is_right and (child := trie.find_child(heir, fork)):
-                    trie.change(child.key, child.id, functools.partial(Entry._replace, parent_key=heir.key))
-        if removed and (merged := trie.find(heirs[0].key, heirs[0].id)) and merged.leases == [self._deadline]:
+                is_right = successor.key == successors[0].key and fork[0] <= self._run[0].stop
+                if not is_right and (child := trie.find_child(successor, fork)):
+                    trie.change(child.key, child.id, functools.partial(Entry._replace, parent_key=successor.key))
+        if removed and (merged := trie.find(successors[0].key, successors[0].id)) and merged.leases == [self._deadline]:
             gone = [fork for fork in removed if not trie.find_child(merged, fork)]
             trie.change(merged.key, merged.id, lambda e: e.without_children(gone) if e == merged else e)
         for id_, keys in holders.items():
@@ -148,30 +151,30 @@ class Merge:
         new = functools.reduce(_absorbing, (_up_to(*step) for step in run), new._replace(turn=run[-1].entry.turn))
 
         def commit(current: Entry) -> Entry:
-            in_time = self._trie.clock() < self._deadline
-            if current.blob != first.blob or current.dependants or not in_time:
+            if current.blob != first.blob or current.dependants or self._trie.clock() >= self._deadline:
                 return current
-            followed = _following(new, _up_to(*run[0]), _up_to(current, run[0].stop))
-            return followed._replace(parent_key=current.parent_key)
+            updated = _with_changes(new, _up_to(*run[0]), _up_to(current, run[0].stop))
+            return updated._replace(parent_key=current.parent_key)
 
-        before = self._trie.find(first.key, first.id)
-        merged = self._trie.change(first.key, first.id, commit)
+        before, merged = self._supersede(run[0], None, commit)
         if not (before and merged and merged.blob == new.blob):
             storage.delete(new.blob)
             return None
         storage.delete(first.blob)
         self._growth += footprint(merged) - footprint(before)
-        self._hand_over(run[0], before, None)
-        # From the front, so that a writer that finds an entry can also find the next.
+        # The members go from the front, so that a writer that finds an entry can also find the next.
         for entry, stop in run[1:]:
-            self._hand_over(Step(entry, stop), last := self._remove(entry), merged)
+            last, _ = self._supersede(Step(entry, stop), merged, lambda _: None)
+            if last:
+                storage.delete(last.blob)
+                self._growth -= footprint(last)
             if last is None or last.stop < stop:  # It has been erased meanwhile.
                 self._upkeep.replace(merged, self._frame(rows, rows.start, last.stop if last else entry.start))
                 break
         return merged
 
     def _split(self, entry: Entry, stop: int, rows: KVCache) -> bool:
-        """Give the tokens past `stop`, which are another conversation's, an entry of their own."""
+        """Give the tokens past `stop`, which are another conversation's, an entry of tsuccessor own."""
         own, link = entry.tokens[(stop - entry.start) * TOKEN_BYTES :], entry.link_at(stop)
         tail = entry._replace(key=child_key(link, stop, own), parent_key=self._run[0].entry.key, parent_id=link)
         tail = _emptied(tail)._replace(start=stop, links=_links(entry, stop, entry.stop))
@@ -184,28 +187,36 @@ class Merge:
         self._growth += footprint(tail)
         return True
 
-    def _remove(self, member: Entry) -> Entry | None:
-        """An entry's record and its frame, but not its checkpoints. Returns what it was by then."""
-        last: list[Entry] = []
+    def _remove_tail(self, tail: Entry) -> None:
+        """Remove a tail's record and its frame. Its checkpoints stay, since they are still the member's."""
+        while current := self._trie.find(tail.key, tail.id):
+            if self._trie.swap(current, None):
+                self._storage.delete(current.blob)
+                self._growth -= footprint(current)
+                return
 
-        def remove(current: Entry) -> None:
-            last[:] = [current]
+    def _supersede(
+        self, step: Step, merged: Entry | None, replacement: Callable[[Entry], Entry | None]
+    ) -> tuple[Entry | None, Entry | None]:
+        """Replace or remove a member's record, and return that record as it was before and after.
 
-        self._trie.change(member.key, member.id, remove)
-        for entry in last:
-            self._storage.delete(entry.blob)
-            self._growth -= footprint(entry)
-        return last[0] if last else None
-
-    def _hand_over(self, step: Step, last: Entry | None, merged: Entry | None) -> None:
-        """Pass on what has happened to a member since it was claimed."""
-        member, tail = step.entry, self._tails.get(step.entry.id)
-        if tail and (last is None or last.stop < member.stop):
-            self._remove(self._tails.pop(member.id))
-        elif last and last != member:
-            for heir, stop in ((merged, step.stop), (tail, member.stop)):
-                follow = functools.partial(_following, before=_up_to(member, stop), after=_up_to(last, stop))
-                self._growth += self._upkeep.amend(heir, follow)[1] if heir else 0
+        Writers may have changed the member since it was claimed. Those changes are copied to the merged entry and to the
+        member's tail first, so that a writer who finds the member gone is sure to find its lease and its marks there.
+        """
+        member = copied = step.entry
+        while True:
+            current = self._trie.find(member.key, member.id)
+            if member.id in self._tails and (current is None or current.stop < member.stop):  # Its end has been erased.
+                self._remove_tail(self._tails.pop(member.id))
+            if current is None:
+                return None, None
+            for successor, stop in ((merged, step.stop), (self._tails.get(member.id), member.stop)):
+                if successor and current != copied:
+                    copy = functools.partial(_with_changes, before=_up_to(copied, stop), after=_up_to(current, stop))
+                    self._growth += self._upkeep.amend(successor, copy)[1]
+            copied, new = current, replacement(current)
+            if new == current or self._trie.swap(current, new):
+                return current, new
 
 
 def _emptied(entry: Entry) -> Entry:
@@ -221,14 +232,22 @@ def _up_to(member: Entry, stop: int) -> Entry:
     )
 
 
-def _following(entry: Entry, before: Entry, after: Entry) -> Entry:
-    """`entry` has absorbed a member as it was `before`. Whoever has changed it since may also have changed `entry`."""
+def _with_changes(entry: Entry, before: Entry, after: Entry) -> Entry:
+    """Return an entry that has absorbed a member as it was `before`, with the member's changes since then applied.
+
+    Only the differences are applied, since other processes may have changed the entry itself too.
+    """
     had, has = ({each.blob for each in member.checkpoints or ()} for member in (before, after))
-    kept = [each for each in entry.checkpoints or () if each.blob not in had - has]
-    added = [each for each in after.checkpoints or () if each.blob not in had]
-    entry = entry.without_marks(set(before.marks).difference(after.marks).__contains__)
-    after = after.without_marks(before.marks.__contains__)
-    return _absorbing(entry._replace(checkpoints=kept), after._replace(checkpoints=added))
+    ended = set(before.leases or ()).difference(after.leases or ())
+    kept = entry.without_marks(set(before.marks).difference(after.marks).__contains__)._replace(
+        checkpoints=[each for each in entry.checkpoints or () if each.blob not in had - has],
+        leases=[each for each in entry.leases or () if each not in ended],
+    )
+    added = after.without_marks(before.marks.__contains__)._replace(
+        checkpoints=[each for each in after.checkpoints or () if each.blob not in had],
+        leases=[each for each in after.leases or () if each not in (before.leases or ())],
+    )
+    return _absorbing(kept, added)
 
 
 def _absorbing(entry: Entry, member: Entry) -> Entry:

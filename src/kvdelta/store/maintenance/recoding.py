@@ -12,8 +12,8 @@ from kvdelta.format.frame import Chunk
 from kvdelta.store.entry import Entry, Step
 from kvdelta.store.frames import Damage, fetch_frame, obtain_profile, restore_alone
 from kvdelta.store.index.survey import Survey
+from kvdelta.store.parts import Parts
 from kvdelta.store.restoration import Restoration
-from kvdelta.store.write import Parts
 
 
 class Recoder:

@@ -9,7 +9,8 @@ from kvdelta.errors import StoreError, VersionError
 from kvdelta.store.entry import Step, token_bytes
 from kvdelta.store.index.trie import tokens_of
 from kvdelta.store.maintenance import merging
-from kvdelta.store.write import Parts, Write
+from kvdelta.store.parts import Parts
+from kvdelta.store.write import Write
 
 
 def after_read(parts: Parts, path: Sequence[Step]) -> None:

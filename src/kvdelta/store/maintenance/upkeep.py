@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 
 from kvdelta.store.chunks import CHUNKS, LOW_WATER, ChunkStorage, save_chunk, written_at
-from kvdelta.store.entry import Checkpoint, Entry
+from kvdelta.store.entry import Entry
 from kvdelta.store.index import anchors, routes
 from kvdelta.store.index.marks import Mark
 from kvdelta.store.index.settings import Settings, Usage
@@ -20,10 +20,6 @@ from kvdelta.store.maintenance.worker import Chores
 LEASE_SECONDS = 600  # How long a writer may take over one step, and so how long a killed one's traces are kept.
 _HIGH_WATER = 1.05  # Of the cap. A write that takes the store past this waits for the sweep.
 _MOST_INHERITED = 8  # How many of the conversations that went through a lost chunk keep a mark on what is before it.
-
-
-def named(blob: str) -> Callable[[Checkpoint], bool]:
-    return lambda checkpoint: checkpoint.blob == blob
 
 
 class Upkeep:
@@ -189,13 +185,15 @@ class Upkeep:
         self._delete({*before[0].blobs, *offered} - set(after.blobs))
         return after, footprint(after) - footprint(before[0])
 
-    def drop_checkpoints(self, entry: Entry, unwanted: Callable[[Checkpoint], bool]) -> int:
-        """Returns the bytes freed. The caller takes those off `usage`."""
+    def drop_checkpoint(self, entry: Entry, blob: str) -> int:
+        """Remove the checkpoint whose frame has this name, and return the bytes freed."""
 
         def without(current: Entry) -> Entry:
-            return current._replace(checkpoints=[c for c in current.checkpoints or () if not unwanted(c)] or None)
+            return current._replace(checkpoints=[x for x in current.checkpoints or () if x.blob != blob] or None)
 
-        return -self.amend(entry, without)[1]
+        freed = -self.amend(entry, without)[1]
+        self.usage.add(-freed)
+        return freed
 
     def _delete(self, blobs: Iterable[str]) -> None:
         for blob in blobs:
@@ -219,9 +217,7 @@ class Upkeep:
         freed = 0
         for each, entry in sorted(passed, key=lambda pair: (pair[0].written, pair[0].position)):
             if freed < excess:
-                freed += self.drop_checkpoints(entry, named(each.blob))
-        if freed:
-            self.usage.add(-freed)
+                freed += self.drop_checkpoint(entry, each.blob)
         return freed
 
     def _orphans(self, survey: Survey) -> list[Entry]:
