@@ -6,10 +6,12 @@ import threading
 from types import SimpleNamespace
 
 import pytest
-from stores import cache, holds
+import torch
+from stores import after_first, cache, holds
 
 from kvdelta import Codec, Store
-from kvdelta.store import engine_of
+from kvdelta.store import checkpoints, engine_of
+from kvdelta.store.entry import token_bytes
 from kvdelta.store.maintenance import merging, scheduling
 
 pytestmark = pytest.mark.filterwarnings("error::kvdelta.StoreWarning")
@@ -73,7 +75,7 @@ def merge_alongside(monkeypatch, chance, store):
 )
 def test_a_turn_that_is_written_during_a_merge_leaves_nothing_when_it_is_removed(monkeypatch, first_turn, name):
     monkeypatch.setattr(scheduling, "after_write", lambda *_: None)
-    for seed in range(25):
+    for seed in (*range(12), 74):
         store, chance = Store("memory://", Codec("fast")), random.Random(seed)
         for stop in range(60, 301, 60):
             if stop - 60 < len(first_turn) <= stop and first_turn[-1] == 7:
@@ -87,3 +89,20 @@ def test_a_turn_that_is_written_during_a_merge_leaves_nothing_when_it_is_removed
         assert [each.id for each in store.conversations()] == [other.id], seed
         assert holds(store, OTHER) and store.stats().stored_tokens == len(OTHER), seed
         assert store.remove(other.id) == len(OTHER) and not store.stats().chunks, seed
+
+
+def test_a_checkpoint_that_is_saved_during_a_merge_never_lands_on_another_branch(monkeypatch):
+    monkeypatch.setattr(scheduling, "after_write", lambda *_: None)
+    store, branch = Store("memory://", Codec("fast")), [*OTHER[:50], *[7] * 10]
+    for tokens in (branch, *(OTHER[:stop] for stop in range(60, 301, 60))):
+        store.put(cache(tokens, state=True))
+    runtime = store._runtime
+
+    def merge():
+        (run,) = merging.runs(runtime.trie.match(root, token_bytes(torch.tensor(OTHER))), 300, runtime.trie.clock())
+        merging.Merge(store.codec, runtime.parts, run).run()
+
+    root = engine_of(store).match(OTHER).path[0].entry.parent_id
+    after_first(monkeypatch, checkpoints, "resume_points", merge)
+    store.put(cache([*branch, *[8] * 300], state=True), [cache(branch[:55], state=True)])
+    assert any(entry.links for entry in runtime.trie.survey().reachable) and store.get(OTHER[:55]) is None

@@ -72,7 +72,7 @@ class Checkpoints:
         index, point = len(cut(path, position)) - 1, resume_points(cut(path, position))[0]
         if point.position == position and not point.checkpoint:
             return None
-        new = None
+        holder, new = path[index].entry, None
         if point.position < position:
             blob = self._codec.compress(snapshot.cache)
             # Earlier turns' checkpoints do not count, since a full store removes those first.
@@ -85,7 +85,7 @@ class Checkpoints:
         def attach(current: Entry) -> Entry:
             """Add the checkpoint, or if another writer came first, keep that writer's frame."""
             by_position = {each.position: each for each in current.checkpoints or ()}
-            if (found := by_position.get(position, new)) is None or position > current.stop:
+            if (found := by_position.get(position, new)) is None or not current.agrees_with(holder, position):
                 return current
             if later is not None:
                 known = (place for place in found.later or () if place not in later)
@@ -93,9 +93,9 @@ class Checkpoints:
             by_position[position] = found._replace(written=now, branch=found.branch or snapshot.branch)
             return current._replace(checkpoints=[by_position[at] for at in sorted(by_position)])
 
-        entry, growth = self._parts.upkeep.amend(path[index].entry, attach, [new.blob] if new else [])
+        entry, growth = self._parts.upkeep.amend(holder, attach, [new.blob] if new else [])
         self.growth += growth
-        if entry:
+        if entry and entry.agrees_with(holder, path[index].stop):
             path[index] = path[index]._replace(entry=entry)
             self.new_bytes += new.size if new and new.blob in entry.blobs else 0
         return entry

@@ -143,6 +143,14 @@ class Entry(NamedTuple):
         added = (mark for mark in inside if not announces(mark, self._own_fork(mark.position)))
         return self._replace(marks=tuple(sorted({*self.marks, *added})))
 
+    def agrees_with(self, earlier: "Entry", position: int) -> bool:
+        """Whether the entry still has the tokens up to `position` that it had `earlier`.
+
+        A merge keeps its first entry's key and id, but may give it another branch's tokens from some position on.
+        """
+        size = (position - self.start) * TOKEN_BYTES
+        return self.tokens[:size] == earlier.tokens[:size]
+
     def without_marks(self, is_removed: Callable[[Mark], bool]) -> "Entry":
         return self._replace(marks=tuple(mark for mark in self.marks if not is_removed(mark)))
 

@@ -47,7 +47,7 @@ def pin(trie: Trie, root: str, tokens: bytes, max_bytes: float, like: Mark | Non
         else:
             ending = (each for each in last.marks if each.position == length and each.is_conversation)
             mark = Mark(length, next(ending, marks.unnamed(root, stored)).id, PIN, marks.digest_of(tokens))
-        trie.change(last.key, last.id, functools.partial(Entry.with_marks, marks=[mark]))
+        trie.add_marks(last, [mark])
         _change_leases(trie, path, {pin_lease(stored)}, set())
         # An eviction or a merge may have come between.
         after = trie.match(root, stored, fresh_from=0)
@@ -87,7 +87,7 @@ def remove(trie: Trie, path: Sequence[Step], pins: Collection[Mark], *, keeps_to
         heirs = [mark._replace(kind=UNNAMED)] if keeps_tokens or trie.needed_part(rest)[0] < mark.position else []
 
         def unpin(entry: Entry, mark: Mark = mark, heirs: list[Mark] = heirs) -> Entry:
-            return entry.without_marks(mark.__eq__).with_marks(heirs)
+            return entry.without_marks(mark.__eq__).with_marks(heirs) if mark in entry.marks else entry
 
         after = trie.change(last.key, last.id, unpin)
         if after and all(each.id != mark.id for each in after.marks):

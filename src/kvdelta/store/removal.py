@@ -73,6 +73,11 @@ class Removal:
         raise Incomplete(problem)
 
     def _trim(self, root: str, path: list[Step]) -> None:
+        """Remove the marks from a path, from its end towards the root."""
+        # In the midst of a merge, a mark may be in an entry that the path no longer leads through.
+        live = (x for entry, _ in path if entry.id not in self._uncut for x in entry.live_marks(self._trie.clock()))
+        if self._waits_for_merges and any(mark.kind == MERGE for mark in live):
+            raise _Busy("The conversation's chunks are being merged, and some are left. Try again.")
         found = [mark for _, mark in marks_on(path) if self._is_removed(mark)]
         if any(mark.kind == PIN for mark in found):
             pins.remove(self._trie, path, [mark for mark in found if mark.kind == PIN], keeps_tokens=True)
@@ -98,7 +103,7 @@ class Removal:
         """Take marks out of an entry, and erase what then belongs to none. `before` is the path up to it."""
         live, cuts = entry.live_marks(self._trie.clock()), entry.id not in self._uncut
         if cuts and self._waits_for_merges and any(mark.kind == MERGE for mark in live):
-            raise _Busy("The conversation's chunks are being merged, and some are left. Try again.")
+            raise _Outdated
         rest = entry.without_marks(removed.__contains__)
         needed, gone = self._trie.needed_part(rest)
         for mark in removed:
@@ -135,6 +140,8 @@ class Removal:
             parent, moved = before[-1].entry, [mark.at(entry.start) for mark in removed]
 
             def take_over(current: Entry) -> Entry:
+                if current.links != parent.links:  # It has been merged, and may now hold another branch there.
+                    return current
                 # After a merge, the mark of the write that added the entry may still be here.
                 return current.without_marks(lambda mark: announces(mark, entry.fork)).with_marks(moved)
 

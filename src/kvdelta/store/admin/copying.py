@@ -173,8 +173,9 @@ class Copy:
             return all(other.position != checkpoint.position for other in each.checkpoints or ())
 
         def attach(current: Entry) -> Entry:
+            is_in_place = current.agrees_with(entry, checkpoint.position)
             both = sorted([*(current.checkpoints or ()), new], key=lambda each: each.position)
-            return current._replace(checkpoints=both) if lacks(current) else current
+            return current._replace(checkpoints=both) if lacks(current) and is_in_place else current
 
         if lacks(entry):
             blob = self._as_it_is(fetch_checkpoint(self._source.storage, checkpoint))

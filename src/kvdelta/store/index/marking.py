@@ -118,7 +118,7 @@ class Marking:
         *before, (entry, stop) = cut(path, position)
         new = self.mark.at(stop)
         self.follow([*before, Step(entry, stop)])
-        if (marked := self._trie.change(entry.key, entry.id, lambda e: e.with_marks([new]))) and new in marked.marks:
+        if (marked := self._trie.add_marks(entry, [new])) and new in marked.marks:
             path = [*before, Step(marked, stop)]
             self.placed(path[-1])
             self.finish(path)

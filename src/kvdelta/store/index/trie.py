@@ -288,6 +288,14 @@ class Trie:
         result = self._seen(key, self.backend.update(ENTRIES + key, apply))
         return result if result and result.id == id_ else None
 
+    def add_marks(self, entry: Entry, marks: Sequence[Mark]) -> Entry | None:
+        """Add marks to an entry, except where a merge has changed its tokens, and return the result."""
+
+        def add(current: Entry) -> Entry:
+            return current.with_marks(mark for mark in marks if current.agrees_with(entry, mark.position))
+
+        return self.change(entry.key, entry.id, add)
+
     def touch(self, entry: Entry, visits: int = 1) -> None:
         now = self.clock()
         self.change(entry.key, entry.id, lambda e: e._replace(used=max(e.used, now), visits=e.visits + visits))

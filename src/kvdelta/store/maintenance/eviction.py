@@ -8,7 +8,7 @@ import heapq
 import math
 from collections.abc import Callable, Sequence
 
-from kvdelta.store.entry import Entry, Step
+from kvdelta.store.entry import Entry, Fork, Step
 from kvdelta.store.index import directory
 from kvdelta.store.index.marks import Mark
 from kvdelta.store.index.survey import Survey
@@ -145,17 +145,19 @@ def _hand_marks_up(trie: Trie, survey: Survey, evicted: dict[str, Entry], amend:
             # Of the conversations that leave the parent, the one that shares most of it takes over what is left.
             others = orphaned.get(parent.id, [])
             orphaned[parent.id] = others if others and others[0].position > entry.start else marks or others
+
+    def inherit(parent: Entry, marks: list[Mark], gone: set[Fork], current: Entry) -> Entry:
+        if current == parent:  # Otherwise a writer may have added one of these children again.
+            current = current.without_children(gone)
+        return amend(current.with_marks(mark for mark in marks if current.agrees_with(parent, mark.position)))
+
     for id_, marks in orphaned.items():
         parent, children = survey.entries[id_], survey.children[id_]
         ends = [*(x.start for x in children if x.id not in evicted), *(x.position for x in parent.marks)]
         inherited = [mark for mark in marks if mark.position > max(ends, default=0)]
         gone = {child.fork for child in children if child.id in evicted}
 
-        def inherit(current: Entry) -> Entry:
-            # If it has changed, a writer may have added one of these children again.
-            return amend((current.without_children(gone) if current == parent else current).with_marks(inherited))  # noqa: B023
-
-        trie.change(parent.key, id_, inherit)
+        trie.change(parent.key, id_, functools.partial(inherit, parent, inherited, gone))
         for mark in inherited:
             heirs.setdefault(mark.id, []).append(parent.key)
     trie.backend.together(

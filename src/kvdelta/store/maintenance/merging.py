@@ -1,7 +1,7 @@
 """Merging the short chunks that short turns leave into full ones, which are smaller and restore much sooner.
 
 A run is merged once its conversation has passed the next multiple of 256 tokens, so a token is written twice at most.
-The first entry of the run takes over the others, and lists tsuccessor ids in its `links`. The keys of all that leave the run
+The first entry of the run takes over the others, and lists their ids in its `links`. The keys of all that leave the run
 therefore stay as they are. A merge that is killed leaves either the old entries, or the new one and some garbage.
 """
 
@@ -90,7 +90,7 @@ class Merge:
                 self._upkeep.usage.add(self._growth)
 
     def _repoint(self, successors: Sequence[Entry]) -> None:
-        """Point the members' children and directory records at the entries that took tsuccessor place."""
+        """Point the members' children and directory records at the entries that took their place."""
         trie, holders, removed = self._trie, dict[str, list[str]](), list[Fork]()
         for successor in filter(None, (trie.find(each.key, each.id) for each in successors)):
             if successor.key != successors[0].key and self._is_unowned(successor):
@@ -174,7 +174,7 @@ class Merge:
         return merged
 
     def _split(self, entry: Entry, stop: int, rows: KVCache) -> bool:
-        """Give the tokens past `stop`, which are another conversation's, an entry of tsuccessor own."""
+        """Give the tokens past `stop`, which are another conversation's, an entry of their own."""
         own, link = entry.tokens[(stop - entry.start) * TOKEN_BYTES :], entry.link_at(stop)
         tail = entry._replace(key=child_key(link, stop, own), parent_key=self._run[0].entry.key, parent_id=link)
         tail = _emptied(tail)._replace(start=stop, links=_links(entry, stop, entry.stop))

@@ -132,7 +132,7 @@ class Upkeep:
         self.usage.add(-footprint(removed[0]))
         if (parent := self._trie.find(removed[0].parent_key)) and parent.key_of_child(entry.fork) == entry.key:
             marks = [mark.at(entry.start) for mark in self._first_marks_below(removed[0])]
-            self._trie.change(parent.key, parent.id, lambda current: current.with_marks(marks))
+            self._trie.add_marks(parent, marks)
         return True
 
     def _first_marks_below(self, top: Entry) -> list[Mark]:
