@@ -26,7 +26,7 @@ from kvdelta.store import Store
 from kvdelta.store.backends import connect
 from kvdelta.store.entry import Entry, token_tensor_of
 from kvdelta.store.index.trie import Trie
-from kvdelta.store.removal import Incomplete
+from kvdelta.store.maintenance.removal import Incomplete
 
 VOCABULARY = 128  # Ordinary conversations use the lower half, and kept ones the upper.
 ROLES = ("writer", "reader") * 4 + ("forking writer", "bad host", "agent", "agent", "copier")

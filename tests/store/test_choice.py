@@ -1,8 +1,8 @@
 """How `auto` chooses a rung by speed, and when a restore is skipped."""
 
 import pytest
+from learning_helpers import feed, learnt, quick, traffic  # noqa: F401
 from stores import entries
-from test_learning import feed, learnt, quick, traffic  # noqa: F401
 from zoo import some_tokens
 
 import kvdelta

@@ -184,7 +184,7 @@ def test_a_removal_leaves_what_a_write_in_flight_builds_on(monkeypatch):
             Store("memory://in-flight").remove(saved.id)
         outcome.append(error)
 
-    monkeypatch.setattr("kvdelta.store.removal._PAUSE_SECONDS", 0)
+    monkeypatch.setattr("kvdelta.store.maintenance.removal._PAUSE_SECONDS", 0)
     after_first(monkeypatch, store._runtime.parts.mender, "mend", remove)
     store.put(cache(chat_of(101)))
     assert outcome and store.remove(saved.id) == 100 and holds(store, chat_of(101))

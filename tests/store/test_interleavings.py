@@ -61,7 +61,7 @@ def merge_alongside(monkeypatch, chance, store):
     merge = Interleaved(chance, merging.Merge(store.codec, runtime.parts, run).run)
     with monkeypatch.context() as patch:
         patch.setattr(runtime.backend, "swap", merge.around(runtime.backend.swap))
-        patch.setattr("kvdelta.store.removal.time", SimpleNamespace(sleep=lambda _: merge.advance(3)))
+        patch.setattr("kvdelta.store.maintenance.removal.time", SimpleNamespace(sleep=lambda _: merge.advance(3)))
         merge.advance(chance.randrange(8))
         yield
         merge.advance(1000)

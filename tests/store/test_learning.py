@@ -6,51 +6,20 @@ import threading
 
 import pytest
 import torch
+from learning_helpers import feed, learnt, quick, traffic  # noqa: F401
 from stores import entries
 from zoo import some_tokens
 
 import kvdelta
-from kvdelta import Codec, KVCache, Store, StoreWarning
+from kvdelta import Codec, Store, StoreWarning
 from kvdelta.fitting import calibration
 from kvdelta.models.model import load_model
 from kvdelta.profiles import profile
 from kvdelta.store import admin_of
-from kvdelta.store.auto import choice, state
+from kvdelta.store.auto import choice, status
 from kvdelta.store.backends import connect
 
 pytestmark = pytest.mark.filterwarnings("error::kvdelta.StoreWarning")
-MIXING = torch.randn(2, 8, 3 * 64, generator=torch.Generator().manual_seed(0))
-
-
-@pytest.fixture(autouse=True)
-def quick(monkeypatch, new_home):
-    new_home()
-    monkeypatch.setattr(state, "_FIRST_TOKENS", 2048)
-    monkeypatch.setattr(state, "_RECENT_TOKENS", 1024)
-    monkeypatch.setattr(state, "_DRIFT_TOKENS", 2048)
-
-
-def traffic(seed, kind=0, count=512, noise=0.1):
-    """Rows that eight hidden values explain. Another `kind` mixes those differently."""
-    generator = torch.Generator().manual_seed(seed)
-    rows = torch.randn(count, 8, generator=generator) @ MIXING[kind] + noise * torch.randn(
-        count, 192, generator=generator
-    )
-    parts = rows.bfloat16().view(count, 6, 2, 16).permute(1, 2, 0, 3)
-    return KVCache(torch.cat([torch.tensor([seed]), some_tokens(count - 1, seed)]), parts[0::2], parts[1::2])
-
-
-def feed(store, seeds, **options):
-    """The bits for each value of the last cache."""
-    for seed in seeds:
-        kv = traffic(seed, **options)
-        saved = store.put(kv)
-        store.learn()
-    return 8 * saved.new_bytes / kv.numel()
-
-
-def learnt(location):
-    return [lesson.profile for lesson in state.every(connect(location)).values()]
 
 
 def test_it_saves_at_once_learns_in_the_background_and_recodes_what_it_held(location, new_home):
@@ -86,8 +55,8 @@ def test_requests_go_on_while_a_fit_is_stuck_and_close_gives_it_up(tmp_path, mon
 def test_a_killed_fit_is_taken_over_when_its_lease_runs_out(tmp_path):
     store = Store(tmp_path / "kv", Codec("auto"))
     feed(store, range(3))
-    (root,) = state.every(backend := connect(tmp_path / "kv"))
-    state.change(backend, root, lambda lesson: lesson._replace(tokens=5000))
+    (root,) = status.every(backend := connect(tmp_path / "kv"))
+    status.change(backend, root, lambda each: each._replace(tokens=5000))
     program = (
         "import os, sys, kvdelta; from kvdelta.fitting import calibration\n"
         "calibration.fit_from_caches = lambda *a, **k: os.kill(os.getpid(), 9); kvdelta.Store(sys.argv[1]).learn()"
@@ -95,7 +64,7 @@ def test_a_killed_fit_is_taken_over_when_its_lease_runs_out(tmp_path):
     assert subprocess.run([sys.executable, "-c", program, tmp_path / "kv"], check=False).returncode == -9
     feed(store, [3])
     assert learnt(tmp_path / "kv") == [None]
-    now = state.read(backend, root).lease + 1
+    now = status.read(backend, root).lease + 1
     store._runtime.trie.clock = lambda: now
     store.learn()
     assert learnt(tmp_path / "kv") != [None]
@@ -117,16 +86,16 @@ def test_repeated_text_is_no_reason_to_warn_or_to_try_at_every_write(tmp_path):
         kv = traffic(seed)
         kv.tokens[1:] = 7
         store.put(kv), store.learn()
-    (lesson,) = state.every(connect(tmp_path / "kv")).values()
-    assert (lesson.profile, lesson.tried_at) == (None, 2048)
+    (each,) = status.every(connect(tmp_path / "kv")).values()
+    assert (each.profile, each.tried_at) == (None, 2048)
 
 
 def test_it_fits_again_when_traffic_drifts_and_the_old_profile_can_be_collected(tmp_path, run):
     store = Store("kv", Codec("auto"))
     feed(store, range(19))
-    old, (lesson,) = learnt("kv"), state.every(connect("kv")).values()
+    old, (each,) = learnt("kv"), status.every(connect("kv")).values()
     drifted = feed(store, [100], kind=1)
-    assert lesson.tried_at == 8192 and feed(store, range(101, 107), kind=1) < drifted - 1 and learnt("kv") != old
+    assert each.tried_at == 8192 and feed(store, range(101, 107), kind=1) < drifted - 1 and learnt("kv") != old
     for branch in store.branches():
         if branch.id not in {store.put(traffic(106, kind=1)).id}:
             store.remove(branch.id)

@@ -89,7 +89,7 @@ def test_a_branch_that_is_written_during_a_merge_is_kept(unmerged, monkeypatch, 
 def test_what_is_erased_during_a_merge_stays_erased(unmerged, monkeypatch, tmp_path):
     (store, merge), branch = unmerged, [*range(96), 7, 7, 7]
     store.put(cache(branch))
-    monkeypatch.setattr("kvdelta.store.removal._PAUSE_SECONDS", 0)
+    monkeypatch.setattr("kvdelta.store.maintenance.removal._PAUSE_SECONDS", 0)
     after_first(monkeypatch, merging, "save_chunk", lambda: store.remove(range(288)))
     merge()
     held = [record for _, record in connect(tmp_path).scan("")] + [connect(tmp_path).fetch(x) for x in blobs(tmp_path)]

@@ -1,4 +1,4 @@
-"""Commands on a store."""
+"""The `kvdelta store` commands."""
 
 import contextlib
 import dataclasses
@@ -50,11 +50,11 @@ def _admin(store: "kvdelta.Store") -> "Admin":
 
 
 def _goes_ahead(admin: "Admin", remove: Callable[["Admin"], object], dry_run: bool, yes: bool, json: bool) -> bool:
-    """Rehearse a removal. If most of the store would go, say so, and on a terminal ask first."""
-    rehearsal = admin.dry_run()
-    before = rehearsal.stats()
-    remove(rehearsal)
-    after = rehearsal.stats()
+    """Try a removal as a dry run, and return whether to do it. If most of the store would go, say so and ask."""
+    view = admin.dry_run()
+    before = view.stats()
+    remove(view)
+    after = view.stats()
     freed, chunks = before.stored_bytes - after.stored_bytes, before.chunks - after.chunks
     if dry_run:
         figures = {"would_free_bytes": freed, "would_remove_chunks": chunks, "stored_bytes": before.stored_bytes}
@@ -77,6 +77,7 @@ def _when(seconds: float) -> str:
 
 
 def _openings(found: list["Conversation"], model: str | None) -> list[str]:
+    """Return how each conversation begins: as text where its tokenizer can be loaded, and otherwise as token ids."""
     from kvdelta.models.model import Model
 
     @functools.cache
@@ -106,7 +107,7 @@ def ls(
     cells = [
         [
             c.id[:12],
-            _when(c.last_used) + ", pinned" * c.pinned,
+            _when(c.last_used) + (", pinned" if c.pinned else ""),
             c.model or "",
             "?" if c.namespace is None else c.namespace,
             *(x[:_TEXT_LIMIT] for x in opening),
@@ -116,7 +117,7 @@ def ls(
         ]
         for c, opening in zip(found, extra, strict=True)
     ]
-    headings = ["id", "last used", "model", "namespace", *["text"] * text, "tokens", "size", "not shared"]
+    headings = ["id", "last used", "model", "namespace", *(["text"] if text else []), "tokens", "size", "not shared"]
     return output.table(headings, cells, len(headings) - 3)
 
 
@@ -239,9 +240,9 @@ def rm(
 
 
 def _is_small(admin: "Admin", remove: Callable[["Admin"], object]) -> bool:
-    """Rehearse a removal, and tell from the store's running count alone whether it is far too small to ask about."""
-    remove(rehearsal := admin.dry_run())
-    return rehearsal.usage() > 0.75 * admin.usage() > 0
+    """Whether a dry run shows, by the store's running count alone, that a removal is far too small to ask about."""
+    remove(view := admin.dry_run())
+    return view.usage() > 0.75 * admin.usage() > 0
 
 
 @app.command()

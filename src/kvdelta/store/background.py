@@ -17,7 +17,7 @@ from kvdelta.store.write import Saved
 
 
 class Background(ForkAware):
-    """One writer thread, and a queue of copied caches. `submit` blocks while a copy would exceed `max_bytes`."""
+    """A writer thread with a queue of copied caches. `submit` blocks while a copy would exceed `max_bytes`."""
 
     def __init__(self, max_bytes: float) -> None:
         self._max_bytes = max_bytes

@@ -1,11 +1,11 @@
-"""Where a store keeps its chunks' frames: in its own back end, with copies of recently used ones in faster tiers.
+"""Where a store keeps its chunks' frames: in its own storage, with copies of recently used ones in faster tiers.
 
 A frame's name contains its checksum and is never reused, so a copy cannot be stale, and damage is always detected.
 """
 
-import contextlib
 import copy
 import functools
+import logging
 import re
 import secrets
 import time
@@ -26,6 +26,8 @@ from kvdelta.store.entry import Entry, token_bytes
 from kvdelta.store.index.records import seal, unseal
 from kvdelta.store.index.settings import Usage
 
+_log = logging.getLogger(__name__)
+
 CHUNKS = "chunks/"
 # Eviction frees space down to this fraction of the cap. It reads the whole index, so it should not run often.
 LOW_WATER = 0.95
@@ -37,12 +39,13 @@ _NAME = re.compile(r"([0-9a-f]{16})-([0-9]{1,12})-[0-9a-f]{16}")
 
 
 def written_at(name: str) -> float | None:
-    """The Unix time in a frame's name, or None if the name is not of the form that a store gives."""
+    """Return the Unix time in a frame's name, or None if the name is not of the form that a store gives."""
     found = _NAME.fullmatch(name)
     return int(found[2]) if found else None
 
 
 def _sound(name: str, blob: bytes | None) -> bytes | None:
+    """Return the blob if it matches the checksum in its name, or else None."""
     return blob if blob is not None and name.startswith(xxhash.xxh3_64_hexdigest(blob)) else None
 
 
@@ -60,8 +63,11 @@ class Tier:
 
     def fetch(self, name: str) -> bytes | None:
         if blob := _sound(name, self.backend.fetch(_COPIES + name)):
-            with contextlib.suppress(StoreError), self.backend.impatient():
-                self.backend.update(_COPIES + name, lambda _: seal([time.time(), len(blob)]))
+            try:
+                with self.backend.impatient():
+                    self.backend.update(_COPIES + name, lambda _: seal([time.time(), len(blob)]))
+            except StoreError as error:
+                _log.debug("A tier could not record a use of a chunk: %s", error)
         return blob
 
     def keep(self, name: str, blob: bytes) -> None:
@@ -86,6 +92,7 @@ class Tier:
         self.backend.scrub()
 
     def _trim(self) -> None:
+        """Delete the least recently used copies until the tier is under its cap, and correct its running count."""
         counted = self._usage.read()[0]
         copies = sorted(
             (opened[0][:2] if (opened := unseal(record)) else [0, 0], name)
@@ -100,7 +107,7 @@ class Tier:
 
 
 class ChunkStorage:
-    """Saves and fetches frames through the tiers. A tier that fails is skipped: only the last location must work."""
+    """The frames of a store and its tiers. A tier that fails is skipped: only the last location must work."""
 
     def __init__(self, locations: Sequence[StrPath]) -> None:
         if not locations or re.search("[?&]max_bytes=", str(locations[-1])):
@@ -117,25 +124,29 @@ class ChunkStorage:
             raise UsageError("A memory:// store cannot leave its process. Use a folder, or a redis:// or s3:// URL.")
 
     def without_tiers(self, backend: Backend | None = None) -> "ChunkStorage":
+        """Return a view that uses only the store's own storage, or `backend` in its place."""
         bare = copy.copy(self)
         bare.backend, bare._tiers = backend or self.backend, []
         return bare
 
     def save(self, blob: bytes) -> str:
+        """Write a frame, and return the name that it was given."""
         name = f"{xxhash.xxh3_64_hexdigest(blob)}-{int(time.time())}-{secrets.token_hex(8)}"
         self.backend.upload(CHUNKS + name, blob)
         self._copy(name, blob, self._tiers)
         return name
 
     def fetch(self, name: str) -> bytes | None:
-        """A frame from the fastest location that has a sound copy, or None if it is missing or damaged."""
+        """Return a frame from the fastest location that has a sound copy, or None if there is none."""
         if written_at(name) is None:
             return None
         for depth, tier in enumerate(self._tiers):
-            with contextlib.suppress(StoreError):
+            try:
                 if blob := tier.fetch(name):
                     self._copy(name, blob, self._tiers[:depth])
                     return blob
+            except StoreError as error:
+                _log.info("A tier could not be read: %s", error)
         if blob := _sound(name, self.backend.fetch(CHUNKS + name)):
             self._copy(name, blob, self._tiers)
         return blob
@@ -145,8 +156,10 @@ class ChunkStorage:
             return
         self.backend.delete(CHUNKS + name)
         for tier in self._tiers:
-            with contextlib.suppress(StoreError):
+            try:
                 tier.delete(name)
+            except StoreError as error:
+                _log.info("A tier could not delete its copy of a chunk: %s", error)
 
     def purge_tiers(self) -> None:
         """Make sure that no tier has a copy of a frame that was erased, by this host or by another."""
@@ -166,15 +179,20 @@ class ChunkStorage:
     @staticmethod
     def _copy(name: str, blob: bytes, tiers: Sequence[Tier]) -> None:
         for tier in tiers:
-            with contextlib.suppress(StoreError, VersionError), tier.backend.impatient():
-                tier.keep(name, blob)
+            try:
+                with tier.backend.impatient():
+                    tier.keep(name, blob)
+            except (StoreError, VersionError) as error:
+                _log.info("A tier could not take a copy of a chunk: %s", error)
 
 
 def layout_of(contents: Contents) -> str:
+    """Return a digest of a cache's layer shapes and FP8 scales."""
     return xxhash.xxh3_64_hexdigest(repr((contents.row_layout(), contents.scales)).encode())
 
 
 def coding_of(prediction: Prediction) -> str:
+    """Return a digest of the settings that a frame was coded with."""
     return xxhash.xxh3_64_hexdigest(records.to_json(prediction).encode())
 
 

@@ -1,12 +1,11 @@
-"""What a user does to one conversation: finding it by its id or its tokens, and removing, pinning or unpinning it."""
+"""Finding a conversation by its id or its tokens, and removing, pinning or unpinning it."""
 
-import contextlib
 import functools
+import logging
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from kvdelta.codec import Codec
-from kvdelta.store import pins
 from kvdelta.store.auto import sampling
 from kvdelta.store.entry import TOKEN_BYTES, Step
 from kvdelta.store.index import catalogue, directory, marks
@@ -15,15 +14,20 @@ from kvdelta.store.index.marking import Marking
 from kvdelta.store.index.marks import NAMED, PIN, SHORTEST_ID, UNNAMED, Mark
 from kvdelta.store.index.survey import Survey
 from kvdelta.store.index.trie import bytes_of, cut, marks_on
+from kvdelta.store.maintenance import pins
 from kvdelta.store.maintenance.recoding import Recoder
 from kvdelta.store.maintenance.reconciling import reconcile
+from kvdelta.store.maintenance.removal import Incomplete, Removal
 from kvdelta.store.parts import Parts
-from kvdelta.store.removal import Incomplete, Removal
+
+_log = logging.getLogger(__name__)
 
 _PASSES = 5
 
 
 class Located(NamedTuple):
+    """A mark, with the root and the path that lead to it."""
+
     root: str
     path: list[Step]  # It ends at the mark.
     mark: Mark
@@ -34,7 +38,7 @@ class Conversations:
         self._recoder, self._parts, self._trie = Recoder(codec, parts), parts, parts.trie
 
     def by_id(self, prefixes: Collection[str], *, mends: bool = True) -> list[Located]:
-        """Find the marks of the ids that start so. A prefix that several ids share finds none.
+        """Find the marks whose ids start with these prefixes. A prefix that several ids share finds none.
 
         The index is read whole only if the directory lacks an id or is out of date.
 
@@ -77,7 +81,7 @@ class Conversations:
         return found
 
     def remove(self, found: Sequence[Located]) -> int:
-        """Remove these marks and what then belongs to no other, and return how many tokens that erased."""
+        """Remove these marks and the tokens that then belong to no mark, and return how many tokens that erased."""
         wanted = {(each.mark.id, each.mark.digest) for each in found}
         names = {each.mark.id for each in found if each.mark.kind == NAMED}
 
@@ -99,17 +103,22 @@ class Conversations:
         raise Incomplete(f"{found[0].mark.position:,} tokens are left, since it is being written again. Try again.")
 
     def remove_replaced(self, marking: Marking) -> None:
-        """Remove what a write has replaced. No chunk on its path is coded again, since that would happen each turn."""
+        """Remove the earlier turns that a write has replaced.
+
+        No chunk on the write's own path is coded again to cut off an old reply, since that would happen in every turn.
+        """
         self._remove_at(marking.elsewhere, marking.is_replaced, marking.path)
         if marking.is_placed and (replaced_id := marking.replaces) and replaced_id != marking.mark.id:
             places = directory.find(self._trie.backend, replaced_id)
             self._remove_at(places, lambda mark: mark.id == replaced_id and mark.is_conversation, marking.path)
 
     def pin(self, found: Sequence[Located], max_bytes: float) -> int:
+        """Pin the conversations that were found, and return the length of the longest."""
         wanted = [each for each in found if each.mark.is_conversation] or found
         return max((pins.pin(self._trie, x.root, bytes_of(x.path), max_bytes, x.mark) for x in wanted), default=0)
 
     def unpin(self, found: Sequence[Located]) -> int:
+        """Undo the pins among the marks that were found, and return the length of the longest."""
         pinned = [each for each in found if each.mark.kind == PIN]
         for each in pinned:
             pins.remove(self._trie, each.path, [each.mark])
@@ -118,8 +127,10 @@ class Conversations:
     def _remove_at(self, places: Sequence[Place], is_removed: Callable[[Mark], bool], kept: Sequence[Step]) -> None:
         removal = Removal(self._recoder, is_removed, uncut={entry.id for entry, _ in kept})
         for each in (x for place in places for x in self._at(place, kept) if is_removed(x.mark)):
-            with contextlib.suppress(Incomplete):  # It stays recorded, and goes with its conversation or by eviction.
+            try:
                 removal.run(each.root, bytes_of(each.path))
+            except Incomplete as error:  # It stays recorded, and goes with its conversation or by eviction.
+                _log.info("A replaced turn was not wholly removed: %s", error)
 
     def _in_directory(self, prefixes: Collection[str]) -> tuple[list[Located], bool]:
         """Return the marks that the directory leads to, and whether all its places for these ids were right."""
@@ -127,7 +138,7 @@ class Conversations:
         return [each for located in at_places for each in located], all(at_places)
 
     def _at(self, place: Place, known: Sequence[Step] = ()) -> list[Located]:
-        """Find an id's marks in one entry, by climbing from there to the root. Empty if the place is out of date."""
+        """Find an id's marks in one entry, with their paths. The result is empty if the place is out of date."""
         entry = self._trie.find(place.key)
         own = [mark for mark in entry.marks if mark.id == place.id] if entry else []
         path = self._trie.climb(entry, known) if entry and own else []

@@ -1,5 +1,6 @@
 """The encoding side of a store's `put`: it turns the tokens that the store does not yet hold into chunk frames."""
 
+import logging
 from collections.abc import Iterator, Sequence
 
 from kvdelta.cache import KVCache, contents_of, copy_rows
@@ -16,6 +17,8 @@ from kvdelta.store.index.trie import length_of
 from kvdelta.store.restoration import Restoration
 from kvdelta.store.write import Coded, Write
 
+_log = logging.getLogger(__name__)
+
 # A new branch starts with a short chunk, of this many tokens. Other conversations are likely to branch near the same
 # place, and a path that leaves a chunk midway still has to decode all of it.
 _FIRST_CHUNK_OF_BRANCH = 32
@@ -23,7 +26,7 @@ _TOKENS_ALIGNED_AT_ONCE = 2048
 
 
 class Gap(StoreError):
-    """A write has only a sequence's last rows, and the store has too few of those before."""
+    """Raised when a write has only a sequence's last rows, and the store lacks some of the earlier ones."""
 
     def __init__(self, stored: int) -> None:
         super().__init__(f"The store has only the first {stored:,} of the tokens that it builds on.")
@@ -31,11 +34,13 @@ class Gap(StoreError):
 
 
 class CacheSource:
+    """The source of a write's frames, which codes them from a cache."""
+
     def __init__(self, codec: Codec, write: Write, cache: KVCache) -> None:
         self._codec, self._write, self._cache = codec, write, cache
 
     def __call__(self, path: Sequence[Step]) -> Iterator[Coded] | None:
-        """Frames for the tokens after the stored prefix `path`, or None if that prefix turned out to be damaged."""
+        """Return frames for the tokens after the stored prefix `path`, or None if that prefix is damaged."""
         start, codec, cache = length_of(path), self._codec, self._cache
         if start < cache.start:
             raise Gap(start)
@@ -75,18 +80,19 @@ class CacheSource:
                 yield Coded(blob, next((e for e, rows in usable if used and rows is chunk.reference), None))
 
     def _reference(self, entry: Entry) -> KVCache | None:
+        """Lease a stored chunk and return its rows, or return None if no delta can be coded against it."""
         try:
             if entry.stands_alone and self._write.protect(entry):
                 rows = restore_alone(self._codec, self._write.storage, entry)
                 return rows if alignment.fits(self._cache, rows) else None
         except Damage:
             self._write.upkeep.discard(entry)
-        except (FrameError, ProfileError, VersionError):
-            pass
+        except (FrameError, ProfileError, VersionError) as error:
+            _log.info("A stored chunk cannot serve as a reference: %s", error)
         return None
 
     def _on_stored_prefix(self, path: Sequence[Step]) -> KVCache | None:
-        """The cache with its prefix replaced by the stored rows, since those are what a reader will decode against.
+        """Return the cache with its prefix replaced by the stored rows, which a reader will decode against.
 
         Returns None, after discarding the chunk at fault, if the stored prefix is damaged.
         """

@@ -38,15 +38,18 @@ def token_bytes(tokens: Tensor) -> bytes:
 
 
 def _chain(*parts: bytes) -> str:
+    """Return the SHA-256 of the parts, each preceded by its length."""
     return hashlib.sha256(b"".join(len(part).to_bytes(8, "little") + part for part in parts)).hexdigest()
 
 
 def root_id(namespace: str, producer: Producer, provenance: Provenance) -> str:
+    """Return the root of the trie that holds one namespace's caches of one producer and provenance."""
     fields = ("kvdelta store", namespace, producer.identity, producer.dtype, producer.rope)
     return with_provenance(_chain(*(field.encode("utf-8", "surrogatepass") for field in fields)), provenance)
 
 
 def with_provenance(root: str, provenance: Provenance) -> str:
+    """Return the root of the same namespace and producer, for another provenance."""
     return f"{root.partition('-')[0]}-{provenance}"
 
 
@@ -55,7 +58,7 @@ def token_tensor_of(data: bytes) -> Tensor:
 
 
 def child_key(parent_id: str, position: int, tokens: bytes) -> str:
-    """Where to find the chunk that leaves a parent at `position` with the first of `tokens`."""
+    """Return the key of the chunk that leaves a parent at `position` with the first of `tokens`."""
     return _chain(parent_id.encode(), position.to_bytes(8, "little"), tokens[:TOKEN_BYTES])
 
 
@@ -69,7 +72,10 @@ def fork_of(position: int, tokens: bytes) -> Fork:
 
 
 def pin_lease(tokens: bytes) -> float:
-    """Return the deadline that pins these tokens. Its digits hold their number and a hash, to tell it from others."""
+    """Return the lease that pins these tokens.
+
+    Its deadline never comes, and its digits encode their number and hash.
+    """
     hashed = xxhash.xxh32_intdigest(tokens) % (1 << _PIN_HASH_BITS)
     return PINNED + (len(tokens) // TOKEN_BYTES << _PIN_HASH_BITS | hashed)
 
@@ -105,6 +111,8 @@ class Checkpoint(NamedTuple):
 
 
 class Entry(NamedTuple):
+    """The index's record of one chunk: an edge of the trie. docs/format.md describes each field."""
+
     tokens: bytes
     key: str
     # A hash that covers all tokens and rows up to the chunk's end. It is kept when the chunk is cut short, so that the
@@ -137,7 +145,7 @@ class Entry(NamedTuple):
     dependants: tuple[str, ...] = ()  # The keys of the deltas against it.
 
     def with_marks(self, marks: Iterable[Mark]) -> "Entry":
-        """Return it with those of these marks added that lie within it."""
+        """Return a copy with the marks added, leaving out any that lie outside the chunk."""
         inside = (mark for mark in marks if self.start < mark.position <= self.stop)
         # A write is over if the chunk that it announced has been merged into this one.
         added = (mark for mark in inside if not announces(mark, self._own_fork(mark.position)))
@@ -155,12 +163,12 @@ class Entry(NamedTuple):
         return self._replace(marks=tuple(mark for mark in self.marks if not is_removed(mark)))
 
     def live_marks(self, now: float) -> list[Mark]:
-        """Return its marks, but for those of writes and merges whose leases have ended."""
+        """Return the marks, leaving out those of writes and merges whose leases have ended."""
         leases = {repr(deadline) for deadline in self.leases or () if deadline > now}
         return [mark for mark in self.marks if not mark.is_transient or mark.id in leases]
 
     def with_children(self, forks: Iterable[Fork]) -> "Entry":
-        """Return it with those of these children listed that can leave it."""
+        """Return a copy with the children listed, leaving out any that cannot leave this chunk."""
         if self.children is None:
             return self
         leaving = (fork for fork in forks if self.start < fork[0] <= self.stop and fork != self._own_fork(fork[0]))
@@ -170,12 +178,13 @@ class Entry(NamedTuple):
         return self._replace(children=self.children and tuple(each for each in self.children if each not in forks))
 
     def _own_fork(self, position: int) -> Fork | None:
+        """Return the fork that the chunk's own tokens take at a position, or None at its end."""
         rest = self.tokens[(position - self.start) * TOKEN_BYTES :]
         return fork_of(position, rest) if rest else None
 
     @property
     def fork(self) -> Fork:
-        """How its parent lists it."""
+        """The position and first token by which the chunk's parent lists it."""
         return fork_of(self.start, self.tokens)
 
     def key_of_child(self, fork: Fork) -> str:
@@ -183,21 +192,22 @@ class Entry(NamedTuple):
         return child_key(self.link_at(position), position, token.to_bytes(TOKEN_BYTES, "little"))
 
     def link_at(self, position: int) -> str:
-        """The parent id of a child that leaves it at this position."""
+        """Return the `parent_id` of a child that leaves the chunk at this position."""
         return next((id_ for stop, id_ in self.links if position <= stop), self.id) if self.links else self.id
 
     @property
     def link_ids(self) -> list[str]:
+        """Every id that a child of the chunk may have as its `parent_id`."""
         return [id_ for _, id_ in self.links] if self.links else [self.id]
 
     @property
     def end_id(self) -> str:
-        """The id of the chunk that ended where it ends, even if that has been merged into it since."""
+        """The id of the chunk that first ended at this one's stop, which a merge may since have absorbed."""
         return self.link_at(self.stop)
 
     @property
     def is_mergeable(self) -> bool:
-        """Whether it is short and exact, needs no other chunk, and is needed by no delta."""
+        """Whether the chunk is short and exact, needs no other chunk, and is needed by no delta."""
         method, short = self.method, len(self.tokens) <= _LONGEST_MERGED * TOKEN_BYTES
         alone = method is not None and not method.needs_tokens and not method.takes_reference
         return short and alone and not self.dependants and (self.lacks_windows or not self.gaps)
@@ -208,11 +218,12 @@ class Entry(NamedTuple):
 
     @property
     def pin_lengths(self) -> dict[float, int]:
-        """The number of tokens of each pin that passes through it or ends in it, by the pin's lease."""
+        """The number of tokens of each pin that passes through the chunk or ends in it, by the pin's lease."""
         return {pin: int(pin - PINNED) >> _PIN_HASH_BITS for pin in self.leases or () if PINNED <= pin < 2 * PINNED}
 
     @property
     def blobs(self) -> list[str]:
+        """The names of the chunk's frame and of its checkpoints' frames."""
         return [self.blob, *(checkpoint.blob for checkpoint in self.checkpoints or ())]
 
     @property
@@ -247,6 +258,7 @@ class Entry(NamedTuple):
 
     @property
     def recomputed(self) -> bool:
+        """Whether the chunk holds only tokens, so that restoring it runs the model."""
         return self.method is not None and self.method.recomputes
 
     @property
@@ -259,10 +271,11 @@ class Entry(NamedTuple):
         return self.start + len(self.tokens) // TOKEN_BYTES
 
     def leased(self, now: float) -> bool:
+        """Whether a write, a merge or a pin holds a lease on the chunk."""
         return any(deadline > now for deadline in self.leases or ())
 
     def is_being_written(self, now: float) -> bool:
-        """Return whether a write or a merge holds a lease on it."""
+        """Whether a write or a merge holds a lease on the chunk."""
         return any(now < deadline < PINNED for deadline in self.leases or ())
 
     @property

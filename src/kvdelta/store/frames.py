@@ -14,20 +14,22 @@ from kvdelta.store.index.trie import Trie
 
 
 class Damage(FrameError):
-    """Proof that a stored chunk is of no use to anyone. Nothing else lets a reader or a writer remove one."""
+    """Proof that a stored chunk is of no use to anyone. No other error lets a reader or a writer remove a chunk."""
 
     def __init__(self, cause: str) -> None:
         super().__init__(*damaged(cause).args)
 
 
 class Fault(NamedTuple):
+    """A chunk or a checkpoint that could not be restored, and the error that stopped it."""
+
     entry: Entry
     error: KVDeltaError
     checkpoint: Checkpoint | None = None  # The one that failed, if the entry's own chunk did not.
 
     @property
     def proven(self) -> bool:
-        """As opposed to a later release, a missing profile, or a failure of the server or of this host."""
+        """Whether the stored data is damaged, as opposed to unreadable by this host, by this release or just now."""
         return isinstance(self.error, Damage)
 
 
@@ -45,6 +47,7 @@ def _parsed(storage: ChunkStorage, name: str) -> tuple[Frame, list[Chunk]]:
 
 
 def fetch_frame(storage: ChunkStorage, entry: Entry) -> Frame:
+    """Fetch an entry's frame, and raise `Damage` unless it is the chunk that the entry describes."""
     frame, chunks = _parsed(storage, entry.blob)
     held = [(chunk.start, chunk.stop, chunk.digest.hex()) for chunk in chunks]
     if held != [(entry.start, entry.stop, entry.digest)] or (frame.header.contents.states and not entry.lacks_state):
@@ -53,7 +56,7 @@ def fetch_frame(storage: ChunkStorage, entry: Entry) -> Frame:
 
 
 def fetch_current(storage: ChunkStorage, entry: Entry) -> tuple[Entry, Frame]:
-    """Like `fetch_frame`, but follows a chunk that has been coded again since `entry` was read, and not merged."""
+    """Fetch an entry's frame, even if the chunk has been coded again since. Returns the current entry too."""
     while True:
         try:
             return entry, fetch_frame(storage, entry)
@@ -77,7 +80,7 @@ def obtain_profile(storage: ChunkStorage, frame: Frame) -> None:
 
 
 def restore_alone(codec: Codec, storage: ChunkStorage, entry: Entry | None) -> KVCache:
-    """The rows of a reference."""
+    """Return the rows of a chunk that a delta refers to."""
     if entry is None:
         raise Damage("the chunk that it is a delta against is gone")
     entry, frame = fetch_current(storage, entry)
@@ -87,5 +90,6 @@ def restore_alone(codec: Codec, storage: ChunkStorage, entry: Entry | None) -> K
 
 
 def decode_alone(codec: Codec, storage: ChunkStorage, frame: Frame) -> KVCache:
+    """Decode a frame that needs no other chunk, first fetching its profile if this machine lacks it."""
     obtain_profile(storage, frame)
     return decoder_of(codec).restore(frame)

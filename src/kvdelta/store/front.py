@@ -1,4 +1,4 @@
-"""`Store`, through which programs use a store."""
+"""`Store`, the front through which programs use a store."""
 
 import contextlib
 import copy
@@ -20,11 +20,11 @@ from kvdelta.io.files import StrPath
 from kvdelta.io.progress import Progress
 from kvdelta.models.model import Model
 from kvdelta.predictors.rung import Rung
-from kvdelta.store import pins, profiles
+from kvdelta.store import profiles
 from kvdelta.store.admin.copying import Copied
 from kvdelta.store.admin.front import Admin
 from kvdelta.store.admin.reports import Branch, Conversation, Stats
-from kvdelta.store.auto import state
+from kvdelta.store.auto import status
 from kvdelta.store.auto.choice import Choice
 from kvdelta.store.checkpoints import DEFAULT_LIMIT
 from kvdelta.store.chunks import ChunkStorage
@@ -33,6 +33,7 @@ from kvdelta.store.costs import CostModels
 from kvdelta.store.engine import EngineStore
 from kvdelta.store.entry import token_bytes
 from kvdelta.store.index.settings import SharedSettings
+from kvdelta.store.maintenance import pins
 from kvdelta.store.read import Lookup
 from kvdelta.store.runtime import Runtime
 from kvdelta.store.snapshots import Snapshot
@@ -48,9 +49,9 @@ def _listed(location: Location) -> list[StrPath]:
 
 
 class Store:
-    """Caches by their tokens, with shared prefixes kept once. Threads may share one.
+    """A store of compressed caches, found by their tokens, in which a shared prefix is kept once.
 
-    It works in a forked child. Pickled, it opens the same location again.
+    Threads may share one, and it works in a forked child. When unpickled, it opens the same location again.
 
     Args:
         location: A folder, or a `memory://`, `redis://` or `s3://` URL. Or several, fastest first: the last is the
@@ -99,7 +100,7 @@ class Store:
 
     @property
     def codec(self) -> Codec:
-        """What codes new chunks. Setting it waits for the writes that are pending."""
+        """The codec that codes new chunks. Setting it waits for the writes that are pending."""
         return self._runtime.codec
 
     @codec.setter
@@ -108,7 +109,7 @@ class Store:
         self._runtime = self._runtime.reopened(codec)
 
     def __copy__(self) -> "Store":
-        """Another handle on the same chunks."""
+        """Return another handle on the same store."""
         other = object.__new__(type(self))
         vars(other).update(vars(self))
         return other
@@ -134,7 +135,9 @@ class Store:
         small_model: StrPath | None = None,
         **options: Any,
     ) -> "Store":
-        """A store with a codec for `model`, a name or a loaded one. A host with no profile takes the store's.
+        """Open a store with a codec for `model`, which is a name or a loaded model.
+
+        A host that lacks the rung's profile takes the store's copy instead of calibrating.
 
         `predictor` may be any rung, such as "draft:128" or "linear@1.5".
         """
@@ -153,7 +156,7 @@ class Store:
         self.close()
 
     def put(self, kv: KVCache, checkpoints: Sequence[KVCache | Snapshot] = (), *, replaces: str | None = None) -> Saved:
-        """Code and write the tokens that the store lacks. Of those that it has, the first writer's bits stand.
+        """Code and write the tokens that the store lacks. Where it has the tokens already, its own rows stand.
 
         A cache with a recurrent state or a wrapped window can be resumed only at checkpoints. Its end is one.
 
@@ -167,7 +170,7 @@ class Store:
     def put_later(
         self, kv: KVCache, checkpoints: Sequence[KVCache | Snapshot] = (), *, replaces: str | None = None
     ) -> "Future[Saved]":
-        """`put`, on a copy and in the background. A failure is a warning as well as the future's exception."""
+        """Copy a cache, and `put` it in the background. A failure is a warning as well as the future's exception."""
         return engine_of(self).put_later(kv, checkpoints, replaces)
 
     def in_conversation(self, name: str) -> "Store":
@@ -199,6 +202,7 @@ class Store:
         self._runtime.flush()
 
     def close(self) -> None:
+        """Finish the pending writes, give up any fit, and close the connections."""
         self._runtime.close()
 
     def get(
@@ -212,11 +216,13 @@ class Store:
         start: int = 0,
         into: KVCache | None = None,
     ) -> KVCache | None:
-        """The cache of the longest stored prefix of `tokens`. Damage or an outage gives less, with a warning.
+        """Return the cache of the longest stored prefix of `tokens`, or None.
+
+        Damage or an outage gives a shorter prefix, with a warning.
 
         Args:
             dtype: By default, that of `into`, or of the codec's loaded model. Otherwise whichever matches
-                most, of those that are no narrower than the codec's checkpoint.
+                most, of those that are no narrower than the weights of the codec's model.
             producer: What the cache must come from, if not from the codec's model.
             provenance: The worst that is accepted: "exact", then "recomputed", then "lossy". By default, that of
                 what the store's codec writes.
@@ -240,7 +246,7 @@ class Store:
         into: KVCache | None = None,
         unless_slower: bool = False,
     ) -> Lookup:
-        """`get`, with the reason for any shortfall.
+        """Return what `get` does, together with the reason if it holds fewer tokens than were asked for.
 
         Args:
             unless_slower: Restore nothing if earlier restores show that a prefill would be quicker.
@@ -261,7 +267,7 @@ class Store:
         device: torch.device | str = "cpu",
         start: int = 0,
     ) -> Iterator[KVCache]:
-        """What `get` returns, in consecutive pieces of up to 256 tokens. Copy each before asking for the next.
+        """Yield what `get` returns in consecutive pieces of up to 256 tokens. Copy each before asking for the next.
 
         Where a model needs a checkpoint, that follows as the last piece, with the windows and states at its end.
         Such a model can go on only from there, and not at all if no checkpoint comes.
@@ -313,14 +319,15 @@ class Store:
         return admin_of(self).copy_to(admin_of(other), Progress(progress))
 
     def stats(self) -> Stats:
+        """Return the store's totals over all its namespaces."""
         return admin_of(self).stats()
 
     def conversations(self) -> list[Conversation]:
-        """Those of the whole store, the most recently used first."""
+        """Return the conversations of every namespace, the most recently used first."""
         return admin_of(self).conversations()
 
     def branches(self, model: Any = None) -> list[Branch]:
-        """The trie of the whole store, each branch before those that leave it. `d` is measured under a `model`."""
+        """Return the branches of the whole trie, each before its children. With a `model`, `d` is measured too."""
         return admin_of(self).branches(model)
 
     def learn(self) -> None:
@@ -329,9 +336,9 @@ class Store:
             self._runtime.learner.catch_up()
 
     def choices(self) -> list[Choice]:
-        """What `auto` last chose for each model in the store, and the measurements that it chose by."""
+        """Return what `auto` last chose for each model in the store, with the measurements behind each choice."""
         self._runtime.settings.read()
-        return [each.choice for each in state.every(self._runtime.backend).values() if each.choice]
+        return [each.choice for each in status.every(self._runtime.backend).values() if each.choice]
 
     def gc(self, *, profiles: bool = False) -> int:
         """Apply the cap, the ladder and the expiry now, and remove what killed writers left.

@@ -1,10 +1,10 @@
 """The store's copies of the profiles that its chunks need. They are never evicted.
 
-A profile that is larger than the back end's largest blob is kept in pieces.
+A profile that is larger than the largest blob that the storage takes is kept in pieces.
 """
 
-import contextlib
 import hashlib
+import logging
 import math
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
@@ -14,14 +14,18 @@ from kvdelta.io import files
 from kvdelta.predictors.auto import Auto
 from kvdelta.profiles import profile
 from kvdelta.store.backends.base import Backend
-from kvdelta.store.backends.rehearsal import Rehearsal
+from kvdelta.store.backends.dry_run import DryRunBackend
 from kvdelta.store.index.records import parse, seal
+
+_log = logging.getLogger(__name__)
 
 _PROFILES = "profiles/"
 _PIECE_BYTES = 1 << 26
 
 
 class _Record(NamedTuple):
+    """What the index records of a profile."""
+
     identity: str
     fit: str
     name: str
@@ -29,7 +33,10 @@ class _Record(NamedTuple):
     piece_bytes: int = 0  # 0 if it is one blob.
 
     def blobs(self, digest: str) -> list[str]:
-        """The size of a piece is in its name, so that two writers that cut differently do not mix their pieces."""
+        """Return the names of the profile's pieces.
+
+        Each includes the size of a piece, so that two writers that cut differently do not mix their pieces.
+        """
         if not self.piece_bytes:
             return [_PROFILES + digest]
         count = math.ceil(self.size / self.piece_bytes)
@@ -58,7 +65,7 @@ def publish(backend: Backend, digest: str) -> None:
 
 
 def obtain(backend: Backend, digest: str) -> None:
-    """Make sure that this machine has a sound copy. Raises `ProfileError` if the store has none to give it."""
+    """Make sure that this machine has a sound copy of a profile. Raises `ProfileError` if the store has none either."""
     if profile.is_sound(digest):
         return
     sealed = backend.read(_PROFILES + digest) if profile.is_digest(digest) else None
@@ -72,8 +79,11 @@ def obtain(backend: Backend, digest: str) -> None:
             profile.install(scratch / "fetched", oldest=True)
             return
     if sealed:  # Without its record, the next writer that has the profile puts it back.
-        with contextlib.suppress(StoreError), backend.impatient():
-            backend.swap(_PROFILES + digest, sealed, None)
+        try:
+            with backend.impatient():
+                backend.swap(_PROFILES + digest, sealed, None)
+        except StoreError as error:
+            _log.debug("The record of a lost profile was not removed: %s", error)
     raise ProfileError(
         f"A sound copy of profile {digest[:16]!r} is neither in the store nor on this machine. Import it, write from "
         "a host that has it, or remove the conversations that need it with `kvdelta store rm`."
@@ -81,7 +91,7 @@ def obtain(backend: Backend, digest: str) -> None:
 
 
 def _pieces(backend: Backend, digest: str, record: _Record | None) -> Iterator[bytes]:
-    """Up to the first that is missing."""
+    """Yield a profile's pieces, stopping at the first that is missing."""
     for name in record.blobs(digest) if record else [_PROFILES + digest] if profile.is_digest(digest) else ():
         if (piece := backend.fetch(name)) is None:
             return
@@ -101,9 +111,11 @@ def obtain_default(backend: Backend, identity: str, fit: str) -> None:
     obtained = False
     for digest, record in _listed(backend).items():
         if record[:3] == (identity, fit, profile.DEFAULT_NAME) and (not obtained or profile.is_installed(digest)):
-            with contextlib.suppress(ProfileError):
+            try:
                 obtain(backend, digest)
                 obtained = True
+            except ProfileError as error:
+                _log.info("The store's copy of a profile could not be fetched: %s", error)
 
 
 def is_published(backend: Backend, digest: str) -> bool:
@@ -130,7 +142,7 @@ def remove_unless(backend: Backend, needed: Callable[[], Collection[str | None]]
             backend.delete(name)
         freed += record.size
         # The store learnt it, so nothing else has a use for this machine's copy.
-        if record.name == Auto.name and not isinstance(backend, Rehearsal):
+        if record.name == Auto.name and not isinstance(backend, DryRunBackend):
             profile.uninstall(digest)
     return freed
 

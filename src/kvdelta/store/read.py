@@ -1,8 +1,8 @@
 """Look-ups: from tokens to the deepest point that a model can go on from, and why it is no deeper."""
 
-import contextlib
 import functools
 import itertools
+import logging
 import math
 import time
 import warnings
@@ -28,18 +28,22 @@ from kvdelta.store.maintenance import scheduling
 from kvdelta.store.parts import Parts
 from kvdelta.store.restoration import Restoration
 
+_log = logging.getLogger(__name__)
+
 _NOTHING = "nothing stored for this model, dtype and namespace starts with the same token"
 _RENEWALS = 8
 _WORTH_A_CHECKPOINT = 16  # The fewest tokens that a checkpoint at a branch must save.
 
 
 class Match(NamedTuple):
-    path: list[Step]  # As far as it can be resumed.
-    reason: str | None  # Why it ends before the tokens do.
+    """The result of a look-up in the index."""
+
+    path: list[Step]  # The stored path, as far as a model can resume from it.
+    reason: str | None  # Why the path ends before the tokens do.
     branch: int | None = None  # Where the tokens leave the stored ones, if a checkpoint there would have helped.
     shared: int = 0  # How many of the tokens the store has, whether or not a model can resume after them.
     asked: int = 0  # How many tokens were looked up.
-    again: "Callable[[float], Match] | None" = None  # The same look-up, with no copies past a position.
+    again: "Callable[[float], Match] | None" = None  # Repeats the look-up. None if the store did not answer.
     is_presumed: bool = False  # Whether neither the caller nor the codec named the model.
 
     @property
@@ -49,6 +53,8 @@ class Match(NamedTuple):
 
 
 class Lookup(NamedTuple):
+    """The result of a restore."""
+
     cache: KVCache | None
     reason: str | None  # Why it holds fewer tokens than were asked for.
 
@@ -59,6 +65,7 @@ def _warn(message: str, depth: int = 5) -> str:
 
 
 def _branch(matched: Sequence[Step]) -> int | None:
+    """Return the position where the tokens leave the stored ones, if a checkpoint there would be worth having."""
     position, entry, checkpoint = resume_points(matched)[0]
     if length_of(matched) - position < _WORTH_A_CHECKPOINT:
         return None
@@ -68,6 +75,7 @@ def _branch(matched: Sequence[Step]) -> int | None:
 
 
 def _lacking(fresh: Sequence[Step], length: int) -> str:
+    """Return the reason for a match that stops short at a checkpoint."""
     what = "a sliding window"
     if any(step.entry.lacks_state for step in fresh):
         what = "a recurrent state"
@@ -78,6 +86,7 @@ def _lacking(fresh: Sequence[Step], length: int) -> str:
 
 
 def _parting(last: Step, ids: Tensor) -> str:
+    """Return the reason for a match that stops where the prompt and the stored tokens differ."""
     entry, stop = last
     if stop == entry.stop:
         return f"the store has only the first {stop:,} tokens"
@@ -87,13 +96,13 @@ def _parting(last: Step, ids: Tensor) -> str:
 
 
 class _Attempts:
-    """A match that follows the index, where chunks are merged or coded again while it is being restored."""
+    """A match that is looked up again if its chunks are merged or coded again while it is being restored."""
 
     def __init__(self, match: Match) -> None:
         self.match, self._left = match, _RENEWALS
 
     def renew(self, position: int) -> bool:
-        """Look again past `position`. Returns whether the frames there are now others."""
+        """Look the tokens up again past `position`, and return whether the frames there have changed."""
         if not self._left or not self.match.again:
             return False
         new, self._left = self.match.again(position), self._left - 1
@@ -104,6 +113,7 @@ class _Attempts:
 
 
 def remove(parts: Parts, fault: Fault) -> None:
+    """Remove the chunk or the checkpoint at fault from the store."""
     if fault.checkpoint:
         parts.upkeep.drop_checkpoint(fault.entry, fault.checkpoint.blob)
     else:
@@ -111,13 +121,19 @@ def remove(parts: Parts, fault: Fault) -> None:
 
 
 class Finder:
-    """Damage, an outage or a later release's data give less, with a warning, and never an error."""
+    """Looks caches up and restores them.
+
+    Damage, an outage or a later release's data give a shorter prefix and a warning, and never an error.
+    """
 
     def __init__(self, codec: Codec, parts: Parts, settings: SharedSettings, costs: CostModels) -> None:
         self._codec, self._parts, self._settings, self._costs = codec, parts, settings, costs
 
     def match(self, asked: Sequence[Listed], ids: Tensor, fresh_from: float = math.inf) -> Match:
-        """From the index alone. Of paths that resume equally far, the first root's is taken."""
+        """Find the deepest resumable prefix under any of the `asked` roots. Of equally deep ones, the first wins.
+
+        On a remote store, the entries past position `fresh_from` are read afresh and not taken from copies.
+        """
         trie, tokens = self._parts.trie, token_bytes(ids)
         walks: list[Callable[[], Any]] = [functools.partial(self._walk, x.root, tokens, fresh_from) for x in asked]
         try:
@@ -147,7 +163,7 @@ class Finder:
         )
 
     def unless_slower(self, match: Match, start: int) -> Match:
-        """Nothing, if a prefill from `start` on is known to be quicker than restoring the match."""
+        """Return the match, or an empty one if a prefill from `start` on is known to be quicker than restoring it."""
         path = match.path
         reason = length_of(path) > start and self._costs.of(path[0].entry.parent_id).why_skip(path, start)
         if not reason:
@@ -181,7 +197,7 @@ class Finder:
         self._after_read(match, [], [])
 
     def _finish(self, restoration: Restoration, match: Match, start: int, began: float) -> str | None:
-        """Record a restore, and say what went wrong, if anything did."""
+        """Record a restore that has ended, and return the warning about its faults, if it had any."""
         faults, length, path = restoration.faults, restoration.length, match.path
         if not faults:
             self._costs.of(path[0].entry.parent_id).note_path_restore(path, start, time.perf_counter() - began)
@@ -191,7 +207,7 @@ class Finder:
         return _warn(f"Tokens from {max(length, start):,} on were not restored. {faults[0].error}", depth=6)
 
     def frames(self, match: Match) -> Iterator[tuple[Frame, int]]:
-        """Undecoded, each with the position where the path leaves it."""
+        """Yield a match's undecoded frames, each with the position where the path leaves it."""
         attempts, done = _Attempts(match), 0
         while done < len((match := attempts.match).path):
             entry, stop = match.path[done]
@@ -210,7 +226,7 @@ class Finder:
         return self._after_read(match, match.path[:done], [])
 
     def _walk(self, root: str, tokens: bytes, fresh_from: float) -> list[Step]:
-        """The path, as far as this release can read its records."""
+        """Return the stored path of the tokens, as far as this release can read its records."""
         path: list[Step] = []
         try:
             self._parts.trie.walk(root, tokens, path, fresh_from)
@@ -219,17 +235,23 @@ class Finder:
         return path
 
     def _after_read(self, match: Match, path: Sequence[Step], faults: Sequence[Fault]) -> None:
-        """`path` is what was restored. A store that is full, read-only or locked can still be read."""
+        """Record that `path` was restored, and remove what proved damaged.
+
+        A failure is only logged, so that a store that is full, read-only or locked can still be read.
+        """
         trie, traffic = self._parts.trie, self._parts.upkeep.traffic
         if not match.again:  # The store did not answer.
             return
         traffic.note_lookup(match.asked, length_of(path))
-        with contextlib.suppress(StoreError, VersionError), trie.backend.impatient():
-            for fault in faults:
-                if fault.proven:
-                    remove(self._parts, fault)
-            if path:
-                traffic.note_hit(path[-1].entry, length_of(path), match.asked, trie.clock())
-                trie.touch(path[-1].entry)
-                trie.refresh(path[:-1], self._settings.last.ttl)
+        try:
+            with trie.backend.impatient():
+                for fault in faults:
+                    if fault.proven:
+                        remove(self._parts, fault)
+                if path:
+                    traffic.note_hit(path[-1].entry, length_of(path), match.asked, trie.clock())
+                    trie.touch(path[-1].entry)
+                    trie.refresh(path[:-1], self._settings.last.ttl)
+        except (StoreError, VersionError) as error:
+            _log.debug("A read was not recorded in the store: %s", error)
         scheduling.after_read(self._parts, path)

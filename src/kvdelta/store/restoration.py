@@ -1,4 +1,4 @@
-"""From a path in the trie to a cache: in new memory, in the caller's, or piece by piece."""
+"""Decoding a path in the trie to a cache: in new memory, in the caller's, or piece by piece."""
 
 import dataclasses
 import functools
@@ -41,8 +41,8 @@ _SCRATCH_CHUNKS = 4
 class _Ahead(NamedTuple):
     """How far fetching runs ahead of decoding."""
 
-    chunks: int  # At least.
-    remote_bytes: int
+    chunks: int
+    remote_bytes: int  # On a remote store it runs further, up to this many bytes.
 
 
 _FAR = _Ahead(12, 128 << 20)
@@ -50,6 +50,7 @@ _NEAR = _Ahead(3, 12 << 20)  # A stream runs beside an engine's batches, which a
 
 
 def _alike(a: Entry, b: Entry) -> bool:
+    """Whether two neighbouring chunks can be decoded in one call."""
     return a.coding == b.coding and ((a.lacks_windows and b.lacks_windows) or not (a.gaps or b.gaps))
 
 
@@ -70,7 +71,7 @@ class Restoration:
         into: Buffer | None = None,
         is_outdated: Callable[[int], bool] = lambda _: False,
     ) -> None:
-        """After a failure, `is_outdated` tells whether the path has changed past a position. If so, it gives up."""
+        """After a failure, `is_outdated(position)` says whether the path has changed there, which ends the restore."""
         self._is_outdated, self.outdated = is_outdated, False
         self._codec, self._storage, self._path, self._start = codec, storage, path, start
         wanted = [step.entry for step in path if step.stop > start]
@@ -99,19 +100,22 @@ class Restoration:
         return self._reached
 
     def borrow(self, cache: KVCache, count: int) -> None:
-        """Take the first `count` steps' rows from a whole cache that has the same bits, instead of decoding them."""
+        """Copy the rows of the first `count` steps from a cache that has the same bits, instead of decoding them."""
         self._reached = length_of(self._path[:count])
         self._held[0] = contents_of(cache.slice(0, self._reached))
         copy_rows(cache.slice(0, self._reached), self._view(self._held[0], self._tokens[: self._reached]))
 
     def decode(self, *, ahead: bool = True) -> Fault | None:
-        """Go as far as the chunks are sound. Fetching `ahead` takes threads, which an exiting process cannot start."""
+        """Decode up to the first bad chunk, and return its fault, if any.
+
+        Fetching `ahead` takes threads, which an exiting process cannot start.
+        """
         for piece in self._pieces(_FAR if ahead else None):
             copy_rows(piece, self._view(contents_of(piece), piece.tokens))
         return self._fault
 
     def result(self) -> KVCache | None:
-        """As much of what was decoded as a model can go on from."""
+        """Return as much of what was decoded as a model can resume from."""
         snapshot = self._find_end()
         rows = self.rows(self.length)
         if rows and snapshot is not None:
@@ -119,14 +123,14 @@ class Restoration:
         return rows
 
     def stream(self) -> Iterator[KVCache]:
-        """In place of `decode` and `result`: each chunk's rows, and then the checkpoint if one is needed."""
+        """Yield each chunk's rows, and then the checkpoint if one is needed. Use it instead of `decode`."""
         self._decodes_in_place = False
         yield from self._pieces(_NEAR)
         if not self.outdated and (snapshot := self._find_end()) is not None:
             yield snapshot
 
     def rows(self, length: int | None = None) -> KVCache | None:
-        """The rows that were decoded, or the first of them."""
+        """Return the rows that were decoded, up to position `length` if that is given."""
         if (length := self._reached if length is None else length) <= self._start:
             return None
         runs = itertools.pairwise([*sorted(start for start in self._held if start < length), length])
@@ -134,7 +138,7 @@ class Restoration:
         return self._view(functools.reduce(Contents.join, parts), self._tokens[self._start : length])
 
     def _find_end(self) -> KVCache | None:
-        """Set `length`, and return the checkpoint there, if any. One that fails gives way to an earlier."""
+        """Set `length` to the deepest sound resume point, and return the checkpoint there, if it needs one."""
         for position, entry, checkpoint in resume_points(cut(self._path, self._reached)):
             self.length = position if position > self._start else 0
             if not (self.length and entry and checkpoint):
@@ -182,12 +186,15 @@ class Restoration:
                 return
 
     def _in_place(self, step: Step) -> bool:
-        """Its own buffer has room for the unused ends of chunks. The caller's must not get them."""
+        """Whether a chunk can be decoded straight into the result.
+
+        Its unused rows must not reach the caller's memory.
+        """
         spills = self._lent and (step.entry.start < self._start or step.entry.stop > step.stop)
         return self._decodes_in_place and not spills
 
     def _runs(self, steps: Sequence[Step]) -> Iterator[list[Step]]:
-        """Steps that can be decoded together: one ends where the next starts, and they are alike."""
+        """Group the steps into runs of whole, adjacent chunks that can be decoded in one call."""
         for in_place, group in itertools.groupby(steps, self._in_place):
             longest, run = len(steps) if in_place or self._looks_back else _SCRATCH_CHUNKS, list[Step]()
             for step in group:
@@ -202,6 +209,7 @@ class Restoration:
         return fetch_frame(self._storage, entry)
 
     def _fetch_ahead(self, entries: Sequence[Entry], limit: _Ahead) -> Generator[Frame, None, None]:
+        """Yield the entries' frames in order, while other threads fetch the next ones."""
         ahead, fetchers = limit.chunks, _FETCHERS
         if self._storage.backend.is_remote and entries:
             ahead = min(max(limit.remote_bytes // max(entry.size for entry in entries), ahead), 4 * THREADS)
@@ -218,6 +226,7 @@ class Restoration:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def _chunk(self, step: Step, frame: Frame) -> Chunk:
+        """Return a frame's chunk, with the rows of its reference if it is a delta."""
         if not step.entry.reference:
             return frame.chunk(0)
         key, id_ = step.entry.reference
@@ -227,6 +236,7 @@ class Restoration:
         return frame.chunk(0)._replace(reference=self._reference[1])
 
     def _decode(self, run: Sequence[Step], frames: Iterator[Frame]) -> Iterator[KVCache]:
+        """Decode one run, and yield the rows of each chunk that was not decoded in place."""
         first, start, stop = next(frames), run[0].entry.start, run[-1].entry.stop
         header, bare, in_place = first.header, run[0].entry.lacks_windows, self._in_place(run[0])
         obtain_profile(self._storage, first)
@@ -244,7 +254,7 @@ class Restoration:
                 yield view.slice(max(step.entry.start, self._start), step.stop)
 
     def _new_buffer(self, like: Contents, most_rows: float) -> Buffer:
-        """A sliding layer gets room only as far as the chunks hold its rows."""
+        """Allocate room for the path's rows. A sliding layer gets room only as far as the chunks hold its rows."""
         entries, limit = [step.entry for step in self._steps], self._origin + most_rows
         stop = max(entry.stop for entry in entries)
         window_stop = max((entry.stop for entry in entries if not entry.lacks_windows), default=0)

@@ -1,10 +1,8 @@
 """What a process holds for an open store. `Store`, `EngineStore` and `Admin` are all views of it."""
 
 import functools
-import logging
 
 from kvdelta.codec import Codec, encoder_of
-from kvdelta.errors import StoreError, VersionError
 from kvdelta.store.auto.learner import Learner
 from kvdelta.store.background import Background
 from kvdelta.store.chunks import ChunkStorage
@@ -20,8 +18,6 @@ from kvdelta.store.maintenance.reconciling import reconcile
 from kvdelta.store.maintenance.upkeep import Upkeep
 from kvdelta.store.parts import Parts
 from kvdelta.store.read import Finder
-
-_log = logging.getLogger(__name__)
 
 
 class Runtime:
@@ -73,16 +69,12 @@ class Runtime:
 
     def flush(self) -> None:
         self.background.flush()
-        self.upkeep.chores.wait()
+        self.upkeep.worker.wait()
 
     def close(self) -> None:
         self.flush()
         self.learner.stop()
-        try:
-            with self.backend.impatient():
-                self.upkeep.traffic.share(self.trie.clock())
-        except (StoreError, VersionError) as error:
-            _log.debug("The counts of hits and misses were not saved: %s", error)
+        self.upkeep.traffic.share(self.trie.clock())
         self.storage.close()
 
     def _age(self, settings: Settings, excess: float) -> None:

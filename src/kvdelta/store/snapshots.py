@@ -1,4 +1,4 @@
-"""Parting a cache into rows, which chunks hold once, and what is valid at one position, which checkpoints hold."""
+"""Splitting a cache into its rows, which go in chunks, and its windows and states, which go in a checkpoint."""
 
 import copy
 from typing import NamedTuple
@@ -12,33 +12,36 @@ from kvdelta.format.contents import Contents
 
 
 def needs_checkpoints(kv: KVCache) -> bool:
-    """Whether it has a state, or a window that has wrapped."""
+    """Whether a cache has a recurrent state, or a sliding window that has wrapped."""
     return bool(kv.states) or any(kv.firsts)
 
 
 def _last(layer: Rows, count: int) -> Window:
-    """A full layer becomes a window of 1, which needs no rows. So every layer keeps its place in a profile's chain."""
+    """Return a layer's last `count` rows as a window.
+
+    A full layer becomes an empty window of 1, so that every layer keeps its place in a profile's chain.
+    """
     parts = {name: part[:, layer.count - count :] for name, part in layer.parts.items()}
     return Window(parts, layer.scales, ggml=layer.ggml, window=layer.window or 1)
 
 
 def rows_only(kv: KVCache) -> KVCache:
-    """A view without states, and without the rows of sliding layers."""
+    """Return a view of a cache without its states, and without the rows of its sliding layers."""
     rows = kv.without_states()
     rows.attention = tuple(_last(layer, 0) if layer.window else layer for layer in kv.attention)
     return rows
 
 
 class Snapshot(NamedTuple):
-    """What `rows_only` leaves out of a cache, ready to be saved as a checkpoint."""
+    """The windows and states of a cache at its end, ready to be saved as a checkpoint."""
 
-    cache: KVCache  # Of the last tokens only: as many as its longest window needs.
-    tokens: Tensor  # All of them.
-    branch: bool = False
+    cache: KVCache  # It covers only the last tokens: as many as its longest window needs.
+    tokens: Tensor  # All the tokens up to the snapshot.
+    branch: bool = False  # Whether prompts have been seen to diverge here.
 
     @classmethod
     def of(cls, kv: KVCache, *, branch: bool = False) -> "Snapshot":
-        """A copy, which keeps none of the engine's tensors alive."""
+        """Copy a cache's windows and states. The copy keeps none of the engine's tensors alive."""
         if not isinstance(kv, KVCache):
             raise CacheError(f"A checkpoint is a KVCache, not a {type(kv).__name__}. Use KVCache.from_transformers.")
         kv.prefix(kv.stop)  # Raises unless it can be resumed.
@@ -56,7 +59,7 @@ def check_matches(chunks: Contents, snapshot: Contents) -> None:
 
 
 def completed(rows: KVCache, snapshot: KVCache) -> KVCache:
-    """`rows`, which ends where a snapshot was taken, with that one's windows and states."""
+    """Return `rows` with the windows and states of the snapshot that was taken at its end."""
     whole = copy.copy(rows)
     pairs = zip(rows.attention, snapshot.attention, strict=True)
     whole.attention = tuple(theirs if (theirs.window or 1) > 1 else ours for ours, theirs in pairs)

@@ -36,6 +36,8 @@ class _Lease(NamedTuple):
 
 
 class Coded(NamedTuple):
+    """A chunk that is ready to be written."""
+
     blob: bytes  # A frame of one chunk.
     reference: Entry | None = None
 
@@ -46,6 +48,8 @@ Source = Callable[[Sequence[Step]], Iterator[Coded] | None]
 
 @dataclass(frozen=True)
 class Saved:
+    """The result of a `put`."""
+
     tokens: int  # How many of the cache's tokens the store can now restore.
     new_tokens: int
     new_bytes: int
@@ -53,7 +57,7 @@ class Saved:
 
 
 class Write:
-    """One `put`. It holds a lease on the end of its path, which keeps the whole path from eviction.
+    """One write of a cache. It holds a lease on the end of its path, which keeps the whole path from eviction.
 
     Args:
         aged: For a conversation that is being moved down the ladder, how many rungs it has been through.
@@ -93,7 +97,10 @@ class Write:
         cache: KVCache | None = None,
         checkpoints: Checkpoints | None = None,
     ) -> Saved:
-        """`needed` is the profiles that its frames use. `cache` has the rows, if they are at hand."""
+        """Write the tokens that the store lacks, with frames from `source`, and then the checkpoints.
+
+        `needed` is the profiles that the new frames use. `cache` has the rows, if the caller has them.
+        """
         sweeping, tokens, marking = False, token_bytes(ids), self.marking
         try:
             self.path = path = self._write(tokens, contents, needed, source, cache)
@@ -150,7 +157,7 @@ class Write:
     def _write(
         self, tokens: bytes, contents: Contents, needed: Sequence[str | None], source: Source, cache: KVCache | None
     ) -> list[Step]:
-        """Returns the path that can then be read."""
+        """Add the chunks, starting again whenever another writer interferes, and return the path that can be read."""
         fruitless, best = 0, -1
         while fruitless <= _FRUITLESS_ATTEMPTS:
             path = self.trie.match(self.root, tokens, 0 if fruitless else math.inf)
@@ -189,12 +196,15 @@ class Write:
         self._ghost = ghosts.find(self.trie.backend, next_key(self.root, path, tokens), rest) if rest else None
 
     def _count(self) -> tuple[float, float]:
-        """Once for the whole write: every writer changes this one record, and S3 limits the writes to one key."""
+        """Add the write's bytes to the running count.
+
+        That is done once, since every writer changes this one record, and S3 limits the writes to one key.
+        """
         size, self._uncounted = self._uncounted, 0
         return self.upkeep.usage.add(size)
 
     def protect(self, entry: Entry) -> bool:
-        """Keep a reference from eviction. False if it has changed."""
+        """Keep a delta's reference from eviction until the write ends. Returns False if the chunk has changed."""
         leased = self._lease(entry)
         self._references += leased
         return any(current.blob == entry.blob for current, _ in leased)
@@ -242,7 +252,10 @@ class Write:
         return True
 
     def _extend(self, path: list[Step], tokens: bytes, frames: Iterator[Coded]) -> bool:
-        """False if another writer came first."""
+        """Add the frames to the end of `path`, as far as they fit under the cap.
+
+        Returns False if another writer came first.
+        """
         turn, size = 0, sum(footprint(step.entry) for step in path)
         for blob, reference in frames:
             position, now = length_of(path), self.trie.clock()
@@ -289,16 +302,17 @@ class Write:
         return listed is not None and listed.digest == reference.digest
 
     def _begin_turn(self, path: Sequence[Step], length: int) -> int:
+        """Count the write for eviction, and return which turn of its conversation it is."""
         if not self._counts:
             return 1
         if self.continues and path:
             return path[-1].entry.turn
         if self._ghost:
-            self.upkeep.chores.add(self._ghost.key, functools.partial(ghosts.remove, self.trie.backend, [self._ghost]))
+            self.upkeep.worker.add(self._ghost.key, functools.partial(ghosts.remove, self.trie.backend, [self._ghost]))
         return begin_turn(self.upkeep.traffic, path, self._ghost, length, self.trie.clock())
 
     def _lease(self, entry: Entry, prepare: Callable[[Entry, float], Entry] | None = None) -> list[_Lease]:
-        """Lease an entry, and `prepare` it, given the deadline, in the same step. Empty if the entry is gone."""
+        """Lease an entry, and in the same swap apply `prepare(entry, deadline)`. The result is empty if it is gone."""
         now = self.trie.clock()
 
         def lease(current: Entry) -> Entry:
@@ -310,7 +324,7 @@ class Write:
         return [_Lease(leased, now + LEASE_SECONDS)] if leased else []
 
     def _release(self, leases: list[_Lease], *, passed: bool = False) -> None:
-        """Let entries go, and date their use. Those that the write has `passed` also lose the marks that it moved."""
+        """Release leases, and date their entries' use. Entries that the write has `passed` also lose its old marks."""
         while leases:
             entry, deadline = leases.pop()
 

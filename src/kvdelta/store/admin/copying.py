@@ -4,7 +4,8 @@ Frames are copied as they are wherever they fit. A chunk is coded again, by `fas
 if it is a delta, or if it was coded against earlier rows whose bits differ there.
 """
 
-import contextlib
+import functools
+import logging
 import os
 import warnings
 from collections.abc import Iterator, Sequence
@@ -14,31 +15,41 @@ from kvdelta.codec import Codec, encoder_of
 from kvdelta.errors import CacheError, FrameError, ModelError, ProfileError, StoreWarning
 from kvdelta.format.frame import Chunk, Frame
 from kvdelta.io.progress import Progress
-from kvdelta.store import pins, profiles
-from kvdelta.store.auto import state
+from kvdelta.store import profiles
+from kvdelta.store.auto import status
 from kvdelta.store.conversations import Conversations
-from kvdelta.store.entry import Checkpoint, Entry, Step, token_bytes
+from kvdelta.store.entry import Checkpoint, Entry, Step
 from kvdelta.store.frames import Damage, fetch_checkpoint, fetch_frame, obtain_profile
 from kvdelta.store.index import catalogue
 from kvdelta.store.index.marking import Marking
 from kvdelta.store.index.marks import PIN, Mark, unnamed
 from kvdelta.store.index.settings import Settings
 from kvdelta.store.index.trie import bytes_of, checkpoints_on, cut, length_of, tokens_of
+from kvdelta.store.maintenance import pins
 from kvdelta.store.maintenance.recoding import Recoder
+from kvdelta.store.maintenance.removal import Removal
 from kvdelta.store.parts import Parts
-from kvdelta.store.removal import Removal
 from kvdelta.store.restoration import Restoration
 from kvdelta.store.write import Coded, Write
+
+_log = logging.getLogger(__name__)
 
 _ATTEMPTS = 5  # The source may be merging or recoding a conversation's chunks as they are read.
 
 
 @dataclass
 class Copied:
+    """The result of `Store.copy_to`."""
+
     conversations: int = 0
     new_tokens: int = 0
     new_bytes: int = 0
     skipped: int = 0  # Conversations that could not be read, or that did not fit under the cap.
+
+
+def _unless_learnt(copied: status.Status, own: status.Status) -> status.Status:
+    """Return the status of `auto` that the target keeps: its own if it has learnt a profile, or else the source's."""
+    return own if own.profile else copied._replace(lease=0.0)
 
 
 def _extents(path: Sequence[Step]) -> list[tuple[int, int, str]]:
@@ -46,8 +57,10 @@ def _extents(path: Sequence[Step]) -> list[tuple[int, int, str]]:
 
 
 class Copy:
+    """One copy of a whole store into another."""
+
     def __init__(self, codec: Codec, source: Parts, target: Parts, settings: Settings) -> None:
-        """`settings` are the target's."""
+        """`settings` are those of the target."""
         self._codec, self._source, self._target, self._settings = codec, source, target, settings
         self._copied, self._ids = Copied(), set[str]()
 
@@ -77,10 +90,12 @@ class Copy:
         for root, there in unowned:
             uncut = {entry.id for entry, _ in there}
             Removal(Recoder(self._codec, self._target), lambda x: x.id == stand_in.id, uncut).run(root, bytes_of(there))
-        for root, lesson in state.every(ours).items():
-            with contextlib.suppress(ProfileError):
-                self._publish(lesson.profile)
-                state.change(theirs, root, lambda own, new=lesson: own if own.profile else new._replace(lease=0.0))  # type: ignore[misc]
+        for root, learnt in status.every(ours).items():
+            try:
+                self._publish(learnt.profile)
+                status.change(theirs, root, functools.partial(_unless_learnt, learnt))
+            except ProfileError as error:
+                _log.warning("A learnt profile was not copied: %s", error)
         return self._copied
 
     @staticmethod
@@ -92,7 +107,7 @@ class Copy:
         return taken[::-1]
 
     def _record(self, root: str, there: Sequence[Step], marks: Sequence[Mark]) -> None:
-        """Record conversations and pins on the path that the target now has."""
+        """Record these conversations and pins on the path that the target now has."""
         for mark in marks:
             is_whole = mark.position <= length_of(there)
             if mark.kind != PIN:
@@ -101,14 +116,13 @@ class Copy:
             if there and mark.kind == PIN:
                 pins.pin(self._target.trie, root, bytes_of(cut(there, mark.position)), self._settings.max_bytes, mark)
             elif there:
-                (marking := Marking(self._target.trie, root, mark, may_move=lambda id_: id_ not in self._ids)).record(
-                    there, mark.position
-                )
+                marking = Marking(self._target.trie, root, mark, may_move=lambda id_: id_ not in self._ids)
+                marking.record(there, mark.position)
                 Conversations(self._codec, self._target).remove_replaced(marking)
 
     def _path(self, path: list[Step]) -> list[Step]:
         """Copy a path's chunks and checkpoints, and return what the target then has of it."""
-        root, tokens = path[0].entry.parent_id, token_bytes(tokens_of(path))
+        root, tokens = path[0].entry.parent_id, bytes_of(path)
         for attempt in range(1, _ATTEMPTS + 1):
             try:
                 return self._write(root, path)
@@ -125,14 +139,9 @@ class Copy:
         return []
 
     def _write(self, root: str, path: list[Step]) -> list[Step]:
-        settings, used = self._settings, path[-1].entry.used
-        write = Write(
-            self._target._replace(trie=self._target.trie.at_time(used)),
-            settings,
-            root,
-            path[-1].entry.aged,
-            counts=False,
-        )
+        last = path[-1].entry
+        dated = self._target._replace(trie=self._target.trie.at_time(last.used))
+        write = Write(dated, self._settings, root, last.aged, counts=False)
         contents = fetch_frame(self._source.storage, path[0].entry).header.contents
         saved = write.run(tokens_of(path), contents, [], lambda there: self._frames(path, there))
         self._copied.new_tokens += saved.new_tokens
@@ -143,6 +152,7 @@ class Copy:
         return write.path
 
     def _frames(self, path: Sequence[Step], there: Sequence[Step]) -> Iterator[Coded]:
+        """Yield frames for the part of the source's `path` that the target lacks. `there` is the part that it has."""
         start, rows = length_of(there), None
         same_bits = _extents(there) == _extents(cut(path, start))
         for entry, stop in (step for step in path if step.stop > start):
@@ -159,6 +169,7 @@ class Copy:
             yield Coded(next(encoder_of(Codec("fast")).chunk_frames(rows, [Chunk(max(start, entry.start), stop)])))
 
     def _as_it_is(self, frame: Frame) -> bytes:
+        """Return a frame's bytes, after giving the target the profile that the frame needs."""
         obtain_profile(self._source.storage, frame)
         self._publish(frame.header.prediction.profile)
         return bytes(frame)
@@ -169,6 +180,8 @@ class Copy:
             self._target.mender.publish([digest])
 
     def _checkpoint(self, entry: Entry, checkpoint: Checkpoint) -> None:
+        """Copy a checkpoint into one of the target's entries, unless that has one at the same position."""
+
         def lacks(each: Entry) -> bool:
             return all(other.position != checkpoint.position for other in each.checkpoints or ())
 

@@ -16,8 +16,8 @@ from kvdelta.store.admin import reports, verifying
 from kvdelta.store.admin.copying import Copied, Copy
 from kvdelta.store.admin.reports import Branch, Conversation, Stats
 from kvdelta.store.admin.verifying import Inspection
-from kvdelta.store.auto import sampling, state
-from kvdelta.store.backends.rehearsal import Rehearsal
+from kvdelta.store.auto import sampling, status
+from kvdelta.store.backends.dry_run import DryRunBackend
 from kvdelta.store.chunks import CHUNKS, written_at
 from kvdelta.store.conversations import Located
 from kvdelta.store.entry import ENTRIES
@@ -64,7 +64,7 @@ class Admin:
 
     def is_learning(self) -> bool:
         """Whether some process is fitting a profile for `auto`, or coding chunks again with one."""
-        return any(each.lease > self._runtime.trie.clock() for each in state.every(self._backend).values())
+        return any(each.lease > self._runtime.trie.clock() for each in status.every(self._backend).values())
 
     def caches(self, limit_tokens: float = math.inf) -> Iterator[KVCache]:
         """Return the exact chunks of the namespace's last used model as caches to fit on, the most recent first."""
@@ -88,7 +88,7 @@ class Admin:
                     with contextlib.suppress(Damage):
                         by_coding[coding] = fetch().header.prediction.profile
         roots = {top.parent_id for top in survey.tops}
-        learnt = (each.profile for root, each in state.every(self._backend).items() if root in roots)
+        learnt = (each.profile for root, each in status.every(self._backend).items() if root in roots)
         return {*by_coding.values(), *learnt}
 
     def remove(self, ids: Collection[str]) -> int:
@@ -105,13 +105,13 @@ class Admin:
 
     def gc(self, *, with_profiles: bool = False) -> int:
         runtime, backend = self._runtime, self._backend
-        runtime.upkeep.chores.wait()
+        runtime.upkeep.worker.wait()
         if not (runtime.settings.unsaved or backend.exists() or any(backend.scan("")) or any(backend.blobs(CHUNKS))):
             return 0
         freed = runtime.upkeep.sweep(runtime.prepare_to_write())
         if with_profiles:
-            for root in state.every(backend).keys() - {top.parent_id for top in runtime.trie.survey().tops}:
-                state.forget(backend, root)
+            for root in status.every(backend).keys() - {top.parent_id for top in runtime.trie.survey().tops}:
+                status.forget(backend, root)
             freed += profiles.remove_unless(backend, self.needed_profiles)
         backend.scrub()
         return freed
@@ -151,7 +151,7 @@ class Admin:
 
     def inspect(self, *, mend_index: bool) -> Inspection:
         """Decode the whole store, and return what is wrong with it. A damaged index is first rebuilt, if asked."""
-        self._runtime.upkeep.chores.wait()
+        self._runtime.upkeep.worker.wait()
         if (problem := self._backend.check()) and not mend_index:
             return Inspection([problem], [])
         if problem:
@@ -168,13 +168,13 @@ class Admin:
 
     def dry_run(self) -> "Admin":
         """Return a view whose changes stay in memory. It has no ladder, so it evicts what ageing might have kept."""
-        runtime, backend = self._runtime, Rehearsal(self._backend)
+        runtime, backend = self._runtime, DryRunBackend(self._backend)
         choices: dict[str, Any] = {**runtime.settings.unsaved, "ladder": ()}
         storage, settings = runtime.storage.without_tiers(backend), SharedSettings(backend, **choices)
         return Admin(runtime.reopened(runtime.codec, storage, settings), self._namespace)
 
     def _survey(self) -> Survey:
         """Read the whole index, after checking that this release can read the store."""
-        self._runtime.upkeep.chores.wait()
+        self._runtime.upkeep.worker.wait()
         self._runtime.settings.read()
         return self._runtime.trie.survey()

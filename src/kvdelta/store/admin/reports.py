@@ -39,7 +39,7 @@ class Stats:
     ladder: tuple[str, ...]
     checkpoints: int = 0
     checkpoint_bytes: int = 0  # Part of `stored_bytes`.
-    pinned_bytes: int = 0  # So is this.
+    pinned_bytes: int = 0  # Also part of `stored_bytes`.
     disk_bytes: int | None = None  # What a folder really takes, its profiles included.
     hits: int = 0  # Look-ups that restored any token. Other processes report theirs every ten seconds.
     misses: int = 0
@@ -49,14 +49,14 @@ class Stats:
 
 @dataclass(frozen=True)
 class Conversation:
-    """Its model and namespace are None where the store has no record of them."""
+    """One row of `kvdelta store ls`. The model and the namespace are None where the store has no record of them."""
 
     id: str
     model: str | None
     namespace: str | None
     tokens: int
-    bytes: int  # Of every chunk that it needs.
-    own_bytes: int  # Of those past its last branching.
+    bytes: int  # The size of every chunk that it needs.
+    own_bytes: int  # The size of the chunks past its last branching.
     last_used: float
     pinned: bool
     opening: Tensor  # Its first token ids.
@@ -66,7 +66,7 @@ class Conversation:
 class Branch:
     """An unbranched run of chunks in the trie: only its last chunk may have other branches leaving it."""
 
-    id: str  # That of a conversation that ends with it, or else that of its last chunk.
+    id: str  # The id of a conversation that ends with the branch, or else that of its last chunk.
     depth: int
     start: int
     stop: int
@@ -101,33 +101,33 @@ def stats(survey: Survey, settings: Settings, profile_bytes: int, counts: Counts
     ends = [(entry, mark.position) for entry in survey.reachable for mark in _ends_in(survey, entry)]
     raw = round(sum(before[e.id] + e.raw_size * (stop - e.start) / (e.stop - e.start) for e, stop in ends))
     distinct = sum(entry.raw_size for entry in survey.reachable)
-    # A raw cache has one state.
+    # Each conversation's raw cache would also hold the windows and states at its end.
     last = sum(each.raw_size for entry, stop in ends for each in entry.checkpoints or () if each.position == stop)
     raw, distinct = raw + last, distinct + last
     checkpoints = [each for entry in survey.entries.values() for each in entry.checkpoints or ()]
     stored = survey.index_bytes + sum(entry.total_size for entry in survey.entries.values())
     return Stats(
-        len(ends),
-        len(survey.entries),
-        sum(stop for _, stop in ends),
-        sum(entry.stop - entry.start for entry in survey.reachable),
-        raw,
-        raw - distinct,
-        distinct - stored,
-        stored,
-        profile_bytes,
-        settings.max_bytes,
-        settings.ttl,
-        settings.policy,
-        tuple(settings.ladder),
-        len(checkpoints),
-        sum(each.size for each in checkpoints),
-        sum(entry.total_size for entry in survey.reachable if entry.is_pinned),
-        disk_bytes,
-        counts.hits,
-        counts.misses,
-        counts.asked_tokens,
-        counts.found_tokens,
+        conversations=len(ends),
+        chunks=len(survey.entries),
+        tokens=sum(stop for _, stop in ends),
+        stored_tokens=sum(entry.stop - entry.start for entry in survey.reachable),
+        raw_bytes=raw,
+        deduplication_saving=raw - distinct,
+        coding_saving=distinct - stored,
+        stored_bytes=stored,
+        profile_bytes=profile_bytes,
+        max_bytes=settings.max_bytes,
+        ttl=settings.ttl,
+        policy=settings.policy,
+        ladder=tuple(settings.ladder),
+        checkpoints=len(checkpoints),
+        checkpoint_bytes=sum(each.size for each in checkpoints),
+        pinned_bytes=sum(entry.total_size for entry in survey.reachable if entry.is_pinned),
+        disk_bytes=disk_bytes,
+        hits=counts.hits,
+        misses=counts.misses,
+        asked_tokens=counts.asked_tokens,
+        found_tokens=counts.found_tokens,
     )
 
 
@@ -172,7 +172,10 @@ def conversations(survey: Survey, storage: ChunkStorage, own_namespace: str) -> 
 
 
 def _runs(survey: Survey, latest: dict[str, float]) -> Iterator[tuple[list[Entry], int, str]]:
-    """Each branch's entries, its depth and its root."""
+    """Yield each branch's entries, its depth and its root.
+
+    `latest` is the last use of each entry or its descendants.
+    """
 
     def in_order(entries: list[Entry]) -> list[Entry]:
         return sorted(entries, key=lambda entry: latest[entry.id])
@@ -188,7 +191,7 @@ def _runs(survey: Survey, latest: dict[str, float]) -> Iterator[tuple[list[Entry
 
 
 def branches(survey: Survey, surprisal: Callable[[Tensor], float] | None) -> Iterator[Branch]:
-    """Every branch, depth first, with the most recently used of any siblings first."""
+    """Yield every branch, depth first, with the most recently used of any siblings first."""
     latest: dict[str, float] = {}
     for entry in reversed(survey.reachable):
         latest[entry.id] = max([entry.used, *(latest[child.id] for child in survey.children[entry.id])])
@@ -201,17 +204,18 @@ def branches(survey: Survey, surprisal: Callable[[Tensor], float] | None) -> Ite
         represents = any(survey.dependants.get(entry.id) for entry in run)
         if surprisal and (fork := (first.parent_id, first.start)) not in measured:
             measured[fork] = surprisal(tokens_of(survey.path_to(first)[:-1])) if first.start else 0.0
+        own_group = branch_of[last.id] if represents else None
         yield Branch(
-            branch_of[last.id],
-            depth,
-            first.start,
-            last.stop,
-            sum(entry.total_size for entry in run),
-            max(entry.used for entry in run) if survey.is_end(last) else latest[first.id],
-            sum(entry.visits for entry in run),
-            any(mark.position == last.stop for mark in _ends_in(survey, last)),
-            root.partition("-")[2],
-            tuple(dict.fromkeys(entry.rung for entry in run)),
-            referred.most_common(1)[0][0] if referred else branch_of[last.id] if represents else None,
-            measured.get((first.parent_id, first.start)),
+            id=branch_of[last.id],
+            depth=depth,
+            start=first.start,
+            stop=last.stop,
+            bytes=sum(entry.total_size for entry in run),
+            last_used=max(entry.used for entry in run) if survey.is_end(last) else latest[first.id],
+            visits=sum(entry.visits for entry in run),
+            ends=any(mark.position == last.stop for mark in _ends_in(survey, last)),
+            provenance=root.partition("-")[2],
+            rungs=tuple(dict.fromkeys(entry.rung for entry in run)),
+            group=referred.most_common(1)[0][0] if referred else own_group,
+            d=measured.get((first.parent_id, first.start)),
         )

@@ -1,6 +1,6 @@
 """Decoding a whole store, to find what is wrong with it."""
 
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from kvdelta.cache import KVCache
 from kvdelta.codec import Codec
@@ -37,7 +37,8 @@ def _decode_chunks(codec: Codec, storage: ChunkStorage, survey: Survey) -> list[
     The leaves come in depth-first order, so whatever a path shares with earlier ones, it shares with the last.
     """
     faults: dict[str, Fault] = {}
-    seen, last_path, last_rows = set[str](), list[Step](), cast(KVCache | None, None)
+    seen, last_path = set[str](), list[Step]()
+    last_rows: KVCache | None = None
     for path in map(survey.path_to, survey.leaves):
         if any(entry.id in faults for entry, _ in path):
             continue

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 LEAD = 4  # How many times sooner than the prefill a restore should be.
-_WORTH_SWITCHING = 0.995  # Of the size so far. Switching recodes the whole store.
-_WORTH_CHOOSING_AGAIN = 1.5  # Of the prefill rate that the last choice was made for.
+_WORTH_SWITCHING = 0.995  # A rung must be under this share of the current size, since switching recodes everything.
+_WORTH_CHOOSING_AGAIN = 1.5  # How much quicker prefills must have become since the last choice.
 
 
 class Option(NamedTuple):
@@ -19,22 +19,23 @@ class Option(NamedTuple):
 
     @property
     def rate(self) -> float:
-        """Of a restore, in tokens per second."""
+        """The tokens per second of a restore."""
         return 1 / (self.decode_seconds + self.transfer_seconds)
 
     def leads(self, prefill_rate: float | None) -> bool:
+        """Whether a restore would be at least `LEAD` times quicker than a prefill, or no prefill has been timed."""
         return prefill_rate is None or self.rate >= LEAD * prefill_rate
 
     def leaves_time(self, prefill_rate: float | None) -> bool:
-        """Whether a rung that is smaller, but slower to decode, could still be chosen over it."""
+        """Whether a rung that is smaller, but slower to decode, could still be chosen over this one."""
         return self.leads(prefill_rate) or self.transfer_seconds > self.decode_seconds
 
 
 class Choice(NamedTuple):
-    """What `auto` chose for one model. As a string it says why."""
+    """What `auto` chose for one model, and from which measurements. `str(choice)` says why."""
 
     prefill_rate: float | None  # In tokens per second. None if no prefill had been timed.
-    options: Sequence[Option]  # The first is the one that was in use.
+    options: Sequence[Option]  # The first is the rung that was in use.
 
     @classmethod
     def from_fields(cls, fields: Sequence[Any]) -> "Choice":

@@ -1,6 +1,6 @@
 """The rung `auto`: fitting profiles on a store's own chunks, and coding with the rung that serves it best."""
 
-import contextlib
+import logging
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,14 +18,16 @@ from kvdelta.kernels.threads import use_one_thread
 from kvdelta.predictors.auto import Auto
 from kvdelta.profiles import profile
 from kvdelta.store import profiles
-from kvdelta.store.auto import sampling, state, trial
+from kvdelta.store.auto import sampling, status, trial
 from kvdelta.store.auto.choice import Choice, Option
-from kvdelta.store.auto.state import Lesson
+from kvdelta.store.auto.status import Status
 from kvdelta.store.chunks import coding_of
 from kvdelta.store.costs import CostModels
 from kvdelta.store.entry import Entry, with_provenance
 from kvdelta.store.frames import decode_alone, fetch_frame
 from kvdelta.store.parts import Parts
+
+_log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -39,31 +41,33 @@ class _Stopped(Exception):
 
 
 class _Lease(Progress):
-    """One host's turn to work on a root. It is renewed between the steps of a fit, and a killed host's runs out."""
+    """One host's right to work on a root. It is renewed between the steps of a fit, and a killed host's runs out."""
 
     def __init__(self, parts: Parts, root: str, stopping: Callable[[], bool]) -> None:
         super().__init__(False)
         self._parts, self._root, self._stopping, self._until = parts, root, stopping, 0.0
 
-    def take(self) -> Lesson | None:
+    def take(self) -> Status | None:
+        """Take or renew the lease, and return the root's status, or None if another host holds the lease."""
         now = self._parts.trie.clock()
         until, held = now + _LEASE_SECONDS, self._until
 
-        def claim(lesson: Lesson) -> Lesson:
-            return lesson._replace(lease=until) if lesson.lease < now or lesson.lease == held else lesson
+        def claim(learnt: Status) -> Status:
+            return learnt._replace(lease=until) if learnt.lease < now or learnt.lease == held else learnt
 
-        lesson = state.change(self._parts.trie.backend, self._root, claim)
-        self._until = until if lesson.lease == until else 0.0
-        return lesson if self._until else None
+        learnt = status.change(self._parts.trie.backend, self._root, claim)
+        self._until = until if learnt.lease == until else 0.0
+        return learnt if self._until else None
 
-    def change(self, how: Callable[[Lesson], Lesson]) -> Lesson:
-        """Only while the turn is still this host's."""
-        return state.change(self._parts.trie.backend, self._root, lambda x: how(x) if x.lease == self._until else x)
+    def change(self, how: Callable[[Status], Status]) -> Status:
+        """Change the root's status, provided that this host still holds the lease."""
+        return status.change(self._parts.trie.backend, self._root, lambda x: how(x) if x.lease == self._until else x)
 
     def __call__(self, items: Sequence[T], description: str = "") -> Iterable[T]:
         return self.over(items)
 
     def over(self, items: Iterable[T]) -> Iterator[T]:
+        """Yield the items, renewing the lease between them. Raises `_Stopped` if the work must end."""
         for item in items:
             due = self._until - self._parts.trie.clock() < 0.9 * _LEASE_SECONDS
             if self._stopping() or (due and not self.take()):
@@ -72,7 +76,7 @@ class _Lease(Progress):
 
 
 def _worth_fitting(current: Option, prefill_rate: float | None) -> list[str]:
-    """The rungs that could be chosen over the one in use, the quickest first."""
+    """Return the rungs that could be chosen over the one in use, the quickest first."""
     names = [method.name for method in Auto.learns]
     if prefill_rate is None:
         return names[-1:]
@@ -80,14 +84,13 @@ def _worth_fitting(current: Option, prefill_rate: float | None) -> list[str]:
 
 
 class Learner(ForkAware):
-    """Requests only count their tokens here. Fetching a profile, fitting and recoding happen in one other thread."""
+    """Fits profiles and recodes chunks for `auto`, in a thread of its own. A write only counts its tokens here."""
 
     def __init__(self, codec: Codec, parts: Parts, costs: CostModels) -> None:
         self._base, self._parts, self._backend, self._costs = codec, parts, parts.trie.backend, costs
         self._codecs: dict[str, Codec] = {}  # By root.
-        self.configs: dict[
-            str | None, Any
-        ] = {}  # Of the models that its codec does not know, by exact root or for any.
+        # The configs of models that the codec does not know, by exact root. The key None stands for any model.
+        self.configs: dict[str | None, Any] = {}
         self.after_fork(True)
         self.watch_forks()
 
@@ -97,30 +100,33 @@ class Learner(ForkAware):
             self._thread: threading.Thread | None = None
 
     def codec_for(self, root: str, cache: KVCache) -> Codec:
-        """The best that is ready. A process's first write uses the store's profile only if this machine has it."""
+        """Return the best codec that is ready. A process's first write does not wait to fetch the store's profile."""
         if root not in self._codecs:
             self._codecs[root] = self._base
-            digest = state.read(self._backend, root).profile
+            digest = status.read(self._backend, root).profile
             if digest and profile.is_installed(digest):
-                with contextlib.suppress(KVDeltaError):
+                try:
                     self._follow(root, digest)
+                except KVDeltaError as error:
+                    _log.info("The store's learnt profile cannot be used yet: %s", error)
         codec = self._codecs[root]
         if codec.profile and not profile.is_installed(codec.profile):  # The store has been cleared.
             codec = self._codecs[root] = self._base
         return codec if encoder_of(codec).shapes in (None, cache.shapes) else self._base
 
     def current(self, root: str) -> Codec:
-        """The one that the last write under this root used, or a later."""
+        """Return the codec that the last write under this root used, or a newer one."""
         return self._codecs.get(root, self._base)
 
     def note(self, root: str, tokens: int, ratio: float) -> None:
         """Count a write, whose chunks took `ratio` of their raw bytes, and start whatever work that makes due."""
         try:
-            lesson = state.change(self._backend, root, lambda each: each.after(tokens, ratio))
-        except StoreError:  # The write itself has succeeded.
+            learnt = status.change(self._backend, root, lambda each: each.after(tokens, ratio))
+        except StoreError as error:  # The write itself has succeeded.
+            _log.info("A write was not counted towards the next fit: %s", error)
             return
-        behind = lesson.profile != self._codecs[root].profile
-        due = behind or lesson.work_due(self._parts.trie.clock(), self._costs.of(root).prefill_rate)
+        behind = learnt.profile != self._codecs[root].profile
+        due = behind or learnt.work_due(self._parts.trie.clock(), self._costs.of(root).prefill_rate)
         with self._lock:
             if due and not (self._thread and self._thread.is_alive()):
                 self._closing.clear()
@@ -140,7 +146,7 @@ class Learner(ForkAware):
     def catch_up(self) -> None:
         """Do, in this thread, the work that is due under every root."""
         self.wait()
-        for root in state.every(self._backend):
+        for root in status.every(self._backend):
             self._work(root, torch.get_num_threads(), lambda: False)
 
     def _work_in_background(self, root: str, thread_count: int) -> None:
@@ -155,12 +161,14 @@ class Learner(ForkAware):
             )
 
     def _work(self, root: str, thread_count: int, stopping: Callable[[], bool]) -> None:
-        """`thread_count` is what a restore gets."""
-        lesson, lease = state.read(self._backend, root), _Lease(self._parts, root, stopping)
-        with contextlib.suppress(ProfileError):  # If it is lost, the next fit replaces it.
-            self._follow(root, lesson.profile)
+        """Do the fit and the recoding that are due under a root. Restores are timed on `thread_count` threads."""
+        learnt, lease = status.read(self._backend, root), _Lease(self._parts, root, stopping)
+        try:
+            self._follow(root, learnt.profile)
+        except ProfileError as error:  # If it is lost, the next fit replaces it.
+            _log.info("The store's learnt profile could not be fetched: %s", error)
         prefill_rate = self._costs.of(root).prefill_rate
-        if not lesson.work_due(self._parts.trie.clock(), prefill_rate) or not (taken := lease.take()):
+        if not learnt.work_due(self._parts.trie.clock(), prefill_rate) or not (taken := lease.take()):
             return
         try:
             if taken.fit_due(prefill_rate):
@@ -169,11 +177,12 @@ class Learner(ForkAware):
                 self._recode(root, codec, lease, taken.choice)
             lease.change(lambda each: each._replace(recoded=taken.profile))
         except _Stopped:
-            pass
+            _log.debug("A fit was given up, and a later writer will start it again.")
         finally:
             lease.change(lambda each: each._replace(lease=0.0))
 
     def _follow(self, root: str, digest: str | None) -> None:
+        """Code a root's new chunks with this profile from now on, fetching it if need be."""
         if (before := self._codecs.setdefault(root, self._base).profile) == digest:
             return
         if digest:
@@ -182,26 +191,30 @@ class Learner(ForkAware):
         if before:
             encoder_of(self._base).loader.forget(before)
 
-    def _try_fit(self, root: str, lesson: Lesson, lease: _Lease, thread_count: int) -> Lesson:
-        """A fit that fails is not tried again until the next is due. One that is stopped or killed is."""
+    def _try_fit(self, root: str, learnt: Status, lease: _Lease, thread_count: int) -> Status:
+        """Fit and choose a rung, and return the new status.
+
+        A fit that fails is not tried again until the next is due, unlike one that is stopped or killed.
+        """
         if self._codecs[root].prediction.quantiser:  # The store has kept no exact rows to fit on.
             return lease.change(lambda each: each.tried(each.recent))
         try:
-            choice, ratio = self._choose(root, lesson, lease, thread_count)
+            choice, ratio = self._choose(root, learnt, lease, thread_count)
         except _Stopped:
             raise
         except Exception as error:
-            lesson = lease.change(lambda each: each.tried(each.recent)._replace(trial=None))
+            learnt = lease.change(lambda each: each.tried(each.recent)._replace(trial=None))
             if isinstance(error, UsageError | CacheError):  # Too little that is not repeated, or nothing to model.
-                return lesson
+                _log.info("No profile was fitted: %s", error)
+                return learnt
             raise
-        lesson = lease.change(lambda each: each.tried(ratio).following(choice))
-        if lesson.profile == choice.chosen.profile:
-            self._parts.mender.publish([lesson.profile])  # Until now nothing needed it, so `gc` may have removed it.
-            self._follow(root, lesson.profile)
-        return lesson
+        learnt = lease.change(lambda each: each.tried(ratio).following(choice))
+        if learnt.profile == choice.chosen.profile:
+            self._parts.mender.publish([learnt.profile])  # Until now nothing needed it, so `gc` may have removed it.
+            self._follow(root, learnt.profile)
+        return learnt
 
-    def _choose(self, root: str, lesson: Lesson, lease: _Lease, thread_count: int) -> tuple[Choice, float]:
+    def _choose(self, root: str, learnt: Status, lease: _Lease, thread_count: int) -> tuple[Choice, float]:
         """Fit the rungs that could be chosen, and measure them on held-out chunks.
 
         Returns the choice, whose profile is put in the store, and its stored bytes for each raw byte.
@@ -209,12 +222,12 @@ class Learner(ForkAware):
         from kvdelta.fitting.calibration import fit_from_caches  # A store that only restores never imports fitting.
 
         base, storage = self._base, self._parts.storage
-        count = min(lesson.drifted, _SAMPLE_TOKENS) if lesson.has_drifted else _SAMPLE_TOKENS
+        count = min(learnt.drifted, _SAMPLE_TOKENS) if learnt.has_drifted else _SAMPLE_TOKENS
         entries = sampling.first_tokens(sampling.entries_under(self._parts.trie.survey(), root), count)
         held_out = sampling.first_tokens(entries, _HELD_OUT * sum(entry.stop - entry.start for entry in entries))
         link, model = trial.seconds_per_byte(storage, held_out), encoder_of(base).loader.model
         config = model.config if model else self.configs.get(with_provenance(root, "exact"), self.configs.get(None))
-        prefill_rate = self._costs.of(root).prefill_rate or (lesson.choice.prefill_rate if lesson.choice else None)
+        prefill_rate = self._costs.of(root).prefill_rate or (learnt.choice.prefill_rate if learnt.choice else None)
         ratios: dict[Option, float] = {}
 
         def measure(codec: Codec) -> Option:
@@ -231,8 +244,10 @@ class Learner(ForkAware):
 
         try:
             if base.bits:
-                with contextlib.suppress(UsageError):  # Some layer has too few rows, so it learns a lossless rung.
+                try:
                     fit(Auto.learns[-1].lossy_fit or "", entries)
+                except UsageError as error:  # Some layer has too few rows, so it learns a lossless rung.
+                    _log.info("No lossy profile could be fitted: %s", error)
             if not ratios:
                 current = last = measure(self._codecs[root])
                 last = measure(base) if current.profile else last
@@ -242,22 +257,24 @@ class Learner(ForkAware):
             self._parts.mender.publish([choice.chosen.profile])
         finally:
             for each in fitted:
-                self._discard_unless_published(each, lesson)
+                self._discard_unless_published(each, learnt)
         return choice, ratios[choice.chosen]
 
-    def _discard_unless_published(self, fitted: profile.Profile, lesson: Lesson) -> None:
-        """No chunk was coded with it, unless the fit gave the very profile that is in use."""
-        if fitted.digest != lesson.profile and not profiles.is_published(self._backend, fitted.digest):
+    def _discard_unless_published(self, fitted: profile.Profile, learnt: Status) -> None:
+        """Delete this machine's copy of a profile that was fitted, but that the store does not use."""
+        if fitted.digest != learnt.profile and not profiles.is_published(self._backend, fitted.digest):
             encoder_of(self._base).loader.forget(fitted.digest)
             profile.uninstall(fitted.digest)
 
     def _recode(self, root: str, codec: Codec, lease: _Lease, choice: Choice | None) -> None:
-        """Unless the codec is lossy, each chunk keeps its bits. It grows only if its rung is too slow."""
+        """Code a root's older chunks again with `codec`. A chunk is allowed to grow only if its rung is too slow."""
         coding, too_slow = coding_of(codec.prediction), choice.too_slow if choice else ()
         for entry in lease.over(sampling.entries_under(self._parts.trie.survey(), root)):
             if entry.coding != coding and entry.method and not entry.method.takes_reference:
-                with contextlib.suppress(*sampling.UNREADABLE):
+                try:
                     self._recode_one(entry, codec, may_grow=entry.rung in too_slow)
+                except sampling.UNREADABLE as error:
+                    _log.info("A chunk was not coded again: %s", error)
 
     def _recode_one(self, entry: Entry, codec: Codec, *, may_grow: bool) -> None:
         rows = decode_alone(codec, self._parts.storage, fetch_frame(self._parts.storage, entry))

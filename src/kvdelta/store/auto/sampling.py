@@ -1,5 +1,6 @@
 """A store's own contents, as caches to fit a profile on."""
 
+import logging
 from collections.abc import Iterator, Sequence
 
 from kvdelta.cache import KVCache, Producer
@@ -10,11 +11,13 @@ from kvdelta.store.entry import Entry, root_id, with_provenance
 from kvdelta.store.frames import decode_alone, fetch_checkpoint, fetch_current, fetch_frame
 from kvdelta.store.index.survey import Survey
 
-UNREADABLE = (FrameError, ProfileError, VersionError)  # A chunk that fails so is passed over.
+_log = logging.getLogger(__name__)
+
+UNREADABLE = (FrameError, ProfileError, VersionError)  # The errors for which a chunk is passed over.
 
 
 def entries_under(survey: Survey, root: str) -> list[Entry]:
-    """The exact chunks that decode by themselves, the most recently used first."""
+    """Return a root's exact chunks that decode by themselves, the most recently used first."""
     used: dict[str, float] = {}  # Only a path's last entry records each use.
     below = list(survey.below([top for top in survey.tops if top.parent_id == root]))
     for entry in reversed(below):
@@ -25,7 +28,7 @@ def entries_under(survey: Survey, root: str) -> list[Entry]:
 
 
 def latest_root(survey: Survey, storage: ChunkStorage, namespace: str) -> str | None:
-    """That of the exact caches last used in a namespace. A root is a hash, so a chunk must say whose it is."""
+    """Return the root of the exact caches that were last used in a namespace, or None if it has none."""
     roots = {
         top.parent_id: entries_under(survey, top.parent_id) for top in {t.parent_id: t for t in survey.tops}.values()
     }
@@ -37,7 +40,10 @@ def latest_root(survey: Survey, storage: ChunkStorage, namespace: str) -> str | 
 
 
 def producer_in(namespace: str, root: str, storage: ChunkStorage, entry: Entry) -> Producer | None:
-    """Who made the caches under `root`, or None if it is another namespace's. `entry` is any chunk under it."""
+    """Return the producer of the caches under `root`, or None if they are another namespace's.
+
+    A root is only a hash, so the producer is read from `entry`, which may be any chunk under it.
+    """
     try:
         contents = fetch_current(storage, entry)[1].header.contents
     except UNREADABLE:
@@ -47,18 +53,21 @@ def producer_in(namespace: str, root: str, storage: ChunkStorage, entry: Entry) 
 
 
 def caches(codec: Codec, storage: ChunkStorage, entries: Sequence[Entry]) -> Iterator[KVCache]:
-    """Each chunk as a cache of its own. Where it leaves its windows to checkpoints, the last of those comes first."""
+    """Yield each chunk as a cache.
+
+    A chunk that leaves its windows to checkpoints is preceded by its last checkpoint.
+    """
     for entry in entries:
         try:
             if entry.lacks_windows and entry.checkpoints:
                 yield decode_alone(codec, storage, fetch_checkpoint(storage, entry.checkpoints[-1])).without_states()
             yield decode_alone(codec, storage, fetch_frame(storage, entry))
-        except UNREADABLE:
-            continue
+        except UNREADABLE as error:
+            _log.info("A chunk was left out of a sample: %s", error)
 
 
 def first_tokens(entries: Sequence[Entry], count: float) -> Sequence[Entry]:
-    """As few of the first entries as hold `count` tokens, or all of them."""
+    """Return as few of the first entries as hold `count` tokens, or all of them if they hold fewer."""
     for index, entry in enumerate(entries):
         if (count := count - (entry.stop - entry.start)) <= 0:
             return entries[: index + 1]

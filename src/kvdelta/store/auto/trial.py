@@ -18,7 +18,7 @@ _REPEATS = 2
 
 
 def seconds_per_byte(storage: ChunkStorage, entries: Sequence[Entry]) -> float:
-    """Of fetching chunks and checking them, from whichever tier has them."""
+    """Time the fetching and checking of chunks, from whichever tier has them."""
     size, began = 0, time.perf_counter()
     for entry in entries:
         with contextlib.suppress(*sampling.UNREADABLE):
@@ -28,7 +28,10 @@ def seconds_per_byte(storage: ChunkStorage, entries: Sequence[Entry]) -> float:
 
 
 def measure(codec: Codec, caches: Iterable[KVCache], link: float, thread_count: int) -> tuple[Option, float]:
-    """A codec's option, and its stored bytes for each raw byte. It decodes on as many threads as a restore would."""
+    """Measure a codec on some caches, and return its option and its stored bytes for each raw byte.
+
+    `link` is the seconds that it takes to fetch a byte.
+    """
     size, raw, tokens, seconds = 0, 0, 0, 0.0
     for kv in caches:
         blob = codec.compress(kv)

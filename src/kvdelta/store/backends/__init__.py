@@ -1,4 +1,4 @@
-"""Places that can hold a store."""
+"""The kinds of storage that can hold a store, and how a location names each."""
 
 import importlib.util
 import re
@@ -32,7 +32,7 @@ def scheme_of(location: StrPath) -> str | None:
 
 
 def folder_of(location: StrPath) -> Path | None:
-    """The folder that a location names, if it names one. What looks like a mistyped URL is refused."""
+    """Return the folder that a location names, or None for a URL. What looks like a mistyped URL is refused."""
     text, scheme = str(location), scheme_of(location)
     if scheme not in (None, "file"):
         return None
@@ -57,7 +57,7 @@ def _refuse_options(text: str) -> None:
 
 
 def connect(location: StrPath) -> Backend:
-    """Nothing is contacted or created until it is used."""
+    """Return the storage at a location. Nothing is contacted or created until it is used."""
     if folder := folder_of(location):
         return FolderBackend(folder)
     scheme = scheme_of(location)

@@ -17,7 +17,7 @@ class DamagedIndex(StoreError):
 
 
 class Backend(ABC):
-    """Small records that change by compare-and-swap, and large blobs that never change.
+    """Storage for small records, which change by compare-and-swap, and for large blobs, which never change.
 
     Names are made of ASCII letters, digits, hyphens and slashes. A write is atomic. Failures raise `StoreError`.
     """
@@ -37,7 +37,10 @@ class Backend(ABC):
 
     @abstractmethod
     def scan(self, prefix: str) -> Iterator[tuple[str, bytes]]:
-        """The records whose names start with `prefix`, each once. Those that change meanwhile may be missed."""
+        """Yield the records whose names start with `prefix`, each once.
+
+        A record that changes meanwhile may be missed.
+        """
 
     @abstractmethod
     def fetch(self, name: str) -> bytes | None: ...
@@ -55,14 +58,14 @@ class Backend(ABC):
     def blobs(self, prefix: str) -> Iterator[str]: ...
 
     def together(self, calls: Sequence[Callable[[], T]]) -> list[T]:
-        """The results of calls that do not depend on each other. A remote back end makes them all at once."""
+        """Make calls that do not depend on each other, and return their results. Remote storage makes them at once."""
         return [call() for call in calls]
 
     def read_many(self, names: Sequence[str]) -> list[bytes | None]:
         return self.together([functools.partial(self.read, name) for name in names])
 
     def disk_bytes(self) -> int | None:
-        """What it takes of this machine's disk, if it is there."""
+        """Return how much of this machine's disk the storage takes, or None if it is elsewhere."""
         return None
 
     def compact(self) -> None:  # noqa: B027
@@ -79,14 +82,16 @@ class Backend(ABC):
         return self.read("settings") is not None
 
     def check(self) -> str | None:
-        """Describe any damage to the back end itself, as opposed to one record or blob. None means that it is sound."""
+        """Describe any damage to the storage itself, as opposed to one record or blob, or return None if it is
+        sound.
+        """
         return None
 
     def repair(self) -> None:  # noqa: B027
         """Mend what `check` finds, keeping all that can be kept."""
 
     def impatient(self) -> AbstractContextManager[None]:
-        """A context in which this thread's writes fail instead of waiting for another writer."""
+        """Return a context in which this thread's writes fail instead of waiting for another writer."""
         return nullcontext()
 
     def presume_absent(self, name: str) -> None:  # noqa: B027

@@ -1,6 +1,7 @@
 """A folder on one host: records in SQLite, and blobs in files, spread over 4,096 folders."""
 
 import contextlib
+import logging
 import re
 import sqlite3
 from collections.abc import Iterator
@@ -11,6 +12,8 @@ from kvdelta.errors import StoreError, UsageError
 from kvdelta.io import files, scratch
 from kvdelta.store.backends import sqlite
 from kvdelta.store.backends.base import Backend, DamagedIndex
+
+_log = logging.getLogger(__name__)
 
 _PAGE = 4096
 _UPLOAD_ATTEMPTS = 3
@@ -24,13 +27,14 @@ _REPAIR = "`kvdelta store verify --repair` rebuilds it, and so does the next wri
 
 
 class FolderBackend(Backend):
-    """The folder and its index are created by the first write."""
+    """A store's folder. The first write creates it and its index."""
 
     def __init__(self, root: Path) -> None:
         self._root, self._index, self._accepted = root, sqlite.Index(root), False
 
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:
+        """Turn the errors of the file system and of SQLite into `StoreError`."""
         try:
             self._check_contents()
             yield
@@ -43,6 +47,7 @@ class FolderBackend(Backend):
             raise StoreError(f"The store in {self._root} failed: {error.__cause__ or error}. {remedy}") from error
 
     def _check_contents(self) -> None:
+        """Refuse a folder that holds somebody's other files and is not a store."""
         if self._accepted or not self._root.exists():
             return
         names = [path.name for path in self._root.iterdir()]
@@ -129,12 +134,15 @@ class FolderBackend(Backend):
             return sum(512 * status.st_blocks for _, status in files.below(self._root))
 
     def compact(self) -> None:
-        """Rewriting the index takes time by its size, so it waits until a third is free."""
+        """Rewrite the index once a third of it is free. That takes time in proportion to its size."""
         free, pages = (sum(row[0] for row in self._query(f"PRAGMA {x}")) for x in ("freelist_count", "page_count"))
         if free > max(pages / 3, 8):
-            with contextlib.suppress(StoreError), self.impatient():  # It needs room for a copy, and the write lock.
-                self._change("VACUUM")
-                self._change("PRAGMA wal_checkpoint(TRUNCATE)")
+            try:
+                with self.impatient():
+                    self._change("VACUUM")
+                    self._change("PRAGMA wal_checkpoint(TRUNCATE)")
+            except StoreError as error:  # It needs room for a copy, and the write lock.
+                _log.info("The index was not compacted: %s", error)
 
     def scrub(self) -> None:
         if self.exists():

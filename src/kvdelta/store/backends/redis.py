@@ -61,7 +61,7 @@ def _new_client(url: redis_url.RedisURL) -> Any:
     pool = redis.BlockingConnectionPool.from_url(
         url.for_client,
         max_connections=_CONNECTIONS,
-        timeout=None,  # A request waits its turn. Those before it have timeouts of their own.
+        timeout=None,  # A request waits for a free connection. The requests before it have timeouts of their own.
         connection_class=SSLConnection if url.tls else Connection,
         socket_connect_timeout=CONNECT_SECONDS,
         socket_timeout=REPLY_SECONDS,
@@ -107,7 +107,7 @@ class RedisBackend(RemoteBackend):
                 raise
 
     def _hung_up_but_answers(self, error: Exception) -> bool:
-        """A server that refuses a value for its size closes the connection, often before its reply can be read."""
+        """Whether the server closed the connection and yet is up, as it does when a value is too large."""
         if isinstance(error, exceptions.ResponseError) and "invalid bulk length" not in str(error):
             return False
         client = self._client.get()

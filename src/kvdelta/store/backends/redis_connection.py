@@ -11,7 +11,7 @@ _SLICE_BYTES = 64 * 1024
 
 
 class _SlicedWrites:
-    """redis-py gives each value to one `sendall`, and a socket's timeout covers the whole of that call."""
+    """Sends a value in slices. redis-py would give it to one `sendall`, whose timeout covers the whole call."""
 
     def send_packed_command(self, command: Iterable[bytes], check_health: bool = True) -> None:
         views = [memoryview(part) for part in command]

@@ -10,7 +10,7 @@ import redis
 from redis.connection import URL_QUERY_ARGUMENT_PARSERS
 
 from kvdelta.errors import UsageError
-from kvdelta.store.backends.url_options import parse_options
+from kvdelta.store.backends.server import parse_options
 
 # redis-py passes these on as they are written. It converts those in `URL_QUERY_ARGUMENT_PARSERS`, and the rest of a
 # connection's arguments are objects that no URL can give.
@@ -55,7 +55,7 @@ def parse(url: str) -> RedisURL:
 
 
 def _client_options(tls: bool) -> set[str]:
-    """Those that the installed release of redis-py takes."""
+    """Return the URL options that the installed release of redis-py takes."""
     classes = (redis.ConnectionPool, *(redis.SSLConnection if tls else redis.Connection).__mro__)
     constructors = [vars(each)["__init__"] for each in classes if "__init__" in vars(each)]
     arguments = {name for constructor in constructors for name in inspect.signature(constructor).parameters}
@@ -63,7 +63,7 @@ def _client_options(tls: bool) -> set[str]:
 
 
 def _is_valid(scheme: str, name: str, value: str) -> bool:
-    """Make a connection object with this one option. Nothing is contacted."""
+    """Whether redis-py can make a connection object with this option. Nothing is contacted."""
     try:
         pool: Any = redis.ConnectionPool.from_url(f"{scheme}://?{urlencode({name: value})}")
         pool.connection_class(**pool.connection_kwargs).encoder.encode("text")

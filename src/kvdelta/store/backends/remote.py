@@ -1,4 +1,4 @@
-"""What spares round trips to a back end that is across a network."""
+"""The base of the kinds of storage that are across a network, which spares them round trips."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -17,7 +17,10 @@ _ABSENT = b""  # No record is empty.
 
 
 class RemoteBackend(Backend):
-    """A subclass calls `saw` with every record that it reads."""
+    """Storage that makes requests in parallel and remembers records.
+
+    A subclass passes each one that it reads to `saw`.
+    """
 
     is_remote = True
 
@@ -30,13 +33,19 @@ class RemoteBackend(Backend):
         return record
 
     def together(self, calls: Sequence[Callable[[], T]]) -> list[T]:
-        """The caller runs whatever no thread has begun, so a call may itself use `together`."""
+        """Make the calls in parallel.
+
+        The caller runs any that no thread has begun, so a call may use `together` too.
+        """
         futures: list[Future[T]] = []
         with contextlib.suppress(RuntimeError):  # No pool takes work once the interpreter is exiting.
             futures.extend(self._threads.get().submit(call) for call in calls[1:])
         try:
-            waiting = [None, *futures, *[None] * len(calls)]
-            return [x.result() if x and not x.cancel() else call() for call, x in zip(calls, waiting, strict=False)]
+            submitted = dict(enumerate(futures, 1))
+            return [
+                future.result() if (future := submitted.get(index)) and not future.cancel() else call()
+                for index, call in enumerate(calls)
+            ]
         finally:
             for future in futures:
                 if not future.cancel():
@@ -47,7 +56,7 @@ class RemoteBackend(Backend):
             self._seen.set(name, _ABSENT)
 
     def update(self, name: str, change: Callable[[bytes | None], bytes | None]) -> bytes | None:
-        """It first tries the value that this process saw last, which spares the read unless another has written."""
+        """Update a record, first trying the value that this process saw last, which usually spares a read."""
         if (seen := self._seen.get(name)) is not None:
             new = change(old := seen or None)
             if new != old and self.swap(name, old, new):

@@ -15,8 +15,7 @@ from kvdelta.errors import StoreError, UsageError
 from kvdelta.store.backends.remote import THREADS, RemoteBackend
 from kvdelta.store.backends.s3_bucket import Bucket, Stored
 from kvdelta.store.backends.s3_probe import Conditions, probe
-from kvdelta.store.backends.server import CONNECT_SECONDS, REPLY_SECONDS, PerProcess
-from kvdelta.store.backends.url_options import parse_options
+from kvdelta.store.backends.server import CONNECT_SECONDS, REPLY_SECONDS, PerProcess, parse_options
 
 _LARGE_BODY_BYTES = 8 << 20  # From here on, it pays to hear of a refusal before sending the body.
 
@@ -33,7 +32,7 @@ def _is_endpoint(url: str) -> bool:
 
 
 def _parse(url: str) -> tuple[str, str, dict[str, str]]:
-    """The bucket, the prefix and the options."""
+    """Return the bucket, the prefix and the options of an S3 URL."""
     try:
         parts = urlsplit(url)
         if not parts.netloc or "@" in parts.netloc:
@@ -65,7 +64,7 @@ def _new_client(endpoint: str | None, region: str | None) -> Any:
 
 
 def _send_body_at_once(request: Any, **_: object) -> None:
-    """botocore would first wait for the server's "100 Continue", which doubles the round trips of every write."""
+    """Stop botocore from waiting for the server's "100 Continue", which doubles the round trips of a write."""
     if len(request.data.getbuffer() if isinstance(request.data, io.BytesIO) else request.data) < _LARGE_BODY_BYTES:
         del request.headers["Expect"]
 

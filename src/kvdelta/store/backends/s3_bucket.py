@@ -55,7 +55,7 @@ class _Reply(NamedTuple):
 
 
 def error_code(error: BaseException | None) -> str:
-    """The server's name for an error, or "" if the error is not a server's answer."""
+    """Return the server's name for an error, or "" if the error is not a server's answer."""
     return str(error.response.get("Error", {}).get("Code")) if isinstance(error, exceptions.ClientError) else ""
 
 
@@ -88,9 +88,9 @@ class Bucket:
         self._records = Recent[Stored](REMEMBERED_RECORDS)
 
     def _request(self, action: str, expected: tuple[str, ...] = (), **arguments: Any) -> _Reply:
-        """botocore sends a failed request twice. A throttled one is tried more often here.
+        """Send a request, and repeat it after a pause while the server throttles it.
 
-        botocore cannot do that itself: it does not know R2's 429, and more attempts would apply to a silent server too.
+        botocore's own retries do not know R2's 429, and more of them would apply to a silent server too.
         """
         most, pauses = _WRITE_PAUSES if action in ("put_object", "delete_object") else _READ_PAUSES, 0
         with self._server.call():
@@ -117,14 +117,14 @@ class Bucket:
         return stored
 
     def last_seen(self, key: str) -> Stored | None:
-        """A record as it was last read or written here. Its ETag lets the next write do without a read."""
+        """Return a record as this process last read or wrote it. Its ETag lets the next write do without a read."""
         return self._records.get(key)
 
     def holds(self, key: str) -> bool:
         return self._request("head_object", _ABSENT, Key=key).fields is not None
 
     def pages(self, prefix: str) -> Iterator[dict[str, int]]:
-        """The keys that start with `prefix`, with their objects' sizes."""
+        """Yield pages of the keys that start with `prefix`, with their objects' sizes."""
         more: dict[str, str] | None = {}
         while more is not None:
             fields = self._request("list_objects_v2", (), Prefix=prefix, **more).fields

@@ -1,12 +1,14 @@
 """Finding out which conditions an S3 server honours. Some accept a condition, and then ignore it."""
 
-import contextlib
 import enum
+import logging
 import secrets
 from collections.abc import Callable
 
 from kvdelta.errors import StoreError
 from kvdelta.store.backends.s3_bucket import Bucket, Stored, error_code
+
+_log = logging.getLogger(__name__)
 
 _DENIED = ("AccessDenied", "403")
 _REJECTED = ("NotImplemented", "InvalidArgument", "InvalidRequest", "MethodNotAllowed", "400", "405", "501")
@@ -46,12 +48,17 @@ def probe(bucket: Bucket, folder: str) -> Conditions:
             return Conditions.NONE
         return Conditions.PUT_AND_DELETE if _passes(deletes_are_conditional, _REJECTED + _DENIED) else Conditions.PUT
     finally:
-        with contextlib.suppress(StoreError):
+        try:
             bucket.delete(key)
+        except StoreError as error:
+            _log.info("The scratch object of a test of the bucket was not deleted: %s", error)
 
 
 def _passes(check: Callable[[], bool], refusals: tuple[str, ...]) -> bool:
-    """Any error but a refusal says nothing about the conditions, and is raised."""
+    """Return the result of a check, or False if the server refuses it.
+
+    Any other error proves nothing, and is raised.
+    """
     try:
         return check()
     except StoreError as error:

@@ -1,13 +1,16 @@
-"""What the back ends that talk to a server share: timeouts, error reports, and clients that survive a fork."""
+"""What the kinds of storage on a server share: URL options, timeouts, error reports, and clients that survive a
+fork.
+"""
 
 import os
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Generic, NamedTuple, TypeVar
+from urllib.parse import parse_qsl
 
-from kvdelta.errors import StoreError
+from kvdelta.errors import StoreError, UsageError
 
 CONNECT_SECONDS, REPLY_SECONDS = 2.0, 5.0
 _REST_SECONDS = 10.0
@@ -78,3 +81,17 @@ class PerProcess(Generic[T]):
 
     def existing(self) -> T | None:
         return self._by_pid.get(os.getpid())
+
+
+def parse_options(query: str, known: Collection[str], service: str) -> dict[str, str]:
+    """Parse the options at the end of a URL, refusing unknown ones. An option with an empty value is left out."""
+    options = parse_qsl(query, keep_blank_values=True)
+    for name, value in options:
+        if name in known:
+            continue
+        listed = f"The options are {', '.join(sorted(known))}."
+        # A password with a bare ? or & in it spills into the options, so this name may be part of one.
+        if "@" in query or (not value and "password=" in query):
+            raise UsageError(f"The {service} URL has an unknown option. Percent-encode any password. {listed}")
+        raise UsageError(f"The {service} URL has the unknown option {name!r}. {listed}")
+    return {name: value for name, value in options if value}

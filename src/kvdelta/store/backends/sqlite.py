@@ -41,7 +41,7 @@ class _Connection:
 
 
 class Index(ForkAware):
-    """Reads have a connection of their own, so that they never queue behind a write that waits for another process."""
+    """The SQLite file. Reads have their own connection, so that they never queue behind a write that is waiting."""
 
     def __init__(self, root: Path) -> None:
         self.path, self._log = root / NAME, root / f"{NAME}-wal"
@@ -49,7 +49,10 @@ class Index(ForkAware):
         self.watch_forks()
 
     def query(self, statement: str, *values: str) -> list[Any]:
-        """An index that does not exist has no rows, and is not created."""
+        """Run a statement that reads, and return its rows.
+
+        An index that does not exist has none, and is not created.
+        """
         reader = self._reader
         with reader.lock:
             if reader.stamp != self._stamp():
@@ -63,7 +66,7 @@ class Index(ForkAware):
                 return []
 
     def change(self, statement: str, *values: str | bytes | None) -> int:
-        """Returns the rows changed. A missing index is created."""
+        """Run a statement that writes, and return how many rows it changed. A missing index is created."""
         patience = getattr(self._thread, "patience", _PATIENT_SECONDS)
         if not self._writer.lock.acquire(timeout=-1 if patience == _PATIENT_SECONDS else patience):
             raise sqlite3.OperationalError("database is locked")
@@ -83,7 +86,7 @@ class Index(ForkAware):
             self._thread.patience = before
 
     def is_damaged(self) -> bool:
-        """By a connection that has cached nothing."""
+        """Whether SQLite finds damage, on a new connection that has cached nothing."""
         with self._reader.lock:
             self._reader.close()
         try:
@@ -104,7 +107,7 @@ class Index(ForkAware):
                 connection.close()
 
     def before_fork(self) -> None:
-        """A child inherits SQLite's belief that it holds the parent's locks, and would then write without any."""
+        """Close the connections. A child would believe that it held the parent's locks, and write without any."""
         for connection in (self._writer, self._reader):
             connection.lock.acquire()
             connection.close()
@@ -114,7 +117,7 @@ class Index(ForkAware):
         self._writer.lock.release()
 
     def _stamp(self) -> Stamp | None:
-        """Changes when the index or its log is replaced, and when the index is written while it has no log."""
+        """Return a value that changes when the index or its log is replaced, or it is written while it has no log."""
         try:
             index = self.path.stat()
         except FileNotFoundError:
@@ -143,7 +146,7 @@ class Index(ForkAware):
         reader.stamp = self._stamp_if_still(before)
 
     def _stamp_if_still(self, before: Stamp) -> Stamp:
-        """Opening may have made a log. If the index itself was replaced meanwhile, the result matches no file."""
+        """Return the stamp after opening, which may have made a log, or a false one if the index was replaced."""
         after = self._stamp()
         return after if after and after[0] == before[0] else (0, 0, 0)
 
@@ -183,7 +186,9 @@ class Index(ForkAware):
                 self.path.touch(mode=0o600)  # Its logs take the same mode.
 
     def _remove_logs(self) -> None:
-        """They belong to an index that is gone. A process that still has them open must not share them with the new."""
+        """Delete the logs of an index that is gone, which a process that has it open must not share with the new
+        one.
+        """
         for suffix in ("-wal", "-shm"):
             self.path.with_name(NAME + suffix).unlink(missing_ok=True)
 
@@ -203,7 +208,7 @@ class Index(ForkAware):
                 fresh.replace(self.path)
 
     def _salvage(self) -> Iterator[tuple[str, bytes]]:
-        """The table up to its first damaged page, and then each other row that the index of names still leads to."""
+        """Yield the rows up to the table's first damaged page, and then any others that its index of names leads to."""
         with contextlib.closing(self._connect("mode=rw")) as old:
             old.text_factory = lambda data: data.decode(errors="replace")
 

@@ -49,7 +49,7 @@ def withdraw(trie: Trie, root: str, entry: Entry) -> None:
 
 
 def find(trie: Trie, root: str, tokens: Tensor) -> list[Entry]:
-    """Entries that probably share a run with these tokens."""
+    """Return the entries that probably share a run of tokens with these."""
     found = filter(None, (parse(trie.backend.read(name), _Anchor) for name in _names(root, tokens)))
     named = dict.fromkeys((anchor.key, anchor.id) for anchor in found)
     return [entry for key, id_ in named if (entry := trie.find(key, id_))]

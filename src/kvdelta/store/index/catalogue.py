@@ -12,16 +12,18 @@ from kvdelta.store.index.records import seal, unseal
 from kvdelta.store.index.trie import Trie
 
 _MODELS = "models/"
-_MOST_MODELS = 32  # In one namespace. The latest are kept.
+_MOST_MODELS = 32  # A namespace's record lists this many of its latest models.
 # The record of the other roots: those beyond that limit, and those from version 1 of the store, which listed none.
 _UNLISTED = "unlisted"
 
 
 class Listed(NamedTuple):
+    """A model's place in a store: everything that its root is a hash of."""
+
     namespace: str
     producer: Producer
     provenance: Provenance
-    adapters: list[str] | None = None  # The names of the active ones, if they are known.
+    adapters: list[str] | None = None  # The names of the active adapters, if they are known.
 
     @property
     def root(self) -> str:
@@ -38,6 +40,8 @@ def _opened(record: bytes | None) -> list[Listed]:
 
 
 def add(backend: Backend, new: Listed) -> None:
+    """List a model in its namespace's record, unless it is listed already."""
+
     def change(record: bytes | None) -> bytes | None:
         listed = _opened(record)
         if new.root in [each.root for each in listed]:
@@ -77,7 +81,7 @@ def roots(backend: Backend, namespace: str) -> tuple[list[str], list[str]]:
 
 
 def every(backend: Backend) -> dict[str, Listed]:
-    """By root."""
+    """Return the listed models of every namespace, by root."""
     return {each.root: each for _, record in backend.scan(_MODELS) for each in _opened(record)}
 
 
@@ -86,7 +90,7 @@ def in_namespace(backend: Backend, namespace: str) -> list[Listed]:
 
 
 def explain(trie: Trie, asked: Sequence[Listed], tokens: bytes) -> str | None:
-    """What differs in another model of the namespace that has the first token, when none of the `asked` has."""
+    """Return why the tokens missed, if another model of the namespace than the `asked` ones has their first token."""
     roots = {each.root for each in asked}
     others = [each for each in _opened(trie.backend.read(_name(asked[0].namespace))) if each.root not in roots]
     keys = [child_key(each.root, 0, tokens[:TOKEN_BYTES]) for each in others]
@@ -98,7 +102,7 @@ def explain(trie: Trie, asked: Sequence[Listed], tokens: bytes) -> str | None:
 
 
 def _difference(asked: Listed, stored: Listed) -> tuple[int, str]:
-    """With a rank, which is lowest for the nearest miss."""
+    """Describe how a stored model differs from the one asked for, with a rank that is lowest for the nearest miss."""
     ours, theirs = asked.producer, stored.producer
     if ours.same_as(theirs):
         worse = get_args(Provenance).index(stored.provenance)

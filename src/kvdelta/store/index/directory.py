@@ -14,9 +14,11 @@ _CONVERSATIONS = "conversations/"
 
 
 class Place(NamedTuple):
+    """An entry that holds a mark of some conversation."""
+
     id: str
     root: str
-    key: str  # Of the entry.
+    key: str  # The entry's key.
 
 
 def _opened(record: bytes | None) -> list[Place]:
@@ -43,7 +45,7 @@ def _change(backend: Backend, id_: str, change: Callable[[set[Place]], set[Place
 
 
 def update(backend: Backend, id_: str, added: Iterable[Place] = (), removed_keys: Collection[str] = ()) -> list[Place]:
-    """Add and remove places of one id, and return all that it then has."""
+    """Add and remove places of one id, and return all the places that it then has."""
     if new := set(added):
         backend.presume_absent(_CONVERSATIONS + id_[:SHORTEST_ID])
     return _change(backend, id_, lambda old: {x for x in old if x.id != id_ or x.key not in removed_keys} | new)

@@ -13,7 +13,7 @@ from kvdelta.store.index.trie import Trie, cut, marks_on
 
 
 class Marking:
-    """One write's changes to the marks.
+    """The changes that one write makes to the marks.
 
     The write puts the mark in each chunk as it adds it, and takes it out of the one before when it releases that one's
     lease. So this costs no round trip of its own, and even a killed writer's chunks belong to their conversation.
@@ -48,15 +48,18 @@ class Marking:
         return self._end is not None
 
     def begin(self) -> None:
-        """Put a named conversation's directory record out of date until `finish`, in case the writer is killed."""
+        """Add a false place to a named conversation's directory record until `finish`.
+
+        If the writer is killed, a removal then finds the record out of date, and reads the whole index.
+        """
         if self.mark.kind == NAMED and not self._placeholder:
             self._placeholder = secrets.token_hex(8)
             directory.update(self._trie.backend, self.mark.id, [Place(self.mark.id, self._root, self._placeholder)])
 
     def follow(self, path: Sequence[Step]) -> None:
-        """Note which of the marks on the stored prefix the write moves: its own, and the one that it goes on from.
+        """Note which marks on the stored prefix the write moves: its own, and that of the turn that it continues.
 
-        Unless the caller has said which that is, it is the deepest that has no name.
+        Unless the caller has named that turn, it is the deepest conversation that has no name.
         """
         found = [mark for _, mark in marks_on(path) if mark.is_conversation]
         self._left_behind.update(mark for mark in found if mark.id in (self.mark.id, self.replaces))
@@ -73,6 +76,7 @@ class Marking:
         self._end = end
 
     def without_old_marks(self, entry: Entry) -> Entry:
+        """Return an entry without the marks that the write moves, once its own mark has been placed."""
         return entry.without_marks(self._left_behind.__contains__) if self._end else entry
 
     def is_foreign(self, mark: Mark) -> bool:
@@ -110,11 +114,11 @@ class Marking:
             ]
 
     def is_replaced(self, mark: Mark) -> bool:
-        """Return whether a mark is that of the same named conversation, with other tokens."""
+        """Whether a mark is that of the same named conversation, with other tokens."""
         return mark.id == self.mark.id and mark.is_conversation and mark.digest != self.mark.digest
 
     def record(self, path: Sequence[Step], position: int) -> None:
-        """Do all of it for tokens that are stored already, as when a conversation has been copied."""
+        """Place the mark on tokens that are stored already, as when a conversation has been copied."""
         *before, (entry, stop) = cut(path, position)
         new = self.mark.at(stop)
         self.follow([*before, Step(entry, stop)])

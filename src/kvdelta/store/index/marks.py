@@ -22,12 +22,15 @@ SHORTEST_ID = 8  # How many characters of an id are enough to find it.
 
 
 class Mark(NamedTuple):
+    """The place in an entry where a conversation or a pin ends, or where a write or a merge is at work."""
+
     position: int  # It is less than the conversation's length if the rest was evicted or lost.
     id: str
     kind: str
-    digest: str  # Of all the conversation's tokens, whether or not the store still has them.
+    digest: str  # A hash of all the conversation's tokens, whether or not the store still has them.
 
     def at(self, position: int) -> "Mark":
+        """Return the same mark at another position."""
         return self._replace(position=position)
 
     @property
@@ -36,7 +39,7 @@ class Mark(NamedTuple):
 
     @property
     def is_transient(self) -> bool:
-        """Whether it lasts only as long as a lease."""
+        """Whether the mark lasts only as long as a lease."""
         return self.kind in (WRITE, MERGE)
 
 
@@ -69,5 +72,5 @@ def of_write(fork: tuple[int, int], deadline: float) -> Mark:
 
 
 def announces(mark: Mark, fork: tuple[int, int] | None) -> bool:
-    """Return whether a mark is that of a write of the chunk with this position and first token."""
+    """Whether a mark is that of a write of the chunk with this position and first token."""
     return fork is not None and mark.kind == WRITE and (mark.position, mark.digest) == (fork[0], str(fork[1]))

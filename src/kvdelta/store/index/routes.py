@@ -27,12 +27,16 @@ def epoch_in(record: bytes | None) -> int:
 
 
 class _Stretch(NamedTuple):
+    """The positions that one route covers, and the name of its record."""
+
     start: int
     stop: int
     name: str
 
 
 class Loaded(NamedTuple):
+    """What the routes hold of a path."""
+
     copies: list[Entry]
     keys: list[str]  # Of the other entries on the way, which have to be read.
 
@@ -50,7 +54,7 @@ class Routes:
         self._current = Recent[bool](_REMEMBERED)  # The routes that this process has no reason to write again.
 
     def load(self, root: str, tokens: bytes, start: int) -> tuple[Loaded, int]:
-        """What the routes have of a path from position `start` on, and the store's epoch."""
+        """Return what the routes hold of a path from position `start` on, and the store's epoch."""
         loaded, epoch, reached, limit = Loaded([], []), 0, start, len(tokens) // TOKEN_BYTES
         for size in (_LONG, SHORT):
             if not (wanted := [x for x in _stretches(root, tokens, size) if reached < x.stop <= limit]):
@@ -64,19 +68,24 @@ class Routes:
                 reached, (written_in, items, *_) = stretch.stop, opened[0]
                 for item in items:
                     _take(item, written_in == epoch, tokens, loaded)
-                self._current.set(stretch.name, written_in == epoch or None)
+                self._current.set(stretch.name, True if written_in == epoch else None)
         return loaded, epoch
 
     def missing(self, root: str, tokens: bytes) -> list[_Stretch]:
-        """The routes over these tokens that are not known to be current. A long one answers for its short ones."""
+        """Return the routes over these tokens that are not known to be current.
+
+        A long one stands for its short ones.
+        """
         long = list(_stretches(root, tokens, _LONG))
         covered = {each.start for each in long if self._current.get(each.name)}
         short = (each for each in _stretches(root, tokens, SHORT) if each.start // _LONG * _LONG not in covered)
         return [each for each in (*short, *long) if not self._current.get(each.name)]
 
     def write(self, stretches: Sequence[_Stretch], path: Sequence[Step], epoch: int) -> None:
-        """A copy holds no tokens, marks or children. So an entry that has others than the stretch's
-        is listed by its key alone.
+        """Write the routes of these stretches of a path.
+
+        A copy holds no tokens, marks or children. So an entry that has tokens off the stretch is listed by its key
+        alone.
         """
 
         def write(stretch: _Stretch) -> None:
@@ -93,18 +102,26 @@ class Routes:
         self._backend.together([functools.partial(write, stretch) for stretch in stretches])
 
     def doubt(self, root: str, tokens: bytes, start: int) -> None:
-        """Have the routes past position `start` written again."""
+        """Note that the routes past position `start` should be written again."""
         for stretch in (each for size in (_LONG, SHORT) for each in _stretches(root, tokens, size)):
             if stretch.stop > start:
                 self._current.set(stretch.name, None)
 
     def remove(self, root: str, tokens: bytes, start: int, stop: int) -> None:
-        """Those that lead from a path's end at `start` to entries that are gone."""
+        """Remove the routes that end after position `start`, up to `stop`, since the entries that they name are
+        gone.
+        """
         names = [x.name for size in (_LONG, SHORT) for x in _stretches(root, tokens, size) if start < x.stop <= stop]
         self._backend.together([functools.partial(self._backend.update, name, lambda _: None) for name in names])
 
 
+def _key_in(item: list[Any]) -> str:
+    """Return the key of a route's item, which is either `[key]` or `[stop, *fields]`."""
+    return str(item[0] if len(item) == 1 else item[1])
+
+
 def _take(item: list[Any], current: bool, tokens: bytes, into: Loaded) -> None:
+    """Add one item of a route to `into`: as a copy if the route is `current` and has one, and otherwise as a key."""
     if len(item) == 1:
         into.keys.append(item[0])
         return
@@ -119,5 +136,5 @@ def collect(backend: Backend, keys: Container[str]) -> None:
     """Remove the routes that name an entry whose key is not in `keys`."""
     for name, record in list(backend.scan(_ROUTES)):
         opened = unseal(record)
-        if not opened or not all(item[len(item) > 1] in keys for item in opened[0][1]):
+        if not opened or not all(_key_in(item) in keys for item in opened[0][1]):
             backend.swap(name, record, None)

@@ -25,7 +25,7 @@ class Settings(NamedTuple):
     upgraded: bool = False  # Whether the conversations that earlier versions wrote have all been given marks.
 
     def check_known(self) -> None:
-        """A store is read whatever its policy and its ladder, but it cannot be kept within its cap without them."""
+        """Raise `VersionError` if the policy or the ladder is unknown. The store can then be read, but not written."""
         if self.policy not in POLICIES:
             raise later_release(f"the eviction policy {self.policy!r}")
         for rung in self.ladder:
@@ -36,6 +36,7 @@ class Settings(NamedTuple):
 
 
 def _checked(ladder: Sequence[str] | None) -> list[str] | None:
+    """Return a ladder as a list of rungs in their usual spelling, or raise `UsageError` if it is not valid."""
     if ladder is None:
         return None
     rungs = [Rung.parse(text.strip()) for text in (ladder.split(",") if isinstance(ladder, str) else ladder) if text]
@@ -77,7 +78,7 @@ class SharedSettings:
 
     @property
     def last(self) -> Settings:
-        """As they were when last read."""
+        """The settings as they were when last read."""
         return (self._last or Settings())._replace(**self.unsaved)
 
     def read(self) -> Settings:
@@ -125,11 +126,13 @@ class Usage:
         self._backend, self._name = backend, name
 
     def read(self) -> tuple[float, float]:
-        """The bytes, and the time of the last sweep."""
+        """Return the bytes held, and the time of the last sweep."""
         total, swept, *_ = _usage(self._backend.read(self._name))
         return total, swept
 
     def add(self, size: float, swept: float | None = None) -> tuple[float, float]:
+        """Add to the count, record the time of a sweep if one is given, and return both as `read` does."""
+
         def change(record: bytes | None) -> bytes:
             total, last, *later_fields = _usage(record)
             return seal([total + size, last if swept is None else swept, *later_fields])
@@ -139,6 +142,6 @@ class Usage:
 
 
 def _usage(record: bytes | None) -> list[Any]:
-    """A count that was lost reads as never swept, which makes the next writer count again."""
+    """Parse the count's record. A lost one reads as never swept, which makes the next writer count again."""
     opened = unseal(record)
     return opened[0] if opened else [0, -math.inf]

@@ -1,4 +1,4 @@
-"""A snapshot of a store's whole index, linked into a tree."""
+"""`Survey`: a store's whole index, read into memory and linked into a tree."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +10,7 @@ from kvdelta.store.index.marks import PIN, UNNAMED, Mark
 
 
 class Survey:
-    """It comes from one scan, so it is not atomic.
+    """The entries that one scan of the index found. The scan is not atomic, so it can miss concurrent changes.
 
     Attributes:
         reachable: The entries that a look-up can reach, each before its children.
@@ -63,7 +63,7 @@ class Survey:
         siblings[:] = [entry if other.id == entry.id else other for other in siblings]
 
     def include(self, path: Sequence[Step]) -> None:
-        """Note a path's entries, which may be new."""
+        """Note the entries of a path, which may be new."""
         for index, (entry, _) in enumerate(path):
             if index and entry.id not in self._parents:
                 self._attach(entry, path[index - 1].entry)
@@ -71,12 +71,13 @@ class Survey:
                 self.replace(entry)
 
     def drop(self, entry: Entry) -> None:
+        """Note that an entry has been removed."""
         del self.entries[entry.id]
         siblings = self.children[self._parents.get(entry.id, "")]
         siblings[:] = [other for other in siblings if other.id != entry.id]
 
     def below(self, entries: Sequence[Entry]) -> Iterator[Entry]:
-        """These entries and their descendants, each before its children."""
+        """Yield these entries and their descendants, each before its children."""
         stack = list(entries)
         while stack:
             yield (entry := stack.pop())
@@ -87,7 +88,7 @@ class Survey:
         return [entry for entry in self.reachable if not self.children[entry.id]]
 
     def is_end(self, entry: Entry) -> bool:
-        """Return whether nothing goes on from an entry's last token."""
+        """Whether no child continues from an entry's last token."""
         return all(child.start < entry.stop for child in self.children[entry.id])
 
     def path_to(self, entry: Entry) -> list[Step]:
@@ -119,7 +120,7 @@ class Survey:
 
 
 def _leaves(child: Entry, parent: Entry) -> bool:
-    """A merge that was cut short leaves behind entries whose tokens the parent now has. No look-up reaches those."""
+    """Whether a child really branches off its parent. A killed merge leaves entries whose tokens the parent now has."""
     at = (child.start - parent.start) * TOKEN_BYTES
     inside = 0 < at <= len(parent.tokens) and (not parent.links or parent.link_at(child.start) == child.parent_id)
     return inside and parent.tokens[at : at + TOKEN_BYTES] != child.tokens[:TOKEN_BYTES]

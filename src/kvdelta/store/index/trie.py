@@ -5,9 +5,9 @@ look-up reads one record for each chunk on its path and one more. No lock is eve
 compare-and-swap.
 """
 
-import contextlib
 import copy
 import functools
+import logging
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -25,8 +25,11 @@ from kvdelta.store.index.marks import Mark
 from kvdelta.store.index.records import seal
 from kvdelta.store.index.survey import Survey
 
+_log = logging.getLogger(__name__)
+
 _REMEMBERED_ENTRIES = 8192
-_ALWAYS_CHECKED, _CHECKED_ENTRIES = 4, 16  # At the end of any path, and of one whose model needs checkpoints.
+# How many entries at a path's end are always read afresh, and how many if its model needs checkpoints.
+_ALWAYS_CHECKED, _CHECKED_ENTRIES = 4, 16
 
 
 def _shared_tokens(a: bytes, b: bytes) -> int:
@@ -37,6 +40,7 @@ def _shared_tokens(a: bytes, b: bytes) -> int:
 
 
 def cut(path: Sequence[Step], length: int) -> list[Step]:
+    """Return the part of a path that holds its first `length` tokens."""
     return [Step(entry, min(stop, length)) for entry, stop in path if entry.start < length]
 
 
@@ -59,19 +63,21 @@ def length_of(path: Sequence[Step]) -> int:
 
 
 class ResumePoint(NamedTuple):
+    """A position on a path from which a model can resume."""
+
     position: int
     entry: Entry | None = None  # The entry that holds the checkpoint.
     checkpoint: Checkpoint | None = None  # None where the chunks' own rows suffice.
 
 
 def checkpoints_on(path: Sequence[Step]) -> list[tuple[Entry, Checkpoint]]:
-    """The checkpoints that lie on a path, each with the entry that holds it, the deepest first."""
+    """Return the checkpoints that lie on a path, each with the entry that holds it, the deepest first."""
     found = [(entry, each) for entry, stop in path for each in entry.checkpoints or () if each.position <= stop]
     return sorted(found, key=lambda pair: -pair[1].position)
 
 
 def resume_points(path: Sequence[Step]) -> list[ResumePoint]:
-    """The positions on a path from which a model can resume, the deepest first.
+    """Return the positions on a path from which a model can resume, the deepest first.
 
     The last one needs no checkpoint, because the chunks' own rows suffice there. It may be position 0.
     """
@@ -86,11 +92,12 @@ def resume_points(path: Sequence[Step]) -> list[ResumePoint]:
 
 
 def resumable(path: Sequence[Step]) -> list[Step]:
+    """Return the longest part of a path that a model can resume from."""
     return cut(path, resume_points(path)[0].position)
 
 
 def next_key(root: str, path: Sequence[Step], tokens: bytes) -> str:
-    """Of the entry that would follow a path, if the tokens go on."""
+    """Return the key of the entry that would follow a path, given tokens that go beyond it."""
     position = length_of(path)
     parent = path[-1].entry.link_at(position) if path else root
     return child_key(parent, position, tokens[position * TOKEN_BYTES : (position + 1) * TOKEN_BYTES])
@@ -110,15 +117,17 @@ class Trie:
     def __init__(self, backend: Backend, clock: Callable[[], float] = time.time) -> None:
         self.backend, self.clock = backend, clock
         # For a remote store: entries as they were last seen, by key, and the epoch that they are from.
-        self._copies, self._routes, self._epoch = Recent[Entry](_REMEMBERED_ENTRIES), routes.Routes(backend), [0]
+        self._copies, self._routes = Recent[Entry](_REMEMBERED_ENTRIES), routes.Routes(backend)
+        self._epoch = [0]  # It is in a list so that the views from `at_time` share it.
 
     def at_time(self, moment: float) -> "Trie":
-        """A view whose writes are dated then."""
+        """Return a view of the trie whose writes are dated at `moment`."""
         view = copy.copy(self)
         view.clock = lambda: moment
         return view
 
     def _seen(self, key: str, record: bytes | None) -> Entry | None:
+        """Parse a record that has just been read or written, and keep a copy of it if the store is remote."""
         entry = Entry.from_record(record)
         entry = entry if entry and entry.key == key else None
         if self.backend.is_remote:
@@ -126,6 +135,7 @@ class Trie:
         return entry
 
     def find(self, key: str, id_: str | None = None) -> Entry | None:
+        """Read the entry under a key. The result is None if there is none, or if `id_` is given and is not its id."""
         entry = self._seen(key, self.backend.read(ENTRIES + key))
         return entry if entry and id_ in (None, entry.id) else None
 
@@ -170,7 +180,7 @@ class Trie:
         return path[::-1]
 
     def match(self, root: str, tokens: bytes, fresh_from: float = math.inf) -> list[Step]:
-        """The path of the longest stored prefix of `tokens`. See `walk`."""
+        """Return the path of the longest stored prefix of `tokens`. See `walk`."""
         self.walk(root, tokens, path := list[Step](), fresh_from)
         return path
 
@@ -201,7 +211,7 @@ class Trie:
         guess, records = _follow(root, tokens, [], self._copies.get), dict[str, bytes | None]()
 
         def read(keys: Sequence[str]) -> bool:
-            """Returns whether the epoch is still that of the copies."""
+            """Read the records under these keys, and return whether the epoch is still that of the copies."""
             *found, counted = self.backend.read_many([*(ENTRIES + key for key in keys), routes.EPOCH])
             records.update(zip(keys, found, strict=True))
             return self._in_epoch(routes.epoch_in(counted))
@@ -230,17 +240,20 @@ class Trie:
         _follow(root, tokens, path, lambda key: find(key) if key in records or key in copies else self.find(key))
         if fresh_from < math.inf:
             self._routes.doubt(root, tokens, int(fresh_from))
-            with contextlib.suppress(StoreError):
+            try:
                 self._routes.remove(root, tokens, length_of(path), last[-1].stop if last else 0)
+            except StoreError as error:
+                _log.debug("Some stale routes were not removed: %s", error)
 
     def _in_epoch(self, epoch: int) -> bool:
+        """Return whether the store's epoch is still that of this process's copies, and forget them if it is not."""
         same, self._epoch[0] = epoch == self._epoch[0], epoch
         if not same:
             self._copies.clear()
         return same
 
     def note_break(self) -> None:
-        """After removing an entry that may have had children: have every process stop trusting its copies."""
+        """Make every process stop trusting its copies, after an entry that may have had children was removed."""
         if self.backend.is_remote:
             self.backend.update(routes.EPOCH, lambda record: seal([routes.epoch_in(record) + 1]))
 
@@ -297,12 +310,14 @@ class Trie:
         return self.change(entry.key, entry.id, add)
 
     def touch(self, entry: Entry, visits: int = 1) -> None:
+        """Record a use of an entry."""
         now = self.clock()
         self.change(entry.key, entry.id, lambda e: e._replace(used=max(e.used, now), visits=e.visits + visits))
 
     def refresh(self, path: Sequence[Step], ttl: float) -> None:
-        """Keep a path's entries from expiring. A hit records its time only in the path's last entry, so the others are
-        touched here once they are older than a sixteenth of `ttl`.
+        """Keep a path's entries from expiring.
+
+        A hit records its time only in the last entry, so the others are touched once a sixteenth of `ttl` has passed.
         """
         due = [entry for entry, _ in path if self.clock() - entry.used > ttl / 16]
         self.backend.together([functools.partial(self.touch, entry, visits=0) for entry in due])

@@ -4,8 +4,8 @@ The store's ladder lists rungs (codec settings, such as `draft`, `linear@1` and 
 one at a time. docs/store.md has the rules.
 """
 
-import contextlib
 import heapq
+import logging
 import warnings
 
 from kvdelta.cache import KVCache, contents_of
@@ -16,25 +16,29 @@ from kvdelta.format.frame import Chunk, Prediction
 from kvdelta.predictors.rung import Rung
 from kvdelta.store.checkpoints import Checkpoints
 from kvdelta.store.encoding import CacheSource
-from kvdelta.store.entry import Entry, Step, token_bytes, with_provenance
+from kvdelta.store.entry import Entry, Step, with_provenance
 from kvdelta.store.frames import decode_alone, fetch_checkpoint, fetch_frame
 from kvdelta.store.index.marking import Marking
 from kvdelta.store.index.settings import Settings
-from kvdelta.store.index.trie import bytes_of, checkpoints_on, length_of, tokens_of
+from kvdelta.store.index.trie import bytes_of, checkpoints_on, length_of
 from kvdelta.store.maintenance.recoding import Recoder
+from kvdelta.store.maintenance.removal import Incomplete, Removal
 from kvdelta.store.parts import Parts
-from kvdelta.store.removal import Incomplete, Removal
 from kvdelta.store.snapshots import Snapshot
 from kvdelta.store.write import Write
+
+_log = logging.getLogger(__name__)
 
 _COLDER = 4.0  # A conversation's age is divided by this for each rung that it has already descended.
 
 
 class Ageing:
+    """One pass over a store, which moves its coldest conversations down the ladder."""
+
     def __init__(
         self, codec: Codec, parts: Parts, settings: Settings, codecs: dict[tuple[str | None, str], Codec]
     ) -> None:
-        """`codecs` is the caller's cache of the codecs opened here, keyed by model checkpoint and rung."""
+        """`codecs` is the caller's cache of the codecs opened here, keyed by model and rung."""
         self._survey, self._settings, self._codecs = parts.trie.survey(), settings, codecs
         self._recoder = Recoder(codec, parts, self._survey)
 
@@ -44,11 +48,8 @@ class Ageing:
         target, coldest = recoder.upkeep.usage.read()[0] - excess, list[tuple[float, str]]()
 
         def offer(leaf: Entry) -> None:
-            if (
-                leaf.aged < len(self._settings.ladder)
-                and not leaf.leased(survey.began)
-                and not survey.children[leaf.id]
-            ):
+            is_free = not leaf.leased(survey.began) and not survey.children[leaf.id]
+            if is_free and leaf.aged < len(self._settings.ladder):
                 heapq.heappush(coldest, ((leaf.used - survey.began) / _COLDER**leaf.aged, leaf.id))
 
         for leaf in survey.leaves:
@@ -66,7 +67,7 @@ class Ageing:
             except KVDeltaError as error:
                 warnings.warn(f"A conversation could not be aged. {error}", StoreWarning, stacklevel=1)
                 continue
-            root, tokens = path[0].entry.parent_id, token_bytes(tokens_of(path))
+            root, tokens = path[0].entry.parent_id, bytes_of(path)
             for each in dict.fromkeys([root, with_provenance(root, rung.provenance)]):
                 survey.include(now := recoder.trie.match(each, tokens, fresh_from=0))
                 if each == root:
@@ -81,14 +82,9 @@ class Ageing:
         Only its own chunks change, since those that it shares may be in use by other conversations.
         """
         recoder, path = self._recoder, self._survey.path_to(leaf)
-        shared = max(
-            (
-                i + 1
-                for i, (entry, _) in enumerate(path[:-1])
-                if len(self._survey.children[entry.id]) > 1 or entry.marks
-            ),
-            default=0,
-        )
+        # The steps up to the last branch or mark before the leaf are shared with other conversations.
+        is_shared = [len(self._survey.children[entry.id]) > 1 or bool(entry.marks) for entry, _ in path[:-1]]
+        shared = max((index + 1 for index, each in enumerate(is_shared) if each), default=0)
         own, root = [step.entry for step in path[shared:]], path[0].entry.parent_id
         header = fetch_frame(recoder.storage, leaf).header
         if rung.provenance == "exact":
@@ -99,10 +95,9 @@ class Ageing:
                     return False
                 self._recode(self._codec(header.prediction, rung), cache, due)
         elif (target := with_provenance(root, rung.provenance)) != root and _can_move(path, rung):
-            missing = leaf.stop - length_of(recoder.trie.match(target, token_bytes(tokens_of(path))))
-            if missing * header.contents.numel / (leaf.stop - leaf.start) * (rung.bits or 0) / 8 < sum(
-                e.size for e in own
-            ):
+            missing = leaf.stop - length_of(recoder.trie.match(target, bytes_of(path)))
+            values_per_token = header.contents.numel / (leaf.stop - leaf.start)
+            if missing * values_per_token * (rung.bits or 0) / 8 < sum(entry.size for entry in own):
                 cache = recoder.restore(path)
                 return cache is not None and self._move(self._codec(header.prediction, rung), cache, leaf, target)
         for entry in own:
@@ -121,9 +116,8 @@ class Ageing:
         recoder.parts.mender.publish([codec.profile])
         for run in _adjacent(entries):
             plan = [Chunk(entry.start, entry.stop) for entry in run]
-            for entry, blob in zip(
-                run, encoder_of(codec).chunk_frames(encoder_of(codec).adopt(cache), plan), strict=True
-            ):
+            blobs = encoder_of(codec).chunk_frames(encoder_of(codec).adopt(cache), plan)
+            for entry, blob in zip(run, blobs, strict=True):
                 if len(blob) < entry.size:
                     if codec.rung.method.needs_tokens:
                         recoder.release(entry)
@@ -156,8 +150,10 @@ class Ageing:
             return False
         recoder.trie.change(leaf.key, leaf.id, lambda entry: entry.with_marks(moved))  # They may have been inferred.
         wanted = {mark.at(0) for mark in moved}
-        with contextlib.suppress(Incomplete):  # What is left stays recorded, and is evicted in its turn.
+        try:
             Removal(recoder, lambda mark: mark.at(0) in wanted).run(path[0].entry.parent_id, bytes_of(path))
+        except Incomplete as error:  # What is left stays recorded, and is evicted in its turn.
+            _log.info("The original of an aged conversation was not wholly removed: %s", error)
         return True
 
     def _codec(self, prediction: Prediction, rung: Rung) -> Codec:
@@ -175,6 +171,7 @@ def _can_move(path: list[Step], rung: Rung) -> bool:
 
 
 def _adjacent(entries: list[Entry]) -> list[list[Entry]]:
+    """Group entries into runs in which each starts where the one before it stops."""
     runs: list[list[Entry]] = []
     for entry in entries:
         if not runs or runs[-1][-1].stop != entry.start:

@@ -22,8 +22,8 @@ from kvdelta.store.maintenance.traffic import Counts, Traffic, band_of, kind_of
 Policy = Callable[[Entry, float, bool], float]
 
 _SHARED_VISITS = 4  # A prefix where so many look-ups have ended is an opening that conversations share.
-_FEWEST_WAITS = 200  # To learn from.
-_PASSED_OVER = 0.1  # What a branch that its conversation has left is still worth.
+_FEWEST_WAITS = 200  # The predictive policy needs this many waits to learn from.
+_PASSED_OVER = 0.1  # The share of its worth that a branch keeps once its conversation has left it.
 _GHOSTS_PER_ENTRY, _FEWEST_GHOSTS = 2, 64
 
 
@@ -32,12 +32,12 @@ def least_recent(entry: Entry, age: float, passed: bool) -> float:
 
 
 def _learning(entry: Entry, age: float, passed: bool) -> float:
-    """LRU, but it leaves ghosts."""
+    """Score as LRU does. It stands in for `predictive` until there is enough traffic, so evictions leave ghosts."""
     return age
 
 
 def predictive(counts: Counts, now: float) -> Policy:
-    """Evicts what is expected to earn the fewest hits for the room that it takes, by the store's own traffic."""
+    """Return a policy that evicts what the store's traffic expects to earn the fewest hits for its room."""
     if counts.waits < _FEWEST_WAITS:
         return _learning
     densities = counts.densities(now)
@@ -93,14 +93,14 @@ def evict(
     evicted: dict[str, Entry] = {}  # By id, each before its parent.
     heap: list[tuple[float, str]] = []
 
-    def with_heritage(entry: Entry) -> Entry:
-        """Only a path's last entry records each use, so a parent takes over its evicted child's."""
+    def with_inherited_use(entry: Entry) -> Entry:
+        """Return an entry with its evicted child's last use, since only a path's last entry records each use."""
         heir = heirs.get(entry.id, entry)
         return entry._replace(used=heir.used, turn=heir.turn) if heir.used >= entry.used else entry
 
     def offer(entry: Entry) -> None:
         if not children[entry.id] and entry.used < now and not entry.leased(now):
-            whole, parent = with_heritage(entry), survey.parent(entry)
+            whole, parent = with_inherited_use(entry), survey.parent(entry)
             passed = parent is not None and parent.visits == 1 and parent.used > whole.used and children[parent.id] > 1
             age = now - whole.used
             heapq.heappush(heap, (-math.inf if age > ttl else -policy(whole, age, passed), entry.id))
@@ -114,7 +114,7 @@ def evict(
         forget(entry)
         evicted[id_] = entry
         excess -= footprint(entry)
-        whole, parent = with_heritage(entry), survey.parent(entry)
+        whole, parent = with_inherited_use(entry), survey.parent(entry)
         heirs.pop(id_, None)
         gone += [whole] if score > -math.inf else []
         if parent and whole.used >= heirs.get(parent.id, whole).used:
@@ -123,7 +123,7 @@ def evict(
             if held in children:
                 children[held] -= 1
                 offer(survey.entries[held])
-    _hand_marks_up(trie, survey, evicted, with_heritage)
+    _hand_marks_up(trie, survey, evicted, with_inherited_use)
     if gone and policy is not least_recent:
         _leave_ghosts(trie, gone, _FEWEST_GHOSTS + _GHOSTS_PER_ENTRY * len(survey.entries))
 
@@ -169,7 +169,7 @@ def _hand_marks_up(trie: Trie, survey: Survey, evicted: dict[str, Entry], amend:
 
 
 def _leave_ghosts(trie: Trie, gone: Sequence[Entry], limit: int) -> None:
-    """One for each evicted branch, at its first chunk. `gone` has each entry before its parent."""
+    """Leave a ghost at the first chunk of each evicted branch, up to `limit` in all. `gone` has children first."""
     old, by_parent = ghosts.every(trie.backend), dict[str, list[Ghost]]()
     for ghost in old:
         by_parent.setdefault(ghost.parent_id, []).append(ghost)

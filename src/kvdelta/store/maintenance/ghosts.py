@@ -1,6 +1,6 @@
-"""Ghosts: small records of evicted conversations, by which a store learns what it should have kept.
+"""Ghost entries, as in the ARC and S3-FIFO caches: small records of the conversations that were evicted.
 
-Without them it would never see a conversation come back later than it keeps one, nor know a late turn from a first.
+Without them a store would never see a conversation return after its eviction, nor tell a late turn from a first.
 """
 
 from collections.abc import Iterable
@@ -13,11 +13,11 @@ from kvdelta.store.entry import TOKEN_BYTES, Entry
 from kvdelta.store.index.records import Time, parse, seal
 
 _GHOSTS = "ghosts/"
-_CHECKED_TOKENS = 32  # Of its first chunk. Other conversations may share its key, which covers only one.
+_CHECKED_TOKENS = 32  # A key covers only a chunk's first token, so this many are hashed to tell conversations apart.
 
 
 class Ghost(NamedTuple):
-    key: str  # That of the first of its chunks that went.
+    key: str  # The key of the conversation's first evicted chunk.
     parent_id: str
     checked: int  # How many bytes of tokens `digest` covers.
     digest: str
@@ -34,7 +34,7 @@ class Ghost(NamedTuple):
 
 
 def find(backend: Backend, key: str, tokens: bytes) -> Ghost | None:
-    """`tokens` are those of a chunk that is about to be written under `key`."""
+    """Return the ghost of the chunk with these tokens that was evicted from under `key`, if there is one."""
     ghost = parse(backend.read(_GHOSTS + key), Ghost)
     return ghost if ghost and ghost.digest == xxhash.xxh32_hexdigest(tokens[: ghost.checked]) else None
 

@@ -19,11 +19,14 @@ from kvdelta.store.maintenance.upkeep import Upkeep
 
 
 class Mender:
+    """Puts back, on behalf of a write, what the store has lost of the path that the write builds on."""
+
     def __init__(self, storage: ChunkStorage, upkeep: Upkeep, own: Prediction) -> None:
         self._storage, self._upkeep = storage, upkeep
         self._profiles = {coding_of(own): own.profile}  # By `Entry.coding`. Only a frame's header names its profile.
 
     def publish(self, digests: Iterable[str | None]) -> None:
+        """Make sure that the store has these profiles."""
         for digest in filter(None, digests):
             profiles.publish(self._storage.backend, digest)
 
@@ -48,7 +51,7 @@ class Mender:
         return bool(lost)
 
     def mend(self, path: Sequence[Step], published: Sequence[str | None], cache: KVCache | None) -> list[Step] | None:
-        """The part of a path that can be read, or None if a chunk of it was damaged and has been removed.
+        """Return the part of a path that can be read, or None if a damaged chunk has been removed from it.
 
         A profile that this machine has goes back into the store. Otherwise a chunk is coded again from `cache`,
         but only with the very same bits, since a host that does have the profile can still read it.
@@ -75,6 +78,7 @@ class Mender:
         return self._profiles[entry.coding]
 
     def _put_back(self, digest: str | None) -> ProfileError | None:
+        """Give the store this machine's copy of a profile, and return the error if there is no copy."""
         try:
             self.publish([digest])
         except ProfileError as error:
@@ -82,6 +86,7 @@ class Mender:
         return None
 
     def _recode(self, step: Step, cache: KVCache) -> bool:
+        """Code a chunk again without a profile, if `cache` has its very bits. Returns whether it did."""
         entry = step.entry
         is_at_hand = cache.start <= entry.start and step.stop == entry.stop
         if not is_at_hand or row_digest(cache, entry.start, entry.stop).hex() != entry.digest:

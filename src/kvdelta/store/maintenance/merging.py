@@ -32,17 +32,20 @@ _FEWEST_MERGED = 3
 
 
 def can_code(codec: Codec) -> bool:
-    """A merged chunk must keep its rows' bits, and decode by itself."""
+    """Whether a codec can code merged chunks, which must keep their rows' bits and decode by themselves."""
     return not (codec.bits or codec.rung.method.needs_tokens or codec.rung.method.takes_reference)
 
 
 def _is_free(entry: Entry, now: float) -> bool:
-    """A named conversation's mark stays where it is, since its next write must find it through the directory."""
+    """Whether an entry can be merged now.
+
+    One that holds a named conversation's mark cannot, since the next turn must find the mark through the directory.
+    """
     return entry.is_mergeable and not entry.leased(now) and all(mark.kind != NAMED for mark in entry.marks)
 
 
 def runs(path: Sequence[Step], settled: int, now: float) -> Iterator[list[Step]]:
-    """Those that are worth merging, among the chunks before position `settled`."""
+    """Yield the runs of short chunks that are worth merging, among those before position `settled`."""
 
     def group(step: Step) -> tuple[int, bool] | None:
         entry, place = step.entry, step.entry.start // CHUNK_TOKENS
@@ -61,6 +64,11 @@ def _links(entry: Entry, start: int, stop: int) -> list[Link]:
 
 
 class Merge:
+    """The merge of one run of entries, which are its members.
+
+    Where the path leaves a member midway, the rest of that member becomes an entry of its own, called a tail.
+    """
+
     def __init__(self, codec: Codec, parts: Parts, run: Sequence[Step]) -> None:
         self._codec, self._parts, self._run = codec, parts, run
         self._trie, self._storage, self._upkeep = parts.trie, parts.storage, parts.upkeep
@@ -69,7 +77,7 @@ class Merge:
         self._growth = 0
 
     def run(self) -> None:
-        """It does nothing if any of the entries has changed, is in use, or cannot be read here."""
+        """Merge the run, unless any of its entries has changed, is in use, or cannot be read here."""
         claims = [functools.partial(self._claim, step.entry) for step in self._run]
         members, merged = self._trie.backend.together(claims), None
         try:
@@ -111,6 +119,7 @@ class Merge:
             directory.move(trie.backend, id_, [entry.key for entry, _ in self._run], keys)
 
     def _is_unowned(self, tail: Entry) -> bool:
+        """Whether no conversation or pin needs any of a tail's tokens."""
         return all(mark.kind == MERGE for mark in tail.marks) and self._trie.needed_part(tail)[0] == tail.start
 
     def _claim(self, entry: Entry) -> Entry | None:
@@ -128,6 +137,7 @@ class Merge:
         return claimed if claimed and claimed.leases == [self._deadline] else None
 
     def _released(self, entry: Entry) -> Entry:
+        """Return an entry without this merge's lease and marks."""
         entry = entry.without_marks(lambda mark: mark.kind == MERGE and mark.id == repr(self._deadline))
         return entry._replace(leases=[each for each in entry.leases or () if each != self._deadline] or None)
 
@@ -135,6 +145,7 @@ class Merge:
         return next(encoder_of(self._codec).chunk_frames(rows, [Chunk(start, stop)]))
 
     def _merge(self, run: list[Step]) -> Entry | None:
+        """Write the merged entry and remove the other members. Returns the entry, or None if it gave up."""
         first, storage = run[0].entry, self._storage
         pieces = [decode_alone(self._codec, storage, fetch_frame(storage, entry)) for entry, _ in run]
         used = [piece.slice(piece.start, stop) for piece, (_, stop) in zip(pieces, run, strict=True)]
@@ -224,7 +235,7 @@ def _emptied(entry: Entry) -> Entry:
 
 
 def _up_to(member: Entry, stop: int) -> Entry:
-    """Return it without the checkpoints, marks and children that lie past where the path leaves it."""
+    """Return a member without the checkpoints, marks and children that lie past position `stop`."""
     return member._replace(
         checkpoints=[each for each in member.checkpoints or () if each.position <= stop],
         marks=tuple(mark for mark in member.marks if mark.position <= stop),
@@ -251,7 +262,7 @@ def _with_changes(entry: Entry, before: Entry, after: Entry) -> Entry:
 
 
 def _absorbing(entry: Entry, member: Entry) -> Entry:
-    """With a member's use and leases, and those of its checkpoints, marks and children that lie within `entry`."""
+    """Return an entry with a member's use and leases added, and the checkpoints, marks and children that fit it."""
     checkpoints = {each.position: each for each in (*(entry.checkpoints or ()), *(member.checkpoints or ()))}
     return (
         entry.with_marks(member.marks)

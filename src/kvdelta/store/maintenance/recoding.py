@@ -3,7 +3,7 @@
 The new frame decodes to the same bits as the old one, so whatever was coded against the chunk still decodes.
 """
 
-import contextlib
+import logging
 from collections.abc import Sequence
 
 from kvdelta.cache import KVCache
@@ -15,9 +15,11 @@ from kvdelta.store.index.survey import Survey
 from kvdelta.store.parts import Parts
 from kvdelta.store.restoration import Restoration
 
+_log = logging.getLogger(__name__)
+
 
 class Recoder:
-    """Restores and replaces chunks. If it is given a `survey`, it applies its own changes to that too."""
+    """Restores chunks and replaces their frames. If it is given a `survey`, it keeps that up to date too."""
 
     def __init__(self, codec: Codec, parts: Parts, survey: Survey | None = None) -> None:
         self.codec, self.parts, self._survey = codec, parts, survey
@@ -42,7 +44,7 @@ class Recoder:
         """Re-encode the deltas against `reference` so that they no longer need it. Damaged ones are skipped."""
         for key in reference.dependants:
             if entry := self.trie.find_dependant(reference, key):
-                with contextlib.suppress(Damage):
+                try:
                     frame = fetch_frame(self.storage, entry)
                     obtain_profile(self.storage, frame)
                     rows = decoder_of(self.codec).restore(
@@ -50,3 +52,5 @@ class Recoder:
                     )
                     plan = [Chunk(entry.start, entry.stop)]
                     self.replace(entry, next(encoder_of(self.codec).chunk_frames(rows, plan, frame.header.prediction)))
+                except Damage as error:
+                    _log.info("A damaged delta was not coded again: %s", error)

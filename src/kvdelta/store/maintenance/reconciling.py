@@ -6,16 +6,16 @@ records have left wrong. It can be stopped at any point and run again, by severa
 
 import functools
 
-from kvdelta.store import pins
 from kvdelta.store.entry import Entry
 from kvdelta.store.index import catalogue, directory
 from kvdelta.store.index.directory import Place
 from kvdelta.store.index.survey import Survey
 from kvdelta.store.index.trie import Trie
+from kvdelta.store.maintenance import pins
 
 
 def reconcile(trie: Trie, survey: Survey) -> None:
-    """Correct the entries, the directory, the list of roots and the count of pinned bytes. It updates `survey` too."""
+    """Correct the entries, the directory, the list of roots and the count of pinned bytes, and update `survey`."""
     wanted = [(entry, _as_surveyed(survey, entry)) for entry in survey.reachable]
     calls = [functools.partial(_correct, trie, entry, right) for entry, right in wanted if entry != right]
     for corrected in filter(None, trie.backend.together(calls)):
@@ -26,6 +26,7 @@ def reconcile(trie: Trie, survey: Survey) -> None:
 
 
 def _as_surveyed(survey: Survey, entry: Entry) -> Entry:
+    """Return an entry with the parent, marks, children and dependants that the survey found for it."""
     parent = survey.parent(entry)
     return entry._replace(
         parent_key=parent.key if parent else "",

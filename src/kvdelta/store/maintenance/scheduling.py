@@ -1,25 +1,28 @@
-"""What a store does in the background after a path has been read or written: merges, routes and sharing its counts."""
+"""Queueing the background work that a read or a write makes due: merges, routes, and saving the traffic counts."""
 
-import contextlib
 import functools
+import logging
 from collections.abc import Sequence
 
 from kvdelta.codec import Codec
 from kvdelta.errors import StoreError, VersionError
-from kvdelta.store.entry import Step, token_bytes
-from kvdelta.store.index.trie import tokens_of
+from kvdelta.format.frame import CHUNK_TOKENS
+from kvdelta.store.entry import TOKEN_BYTES, Step
+from kvdelta.store.index.trie import bytes_of
 from kvdelta.store.maintenance import merging
 from kvdelta.store.parts import Parts
 from kvdelta.store.write import Write
+
+_log = logging.getLogger(__name__)
 
 
 def after_read(parts: Parts, path: Sequence[Step]) -> None:
     _share_counts(parts)
     if not path or not parts.trie.backend.is_remote:
         return
-    root, tokens = path[0].entry.parent_id, token_bytes(tokens_of(path))
+    root, tokens = path[0].entry.parent_id, bytes_of(path)
     if parts.trie.lacks_routes(root, tokens):
-        parts.upkeep.chores.add(f"routes {root} {hash(tokens)}", functools.partial(_tidy, parts, None, root, tokens))
+        parts.upkeep.worker.add(f"routes {root} {hash(tokens)}", functools.partial(_tidy, parts, None, root, tokens))
 
 
 def after_write(parts: Parts, codec: Codec, write: Write) -> None:
@@ -27,26 +30,26 @@ def after_write(parts: Parts, codec: Codec, write: Write) -> None:
     root, tokens, settled = write.root, write.tokens, write.settled
     merges = merging.can_code(codec) and any(merging.runs(write.path, settled, parts.trie.clock()))
     if merges or parts.trie.lacks_routes(root, tokens):
-        # While a conversation's chore waits, its later turns add no other.
-        chore = functools.partial(_tidy, parts, codec if merges else None, root, tokens, settled)
-        parts.upkeep.chores.add(f"{merges} {root} {hash(tokens[: len(tokens) >> 10 << 10])}", chore)
+        # The task is named for the tokens up to a multiple of 256, so that later turns do not queue it again.
+        opening = tokens[: len(tokens) - len(tokens) % (CHUNK_TOKENS * TOKEN_BYTES)]
+        task = functools.partial(_tidy, parts, codec if merges else None, root, tokens, settled)
+        parts.upkeep.worker.add(f"{merges} {root} {hash(opening)}", task)
 
 
 def _share_counts(parts: Parts) -> None:
-    def share() -> None:
-        with contextlib.suppress(StoreError, VersionError), parts.trie.backend.impatient():
-            parts.upkeep.traffic.share(parts.trie.clock())
-
-    if parts.upkeep.traffic.is_due(parts.trie.clock()):
-        parts.upkeep.chores.add("counts", share)
+    traffic, clock = parts.upkeep.traffic, parts.trie.clock
+    if traffic.is_due(clock()):
+        parts.upkeep.worker.add("counts", lambda: traffic.share(clock()))
 
 
 def _tidy(parts: Parts, codec: Codec | None, root: str, tokens: bytes, settled: int = 0) -> None:
-    """Nothing depends on it, so where the store fails it is left for the next write."""
+    """Merge a path's short chunks, if there is a `codec` for that, and write its routes."""
     trie = parts.trie
-    with contextlib.suppress(StoreError, VersionError):
+    try:
         if codec:
             for run in list(merging.runs(trie.match(root, tokens), settled, trie.clock())):
                 merging.Merge(codec, parts, run).run()
                 trie.doubt_routes(root, tokens, run[0].entry.start)
         trie.write_routes(root, tokens)
+    except (StoreError, VersionError) as error:
+        _log.info("Merging and routes are left for the next write: %s", error)

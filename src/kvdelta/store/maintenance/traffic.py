@@ -4,16 +4,20 @@ A process counts for itself, and now and then adds its counts to one record that
 """
 
 import bisect
+import logging
 import math
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kvdelta.errors import StoreError, VersionError
 from kvdelta.io.forking import ForkAware, Lock
 from kvdelta.store.backends.base import Backend
 from kvdelta.store.entry import Entry
 from kvdelta.store.index.records import seal, unseal
+
+_log = logging.getLogger(__name__)
 
 _TRAFFIC = "traffic"
 AGES = [2 ** (step / 2) for step in range(4, 48)]  # In seconds, from 4 to 137 days: where each band of age ends.
@@ -25,17 +29,22 @@ _SHARING_SECONDS = 10.0
 
 
 def kind_of(turn: int, visits: int) -> int:
-    """A new conversation, one of a few turns, one of many, or a prefix that is read again and again."""
-    return 3 if visits >= 2 else 0 if turn < 2 else 1 if turn < 4 else 2
+    """Classify a conversation: new (0), of a few turns (1), of many (2), or a prefix that is read often (3)."""
+    if visits >= 2:
+        return 3
+    return bisect.bisect((2, 4), turn)
 
 
 def band_of(age: float) -> int:
+    """Return the index in `AGES` of the band that an age in seconds falls in."""
     return min(bisect.bisect(AGES, age), len(AGES) - 1)
 
 
 @dataclass
 class Counts:
-    """A *wait* begins when a conversation is written or read again, and ends if a look-up returns to it.
+    """The counts of a store's traffic.
+
+    A *wait* is the time from a conversation's write, or a repeated read, until a look-up returns to it.
 
     Attributes:
         waiting: By kind, the tokens of the waits that have begun.
@@ -63,6 +72,7 @@ class Counts:
         return seal([self.hits, self.misses, self.asked_tokens, self.found_tokens, self.since, self.waits, *tokens])
 
     def plus(self, other: "Counts", now: float) -> "Counts":
+        """Return the sum of two sets of counts, with the waits halved if there are then too many."""
         total = Counts(**{name: own + vars(other)[name] for name, own in vars(self).items()})
         total.since = min(self.since, other.since)
         if total.waits > _REMEMBERED_WAITS:
@@ -71,7 +81,7 @@ class Counts:
         return total
 
     def densities(self, now: float) -> list[list[float]]:
-        """By kind and band of age: the most hits that a token can be expected to earn for each second that it is kept.
+        """Return, by kind and band of age, the most hits that a token can expect for each second that it is kept.
 
         That is the best ratio over every age up to which it might be kept, as in Least Hit Density (Beckmann et al.,
         2018). With no counts it falls with age, which gives LRU.
@@ -93,6 +103,8 @@ class Counts:
 
 
 class Traffic(ForkAware):
+    """This process's counts, which it adds to the store's from time to time."""
+
     def __init__(self, backend: Backend) -> None:
         self._backend, self._lock = backend, Lock()
         self.after_fork(True)
@@ -121,20 +133,26 @@ class Traffic(ForkAware):
             own.returned[kind, band_of(age)] += tokens
 
     def note_hit(self, entry: Entry, tokens: int, asked: int, now: float) -> None:
-        """`entry` is where the look-up ended, as it was before."""
+        """Count a look-up that restored so many tokens. `entry` is where it ended, as that was before the hit."""
         self.note_return(kind_of(entry.turn, entry.visits), tokens, now - entry.used)
         if entry.visits or tokens == asked:  # Otherwise the next turn is about to be written, and begins its own.
             self.note_wait(kind_of(entry.turn, entry.visits + 1), tokens, now)
 
     def is_due(self, now: float) -> bool:
+        """Whether it is time to `share` the counts."""
         return self._own is not None and now - self._shared_at > _SHARING_SECONDS
 
     def share(self, now: float) -> None:
-        """If the store refuses them, the counts are lost."""
+        """Add this process's counts to the store's. If the store is busy or fails, they are lost."""
         with self._lock:
             own, self._own, self._shared_at = self._own, None, now
-        if own and self._backend.exists():
-            self._backend.update(_TRAFFIC, lambda record: Counts.from_record(record).plus(own, now).to_record())
+        try:
+            if own and self._backend.exists():
+                with self._backend.impatient():
+                    self._backend.update(_TRAFFIC, lambda record: Counts.from_record(record).plus(own, now).to_record())
+        except (StoreError, VersionError) as error:
+            _log.debug("The counts of hits and misses were not saved: %s", error)
 
     def read(self, now: float) -> Counts:
+        """Return the store's counts, with those that this process has not shared yet."""
         return Counts.from_record(self._backend.read(_TRAFFIC)).plus(self._own or Counts(), now)

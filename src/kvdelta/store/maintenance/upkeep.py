@@ -1,4 +1,4 @@
-"""Keeping a store within its cap, and free of what nothing refers to."""
+"""Sweeps, which keep a store within its cap, and the changes to entries that also delete frames or count bytes."""
 
 import threading
 import time
@@ -15,22 +15,22 @@ from kvdelta.store.maintenance import eviction
 from kvdelta.store.maintenance.eviction import POLICIES, footprint
 from kvdelta.store.maintenance.reconciling import reconcile
 from kvdelta.store.maintenance.traffic import Traffic
-from kvdelta.store.maintenance.worker import Chores
+from kvdelta.store.maintenance.worker import Worker
 
 LEASE_SECONDS = 600  # How long a writer may take over one step, and so how long a killed one's traces are kept.
-_HIGH_WATER = 1.05  # Of the cap. A write that takes the store past this waits for the sweep.
+_HIGH_WATER = 1.05  # A write that takes the store past this multiple of its cap waits for the sweep.
 _MOST_INHERITED = 8  # How many of the conversations that went through a lost chunk keep a mark on what is before it.
 
 
 class Upkeep:
     def __init__(self, trie: Trie, storage: ChunkStorage, age: Callable[[Settings, float], None]) -> None:
-        """`age` is asked to save some bytes before any are evicted."""
+        """A sweep calls `age(settings, excess)` to save some bytes before it evicts any."""
         self._age = age
         self._trie, self._storage, self.usage = trie, storage, Usage(trie.backend)
-        self.chores, self.traffic = Chores(), Traffic(trie.backend)
+        self.worker, self.traffic = Worker(), Traffic(trie.backend)
 
     def sweep_if_due(self, settings: Settings, total: float, swept: float, then: Callable[[], None]) -> bool:
-        """`total` and `swept` are the usage record's.
+        """Sweep if the store's `total` bytes are over its cap, or if the last sweep, at time `swept`, was long ago.
 
         Returns True if the sweep goes on in the background, and only then calls `then`, when it has ended.
         """
@@ -53,13 +53,13 @@ class Upkeep:
             return False
         # Before the first sweep, the count may have been lost.
         if total <= _HIGH_WATER * settings.max_bytes and swept > 0 and threading.main_thread().is_alive():
-            return self.chores.add("sweep", sweep_and_then)
-        self.chores.wait()
+            return self.worker.add("sweep", sweep_and_then)
+        self.worker.wait()
         sweep()
         return False
 
     def sweep(self, settings: Settings, *, thorough: bool = True) -> int:
-        """Evict, expire and count again. Returns the bytes freed.
+        """Remove old checkpoints, age, evict and expire as need be, and correct the count. Returns the bytes freed.
 
         It reads the index once and frees a twentieth of the cap, so it reads about 20 entries for each that it removes.
 
@@ -136,6 +136,7 @@ class Upkeep:
         return True
 
     def _first_marks_below(self, top: Entry) -> list[Mark]:
+        """Return the marks of the first few conversations that end in an entry or below it."""
         marks, waiting = [mark for mark in top.marks if mark.is_conversation], [(top, x) for x in top.children or ()]
         while waiting and len(marks) < _MOST_INHERITED:
             if child := self._trie.find_child(*waiting.pop()):
@@ -144,7 +145,7 @@ class Upkeep:
         return marks
 
     def replace(self, entry: Entry, blob: bytes, moved: Sequence[Mark] | None = None) -> Entry | None:
-        """Change an entry's frame for one that needs no reference, in one compare-and-swap. None if it had changed.
+        """Give an entry a frame that needs no reference, and return the new entry, or None if it had changed.
 
         Args:
             moved: For a frame with fewer tokens: the marks that move back to its end. Any change to the entry then
@@ -168,9 +169,9 @@ class Upkeep:
     def amend(
         self, entry: Entry, change: Callable[[Entry], Entry], offered: Sequence[str] = ()
     ) -> tuple[Entry | None, int]:
-        """Change an entry, and delete the frames, among its own and those `offered` to it, that it then does not name.
+        """Change an entry, and delete any of its frames, or of the `offered` ones, that it then does not name.
 
-        Returns what it then is, and by how many bytes it grew. The caller adds those to `usage`.
+        Returns the new entry, and by how many bytes it grew. The caller adds those bytes to `usage`.
         """
         before: list[Entry] = []
 
@@ -200,7 +201,7 @@ class Upkeep:
             self._storage.delete(blob)
 
     def _thin(self, survey: Survey, excess: float) -> int:
-        """Before any rows go: remove, oldest first, the checkpoints that a later turn has gone on from."""
+        """Free up to `excess` bytes by removing the checkpoints that later turns have passed, the oldest first."""
         if excess <= 0:
             return 0
         newest: dict[str, float] = {}  # When the last checkpoint in an entry or below it was written.
@@ -221,7 +222,7 @@ class Upkeep:
         return freed
 
     def _orphans(self, survey: Survey) -> list[Entry]:
-        """Entries below a chunk that was lost, and what a killed merge left behind.
+        """Return the unreachable entries: those below a chunk that was lost, and those that a killed merge left.
 
         A scan can miss a parent that is being written or merged. So they must be orphans in a second one too.
         """
@@ -233,6 +234,7 @@ class Upkeep:
         return sorted(still, key=lambda entry: entry.start)
 
     def _collect(self, survey: Survey, freed: Sequence[Entry]) -> None:
+        """Remove damaged records, stale anchors and routes, and the frames that killed writers left."""
         backend = self._trie.backend
         for name, record in survey.damaged:
             backend.swap(name, record, None)

@@ -11,8 +11,8 @@ from kvdelta.kernels.threads import use_one_thread
 _MOST_WAITING = 256
 
 
-class Chores(ForkAware):
-    """The thread lasts while there is work, and a process waits for it before it exits."""
+class Worker(ForkAware):
+    """A queue of named tasks. Its thread lasts while there is work, and a process waits for it before it exits."""
 
     def __init__(self) -> None:
         self.after_fork(True)
@@ -24,8 +24,8 @@ class Chores(ForkAware):
             self._waiting: dict[str, Callable[[], object]] = {}
             self._thread: threading.Thread | None = None
 
-    def add(self, name: str, chore: Callable[[], object]) -> bool:
-        """Returns False, and does nothing, if one of that name or too many others are waiting already."""
+    def add(self, name: str, task: Callable[[], object]) -> bool:
+        """Queue a task. Returns False, and does nothing, if one of that name or too many others are waiting."""
         with self._changed:
             if name in self._waiting or len(self._waiting) >= _MOST_WAITING:
                 return False
@@ -36,19 +36,20 @@ class Chores(ForkAware):
                 except RuntimeError:  # The interpreter is exiting.
                     return False
                 self._thread = thread
-            self._waiting[name] = chore
+            self._waiting[name] = task
             return True
 
     def wait(self) -> None:
+        """Wait until the queue is empty, unless this is the worker's own thread."""
         with self._changed:
             self._changed.wait_for(lambda: self._thread in (None, threading.current_thread()))
 
     def _work(self) -> None:
         use_one_thread()
         try:
-            while chore := self._next():
+            while task := self._next():
                 try:
-                    chore()
+                    task()
                 except Exception as error:
                     warnings.warn(f"The store's upkeep failed. {cause_of(error)}", StoreWarning, stacklevel=1)
         finally:  # A program may have turned warnings into errors.

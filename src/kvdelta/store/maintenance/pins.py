@@ -17,7 +17,7 @@ from kvdelta.store.index.survey import Survey
 from kvdelta.store.index.trie import Trie, bytes_of, cut
 from kvdelta.store.maintenance.eviction import footprint
 
-_MOST_PINNED = 0.9  # Of the cap.
+_MOST_PINNED = 0.9  # The share of the cap that pins may take.
 _ATTEMPTS = 20
 
 
@@ -59,6 +59,7 @@ def pin(trie: Trie, root: str, tokens: bytes, max_bytes: float, like: Mark | Non
 
 
 def _check_room(trie: Trie, path: Sequence[Step], max_bytes: float) -> None:
+    """Raise `StoreError` if pinning a path would take the pins over their share of the cap."""
     added = sum(footprint(entry) for entry, _ in path if not entry.is_pinned)
 
     def fits() -> bool:
@@ -95,7 +96,8 @@ def remove(trie: Trie, path: Sequence[Step], pins: Collection[Mark], *, keeps_to
 
 
 def _change_leases(trie: Trie, path: Sequence[Step], added: set[float], removed: set[float]) -> None:
-    growth: dict[str, int] = {}  # Of the pinned bytes, by entry.
+    """Add and remove leases on every entry of a path, and update the count of pinned bytes."""
+    growth: dict[str, int] = {}  # The change in pinned bytes, by entry.
 
     def change(entry: Entry) -> Entry:
         new = entry._replace(leases=sorted({*(entry.leases or ()), *added} - removed) or None, used=trie.clock())

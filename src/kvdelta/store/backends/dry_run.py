@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from kvdelta.store.backends.base import Backend
 
 
-class Rehearsal(Backend):
-    """For one thread's writes. The back end below is only ever read."""
+class DryRunBackend(Backend):
+    """An overlay for one thread's writes. The storage below is only ever read."""
 
     def __init__(self, real: Backend) -> None:
         self._real = real

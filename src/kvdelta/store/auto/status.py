@@ -1,4 +1,4 @@
-"""What the hosts of a store that learns agree on, in one record for each root.
+"""The status of `auto`'s learning, which the hosts of a store share in one record for each root.
 
 A root is one namespace, model and dtype, so a profile is never fitted on another namespace's text.
 """
@@ -16,28 +16,29 @@ _DRIFT, _DRIFT_TOKENS = 1.02, 18432
 _RECENT_TOKENS = 4096  # About how far back the running rate looks.
 
 
-class Lesson(NamedTuple):
-    profile: str | None = None  # The digest of the one that new chunks are coded with.
-    tokens: int = 0  # How many have been written.
+class Status(NamedTuple):
+    profile: str | None = None  # The digest of the profile that new chunks are coded with.
+    tokens: int = 0  # How many tokens have been written.
     tried_at: int = 0  # What `tokens` was when a fit was last tried.
     expected: float = 0.0  # Stored bytes for each raw byte, on the chunks that were held out then.
-    recent: float = 0.0  # The same for new chunks, as a running mean.
-    drifted: int = 0  # For how many tokens that has stayed above what was expected.
-    lease: float = 0.0  # Until when some host is at work on it.
+    recent: float = 0.0  # The same ratio for new chunks, as a running mean.
+    drifted: int = 0  # For how many tokens `recent` has stayed above `expected`.
+    lease: float = 0.0  # The time until which some host is at work on this root.
     recoded: str | None = None  # The profile that the older chunks have been coded again with.
     trial: Sequence[Any] | None = None  # The fields of the last `Choice`.
 
-    def after(self, tokens: int, ratio: float) -> "Lesson":
-        """With a write counted."""
+    def after(self, tokens: int, ratio: float) -> "Status":
+        """Return a copy with one more write counted, whose chunks took `ratio` of their raw bytes."""
         recent = self.recent + (ratio - self.recent) * min(tokens / _RECENT_TOKENS, 1)
         drifted = self.drifted + tokens if 0 < _DRIFT * self.expected < recent else 0
         return self._replace(tokens=self.tokens + tokens, recent=recent, drifted=drifted)
 
-    def tried(self, ratio: float) -> "Lesson":
-        """After an attempt to fit."""
+    def tried(self, ratio: float) -> "Status":
+        """Return a copy that records an attempt to fit, after which chunks should take `ratio` of their raw bytes."""
         return self._replace(tried_at=self.tokens, expected=ratio, recent=ratio, drifted=0)
 
-    def following(self, choice: Choice) -> "Lesson":
+    def following(self, choice: Choice) -> "Status":
+        """Return a copy that records a choice, and makes its profile the one in use."""
         return self._replace(profile=choice.chosen.profile, trial=choice)
 
     @property
@@ -50,34 +51,35 @@ class Lesson(NamedTuple):
         return self.drifted >= _DRIFT_TOKENS
 
     def fit_due(self, prefill_rate: float | None) -> bool:
-        """Each time the tokens have doubled, and sooner if chunks come out larger or the engine has become quicker."""
+        """Whether the tokens have doubled since the last fit, chunks have grown, or the engine has become quicker."""
         outrun = self.tokens > self.tried_at and (choice := self.choice) is not None and choice.outrun_by(prefill_rate)
         return outrun or self.has_drifted or self.tokens - self.tried_at >= max(self.tried_at, _FIRST_TOKENS)
 
     def work_due(self, now: float, prefill_rate: float | None) -> bool:
+        """Whether a fit or a recoding is due, and no host is at work on it."""
         return self.lease < now and (self.fit_due(prefill_rate) or self.recoded != self.profile)
 
 
-def _opened(record: bytes | None) -> tuple[Lesson, list[object]]:
-    """With the fields that a later release has added."""
+def _opened(record: bytes | None) -> tuple[Status, list[object]]:
+    """Return the status in a record, and the fields that a later release has added to it."""
     fields = (unseal(record) or ([], b""))[0]
-    return Lesson(*fields[: len(Lesson._fields)]), fields[len(Lesson._fields) :]
+    return Status(*fields[: len(Status._fields)]), fields[len(Status._fields) :]
 
 
-def read(backend: Backend, root: str) -> Lesson:
+def read(backend: Backend, root: str) -> Status:
     return _opened(backend.read(_LEARNING + root))[0]
 
 
-def change(backend: Backend, root: str, how: Callable[[Lesson], Lesson]) -> Lesson:
+def change(backend: Backend, root: str, how: Callable[[Status], Status]) -> Status:
     def apply(record: bytes | None) -> bytes:
-        lesson, later_fields = _opened(record)
-        return seal([*how(lesson), *later_fields])
+        learnt, later_fields = _opened(record)
+        return seal([*how(learnt), *later_fields])
 
     return _opened(backend.update(_LEARNING + root, apply))[0]
 
 
-def every(backend: Backend) -> dict[str, Lesson]:
-    """By root."""
+def every(backend: Backend) -> dict[str, Status]:
+    """Return the status of each root."""
     return {name.removeprefix(_LEARNING): _opened(record)[0] for name, record in backend.scan(_LEARNING)}
 
 

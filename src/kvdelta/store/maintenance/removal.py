@@ -1,4 +1,4 @@
-"""Removing marks, and then the tokens that belong to no other. It reads only the entries on and beside their path."""
+"""Removing marks, and then the tokens that belong to no mark. Only the entries on and beside their path are read."""
 
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -6,11 +6,11 @@ from collections.abc import Callable, Collection, Sequence
 from kvdelta.codec import Codec, encoder_of
 from kvdelta.errors import KVDeltaError, StoreError
 from kvdelta.format.frame import Chunk
-from kvdelta.store import pins
 from kvdelta.store.entry import Entry, Step
 from kvdelta.store.index import anchors, directory
 from kvdelta.store.index.marks import MERGE, PIN, WRITE, Mark, announces
 from kvdelta.store.index.trie import bytes_of, cut, length_of, marks_on
+from kvdelta.store.maintenance import pins
 from kvdelta.store.maintenance.recoding import Recoder
 
 _ATTEMPTS = 50
@@ -51,7 +51,7 @@ class Removal:
         self.tokens = 0
 
     def run(self, root: str, tokens: bytes) -> None:
-        """Remove such marks from the path of these tokens."""
+        """Remove the chosen marks from the path of these tokens. Raises `Incomplete` if some tokens must stay."""
         problem = "Other processes keep changing the conversation's chunks, and some are left. Try again."
         for attempt in range(_ATTEMPTS):
             self._waits_for_merges = attempt < _ATTEMPTS - _LAST_ATTEMPTS
@@ -100,7 +100,7 @@ class Removal:
         return length_of(path)
 
     def _trim_entry(self, root: str, before: list[Step], entry: Entry, removed: Sequence[Mark]) -> None:
-        """Take marks out of an entry, and erase what then belongs to none. `before` is the path up to it."""
+        """Take marks out of an entry, and erase the tokens that no mark then needs. `before` leads to the entry."""
         live, cuts = entry.live_marks(self._trie.clock()), entry.id not in self._uncut
         if cuts and self._waits_for_merges and any(mark.kind == MERGE for mark in live):
             raise _Outdated
@@ -136,6 +136,7 @@ class Removal:
             raise _Outdated
 
     def _drop(self, root: str, before: list[Step], entry: Entry, removed: Sequence[Mark]) -> None:
+        """Remove a whole entry, after moving the marks that are being removed up to its parent."""
         if before:
             parent, moved = before[-1].entry, [mark.at(entry.start) for mark in removed]
 
