@@ -61,7 +61,7 @@ class Setup:
 
 
 def ordinary_tokens(number: int) -> list[int]:
-    """Conversations share one of three openings, and then one of five continuations."""
+    """Return a conversation's tokens: one of three openings, one of five continuations, and then its own."""
     tokens = []
     for seed in (number % 3, number % 15 + 3, number + 18):
         chance = random.Random(seed)
@@ -70,7 +70,7 @@ def ordinary_tokens(number: int) -> list[int]:
 
 
 def agent_tokens(number: int) -> list[int]:
-    """Each shares the first half of its tokens with a few others, so that their merges meet."""
+    """Return an agent's tokens. The first half is shared with a few others, so that their merges meet."""
     halves = (
         random.Random(seed).choices(range(_HALF), k=AGENT_TOKENS // 2) for seed in (-1 - number % 40, -99 - number)
     )
@@ -78,7 +78,7 @@ def agent_tokens(number: int) -> list[int]:
 
 
 def kept_tokens(number: int) -> list[int]:
-    """A kept conversation is written once, and is then neither evicted nor removed. So any loss of one is a fault."""
+    """Return the tokens of a conversation that is never evicted or removed, so that losing it is a fault."""
     return random.Random(number).choices(range(_HALF, VOCABULARY), k=8)
 
 
@@ -117,7 +117,7 @@ class Worker:
             self._setup.log("puts", number)
 
     def _write_in_turns(self) -> None:
-        """Its chunks are merged as it goes. Some turns take back a few tokens, as a template may."""
+        """Write short turns, which get merged. Some turns take back a few tokens, as a template may."""
         number = self._chance.randrange(_CONVERSATIONS)
         tokens, stop = agent_tokens(number), 0
         kv = prefill(self._model, tokens)
@@ -134,13 +134,13 @@ class Worker:
         self._setup.log("copies")
 
     def _keep(self, number: int) -> None:
-        """A pin holds it against eviction."""
+        """Write a conversation that must never be lost, and pin it against eviction."""
         self._store.put(prefill(self._model, tokens := kept_tokens(number)))
         if self._store.pin(tokens) == len(tokens):
             self._setup.log("kept_puts", number)
 
     def _write_from_child(self) -> None:
-        """The child writes to the store that it inherited, while the parent closes its own."""
+        """Fork a child that writes to the store that it inherited, while the parent closes its own."""
         self._write()
         if child := os.fork():
             self._kept += 1
@@ -162,7 +162,7 @@ class Worker:
         self._setup.log("misses" if kv is None else "hits" if is_right(self._model, tokens, kv) else "wrong_caches")
 
     def _read_with_bad_profile(self) -> None:
-        """As a host that has just started, whose own copy of the profile has rotted or gone."""
+        """Act as a host that has just started, and whose own copy of the profile is damaged or gone."""
         for path in profile.folder().glob("*.safetensors"):
             data = bytearray(path.read_bytes())
             data[self._chance.randrange(len(data))] ^= 1
@@ -206,7 +206,7 @@ def _is_kept(entry: Entry) -> bool:
 
 
 def work(setup: Setup, role: str, profiles: Path, ready: Any) -> None:
-    """Readers start with no profile."""
+    """Take one role's steps until the process is killed. A reader starts with no profile."""
     torch.set_num_threads(1)
     transformers.logging.disable_progress_bar()
     warnings.simplefilter("ignore", StoreWarning)

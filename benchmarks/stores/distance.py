@@ -48,7 +48,7 @@ class Relay:
                 relay.shutdown()
 
     def _carry(self, source: socket.socket, sink: socket.socket, is_request: bool) -> None:
-        """A request's pieces are all late by the one delay, as on a real link."""
+        """Pass data on. All the pieces of a request are late by the same delay, as on a real link."""
         with contextlib.suppress(OSError):
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while data := source.recv(1 << 20):
@@ -61,7 +61,7 @@ class Relay:
             sink.shutdown(socket.SHUT_RDWR)
 
     def measure(self, act: Callable[[], object]) -> tuple[int, float]:
-        """Serial round trips, and seconds. Requests that overlap in time count once."""
+        """Return an action's serial round trips and seconds. Requests that overlap in time count once."""
         self._requests.clear()
         began = time.perf_counter()
         act()
@@ -73,7 +73,7 @@ class Relay:
 
 
 def run(location: str, tokens: int, delay: float) -> dict[str, float]:
-    """Each look-up is a new process's, which has its connections and knows nothing of the path."""
+    """Count the round trips of look-ups and puts, by a store that is connected but knows nothing of the path."""
     kv, relay = cache(tokens + _TURNS * _TURN_TOKENS, channels=32), Relay(delay)
     stored = kv.slice(0, tokens)
     with relay.before(location) as far:
@@ -84,7 +84,7 @@ def run(location: str, tokens: int, delay: float) -> dict[str, float]:
             near.put(stored)
 
         def connected() -> Store:
-            """A conversation of its own opens its connections, and has it test the server."""
+            """Open a store, and use another conversation to make it connect and test the server."""
             store = Store(far, Codec("fast"))
             store.put(other := cache(40 * 256, channels=32, first=1))
             store.get(other.tokens, producer=PRODUCER)

@@ -27,7 +27,7 @@ class Row:
 
 
 def run(name: str, text: Path | None, tokens: int, track: Progress) -> list[Row]:
-    """Each window of the text is a conversation. The benchmark waits for the learning that each makes due."""
+    """Put each window of the text as a conversation, and wait for the learning that each makes due."""
     source, rows, values, seconds = Model(name), [], 0, 0.0
     windows = texts.windows(source, text, WINDOW, tokens // WINDOW)
     with scratch.folder() as folder, Store.for_model(folder, source.loaded, Auto.name) as store:

@@ -39,7 +39,7 @@ def extend(
 
 
 def _conversation(number: int) -> bytes:
-    """All share their first chunk, so it has as many children as there are conversations."""
+    """Return a conversation's tokens. All share their first chunk, which so has very many children."""
     size = CHUNK_TOKENS * TOKEN_BYTES
     return bytes(size) + random.Random(number).randbytes(_DEPTH * size)
 
@@ -55,7 +55,7 @@ class _Index:
                 extend(trie, trie.match(ROOT, tokens), tokens, CHUNK_TOKENS, 1)
 
     def cache(self) -> None:
-        """The system may have dropped pages that were written minutes ago."""
+        """Bring the index into the page cache, which may have dropped pages written minutes ago."""
         for path in self._folder.iterdir():
             with path.open("rb") as file:
                 while file.read(1 << 22):
@@ -86,7 +86,7 @@ def _compare(state: str, times: Sequence[Sequence[float]]) -> dict[str, float]:
 
 
 def run(chunks: int, track: Progress) -> dict[str, float]:
-    """With both indexes in the page cache, and then, where the system allows it, with neither."""
+    """Time look-ups with both indexes in the page cache, and then, where the system allows it, with neither."""
     with scratch.folder() as folder:
         indexes = _Index(folder / "few", _FEW, track), _Index(folder / "many", chunks, track)
         for index in indexes:

@@ -72,7 +72,7 @@ def _rate(requests: Sequence[Request], hits: Sequence[int]) -> float:
 
 
 def hit_rate(requests: Sequence[Request], capacity: int, policy: str) -> float:
-    """A block is one chunk of one token here, and `capacity` counts blocks."""
+    """Replay the requests under a policy. A block of the trace is a chunk of one token, and `capacity` counts them."""
     now, held, hits = 0.0, 0, []
     trie, gone = Trie(connect("memory://"), lambda: now), list[Entry]()
     # Most records are the same from one sweep to the next, and parsing them again would be most of the run.

@@ -19,7 +19,7 @@ _CONVERSATIONS, _OWN_TOKENS = 20, 200
 
 
 def first_token(name: str, predictor: str, text: Path | None, tokens: int) -> dict[str, float]:
-    """Both times include choosing the token. The resumed one also includes the look-up, and saving afterwards."""
+    """Time the first token after a prefill and after a restore, which includes the look-up and the save."""
     source = Model(name)
     (ids,), model, wide = texts.windows(source, text, tokens, 1), source.loaded, load_model(source.name, torch.float32)
     options: dict[str, Any] = {"max_new_tokens": 1, "do_sample": False}
@@ -44,7 +44,7 @@ def first_token(name: str, predictor: str, text: Path | None, tokens: int) -> di
 
 
 def shared_prompt(name: str, predictor: str, text: Path | None, tokens: int) -> dict[str, float]:
-    """The ideal is one frame for the prompt, and one for each conversation's own tokens."""
+    """Compare a store's size with one frame for the shared prompt and one for each conversation's own tokens."""
     source, codec = Model(name), Codec.on_rung(name, predictor)
     ids = texts.enough_tokens(source, text, tokens + _CONVERSATIONS * _OWN_TOKENS)
     prompt = prefill.prefill(source.loaded, ids[:tokens])

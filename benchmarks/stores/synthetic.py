@@ -8,7 +8,7 @@ PRODUCER = Producer("noise", "noise", "bf16")
 
 
 def cache(tokens: int, channels: int, first: int = 0) -> KVCache:
-    """Those with different `first` tokens share nothing."""
+    """Return a cache of noise. Caches with different `first` tokens share nothing."""
     chance = torch.Generator().manual_seed(first)
     ids = torch.randint(50_000, (tokens,), generator=chance)
     ids[0] = first

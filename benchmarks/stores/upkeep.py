@@ -29,7 +29,7 @@ _CHUNK_BYTES, _DEPTH, _CROSSINGS = 1_000_000, 10, 3
 
 
 def turns(name: str, rung: str, text: Path | None, count: int, track: Progress) -> dict[str, float]:
-    """One conversation, written in turns and at once. Its rows are those of prefills of 2,000 tokens, end to end."""
+    """Compare one conversation written in turns and at once. Its rows are prefills of 2,000 tokens, end to end."""
     model, codec, length = Model(name), rungs.open_codec(name, rung), count * _TURN_TOKENS
     windows = texts.windows(model, text, min(length, _PREFILL_TOKENS), -(-length // _PREFILL_TOKENS))
     with prefill.quick_products(model.loaded):
@@ -68,12 +68,12 @@ def turns(name: str, rung: str, text: Path | None, count: int, track: Progress) 
 
 
 def _files(store: Path) -> dict[str, int]:
-    """A frame lasts for longer than a turn, so a look after each sees them all."""
+    """Return the size of each frame's file. A frame outlasts a turn, so a call after each turn sees them all."""
     return {path.name: status.st_size for path, status in files.below(store / "chunks") if written_at(path.name)}
 
 
 def _crossing(folder: Path, entries: int, ladder: list[str], track: Progress) -> tuple[float, float]:
-    """The seconds of a put that crosses the cap, and those of the sweep for each chunk that it removes.
+    """Return the seconds of a put that crosses the cap, and those of the sweep for each chunk that it removes.
 
     The entries that fill the index have sizes and no frames, and are at the ladder's end, where a full store's are.
     """
@@ -99,7 +99,7 @@ def _crossing(folder: Path, entries: int, ladder: list[str], track: Progress) ->
 
 
 def _disk_over_cap(folder: Path, track: Progress) -> float:
-    """The most that a folder takes while three times its cap is written, in chunks of a third of a megabyte."""
+    """Return the most that a folder takes, relative to its cap, while three times that is written to it."""
     most, cap = 0, 100_000_000
     with Store(folder, Codec("fast"), cap) as store, closing(connect(str(folder))) as backend:
         for first in track(range(220), "Filling a store"):
@@ -109,7 +109,7 @@ def _disk_over_cap(folder: Path, track: Progress) -> float:
 
 
 def sweeps(entries: int, track: Progress) -> dict[str, float]:
-    """Among so many entries, against a tenth as many."""
+    """Compare a sweep among so many entries with one among a tenth as many."""
     figures: dict[str, float] = {}
     with scratch.folder() as folder:
         for name, ladder in (("", []), ("with_ladder_", ["fast"])):

@@ -17,7 +17,7 @@ import zoo as zoo_module
 from goldens import GOLDEN, LATER, LATER_CHECKPOINTS, STORED, open_codec, turns
 from stores import Killed, Terminal, after_first, blobs, cache, entries, holds, in_turns, lengths
 
-from kvdelta import Codec, KVCache, Producer, Store, StoreError, StoreWarning
+from kvdelta import Codec, KVCache, Producer, Store, StoreError, StoreWarning, UsageError
 from kvdelta.engines.transformers.transcript import Transcript, recorded_location
 from kvdelta.profiles import profile
 from kvdelta.store import admin_of, restoration
@@ -442,3 +442,40 @@ def test_piped_text_is_read_as_a_file_would_be(chat, encoding):
     assert chat("a", "café\r\nthé\r\n".encode(encoding)).code == 0
     assert [turn.user for turn in Transcript("a").turns] == ["café", "thé"]
     assert "not UTF-8" in chat("b", "café\n".encode("cp1252")).error and not Transcript("b").turns
+
+
+def test_a_write_replaces_nothing_in_another_namespace():
+    store = Store("memory://")
+    saved = store.put(cache(chat_of(5)))
+    store.in_namespace("tenant").put(cache(chat_of(6)), replaces=saved.id)
+    assert holds(store, chat_of(5)) and len(store.conversations()) == 2
+
+
+def test_an_id_may_be_pasted_with_spaces_or_in_capitals():
+    store = Store("memory://")
+    typed = f" {store.put(cache(chat_of(5))).id[:12].upper()}\n"
+    assert store.pin(typed) == store.unpin(typed) == store.remove(typed) == 140
+
+
+def test_a_listing_does_not_call_a_shared_opening_a_conversations_own():
+    store, opening = Store("memory://"), list(range(300))
+    first = store.put(cache(opening + [7] * 50))
+    store.put(cache(opening + [8] * 50))
+    (row,), before = [each for each in store.conversations() if each.id == first.id], store.stats().stored_bytes
+    store.remove(first.id)
+    assert row.own_bytes == pytest.approx(before - store.stats().stored_bytes, rel=0.5)
+
+
+def test_asking_which_profiles_a_store_needs_changes_nothing(tmp_path):
+    store = Store(tmp_path)
+    store.remove(store.put(cache(OPENING)).id)
+    before = contents(tmp_path)
+    assert any(name.startswith("learning/") for name in before[0])
+    assert not admin_of(store).needed_profiles() and contents(tmp_path) == before
+
+
+def test_a_handle_refuses_what_is_no_namespace_or_codec():
+    with pytest.raises(UsageError, match="Give a string"):
+        Store("memory://").in_namespace(5)
+    with pytest.raises(UsageError, match="Give a Codec"):
+        Store("memory://").with_codec("fast")

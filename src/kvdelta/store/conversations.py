@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kvdelta.codec import Codec
 from kvdelta.store.auto import sampling
-from kvdelta.store.entry import TOKEN_BYTES, Step
+from kvdelta.store.entry import TOKEN_BYTES, Step, with_provenance
 from kvdelta.store.index import catalogue, directory, marks
 from kvdelta.store.index.directory import Place
 from kvdelta.store.index.marking import Marking
@@ -45,7 +45,7 @@ class Conversations:
         Args:
             mends: Whether to correct the store's records in that case.
         """
-        prefixes = [each for each in prefixes if len(each) >= SHORTEST_ID]
+        prefixes = [each.strip().lower() for each in prefixes if len(each.strip()) >= SHORTEST_ID]
         found, is_complete = self._in_directory(prefixes)
         if not is_complete or not all(any(x.mark.id.startswith(prefix) for x in found) for prefix in prefixes):
             found = self._in_survey(self._mended_survey() if mends else self._trie.survey(), tuple(prefixes))
@@ -102,14 +102,18 @@ class Conversations:
                 return removal.tokens
         raise Incomplete(f"{found[0].mark.position:,} tokens are left, since it is being written again. Try again.")
 
-    def remove_replaced(self, marking: Marking) -> None:
+    def remove_replaced(self, marking: Marking, namespace: str = "") -> None:
         """Remove the earlier turns that a write has replaced.
 
         No chunk on the write's own path is coded again to cut off an old reply, since that would happen in every turn.
         """
         self._remove_at(marking.elsewhere, marking.is_replaced, marking.path)
         if marking.is_placed and (replaced_id := marking.replaces) and replaced_id != marking.mark.id:
-            places = directory.find(self._trie.backend, replaced_id)
+            # An id from another namespace replaces nothing.
+            roots = [marking.root, *(each.root for each in catalogue.in_namespace(self._trie.backend, namespace))]
+            models = {with_provenance(root, "exact") for root in roots}
+            found = directory.find(self._trie.backend, replaced_id)
+            places = [each for each in found if with_provenance(each.root, "exact") in models]
             self._remove_at(places, lambda mark: mark.id == replaced_id and mark.is_conversation, marking.path)
 
     def pin(self, found: Sequence[Located], max_bytes: float) -> int:

@@ -242,7 +242,7 @@ class EngineStore:
             saved = run(write)
             if saved.new_tokens and not write.settled:
                 catalogue.add(runtime.backend, listed)
-            runtime.conversations.remove_replaced(write.marking)
+            runtime.conversations.remove_replaced(write.marking, self._namespace)
             scheduling.after_write(runtime.parts, runtime.learner.current(listed.root), write)
             return saved
 

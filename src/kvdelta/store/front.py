@@ -105,6 +105,8 @@ class Store:
 
     @codec.setter
     def codec(self, codec: Codec) -> None:
+        if not isinstance(codec, Codec):
+            raise UsageError(f"The codec is {codec!r}. Give a Codec, such as Codec('fast').")
         self.flush()
         self._runtime = self._runtime.reopened(codec)
 
@@ -187,6 +189,8 @@ class Store:
 
     def in_namespace(self, namespace: str) -> "Store":
         """Return a handle on the same store, which reads and writes in another namespace."""
+        if not isinstance(namespace, str):
+            raise UsageError(f"The namespace is {namespace!r}. Give a string.")
         other = copy.copy(self)
         other.namespace = namespace
         return other

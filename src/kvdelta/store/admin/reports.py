@@ -56,7 +56,7 @@ class Conversation:
     namespace: str | None
     tokens: int
     bytes: int  # The size of every chunk that it needs.
-    own_bytes: int  # The size of the chunks past its last branching.
+    own_bytes: int  # The size of the part that no other conversation needs.
     last_used: float
     pinned: bool
     opening: Tensor  # Its first token ids.
@@ -144,6 +144,18 @@ def _unlisted_owner(storage: ChunkStorage, top: Entry, namespace: str) -> tuple[
     return (producer.name or None) if producer else None, namespace if is_ours else None
 
 
+def _unshared_bytes(survey: Survey, last: Entry, mark: Mark, since_branch: int) -> int:
+    """Return the bytes that are one conversation's alone, given those of its whole chunks since the last branch.
+
+    Where others need a part of its `last` chunk, it is counted the rest of that chunk, by its share of the tokens.
+    """
+    needs = [child.start for child in survey.children[last.id]]
+    needs += [each.position for each in last.marks if each.id != mark.id and not each.is_transient]
+    if not needs:
+        return since_branch
+    return last.total_size * max(mark.position - max(needs), 0) // (last.stop - last.start)
+
+
 def conversations(survey: Survey, storage: ChunkStorage, own_namespace: str) -> list[Conversation]:
     """Return every conversation, the most recently used first."""
     found = []
@@ -164,8 +176,8 @@ def conversations(survey: Survey, storage: ChunkStorage, own_namespace: str) -> 
             openings[entry.id] = (openings[before][: entry.start * TOKEN_BYTES] + entry.tokens)[:_OPENING_BYTES]
             for mark in _ends_in(survey, entry):
                 pinned = any(x.kind == PIN and x.position == mark.position for x in survey.marks_in(entry))
-                goes_on = any(child.start >= mark.position for child in survey.children[entry.id])
-                figures = mark.position, sizes[entry.id], 0 if goes_on else own[entry.id], entry.used, pinned
+                unshared = _unshared_bytes(survey, entry, mark, own[entry.id])
+                figures = mark.position, sizes[entry.id], unshared, entry.used, pinned
                 opening = token_tensor_of(openings[entry.id])[: mark.position]
                 found.append(Conversation(mark.id, model, namespace, *figures, opening))
     return sorted(found, key=lambda each: -each.last_used)

@@ -36,7 +36,7 @@ class Marking:
         replaces: str | None = None,
         may_move: Callable[[str], bool] = lambda _: True,
     ) -> None:
-        self._trie, self._root, self._may_move = trie, root, may_move
+        self._trie, self.root, self._may_move = trie, root, may_move
         self.mark, self.replaces = mark, replaces
         self._left_behind = set[Mark]()  # Marks on the write's path that it moves on.
         self._end: Step | None = None  # Where the mark is now.
@@ -54,7 +54,7 @@ class Marking:
         """
         if self.mark.kind == NAMED and not self._placeholder:
             self._placeholder = secrets.token_hex(8)
-            directory.update(self._trie.backend, self.mark.id, [Place(self.mark.id, self._root, self._placeholder)])
+            directory.update(self._trie.backend, self.mark.id, [Place(self.mark.id, self.root, self._placeholder)])
 
     def follow(self, path: Sequence[Step]) -> None:
         """Note which marks on the stored prefix the write moves: its own, and that of the turn that it continues.
@@ -97,7 +97,7 @@ class Marking:
         for entry in holders:
             for id_ in {x.id for x in entry.marks} - {x.id for x in self.without_old_marks(entry).marks}:
                 vacated.setdefault(id_, set()).add(entry.key)
-        new = [Place(own, self._root, end.entry.key)] if end else []
+        new = [Place(own, self.root, end.entry.key)] if end else []
         calls: list[Callable[[], Any]] = [
             functools.partial(directory.update, trie.backend, own, new, vacated.pop(own)),
             *(functools.partial(directory.update, trie.backend, id_, (), keys) for id_, keys in vacated.items()),
@@ -106,7 +106,7 @@ class Marking:
         places = trie.backend.together(calls)[0]
         if end and self.mark.kind == NAMED:
             shares_entry = any(self.is_replaced(mark) for mark in self.without_old_marks(end.entry).marks)
-            model = with_provenance(self._root, "exact")
+            model = with_provenance(self.root, "exact")
             self.elsewhere = [
                 each
                 for each in places

@@ -211,8 +211,8 @@ class Merge:
     ) -> tuple[Entry | None, Entry | None]:
         """Replace or remove a member's record, and return that record as it was before and after.
 
-        Writers may have changed the member since it was claimed. Those changes are copied to the merged entry and to the
-        member's tail first, so that a writer who finds the member gone is sure to find its lease and its marks there.
+        Writers may have changed the member since it was claimed. Those changes are first copied to the merged entry and
+        the member's tail, so that a writer who finds the member gone is sure to find its lease and its marks there.
         """
         member = copied = step.entry
         while True:
