@@ -49,6 +49,7 @@ def test_a_mistyped_folder_is_not_created(run, tmp_path):
     assert "no store at" in run("store", "ls", "--store", "typo").error and not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_the_benchmarks_run(run, zoo, tmp_path):
     zoo.codec("linear")
     (tmp_path / "text").write_text(PROSE, encoding="utf-8")
@@ -78,6 +79,7 @@ def test_policies_on_a_trace_where_one_conversation_returns_among_strangers():
 
 
 @pytest.mark.parametrize(("location", "churn"), [("folder", 0), ("redis", 1), ("s3", 1)], indirect=["location"])
+@pytest.mark.slow
 def test_killed_processes_leave_no_wrong_cache(location, churn):
     options = "--store", location, "--kills", 6, "--json", *["--churn"] * churn
     outcome = kvdelta_command("benchmarks", "store", "crash", *options)

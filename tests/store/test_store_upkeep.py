@@ -37,7 +37,7 @@ def test_short_turns_become_full_chunks(location):
 
 
 @pytest.mark.parametrize("state", [False, True])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2))])
 def test_merging_keeps_every_branch_and_checkpoint(tmp_path, seed, state):
     chance, known = random.Random(seed), [[0]]
     store = Store(tmp_path, Codec("fast"), max_checkpoints=1000)
@@ -197,6 +197,7 @@ def test_the_benchmark_counts_round_trips(redis_url):
     assert 0 < figures["lookup_round_trips"] < 30 and Store(redis_url.format("distance")).get([0], producer=PRODUCER)
 
 
+@pytest.mark.slow
 def test_a_full_store_admits_new_chats_in_place_of_abandoned_ones():
     def reused(policy):
         store, now = Store("memory://", policy=policy), [time.time()]
@@ -215,6 +216,7 @@ def test_a_full_store_admits_new_chats_in_place_of_abandoned_ones():
     assert reused("predictive") > 0.9 * reused("lru") > 50
 
 
+@pytest.mark.slow
 def test_where_chats_return_later_than_lru_keeps_them_some_are_kept_long_enough():
     def reused(policy):
         store, now, count = Store("memory://", policy=policy, max_bytes=20 * 2700), [time.time()], 0

@@ -107,7 +107,7 @@ class EngineStore:
         finder, start = self._runtime.finder, _checked_start(start, match.asked)
         target, buffer = kernels.usable_device(device), None
         if into is not None:
-            target, buffer = into.device, Buffer.lent(into, start, match.asked)
+            buffer, target = Buffer.lent(into, start, match.asked), into.device
         found = finder.restore(finder.unless_slower(match, start) if unless_slower else match, target, start, buffer)
         if match.is_presumed and found.cache and identity.names_a_model(found.cache.producer):
             # The cache then refuses to run under any other model.
