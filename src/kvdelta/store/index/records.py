@@ -49,9 +49,10 @@ def parse(record: bytes | None, kind: type[T]) -> T | None:
     if not (opened := unseal(record)):
         return None
     try:
-        return msgspec.convert(opened[0][: len(kind.__annotations__)], kind)
+        parsed: T = msgspec.convert(opened[0][: len(kind.__annotations__)], kind)
     except msgspec.ValidationError as error:
         raise later_release("a record of another form") from error
+    return parsed
 
 
 def later_release(what: str) -> VersionError:
