@@ -348,6 +348,7 @@ def test_golden_frames_decode_and_are_written_again(monkeypatch, backend, rung):
     assert len(list(LEARNED.iterdir())) == 3 * len(LEARNED_RUNGS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rung", LEARNED_RUNGS)
 def test_triton_writes_and_reads_the_same_frames(triton, rung):
     from gpu import DEVICE, INTERPRETED

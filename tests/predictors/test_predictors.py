@@ -73,7 +73,13 @@ def test_any_bits_round_trip_and_cost_at_most_their_size(zoo, rung, dtype):
 
 
 @every_rung
-@every_dtype
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        pytest.param(each.dtype, id=name, marks=() if name == "bf16" else pytest.mark.slow)
+        for name, each in FORMATS.items()
+    ],
+)
 def test_all_back_ends_write_and_read_the_same_bytes(zoo, monkeypatch, rung, dtype):
     def spoil(part):
         elements, noise = (

@@ -75,6 +75,7 @@ def test_running_candidates_beats_the_linear_form_on_text_that_the_model_expects
     assert Codec().decompress(candidates).same_bits(kv) and len(candidates) < 0.9 * len(linear)
 
 
+@pytest.mark.slow
 def test_replay_costs_the_texts_entropy_and_decodes_on_any_back_end(zoo, monkeypatch):
     kv = zoo.cache(150)
     with threads(2):
