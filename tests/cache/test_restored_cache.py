@@ -136,14 +136,14 @@ def test_beams_share_a_restored_prefix():
 @pytest.mark.parametrize(
     ("name", "make"), [("jamba", restored), ("jamba", compressed), ("falcon_mamba", restored), ("mamba", restored)]
 )
-def test_the_first_mamba_goes_on_from_its_state_with_several_tokens(name, make):
+def test_the_mamba1_goes_on_from_its_state_with_several_tokens(name, make):
     model = model_of(name)
     cache = make(model, IDS[:40])
     resumed = torch.cat([logits(model, piece, cache) for piece in IDS[40:].split([7, 1, 12])])
     torch.testing.assert_close(resumed, logits(model, IDS)[40:], atol=1e-4, rtol=0)
 
 
-def test_a_first_mamba_that_cannot_go_on_from_its_state_is_refused(monkeypatch):
+def test_a_mamba1_that_cannot_go_on_from_its_state_is_refused(monkeypatch):
     """So it is in Zamba, and in releases of transformers that do not ask the cache how many tokens to step through."""
     model = build("jamba")
     cache = restored(model, IDS[:40])

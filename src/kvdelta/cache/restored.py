@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from kvdelta.cache import calls, identity
-from kvdelta.cache.first_mamba import ResumesFirstMamba, has_first_mamba
+from kvdelta.cache.mamba1 import ResumesMamba1, has_mamba1
 from kvdelta.cache.producer.describe import describe, name_of
 from kvdelta.cache.producer.witness import Witness
 from kvdelta.errors import CacheError, ModelError
@@ -26,7 +26,7 @@ def _starts_with(ids: Tensor, start: Tensor) -> bool:
     return torch.equal(ids[: len(start)].cpu(), start.cpu())
 
 
-class RestoredCache(ResumesFirstMamba, DynamicCache):
+class RestoredCache(ResumesMamba1, DynamicCache):
     """A `DynamicCache` that follows which tokens it holds and which model adds to them.
 
     It raises `CacheError`, before any row changes, if it is used under another prompt or its tokens are run again.
@@ -144,7 +144,7 @@ class RestoredCache(ResumesFirstMamba, DynamicCache):
         """Record which model is adding rows. Raises `ModelError` if `only_for` names another."""
         model = forward.model
         if not self._has_run:
-            self._has_mamba1 = has_first_mamba(model)
+            self._has_mamba1 = has_mamba1(model)
             if self.only_for and (info := describe(model, name_of(model))).key != self.only_for.identity:
                 raise ModelError(
                     f"This cache is from {self.only_for.name!r} as it was then, and this model is not known to be "

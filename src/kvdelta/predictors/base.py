@@ -30,7 +30,7 @@ class Method:
     quantisers: ClassVar[tuple[type[Quantiser], ...]] = ()  # Its lossy forms. The first is the default.
     learns: ClassVar[tuple[type["Fitted"], ...]] = ()  # What a store may fit on its own chunks, the quickest first.
     written_as: ClassVar[str | None] = None  # The predictor that its frames name, if that is not itself.
-    count: ClassVar[Literal["window", "top_k"] | None] = None  # What N means in the rung NAME:N.
+    suffix_means: ClassVar[Literal["window", "top_k"] | None] = None  # What N means in the rung NAME:N.
 
     @classmethod
     def fit_name(cls, quantiser: type[Quantiser] | None) -> str | None:

@@ -77,7 +77,7 @@ class _AttendedRows:
 
 class Draft(Fitted, Predictor):
     name = "draft"
-    count = "window"
+    suffix_means = "window"
     needs_tokens = needs_rows = on_gpu = True
 
     def __init__(self, kernels: Kernels, profile: Profile, find_model: ModelFinder) -> None:

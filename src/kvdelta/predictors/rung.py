@@ -26,13 +26,13 @@ class Rung:
         if name not in PREDICTORS:
             raise UsageError(f"There is no predictor {name!r}. Choose one of {', '.join(PREDICTORS)}.")
         if self.window is not None and (
-            self.method.count != "window" or type(self.window) is not int or self.window < 1
+            self.method.suffix_means != "window" or type(self.window) is not int or self.window < 1
         ):
             raise UsageError(
                 f"A window of {self.window!r} does not suit {name}. Only draft takes one: a positive number of tokens."
             )
         if self.top_k is not None and (
-            self.method.count != "top_k" or type(self.top_k) is not int or not 0 < self.top_k <= limits.MAX_TOP_K
+            self.method.suffix_means != "top_k" or type(self.top_k) is not int or not 0 < self.top_k <= limits.MAX_TOP_K
         ):
             raise UsageError(
                 f"A top_k of {self.top_k!r} does not suit {name}. Only next-token takes one: 1 to {limits.MAX_TOP_K}."
@@ -69,7 +69,7 @@ class Rung:
             raise UsageError(f"{text!r} is not a rung. Write one like linear, draft:128, linear@1.5 or static@4.")
         name, quantiser = found[1], found[4]
         count, bits = int(found[2]) if found[2] else None, float(found[3]) if found[3] else None
-        if PREDICTORS.get(name, Method).count == "top_k":
+        if PREDICTORS.get(name, Method).suffix_means == "top_k":
             return cls(name, top_k=count, bits=bits, quantiser=quantiser)
         return cls(name, window=count, bits=bits, quantiser=quantiser)
 

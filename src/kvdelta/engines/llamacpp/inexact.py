@@ -7,28 +7,28 @@ has some of the lossy rows has that one.
 from pathlib import Path
 
 from kvdelta.engines.llamacpp import slots
-from kvdelta.engines.llamacpp.slots import Slot
+from kvdelta.engines.llamacpp.slots import SlotFile
 from kvdelta.format.digests import tensor_digest
 from kvdelta.format.frame import SINKS
 from kvdelta.io import files
 from kvdelta.io.mapped import Maps
 
 
-def _path(slot: Slot) -> Path | None:
+def _path(slot: SlotFile) -> Path | None:
     section = next((each for each in slot.attention if each.keys), None)
     if section is None or not len(cells := (section.positions == SINKS).nonzero()):
         return None
     return files.data_folder() / "inexact" / tensor_digest(section.keys[-1][int(cells[0])])
 
 
-def note(slot: Slot) -> None:
+def note(slot: SlotFile) -> None:
     """Record that all of this slot's rows came from a lossy cache."""
     if path := _path(slot):
         files.make_folder(path.parent)
         files.write_bytes(path, str(len(slot.tokens)).encode(), overwrite=True)
 
 
-def count(slot: Slot) -> int:
+def count(slot: SlotFile) -> int:
     """Return how many of the slot's first tokens came from a lossy cache."""
     path = _path(slot)
     if path is None or not path.exists():

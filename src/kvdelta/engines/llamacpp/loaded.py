@@ -33,7 +33,7 @@ class Forms(NamedTuple):
     draft: Form | None
 
     @classmethod
-    def of(cls, slot: slots.Slot, status: Any) -> "Forms":
+    def of(cls, slot: slots.SlotFile, status: Any) -> "Forms":
         """Raises `UnknownLayout` if no slot may be restored here. `status` is a used slot's entry in `/slots`."""
         if slot.problem:
             raise slots.UnknownLayout(slot.problem)
@@ -144,7 +144,7 @@ def _draft(form: Form, target: Weights, settings: tuple[str, ...], options: Opti
     return Served(form, own, (), (*settings, "draft for", *target.digests, str(widths)))
 
 
-def reason_to_distrust(slot: slots.Slot, options: Options | None, props: Any, adapters: Any) -> str | None:
+def reason_to_distrust(slot: slots.SlotFile, options: Options | None, props: Any, adapters: Any) -> str | None:
     """Say why the rows of a slot that kvdelta did not watch being filled may not be those that a prefill would give."""
     if adapters:
         return "the server has adapters, and does not say under which of them a slot was filled"

@@ -90,7 +90,7 @@ def _scores_the_prompt(completion: dict[str, Any]) -> bool:
     return bool(completion.get("echo")) and completion.get("logprobs") is not None
 
 
-def _parse(state: Any, versions: list[int]) -> tuple[bytes, slots.Slot]:
+def _parse(state: Any, versions: list[int]) -> tuple[bytes, slots.SlotFile]:
     """Split a state into its opening, which names the architecture, and a slot file's sections of any version."""
     data = memoryview(bytearray(state.llama_state))[: state.llama_state_size]
     start = 4 + struct.unpack_from("<I", data)[0]

@@ -27,7 +27,7 @@ from kvdelta.codec.decoder import Allocator
 from kvdelta.engines.llamacpp import convert, inexact, slots, writing
 from kvdelta.engines.llamacpp.convert import HeadLayout
 from kvdelta.engines.llamacpp.forms import Form
-from kvdelta.engines.llamacpp.slots import Attention, Recurrent, Sections, Slot, UnknownLayout
+from kvdelta.engines.llamacpp.slots import Attention, Recurrent, Sections, SlotFile, UnknownLayout
 from kvdelta.engines.llamacpp.weights import Weights
 from kvdelta.errors import ModelError
 from kvdelta.format.contents import DTYPE_NAMES, Contents
@@ -118,7 +118,7 @@ class Served:
         identity = hashlib.sha256(json.dumps([*key, *self.settings]).encode()).hexdigest()
         return Producer(Path(self.weights.path).name, identity, dtype or "fp16")
 
-    def save(self, store: Store, slot: Slot, scratch: Path, *, limit: int | None = None, lossy: int = 0) -> Saved:
+    def save(self, store: Store, slot: SlotFile, scratch: Path, *, limit: int | None = None, lossy: int = 0) -> Saved:
         """Put a slot in a store. Raises `UnknownLayout` unless it is one whole sequence, with finite rows.
 
         Args:
@@ -152,7 +152,7 @@ class Served:
             engine_of(store).note_config(kv.producer, self.weights.path)
             return store.put(kv.slice(0, limit), earlier)
 
-    def _layouts_for(self, codec: Codec, slot: Slot) -> tuple[Order, list[HeadLayout]]:
+    def _layouts_for(self, codec: Codec, slot: SlotFile) -> tuple[Order, list[HeadLayout]]:
         shapes, form = encoder_of(codec).shapes, self.form.attention[0] if self.form.attention else None
         if shapes and form and len(self.layouts) == 1:
             if not convert.fits(form, shapes):
@@ -271,7 +271,7 @@ def _states(section: Recurrent | None, length: int) -> list[State]:
     return [State({"state": part if len(part) % _STATE_ROW else part.view(-1, _STATE_ROW)}) for part in parts]
 
 
-def _cache_of(slot: Slot, tokens: Tensor, layouts: list[HeadLayout], allocate: Allocator, maps: Maps) -> KVCache:
+def _cache_of(slot: SlotFile, tokens: Tensor, layouts: list[HeadLayout], allocate: Allocator, maps: Maps) -> KVCache:
     rows: list[Rows] = []
     for section, layout in zip(slot.attention, layouts, strict=True):
         cells = _last_cells(section, len(tokens), bool(layout.window))
@@ -280,7 +280,7 @@ def _cache_of(slot: Slot, tokens: Tensor, layouts: list[HeadLayout], allocate: A
     return KVCache.from_layers(tokens, [*rows, *_states(slot.recurrent, len(tokens))])
 
 
-def _snapshot(rows: KVCache, slot: Slot, saved: Sections, layouts: list[HeadLayout]) -> Snapshot:
+def _snapshot(rows: KVCache, slot: SlotFile, saved: Sections, layouts: list[HeadLayout]) -> Snapshot:
     """Convert the server's checkpoint `saved`, which has no full layers, with the `rows` that end where it is."""
     forms = [section.form for section in saved.attention], saved.recurrent and saved.recurrent.form
     if forms != (list(slot.form.attention[1:]), slot.form.recurrent) or not slot.form.needs_checkpoints:
@@ -297,7 +297,7 @@ def _snapshot(rows: KVCache, slot: Slot, saved: Sections, layouts: list[HeadLayo
     return Snapshot.of(whole)
 
 
-def _fill(slot: Slot, piece: KVCache, interleaved: bool) -> None:
+def _fill(slot: SlotFile, piece: KVCache, interleaved: bool) -> None:
     layers = list(piece.attention)
     for section in slot.attention:
         convert.fill(section, layers[: len(section.keys)], piece.stop, interleaved)

@@ -78,7 +78,7 @@ class Sections:
 
 
 @dataclass
-class Slot(Sections):
+class SlotFile(Sections):
     """A parsed slot file. Its tensors are views of the file, not copies."""
 
     version: int = 0
@@ -197,7 +197,7 @@ class _Cursor:
             else:
                 into.attention.append(self.attention(guess, tokens))
 
-    def appendices(self, into: Slot, guess: _Guess) -> None:
+    def appendices(self, into: SlotFile, guess: _Guess) -> None:
         """The server can do without its checkpoints and its draft, so what is not understood here is passed over."""
         with contextlib.suppress(UnknownLayout):
             for _ in range(min(self.numbers("<I")[0], _MOST_CHECKPOINTS) if self.opens(_CHECKPOINTS) else 0):
@@ -221,7 +221,7 @@ def _unpacked(words: Tensor) -> Tensor:
     return words
 
 
-def parse(data: memoryview) -> Slot:
+def parse(data: memoryview) -> SlotFile:
     """Parse a slot file. Raises `UnknownLayout` unless its first section is understood."""
     cursor = _Cursor(data)
     magic, version, count = cursor.numbers("<4sII")
@@ -232,7 +232,7 @@ def parse(data: memoryview) -> Slot:
     return parse_state(data, _unpacked(cursor.integers(count)), cursor.at, [version])
 
 
-def parse_draft(slot: Slot) -> Slot:
+def parse_draft(slot: SlotFile) -> SlotFile:
     """Parse the draft model's cache as a slot of its own, with as many of the tokens as it has cells for."""
     if slot.draft_state is None:
         raise UnknownLayout("it has no draft model's cache")
@@ -245,7 +245,7 @@ def parse_draft(slot: Slot) -> Slot:
     return draft
 
 
-def parse_state(data: memoryview, tokens: Tensor, at: int, versions: list[int]) -> Slot:
+def parse_state(data: memoryview, tokens: Tensor, at: int, versions: list[int]) -> SlotFile:
     """Parse the sections that start at byte `at`, in whichever of the `versions` fits."""
     if not len(tokens):
         raise Empty("it holds no cells")
@@ -254,7 +254,7 @@ def parse_state(data: memoryview, tokens: Tensor, at: int, versions: list[int]) 
     partial, errors = None, []
     for latent, version, extended in itertools.product((False, True), versions, (False, True)):
         guess = _Guess(version, extended * min(version, 3), latent)
-        slot, cursor = Slot(version=version, tokens=tokens), _Cursor(data, at)
+        slot, cursor = SlotFile(version=version, tokens=tokens), _Cursor(data, at)
         try:
             if not cursor.at_section():
                 raise UnknownLayout("it ends early")

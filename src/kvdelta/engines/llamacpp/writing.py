@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kvdelta.engines.llamacpp import slots
 from kvdelta.engines.llamacpp.forms import MAGIC, AttentionForm, Form, PartForm, RecurrentForm
-from kvdelta.engines.llamacpp.slots import Slot
+from kvdelta.engines.llamacpp.slots import SlotFile
 from kvdelta.io import files
 
 _Piece = bytes | int  # Bytes to write, or a number of bytes to leave blank.
@@ -47,7 +47,7 @@ def _recurrent(form: RecurrentForm, position: int) -> Iterator[_Piece]:
 
 def create(
     form: Form, tokens: Tensor, firsts: Sequence[int], prefix: bytes, allocate: Callable[[bytes, int], memoryview]
-) -> Slot:
+) -> SlotFile:
     """Lay out a slot with blank cells, and return views of them to fill.
 
     Args:

@@ -15,8 +15,8 @@ from torch import Tensor
 from transformers import cache_utils
 
 from kvdelta.cache import KVCache, Producer, Provenance, Tokens, calls, contents_of, token_tensor, worst
-from kvdelta.cache.first_mamba import ResumesFirstMamba, has_first_mamba
 from kvdelta.cache.kvcache import NOT_FINITE
+from kvdelta.cache.mamba1 import ResumesMamba1, has_mamba1
 from kvdelta.cache.memory import allocate
 from kvdelta.cache.producer.witness import Witness
 from kvdelta.codec import Codec, checking, decoder_of, encoder_of, with_quantiser
@@ -83,7 +83,7 @@ def _check_codec(codec: Codec) -> None:
         )
 
 
-class CompressedCache(ResumesFirstMamba):
+class CompressedCache(ResumesMamba1):
     """A cache for `model.generate` whose older tokens stay compressed.
 
     Args:
@@ -111,7 +111,7 @@ class CompressedCache(ResumesFirstMamba):
         loader.coding(codec.prediction, probe.to(device))  # Raises for a codec of another model.
         # If later layers read an earlier layer's rows, those must be copied out of the shared buffer.
         self._shares_rows = bool(getattr(model.config.get_text_config(), "num_kv_shared_layers", 0))
-        self._is_first_mamba = has_first_mamba(model)
+        self._is_mamba1 = has_mamba1(model)
         self._attach(CompressedRows(Form(codec, described, device)), self._new_layers())
 
     def _new_layers(self) -> list[Any]:
@@ -158,7 +158,7 @@ class CompressedCache(ResumesFirstMamba):
         other._attach(self.rows.copy(), list(map(plain_layers.copied, self.layers)))
         other._passes, other._snapshots = list(self._passes), list(self._snapshots)
         other._witness, other._row_sums = copy.copy(self._witness), dict(self._row_sums)
-        other._is_first_mamba = self._is_first_mamba
+        other._is_mamba1 = self._is_mamba1
         return other
 
     @property
@@ -319,7 +319,7 @@ class CompressedCache(ResumesFirstMamba):
                 self._witness.distrust(forward.irregularity(len(self.tokens)))
 
     def update_conv_state(self, conv_states: Tensor, layer_idx: int, state_idx: int = 0, **kwargs: Any) -> Tensor:
-        resumes = self._is_first_mamba and self.has_previous_state(layer_idx)
+        resumes = self._is_mamba1 and self.has_previous_state(layer_idx)
         self.stepwise_tokens = conv_states.shape[-1] if resumes else 0
         return super().update_conv_state(conv_states, layer_idx, state_idx, **kwargs)
 

@@ -65,7 +65,7 @@ def expected_features(kernels: Kernels, embed: EmbeddingTables, epsilon: float, 
 
 class NextToken(Fitted, Predictor):
     name = "next-token"
-    count = "top_k"
+    suffix_means = "top_k"
     needs_tokens = True
     quantisers = (TurboQuant, TurboQuantProd)
 

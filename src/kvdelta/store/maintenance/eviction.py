@@ -88,14 +88,14 @@ def evict(
     """
     now = survey.began
     children = {e.id: len(survey.children[e.id]) + len(survey.dependants.get(e.id, ())) for e in survey.reachable}
-    heirs: dict[str, Entry] = {}  # For an entry that has lost descendants: the one of those that was used last.
+    last_used_below: dict[str, Entry] = {}  # By entry: the most recently used of its evicted descendants.
     gone: list[Entry] = []
     evicted: dict[str, Entry] = {}  # By id, each before its parent.
     heap: list[tuple[float, str]] = []
 
     def with_inherited_use(entry: Entry) -> Entry:
         """Return an entry with its evicted child's last use, since only a path's last entry records each use."""
-        heir = heirs.get(entry.id, entry)
+        heir = last_used_below.get(entry.id, entry)
         return entry._replace(used=heir.used, turn=heir.turn) if heir.used >= entry.used else entry
 
     def offer(entry: Entry) -> None:
@@ -115,10 +115,10 @@ def evict(
         evicted[id_] = entry
         excess -= footprint(entry)
         whole, parent = with_inherited_use(entry), survey.parent(entry)
-        heirs.pop(id_, None)
+        last_used_below.pop(id_, None)
         gone += [whole] if score > -math.inf else []
-        if parent and whole.used >= heirs.get(parent.id, whole).used:
-            heirs[parent.id] = whole
+        if parent and whole.used >= last_used_below.get(parent.id, whole).used:
+            last_used_below[parent.id] = whole
         for held in (parent.id if parent else "", *(entry.reference or ())[1:]):
             if held in children:
                 children[held] -= 1

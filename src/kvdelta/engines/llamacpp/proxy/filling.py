@@ -15,6 +15,7 @@ from kvdelta.errors import KVDeltaError
 
 _HASHING_SECONDS = 3.0  # A request waits no longer than this for a new GGUF to be hashed.
 _FEW_TOKENS = 64
+_LOADED_FOR_EACH_GAINED = 64  # A file loads at least this many tokens in the time that one takes to prefill.
 _ROOM_FOR_REPLY = 256
 
 
@@ -107,7 +108,8 @@ class Filling:
     def _is_worth_loading(self, held: Held, gained: int) -> bool:
         """A file loads far faster than a prefill runs, but the slot's own checkpoints are worth a few tokens."""
         fewest = UNSETTLED_TOKENS if self._in_slot() else 0
-        return gained > fewest and self._may_use(held) and _FEW_TOKENS * gained >= min(held.size, _FEW_TOKENS**2)
+        pays = gained >= min(held.size / _LOADED_FOR_EACH_GAINED, _FEW_TOKENS)
+        return gained > fewest and pays and self._may_use(held)
 
     async def _restore_stored(self, served: Served, label: Label, offer: Offer) -> bool:
         model, keeper, began = self._model, self._pool.keeper, time.perf_counter()

@@ -77,7 +77,7 @@ class Held:
         repeats = self.replied and self.shared(ids) == self.computed == len(self.tokens) and len(ids) > self.size
         return self.size if repeats else self.usable(ids)
 
-    def with_file(self, file: slots.Slot, window: int | None) -> "Held":
+    def with_file(self, file: slots.SlotFile, window: int | None) -> "Held":
         """Return what is known once the server has written this cache to a file."""
         tokens = file.tokens[: file.length].int().numpy()
         shared = self.shared(tokens)

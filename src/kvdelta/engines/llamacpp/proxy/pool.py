@@ -28,7 +28,7 @@ class Pool:
     """Hands out one model's slots.
 
     Args:
-        namespace: That of the rows that are found in a foreign slot. None if they could be any of several keys'.
+        namespace: The namespace for rows that are found in a foreign slot. None if the server has several API keys.
     """
 
     def __init__(self, model: Model, keeper: Keeper, namespace: str | None) -> None:
@@ -103,7 +103,10 @@ class Pool:
         return await asyncio.shield(self._watching)
 
     async def claim(self, label: Label | None, ids: Ids, wanted: int | None) -> Slot:
-        """Take the slot that has the most of a prompt, unless a file has more. Otherwise take the least needed."""
+        """Claim the slot with the longest prefix of a prompt.
+
+        If none has much of it, or a file on the shelf has more, claim an empty or the least recently used slot.
+        """
         choices = self.slots if wanted is None else [self.slots[wanted % len(self.slots)]]
         patience = time.monotonic() + _OWN_SLOT_SECONDS
 

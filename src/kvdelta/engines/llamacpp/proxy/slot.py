@@ -36,7 +36,7 @@ class State(enum.Enum):
     EMPTY = "It holds nothing."
     RUNNING = "The server has been sent a request for it, and may still be at work on that."
     UNSAVED = "It holds a known cache, which would be lost with it."
-    SAVED = "It holds a known cache, which a file or the store has too."
+    SAVED = "It holds a known cache that will not be saved again: a file or the store has it, or its save failed."
 
 
 class Slot:
@@ -280,5 +280,5 @@ class Slot:
         return await caller.call(f"/slots/{self.index}", {"filename": path.name} if path else {}, action=action)
 
 
-async def _parse(path: Path) -> slots.Slot:
+async def _parse(path: Path) -> slots.SlotFile:
     return await asyncio.to_thread(lambda: slots.parse(Maps().read(path)))

@@ -68,7 +68,10 @@ class Turn:
 
     @contextlib.asynccontextmanager
     async def _claimed(self) -> AsyncIterator[Slot]:
-        """The claim lasts until any save or restore has ended, since others lock the slots that nobody claims."""
+        """Claim a slot, and keep it until any save or restore has ended, even if the client leaves.
+
+        Other requests lock the slots that nobody claims, and could otherwise deadlock with that work.
+        """
         label = await self._model.label(self._record.namespace, self._prompt, self._caller)
         leave = await self._pool.gate.enter(label, self._needs_other_labels_out)
         try:
@@ -239,8 +242,10 @@ class Turn:
             replied = max(replied - 1, 0)  # The last token of a reply is never run.
             ranges = held.ranges
             if ranges is not None:
-                marks = (length - _SERVERS_TAIL - model.microbatch, length - _SERVERS_TAIL, length + replied)
-                ranges = (*ranges, *(ResumeRange(at, at) for at in marks if at >= (seen.reused or 0)))[-_MOST_RANGES:]
+                positions = (length - _SERVERS_TAIL - model.microbatch, length - _SERVERS_TAIL, length + replied)
+                ranges = (*ranges, *(ResumeRange(at, at) for at in positions if at >= (seen.reused or 0)))[
+                    -_MOST_RANGES:
+                ]
             held = dataclasses.replace(held, computed=length, replied=replied, ranges=ranges)
         if not (model.may_shift_rows or self._prompt.asks_for_shifts):
             return held

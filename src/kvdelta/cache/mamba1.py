@@ -8,12 +8,12 @@ from transformers import cache_utils
 from kvdelta.errors import CacheError
 
 
-def has_first_mamba(model: Any) -> bool:
+def has_mamba1(model: Any) -> bool:
     """Whether the model has Mamba 1 layers. Only those have a projection named `x_proj`."""
     return any("x_proj" in name for name, _ in model.named_parameters())
 
 
-class ResumesFirstMamba(cache_utils.Cache):
+class ResumesMamba1(cache_utils.Cache):
     """A base class for caches on which Mamba 1 layers resume correctly, or else raise `CacheError`.
 
     In transformers, such a layer scans several tokens from a zero state, whatever the cache holds. For speculative
