@@ -240,7 +240,7 @@ class Turn:
         replied, length = (progress[0] if isinstance(progress, list) else progress)["n_decoded"], len(held.tokens)
         if seen.is_complete or replied:
             replied = max(replied - 1, 0)  # The last token of a reply is never run.
-            ranges = held.ranges
+            ranges, reused = held.ranges, seen.reused or 0
             if ranges is not None:
                 positions = (length - _SERVERS_TAIL - model.microbatch, length - _SERVERS_TAIL, length + replied)
                 ranges = (*ranges, *(ResumeRange(at, at) for at in positions if at >= (seen.reused or 0)))[
