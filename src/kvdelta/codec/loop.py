@@ -31,7 +31,7 @@ class Coding:
     cache: KVCache
     predict: SpanCoder
     quantiser: Quantiser | None = None
-    one_by_one: bool = True  # Whether each layer is predicted from those before it.
+    sequentially: bool = True  # Whether each layer is predicted from those before it.
     cuts_streams: bool = False
 
     def encode(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
@@ -74,7 +74,7 @@ class Coding:
     def batches(self, chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
         """Split chunks into lists that are each coded as one span."""
         widths = [shape.channels for shape in self.cache.shapes]
-        if self.one_by_one:  # One layer needs several floats for each channel, beside the streams of all the layers.
+        if self.sequentially:  # One layer needs several floats for each channel, beside the streams of all the layers.
             live_channels = max(8 * max(widths, default=0), sum(widths) // 2)
         else:  # All layers are coded at once, and a quantiser doubles what each needs.
             live_channels = sum(widths) * (2 if self.quantiser else 1)

@@ -28,7 +28,7 @@ def done(result: T) -> Task[T]:
     return result
 
 
-def one_by_one(tasks: Iterable[Task[T]]) -> Task[list[T]]:
+def sequentially(tasks: Iterable[Task[T]]) -> Task[list[T]]:
     """Run tasks one after another, and return their results."""
     results = []
     for task in tasks:

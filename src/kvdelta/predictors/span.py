@@ -119,7 +119,7 @@ class Span(ABC):
 
     def all_of(self, work: Iterable[Task[T]]) -> Task[list[T]]:
         """Run independent tasks: together on a GPU, and one after another on a CPU, which saves memory."""
-        return tasks.together(work) if self.kernels.name == "triton" else tasks.one_by_one(work)
+        return tasks.together(work) if self.kernels.name == "triton" else tasks.sequentially(work)
 
     def missing(self, layer: int) -> int:
         """Return for how many of the span's first tokens a layer holds no row, since its window has dropped them."""

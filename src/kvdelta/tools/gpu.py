@@ -61,8 +61,8 @@ def run(model: str | None, device: str, names: Sequence[str], lengths: Sequence[
         network, codecs = load_model(source.name, torch.bfloat16).to(target), [Codec.on_rung(source, x) for x in rungs]
         return _compare_all(network, codecs, [texts.windows(source, None, length, 1)[0] for length in lengths])
     rows = []
-    for one_by_one, layers in ((False, LAYERS), (True, FEW_LAYERS)):
-        if these := [rung for rung in rungs if getattr(rung.method, "needs_earlier_layers", True) == one_by_one]:
+    for sequentially, layers in ((False, LAYERS), (True, FEW_LAYERS)):
+        if these := [rung for rung in rungs if getattr(rung.method, "needs_earlier_layers", True) == sequentially]:
             network = _random_model(target, layers)
             codecs = [_fitted(network, rung) for rung in these]
             rows += _compare_all(network, codecs, [_random_tokens(length) for length in lengths])

@@ -243,9 +243,7 @@ class Turn:
             ranges, reused = held.ranges, seen.reused or 0
             if ranges is not None:
                 positions = (length - _SERVERS_TAIL - model.microbatch, length - _SERVERS_TAIL, length + replied)
-                ranges = (*ranges, *(ResumeRange(at, at) for at in positions if at >= (seen.reused or 0)))[
-                    -_MOST_RANGES:
-                ]
+                ranges = (*ranges, *(ResumeRange(at, at) for at in positions if at >= reused))[-_MOST_RANGES:]
             held = dataclasses.replace(held, computed=length, replied=replied, ranges=ranges)
         if not (model.may_shift_rows or self._prompt.asks_for_shifts):
             return held
