@@ -17,7 +17,7 @@ import zoo as zoo_module
 from goldens import GOLDEN, LATER, LATER_CHECKPOINTS, STORED, open_codec, turns
 from stores import Killed, Terminal, after_first, blobs, cache, entries, holds, in_turns, lengths
 
-from kvdelta import Codec, KVCache, Producer, Store, StoreError, StoreWarning, UsageError
+from kvdelta import Codec, KVCache, Producer, Store, StoreError, StoreWarning, UsageError, generate
 from kvdelta.engines.transformers.transcript import Transcript, recorded_location
 from kvdelta.profiles import profile
 from kvdelta.store import admin_of, restoration
@@ -479,3 +479,15 @@ def test_a_handle_refuses_what_is_no_namespace_or_codec():
         Store("memory://").in_namespace(5)
     with pytest.raises(UsageError, match="Give a Codec"):
         Store("memory://").with_codec("fast")
+
+
+def test_a_sequence_names_only_the_conversation_whose_reply_ended_with_its_last_token(zoo):
+    with Store("memory://", zoo.codec("static")) as store:
+        said = generate(zoo.model(), store, zoo_module.some_tokens(40), max_new_tokens=4).sequences[0]
+        assert store.remove(torch.cat([said[:-1], said[-1:] + 1])) == 0
+        assert [store.remove(said) for _ in range(2)] == [43, 0]
+    with Store("memory://") as store:
+        longer = cache(list(range(2, 32)))
+        for kv in (longer, longer.slice(0, 29)):
+            store.put(kv)
+        assert [store.remove(longer.tokens) for _ in range(2)] == [1, 0] and lengths(store, longer) == [29]

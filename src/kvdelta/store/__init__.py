@@ -2,7 +2,7 @@
 
 from kvdelta.store.admin.front import Admin
 from kvdelta.store.engine import EngineStore
-from kvdelta.store.front import Location, Store, admin_of, engine_of
+from kvdelta.store.front import Location, Store, admin_of, engine_of, with_sampled
 from kvdelta.store.read import Lookup
 
-__all__ = ["Admin", "EngineStore", "Location", "Lookup", "Store", "admin_of", "engine_of"]
+__all__ = ["Admin", "EngineStore", "Location", "Lookup", "Store", "admin_of", "engine_of", "with_sampled"]

@@ -11,7 +11,7 @@ from kvdelta.store.entry import TOKEN_BYTES, Step, with_provenance
 from kvdelta.store.index import catalogue, directory, marks
 from kvdelta.store.index.directory import Place
 from kvdelta.store.index.marking import Marking
-from kvdelta.store.index.marks import NAMED, PIN, SHORTEST_ID, UNNAMED, Mark
+from kvdelta.store.index.marks import NAMED, PIN, SHORTEST_ID, Mark
 from kvdelta.store.index.survey import Survey
 from kvdelta.store.index.trie import bytes_of, cut, marks_on
 from kvdelta.store.maintenance import pins
@@ -66,18 +66,25 @@ class Conversations:
     def by_tokens(self, roots: Sequence[str], tokens: bytes) -> list[Located]:
         """Find the conversations and pins of just these tokens.
 
-        The last token of a reply is sampled but never run, so a conversation may also lack that one.
+        The last token of a reply is sampled but never run, so `tokens` may end with that one or without it.
         """
         whole, run = marks.digest_of(tokens), marks.digest_of(tokens[:-TOKEN_BYTES])
+        with_sampled = f"{run}+{int.from_bytes(tokens[-TOKEN_BYTES:], 'little')}"
         on_paths = [
             Located(root, cut(path, mark.position), mark)
             for root in dict.fromkeys(roots)
             for path in [self._trie.match(root, tokens, fresh_from=0)]
             for _, mark in marks_on(path)
         ]
-        found = [x for x in on_paths if x.mark.digest == whole or _is_pin_of(x.mark, len(tokens) // TOKEN_BYTES)]
-        if not any(each.mark.is_conversation for each in found):
-            found += [each for each in on_paths if each.mark.kind == UNNAMED and each.mark.digest == run]
+        found = [
+            each
+            for each in on_paths
+            if each.mark.digest == with_sampled
+            or each.mark.digest.partition("+")[0] == whole
+            or _is_pin_of(each.mark, len(tokens) // TOKEN_BYTES)
+        ]
+        if not any(each.mark.is_conversation for each in found):  # An earlier release did not record what was sampled.
+            found += [each for each in on_paths if each.mark.digest == f"{run}+"]
         return found
 
     def remove(self, found: Sequence[Located]) -> int:

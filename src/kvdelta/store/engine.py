@@ -50,11 +50,12 @@ class EngineStore:
 
     Args:
         conversation: The name of the conversation that every write belongs to, if there is one.
+        sampled: The token that was sampled after the cache that is written, if the engine knows it.
     """
 
-    def __init__(self, runtime: Runtime, namespace: str, conversation: str | None) -> None:
+    def __init__(self, runtime: Runtime, namespace: str, conversation: str | None, sampled: int | None) -> None:
         self._runtime, self._codec = runtime, runtime.codec
-        self._namespace, self._conversation = namespace, conversation
+        self._namespace, self._conversation, self._sampled = namespace, conversation, sampled
 
     def match(
         self,
@@ -238,7 +239,7 @@ class EngineStore:
 
         def attempt() -> Saved:
             write = Write(runtime.parts, runtime.prepare_to_write(), listed.root)
-            write.marking = Marking(runtime.trie, listed.root, mark, replaces)
+            write.marking = Marking(runtime.trie, listed.root, mark.with_sampled(self._sampled), replaces)
             saved = run(write)
             if saved.new_tokens and not write.settled:
                 catalogue.add(runtime.backend, listed)

@@ -92,6 +92,7 @@ class Store:
             raise UsageError(f"prefill_rate is {prefill_rate!r}. Give a positive number of tokens per second.")
         self.namespace = namespace
         self._conversation: str | None = None  # The name of the conversation that this handle writes.
+        self._sampled: int | None = None  # See `with_sampled`.
         pending = float(max_pending_bytes and units.size_setting("max_pending_bytes", max_pending_bytes))
         storage = ChunkStorage(_listed(location))
         settings = SharedSettings(storage.backend, max_bytes, ttl, policy, ladder)
@@ -374,7 +375,14 @@ class Store:
 
 def engine_of(store: Store) -> EngineStore:
     """Return the interface that kvdelta's own engines use."""
-    return EngineStore(store._runtime, store.namespace, store._conversation)
+    return EngineStore(store._runtime, store.namespace, store._conversation, store._sampled)
+
+
+def with_sampled(store: Store, token: int) -> Store:
+    """Return a handle for saving a reply whose last token was sampled and never run, so that `remove` knows it."""
+    other = copy.copy(store)
+    other._sampled = token
+    return other
 
 
 def admin_of(store: Store) -> Admin:

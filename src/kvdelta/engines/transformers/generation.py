@@ -139,9 +139,11 @@ def generate(
         if info.rope and not prompt.producer.rope:
             # A pass that ends past the threshold gives its rows the other regime, and any pass with a draft may have.
             kept = min(kept, ids.shape[1] - 1 if speculative else info.rope.threshold)
-        tokens, sequence = row[prompt.padding : length], index if batched else None
+        tokens, sequence = row[prompt.padding :], index if batched else None
         kept = 0 if doubt else kept - prompt.padding
-        saved = prompt.save(cache, tokens, sequence, kept, reply_ends.snapshots.get(index), background)
+        saved = prompt.save(
+            cache, tokens, length - prompt.padding, sequence, kept, reply_ends.snapshots.get(index), background
+        )
         hits.append(Hit(prompt.reused, prompt.reason, saved))
     reused, reason = sum(prompt.reused for prompt in prompts), next((hit.reason for hit in hits if hit.reason), None)
     return Generation(sequences, reused, reason, hits[0].saved, output, tuple(hits))

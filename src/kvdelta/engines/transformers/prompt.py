@@ -15,7 +15,7 @@ from kvdelta.engines.transformers.compressed_cache import PREFILL_TOKENS, Compre
 from kvdelta.errors import CacheError, KVDeltaError, StoreWarning
 from kvdelta.kernels.elements import FORMAT_OF
 from kvdelta.models import continuation, prefill
-from kvdelta.store import Store, engine_of
+from kvdelta.store import Store, engine_of, with_sampled
 from kvdelta.store.snapshots import Snapshot
 from kvdelta.store.write import Saved
 
@@ -117,26 +117,34 @@ class Prompt:
         return kv
 
     def save(
-        self, cache: Any, tokens: Tensor, sequence: int | None, kept: int, at_end: Snapshot | None, background: bool
+        self,
+        cache: Any,
+        row: Tensor,
+        length: int,
+        sequence: int | None,
+        kept: int,
+        at_end: Snapshot | None,
+        background: bool,
     ) -> Saved | None:
-        """Save the first `kept` of the `tokens` that `cache` holds for this sequence. Warn if that fails.
+        """Save the first `kept` tokens of a sequence, `row`, of which `cache` holds `length`. Warn if that fails.
 
         `at_end` is a checkpoint from the end of the reply, if the rest of the batch went on after that.
         """
         if not self._storable or kept <= 0:
             return None
+        tokens, store = row[:length], with_sampled(self._store, int(row[kept])) if kept < len(row) else self._store
         try:
             if isinstance(cache, CompressedCache):
                 cache.crop(kept - len(tokens))
-                return cache.save(self._store)
+                return cache.save(store)
             kv = self.read(cache, tokens, sequence).slice(0, kept)
             snapshots = [each for each in (*self._snapshots, at_end) if each and len(each.tokens) <= kept]
             new = kv.slice(min(self.reused, kept), kept)
             if not all(each.is_finite() for each in (new, *(each.cache for each in snapshots))):
                 raise CacheError(NOT_FINITE)
             if not background:
-                return self._store.put(kv, snapshots)
-            self._store.put_later(kv, snapshots)
+                return store.put(kv, snapshots)
+            store.put_later(kv, snapshots)
         except KVDeltaError as error:
             warnings.warn(f"The cache was not saved. {error}", StoreWarning, stacklevel=4)
         return None

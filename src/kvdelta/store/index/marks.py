@@ -27,11 +27,17 @@ class Mark(NamedTuple):
     position: int  # It is less than the conversation's length if the rest was evicted or lost.
     id: str
     kind: str
-    digest: str  # A hash of all the conversation's tokens, whether or not the store still has them.
+    # A hash of all the conversation's tokens, whether or not the store still has them. If a token was sampled after
+    # them and never run, a plus sign and that token follow. After an upgrade, which cannot know it, only the sign does.
+    digest: str
 
     def at(self, position: int) -> "Mark":
         """Return the same mark at another position."""
         return self._replace(position=position)
+
+    def with_sampled(self, token: int | None) -> "Mark":
+        """Return the mark of the same conversation, whose reply ended with a token that the model never ran."""
+        return self if token is None else self._replace(digest=f"{self.digest}+{token}")
 
     @property
     def is_conversation(self) -> bool:

@@ -111,7 +111,7 @@ class Survey:
         path = self.path_to(entry)
         tokens = b"".join(each.tokens[: (stop - each.start) * TOKEN_BYTES] for each, stop in path)
         # The ids are those that earlier releases showed, and that their chats' transcripts hold.
-        found = [Mark(entry.stop, entry.end_id, UNNAMED, marks.digest_of(tokens))] if self.is_end(entry) else []
+        found = [Mark(entry.stop, entry.end_id, UNNAMED, marks.digest_of(tokens) + "+")] if self.is_end(entry) else []
         for lease, length in pins.items():
             if pin_lease(own := tokens[: length * TOKEN_BYTES]) == lease:
                 mark = marks.unnamed(path[0].entry.parent_id, own)._replace(position=length, kind=PIN)
