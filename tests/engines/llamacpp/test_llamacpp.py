@@ -243,7 +243,8 @@ def test_a_split_gguf_is_keyed_by_all_its_shards(zoo, models, serve, run, tmp_pa
 
 
 def test_the_key_of_a_single_gguf_never_changes(models, serve):
-    store, key = kvdelta.Store("memory://"), json.dumps(["llama.cpp", file_digest(models["llama"][1]), [], "flat"])
+    store = kvdelta.Store("memory://", kvdelta.Codec("static"))
+    key = json.dumps(["llama.cpp", file_digest(models["llama"][1]), [], "flat"])
     with serve() as server:
         server.ask()
         LlamaServer(server.url, server.folder).save(store)

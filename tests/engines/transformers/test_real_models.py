@@ -65,7 +65,7 @@ def test_the_exact_cache_recalls_a_planted_number_and_a_ruined_one_does_not(monk
     def without_values(kv):
         return kvdelta.KVCache(kv.tokens, kv.keys, [torch.zeros_like(part) for part in kv.values]), 0
 
-    monkeypatch.setattr(quality, "_fp8", without_values)
+    monkeypatch.setattr(quality, "_through_fp8", without_values)
     monkeypatch.setattr(quality, "SCORED_TOKENS", 2)
     result = quality.run(NAME, [None], [], [64], lambda items, _: items, windows=1, facts=2)
     retrieval = {row.method: row.retrieval for row in result.rows}
