@@ -17,14 +17,15 @@ import zoo as zoo_module
 from benchmarks import commands as benchmarks
 from kvdelta import cli, kernels
 
-SERVER_FIXTURES = {"build", "redis_url", "s3_url"}
+SERVER_FIXTURES = {"build", "redis_url", "s3_url", "valkey", "remote"}
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Mark the tests that use a server's fixture. Long tests start first, so that none runs alone at the end."""
     for item in items:
-        if SERVER_FIXTURES & set(item.fixturenames):
+        location = getattr(item, "callspec", None) and item.callspec.params.get("location")
+        if SERVER_FIXTURES & set(item.fixturenames) or location in ("redis", "s3"):
             item.add_marker(pytest.mark.engine)
     long = {item.path for item in items if item.get_closest_marker("engine") or item.get_closest_marker("slow")}
     items.sort(key=lambda item: item.path not in long)
@@ -108,9 +109,7 @@ def build(request):
         yield request.param
 
 
-@pytest.fixture(
-    params=["folder", "memory", *(pytest.param(name, marks=pytest.mark.engine) for name in ("redis", "s3"))]
-)
+@pytest.fixture(params=["folder", "memory", "redis", "s3"])
 def location(request, tmp_path):
     """An empty store, on each back end in turn."""
     local = {"folder": str(tmp_path / "store"), "memory": "memory://{}"}
