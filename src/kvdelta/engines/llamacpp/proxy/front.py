@@ -22,7 +22,6 @@ from kvdelta.engines.llamacpp.proxy.model import Model
 from kvdelta.engines.llamacpp.proxy.pool import Pool
 from kvdelta.engines.llamacpp.proxy.prompts import Prompt, PromptTokens
 from kvdelta.engines.llamacpp.proxy.report import Record, Report
-from kvdelta.engines.llamacpp.proxy.slot import State
 from kvdelta.engines.llamacpp.proxy.tasks import Tasks
 from kvdelta.engines.llamacpp.proxy.turn import Turn
 from kvdelta.engines.llamacpp.proxy.upstream import Upstream
@@ -248,6 +247,6 @@ class Proxy:
         """Save every slot, once no more requests come."""
         await self._tasks.wait(_SETTLING_SECONDS)
         for pool in self._pools.values():
-            if any(slot.state is State.UNSAVED for slot in pool.slots) and not pool.model.problem:
+            if not pool.model.problem:
                 await pool.save_all()
             pool.model.costs.save_prefill_rate()

@@ -17,6 +17,11 @@ class Label(NamedTuple):
     namespace: str  # That of the API key.
     scales: tuple[float, ...]  # Of each adapter that the server has loaded.
 
+    @property
+    def lora(self) -> list[dict[str, float]]:
+        """The value of a request's `lora` field that asks for these scales."""
+        return [{"id": id_, "scale": scale} for id_, scale in enumerate(self.scales)]
+
 
 class ResumeRange(NamedTuple):
     """The positions, from `first` to `last`, at which one window or one recurrent state lets a model resume."""

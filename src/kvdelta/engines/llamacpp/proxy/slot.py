@@ -242,9 +242,9 @@ class Slot:
 
     async def _overwrite(self, caller: Caller, label: Label | None) -> None:
         """Run the shortest completion, which also resets the slot's checkpoints and its adapters."""
-        scales = [{"id": id_, "scale": scale} for id_, scale in enumerate(label.scales if label else ())]
+        lora = label.lora if label else []
         self._become(State.FOREIGN)
-        await caller.call("/completion", server.SHORTEST_COMPLETION | {"id_slot": self.index, "lora": scales})
+        await caller.call("/completion", server.SHORTEST_COMPLETION | {"id_slot": self.index, "lora": lora})
         self._task = (await self.status(caller)).get("id_task")
 
     @contextlib.asynccontextmanager

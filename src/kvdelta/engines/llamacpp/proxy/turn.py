@@ -153,8 +153,7 @@ class Turn:
                     await self._finish(self._save_checkpoint(slot))
 
     async def _prefill(self, stop: int, options: dict[str, Any], seen: Figures) -> None:
-        scales = [{"id": id_, "scale": scale} for id_, scale in enumerate(self._label.scales if self._label else ())]
-        ahead = {"prompt": self._ids[:stop].tolist(), "n_predict": 0, "lora": scales}
+        ahead = {"prompt": self._ids[:stop].tolist(), "n_predict": 0, "lora": self._label.lora if self._label else []}
         reply = await self._caller.call("/completion", ahead | options | {"response_fields": ["timings"]})
         seen.see(json.dumps(reply, separators=(",", ":")).encode())
         seen.is_complete = True
