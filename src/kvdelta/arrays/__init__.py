@@ -1,0 +1,117 @@
+"""The arrays that kvdelta computes on: NumPy's, with `ml_dtypes` for bf16 and FP8.
+
+A torch tensor on the host is viewed as a NumPy array, with no copy. One on a GPU is wrapped in a `DeviceArray`, which
+answers NumPy's own operators and functions. So the code above this package is written once, for NumPy, and torch is
+imported only when a caller brings a tensor or names a GPU.
+"""
+
+import functools
+import importlib.util
+import sys
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from kvdelta import extras
+
+Array = NDArray[Any]  # A `DeviceArray` passes for one too.
+DType = np.dtype[Any]
+Device = str  # "cpu", or a torch device with its index, such as "cuda:0". Every array has it as `device`.
+
+CPU: Device = "cpu"
+BF16, FP16, FP32 = np.dtype(ml_dtypes.bfloat16), np.dtype(np.float16), np.dtype(np.float32)
+FP8_E4M3, FP8_E5M2 = np.dtype(ml_dtypes.float8_e4m3fn), np.dtype(ml_dtypes.float8_e5m2)
+
+
+def _is_of_torch(thing: object, kind: str) -> bool:
+    """Whether `thing` is of torch's class `kind`. It cannot be unless the caller has imported torch."""
+    return isinstance(thing, getattr(sys.modules.get("torch"), kind, ()))
+
+
+def is_tensor(thing: object) -> bool:
+    return _is_of_torch(thing, "Tensor")
+
+
+def is_array(thing: object) -> bool:
+    return hasattr(thing, "__array_function__")
+
+
+def is_float(dtype: DType) -> bool:
+    return dtype in (BF16, FP8_E4M3, FP8_E5M2) or dtype.kind == "f"
+
+
+@functools.cache
+def has_torch() -> bool:
+    return importlib.util.find_spec("torch") is not None
+
+
+def of(x: Any) -> Array:
+    """Return a torch tensor as an array that shares its memory. Anything else is returned as it is."""
+    if is_tensor(x):
+        from kvdelta.arrays import tensors
+
+        return tensors.as_array(x)
+    array: Array = x
+    return array
+
+
+def dtype_of(dtype: Any) -> DType:
+    """Return a torch or NumPy dtype as NumPy's. Raises `TypeError` if it is neither."""
+    found: DType = np.dtype(str(dtype).removeprefix("torch.") if _is_of_torch(dtype, "dtype") else dtype)
+    return found
+
+
+def device_of(name: Any) -> Device:
+    """Return a device that a caller has named, with its index filled in. Raises `UsageError` if it cannot be used."""
+    if str(name) == CPU:
+        return CPU
+    with extras.needed(f"The device {name!r}"):
+        from kvdelta.arrays import tensors
+
+    return tensors.usable_device(name)
+
+
+def to_device(x: Array, device: Device) -> Array:
+    """Return `x` on `device`, or `x` itself if it is there. The host does not wait for a copy to a GPU."""
+    if x.device == device:
+        return x
+    from kvdelta.arrays import tensors
+
+    return tensors.moved(x, device)
+
+
+def to_host(x: Array) -> Array:
+    return to_device(x, CPU)
+
+
+def empty(shape: int | tuple[int, ...], dtype: DTypeLike, device: Device) -> Array:
+    if device == CPU:
+        return np.empty(shape, dtype)
+    from kvdelta.arrays import tensors
+
+    return tensors.empty(shape, np.dtype(dtype), device)
+
+
+def full(shape: int | tuple[int, ...], value: float, dtype: DTypeLike, device: Device) -> Array:
+    filled = empty(shape, dtype, device)
+    filled[...] = value
+    return filled
+
+
+def padded_with_zeros(x: Array, axis: int, before: int = 0, after: int = 0) -> Array:
+    """Return `x` with zeros added along one axis, or `x` itself if there are none to add."""
+    if not before and not after:
+        return x
+    shape, inside = list(x.shape), [slice(None)] * x.ndim
+    inside[axis] = slice(before, before + shape[axis])
+    shape[axis] += before + after
+    result = full(tuple(shape), 0, x.dtype, x.device)
+    result[tuple(inside)] = x
+    return result
+
+
+def ignoring_float_errors() -> np.errstate:
+    """Keep NumPy from warning of NaNs and overflows in this thread. A cache may hold any bits."""
+    return np.errstate(all="ignore")
