@@ -85,7 +85,7 @@ def fake():
 @pytest.fixture
 def triton(fake):
     """The back end. On the fake GPU, every torch operation must also be one that CUDA rounds as a CPU does."""
-    yield kernels.select("triton", torch.device("cuda", 0))
+    yield kernels.select("triton", "cuda:0")
     assert not fake or not fake.inexact
 
 

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from kvdelta import extras
 from kvdelta.errors import (
     CacheError,
     EngineError,
@@ -54,7 +55,7 @@ __all__ = [
     "with_store",
 ]
 
-# These import torch, so they load on first use and `kvdelta --help` stays instant.
+# These load on first use, so that `kvdelta --help` stays instant and a base install needs no torch.
 _LAZY = {
     "Codec": "codec",
     "CompressedCache": "engines.transformers.compressed_cache",
@@ -75,7 +76,8 @@ _LAZY = {
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'kvdelta' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"kvdelta.{_LAZY[name]}"), name)
+    with extras.needed(f"kvdelta.{name}"):
+        return getattr(importlib.import_module(f"kvdelta.{_LAZY[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -2,7 +2,7 @@
 
 from kvdelta.cache.kvcache import KVCache, assemble, contents_of, copy_rows
 from kvdelta.cache.layers import Hybrid, Rows, State, Window
-from kvdelta.cache.tokens import Tokens, check_token_ids, token_tensor
+from kvdelta.cache.tokens import Tokens, check_token_ids, token_array
 from kvdelta.format.contents import Producer, Provenance, Shape, worst
 
 __all__ = [
@@ -19,6 +19,6 @@ __all__ = [
     "check_token_ids",
     "contents_of",
     "copy_rows",
-    "token_tensor",
+    "token_array",
     "worst",
 ]

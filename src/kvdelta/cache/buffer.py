@@ -2,10 +2,8 @@
 
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor
-
-from kvdelta.cache.kvcache import KVCache, assemble
+from kvdelta.arrays import CPU, Array, Device
+from kvdelta.cache.kvcache import KVCache, assemble, suits_kernels
 from kvdelta.cache.memory import allocate_slots
 from kvdelta.errors import UsageError
 from kvdelta.format.contents import Contents, TensorSpec
@@ -21,11 +19,11 @@ class NoRoom(UsageError):
 class Buffer:
     """Tensors with room for a cache's rows. `view` presents a range of them as a `KVCache` to decode into."""
 
-    parts: list[list[Tensor]]  # Each layer's tensors.
+    parts: list[list[Array]]  # Each layer's tensors.
     firsts: list[int]  # The position of each layer's first row.
 
     @classmethod
-    def new(cls, like: Contents, start: int, stop: int, window_stop: int, device: torch.device | None) -> "Buffer":
+    def new(cls, like: Contents, start: int, stop: int, window_stop: int, device: Device) -> "Buffer":
         """Allocate room for the positions from `start` to `stop`, or up to `window_stop` in sliding layers."""
         # `Contents` shortens a layer only at its start, so a sliding layer is sized by giving it a late first row.
         late_first = stop - max(window_stop - start, 0)
@@ -42,21 +40,23 @@ class Buffer:
         if start < stop and not into.start <= start < stop <= into.stop:
             raise NoRoom(f"`into` has positions {into.start} to {into.stop}, not {start} to {stop}. {_REMEDY}")
         for part in (part for layer in into.attention for part in layer.parts.values()):
-            if any(size > 1 and not stride for size, stride in zip(part.shape, part.stride(), strict=True)):
+            if part.size and any(
+                size > 1 and not stride for size, stride in zip(part.shape, part.strides, strict=True)
+            ):
                 raise NoRoom("`into` has an expanded tensor, whose elements share memory. Make it contiguous.")
-            if part.is_inference() and not torch.is_inference_mode_enabled():
-                raise NoRoom("`into` was made in inference mode. Restore under torch.inference_mode() too.")
-        return cls([[part.detach() for part in layer.parts.values()] for layer in into.attention], into.firsts)
+            if part.device == CPU and not part.flags.writeable:
+                raise NoRoom("`into` has a read-only array. Give one that may be written to.")
+        return cls([list(layer.parts.values()) for layer in into.attention], into.firsts)
 
-    def suits_kernels(self, device: torch.device) -> bool:
+    def suits_kernels(self, device: Device) -> bool:
         """Whether the kernels on `device` can write directly into this buffer."""
-        return all(part.device == device and part.stride(2) == 1 for parts in self.parts for part in parts)
+        return all(part.device == device and suits_kernels(part) for parts in self.parts for part in parts)
 
     def moved(self, start: int) -> "Buffer":
         """Return a buffer that reuses this memory for the rows from position `start` on."""
         return Buffer(self.parts, [start] * len(self.parts))
 
-    def view(self, contents: Contents, tokens: Tensor) -> KVCache:
+    def view(self, contents: Contents, tokens: Array) -> KVCache:
         """Return the cache that `contents` describes, with its rows in this buffer and any states in new memory."""
         if len(contents.layers) != len(self.parts):
             raise NoRoom(f"`into` has {len(self.parts)} layers with rows, not {len(contents.layers)}. {_REMEDY}")
@@ -71,11 +71,11 @@ class Buffer:
         for part, slot in zip(rows, contents.slots, strict=False):
             _check_fits(part, slot)
         states = contents.slots[count:]
-        device = rows[0].device if rows else None
+        device = rows[0].device if rows else CPU
         return assemble(contents, tokens, [*rows, *(allocate_slots(states, device) if states else ())])
 
 
-def _check_fits(part: Tensor, slot: TensorSpec) -> None:
+def _check_fits(part: Array, slot: TensorSpec) -> None:
     if part.dtype != slot.dtype or part.shape != slot.shape:
         raise NoRoom(
             f"{slot.name} needs {list(slot.shape)} of {slot.dtype}, and `into` has {list(part.shape)} of {part.dtype} "

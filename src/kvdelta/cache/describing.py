@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from kvdelta.cache.layers import Layer, Rows, State, combine, rows_of
+from kvdelta.arrays import FP32, Array
+from kvdelta.cache.layers import Layer, Rows, State, combine, rows_of, without_data
 from kvdelta.errors import CacheError
 from kvdelta.format import contents as described
 from kvdelta.format.contents import DTYPE_NAMES, DTYPES, Contents, Part, States
@@ -56,7 +56,7 @@ def describe_states(states: Mapping[int, State]) -> tuple[States, ...]:
     return tuple(States(tuple(indices), parts) for parts, indices in groups.items())
 
 
-def layers_of(contents: Contents, tensors: Iterable[Tensor]) -> list[Layer]:
+def layers_of(contents: Contents, tensors: Iterable[Array]) -> list[Layer]:
     """Build the layers that `contents` describes from `tensors`, which come in the order of `contents.slots`."""
     source, count = iter(tensors), len(contents.layers)
     rows: list[Rows | None] = []
@@ -64,7 +64,7 @@ def layers_of(contents: Contents, tensors: Iterable[Tensor]) -> list[Layer]:
         names = [part.name for part in layer.parts] or _KEYS_AND_VALUES
         scale_values = [part.scales for part in layer.parts] or contents.scales[index::count]
         scales = {
-            name: torch.tensor(each, dtype=torch.float32)
+            name: np.array(each, FP32)
             for name, each in zip(names, scale_values, strict=False)
             if each or not layer.parts
         }
@@ -72,13 +72,13 @@ def layers_of(contents: Contents, tensors: Iterable[Tensor]) -> list[Layer]:
         ggml = (kinds[0], kinds[1]) if kinds else None
         rows.append(rows_of({name: next(source) for name in names}, scales, layer.window, ggml))
 
-    def state_tensor(part: Part) -> Tensor:
+    def state_part(part: Part) -> Array:
         if contents.holds_state:
             return next(source)
-        return torch.empty(part.shape, dtype=DTYPES[part.dtype], device="meta")
+        return without_data(part.shape, DTYPES[part.dtype])
 
     states = {
-        index: State({part.name: state_tensor(part) for part in parts})
+        index: State({part.name: state_part(part) for part in parts}, held=contents.holds_state)
         for index, parts in contents.state_parts().items()
     }
     return [combine(each, states.get(index)) for index, each in enumerate(with_gaps(rows, contents.placeholders))]

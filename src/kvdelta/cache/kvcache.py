@@ -5,17 +5,19 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from kvdelta import arrays, extras
+from kvdelta.arrays import CPU, FP8_E4M3, FP32, Array, Device, DType
 from kvdelta.cache import describing, identity
-from kvdelta.cache.layers import Layer, Rows, Scales, State, combine, rows_from_lists, split
-from kvdelta.cache.tokens import Tokens, token_tensor
+from kvdelta.cache.layers import Change, Layer, Rows, Scales, State, combine, converted, rows_from_lists, split
+from kvdelta.cache.tokens import Tokens, token_array
 from kvdelta.errors import CacheError
 from kvdelta.format import cachefile, limits
 from kvdelta.format.contents import DTYPE_NAMES, Contents, Producer, Provenance, Shape
 from kvdelta.format.frame import Lineage
 from kvdelta.io.files import StrPath
+from kvdelta.io.mapped import Maps
 from kvdelta.kernels.elements import FORMAT_OF, as_integers
 
 if TYPE_CHECKING:
@@ -30,6 +32,10 @@ class KVCache:
     """One sequence's cache, as the engine holds it (keys after RoPE).
 
     This constructor takes attention layers as lists. `from_layers` takes every kind of layer.
+
+    It is given torch tensors or NumPy arrays, and holds them as arrays that share their memory. `tokens`, `keys`,
+    `values`, `layers`, `dtype` and the like give torch's types, unless it was made of NumPy arrays or torch is not
+    installed. kvdelta's own code uses `ids`, `attention`, `states` and the names with `array`, which need no torch.
 
     Args:
         tokens: The token ids.
@@ -46,6 +52,7 @@ class KVCache:
         quantised: The position up to which its rows came from a lossy frame. They are never quantised again.
 
     Attributes:
+        ids: The token ids, as an int64 array on the host.
         attention: The layers that have rows. Wherever a method takes a `layer`, that is an index into these.
         states: The recurrent and convolutional states, by their index among all the model's layers.
     """
@@ -53,8 +60,8 @@ class KVCache:
     def __init__(
         self,
         tokens: Tokens,
-        keys: Sequence[Tensor],
-        values: Sequence[Tensor],
+        keys: Sequence[Any],
+        values: Sequence[Any],
         *,
         windows: Sequence[int | None] | None = None,
         key_scales: Scales | None = None,
@@ -65,9 +72,10 @@ class KVCache:
         placeholders: Sequence[int] = (),
         quantised: int = 0,
     ) -> None:
-        self.tokens = token_tensor(tokens)
+        self.ids = token_array(tokens)
         self.start, self.provenance, self.producer, self.quantised = start, provenance, producer, quantised
         self.lineage: Lineage | None = None
+        self.gives_numpy = False
         rows = rows_from_lists(keys, values, windows, key_scales, value_scales)
         self.layers = describing.with_gaps(rows, placeholders)
         self.check()
@@ -85,7 +93,7 @@ class KVCache:
     ) -> "KVCache":
         """Build a cache from a `Rows`, `Window`, `State`, `Hybrid` or None for each of the model's layers."""
         kv = cls([], [], [], start=start, provenance=provenance, producer=producer, quantised=quantised)
-        kv.tokens, kv.layers = token_tensor(tokens), list(layers)
+        kv.tokens, kv.layers = tokens, list(layers)
         kv.check()
         return kv
 
@@ -95,40 +103,41 @@ class KVCache:
 
         Its producer is "unchecked" unless kvdelta has seen which model filled it. A store then checks it.
         """
-        from kvdelta.cache import restored, transformers
+        with extras.needed("KVCache.from_transformers"):
+            from kvdelta.cache import restored, transformers
 
-        ids = token_tensor(tokens)
+        ids = token_array(tokens)
         kv = cls.from_layers(ids, transformers.read_layers(past_key_values, len(ids)))
-        kv.producer = identity.unchecked(dtype := FORMAT_OF[kv.dtype].name)
+        kv.gives_numpy = False
+        kv.producer = identity.unchecked(dtype := FORMAT_OF[kv.array_dtype].name)
         if isinstance(past_key_values, restored.RestoredCache):
-            vars(kv).update(past_key_values.origin_of(ids, dtype))
+            vars(kv).update(past_key_values.origin_of(kv.tokens, dtype))
         return kv
 
-    def to_transformers(
-        self, *, dtype: torch.dtype | None = None, device: torch.device | str | None = None
-    ) -> "RestoredCache":
+    def to_transformers(self, *, dtype: Any = None, device: Any = None) -> "RestoredCache":
         """Return a `DynamicCache` that a model can continue from. FP8 is scaled back to `dtype`, or to bf16."""
-        from kvdelta.cache import transformers
+        with extras.needed("KVCache.to_transformers"):
+            from kvdelta.cache import transformers
 
-        self.prefix(self.stop)  # Raises unless it can be resumed.
-        cache = transformers.build_cache([self.layers], self.tokens, self.dtype, dtype, device)
+        kv = self.prefix(self.stop)  # Raises unless it can be resumed.
+        kv.gives_numpy = False
+        cache = transformers.build_cache([kv.layers], kv.tokens, kv.dtype, dtype, device)
         cache.origin, cache.watching = {name: getattr(self, name) for name in _ORIGIN}, True
         cache.only_for = self.producer if isinstance(self.producer, identity.PresumedProducer) else None
-        if len(self) and (target := transformers.restored_dtype(self.dtype, dtype)) != self.dtype:
-            name, cause = self.producer.name if self.producer else "", f"its rows were converted from {self.dtype}"
-            cache.origin["producer"] = identity.doubted(name, DTYPE_NAMES.get(target, ""), cause)
+        if len(self) and (target := transformers.restored_dtype(kv.dtype, dtype)) != kv.dtype:
+            name, cause = self.producer.name if self.producer else "", f"its rows were converted from {kv.dtype}"
+            cache.origin["producer"] = identity.doubted(name, DTYPE_NAMES.get(arrays.dtype_of(target), ""), cause)
         return cache
 
     @classmethod
     def load(cls, path: StrPath) -> "KVCache":
         """Read a raw cache file."""
-        contents, tokens, tensors = cachefile.read(Path(path))
-        return cls(tokens, tensors[0::2], tensors[1::2]) if contents is None else assemble(contents, tokens, tensors)
+        return from_file(Path(path))
 
     def save(self, path: StrPath, *, overwrite: bool = False) -> None:
         """Write a raw cache file: uncompressed safetensors, with the tokens."""
         self.check()
-        cachefile.write(Path(path), contents_of(self), self.tokens, self.tensors(), overwrite)
+        cachefile.write(Path(path), contents_of(self), self.ids, self.arrays(), overwrite)
 
     def __copy__(self) -> "KVCache":
         other = object.__new__(type(self))
@@ -136,60 +145,86 @@ class KVCache:
         return other
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle copies of the tensors as integers.
-
-        Pickle would otherwise write a shared buffer once for each view of it, and it cannot read FP8 back.
-        """
-        tensors = [as_integers(tensor.detach()).clone() for tensor in self.tensors()]
-        return _unpickled, (contents_of(self), self.tokens.clone(), tensors), {"lineage": self.lineage}
+        """Pickle the cache by its description, so that it holds each row once, and on the host."""
+        parts = [np.asarray(as_integers(arrays.to_host(part)), order="C") for part in self.arrays()]
+        state = {"lineage": self.lineage, "gives_numpy": self.gives_numpy}
+        return _unpickled, (contents_of(self), self.ids, parts, self.array_device), state
 
     def __len__(self) -> int:
-        return self.tokens.shape[0]
+        return len(self.ids)
 
     def __repr__(self) -> str:
         states = f", {len(self.states)} states" if self.states else ""
         layers = f"{len(self.attention)} layers{states}"
-        return f"KVCache({len(self)} tokens, {layers}, {FORMAT_OF[self.dtype].name}, {self.provenance})"
+        return f"KVCache({len(self)} tokens, {layers}, {FORMAT_OF[self.array_dtype].name}, {self.provenance})"
 
     @property
-    def layers(self) -> Sequence[Layer]:
+    def _gives_torch(self) -> bool:
+        return not self.gives_numpy and arrays.has_torch()
+
+    def _given_out(self, x: Array) -> Any:
+        """Return an array as the kind of tensor that this cache gives to programs."""
+        if not self._gives_torch:
+            return x
+        from kvdelta.arrays.tensors import as_tensor
+
+        return as_tensor(x)
+
+    @property
+    def tokens(self) -> Any:
+        return self._given_out(self.ids)
+
+    @tokens.setter
+    def tokens(self, tokens: Tokens) -> None:
+        self.ids = token_array(tokens)
+
+    @property
+    def layers(self) -> Sequence[Any]:
         """An entry for each of the model's layers, as `from_layers` takes them."""
-        rows = describing.with_gaps(self.attention, self._rowless)
-        return tuple(combine(each, self.states.get(index)) for index, each in enumerate(rows))
+        return tuple(converted(layer, self._given_out) for layer in self.array_layers)
 
     @layers.setter
     def layers(self, layers: Sequence[Layer]) -> None:
+        held = (each for layer in layers for each in split(layer) if each)
+        self.gives_numpy = any(isinstance(part, np.ndarray) for each in held for part in each.parts.values())
+        self.array_layers = [converted(layer, _taken_in) for layer in layers]
+
+    @property
+    def array_layers(self) -> Sequence[Layer]:
+        rows = describing.with_gaps(self.attention, self._rowless)
+        return tuple(combine(each, self.states.get(index)) for index, each in enumerate(rows))
+
+    @array_layers.setter
+    def array_layers(self, layers: Sequence[Layer]) -> None:
         pairs = [split(layer) for layer in layers]
         self.attention: tuple[Rows, ...] = tuple(rows for rows, _ in pairs if rows)
         self.states: dict[int, State] = {index: state for index, (_, state) in enumerate(pairs) if state}
         self._rowless = tuple(index for index, (rows, _) in enumerate(pairs) if not rows)
 
     @property
-    def keys(self) -> Sequence[Tensor]:
+    def keys(self) -> Sequence[Any]:
         """The keys of each layer that has rows. A layer with no part named "keys" gives its first part."""
-        return tuple(layer.parts.get("keys", layer.first_part) for layer in self.attention)
+        return tuple(self._given_out(layer.parts.get("keys", layer.first_part)) for layer in self.attention)
 
     @property
-    def values(self) -> Sequence[Tensor]:
+    def values(self) -> Sequence[Any]:
         """The values of each layer that has rows. A layer with no part named "values" gives an empty tensor."""
-        return tuple(
-            layer.parts["values"] if "values" in layer.parts else layer.first_part[:, :, :0] for layer in self.attention
-        )
+        return tuple(self._given_out(layer.parts.get("values", layer.first_part[:, :, :0])) for layer in self.attention)
 
     @property
-    def key_scales(self) -> Sequence[Tensor] | None:
+    def key_scales(self) -> Sequence[Any] | None:
         """Each layer's FP8 scales for its keys, or None unless every layer has them."""
         return self._scales_of("keys")
 
     @property
-    def value_scales(self) -> Sequence[Tensor] | None:
+    def value_scales(self) -> Sequence[Any] | None:
         """Each layer's FP8 scales for its values, or None unless every layer has them."""
         return self._scales_of("values")
 
-    def _scales_of(self, name: str) -> Sequence[Tensor] | None:
+    def _scales_of(self, name: str) -> Sequence[Any] | None:
         if not self.attention or any(name not in layer.scales for layer in self.attention):
             return None
-        return tuple(layer.scales[name] for layer in self.attention)
+        return tuple(self._given_out(layer.scales[name]) for layer in self.attention)
 
     @property
     def windows(self) -> Sequence[int | None]:
@@ -205,16 +240,24 @@ class KVCache:
         return self.start + len(self)
 
     @property
-    def dtype(self) -> torch.dtype:
+    def dtype(self) -> Any:
         """The dtype of the first layer's first part. In most caches, all rows share it."""
+        return self._given_out(np.empty(0, self.array_dtype)).dtype
+
+    @property
+    def array_dtype(self) -> DType:
         if self.attention:
             return self.attention[0].dtype
         floats = (x.dtype for state in self.states.values() for x in state.parts.values() if x.dtype in FORMAT_OF)
-        return next(floats, torch.float32)
+        return next(floats, FP32)
 
     @property
-    def device(self) -> torch.device:
-        return self.attention[0].pair[0].device if self.attention else torch.device("cpu")
+    def device(self) -> Any:
+        return self._given_out(self.attention[0].pair[0] if self.attention else self.ids).device
+
+    @property
+    def array_device(self) -> Device:
+        return self.attention[0].pair[0].device if self.attention else CPU
 
     @property
     def shapes(self) -> tuple[Shape, ...]:
@@ -232,14 +275,17 @@ class KVCache:
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.tensors())
+        return sum(part.nbytes for part in self.arrays())
 
     def numel(self) -> int:
         states = (part for state in self.states.values() for part in state.parts.values() if self.holds_state)
-        return sum(layer.numel() for layer in self.attention) + sum(part.numel() for part in states)
+        return sum(layer.numel() for layer in self.attention) + sum(part.size for part in states)
 
-    def tensors(self) -> list[Tensor]:
+    def tensors(self) -> list[Any]:
         """Return every part of every layer's rows, and then of the states if they are held."""
+        return list(map(self._given_out, self.arrays()))
+
+    def arrays(self) -> list[Array]:
         layers: list[Rows | State] = [*self.attention, *(self.states.values() if self.holds_state else ())]
         return [part for layer in layers for part in layer.parts.values()]
 
@@ -252,7 +298,7 @@ class KVCache:
         first = self.first(layer)
         return slice(max(start - first, 0), max(stop - first, 0))
 
-    def rows(self, layer: int, start: int, stop: int) -> tuple[Tensor, Tensor]:
+    def rows(self, layer: int, start: int, stop: int) -> tuple[Array, Array]:
         """Return views of the keys and values that a layer holds for the positions from `start` to `stop`."""
         (keys, values), held = self.attention[layer].pair, self.held(layer, start, stop)
         return keys[:, held], values[:, held]
@@ -290,14 +336,14 @@ class KVCache:
         part.attention = tuple(
             layer.with_parts({name: rows[:, held] for name, rows in layer.parts.items()}) for layer, held in views
         )
-        part.tokens, part.start = self.tokens[start - self.start : stop - self.start], start
+        part.ids, part.start = self.ids[start - self.start : stop - self.start], start
         return part
 
-    def with_rows(self, keys: Sequence[Tensor], values: Sequence[Tensor]) -> "KVCache":
+    def with_rows(self, keys: Sequence[Any], values: Sequence[Any]) -> "KVCache":
         """Return a copy in which each layer has these keys and values. It shares the states and any other parts."""
         other = copy.copy(self)
         other.attention = tuple(
-            layer.with_parts({**layer.parts, "keys": new_keys, "values": new_values})
+            layer.with_parts({**layer.parts, "keys": _taken_in(new_keys), "values": _taken_in(new_values)})
             for layer, new_keys, new_values in zip(self.attention, keys, values, strict=True)
         )
         return other
@@ -308,18 +354,27 @@ class KVCache:
         other.states = {index: state.dropped() for index, state in self.states.items()}
         return other
 
-    def to(self, device: torch.device | str) -> "KVCache":
+    def to(self, device: Any) -> "KVCache":
         """Return the cache on `device`, with each row's channels adjacent in memory. It copies only if it must."""
+        target = arrays.device_of(device)
 
-        def move(part: Tensor) -> Tensor:
-            part = part.detach().to(device)
-            adjacent = not part.ndim or part.stride(-1) == 1
-            return part if adjacent else torch.empty(part.shape, dtype=part.dtype, device=device).copy_(part)
+        def move(part: Array) -> Array:
+            part = arrays.to_device(part, target)
+            if suits_kernels(part):
+                return part
+            dense = arrays.empty(part.shape, part.dtype, target)
+            as_integers(dense)[...] = as_integers(part)
+            return dense
 
-        return self.map(move)
+        moved = self.map_arrays(move)
+        moved.gives_numpy &= target == CPU
+        return moved
 
-    def map(self, change: Callable[[Tensor], Tensor]) -> "KVCache":
+    def map(self, change: Change) -> "KVCache":
         """Return a cache with `change`, such as `torch.clone`, applied to each of this one's tensors."""
+        return self.map_arrays(lambda part: _taken_in(change(self._given_out(part))))
+
+    def map_arrays(self, change: Callable[[Array], Array]) -> "KVCache":
         other = copy.copy(self)
         other.attention = tuple(layer.map(change) for layer in self.attention)
         other.states = {index: state.map(change) for index, state in self.states.items()}
@@ -328,17 +383,17 @@ class KVCache:
     def same_bits(self, other: "KVCache") -> bool:
         """Whether the tokens, the scales and every bit of every row and state agree."""
         ours, theirs = ((kv.start, contents_of(kv).slots, kv.scales()) for kv in (self, other))
-        if ours != theirs or not torch.equal(self.tokens, other.tokens):
+        if ours != theirs or not np.array_equal(self.ids, other.ids):
             return False
-        pairs = zip(self.tensors(), other.tensors(), strict=True)
-        return all(torch.equal(as_integers(a.cpu()), as_integers(b.cpu())) for a, b in pairs)
+        pairs = zip(self.arrays(), other.arrays(), strict=True)
+        return all(np.array_equal(*(as_integers(arrays.to_host(part)) for part in pair)) for pair in pairs)
 
     def is_finite(self) -> bool:
         """Whether no row or state holds a NaN or an infinity. Engines save no other cache.
 
-        Parts that are not floating-point tensors, such as rows in ggml's types, are not looked at.
+        Parts that are not floats, such as rows in ggml's types, are not looked at.
         """
-        return all(map(_is_finite, self.tensors()))
+        return all(map(_is_finite, self.arrays()))
 
     def scales(self) -> tuple[tuple[float, ...], ...]:
         """Return each layer's key scales and then each layer's value scales, or nothing if there are none."""
@@ -359,12 +414,36 @@ class KVCache:
             state.check(index)
 
 
-def _is_finite(part: Tensor) -> bool:
-    if not part.is_floating_point() or not part.numel():
+def _taken_in(part: Any) -> Array:
+    try:
+        return arrays.of(part)
+    except TypeError as error:
+        raise CacheError(
+            f"A part is not a dense torch tensor of a usual dtype ({error}). Convert it to one."
+        ) from error
+
+
+def suits_kernels(part: Array) -> bool:
+    """Whether the kernels can read and write a part where it lies."""
+    is_ordinary = part.device != CPU or (
+        part.flags.writeable and part.flags.aligned and min(part.strides, default=0) >= 0
+    )
+    return is_ordinary and (not part.ndim or not part.size or part.strides[-1] == part.itemsize)
+
+
+def _is_finite(part: Array) -> bool:
+    """Look for a NaN or an infinity in the bits, which takes two quick passes and no copy."""
+    if not (element := FORMAT_OF.get(part.dtype)) or not part.size:
         return True
-    # A NaN or an infinity shows in the extremes, which take one pass and no copy. torch has no `aminmax` for FP8.
-    extremes = (part.bfloat16() if part.dtype.itemsize == 1 else part).aminmax()
-    return bool(extremes.min.isfinite() & extremes.max.isfinite())
+    sign, fraction = 1 << 8 * element.size - 1, element.mantissa + element.tail
+    # FP8 e4m3 has no infinity, and only its highest bits are a NaN.
+    lowest = sign - 1 if part.dtype == FP8_E4M3 else sign - (1 << fraction)
+    signed = part.view(f"i{element.size}")
+    if int(signed.max()) >= lowest:
+        return False
+    if part.device == CPU:
+        return int(part.view(f"u{element.size}").max()) < sign + lowest
+    return int((signed & sign - 1).max()) < lowest  # torch has few operations on unsigned integers.
 
 
 def contents_of(kv: KVCache) -> Contents:
@@ -373,7 +452,7 @@ def contents_of(kv: KVCache) -> Contents:
     return Contents(
         start=kv.start,
         stop=kv.stop,
-        dtype=FORMAT_OF[kv.dtype].name,
+        dtype=FORMAT_OF[kv.array_dtype].name,
         layers=layers,
         provenance=kv.provenance,
         producer=kv.producer,
@@ -385,20 +464,37 @@ def contents_of(kv: KVCache) -> Contents:
     )
 
 
-def assemble(contents: Contents, tokens: Tensor, tensors: Iterable[Tensor]) -> KVCache:
+def assemble(contents: Contents, tokens: Array, tensors: Iterable[Array]) -> KVCache:
     """Build the cache that `contents` describes from `tensors`, which come in the order of `contents.slots`."""
-    return KVCache.from_layers(
-        tokens,
-        describing.layers_of(contents, tensors),
+    kv = KVCache(
+        tokens[:0],
+        [],
+        [],
         start=contents.start,
         provenance=contents.provenance,
         producer=contents.producer,
         quantised=contents.quantised,
     )
+    kv.ids, kv.array_layers = token_array(tokens), describing.layers_of(contents, tensors)
+    kv.check()
+    return kv
 
 
-def _unpickled(contents: Contents, tokens: Tensor, tensors: list[Tensor]) -> KVCache:
-    return assemble(contents, tokens, (x.view(slot.dtype) for x, slot in zip(tensors, contents.slots, strict=True)))
+def from_file(path: Path, maps: Maps | None = None) -> KVCache:
+    """Map a raw cache file as a cache. `maps`, if given, can release its pages."""
+    contents, tokens, parts = cachefile.read(path, maps)
+    kv = (
+        KVCache(tokens.copy(), parts[0::2], parts[1::2])
+        if contents is None
+        else assemble(contents, tokens.copy(), parts)
+    )
+    kv.gives_numpy = False
+    return kv
+
+
+def _unpickled(contents: Contents, tokens: Array, parts: list[Array], device: Device) -> KVCache:
+    typed = (part.view(slot.dtype) for part, slot in zip(parts, contents.slots, strict=True))
+    return assemble(contents, tokens, typed).to(device)
 
 
 def copy_rows(source: KVCache, target: KVCache) -> None:
@@ -407,4 +503,4 @@ def copy_rows(source: KVCache, target: KVCache) -> None:
         start, stop = max(source.first(index), target.first(index)), min(source.stop, target.stop)
         for new, old in zip(theirs.parts.values(), ours.parts.values(), strict=True):
             rows = as_integers(new)[:, source.held(index, start, stop)]
-            as_integers(old)[:, target.held(index, start, stop)].copy_(rows)
+            as_integers(old)[:, target.held(index, start, stop)] = arrays.to_device(rows, old.device)

@@ -1,12 +1,17 @@
-"""The kinds of layer that a cache holds. Each has named parts, and each part has a dtype of its own."""
+"""The kinds of layer that a cache holds. Each has named parts, and each part has a dtype of its own.
+
+A program may give these classes torch tensors. Inside a `KVCache` they always hold arrays.
+"""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from kvdelta import arrays
+from kvdelta.arrays import FP16, FP32, Array, DType
 from kvdelta.errors import CacheError
 from kvdelta.format import limits
 from kvdelta.format.contents import DTYPE_NAMES, PART_NAME, Shape, predicted_parts
@@ -14,8 +19,8 @@ from kvdelta.kernels.elements import FORMAT_OF, FORMATS
 from kvdelta.kernels.ggml import Ggml
 from kvdelta.kernels.reference.ggml_blocks import as_floats
 
-Change = Callable[[Tensor], Tensor]
-Scales = Sequence[Tensor | float]
+Change = Callable[[Any], Any]
+Scales = Sequence[Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,13 +33,13 @@ class Rows:
         ggml: The types of the two parts, if they are llama.cpp's own bytes. Each is then `[heads, rows, bytes]`.
     """
 
-    parts: Mapping[str, Tensor]
-    scales: Mapping[str, Tensor] = field(default_factory=dict)
+    parts: Mapping[str, Array]
+    scales: Mapping[str, Array] = field(default_factory=dict)
     ggml: tuple[Ggml, Ggml] | None = field(default=None, kw_only=True)
     window: int | None = field(default=None, init=False)
 
     @property
-    def first_part(self) -> Tensor:
+    def first_part(self) -> Array:
         return next(iter(self.parts.values()))
 
     @property
@@ -49,19 +54,20 @@ class Rows:
         return names[0], names[predicted_parts([part.dtype for part in self.parts.values()]) - 1]
 
     @functools.cached_property
-    def pair(self) -> tuple[Tensor, Tensor]:
-        """The two tensors that a predictor treats as keys and values.
+    def pair(self) -> tuple[Array, Array]:
+        """The two arrays that a predictor treats as keys and values.
 
         They are the first two parts if those share a dtype, and otherwise the two halves of the first part's heads.
         """
         first, second = self.pair_names
         if first != second:
             return self.parts[first], self.parts[second]
-        keys, values = self.parts[first].tensor_split(2, 2)
-        return keys, values
+        part = self.parts[first]
+        middle = (part.shape[2] + 1) // 2
+        return part[:, :, :middle], part[:, :, middle:]
 
     @property
-    def others(self) -> list[Tensor]:
+    def others(self) -> list[Array]:
         """The parts that are packed without a prediction."""
         return [part for name, part in self.parts.items() if name not in self.pair_names]
 
@@ -74,21 +80,26 @@ class Rows:
         return Shape(keys.shape[0], keys.shape[2], values.shape[0], values.shape[2])
 
     @property
-    def dtype(self) -> torch.dtype:
+    def dtype(self) -> DType:
         """The dtype of the first part. Rows in ggml's types count as fp16."""
-        return torch.float16 if self.ggml else self.pair[0].dtype
+        return FP16 if self.ggml else self.pair[0].dtype
 
     def numel(self) -> int:
-        return self.count * self.shape.channels + sum(part.numel() for part in self.others)
+        return self.count * self.shape.channels + sum(part.size for part in self.others)
 
-    def readable(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Return rows of this layer's pair as floating-point tensors. Only ggml's types need converting."""
+    def readable(self, keys: Array, values: Array) -> tuple[Array, Array]:
+        """Return rows of this layer's pair as floats. Only ggml's types need converting."""
         return (as_floats(self.ggml[0], keys), as_floats(self.ggml[1], values)) if self.ggml else (keys, values)
 
     def map(self, change: Change) -> "Rows":
         return self.with_parts({name: change(part) for name, part in self.parts.items()})
 
-    def with_parts(self, parts: Mapping[str, Tensor]) -> "Rows":
+    def converted(self, change: Change) -> "Rows":
+        """Return the layer with `change` applied to its scales as well as its parts."""
+        parts, scales = ({name: change(x) for name, x in each.items()} for each in (self.parts, self.scales))
+        return rows_of(parts, scales, self.window, self.ggml)
+
+    def with_parts(self, parts: Mapping[str, Array]) -> "Rows":
         return rows_of(parts, self.scales, self.window, self.ggml)
 
     def check(self, index: int, tokens: int) -> None:
@@ -96,8 +107,6 @@ class Rows:
         _check_parts(index, self.parts)
         for name, part in self.parts.items():
             where = f"Layer {index}'s {name}"
-            if part.is_meta:
-                raise CacheError(f"{where} are not a dense torch tensor. Convert them to one.")
             if part.ndim != 3 or not part.shape[0] * part.shape[2]:
                 raise CacheError(
                     f"{where} have shape {list(part.shape)}. "
@@ -121,14 +130,14 @@ class Rows:
             scaled = self.parts.get(name)
             if scaled is None or scaled.dtype.itemsize != 1:
                 raise CacheError(f"Layer {index} has a scale for {name!r}. Scales belong to FP8 parts.")
-            if not isinstance(scale, Tensor) or scale.dtype != torch.float32 or scale.ndim != 1:
+            if not isinstance(scale, np.ndarray) or scale.dtype != FP32 or scale.ndim != 1:
                 raise CacheError(f"Layer {index}'s scale for {name!r} is not a float32 vector. Convert it to one.")
-            if len(scale) not in (1, len(scaled)) or not bool((scale.isfinite() & (scale > 0)).all()):
+            if len(scale) not in (1, len(scaled)) or not bool((np.isfinite(scale) & (scale > 0)).all()):
                 raise CacheError("A layer's scale must be positive and finite: one number, or one for each head.")
 
     def _check_ggml(self, index: int, kinds: tuple[Ggml, Ggml]) -> None:
         pairs = zip(kinds, self.parts.values(), strict=False)
-        fitting = [kind for kind, part in pairs if part.dtype == torch.uint8 and kind.fits(part.shape[2])]
+        fitting = [kind for kind, part in pairs if part.dtype == np.uint8 and kind.fits(part.shape[2])]
         if not len(fitting) == len(self.parts) == 2 or self.scales or kinds[1].interleaved:
             raise CacheError(
                 f"Layer {index} does not fit its ggml types. Give two uint8 parts whose heads are whole blocks and "
@@ -154,29 +163,30 @@ class Window(Rows):
 class State:
     """Recurrent or convolutional state, which is valid only after the cache's last token. Parts have any shape."""
 
-    parts: Mapping[str, Tensor]
-
-    @property
-    def held(self) -> bool:
-        """Whether the parts have data. In a cache that was cut short, they keep only their shapes and dtypes."""
-        return not any(part.is_meta for part in self.parts.values())
+    parts: Mapping[str, Array]
+    # Whether the parts have data. In a cache that was cut short, they keep only their shapes and dtypes.
+    held: bool = field(default=True, kw_only=True)
 
     def dropped(self) -> "State":
         """Return a state with the same shapes and dtypes, and no data."""
-        return self.map(lambda part: torch.empty_like(part, device="meta"))
+        return State({name: without_data(x.shape, x.dtype) for name, x in self.parts.items()}, held=False)
 
     def map(self, change: Change) -> "State":
-        return State({name: change(part) for name, part in self.parts.items()}) if self.held else self
+        return self.converted(change) if self.held else self
+
+    def converted(self, change: Change) -> "State":
+        """Return the state with `change` applied to its parts, even if they have no data."""
+        return State({name: change(part) for name, part in self.parts.items()}, held=self.held)
 
     def check(self, index: int) -> None:
         _check_parts(index, self.parts)
         for name, part in self.parts.items():
-            if part.dtype not in DTYPE_NAMES or not part.numel() or part.ndim > 8:
+            if part.dtype not in DTYPE_NAMES or not part.size or part.ndim > 8:
                 raise CacheError(
                     f"Layer {index}'s state {name!r} is {part.dtype} of shape {list(part.shape)}, which cannot be "
                     f"kept. A state is not empty, and is one of {', '.join(DTYPE_NAMES.values())}."
                 )
-            limits.check_limit("elements in a part", part.numel(), limits.MAX_STATE_ELEMENTS)
+            limits.check_limit("elements in a part", part.size, limits.MAX_STATE_ELEMENTS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -190,16 +200,27 @@ class Hybrid:
 Layer = Rows | State | Hybrid | None  # None holds nothing, as in a layer that shares another's rows.
 
 
+def without_data(shape: tuple[int, ...], dtype: DType) -> Array:
+    """Return an array of zeros that takes no memory, to stand for a part's shape and dtype."""
+    return np.ndarray(shape, dtype, np.zeros(1, dtype).view(np.uint8), strides=(0,) * len(shape))
+
+
+def converted(layer: Layer, change: Change) -> Layer:
+    """Return a layer with `change` applied to all that it holds, as from tensors to arrays."""
+    rows, state = split(layer)
+    return combine(rows and rows.converted(change), state and state.converted(change))
+
+
 def rows_of(
-    parts: Mapping[str, Tensor], scales: Mapping[str, Tensor], window: int | None, ggml: tuple[Ggml, Ggml] | None = None
+    parts: Mapping[str, Array], scales: Mapping[str, Array], window: int | None, ggml: tuple[Ggml, Ggml] | None = None
 ) -> Rows:
     """Return a `Window` if there is a `window`, and otherwise `Rows`."""
     return Rows(parts, scales, ggml=ggml) if window is None else Window(parts, scales, ggml=ggml, window=window)
 
 
 def rows_from_lists(
-    keys: Iterable[Tensor],
-    values: Iterable[Tensor],
+    keys: Iterable[Any],
+    values: Iterable[Any],
     windows: Sequence[int | None] | None,
     key_scales: Scales | None,
     value_scales: Scales | None,
@@ -224,13 +245,15 @@ def rows_from_lists(
     return layers
 
 
-def _unbatched(part: Tensor) -> Tensor:
-    return part[0] if isinstance(part, Tensor) and part.ndim == 4 and len(part) == 1 else part
+def _unbatched(part: Any) -> Any:
+    return part[0] if getattr(part, "ndim", 0) == 4 and len(part) == 1 else part
 
 
-def _scale_vectors(scales: Scales) -> list[Tensor]:
+def _scale_vectors(scales: Scales) -> list[Array]:
     try:
-        return [torch.as_tensor(scale, dtype=torch.float32).detach().cpu().flatten() for scale in scales]
+        given = (scale.tolist() if arrays.is_tensor(scale) else scale for scale in scales)
+        with arrays.ignoring_float_errors():
+            return [np.array(scale, FP32).flatten() for scale in given]
     except (TypeError, ValueError) as error:
         raise CacheError(f"Scales must be a list with numbers for each layer ({error}).") from error
 
@@ -249,10 +272,12 @@ def combine(rows: Rows | None, state: State | None) -> Layer:
     return Hybrid(rows, state) if rows and state else rows or state
 
 
-def _check_parts(index: int, parts: Mapping[str, Tensor]) -> None:
+def _check_parts(index: int, parts: Mapping[str, Array]) -> None:
     limits.check_limit("parts in a layer", len(parts), limits.MAX_PARTS)
     if not parts or not all(isinstance(name, str) and PART_NAME.fullmatch(name) for name in parts):
         raise CacheError(f"Layer {index} has the parts {list(parts)}. Name each in small letters, digits and _.")
     for name, part in parts.items():
-        if not isinstance(part, Tensor) or part.layout != torch.strided:
-            raise CacheError(f"Layer {index}'s {name} are not a dense torch tensor. Convert them to one.")
+        if not arrays.is_array(part):
+            raise CacheError(
+                f"Layer {index}'s {name} are not a dense torch tensor or NumPy array. Convert them to one."
+            )

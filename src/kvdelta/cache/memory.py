@@ -3,49 +3,44 @@
 from pathlib import Path
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from kvdelta.cache.kvcache import KVCache, assemble, contents_of
+from kvdelta import arrays
+from kvdelta.arrays import CPU, Array, Device
+from kvdelta.cache.kvcache import KVCache, assemble, from_file
 from kvdelta.format import cachefile, limits
 from kvdelta.format.contents import Contents, TensorSpec
-from kvdelta.io.mapped import Maps, tensor_at
+from kvdelta.io.mapped import Maps, array_at
 
 
-def allocate(contents: Contents, tokens: Tensor, device: torch.device | None = None) -> KVCache:
+def allocate(contents: Contents, tokens: Array, device: Device = CPU) -> KVCache:
     """Allocate the cache that `contents` describes. Its tensors are uninitialised."""
     return assemble(contents, tokens, allocate_slots(contents.slots, device))
 
 
-def allocate_slots(slots: list[TensorSpec], device: torch.device | None = None) -> list[Tensor]:
+def allocate_slots(slots: list[TensorSpec], device: Device = CPU) -> list[Array]:
     """Allocate an uninitialised tensor for each of `slots`, all in one piece of memory."""
     size = sum(slot.nbytes for slot in slots)
-    if device and device.type != "cpu":
-        return _lay_out(slots, limits.allocate_on(device, "This cache", size))
-    limits.check_memory("This cache", size)
-    # NumPy asks for huge pages and torch does not. Faulting in small pages would take a tenth of a restore's time.
-    return _lay_out(slots, torch.from_numpy(np.empty(size + 8, np.uint8)))
+    if device == CPU:
+        limits.check_memory("This cache", size)
+    return _lay_out(slots, arrays.empty(size + 8, np.uint8, device))
 
 
-def _lay_out(slots: list[TensorSpec], memory: Tensor) -> list[Tensor]:
+def _lay_out(slots: list[TensorSpec], memory: Array) -> list[Array]:
     dtypes = {slot.dtype for slot in slots}
     typed = {dtype: memory[: len(memory) - len(memory) % dtype.itemsize].view(dtype) for dtype in dtypes}
     return [
-        typed[slot.dtype][at // slot.dtype.itemsize : (at + slot.nbytes) // slot.dtype.itemsize].view(slot.shape)
+        typed[slot.dtype][at // slot.dtype.itemsize : (at + slot.nbytes) // slot.dtype.itemsize].reshape(slot.shape)
         for slot, at in zip(slots, cachefile.offsets(slots), strict=True)
     ]
 
 
 def map_file(maps: Maps, path: Path) -> KVCache:
     """Map a raw cache file as a cache, whose pages `maps` can release."""
-    checked, data = KVCache.load(path), maps.read(path)
-    contents, starts = contents_of(checked), cachefile.starts(data)
-    tensors = [tensor_at(data, starts[slot.name], slot.dtype, *slot.shape) for slot in contents.slots]
-    return assemble(contents, checked.tokens.clone(), tensors)
+    return from_file(path, maps)
 
 
-def create_file(maps: Maps, path: Path, contents: Contents, tokens: Tensor) -> KVCache:
+def create_file(maps: Maps, path: Path, contents: Contents, tokens: Array) -> KVCache:
     """Create a raw cache file, and return the uninitialised cache that is mapped from it."""
     opening = cachefile.opening(contents, tokens)
-    body = tensor_at(maps.create(path, opening, contents.nbytes), len(opening), torch.uint8, contents.nbytes)
+    body = array_at(maps.create(path, opening, contents.nbytes), len(opening), np.uint8, contents.nbytes)
     return assemble(contents, tokens, _lay_out(contents.slots, body))

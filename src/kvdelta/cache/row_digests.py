@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 import xxhash
-from torch import Tensor
 
-from kvdelta import kernels
+from kvdelta import arrays, kernels
+from kvdelta.arrays import Array
 from kvdelta.cache.kvcache import KVCache
 from kvdelta.kernels.interface import Sums, rows_between
 
@@ -27,14 +27,16 @@ def row_sums(cache: KVCache, bounds: Sequence[int], others: KVCache | None = Non
     return np.concatenate([pairs, _sums(rest, others.stop, bounds)], 1) if rest else pairs
 
 
-def _sums(parts: list[Tensor], stop: int, bounds: Sequence[int]) -> Sums:
+def _sums(parts: list[Array], stop: int, bounds: Sequence[int]) -> Sums:
     """Checksum parts that end at position `stop`. The kernels take parts of one element size at a time."""
     sums = np.zeros((len(bounds) - 1, len(parts), 2), np.uint32)
     for size in {part.dtype.itemsize for part in parts}:
         chosen = [index for index, part in enumerate(parts) if part.dtype.itemsize == size]
         alike, end, backend = [parts[index] for index in chosen], stop, kernels.select(device=parts[0].device)
         if backend.device != parts[0].device:  # Only the rows that are asked for are moved.
-            alike = [rows_between(part, stop, bounds[0], bounds[-1]).to(backend.device) for part in alike]
+            alike = [
+                arrays.to_device(rows_between(part, stop, bounds[0], bounds[-1]), backend.device) for part in alike
+            ]
             end = bounds[-1]
         sums[:, chosen] = backend.checksum(alike, end, bounds)
     return sums

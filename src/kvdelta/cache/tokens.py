@@ -1,20 +1,23 @@
 """Token ids, as users give them and as kvdelta holds them."""
 
-from collections.abc import Sequence
+from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from kvdelta import arrays
+from kvdelta.arrays import Array
 from kvdelta.errors import CacheError
 from kvdelta.format import limits
 
-Tokens = Tensor | Sequence[int]
+Tokens = Any  # A sequence of integers, a NumPy array or a torch tensor.
 
 
-def token_tensor(tokens: Tokens) -> Tensor:
-    """Return one sequence's token ids as int64 on the CPU. A batch of one is unwrapped."""
+def token_array(tokens: Tokens) -> Array:
+    """Return one sequence's token ids as int64 on the host. A batch of one is unwrapped."""
     try:
-        ids = torch.as_tensor(tokens).detach().cpu()
+        ids = np.asarray(tokens.detach().cpu() if arrays.is_tensor(tokens) else tokens)
+        if ids.dtype.kind not in "biufc":
+            raise TypeError(f"this is a {type(tokens).__name__} that does not hold them")
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:
         raise CacheError(
             f"Tokens must be one sequence of token ids ({error}). Pass the tokenizer's input_ids."
@@ -25,14 +28,14 @@ def token_tensor(tokens: Tokens) -> Tensor:
         raise CacheError(
             f"Tokens have shape {list(ids.shape)}: kvdelta takes one sequence, not a batch. Pass each alone."
         )
-    if len(ids) and (ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool):
+    if len(ids) and ids.dtype.kind not in "iu":
         raise CacheError(f"Tokens are {ids.dtype}. Pass integer token ids.")
-    ids = ids.long()
+    ids = np.require(ids, np.int64, "CW")
     check_token_ids(ids, limits.MAX_TOKEN_ID + 1)
     return ids
 
 
-def check_token_ids(ids: Tensor, vocabulary: int) -> None:
+def check_token_ids(ids: Array, vocabulary: int) -> None:
     wrong = ids[(ids < 0) | (ids >= vocabulary)]
     if len(wrong):
         raise CacheError(

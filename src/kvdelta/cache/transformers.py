@@ -168,7 +168,7 @@ def restored_dtype(own: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:
 
 
 def build_cache(
-    sequences: Sequence[Sequence[Layer]],
+    sequences: Sequence[Sequence[Any]],
     tokens: Tensor,
     own: torch.dtype,
     dtype: torch.dtype | None,

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
+from kvdelta.arrays import Array
 from kvdelta.cache import KVCache
 from kvdelta.codec.loop import Coding
 from kvdelta.errors import CacheError
@@ -18,9 +18,9 @@ from kvdelta.format.frame import CHUNK_TOKENS, Chunk
 GRAM = 12  # The shortest run that is worth a chunk of its own.
 
 
-def grams(tokens: Tensor) -> NDArray[np.uint64]:
+def grams(tokens: Array) -> NDArray[np.uint64]:
     """Return a hash of the `GRAM` tokens that start at each position."""
-    ids = tokens.numpy().astype(np.uint64)
+    ids = tokens.astype(np.uint64)
     hashes = np.zeros(max(len(ids) - GRAM + 1, 0), np.uint64)
     for offset in range(GRAM):
         hashes = (hashes + ids[offset : offset + len(hashes)]) * np.uint64(0x9E3779B97F4A7C15)
@@ -31,7 +31,7 @@ def grams(tokens: Tensor) -> NDArray[np.uint64]:
 def fits(cache: KVCache, reference: KVCache) -> bool:
     """Whether `reference` has the cache's layers and dtype, and has dropped none of its rows."""
     whole = all(first == reference.start for first in reference.firsts)
-    return whole and (cache.shapes, cache.dtype) == (reference.shapes, reference.dtype)
+    return whole and (cache.shapes, cache.array_dtype) == (reference.shapes, reference.array_dtype)
 
 
 def plan(part: KVCache, references: Sequence[KVCache]) -> list[Chunk]:
@@ -40,18 +40,18 @@ def plan(part: KVCache, references: Sequence[KVCache]) -> list[Chunk]:
         raise CacheError("A reference must have the cache's layers and dtype, and all its rows. Choose another.")
     known: dict[int, tuple[KVCache, int]] = {}
     for other in references:
-        for offset, gram in enumerate(grams(other.tokens).tolist()):
+        for offset, gram in enumerate(grams(other.ids).tolist()):
             known.setdefault(gram, (other, offset))
     chunks: list[Chunk] = []
     done = part.start
     # The reference and offset just after the last match. Repeated text matches in several places, so this is tried too.
     following: tuple[KVCache, int] | None = None
-    for at, gram in enumerate(grams(part.tokens).tolist(), part.start):
+    for at, gram in enumerate(grams(part.ids).tolist(), part.start):
         if at < done or gram not in known:
             continue
-        ours = part.tokens[at - part.start :][:CHUNK_TOKENS]
+        ours = part.ids[at - part.start :][:CHUNK_TOKENS]
         options = [
-            (_common_length(ours, other.tokens[offset:]), other, offset)
+            (_common_length(ours, other.ids[offset:]), other, offset)
             for other, offset in filter(None, (following, known[gram]))
         ]
         length, other, offset = max(options, key=lambda option: option[0])
@@ -62,9 +62,9 @@ def plan(part: KVCache, references: Sequence[KVCache]) -> list[Chunk]:
     return chunks + frame.cut(frame.chunk_bounds(done, part.stop))
 
 
-def _common_length(ours: Tensor, theirs: Tensor) -> int:
+def _common_length(ours: Array, theirs: Array) -> int:
     count = min(len(ours), len(theirs))
-    return int((ours[:count] == theirs[:count]).cumprod(0).sum())
+    return int((ours[:count] == theirs[:count]).cumprod().sum())
 
 
 def encode_smaller(coding: Coding, chunks: Sequence[Chunk]) -> Iterator[Chunk]:

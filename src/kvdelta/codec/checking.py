@@ -3,19 +3,20 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch import Tensor
+import ml_dtypes
+import numpy as np
 
+from kvdelta import arrays
+from kvdelta.arrays import FP16, FP32, Array
 from kvdelta.cache import KVCache, Rows
 from kvdelta.cache.layers import split
 from kvdelta.errors import CacheError
 from kvdelta.format.frame import SINKS
-from kvdelta.models import prefill
 
 # A pass of another length rounds differently. This is how far a token's rows may then move, relative to their length
 # and in units of their dtype's precision. Each layer adds to it.
 _TOLERANCE, _TOLERANCE_PER_LAYER = 2.0, 0.25
-_FINEST = torch.finfo(torch.float16).eps  # A GPU may multiply fp32 with no more bits than fp16 has.
+_FINEST = float(np.finfo(FP16).eps)  # A GPU may multiply fp32 with no more bits than fp16 has.
 _SLACK_ON_RESTORE = 2.0  # On a restore the model's key has matched, and a false alarm would cost every later hit.
 
 OTHER_ROWS = (
@@ -24,29 +25,32 @@ OTHER_ROWS = (
 )
 
 
-def _floats(layer: Rows, name: str) -> Tensor:
-    part = layer.parts[name].detach().cpu().float()
+def _floats(layer: Rows, name: str) -> Array:
+    part = arrays.to_host(layer.parts[name]).astype(FP32)
     return part * layer.scales[name][:, None, None] if name in layer.scales else part
 
 
-def _are_close(ours: Tensor, theirs: Tensor, tolerance: float) -> bool:
+def _are_close(ours: Array, theirs: Array, tolerance: float) -> bool:
     """Compare two [heads, tokens, channels] by the median token, since rounding may send one to another expert."""
-    errors = (ours - theirs).norm(dim=(0, 2)) - tolerance * ours.norm(dim=(0, 2))
-    return bool(errors.median() <= 0)
+    with arrays.ignoring_float_errors():
+        errors = np.linalg.norm(ours - theirs, axis=(0, 2)) - tolerance * np.linalg.norm(ours, axis=(0, 2))
+        return bool(np.quantile(errors, 0.5, method="lower") <= 0)
 
 
 def _agree(fresh: KVCache, kv: KVCache, start: int, slack: float = 1.0) -> bool:
     """Whether two caches agree up to rounding, in the rows that both hold from `start` on and in their states."""
     if fresh.shapes != kv.shapes or fresh.states.keys() != kv.states.keys():
         return False
-    kinds = [torch.finfo(each.dtype) for each in (fresh, kv)]
-    precision = max(_FINEST if kind.bits == 8 else max(kind.eps, _FINEST) for kind in kinds)
-    fp8 = max(kind.eps if kind.bits == 8 else 0 for kind in kinds)  # FP8 rounds a row once, and is not computed in.
+    kinds = [ml_dtypes.finfo(each.array_dtype) for each in (fresh, kv)]
+    precision = max(_FINEST if kind.bits == 8 else max(float(kind.eps), _FINEST) for kind in kinds)
+    fp8 = max(
+        float(kind.eps) if kind.bits == 8 else 0 for kind in kinds
+    )  # FP8 rounds a row once, and is not computed in.
 
     def tolerance(depth: int) -> float:
         return float(slack * precision * (_TOLERANCE + _TOLERANCE_PER_LAYER * depth) + fp8)
 
-    depths = [depth for depth, layer in enumerate(kv.layers) if split(layer)[0]]
+    depths = [depth for depth, layer in enumerate(kv.array_layers) if split(layer)[0]]
     for index, depth in enumerate(depths):
         if (first := max(start, kv.first(index), fresh.first(index))) < fresh.stop:
             ours, theirs = (each.slice(first, fresh.stop).attention[index] for each in (fresh, kv))
@@ -58,7 +62,9 @@ def _agree(fresh: KVCache, kv: KVCache, start: int, slack: float = 1.0) -> bool:
         return True
     for depth, state in fresh.states.items():
         for name, part in state.parts.items():
-            ours_flat, theirs_flat = (x.cpu().float().reshape(1, 1, -1) for x in (part, kv.states[depth].parts[name]))
+            ours_flat, theirs_flat = (
+                arrays.to_host(x).astype(FP32).reshape(1, 1, -1) for x in (part, kv.states[depth].parts[name])
+            )
             if not _are_close(ours_flat, theirs_flat, tolerance(depth)):
                 return False
     return True
@@ -69,7 +75,9 @@ def starts_alike(model: Any, kv: KVCache, slack: float = _SLACK_ON_RESTORE) -> b
 
     A cache whose layers have all dropped their first rows passes unchecked.
     """
-    return all(kv.firsts) or _agree(prefill.run_fresh(model, kv.tokens[:SINKS]), kv, 0, slack)
+    from kvdelta.models import prefill
+
+    return all(kv.firsts) or _agree(prefill.run_fresh(model, kv.ids[:SINKS]), kv, 0, slack)
 
 
 def computed_by(model: Any, kv: KVCache, *, in_one_pass: bool = False) -> bool:
@@ -78,19 +86,21 @@ def computed_by(model: Any, kv: KVCache, *, in_one_pass: bool = False) -> bool:
     The tokens are prefilled whole if the cache cannot be resumed at those places, or with `in_one_pass`, which is for
     a model whose rows depend on a pass's length.
     """
-    if int(kv.tokens.max()) >= model.get_input_embeddings().weight.shape[0]:
+    from kvdelta.models import prefill
+
+    if int(kv.ids.max()) >= model.get_input_embeddings().weight.shape[0]:
         return False
     starts = {max(len(kv) - SINKS, 0), max(len(kv) // 2, kv.quantised)} - {0, len(kv)}
     if in_one_pass or not all(map(kv.resumable, starts)) or kv.states:
         with prefill.quick_products(model):
-            fresh = prefill.run_fresh(model, kv.tokens)
+            fresh = prefill.run_fresh(model, kv.ids)
         return _agree(fresh, kv, 0) and _agree(fresh, kv, max(len(kv) - SINKS, 0))
     return starts_alike(model, kv, 1.0) and all(_agree(_continued(model, kv, start), kv, start) for start in starts)
 
 
-def check_against_stored(kv: KVCache, get: Callable[[Tensor], KVCache | None]) -> None:
+def check_against_stored(kv: KVCache, get: Callable[[Array], KVCache | None]) -> None:
     """Raise `CacheError` if a store's `get` gives other rows for the first tokens. This needs no model."""
-    stored = get(kv.tokens[:SINKS] if kv.resumable(min(SINKS, len(kv))) else kv.tokens)
+    stored = get(kv.ids[:SINKS] if kv.resumable(min(SINKS, len(kv))) else kv.ids)
     if stored and not _agree(stored.slice(0, min(SINKS, len(stored))), kv, 0):
         raise CacheError(
             "The store has another model's rows for these tokens, and its codec has no model by which to tell the "
@@ -100,7 +110,9 @@ def check_against_stored(kv: KVCache, get: Callable[[Tensor], KVCache | None]) -
 
 def _continued(model: Any, kv: KVCache, start: int) -> KVCache:
     """Return the cache up to `start`, with the next few rows computed on top of it by the model."""
+    from kvdelta.models import prefill
+
     cache = prefill.resumed_cache(kv.prefix(start), dtype=model.dtype, device=model.device)
-    tokens = kv.tokens[: start + SINKS]
+    tokens = kv.ids[: start + SINKS]
     prefill.run(model, tokens[start:], cache)
     return KVCache.from_transformers(cache, tokens)

@@ -4,9 +4,10 @@ import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from kvdelta import arrays
+from kvdelta.arrays import Array
 from kvdelta.cache import KVCache, contents_of, copy_rows
 from kvdelta.cache.buffer import Buffer
 from kvdelta.cache.memory import allocate as allocate_in_memory
@@ -18,7 +19,7 @@ from kvdelta.format.contents import Contents
 from kvdelta.format.frame import Chunk, Frame, Header, Prediction
 from kvdelta.predictors.base import TokenCoder
 
-Allocator = Callable[[Contents, Tensor], KVCache]  # Makes an uninitialised cache from a description and its tokens.
+Allocator = Callable[[Contents, Array], KVCache]  # Makes an uninitialised cache from a description and its tokens.
 
 
 class Decoder:
@@ -81,7 +82,7 @@ class Decoder:
         prediction, contents = frame.header.prediction, frame.header.contents
         start, stop = _checked_range(contents if prefix is None else contents_of(prefix).join(contents), start, stop)
         buffer = Buffer.lent(into, start, stop)
-        device, method = self._loader.device_for(prediction, into.device), traits(prediction)[0]
+        device, method = self._loader.device_for(prediction, into.array_device), traits(prediction)[0]
         whole = [bound for bound in frame.bounds if start <= bound <= stop]
         direct = len(whole) > 1 and buffer.suits_kernels(device) and not method.needs_tokens
         cuts = sorted({start, whole[0], whole[-1], stop}) if direct else [start, stop]
@@ -91,12 +92,13 @@ class Decoder:
             allocate = buffer.view if in_place else functools.partial(allocate_in_memory, device=device)
             pieces.append(piece := self.restore(frame, allocate, prefix, reference, first, last))
             if not in_place:
-                copy_rows(piece, buffer.view(contents_of(piece.without_states()), piece.tokens))
+                copy_rows(piece, buffer.view(contents_of(piece.without_states()), piece.ids))
         if len(pieces) == 1 and direct:
             return pieces[0]
         joined = functools.reduce(Contents.join, (contents_of(piece.without_states()) for piece in pieces))
-        cache = buffer.view(joined, torch.cat([piece.tokens for piece in pieces]))
-        cache.states = {index: state.map(lambda x: x.to(into.device)) for index, state in pieces[-1].states.items()}
+        cache = buffer.view(joined, np.concatenate([piece.ids for piece in pieces]))
+        to_its_device = functools.partial(arrays.to_device, device=into.array_device)
+        cache.states = {index: state.map(to_its_device) for index, state in pieces[-1].states.items()}
         return cache
 
     def chunks(self, cache: KVCache, prediction: Prediction, chunks: Iterable[Chunk]) -> Iterator[int]:
@@ -118,12 +120,12 @@ class Decoder:
                 )
         return looks_back
 
-    def _tokens(self, frame: Frame, prefix: KVCache | None) -> Tensor:
+    def _tokens(self, frame: Frame, prefix: KVCache | None) -> Array:
         """Return the prefix's tokens and then the frame's, which `replay` may have entropy-coded."""
-        earlier, own = frame.tokens[:0] if prefix is None else prefix.tokens, frame.tokens
+        earlier, own = frame.tokens[:0] if prefix is None else prefix.ids, frame.tokens
         if isinstance(method := self._loader.load(frame.header.prediction).method, TokenCoder) and frame.bounds[1:]:
             own = method.decode(frame.chunk(0), earlier)
-        return torch.cat([earlier, own])
+        return np.concatenate([earlier, own])
 
 
 def _checked_range(contents: Contents, start: int | None, stop: int | None) -> tuple[int, int]:

@@ -3,8 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 
-import torch
-
+from kvdelta.arrays import DType
 from kvdelta.cache import KVCache, Producer, Shape, contents_of, identity
 from kvdelta.cache.identity import ModelInfo, ObservedProducer
 from kvdelta.cache.row_digests import row_digest
@@ -29,7 +28,7 @@ class Encoder:
         info = self.loader.load(self.prediction).info
         return info.shapes if info else None
 
-    def producer(self, dtype: torch.dtype, length: int) -> Producer | None:
+    def producer(self, dtype: DType, length: int) -> Producer | None:
         """Return the codec's model, or else its profile's, as the producer of a prefill of `length` tokens."""
         info = self.loader.model.current_info() if self.loader.model else self._fitted_model()
         return info.producer(FORMAT_OF[dtype].name, length) if info and info.identity else None
@@ -60,7 +59,7 @@ class Encoder:
         else:
             chunks = self._encode(prediction, cache, plan)
         header = _header(prediction, self.loader.context(prediction, cache), part, reference)
-        return frame.write(header, part.tokens, _reporting(chunks, reached), packing.pack_states(part))
+        return frame.write(header, part.ids, _reporting(chunks, reached), packing.pack_states(part))
 
     def chunk_frames(self, cache: KVCache, plan: list[Chunk], prediction: Prediction | None = None) -> Iterator[bytes]:
         """Yield a frame for each chunk of `plan`, as a store keeps them. `cache` comes from `adopt`.
@@ -77,7 +76,7 @@ class Encoder:
         context = self.loader.context(prediction, cache)
         for chunk in chunks:
             part = cache.slice(chunk.start, chunk.stop)
-            yield b"".join(frame.write(_header(prediction, context, part, chunk.reference), part.tokens, [chunk]))
+            yield b"".join(frame.write(_header(prediction, context, part, chunk.reference), part.ids, [chunk]))
 
     def adopt(self, kv: KVCache) -> KVCache:
         """Return a checked view of `kv` on the device that will code it, with the producer that a store needs.
@@ -87,7 +86,7 @@ class Encoder:
         cache = self._with_producer(kv, check=True)
         check_storable(cache.producer)
         if identity.is_unchecked(cache.producer):  # There is no model to check it with.
-            cache.producer = self.producer(kv.dtype, kv.stop)
+            cache.producer = self.producer(kv.array_dtype, kv.stop)
         return cache
 
     def producer_of(self, kv: KVCache) -> Producer | None:
@@ -98,7 +97,9 @@ class Encoder:
         model, made = self.loader.model, kv.producer
         if not (model and isinstance(made, ObservedProducer) and identity.names_a_model(made)):
             return None if identity.is_unchecked(made) else made
-        dtype = kv.dtype if kv.dtype.itemsize > 1 else None  # Any dtype may compute FP8 rows.
+        from kvdelta.arrays.tensors import torch_dtype
+
+        dtype = torch_dtype(kv.array_dtype) if kv.array_dtype.itemsize > 1 else None  # Any dtype may compute FP8 rows.
         own = model.current_info().key
         is_ours = own == made.identity or model.is_source_of(own, made.identity, dtype)
         return Producer(model.name, own, made.dtype, made.rope) if is_ours else made
@@ -117,13 +118,13 @@ class Encoder:
                 f"Expected a KVCache, not {type(kv).__name__}. Use KVCache.from_transformers(cache, tokens)."
             )
         kv.check()
-        cache = kv.to(self.loader.device_for(self.prediction, kv.device))
-        cache.producer = self.producer_of(kv) or self.producer(kv.dtype, kv.stop)
+        cache = kv.to(self.loader.device_for(self.prediction, kv.array_device))
+        cache.producer = self.producer_of(kv) or self.producer(kv.array_dtype, kv.stop)
         if not identity.is_unchecked(kv.producer) or not len(kv):
             return cache
         own, model = cache.producer, self.loader.model
         if not (check and model and own) or kv.start:
-            cache.producer = identity.unchecked(FORMAT_OF[kv.dtype].name, own.rope if own else "")
+            cache.producer = identity.unchecked(FORMAT_OF[kv.array_dtype].name, own.rope if own else "")
         elif not identity.doubt_of(own) and not checking.computed_by(model.loaded, kv, in_one_pass=bool(own.rope)):
             cache.producer = identity.doubted("", own.dtype, f"{model.name} gives other rows for its tokens")
         return cache

@@ -1,8 +1,8 @@
 """A quick lower estimate of the bytes that `static` would take, so that the encoder need not always try it."""
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from kvdelta.arrays import Array
 from kvdelta.kernels.interface import Kernels
 from kvdelta.kernels.tasks import Task, call, together
 
@@ -13,9 +13,9 @@ _FEWEST_ROWS = 8
 _ENTROPY = 41
 
 
-def least_static_bytes(kernels: Kernels, keys: Tensor, values: Tensor) -> Task[int]:
+def least_static_bytes(kernels: Kernels, keys: Array, values: Array) -> Task[int]:
     """Estimate the size from how far apart each channel's elements lie. Every machine gets the same number."""
-    if keys.dtype == torch.uint8:  # These are ggml's blocks, on which `static` seldom saves an eighth.
+    if keys.dtype == np.uint8:  # These are ggml's blocks, on which `static` seldom saves an eighth.
         return (keys.nbytes + values.nbytes) * 7 // 8
     rows = keys.shape[1]
     if (sampled := len(range(0, rows, _STRIDE))) < _FEWEST_ROWS:

@@ -5,9 +5,10 @@ import itertools
 import struct
 from collections.abc import Callable, Sequence
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from kvdelta import arrays
+from kvdelta.arrays import FP32, Array
 from kvdelta.cache import KVCache
 from kvdelta.codec.estimate import least_static_bytes
 from kvdelta.format.frame import CUT_CHANNELS, Chunk, damaged
@@ -27,7 +28,7 @@ def _amplified(layer_slice: LayerSlice, gains: Sequence[int]) -> LayerSlice:
     """Return the slice with each chunk's spread multiplied by 2 to the power of its gain."""
     if not any(gains):
         return layer_slice
-    factors = torch.tensor([[2.0**gain] for gain in gains], dtype=torch.float32, device=layer_slice.spread.device)
+    factors = arrays.to_device(np.array([[2.0**gain] for gain in gains], FP32), layer_slice.spread.device)
     return dataclasses.replace(layer_slice, spread=layer_slice.spread * factors)
 
 
@@ -46,12 +47,12 @@ class EncodingSpan(Span):
         self._cuts = cuts
         self._notes: dict[tuple[int, int], bytes] = {}
 
-    def note(self, layer: int, size: int, describe: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-        notes = torch.zeros(len(self.streams), size, dtype=torch.uint8, device=self.device)
+    def note(self, layer: int, size: int, describe: Callable[[Array, Array], Array]) -> Array:
+        notes = arrays.full((len(self.streams), size), 0, np.uint8, self.device)
         for chunk in self._chunks(layer):
             notes[chunk] = describe(*self.cache.attention[layer].readable(*self._rows(layer, chunk)))
-        notes = notes.cpu()
-        self._notes = {(layer, chunk): note.tobytes() for chunk, note in enumerate(notes.numpy())}
+        notes = arrays.to_host(notes)
+        self._notes = {(layer, chunk): note.tobytes() for chunk, note in enumerate(notes)}
         return notes
 
     def with_fallback(self, layer: int, static: LayerCoder, coding: Task[object]) -> Task[None]:
@@ -91,7 +92,7 @@ class EncodingSpan(Span):
             else:
                 parts = [
                     _OPENING.pack(0, gain),
-                    *(as_integers(part).cpu().numpy().tobytes() for part in self._rows(layer, chunk)),
+                    *(arrays.to_host(as_integers(part)).tobytes() for part in self._rows(layer, chunk)),
                 ]
             self.streams[chunk][layer] = b"".join(parts)
         return seen
@@ -104,13 +105,13 @@ class DecodingSpan(Span):
         super().__init__(kernels, cache, chunks)
         self._note_sizes: dict[int, int] = {}
 
-    def note(self, layer: int, size: int, describe: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    def note(self, layer: int, size: int, describe: Callable[[Array, Array], Array]) -> Array:
         self._note_sizes = {layer: size}
-        notes = torch.zeros(len(self.streams), size, dtype=torch.uint8)
+        notes = np.zeros((len(self.streams), size), np.uint8)
         for chunk in self._chunks(layer):
             blocks, _, data = self._open(layer, chunk)
             if blocks:
-                notes[chunk] = torch.frombuffer(bytearray(data[:size]), dtype=torch.uint8)
+                notes[chunk] = np.frombuffer(data[:size], np.uint8)
         return notes
 
     def with_fallback(self, layer: int, static: LayerCoder, coding: Task[object]) -> Task[None]:

@@ -1,15 +1,16 @@
 """`Codec`, the public class that compresses caches to frames and restores them."""
 
+from __future__ import annotations
+
 import copy
 import dataclasses
 import functools
 import io
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-
-from kvdelta import kernels
+from kvdelta import arrays, extras, kernels
+from kvdelta.arrays import BF16, CPU
 from kvdelta.cache import KVCache, Producer
 from kvdelta.cache.identity import is_unchecked
 from kvdelta.cache.memory import allocate
@@ -20,12 +21,14 @@ from kvdelta.codec.loading import Loader
 from kvdelta.errors import ProfileError, UsageError
 from kvdelta.format.frame import SINKS, Buffer, Frame, Prediction
 from kvdelta.io.files import StrPath
-from kvdelta.models.model import Model
 from kvdelta.predictors.fast import Fast
 from kvdelta.predictors.registry import FITS
 from kvdelta.predictors.rung import Rung
 from kvdelta.profiles.choosing import NoRows, choose_profile
 from kvdelta.profiles.profile import LEARNED_NAME, Profile
+
+if TYPE_CHECKING:
+    from kvdelta.models.model import Model
 
 
 class Codec:
@@ -62,7 +65,7 @@ class Codec:
         top_k: int | None = None,
         small_model: StrPath | None = None,
         progress: bool = True,
-    ) -> "Codec":
+    ) -> Codec:
         """Return a codec for a model on the Hugging Face hub or in a folder. A predictor's first use calibrates it.
 
         Args:
@@ -77,7 +80,7 @@ class Codec:
             progress: Whether calibration shows a progress bar.
         """
         return cls.on_rung(
-            Model(model), Rung(predictor, window, top_k, bits, quantiser), profile, small_model, progress
+            _model_class()(model), Rung(predictor, window, top_k, bits, quantiser), profile, small_model, progress
         )
 
     @classmethod
@@ -94,10 +97,10 @@ class Codec:
         top_k: int | None = None,
         small_model: StrPath | None = None,
         progress: bool = True,
-    ) -> "Codec":
+    ) -> Codec:
         """Return a codec for a loaded model. See `from_pretrained`. Only calibration needs `tokenizer`."""
         rung = Rung(predictor, window, top_k, bits, quantiser)
-        return cls.on_rung(Model.wrap(model, tokenizer), rung, profile, small_model, progress)
+        return cls.on_rung(_model_class().wrap(model, tokenizer), rung, profile, small_model, progress)
 
     @classmethod
     def from_caches(
@@ -111,7 +114,7 @@ class Codec:
         keep_tokens: bool = False,
         weighting: str | None = None,
         progress: bool = True,
-    ) -> "Codec":
+    ) -> Codec:
         """Fit a profile on one model's caches, and save it. Its frames decode with that profile alone.
 
         Args:
@@ -142,15 +145,15 @@ class Codec:
         profile: StrPath | None = None,
         small_model: StrPath | None = None,
         progress: bool = True,
-    ) -> "Codec":
+    ) -> Codec:
         """Return a codec for a model, given by name or loaded, and a rung such as "draft:128" or "linear@1.5"."""
-        source, rung = Model.of(model), rung if isinstance(rung, Rung) else Rung.parse(rung)
+        source, rung = _model_class().of(model), rung if isinstance(rung, Rung) else Rung.parse(rung)
         if (small_model is not None and not rung.method.takes_helper) or (profile is not None and not rung.fit):
             raise UsageError(
                 f"The {rung.predictor} predictor takes no {'profile' if small_model is None else 'small model'}. "
                 "Leave it out."
             )
-        codec, helper = cls(), None if small_model is None else Model.of(small_model)
+        codec, helper = cls(), None if small_model is None else _model_class().of(small_model)
         source.check_whole()
         try:
             found = choose_profile(source, rung.fit, profile, helper) if rung.fit else None
@@ -162,7 +165,7 @@ class Codec:
             rung, found = Rung(Fast.name), None
         return codec._open(rung, found, source, Loader(source, helper))
 
-    def _open(self, rung: Rung, profile: Profile | None, model: Model | None, loader: Loader) -> "Codec":
+    def _open(self, rung: Rung, profile: Profile | None, model: Model | None, loader: Loader) -> Codec:
         name = checkpoint = None
         if model and not (profile and profile.info.from_caches):
             name, checkpoint = model.name, model.info.checkpoint
@@ -175,7 +178,7 @@ class Codec:
         self._assemble(loader, rung, prediction)
         return self
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Codec":
+    def __deepcopy__(self, memo: dict[int, Any]) -> Codec:
         """Return a shallow copy: a codec never changes, and its copy must follow the same loaded model."""
         return copy.copy(self)
 
@@ -196,23 +199,23 @@ class Codec:
         return self.prediction.profile
 
     @property
-    def dtype(self) -> torch.dtype | None:
-        """The dtype of the model that `from_model` was given."""
+    def dtype(self) -> Any:
+        """The torch dtype of the model that `from_model` was given, or None."""
         model = self._encoder.loader.model
         return model.given_dtype if model else None
 
-    def producer(self, dtype: torch.dtype, length: int) -> Producer | None:
+    def producer(self, dtype: Any, length: int) -> Producer | None:
         """Return the codec's model, as it is now, as the producer of a prefill of `length` tokens."""
-        return self._encoder.producer(dtype, length)
+        return self._encoder.producer(arrays.dtype_of(dtype), length)
 
-    def warm_up(self, device: torch.device | str) -> None:
+    def warm_up(self, device: Any) -> None:
         """Compile and check a GPU's kernels and move the profile there, so that no request waits for that."""
-        target = kernels.usable_device(device)
+        target = arrays.device_of(device)
         kernels.select(device=target)
-        if (shapes := self._encoder.shapes) and self._encoder.loader.device_for(self.prediction, target).type != "cpu":
-            zeros = functools.partial(torch.zeros, dtype=torch.bfloat16, device=target)
-            keys = [zeros(shape.key_heads, SINKS + 1, shape.key_dim) for shape in shapes]
-            values = [zeros(shape.value_heads, SINKS + 1, shape.value_dim) for shape in shapes]
+        if (shapes := self._encoder.shapes) and self._encoder.loader.device_for(self.prediction, target) != CPU:
+            zeros = functools.partial(arrays.full, value=0, dtype=BF16, device=target)
+            keys = [zeros((shape.key_heads, SINKS + 1, shape.key_dim)) for shape in shapes]
+            values = [zeros((shape.value_heads, SINKS + 1, shape.value_dim)) for shape in shapes]
             self.decompress(self.compress(KVCache([0] * (SINKS + 1), keys, values)), device=target)
 
     def compress(self, kv: KVCache, *, start: int | None = None, reference: KVCache | None = None) -> bytes:
@@ -245,7 +248,7 @@ class Codec:
         reference: KVCache | None = None,
         start: int | None = None,
         stop: int | None = None,
-        device: torch.device | str = "cpu",
+        device: Any = "cpu",
         into: KVCache | None = None,
     ) -> KVCache:
         """Restore the cache in a frame, whichever predictor or rate wrote it. Its `provenance` says if it is exact.
@@ -257,7 +260,7 @@ class Codec:
             device: Where the result goes. On a CUDA device it is also decoded there.
             into: A cache, on any device, whose tensors take the rows at their positions. The result is a view of them.
         """
-        frame, target = Frame(blob), kernels.usable_device(device)
+        frame, target = Frame(blob), arrays.device_of(device)
         prefix = None if prefix is None else self._prefix_before(frame, prefix)
         if into is None:
             place = self._encoder.loader.device_for(frame.header.prediction, target)
@@ -265,6 +268,7 @@ class Codec:
             cache = self._decoder.restore(frame, new, prefix, reference, start, stop)
         else:
             cache = self._decoder.restore_into(frame, into, prefix, reference, start, stop)
+            cache.gives_numpy = into.gives_numpy
         if frame.header.prediction.quantiser:
             cache.lineage = rate.lineage_of(cache, frame, prefix)
         return cache.to(target) if into is None else cache
@@ -276,6 +280,13 @@ class Codec:
         if prefix.producer and contents.producer and not prefix.producer.same_as(contents.producer):
             prefix.producer = None if is_unchecked(contents.producer) else self._encoder.producer_of(prefix)
         return prefix
+
+
+def _model_class() -> type[Model]:
+    with extras.needed("A codec for a transformers model"):
+        from kvdelta.models.model import Model
+
+    return Model
 
 
 def codec_for(profile: Profile, rung: Rung | str, model: Model | None = None) -> Codec:

@@ -1,11 +1,12 @@
 """Loading the predictor, profile, kernels and model that a frame's header names."""
 
+from __future__ import annotations
+
 import dataclasses
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import torch
-
-from kvdelta import kernels
+from kvdelta import extras, kernels
+from kvdelta.arrays import CPU, Device
 from kvdelta.cache import KVCache, check_token_ids
 from kvdelta.codec import replay
 from kvdelta.codec.loop import Coding, Context
@@ -14,7 +15,6 @@ from kvdelta.format import frame, records
 from kvdelta.format.frame import Prediction
 from kvdelta.io.forking import Lock
 from kvdelta.kernels.interface import Kernels
-from kvdelta.models.model import Model
 from kvdelta.predictors.base import Method, Predictor, Unfitted
 from kvdelta.predictors.lossy.base import Quantiser
 from kvdelta.predictors.registry import FITS, PREDICTORS, QUANTISERS
@@ -22,7 +22,8 @@ from kvdelta.predictors.static import Static
 from kvdelta.profiles import profile
 from kvdelta.profiles.profile import ProfileInfo
 
-CPU = torch.device("cpu")
+if TYPE_CHECKING:
+    from kvdelta.models.model import Model
 
 
 class Loaded(NamedTuple):
@@ -55,7 +56,7 @@ class Loader:
         self._checked: set[str] = set()  # Digests of weights that matched the model. A check may read every weight.
         self._lock = Lock()
 
-    def __reduce__(self) -> tuple[type["Loader"], tuple[Model | None, ...]]:
+    def __reduce__(self) -> tuple[type[Loader], tuple[Model | None, ...]]:
         """Pickle only the models. The loaded predictors hold native objects, and are loaded again on demand."""
         return Loader, (self.model, self._helper)
 
@@ -72,18 +73,18 @@ class Loader:
         with self._lock:
             self._loaded = {key: loaded for key, loaded in self._loaded.items() if key[3] != digest}
 
-    def device_for(self, prediction: Prediction, device: torch.device) -> torch.device:
+    def device_for(self, prediction: Prediction, device: Device) -> Device:
         """Return the device on which a cache that is on `device` will be coded."""
         return self.kernels_for(prediction, device).device
 
     def coding(self, prediction: Prediction, cache: KVCache) -> Coding:
         """Begin a pass over a cache. Raises `ModelError` if the cache does not fit the predictor's model."""
-        backend = self.kernels_for(prediction, cache.device)
+        backend = self.kernels_for(prediction, cache.array_device)
         is_ggml = any(layer.ggml for layer in cache.attention)
-        if is_ggml and (cache.device != CPU or traits(prediction)[0].takes_reference):
+        if is_ggml and (cache.array_device != CPU or traits(prediction)[0].takes_reference):
             raise CacheError("Rows in ggml's types are coded on the CPU, and not as deltas. Use linear on the CPU.")
         # KVDELTA_KERNELS may force the GPU's kernels, but they cannot reach a cache that must stay on the host.
-        if is_ggml or backend.device != cache.device:
+        if is_ggml or backend.device != cache.array_device:
             backend = kernels.host(backend)
         method, info, quantiser = self.load(prediction, backend)
         if not cache.shapes or not isinstance(method, Predictor):
@@ -95,9 +96,9 @@ class Loader:
                     f"{info.model.name!r} has {len(info.shapes)} like {info.shapes[0]}. "
                     "Use the cache's own model, or the static predictor."
                 )
-            check_token_ids(cache.tokens, info.model.vocabulary)
+            check_token_ids(cache.ids, info.model.vocabulary)
         elif self.model:
-            check_token_ids(cache.tokens, self.model.info.vocabulary)
+            check_token_ids(cache.ids, self.model.info.vocabulary)
         return Coding(
             backend,
             cache,
@@ -132,8 +133,10 @@ class Loader:
     def replayer(self, prediction: Prediction, cache: KVCache) -> Model:
         """Return the model that would compute this cache again, after checking that it can."""
         model = self.model_for(prediction)
+        from kvdelta.arrays.tensors import torch_dtype
+
         if cache.producer:
-            model = model.with_identity(cache.producer.identity, cache.dtype) or model
+            model = model.with_identity(cache.producer.identity, torch_dtype(cache.array_dtype)) or model
         replay.check(model, cache)
         return model
 
@@ -143,17 +146,20 @@ class Loader:
         If none matches, the named model is returned anyway. It may still have what is needed, such as the embedding of
         a model that was adapted since.
         """
+        with extras.needed(f"This frame's rung reads the model {name!r}, so it"):
+            from kvdelta.models.model import Model
+
         named = Model(name)
         if checkpoint is None:
             return named
         own = sorted(self._models, key=lambda model: model.info.checkpoint != checkpoint)  # Exact match first.
         return next(filter(None, (model.with_weights(checkpoint) for model in (*own, named))), named)
 
-    def kernels_for(self, prediction: Prediction, device: torch.device) -> Kernels:
+    def kernels_for(self, prediction: Prediction, device: Device) -> Kernels:
         method, quantiser = traits(prediction)
         if not method.on_gpu or (quantiser and not quantiser.on_gpu):
             return kernels.host(self._kernels)
-        return self._kernels if device.type == "cpu" else kernels.select(device=device)
+        return self._kernels if device == CPU else kernels.select(device=device)
 
     def _read(self, backend: Kernels, prediction: Prediction) -> Loaded:
         method, quantiser = traits(prediction)

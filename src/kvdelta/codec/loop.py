@@ -4,10 +4,11 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-import torch
+import numpy as np
 import xxhash
-from torch import Tensor
 
+from kvdelta import arrays
+from kvdelta.arrays import CPU, Array
 from kvdelta.cache import KVCache, contents_of
 from kvdelta.cache.memory import allocate
 from kvdelta.cache.row_digests import digest_of, row_sums
@@ -47,7 +48,7 @@ class Coding:
 
         On a GPU, all are checked at the end. Until then the host runs ahead, and uploads a span as the last decodes.
         """
-        upload, decoded, intact_flags = self.kernels.uploader(), list[Chunk](), list[Tensor]()
+        upload, decoded, intact_flags = self.kernels.uploader(), list[Chunk](), list[Array]()
         for batch in self.batches(chunks):
             streams = iter(upload([stream for chunk in batch for stream in chunk.streams]))
             span = self._run(self.decoding([x._replace(streams=[next(streams) for _ in x.streams]) for x in batch]))
@@ -56,15 +57,15 @@ class Coding:
             )
             decoded += (chunk._replace(streams=()) for chunk in batch)
             intact_flags += span.unchecked
-            if self.cache.device.type == "cpu":
+            if self.cache.array_device == CPU:
                 yield from self._check(decoded, intact_flags, span.sums)
                 decoded, intact_flags = [], []
         if decoded:
             yield from self._check(decoded, intact_flags, None)
 
-    def _check(self, chunks: Sequence[Chunk], intact_flags: list[Tensor], sums: Sums | None) -> Iterator[int]:
+    def _check(self, chunks: Sequence[Chunk], intact_flags: list[Array], sums: Sums | None) -> Iterator[int]:
         sums = row_sums(self.cache, [chunks[0].start, *(chunk.stop for chunk in chunks)], pairs=sums)
-        if intact_flags and not torch.stack(intact_flags).all():
+        if intact_flags and not np.stack(intact_flags).all():
             raise damaged(f"a stream does not decode between tokens {chunks[0].start} and {chunks[-1].stop}")
         for chunk, its_sums in zip(chunks, sums, strict=True):
             if digest_of(its_sums) != chunk.digest:
@@ -89,7 +90,7 @@ class Coding:
             return EncodingSpan(self.kernels, self.cache, batch, self.cuts_streams)
         if restored is None:
             part = self.cache.slice(batch[0].start, batch[-1].stop)
-            restored = allocate(contents_of(part), part.tokens, part.device)
+            restored = allocate(contents_of(part), part.ids, part.array_device)
         return LossySpan(self.kernels, restored, batch, self.quantiser, self.cache)
 
     def decoding(self, batch: Sequence[Chunk]) -> Span:
@@ -101,7 +102,13 @@ class Coding:
     def layers(self, span: Span) -> Iterator[None]:
         """Return an iterator that codes one more layer of the span at each step."""
         exact = self.quantiser and not span.chunks[0].qp
-        return Static(self.kernels).code(span) if exact else self.predict(span)
+        with arrays.ignoring_float_errors():
+            steps = Static(self.kernels).code(span) if exact else self.predict(span)
+        while True:
+            with arrays.ignoring_float_errors():  # The caller's own arithmetic, between the steps, keeps its setting.
+                if next(steps, True):
+                    return
+            yield
 
     def _run(self, span: Span) -> Span:
         span.stepwise = False
@@ -127,4 +134,4 @@ class Context:
         if self._with_rows:
             self._sums = sums = row_sums(cache, [self._position, stop])[0] + self._sums
             self._position, rows = stop, digest_of(sums)
-        return xxhash.xxh3_128_hexdigest(rows + cache.tokens[:stop].numpy().astype("<u4").tobytes())
+        return xxhash.xxh3_128_hexdigest(rows + cache.ids[:stop].astype("<u4").tobytes())

@@ -3,9 +3,9 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from kvdelta.arrays import Array
 from kvdelta.cache import KVCache
 from kvdelta.format.frame import Chunk
 from kvdelta.kernels.interface import Kernels, LayerSlice, Observation
@@ -28,9 +28,9 @@ class LossySpan(Span):
         super().__init__(kernels, cache, chunks)
         self._quantiser, self._source = quantiser, source
 
-    def note(self, layer: int, size: int, describe: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    def note(self, layer: int, size: int, describe: Callable[[Array, Array], Array]) -> Array:
         """Return bytes that `static` reads as a mean of zero, since a lossy stream has no side information."""
-        return torch.full((len(self.chunks), size), 128, dtype=torch.uint8)
+        return np.full((len(self.chunks), size), 128, np.uint8)
 
     def _transfer(
         self, layer: int, chunks: range, layer_slice: LayerSlice, expectation: Expectation
@@ -55,5 +55,5 @@ class LossySpan(Span):
             for chunk, stream in zip(chunks, (yield from self._quantiser.encode(target, seen.residual)), strict=True):
                 self.streams[chunk][layer] = stream
         yield from call(coder.emit, layer_slice)
-        levels = constant(0.0, (tokens,), self.device).view(torch.int32).expand(coder.model.blocks, -1)
+        levels = np.broadcast_to(constant(0.0, (tokens,), self.device).view(np.int32), (coder.model.blocks, tokens))
         return Observation(layer_slice.mean, levels)

@@ -3,8 +3,6 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-import torch
-
 from kvdelta.cache import KVCache
 from kvdelta.cache.row_digests import row_digest
 from kvdelta.codec.loop import Coding
@@ -46,7 +44,7 @@ def lineage_of(cache: KVCache, source: Frame, prefix: KVCache | None) -> Lineage
     prediction, before = source.header.prediction, prefix.lineage if prefix else None
     own = (source.chunk(index).detached() for index in source.holding(cache.start, cache.stop))
     earlier = before.chunks if before and before.prediction == prediction else ()
-    return Lineage(prediction, cache.tokens.clone(), cache.start, [*earlier, *own])
+    return Lineage(prediction, cache.ids.copy(), cache.start, [*earlier, *own])
 
 
 def _reusable_chunks(cache: KVCache, prediction: Prediction, start: int, stop: int) -> Iterator[Chunk]:
@@ -59,7 +57,7 @@ def _reusable_chunks(cache: KVCache, prediction: Prediction, start: int, stop: i
     ):
         return
     count = min(len(cache), len(lineage.tokens))
-    same = cache.start + int(torch.eq(cache.tokens[:count], lineage.tokens[:count]).cumprod(0).sum())
+    same = cache.start + int((cache.ids[:count] == lineage.tokens[:count]).cumprod().sum())
     for chunk in lineage.chunks:
         if (
             chunk.start == start

@@ -1,15 +1,19 @@
 """Chunks that keep no rows: checking that a model can recompute a cache, and restoring it by a prefill."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
 from kvdelta.cache import KVCache, check_token_ids, copy_rows
 from kvdelta.cache.row_digests import row_digest
 from kvdelta.errors import CacheError, ModelError
 from kvdelta.format.frame import Chunk
-from kvdelta.models import prefill
-from kvdelta.models.model import Model
 from kvdelta.predictors.base import TokenCoder
+
+if TYPE_CHECKING:
+    from kvdelta.models.model import Model
 
 
 def check(model: Model, cache: KVCache) -> None:
@@ -17,13 +21,13 @@ def check(model: Model, cache: KVCache) -> None:
     info, made = model.current_info(), cache.producer
     if cache.states:
         raise CacheError("replay recomputes rows, and this cache has recurrent state too. Use another rung.")
-    if cache.dtype.itemsize == 1 or (made and made.rope != info.producer(made.dtype, cache.stop).rope):
+    if cache.array_dtype.itemsize == 1 or (made and made.rope != info.producer(made.dtype, cache.stop).rope):
         raise CacheError("replay cannot recompute FP8 scales, or part of a longer prompt's RoPE. Use another rung.")
     if made and made.identity not in (info.identity, info.key):
         raise ModelError(
             f"Wrong model: {made.name!r} made this cache, and {model.name!r} would recompute another. Use that one."
         )
-    check_token_ids(cache.tokens, info.vocabulary)
+    check_token_ids(cache.ids, info.vocabulary)
 
 
 def describe(cache: KVCache, start: int, stop: int, stream: bytes = b"") -> Chunk:
@@ -31,7 +35,7 @@ def describe(cache: KVCache, start: int, stop: int, stream: bytes = b"") -> Chun
 
 
 def encode(cache: KVCache, start: int, coder: TokenCoder) -> list[Chunk]:
-    return [describe(cache, start, cache.stop, coder.encode(cache.tokens, start))] if start < cache.stop else []
+    return [describe(cache, start, cache.stop, coder.encode(cache.ids, start))] if start < cache.stop else []
 
 
 def matches(cache: KVCache, chunk: Chunk) -> bool:
@@ -44,15 +48,18 @@ def recompute(model: Model, cache: KVCache, chunks: Iterable[Chunk]) -> Iterator
     On a CPU where `prefill.quick_products` applies, the original may have been computed with it or without. If the rows
     miss their digests with it, the prefill is repeated without.
     """
+    from kvdelta.arrays.tensors import torch_dtype
+    from kvdelta.models import prefill
+
     wanted = list(chunks)
     if not wanted:
         return
-    loaded = model.in_dtype(cache.dtype)
+    loaded = model.in_dtype(torch_dtype(cache.array_dtype))
     quick = prefill.quick_products(loaded)
     ways: list[contextlib.AbstractContextManager[object]] = [quick, contextlib.nullcontext()]
     for way in ways[isinstance(quick, contextlib.nullcontext) :]:
         with way:
-            fresh = prefill.run_fresh(loaded, cache.tokens[: wanted[-1].stop], whole=True)
+            fresh = prefill.run_fresh(loaded, cache.ids[: wanted[-1].stop], whole=True)
         if fresh.shapes != cache.shapes:
             raise ModelError(f"Wrong model: {model.name!r} does not have this cache's layers. Use the cache's own.")
         copy_rows(fresh.slice(wanted[0].start, fresh.stop), cache)

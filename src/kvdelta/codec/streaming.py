@@ -5,8 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from torch import Tensor
-
+from kvdelta.arrays import Array
 from kvdelta.cache import KVCache
 from kvdelta.cache.memory import create_file
 from kvdelta.codec import Codec, decoder_of
@@ -46,7 +45,7 @@ def write_cache(
         kv.save(path, overwrite=True)
         return kv
 
-    def allocate(contents: Contents, tokens: Tensor) -> KVCache:
+    def allocate(contents: Contents, tokens: Array) -> KVCache:
         return create_file(maps, path, contents, tokens)
 
     with _releasing(maps, track, frame.bounds[-1], "Restoring") as reached:

@@ -4,42 +4,33 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from torch import Tensor
-
+from kvdelta.arrays import Array
 from kvdelta.errors import CacheError
 from kvdelta.format import records
-from kvdelta.format.contents import DTYPE_NAMES, Contents, TensorSpec
+from kvdelta.format.contents import Contents, TensorSpec
 from kvdelta.io import files, tensorfile
+from kvdelta.io.mapped import Maps
 
 KEY = "kvdelta.cache"
-_SAFETENSORS_DTYPES = {
-    "bf16": "BF16",
-    "fp16": "F16",
-    "fp32": "F32",
-    "fp8_e4m3": "F8_E4M3",
-    "fp8_e5m2": "F8_E5M2",
-    "uint8": "U8",
-    "int32": "I32",
-    "int64": "I64",
-}
+_SAFETENSORS_DTYPES = {dtype: name for name, dtype in tensorfile.DTYPES.items()}
 _REMEDY = (
     "A raw cache is a safetensors file with `tokens`, `keys.0`, `values.0` and so on; `kvdelta prefill` writes one."
 )
 
 
-def write(path: Path, contents: Contents, tokens: Tensor, tensors: Sequence[Tensor], overwrite: bool) -> None:
+def write(path: Path, contents: Contents, tokens: Array, tensors: Sequence[Array], overwrite: bool) -> None:
     named = {"tokens": tokens} | {slot.name: tensor for slot, tensor in zip(contents.slots, tensors, strict=True)}
     with files.atomic_path(path, overwrite) as temporary:
         tensorfile.write(temporary, named, {KEY: records.to_json(contents)})
 
 
-def read(path: Path) -> tuple[Contents | None, Tensor, list[Tensor]]:
+def read(path: Path, maps: Maps | None = None) -> tuple[Contents | None, Array, list[Array]]:
     """Return a raw cache file's description, its tokens and its tensors.
 
     A file from another program may have no description. The tensors are then each layer's keys and values.
     """
     with tensorfile.opened(path, CacheError, _REMEDY) as file:
-        tensors, described = tensorfile.read_all(file), (file.metadata() or {}).get(KEY)
+        tensors, described = file.arrays(maps), file.metadata.get(KEY)
         contents = None if described is None else records.from_json(Contents, described)
         if contents:
             wanted = [slot.name for slot in contents.slots]
@@ -58,7 +49,7 @@ def offsets(slots: Sequence[TensorSpec]) -> list[int]:
     return found
 
 
-def opening(contents: Contents, tokens: Tensor) -> bytes:
+def opening(contents: Contents, tokens: Array) -> bytes:
     """Return the bytes of a file that come before the cache's tensors: the safetensors header and the tokens.
 
     The safetensors library writes only tensors that are already in memory, so it cannot stream a cache to a file.
@@ -68,15 +59,8 @@ def opening(contents: Contents, tokens: Tensor) -> bytes:
         "tokens": {"dtype": "I64", "shape": [len(tokens)], "data_offsets": [0, tokens.nbytes]},
     }
     for slot, at in zip(contents.slots, offsets(contents.slots), strict=True):
-        dtype, start = _SAFETENSORS_DTYPES[DTYPE_NAMES[slot.dtype]], tokens.nbytes + at
+        dtype, start = _SAFETENSORS_DTYPES[slot.dtype], tokens.nbytes + at
         described[slot.name] = {"dtype": dtype, "shape": slot.shape, "data_offsets": [start, start + slot.nbytes]}
     text = json.dumps(described).encode()
     text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text + tokens.numpy().tobytes()
-
-
-def starts(data: memoryview) -> dict[str, int]:
-    """Return the offset of each tensor, by name, in a file that `read` has accepted."""
-    body = 8 + int.from_bytes(data[:8], "little")
-    described = json.loads(bytes(data[8:body]))
-    return {name: body + each["data_offsets"][0] for name, each in described.items() if name != "__metadata__"}
+    return len(text).to_bytes(8, "little") + text + tokens.tobytes()

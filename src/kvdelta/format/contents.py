@@ -7,8 +7,9 @@ import re
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
 
-import torch
+import numpy as np
 
+from kvdelta.arrays import DType
 from kvdelta.errors import CacheError
 from kvdelta.format import limits, records
 from kvdelta.kernels.elements import FORMATS
@@ -18,7 +19,7 @@ Provenance = Literal["exact", "recomputed", "lossy"]
 
 # Rows are floats, or the bytes of ggml's blocks. A state may also hold integers, such as the last token ids.
 DTYPES = {name: each.dtype for name, each in FORMATS.items()}
-DTYPES |= {"uint8": torch.uint8, "int32": torch.int32, "int64": torch.int64}
+DTYPES |= {name: np.dtype(name) for name in ("uint8", "int32", "int64")}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 PART_NAME = re.compile(r"[a-z][a-z0-9_]{0,63}")
 
@@ -100,7 +101,7 @@ class Layer:
         return len(self.parts) - predicted_parts([part.dtype for part in self.parts]) if self.parts else 0
 
 
-def predicted_parts(dtypes: list[str] | list[torch.dtype]) -> int:
+def predicted_parts(dtypes: list[str] | list[DType]) -> int:
     """Return how many of a layer's parts are predicted: the first two if they share a dtype, or else the first."""
     return 2 if len(dtypes) > 1 and dtypes[0] == dtypes[1] else 1
 
@@ -117,7 +118,7 @@ class TensorSpec(NamedTuple):
     """One tensor of a cache: its name in a raw cache file, its dtype and its shape."""
 
     name: str
-    dtype: torch.dtype
+    dtype: DType
     shape: tuple[int, ...]
 
     @property

@@ -4,21 +4,21 @@ import functools
 from collections.abc import Mapping
 from pathlib import Path
 
-import torch
+import numpy as np
 import xxhash
-from torch import Tensor
 
+from kvdelta.arrays import Array
 from kvdelta.io import files
 
 
-def tensor_digest(tensor: Tensor) -> str:
+def tensor_digest(tensor: Array) -> str:
     hasher = xxhash.xxh3_128(f"{tensor.dtype.itemsize}{list(tensor.shape)}".encode())
-    if tensor.numel():
-        hasher.update(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+    if tensor.size:
+        hasher.update(tensor.ravel().view(np.uint8).data)
     return hasher.hexdigest()
 
 
-def tensors_digest(tensors: Mapping[str, Tensor]) -> str:
+def tensors_digest(tensors: Mapping[str, Array]) -> str:
     return xxhash.xxh3_128_hexdigest(
         "".join(f"{name}={tensor_digest(tensors[name])};" for name in sorted(tensors)).encode()
     )

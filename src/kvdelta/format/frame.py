@@ -12,10 +12,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-import torch
 import xxhash
-from torch import Tensor
 
+from kvdelta.arrays import Array
 from kvdelta.errors import FrameError, VersionError
 from kvdelta.format import limits, records
 from kvdelta.format.contents import Contents
@@ -127,7 +126,7 @@ class Lineage(NamedTuple):
     """The lossy chunks that a cache was restored from. Saving it again reuses them, so no row is quantised twice."""
 
     prediction: Prediction
-    tokens: Tensor
+    tokens: Array
     start: int
     chunks: Sequence[Chunk]
 
@@ -194,11 +193,11 @@ def _with_streams(fields: bytes, streams: Sequence[bytes | memoryview]) -> list[
     return [fields + struct.pack(f"<{len(streams)}I", *map(len, streams)), *streams]
 
 
-def write(header: Header, tokens: Tensor, chunks: Iterable[Chunk], state: PackedState | None = None) -> Iterator[bytes]:
+def write(header: Header, tokens: Array, chunks: Iterable[Chunk], state: PackedState | None = None) -> Iterator[bytes]:
     """Yield a frame's bytes in pieces. Each chunk is taken from `chunks` only when its bytes are needed."""
     first, seed = opening(MAGIC, header, VERSION)
     yield first
-    yield from _record([] if header.prediction.codes_tokens else [tokens.numpy().astype("<u4").tobytes()], seed)
+    yield from _record([] if header.prediction.codes_tokens else [tokens.astype("<u4").tobytes()], seed)
     index = 0
     for index, chunk in enumerate(chunks, 1):
         fields = _CHUNK.pack(chunk.stop - chunk.start, chunk.parameter, chunk.digest)
@@ -241,7 +240,7 @@ class Frame:
     def _read_tokens(self, at: int) -> int:
         contents = self.header.contents
         size = 0 if self.header.prediction.codes_tokens else 4 * (contents.stop - contents.start)
-        self.tokens = torch.from_numpy(np.frombuffer(self._checked(at, size, 0, "its tokens"), "<u4").astype(np.int64))
+        self.tokens = np.frombuffer(self._checked(at, size, 0, "its tokens"), "<u4").astype(np.int64)
         return at + size + _CHECKSUM.size
 
     def _find_chunks(self, at: int) -> int:

@@ -1,8 +1,8 @@
 """Limits on the sizes that a file may declare. Readers check them before allocating, so damage cannot use up memory."""
 
-import os
+import functools
 
-import torch
+import psutil
 
 from kvdelta.errors import LimitError
 
@@ -21,21 +21,16 @@ def check_limit(what: str, value: int, limit: int) -> None:
         raise LimitError(f"{value:,} {what} is beyond kvdelta's limit of {limit:,}. If this is a file, it is damaged.")
 
 
+@functools.cache
+def _total_memory() -> int:
+    return int(psutil.virtual_memory().total)
+
+
 def check_memory(what: str, size: int) -> None:
     """Refuse an allocation that could only end with the process being killed."""
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    memory = _total_memory()
     if size > memory:
         raise LimitError(
             f"{what} needs {size / 1e9:,.1f} GB, and this machine has {memory / 1e9:,.1f} GB. "
             "Restore a range of its tokens, or use a larger machine."
         )
-
-
-def allocate_on(device: torch.device, what: str, size: int) -> torch.Tensor:
-    """Allocate `size` bytes on a GPU, or raise `LimitError` if it does not have that much free."""
-    try:
-        return torch.empty(size, dtype=torch.uint8, device=device)
-    except torch.cuda.OutOfMemoryError as error:
-        raise LimitError(
-            f"{what} needs {size / 1e9:,.1f} GB, which {device} does not have free. Restore it to the CPU, or in part."
-        ) from error

@@ -1,12 +1,15 @@
 """Memory-mapped files whose pages can be released, so that a cache of any size is processed in bounded memory."""
 
+import math
 import mmap
 import os
+import sys
 from pathlib import Path
 
-import torch
-from torch import Tensor
+import numpy as np
+from numpy.typing import DTypeLike
 
+from kvdelta.arrays import Array
 from kvdelta.io import files
 
 
@@ -18,11 +21,12 @@ class Maps:
 
     def release(self) -> None:
         """Give the mapped pages back to the system. They are read again when they are next touched."""
-        for mapped in self._maps:
-            mapped.madvise(mmap.MADV_DONTNEED)
+        if sys.platform != "win32":  # Windows has no such call, and trims mapped pages by itself.
+            for mapped in self._maps:
+                mapped.madvise(mmap.MADV_DONTNEED)
 
     def read(self, path: Path) -> memoryview:
-        """Map a file for reading. The view is copy-on-write, because torch wants a writable buffer."""
+        """Map a file for reading. The view is copy-on-write, because the kernels and torch want a writable buffer."""
         with files.reporting("read", path), path.open("rb") as file:
             if not os.fstat(file.fileno()).st_size:  # An empty file or a pipe cannot be mapped.
                 return memoryview(bytearray(file.read()))
@@ -44,9 +48,7 @@ class Maps:
         return memoryview(self._maps[-1])
 
 
-def tensor_at(data: memoryview, offset: int, dtype: torch.dtype, *shape: int) -> Tensor:
-    """Return a tensor that views `data` from `offset` on, without copying it."""
-    count = torch.Size(shape).numel()
-    return (
-        torch.frombuffer(data, dtype=dtype, count=count, offset=offset) if count else torch.empty(0, dtype=dtype)
-    ).view(shape)
+def array_at(data: memoryview, offset: int, dtype: DTypeLike, *shape: int) -> Array:
+    """Return an array that views `data` from `offset` on, without copying it."""
+    count = math.prod(shape)
+    return np.frombuffer(data, dtype, count, offset).reshape(shape) if count else np.empty(shape, dtype)

@@ -9,8 +9,8 @@ import importlib.util
 import os
 import warnings
 
-import torch
-
+from kvdelta import arrays, extras
+from kvdelta.arrays import CPU, Device
 from kvdelta.errors import UsageError
 from kvdelta.kernels.interface import Kernels
 
@@ -22,27 +22,30 @@ def available() -> list[str]:
     return ["reference", *_native.available()]
 
 
-def select(name: str | None = None, device: torch.device | None = None) -> Kernels:
+def select(name: str | None = None, device: Device = CPU) -> Kernels:
     """Return the named back end, or else the one in `KVDELTA_KERNELS`, or else the fastest for `device`."""
-    name, gpu = name or os.environ.get("KVDELTA_KERNELS"), device if device and device.type == "cuda" else None
+    name, gpu = name or os.environ.get("KVDELTA_KERNELS"), device if device.startswith("cuda") else None
     if name == "triton":
         return _forced_triton(gpu)
     if gpu and not name:
-        return _for_gpu(usable_device(gpu))
+        return _for_gpu(arrays.device_of(gpu))
     return _load(name or available()[-1])
 
 
-def _forced_triton(gpu: torch.device | None) -> Kernels:
-    found = _triton(usable_device(gpu or "cpu"))
-    if isinstance(found, str) and not gpu and torch.cuda.is_available():
-        found = _triton(usable_device("cuda"))
+def _forced_triton(gpu: Device | None) -> Kernels:
+    with extras.needed("KVDELTA_KERNELS=triton"):
+        from torch import cuda
+
+    found = _triton(arrays.device_of(gpu or CPU))
+    if isinstance(found, str) and not gpu and cuda.is_available():
+        found = _triton(arrays.device_of("cuda"))
     if isinstance(found, str):
         raise UsageError(f"The triton kernels cannot be used: {found}, or unset KVDELTA_KERNELS.")
     return found
 
 
 @functools.cache
-def _for_gpu(device: torch.device) -> Kernels:
+def _for_gpu(device: Device) -> Kernels:
     found = _triton(device)
     if not isinstance(found, str):
         return found
@@ -51,7 +54,7 @@ def _for_gpu(device: torch.device) -> Kernels:
 
 
 @functools.cache
-def _triton(device: torch.device) -> Kernels | str:
+def _triton(device: Device) -> Kernels | str:
     """Return the Triton back end for `device`, or a message that says why it cannot be used and what to do."""
     if not importlib.util.find_spec("triton"):
         return "triton is not installed. Install kvdelta[triton]"
@@ -60,10 +63,10 @@ def _triton(device: torch.device) -> Kernels | str:
         from kvdelta.kernels.triton import TritonKernels
         from kvdelta.kernels.triton.launch import INTERPRETED
 
-        if device.type == "cpu" and not INTERPRETED:
+        if device == CPU and not INTERPRETED:
             return "there is no CUDA device. Set TRITON_INTERPRET=1 to run them slowly on the CPU"
         kernels = TritonKernels(device, _load(available()[-1]))
-        wrong = device.type == "cuda" and selftest.first_mismatch(kernels)
+        wrong = device != CPU and selftest.first_mismatch(kernels)
     except Exception as error:  # Triton's compiler, its launcher and the driver share no base class.
         cause = str(error).strip().rpartition("\n")[2].rstrip(".")
         return f"triton failed with {type(error).__name__} ({cause}). Try another release of triton"
@@ -84,14 +87,5 @@ def _load(name: str) -> Kernels:
 
 
 def host(kernels: Kernels) -> Kernels:
-    """Return a back end for CPU tensors: `kernels` itself, or the fastest CPU back end if that is Triton."""
+    """Return a back end for arrays on the host: `kernels` itself, or the fastest CPU back end if that is Triton."""
     return _load(available()[-1]) if kernels.name == "triton" else kernels
-
-
-def usable_device(device: torch.device | str) -> torch.device:
-    """Return `device` with its index filled in, or raise `UsageError` if torch cannot allocate there."""
-    try:
-        return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError, TypeError) as error:  # torch asserts when it was built without the device.
-        cause = str(error).partition("\n")[0]
-        raise UsageError(f"Cannot use the device {device!r}: {cause}. Name one such as cpu or cuda.") from error

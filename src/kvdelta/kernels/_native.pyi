@@ -125,13 +125,13 @@ class Kernels:
         self, parts: Sequence[_Array], size: int, stop: int, bounds: Sequence[int], sums: _Array, threads: int, /
     ) -> None: ...
     def pack(
-        self, tables: FastTables, parts: Sequence[object], exponents: Sequence[int], threads: int, /
+        self, tables: FastTables, parts: Sequence[_Array], exponents: Sequence[int], threads: int, /
     ) -> list[bytes]: ...
     def unpack(
         self,
         tables: FastTables,
         streams: Sequence[bytes | memoryview],
-        parts: Sequence[object],
+        parts: Sequence[_Array],
         exponents: Sequence[int],
         threads: int,
         /,
@@ -139,7 +139,7 @@ class Kernels:
     def pack_layers(
         self,
         tables: FastTables,
-        parts: Sequence[object],
+        parts: Sequence[_Array],
         exponents: Sequence[int],
         stop: int,
         bounds: Sequence[int],
@@ -151,7 +151,7 @@ class Kernels:
         self,
         tables: FastTables,
         streams: Sequence[bytes | memoryview],
-        parts: Sequence[object],
+        parts: Sequence[_Array],
         exponents: Sequence[int],
         stop: int,
         bounds: Sequence[int],

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
-import torch
-from torch import Tensor
+
+from kvdelta import arrays
+from kvdelta.arrays import Array, Device
 
 PLANES = 6
 WIDEST_COMPONENTS = 16  # How many may have the most bits, 6. With more, a row would break the limits of `int8_gain`.
@@ -39,23 +40,30 @@ class Planes:
     def nbytes(self) -> int:
         return sum(self.counts) // 8
 
-    def widths(self) -> Tensor:
+    def widths(self) -> Array:
         """Return the number of bits that each component has."""
-        return (torch.arange(self.components)[:, None] < torch.tensor(self.counts)).sum(1)
+        return (np.arange(self.components)[:, None] < np.array(self.counts)).sum(1)
 
-    def pack(self, cells: Tensor) -> Tensor:
+    def pack(self, cells: Array) -> Array:
         """Pack int32 [tokens, components], each from 0 to 2 ** width - 1, into uint8 [tokens, nbytes]."""
-        bits = torch.cat([cells[:, :count] >> plane & 1 for plane, count in enumerate(self.counts)], 1)
-        return (bits.view(len(bits), self.nbytes, 8) << torch.arange(8, device=cells.device)).sum(2).to(torch.uint8)
+        bits = np.concatenate([cells[:, :count] >> plane & 1 for plane, count in enumerate(self.counts)], 1)
+        return (bits.reshape(len(bits), self.nbytes, 8) << _shifts(cells.device)).sum(2).astype(np.uint8)
 
-    def unpack(self, packed: Tensor) -> Tensor:
+    def unpack(self, packed: Array) -> Array:
         """Return the codes of packed rows, as int8 [tokens, padded components]."""
-        shifts = torch.arange(8, dtype=torch.uint8, device=packed.device)
-        signs = (packed[:, :, None] >> shifts & 1).flatten(1).to(torch.int8) * 2 - 1
-        whole = signs.new_zeros(len(packed), self.padded)
-        for plane, part in enumerate(signs.split(self.counts, 1)):
-            whole[:, : part.shape[1]] += part * (1 << plane)
+        signs = (packed[:, :, None] >> _shifts(packed.device) & 1).astype(np.int8) * 2 - 1
+        signs, whole = (
+            signs.reshape(len(packed), 8 * self.nbytes),
+            arrays.full((len(packed), self.padded), 0, np.int8, packed.device),
+        )
+        for plane, count in enumerate(self.counts):
+            whole[:, :count] += signs[:, :count] * (1 << plane)
+            signs = signs[:, count:]
         return whole
+
+
+def _shifts(device: Device) -> Array:
+    return arrays.to_device(np.arange(8, dtype=np.uint8), device)
 
 
 class Layout(NamedTuple):
@@ -72,12 +80,11 @@ class Layout(NamedTuple):
     def size(self, tokens: int) -> int:
         return self.channels + tokens * self.row_bytes
 
-    def read(self, streams: Sequence[bytes | memoryview]) -> tuple[Tensor, Tensor]:
+    def read(self, streams: Sequence[bytes | memoryview]) -> tuple[Array, Array]:
         """Return the streams' int8 means, [chunks, channels], and their uint8 rows, [tokens, row_bytes]."""
-        arrays = [np.frombuffer(stream, np.uint8) for stream in streams]
-        means = np.stack([array[: self.channels] for array in arrays]).view(np.int8)
-        rows = np.concatenate([array[self.channels :] for array in arrays])
-        return torch.from_numpy(means), torch.from_numpy(rows).view(-1, self.row_bytes)
+        chunks = [np.frombuffer(stream, np.uint8) for stream in streams]
+        means = np.stack([chunk[: self.channels] for chunk in chunks]).view(np.int8)
+        return means, np.concatenate([chunk[self.channels :] for chunk in chunks]).reshape(-1, self.row_bytes)
 
     def cut(self, stream: bytes | memoryview, start: int, stop: int) -> bytes:
         """Return a stream that holds only the tokens of `stream` from index `start` to `stop`."""
@@ -94,28 +101,28 @@ class CodeModel:
     layout: Layout
     heads: int
     value_dim: int
-    frequencies: Tensor  # [pairs], a multiple of 16.
-    weights: Tensor  # int8 [heads * 2 * pairs, padded components]
-    scale: Tensor  # [heads * 2 * pairs], as are the rest.
-    centre: Tensor
-    places: Tensor  # int32: which byte of a chunk's mean each has.
-    unit: Tensor  # What that byte is multiplied by.
+    frequencies: Array  # [pairs], a multiple of 16.
+    weights: Array  # int8 [heads * 2 * pairs, padded components]
+    scale: Array  # [heads * 2 * pairs], as are the rest.
+    centre: Array
+    places: Array  # int32: which byte of a chunk's mean each has.
+    unit: Array  # What that byte is multiplied by.
 
 
 class Attended(NamedTuple):
     """Attention over some runs of tokens, each on its own. A token's weight is `2 ** (score - top)`."""
 
-    top: Tensor  # [runs, heads, queries]: the highest score.
-    total: Tensor  # [runs, heads, queries]: the sum of the weights.
+    top: Array  # [runs, heads, queries]: the highest score.
+    total: Array  # [runs, heads, queries]: the sum of the weights.
     # [runs, heads, queries, padded components + value_dim]. The weighted sums of the values' codes times their scales,
     # and then of the head's bytes in the chunks' means.
-    sums: Tensor
+    sums: Array
 
 
 class CodedRows(Protocol):
     """Consecutive chunks of one group, where a back end can read them."""
 
-    def attend(self, queries: Tensor) -> Attended:
+    def attend(self, queries: Array) -> Attended:
         """Attend over every token with `queries`, [heads, queries, 2 * pairs]. Back ends may round differently."""
 
 

@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor
+import numpy as np
+
+from kvdelta import arrays
+from kvdelta.arrays import BF16, FP8_E4M3, FP8_E5M2, FP16, FP32, Array, DType
 
 
 @dataclass(frozen=True)
 class ElementFormat:
     name: str
-    dtype: torch.dtype
+    dtype: DType
     exponent: int
     mantissa: int  # The mantissa bits that the coder models.
     tail: int = 0  # The bits below those, which it stores as they are.
@@ -27,23 +29,26 @@ class ElementFormat:
 FORMATS = {
     element.name: element
     for element in (
-        ElementFormat("bf16", torch.bfloat16, 8, 7),
-        ElementFormat("fp16", torch.float16, 5, 10),
-        ElementFormat("fp32", torch.float32, 8, 10, 13),
-        ElementFormat("fp8_e4m3", torch.float8_e4m3fn, 4, 3),
-        ElementFormat("fp8_e5m2", torch.float8_e5m2, 5, 2),
+        ElementFormat("bf16", BF16, 8, 7),
+        ElementFormat("fp16", FP16, 5, 10),
+        ElementFormat("fp32", FP32, 8, 10, 13),
+        ElementFormat("fp8_e4m3", FP8_E4M3, 4, 3),
+        ElementFormat("fp8_e5m2", FP8_E5M2, 5, 2),
     )
 }
 FORMAT_OF = {element.dtype: element for element in FORMATS.values()}
 
 
-def packable(part: Tensor) -> Tensor:
-    """Return an integer tensor viewed as floats of the same bytes, since the `fast` kernels take only floats."""
-    if part.is_floating_point():
+def packable(part: Array) -> Array:
+    """Return an integer array viewed as floats of the same bytes, since the `fast` kernels take only floats."""
+    if arrays.is_float(part.dtype):
         return part
-    return part.view(torch.float8_e5m2 if part.dtype.itemsize == 1 else torch.float32)
+    return part.view(FP8_E5M2 if part.dtype.itemsize == 1 else FP32)
 
 
-def as_integers(elements: Tensor) -> Tensor:
-    """Return an integer view of a tensor, for copying and comparing it bit for bit, NaNs included."""
-    return elements.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[elements.dtype.itemsize])
+_INTEGERS = {size: np.dtype(kind) for size, kind in {1: np.uint8, 2: np.int16, 4: np.int32, 8: np.int64}.items()}
+
+
+def as_integers(elements: Array) -> Array:
+    """Return an integer view of an array, for copying and comparing it bit for bit, NaNs included."""
+    return elements.view(_INTEGERS[elements.itemsize])

@@ -11,9 +11,9 @@ import itertools
 from fractions import Fraction
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from kvdelta.arrays import Array
 from kvdelta.kernels.elements import ElementFormat
 
 MAX_ELEMENTS = 1 << 24  # The most elements in a part, so that an offset into its stream fits 32 bits.
@@ -83,15 +83,15 @@ def lanes_of(first: int) -> int:
     return lanes if MIN_LANES <= lanes <= MAX_LANES and first <= LANE_FIELD | BY_COLUMN | BY_ROW else 0
 
 
-def check_shape(part: Tensor) -> None:
-    if part.dim() != 3 or not 0 < part.numel() <= MAX_ELEMENTS or max(part.shape[1:]) > MAX_SIDE:
+def check_shape(part: Array) -> None:
+    if part.ndim != 3 or not 0 < part.size <= MAX_ELEMENTS or max(part.shape[1:]) > MAX_SIDE:
         raise ValueError(f"A part of shape {list(part.shape)} is empty or too large, or is not [heads, rows, dim].")
 
 
 @functools.cache
-def frequencies() -> Tensor:
+def frequencies() -> Array:
     """Return each symbol's slots, as int32 [2 * shapes, 64]. A shape has tables for even and odd levels."""
-    return torch.tensor([_table(shape, parity) for shape in SHAPES for parity in (0, 1)], dtype=torch.int32)
+    return np.array([_table(shape, parity) for shape in SHAPES for parity in (0, 1)], dtype=np.int32)
 
 
 def _table(shape: Shape, parity: int) -> list[int]:

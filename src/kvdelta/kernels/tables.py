@@ -4,8 +4,10 @@ import functools
 import itertools
 import math
 
-import torch
-from torch import Tensor
+import numpy as np
+
+from kvdelta import arrays
+from kvdelta.arrays import BF16, FP32, Array, Device, DType
 
 SLOT_BITS = 15
 CELLS = 254  # Symbol `CELLS` is the escape.
@@ -18,7 +20,7 @@ _STEPS_PER_RADIAN = float.fromhex("0x1.45f306dc9c883p+13")
 
 
 @functools.cache
-def cumulative(tail: int) -> Tensor:
+def cumulative(tail: int) -> Array:
     """Return where each symbol's slots start, as int32 [4, 256], under Student's t of `2 * tail - 1` degrees."""
     tables = []
     for squared_scale in _SQUARED_SCALES:
@@ -27,18 +29,18 @@ def cumulative(tail: int) -> Tensor:
         spare, total = (1 << SLOT_BITS) - _ESCAPE_SLOTS - CELLS, sum(density)
         shares = [spare * mass // total for mass in itertools.accumulate(density, initial=0)]
         tables.append([*(share + cell for cell, share in enumerate(shares)), 1 << SLOT_BITS])
-    return torch.tensor(tables, dtype=torch.int32)
+    return np.array(tables, dtype=np.int32)
 
 
 @functools.cache
-def eighths() -> Tensor:
+def eighths() -> Array:
     """Return the float32 bits of 2 ** (i / 8), rounded down, as int32 [8]."""
     roots = [math.isqrt(math.isqrt(math.isqrt(1 << (8 * 23 + i)))) for i in range(8)]
-    return torch.tensor([root + (126 << 23) for root in roots], dtype=torch.int32)
+    return np.array([root + (126 << 23) for root in roots], dtype=np.int32)
 
 
 @functools.cache
-def _cosines() -> Tensor:
+def _cosines() -> Array:
     """Return one period of the cosine, in multiples of 2 ** -23."""
     one = 1 << 96
     step = 0
@@ -47,19 +49,19 @@ def _cosines() -> Tensor:
     values = [one, step]
     while len(values) <= _CIRCLE_STEPS // 4:
         values.append((step * values[-1] >> 95) - values[-2])
-    quarter = torch.tensor([(value + (1 << 72)) >> 73 for value in values])
-    half = torch.cat([quarter[:-1], -quarter[1:].flip(0)])
-    return torch.cat([half, -half]).float() * 2.0**-23
+    quarter = np.array([(value + (1 << 72)) >> 73 for value in values], np.int64)
+    half = np.concatenate([quarter[:-1], -quarter[:0:-1]])
+    return np.concatenate([half, -half]).astype(FP32) * 2.0**-23
 
 
 @functools.cache
-def _rounded_cosines(coarse: bool, device: torch.device) -> Tensor:
-    return (_cosines().bfloat16().float() if coarse else _cosines()).to(device)
+def _rounded_cosines(coarse: bool, device: Device) -> Array:
+    return arrays.to_device(_cosines().astype(BF16).astype(FP32) if coarse else _cosines(), device)
 
 
-def cos_sin(positions: Tensor, frequencies: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def cos_sin(positions: Array, frequencies: Array, dtype: DType) -> tuple[Array, Array]:
     """Return RoPE's cos and sin, each [positions, frequencies]. For bf16 they are rounded, as engines do."""
-    angles = positions.float()[:, None] * frequencies
-    steps = (angles.double() * _STEPS_PER_RADIAN).round().long()
-    table = _rounded_cosines(dtype == torch.bfloat16, positions.device)
+    angles = positions.astype(FP32)[:, None] * frequencies
+    steps = np.rint(angles.astype(np.float64) * _STEPS_PER_RADIAN).astype(np.int64)
+    table = _rounded_cosines(dtype == BF16, positions.device)
     return table.take(steps & (_CIRCLE_STEPS - 1)), table.take((steps - _CIRCLE_STEPS // 4) & (_CIRCLE_STEPS - 1))

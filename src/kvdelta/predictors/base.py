@@ -2,18 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import ClassVar, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal
 
-from torch import Tensor
-
+from kvdelta.arrays import Array
 from kvdelta.cache import KVCache, Shape
+from kvdelta.cache.identity import ModelInfo
 from kvdelta.format.frame import Chunk, Prediction
 from kvdelta.kernels.interface import Kernels
-from kvdelta.models.model import ModelFinder
 from kvdelta.predictors.lossy.base import Quantiser
 from kvdelta.predictors.span import Span
 from kvdelta.profiles.profile import Profile
 
+if TYPE_CHECKING:
+    from kvdelta.models.model import Model
+
+ModelFinder = Callable[[ModelInfo], "Model"]  # It is called only when some derived weights are not cached.
 SpanCoder = Callable[[Span], Iterator[None]]  # A generator that codes a span, and yields after each layer.
 
 
@@ -85,9 +88,9 @@ class TokenCoder(Fitted):
     needs_tokens = recomputes = True
 
     @abstractmethod
-    def encode(self, tokens: Tensor, start: int) -> bytes:
+    def encode(self, tokens: Array, start: int) -> bytes:
         """Return the stream for `tokens[start:]`, coded given the tokens before `start`."""
 
     @abstractmethod
-    def decode(self, chunk: Chunk, earlier: Tensor) -> Tensor:
+    def decode(self, chunk: Chunk, earlier: Array) -> Array:
         """Return a chunk's tokens, given the `earlier` tokens."""

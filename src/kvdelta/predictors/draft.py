@@ -8,17 +8,17 @@ import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from kvdelta import arrays
+from kvdelta.arrays import BF16, FP32, Array
 from kvdelta.cache import KVCache
 from kvdelta.format import limits
 from kvdelta.format.frame import SINKS, Prediction
 from kvdelta.kernels import tables
 from kvdelta.kernels.interface import Coder, Kernels, Product, hadamard_size
 from kvdelta.kernels.reference.rows import clean
-from kvdelta.models.model import ModelFinder
-from kvdelta.predictors.base import Fitted, Predictor, SpanCoder
+from kvdelta.predictors.base import Fitted, ModelFinder, Predictor, SpanCoder
 from kvdelta.predictors.integer_llama import Context, IntegerLlama, check_shapes
 from kvdelta.predictors.span import Expectation, Span
 from kvdelta.profiles.parts import Rotary, independent_model, read_layer_model, read_matrix
@@ -30,19 +30,21 @@ _COARSE_GAINS = (-2, -1, 0, 1, 2, 4, 6)  # The powers of two that the encoder tr
 @dataclass(frozen=True)
 class _Layer:
     coder: Coder
-    spread: Tensor
+    spread: Array
     correction: Product | None  # From the layer's residual to the error in the hidden state.
     # An FP8 residual is mostly rounding noise, so nothing is learnt from it: no regression, levels or correction.
     coarse_coder: Coder
-    coarse_spread: Tensor
+    coarse_spread: Array
 
 
-def correct(kernels: Kernels, hidden: Tensor, correction: Product, residual: Tensor, epsilon: float) -> None:
+def correct(kernels: Kernels, hidden: Array, correction: Product, residual: Array, epsilon: float) -> None:
     """Add to `hidden` the error that a layer's residual reveals in it.
 
     Keys and values come from the normalised hidden state, so the correction is scaled back up by the state's RMS.
     """
-    hidden.add_(correction(residual).mul_(kernels.rms(hidden, epsilon)[:, None]))
+    error = correction(residual)
+    error *= kernels.rms(hidden, epsilon)[:, None]
+    hidden += error
 
 
 class _AttendedRows:
@@ -51,12 +53,12 @@ class _AttendedRows:
     def __init__(self, cache: KVCache, layer: int) -> None:
         self._cache, self._layer, self.first = cache, layer, cache.first(layer)
         heads, head_dim = cache.attention[layer].shape.key_heads, cache.attention[layer].shape.key_dim
-        self._guesses = torch.empty(2, heads, self.first, head_dim, dtype=torch.bfloat16, device=cache.device)
+        self._guesses = arrays.empty((2, heads, self.first, head_dim), BF16, cache.array_device)
 
     def guess(self, start: int, context: Context) -> None:
         """Keep the draft's own keys and values, from position `start` on, wherever the cache has no row."""
         for guesses, part in zip(self._guesses, context, strict=True):
-            guesses[:, start : start + part.shape[1]] = clean(part[:, : self.first - start])
+            guesses[:, start : start + part.shape[1]] = clean(part[:, : self.first - start]).astype(BF16)
 
     def gather(self, ranges: list[tuple[int, int]]) -> Context:
         """Return the keys and values at these ranges of positions, joined, as float32."""
@@ -65,13 +67,13 @@ class _AttendedRows:
         for index, name in enumerate(cache.attention[layer].pair_names):
             pieces, scale = [], cache.attention[layer].scales.get(name)
             for start, stop in ranges:
-                held = cache.attention[layer].readable(*cache.rows(layer, start, stop))[index].float()
+                held = cache.attention[layer].readable(*cache.rows(layer, start, stop))[index].astype(FP32)
                 pieces += [
-                    self._guesses[index, :, start:stop].float(),
-                    held if scale is None else held * scale.to(held.device)[:, None, None],
+                    self._guesses[index, :, start:stop].astype(FP32),
+                    held if scale is None else held * arrays.to_device(scale, held.device)[:, None, None],
                 ]
             pieces = [piece for piece in pieces if piece.shape[1]]
-            gathered.append(torch.cat(pieces, 1) if len(pieces) > 1 else pieces[0].contiguous())
+            gathered.append(np.ascontiguousarray(np.concatenate(pieces, 1) if len(pieces) > 1 else pieces[0]))
         return gathered[0], gathered[1]
 
 
@@ -107,13 +109,13 @@ class Draft(Fitted, Predictor):
         return functools.partial(self._code, self._rotary.scaled(prediction.stretch), prediction.window, rows)
 
     def _code(self, rotary: Rotary, window: int | None, context: list[_AttendedRows], span: Span) -> Iterator[None]:
-        network, dtype, positions = self._llama.network, span.cache.dtype, span.positions
+        network, dtype, positions = self._llama.network, span.cache.array_dtype, span.positions
         rope = rotary.for_coder(positions, dtype)
         cos, sin = tables.cos_sin(positions, rotary.frequencies, dtype)
         hidden = self._llama.embed(span.tokens, positions)
         for index, (decoder, layer, rows) in enumerate(zip(self._llama.layers, self._layers, context, strict=True)):
             predicted = decoder.keys_values(hidden)
-            mean = predicted.index_select(1, layer.coder.model.channels.clamp(min=0))
+            mean = np.take(predicted, layer.coder.model.channels.clip(min=0), 1)
             if dtype.itemsize == 1:
                 span.code(index, Expectation(layer.coarse_coder, mean, layer.coarse_spread, *rope, _COARSE_GAINS))
             else:

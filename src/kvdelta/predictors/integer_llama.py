@@ -7,9 +7,10 @@ are derived from the model.
 
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from kvdelta import arrays
+from kvdelta.arrays import FP32, Array
 from kvdelta.cache import Shape
 from kvdelta.errors import ModelError
 from kvdelta.format import limits
@@ -17,7 +18,7 @@ from kvdelta.kernels import host
 from kvdelta.kernels.fine import FineProduct, quantize_remainder
 from kvdelta.kernels.interface import PANEL, HeadGains, Kernels, Product, hadamard_size, padded
 from kvdelta.kernels.reference import rows
-from kvdelta.models.model import ModelFinder
+from kvdelta.predictors.base import ModelFinder
 from kvdelta.profiles import derived
 from kvdelta.profiles.architectures import PRODUCT_SOURCES
 from kvdelta.profiles.embedding import EmbeddingTables
@@ -29,7 +30,7 @@ from kvdelta.profiles.profile import Network, Profile, Tensors, malformed, prefi
 _FINE = "kv"
 
 Map = Product | FineProduct
-Context = tuple[Tensor, Tensor]  # Keys and values, float32 [kv_heads, length, head_dim].
+Context = tuple[Array, Array]  # Keys and values, float32 [kv_heads, length, head_dim].
 
 
 def check_shapes(network: Network, shapes: tuple[Shape, ...]) -> None:
@@ -37,7 +38,7 @@ def check_shapes(network: Network, shapes: tuple[Shape, ...]) -> None:
         raise malformed("its network does not match its layers")
 
 
-def float_weights(model: Any, index: int, product: str) -> tuple[Tensor, Tensor, Tensor]:
+def float_weights(model: Any, index: int, product: str) -> tuple[Array, Array, Array]:
     """Return a product's weights and bias, with their rows padded, and the gain of the norm on its inputs."""
     if product == "head":
         modules, norm = [model.get_output_embeddings()], model.get_decoder().norm
@@ -50,19 +51,21 @@ def float_weights(model: Any, index: int, product: str) -> tuple[Tensor, Tensor,
     if any(m.weight.dtype.itemsize < 2 or m.weight.shape != (m.out_features, m.in_features) for m in modules):
         raise ModelError("The integer forward pass needs unquantised weights. Use the original model, or `linear`.")
 
-    def join(parts: list[Tensor]) -> Tensor:
-        parts = [part.detach().cpu().float() for part in parts]
+    def floats(tensor: Any) -> Array:
+        return arrays.of(tensor.detach().cpu().float())
+
+    def join(parts: list[Array]) -> Array:
         if product == "gate_up":  # The kernels take the gate's and the up projection's rows alternately, in eights.
-            eights = [torch.nn.functional.pad(part, (0, 0, 0, -len(part) % 8)).unflatten(0, (-1, 8)) for part in parts]
-            return torch.stack(eights, 1).flatten(0, 2)
-        return torch.nn.functional.pad(torch.cat(parts), (0, 0, 0, -sum(map(len, parts)) % PANEL))
+            eights = [arrays.padded_with_zeros(x, 0, after=-len(x) % 8).reshape(-1, 8, x.shape[1]) for x in parts]
+            return np.stack(eights, 1).reshape(-1, parts[0].shape[1])
+        return arrays.padded_with_zeros(np.concatenate(parts), 0, after=-sum(map(len, parts)) % PANEL)
 
-    weights = join([m.weight for m in modules])
-    bias = join([(torch.zeros(m.out_features) if m.bias is None else m.bias)[:, None] for m in modules])[:, 0]
-    return weights, bias, torch.ones_like(weights[0]) if norm is None else norm.weight.detach().cpu().float()
+    weights = join([floats(m.weight) for m in modules])
+    bias = join([(np.zeros(m.out_features, FP32) if m.bias is None else floats(m.bias))[:, None] for m in modules])
+    return weights, bias[:, 0], np.ones_like(weights[0]) if norm is None else floats(norm.weight)
 
 
-def quantize_product(kernels: Kernels, product: str, weights: Tensor, norm: Tensor, gain: Tensor) -> dict[str, Tensor]:
+def quantize_product(kernels: Kernels, product: str, weights: Array, norm: Array, gain: Array) -> dict[str, Array]:
     """Quantise a product's weights, with the norm's gain folded in.
 
     They are divided by the activations' `gain` and given the same Hadamard transform, so that both cancel out.
@@ -81,15 +84,15 @@ def _layer_products(network: Network, index: int) -> tuple[str, ...]:
     return (*PRODUCT_SOURCES, "head") if network.head else ("kv",)  # Only the head reads the last layer's output.
 
 
-def _derive(kernels: Kernels, network: Network, floats: Tensors, model: Any) -> dict[str, Tensor]:
+def _derive(kernels: Kernels, network: Network, floats: Tensors, model: Any) -> dict[str, Array]:
     """Quantise all of a float model's weights, as calibration did."""
     if len(network.windows) > len(getattr(model.get_decoder(), "layers", ())):
         raise malformed("its network has layers that the model lacks")
-    tensors: dict[str, Tensor] = {}
+    tensors: dict[str, Array] = {}
     for index in range(len(network.windows)):
         for product in _layer_products(network, index):
             weights, _, norm = float_weights(model, index, product)
-            gain = floats.under(index).under(product).get("gain", padded(len(norm))).cpu()
+            gain = arrays.to_host(floats.under(index).under(product).get("gain", padded(len(norm))))
             tensors |= prefixed(f"{index}.{product}", quantize_product(kernels, product, weights, norm, gain))
     return tensors
 
@@ -108,7 +111,7 @@ def read_product(kernels: Kernels, network: Network, floats: Tensors, weights: T
     matrix = read_matrix(floats, inputs, outputs, hadamard_size(inputs), weights=weights, gated=product == "gate_up")
     if product != _FINE:
         return kernels.product(matrix)
-    remainder = weights.get("remainder", *matrix.weights.shape, dtype=torch.int8)
+    remainder = weights.get("remainder", *matrix.weights.shape, dtype=np.int8)
     return FineProduct(kernels, matrix, remainder, weights.get("remainder_scale", len(remainder)))
 
 
@@ -123,52 +126,52 @@ class DecoderLayer:
         self.rotates = index not in network.unrotated
         self.amplitude = network.amplitude if self.rotates else 1.0
 
-    def keys_values(self, hidden: Tensor) -> Tensor:
+    def keys_values(self, hidden: Array) -> Array:
         """Return the keys before RoPE and the values, side by side: [tokens, 2 * kv_heads * head_dim]."""
         both = self._products["kv"](hidden, epsilon=self._network.epsilon)
         keys = both[:, : both.shape[1] // 2]
         if "key_norm" in self._floats:
-            keys.copy_(self._head_norm(keys, "key_norm"))
+            keys[...] = self._head_norm(keys, "key_norm")
         if self.amplitude != 1.0:
-            keys *= keys.new_tensor(self.amplitude)
+            keys *= self.amplitude
         return both
 
-    def split_heads(self, keys_values: Tensor, cos: Tensor, sin: Tensor) -> Context:
+    def split_heads(self, keys_values: Array, cos: Array, sin: Array) -> Context:
         """Return the output of `keys_values` as a cache would hold it: by head, and with the keys rotated."""
         shape = len(keys_values), 2, self._network.kv_heads, self._network.head_dim
-        keys, values = keys_values.view(shape).permute(1, 2, 0, 3)
-        return rows.rotate(keys, *self._rotation(cos, sin)).contiguous(), values.contiguous()
+        keys, values = keys_values.reshape(shape).transpose(1, 2, 0, 3)
+        return np.ascontiguousarray(rows.rotate(keys, *self._rotation(cos, sin))), np.ascontiguousarray(values)
 
-    def queries(self, hidden: Tensor) -> Tensor:
+    def queries(self, hidden: Array) -> Array:
         queries = self._products["q"](hidden, epsilon=self._network.epsilon)
         return self._head_norm(queries, "query_norm") if "query_norm" in self._floats else queries
 
-    def attend(self, queries: Tensor, cos: Tensor, sin: Tensor, context: Context, sinks: int, window: int) -> Tensor:
+    def attend(self, queries: Array, cos: Array, sin: Array, context: Context, sinks: int, window: int) -> Array:
         shape = self._network.kv_heads, padded(self._network.head_dim)
         gains = HeadGains(*(self._floats.get(name, *shape) for name in ("key_centre", "key_gain", "query_gain")))
         return self._kernels.attend(queries, *self._rotation(cos, sin), *context, gains, sinks, window)
 
-    def advance(self, hidden: Tensor, cos: Tensor, sin: Tensor, context: Context, sinks: int, window: int) -> None:
+    def advance(self, hidden: Array, cos: Array, sin: Array, context: Context, sinks: int, window: int) -> None:
         """Run the rest of the layer on `hidden`, in place, attending to `context`."""
         self.finish(hidden, self.attend(self.queries(hidden), cos, sin, context, sinks, window))
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, hidden: Array) -> Array:
         """Return the logits for this layer's output. Only the last layer of a network with a head can."""
         return self._products["head"](hidden, epsilon=self._network.epsilon)
 
-    def finish(self, hidden: Tensor, attended: Tensor) -> None:
+    def finish(self, hidden: Array, attended: Array) -> None:
         """Add the layer's attention and then its MLP to `hidden`."""
         self._products["o"](attended, into=hidden)
         self._products["down"](self._products["gate_up"](hidden, epsilon=self._network.epsilon), into=hidden)
 
-    def _rotation(self, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        return (cos, sin) if self.rotates else (torch.ones_like(cos), torch.zeros_like(sin))
+    def _rotation(self, cos: Array, sin: Array) -> tuple[Array, Array]:
+        return (cos, sin) if self.rotates else (np.ones_like(cos), np.zeros_like(sin))
 
-    def _head_norm(self, x: Tensor, name: str) -> Tensor:
+    def _head_norm(self, x: Array, name: str) -> Array:
         heads = x.reshape(-1, self._network.head_dim)
         normal = heads / self._kernels.rms(heads, self._network.epsilon)[:, None]
         gain = self._floats.get(name, self._network.head_dim)
-        return (normal * gain).view(len(x), -1)
+        return (normal * gain).reshape(len(x), -1)
 
 
 class IntegerLlama:

@@ -9,16 +9,14 @@ import functools
 from collections.abc import Iterable, Iterator
 from typing import ClassVar
 
-from torch import Tensor
-
+from kvdelta.arrays import Array
 from kvdelta.cache import KVCache, Shape
 from kvdelta.cache.layers import Rows, rows_of
 from kvdelta.errors import CacheError
 from kvdelta.format.frame import Prediction
 from kvdelta.kernels.interface import Kernels
 from kvdelta.kernels.tasks import Task
-from kvdelta.models.model import ModelFinder
-from kvdelta.predictors.base import Fitted, Predictor, SpanCoder
+from kvdelta.predictors.base import Fitted, ModelFinder, Predictor, SpanCoder
 from kvdelta.predictors.lossy.adaptive import Adaptive
 from kvdelta.predictors.lossy.base import Quantiser
 from kvdelta.predictors.lossy.fixed import Fixed
@@ -51,7 +49,7 @@ def _grouped_rows(layer: Rows) -> Iterator[Rows]:
 def _grouped(layers: Iterable[int], cache: KVCache) -> KVCache:
     """Return a view of the cache in which each group of these layers is a layer of its own."""
     view = copy.copy(cache)
-    view.layers = [rows for layer in layers for rows in _grouped_rows(cache.attention[layer])]
+    view.array_layers = [rows for layer in layers for rows in _grouped_rows(cache.attention[layer])]
     return view
 
 
@@ -83,7 +81,7 @@ class Layerwise(Fitted, Predictor):
         return functools.partial(self._code, self._rotary.scaled(prediction.stretch))
 
     def _code(self, rotary: Rotary, span: Span) -> Iterator[None]:
-        rope = rotary.for_coder(span.positions, span.cache.dtype)
+        rope = rotary.for_coder(span.positions, span.cache.array_dtype)
         grouped = span.over(functools.partial(_grouped, self._layers), [[b""] * len(self._groups) for _ in span.chunks])
 
         def code(own: Span, layer: int) -> Task[None]:
@@ -91,7 +89,7 @@ class Layerwise(Fitted, Predictor):
 
         return span.each_layer(code)
 
-    def _code_layer(self, span: Span, layer: int, grouped: Span, rope: tuple[Tensor, Tensor]) -> Task[None]:
+    def _code_layer(self, span: Span, layer: int, grouped: Span, rope: tuple[Array, Array]) -> Task[None]:
         """Write or read a layer, whose stream has a piece for each of its groups. They are layers of `grouped`."""
         if not (indices := self._layers.get(layer)):
             return

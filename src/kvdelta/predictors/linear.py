@@ -14,17 +14,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from kvdelta import arrays
+from kvdelta.arrays import FP32, Array
 from kvdelta.cache import KVCache
 from kvdelta.errors import ProfileError
 from kvdelta.format.frame import Prediction
 from kvdelta.kernels.interface import Coder, Kernels, Product, padded
 from kvdelta.kernels.reference.rows import clean, exact_product
 from kvdelta.kernels.tasks import Task, call, done
-from kvdelta.models.model import ModelFinder
-from kvdelta.predictors.base import Fitted, Predictor, SpanCoder
+from kvdelta.predictors.base import Fitted, ModelFinder, Predictor, SpanCoder
 from kvdelta.predictors.lossy.adaptive import Adaptive
 from kvdelta.predictors.lossy.base import Quantiser
 from kvdelta.predictors.lossy.transform import Transform
@@ -36,25 +36,23 @@ from kvdelta.profiles.embedding import EmbeddingTables
 from kvdelta.profiles.parts import Rotary, fitted_layers, read_layer_model, read_matrix
 from kvdelta.profiles.profile import Profile, ProfileInfo, Tensors, malformed
 
-Hints = Callable[[Span], Iterator[Tensor]]  # Yields extra inputs, [tokens, features], for each layer after the first.
+Hints = Callable[[Span], Iterator[Array]]  # Yields extra inputs, [tokens, features], for each layer after the first.
 
 
-def token_features(
-    kernels: Kernels, embed: EmbeddingTables, epsilon: float, tokens: Tensor, positions: Tensor
-) -> Tensor:
+def token_features(kernels: Kernels, embed: EmbeddingTables, epsilon: float, tokens: Array, positions: Array) -> Array:
     """Return the normalised embeddings in whole 1024ths. In most models, the first layer is linear in them."""
     rows = embed(tokens, positions)
-    return (clean(rows / kernels.rms(rows, epsilon)[:, None]) * 1024.0).round()
+    return np.rint(clean(rows / kernels.rms(rows, epsilon)[:, None]) * 1024.0)
 
 
 class FirstLayerMap:
     """The map from `token_features` to the first layer. It has 16 bits, as int8 would be coarser than the cache is."""
 
     def __init__(self, tensors: Tensors, inputs: int, outputs: int) -> None:
-        self._weights = tensors.get("weights", outputs, inputs, dtype=torch.int16).double().T
+        self._weights = tensors.get("weights", outputs, inputs, dtype=np.int16).astype(np.float64).T
         self._scale, self._bias = tensors.get("scale", outputs), tensors.get("bias", outputs)
 
-    def __call__(self, features: Tensor) -> Tensor:
+    def __call__(self, features: Array) -> Array:
         return exact_product(features, self._weights) * self._scale + self._bias
 
 
@@ -64,11 +62,11 @@ class FirstState:
     def __init__(self, kernels: Kernels, embed: EmbeddingTables, epsilon: float, first: FirstLayerMap) -> None:
         self._kernels, self._embed, self._epsilon, self._first = kernels, embed, epsilon, first
 
-    def __call__(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        distinct, where = (tokens, None) if self._embed.positional else tokens.unique(return_inverse=True)
+    def __call__(self, tokens: Array, positions: Array) -> Array:
+        distinct, where = (tokens, None) if self._embed.positional else np.unique(tokens, return_inverse=True)
         features = token_features(self._kernels, self._embed, self._epsilon, distinct, positions)
-        state = torch.cat([self._first(features), features], 1)
-        return state if where is None else state.index_select(0, where.to(state.device))
+        state = np.concatenate([self._first(features), features], 1)
+        return state if where is None else state[arrays.to_device(where, state.device)]
 
 
 @dataclass(frozen=True)
@@ -76,11 +74,11 @@ class Link:
     """One layer of a chain: the product that predicts it, and how its residual is coded."""
 
     coder: Coder
-    spread: Tensor
+    spread: Array
     product: Product | None  # From the last `inputs` columns of the previous state to this layer's.
     inputs: int
 
-    def mean(self, state: Tensor) -> Tensor:
+    def mean(self, state: Array) -> Array:
         """Return a view of the columns of `state` that predict this layer. The rest are the memory."""
         return state[:, : self.spread.shape[0]]
 
@@ -103,7 +101,7 @@ def read_chain(
         if index == 0:
             product, inputs, state_width = None, 0, width + memory
         else:
-            inputs, outputs = stored.get("sizes", 2, dtype=torch.int32).tolist()
+            inputs, outputs = stored.get("sizes", 2, dtype=np.int32).tolist()
             if not 0 < inputs <= state_width or outputs < width:
                 raise malformed(f"layer {index}'s map does not fit its neighbours")
             product, state_width = kernels.product(read_matrix(stored, inputs + hints, outputs)), outputs
@@ -113,7 +111,7 @@ def read_chain(
 
 
 def run_chain(
-    links: list[Link], state: Tensor, code: Callable[[int, Link, Tensor], object], hints: Iterator[Tensor] | None = None
+    links: list[Link], state: Array, code: Callable[[int, Link, Array], object], hints: Iterator[Array] | None = None
 ) -> Iterator[None]:
     """Predict and code each layer from the first `state`, yielding after each.
 
@@ -123,7 +121,7 @@ def run_chain(
     for index, link in enumerate(links):
         if link.product:
             state = state[:, -link.inputs :]
-            carried = link.product.prepare(torch.cat([state, next(hints)], 1) if hints else state)
+            carried = link.product.prepare(np.concatenate([state, next(hints)], 1) if hints else state)
             del state  # A caller may pause many spans at this yield, so each holds only its int8 inputs.
             yield
             state = link.product.multiply(carried)
@@ -169,31 +167,29 @@ class Linear(Fitted, Predictor):
         return functools.partial(self._code, self._rotary.scaled(prediction.stretch), None)
 
     def _code(self, rotary: Rotary, hints: Hints | None, span: Span) -> Iterator[None]:
-        rope = rotary.for_coder(span.positions, span.cache.dtype)
+        rope = rotary.for_coder(span.positions, span.cache.array_dtype)
         if isinstance(self._first, StandaloneLayer):
             yield from self._code_without_embedding(self._first, span, rope)
             return
 
-        def code(index: int, link: Link, mean: Tensor) -> None:
+        def code(index: int, link: Link, mean: Array) -> None:
             span.code(index, Expectation(link.coder, mean, link.spread, *rope), absorb=True)
 
         yield from run_chain(
             self._links, self._first(span.tokens, span.positions), code, hints(span) if hints else None
         )
 
-    def _code_without_embedding(
-        self, first: StandaloneLayer, span: Span, rope: tuple[Tensor, Tensor]
-    ) -> Iterator[None]:
+    def _code_without_embedding(self, first: StandaloneLayer, span: Span, rope: tuple[Array, Array]) -> Iterator[None]:
         """Code a span with a profile that was fitted on caches. `static` takes the layers that the profile lacks."""
 
-        def code(index: int, link: Link, mean: Tensor) -> None:
+        def code(index: int, link: Link, mean: Array) -> None:
             if index:
                 span.code(self._layers[index], Expectation(link.coder, mean, link.spread, *rope), absorb=True)
             else:
-                mean.copy_(span.finish(first.code(span, self._layers[0], rope, absorb=True)))
+                mean[...] = span.finish(first.code(span, self._layers[0], rope, absorb=True))
 
         spread, static = self._links[0].spread, Static(self._kernels)
-        chain = run_chain(self._links, spread.new_empty(len(span.tokens), len(spread)), code)
+        chain = run_chain(self._links, arrays.empty((len(span.tokens), len(spread)), FP32, spread.device), code)
         for layer in range(len(span.cache.attention)):
             coding: Task[None] = call(chain.__next__) if layer in self._layers else done(None)
             span.finish(span.with_fallback(layer, static.code_layer, coding))

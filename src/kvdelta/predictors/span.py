@@ -18,9 +18,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from kvdelta import arrays
+from kvdelta.arrays import FP32, Array, Device
 from kvdelta.cache import KVCache
 from kvdelta.cache.layers import Rows, rows_of
 from kvdelta.format.frame import Chunk, cut, damaged
@@ -44,12 +45,12 @@ class Expectation:
     """What a predictor expects of one layer, for every token of a span."""
 
     coder: Coder
-    mean: Tensor  # [tokens, width], in the coder's order of channels, and before RoPE.
-    spread: Tensor  # The squared scale of the errors: [width], or [chunks, width].
-    cos: Tensor  # [tokens, columns]: RoPE's rotation of the mean.
-    sin: Tensor
+    mean: Array  # [tokens, width], in the coder's order of channels, and before RoPE.
+    spread: Array  # The squared scale of the errors: [width], or [chunks, width].
+    cos: Array  # [tokens, columns]: RoPE's rotation of the mean.
+    sin: Array
     gains: Sequence[int] = (0,)  # The encoder multiplies each chunk's spread by whichever 2 ** gain codes it smallest.
-    surprisal: Tensor | None = None  # [tokens], in bits. Its logarithm is then the first level of the history.
+    surprisal: Array | None = None  # [tokens], in bits. Its logarithm is then the first level of the history.
     mean_by_chunk: bool = False  # If set, `mean` is [chunks, width].
 
 
@@ -64,22 +65,22 @@ class Span(ABC):
 
     def __init__(self, kernels: Kernels, cache: KVCache, chunks: Sequence[Chunk]) -> None:
         self.kernels, self._decoding = kernels, bool(chunks[0].streams)
-        self.unchecked: list[Tensor] = []  # The GPU's answers that `require` has left for the caller to check.
+        self.unchecked: list[Array] = []  # The GPU's answers that `require` has left for the caller to check.
         self._bind(cache, chunks, [list(chunk.streams) or [b""] * len(cache.attention) for chunk in chunks])
 
     def _bind(self, cache: KVCache, chunks: Sequence[Chunk], streams: Streams) -> None:
         self.cache, self.chunks, self.start, self.stop = cache, chunks, chunks[0].start, chunks[-1].stop
-        self.bounds, self.device = [self.start, *(chunk.stop for chunk in chunks)], cache.device
-        self.tokens = cache.tokens[self.start - cache.start : self.stop - cache.start]
+        self.bounds, self.device = [self.start, *(chunk.stop for chunk in chunks)], cache.array_device
+        self.tokens = cache.ids[self.start - cache.start : self.stop - cache.start]
         self.streams = streams
-        self._levels = torch.zeros(0, len(self.tokens), dtype=torch.int32, device=self.device)
+        self._levels = arrays.empty((0, len(self.tokens)), np.int32, self.device)
 
     @property
-    def positions(self) -> Tensor:
-        return torch.arange(self.start, self.stop, device=self.device)
+    def positions(self) -> Array:
+        return arrays.to_device(np.arange(self.start, self.stop, dtype=np.int64), self.device)
 
     @abstractmethod
-    def note(self, layer: int, size: int, describe: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    def note(self, layer: int, size: int, describe: Callable[[Array, Array], Array]) -> Array:
         """Write or read `size` bytes of side information for each chunk, and return them as uint8 on the host.
 
         The encoder gets a chunk's bytes by calling `describe` on its keys and values. A chunk that ends up stored raw
@@ -108,7 +109,7 @@ class Span(ABC):
 
         On a GPU, reading the answer would stall the host, so a span that is not `stepwise` leaves it in `unchecked`.
         """
-        if isinstance(intact, Tensor) and not self.stepwise:
+        if not isinstance(intact, bool) and not self.stepwise:
             self.unchecked.append(intact)
         elif not intact:
             raise damaged(fault)
@@ -137,13 +138,13 @@ class Span(ABC):
         else:
             threads.share(lambda layer: self.finish(code(copy.copy(self), layer)), layers)
 
-    def code(self, layer: int, expectation: Expectation, *, absorb: bool = False) -> Tensor:
+    def code(self, layer: int, expectation: Expectation, *, absorb: bool = False) -> Array:
         """Write or read a layer now, and return what `coding` does."""
         return self.finish(self.coding(layer, expectation, absorb=absorb))
 
     def coding(
         self, layer: int, expectation: Expectation, *, absorb: bool = False, residual: bool = True
-    ) -> Task[Tensor]:
+    ) -> Task[Array]:
         """Return the task that writes or reads a layer. Its result is the residual, [tokens, width].
 
         The residual is zero where the layer holds no row.
@@ -156,7 +157,7 @@ class Span(ABC):
         model, chunks = expectation.coder.model, self._chunks(layer)
         missing, history = self.missing(layer), self._levels
         if expectation.surprisal is not None:
-            history = torch.cat([surprisal_level(expectation.surprisal), history])
+            history = np.concatenate([surprisal_level(expectation.surprisal), history])
         if chunks:
             keys, values = self.cache.rows(layer, self.start, self.stop)
             layer_slice = LayerSlice(
@@ -164,7 +165,7 @@ class Span(ABC):
                 values,
                 units(self.cache, layer, model.channels),
                 expectation.mean[chunks.start if expectation.mean_by_chunk else missing :],
-                expectation.spread.expand(len(self.bounds) - 1, -1)[chunks.start :],
+                np.broadcast_to(expectation.spread, (len(self.bounds) - 1, len(model.channels)))[chunks.start :],
                 expectation.cos[missing:],
                 expectation.sin[missing:],
                 history[: model.history, missing:],
@@ -176,13 +177,13 @@ class Span(ABC):
             )
             errors, levels = yield from self._transfer(layer, chunks, layer_slice, expectation)
         else:
-            errors, levels = expectation.mean[:0], history.new_zeros(model.blocks, 0)
+            errors, levels = expectation.mean[:0], arrays.empty((model.blocks, 0), np.int32, self.device)
         if not (absorb or residual):
             return errors
-        self._levels = torch.nn.functional.pad(levels, (missing, 0)) if missing else levels
+        self._levels = arrays.padded_with_zeros(levels, 1, before=missing)
         if absorb:
             return expectation.mean
-        return torch.nn.functional.pad(errors, (0, 0, missing, 0)) if missing else errors
+        return arrays.padded_with_zeros(errors, 0, before=missing)
 
     def over(self, view: Callable[[KVCache], KVCache], streams: Streams, chunks: Sequence[Chunk] = ()) -> "Span":
         """Return a span in the same direction, over `view` of each cache that this span holds, with other streams."""
@@ -203,9 +204,7 @@ class Span(ABC):
             for chunk in self._chunks(layer):
                 self.streams[chunk][layer] = join_pieces(pieces[chunk])
 
-    def code_rows(
-        self, layer: int, picked: Tensor, expectation: Expectation, pieces: Streams, piece: int
-    ) -> Task[None]:
+    def code_rows(self, layer: int, picked: Array, expectation: Expectation, pieces: Streams, piece: int) -> Task[None]:
         """Write or read only some tokens' rows, losslessly, and leave their values in the expectation's mean.
 
         Args:
@@ -214,17 +213,17 @@ class Span(ABC):
         """
         if not len(picked):
             return
-        ends = torch.searchsorted(picked, torch.tensor(self.bounds) - self.start)
-        chunks = ends.diff().nonzero()[:, 0].tolist()
-        at = picked.to(self.device, non_blocking=True)
+        ends = np.searchsorted(picked, np.array(self.bounds) - self.start)
+        chunks = np.flatnonzero(np.diff(ends)).tolist()
+        at = arrays.to_device(picked, self.device)
         rows = at + (self.start - self.cache.first(layer))
 
         def gathered(cache: KVCache) -> KVCache:
-            part = only_layer(cache, layer).map(lambda x: as_integers(x).index_select(1, rows).view(x.dtype))
-            part.tokens, part.start = self.tokens[picked], 0
+            part = only_layer(cache, layer).map_arrays(lambda x: np.take(as_integers(x), rows, 1).view(x.dtype))
+            part.ids, part.start = self.tokens[picked], 0
             return part
 
-        inner = self.over(gathered, [[pieces[chunk][piece]] for chunk in chunks], cut(ends.unique().tolist()))
+        inner = self.over(gathered, [[pieces[chunk][piece]] for chunk in chunks], cut(sorted(set(ends.tolist()))))
         narrowed = dataclasses.replace(
             expectation, mean=expectation.mean[at], cos=expectation.cos[at], sin=expectation.sin[at]
         )
@@ -233,13 +232,13 @@ class Span(ABC):
             pieces[chunk][piece] = stream
         if self._decoding:
             for ours, theirs in zip(self.cache.attention[layer].pair, inner.cache.attention[0].pair, strict=True):
-                as_integers(ours).index_copy_(1, rows, as_integers(theirs))
+                as_integers(ours)[:, rows] = as_integers(theirs)
 
     def _chunks(self, layer: int) -> range:
         """Return the indices of the chunks in which a layer holds any row."""
         return range(sum(stop <= self.cache.first(layer) for stop in self.bounds[1:]), len(self.bounds) - 1)
 
-    def _rows(self, layer: int, chunk: int) -> tuple[Tensor, Tensor]:
+    def _rows(self, layer: int, chunk: int) -> tuple[Array, Array]:
         return self.cache.rows(layer, self.bounds[chunk], self.bounds[chunk + 1])
 
 
@@ -273,37 +272,49 @@ def predicted_rows(rows: Rows) -> Rows:
 def only_layer(cache: KVCache, layer: int) -> KVCache:
     """Return a view of a cache that has just this layer's keys and values."""
     view = copy.copy(cache)
-    view.layers = [predicted_rows(cache.attention[layer])]
+    view.array_layers = [predicted_rows(cache.attention[layer])]
     return view
 
 
-def units(cache: KVCache, layer: int, channels: Tensor) -> Tensor:
+def units(cache: KVCache, layer: int, channels: Array) -> Array:
     """Return the FP8 scale that each of these channels' elements are multiplied by, or ones."""
     rows = cache.attention[layer]
     if not rows.scales:
         return constant(1.0, channels.shape, channels.device)
     scales = (tuple(rows.scales[name].tolist()) if name in rows.scales else (1.0,) for name in rows.pair_names)
-    return _units(channels, *((own, len(part), part.shape[2]) for own, part in zip(scales, rows.pair, strict=True)))
+    parts = ((own, len(part), part.shape[2]) for own, part in zip(scales, rows.pair, strict=True))
+    return _units(_Same(channels), *parts)
+
+
+@dataclass(frozen=True, eq=False)
+class _Same:
+    """An array as a cache's key. It equals only a key of that very array."""
+
+    array: Array
+
+    def __hash__(self) -> int:
+        return id(self.array)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.array is self.array
 
 
 @functools.lru_cache(512)
-def _units(channels: Tensor, *parts: tuple[tuple[float, ...], int, int]) -> Tensor:
+def _units(channels: _Same, *parts: tuple[tuple[float, ...], int, int]) -> Array:
     """Spread the scales of each part, given as (scales, heads, head width), over `channels`."""
-    each = [
-        torch.tensor(scales, dtype=torch.float32).expand(heads).repeat_interleave(dim) for scales, heads, dim in parts
-    ]
-    return torch.cat(each).to(channels.device)[channels].clamp(2.0**-20, 2.0**20)
+    each = [np.broadcast_to(np.array(scales, FP32), heads).repeat(dim) for scales, heads, dim in parts]
+    return arrays.to_device(np.concatenate(each).clip(2.0**-20, 2.0**20), channels.array.device)[channels.array]
 
 
 @functools.lru_cache(128)
-def constant(value: float, shape: tuple[int, ...], device: torch.device) -> Tensor:
-    """Return a shared float32 tensor full of `value`, which must not be written to. Filling one costs a GPU launch."""
-    return torch.full(shape, value, dtype=torch.float32, device=device)
+def constant(value: float, shape: tuple[int, ...], device: Device) -> Array:
+    """Return a shared float32 array full of `value`, which must not be written to. Filling one costs a GPU launch."""
+    return arrays.full(shape, value, FP32, device)
 
 
-def surprisal_level(surprisal: Tensor) -> Tensor:
+def surprisal_level(surprisal: Array) -> Array:
     """Return each token's surprisal as a level, int32 [1, tokens]: about `256 * log2((surprisal + 4) / 8)`."""
-    return ((surprisal + 4.0).view(torch.int32)[None] >> 15) - (130 << 8)
+    return ((surprisal + 4.0).view(np.int32)[None] >> 15) - (130 << 8)
 
 
 def lanes_for(channels: int) -> int:
@@ -312,16 +323,16 @@ def lanes_for(channels: int) -> int:
     return min(max(power_of_two, BLOCK), MAX_LANES)
 
 
-def pack(kernels: Kernels, parts: Sequence[Tensor]) -> list[bytes]:
+def pack(kernels: Kernels, parts: Sequence[Array]) -> list[bytes]:
     """Return a stream for each part, with no prediction. A part with no rows gets an empty stream."""
-    filled = [part for part in parts if part.numel()]
+    filled = [part for part in parts if part.size]
     streams = iter(kernels.pack(filled) if filled else ())
-    return [next(streams) if part.numel() else b"" for part in parts]
+    return [next(streams) if part.size else b"" for part in parts]
 
 
-def unpack(kernels: Kernels, streams: Sequence[bytes | memoryview], parts: Sequence[Tensor]) -> Intact:
+def unpack(kernels: Kernels, streams: Sequence[bytes | memoryview], parts: Sequence[Array]) -> Intact:
     """Fill in `parts` from the streams that `pack` gave, and return whether those were intact."""
-    filled = [index for index, part in enumerate(parts) if part.numel()]
+    filled = [index for index, part in enumerate(parts) if part.size]
     if len(streams) != len(parts):
         return False
     return not filled or kernels.unpack([streams[index] for index in filled], [parts[index] for index in filled])

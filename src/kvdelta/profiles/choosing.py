@@ -1,14 +1,19 @@
 """Finding the installed profile that a user means by a name, a digest or a file."""
 
+from __future__ import annotations
+
 from collections.abc import Collection
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from kvdelta.errors import ModelError, ProfileError
 from kvdelta.io import files, names
 from kvdelta.io.files import StrPath
-from kvdelta.models.model import Model
 from kvdelta.profiles import profile
 from kvdelta.profiles.profile import Profile
+
+if TYPE_CHECKING:
+    from kvdelta.models.model import Model
 
 
 class NoRows(ModelError):

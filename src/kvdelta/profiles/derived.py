@@ -9,9 +9,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-import torch
-from torch import Tensor
-
+from kvdelta.arrays import CPU, Array, Device
 from kvdelta.errors import KVDeltaError, ModelError
 from kvdelta.format.digests import tensors_digest
 from kvdelta.io import files, tensorfile
@@ -30,12 +28,12 @@ def _path(digest: str) -> Path:
     return folder() / f"{digest}.safetensors"
 
 
-def _read(digest: str) -> dict[str, Tensor]:
+def _read(digest: str) -> dict[str, Array]:
     with tensorfile.opened(_path(digest), ModelError, "") as file:
-        return tensorfile.read_all(file)
+        return file.arrays()
 
 
-def save(tensors: dict[str, Tensor]) -> str:
+def save(tensors: dict[str, Array]) -> str:
     """Cache the tensors and return their digest. A failed write is only logged, since they can be derived again."""
     digest = tensors_digest(tensors)
     try:
@@ -47,7 +45,7 @@ def save(tensors: dict[str, Tensor]) -> str:
     return digest
 
 
-def load(digest: str, derive: Callable[[], dict[str, Tensor]], device: torch.device | None = None) -> Tensors:
+def load(digest: str, derive: Callable[[], dict[str, Array]], device: Device = CPU) -> Tensors:
     """Return the cached tensors with this digest. If they are missing or damaged, `derive` them and cache them."""
     try:
         if tensors_digest(_read(digest)) == digest:

@@ -3,8 +3,7 @@
 import functools
 from typing import NamedTuple
 
-from torch import Tensor
-
+from kvdelta.arrays import Array
 from kvdelta.cache import Shape
 
 GROUP_CHANNELS = 1024
@@ -20,7 +19,7 @@ class Cut(NamedTuple):
     def size(self) -> tuple[int, int]:
         return self.heads.stop - self.heads.start, self.dims.stop - self.dims.start
 
-    def of(self, part: Tensor) -> Tensor:
+    def of(self, part: Array) -> Array:
         return part[self.heads, :, self.dims]
 
 
@@ -32,7 +31,7 @@ class Group(NamedTuple):
     def shape(self) -> Shape:
         return Shape(*self.keys.size, *self.values.size)
 
-    def of(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    def of(self, keys: Array, values: Array) -> tuple[Array, Array]:
         return self.keys.of(keys), self.values.of(values)
 
 

@@ -15,9 +15,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-from torch import Tensor
+from numpy.typing import DTypeLike
 
+from kvdelta import arrays
+from kvdelta.arrays import CPU, FP32, Array, Device
 from kvdelta.cache import Shape
 from kvdelta.cache.identity import ModelInfo
 from kvdelta.errors import KVDeltaError, ProfileError, VersionError
@@ -92,7 +93,7 @@ class ProfileInfo:
 class Tensors:
     """A profile's tensors under a prefix. Each is checked against the shape that its reader expects."""
 
-    def __init__(self, tensors: Mapping[str, Tensor], prefix: str = "", device: torch.device | None = None) -> None:
+    def __init__(self, tensors: Mapping[str, Array], prefix: str = "", device: Device = CPU) -> None:
         self._tensors, self._prefix, self._device = tensors, prefix, device
 
     def __contains__(self, name: str) -> bool:
@@ -101,16 +102,16 @@ class Tensors:
     def under(self, name: str | int) -> "Tensors":
         return Tensors(self._tensors, f"{self._prefix}{name}.", self._device)
 
-    def get(self, name: str, *shape: int | None, dtype: torch.dtype | None = torch.float32) -> Tensor:
+    def get(self, name: str, *shape: int | None, dtype: DTypeLike | None = FP32) -> Array:
         """Return a tensor that has this shape and dtype, where None matches any, or raise `ProfileError`."""
         tensor = self._tensors.get(self._prefix + name)
-        if tensor is None or tensor.ndim != len(shape) or dtype not in (None, tensor.dtype):
+        if tensor is None or tensor.ndim != len(shape) or (dtype is not None and tensor.dtype != dtype):
             raise malformed(f"{self._prefix}{name} is missing or of the wrong type")
         if any(size not in (None, actual) for size, actual in zip(shape, tensor.shape, strict=True)):
             raise malformed(f"{self._prefix}{name} has the wrong shape")
-        return tensor.to(self._device) if self._device else tensor
+        return arrays.to_device(tensor, self._device)
 
-    def all(self) -> dict[str, Tensor]:
+    def all(self) -> dict[str, Array]:
         return dict(self._tensors)
 
 
@@ -118,7 +119,7 @@ def malformed(cause: str) -> ProfileError:
     return ProfileError(f"The profile is malformed: {cause}. {_REMEDY}")
 
 
-def prefixed(prefix: str | int, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def prefixed(prefix: str | int, tensors: Mapping[str, Array]) -> dict[str, Array]:
     return {f"{prefix}.{name}": tensor for name, tensor in tensors.items()}
 
 
@@ -130,14 +131,14 @@ class Profile:
     path: Path
     info: ProfileInfo
 
-    def tensors(self, device: torch.device | None = None) -> Tensors:
+    def tensors(self, device: Device = CPU) -> Tensors:
         return Tensors(self._mapped, device=device)
 
     @functools.cached_property
-    def _mapped(self) -> dict[str, Tensor]:
+    def _mapped(self) -> dict[str, Array]:
         self.check()
         with tensorfile.opened(self.path, ProfileError, _REMEDY) as file:
-            return tensorfile.read_all(file)
+            return file.arrays()
 
     def check(self) -> None:
         if _file_digest(self.path) != self.digest:
@@ -166,7 +167,7 @@ def _sha256(path: Path, *stamp: int) -> str:
 
 def _read_info(path: Path) -> ProfileInfo:
     with tensorfile.opened(path, ProfileError, _REMEDY) as file:
-        metadata = file.metadata() or {}
+        metadata = file.metadata
         if _KEY not in metadata:
             raise ValueError("it is not a kvdelta profile")
         if (version := int(metadata.get(_VERSION_KEY, ""))) > VERSION:
@@ -176,7 +177,7 @@ def _read_info(path: Path) -> ProfileInfo:
         return records.from_json(ProfileInfo, metadata[_KEY])
 
 
-def save(info: ProfileInfo, tensors: Mapping[str, Tensor]) -> Profile:
+def save(info: ProfileInfo, tensors: Mapping[str, Array]) -> Profile:
     """Write and install a new profile."""
     network = info.network and dataclasses.replace(info.network, model=info.network.model.for_profile())
     info = dataclasses.replace(info, model=info.model.for_profile(), network=network)

@@ -32,9 +32,15 @@ def _plain_parts(tensor: Any) -> list[Tensor]:
     return [tensor.dequantize() if tensor.is_quantized else tensor.detach()]
 
 
+def _digest(tensor: Tensor) -> str:
+    """Digest a tensor on the host. It goes as plain bytes, since NumPy lacks some of torch's dtypes."""
+    data = (tensor.contiguous().view(-1) if tensor.numel() else torch.empty(0)).view(torch.uint8).numpy()
+    return tensor_digest(data.view(f"V{tensor.itemsize}").reshape(tensor.shape))
+
+
 def weight_digest(weights: Tensor) -> str:
     """Return a digest that is the same on every device, and in every dtype that holds the values exactly."""
-    return "+".join(tensor_digest(narrowest(part)) for part in _plain_parts(weights))
+    return "+".join(_digest(narrowest(part)) for part in _plain_parts(weights))
 
 
 def folded(tensor: Tensor) -> Tensor:
@@ -87,4 +93,4 @@ class Reader:
 
     def _checksum(self, tensor: Tensor) -> str:
         parts = _plain_parts(self.values(tensor))
-        return "+".join(tensor_digest(part if part.is_cpu else folded(part).cpu()) for part in parts)
+        return "+".join(_digest(part if part.is_cpu else folded(part).cpu()) for part in parts)

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from torch import Tensor
-
+from kvdelta.arrays import Array
 from kvdelta.cache import Shape
 from kvdelta.kernels.interface import Intact, Kernels
 from kvdelta.kernels.tasks import Task
@@ -19,11 +18,11 @@ class Target:
 
     layer: int
     shape: Shape
-    channels: Tensor  # The coding order.
-    mean: Tensor  # [tokens, width]
+    channels: Array  # The coding order.
+    mean: Array  # [tokens, width]
     bounds: Sequence[int]  # Where each chunk starts, and the last one ends.
     qp: int
-    surprisal: Tensor | None  # [tokens], in bits, if the predictor knows it.
+    surprisal: Array | None  # [tokens], in bits, if the predictor knows it.
 
 
 class Quantiser(ABC):
@@ -53,7 +52,7 @@ class Quantiser(ABC):
         return qp
 
     @abstractmethod
-    def encode(self, target: Target, residual: Tensor) -> Task[list[bytes]]:
+    def encode(self, target: Target, residual: Array) -> Task[list[bytes]]:
         """Return a stream for each chunk, and add the residual as it will be restored to `target.mean`."""
 
     @abstractmethod

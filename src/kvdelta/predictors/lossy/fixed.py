@@ -13,15 +13,15 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
+from kvdelta import arrays
+from kvdelta.arrays import FP32, Array
 from kvdelta.errors import ProfileError
 from kvdelta.format.frame import CHUNK_TOKENS, damaged
 from kvdelta.kernels import codes
 from kvdelta.kernels.codes import Planes
-from kvdelta.kernels.interface import Activations, Intact, Kernels, Matrix, Product
-from kvdelta.kernels.reference.rows import clean, divide
+from kvdelta.kernels.interface import Activations, Intact, Kernels, Matrix, Product, by_chunk
+from kvdelta.kernels.reference.rows import clean
 from kvdelta.kernels.tasks import Task, done
 from kvdelta.predictors.lossy.base import Quantiser, Target
 from kvdelta.predictors.lossy.transform import QPS, from_index, to_index
@@ -44,11 +44,11 @@ class Half(NamedTuple):
     """The keys or the values of a group, at one qp."""
 
     planes: Planes
-    places: Tensor  # Where each of its channels is in the coding order.
-    unit: Tensor  # The unit of a chunk's mean, for each channel.
+    places: Array  # Where each of its channels is in the coding order.
+    unit: Array  # The unit of a chunk's mean, for each channel.
     analysis: Product
-    scales: Tensor  # The scale of each component that gets any bits.
-    half_steps: Tensor
+    scales: Array  # The scale of each component that gets any bits.
+    half_steps: Array
     synthesis: Matrix  # From codes, which count half steps, back to the residual.
     restore: Product
 
@@ -56,22 +56,22 @@ class Half(NamedTuple):
 class _Fitted(NamedTuple):
     """The keys or the values of a group, as the profile has them for every qp."""
 
-    places: Tensor
+    places: Array
     analysis: Matrix
     synthesis: Matrix
-    scales: Tensor  # int32 indices, falling.
+    scales: Array  # int32 indices, falling.
 
 
-def _read(tensors: Tensors, places: Tensor) -> _Fitted:
+def _read(tensors: Tensors, places: Array) -> _Fitted:
     count = len(places)
     analysis, synthesis = (read_matrix(tensors.under(name), count, count) for name in ("analysis", "synthesis"))
-    scales = tensors.get("scales", count, dtype=torch.int32).clamp(-QPS, 2 * QPS).cpu()
+    scales = arrays.to_host(tensors.get("scales", count, dtype=np.int32)).clip(-QPS, 2 * QPS)
     return _Fitted(places, analysis, synthesis, scales)
 
 
-def _planes(scales: Tensor, qp: int) -> Planes:
+def _planes(scales: Array, qp: int) -> Planes:
     """Choose the components' widths for a qp, eight components at a time. Those left over get no bits."""
-    sizes = scales[: len(scales) // 8 * 8].view(-1, 8).sum(1).cummin(0).values
+    sizes = np.minimum.accumulate(scales[: len(scales) // 8 * 8].reshape(-1, 8).sum(1))
     counts = [8 * int((sizes > 8 * (qp + threshold)).sum()) for threshold in _THRESHOLDS]
     counts[-1] = min(counts[-1], codes.WIDEST_COMPONENTS)
     return Planes((max(counts[0], 8 * bool(len(sizes))), *counts[1:]))
@@ -89,9 +89,11 @@ class Fixed(Quantiser):
             raise ProfileError("This profile has no fixed-width codes. Calibrate layerwise-lossy again.")
         self.tensors, self._fitted = tensors, []
         for index, shape in enumerate(self._shapes):
-            channels = tensors.under(index).get("channels", None, dtype=torch.int32)
-            halves = zip(HALVES, key_value_places(channels.cpu(), shape), strict=True)
-            self._fitted.append([_read(tensors.under(index).under(name), at.to(kernels.device)) for name, at in halves])
+            channels = tensors.under(index).get("channels", None, dtype=np.int32)
+            halves = zip(HALVES, key_value_places(arrays.to_host(channels), shape), strict=True)
+            self._fitted.append(
+                [_read(tensors.under(index).under(name), arrays.to_device(at, kernels.device)) for name, at in halves]
+            )
         self.halves = functools.lru_cache(2 * len(self._shapes))(self._prepare)
         self._rate = functools.cache(self._bits_per_value)
 
@@ -99,25 +101,25 @@ class Fixed(Quantiser):
         """Return the finest qp that takes no more than this many bits per value."""
         return bisect.bisect_left(range(QPS - 1), -bits, 1, key=lambda qp: -self._rate(qp))
 
-    def encode(self, target: Target, residual: Tensor) -> Task[list[bytes]]:
+    def encode(self, target: Target, residual: Array) -> Task[list[bytes]]:
         counts, parts = _counts(target), []
         for half in self.halves(target.layer, target.qp):
-            x = clean(residual.index_select(1, half.places))
-            whole = (x * divide(256.0, half.unit)).clamp(-(2.0**20), 2.0**20).round().long()
-            sums = torch.nn.functional.pad(whole.cumsum(0), (0, 0, 1, 0))[list(target.bounds)].diff(dim=0)
-            means = ((sums // counts[:, None] + 128) >> 8).clamp(-127, 127)
+            x = clean(np.take(residual, half.places, 1))
+            whole = np.rint((x * (256.0 / half.unit)).clip(-(2.0**20), 2.0**20)).astype(np.int64)
+            sums = np.concatenate([run.sum(1) for run in by_chunk(whole, target.bounds)])
+            means = ((sums // counts[:, None] + 128) >> 8).clip(-127, 127)
             centred = x - _token_means(half, means, target)
             parts.append((means, *_quantise(half, clean(half.analysis(centred)[:, : len(half.scales)]))))
         (key_means, keys, key_scales), (value_means, values, value_scales) = parts
-        means = torch.cat([key_means, value_means], 1).to(torch.int8)
-        rows = torch.cat([keys, values, key_scales, value_scales], 1)
+        means = np.concatenate([key_means, value_means], 1).astype(np.int8)
+        rows = np.concatenate([keys, values, key_scales, value_scales], 1)
         self._restore(target, means, rows)
-        pairs = zip(means.cpu().numpy(), np.split(rows.cpu().numpy(), target.bounds[1:-1]), strict=True)
+        pairs = zip(arrays.to_host(means), np.split(arrays.to_host(rows), target.bounds[1:-1]), strict=True)
         return done([mean.tobytes() + its_rows.tobytes() for mean, its_rows in pairs])
 
     def decode(self, target: Target, streams: Sequence[bytes | memoryview]) -> Task[Intact]:
         layout = self.checked_layout(target.layer, target.qp, streams, target.bounds)
-        self._restore(target, *(part.to(target.mean.device) for part in layout.read(streams)))
+        self._restore(target, *(arrays.to_device(part, target.mean.device) for part in layout.read(streams)))
         return done(True)
 
     def checked_layout(
@@ -147,49 +149,55 @@ class Fixed(Quantiser):
         """Return a half with only the components that `planes` gives bits to, and their steps in its synthesis."""
         (places, analysis, synthesis, indices), kernels, count = fitted, self._kernels, planes.components
         scales = from_index(indices[:count])
-        headroom = torch.tensor([*_HEADROOM, *[1.0] * count][:count])
-        half_steps = (scales * torch.tensor(_HALF_STEPS)[planes.widths() - 1] * headroom).to(kernels.device)
+        headroom = np.array([*_HEADROOM, *[1.0] * count][:count], FP32)
+        half_steps = arrays.to_device(
+            scales * np.array(_HALF_STEPS, FP32)[planes.widths() - 1] * headroom, kernels.device
+        )
         width = planes.padded
-        gain = torch.nn.functional.pad(synthesis.gain[:count] * half_steps, (0, width - count))
-        whole, scale = kernels.quantize(synthesis.weights[:, :width].float() * synthesis.scale[:, None], gain, 1)
+        gain = arrays.padded_with_zeros(synthesis.gain[:count] * half_steps, 0, after=width - count)
+        whole, scale = kernels.quantize(synthesis.weights[:, :width].astype(FP32) * synthesis.scale[:, None], gain, 1)
         matrix = dataclasses.replace(synthesis, weights=whole, scale=scale, centre=gain * 0.0, gain=gain)
-        unit = divide(_MEAN_UNIT, analysis.gain[: len(places)].clamp(2.0**-30, 2.0**30))
+        unit = _MEAN_UNIT / analysis.gain[: len(places)].clip(2.0**-30, 2.0**30)
         forwards, backwards = kernels.product(analysis), kernels.product(matrix)
-        return Half(planes, places, unit, forwards, scales.to(kernels.device), half_steps, matrix, backwards)
+        return Half(
+            planes, places, unit, forwards, arrays.to_device(scales, kernels.device), half_steps, matrix, backwards
+        )
 
-    def _restore(self, target: Target, means: Tensor, rows: Tensor) -> None:
+    def _restore(self, target: Target, means: Array, rows: Array) -> None:
         halves = self.halves(target.layer, target.qp)
-        by_half = means.split([len(half.places) for half in halves], 1)
-        *packed, scales = rows.split([*(half.planes.nbytes for half in halves), 2], 1)
-        for half, mean, bits, scale in zip(halves, by_half, packed, scales.T, strict=True):
+        keys = halves[0]
+        by_half = means[:, : len(keys.places)], means[:, len(keys.places) :]
+        packed = rows[:, : keys.planes.nbytes], rows[:, keys.planes.nbytes : -2]
+        for half, mean, bits, scale in zip(halves, by_half, packed, (rows[:, -2], rows[:, -1]), strict=True):
             restored = half.restore.multiply(Activations(half.planes.unpack(bits), from_index(scale)))
-            restored = restored + _token_means(half, mean, target)
-            target.mean.index_copy_(1, half.places, target.mean.index_select(1, half.places) + restored)
+            target.mean[:, half.places] += restored + _token_means(half, mean, target)
 
 
-def _counts(target: Target) -> Tensor:
-    return torch.tensor(target.bounds, device=target.mean.device).diff()
+def _counts(target: Target) -> Array:
+    return arrays.to_device(np.diff(target.bounds), target.mean.device)
 
 
-def _token_means(half: Half, means: Tensor, target: Target) -> Tensor:
+def _token_means(half: Half, means: Array, target: Target) -> Array:
     """Return for each token the mean of its chunk."""
-    return (means.float() * half.unit).repeat_interleave(_counts(target), 0, output_size=target.bounds[-1])
+    owners = np.arange(len(means)).repeat(np.diff(target.bounds))
+    return (means.astype(FP32) * half.unit)[arrays.to_device(owners, means.device)]
 
 
-def _quantise(half: Half, components: Tensor) -> tuple[Tensor, Tensor]:
+def _quantise(half: Half, components: Array) -> tuple[Array, Array]:
     """Return each token's packed codes and its scale, which is the best of `_TRIED_SCALES`.
 
     The sums are of whole numbers, so that every machine picks the same scale.
     """
-    sizes = (components.abs() * divide(256.0, half.scales)).clamp(max=2.0**22).round().long().sum(1, keepdim=True)
-    usual = to_index(divide((sizes + 1).float(), 256.0 * max(len(half.scales), 1)))
-    tried = (usual + usual.new_tensor(_TRIED_SCALES)[:, None, None]).clamp(0, QPS - 1)
+    on_device = functools.partial(arrays.to_device, device=components.device)
+    sizes = np.rint((abs(components) * (256.0 / half.scales)).clip(max=2.0**22)).astype(np.int64).sum(1, keepdims=True)
+    usual = to_index((sizes + 1).astype(FP32) / (256.0 * max(len(half.scales), 1)))
+    tried = (usual + on_device(np.array(_TRIED_SCALES, np.int32))[:, None, None]).clip(0, QPS - 1)
     steps = from_index(tried) * half.half_steps * 2.0
-    levels = (1 << half.planes.widths()).to(components.device).float()
-    cells = torch.minimum((components / steps + levels * 0.5).floor().clamp(min=0.0), levels - 1.0)
-    error_unit = from_index(usual.clamp(0, QPS - 1)) * half.scales[-1:]
+    levels = on_device((1 << half.planes.widths()).astype(FP32))
+    cells = np.minimum(np.floor(components / steps + levels * 0.5).clip(min=0.0), levels - 1.0)
+    error_unit = from_index(usual.clip(0, QPS - 1)) * half.scales[-1:]
     errors = (components - (cells - (levels - 1.0) * 0.5) * steps) / error_unit
-    costs = (errors * errors * 64.0).clamp(max=2.0**30).round().long().sum(2, keepdim=True)
+    costs = np.rint((errors * errors * 64.0).clip(max=2.0**30)).astype(np.int64).sum(2)
     # Adding each scale's index breaks ties alike on every device.
-    best = (costs * len(tried) + torch.arange(len(tried), device=costs.device)[:, None, None]).argmin(0, keepdim=True)
-    return half.planes.pack(cells.take_along_dim(best, 0)[0].int()), tried.take_along_dim(best, 0)[0].to(torch.uint8)
+    best = (costs * len(tried) + on_device(np.arange(len(tried)))[:, None]).argmin(0), on_device(np.arange(len(usual)))
+    return half.planes.pack(cells[best].astype(np.int32)), tried[best].astype(np.uint8)

@@ -8,17 +8,16 @@ import functools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from kvdelta.arrays import FP32, Array
 from kvdelta.cache import KVCache
 from kvdelta.format import limits
 from kvdelta.format.frame import Prediction
 from kvdelta.kernels import tables
 from kvdelta.kernels.interface import Kernels
-from kvdelta.kernels.reference.rows import divide, exact_product
-from kvdelta.models.model import ModelFinder
-from kvdelta.predictors.base import Fitted, Predictor, SpanCoder
+from kvdelta.kernels.reference.rows import exact_product, pieces
+from kvdelta.predictors.base import Fitted, ModelFinder, Predictor, SpanCoder
 from kvdelta.predictors.integer_llama import IntegerLlama, check_shapes
 from kvdelta.predictors.linear import token_features
 from kvdelta.predictors.lossy.turboquant import TurboQuant, TurboQuantProd
@@ -35,32 +34,33 @@ _GAINS = (-1, 0, 1)  # The powers of two that the encoder tries on a chunk's spr
 class Guesses(NamedTuple):
     """For each position: its likeliest tokens with their weights, and how surprising the true one was, in bits."""
 
-    tokens: Tensor
-    weights: Tensor
-    surprisal: Tensor
+    tokens: Array
+    weights: Array
+    surprisal: Array
 
 
-def guess(pieces: Iterable[tuple[Tensor, Tensor]]) -> Guesses:
+def guess(runs: Iterable[tuple[Array, Array]]) -> Guesses:
     """Build `Guesses` from pieces of a sequence, each a run of tokens with the distribution that preceded each one."""
     found = []
-    for tokens, weights in pieces:
+    for tokens, weights in runs:
         # Each weight carries its token's id in its low bits, so that ties break alike on every machine.
-        ranked = (weights << 32 | torch.arange(weights.shape[1])).topk(min(limits.MAX_TOP_K, weights.shape[1])).values
-        odds = weights.sum(1).float() / (weights.gather(1, tokens[:, None])[:, 0] + 1).float()
-        surprisal = (odds.view(torch.int32) - (127 << 23)).clamp(min=0).float() * 2.0**-23  # A rough logarithm.
+        marked, count = weights << 32 | np.arange(weights.shape[1]), min(limits.MAX_TOP_K, weights.shape[1])
+        ranked = np.sort(np.partition(marked, -count)[:, -count:])[:, ::-1]
+        odds = weights.sum(1).astype(FP32) / (weights[np.arange(len(tokens)), tokens] + 1).astype(FP32)
+        surprisal = (odds.view(np.int32) - (127 << 23)).clip(min=0).astype(FP32) * 2.0**-23  # A rough logarithm.
         found.append((ranked & 0xFFFFFFFF, ranked >> 32, surprisal))
-    return Guesses(*map(torch.cat, zip(*found, strict=True)))
+    return Guesses(*map(np.concatenate, zip(*found, strict=True)))
 
 
-def expected_features(kernels: Kernels, embed: EmbeddingTables, epsilon: float, guesses: Guesses) -> Tensor:
+def expected_features(kernels: Kernels, embed: EmbeddingTables, epsilon: float, guesses: Guesses) -> Array:
     """Return for each position the mean of its likeliest tokens' `token_features`, weighted by their probabilities."""
     means = []
-    pieces = zip(guesses.tokens.split(TOKENS_AT_ONCE), guesses.weights.split(TOKENS_AT_ONCE), strict=True)
-    for tokens, weights in pieces:
+    runs = zip(pieces(guesses.tokens, TOKENS_AT_ONCE), pieces(guesses.weights, TOKENS_AT_ONCE), strict=True)
+    for tokens, weights in runs:
         ids = tokens.flatten()  # They also stand in for the positions, which a Llama's embedding ignores.
-        features = token_features(kernels, embed, epsilon, ids, ids).unflatten(0, tokens.shape)
-        means.append(divide(exact_product(weights[:, None], features)[:, 0], weights.sum(1, keepdim=True).float()))
-    return torch.cat(means)
+        features = token_features(kernels, embed, epsilon, ids, ids).reshape(*tokens.shape, -1)
+        means.append(exact_product(weights[:, None], features)[:, 0] / weights.sum(1, keepdims=True).astype(FP32))
+    return np.concatenate(means)
 
 
 class NextToken(Fitted, Predictor):
@@ -83,43 +83,43 @@ class NextToken(Fitted, Predictor):
 
     def begin(self, cache: KVCache, prediction: Prediction) -> SpanCoder:
         rotary = self._rotary.scaled(prediction.stretch)
-        return functools.partial(self._code, rotary, prediction.top_k, cache.tokens, ForwardPass(self._llama))
+        return functools.partial(self._code, rotary, prediction.top_k, cache.ids, ForwardPass(self._llama))
 
     def _code(
-        self, rotary: Rotary, top_k: int | None, tokens: Tensor, forward: ForwardPass, span: Span
+        self, rotary: Rotary, top_k: int | None, tokens: Array, forward: ForwardPass, span: Span
     ) -> Iterator[None]:
         forward.catch_up(tokens[: span.start])
-        guesses = guess((piece, forward.weights_before(piece)) for piece in span.tokens.split(TOKENS_AT_ONCE))
+        guesses = guess((piece, forward.weights_before(piece)) for piece in pieces(span.tokens, TOKENS_AT_ONCE))
         means = self._run_candidates(forward, span, guesses, top_k) if top_k else self._map_embedding(guesses)
-        rope = rotary.for_coder(span.positions, span.cache.dtype)
+        rope = rotary.for_coder(span.positions, span.cache.array_dtype)
         for index, ((coder, spread, _), mean) in enumerate(zip(self._layers, means, strict=False)):
             span.code(index, Expectation(coder, mean, spread, *rope, _GAINS, guesses.surprisal))
             yield
 
-    def _map_embedding(self, guesses: Guesses) -> Iterator[Tensor]:
+    def _map_embedding(self, guesses: Guesses) -> Iterator[Array]:
         """Yield each layer's mean as a linear map of the expected embedding."""
         features = expected_features(self._kernels, self._llama.embed, self._llama.network.epsilon, guesses)
         return (product(features) for _, _, product in self._layers)
 
-    def _run_candidates(self, forward: ForwardPass, span: Span, guesses: Guesses, top_k: int) -> Iterator[Tensor]:
+    def _run_candidates(self, forward: ForwardPass, span: Span, guesses: Guesses, top_k: int) -> Iterator[Array]:
         """Yield each layer's mean as the weighted sum of the rows that the `top_k` likeliest tokens would have."""
         llama, tokens, weights = self._llama, guesses.tokens[:, :top_k], guesses.weights[:, :top_k]
-        count, shares = tokens.shape[1], divide(weights.float(), weights.sum(1, keepdim=True).float())
-        positions = span.positions.repeat_interleave(count)
-        cos, sin = tables.cos_sin(positions, llama.frequencies, torch.float32)
+        count, shares = tokens.shape[1], weights.astype(FP32) / weights.sum(1, keepdims=True).astype(FP32)
+        positions = span.positions.repeat(count)
+        cos, sin = tables.cos_sin(positions, llama.frequencies, FP32)
         hidden = llama.embed(tokens.flatten(), positions)
         for index, (decoder, (coder, _, _)) in enumerate(zip(llama.layers, self._layers, strict=True)):
             predicted = decoder.keys_values(hidden)
-            terms = (predicted.unflatten(0, tokens.shape) * shares[:, :, None]).unbind(1)
-            yield functools.reduce(torch.add, terms).index_select(1, coder.model.channels.clamp(min=0))
+            terms = (predicted.reshape(*tokens.shape, -1) * shares[:, :, None]).transpose(1, 0, 2)
+            yield np.take(functools.reduce(np.add, terms), coder.model.channels.clip(min=0), 1)
             queries, candidates, attended = decoder.queries(hidden), decoder.split_heads(predicted, cos, sin), []
             for row, position in enumerate(range(span.start, span.stop)):
                 # Each candidate must see the true context and itself, but no other candidate. So the whole context is
                 # passed as attention sinks, with a window of 1.
                 some, first = slice(row * count, (row + 1) * count), max(position - decoder.window + 1, 0)
                 pairs = zip(forward.contexts[index], candidates, strict=True)
-                keys, values = (torch.cat([before[:, first:position], new[:, some]], 1) for before, new in pairs)
+                keys, values = (np.concatenate([before[:, first:position], new[:, some]], 1) for before, new in pairs)
                 attended.append(
                     decoder.attend(queries[some], cos[some], sin[some], (keys, values), position - first, 1)
                 )
-            decoder.finish(hidden, torch.cat(attended))
+            decoder.finish(hidden, np.concatenate(attended))

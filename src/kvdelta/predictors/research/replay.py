@@ -3,15 +3,16 @@
 With a profile, the tokens are entropy-coded under the next-token distribution of the integer forward pass.
 """
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from kvdelta import arrays
+from kvdelta.arrays import Array
 from kvdelta.cache import check_token_ids
 from kvdelta.format import limits
 from kvdelta.format.frame import Chunk, damaged
 from kvdelta.kernels.interface import Kernels
-from kvdelta.models.model import ModelFinder
-from kvdelta.predictors.base import TokenCoder
+from kvdelta.kernels.reference.rows import pieces
+from kvdelta.predictors.base import ModelFinder, TokenCoder
 from kvdelta.predictors.integer_llama import IntegerLlama
 from kvdelta.predictors.research.forward_pass import ForwardPass
 from kvdelta.profiles.profile import Profile
@@ -22,10 +23,10 @@ _STATE_BYTES = 6
 _TOKENS_AT_ONCE = 128
 
 
-def _slot_ends(weights: Tensor) -> Tensor:
+def _slot_ends(weights: Array) -> Array:
     """Share the rANS slots among the tokens by their weights, one at least each, and return where each share ends."""
     spare = (1 << _SLOT_BITS) - weights.shape[1]
-    return (weights * spare // weights.sum(1, keepdim=True) + 1).cumsum(1)
+    return (weights * spare // weights.sum(1, keepdims=True) + 1).cumsum(1)
 
 
 class Replay(TokenCoder):
@@ -37,11 +38,11 @@ class Replay(TokenCoder):
         self._llama = IntegerLlama(kernels, profile, find_model, with_head=True)
         self._channels = sum(shape.channels for shape in profile.info.shapes)
 
-    def encode(self, tokens: Tensor, start: int) -> bytes:
+    def encode(self, tokens: Array, start: int) -> bytes:
         forward, symbols = self._pass_over(tokens[:start]), []
-        for piece in tokens[start:].split(_TOKENS_AT_ONCE):
-            ends = torch.nn.functional.pad(_slot_ends(forward.weights_before(piece)), (1, 0))
-            symbols += ends.gather(1, torch.stack([piece, piece + 1], 1)).tolist()
+        for piece in pieces(tokens[start:], _TOKENS_AT_ONCE):
+            ends = arrays.padded_with_zeros(_slot_ends(forward.weights_before(piece)), 1, before=1)
+            symbols += np.take_along_axis(ends, np.stack([piece, piece + 1], 1), 1).tolist()
         state, out = _LOWEST_STATE, bytearray()
         for low, high in reversed(symbols):
             while state >= (high - low) * (_LOWEST_STATE << 8 >> _SLOT_BITS):
@@ -50,7 +51,7 @@ class Replay(TokenCoder):
             state = (state // (high - low) << _SLOT_BITS) + state % (high - low) + low
         return state.to_bytes(_STATE_BYTES, "little") + out[::-1]
 
-    def decode(self, chunk: Chunk, earlier: Tensor) -> Tensor:
+    def decode(self, chunk: Chunk, earlier: Array) -> Array:
         """Decode a chunk's tokens, given those before it.
 
         Memory is checked first: a few bytes can declare any number of tokens, and the integer pass keeps float32 keys
@@ -61,7 +62,7 @@ class Replay(TokenCoder):
         state, at = int.from_bytes(data[:_STATE_BYTES], "little"), _STATE_BYTES
         for _ in range(chunk.stop - chunk.start):
             ends, slot = _slot_ends(forward.next_weights())[0], state & ((1 << _SLOT_BITS) - 1)
-            token = torch.searchsorted(ends, slot, right=True).view(1)
+            token = int(np.searchsorted(ends, slot, side="right"))
             if token == len(ends) or state < _LOWEST_STATE:
                 raise damaged("its tokens do not decode")
             low, high = int(ends[token - 1]) if token else 0, int(ends[token])
@@ -69,12 +70,12 @@ class Replay(TokenCoder):
             while state < _LOWEST_STATE and at < len(data):
                 state, at = state << 8 | data[at], at + 1
             tokens.append(token)
-            forward.read(token)
+            forward.read(np.array([token]))
         if (state, at) != (_LOWEST_STATE, len(data)):
             raise damaged("its tokens do not decode")
-        return torch.cat(tokens)
+        return np.array(tokens, np.int64)
 
-    def _pass_over(self, tokens: Tensor) -> ForwardPass:
+    def _pass_over(self, tokens: Array) -> ForwardPass:
         check_token_ids(tokens, self._llama.network.model.vocabulary)
         forward = ForwardPass(self._llama)
         forward.catch_up(tokens)

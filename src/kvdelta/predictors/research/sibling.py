@@ -7,14 +7,13 @@ predicts each layer's difference from those of the earlier layers. A chunk with 
 import functools
 from collections.abc import Iterator
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from kvdelta.arrays import FP32, Array
 from kvdelta.cache import KVCache
 from kvdelta.format.frame import Chunk, Prediction, damaged
 from kvdelta.kernels.interface import Kernels
-from kvdelta.models.model import ModelFinder
-from kvdelta.predictors.base import SpanCoder
+from kvdelta.predictors.base import ModelFinder, SpanCoder
 from kvdelta.predictors.linear import Linear, Link, read_chain, run_chain
 from kvdelta.predictors.span import Expectation, Span, units
 from kvdelta.profiles.parts import Rotary, derotated, independent_model
@@ -52,18 +51,18 @@ class Sibling(Linear):
 
     def _code_delta(self, rotary: Rotary, span: Span) -> Iterator[None]:
         others = [_reference_of(chunk, span.cache) for chunk in span.chunks]
-        their_ropes = [rotary.for_coder(torch.arange(other.start, other.stop), other.dtype) for other in others]
-        rope = rotary.for_coder(span.positions, span.cache.dtype)
+        their_ropes = [rotary.for_coder(np.arange(other.start, other.stop), other.array_dtype) for other in others]
+        rope = rotary.for_coder(span.positions, span.cache.array_dtype)
 
-        def reference_rows(index: int) -> Iterator[Tensor]:
+        def reference_rows(index: int) -> Iterator[Array]:
             reader = self._readers[index]
             for other, its_rope in zip(others, their_ropes, strict=True):
                 rows = other.rows(index, other.start, other.stop)
                 yield derotated(reader, rows, units(other, index, reader.model.channels), its_rope)
 
-        def code(index: int, link: Link, delta: Tensor) -> None:
-            mean = torch.cat(list(reference_rows(index))).add_(delta)
+        def code(index: int, link: Link, delta: Array) -> None:
+            mean = np.concatenate(list(reference_rows(index))) + delta
             delta += span.code(index, Expectation(link.coder, mean, link.spread, *rope))
 
-        no_delta = torch.zeros(len(span.tokens), len(self._deltas[0].spread), dtype=torch.float32)
+        no_delta = np.zeros((len(span.tokens), len(self._deltas[0].spread)), FP32)
         yield from run_chain(self._deltas, no_delta, code)

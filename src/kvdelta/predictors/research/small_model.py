@@ -7,13 +7,11 @@ import functools
 import math
 from collections.abc import Iterator
 
-from torch import Tensor
-
+from kvdelta.arrays import Array
 from kvdelta.cache import KVCache
 from kvdelta.format.frame import Prediction
 from kvdelta.kernels.interface import Kernels
-from kvdelta.models.model import ModelFinder
-from kvdelta.predictors.base import SpanCoder
+from kvdelta.predictors.base import ModelFinder, SpanCoder
 from kvdelta.predictors.integer_llama import IntegerLlama
 from kvdelta.predictors.linear import Linear
 from kvdelta.predictors.research.forward_pass import ForwardPass
@@ -21,7 +19,7 @@ from kvdelta.predictors.span import Span
 from kvdelta.profiles.profile import Network, Profile
 
 
-def hints_from(kernels: Kernels, network: Network, states: Iterator[Tensor], layers: int) -> Iterator[Tensor]:
+def hints_from(kernels: Kernels, network: Network, states: Iterator[Array], layers: int) -> Iterator[Array]:
     """Yield, for each of the target's `layers` but the first, the small model's state at the same relative depth."""
     depths = [math.ceil(layer * (len(network.windows) - 1) / (layers - 1)) for layer in range(1, layers)]
     for depth, hidden in enumerate(states):
@@ -43,8 +41,8 @@ class SmallModel(Linear):
     def begin(self, cache: KVCache, prediction: Prediction) -> SpanCoder:
         helper = ForwardPass(self._llama)
 
-        def hints(span: Span) -> Iterator[Tensor]:
-            helper.catch_up(cache.tokens[: span.start])
+        def hints(span: Span) -> Iterator[Array]:
+            helper.catch_up(cache.ids[: span.start])
             yield from hints_from(self._kernels, self._llama.network, helper.states(span.tokens), len(self._links))
 
         return functools.partial(self._code, self._rotary.scaled(prediction.stretch), hints)
