@@ -14,13 +14,16 @@ from torch import Tensor
 from kvdelta.cache import KVCache
 from kvdelta.errors import UsageError
 from kvdelta.fitting import corpus
-from kvdelta.kernels.elements import as_integers
 from kvdelta.models.model import Model, load_model
 from kvdelta.models.prefill import load_for, prefill
 from kvdelta.tools import rungs, texts
 
 _CALIBRATION_TOKENS = 2048
 _GAINS = (0.35, 0.5, 0.7, 0.85, 1.0)  # The residual of FP8 elements overstates sigma, so the best of these scales it.
+
+
+def _as_integers(elements: Tensor) -> Tensor:
+    return elements.view(torch.uint8 if elements.itemsize == 1 else torch.int16)
 
 
 def _round_weights(model: Any) -> None:
@@ -47,7 +50,7 @@ class Published:
         self._fp8_model, dtype = fp8_model, calibration[0].dtype
         self._patterns = 256**dtype.itemsize
         # Find the interval of real numbers that rounds to each bit pattern.
-        values = torch.arange(self._patterns).to(as_integers(calibration[0].keys[0]).dtype).view(dtype).float()
+        values = torch.arange(self._patterns).to(_as_integers(calibration[0].keys[0]).dtype).view(dtype).float()
         ordered = values[values.isfinite()].unique()
         edges = torch.cat([ordered[:1] * torch.inf, ordered[:-1] / 2 + ordered[1:] / 2, ordered[-1:] * torch.inf])
         rank = torch.searchsorted(ordered, values.nan_to_num()).clamp(max=len(ordered) - 1)
@@ -60,7 +63,7 @@ class Published:
         return sum(self._bits(*part, *fit) for part, fit in zip(_parts(self._fp8_model, kv), self._fits, strict=True))
 
     def _index(self, elements: Tensor) -> Tensor:
-        return as_integers(elements).long().remainder(self._patterns)
+        return _as_integers(elements).long().remainder(self._patterns)
 
     def _fit(self, passages: Sequence[tuple[Tensor, Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
         """Return the sigma of each channel and the frequency of each bit pattern, for one layer's keys or values."""

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvdelta import arrays
 from kvdelta.cache import KVCache
 from kvdelta.codec import Codec
 from kvdelta.engines.transformers.compressed import plain_layers
@@ -94,7 +95,9 @@ class _Case:
         if self._model.dtype != torch.float32:
             wide = self._source.load_as(torch.float32)
             _steps(wide, prefill.new_cache(wide), self._rest[:1], None)
-            yield self._row(f"DynamicCache {FORMAT_OF[wide.dtype].name}", lambda: self._dynamic(wide), wide)
+            yield self._row(
+                f"DynamicCache {FORMAT_OF[arrays.dtype_of(wide.dtype)].name}", lambda: self._dynamic(wide), wide
+            )
         for bits in (4, 2) if importlib.util.find_spec("hqq") else ():
             yield self._row(f"QuantizedCache {bits}", functools.partial(self._quantized, bits))
 
@@ -109,7 +112,7 @@ class _Case:
             yield self._row(rung, lambda: self._fill(make()), is_prefill=True)
             return
         with scratch.folder() as folder, Store(folder, codec) as store:
-            self._kv.producer = self._source.info.producer(FORMAT_OF[self._kv.dtype].name, len(self._kv))
+            self._kv.producer = self._source.info.producer(FORMAT_OF[self._kv.array_dtype].name, len(self._kv))
             store.put(self._kv)
 
             def loaded() -> CompressedCache:

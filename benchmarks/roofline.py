@@ -11,11 +11,11 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
-import torch
 
 from benchmarks import coder
 from kvdelta import kernels
 from kvdelta.errors import UsageError
+from kvdelta.kernels import threads
 from kvdelta.kernels.interface import Matrix
 from kvdelta.kernels.native import NativeCoder, NativeKernels, NativeProduct
 from kvdelta.models.model import Model
@@ -42,16 +42,16 @@ def _attention_work(
 ) -> float:
     """Count attention's multiply-adds. A query meets each row in its window once as a key and once as a value."""
     rows_met = np.arange(keys.shape[1] - len(queries), keys.shape[1]) + 1
-    return float(2 * queries[0].numel() * rows_met.clip(max=sinks + window).sum())
+    return float(2 * queries[0].size * rows_met.clip(max=sinks + window).sum())
 
 
 # For each step: the class and the method that do it, and a function that counts the work from the method's arguments.
 _STEPS: dict[str, tuple[type, str, Callable[..., float]]] = {
-    "products": (NativeProduct, "multiply", lambda product, x, into=None: x.whole.numel() * product.rows),
-    "quantising": (NativeProduct, "prepare", lambda _, x, epsilon=None, remainder=False: x.numel()),
+    "products": (NativeProduct, "multiply", lambda product, x, into=None: x.whole.size * product.rows),
+    "quantising": (NativeProduct, "prepare", lambda _, x, epsilon=None, remainder=False: x.size),
     "attention": (NativeKernels, "attend", lambda _, *arguments: _attention_work(*arguments)),
-    "coder": (NativeCoder, "decode", lambda _, batch, streams: batch.mean.numel()),
-    "rounding": (NativeCoder, "emit", lambda _, batch: batch.mean.numel()),
+    "coder": (NativeCoder, "decode", lambda _, batch, streams: batch.mean.size),
+    "rounding": (NativeCoder, "emit", lambda _, batch: batch.mean.size),
 }
 
 
@@ -74,13 +74,14 @@ def _timed(step: str, nanoseconds: Counter[str], work: Counter[str]) -> Iterator
 
 def _best() -> dict[str, float]:
     """Return each kernel's rate when it runs alone, on every thread, with data that stays in the CPU's caches."""
-    backend, ones = kernels.select(), torch.ones(_SIDE)
-    whole, scale = backend.quantize(torch.randn(_SIDE // 2, _SIDE), ones, 1)
+    backend, ones = kernels.select(), np.ones(_SIDE, np.float32)
+    chance = np.random.default_rng(0)
+    whole, scale = backend.quantize(chance.standard_normal((_SIDE // 2, _SIDE), np.float32), ones, 1)
     product = backend.product(Matrix(whole, scale, scale, ones, ones, 1, len(whole)))
-    rows = product.prepare(torch.randn(132 * torch.get_num_threads(), _SIDE))
+    rows = product.prepare(chance.standard_normal((132 * threads.count(), _SIDE), np.float32))
     out = product.multiply(rows)
-    products = len(out) * whole.numel() / measure(lambda: product.multiply(rows, out), 200).seconds
-    return {"products": products, "attention": products / 2, "coder": coder.own_rate(torch.get_num_threads())}
+    products = len(out) * whole.size / measure(lambda: product.multiply(rows, out), 200).seconds
+    return {"products": products, "attention": products / 2, "coder": coder.own_rate(threads.count())}
 
 
 def run(name: str, text: Path | None, tokens: int, names: Sequence[str]) -> list[Row]:

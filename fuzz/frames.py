@@ -35,9 +35,7 @@ class Parts(NamedTuple):
         if frame.header.contents.holds_state:
             digest, streams = frame.state()
             state = struct.pack(f"<I16s{len(streams)}I", len(streams), digest, *map(len, streams)) + b"".join(streams)
-        return cls(
-            json.loads(records.to_json(frame.header)), frame.tokens.numpy().astype("<u4").tobytes(), chunks, state
-        )
+        return cls(json.loads(records.to_json(frame.header)), frame.tokens.astype("<u4").tobytes(), chunks, state)
 
 
 def opening(chance, magic, header, version=1):

@@ -63,7 +63,7 @@ def sound_frames():
         [part[:, first:] for part, first in zip(parts, (0, 9, 24), strict=True)] for parts in (kv.keys, kv.values)
     )
     sliding = KVCache(kv.tokens, *dropped, windows=[None, 16, 1])
-    first, second, third = kv.attention
+    first, second, third = kv.layers
     state = State({"conv_0": first.parts["keys"][0], "recurrent_0": second.parts["values"].float()})
     indexed = Rows({**third.parts, "indexer": third.parts["keys"][:1].half()})
     hybrid = KVCache.from_layers(kv.tokens, [state, first, None, Hybrid(second, state), indexed])

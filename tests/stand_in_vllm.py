@@ -8,6 +8,7 @@ import torch
 from support import random_elements
 
 from kvdelta import KVCache, Store
+from kvdelta.arrays.tensors import as_tensor
 from kvdelta.engines.vllm import layouts
 from kvdelta.engines.vllm.groups import CacheGroup
 from kvdelta.engines.vllm.messages import Report, Save, Shard
@@ -194,7 +195,7 @@ class Engine:
             if layer.group.is_state:
                 layer.sample[self.manager.tables[asked.request_id][layer.table][-1]] = state_at(kv, stop)
                 continue
-            for part, rows in zip(layer.parts.values(), kv.rows(index, start, stop), strict=True):
+            for part, rows in zip(layer.parts.values(), map(as_tensor, kv.rows(index, start, stop)), strict=True):
                 part[self._places(asked, layer, start, stop)] = rows[heads].transpose(0, 1)
 
     def holds(self, asked, kv, start=0):
@@ -206,7 +207,7 @@ class Engine:
                 found.append(torch.equal(layer.sample[table[-1]], state_at(kv, stop)))
                 continue
             first = max(start, table.count(0) * BLOCK)
-            for part, rows in zip(layer.parts.values(), kv.rows(index, first, stop), strict=True):
+            for part, rows in zip(layer.parts.values(), map(as_tensor, kv.rows(index, first, stop)), strict=True):
                 found.append(torch.equal(part[self._places(asked, layer, first, stop)], rows[heads].transpose(0, 1)))
         return all(found)
 

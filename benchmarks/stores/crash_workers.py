@@ -24,7 +24,7 @@ from kvdelta.models.prefill import prefill
 from kvdelta.profiles import profile
 from kvdelta.store import Store
 from kvdelta.store.backends import connect
-from kvdelta.store.entry import Entry, token_tensor_of
+from kvdelta.store.entry import Entry, token_array_of
 from kvdelta.store.index.trie import Trie
 from kvdelta.store.maintenance.removal import Incomplete
 
@@ -202,7 +202,7 @@ class Worker:
 
 
 def _is_kept(entry: Entry) -> bool:
-    return int(token_tensor_of(entry.tokens)[0]) >= _HALF
+    return int(token_array_of(entry.tokens)[0]) >= _HALF
 
 
 def work(setup: Setup, role: str, profiles: Path, ready: Any) -> None:

@@ -6,6 +6,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from benchmarks.stores.lookup import ROOT, extend
@@ -80,7 +81,7 @@ def _crossing(folder: Path, entries: int, ladder: list[str], track: Progress) ->
     with closing(connect(str(folder))) as backend:
         trie = Trie(backend)
         for number in track(range(entries // _DEPTH), "Building an index"):
-            tokens = token_bytes(torch.full((_DEPTH * CHUNK_TOKENS,), number))
+            tokens = token_bytes(np.full(_DEPTH * CHUNK_TOKENS, number))
             extend(trie, trie.match(ROOT, tokens), tokens, CHUNK_TOKENS, _CHUNK_BYTES, aged=len(ladder))
     puts, sweeps, firsts = [], [], itertools.count()
     for _ in range(_CROSSINGS):

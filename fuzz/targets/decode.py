@@ -9,7 +9,7 @@ from kvdelta.kernels.elements import as_integers
 
 def elements(cache):
     """Return the elements as plain integers, since a mutated header may give them other heads or another dtype."""
-    return [as_integers(part).transpose(0, 1).flatten().tolist() for part in cache.without_states().tensors()]
+    return [as_integers(part).swapaxes(0, 1).flatten().tolist() for part in cache.without_states().arrays()]
 
 
 class Target:

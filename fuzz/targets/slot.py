@@ -2,7 +2,7 @@
 
 import io
 
-import torch
+import numpy as np
 from goldens import GOLDEN, LATER, raw_path
 from support import written_slot
 from test_slots import later_file
@@ -50,7 +50,7 @@ class Target:
         except slots.UnknownLayout:
             return False
         for section in (each for each in slot.attention if each.keys and archive.can_hold(each.form)):
-            cells, reading = torch.arange(len(section.positions)), convert.HeadLayout(convert.shapes_of(section.form))
+            cells, reading = np.arange(len(section.positions)), convert.HeadLayout(convert.shapes_of(section.form))
             kv = convert.to_cache(section, cells, slot.tokens[section.positions], reading)
             assert b"".join(archive.write_layers(kv, archive.Layout(section.form.transposed))) == blob[section.rows]
         return True

@@ -1,5 +1,6 @@
 """Where a store keeps recurrent states and wrapped windows, and how many."""
 
+import numpy as np
 import pytest
 import torch
 from stores import blobs, cache, entries, lengths
@@ -141,7 +142,7 @@ def test_a_hybrid_conversation_goes_down_the_ladder_with_its_checkpoints(zoo, tm
     store.gc()
     aged = store.get(kv.tokens, provenance="lossy")
     assert store.get(kv.tokens) is None and len(aged) == 300
-    assert torch.equal(aged.states[0].parts["conv_0"], kv.states[0].parts["conv_0"])
+    assert np.array_equal(aged.states[0].parts["conv_0"], kv.states[0].parts["conv_0"])
 
 
 def test_sliding_layers_are_not_held_whole(zoo):

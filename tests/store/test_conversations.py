@@ -10,6 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 import redis
 import torch
@@ -43,7 +44,7 @@ def contents(location):
 
 def has_run_of(location, token):
     records, frames = contents(location)
-    return any(token_bytes(torch.tensor([token] * 4)) in data for data in [*records.values(), *frames.values()])
+    return any(token_bytes(np.array([token] * 4)) in data for data in [*records.values(), *frames.values()])
 
 
 def listed(store):

@@ -5,8 +5,8 @@ import random
 import threading
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
-import torch
 from stores import after_first, cache, holds
 
 from kvdelta import Codec, Store
@@ -99,7 +99,7 @@ def test_a_checkpoint_that_is_saved_during_a_merge_never_lands_on_another_branch
     runtime = store._runtime
 
     def merge():
-        (run,) = merging.runs(runtime.trie.match(root, token_bytes(torch.tensor(OTHER))), 300, runtime.trie.clock())
+        (run,) = merging.runs(runtime.trie.match(root, token_bytes(np.array(OTHER))), 300, runtime.trie.clock())
         merging.Merge(store.codec, runtime.parts, run).run()
 
     root = engine_of(store).match(OTHER).path[0].entry.parent_id

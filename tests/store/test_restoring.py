@@ -2,6 +2,7 @@
 
 import functools
 
+import numpy as np
 import pytest
 import torch
 from stores import entries
@@ -30,9 +31,9 @@ def blank(kv):
     """With a row for every token in every layer, and a pattern that no cache has."""
 
     def whole(part):
-        return as_integers(part).new_full((len(part), len(kv), part.shape[2]), 85).view(part.dtype)
+        return np.full((len(part), len(kv), part.shape[2]), 85, as_integers(part).dtype).view(part.dtype)
 
-    return kv.without_states().map(whole)
+    return kv.without_states().map_arrays(whole)
 
 
 def rows_of(kv):
@@ -71,7 +72,7 @@ def test_rows_go_into_the_callers_tensors_and_nowhere_else(stored, name, rung):
         assert got.same_bits(whole.slice(start, 700))
         for ours, theirs, full in zip(rows_of(into), rows_of(got), rows_of(whole), strict=True):
             assert (as_integers(ours[:, :start]) == 85).all()
-            assert full.shape[1] < 700 or theirs.data_ptr() == ours[:, start:].data_ptr()
+            assert full.shape[1] < 700 or theirs.ctypes.data == ours[:, start:].ctypes.data
 
 
 @pytest.mark.parametrize(("name", "rung"), CASES)

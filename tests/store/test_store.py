@@ -7,6 +7,7 @@ import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from stores import SHARED, blobs, entries, lengths
@@ -159,7 +160,7 @@ def test_a_prompt_past_a_rope_threshold_does_not_get_the_short_keys(zoo, name):
 def test_keys_are_the_same_in_every_process_and_release():
     root = root_id("tenant", Producer("any name", "identity", "bf16"), "exact")
     assert (
-        child_key(root, 0, token_bytes(torch.tensor([7])))
+        child_key(root, 0, token_bytes(np.array([7])))
         == "87f687905baa1b8d3724ac8261387cdedf625a1c16d55db61622cd5028eb4f61"
     )
 
@@ -290,7 +291,7 @@ def test_gc_removes_a_killed_writers_blob_but_not_a_live_ones(location):
 def test_removal_takes_a_conversations_own_tokens_out_of_a_shared_chunk(zoo, talk, location, rung, by):
     store, secret, other = Store(location, zoo.codec(rung)), talk(300, 400, 0), talk(300, 50, 1)
     saved, _ = store.put(secret), store.put(other)
-    before, words = store.get(other.tokens), token_bytes(secret.tokens[300:310])
+    before, words = store.get(other.tokens), token_bytes(secret.ids[300:310])
     assert store.remove(secret.tokens if by == "tokens" else saved.id[:8]) == 400
     assert (
         lengths(store, secret) == [300]
@@ -309,8 +310,8 @@ def test_removal_leaves_nothing_in_a_folders_files(zoo, talk, tmp_path):
         store.put(secret), store.put(talk(300, 50, 1))
         store.remove(secret.tokens)
         held = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
-    assert token_bytes(SHARED[270:280]) in held
-    assert not any(token_bytes(secret.tokens[at : at + 8]) in held for at in range(300, 690, 10))
+    assert token_bytes(SHARED[270:280].numpy()) in held
+    assert not any(token_bytes(secret.ids[at : at + 8]) in held for at in range(300, 690, 10))
 
 
 def test_stats_split_the_saving(zoo, talk, location):

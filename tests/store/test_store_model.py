@@ -16,6 +16,7 @@ from stores import blobs
 
 import kvdelta
 from kvdelta import Store
+from kvdelta.arrays.tensors import as_tensor
 from kvdelta.store import admin_of, engine_of
 from kvdelta.store.backends import connect
 from kvdelta.store.index.trie import tokens_of
@@ -109,7 +110,7 @@ class Machine(RuleBasedStateMachine):
             expected = self.prefill(tokens[: len(found)])
             for ours, theirs in zip(found.attention, expected.attention, strict=True):
                 count = min(ours.count, theirs.count)
-                last = ({name: x[:, -count:] for name, x in layer.parts.items()} for layer in (ours, theirs))
+                last = ({name: as_tensor(x[:, -count:]) for name, x in layer.parts.items()} for layer in (ours, theirs))
                 torch.testing.assert_close(*last, atol=0.15, rtol=0.05)
             assert found.tokens.tolist() == list(tokens[: len(found)]) and found.states.keys() == expected.states.keys()
 

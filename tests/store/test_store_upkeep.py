@@ -6,6 +6,7 @@ import shutil
 import threading
 import time
 
+import numpy as np
 import pytest
 import torch
 from goldens import GOLDEN, open_codec
@@ -93,7 +94,7 @@ def test_what_is_erased_during_a_merge_stays_erased(unmerged, monkeypatch, tmp_p
     after_first(monkeypatch, merging, "save_chunk", lambda: store.remove(range(288)))
     merge()
     held = [record for _, record in connect(tmp_path).scan("")] + [connect(tmp_path).fetch(x) for x in blobs(tmp_path)]
-    assert holds(store, branch) and not any(token_bytes(torch.arange(100, 104)) in data for data in held)
+    assert holds(store, branch) and not any(token_bytes(np.arange(100, 104)) in data for data in held)
 
 
 def test_a_chunk_that_a_delta_refers_to_is_not_merged(zoo, talk, tmp_path):

@@ -67,7 +67,7 @@ def test_a_config_alone_gives_the_size_of_the_rows(zoo, name):
 @pytest.mark.parametrize("name", ["llama", "qwen3_5_text", "nemotron_h", "falcon_h1", "jamba", "lfm2"])
 def test_a_config_gives_the_size_of_the_states(zoo, name):
     parts = (part for state in zoo.cache(9, name).states.values() for part in state.parts.values())
-    assert read_geometry(zoo.folder(name)).state_bytes == 4 * sum(part.numel() for part in parts)
+    assert read_geometry(zoo.folder(name)).state_bytes == 4 * sum(part.size for part in parts)
 
 
 def test_a_hybrid_ggufs_states_take_memory_at_any_length(run):

@@ -1,4 +1,4 @@
-"""The command line. A command parses its options, calls the library and prints. It imports torch only when it runs."""
+"""The command line. A command parses its options, calls the library and prints. It loads the core only as it runs."""
 
 import os
 import signal
@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 import kvdelta
+from kvdelta import extras
 from kvdelta.cli import bench, caches, chat, doctor, llamacpp, measure, output, plan, profiles, serve, stores
 
 app = typer.Typer(help=kvdelta.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -55,7 +56,8 @@ def main(commands: typer.Typer = app, name: str = "kvdelta") -> None:
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: output.notice(f"Warning: {message}")
         try:
-            commands(prog_name=name)
+            with extras.needed("This command"):
+                commands(prog_name=name)
         except kvdelta.KVDeltaError as error:
             output.notice(f"Error: {error}")
             sys.exit(1)

@@ -97,7 +97,7 @@ def prefill(
     start = time.perf_counter()
     kv = compute(loaded, ids, fp8=fp8)
     seconds = time.perf_counter() - start
-    kv.producer = source.info.producer(FORMAT_OF[kv.dtype].name, len(kv))
+    kv.producer = source.info.producer(FORMAT_OF[kv.array_dtype].name, len(kv))
     kv.save(target, overwrite=force)
     output.fields({"file": str(target), "tokens": len(kv), "bytes": target.stat().st_size, "seconds": seconds}, json)
 
@@ -108,7 +108,11 @@ def compress(
     model: options.RecordedModel = None,
     predictor: Annotated[
         str | None,
-        typer.Option("--predictor", "-p", help="A predictor or a rung. By default, the profile's or linear."),
+        typer.Option(
+            "--predictor",
+            "-p",
+            help="A predictor or a rung. By default the profile's, linear, or with no model static.",
+        ),
     ] = None,
     bits: options.Bits = None,
     quantiser: Annotated[
@@ -123,6 +127,7 @@ def compress(
 ) -> None:
     """Compress a raw cache or a slot file. Nothing is lost, unless --bits asks for it."""
     target = _target(cache, out, ".kvd", force)
+    from kvdelta import arrays
     from kvdelta.cache.memory import map_file
     from kvdelta.codec import streaming
     from kvdelta.engines.llamacpp import archive, forms
@@ -133,8 +138,13 @@ def compress(
     data = maps.read(cache)
     is_slot = data[: len(forms.MAGIC)] == forms.MAGIC
     kv = None if is_slot else map_file(maps, cache)
+    producer = None if kv is None else kv.producer
+    is_unasked = all(x is None for x in (predictor, model, small_model, profile, bits, quantiser, window))
+    if is_unasked and not (producer and producer.name and arrays.has_torch()):
+        predictor = "static"
+        output.notice("Coding with static, which needs no model. With --model or --profile the file is smaller.")
     rung_of = functools.partial(options.rung, bits=bits, window=window, quantiser=quantiser)
-    codec = _encoder(predictor, rung_of, None if kv is None else kv.producer, model, small_model, profile)
+    codec = _encoder(predictor, rung_of, producer, model, small_model, profile)
     if codec is None:
         raise UsageError(
             f"{cache} does not say which model made it. Name one with --model, give a --profile that was fitted on "

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.metadata
+import importlib.util
 import os
 import shutil
 import subprocess
@@ -29,14 +30,21 @@ _ENGINES = {  # The names under which each engine may be installed.
 _OLDEST = {"vLLM": "0.32"}  # The oldest versions of torch and transformers are read from kvdelta's requirements.
 
 
-def _kernels() -> str:
-    """Run the self-test of the CPU's back end, and of the GPU's if there is one."""
+def _has_gpu() -> bool:
+    """Whether torch can use a GPU. Importing torch takes seconds, so it is asked only where a driver is installed."""
+    if not importlib.util.find_spec("torch") or not any(map(shutil.which, ("nvidia-smi", "amd-smi", "rocm-smi"))):
+        return False
     import torch
 
+    return torch.cuda.is_available()
+
+
+def _kernels() -> str:
+    """Run the self-test of the CPU's back end, and of the GPU's if there is one."""
     from kvdelta import kernels
     from kvdelta.kernels import selftest
 
-    chosen = [kernels.select(), *([kernels.select(device=torch.device("cuda"))] if torch.cuda.is_available() else [])]
+    chosen = [kernels.select(), *([kernels.select(device="cuda")] if _has_gpu() else [])]
     for each in chosen:
         if wrong := selftest.first_mismatch(each):
             raise UsageError(

@@ -41,7 +41,7 @@ Predictor = Annotated[
 ]
 Bits = Annotated[float | None, typer.Option(help="Lose precision, down to this many bits per value: 0.25 to 4.")]
 Device = Annotated[str, typer.Option(help="cpu, or a GPU such as cuda.")]
-Threads = Annotated[int | None, typer.Option(min=1, max=1024, help="CPU threads. By default, as many as torch takes.")]
+Threads = Annotated[int | None, typer.Option(min=1, max=1024, help="CPU threads. By default, one for each core.")]
 Stores = Annotated[
     list[str] | None,
     typer.Option(

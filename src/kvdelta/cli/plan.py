@@ -81,16 +81,17 @@ def plan(
     )
     if prefill_rate is not None and (device or not 0 < prefill_rate < math.inf):
         raise UsageError("Give --prefill-rate a positive number of tokens per second, or give --device, and not both.")
-    from kvdelta import kernels
+    from kvdelta import arrays
     from kvdelta.io.progress import Progress
+    from kvdelta.kernels import threads as kernel_threads
     from kvdelta.models.geometry import has_no_weights
     from kvdelta.tools import charts, plan, rungs
 
     if chart:
         charts.check_target(chart, force)
-    config_only, prefill_device = config_only or has_no_weights(model), kernels.usable_device(device or "cpu")
+    config_only, prefill_device = config_only or has_no_weights(model), arrays.device_of(device or "cpu")
     names = predictor or (rungs.WITHOUT_WEIGHTS if config_only else rungs.suitable(model))
-    with options.on_threads(threads):
+    with kernel_threads.using(threads or kernel_threads.count()) if config_only else options.on_threads(threads):
         question = plan.Question(
             model, names, context, bytes_per_second, budget_bytes, prefill_rate, prefill_device, text, config_only
         )

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import kvdelta
+from kvdelta import extras
 from kvdelta.cli import options, output
 from kvdelta.errors import StoreError, UsageError
 from kvdelta.io import files
@@ -78,14 +79,19 @@ def _when(seconds: float) -> str:
 
 def _openings(found: list["Conversation"], model: str | None) -> list[str]:
     """Return how each conversation begins: as text where its tokenizer can be loaded, and otherwise as token ids."""
-    from kvdelta.models.model import Model
+
+    def load(name: str) -> Any:
+        with extras.needed("Reading tokens as text"):
+            from kvdelta.models.model import Model
+
+        return Model(name).tokenizer
 
     @functools.cache
     def tokenizer(name: str | None) -> Any:
         with contextlib.suppress(kvdelta.KVDeltaError):
-            return Model(name).tokenizer if name and not name.endswith(".gguf") else None
+            return load(name) if name and not name.endswith(".gguf") else None
 
-    given = Model(model).tokenizer if model else None
+    given = load(model) if model else None
     pairs = ((given or tokenizer(each.model), each.opening.tolist()) for each in found)
     return [decoder.decode(ids) if decoder else " ".join(map(str, ids)) for decoder, ids in pairs]
 

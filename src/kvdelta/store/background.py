@@ -39,9 +39,9 @@ class Background(ForkAware):
         with self._room:
             self._room.wait_for(lambda: self._has_room(size))
             # Copied, because the engine may overwrite its cache before the write runs.
-            copy = allocate(contents_of(cache), cache.tokens.clone(), cache.device)
-            for ours, theirs in zip(copy.tensors(), cache.tensors(), strict=True):
-                as_integers(ours).copy_(as_integers(theirs))
+            copy = allocate(contents_of(cache), cache.ids.copy(), cache.array_device)
+            for ours, theirs in zip(copy.arrays(), cache.arrays(), strict=True):
+                as_integers(ours)[...] = as_integers(theirs)
             copy.lineage = cache.lineage
             return self._start(size, functools.partial(put, copy, snapshots))
 

@@ -2,17 +2,18 @@
 
 import json
 import logging
+from typing import TYPE_CHECKING
 
-import torch
-
+from kvdelta.arrays import DType
 from kvdelta.cache import Producer, identity
 from kvdelta.errors import StoreError, UsageError, VersionError
 from kvdelta.io import files
 from kvdelta.kernels.elements import FORMAT_OF
-from kvdelta.models import model_files
-from kvdelta.models.model import Model
 from kvdelta.store.backends.base import Backend
 from kvdelta.store.index import catalogue
+
+if TYPE_CHECKING:
+    from kvdelta.models.model import Model
 
 _log = logging.getLogger(__name__)
 
@@ -42,13 +43,15 @@ class DefaultModel:
         return {each.producer.identity: each.producer for each in listed if identity.names_a_model(each.producer)}
 
 
-def default_dtypes(model: Model | None) -> list[torch.dtype]:
+def default_dtypes(model: "Model | None") -> list[DType]:
     """Return the dtypes that are at least as wide as the one that a model loads in. No model computes in FP8."""
     smallest = 4 if model and _declared_dtype(model).endswith("float32") else 2
     return [dtype for dtype in FORMAT_OF if dtype.itemsize >= smallest]
 
 
-def _declared_dtype(model: Model) -> str:
+def _declared_dtype(model: "Model") -> str:
+    from kvdelta.models import model_files
+
     if not isinstance(model.config, str):
         return str(model.loaded.dtype)
     if not (folder := model_files.local_folder(model.name, None)):

@@ -72,7 +72,7 @@ class CacheSource:
         nearest = [last.entry] if last and last.stop < last.entry.stop else []
         for first in range(start, cache.stop, _TOKENS_ALIGNED_AT_ONCE):
             part = cache.slice(first, min(first + _TOKENS_ALIGNED_AT_ONCE, cache.stop))
-            found = {entry.id: entry for entry in (*nearest, *anchors.find(write.trie, write.root, part.tokens))}
+            found = {entry.id: entry for entry in (*nearest, *anchors.find(write.trie, write.root, part.ids))}
             usable = [(entry, rows) for entry in found.values() if (rows := self._reference(entry))]
             plan = alignment.plan(part, [rows for _, rows in usable])
             for chunk, blob in zip(plan, encoder_of(self._codec).chunk_frames(cache, plan), strict=True):
@@ -103,7 +103,7 @@ class CacheSource:
             agreeing += 1
         if agreeing == len(path):
             return cache
-        restoration = Restoration(self._codec, self._write.storage, path, cache.device)
+        restoration = Restoration(self._codec, self._write.storage, path, cache.array_device)
         if agreeing:
             restoration.borrow(cache, agreeing)
         if fault := restoration.decode(ahead=False):
@@ -111,7 +111,7 @@ class CacheSource:
                 raise fault.error
             self._write.upkeep.discard(fault.entry)
             return None
-        merged = allocate(contents_of(cache), cache.tokens, cache.device)
+        merged = allocate(contents_of(cache), cache.ids, cache.array_device)
         for part in filter(None, (restoration.rows(), cache.slice(length_of(path), len(cache)))):
             copy_rows(part, merged)
         return merged

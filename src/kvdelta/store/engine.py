@@ -1,5 +1,6 @@
 """`EngineStore`, the interface through which kvdelta's own engines read and write a store. It may change."""
 
+import contextlib
 import functools
 import itertools
 import numbers
@@ -7,11 +8,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, get_args
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from kvdelta import kernels
-from kvdelta.cache import KVCache, Producer, Provenance, Tokens, contents_of, identity, token_tensor, worst
+from kvdelta import arrays
+from kvdelta.arrays import FP32, Array, DType
+from kvdelta.cache import KVCache, Producer, Provenance, Tokens, contents_of, identity, token_array, worst
 from kvdelta.cache.buffer import Buffer
 from kvdelta.cache.producer import adapters
 from kvdelta.codec import Codec, checking, encoder_of
@@ -43,6 +44,14 @@ def _checked_start(start: int, length: int) -> int:
     return int(start)
 
 
+def _cache_dtype(dtype: Any) -> DType:
+    """Return a caller's dtype, which is torch's or NumPy's, as NumPy's."""
+    with contextlib.suppress(TypeError):
+        if (found := arrays.dtype_of(dtype)) in FORMAT_OF:
+            return found
+    raise UsageError(f"No cache is {dtype}. Choose one of {', '.join(map(str, FORMAT_OF))}.")
+
+
 class EngineStore:
     """One namespace of a store, as an engine sees it. Get one from `engine_of(store)`.
 
@@ -63,7 +72,7 @@ class EngineStore:
         producer: Producer | None = None,
         provenance: Provenance | None = None,
         *,
-        dtype: torch.dtype | None = None,
+        dtype: Any = None,
         or_better: bool = True,
     ) -> Match:
         """Find the longest stored prefix of `tokens` that a model can resume from. See `Store.get` for the defaults.
@@ -71,24 +80,24 @@ class EngineStore:
         Args:
             or_better: Whether a cache of a better provenance than `provenance` is accepted too.
         """
-        ids, accepted = token_tensor(tokens), provenance or self._codec.rung.provenance
+        ids, accepted = token_array(tokens), provenance or self._codec.rung.provenance
         if accepted not in _PROVENANCES:
             raise UsageError(f"There is no provenance {accepted!r}. Choose one of {', '.join(_PROVENANCES)}.")
         provenances = _PROVENANCES[: _PROVENANCES.index(accepted) + 1] if or_better else (accepted,)
         runtime = self._runtime
         if producer:
             return runtime.finder.match(self._roots([producer], provenances), ids)
-        is_presumed = not runtime.model and not self._codec.producer(torch.float32, 0)
+        is_presumed = not runtime.model and not self._codec.producer(FP32, 0)
         presumed = runtime.default_model.in_namespace(self._namespace) if is_presumed else None
 
-        def match_in(dtypes: Iterable[torch.dtype]) -> Match:
+        def match_in(dtypes: Iterable[DType]) -> Match:
             producers = [self._own_producer(each, len(ids)) for each in dtypes]
             if presumed:
                 producers[:0] = [Producer(presumed.name, presumed.identity, each.dtype) for each in producers]
             return runtime.finder.match(self._roots(producers, provenances), ids)._replace(is_presumed=is_presumed)
 
         if dtype := dtype or self._codec.dtype:
-            return match_in([dtype])
+            return match_in([_cache_dtype(dtype)])
         found = match_in(runtime.default_dtypes())
         if found.shared or not found.again or runtime.model:
             return found
@@ -98,7 +107,7 @@ class EngineStore:
     def restore(
         self,
         match: Match,
-        device: torch.device | str = "cpu",
+        device: Any = "cpu",
         start: int = 0,
         into: KVCache | None = None,
         *,
@@ -106,18 +115,18 @@ class EngineStore:
     ) -> Lookup:
         """Decode a match into one cache. The arguments are those of `Store.lookup`."""
         finder, start = self._runtime.finder, _checked_start(start, match.asked)
-        target, buffer = kernels.usable_device(device), None
+        target, buffer = arrays.device_of(device), None
         if into is not None:
-            buffer, target = Buffer.lent(into, start, match.asked), into.device
+            buffer, target = Buffer.lent(into, start, match.asked), into.array_device
         found = finder.restore(finder.unless_slower(match, start) if unless_slower else match, target, start, buffer)
         if match.is_presumed and found.cache and identity.names_a_model(found.cache.producer):
             # The cache then refuses to run under any other model.
             found.cache.producer = identity.PresumedProducer(**vars(found.cache.producer))
         return found
 
-    def stream(self, match: Match, device: torch.device | str = "cpu", start: int = 0) -> Iterator[KVCache]:
+    def stream(self, match: Match, device: Any = "cpu", start: int = 0) -> Iterator[KVCache]:
         """Decode a match piece by piece, as `Store.stream` does."""
-        return self._runtime.finder.stream(match, kernels.usable_device(device), _checked_start(start, match.asked))
+        return self._runtime.finder.stream(match, arrays.device_of(device), _checked_start(start, match.asked))
 
     def frames(self, match: Match) -> Iterator[tuple[Frame, int]]:
         """Fetch a match's frames without decoding them, each with the position where the prefix leaves it."""
@@ -133,7 +142,7 @@ class EngineStore:
             if len(cache) and cache.resumable():
                 snapshots.append(Snapshot.of(cache))
             cache = rows_only(cache) if needs_checkpoints(cache) else cache
-        return self._put_rows(cache.tokens, cache, snapshots, continues=False, replaces=replaces)
+        return self._put_rows(cache.ids, cache, snapshots, continues=False, replaces=replaces)
 
     def put_later(
         self, kv: KVCache, checkpoints: Sequence[KVCache | Snapshot] = (), replaces: str | None = None
@@ -147,11 +156,11 @@ class EngineStore:
         Args:
             continues: Whether an earlier part of the same turn has been written.
         """
-        return self._put_rows(token_tensor(tokens), encoder_of(self._codec).adopt(rows), snapshots, continues=continues)
+        return self._put_rows(token_array(tokens), encoder_of(self._codec).adopt(rows), snapshots, continues=continues)
 
     def put_frames(
         self,
-        tokens: Tensor,
+        tokens: Array,
         contents: Contents,
         profiles: Sequence[str | None],
         frames_from: Callable[[int], Iterator[bytes]],
@@ -191,21 +200,21 @@ class EngineStore:
         """Count a look-up of so many tokens whose match was not restored."""
         self._runtime.upkeep.traffic.note_lookup(asked, 0)
 
-    def locate(self, wanted: Collection[str] | Tensor) -> list[Located]:
+    def locate(self, wanted: Collection[str] | Array) -> list[Located]:
         """Find the conversations and pins that have these ids, or these tokens under any model of the namespace."""
         conversations = self._runtime.conversations
-        if isinstance(wanted, Tensor):
+        if isinstance(wanted, np.ndarray):
             return conversations.by_tokens(self.roots_for(wanted, of_every_model=True), token_bytes(wanted))
         return conversations.by_id(wanted)
 
-    def roots_for(self, ids: Tensor, *, of_every_model: bool) -> list[str]:
+    def roots_for(self, ids: Array, *, of_every_model: bool) -> list[str]:
         """Return the roots of the codec's model, and if asked, those of the namespace's other models too."""
         own = self._roots([self._own_producer(each, len(ids)) for each in FORMAT_OF], _PROVENANCES)
         others = self._runtime.conversations.roots_in(self._namespace, token_bytes(ids)) if of_every_model else []
         return list(dict.fromkeys([*(each.root for each in own), *others]))
 
     def _put_rows(
-        self, ids: Tensor, rows: KVCache, snapshots: Sequence[Snapshot], *, continues: bool, replaces: str | None = None
+        self, ids: Array, rows: KVCache, snapshots: Sequence[Snapshot], *, continues: bool, replaces: str | None = None
     ) -> Saved:
         if not isinstance(replaces, str | None):
             raise UsageError(f"`replaces` is a {type(replaces).__name__}. Give the `id` that an earlier put returned.")
@@ -220,13 +229,13 @@ class EngineStore:
                 learner.note(write.root, saved.new_tokens, write.coded_bytes / max(write.raw_bytes, 1))
             return saved
 
-        producer = rows.producer or self._own_producer(rows.dtype, len(ids))
+        producer = rows.producer or self._own_producer(rows.array_dtype, len(ids))
         provenance = rows.provenance if rung.provenance == "exact" else rung.provenance
         return self._write(ids, producer, provenance, run, replaces)
 
     def _write(
         self,
-        ids: Tensor,
+        ids: Array,
         producer: Producer,
         provenance: Provenance,
         run: Callable[[Write], Saved],
@@ -261,8 +270,9 @@ class EngineStore:
         for snapshot in snapshots:
             early, made = snapshot.cache, encoder_of(self._codec).producer_of(snapshot.cache)
             if (
-                not torch.equal(snapshot.tokens, cache.tokens[: len(snapshot.tokens)])
-                or (early.shapes, early.dtype, early.states.keys()) != (cache.shapes, cache.dtype, cache.states.keys())
+                not np.array_equal(snapshot.tokens, cache.ids[: len(snapshot.tokens)])
+                or (early.shapes, early.array_dtype, early.states.keys())
+                != (cache.shapes, cache.array_dtype, cache.states.keys())
                 or worst(early.provenance, cache.provenance) != cache.provenance
                 or (made and cache.producer and not made.same_as(cache.producer))
             ):
@@ -276,17 +286,15 @@ class EngineStore:
             raise CacheError(f"This cache starts at position {cache.start}. Put it with all the tokens before that.")
         if identity.is_unchecked(kv.producer) and not self._runtime.model:
 
-            def get(tokens: Tensor) -> KVCache | None:
-                return self.restore(self.match(tokens, dtype=cache.dtype)).cache
+            def get(tokens: Array) -> KVCache | None:
+                return self.restore(self.match(tokens, dtype=cache.array_dtype)).cache
 
             checking.check_against_stored(cache, get)
         self._runtime.default_model.note_put(self._namespace, cache.producer)
         return cache
 
-    def _own_producer(self, dtype: torch.dtype, length: int) -> Producer:
+    def _own_producer(self, dtype: DType, length: int) -> Producer:
         """Return the producer of the codec's model, or an anonymous one if the codec has none."""
-        if dtype not in FORMAT_OF:
-            raise UsageError(f"No cache is {dtype}. Choose one of {', '.join(map(str, FORMAT_OF))}.")
         return self._codec.producer(dtype, length) or Producer("", "", FORMAT_OF[dtype].name)
 
     def _roots(self, producers: Sequence[Producer], provenances: Sequence[Provenance]) -> list[Listed]:

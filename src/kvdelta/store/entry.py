@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
-import torch
 import xxhash
-from torch import Tensor
 
+from kvdelta.arrays import Array
 from kvdelta.cache import Producer, Provenance
 from kvdelta.predictors.base import Method
 from kvdelta.predictors.registry import PREDICTORS, QUANTISERS
@@ -33,8 +32,8 @@ Fork = tuple[int, int]
 _position = operator.itemgetter(0)
 
 
-def token_bytes(tokens: Tensor) -> bytes:
-    return tokens.numpy().astype("<u4").tobytes()
+def token_bytes(tokens: Array) -> bytes:
+    return tokens.astype("<u4").tobytes()
 
 
 def _chain(*parts: bytes) -> str:
@@ -53,8 +52,8 @@ def with_provenance(root: str, provenance: Provenance) -> str:
     return f"{root.partition('-')[0]}-{provenance}"
 
 
-def token_tensor_of(data: bytes) -> Tensor:
-    return torch.from_numpy(np.frombuffer(data, "<u4").astype(np.int64))
+def token_array_of(data: bytes) -> Array:
+    return np.frombuffer(data, "<u4").astype(np.int64)
 
 
 def child_key(parent_id: str, position: int, tokens: bytes) -> str:

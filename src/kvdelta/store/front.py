@@ -8,17 +8,16 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-
-from kvdelta.cache import KVCache, Producer, Provenance, Tokens, token_tensor
+from kvdelta import extras
+from kvdelta.arrays import DType
+from kvdelta.cache import KVCache, Producer, Provenance, Tokens, token_array
 from kvdelta.codec import Codec
 from kvdelta.errors import StoreError, UsageError, VersionError
 from kvdelta.io import units
 from kvdelta.io.files import StrPath
 from kvdelta.io.progress import Progress
-from kvdelta.models.model import Model
 from kvdelta.predictors.rung import Rung
 from kvdelta.store import profiles
 from kvdelta.store.admin.copying import Copied
@@ -38,6 +37,9 @@ from kvdelta.store.read import Lookup
 from kvdelta.store.runtime import Runtime
 from kvdelta.store.snapshots import Snapshot
 from kvdelta.store.write import Saved
+
+if TYPE_CHECKING:
+    import torch
 
 _log = logging.getLogger(__name__)
 
@@ -144,6 +146,9 @@ class Store:
 
         `predictor` may be any rung, such as "draft:128" or "linear@1.5".
         """
+        with extras.needed("A store for a model"):
+            from kvdelta.models.model import Model
+
         source, rung = Model.of(model), Rung.parse(predictor)
         with contextlib.closing(ChunkStorage(_listed(location))) as storage:
             try:
@@ -214,10 +219,10 @@ class Store:
         self,
         tokens: Tokens,
         *,
-        dtype: torch.dtype | None = None,
+        dtype: "torch.dtype | DType | None" = None,
         producer: Producer | None = None,
         provenance: Provenance | None = None,
-        device: torch.device | str = "cpu",
+        device: "torch.device | str" = "cpu",
         start: int = 0,
         into: KVCache | None = None,
     ) -> KVCache | None:
@@ -243,10 +248,10 @@ class Store:
         self,
         tokens: Tokens,
         *,
-        dtype: torch.dtype | None = None,
+        dtype: "torch.dtype | DType | None" = None,
         producer: Producer | None = None,
         provenance: Provenance | None = None,
-        device: torch.device | str = "cpu",
+        device: "torch.device | str" = "cpu",
         start: int = 0,
         into: KVCache | None = None,
         unless_slower: bool = False,
@@ -258,7 +263,7 @@ class Store:
         """
         engine = engine_of(self)
         if isinstance(into, KVCache):
-            dtype = dtype or into.dtype
+            dtype = dtype or into.array_dtype
         match = engine.match(tokens, producer, provenance, dtype=dtype)
         return engine.restore(match, device, start, into, unless_slower=unless_slower)
 
@@ -266,10 +271,10 @@ class Store:
         self,
         tokens: Tokens,
         *,
-        dtype: torch.dtype | None = None,
+        dtype: "torch.dtype | DType | None" = None,
         producer: Producer | None = None,
         provenance: Provenance | None = None,
-        device: torch.device | str = "cpu",
+        device: "torch.device | str" = "cpu",
         start: int = 0,
     ) -> Iterator[KVCache]:
         """Yield what `get` returns in consecutive pieces of up to 256 tokens. Copy each before asking for the next.
@@ -301,7 +306,7 @@ class Store:
         runtime = self._runtime
         if isinstance(conversation, str):
             return runtime.conversations.pin(self._locate(conversation), runtime.settings.last.max_bytes)
-        ids = token_tensor(conversation)
+        ids = token_array(conversation)
         if not runtime.prepare_to_change():
             return 0
         roots = engine_of(self).roots_for(ids, of_every_model=not runtime.model)
@@ -369,7 +374,7 @@ class Store:
 
     def _locate(self, conversation: Tokens | str) -> list[Located]:
         """Find a conversation that is about to be changed, by its id or its tokens."""
-        wanted = [conversation] if isinstance(conversation, str) else token_tensor(conversation)
+        wanted = [conversation] if isinstance(conversation, str) else token_array(conversation)
         return engine_of(self).locate(wanted) if self._runtime.prepare_to_change() else []
 
 

@@ -9,16 +9,14 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
-
+from kvdelta.arrays import Array, Device
 from kvdelta.cache import KVCache
 from kvdelta.cache.buffer import Buffer
 from kvdelta.codec import Codec
 from kvdelta.errors import KVDeltaError, StoreError, StoreWarning, VersionError
 from kvdelta.format.frame import Frame
 from kvdelta.store.costs import CostModels
-from kvdelta.store.entry import Step, token_bytes, token_tensor_of
+from kvdelta.store.entry import Step, token_array_of, token_bytes
 from kvdelta.store.frames import Fault, fetch_frame, obtain_profile
 from kvdelta.store.index import catalogue
 from kvdelta.store.index.catalogue import Listed
@@ -85,12 +83,12 @@ def _lacking(fresh: Sequence[Step], length: int) -> str:
     )
 
 
-def _parting(last: Step, ids: Tensor) -> str:
+def _parting(last: Step, ids: Array) -> str:
     """Return the reason for a match that stops where the prompt and the stored tokens differ."""
     entry, stop = last
     if stop == entry.stop:
         return f"the store has only the first {stop:,} tokens"
-    stored = int(token_tensor_of(entry.tokens)[stop - entry.start])
+    stored = int(token_array_of(entry.tokens)[stop - entry.start])
     parting = f"token id {stored} where the prompt has {int(ids[stop])}"
     return f"the store has only the first {stop:,} tokens, and then {parting}"
 
@@ -129,7 +127,7 @@ class Finder:
     def __init__(self, codec: Codec, parts: Parts, settings: SharedSettings, costs: CostModels) -> None:
         self._codec, self._parts, self._settings, self._costs = codec, parts, settings, costs
 
-    def match(self, asked: Sequence[Listed], ids: Tensor, fresh_from: float = math.inf) -> Match:
+    def match(self, asked: Sequence[Listed], ids: Array, fresh_from: float = math.inf) -> Match:
         """Find the deepest resumable prefix under any of the `asked` roots. Of equally deep ones, the first wins.
 
         On a remote store, the entries past position `fresh_from` are read afresh and not taken from copies.
@@ -171,7 +169,7 @@ class Finder:
         self._after_read(match, path, [])  # It was wanted, so it should not expire.
         return Match([], reason)
 
-    def restore(self, match: Match, device: torch.device, start: int, into: Buffer | None) -> Lookup:
+    def restore(self, match: Match, device: Device, start: int, into: Buffer | None) -> Lookup:
         began, attempts = time.perf_counter(), _Attempts(match)
         while length_of((match := attempts.match).path) > start:
             restoration = Restoration(self._codec, self._parts.storage, match.path, device, start, into, attempts.renew)
@@ -183,7 +181,7 @@ class Finder:
         self._after_read(match, [], [])
         return Lookup(None, match.reason)
 
-    def stream(self, match: Match, device: torch.device, start: int) -> Iterator[KVCache]:
+    def stream(self, match: Match, device: Device, start: int) -> Iterator[KVCache]:
         began, attempts, position = time.perf_counter(), _Attempts(match), start
         while length_of((match := attempts.match).path) > position:
             restoration = Restoration(

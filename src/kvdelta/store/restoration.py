@@ -3,15 +3,16 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from kvdelta import kernels
+from kvdelta.arrays import CPU, Array, Device
 from kvdelta.cache import KVCache, contents_of, copy_rows
 from kvdelta.cache.buffer import Buffer, NoRoom
 from kvdelta.codec import Codec, decoder_of
@@ -21,7 +22,7 @@ from kvdelta.format.frame import CHUNK_TOKENS, Chunk, Frame
 from kvdelta.store import snapshots
 from kvdelta.store.backends.remote import THREADS
 from kvdelta.store.chunks import ChunkStorage
-from kvdelta.store.entry import Entry, Step, token_tensor_of
+from kvdelta.store.entry import Entry, Step, token_array_of
 from kvdelta.store.frames import (
     Damage,
     Fault,
@@ -66,7 +67,7 @@ class Restoration:
         codec: Codec,
         storage: ChunkStorage,
         path: Sequence[Step],
-        device: torch.device | None = None,
+        device: Device | None = None,
         start: int = 0,
         into: Buffer | None = None,
         is_outdated: Callable[[int], bool] = lambda _: False,
@@ -79,8 +80,8 @@ class Restoration:
         self._origin = self._reached = wanted[0].start if wanted and not self._looks_back else 0
         self._steps = [step for step in path if step.stop > self._origin]
         self._tokens = tokens_of(path)
-        on_device = device and all(step.entry.decodes_on_gpu for step in self._steps)
-        self._device = kernels.select(device=device).device if on_device else torch.device("cpu")
+        on_device = all(step.entry.decodes_on_gpu for step in self._steps)
+        self._device = kernels.select(device=device).device if device and on_device else CPU
         self._buffer, self._lent = into, into is not None
         self._decodes_in_place = into is None or (not self._looks_back and into.suits_kernels(self._device))
         self._scratch: Buffer | None = None
@@ -111,7 +112,7 @@ class Restoration:
         Fetching `ahead` takes threads, which an exiting process cannot start.
         """
         for piece in self._pieces(_FAR if ahead else None):
-            copy_rows(piece, self._view(contents_of(piece), piece.tokens))
+            copy_rows(piece, self._view(contents_of(piece), piece.ids))
         return self._fault
 
     def result(self) -> KVCache | None:
@@ -119,7 +120,7 @@ class Restoration:
         snapshot = self._find_end()
         rows = self.rows(self.length)
         if rows and snapshot is not None:
-            return snapshots.completed(rows, snapshot.to(rows.device))
+            return snapshots.completed(rows, snapshot.to(rows.array_device))
         return rows
 
     def stream(self) -> Iterator[KVCache]:
@@ -244,8 +245,8 @@ class Restoration:
         held = header.contents.with_firsts(start, stop, firsts)
         self._held[start] = held = dataclasses.replace(held, quantised=stop) if header.prediction.quantiser else held
         contents = held.with_firsts(0, stop, firsts) if run[0].entry.looks_back else held
-        own_tokens = (token_tensor_of(step.entry.tokens) for step in run)
-        tokens = torch.cat([self._tokens[contents.start : start], *own_tokens])
+        own_tokens = (token_array_of(step.entry.tokens) for step in run)
+        tokens = np.concatenate([self._tokens[contents.start : start], *own_tokens])
         view = self._view(contents, tokens) if in_place else self._scratch_view(contents, tokens)
         chunks = map(self._chunk, run, itertools.chain([first], frames))
         for step, _ in zip(run, decoder_of(self._codec).chunks(view, header.prediction, chunks), strict=True):
@@ -260,11 +261,11 @@ class Restoration:
         window_stop = max((entry.stop for entry in entries if not entry.lacks_windows), default=0)
         return Buffer.new(like, self._origin, int(min(stop, limit)), int(min(window_stop, limit)), self._device)
 
-    def _view(self, contents: Contents, tokens: Tensor) -> KVCache:
-        self._buffer = self._buffer or self._new_buffer(contents, torch.inf)
+    def _view(self, contents: Contents, tokens: Array) -> KVCache:
+        self._buffer = self._buffer or self._new_buffer(contents, math.inf)
         return self._buffer.view(contents, tokens)
 
-    def _scratch_view(self, contents: Contents, tokens: Tensor) -> KVCache:
-        rows = torch.inf if self._looks_back else _SCRATCH_CHUNKS * CHUNK_TOKENS
+    def _scratch_view(self, contents: Contents, tokens: Array) -> KVCache:
+        rows = math.inf if self._looks_back else _SCRATCH_CHUNKS * CHUNK_TOKENS
         self._scratch = self._scratch or self._new_buffer(contents, rows)
         return (self._scratch if self._looks_back else self._scratch.moved(contents.start)).view(contents, tokens)

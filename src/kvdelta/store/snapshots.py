@@ -3,9 +3,7 @@
 import copy
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
+from kvdelta.arrays import Array
 from kvdelta.cache import KVCache, Rows, Window, worst
 from kvdelta.errors import CacheError
 from kvdelta.format.contents import Contents
@@ -36,7 +34,7 @@ class Snapshot(NamedTuple):
     """The windows and states of a cache at its end, ready to be saved as a checkpoint."""
 
     cache: KVCache  # It covers only the last tokens: as many as its longest window needs.
-    tokens: Tensor  # All the tokens up to the snapshot.
+    tokens: Array  # All the tokens up to the snapshot.
     branch: bool = False  # Whether prompts have been seen to diverge here.
 
     @classmethod
@@ -48,9 +46,7 @@ class Snapshot(NamedTuple):
         counts = [min((layer.window or 1) - 1, layer.count) for layer in kv.attention]
         part = kv.slice(kv.stop - max(counts, default=0), kv.stop)
         part.attention, part.lineage = tuple(map(_last, part.attention, counts)), None
-        return cls(
-            part.map(lambda x: x.detach().clone(memory_format=torch.contiguous_format)), kv.tokens.clone(), branch
-        )
+        return cls(part.map_arrays(lambda x: x.copy()), kv.ids.copy(), branch)
 
 
 def check_matches(chunks: Contents, snapshot: Contents) -> None:

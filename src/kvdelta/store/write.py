@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
+from kvdelta.arrays import Array
 from kvdelta.cache import KVCache
 from kvdelta.errors import CacheError, StoreError
 from kvdelta.format.contents import Contents
@@ -90,7 +89,7 @@ class Write:
 
     def run(
         self,
-        ids: Tensor,
+        ids: Array,
         contents: Contents,
         needed: Sequence[str | None],
         source: Source,

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from kvdelta.engines.transformers.compressed.rows import RECENT, SEALED_AT_ONCE
-from kvdelta.engines.transformers.self_drafting import WINDOW
+from kvdelta.engines.transformers.compressed.sizes import RECENT, SEALED_AT_ONCE, WINDOW
 from kvdelta.fitting.chain import default_memory
 from kvdelta.kernels.interface import BLOCK
 from kvdelta.models.geometry import Geometry

@@ -4,7 +4,7 @@ import importlib.util
 import re
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,9 +12,11 @@ from kvdelta.errors import UsageError
 from kvdelta.io import files
 from kvdelta.tools import peers
 from kvdelta.tools.plan import Plan
-from kvdelta.tools.quality import Quality
 from kvdelta.tools.rungs import label
-from kvdelta.tools.suite import Report, Row
+
+if TYPE_CHECKING:
+    from kvdelta.tools.quality import Quality
+    from kvdelta.tools.suite import Report, Row
 
 _MARKS = {"lossless": "C0o", "lossy": "C1s", "others": "C7^"}
 
@@ -70,13 +72,13 @@ def plan_chart(plan: Plan) -> Any:
     return _finish(axes, f"{plan.model}, {plan.context:,} tokens", "bandwidth (MB/s)", "time to restore (s)")
 
 
-def _first_case(report: Report) -> list[Row]:
+def _first_case(report: "Report") -> list["Row"]:
     """Return the rows of a report's first text and length."""
     first = report.rows[0]
     return [row for row in report.rows if (row.text, row.tokens) == (first.text, first.tokens)]
 
 
-def ladder_chart(report: Report) -> Any:
+def ladder_chart(report: "Report") -> Any:
     """Draw each method's size against its restore time. A prefill has no size, so it is a vertical line."""
     axes, rows = _axes(), _first_case(report)
     points = {}
@@ -102,7 +104,7 @@ def ladder_chart(report: Report) -> Any:
     return _finish(axes, title, "time to restore (ms)", "bits per value")
 
 
-def layers_chart(report: Report) -> Any:
+def layers_chart(report: "Report") -> Any:
     """Draw the bits per value that each rung spends on each layer."""
     axes = _axes()
     for row in _first_case(report):
@@ -113,7 +115,7 @@ def layers_chart(report: Report) -> Any:
     return _finish(axes, "Bits in each layer", "layer", "bits per value")
 
 
-def quality_chart(quality: Quality) -> Any:
+def quality_chart(quality: "Quality") -> Any:
     """Draw KL against bits per value, averaged over texts and contexts, with a line for each family of rates."""
     axes, points = _axes(), defaultdict[str, list[tuple[float, float]]](list)
     for row in quality.rows:

@@ -5,14 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
+from kvdelta.arrays import FP16
 from kvdelta.format.frame import Frame
 from kvdelta.io.progress import Progress
-from kvdelta.models import prefill
 from kvdelta.models.geometry import Geometry
-from kvdelta.models.model import Model
-from kvdelta.tools import rungs, texts
+from kvdelta.tools import rungs
 from kvdelta.tools.meters import measure
 
 # Bits that a rung saves on a bf16 value of SmolLM2-135M-Instruct. For another model they are only a guide.
@@ -31,7 +28,7 @@ class Floor:
 
 def typical_bits(rung: str, geometry: Geometry) -> float:
     """Estimate a lossless rung's bits per value. fp16 has three more mantissa bits than bf16, which are noise."""
-    return 8 * geometry.dtype.itemsize - TYPICAL_SAVING[rung] + 3 * (geometry.dtype == torch.float16)
+    return 8 * geometry.dtype.itemsize - TYPICAL_SAVING[rung] + 3 * (geometry.dtype == FP16)
 
 
 def from_config(geometry: Geometry) -> list[Floor]:
@@ -50,6 +47,10 @@ def from_config(geometry: Geometry) -> list[Floor]:
 
 def measured(model: str, text: Path | None, tokens: int, rung_names: Sequence[str], track: Progress) -> list[Floor]:
     """Measure the rows of the table on a passage of the text."""
+    from kvdelta.models import prefill
+    from kvdelta.models.model import Model
+    from kvdelta.tools import texts
+
     source = Model(model)
     (ids,) = texts.windows(source, text, tokens, 1)
     kv = prefill.prefill(source.loaded, ids)

@@ -4,10 +4,12 @@ import importlib.util
 from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from kvdelta import arrays
+from kvdelta.arrays import FP16, FP32, Array
 from kvdelta.cache import KVCache
+from kvdelta.kernels import threads
 from kvdelta.kernels.elements import as_integers
 
 
@@ -16,27 +18,30 @@ class Peer(NamedTuple):
     decompress: Callable[[bytes], object]
 
 
-def _zstd(elements: Tensor) -> Peer:
+def _zstd(elements: Array) -> Peer:
     import zstandard
 
-    compressor = zstandard.ZstdCompressor(threads=torch.get_num_threads())
-    return Peer(lambda: compressor.compress(as_integers(elements).numpy().data), zstandard.decompress)
+    compressor = zstandard.ZstdCompressor(threads=threads.count())
+    return Peer(lambda: compressor.compress(as_integers(elements).data), zstandard.decompress)
 
 
-def _zipnn(elements: Tensor) -> Peer:
+def _zipnn(elements: Array) -> Peer:
     from zipnn import ZipNN
 
+    from kvdelta.arrays.tensors import as_tensor
+
     def coder() -> ZipNN:
-        return ZipNN(input_format="torch", threads=torch.get_num_threads())
+        return ZipNN(input_format="torch", threads=threads.count())
 
-    return Peer(lambda: bytes(coder().compress(elements.clone())), coder().decompress)  # ZipNN overwrites its input.
+    tensor = as_tensor(elements)
+    return Peer(lambda: bytes(coder().compress(tensor.clone())), coder().decompress)  # ZipNN overwrites its input.
 
 
-def _pcodec(elements: Tensor) -> Peer:
+def _pcodec(elements: Array) -> Peer:
     from pcodec import ChunkConfig, standalone
 
     # pcodec lacks bf16 and FP8. It uses only the order of floats, so bf16 can pass as fp16.
-    array = elements.view(torch.float16).numpy() if elements.dtype.itemsize == 2 else elements.float().numpy()
+    array = elements.view(FP16) if elements.dtype.itemsize == 2 else elements.astype(FP32)
     return Peer(lambda: standalone.simple_compress(array, ChunkConfig()), standalone.simple_decompress)
 
 
@@ -52,5 +57,6 @@ def missing() -> list[str]:
 
 def installed(kv: KVCache) -> dict[str, Peer]:
     """Return each installed compressor by name, set up to compress the keys and values of `kv`."""
-    elements = torch.cat([as_integers(part).flatten() for part in (*kv.keys, *kv.values)]).view(kv.dtype)
+    parts = map(arrays.of, (*kv.keys, *kv.values))
+    elements = np.concatenate([as_integers(part).ravel() for part in parts]).view(kv.array_dtype)
     return {name: build(elements) for name, (package, build) in _PEERS.items() if package not in missing()}

@@ -5,19 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from kvdelta import arrays
+from kvdelta.arrays import CPU, Device
 from kvdelta.cache import KVCache
 from kvdelta.errors import UsageError
 from kvdelta.io.progress import Progress
+from kvdelta.kernels import threads
 from kvdelta.kernels.elements import FORMAT_OF
-from kvdelta.models import prefill
 from kvdelta.models.geometry import read_geometry
-from kvdelta.models.model import Model, load_model
 from kvdelta.predictors.auto import Auto
 from kvdelta.predictors.rung import Rung
 from kvdelta.store.auto import choice
-from kvdelta.tools import rungs, stand_in, texts
+from kvdelta.tools import rungs, stand_in
 from kvdelta.tools.floors import typical_bits
 from kvdelta.tools.meters import measure
 
@@ -67,7 +66,7 @@ class Question:
     bandwidth: float
     budget: float | None
     prefill_rate: float | None  # In tokens per second.
-    device: torch.device  # Where the prefill runs, if its rate is not given.
+    device: Device  # Where the prefill runs, if its rate is not given.
     text: Path | None
     config_only: bool
 
@@ -120,7 +119,7 @@ def run(question: Question, track: Progress) -> Plan:
         question.budget,
         *compare(rows, bandwidth, question.budget),
         f"{context / seconds:,.0f} tokens/s, {basis}",
-        torch.get_num_threads(),
+        threads.count(),
         _choice_of_auto(measured, context, bandwidth, context / seconds),
         question.config_only,
     )
@@ -137,14 +136,22 @@ def _choice_of_auto(measured: Sequence[Measured], context: int, bandwidth: float
     return str(choice.Choice(prefill_rate, options)) if len(options) == len(names) else None
 
 
-def _device_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else f"this machine's {device.type.upper()}"
+def _device_name(device: Device) -> str:
+    if not device.startswith("cuda"):
+        return f"this machine's {device.partition(':')[0].upper()}"
+    from torch import cuda
+
+    return cuda.get_device_name(device)
 
 
 class _WithWeights:
     """Measures the rungs and the prefill on the model itself, at two lengths."""
 
     def __init__(self, question: Question) -> None:
+        from kvdelta.models import prefill
+        from kvdelta.models.model import Model
+        from kvdelta.tools import texts
+
         self._question, self._source = question, Model(question.model)
         model = self._source.loaded.to(question.device)
         longest = min(question.context, _LONGEST_MEASURED, prefill.context_limit(model) or question.context)
@@ -162,17 +169,22 @@ class _WithWeights:
 
     def prefill(self) -> tuple[float, str]:
         """Return a prefill's time and how it was obtained. A CPU runs the quicker of fp32 and the model's dtype."""
+        from torch import float32
+
+        from kvdelta.models.model import load_model
+
         device, model, probe = self._question.device, self._source.loaded, self._caches[1].tokens[:128]
-        if device.type == "cpu":
-            model = min(
-                load_model(self._source.name, torch.float32), model, key=lambda each: _prefill_seconds(each, probe)
-            )
+        if device == CPU:
+            model = min(load_model(self._source.name, float32), model, key=lambda each: _prefill_seconds(each, probe))
         times = [_prefill_seconds(model, kv.tokens) for kv in self._caches]
         seconds = extrapolate(self._lengths, times, self._question.context, quadratic=True)
-        return seconds, f"measured with transformers in {FORMAT_OF[model.dtype].name} on {_device_name(device)}"
+        dtype = FORMAT_OF[arrays.dtype_of(model.dtype)].name
+        return seconds, f"measured with transformers in {dtype} on {_device_name(device)}"
 
 
-def _prefill_seconds(model: Any, ids: torch.Tensor) -> float:
+def _prefill_seconds(model: Any, ids: Any) -> float:
+    from kvdelta.models import prefill
+
     def run_and_wait() -> None:
         for keys in prefill.run_fresh(model, ids).keys[-1:]:
             keys[:, -1:].cpu()  # Copying a row to the CPU waits for a GPU to finish.

@@ -2,19 +2,21 @@
 
 import functools
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 
 from kvdelta.cache import KVCache
 from kvdelta.codec import Codec, codec_for
 from kvdelta.errors import KVDeltaError, UsageError
 from kvdelta.format.frame import Frame
-from kvdelta.models.model import Model
 from kvdelta.predictors.rung import Rung
 from kvdelta.profiles.architectures import ARCHITECTURES
 from kvdelta.profiles.choosing import learned_profile
 from kvdelta.tools.meters import measure
+
+if TYPE_CHECKING:
+    from kvdelta.models.model import Model
 
 WITHOUT_WEIGHTS = ("fast", "static", "layerwise", "linear")  # These rungs need only caches, not the model.
 REPORTED = ("sibling", "linear@2", "linear@1", "linear@0.5", "static@4", "static@3")  # `--report` adds these.
@@ -39,11 +41,13 @@ def label(rung: str) -> str:
 
 def suitable(model: str) -> list[str]:
     """Return the rungs to measure on a model when the user names none."""
+    from kvdelta.models.model import Model
+
     drafts = ["draft:128", "draft"] if Model(model).info.architecture in ARCHITECTURES else []
     return [*WITHOUT_WEIGHTS, *drafts]
 
 
-def open_codec(model: str | Model, text: str, profile: str | None = None, small_model: str | None = None) -> Codec:
+def open_codec(model: "str | Model", text: str, profile: str | None = None, small_model: str | None = None) -> Codec:
     """Open the rung that `text` names. The profile and the small model are ignored if the rung does not take them."""
     rung = Rung.parse(text)
     return Codec.on_rung(model, rung, profile if rung.fit else None, small_model if rung.method.takes_helper else None)
@@ -79,14 +83,16 @@ def _bits_by_layer(frame: Frame, kv: KVCache) -> tuple[float, ...]:
     """Return the bits per value that a frame spends on each layer of keys and values."""
     streams_by_layer = zip(*(chunk.streams for chunk in frame.chunks()), strict=True)
     return tuple(
-        8 * sum(map(len, streams)) / max(keys.numel() + values.numel(), 1)
-        for streams, keys, values in zip(streams_by_layer, kv.keys, kv.values, strict=False)
+        8 * sum(map(len, streams)) / max(sum(part.size for part in layer.pair), 1)
+        for streams, layer in zip(streams_by_layer, kv.attention, strict=False)
     )
 
 
 def plain_copy(kv: KVCache, repeats: int) -> Cost:
     """Measure a copy of the raw bytes into memory that is allocated as for a restore. No rung can be faster."""
-    raw = torch.cat([part.contiguous().view(-1).view(torch.uint8) for part in kv.tensors()])
+    import torch  # Its copy uses every thread, and NumPy's only one.
+
+    raw = torch.from_numpy(np.concatenate([part.ravel().view(np.uint8) for part in kv.arrays()]))
     fresh = measure(lambda: torch.from_numpy(np.empty(len(raw), np.uint8)).copy_(raw), repeats)
     reused = measure(lambda: fresh.result.copy_(raw), repeats)
     return Cost(len(raw), fresh.seconds, fresh.seconds, fresh.peak_bytes, (), reused.seconds)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvdelta import kernels
+from kvdelta import arrays, kernels
 from kvdelta.cache import KVCache
 from kvdelta.errors import UsageError
 from kvdelta.io.progress import Progress
@@ -86,7 +86,8 @@ class _Case:
 
     def time_prefill(self, model: Any, ids: Tensor, repeats: int) -> KVCache:
         timed = measure(lambda: prefill.run_fresh(model, ids), repeats)
-        self.costs[f"prefill {FORMAT_OF[model.dtype].name}"].append(Cost(None, None, timed.seconds, timed.peak_bytes))
+        dtype = FORMAT_OF[arrays.dtype_of(model.dtype)].name
+        self.costs[f"prefill {dtype}"].append(Cost(None, None, timed.seconds, timed.peak_bytes))
         return timed.result
 
     def time_peers(self, repeats: int) -> None:
@@ -134,7 +135,7 @@ def _report(model: str, cases: Sequence[_Case], settings: Settings, track: Progr
         for case in track(cases, "Measuring peers"):
             case.time_peers(settings.repeats)
     rows = [row for case in cases for row in case.rows()]
-    dtype, missing = FORMAT_OF[cases[0].caches[0].dtype].name, [] if settings.quick else peers.missing()
+    dtype, missing = FORMAT_OF[cases[0].caches[0].array_dtype].name, [] if settings.quick else peers.missing()
     return Report(model, dtype, kernels.select().name, torch.get_num_threads(), rows, missing)
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import ggufs
+import numpy as np
 import proxies
 import pytest
 import servers
@@ -208,7 +209,7 @@ def test_a_damaged_chunk_shortens_the_slot_that_is_restored(serve, tmp_path):
         back = slots.parse(memoryview(bytearray(server.act("save").read_bytes())))
     (back,), (whole,) = back.attention, whole.attention
     pairs = zip((*back.keys, *back.values), (*whole.keys, *whole.values), strict=True)
-    assert all(torch.equal(a, b[:256]) for a, b in pairs)
+    assert all(np.array_equal(a, b[:256]) for a, b in pairs)
 
 
 def test_caches_of_other_weights_and_namespaces_are_not_restored(models, serve, run):

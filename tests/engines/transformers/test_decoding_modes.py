@@ -15,7 +15,8 @@ from transformers import GenerationConfig
 from zoo import PROSE, VOCABULARY, build, some_tokens, tokenizer
 
 import kvdelta
-from kvdelta import CacheError, Codec, CompressedCache, KVCache, Store, StoreWarning, UsageError
+from kvdelta import CacheError, Codec, CompressedCache, KVCache, Store, StoreWarning, UsageError, arrays
+from kvdelta.arrays.tensors import as_tensor
 from kvdelta.kernels.elements import FORMAT_OF
 from kvdelta.models import prefill
 from kvdelta.models.model import Model
@@ -106,11 +107,13 @@ def resumed(model, store, tokens=PROMPT, **options):
 
 
 def assert_right_rows(model, store, tokens, count):
-    stored = store.get(tokens, producer=Model.wrap(model).info.producer(FORMAT_OF[model.dtype].name, len(tokens)))
+    stored = store.get(
+        tokens, producer=Model.wrap(model).info.producer(FORMAT_OF[arrays.dtype_of(model.dtype)].name, len(tokens))
+    )
     assert len(stored) == count
     fresh = prefill.run_fresh(model, tokens[:count], whole=True)
-    held = [fresh.rows(layer, first, count) for layer, first in enumerate(stored.firsts)]
-    torch.testing.assert_close([layer.pair for layer in stored.attention], held, atol=1e-4, rtol=1e-4)
+    held = [tuple(map(as_tensor, fresh.rows(layer, first, count))) for layer, first in enumerate(stored.firsts)]
+    torch.testing.assert_close([tuple(map(as_tensor, x.pair)) for x in stored.attention], held, atol=1e-4, rtol=1e-4)
 
 
 def check_cold_and_warm(model, make_options):

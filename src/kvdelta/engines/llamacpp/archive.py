@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-import torch
+import numpy as np
 import xxhash
-from torch import Tensor
 
+from kvdelta.arrays import Array
 from kvdelta.cache import KVCache
 from kvdelta.cache.layers import Rows
 from kvdelta.cache.memory import create_file
@@ -90,10 +90,10 @@ def compress(codec: Codec, data: memoryview, file: BinaryIO, scratch: Path, maps
     header = Header(len(opening), len(closing), Layout(section.form.transposed, heads.interleaved))
     with files.scratch_folder(scratch) as folder:
 
-        def allocate(contents: Contents, tokens: Tensor) -> KVCache:
+        def allocate(contents: Contents, tokens: Array) -> KVCache:
             return create_file(maps, folder / "rows", contents, tokens)
 
-        cells, tokens = torch.arange(len(section.positions)), slot.tokens[section.positions]
+        cells, tokens = np.arange(len(section.positions)), slot.tokens[section.positions]
         kv = convert.to_cache(section, cells, tokens, heads, allocate, maps.release)
         file.write(frame.opening(MAGIC, header, VERSION)[0])
         file.writelines(itertools.chain(_deflate(opening, maps), _deflate(closing, maps)))
@@ -126,13 +126,14 @@ def _type_of(part: Part) -> int | None:
     return NUMBERS[part.ggml.type] if part.ggml else _FLOAT_NUMBERS.get(DTYPES[part.dtype])
 
 
-def _cells(rows: Rows, index: int, interleaved: bool) -> tuple[int, Tensor]:
+def _cells(rows: Rows, index: int, interleaved: bool) -> tuple[int, Array]:
     """Return the type of a layer's keys or values, and their integers as [cells, channels or bytes]."""
     part = rows.pair[index]
     number = NUMBERS[rows.ggml[index].type] if rows.ggml else _FLOAT_NUMBERS[part.dtype]
+    cells = as_integers(part).swapaxes(0, 1)
     if interleaved and not index and not rows.ggml:
-        part = as_integers(part).unflatten(2, (2, -1)).transpose(2, 3)
-    return number, as_integers(part).transpose(0, 1).flatten(1).contiguous()
+        cells = np.stack(np.split(cells, 2, 2), 3)
+    return number, np.ascontiguousarray(cells).reshape(len(cells), -1)
 
 
 def write_layers(kv: KVCache, layout: Layout) -> Iterator[bytes]:
@@ -140,12 +141,12 @@ def write_layers(kv: KVCache, layout: Layout) -> Iterator[bytes]:
     latent = tuple(kv.attention[0].parts) == convert.LATENT_PARTS
     for index, rows in itertools.product(range(1 if latent else 2), kv.attention):
         number, cells = _cells(rows, index, layout.interleaved)
-        cells = torch.cat([_cells(rows, 1, False)[1], cells], 1) if latent else cells
+        cells = np.concatenate([_cells(rows, 1, False)[1], cells], 1) if latent else cells
         transposed = layout.transposed and index == 1
         yield writing.part_header(PartForm(number, cells[0].nbytes), transposed)
         if transposed:
-            cells = as_integers(cells.flatten().view(TYPES[number].dtype)).view(len(cells), -1).T
-        yield cells.contiguous().numpy().tobytes()
+            cells = as_integers(cells.view(TYPES[number].dtype)).T
+        yield np.ascontiguousarray(cells).tobytes()
 
 
 class Archive:

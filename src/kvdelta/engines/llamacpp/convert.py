@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import cast
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from kvdelta import arrays
+from kvdelta.arrays import FP8_E5M2, FP32, Array
 from kvdelta.cache import KVCache, Shape, contents_of, memory
 from kvdelta.cache.layers import Rows, rows_of
 from kvdelta.codec import Codec, encoder_of
@@ -100,7 +101,7 @@ def _pairs(form: AttentionForm) -> Iterator[tuple[PartForm, PartForm]]:
 
 
 def _are_ggml(pair: tuple[PartForm, PartForm]) -> bool:
-    """Whether a layer's keys and values must be held as ggml's bytes, since no one torch dtype describes both."""
+    """Whether a layer's keys and values must be held as ggml's bytes, since no one dtype describes both."""
     same_floats = pair[0].number == pair[1].number and pair[0].type.channels == 1
     return not same_floats and all(part.type.name in NUMBERS and not part.channels % BLOCK for part in pair)
 
@@ -114,16 +115,16 @@ def _empty_rows(form: AttentionForm, layer: int, layout: HeadLayout) -> Rows:
     for index, name in enumerate(("keys", "values") if form.values else LATENT_PARTS):
         kind, (heads, dim), rotation = pair[index].type, sizes[index], layout.rotations[index]
         # Blocks that no predictor models pass as FP8, in which any byte is kept exactly.
-        dtype = torch.uint8 if is_ggml else torch.float8_e5m2 if kind.is_quantised else kind.dtype
-        parts[name] = torch.empty(heads, 0, dim // kind.channels * kind.size // dtype.itemsize, dtype=dtype)
+        dtype = np.dtype(np.uint8) if is_ggml else FP8_E5M2 if kind.is_quantised else kind.dtype
+        parts[name] = np.empty((heads, 0, dim // kind.channels * kind.size // dtype.itemsize), dtype)
         if rotation < BLOCK or rotation.bit_count() != 1 or dim % rotation:  # The kernels cannot undo it.
             rotation = 1
         kinds.append(Ggml(cast(GgmlType, kind.name), rotation, layout.interleaved and not index))
     return rows_of(parts, {}, layout.window, (kinds[0], kinds[1]) if is_ggml else None)
 
 
-def aligned(section: Attention, layer: int, rows: Rows, interleaved: bool) -> Iterator[tuple[Tensor, Tensor]]:
-    """For keys and then values, yield integer views of the slot's cells and of `rows`, both [heads, tokens, ...]."""
+def aligned(section: Attention, layer: int, rows: Rows, interleaved: bool) -> Iterator[tuple[Array, Array]]:
+    """Yield pairs of integer views, of the slot's cells and of the same elements in `rows`, as [heads, tokens, n]."""
     own, parts = section.keys[layer], list(rows.parts.values())
     if section.values:
         cells = [own, section.values[layer]]
@@ -131,17 +132,19 @@ def aligned(section: Attention, layer: int, rows: Rows, interleaved: bool) -> It
         middle = parts[1].shape[2] * parts[1].itemsize // own.itemsize
         cells = [own[:, middle:], own[:, :middle]]
     for index, (theirs, ours) in enumerate(zip(cells, parts, strict=True)):
-        theirs = as_integers(theirs).unflatten(1, (len(ours), -1)).transpose(0, 1)
+        theirs = as_integers(theirs).reshape(len(theirs), len(ours), -1).swapaxes(0, 1)
         ours = ours.view(theirs.dtype)
         if interleaved and not index and not rows.ggml:
-            theirs, ours = theirs.unflatten(2, (-1, 2)).transpose(2, 3), ours.unflatten(2, (2, -1))
-        yield theirs, ours
+            half = ours.shape[2] // 2
+            yield from ((theirs[..., 0::2], ours[..., :half]), (theirs[..., 1::2], ours[..., half:]))
+        else:
+            yield theirs, ours
 
 
 def to_cache(
     section: Attention,
-    cells: Tensor,
-    tokens: Tensor,
+    cells: Array,
+    tokens: Array,
     layout: HeadLayout,
     allocate: Allocator = memory.allocate,
     copied: Callable[[], None] = lambda: None,
@@ -150,16 +153,16 @@ def to_cache(
     layers = [_empty_rows(section.form, layer, layout) for layer in range(len(section.keys))]
     empty = contents_of(KVCache.from_layers([], layers))
     kv = allocate(empty.with_firsts(0, len(tokens), [len(tokens) - len(cells)] * len(layers)), tokens)
-    in_order = not len(cells) or bool((cells.diff() == 1).all())
+    in_order = not len(cells) or bool((np.diff(cells) == 1).all())
     picked = slice(int(cells[0]), int(cells[-1]) + 1) if in_order and len(cells) else cells
     for layer, rows in enumerate(kv.attention):
         for theirs, ours in aligned(section, layer, rows, layout.interleaved):
-            ours.copy_(theirs[:, picked])
+            ours[...] = theirs[:, picked]
         copied()
     return kv
 
 
-def first_cells(section: Attention, tokens: Tensor, layout: HeadLayout, count: int | None = None) -> KVCache:
+def first_cells(section: Attention, tokens: Array, layout: HeadLayout, count: int | None = None) -> KVCache:
     """Copy the cells of a section's first `count` positions into a cache."""
     cells = section.positions.argsort()[:count]
     return to_cache(section, cells, tokens[section.positions[cells]], layout)
@@ -171,10 +174,10 @@ def fill(section: Attention, layers: Sequence[Rows], stop: int, interleaved: boo
     for layer, rows in enumerate(layers):
         if (count := min(rows.count, stop - first)) > 0:
             for theirs, ours in aligned(section, layer, rows, interleaved):
-                theirs[:, stop - count - first : stop - first].copy_(ours[:, rows.count - count :])
+                theirs[:, stop - count - first : stop - first] = ours[:, rows.count - count :]
 
 
-def best_layout(codec: Codec, section: Attention, tokens: Tensor, shapes: tuple[Shape, ...]) -> HeadLayout:
+def best_layout(codec: Codec, section: Attention, tokens: Array, shapes: tuple[Shape, ...]) -> HeadLayout:
     """Find the layout under which a codec's profile predicts the first tokens best.
 
     llama.cpp reorders some models' keys, and the file does not say which. A profile that was fitted on a store's own
@@ -196,7 +199,8 @@ def best_layout(codec: Codec, section: Attention, tokens: Tensor, shapes: tuple[
             (rows.readable(*rows.pair)[0] for rows in pair)
             for pair in zip(span.cache.attention, kv.attention, strict=True)
         )
-        return sum(float((a.float() - b.float()).abs().sum()) for a, b in pairs)
+        with arrays.ignoring_float_errors():
+            return sum(float(np.abs(a.astype(FP32) - b.astype(FP32)).sum()) for a, b in pairs)
 
     rotations = dict.fromkeys([plain.rotations, (plain.rotations[0], 1)])
     return min(

@@ -7,7 +7,7 @@ and the second is inferred from the keys.
 import dataclasses
 from pathlib import Path
 
-import torch
+import numpy as np
 
 from kvdelta.cache import KVCache
 from kvdelta.engines.llamacpp import convert, forms, slots
@@ -53,11 +53,11 @@ def is_interleaved(path: Path, config: ModelConfig) -> bool:
     """Whether RoPE rotates neighbouring channels in this file's keys, as it does if llama.cpp reordered them."""
     kv = read_cache(path, config, False, _PROBED_TOKENS)
     layers = [rows.readable(*rows.pair) for rows in kv.attention[:_PROBED_LAYERS]]
-    held = torch.ones(len(layers), len(kv), dtype=torch.bool)
+    held = np.ones((len(layers), len(kv)), bool)
     sample, finder = (
-        Sample([Excerpt(kv.tokens, torch.arange(len(kv)), layers, held)]),
+        Sample([Excerpt(kv.ids, np.arange(len(kv)), layers, held)]),
         RopeFinder(config.frequency_sets),
     )
     pairings = [pairing for layer in range(len(layers)) if (pairing := finder.pairing(sample, layer))]
-    neighbours = torch.arange(0, kv.shapes[0].key_dim, 2)
-    return 2 * sum(torch.equal(pairing.first, neighbours) for pairing in pairings) > len(pairings)
+    neighbours = np.arange(0, kv.shapes[0].key_dim, 2)
+    return 2 * sum(np.array_equal(pairing.first, neighbours) for pairing in pairings) > len(pairings)

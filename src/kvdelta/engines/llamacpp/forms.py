@@ -6,7 +6,9 @@ In llama.cpp's terms, a cell holds one token's keys and values, and a stream is 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
+import numpy as np
+
+from kvdelta.arrays import BF16, FP8_E4M3, FP16, FP32, DType
 
 MAGIC = b"qsgg"
 VERSIONS = range(2, 5)
@@ -19,7 +21,7 @@ class Type(NamedTuple):
     name: str
     channels: int
     size: int
-    dtype: torch.dtype = torch.uint8
+    dtype: DType = np.dtype(np.uint8)
 
     @property
     def is_quantised(self) -> bool:
@@ -27,10 +29,10 @@ class Type(NamedTuple):
 
 
 TYPES = {  # By ggml's number.
-    0: Type("f32", 1, 4, torch.float32),
-    1: Type("f16", 1, 2, torch.float16),
-    30: Type("bf16", 1, 2, torch.bfloat16),
-    43: Type("f8_e4m3", 1, 1, torch.float8_e4m3fn),
+    0: Type("f32", 1, 4, FP32),
+    1: Type("f16", 1, 2, FP16),
+    30: Type("bf16", 1, 2, BF16),
+    43: Type("f8_e4m3", 1, 1, FP8_E4M3),
     2: Type("q4_0", 32, 18),
     3: Type("q4_1", 32, 20),
     6: Type("q5_0", 32, 22),

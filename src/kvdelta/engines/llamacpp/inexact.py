@@ -6,6 +6,8 @@ has some of the lossy rows has that one.
 
 from pathlib import Path
 
+import numpy as np
+
 from kvdelta.engines.llamacpp import slots
 from kvdelta.engines.llamacpp.slots import SlotFile
 from kvdelta.format.digests import tensor_digest
@@ -16,7 +18,7 @@ from kvdelta.io.mapped import Maps
 
 def _path(slot: SlotFile) -> Path | None:
     section = next((each for each in slot.attention if each.keys), None)
-    if section is None or not len(cells := (section.positions == SINKS).nonzero()):
+    if section is None or not len(cells := np.flatnonzero(section.positions == SINKS)):
         return None
     return files.data_folder() / "inexact" / tensor_digest(section.keys[-1][int(cells[0])])
 

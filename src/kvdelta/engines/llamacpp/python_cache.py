@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
-from kvdelta.cache import token_tensor
+from kvdelta.cache import token_array
 from kvdelta.engines.llamacpp import process, slots, weights, writing
 from kvdelta.engines.llamacpp.forms import VERSIONS
 from kvdelta.engines.llamacpp.served import Served
@@ -52,13 +51,13 @@ class LlamaCache:
         self._served = Served(slot.form, model, adapters, (*_settings(llama), *model.geometry.settings(llama.n_ctx())))
 
     def __contains__(self, key: Sequence[int]) -> bool:
-        return bool(self._served.offer(self.store, token_tensor(key)[:-1]).length)
+        return bool(self._served.offer(self.store, token_array(key)[:-1]).length)
 
     def __getitem__(self, key: Sequence[int]) -> Any:
         """Restore the longest stored prefix but for the last token, if that is more than `llama` has."""
         import llama_cpp
 
-        llama, ids, memory, caller = self._llama, token_tensor(key)[:-1], writing.Memory(), inspect.currentframe()
+        llama, ids, memory, caller = self._llama, token_array(key)[:-1], writing.Memory(), inspect.currentframe()
         if _scores_the_prompt(caller.f_back.f_locals if caller and caller.f_back else {}):
             llama.reset()  # An earlier restore may have left it tokens without logits.
             raise KeyError("the logits of stored tokens are not kept")
@@ -94,9 +93,7 @@ def _parse(state: Any, versions: list[int]) -> tuple[bytes, slots.SlotFile]:
     """Split a state into its opening, which names the architecture, and a slot file's sections of any version."""
     data = memoryview(bytearray(state.llama_state))[: state.llama_state_size]
     start = 4 + struct.unpack_from("<I", data)[0]
-    slot = slots.parse_state(
-        data, torch.from_numpy(state.input_ids[: state.n_tokens].astype(np.int64)), start, versions
-    )
+    slot = slots.parse_state(data, state.input_ids[: state.n_tokens].astype(np.int64), start, versions)
     if slot.problem:
         raise slots.UnknownLayout(slot.problem)
     return bytes(data[:start]), slot

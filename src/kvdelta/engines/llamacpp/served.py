@@ -17,9 +17,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple, get_args
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from kvdelta.arrays import Array
 from kvdelta.cache import KVCache, Producer, Provenance, Rows, State
 from kvdelta.cache.memory import create_file
 from kvdelta.codec import Codec, encoder_of
@@ -167,7 +167,7 @@ class Served:
         # A fit on these very rows finds the keys' pairs by itself. It needs no rotation of the values undone.
         return "stored", [dataclasses.replace(each, rotations=(each.rotations[0], 1)) for each in self.layouts]
 
-    def offer(self, store: Store, ids: Tensor, provenance: Provenance | None = None) -> Offer:
+    def offer(self, store: Store, ids: Array, provenance: Provenance | None = None) -> Offer:
         """Return what the store can restore of a prompt, from its index alone. A draft must resume there too."""
         offer = self._own_offer(store, ids, provenance)
         while (
@@ -177,14 +177,14 @@ class Served:
             offer = shorter._replace(shared=offer.shared, reason="the store lacks the draft model's cache")
         return offer
 
-    def _own_offer(self, store: Store, ids: Tensor, provenance: Provenance | None) -> Offer:
+    def _own_offer(self, store: Store, ids: Array, provenance: Provenance | None) -> Offer:
         offers = []
         for order in get_args(Order):
             match = engine_of(store).match(ids, self.producer(order), provenance)
             offers.append(Offer(match.length, match.shared, match.reason, order))
         return max(offers, key=lambda offer: offer[:2])
 
-    def write_file(self, store: Store, ids: Tensor, order: Order, provenance: Provenance | None, path: Path) -> Written:
+    def write_file(self, store: Store, ids: Array, order: Order, provenance: Provenance | None, path: Path) -> Written:
         """Restore into a new slot file, as `write` does, and add the draft model's cache."""
         maps = Maps()
         written = self.write(store, ids, order, provenance, functools.partial(maps.create, path), None, maps.release)
@@ -199,7 +199,7 @@ class Served:
     def write(
         self,
         store: Store,
-        ids: Tensor,
+        ids: Array,
         order: Order,
         provenance: Provenance | None,
         allocate: Callable[[bytes, int], memoryview],
@@ -247,18 +247,19 @@ def _mapped_caches(parent: Path) -> Iterator[tuple[Allocator, Maps]]:
     with files.scratch_folder(parent) as folder:
         maps, names = Maps(), (folder / str(number) for number in itertools.count())
 
-        def allocate(contents: Contents, tokens: Tensor) -> KVCache:
+        def allocate(contents: Contents, tokens: Array) -> KVCache:
             return create_file(maps, next(names), contents, tokens)
 
         yield allocate, maps
 
 
-def _last_cells(section: Attention, length: int, sliding: bool) -> Tensor:
+def _last_cells(section: Attention, length: int, sliding: bool) -> Array:
     """Return the cells of the unbroken run of positions that ends with the last token."""
-    positions, cells = section.positions.sort()
+    cells = section.positions.argsort()
+    positions = section.positions[cells]
     positions, cells = positions[positions < length], cells[positions < length]
-    in_run = positions == torch.arange(length - len(cells), length)
-    count = int(in_run.flip(0).cumprod(0).sum())
+    in_run = positions == np.arange(length - len(cells), length)
+    count = int(in_run[::-1].cumprod().sum())
     if not count or (count < length and not sliding):
         raise UnknownLayout("it lacks the rows of some of its tokens")
     return cells[len(cells) - count :]
@@ -268,10 +269,10 @@ def _states(section: Recurrent | None, length: int) -> list[State]:
     if section and section.position != length - 1:
         raise UnknownLayout("its recurrent state is not that of its last token")
     parts = section.parts if section else ()
-    return [State({"state": part if len(part) % _STATE_ROW else part.view(-1, _STATE_ROW)}) for part in parts]
+    return [State({"state": part if len(part) % _STATE_ROW else part.reshape(-1, _STATE_ROW)}) for part in parts]
 
 
-def _cache_of(slot: SlotFile, tokens: Tensor, layouts: list[HeadLayout], allocate: Allocator, maps: Maps) -> KVCache:
+def _cache_of(slot: SlotFile, tokens: Array, layouts: list[HeadLayout], allocate: Allocator, maps: Maps) -> KVCache:
     rows: list[Rows] = []
     for section, layout in zip(slot.attention, layouts, strict=True):
         cells = _last_cells(section, len(tokens), bool(layout.window))
@@ -288,10 +289,10 @@ def _snapshot(rows: KVCache, slot: SlotFile, saved: Sections, layouts: list[Head
     layers = list(rows.attention[: len(slot.attention[0].keys)] if slot.attention else ())
     for section, layout in zip(saved.attention, layouts[1:], strict=True):
         layers += convert.to_cache(
-            section, _last_cells(section, len(rows), bool(layout.window)), rows.tokens, layout
+            section, _last_cells(section, len(rows), bool(layout.window)), rows.ids, layout
         ).attention
     whole = copy.copy(rows)
-    whole.layers = [*layers, *_states(saved.recurrent, len(rows))]
+    whole.array_layers = [*layers, *_states(saved.recurrent, len(rows))]
     if not whole.resumable():
         raise UnknownLayout("a checkpoint lacks some of its window")
     return Snapshot.of(whole)
@@ -304,4 +305,4 @@ def _fill(slot: SlotFile, piece: KVCache, interleaved: bool) -> None:
         layers = layers[len(section.keys) :]
     if slot.recurrent and piece.holds_state:
         for theirs, state in zip(slot.recurrent.parts, piece.states.values(), strict=True):
-            as_integers(theirs).copy_(as_integers(state.parts["state"]).flatten())
+            as_integers(theirs)[...] = as_integers(state.parts["state"]).ravel()

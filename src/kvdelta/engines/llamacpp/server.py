@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kvdelta.cache import Provenance, Tokens, token_tensor
+from kvdelta.cache import Provenance, Tokens, token_array
 from kvdelta.engines.llamacpp import client, loaded, slots
 from kvdelta.engines.llamacpp.loaded import Forms, Loaded
 from kvdelta.engines.llamacpp.process import Process
@@ -102,7 +102,7 @@ class LlamaServer:
         self, store: Store, prompt: str | Tokens, slot: int = 0, provenance: Provenance | None = None
     ) -> Restored:
         """Do as `restore` does, and also return the reason for any shortfall."""
-        ids = token_tensor(self.tokenize(prompt) if isinstance(prompt, str) else prompt)
+        ids = token_array(self.tokenize(prompt) if isinstance(prompt, str) else prompt)
         process = self._process(store)
         with self._file() as before, self._file() as path:
             served = self._describe(self._forms(slot, before), process)

@@ -9,10 +9,10 @@ import itertools
 import struct
 from dataclasses import dataclass, field
 
+import ml_dtypes
 import numpy as np
-import torch
-from torch import Tensor
 
+from kvdelta.arrays import FP16, Array
 from kvdelta.engines.llamacpp.forms import (
     CURRENT_VERSION,
     MAGIC,
@@ -24,7 +24,7 @@ from kvdelta.engines.llamacpp.forms import (
     RecurrentForm,
 )
 from kvdelta.format import limits
-from kvdelta.io.mapped import tensor_at
+from kvdelta.io.mapped import array_at
 
 _CHECKPOINTS, DRAFT = b"SCKP", b"SDFT"  # What the appendices start with.
 _MOST_STREAMS, _MOST_CHECKPOINTS = 4096, 4096
@@ -43,9 +43,9 @@ class Empty(UnknownLayout):
 @dataclass(frozen=True)
 class Attention:
     form: AttentionForm
-    positions: Tensor  # Each cell's position. Cells are in the order of the server's buffer.
-    keys: list[Tensor]  # [cells, channels] of a float type, or [cells, bytes] of blocks.
-    values: list[Tensor]
+    positions: Array  # Each cell's position. Cells are in the order of the server's buffer.
+    keys: list[Array]  # [cells, channels] of a float type, or [cells, bytes] of blocks.
+    values: list[Array]
     rows: slice  # Where all the keys and values are in the file.
 
 
@@ -53,7 +53,7 @@ class Attention:
 class Recurrent:
     form: RecurrentForm
     position: int  # The position of the last token that the state has seen.
-    parts: list[Tensor]
+    parts: list[Array]
 
 
 @dataclass
@@ -71,18 +71,23 @@ class Sections:
         parts = [*zip(self.recurrent.form.parts, self.recurrent.parts, strict=True)] if self.recurrent else []
         for section in self.attention:
             parts += zip((*section.form.keys, *section.form.values), (*section.keys, *section.values), strict=True)
-        floats = (
-            x.view(torch.float16)[:, :: form.type.size // 2] if form.type.is_quantised else x for form, x in parts
-        )
-        return all(bool((part.half() if part.itemsize == 1 else part).isfinite().all()) for part in floats)
+        floats = (x.view(FP16)[:, :: form.type.size // 2] if form.type.is_quantised else x for form, x in parts)
+        return all(map(_is_finite, floats))
+
+
+def _is_finite(part: Array) -> bool:
+    """Compare the bits as integers, which is many times quicker than NumPy's own test of 16-bit floats."""
+    bits, largest = (x.view(f"u{x.itemsize}") for x in (part, np.array(ml_dtypes.finfo(part.dtype).max, part.dtype)))
+    unsigned = (1 << 8 * part.itemsize - 1) - 1
+    return bool((bits & unsigned).max(initial=0) <= largest)
 
 
 @dataclass
 class SlotFile(Sections):
-    """A parsed slot file. Its tensors are views of the file, not copies."""
+    """A parsed slot file. Its arrays are views of the file, not copies."""
 
     version: int = 0
-    tokens: Tensor = field(default_factory=lambda: torch.empty(0))
+    tokens: Array = field(default_factory=lambda: np.empty(0, np.int64))
     # The sliding and recurrent sections at earlier points, by the number of tokens before each.
     checkpoints: dict[int, Sections] = field(default_factory=dict)
     problem: str | None = None  # Why the file is not understood past these sections.
@@ -123,8 +128,8 @@ class _Cursor:
     def numbers(self, form: str) -> tuple[int, ...]:
         return struct.unpack_from(form, self.data, self.skip(struct.calcsize(form)))
 
-    def integers(self, count: int) -> Tensor:
-        return torch.from_numpy(np.frombuffer(self.data, "<i4", count, self.skip(4 * count)).astype(np.int64))
+    def integers(self, count: int) -> Array:
+        return np.frombuffer(self.data, "<i4", count, self.skip(4 * count)).astype(np.int64)
 
     def buffer(self) -> memoryview:
         (size,) = self.numbers("<Q")
@@ -133,7 +138,7 @@ class _Cursor:
     def at_section(self) -> bool:
         return bool(self.rest) and self.rest[:4] not in (_CHECKPOINTS, DRAFT)
 
-    def part(self, cells: int, most_channels: int, transposed: bool = False) -> tuple[PartForm, Tensor]:
+    def part(self, cells: int, most_channels: int, transposed: bool = False) -> tuple[PartForm, Array]:
         number, *sizes = self.numbers("<iII" if transposed else "<iQ")
         if number not in TYPES:
             raise UnknownLayout(f"its cache has ggml's type {number}, which is unknown here")
@@ -143,8 +148,8 @@ class _Cursor:
             raise UnknownLayout("a layer has an impossible width")
         at, width = self.skip(cells * form.size), form.size // kind.dtype.itemsize
         if transposed:
-            return form, tensor_at(self.data, at, kind.dtype, width, cells).T
-        return form, tensor_at(self.data, at, kind.dtype, cells, width)
+            return form, array_at(self.data, at, kind.dtype, width, cells).T
+        return form, array_at(self.data, at, kind.dtype, cells, width)
 
     def attention(self, guess: _Guess, tokens: int) -> Attention:
         (streams,) = self.numbers("<I")
@@ -155,7 +160,7 @@ class _Cursor:
             raise Empty("it holds no cells")
         if cells > tokens:
             raise UnknownLayout("it has more cells than tokens")
-        positions, sequences, *_ = self.integers((3 + guess.extension) * cells).view(cells, -1).T
+        positions, sequences, *_ = self.integers((3 + guess.extension) * cells).reshape(cells, -1).T
         if (sequences != 1).any() or positions.min() < 0 or positions.max() >= tokens:
             raise UnknownLayout("its cells are not plain text of one sequence")
         transposed, layers = self.numbers("<II")
@@ -179,7 +184,7 @@ class _Cursor:
     def recurrent(self) -> Recurrent:
         _, position, listed = self.numbers("<IiI")
         *zeros, layers = self.numbers("<III" if listed else "<II")
-        forms, parts = list[PartForm](), list[Tensor]()
+        forms, parts = list[PartForm](), list[Array]()
         while self.at_section() and len(parts) < limits.MAX_LAYERS:
             form, part = self.part(1, limits.MAX_STATE_ELEMENTS)
             forms.append(form)
@@ -214,7 +219,7 @@ class _Cursor:
         return found
 
 
-def _unpacked(words: Tensor) -> Tensor:
+def _unpacked(words: Array) -> Array:
     """Return the tokens, which later servers wrap in a list that may also describe media."""
     if len(words) >= 3 and words[:2].tolist() == [-1, 1] and 0 <= words[2] <= len(words) - 3:
         return words[3 : 3 + int(words[2])]
@@ -236,7 +241,7 @@ def parse_draft(slot: SlotFile) -> SlotFile:
     """Parse the draft model's cache as a slot of its own, with as many of the tokens as it has cells for."""
     if slot.draft_state is None:
         raise UnknownLayout("it has no draft model's cache")
-    padded = torch.cat([slot.tokens, slot.tokens.new_zeros(_MOST_DRAFTED)])
+    padded = np.pad(slot.tokens, (0, _MOST_DRAFTED))
     draft = parse_state(slot.draft_state, padded, len(STATE_OPENING), [slot.version])
     draft.tokens = slot.tokens[: draft.length]
     for length, state in slot.draft_checkpoints.items() if draft.form.needs_checkpoints else ():
@@ -245,7 +250,7 @@ def parse_draft(slot: SlotFile) -> SlotFile:
     return draft
 
 
-def parse_state(data: memoryview, tokens: Tensor, at: int, versions: list[int]) -> SlotFile:
+def parse_state(data: memoryview, tokens: Array, at: int, versions: list[int]) -> SlotFile:
     """Parse the sections that start at byte `at`, in whichever of the `versions` fits."""
     if not len(tokens):
         raise Empty("it holds no cells")

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-from torch import Tensor
 
+from kvdelta.arrays import Array
 from kvdelta.engines.llamacpp import slots
 from kvdelta.engines.llamacpp.forms import MAGIC, AttentionForm, Form, PartForm, RecurrentForm
 from kvdelta.engines.llamacpp.slots import SlotFile
@@ -15,9 +15,9 @@ from kvdelta.io import files
 _Piece = bytes | int  # Bytes to write, or a number of bytes to leave blank.
 
 
-def opening(version: int, tokens: Tensor) -> bytes:
+def opening(version: int, tokens: Array) -> bytes:
     """Return the start of a slot file, with a plain list of tokens, which every version reads."""
-    return MAGIC + struct.pack("<II", version, len(tokens)) + tokens.numpy().astype("<i4").tobytes()
+    return MAGIC + struct.pack("<II", version, len(tokens)) + tokens.astype("<i4").tobytes()
 
 
 def part_header(form: PartForm, transposed: bool) -> bytes:
@@ -26,9 +26,9 @@ def part_header(form: PartForm, transposed: bool) -> bytes:
     return struct.pack("<iQ", form.number, form.size)
 
 
-def _attention(form: AttentionForm, tokens: Tensor, first: int) -> Iterator[_Piece]:
+def _attention(form: AttentionForm, tokens: Array, first: int) -> Iterator[_Piece]:
     positions, cells = np.arange(first, len(tokens)), len(tokens) - first
-    extension = [positions, positions, tokens[first:].numpy()][: form.extension]
+    extension = [positions, positions, tokens[first:]][: form.extension]
     yield struct.pack("<II", form.streams, cells)
     yield np.stack([positions, np.ones(cells), *extension, np.zeros(cells)], 1).astype("<i4").tobytes()
     yield struct.pack(f"<II{len(form.rotations)}I", form.transposed, len(form.keys), *form.rotations)
@@ -46,7 +46,7 @@ def _recurrent(form: RecurrentForm, position: int) -> Iterator[_Piece]:
 
 
 def create(
-    form: Form, tokens: Tensor, firsts: Sequence[int], prefix: bytes, allocate: Callable[[bytes, int], memoryview]
+    form: Form, tokens: Array, firsts: Sequence[int], prefix: bytes, allocate: Callable[[bytes, int], memoryview]
 ) -> SlotFile:
     """Lay out a slot with blank cells, and return views of them to fill.
 

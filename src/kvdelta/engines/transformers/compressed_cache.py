@@ -14,7 +14,9 @@ import torch
 from torch import Tensor
 from transformers import cache_utils
 
-from kvdelta.cache import KVCache, Producer, Provenance, Tokens, calls, contents_of, token_tensor, worst
+from kvdelta import arrays
+from kvdelta.arrays.tensors import as_tensor
+from kvdelta.cache import KVCache, Producer, Provenance, Tokens, calls, contents_of, token_array, worst
 from kvdelta.cache.kvcache import NOT_FINITE
 from kvdelta.cache.mamba1 import ResumesMamba1, has_mamba1
 from kvdelta.cache.memory import allocate
@@ -107,7 +109,7 @@ class CompressedCache(ResumesMamba1):
                 "This model has an indexer, or no attention at all, which is not kept compressed. Use a DynamicCache."
             )
         loader = encoder_of(codec).loader
-        device = loader.device_for(codec.prediction, probe.device)
+        device = loader.device_for(codec.prediction, probe.array_device)
         loader.coding(codec.prediction, probe.to(device))  # Raises for a codec of another model.
         # If later layers read an earlier layer's rows, those must be copied out of the shared buffer.
         self._shares_rows = bool(getattr(model.config.get_text_config(), "num_kv_shared_layers", 0))
@@ -182,7 +184,7 @@ class CompressedCache(ResumesMamba1):
 
     def prefill(self, tokens: Tokens, chunk_tokens: int = PREFILL_TOKENS) -> None:
         """Run the tokens that the cache lacks. They go in chunks, which also bounds the model's own activations."""
-        ids, held, model = token_tensor(tokens), self.tokens, self._source.loaded
+        ids, held, model = as_tensor(token_array(tokens)), self.tokens, self._source.loaded
         if not torch.equal(ids[: len(held)], held[: len(ids)]):
             raise CacheError(calls.OTHER_PROMPT)
         if self.rows.form.empty.states and not continuation.takes_several_tokens(model):
@@ -196,13 +198,13 @@ class CompressedCache(ResumesMamba1):
     def checkpoint(self, *, branch: bool = False) -> None:
         """Copy the windows and states, if there are any, so that after the next `save` a store can resume here too."""
         if self._plain and len(self.tokens):
-            empty = allocate(self.rows.contents(0, 0), self.tokens[:0], self.rows.form.device)
+            empty = allocate(self.rows.contents(0, 0), arrays.of(self.tokens[:0]), self.rows.form.device)
             empty.producer = self._producer(len(self.tokens))
             self._snapshots.append(plain_layers.snapshot(self.layers, empty, self.tokens, branch=branch))
 
     def load(self, store: Store, tokens: Tokens, *, provenance: Provenance | None = None) -> int:
         """Replace the cache's contents with the longest stored prefix, still compressed, and return its length."""
-        ids, rows = token_tensor(tokens), self.rows
+        ids, rows = token_array(tokens), self.rows
         self.reset()
         self._witness.note(self._source.loaded)
         producer, accepted = self._producer(len(ids)), provenance or rows.form.codec.rung.provenance
@@ -261,7 +263,7 @@ class CompressedCache(ResumesMamba1):
         whole = dataclasses.replace(rows.contents(0, len(rows)), producer=producer)
         snapshots, self._snapshots = self._snapshots, []
         frames_from = functools.partial(rows.frames, whole=whole)
-        return engine_of(store).put_frames(rows.tokens, whole, rows.profiles, frames_from, snapshots)
+        return engine_of(store).put_frames(arrays.of(rows.tokens), whole, rows.profiles, frames_from, snapshots)
 
     def note_tokens(self, ids: Tensor) -> None:
         """Record the ids that the model is embedding, for the pass that is about to reach the cache."""
@@ -289,7 +291,7 @@ class CompressedCache(ResumesMamba1):
                     "A CompressedCache predicts from token ids. Pass input_ids to its own model, not embeddings."
                 )
             self._note_model()
-            self.rows.begin(token_tensor(ids.flatten()))
+            self.rows.begin(as_tensor(token_array(ids.flatten())))
             self._passes.append(range(len(self.tokens), len(self.tokens) + ids.numel()))
         total = key_states.detach().sum(dtype=torch.float32) + value_states.detach().sum(dtype=torch.float32)
         self._row_sums[index] = self._row_sums.get(index, 0) + total

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from kvdelta import arrays
 from kvdelta.cache import Provenance, Tokens, check_token_ids, transformers
 from kvdelta.cache.producer.witness import Witness
 from kvdelta.engines.transformers import batches, decoding, inputs
@@ -79,7 +80,7 @@ def generate(
     settings = decoding.settings_of(model, options)
     decoding.check_mode(settings, options)
     ids, paddings = inputs.padded_batch(input_ids, options.get("attention_mask"), settings.pad_token_id)
-    check_token_ids(ids, info.vocabulary)
+    check_token_ids(arrays.of(ids), info.vocabulary)
     speculative, copies = decoding.is_speculative(settings, options), settings.num_return_sequences or 1
     batched = len(ids) * copies > 1 or any(paddings)
     takes_several_tokens = continuation.takes_several_tokens(model)  # This raises for a model that cannot resume.

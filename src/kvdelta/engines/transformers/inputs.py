@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from kvdelta.cache import Tokens, token_tensor
+from kvdelta.arrays.tensors import as_tensor
+from kvdelta.cache import Tokens, token_array
 from kvdelta.errors import UsageError
 
 # An option whose name contains one of these words changes the cache without changing the tokens.
@@ -35,12 +37,12 @@ def padded_batch(input_ids: Tokens | None, mask: Any, pad_token: int | None) -> 
     """Return the ids as `[prompts, tokens]`, and how many tokens pad each prompt on the left."""
     given: Any = [] if input_ids is None else input_ids
     is_list_of_prompts = isinstance(given, list | tuple) and given and hasattr(given[0], "__len__")
-    rows = [token_tensor(row) for row in (given if is_list_of_prompts or getattr(given, "ndim", 0) == 2 else [given])]
+    rows = [token_array(row) for row in (given if is_list_of_prompts or getattr(given, "ndim", 0) == 2 else [given])]
     if len({len(row) for row in rows}) > 1:
         raise UsageError("The prompts differ in length. Pad them on the left, and pass their `attention_mask`.")
     if not rows or not len(rows[0]):
         raise UsageError("The prompt is empty. Pass its token ids as `input_ids`.")
-    ids = torch.stack(rows)
+    ids = as_tensor(np.stack(rows))
     if mask is None:
         if len(ids) > 1 and pad_token is not None and bool((ids[:, 0] == pad_token).any()):
             raise UsageError("The batch seems to be padded. Pass its `attention_mask` too.")

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from kvdelta import arrays
 from kvdelta.cache import KVCache, Provenance, transformers
 from kvdelta.cache.identity import ModelInfo
 from kvdelta.cache.kvcache import NOT_FINITE
@@ -46,7 +47,7 @@ class Prompt:
 
     def __init__(self, model: Any, info: ModelInfo, store: Store, ids: Tensor, padding: int) -> None:
         self._model, self._store, self.ids, self.padding = model, store, ids, padding
-        self.producer = info.producer(FORMAT_OF[model.dtype].name, len(ids))
+        self.producer = info.producer(FORMAT_OF[arrays.dtype_of(model.dtype)].name, len(ids))
         self._storable = not self.producer.rope.startswith("dynamic")
         self._last_changes_regime = info.producer(self.producer.dtype, len(ids) - 1) != self.producer
         self.cache: Any = None

@@ -18,13 +18,13 @@ from kvdelta.engines.transformers import resuming
 from kvdelta.engines.transformers.compressed import plain_layers
 from kvdelta.engines.transformers.compressed.chunks import Pair
 from kvdelta.engines.transformers.compressed.rows import LayerRows
+from kvdelta.engines.transformers.compressed.sizes import WINDOW
 from kvdelta.engines.transformers.compressed_cache import CompressedCache
 from kvdelta.format.frame import SINKS
 from kvdelta.models import prefill
 
 _log = logging.getLogger(__name__)
 
-WINDOW = 256  # How many older rows of each head a draft sees.
 MOST_TOKENS = 16  # The longest draft. It is shorter than the plain tail, so a rejected draft never cuts a chunk.
 _TILE = 1024
 _DECODE_COST = 32  # Decoding one value of the cache takes about as long as running this many weights for one token.

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from kvdelta import arrays
 from kvdelta.cache import Producer
 from kvdelta.engines.vllm.messages import Shard
 from kvdelta.engines.vllm.pages import PagedLayer
@@ -44,7 +45,7 @@ def producer(config: Any, settings: Settings) -> Producer:
     info = settings.source_model(served).info_without_weights()
     dtype = getattr(torch, cache_dtype) if cache_dtype in ("bfloat16", "float16") else served.dtype
     return varied(
-        info.producer(FORMAT_OF[dtype].name, 0),
+        info.producer(FORMAT_OF[arrays.dtype_of(dtype)].name, 0),
         served=settings.model and served.model,
         revision=served.revision,
         quantization=served.quantization,

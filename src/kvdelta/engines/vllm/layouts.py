@@ -13,9 +13,9 @@ from torch import Tensor
 from kvdelta.engines.vllm.groups import CacheGroup
 from kvdelta.engines.vllm.pages import PagedLayer
 from kvdelta.errors import EngineError
-from kvdelta.kernels.elements import FORMAT_OF
 
 _FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+_WIDE = (torch.bfloat16, torch.float16, torch.float32)
 _LATENT = ("AMX_MLA", "CPU_MLA", "CUTLASS_MLA", "FLASH_ATTN_MLA", "FLASHINFER_MLA", "FLASHMLA", "TRITON_MLA")
 
 
@@ -78,7 +78,7 @@ def _parts_and_scales(layer: Tensor, module: Any) -> tuple[dict[str, Tensor], di
     layout = f"{module.get_attn_backend().get_name()} {getattr(module, 'isa', '')}".strip()
     kind = getattr(module, "kv_cache_dtype", "auto")
     is_fp8 = kind in _FP8 and layer.dtype.itemsize == 1
-    if layout not in _LAYOUTS or layer.ndim != 4 or not (is_fp8 or (layer.dtype in FORMAT_OF and layer.itemsize > 1)):
+    if layout not in _LAYOUTS or layer.ndim != 4 or not (is_fp8 or layer.dtype in _WIDE):
         raise EngineError(
             f"kvdelta does not know where the attention back end {layout} keeps a cache of type {kind} and shape "
             f"{list(layer.shape)}. Use --kv-cache-dtype auto or fp8, and one of {', '.join(_LAYOUTS)}."

@@ -5,11 +5,14 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from kvdelta import kernels
-from kvdelta.cache import KVCache, State
+from kvdelta import arrays, kernels
+from kvdelta.arrays import Array
+from kvdelta.arrays.tensors import as_tensor
+from kvdelta.cache import KVCache, State, token_array
 from kvdelta.cache.layers import Layer, Rows, rows_of
 from kvdelta.engines.vllm.groups import CacheGroup
 from kvdelta.engines.vllm.messages import Save, Transfer
@@ -37,14 +40,19 @@ class PagedLayer:
         """Any one of the parts, for the dtype, the device and the page size that they share."""
         return next(iter(self.parts.values()))
 
+    @functools.cached_property
+    def views(self) -> dict[str, Array]:
+        """The parts as arrays that share their memory."""
+        return {name: arrays.of(part) for name, part in self.parts.items()}
+
     @property
     def slots(self) -> int:
         """How many rows a page holds."""
         return _sizes(self.sample)[1]
 
-    def empty(self, count: int) -> dict[str, Tensor]:
+    def empty(self, count: int) -> dict[str, Array]:
         """Allocate host memory for `count` rows of each part, as [heads, count, dim]."""
-        return {name: torch.empty(x.shape[1], count, _sizes(x)[2], dtype=x.dtype) for name, x in self.parts.items()}
+        return {name: np.empty((x.shape[1], count, _sizes(x)[2]), x.dtype) for name, x in self.views.items()}
 
     def nbytes(self, start: int, stop: int) -> int:
         """Return the size of what a model needs to go on at `stop`, if it has the rows before `start`."""
@@ -64,7 +72,7 @@ class _Blocks:
         ids = torch.tensor([self._transfer.blocks[table][at] for at in range(start // block, -(-stop // block))])
         offsets = torch.arange(start % block, start % block + stop - start)
         places = ids[offsets // block] * block + offsets % block
-        return Pages(*torch.stack([places // slots, places % slots]).to(self._layers[0].sample.device))
+        return Pages(*map(arrays.of, torch.stack([places // slots, places % slots]).to(self._layers[0].sample.device)))
 
     def _at(self, layer: PagedLayer, start: int, stop: int) -> Pages:
         return self._places(layer.table, layer.group.block, layer.slots, start, stop)
@@ -95,7 +103,7 @@ class Gathering(_Blocks):
 
         def read(layer: PagedLayer) -> Layer:
             if layer.group.is_state:
-                return State({name: part[0] for name, part in layer.parts.items()}).dropped()
+                return State({name: part[0] for name, part in layer.views.items()}).dropped()
             return self._rows(layer, self._stop if layer.group.window else self._save.start, layer.group.window)
 
         return self._cache(self._save.start, [read(layer) for layer in self._layers])
@@ -110,21 +118,24 @@ class Gathering(_Blocks):
 
         def read(layer: PagedLayer) -> Layer:
             if layer.group.is_state:
-                return State({name: x[self._last_block(layer)].to("cpu", copy=True) for name, x in layer.parts.items()})
+                block = self._last_block(layer)
+                return State({name: arrays.of(x[block].to("cpu", copy=True)) for name, x in layer.parts.items()})
             return self._rows(layer, first(layer), layer.group.window or 1)
 
         cache = self._cache(min(map(first, self._layers)), [read(layer) for layer in self._layers])
-        return [Snapshot(cache, torch.tensor(self._save.tokens), self._save.branch)]
+        return [Snapshot(cache, token_array(self._save.tokens), self._save.branch)]
 
     def _rows(self, layer: PagedLayer, start: int, window: int | None) -> Rows:
         count = self._stop - start
         parts = layer.empty(count)
         for first in range(0, count, _GATHERED_ROWS):
             at = self._at(layer, start + first, min(start + first + _GATHERED_ROWS, self._stop))
-            for name, part in layer.parts.items():
-                rows = as_integers(part)[at.within(part)]
-                as_integers(parts[name])[:, first : first + _GATHERED_ROWS] = rows.flatten(2).transpose(0, 1)
-        return rows_of(parts, layer.scales, window)
+            for name, part in layer.views.items():
+                rows = arrays.to_host(as_integers(part)[at.within(part)])
+                as_integers(parts[name])[:, first : first + _GATHERED_ROWS] = rows.reshape(
+                    *rows.shape[:2], -1
+                ).swapaxes(0, 1)
+        return rows_of(parts, {name: arrays.of(scale) for name, scale in layer.scales.items()}, window)
 
     def _cache(self, start: int, layers: Sequence[Layer]) -> KVCache:
         save = self._save
@@ -146,8 +157,8 @@ class Scattering(_Blocks):
         for layer in self._attention:
             if self._stop % layer.group.block:  # vLLM leaves loaded blocks unzeroed, and attention may read past a row.
                 pages = layer.group.block // layer.slots
-                for part in layer.parts.values():
-                    as_integers(part).narrow(0, self._last_block(layer) * pages, pages).zero_()
+                for part in layer.views.values():
+                    as_integers(part)[self._last_block(layer) * pages :][:pages] = 0
 
     @property
     def reached(self) -> int:
@@ -160,31 +171,31 @@ class Scattering(_Blocks):
         """Copy a piece into the blocks. Return False, and write nothing, if its layers have other shapes or dtypes."""
         if list(_shapes_of(piece)) != list(self._shapes()):
             return False
-        calls, device = [], self._layers[0].sample.device
+        calls, device = [], str(self._layers[0].sample.device)
         backend = kernels.select(device=device)
-        # The CPU's back ends place rows with torch, which serves any device, any strides and tiles.
+        # The CPU's back ends place rows by indexing, which serves any device, any strides and tiles.
         is_dense = all(x.ndim == 4 and x.stride(3) == 1 for layer in self._attention for x in layer.parts.values())
         backend = backend if backend.device == device and is_dense else kernels.host(backend)
         for index, (layer, rows) in enumerate(zip(self._attention, piece.attention, strict=True)):
             if piece.first(index) <= (start := self._filled[index]) < piece.stop:
                 at, held = self._at(layer, start, piece.stop), piece.held(index, start, piece.stop)
-                for part, new in zip(layer.parts.values(), rows.parts.values(), strict=True):
-                    calls.append(functools.partial(backend.place, new[:, held].to(device), part, at))
+                for part, new in zip(layer.views.values(), rows.parts.values(), strict=True):
+                    calls.append(functools.partial(backend.place, arrays.to_device(new[:, held], device), part, at))
                 self._filled[index] = piece.stop
         backend.run(calls)
         if piece.holds_state and piece.stop == self._stop:
             for layer, state in zip(self._recurrent, piece.states.values(), strict=True):
                 for part, new in zip(layer.parts.values(), state.parts.values(), strict=True):
-                    part[self._last_block(layer)] = new
+                    part[self._last_block(layer)] = as_tensor(new)
             self._lacks_states = False
         return True
 
     def _shapes(self) -> Iterator[object]:
-        yield from ((x.dtype, *_sizes(x)[::2]) for layer in self._attention for x in layer.parts.values())
-        yield from ((x.dtype, x.shape[1:]) for layer in self._recurrent for x in layer.parts.values())
+        yield from ((x.dtype, *_sizes(x)[::2]) for layer in self._attention for x in layer.views.values())
+        yield from ((x.dtype, x.shape[1:]) for layer in self._recurrent for x in layer.views.values())
 
 
-def _sizes(part: Tensor) -> tuple[int, int, int]:
+def _sizes(part: Tensor | Array) -> tuple[int, int, int]:
     """Return a part's numbers of heads, slots and channels, whether or not it is in tiles."""
     middle = part.ndim // 2 + 1
     return part.shape[1], math.prod(part.shape[2:middle]), math.prod(part.shape[middle:])

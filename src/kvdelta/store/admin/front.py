@@ -6,11 +6,10 @@ import math
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from kvdelta import extras
 from kvdelta.cache import KVCache
 from kvdelta.errors import UsageError
 from kvdelta.io.progress import Progress
-from kvdelta.models.model import Model
-from kvdelta.models.prefill import surprisal
 from kvdelta.store import profiles, read
 from kvdelta.store.admin import reports, verifying
 from kvdelta.store.admin.copying import Copied, Copy
@@ -46,8 +45,15 @@ class Admin:
         return reports.conversations(self._survey(), self._runtime.storage, self._namespace)
 
     def branches(self, model: Any = None) -> list[Branch]:
-        measure = None if model is None else functools.partial(surprisal, Model.of(model).loaded)
-        return list(reports.branches(self._survey(), measure))
+        if model is None:
+            return list(reports.branches(self._survey(), None))
+        with extras.needed("Measuring d under a model"):
+            from kvdelta.arrays.tensors import as_tensor
+            from kvdelta.models.model import Model
+            from kvdelta.models.prefill import surprisal
+
+        loaded = Model.of(model).loaded
+        return list(reports.branches(self._survey(), lambda ids: surprisal(loaded, as_tensor(ids))))
 
     def usage(self) -> float:
         """Return the bytes that count against the cap, by the store's running count."""

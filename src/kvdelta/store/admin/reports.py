@@ -4,11 +4,10 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from torch import Tensor
-
+from kvdelta.arrays import Array
 from kvdelta.store.auto import sampling
 from kvdelta.store.chunks import ChunkStorage
-from kvdelta.store.entry import TOKEN_BYTES, Entry, token_tensor_of, with_provenance
+from kvdelta.store.entry import TOKEN_BYTES, Entry, token_array_of, with_provenance
 from kvdelta.store.frames import fetch_frame
 from kvdelta.store.index import catalogue
 from kvdelta.store.index.marks import PIN, Mark
@@ -59,7 +58,7 @@ class Conversation:
     own_bytes: int  # The size of the part that no other conversation needs.
     last_used: float
     pinned: bool
-    opening: Tensor  # Its first token ids.
+    opening: Array  # Its first token ids.
 
 
 @dataclass(frozen=True)
@@ -178,7 +177,7 @@ def conversations(survey: Survey, storage: ChunkStorage, own_namespace: str) -> 
                 pinned = any(x.kind == PIN and x.position == mark.position for x in survey.marks_in(entry))
                 unshared = _unshared_bytes(survey, entry, mark, own[entry.id])
                 figures = mark.position, sizes[entry.id], unshared, entry.used, pinned
-                opening = token_tensor_of(openings[entry.id])[: mark.position]
+                opening = token_array_of(openings[entry.id])[: mark.position]
                 found.append(Conversation(mark.id, model, namespace, *figures, opening))
     return sorted(found, key=lambda each: -each.last_used)
 
@@ -202,7 +201,7 @@ def _runs(survey: Survey, latest: dict[str, float]) -> Iterator[tuple[list[Entry
         stack += [(child, depth + 1, root) for child in in_order(children)]
 
 
-def branches(survey: Survey, surprisal: Callable[[Tensor], float] | None) -> Iterator[Branch]:
+def branches(survey: Survey, surprisal: Callable[[Array], float] | None) -> Iterator[Branch]:
     """Yield every branch, depth first, with the most recently used of any siblings first."""
     latest: dict[str, float] = {}
     for entry in reversed(survey.reachable):

@@ -6,15 +6,13 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-import torch
-
 from kvdelta.cache import KVCache
 from kvdelta.codec import Codec, encoder_of, with_profile
 from kvdelta.errors import CacheError, KVDeltaError, ProfileError, StoreError, StoreWarning, UsageError, cause_of
 from kvdelta.format.frame import Chunk
 from kvdelta.io.forking import ForkAware
 from kvdelta.io.progress import Progress
-from kvdelta.kernels.threads import use_one_thread
+from kvdelta.kernels import threads
 from kvdelta.predictors.auto import Auto
 from kvdelta.profiles import profile
 from kvdelta.store import profiles
@@ -130,7 +128,7 @@ class Learner(ForkAware):
         with self._lock:
             if due and not (self._thread and self._thread.is_alive()):
                 self._closing.clear()
-                job = root, torch.get_num_threads()
+                job = root, threads.count()
                 self._thread = threading.Thread(target=self._work_in_background, args=job, name="kvdelta-learn")
                 self._thread.start()
 
@@ -147,10 +145,10 @@ class Learner(ForkAware):
         """Do, in this thread, the work that is due under every root."""
         self.wait()
         for root in status.every(self._backend):
-            self._work(root, torch.get_num_threads(), lambda: False)
+            self._work(root, threads.count(), lambda: False)
 
     def _work_in_background(self, root: str, thread_count: int) -> None:
-        use_one_thread()
+        threads.use_one_thread()
         try:
             self._work(root, thread_count, lambda: self._closing.is_set() or not threading.main_thread().is_alive())
         except Exception as error:

@@ -9,11 +9,10 @@ import math
 from collections.abc import Collection
 from typing import NamedTuple
 
-from torch import Tensor
-
+from kvdelta.arrays import Array
 from kvdelta.codec import alignment
 from kvdelta.store.backends.base import Backend
-from kvdelta.store.entry import Entry, token_tensor_of
+from kvdelta.store.entry import Entry, token_array_of
 from kvdelta.store.index.records import Time, parse, seal
 from kvdelta.store.index.trie import Trie
 
@@ -27,7 +26,7 @@ class _Anchor(NamedTuple):
     written: Time
 
 
-def _names(root: str, tokens: Tensor) -> list[str]:
+def _names(root: str, tokens: Array) -> list[str]:
     hashes = alignment.grams(tokens)
     chosen = dict.fromkeys(hashes[hashes % _SPACING == 0].tolist())
     return [_ANCHORS + hashlib.sha256(f"{root} {gram}".encode()).hexdigest()[:32] for gram in chosen]
@@ -35,7 +34,7 @@ def _names(root: str, tokens: Tensor) -> list[str]:
 
 def publish(trie: Trie, root: str, entry: Entry) -> None:
     """Point up to `_PER_ENTRY` of a chunk's anchors, evenly spread, at its entry."""
-    names, record = _names(root, token_tensor_of(entry.tokens)), seal(_Anchor(entry.key, entry.id, trie.clock()))
+    names, record = _names(root, token_array_of(entry.tokens)), seal(_Anchor(entry.key, entry.id, trie.clock()))
     for name in names[:: max(math.ceil(len(names) / _PER_ENTRY), 1)]:
         trie.backend.update(name, lambda _: record)
 
@@ -43,12 +42,12 @@ def publish(trie: Trie, root: str, entry: Entry) -> None:
 def withdraw(trie: Trie, root: str, entry: Entry) -> None:
     """Remove the anchors that point at an entry, after some of its tokens have been erased."""
     if entry.method and entry.method.takes_reference:
-        for name in _names(root, token_tensor_of(entry.tokens)):
+        for name in _names(root, token_array_of(entry.tokens)):
             if (anchor := parse(record := trie.backend.read(name), _Anchor)) and anchor.id == entry.id:
                 trie.backend.swap(name, record, None)
 
 
-def find(trie: Trie, root: str, tokens: Tensor) -> list[Entry]:
+def find(trie: Trie, root: str, tokens: Array) -> list[Entry]:
     """Return the entries that probably share a run of tokens with these."""
     found = filter(None, (parse(trie.backend.read(name), _Anchor) for name in _names(root, tokens)))
     named = dict.fromkeys((anchor.key, anchor.id) for anchor in found)

@@ -14,12 +14,12 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor
 
+from kvdelta.arrays import Array
 from kvdelta.errors import StoreError
 from kvdelta.io.recent import Recent
 from kvdelta.store.backends.base import Backend
-from kvdelta.store.entry import ENTRIES, TOKEN_BYTES, Checkpoint, Entry, Fork, Step, child_key, token_tensor_of
+from kvdelta.store.entry import ENTRIES, TOKEN_BYTES, Checkpoint, Entry, Fork, Step, child_key, token_array_of
 from kvdelta.store.index import routes
 from kvdelta.store.index.marks import Mark
 from kvdelta.store.index.records import seal
@@ -49,8 +49,8 @@ def bytes_of(path: Sequence[Step]) -> bytes:
     return b"".join(entry.tokens[: (stop - entry.start) * TOKEN_BYTES] for entry, stop in path)
 
 
-def tokens_of(path: Sequence[Step]) -> Tensor:
-    return token_tensor_of(bytes_of(path))
+def tokens_of(path: Sequence[Step]) -> Array:
+    return token_array_of(bytes_of(path))
 
 
 def marks_on(path: Sequence[Step]) -> list[tuple[Entry, Mark]]:

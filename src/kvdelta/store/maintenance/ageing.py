@@ -135,13 +135,13 @@ class Ageing:
         snapshots = [
             Snapshot(
                 decode_alone(recoder.codec, recoder.storage, fetch_checkpoint(recoder.storage, each)),
-                cache.tokens[: each.position],
+                cache.ids[: each.position],
                 each.branch,
             )
             for _, each in checkpoints_on(path)
         ]
         checkpoints = Checkpoints(codec, snapshots, len(snapshots)) if snapshots else None
-        write.run(cache.tokens, contents_of(cache), needed, CacheSource(codec, write, cache), None, checkpoints)
+        write.run(cache.ids, contents_of(cache), needed, CacheSource(codec, write, cache), None, checkpoints)
         recorded = self._survey.marks_in(leaf)
         moved = [mark for mark in recorded if mark.position == recorded[-1].position]
         for mark in moved if write.path else ():

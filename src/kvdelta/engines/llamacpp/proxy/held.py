@@ -4,6 +4,8 @@ import dataclasses
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from kvdelta.engines.llamacpp import slots
 from kvdelta.engines.llamacpp.proxy.prompts import Ids, shared_length
 
@@ -84,7 +86,7 @@ class Held:
 
     def with_file(self, file: slots.SlotFile, window: int | None) -> "Held":
         """Return what is known once the server has written this cache to a file."""
-        tokens = file.tokens[: file.length].int().numpy()
+        tokens = file.tokens[: file.length].astype(np.int32)
         shared = self.shared(tokens)
         if shared < min(len(tokens), len(self.tokens)):
             # The proxy's reading of a prompt may differ a little from the server's. If it differs much, a client that

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-import torch
+import numpy as np
 
 from kvdelta.engines.llamacpp.proxy.folder import SlotFolder
 from kvdelta.engines.llamacpp.proxy.held import Held
@@ -107,7 +107,7 @@ class Keeper:
     async def offer(self, served: Served, namespace: str, ids: Ids) -> Offer:
         if time.monotonic() < self._paused_until:
             return Offer(0, 0, "the store did not answer a moment ago")
-        look = functools.partial(served.offer, self._store.in_namespace(namespace), torch.from_numpy(ids).long())
+        look = functools.partial(served.offer, self._store.in_namespace(namespace), ids.astype(np.int64))
         try:
             offer = await asyncio.wait_for(_in_thread(self._lookups, look), _LOOKUP_SECONDS)
         except asyncio.TimeoutError:
@@ -118,7 +118,7 @@ class Keeper:
         return offer
 
     async def write(self, served: Served, namespace: str, ids: Ids, offer: Offer, path: Path) -> Written:
-        store, tokens = self._store.in_namespace(namespace), torch.from_numpy(ids[: offer.length]).long()
+        store, tokens = self._store.in_namespace(namespace), ids[: offer.length].astype(np.int64)
         return await _in_thread(self._restores, lambda: served.write_file(store, tokens, offer.order, None, path))
 
     async def stats(self) -> tuple[Stats, str] | None:

@@ -19,12 +19,11 @@ from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-import torch
-
 from kvdelta.engines.llamacpp import slots
 from kvdelta.engines.llamacpp.served import Served
 from kvdelta.errors import CacheError, StoreError
 from kvdelta.io.mapped import Maps
+from kvdelta.kernels import threads
 from kvdelta.store import Store, engine_of
 
 T = TypeVar("T")
@@ -47,7 +46,7 @@ class Job(NamedTuple):
 def _start(store: Store) -> None:
     global _store
     _store = store
-    torch.set_num_threads(1)
+    threads.use_one_thread()
     warnings.showwarning = lambda message, *_, **__: print(f"kvdelta: {message}", file=sys.stderr, flush=True)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 

@@ -6,22 +6,30 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import torch
+import numpy as np
 from torch import Tensor
 
+from kvdelta import arrays
+from kvdelta.arrays import Array, Device
+from kvdelta.arrays.tensors import as_tensor
 from kvdelta.cache import KVCache, assemble
 from kvdelta.cache.memory import allocate
 from kvdelta.cache.row_digests import row_digest
 from kvdelta.codec import Codec, decoder_of, encoder_of
+from kvdelta.engines.transformers.compressed.in_place import CodedLayer, Reading
 from kvdelta.format.contents import Contents
 from kvdelta.format.frame import SINKS, Chunk, Prediction
 from kvdelta.kernels.elements import FORMATS
-from kvdelta.predictors.in_place import CodedLayer, Reading
 from kvdelta.predictors.lossy.fixed import Fixed
 
 Pair = tuple[Tensor, Tensor]  # Keys and values, each [heads, tokens, head_dim].
 
 _reading = functools.lru_cache(2)(Reading)
+
+
+def pairs_of(kv: KVCache) -> list[Pair]:
+    """Return each layer's keys and values as tensors, which share the cache's memory."""
+    return [(as_tensor(layer.pair[0]), as_tensor(layer.pair[1])) for layer in kv.attention]
 
 
 class HeldChunk(NamedTuple):
@@ -46,7 +54,7 @@ class Form:
 
     codec: Codec
     empty: Contents  # Describes a cache of no tokens.
-    device: torch.device
+    device: Device
 
     @property
     def row_bytes(self) -> int:
@@ -58,24 +66,24 @@ class Form:
         firsts = [stop if layer.window and not with_windows else start for layer in self.empty.layers]
         return self.empty.with_firsts(start, stop, firsts)
 
-    def buffer(self, tokens: int) -> Tensor:
+    def buffer(self, tokens: int) -> Array:
         """Allocate memory for one layer of this many tokens."""
-        return torch.empty(tokens * self.row_bytes, dtype=torch.uint8, device=self.device)
+        return arrays.empty(tokens * self.row_bytes, np.uint8, self.device)
 
-    def overlay(self, buffer: Tensor, tokens: Tensor, start: int, with_windows: bool = False) -> KVCache:
+    def overlay(self, buffer: Array, tokens: Tensor, start: int, with_windows: bool = False) -> KVCache:
         """Return a cache whose layers all lie in the same `buffer`, so that only one is valid at a time."""
         contents = self.contents(start, start + len(tokens), with_windows)
         parts = (
-            buffer[at : at + slot.nbytes].view(slot.dtype).view(slot.shape)
+            buffer[at : at + slot.nbytes].view(slot.dtype).reshape(slot.shape)
             for keys, values in zip(contents.slots[0::2], contents.slots[1::2], strict=True)
             for at, slot in ((0, keys), (keys.nbytes, values))
         )
-        return assemble(contents, tokens, parts)
+        return assemble(contents, arrays.of(tokens), parts)
 
     def expand(self, held: HeldChunk, tokens: Tensor) -> KVCache:
         """Decode all the layers of one chunk. `tokens` is the whole sequence."""
         start, stop = held.chunk[:2]
-        rows = allocate(self.contents(start, stop, held.with_windows), tokens[start:stop], self.device)
+        rows = allocate(self.contents(start, stop, held.with_windows), arrays.of(tokens[start:stop]), self.device)
         list(decoder_of(self.codec).chunks(rows, held.prediction, [held.chunk]))
         return rows
 
@@ -100,7 +108,7 @@ class Form:
             layers[index] = list(filter(None, coded))
             if len(layers[index]) < len(runs):
                 return None
-        return InPlace([self.expand(held, tokens) for held in sinks], layers)
+        return InPlace([pairs_of(self.expand(held, tokens)) for held in sinks], layers)
 
     def _reading(self, held: HeldChunk) -> Reading:
         loader = encoder_of(self.codec).loader
@@ -112,7 +120,7 @@ class Form:
 class InPlace(NamedTuple):
     """What attention reads of the sealed tokens: the exact sinks, and by layer the runs of codes after them."""
 
-    sinks: list[KVCache]
+    sinks: list[list[Pair]]  # By chunk, and then by layer.
     layers: dict[int, list[CodedLayer]]
 
 
@@ -137,7 +145,8 @@ class Expansion:
         for _ in range(self._decoded, index):
             for decoder in self._decoders:
                 next(decoder)
-        self._decoded, whole = index, self._views[False].attention[index].pair
+        keys, values = self._views[False].attention[index].pair
+        self._decoded, whole = index, (as_tensor(keys), as_tensor(values))
         for part, rows in zip(whole, recent, strict=True):
             part[:, part.shape[1] - rows.shape[1] :] = rows
         return whole

@@ -15,21 +15,23 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from kvdelta import arrays
+from kvdelta.arrays import CPU
+from kvdelta.arrays.tensors import as_tensor
 from kvdelta.cache import KVCache, Provenance, assemble, worst
 from kvdelta.codec import encoder_of
-from kvdelta.engines.transformers.compressed.chunks import Expansion, Form, HeldChunk, InPlace, Pair
+from kvdelta.engines.transformers.compressed.chunks import Expansion, Form, HeldChunk, InPlace, Pair, pairs_of
+from kvdelta.engines.transformers.compressed.in_place import Older
 from kvdelta.engines.transformers.compressed.sealing import Rate, Sealing
+from kvdelta.engines.transformers.compressed.sizes import RECENT, SEALED_AT_ONCE
 from kvdelta.errors import CacheError
 from kvdelta.format import frame
 from kvdelta.format.contents import Contents
 from kvdelta.format.frame import SINKS, Frame, Header
 from kvdelta.predictors.base import Predictor
-from kvdelta.predictors.in_place import Older
 from kvdelta.predictors.lossy.fixed import Fixed
 from kvdelta.store.snapshots import rows_only
 
-RECENT = 32  # At least this many of the last tokens stay uncompressed.
-SEALED_AT_ONCE = 128
 IN_PLACE_TOKENS = 32  # A longer pass, such as a prefill, is quicker if each layer is expanded.
 
 
@@ -95,7 +97,7 @@ class CompressedRows:
         held = sum(part.nbytes for rows in self.tails for part in rows) + self.tokens.nbytes
         held += sum(each.chunk.size for each in self._chunks)
         if self.in_place:
-            return held + sum(sinks.nbytes for sinks in self.in_place.sinks)
+            return held + sum(part.nbytes for chunk in self.in_place.sinks for pair in chunk for part in pair)
         predictor = encoder_of(self.form.codec).loader.load(self.form.codec.prediction).method
         between_layers = predictor.bytes_between_layers if isinstance(predictor, Predictor) else 0
         return held + len(self) * self.form.row_bytes + self.sealed * between_layers
@@ -147,7 +149,7 @@ class CompressedRows:
         if not recent:
             return None
         sinks, coded = current.in_place or ([], {})
-        pairs = [each.attention[index].pair for each in sinks]
+        pairs = [each[index] for each in sinks]
         expand = functools.partial(current.expansion.layer, index, recent)
         return LayerRows(len(current.tokens), current.sealed, recent, expand, pairs, coded.get(index, []))
 
@@ -161,7 +163,7 @@ class CompressedRows:
             if last.is_fixed:
                 self._chunks += (self.form.cut(last, self.tokens, last.chunk.start, length),)
             else:
-                self.tails = [layer.pair for layer in self._expand(last).attention]
+                self.tails = pairs_of(self._expand(last))
         self.tails = [_map_pair(tail, lambda part: part[:, : length - self.sealed]) for tail in self.tails]
         self.tokens, self._quantised = self.tokens[:length], min(self._quantised, length)
 
@@ -174,9 +176,9 @@ class CompressedRows:
         if contents.row_layout() != self.form.empty.row_layout() or contents.scales:
             raise CacheError("The store holds these tokens with other layers than this model's. Use another namespace.")
         self._append_frames(self._encode(self._tail(), self.sealed))
-        if encoder_of(self.form.codec).loader.device_for(held.prediction, self.form.device).type == "cpu":
-            self.form = dataclasses.replace(self.form, device=torch.device("cpu"))  # All chunks decode in one buffer.
-        self.tails, self.tokens = self._no_rows(), torch.cat([self.tokens, stored.tokens])
+        if encoder_of(self.form.codec).loader.device_for(held.prediction, self.form.device) == CPU:
+            self.form = dataclasses.replace(self.form, device=CPU)  # All chunks decode in one buffer.
+        self.tails, self.tokens = self._no_rows(), torch.cat([self.tokens, as_tensor(stored.tokens)])
         self.provenance = worst(self.provenance, contents.provenance)
         self._quantised = max(self._quantised, contents.quantised)
         is_unquantised = contents.quantised <= contents.start and contents.stop > SINKS
@@ -196,7 +198,8 @@ class CompressedRows:
             elif start < stop:
                 chunk = (self.form.cut(held, self.tokens, start, stop) if first < start else held).chunk
                 contents = dataclasses.replace(self.contents(*chunk[:2], held.with_windows), producer=whole.producer)
-                yield b"".join(frame.write(Header(contents, held.prediction), self.tokens[chunk.start : stop], [chunk]))
+                ids = arrays.of(self.tokens[chunk.start : stop])
+                yield b"".join(frame.write(Header(contents, held.prediction), ids, [chunk]))
         yield from self._encode(self._tail(), max(start, self.sealed), whole)
 
     def copy(self) -> "CompressedRows":
@@ -245,11 +248,11 @@ class CompressedRows:
         return rows
 
     def _tail(self) -> KVCache:
-        parts = [part for rows in self.tails for part in rows]
-        return assemble(self.contents(self.sealed, len(self)), self.tokens[self.sealed :], parts)
+        parts = [arrays.of(part) for rows in self.tails for part in rows]
+        return assemble(self.contents(self.sealed, len(self)), arrays.of(self.tokens[self.sealed :]), parts)
 
     def _no_rows(self) -> list[Pair]:
-        return [layer.pair for layer in self.form.overlay(self.form.buffer(0), self.tokens[:0], 0).attention]
+        return pairs_of(self.form.overlay(self.form.buffer(0), self.tokens[:0], 0))
 
 
 def _map_pair(pair: Pair, change: Callable[[Tensor], Tensor]) -> Pair:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from kvdelta.arrays.tensors import as_tensor
 from kvdelta.cache.row_digests import digest_of
 from kvdelta.codec import encoder_of
 from kvdelta.engines.transformers.compressed.chunks import Form, HeldChunk, Pair
@@ -47,7 +48,7 @@ class Sealing:
         """Code the next layer. `rows` begin at `start`, and are None for a plain sliding layer."""
         if rows:
             for part, new in zip(self._view.attention[index].pair, rows, strict=True):
-                part.copy_(new[:, : part.shape[1]])
+                as_tensor(part).copy_(new[:, : part.shape[1]])
         for span, encoder, sums in self._encoders:
             next(encoder)
             sums.append(self._coding.kernels.checksum(span.cache.attention[index].pair, span.cache.stop, span.bounds))

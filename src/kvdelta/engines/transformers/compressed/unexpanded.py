@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from kvdelta.engines.transformers.compressed import in_place
 from kvdelta.engines.transformers.compressed.rows import LayerRows
-from kvdelta.predictors import in_place
 
 _SDPA = torch.nn.functional.scaled_dot_product_attention
 _METADATA = {Tensor.size, Tensor.dim, *(getattr(Tensor, x).__get__ for x in ("shape", "dtype", "device", "ndim"))}

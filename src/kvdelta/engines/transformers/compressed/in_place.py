@@ -8,9 +8,13 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from kvdelta import arrays
+from kvdelta.arrays import Array
+from kvdelta.arrays.tensors import as_tensor
 from kvdelta.cache import Shape
 from kvdelta.format.frame import Chunk
 from kvdelta.kernels.codes import CodedRows, CodeModel, CodeReader, Layout
@@ -31,14 +35,14 @@ class _Group(NamedTuple):
     centre: Tensor  # [heads, 1, value_dim]: the values' mean.
 
 
-def _rope_pairs(channels: Tensor, rotation: Tensor, rotary: Rotary, shape: Shape) -> tuple[Tensor, Tensor] | None:
+def _rope_pairs(channels: Array, rotation: Array, rotary: Rotary, shape: Shape) -> tuple[Tensor, Tensor] | None:
     """Return a head's channels as the kernel pairs them, with -1 for padding, and each pair's RoPE frequency.
 
     Channels without RoPE are paired at frequency 0. The result is None if RoPE rotates the values and not the keys.
     """
-    frequencies = torch.nn.functional.pad(rotary.frequencies, (0, 1))[rotary.columns].tolist()
+    frequencies = torch.nn.functional.pad(as_tensor(rotary.frequencies), (0, 1))[as_tensor(rotary.columns)].tolist()
     pairs: list[tuple[int, int, float]] = []
-    for block, column in zip(channels.view(-1, 2, BLOCK // 2).tolist(), rotation.tolist(), strict=True):
+    for block, column in zip(channels.reshape(-1, 2, BLOCK // 2).tolist(), rotation.tolist(), strict=True):
         if column >= 0:
             pairs += zip(*block, frequencies[column : column + BLOCK // 2], strict=True)
     if any(first >= shape.key_channels for first, _, _ in pairs):
@@ -67,7 +71,8 @@ class CodedLayer:
     def attend(self, queries: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         results = []
         for group, rows in self._groups:
-            tops, totals, sums = rows.attend(queries[group.heads].index_select(2, group.order))
+            ordered = queries[group.heads].index_select(2, group.order)
+            tops, totals, sums = map(as_tensor, rows.attend(arrays.of(ordered)))
             weights = (tops - (top := tops.amax(0))).exp2_()
             total = (weights * totals).sum(0)[..., None]
             values = torch.baddbmm(total * group.centre, (weights[..., None] * sums).sum(0), group.to_values)
@@ -136,7 +141,7 @@ class Reading:
         whole, groups = self._shapes[layer], []
         for index, cuts in zip(self._indices[layer], groups_of(whole), strict=True):
             tensors, shape = self._quantiser.tensors.under(index), cuts.shape
-            channels, rotation = (tensors.get(name, None, dtype=torch.int32) for name in ("channels", "rotation"))
+            channels, rotation = (tensors.get(name, None, dtype=np.int32) for name in ("channels", "rotation"))
             pairs = _rope_pairs(channels, rotation, self._rotary, shape)
             is_whole = (shape.key_dim, shape.value_dim) == (whole.key_dim, whole.value_dim)
             if not (pairs and is_whole and cuts.keys.heads == cuts.values.heads):
@@ -150,11 +155,14 @@ class Reading:
         mean = self._quantiser.tensors.under(index).get("mean", None)
         count, dim, used = shape.key_heads, shape.value_dim, (order >= 0).repeat(shape.key_heads)
         rows = (torch.arange(count, device=order.device)[:, None] * shape.key_dim + order.clamp(min=0)).flatten()
-        layout, weights = Layout(shape.channels, keys.planes, values.planes), keys.synthesis.weights[rows]
-        scale, key_mean, unit = (part[rows] * used for part in (keys.synthesis.scale, mean[keys.places], keys.unit))
-        model = CodeModel(layout, count, dim, frequencies, weights, scale, key_mean, rows.int(), unit)
-        synthesis = values.synthesis.weights * values.synthesis.scale[:, None]
+        layout, weights = Layout(shape.channels, keys.planes, values.planes), as_tensor(keys.synthesis.weights)[rows]
+        by_channel = map(as_tensor, (keys.synthesis.scale, mean[keys.places], keys.unit))
+        scale, key_mean, unit = (part[rows] * used for part in by_channel)
+        model = CodeModel(
+            layout, count, dim, *map(arrays.of, (frequencies, weights, scale, key_mean, rows.int(), unit))
+        )
+        synthesis = as_tensor(values.synthesis.weights) * as_tensor(values.synthesis.scale)[:, None]
         synthesis = synthesis[: count * dim].unflatten(0, (count, -1))
-        to_values = torch.cat([synthesis.mT, values.unit.view(count, dim).diag_embed()], 1)
-        centre = mean[values.places].view(count, 1, dim)
+        to_values = torch.cat([synthesis.mT, as_tensor(values.unit).view(count, dim).diag_embed()], 1)
+        centre = as_tensor(mean[values.places]).view(count, 1, dim)
         return _Group(heads, order.clamp(min=0), self._kernels.code_reader(model), to_values, centre)
