@@ -9,7 +9,8 @@ from unittest import mock
 
 import torch
 
-from kvdelta import kernels
+from kvdelta import arrays, kernels
+from kvdelta.arrays.tensors import as_tensor, torch_dtype
 from kvdelta.engines.llamacpp import convert, forms, writing
 from kvdelta.format import frame, records
 from kvdelta.models.prefill import cache_argument
@@ -19,10 +20,14 @@ NATIVE = kernels.available()[1:]
 
 def random_elements(shape, dtype):
     """Every bit pattern is equally likely."""
+    dtype = torch_dtype(arrays.dtype_of(dtype))
     return torch.randint(256, (*shape[:-1], shape[-1] * dtype.itemsize), dtype=torch.uint8).view(dtype)
 
 
 def same_bits(a, b):
+    """Either may be a tensor or an array."""
+    a, b = (x if isinstance(x, torch.Tensor) else as_tensor(x) for x in (a, b))
+
     def raw(x):
         return x.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
@@ -75,7 +80,7 @@ def rewrite(blob, change_header=None, change_chunks=None):
 
 def written_slot(kv, transposed, interleaved=False, streams=1):
     """The bytes of a llama.cpp slot file, filled in two pieces."""
-    (number,), data = (number for number, kind in forms.TYPES.items() if kind.dtype == kv.dtype), bytearray()
+    (number,), data = (number for number, kind in forms.TYPES.items() if kind.dtype == kv.array_dtype), bytearray()
     keys, values = (tuple(forms.PartForm(number, x[:, 0].nbytes) for x in parts) for parts in (kv.keys, kv.values))
 
     def allocate(prefix, size):
@@ -83,7 +88,7 @@ def written_slot(kv, transposed, interleaved=False, streams=1):
         return memoryview(data)
 
     form = forms.Form(2, (forms.AttentionForm(keys, values, transposed, streams),))
-    (section,) = writing.create(form, kv.tokens, [0], writing.opening(2, kv.tokens), allocate).attention
+    (section,) = writing.create(form, kv.ids, [0], writing.opening(2, kv.ids), allocate).attention
     for piece in (kv.slice(0, len(kv) // 2), kv.slice(len(kv) // 2, len(kv))):
         convert.fill(section, piece.attention, piece.stop, interleaved)
     return bytes(data)

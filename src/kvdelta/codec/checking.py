@@ -75,9 +75,10 @@ def starts_alike(model: Any, kv: KVCache, slack: float = _SLACK_ON_RESTORE) -> b
 
     A cache whose layers have all dropped their first rows passes unchecked.
     """
+    from kvdelta.arrays.tensors import as_tensor
     from kvdelta.models import prefill
 
-    return all(kv.firsts) or _agree(prefill.run_fresh(model, kv.ids[:SINKS]), kv, 0, slack)
+    return all(kv.firsts) or _agree(prefill.run_fresh(model, as_tensor(kv.ids[:SINKS])), kv, 0, slack)
 
 
 def computed_by(model: Any, kv: KVCache, *, in_one_pass: bool = False) -> bool:
@@ -86,6 +87,7 @@ def computed_by(model: Any, kv: KVCache, *, in_one_pass: bool = False) -> bool:
     The tokens are prefilled whole if the cache cannot be resumed at those places, or with `in_one_pass`, which is for
     a model whose rows depend on a pass's length.
     """
+    from kvdelta.arrays.tensors import as_tensor
     from kvdelta.models import prefill
 
     if int(kv.ids.max()) >= model.get_input_embeddings().weight.shape[0]:
@@ -93,7 +95,7 @@ def computed_by(model: Any, kv: KVCache, *, in_one_pass: bool = False) -> bool:
     starts = {max(len(kv) - SINKS, 0), max(len(kv) // 2, kv.quantised)} - {0, len(kv)}
     if in_one_pass or not all(map(kv.resumable, starts)) or kv.states:
         with prefill.quick_products(model):
-            fresh = prefill.run_fresh(model, kv.ids)
+            fresh = prefill.run_fresh(model, as_tensor(kv.ids))
         return _agree(fresh, kv, 0) and _agree(fresh, kv, max(len(kv) - SINKS, 0))
     return starts_alike(model, kv, 1.0) and all(_agree(_continued(model, kv, start), kv, start) for start in starts)
 
@@ -110,9 +112,10 @@ def check_against_stored(kv: KVCache, get: Callable[[Array], KVCache | None]) ->
 
 def _continued(model: Any, kv: KVCache, start: int) -> KVCache:
     """Return the cache up to `start`, with the next few rows computed on top of it by the model."""
+    from kvdelta.arrays.tensors import as_tensor
     from kvdelta.models import prefill
 
     cache = prefill.resumed_cache(kv.prefix(start), dtype=model.dtype, device=model.device)
-    tokens = kv.ids[: start + SINKS]
+    tokens = as_tensor(kv.ids[: start + SINKS])
     prefill.run(model, tokens[start:], cache)
     return KVCache.from_transformers(cache, tokens)

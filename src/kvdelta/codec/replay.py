@@ -48,7 +48,7 @@ def recompute(model: Model, cache: KVCache, chunks: Iterable[Chunk]) -> Iterator
     On a CPU where `prefill.quick_products` applies, the original may have been computed with it or without. If the rows
     miss their digests with it, the prefill is repeated without.
     """
-    from kvdelta.arrays.tensors import torch_dtype
+    from kvdelta.arrays.tensors import as_tensor, torch_dtype
     from kvdelta.models import prefill
 
     wanted = list(chunks)
@@ -59,7 +59,7 @@ def recompute(model: Model, cache: KVCache, chunks: Iterable[Chunk]) -> Iterator
     ways: list[contextlib.AbstractContextManager[object]] = [quick, contextlib.nullcontext()]
     for way in ways[isinstance(quick, contextlib.nullcontext) :]:
         with way:
-            fresh = prefill.run_fresh(loaded, cache.ids[: wanted[-1].stop], whole=True)
+            fresh = prefill.run_fresh(loaded, as_tensor(cache.ids[: wanted[-1].stop]), whole=True)
         if fresh.shapes != cache.shapes:
             raise ModelError(f"Wrong model: {model.name!r} does not have this cache's layers. Use the cache's own.")
         copy_rows(fresh.slice(wanted[0].start, fresh.stop), cache)
