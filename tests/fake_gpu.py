@@ -24,7 +24,7 @@ _EXACT = {  # They move or compare values, or are one IEEE operation.
     *("new_ones", "new_tensor", "new_zeros", "ones_like", "pad", "permute", "repeat_interleave", "reshape", "split"),
     *("take", "tensor", "transpose", "unbind", "unflatten", "view", "where", "zeros", "bfloat16", "double", "float"),
     *("abs", "add", "add_", "amax", "clamp", "clamp_", "copysign", "maximum", "mul", "mul_", "round", "square", "sub"),
-    *("zeros_like", "half", "full", "stack", "index_copy_"),
+    *("zeros_like", "half", "full", "stack", "index_copy_", "clamp_min", "clamp_max", "neg"),
 }
 _UNFILLED = {"empty", "empty_like", "new_empty"}
 
@@ -89,7 +89,7 @@ class FakeGPU(TorchFunctionMode):
         if target and inputs and on_gpu != placed[0]:
             result = result.clone()
         fresh = any(x.numel() and not _placed(x) for x in _tensors(result)) and name not in _UNFILLED
-        writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+        writes = name == "__setitem__" or "out" in kwargs or (name.endswith("_") and not name.endswith("__"))
         is_transfer = name in ("to", "copy_") and not all(placed)
         self.launches += [name] * (on_gpu and (fresh or writes) and not is_transfer)
         for tensor in _tensors(result) if on_gpu else ():

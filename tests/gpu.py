@@ -4,15 +4,16 @@ import contextlib
 import dataclasses
 
 import pytest
-import torch
 
 pytest.importorskip("triton")
 
 import fake_gpu
 
+from kvdelta import arrays
 from kvdelta.kernels.triton.launch import INTERPRETED
 
-DEVICE = fake_gpu.DEVICE
+DEVICE = fake_gpu.DEVICE  # As a program names it. kvdelta's own code calls it `GPU`.
+GPU = str(DEVICE)
 plugged_in = fake_gpu.plugged_in if INTERPRETED else contextlib.nullcontext
 only_fake = pytest.mark.skipif(not INTERPRETED, reason="It watches the fake device.")
 
@@ -22,10 +23,10 @@ def more(*cases):
     return () if INTERPRETED else cases
 
 
-def moved(x, device=DEVICE):
-    """Tensors, or a dataclass or tuple of them."""
+def moved(x):
+    """Arrays, or a dataclass or tuple of them."""
     if dataclasses.is_dataclass(x):
-        return dataclasses.replace(x, **{name: moved(field, device) for name, field in vars(x).items()})
+        return dataclasses.replace(x, **{name: moved(field) for name, field in vars(x).items()})
     if type(x) is tuple:
-        return tuple(moved(each, device) for each in x)
-    return x.to(device) if isinstance(x, torch.Tensor) else x
+        return tuple(moved(each) for each in x)
+    return arrays.to_device(x, GPU) if arrays.is_array(x) else x

@@ -9,11 +9,13 @@ import json
 import sys
 from unittest import mock
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 from kvdelta import kernels
+from kvdelta.arrays import BF16, CPU
 from kvdelta.kernels import selftest
 from kvdelta.kernels.codes import CodeModel, Layout, Planes
 from kvdelta.kernels.interface import HeadGains, LayerModel, LayerSlice, Matrix, Stream, hadamard_size
@@ -22,16 +24,20 @@ from kvdelta.kernels.triton import TritonKernels
 TOKENS, HIDDEN, INNER, HEADS, DIM = 300, 4096, 14336, 8, 128  # Llama-3-8B's.
 
 
-def ints(*shape, dtype=torch.int32):
-    return torch.zeros(shape, dtype=dtype)
+def ints(*shape, dtype=np.int32):
+    return np.zeros(shape, dtype)
+
+
+def floats(*shape):
+    return np.zeros(shape, np.float32)
 
 
 def launch_at_8b_shapes(backend):
-    floats, bounds = torch.zeros, [0, 256, TOKENS]
+    bounds = [0, 256, TOKENS]
 
     def product(inputs, outputs, turned, gated=False):
         rows, turn = outputs * (1 + gated), hadamard_size(inputs) if turned else 1
-        weights = torch.empty(rows, inputs, dtype=torch.int8), *floats(2, rows), *floats(2, inputs)
+        weights = ints(rows, inputs, dtype=np.int8), *floats(2, rows), *floats(2, inputs)
         return backend.product(Matrix(*weights, turn, outputs, gated))
 
     x = floats(TOKENS, HIDDEN)
@@ -44,11 +50,11 @@ def launch_at_8b_shapes(backend):
     backend.attend(x, *floats(2, TOKENS, DIM // 2), *context, gains, 4, 1 << 24)
 
     for heads, lanes, cut in ((HEADS, 32, True), (HEADS // 2, 128, False), (HEADS, 256, False)):
-        rows, width, blocks = floats(2, heads, TOKENS, DIM).bfloat16(), 2 * heads * DIM, heads * DIM // 16
+        rows, width, blocks = floats(2, heads, TOKENS, DIM).astype(BF16), 2 * heads * DIM, heads * DIM // 16
         pairs = 16 * blocks * (blocks - 1)
         levels, regression = (
             (ints(blocks, 2 * blocks), ints(blocks)),
-            (ints(pairs, 32, dtype=torch.int8), floats(pairs)),
+            (ints(pairs, 32, dtype=np.int8), floats(pairs)),
         )
         coder = backend.coder(LayerModel(ints(width), ints(blocks), *levels, floats(width), regression, 4))
         rest = floats(width), x[:, :width], floats(2, width), *floats(2, TOKENS, 64), ints(blocks, TOKENS), bounds
@@ -59,9 +65,7 @@ def launch_at_8b_shapes(backend):
 
     planes = Planes((512, 384, 200, 64, 24, 16))
     layout, places = Layout(1024, planes, planes), ints(512)
-    model = CodeModel(
-        layout, 4, DIM, floats(64), ints(512, 512, dtype=torch.int8), *floats(2, 512), places, floats(512)
-    )
+    model = CodeModel(layout, 4, DIM, floats(64), ints(512, 512, dtype=np.int8), *floats(2, 512), places, floats(512))
     backend.code_reader(model)([bytes(layout.size(256))], [4, 260]).attend(floats(4, 4, DIM))
 
 
@@ -77,7 +81,7 @@ def main(architecture):
         facts = {"name": kernel.name, "ptx": kernel.asm["ptx"], "shared": kernel.metadata.shared}
         compiled.setdefault(kernel.hash, facts | {"report": report.getvalue(), "when": when})
 
-    backend = TritonKernels(torch.device("cpu"), kernels.select("reference"))
+    backend = TritonKernels(CPU, kernels.select("reference"))
     with mock.patch.object(triton.JITFunction, "run", compile_only), mock.patch.object(torch.cuda, "device"):
         for case in selftest.GOLDEN:
             selftest.digest(backend, case)

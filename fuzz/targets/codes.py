@@ -1,6 +1,6 @@
 """Native attention over fixed-width codes, of random shapes. Any bytes are valid codes, and all back ends agree."""
 
-import torch
+import numpy as np
 from kernel_cases import attended, random_codes
 
 from kvdelta import kernels
@@ -15,5 +15,5 @@ class Target:
         if is_wild := chance.random() < 0.5:  # With any scale, scores are so large that rounding decides the result.
             streams = [chance.randbytes(len(stream)) for stream in streams]
         first, second = (attended(x, model, streams, bounds, queries) for x in chance.choices(self._backends, k=2))
-        assert first.isfinite().all() and (is_wild or torch.allclose(first, second, atol=0.05, rtol=1e-2))
+        assert np.isfinite(first).all() and (is_wild or np.allclose(first, second, atol=0.05, rtol=1e-2))
         return True

@@ -48,7 +48,7 @@ class Part:
 class Target:
     def __init__(self, chance):
         self._backends = [_native.Kernels(name) for name in _native.available()]
-        tables = _native.FastTables(fast.frequencies().numpy())
+        tables = _native.FastTables(fast.frequencies())
         self._parts, self._streams = [Part(chance, tables) for _ in range(_PARTS)], {}
 
     def __call__(self, chance):

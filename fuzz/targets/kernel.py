@@ -108,7 +108,7 @@ class Layer:
 class Target:
     def __init__(self, chance):
         self._backends = [_native.Kernels(name) for name in _native.available()]
-        coder_tables = [_native.Tables(tables.cumulative(tail).flatten().numpy()) for tail in (1, 3, 16, 64)]
+        coder_tables = [_native.Tables(tables.cumulative(tail).flatten()) for tail in (1, 3, 16, 64)]
         self._layers = [Layer(chance, coder_tables) for _ in range(_LAYERS)]
         self._streams = {}
 

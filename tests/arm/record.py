@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 from kvdelta.kernels import _native, native
-from kvdelta.kernels.elements import as_integers
 
 TESTS = Path(__file__).resolve().parents[1]
 CALLS: list[str] = []
@@ -59,7 +58,6 @@ def main(folder):
     kinds = ("PackedWeights", "Tables", "FastTables", "LayerModel", "LayerSlice", "CodeModel", "CodedRows", "Kernels")
     native._native = SimpleNamespace(**{kind: lambda *arguments, kind=kind: Built(kind, *arguments) for kind in kinds})
     native._native.limit_threads = _native.limit_threads
-    native._lend = lambda part: as_integers(part).numpy()  # A capsule could not be written down.
     golden = "codec/test_golden.py::test_golden_frames_decode_and_are_written_again"
     later = "codec/test_golden.py::test_golden_frames_of_version_2_decode_and_are_written_again"
     codes = "kernels/test_in_place.py::test_every_back_end_attends_over_codes_as_specified"

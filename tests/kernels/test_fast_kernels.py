@@ -2,11 +2,14 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
-from support import NATIVE, random_elements, same_bits, threads
+from kernel_cases import rand, randn, random_bits, rounded_to, zeros
+from support import NATIVE, same_bits, threads
 
 from kvdelta import kernels
+from kvdelta.arrays import BF16, FP8_E4M3, FP8_E5M2, FP16, FP32, to_device, to_host
 from kvdelta.kernels import fast
 from kvdelta.kernels.elements import FORMATS, as_integers
 
@@ -23,12 +26,10 @@ ALL_FLAGS = {0, fast.BY_COLUMN, fast.BY_ROW, fast.BY_COLUMN | fast.BY_ROW}
 def rows_like(shape, dtype, columns=1.0, rows=0.0, means=1.0, odd=0.01):
     """Normal numbers whose scales vary by so many octaves, with column means, and a share of arbitrary elements."""
     heads, height, dim = shape
-    octaves = torch.randn(heads, 1, 1) + columns * torch.randn(heads, 1, dim) + rows * torch.randn(heads, height, 1)
-    part = ((torch.randn(shape) + means * torch.randn(heads, 1, dim) ** 3) * 2**octaves).to(dtype)
-    as_integers(part).copy_(
-        as_integers(random_elements(shape, dtype)).where(torch.rand(shape) < odd, as_integers(part))
-    )
-    return part
+    octaves = randn(heads, 1, 1) + columns * randn(heads, 1, dim) + rows * randn(heads, height, 1)
+    part = rounded_to((randn(*shape) + means * randn(heads, 1, dim) ** 3) * 2**octaves, dtype)
+    arbitrary = as_integers(random_bits(shape, dtype))
+    return np.where(rand(*shape) < odd, arbitrary, as_integers(part)).view(dtype)
 
 
 def assortment(shapes, dtype):
@@ -37,7 +38,7 @@ def assortment(shapes, dtype):
 
 
 def blanks(parts):
-    return [random_elements(part.shape, part.dtype) for part in parts]
+    return [random_bits(part.shape, part.dtype) for part in parts]
 
 
 def restored(backend, streams, parts):
@@ -47,7 +48,7 @@ def restored(backend, streams, parts):
 
 def views(whole):
     """Of [4, 40, 128]: a run of rows, some columns, a token-major layout, and one column whose stride is not 1."""
-    return [whole[0:1, 3:37], whole[1:2, :, 5:69], whole[2].view(20, 4, 64).transpose(0, 1), whole[3:, :, 7::128]]
+    return [whole[0:1, 3:37], whole[1:2, :, 5:69], whole[2].reshape(20, 4, 64).swapaxes(0, 1), whole[3:, :, 7::128]]
 
 
 def damaged(stream, chance):
@@ -58,8 +59,8 @@ def damaged(stream, chance):
 
 def outcome(backend, stream, part, move=lambda x: x):
     """The elements, or None for a refusal."""
-    out = move(torch.zeros_like(as_integers(part))).view(part.dtype)
-    return as_integers(out).cpu().tolist() if backend.unpack([stream], [out]) else None
+    out = move(np.zeros_like(as_integers(part))).view(part.dtype)
+    return as_integers(out).tolist() if backend.unpack([stream], [out]) else None
 
 
 @pytest.fixture(scope="module", params=FORMATS.values(), ids=FORMATS)
@@ -94,10 +95,8 @@ def test_back_ends_write_and_read_the_same_bytes(backend, packed, count):
 @every_format
 def test_every_bit_pattern_survives_in_a_coded_stream(backend, element):
     part = rows_like((8, 512, 128), element.dtype, odd=0)
-    patterns = torch.arange(1 << 16) * (
-        0x10001 if element.size == 4 else 1
-    )  # For fp32, every upper and every low half.
-    as_integers(part)[0] = patterns.view(512, 128)
+    patterns = np.arange(1 << 16) * (0x10001 if element.size == 4 else 1)  # For fp32, every upper and low half.
+    as_integers(part)[0] = patterns.reshape(512, 128)
     streams = backend.pack([part])
     assert streams[0][0] != fast.RAW and restored(backend, streams, [part])
 
@@ -105,8 +104,10 @@ def test_every_bit_pattern_survives_in_a_coded_stream(backend, element):
 @native
 @every_format
 def test_noise_costs_one_byte_and_constants_survive(backend, element):
-    noise = random_elements((2, 70, 40), element.dtype)
-    constants = [torch.full_like(as_integers(noise), -value).view(element.dtype) for value in (0, 1, 128)]
+    noise = random_bits((2, 70, 40), element.dtype)
+    constants = [
+        np.full(noise.shape, -value).astype(as_integers(noise).dtype).view(element.dtype) for value in (0, 1, 128)
+    ]
     streams = backend.pack([noise, *constants])
     assert streams == REFERENCE.pack([noise, *constants]) and restored(backend, streams, [noise, *constants])
     assert len(streams[0]) == noise.nbytes + 1 and all(len(stream) < noise.nbytes for stream in streams[1:])
@@ -123,10 +124,10 @@ def strided():
 def test_strided_parts_of_mixed_formats_touch_only_their_own_elements(backend, strided):
     wholes, streams = strided
     out = blanks(wholes)
-    expected = [whole.clone() for whole in out]
+    expected = [whole.copy() for whole in out]
     parts, into, copies = ([view for whole in each for view in views(whole)] for each in (wholes, out, expected))
     for copy, part in zip(copies, parts, strict=True):
-        as_integers(copy).copy_(as_integers(part))
+        as_integers(copy)[...] = as_integers(part)
     assert backend.pack(parts) == streams
     assert backend.unpack(streams, into) and all(map(same_bits, out, expected))
 
@@ -135,7 +136,7 @@ def test_strided_parts_of_mixed_formats_touch_only_their_own_elements(backend, s
 @pytest.mark.parametrize("count", [1, 3])
 def test_layers_are_packed_as_their_parts_are_and_come_with_their_checksums(backend, count):
     """The second layer is a window, which has no row in the first run and only some in the second."""
-    shapes = [((2, 70, 32), torch.bfloat16), ((3, 25, 8), torch.float32), ((1, 70, 5), torch.float8_e4m3fn)]
+    shapes = [((2, 70, 32), BF16), ((3, 25, 8), FP32), ((1, 70, 5), FP8_E4M3)]
     parts, where = [rows_like(*each) for each in shapes for _ in "kv"], (100, [30, 60, 99, 100])
     streams, out = REFERENCE.pack_layers(parts, *where)[0], blanks(parts)
     expected = [REFERENCE.checksum([part], *where)[:, 0].tolist() for part in parts]
@@ -150,21 +151,21 @@ def test_layers_are_packed_as_their_parts_are_and_come_with_their_checksums(back
 @pytest.mark.parametrize(
     ("dtype", "shape", "columns", "rows", "bits"),
     [
-        (torch.bfloat16, (3, 256, 64), 1, 0, 10.65),  # A normal number of known scale holds 10.46 bits.
-        (torch.bfloat16, (8, 1, 128), 0, 0, 11.2),
-        (torch.float16, (3, 256, 64), 1, 0, 13.65),
-        (torch.float32, (4, 128, 128), 2, 5, 26.75),
-        (torch.float8_e5m2, (3, 256, 64), 1, 0, 5.65),
+        (BF16, (3, 256, 64), 1, 0, 10.65),  # A normal number of known scale holds 10.46 bits.
+        (BF16, (8, 1, 128), 0, 0, 11.2),
+        (FP16, (3, 256, 64), 1, 0, 13.65),
+        (FP32, (4, 128, 128), 2, 5, 26.75),
+        (FP8_E5M2, (3, 256, 64), 1, 0, 5.65),
     ],
 )
 def test_sizes_are_near_the_entropy(dtype, shape, columns, rows, bits):
     part = rows_like(shape, dtype, columns, rows, means=0, odd=0)
-    assert 8 * len(kernels.select().pack([part])[0]) / part.numel() < bits
+    assert 8 * len(kernels.select().pack([part])[0]) / part.size < bits
 
 
 @pytest.mark.parametrize("name", kernels.available())
 def test_malformed_streams_are_refused(name):
-    backend, part = kernels.select(name), rows_like((2, 9, 17), torch.bfloat16)
+    backend, part = kernels.select(name), rows_like((2, 9, 17), BF16)
     (good,), raw = backend.pack([part]), bytes(1 + part.nbytes)
     firsts = [bytes([first]) + good[1:] + bytes(extra) for first in (8, 6, 7, good[0] | 32) for extra in (0, 4096)]
     for bad in (b"", good[:1], good[:-1], good[:-2], good + b"\0", good + b"\0\0", raw[:-1], raw + b"\0", *firsts):
@@ -195,34 +196,34 @@ def test_back_ends_agree_about_damaged_streams(backend, damage):
 @pytest.mark.parametrize("shape", [(1, 0, 8), (1, fast.MAX_SIDE + 1, 1), (fast.MAX_ELEMENTS + 1, 1, 1)])
 def test_empty_and_oversized_parts_are_errors(name, shape):
     with pytest.raises(ValueError):
-        kernels.select(name).pack([torch.zeros(1, 1, shape[2]).expand(shape)])
+        kernels.select(name).pack([np.broadcast_to(zeros(1, 1, shape[2]), shape)])
 
 
 @pytest.mark.slow
 def test_triton_writes_and_reads_the_same_bytes(triton):
     spreads = zip(FORMATS.values(), (3, 3, 0, 0, 0), (3, 0, 3, 0, 0), strict=True)
     parts = [rows_like((1, 12, 25), element.dtype, columns, rows, means=0, odd=0) for element, columns, rows in spreads]
-    parts += [rows_like((2, 40, 3), torch.float32), random_elements((2, 3, 5), torch.float32)]
+    parts += [rows_like((2, 40, 3), FP32), random_bits((2, 3, 5), FP32)]
     expected = REFERENCE.pack(parts)
     assert {stream[0] & ~fast.LANE_FIELD for stream in expected if stream[0]} == ALL_FLAGS and expected[-1][0] == 0
-    assert triton.pack([part.to(triton.device) for part in parts]) == expected
-    out = [part.to(triton.device) for part in blanks(parts)]
-    assert triton.unpack(expected, out) and all(same_bits(a.cpu(), b) for a, b in zip(out, parts, strict=True))
+    assert triton.pack([to_device(part, triton.device) for part in parts]) == expected
+    out = [to_device(part, triton.device) for part in blanks(parts)]
+    assert triton.unpack(expected, out) and all(same_bits(to_host(a), b) for a, b in zip(out, parts, strict=True))
 
 
 @pytest.mark.slow
 def test_triton_takes_strided_parts_with_different_counts_of_lanes(triton, monkeypatch):
     monkeypatch.setattr(fast, "ELEMENTS_PER_LANE", 16)  # The interpreter is slow, so small parts get many lanes.
-    whole = rows_like((4, 40, 128), torch.bfloat16, 2, 2)
-    streams, out = REFERENCE.pack(views(whole)), torch.zeros_like(whole).to(triton.device)
-    expected = torch.zeros_like(whole)
-    assert triton.pack(views(whole.to(triton.device))) == streams and REFERENCE.unpack(streams, views(expected))
-    assert triton.unpack(streams, views(out)) and same_bits(out.cpu(), expected)
+    whole = rows_like((4, 40, 128), BF16, 2, 2)
+    streams, out = REFERENCE.pack(views(whole)), to_device(np.zeros_like(whole), triton.device)
+    expected = np.zeros_like(whole)
+    assert triton.pack(views(to_device(whole, triton.device))) == streams and REFERENCE.unpack(streams, views(expected))
+    assert triton.unpack(streams, views(out)) and same_bits(to_host(out), expected)
 
 
 @pytest.mark.slow
 def test_triton_agrees_about_damaged_streams(triton):
-    chance, part = random.Random(0), rows_like((1, 9, 17), torch.bfloat16, 3, 3)
+    chance, part = random.Random(0), rows_like((1, 9, 17), BF16, 3, 3)
     (good,) = REFERENCE.pack([part])
     for bad in (b"", b"\0", b"\x07" + good[1:], good[:-1], good + b"\0\0", *(damaged(good, chance) for _ in range(5))):
-        assert outcome(triton, bad, part, lambda x: x.to(triton.device)) == outcome(REFERENCE, bad, part)
+        assert outcome(triton, bad, part, lambda x: to_device(x, triton.device)) == outcome(REFERENCE, bad, part)

@@ -3,11 +3,14 @@
 import dataclasses
 
 import gguf
+import numpy as np
 import pytest
-import torch
+from kernel_cases import full, ones, rand, randint, randn, random_bits, zeros
+from numpy.linalg import norm
 from support import NATIVE, same_bits, threads
 
 from kvdelta import Codec, KVCache, kernels
+from kvdelta.arrays import FP16
 from kvdelta.cache import Rows, Shape
 from kvdelta.errors import CacheError
 from kvdelta.fitting import rotary
@@ -29,19 +32,21 @@ every_pair = pytest.mark.parametrize("kinds", KINDS.values(), ids=KINDS)
 def coding_case(kinds, bounds, noise, pairs=32):
     """Two heads of keys, of which `pairs` pairs rotate, and one of values."""
     shape, tokens = Shape(2, 64, 1, 64), bounds[-1]
-    rope, (order,) = rotary.arrange(torch.rand(pairs), [rotary.halves(pairs)], (shape,))
+    rope, (order,) = rotary.arrange(rand(pairs), [rotary.halves(pairs)], (shape,))
     blocks, width = len(order.rotation), len(order.channels)
-    regression = REFERENCE.quantize(torch.randn(blocks * (blocks - 1) * 16, 32) * noise / 200, torch.ones(32), 1)
-    weights, bias = torch.randint(300, (blocks, blocks + 1)).int(), torch.randint(-9, 9, (blocks,)).int()
-    model = LayerModel(order.channels, order.rotation, weights, bias, torch.full((width,), 1 / noise), regression, 16)
-    cos, sin = tables.cos_sin(torch.arange(tokens), torch.rand(len(rope.columns)), torch.float16)
-    mean, x = torch.randn(tokens, width), torch.zeros(tokens, 193)
-    for part, channels, at in zip(mean.split(32, 1), order.channels.split(32), order.rotation.tolist(), strict=True):
+    regression = REFERENCE.quantize(randn(blocks * (blocks - 1) * 16, 32) * noise / 200, ones(32), 1)
+    weights, bias = randint(300, (blocks, blocks + 1)), randint(-9, 9, (blocks,))
+    model = LayerModel(order.channels, order.rotation, weights, bias, full((width,), 1 / noise), regression, 16)
+    cos, sin = tables.cos_sin(np.arange(tokens), rand(len(rope.columns)), FP16)
+    mean, x = randn(tokens, width), zeros(tokens, 193)
+    for part, channels, at in zip(
+        np.split(mean, blocks, 1), order.channels.reshape(-1, 32), order.rotation, strict=True
+    ):
         x[:, channels] = rows.rotate(part, cos[:, at : at + 16], sin[:, at : at + 16]) if at >= 0 else part
-    parts = (x[:, :192] + noise * torch.randn(tokens, 192)).unflatten(1, (3, 64)).transpose(0, 1).split([2, 1])
+    parts = np.split(np.stack(np.split(x[:, :192] + noise * randn(tokens, 192), 3, 1)), [2])
     keys, values = (ggml_blocks.from_floats(*pair) for pair in zip(kinds, parts, strict=True))
-    spread, history = torch.full((len(bounds) - 1, width), noise**2), torch.randint(-99, 99, (1, tokens)).int()
-    return model, LayerSlice(keys, values, torch.ones(width), mean, spread, cos, sin, history, bounds, ggml=kinds)
+    spread, history = full((len(bounds) - 1, width), noise**2), randint(-99, 99, (1, tokens))
+    return model, LayerSlice(keys, values, ones(width), mean, spread, cos, sin, history, bounds, ggml=kinds)
 
 
 def replaced(layer_slice, make):
@@ -53,12 +58,12 @@ def replaced(layer_slice, make):
 def test_coders_agree_and_round_trip(kinds, noise, pairs):
     model, layer_slice = coding_case(kinds, [0, 1, 100], 1.0 if noise == "any bits" else noise, pairs)
     if noise == "any bits":
-        layer_slice = replaced(layer_slice, lambda part: torch.randint_like(part, 256))
-        layer_slice.mean[::7, ::5] = torch.tensor([torch.nan, 3e38, -torch.inf]).repeat(5)[:, None]
+        layer_slice = replaced(layer_slice, lambda part: random_bits(part.shape, part.dtype))
+        layer_slice.mean[::7, ::5] = np.tile([np.nan, 3e38, -np.inf], 5)[:, None]
     streams, seen = REFERENCE.coder(model).encode(layer_slice, 32)
     for count, name in enumerate(kernels.available(), 1):
         with threads(count):
-            coder, empty = kernels.select(name).coder(model), replaced(layer_slice, torch.zeros_like)
+            coder, empty = kernels.select(name).coder(model), replaced(layer_slice, np.zeros_like)
             assert name == "reference" or coder.encode(layer_slice, 32)[0] == streams
             intact, decoded = coder.decode(empty, [Stream(32, stream) for stream in streams])
             assert intact and all(map(same_bits, empty.pair, layer_slice.pair))
@@ -78,24 +83,24 @@ def test_a_good_prediction_costs_what_its_error_holds(name, noise, most):
 def test_emitted_blocks_agree(kinds):
     model, layer_slice = coding_case(kinds, [0, 40, 70], 1.0, 12)
     layer_slice.mean[3], layer_slice.mean[4], layer_slice.mean[5] = 0, 1e8, 1e-9
-    REFERENCE.coder(model).emit(theirs := replaced(layer_slice, torch.zeros_like))
+    REFERENCE.coder(model).emit(theirs := replaced(layer_slice, np.zeros_like))
     for name in NATIVE:
-        kernels.select(name).coder(model).emit(ours := replaced(layer_slice, torch.zeros_like))
+        kernels.select(name).coder(model).emit(ours := replaced(layer_slice, np.zeros_like))
         assert all(map(same_bits, ours.pair, theirs.pair))
     expected = layer_slice.mean[6:, model.channels >= 128]
-    assert (ggml_blocks.as_floats(kinds[1], theirs.values)[0, 6:] - expected).norm() < 0.12 * expected.norm()
+    assert norm(ggml_blocks.as_floats(kinds[1], theirs.values)[0, 6:] - expected) < 0.12 * norm(expected)
 
 
 @pytest.mark.parametrize("name", ["q8_0", "q4_0"])
 def test_blocks_are_ggufs(name):
-    x, theirs = torch.randn(50, 64), gguf.GGMLQuantizationType[name.upper()]
-    data = torch.from_numpy(gguf.quantize(x.numpy(), theirs))
-    assert torch.equal(ggml_blocks.as_floats(Ggml(name), data), torch.from_numpy(gguf.dequantize(data.numpy(), theirs)))
-    assert (ggml_blocks.from_floats(Ggml(name), x) == data).float().mean() > 0.97  # gguf divides by unrounded scales.
+    x, theirs = randn(50, 64), gguf.GGMLQuantizationType[name.upper()]
+    data = gguf.quantize(x, theirs)
+    assert np.array_equal(ggml_blocks.as_floats(Ggml(name), data), gguf.dequantize(data, theirs))
+    assert (ggml_blocks.from_floats(Ggml(name), x) == data).mean() > 0.97  # gguf divides by unrounded scales.
 
 
 def cache_of(kinds, tokens=300):
-    parts = [ggml_blocks.from_floats(kind, torch.randn(2, tokens, 64) + 2 * torch.randn(64)) for kind in kinds]
+    parts = [ggml_blocks.from_floats(kind, randn(2, tokens, 64) + 2 * randn(64)) for kind in kinds]
     return KVCache.from_layers(range(tokens), [Rows(dict(zip(("keys", "values"), parts, strict=True)), ggml=kinds)])
 
 

@@ -3,9 +3,10 @@
 import copy
 import warnings
 
+import numpy as np
 import pytest
 import torch
-from kernel_cases import attended, random_codes
+from kernel_cases import attended, rand, random_codes
 from support import NATIVE, bits_per_value, next_logits, same_bits
 from zoo import build, some_tokens
 
@@ -26,14 +27,14 @@ GREEDY = {"max_new_tokens": 12, "min_new_tokens": 12, "do_sample": False}
 def test_every_back_end_attends_over_codes_as_specified(backend):
     for seed in range(12):
         ours, theirs = (attended(kernels.select(name), *random_codes(seed)) for name in (backend, "reference"))
-        torch.testing.assert_close(ours, theirs, atol=0.02, rtol=1e-3)
+        np.testing.assert_allclose(ours, theirs, atol=0.02, rtol=1e-3)
 
 
 def test_planes_hold_every_code():
     planes = Planes((40, 24, 24, 16, 8, 8))
-    cells = (torch.rand(300, 40) * (1 << planes.widths())).int()
-    assert torch.equal(
-        planes.unpack(planes.pack(cells))[:, :40], (2 * cells + 1 - (1 << planes.widths())).to(torch.int8)
+    cells = (rand(300, 40) * (1 << planes.widths())).astype(np.int32)
+    assert same_bits(
+        planes.unpack(planes.pack(cells))[:, :40], (2 * cells + 1 - (1 << planes.widths())).astype(np.int8)
     )
 
 

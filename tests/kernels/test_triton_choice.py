@@ -4,18 +4,18 @@ import functools
 import importlib.util
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from goldens import open_codec, raw_path
-from gpu import DEVICE, INTERPRETED
+from gpu import DEVICE, GPU, INTERPRETED
 
 from kvdelta import KVCache, kernels
+from kvdelta.arrays import CPU
 from kvdelta.cache.row_digests import row_digest
 from kvdelta.errors import UsageError
 from kvdelta.kernels import selftest
 from kvdelta.kernels.triton import launch, products
-
-CPU = torch.device("cpu")
 
 
 @pytest.fixture
@@ -30,12 +30,12 @@ def test_the_golden_values_are_the_cpus(name):
 
 
 def test_the_device_chooses_unless_a_back_end_is_forced(triton, monkeypatch):
-    assert kernels.select(device=torch.device("cuda")) is triton and triton.device == DEVICE
+    assert kernels.select(device="cuda") is triton and triton.device == GPU
     assert kernels.select(device=CPU) is kernels.host(triton) is kernels.select(kernels.available()[-1])
     monkeypatch.setenv("KVDELTA_KERNELS", "portable")
-    assert kernels.select(device=DEVICE).name == "portable"
+    assert kernels.select(device=GPU).name == "portable"
     monkeypatch.setenv("KVDELTA_KERNELS", "triton")
-    assert (kernels.select().name, kernels.select().device) == ("triton", CPU if INTERPRETED else DEVICE)
+    assert (kernels.select().name, kernels.select().device) == ("triton", CPU if INTERPRETED else GPU)
 
 
 def test_forced_kernels_code_a_cache_of_the_host(monkeypatch):
@@ -54,7 +54,7 @@ def test_forcing_it_without_a_gpu_or_the_interpreter_is_refused(first_use, monke
 
 def one_place_off(patch):
     rms = products.rms
-    patch.setattr(products, "rms", lambda *arguments: (rms(*arguments).view(torch.int32) + 1).view(torch.float32))
+    patch.setattr(products, "rms", lambda *arguments: (rms(*arguments).view(np.int32) + 1).view(np.float32))
 
 
 def cannot_compile(patch):
@@ -85,4 +85,4 @@ def test_a_fault_falls_back_to_the_cpu_with_one_warning(fake, first_use, monkeyp
         assert row_digest(kv.to(DEVICE), 3, 9) == row_digest(kv, 3, 9)
     assert len(caught) == 1 and cause in str(caught[0].message)
     with pytest.raises(UsageError, match=cause):
-        kernels.select("triton", DEVICE)
+        kernels.select("triton", GPU)

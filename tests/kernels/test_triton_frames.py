@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 from goldens import frame_path, open_codec, raw_path
-from gpu import DEVICE, INTERPRETED, more, only_fake
+from gpu import DEVICE, GPU, INTERPRETED, more, only_fake
 from stand_in_vllm import gathered, module, paged, transfer
 from support import same_bits
 
@@ -39,7 +39,7 @@ def golden_cache(tokens, dtype="bf16"):
 @pytest.mark.parametrize(("dtype", "rung"), GOLDEN)
 def test_golden_frames_decode_and_are_written_again(triton, dtype, rung):
     blob, kv, codec = frame_path(dtype, rung).read_bytes(), KVCache.load(raw_path(dtype)), open_codec(rung)
-    assert encoder_of(codec).loader.device_for(codec.prediction, DEVICE) == DEVICE
+    assert encoder_of(codec).loader.device_for(codec.prediction, GPU) == GPU
     restored = codec.decompress(blob, device=DEVICE)
     assert restored.device == DEVICE and restored.same_bits(codec.decompress(blob))
     if not INTERPRETED or (dtype, rung) != ("fp8_e4m3", "draft"):  # That encodes each layer eight times.

@@ -102,4 +102,4 @@ def test_the_check_at_the_end_notices_bytes_after_a_stream(triton, rung):
     whole = Frame(Codec(rung).compress(kv))
     longer = whole.chunk(0)._replace(streams=[bytes(whole.chunk(0).streams[0]) + bytes(2)])
     with pytest.raises(FrameError, match="does not decode"):
-        Codec().decompress(b"".join(frame.write(whole.header, kv.tokens, [longer])), device=DEVICE)
+        Codec().decompress(b"".join(frame.write(whole.header, kv.ids, [longer])), device=DEVICE)

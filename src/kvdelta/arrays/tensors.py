@@ -8,16 +8,13 @@ from torch import Tensor
 
 from kvdelta.arrays import BF16, CPU, FP8_E4M3, FP8_E5M2, Array, Device, DType
 from kvdelta.arrays.device import DeviceArray
+from kvdelta.arrays.device import torch_dtype as torch_dtype
 from kvdelta.errors import LimitError, UsageError
 
 # torch and NumPy exchange these dtypes only as integers of the same size.
 _AS_INTEGERS = {torch.bfloat16: torch.int16, torch.float8_e4m3fn: torch.uint8, torch.float8_e5m2: torch.uint8}
 _TO_NUMPY = {torch.bfloat16: BF16, torch.float8_e4m3fn: FP8_E4M3, torch.float8_e5m2: FP8_E5M2}
 _TO_TORCH = {ours: theirs for theirs, ours in _TO_NUMPY.items()}
-
-
-def torch_dtype(dtype: DType) -> torch.dtype:
-    return _TO_TORCH.get(dtype) or cast(torch.dtype, getattr(torch, dtype.name))
 
 
 def as_array(tensor: Tensor) -> Array:

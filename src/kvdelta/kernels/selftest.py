@@ -8,12 +8,15 @@ except `draft`'s kernels for other shapes.
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
-import torch
+import numpy as np
 import xxhash
-from torch import Tensor
+from numpy.typing import DTypeLike
 
+from kvdelta.arrays import BF16, FP16, FP32, Array, Device, ignoring_float_errors, to_device, to_host
 from kvdelta.kernels import fast, tables
 from kvdelta.kernels.codes import CodeModel, Layout, Planes
 from kvdelta.kernels.elements import FORMATS, ElementFormat, as_integers
@@ -35,31 +38,34 @@ GOLDEN = {
     "fp8_e4m3": "03bf6f9e11c25e3c",
     "fp8_e5m2": "88c63cc47c195326",
 }
-Results = Iterator[Tensor | bytes]
+Results = Iterator[Array | bytes]
 
 
 class _Noise:
-    """Pseudo-random inputs that are the same on every machine and in every release of torch."""
+    """Pseudo-random inputs that are the same on every machine and in every release of NumPy."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: Device) -> None:
         self.device, self._draws = device, 0
 
-    def whole(self, *shape: int) -> Tensor:
+    def given(self, numbers: Sequence[Any], dtype: DTypeLike) -> Array:
+        return to_device(np.array(numbers, dtype), self.device)
+
+    def whole(self, *shape: int) -> Array:
         self._draws += 1
-        data = hashlib.shake_128(bytes([self._draws])).digest(torch.Size(shape).numel())
-        return torch.frombuffer(bytearray(data), dtype=torch.int8).view(shape).to(self.device)
+        data = hashlib.shake_128(bytes([self._draws])).digest(math.prod(shape))
+        return to_device(np.frombuffer(bytearray(data), np.int8).reshape(shape), self.device)
 
-    def signed(self, *shape: int) -> Tensor:
+    def signed(self, *shape: int) -> Array:
         """Return floats within (-2, 2), with every bit of the mantissa in use."""
-        return (self.whole(*shape).float() * 256.0 + self.whole(*shape)) * 5e-5
+        return (self.whole(*shape).astype(FP32) * 256.0 + self.whole(*shape)) * 5e-5
 
-    def positive(self, *shape: int) -> Tensor:
-        return self.signed(*shape).abs() + 0.25
+    def positive(self, *shape: int) -> Array:
+        return abs(self.signed(*shape)) + 0.25
 
-    def with_extremes(self, *shape: int) -> Tensor:
+    def with_extremes(self, *shape: int) -> Array:
         """Return floats that start with a NaN, an infinity, a huge number and a subnormal."""
         x = self.signed(*shape)
-        x.view(-1)[:4] = x.new_tensor([torch.nan, -torch.inf, 3e38, 1e-42])
+        x.reshape(-1)[:4] = self.given([np.nan, -np.inf, 3e38, 1e-42], FP32)
         return x
 
 
@@ -75,13 +81,13 @@ def _more_products(kernels: Kernels, noise: _Noise) -> Results:
     x, weights, into = noise.with_extremes(7, 512), noise.whole(32, 512) >> 2, noise.signed(5, 32)
     floats = noise.positive(32) * 2.0**-12, noise.signed(32), noise.signed(512), noise.positive(512)
     plain, rotated = (kernels.product(Matrix(weights, *floats, size, 32)) for size in (1, 512))
-    plain.add_scaled(x, noise.positive(7).cpu(), into, [0, 2, 5], True)
+    plain.add_scaled(x, to_host(noise.positive(7)), into, [0, 2, 5], True)
     yield from (into, plain(x), rotated(x), *rotated.prepare(x, 1e-5, remainder=True))
 
 
 def _parts(kernels: Kernels, noise: _Noise) -> Results:
-    rows, paged = noise.with_extremes(2, 3, 5).half(), noise.signed(2, 2, 4, 5).half()
-    kernels.place(rows, paged, Pages(*torch.tensor([[1, 0, 1], [3, 0, 2]], device=noise.device)))
+    rows, paged = noise.with_extremes(2, 3, 5).astype(FP16), noise.signed(2, 2, 4, 5).astype(FP16)
+    kernels.place(rows, paged, Pages(*noise.given([[1, 0, 1], [3, 0, 2]], np.int64)))
     yield from (paged, str(kernels.spacing(rows, 41)).encode())
     kernels.place_bytes(bytes(range(60)), rows)
     yield rows
@@ -90,17 +96,17 @@ def _parts(kernels: Kernels, noise: _Noise) -> Results:
 def _codes(kernels: Kernels, noise: _Noise) -> Results:
     """Attention over codes may round as it likes, so every weight here is 1 and every sum is a whole number."""
     layout, floats = Layout(40, Planes((8, 0, 0, 0, 0, 0)), Planes((16, 8, 8, 0, 0, 0))), noise.signed(32)
-    places = torch.arange(32, dtype=torch.int32, device=noise.device)
+    places = noise.given(range(32), np.int32)
     model = CodeModel(layout, 1, 8, noise.positive(16), noise.whole(32, 32) >> 2, floats, floats, places, floats)
-    stream = noise.whole(layout.size(3)).cpu()
-    stream[layout.channels :].view(3, -1)[:, -2:] = -128
-    _, total, sums = kernels.code_reader(model)([stream.numpy().tobytes()], [5, 8]).attend(floats[None, None] * 0.0)
-    yield from (total.round().int(), sums.round().int())
+    stream = to_host(noise.whole(layout.size(3)))
+    stream[layout.channels :].reshape(3, -1)[:, -2:] = -128
+    _, total, sums = kernels.code_reader(model)([stream.tobytes()], [5, 8]).attend(floats[None, None] * 0.0)
+    yield from (np.rint(total).astype(np.int32), np.rint(sums).astype(np.int32))
 
 
 def _attention(kernels: Kernels, noise: _Noise) -> Results:
     tokens, length, dim = 3, 200, 128
-    rope = tables.cos_sin(torch.arange(tokens, device=noise.device) + 999, noise.positive(dim // 2), torch.float32)
+    rope = tables.cos_sin(noise.given(range(tokens), np.int64) + 999, noise.positive(dim // 2), FP32)
     gains = HeadGains(noise.signed(1, dim), noise.positive(1, dim), noise.positive(1, dim) * 2.0**-9)
     context = noise.with_extremes(1, length, dim), noise.with_extremes(1, length, dim)
     yield kernels.attend(noise.with_extremes(tokens, 2 * dim), *rope, *context, gains, 4, 40)
@@ -108,16 +114,17 @@ def _attention(kernels: Kernels, noise: _Noise) -> Results:
 
 def _coding(kernels: Kernels, noise: _Noise, element: ElementFormat, lanes: int = 256, cut: bool = False) -> Results:
     bounds, width = [0, 3, 12], 64
-    tokens, order = bounds[-1], torch.arange(width, dtype=torch.int32, device=noise.device)
-    levels = noise.whole(2, 3).int(), noise.whole(2).int()
+    tokens, order = bounds[-1], noise.given(range(width), np.int32)
+    levels = noise.whole(2, 3).astype(np.int32), noise.whole(2).astype(np.int32)
     regression = noise.whole(32, 32) >> 2, noise.positive(32) * 2.0**-9
-    model = LayerModel(order.flip(0), order.new_tensor([0, -1]), *levels, noise.positive(width), regression, 4)
-    keys, values = (noise.signed(2, tokens, 16).to(element.dtype) for _ in range(2))
+    rotation = noise.given([0, -1], np.int32)
+    model = LayerModel(width - 1 - order, rotation, *levels, noise.positive(width), regression, 4)
+    keys, values = (noise.signed(2, tokens, 16).astype(element.dtype) for _ in range(2))
     as_integers(keys)[0, 1] = noise.whole(16 * element.size).view(as_integers(keys).dtype)
     rope = tables.cos_sin(order[:tokens], noise.positive(16), element.dtype)
     floats = noise.positive(width), noise.with_extremes(tokens, width), noise.positive(2, width)
     layer_slice, coder = (
-        LayerSlice(keys, values, *floats, *rope, noise.whole(1, tokens).int(), bounds),
+        LayerSlice(keys, values, *floats, *rope, noise.whole(1, tokens).astype(np.int32), bounds),
         kernels.coder(model),
     )
 
@@ -125,7 +132,7 @@ def _coding(kernels: Kernels, noise: _Noise, element: ElementFormat, lanes: int 
     yield from streams
     yield from seen
     yield kernels.checksum([keys, values], tokens, bounds).tobytes()
-    other = dataclasses.replace(layer_slice, keys=torch.empty_like(keys), values=torch.empty_like(values))
+    other = dataclasses.replace(layer_slice, keys=np.empty_like(keys), values=np.empty_like(values))
     intact, seen = coder.decode(other, [Stream(lanes, stream, cut) for stream in streams])
     yield from (bytes([bool(intact)]), *seen, other.keys, other.values)
     coder.emit(other)
@@ -133,15 +140,15 @@ def _coding(kernels: Kernels, noise: _Noise, element: ElementFormat, lanes: int 
 
 
 def _fast(kernels: Kernels, noise: _Noise) -> Results:
-    def octaves(*shape: int) -> Tensor:
-        return ((noise.whole(*shape).int() >> 5) + 127 << 23).view(torch.float32)
+    def octaves(*shape: int) -> Array:
+        return ((noise.whole(*shape).astype(np.int32) >> 5) + 127 << 23).view(FP32)
 
     x = (noise.signed(1, 14, 19) + noise.signed(1, 1, 19) * 2.0) * octaves(1, 1, 19) * octaves(1, 14, 1)
-    parts = [x.to(element.dtype) for element in FORMATS.values()]
+    parts = [x.astype(element.dtype) for element in FORMATS.values()]
     parts += [noise.with_extremes(1, 3, 99), noise.with_extremes(1, 1, 5)]
-    wide = noise.signed(1, 64, 48).bfloat16()  # `pack` would give so many lanes only to a much larger part.
-    streams = [*kernels.pack(parts), reference_fast.write(wide.cpu(), fast.MAX_LANES)]
-    others = [torch.empty_like(part) for part in (*parts, wide)]
+    wide = noise.signed(1, 64, 48).astype(BF16)  # `pack` would give so many lanes only to a much larger part.
+    streams = [*kernels.pack(parts), reference_fast.write(to_host(wide), fast.MAX_LANES)]
+    others = [np.empty_like(part) for part in (*parts, wide)]
     yield from (*streams, bytes([bool(kernels.unpack(streams, others))]))
     yield from others
 
@@ -159,10 +166,11 @@ _CASES: dict[str, Callable[[Kernels, _Noise], Results]] = {
 }
 
 
+@ignoring_float_errors()
 def digest(kernels: Kernels, case: str) -> str:
     noise, hasher = _Noise(kernels.device), xxhash.xxh3_64()
     for result in _CASES[case](kernels, noise):
-        hasher.update(result if isinstance(result, bytes) else as_integers(result).cpu().numpy().tobytes())
+        hasher.update(result if isinstance(result, bytes) else to_host(result).tobytes())
     return hasher.hexdigest()
 
 

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvdelta import kernels
+from kvdelta import arrays, kernels
+from kvdelta.arrays import Device
 from kvdelta.codec import Codec, codec_for
 from kvdelta.errors import UsageError
 from kvdelta.fitting.calibration import fit_from_caches, fit_profile
@@ -51,7 +52,7 @@ class Row:
 
 def run(model: str | None, device: str, names: Sequence[str], lengths: Sequence[int]) -> list[Row]:
     """Measure each rung at each length. Without a model, use random weights, which give real times but not sizes."""
-    target, rungs = kernels.usable_device(device), [Rung.parse(name) for name in names]
+    target, rungs = arrays.device_of(device), [Rung.parse(name) for name in names]
     if os.environ.get("KVDELTA_KERNELS"):
         raise UsageError("This benchmark compares two back ends, and KVDELTA_KERNELS forces one. Unset it.")
     if kernels.select(device=target).name != "triton":
@@ -73,7 +74,7 @@ def _random_tokens(count: int) -> Tensor:
     return torch.randint(SHAPE["vocab_size"], (count,), generator=torch.Generator().manual_seed(count))
 
 
-def _random_model(device: torch.device, layers: int) -> Any:
+def _random_model(device: Device, layers: int) -> Any:
     from transformers import AutoModelForCausalLM, LlamaConfig
 
     config = LlamaConfig.from_dict({**SHAPE, "num_hidden_layers": layers, "max_position_embeddings": 1 << 17})

@@ -1,4 +1,4 @@
-"""The reference back end, in torch: a slow, readable specification that every other back end matches bit for bit.
+"""The reference back end, in NumPy: a slow, readable specification that every other back end matches bit for bit.
 
 Each float step is one IEEE operation, in the order written. Every sum is a sum of integers that float64 or int64 holds
 exactly, so the order of its terms does not matter.

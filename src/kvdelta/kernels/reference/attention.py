@@ -1,26 +1,27 @@
 """Causal attention with int8 queries, keys and values, and 15-bit probabilities."""
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from kvdelta.arrays import Array, ignoring_float_errors
 from kvdelta.kernels.interface import HeadGains, hadamard_size
 from kvdelta.kernels.reference import rows
-from kvdelta.kernels.reference.rows import clean, divide, pad
+from kvdelta.kernels.reference.rows import clean, pad
 
 
-def _quantize(x: Tensor) -> tuple[Tensor, Tensor]:
-    gain = divide(127.0, rows.peak(x))
-    return (x * gain).round(), divide(1.0, gain)
+def _quantize(x: Array) -> tuple[Array, Array]:
+    gain = 127.0 / rows.peak(x)
+    return np.rint(x * gain), 1.0 / gain
 
 
+@ignoring_float_errors()
 def attend(
-    queries: Tensor, cos: Tensor, sin: Tensor, keys: Tensor, values: Tensor, gains: HeadGains, sinks: int, window: int
-) -> Tensor:
+    queries: Array, cos: Array, sin: Array, keys: Array, values: Array, gains: HeadGains, sinks: int, window: int
+) -> Array:
     kv_heads, length, head_dim = keys.shape
     size = hadamard_size(head_dim)
-    key_at, query_at = torch.arange(length), torch.arange(length - len(queries), length)[:, None]
+    key_at, query_at = np.arange(length), np.arange(length - len(queries), length)[:, None]
     visible = (key_at <= query_at) & ((key_at > query_at - window) | (key_at < sinks))
-    heads = clean(queries).unflatten(1, (-1, head_dim)).unbind(1)
+    heads = rows.pieces(clean(queries), head_dim, 1)
     outputs = []
     for index, query in enumerate(heads):
         head = index // (len(heads) // kv_heads)
@@ -31,11 +32,11 @@ def attend(
         )
         v, value_scale = _quantize(clean(values[head]))
 
-        scores = torch.where(visible, rows.exact_product(q, k.T) * key_scale.T * query_scale, -(2.0**127))
-        below = (scores - scores.amax(1, keepdim=True)).clamp(min=-40.0)
-        probability = torch.where(below > -40.0, rows.power_of_two(below), 0.0)
-        total = (probability * 2.0**22).round().long().sum(1, keepdim=True).float()
+        scores = np.where(visible, rows.exact_product(q, k.T) * key_scale.T * query_scale, -(2.0**127))
+        below = np.maximum(scores - scores.max(1, keepdims=True), -40.0)
+        probability = np.where(below > -40.0, rows.power_of_two(below), 0.0)
+        total = np.rint(probability * 2.0**22).astype(np.int64).sum(1, keepdims=True).astype(np.float32)
         weight = probability * value_scale.T
-        gain = divide(32767.0, weight.amax(1, keepdim=True))
-        outputs.append(rows.exact_product((weight * gain).round(), v) * divide(2.0**22, gain * total))
-    return torch.cat(outputs, 1)
+        gain = 32767.0 / weight.max(1, keepdims=True)
+        outputs.append(rows.exact_product(np.rint(weight * gain), v) * (2.0**22 / (gain * total)))
+    return np.concatenate(outputs, 1)

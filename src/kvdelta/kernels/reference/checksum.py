@@ -7,19 +7,18 @@ import itertools
 from collections.abc import Sequence
 
 import numpy as np
-from torch import Tensor
 
-from kvdelta.kernels.elements import as_integers
+from kvdelta.arrays import Array
 from kvdelta.kernels.interface import Sums
 
 
-def checksum(parts: Sequence[Tensor], stop: int, bounds: Sequence[int]) -> Sums:
+def checksum(parts: Sequence[Array], stop: int, bounds: Sequence[int]) -> Sums:
     sums = np.zeros((len(bounds) - 1, len(parts), 2), np.uint32)
     for index, part in enumerate(parts):
         heads, rows, width = part.shape
         position = np.arange(stop - rows, stop, dtype=np.uint32)
         channel = np.arange(heads * width, dtype=np.uint32).reshape(heads, 1, width)
-        elements = as_integers(part).numpy().view(f"u{part.dtype.itemsize}")
+        elements = part.view(f"u{part.dtype.itemsize}")
         # All of this arithmetic wraps at 32 bits.
         x = elements + position[:, None] * np.uint32(0x9E3779B1) + channel * np.uint32(0x85EBCA77)
         x = (x ^ x >> 16) * np.uint32(0x7FEB352D)

@@ -1,16 +1,17 @@
 """Reading and writing ggml's blocks. A quantised block is an fp16 scale and 32 integers, and a plain one 32 floats."""
 
+import functools
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from kvdelta.kernels.elements import FORMATS
+from kvdelta.arrays import Array
+from kvdelta.kernels.elements import FORMATS, ElementFormat
 from kvdelta.kernels.ggml import Ggml
 from kvdelta.kernels.interface import BLOCK
 from kvdelta.kernels.reference import rows
-from kvdelta.kernels.reference.elements import value
-from kvdelta.kernels.reference.rows import clean, divide
+from kvdelta.kernels.reference.elements import nearest, value
+from kvdelta.kernels.reference.rows import clean
 
 HALF = FORMATS["fp16"]
 FLOATS = {"f16": HALF, "bf16": FORMATS["bf16"]}
@@ -18,70 +19,83 @@ RANGES = {"q8_0": (-127, 127), "q4_0": (-8, 7)}  # The integers that ggml writes
 
 
 class Blocks(NamedTuple):
-    scales: Tensor  # int32 [..., blocks]: the bits of each scale. Zeros for a plain type.
-    elements: Tensor  # int32 [..., blocks, 32]: the integers, or the bits of the floats.
+    """Blocks as integers of any width."""
+
+    scales: Array  # [..., blocks]: the bits of each scale. Zeros for a plain type.
+    elements: Array  # [..., blocks, 32]: the integers, or the bits of the floats.
 
 
-def read(kind: Ggml, data: Tensor) -> Blocks:
-    """Split uint8 [..., bytes] into its blocks' scales and elements."""
-    octets = data.unflatten(-1, (-1, kind.block_bytes)).int()
+def _in_runs(x: Array, size: int) -> Array:
+    return x.reshape(*x.shape[:-1], x.shape[-1] // size, size)
+
+
+def _joined(runs: Array) -> Array:
+    return runs.reshape(*runs.shape[:-2], runs.shape[-2] * runs.shape[-1])
+
+
+def read(kind: Ggml, data: Array) -> Blocks:
+    """Split uint8 [..., bytes] into its blocks' scales and elements, which may be views of it."""
+    octets = _in_runs(data, kind.block_bytes)
     if not kind.quantised:
-        return Blocks(torch.zeros_like(octets[..., 0]), octets[..., 0::2] | octets[..., 1::2] << 8)
+        return Blocks(np.zeros(octets.shape[:-1], np.uint16), octets.view("<u2"))
     body = octets[..., 2:]
-    integers = (body ^ 128) - 128 if kind.type == "q8_0" else torch.cat([body & 15, body >> 4], -1) - 8
-    return Blocks(octets[..., 0] | octets[..., 1] << 8, integers)
+    if kind.type == "q4_0":
+        body = np.concatenate([body & 15, body >> 4], -1) - 8
+    return Blocks(octets.view("<u2")[..., 0], body.view(np.int8))
 
 
-def write(kind: Ggml, blocks: Blocks) -> Tensor:
+def write(kind: Ggml, blocks: Blocks) -> Array:
     scales, elements = blocks.scales[..., None], blocks.elements
     if not kind.quantised:
-        octets = torch.stack([elements, elements >> 8], -1).flatten(-2)
-    else:
-        low, high = (elements + 8).chunk(2, -1)
-        octets = torch.cat([scales, scales >> 8, elements if kind.type == "q8_0" else low | high << 4], -1)
-    return (octets & 255).to(torch.uint8).flatten(-2)
+        return _joined(elements.astype("<u2", order="C").view(np.uint8))
+    low, high = np.split(elements + 8, 2, -1)
+    body = elements if kind.type == "q8_0" else low | high << 4
+    return _joined(np.concatenate([scales, scales >> 8, body], -1).astype(np.uint8))
 
 
-def values_of(kind: Ggml, blocks: Blocks) -> Tensor:
+@functools.cache
+def _every_value(element: ElementFormat) -> Array:
+    """Return the value of each of a 16-bit format's bit patterns."""
+    return value(element, np.arange(1 << 16))
+
+
+def values_of(kind: Ggml, blocks: Blocks) -> Array:
     """Return the blocks' values as float32 [..., channels], without undoing any rotation or interleaving."""
     if not kind.quantised:
-        return value(FLOATS[kind.type], blocks.elements.long()).flatten(-2)
-    return (blocks.elements.float() * value(HALF, blocks.scales.long())[..., None]).flatten(-2)
+        return _joined(_every_value(FLOATS[kind.type]).take(blocks.elements))
+    return _joined(blocks.elements.astype(np.float32) * _every_value(HALF).take(blocks.scales)[..., None])
 
 
-def hadamard_rotated(x: Tensor, size: int) -> Tensor:
+def hadamard_rotated(x: Array, size: int) -> Array:
     """Apply the normalised Hadamard transform, which is its own inverse, to each run of `size` channels."""
-    return x if size == 1 else rows.hadamard(x, size) * divide(1.0, rows.sqrt(torch.tensor(float(size))))
+    return x if size == 1 else rows.hadamard(x, size) * (1.0 / np.sqrt(np.float32(size)))
 
 
-def inverse_scale(scale: Tensor) -> Tensor:
-    return divide(1.0, scale.abs().clamp(min=2.0**-24).copysign(scale))
+def inverse_scale(scale: Array) -> Array:
+    inverse: Array = 1.0 / np.copysign(np.maximum(np.abs(scale), 2.0**-24), scale)
+    return inverse
 
 
-def _rounded_bits(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype).view(torch.int16).int() & 0xFFFF
-
-
-def rounded(kind: Ggml, x: Tensor) -> Blocks:
+def rounded(kind: Ggml, x: Array) -> Blocks:
     """Return the nearest blocks to `x`, [..., channels], with the scales that ggml would choose."""
-    x = clean(x).unflatten(-1, (-1, BLOCK))
+    x = _in_runs(clean(x), BLOCK)
     if not kind.quantised:
-        return Blocks(torch.zeros(x.shape[:-1], dtype=torch.int32), _rounded_bits(x, FLOATS[kind.type].dtype))
+        return Blocks(np.zeros(x.shape[:-1], np.uint16), nearest(FLOATS[kind.type], x).view(np.uint16))
     lowest, highest = RANGES[kind.type]
-    scales = _rounded_bits(x.abs().amax(-1) * divide(1.0, -lowest), torch.float16)
+    scales = nearest(HALF, np.abs(x).max(-1) * (np.float32(1.0) / -lowest)).view(np.uint16)
     if kind.type == "q4_0":  # The largest value becomes -8, whatever its sign.
-        scales |= (x.amax(-1).clamp(min=0) > (-x).amax(-1).clamp(min=0)).int() << 15
-    inverse = inverse_scale(value(HALF, scales.long()))
-    return Blocks(scales, (x * inverse[..., None]).clamp(lowest, highest).round().int())
+        scales |= (np.maximum(x.max(-1), 0) > np.maximum((-x).max(-1), 0)).astype(np.uint16) << 15
+    inverse = inverse_scale(_every_value(HALF).take(scales))
+    return Blocks(scales, np.rint((x * inverse[..., None]).clip(lowest, highest)).astype(np.int8))
 
 
-def as_floats(kind: Ggml, part: Tensor) -> Tensor:
+def as_floats(kind: Ggml, part: Array) -> Array:
     """Return a part's rows in the model's own channels, as float32 [heads, tokens, head_dim]."""
     x = hadamard_rotated(values_of(kind, read(kind, part)), kind.turn)
-    return x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2) if kind.interleaved else x
+    return np.concatenate([x[..., 0::2], x[..., 1::2]], -1) if kind.interleaved else x
 
 
-def from_floats(kind: Ggml, x: Tensor) -> Tensor:
+def from_floats(kind: Ggml, x: Array) -> Array:
     """Quantise float rows to ggml's bytes. This is the reverse of `as_floats`."""
-    x = x.unflatten(-1, (2, -1)).transpose(-1, -2).flatten(-2) if kind.interleaved else x
+    x = _joined(np.stack(np.split(x, 2, -1), -1)) if kind.interleaved else x
     return write(kind, rounded(kind, hadamard_rotated(x, kind.turn)))

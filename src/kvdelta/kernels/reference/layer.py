@@ -6,17 +6,17 @@ and levels that inform later blocks. Both directions run the same loop, and diff
 
 from collections.abc import Sequence
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from kvdelta.arrays import Array, ignoring_float_errors
 from kvdelta.kernels import tables
 from kvdelta.kernels.elements import FORMAT_OF, ElementFormat, as_integers
 from kvdelta.kernels.interface import BLOCK, LayerModel, LayerSlice, Observation, Stream
 from kvdelta.kernels.reference import ggml, ggml_blocks, rows
-from kvdelta.kernels.reference.elements import ElementReader, ElementWriter, Grid, lay_grid, value
+from kvdelta.kernels.reference.elements import ElementReader, ElementWriter, Grid, lay_grid, nearest, value
 from kvdelta.kernels.reference.ggml import Transfer
 from kvdelta.kernels.reference.layer_model import ChunkModel
-from kvdelta.kernels.reference.rows import clean, divide
+from kvdelta.kernels.reference.rows import clean, pieces
 from kvdelta.kernels.runs import RunsAsChunks
 
 
@@ -38,21 +38,23 @@ class LayerCoder(RunsAsChunks):
         seen = self._run(layer_slice, transfers, any(readers))
         return all(reader.finished for reader in readers if reader), seen
 
+    @ignoring_float_errors()
     def emit(self, layer_slice: LayerSlice) -> None:
-        dtype, channels, blocks = layer_slice.keys.dtype, self.model.channels, list(layer_slice.mean.split(BLOCK, 1))
+        element, channels, blocks = layer_slice.element, self.model.channels, pieces(layer_slice.mean, BLOCK, 1)
         for block, column in enumerate(self.model.rotation.tolist()):
             if column >= 0:
                 rope = (part[:, column : column + BLOCK // 2] for part in (layer_slice.cos, layer_slice.sin))
                 blocks[block] = rows.rotate(blocks[block], *rope)
-        x, in_order = torch.cat(blocks, 1), channels.argsort()[int((channels < 0).sum()) :]
+        x, in_order = np.concatenate(blocks, 1), channels.argsort()[int((channels < 0).sum()) :]
         if layer_slice.ggml:
-            parts = zip(layer_slice.ggml, layer_slice.pair, _by_head(clean(x)[:, in_order], layer_slice), strict=True)
-            for kind, target, part in parts:
-                target.copy_(ggml_blocks.from_floats(kind, part))
+            parts = _by_head(clean(x.take(in_order, 1)), layer_slice)
+            for kind, target, part in zip(layer_slice.ggml, layer_slice.pair, parts, strict=True):
+                target[...] = ggml_blocks.from_floats(kind, part)
             return
-        x = clean(x * divide(1.0, layer_slice.unit) if dtype.itemsize == 1 else x)
-        _put(as_integers(x.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype))[:, in_order], layer_slice)
+        x = clean(x * (1.0 / layer_slice.unit) if element.size == 1 else x)
+        _put(as_integers(nearest(element, x)).take(in_order, 1), layer_slice)
 
+    @ignoring_float_errors()
     def _run(
         self, layer_slice: LayerSlice, transfers: Sequence[tuple[int, Transfer] | None], writes: bool
     ) -> Observation:
@@ -63,42 +65,43 @@ class LayerCoder(RunsAsChunks):
                 parts = layer_slice.keys[:, chunk.tokens], layer_slice.values[:, chunk.tokens]
                 ggml.code_chunk(self.model, chunk, layer_slice.ggml, parts, transfer[1] if transfer else None)
         else:
-            elements = torch.cat([as_integers(part).transpose(0, 1).flatten(1) for part in layer_slice.pair], 1)
-            elements = elements.long() & ((1 << 8 * layer_slice.keys.dtype.itemsize) - 1)
+            elements = np.concatenate([head for part in layer_slice.pair for head in as_integers(part)], 1)
+            elements = elements.astype(np.int64) & ((1 << 8 * layer_slice.keys.dtype.itemsize) - 1)
             for chunk, transfer in zip(chunks, transfers, strict=True):
                 self._code_chunk(layer_slice, chunk, elements[chunk.tokens], transfer)
             if writes:
                 _put(elements, layer_slice)
         residuals, levels = zip(*(chunk.observation for chunk in chunks), strict=True)
-        residual = torch.cat(residuals)
-        return Observation(layer_slice.mean.add_(residual) if layer_slice.absorb else residual, torch.cat(levels, 1))
+        residual = np.concatenate(residuals)
+        if layer_slice.absorb:
+            residual = np.add(layer_slice.mean, residual, out=layer_slice.mean)
+        return Observation(residual, np.concatenate(levels, 1))
 
     def _code_chunk(
-        self, layer_slice: LayerSlice, chunk: ChunkModel, all_elements: Tensor, transfer: tuple[int, Transfer] | None
+        self, layer_slice: LayerSlice, chunk: ChunkModel, all_elements: Array, transfer: tuple[int, Transfer] | None
     ) -> None:
         element = FORMAT_OF[layer_slice.keys.dtype]
-        for block, own_unit in enumerate(layer_slice.unit.split(BLOCK)):
+        for block, own_unit in enumerate(pieces(layer_slice.unit, BLOCK)):
             channels, expected = chunk.channels(block), chunk.expect(block)
-            active, unit = channels >= 0, own_unit if element.size == 1 else torch.ones(BLOCK, dtype=torch.float32)
-            elements = all_elements[:, channels.clamp(min=0)] * active
+            active, unit = channels >= 0, own_unit if element.size == 1 else np.ones(BLOCK, np.float32)
+            elements = all_elements.take(np.maximum(channels, 0), 1) * active
             if transfer:
-                inverse = divide(1.0, unit)
+                inverse = 1.0 / unit
                 grid = lay_grid(element, expected.mean * inverse, expected.variance * inverse * inverse)
                 elements = _in_steps(grid, elements, active, element, *transfer)
                 all_elements[:, channels[active]] = elements[:, active]
             chunk.learn(block, value(element, elements) * unit, expected)
 
 
-def _by_head(x: Tensor, layer_slice: LayerSlice) -> list[Tensor]:
+def _by_head(x: Array, layer_slice: LayerSlice) -> list[Array]:
     """Split [tokens, key channels and then value channels] into keys and values of [heads, tokens, head_dim]."""
-    heads = [len(part) for part in layer_slice.pair]
-    parts = x.split([count * dim for count, dim in zip(heads, layer_slice.head_dims, strict=True)], 1)
-    return [part.unflatten(1, (count, -1)).transpose(0, 1) for count, part in zip(heads, parts, strict=True)]
+    parts = np.split(x, [len(layer_slice.keys) * layer_slice.head_dims[0]], 1)
+    return [np.stack(pieces(part, dim, 1)) for part, dim in zip(parts, layer_slice.head_dims, strict=True)]
 
 
-def _put(elements: Tensor, layer_slice: LayerSlice) -> None:
+def _put(elements: Array, layer_slice: LayerSlice) -> None:
     for target, part in zip(layer_slice.pair, _by_head(elements, layer_slice), strict=True):
-        as_integers(target).copy_(part)
+        as_integers(target)[...] = part
 
 
 def _reading(reader: ElementReader) -> Transfer:
@@ -106,8 +109,9 @@ def _reading(reader: ElementReader) -> Transfer:
 
 
 def _in_steps(
-    grid: Grid, elements: Tensor, active: Tensor, element: ElementFormat, lanes: int, transfer: Transfer
-) -> Tensor:
+    grid: Grid, elements: Array, active: Array, element: ElementFormat, lanes: int, transfer: Transfer
+) -> Array:
     """Pass a block through the lanes: token after token, a channel to a lane."""
-    steps = zip(*(part.flatten().split(lanes) for part in (*grid, elements, active.expand_as(elements))), strict=True)
-    return torch.cat([transfer(Grid(*step[:3]), step[3], step[4], element) for step in steps]).view_as(elements)
+    steps = zip(*(pieces(part.ravel(), lanes) for part in np.broadcast_arrays(*grid, elements, active)), strict=True)
+    coded = [transfer(Grid(*step[:3]), step[3], step[4], element) for step in steps]
+    return np.concatenate(coded).reshape(elements.shape)

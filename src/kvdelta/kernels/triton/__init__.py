@@ -1,12 +1,15 @@
-"""The `triton` back end, for CUDA devices. These modules allocate and launch, and the GPU code is in `programs`."""
+"""The `triton` back end, for CUDA devices. These modules allocate and launch, and the GPU code is in `programs`.
+
+It takes and gives arrays, as every back end does. Inside, it works on their tensors, which Triton needs.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from kvdelta.arrays import Array, Device, to_device, to_host
 from kvdelta.kernels.interface import Bytes, Intact, Kernels, Pages, Sums
 from kvdelta.kernels.packed_layers import LayersByParts
 from kvdelta.kernels.tasks import Call
@@ -24,8 +27,8 @@ class TritonKernels(LayersByParts):
     coder = staticmethod(layer.TritonCoder)
     code_reader = staticmethod(codes.TritonReader)
 
-    def __init__(self, device: torch.device, host: Kernels) -> None:
-        self.device, self._host = device, host
+    def __init__(self, device: Device, host: Kernels) -> None:
+        self.device, self._gpu, self._host = device, torch.device(device), host
 
     def run(self, calls: Sequence[Call]) -> list[Any]:
         kinds, results = defaultdict[Any, list[int]](list), dict[int, Any]()
@@ -35,40 +38,40 @@ class TritonKernels(LayersByParts):
             alike = [calls[index] for index in indices]
             if kind in _BATCHED_METHODS:
                 answers = _BATCHED_METHODS[kind](
-                    self.device, [(getattr(x.func, "__self__", None), *x.args) for x in alike]
+                    self._gpu, [(getattr(x.func, "__self__", None), *x.args) for x in alike]
                 )
             elif kind in _BATCHED_KERNELS:
-                answers = _BATCHED_KERNELS[kind](self.device, [x.args for x in alike])
+                answers = _BATCHED_KERNELS[kind](self._gpu, [x.args for x in alike])
             else:
                 answers = [each() for each in alike]
             results.update(zip(indices, answers, strict=True))
         return [results[index] for index in range(len(calls))]
 
     def uploader(self) -> uploads.Uploader:
-        return uploads.Uploader(self.device)
+        return uploads.Uploader(self._gpu)
 
-    def place(self, source: Tensor, target: Tensor, pages: Pages | None) -> None:
-        whole_parts.place(self.device, [(source, target, pages)])
+    def place(self, source: Array, target: Array, pages: Pages | None) -> None:
+        whole_parts.place(self._gpu, [(source, target, pages)])
 
-    def place_bytes(self, data: Bytes, target: Tensor) -> None:
-        whole_parts.place_bytes(self.device, [(data, target)])
+    def place_bytes(self, data: Bytes, target: Array) -> None:
+        whole_parts.place_bytes(self._gpu, [(data, target)])
 
-    def spacing(self, part: Tensor, offset: int) -> int:
-        return whole_parts.spacing(self.device, [(part, offset)])[0]
+    def spacing(self, part: Array, offset: int) -> int:
+        return whole_parts.spacing(self._gpu, [(part, offset)])[0]
 
-    def quantize(self, weights: Tensor, gain: Tensor, hadamard: int) -> tuple[Tensor, Tensor]:
+    def quantize(self, weights: Array, gain: Array, hadamard: int) -> tuple[Array, Array]:
         """Weights are quantised once and then cached, so the host does it."""
-        whole, scale = self._host.quantize(weights.cpu(), gain.cpu(), hadamard)
-        return whole.to(self.device), scale.to(self.device)
+        whole, scale = self._host.quantize(to_host(weights), to_host(gain), hadamard)
+        return to_device(whole, self.device), to_device(scale, self.device)
 
-    def checksum(self, parts: Sequence[Tensor], stop: int, bounds: Sequence[int]) -> Sums:
-        return whole_parts.checksum(self.device, parts, stop, bounds)
+    def checksum(self, parts: Sequence[Array], stop: int, bounds: Sequence[int]) -> Sums:
+        return whole_parts.checksum(self._gpu, parts, stop, bounds)
 
-    def pack(self, parts: Sequence[Tensor]) -> list[bytes]:
-        return fast.pack(self.device, parts)
+    def pack(self, parts: Sequence[Array]) -> list[bytes]:
+        return fast.pack(self._gpu, parts)
 
-    def unpack(self, streams: Sequence[Bytes], parts: Sequence[Tensor]) -> Intact:
-        return fast.unpack(self.device, streams, parts)
+    def unpack(self, streams: Sequence[Bytes], parts: Sequence[Array]) -> Intact:
+        return fast.unpack(self._gpu, streams, parts)
 
     def chunks_at_once(self, channels: int) -> int:
         return min(max(_SPAN_VALUES // (256 * max(channels, 1)), 1), _SPAN_CHUNKS)

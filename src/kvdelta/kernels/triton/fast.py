@@ -4,9 +4,12 @@ import functools
 import itertools
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from kvdelta.arrays import Array
+from kvdelta.arrays.tensors import as_array, as_tensor
 from kvdelta.kernels import fast
 from kvdelta.kernels.elements import FORMAT_OF
 from kvdelta.kernels.interface import Bytes, Intact
@@ -26,8 +29,8 @@ def _by_symbol(device: torch.device) -> Tensor:
     A symbol with no slots gets the escape's entry.
     """
     frequencies = fast.frequencies()
-    entries = frequencies << 16 | frequencies.cumsum(1).int() - frequencies
-    return entries.where(frequencies > 0, entries[:, fast.ESCAPE, None]).to(device)
+    entries = frequencies << 16 | frequencies.cumsum(1, np.int32) - frequencies
+    return as_tensor(np.where(frequencies > 0, entries, entries[:, fast.ESCAPE, None])).to(device)
 
 
 @functools.cache
@@ -38,26 +41,26 @@ def _by_slot(device: torch.device) -> Tensor:
     return torch.tensor(entries, dtype=torch.int32, device=device)
 
 
-def _describe(part: Tensor, device: torch.device, flags: int, lanes: int, stream: Bytes | None = None) -> Part:
+def _describe(part: Array, device: torch.device, flags: int, lanes: int, stream: Bytes | None = None) -> Part:
     """Return a part's table row, with the offsets of a stream that has these flags. `end` is after the states."""
     fast.check_shape(part)
-    if part.device != device or (part.shape[2] > 1 and part.stride(2) != 1):
+    if part.device != str(device) or (part.shape[2] > 1 and part.strides[2] != part.itemsize):
         raise ValueError(f"A part must be on {device}, with its last dimension contiguous.")
     (heads, rows, dim), size, split = part.shape, part.itemsize, fast.split_of(FORMAT_OF[part.dtype])
     offsets = heads * dim * bool(flags & fast.BY_COLUMN), heads * rows * bool(flags & fast.BY_ROW)
-    fields = itertools.accumulate((1 + 2 * heads, *offsets, part.numel() * split.low_bytes, 4 * lanes))
-    place = part, part.stride(0) * size, part.stride(1) * size
+    fields = itertools.accumulate((1 + 2 * heads, *offsets, part.size * split.low_bytes, 4 * lanes))
+    place = as_tensor(part), *part.strides[:2]
     return Part._make((*place, heads, rows, dim, size, *split, lanes, stream, *fields))
 
 
-def pack(device: torch.device, parts: Sequence[Tensor]) -> list[bytes]:
+def pack(device: torch.device, parts: Sequence[Array]) -> list[bytes]:
     """Pack the parts. GPU working memory is a little over the parts' size, plus one copy of the streams."""
     if not parts:
         return []
     described = []
     for part in parts:
-        bare = _describe(part, device, fast.BY_COLUMN | fast.BY_ROW, fast.lanes_for(part.numel()))
-        described.append(bare._replace(end=bare.end + part.numel() * (bare.size - bare.low_bytes)))
+        bare = _describe(part, device, fast.BY_COLUMN | fast.BY_ROW, fast.lanes_for(part.size))
+        described.append(bare._replace(end=bare.end + part.size * (bare.size - bare.low_bytes)))
     sizes = [part.end for part in described]
     buffers = torch.empty(sum(sizes), dtype=torch.uint8, device=device).split(sizes)
     described = [part._replace(stream=buffer) for part, buffer in zip(described, buffers, strict=True)]
@@ -84,7 +87,7 @@ def _kept(part: Part, flags: int, units_at: int) -> tuple[int, list[Tensor]]:
     return first, [part.stream[start:stop] for start, stop in ranges]
 
 
-def unpack(device: torch.device, streams: Sequence[Bytes], parts: Sequence[Tensor]) -> Intact:
+def unpack(device: torch.device, streams: Sequence[Bytes], parts: Sequence[Array]) -> Intact:
     described = []
     for stream, part in zip(streams, parts, strict=True):
         if not stream:
@@ -99,7 +102,7 @@ def unpack(device: torch.device, streams: Sequence[Bytes], parts: Sequence[Tenso
         return True
     table, intact = send(device, described, [[1]])
     launch(programs.unpack, device, (len(parts),), table, _by_slot(device), intact, **_LAUNCH)
-    return intact[0]
+    return as_array(intact[0])
 
 
 def _fits(stream: Bytes, bare: Part) -> bool:

@@ -8,6 +8,9 @@ import torch
 import triton
 from torch import Tensor
 
+from kvdelta.arrays import Array
+from kvdelta.arrays.tensors import as_tensor
+
 INTERPRETED = bool(triton.knobs.runtime.interpret)  # Triton settles this when a program is defined.
 _REGISTERS = 255  # The most for a thread. Left to itself, the assembler may spill to stay under a lower limit.
 
@@ -20,13 +23,18 @@ def power_of_two_from(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
-def with_dense_rows(x: Tensor) -> Tensor:
-    return x if x.stride(1) == 1 else x.contiguous()
+def dense(x: Array) -> Tensor:
+    return as_tensor(x).contiguous()
 
 
-def aligned(x: Tensor) -> Tensor:
-    """Return `x` contiguous and aligned to 16 bytes. A tensor that was mapped from a file may lie anywhere."""
-    return x.clone(memory_format=torch.contiguous_format) if x.data_ptr() % 16 else x.contiguous()
+def with_dense_rows(x: Array) -> Tensor:
+    return as_tensor(x) if x.strides[1] == x.itemsize else dense(x)
+
+
+def aligned(x: Array) -> Tensor:
+    """Return `x` contiguous and aligned to 16 bytes. An array that was mapped from a file may lie anywhere."""
+    tensor = dense(x)
+    return tensor.clone() if tensor.data_ptr() % 16 else tensor
 
 
 def launch(program: Any, device: torch.device, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:

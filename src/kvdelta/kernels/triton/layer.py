@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvdelta.arrays.tensors import as_array, as_tensor
 from kvdelta.kernels import runs, tables
 from kvdelta.kernels.interface import BLOCK, Intact, LayerModel, LayerSlice, Observation, Stream
-from kvdelta.kernels.triton.launch import aligned, launch, tiles, with_dense_rows
+from kvdelta.kernels.triton.launch import aligned, dense, launch, tiles, with_dense_rows
 from kvdelta.kernels.triton.programs import layer as programs
 from kvdelta.kernels.triton.programs.job import ABSORB, DROP, KEEP, Job, Run
 from kvdelta.kernels.triton.uploads import send
@@ -28,8 +29,8 @@ TEAMS = (
 @functools.cache
 def _distributions(device: torch.device, tail: int) -> tuple[Tensor, Tensor]:
     cumulative = tables.cumulative(tail)
-    symbols = torch.stack([torch.repeat_interleave(row.diff()) for row in cumulative])
-    return cumulative.to(device), symbols.to(torch.uint8).to(device)
+    symbols = np.stack([np.arange(len(slots), dtype=np.uint8).repeat(slots) for slots in np.diff(cumulative)])
+    return as_tensor(cumulative).to(device), as_tensor(symbols).to(device)
 
 
 def _launch_options(lanes: int) -> dict[str, int]:
@@ -50,7 +51,7 @@ class _Layer(NamedTuple):
 
 class TritonCoder:
     def __init__(self, model: LayerModel) -> None:
-        self.model, self.device = model, model.channels.device
+        self.model, self.device = model, torch.device(model.channels.device)
         weights, weight_scales = map(aligned, model.regression) if model.regression else (0, 0)
         cumulative, symbols = _distributions(self.device, model.tail)
         own = ("channels", "rotation", "level_weights", "level_bias", "residual_gain")
@@ -62,7 +63,7 @@ class TritonCoder:
             weight_scales=weight_scales,
             cumulative=cumulative,
             symbols=symbols,
-            **{name: getattr(model, name).contiguous() for name in own},
+            **{name: dense(getattr(model, name)) for name in own},
         )
 
     def encode(self, layer_slice: LayerSlice, lanes: int, cut: bool = False) -> tuple[list[bytes], Observation]:
@@ -76,14 +77,14 @@ class TritonCoder:
 
     def reading(self, given: LayerSlice) -> Job:
         """Return the layer's table row with the fields that locate its rows and its prediction."""
-        mean = given.mean.contiguous() if given.mean_by_chunk else with_dense_rows(given.mean)
+        mean = dense(given.mean) if given.mean_by_chunk else with_dense_rows(given.mean)
         return self._job._replace(
             tokens=given.bounds[-1],
-            unit=given.unit.contiguous(),
+            unit=dense(given.unit),
             mean=mean,
             mean_stride=0 if given.mean_by_chunk else mean.stride(0),
-            cos=given.cos.contiguous(),
-            sin=given.sin.contiguous(),
+            cos=dense(given.cos),
+            sin=dense(given.sin),
             rope_stride=given.cos.shape[1],
             element=element_fields(given.keys.dtype),
             key_rows=rows_of(given.keys),
@@ -98,8 +99,8 @@ class TritonCoder:
             return torch.empty(shape, dtype=dtype, device=self.device)
 
         keeps = ABSORB if given.absorb else KEEP if given.keeps_residual else DROP
-        residual = given.mean if given.absorb else room(tokens * given.keeps_residual, blocks * BLOCK)
-        history = with_dense_rows(given.history) if given.history.device == self.device else given.history.contiguous()
+        residual = as_tensor(given.mean) if given.absorb else room(tokens * given.keeps_residual, blocks * BLOCK)
+        history = with_dense_rows(given.history) if given.history.device == given.keys.device else dense(given.history)
         job = job._replace(
             history=history,
             history_stride=history.stride(0),
@@ -112,7 +113,8 @@ class TritonCoder:
             cells=room(tokens, blocks_of_cells * BLOCK, dtype=torch.int32),
         )
         spreads = with_dense_rows(given.spread).expand(len(given.bounds) - 1, -1)
-        return _Layer(_flat(job), Observation(residual, job.levels), spreads, blocks * BLOCK * given.mean_by_chunk)
+        seen = Observation(as_array(residual), as_array(job.levels))
+        return _Layer(_flat(job), seen, spreads, blocks * BLOCK * given.mean_by_chunk)
 
 
 def _flat(job: Job) -> tuple[Any, ...]:
@@ -134,7 +136,7 @@ def decode(
     launch(
         programs.decode, device, grid, *sent, intact, **_launch_options(max(run.lanes or 2 * BLOCK for run in table))
     )
-    return [(intact[0], layer.seen) for layer in layers]
+    return [(as_array(intact[0]), layer.seen) for layer in layers]
 
 
 def encode(

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from kvdelta.arrays import Array, DType
+from kvdelta.arrays.tensors import as_tensor
 from kvdelta.kernels.elements import FORMAT_OF
 from kvdelta.kernels.interface import Bytes, Pages, Sums
-from kvdelta.kernels.triton.launch import launch, tiles
+from kvdelta.kernels.triton.launch import dense, launch, tiles
 from kvdelta.kernels.triton.programs import parts as programs
 from kvdelta.kernels.triton.programs.parts import Rows
 from kvdelta.kernels.triton.uploads import send
@@ -18,27 +19,26 @@ from kvdelta.kernels.triton.uploads import send
 _TILE = {"ROWS": 16, "COLUMNS": 128}
 
 
-def rows_of(part: Tensor) -> Rows:
-    """Describe the layout of a [heads, rows, dim] tensor, or of one page of [pages, heads, slots, dim]."""
-    if part.shape[-1] > 1 and part.stride(-1) != 1:
+def rows_of(part: Array) -> Rows:
+    """Describe the layout of a [heads, rows, dim] array, or of one page of [pages, heads, slots, dim]."""
+    if part.shape[-1] > 1 and part.strides[-1] != part.itemsize:
         raise ValueError("A part's last dimension must be contiguous.")
-    size, (heads, count, dim) = part.itemsize, part.shape[-3:]
-    return Rows(part, part.stride(-3) * size, part.stride(-2) * size, heads, count, dim, size)
+    return Rows._make((as_tensor(part), *part.strides[-3:-1], *part.shape[-3:], part.itemsize))
 
 
-def place(device: torch.device, calls: Sequence[tuple[Tensor, Tensor, Pages | None]]) -> list[None]:
+def place(device: torch.device, calls: Sequence[tuple[Array, Array, Pages | None]]) -> list[None]:
     table = []
     for source, target, pages in calls:
-        paging = (target.stride(0) * target.itemsize, *pages) if pages else (0, 0, 0)
+        paging = (target.strides[0], *map(dense, pages)) if pages else (0, 0, 0)
         table.append((*rows_of(source), *rows_of(target), *paging))
     return _copy(device, table)
 
 
-def place_bytes(device: torch.device, calls: Sequence[tuple[Bytes, Tensor]]) -> list[None]:
+def place_bytes(device: torch.device, calls: Sequence[tuple[Bytes, Array]]) -> list[None]:
     """Copy raw bytes into parts. They are copied as rows of bytes, since the data is not aligned."""
     table = []
     for data, part in calls:
-        target = rows_of(part.view(torch.uint8))
+        target = rows_of(part.view(np.uint8))
         source = target._replace(address=data, head_stride=target.rows * target.dim, row_stride=target.dim)
         table.append((*source, *target, 0, 0, 0))
     return _copy(device, table)
@@ -50,7 +50,7 @@ def _copy(device: torch.device, table: Sequence[tuple[Any, ...]]) -> list[None]:
     return [None] * len(table)
 
 
-def checksum(device: torch.device, parts: Sequence[Tensor], stop: int, bounds: Sequence[int]) -> Sums:
+def checksum(device: torch.device, parts: Sequence[Array], stop: int, bounds: Sequence[int]) -> Sums:
     runs, table = list(itertools.pairwise(bounds)), [(*rows_of(part), stop - part.shape[1]) for part in parts]
     if not (runs and parts):
         return np.zeros((len(runs), len(parts), 2), np.uint32)
@@ -62,14 +62,14 @@ def checksum(device: torch.device, parts: Sequence[Tensor], stop: int, bounds: S
     return sent[2].cpu().numpy().view(np.uint32).reshape(len(runs), len(parts), 2)
 
 
-def spacing(device: torch.device, calls: Sequence[tuple[Tensor, int]]) -> list[int]:
+def spacing(device: torch.device, calls: Sequence[tuple[Array, int]]) -> list[int]:
     table = [(*rows_of(part), *element_fields(part.dtype), offset) for part, offset in calls]
     sums = torch.empty(len(table), dtype=torch.int64, device=device)
     launch(programs.sum_spacing, device, (len(table),), *send(device, table), sums, **_TILE)
     return sums.tolist()
 
 
-def element_fields(dtype: torch.dtype) -> tuple[int, int, int, int]:
+def element_fields(dtype: DType) -> tuple[int, int, int, int]:
     """Return the table fields of a dtype, as `programs.elements.element_format` reads them."""
     element = FORMAT_OF[dtype]
     return element.mantissa, element.tail, element.exponent + element.mantissa, element.finest
