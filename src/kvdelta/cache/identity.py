@@ -5,10 +5,13 @@ from dataclasses import dataclass, replace
 from typing import TypeGuard
 
 from kvdelta.format.contents import Producer
+from kvdelta.io.recent import Recent
 
 # These two stand in for a model's digest where that is not known. A store never files a cache under either.
 _UNCHECKED = "unchecked"
 _DOUBTED = "unknown, because "
+
+ACTIVE_ADAPTERS = Recent[list[str]](256)  # Their names, by the identity of each model that this process has seen.
 
 
 class ObservedProducer(Producer):

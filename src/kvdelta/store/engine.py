@@ -14,7 +14,6 @@ from kvdelta import arrays
 from kvdelta.arrays import FP32, Array, DType
 from kvdelta.cache import KVCache, Producer, Provenance, Tokens, contents_of, identity, token_array, worst
 from kvdelta.cache.buffer import Buffer
-from kvdelta.cache.producer import adapters
 from kvdelta.codec import Codec, checking, encoder_of
 from kvdelta.errors import CacheError, UsageError
 from kvdelta.format.contents import Contents
@@ -299,6 +298,6 @@ class EngineStore:
 
     def _roots(self, producers: Sequence[Producer], provenances: Sequence[Provenance]) -> list[Listed]:
         return [
-            Listed(self._namespace, producer, provenance, adapters.names_of(producer.identity))
+            Listed(self._namespace, producer, provenance, identity.ACTIVE_ADAPTERS.get(producer.identity))
             for producer, provenance in itertools.product(producers, provenances)
         ]

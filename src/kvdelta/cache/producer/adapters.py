@@ -6,24 +6,16 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from kvdelta.io.recent import Recent
+from kvdelta.cache.identity import ACTIVE_ADAPTERS
 
 _WRAPPED = ("base_layer", "original_module")  # Where PEFT's layers and its `modules_to_save` keep what they replace.
-
-
-_NAMES = Recent[list[str]](256)
 
 
 def note_names(identity: str, model: Any) -> None:
     """Remember a model's active adapters, so that a store can name them when it explains a miss."""
     loaded = set(getattr(model, "peft_config", ()))
     layers = (module for _, module, _ in walk(model, model) if is_adapter_layer(module))
-    _NAMES.set(identity, sorted({name for layer in layers for name in loaded - _inactive(layer, loaded)}))
-
-
-def names_of(identity: str) -> list[str] | None:
-    """Return the active adapters of the model with this identity, or None if this process has not seen it."""
-    return _NAMES.get(identity)
+    ACTIVE_ADAPTERS.set(identity, sorted({name for layer in layers for name in loaded - _inactive(layer, loaded)}))
 
 
 def is_adapter_layer(module: nn.Module) -> bool:

@@ -9,7 +9,6 @@ import itertools
 import struct
 from dataclasses import dataclass, field
 
-import ml_dtypes
 import numpy as np
 
 from kvdelta.arrays import FP16, Array
@@ -77,9 +76,9 @@ class Sections:
 
 def _is_finite(part: Array) -> bool:
     """Compare the bits as integers, which is many times quicker than NumPy's own test of 16-bit floats."""
-    bits, largest = (x.view(f"u{x.itemsize}") for x in (part, np.array(ml_dtypes.finfo(part.dtype).max, part.dtype)))
-    unsigned = (1 << 8 * part.itemsize - 1) - 1
-    return bool((bits & unsigned).max(initial=0) <= largest)
+    # Without its sign, no finite element is as large as infinity. A format that has none turns it into its NaN.
+    bits, infinity = (x.view(f"u{x.itemsize}") for x in (part, np.array(np.inf).astype(part.dtype)))
+    return bool((bits & (1 << 8 * part.itemsize - 1) - 1).max(initial=0) < infinity)
 
 
 @dataclass

@@ -185,8 +185,8 @@ class Scattering(_Blocks):
         backend.run(calls)
         if piece.holds_state and piece.stop == self._stop:
             for layer, state in zip(self._recurrent, piece.states.values(), strict=True):
-                for part, new in zip(layer.parts.values(), state.parts.values(), strict=True):
-                    part[self._last_block(layer)] = as_tensor(new)
+                for states, new in zip(layer.parts.values(), state.parts.values(), strict=True):
+                    states[self._last_block(layer)] = as_tensor(new)
             self._lacks_states = False
         return True
 
