@@ -2,11 +2,14 @@
 
 import functools
 import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import gguf
 import ggufs
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -16,6 +19,7 @@ from zoo import build, some_tokens
 
 import kvdelta
 from kvdelta import CacheError, Codec, CompressedCache, FrameError, KVCache, ModelError, Store, UsageError, kernels
+from kvdelta.arrays.tensors import torch_dtype
 from kvdelta.cache import Shape
 from kvdelta.cache.layers import Rows, Window
 from kvdelta.codec import codec_for
@@ -24,12 +28,13 @@ from kvdelta.fitting.calibration import fit_from_caches
 from kvdelta.format.frame import Frame
 from kvdelta.kernels import tasks
 from kvdelta.kernels.elements import FORMATS
-from kvdelta.models.configs import from_transformers
 from kvdelta.models.gguf_config import from_gguf
 from kvdelta.models.model import Model
+from kvdelta.models.transformers_config import from_transformers
 from kvdelta.profiles import profile
 from kvdelta.profiles.groups import groups_of
 
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")  # NumPy reports NaNs and overflows in this way.
 both = pytest.mark.parametrize("predictor", ["linear", "layerwise"])
 STATIC = Codec()
 HEADER = 200  # A frame names its profile, and a static one does not.
@@ -115,7 +120,7 @@ def test_a_gguf_gives_the_frequencies_that_transformers_does(tmp_path, scaling):
     writer.write_kv_data_to_file()
     writer.close()
     ours, theirs = from_gguf(tmp_path / "model"), from_transformers(config)
-    torch.testing.assert_close(ours.frequency_sets, theirs.frequency_sets)
+    np.testing.assert_allclose(ours.frequency_sets, theirs.frequency_sets, 1e-6, strict=True)
     assert ours.head_dims == theirs.head_dims == (16, 16)
 
 
@@ -185,7 +190,7 @@ def test_token_ids_are_kept_only_when_asked_for(zoo, caches, predictor):
     assert saving(listed, kv) > saving(plain, kv) + 0.5
     renumbered = [KVCache(each.tokens + 1000, each.keys, each.values) for each in seen]
     others = tensors_of(fit(renumbered, zoo.folder("llama"), predictor))
-    assert all(torch.equal(tensor, others[name]) for name, tensor in tensors_of(plain).items())
+    assert all(np.array_equal(tensor, others[name]) for name, tensor in tensors_of(plain).items())
 
 
 @both
@@ -225,7 +230,7 @@ def test_no_profile_makes_a_frame_larger_than_statics(zoo, caches, predictor, fi
     assert fitted_on != "some NaNs" or saving(codec, kv) > 1.5
 
 
-@pytest.mark.parametrize("dtype", [element.dtype for element in FORMATS.values()], ids=FORMATS)
+@pytest.mark.parametrize("dtype", [torch_dtype(element.dtype) for element in FORMATS.values()], ids=FORMATS)
 def test_the_estimate_of_statics_size_is_a_little_low(zoo, dtype):
     kv = zoo.cache(256, dtype=dtype)
     for layer, stream in enumerate(Frame(STATIC.compress(kv)).chunk(0).streams):
@@ -261,6 +266,24 @@ def test_bad_input_is_named(zoo, caches, tmp_path):
     ]:
         with pytest.raises(error, match=message):
             fit(*arguments, **options)
+
+
+def test_a_fit_needs_numpy_alone(zoo, caches, tmp_path):
+    for index, kv in enumerate(caches()[:2]):
+        kv.save(tmp_path / f"{index}.safetensors")
+    ggufs.write(zoo.folder("llama"), tmp_path / "model.gguf")
+    program = """
+import sys
+sys.modules.update(dict.fromkeys(["torch", "transformers", "huggingface_hub", "scipy"]))
+from kvdelta import Codec, KVCache
+caches = [KVCache.load(f"{index}.safetensors") for index in range(2)]
+for predictor in ("linear", "layerwise"):
+    for config, bits in (("model.gguf", None), (None, 2)):
+        Codec.from_caches(caches, config, predictor, bits, progress=False).compress(caches[0])
+Codec.from_caches(caches, "config.json")
+"""
+    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert "MissingExtra: Reading a config that is not a GGUF" in done.stderr.splitlines()[-1], done.stderr
 
 
 def test_a_fit_runs_in_the_background_and_reads_no_more_than_it_needs(caches):
@@ -409,6 +432,6 @@ def test_slot_files_give_the_profile_that_raw_caches_do(zoo, caches, run, interl
     assert "whole heads" in run("calibrate", *files, "--config", zoo.folder("qwen3")).error
     made = run("calibrate", *files, "--config", model, "--json").json()["profile"]
     ours, theirs = profile.by_digest(made).tensors().all(), tensors_of(fit(caches()[:3], zoo.folder("llama")))
-    assert all(torch.equal(tensor, theirs[name]) for name, tensor in ours.items())
+    assert all(np.array_equal(tensor, theirs[name]) for name, tensor in ours.items())
     assert run("compress", "3.bin", "--profile", made, "--json").json()["bits_per_value"] < 9.7
     assert run("verify", "3.kvd", "--against", "3.bin").code == 0

@@ -1,26 +1,28 @@
 """Fitting a profile and saving it: by running a model on some text, or from caches that an engine has made."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from kvdelta import kernels
+from kvdelta import arrays, extras, kernels
 from kvdelta.cache import KVCache
 from kvdelta.errors import ModelError, UsageError
-from kvdelta.fitting import corpus
-from kvdelta.fitting.excerpts import CacheReader
-from kvdelta.fitting.job import CacheCalibration, Calibration
+from kvdelta.fitting import linalg
+from kvdelta.fitting.excerpts import CacheReader, check_token_count
+from kvdelta.fitting.job import CacheCalibration
 from kvdelta.fitting.lossy import choose_weighting
 from kvdelta.fitting.recipes import RECIPES, Recipe
 from kvdelta.io import files, names
 from kvdelta.io.progress import Progress
-from kvdelta.models.configs import ModelConfig, from_transformers
+from kvdelta.models.configs import ModelConfig
 from kvdelta.models.gguf_config import from_gguf, is_gguf
-from kvdelta.models.model import Model
 from kvdelta.predictors.base import Fitted
 from kvdelta.predictors.registry import CACHE_FITS, FITS
 from kvdelta.profiles import profile
 from kvdelta.profiles.architectures import check_architecture
 from kvdelta.profiles.profile import Profile
+
+if TYPE_CHECKING:
+    from kvdelta.models.model import Model
 
 _LARGE_MODEL = 1_000_000_000  # A model with more parameters is run on fewer tokens, since that takes most of the time.
 _LARGE_MODEL_TOKENS = 16384
@@ -49,6 +51,11 @@ def calibrate(
         memory: For "linear": how many values a token carries from layer to layer. More is smaller and slower.
         weighting: For a lossy fit: how it weighs errors. The default, "fisher", takes the model's gradients.
     """
+    with extras.needed("Calibrating on a model"):
+        from kvdelta.fitting import corpus
+        from kvdelta.fitting.model_job import Calibration
+        from kvdelta.models.model import Model
+
     source, helper = Model.of(model, tokenizer), None if small_model is None else Model.of(small_model, tokenizer)
     method, recipe = _checked_fit(predictor, memory, weighting, has_model=True)
     if method.takes_helper != (helper is not None):
@@ -75,9 +82,9 @@ def calibrate(
     count = recipe.tokens if tokens is None else tokens
     if tokens is None and source.loaded.num_parameters() > _LARGE_MODEL:
         count = min(count, _LARGE_MODEL_TOKENS)
-    windows, backend = corpus.windows(source, texts, count), kernels.host(kernels.select())
-    lossy, track = predictor == method.lossy_fit, Progress(progress)
-    with files.scratch_folder(files.cache_folder(), "calibration-") as folder:
+    windows = [arrays.of(window) for window in corpus.windows(source, texts, count)]
+    backend, lossy, track = kernels.host(kernels.select()), predictor == method.lossy_fit, Progress(progress)
+    with linalg.fitting(), files.scratch_folder(files.cache_folder(), "calibration-") as folder:
         job = Calibration(backend, source, windows, folder, track, other_fit, helper, memory, lossy, weighting)
         fit = recipe.load().fit_on_model(job)
     shapes, count = fit.sample.shapes, len(fit.sample.tokens)
@@ -85,7 +92,7 @@ def calibrate(
     return profile.save(info, fit.tensors).digest
 
 
-def fit_profile(model: Model, predictor: str, *, helper: Model | None, **options: Any) -> Profile:
+def fit_profile(model: "Model", predictor: str, *, helper: "Model | None", **options: Any) -> Profile:
     """Call `calibrate` with these options, and return the profile itself."""
     return profile.by_digest(calibrate(model, predictor, small_model=helper, **options))
 
@@ -115,14 +122,14 @@ def fit_from_caches(
     if names.normal(name := names.checked(name, "profile")) == profile.DEFAULT_NAME:
         raise UsageError(f"The name {name!r} is for profiles that are fitted on a model. Choose another.")
     if tokens is not None:
-        corpus.check_token_count(tokens)
+        check_token_count(tokens)
     if isinstance(caches, str) or not isinstance(caches, Iterable):
         raise UsageError(f"The caches are a {type(caches).__name__}. Give a list or an iterator of KVCache.")
     settings, lossy = read_config(config), fit == method.lossy_fit
     reader = CacheReader(caches, settings, tokens or recipe.cache_tokens, every_layer=lossy)
     backend = kernels.host(kernels.select())
     track = progress if isinstance(progress, Progress) else Progress(progress)
-    with files.scratch_folder(files.cache_folder(), "calibration-") as folder:
+    with linalg.fitting(), files.scratch_folder(files.cache_folder(), "calibration-") as folder:
         job = CacheCalibration(backend, reader, settings, folder, track, memory, lossy, weighting, keep_tokens)
         tensors, tail = recipe.load().fit_on_caches(job)
     return profile.save(profile.ProfileInfo(fit, name, reader.model, reader.shapes, reader.tokens, tail), tensors)
@@ -132,7 +139,12 @@ def read_config(config: Any) -> ModelConfig:
     """Return the `ModelConfig` of a transformers config, its path or hub id, or a GGUF. None gives an empty one."""
     if config is None or isinstance(config, ModelConfig):
         return config or ModelConfig()
-    return from_gguf(config) if is_gguf(config) else from_transformers(config)
+    if is_gguf(config):
+        return from_gguf(config)
+    with extras.needed("Reading a config that is not a GGUF"):
+        from kvdelta.models.transformers_config import from_transformers
+
+    return from_transformers(config)
 
 
 def _checked_fit(

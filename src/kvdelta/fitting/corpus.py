@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from kvdelta.errors import ModelError, UsageError
+from kvdelta.fitting.excerpts import FEWEST_TOKENS, check_token_count
 from kvdelta.models.model import Model
 from kvdelta.models.prefill import context_limit
 
 WINDOW = 512  # The most tokens that the model is run on at once.
-FEWEST_TOKENS = 1024
 
 _MODULES = ("statistics", "heapq", "textwrap", "fractions", "calendar", "difflib", "json.decoder", "argparse", "random")
 
@@ -107,11 +107,6 @@ def _thinned(texts: Sequence[str], tokens: int) -> Sequence[str]:
         return texts
     starts = [(text, start) for text in texts for start in range(0, len(text), passage)]
     return [text[start : start + passage] for text, start in starts[::step]]
-
-
-def check_token_count(tokens: int) -> None:
-    if tokens < FEWEST_TOKENS:
-        raise UsageError(f"{tokens} tokens are too few to calibrate on. Ask for {FEWEST_TOKENS} or more.")
 
 
 def windows(model: Model, texts: Sequence[str] | None, tokens: int) -> list[Tensor]:

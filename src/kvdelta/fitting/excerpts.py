@@ -5,16 +5,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
-from torch import Tensor
 
+from kvdelta import arrays
+from kvdelta.arrays import FP32, Array, DType
 from kvdelta.cache import KVCache, Producer, Shape
 from kvdelta.cache.identity import ModelInfo, names_a_model
 from kvdelta.errors import CacheError, UsageError
-from kvdelta.fitting.corpus import FEWEST_TOKENS
 from kvdelta.format import limits
 from kvdelta.models.configs import ModelConfig
 
+FEWEST_TOKENS = 1024
 FEWEST_ROWS = 64  # No layer is fitted on fewer rows.
 
 _EXCERPT_TOKENS = 1024
@@ -22,16 +22,21 @@ _CONTEXT = 16  # A token is passed over if it was seen before at the end of the 
 _REMEMBERED = 1 << 20  # The most such runs that are remembered.
 
 
+def check_token_count(tokens: int) -> None:
+    if tokens < FEWEST_TOKENS:
+        raise UsageError(f"{tokens} tokens are too few to calibrate on. Ask for {FEWEST_TOKENS} or more.")
+
+
 @dataclass(frozen=True)
 class Excerpt:
     """Some tokens of one sequence, in order, with their rows."""
 
-    tokens: Tensor
-    positions: Tensor
-    layers: Sequence[tuple[Tensor, Tensor]]  # Keys and values, [heads, tokens, head_dim].
-    held: Tensor  # bool [layers, tokens]: false where a layer has no row to fit on.
+    tokens: Array
+    positions: Array
+    layers: Sequence[tuple[Array, Array]]  # Keys and values, [heads, tokens, head_dim].
+    held: Array  # bool [layers, tokens]: false where a layer has no row to fit on.
     rope_factors: tuple[float, ...] = ()  # What the sequence's RoPE regime multiplies each frequency by.
-    hidden: Sequence[Tensor] = ()  # The hidden states that enter each layer, [tokens, hidden size].
+    hidden: Sequence[Array] = ()  # The hidden states that enter each layer, [tokens, hidden size].
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -40,10 +45,10 @@ class Excerpt:
     def shapes(self) -> tuple[Shape, ...]:
         return tuple(Shape(len(keys), keys.shape[2], len(values), values.shape[2]) for keys, values in self.layers)
 
-    def select(self, kept: Tensor) -> "Excerpt":
+    def select(self, kept: Array) -> "Excerpt":
         """Return a copy that has only the tokens in the mask `kept`."""
-        at = kept.nonzero()[:, 0]
-        layers = [(keys.index_select(1, at), values.index_select(1, at)) for keys, values in self.layers]
+        at = np.flatnonzero(kept)
+        layers = [(keys.take(at, 1), values.take(at, 1)) for keys, values in self.layers]
         return Excerpt(self.tokens[at], self.positions[at], layers, self.held[:, at], self.rope_factors)
 
     def of_layer(self, layer: int) -> "Excerpt":
@@ -64,7 +69,7 @@ class CacheReader:
     def __init__(self, caches: Iterable[KVCache], config: ModelConfig, limit: int | None, every_layer: bool) -> None:
         self._caches, self._config, self._limit, self._every_layer = caches, config, limit, every_layer
         self._producer: Producer | None = None
-        self._dtypes: list[torch.dtype] = []
+        self._dtypes: list[DType] = []
         self._seen: set[int] = set()
         self.shapes: tuple[Shape, ...] = ()
         self.tokens = 0  # How many tokens it has yielded.
@@ -77,7 +82,7 @@ class CacheReader:
         return ModelInfo(name, config.architecture, limits.MAX_TOKEN_ID + 1, "", made.identity, config.scaling)
 
     def __iter__(self) -> Iterator[Excerpt]:
-        given, rows = 0, torch.tensor(0)
+        given, rows = 0, np.zeros(1, np.int64)
         for index, kv in enumerate(self._caches):
             self._check(index, kv)
             given += len(kv)
@@ -124,21 +129,21 @@ class CacheReader:
     def _excerpts(self, kv: KVCache) -> Iterator[Excerpt]:
         rope_factors = self.model.frequency_factors(kv.producer.rope) if kv.producer else ()
         first = max(kv.start, kv.quantised, 1)  # The first token of all is an outlier in most models.
-        contexts = _context_hashes(kv.tokens)
+        contexts = _context_hashes(kv.ids)
         for start, stop in itertools.pairwise([*range(first, kv.stop, _EXCERPT_TOKENS), kv.stop]):
             if self.tokens == self._limit:
                 return
             within = slice(start - kv.start, stop - kv.start)
             if (kept := self._unseen(contexts[within])).any():
                 layers, held = zip(*(_rows(kv, layer, start, stop) for layer in range(len(self.shapes))), strict=True)
-                excerpt = Excerpt(kv.tokens[within], torch.arange(start, stop), layers, torch.stack(held), rope_factors)
-                kept &= excerpt.held.any(0)
+                excerpt = Excerpt(kv.ids[within], np.arange(start, stop), layers, np.stack(held), rope_factors)
+                kept &= np.any(excerpt.held, 0)
                 if self._limit:
                     kept &= kept.cumsum(0) <= self._limit - self.tokens
                 if kept.any():
                     yield excerpt.select(kept)
 
-    def _unseen(self, contexts: list[int]) -> Tensor:
+    def _unseen(self, contexts: list[int]) -> Array:
         """Return a mask of the contexts that have not been seen before, and remember them all."""
         if len(self._seen) > _REMEMBERED:
             self._seen.clear()
@@ -146,27 +151,33 @@ class CacheReader:
         for context in contexts:
             unseen.append(context not in self._seen)
             self._seen.add(context)
-        return torch.tensor(unseen)
+        return np.array(unseen, bool)
 
 
-def _context_hashes(tokens: Tensor) -> list[int]:
+def _context_hashes(tokens: Array) -> list[int]:
     """Return for each token a hash of the last `_CONTEXT` tokens up to it."""
-    ids = np.pad(tokens.numpy().astype(np.uint64) + np.uint64(1), (_CONTEXT - 1, 0))
+    ids = np.pad(tokens.astype(np.uint64) + np.uint64(1), (_CONTEXT - 1, 0))
     hashes = np.zeros(len(tokens), np.uint64)
     for offset in range(_CONTEXT):
         hashes = hashes * np.uint64(0x9E3779B97F4A7C15) + ids[offset : offset + len(tokens)]
     return list(hashes.tolist())
 
 
-def _rows(kv: KVCache, layer: int, start: int, stop: int) -> tuple[tuple[Tensor, Tensor], Tensor]:
+def _rows(kv: KVCache, layer: int, start: int, stop: int) -> tuple[tuple[Array, Array], Array]:
     """Return a layer's keys and values on the CPU, with zeros for dropped rows, and a mask of the held, finite rows."""
     rows, parts = kv.attention[layer], []
     for name, part in zip(rows.pair_names, rows.readable(*kv.rows(layer, start, stop)), strict=True):
-        part = part.detach().cpu().to(rows.dtype)
-        if part.dtype.itemsize == 1:  # Each cache may have scales of its own.
-            part = part.float() * rows.scales.get(name, torch.ones(1)).cpu()[:, None, None]
-        dropped = stop - start - part.shape[1]
-        parts.append(torch.nn.functional.pad(part, (0, 0, dropped, 0)) if dropped else part)
+        part = arrays.to_host(part).astype(rows.dtype, copy=False)
+        if part.itemsize == 1:  # Each cache may have scales of its own.
+            part = part.astype(FP32) * arrays.to_host(rows.scales.get(name, np.ones(1, FP32)))[:, None, None]
+        parts.append(arrays.padded_with_zeros(part, 1, before=stop - start - part.shape[1]))
     keys, values = parts
-    finite = (keys.sum((0, 2), dtype=torch.float32) + values.sum((0, 2), dtype=torch.float32)).isfinite()
-    return (keys, values), finite & (torch.arange(start, stop) >= kv.first(layer))
+    return (keys, values), finite_rows(keys, values) & (np.arange(start, stop) >= kv.first(layer))
+
+
+def finite_rows(keys: Array, values: Array) -> Array:
+    """Return a mask of the rows with no NaN and no infinity. It compares bits, since 16-bit arithmetic is slow."""
+    bits = np.dtype(f"i{keys.itemsize}")
+    largest = np.maximum(*((part.view(bits) & np.iinfo(bits).max).max(0).max(1) for part in (keys, values)))
+    finite: Array = largest < np.array(np.inf, keys.dtype).view(bits)
+    return finite

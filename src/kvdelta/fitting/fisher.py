@@ -5,11 +5,18 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from kvdelta import arrays
+from kvdelta.arrays import BF16, FP32, Array
+from kvdelta.arrays.tensors import as_tensor
 from kvdelta.cache import KVCache
+from kvdelta.cache.layers import split
 from kvdelta.errors import ModelError, UsageError
+from kvdelta.fitting import linalg
+from kvdelta.fitting.lossy import Weighting, root_of
 from kvdelta.fitting.spread import SpreadFitter
 from kvdelta.format.frame import SINKS
 from kvdelta.io.progress import Progress
@@ -23,8 +30,17 @@ _POSITIONS_ALIKE = 8  # Runs of this many positions share one mean importance.
 _LEAST_ENERGY = 1e-6  # As a share of the mean. A row that attention never read has none.
 
 
-def _keys_and_values(kv: KVCache) -> list[Tensor]:
-    return [part for layer in kv.attention for part in layer.pair]
+def weigh(model: Any, fitter: SpreadFitter, track: Progress) -> Weighting:
+    """Measure the weighting on the fitter's sample, which came from this transformers model."""
+    gradients = _Gradients(model, fitter, track)
+    roots = [root_of(matrix) for matrix in gradients.fisher_matrices()]
+    return Weighting(roots, gradients.rows, [gradients.importance(layer, root) for layer, root in enumerate(roots)])
+
+
+def _differentiable_rows(cache: Any, kv: KVCache) -> list[Tensor]:
+    """Have autograd follow the keys and values of a transformers cache that holds `kv`, and return them."""
+    layers = (layer for layer, own in zip(cache.layers, kv.array_layers, strict=True) if split(own)[0])
+    return [part.requires_grad_() for layer in layers for part in (layer.keys, layer.values)]
 
 
 def _logits(model: Any, ids: Tensor, cache: Any) -> Tensor:
@@ -60,22 +76,20 @@ def _gradients(model: Any, ids: Tensor, generator: torch.Generator) -> Iterator[
     """Return the gradients of `_drawn_loss` by each layer's keys and values, for one window of tokens."""
     first, *later = ids.chunk(_PIECES)
     kv = prefill.run_fresh(model, first, whole=True)
-    totals = [torch.zeros(len(part), len(ids), part.shape[2]) for part in _keys_and_values(kv)]
+    totals = [torch.zeros(len(part), len(ids), part.shape[2]) for rows in kv.attention for part in rows.pair]
     for piece in later:
-        kv = kv.map(Tensor.detach)
-        rows = [part.detach().requires_grad_() for part in _keys_and_values(kv)]
-        kv = kv.with_rows(rows[0::2], rows[1::2])
         # A recurrent layer overwrites its state, which the backward pass still needs.
         with torch.autograd.graph.allow_mutation_on_saved_tensors() if kv.states else contextlib.nullcontext():
             cache = prefill.resumed_cache(kv)
+            rows = _differentiable_rows(cache, kv)
             gradients = _backward(_drawn_loss(_logits(model, piece, cache), generator), rows)
         for total, gradient in zip(totals, gradients, strict=True):
-            total[:, : len(kv)] += gradient.cpu()
+            total[:, : len(kv)] += gradient[0].cpu()
         kv = KVCache.from_transformers(cache, ids[: len(kv) + len(piece)])
     return zip(totals[0::2], totals[1::2], strict=True)
 
 
-class Gradients:
+class _Gradients:
     """The gradients by some of a sample's rows, in coding order and with RoPE undone. They wait in the sample's spill.
 
     Attributes:
@@ -92,8 +106,8 @@ class Gradients:
         self._spill = sample.spill
         for index in track(range(count), "Calibrating: weighing the channels"):
             window = windows[index * len(windows) // count]
-            ids = sample.tokens[window]
-            rope = fitter.rotary.for_coder(torch.arange(len(ids)), torch.float32)
+            ids = as_tensor(sample.tokens[window])
+            rope = fitter.rotary.for_coder(np.arange(len(ids)), FP32)
             with (
                 prefill.evaluating(model),
                 torch.inference_mode(False),
@@ -102,25 +116,26 @@ class Gradients:
             ):
                 gradients = _gradients(model, ids, generator)
             read = slice(SINKS, len(ids) - len(ids.chunk(_PIECES)[-1]))  # Nothing follows the last piece.
-            for layer, (coder, pair) in enumerate(zip(coders, gradients, strict=True)):
-                flat = derotated(coder, pair, torch.ones(len(coder.model.channels)), rope)
-                self._spill.append(f"gradients.{layer}", flat[read].bfloat16())
-            rows.append(torch.arange(window.start, window.stop)[read])
-        self.rows = torch.cat(rows)
+            for layer, (coder, (keys, values)) in enumerate(zip(coders, gradients, strict=True)):
+                pair = arrays.of(keys), arrays.of(values)
+                flat = derotated(coder, pair, np.ones(len(coder.model.channels), FP32), rope)
+                self._spill.append(f"gradients.{layer}", flat[read].astype(BF16))
+            rows.append(np.arange(window.start, window.stop)[read])
+        self.rows = np.concatenate(rows)
         self._positions = sample.positions[self.rows]
-        self._windows = torch.arange(count).repeat_interleave(torch.tensor([len(each) for each in rows]))
+        self._windows = np.arange(count).repeat([len(each) for each in rows])
         self._layers = len(coders)
 
-    def _of(self, layer: int) -> Tensor:
-        return self._spill.read(f"gradients.{layer}").float()
+    def _of(self, layer: int) -> Array:
+        return self._spill.read(f"gradients.{layer}").astype(FP32)
 
-    def fisher_matrices(self) -> list[Tensor]:
+    def fisher_matrices(self) -> list[Array]:
         """Return each layer's Fisher matrix, shrunk towards its diagonal."""
         totals = [each.T @ each for each in map(self._of, range(self._layers))]
         floor = 1e-6 * max(float(total.diagonal().mean()) for total in totals) + 1e-30
-        return [(1 - _SHRINKAGE) * total + (_SHRINKAGE * total.diagonal() + floor).diag() for total in totals]
+        return [(1 - _SHRINKAGE) * total + np.diag(_SHRINKAGE * total.diagonal() + floor) for total in totals]
 
-    def importance(self, layer: int, root: Tensor) -> Tensor:
+    def importance(self, layer: int, root: Array) -> Array:
         """Return how much the errors of each of `rows` matter in a layer, in octaves about zero.
 
         A token's weight in attention is the exponential of a product with its key, so this logarithm is nearly linear
@@ -129,8 +144,8 @@ class Gradients:
         Args:
             root: The root of the layer's weighting. Quantising leaves an error that is white once multiplied by it.
         """
-        energy = torch.linalg.solve_triangular(root, self._of(layer).T, upper=False).square().sum(0)
-        octaves: Tensor = (energy + _LEAST_ENERGY * energy.mean() + 1e-30).log2()
+        energy = np.square(self._of(layer) @ linalg.invert_triangular(root.T, upper=True)).sum(1)
+        octaves: Array = np.log2(energy + _LEAST_ENERGY * energy.mean() + 1e-30)
         for labels in (self._positions // _POSITIONS_ALIKE, self._windows):
-            octaves = octaves - (torch.bincount(labels, octaves) / torch.bincount(labels).clamp(min=1))[labels].float()
+            octaves -= (np.bincount(labels, octaves) / np.bincount(labels).clip(min=1))[labels]
         return octaves

@@ -3,25 +3,28 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from kvdelta.arrays import Array
 from kvdelta.cache import Shape
 from kvdelta.fitting import lossy
 from kvdelta.fitting.excerpts import FEWEST_ROWS, Excerpt
 from kvdelta.fitting.first_layer import fit_first_layer
-from kvdelta.fitting.job import CacheCalibration, CacheFit, Calibration, Fit
+from kvdelta.fitting.job import CacheCalibration, CacheFit, Fit
 from kvdelta.fitting.rope_finder import RopeFinder, fitter_for
 from kvdelta.fitting.running_sums import RunningSums
 from kvdelta.fitting.sample import Sample
 from kvdelta.fitting.spread import TAIL, SpreadFitter
 from kvdelta.io.progress import Progress
 from kvdelta.kernels.interface import Kernels
-from kvdelta.models.configs import frequency_sets
 from kvdelta.profiles.groups import groups_of
 from kvdelta.profiles.parts import key_value_places, list_layers
 from kvdelta.profiles.profile import prefixed
+
+if TYPE_CHECKING:
+    from kvdelta.fitting.model_job import Calibration
 
 _FIRST_LAYER_ROWS = 16384  # A lossless fit keeps this many of the first layer's rows, to compare them by token.
 
@@ -34,11 +37,9 @@ def fit_on_caches(job: CacheCalibration) -> CacheFit:
     return fitter.fit_lossy(job.track) if job.lossy else fitter.fit_lossless(job.track, job.keep_tokens)
 
 
-def fit_on_model(job: Calibration) -> Fit:
-    sample, model = job.sample(), job.model.loaded
-    finder = RopeFinder(frequency_sets(model, model.config))
+def fit_on_model(job: "Calibration") -> Fit:
+    sample, finder = job.sample(), RopeFinder(job.frequency_sets())
     weighting = _GroupWeighting(job, fitter_for(job.kernels, finder, sample)) if job.lossy else None
-    del model
     job.model.release()
     fitter = _GroupFitter(job.kernels, finder, job.lossy)
     for layer in range(len(sample.shapes)):
@@ -51,26 +52,26 @@ def fit_on_model(job: Calibration) -> Fit:
 class _GroupWeighting:
     """A weighting that was measured on whole layers, narrowed to their groups."""
 
-    def __init__(self, job: Calibration, whole: SpreadFitter) -> None:
-        self._whole, self._weighting = whole, lossy.weigh(whole, job.model.loaded, job.weighting, job.track)
+    def __init__(self, job: "Calibration", whole: SpreadFitter) -> None:
+        self._whole, self._weighting = whole, job.weigh(whole)
 
-    def root(self, layer: int, group: int, channels: Tensor) -> Tensor:
+    def root(self, layer: int, group: int, channels: Array) -> Array:
         """Return the root that gives errors in a group's channels the cost that they have in the whole layer."""
         rows = self._weighting.roots[layer][self._places(layer, group, channels)] * (channels >= 0)[:, None]
         return lossy.root_of(rows @ rows.T)
 
-    def step_tensors(self, layer: int, group: int, channels: Tensor) -> dict[str, Tensor]:
+    def step_tensors(self, layer: int, group: int, channels: Array) -> dict[str, Array]:
         if not self._weighting.importance:
             return {}
-        rows = self._whole.residual(layer)[self._weighting.rows][:, self._places(layer, group, channels)]
+        rows = self._whole.residual(layer)[self._weighting.rows].take(self._places(layer, group, channels), 1)
         return lossy.step_tensors(self._whole.kernels, rows * (channels >= 0), self._weighting.importance[layer])
 
-    def _places(self, layer: int, group: int, channels: Tensor) -> Tensor:
+    def _places(self, layer: int, group: int, channels: Array) -> Array:
         """Return where a group's channels lie in its layer's coding order."""
         shape = self._whole.sample.shapes[layer]
         keys, values = key_value_places(self._whole.orders[layer].channels, shape)
-        parts = groups_of(shape)[group].of(keys.view(shape.key_heads, 1, -1), values.view(shape.value_heads, 1, -1))
-        return torch.cat([part.flatten() for part in parts])[channels]
+        by_head = keys.reshape(shape.key_heads, 1, -1), values.reshape(shape.value_heads, 1, -1)
+        return np.concatenate(groups_of(shape)[group].of(*by_head), axis=None).take(channels)
 
 
 class _GroupFitter:
@@ -106,7 +107,7 @@ class _GroupFitter:
             if 0 in layers
         ]
         for _, mean, covariance, fitter in self._finished(track):
-            means = mean.expand(len(fitter.sample.tokens), -1)
+            means = np.broadcast_to(mean, (len(fitter.sample.tokens), len(mean)))
             groups.append({"mean": mean} | fitter.fit(0, means, fitter.residual(0, means), covariance=covariance))
         return CacheFit(self._tensors(groups) | list_layers(layers, len(self._shapes)), TAIL)
 
@@ -129,17 +130,17 @@ class _GroupFitter:
             )
             if weighting:
                 tensors |= weighting.step_tensors(*key, order.channels)
-            groups.append(tensors | {"mean": mean, "spread": torch.ones_like(mean), **vars(order)})
+            groups.append(tensors | {"mean": mean, "spread": np.ones_like(mean), **vars(order)})
         values = sum(shape.channels for shape in self._shapes.values())
         tables = lossy.rate_tables([group["scales"] for group in groups], values)
         return CacheFit(self._tensors(groups) | tables, lossy.LOSSY_TAIL)
 
-    def _finished(self, track: Progress) -> Iterator[tuple[tuple[int, int], Tensor, Tensor, SpreadFitter]]:
+    def _finished(self, track: Progress) -> Iterator[tuple[tuple[int, int], Array, Array, SpreadFitter]]:
         """Yield each group's layer and index, and what its `RunningSums.finish` returns."""
         for key in track(sorted(self._sums), "Calibrating: fitting the layers"):
             yield key, *self._sums.pop(key).finish()
 
-    def _tensors(self, groups: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    def _tensors(self, groups: list[dict[str, Array]]) -> dict[str, Array]:
         tensors = self._finder.rotary.tensors()
         for index, group in enumerate(groups):
             tensors |= prefixed(index, group)

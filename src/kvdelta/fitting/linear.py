@@ -1,16 +1,17 @@
 """Fitting `linear`, layer by layer, each on the state that a decoder would have by then."""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from kvdelta.fitting import regression, rotary
+from kvdelta.arrays import FP32, Array
+from kvdelta.fitting import linalg, regression
 from kvdelta.fitting.chain import Chain
 from kvdelta.fitting.excerpts import FEWEST_ROWS
 from kvdelta.fitting.first_layer import fit_first_layer
-from kvdelta.fitting.job import CacheCalibration, CacheFit, Calibration, Fit
-from kvdelta.fitting.lossy import LOSSY_TAIL, TransformFitter, weigh
+from kvdelta.fitting.job import CacheCalibration, CacheFit, Fit
+from kvdelta.fitting.lossy import LOSSY_TAIL, TransformFitter, weigh_by_variance
 from kvdelta.fitting.rope_finder import RopeFinder, fitter_for
 from kvdelta.fitting.sample import Sample
 from kvdelta.fitting.spread import TAIL, SpreadFitter
@@ -21,26 +22,29 @@ from kvdelta.profiles.embedding import EmbeddingTables, embedding_tables
 from kvdelta.profiles.parts import list_layers
 from kvdelta.profiles.profile import Embedding, Tensors, prefixed
 
+if TYPE_CHECKING:
+    from kvdelta.fitting.model_job import Calibration
 
-def fit_on_model(job: Calibration) -> Fit:
+
+def fit_on_model(job: "Calibration") -> Fit:
     return fit_chain(job, job.sample())
 
 
-def fit_chain(job: Calibration, sample: Sample, hints: Iterator[Tensor] | None = None) -> Fit:
+def fit_chain(job: "Calibration", sample: Sample, hints: Iterator[Array] | None = None) -> Fit:
     """Fit a chain that starts from the embedding. `hints` yields extra inputs for each layer after the first."""
     kernels, model = job.kernels, job.model
     config = model.loaded.config.get_text_config()
     epsilons = (getattr(config, name, None) for name in ("rms_norm_eps", "layer_norm_epsilon", "layer_norm_eps"))
     embedding = Embedding(derived.save(embedding_tables(model.loaded)), float(next(filter(None, epsilons), 1e-5)))
     embed = EmbeddingTables(embedding.digest, model.info.vocabulary, lambda: model.loaded)
-    fitter = SpreadFitter(kernels, sample, *rotary.detect(model.loaded, sample.tokens[1:2], sample.shapes))
+    fitter = SpreadFitter(kernels, sample, *job.probe_rope(sample))
     fitter.find_ties()
-    transform = TransformFitter(fitter, weigh(fitter, model.loaded, job.weighting, job.track)) if job.lossy else None
+    transform = TransformFitter(fitter, job.weigh(fitter)) if job.lossy else None
     model.release()
 
     features = token_features(kernels, embed, embedding.epsilon, sample.tokens, sample.positions)
     first = _fit_first_map(features, fitter.residual(0), sample.training_weights)
-    state = torch.cat([FirstLayerMap(Tensors(first), embed.width, len(first["bias"]))(features), features], 1)
+    state = np.concatenate([FirstLayerMap(Tensors(first), embed.width, len(first["bias"]))(features), features], 1)
     # The first layer is itself a function of the embedding, so only the embedding is carried to the second.
     chain = Chain(kernels, sample, fitter.residual, state, embed.width, embed.width, job.memory)
     del features, state
@@ -54,16 +58,17 @@ def fit_on_caches(job: CacheCalibration) -> CacheFit:
     # A layer that seldom has rows is left out: fitted on so few, it would spoil the layers after it.
     rows = sample.held.sum(1)
     fewest = 0 if job.lossy else max(int(rows.max()) // 8, FEWEST_ROWS)
-    layers = (rows >= fewest).nonzero()[:, 0].tolist()
+    layers = np.flatnonzero(rows >= fewest).tolist()
     sample.keep_layers(layers)
     fitter = fitter_for(job.kernels, RopeFinder(job.config.frequency_sets), sample)
-    transform = TransformFitter(fitter, weigh(fitter, None, job.weighting, job.track)) if job.lossy else None
+    transform = TransformFitter(fitter, weigh_by_variance(fitter)) if job.lossy else None
 
-    state = torch.zeros(len(sample.tokens), len(fitter.orders[0].channels))  # The chain sees what is added to it below.
+    # The chain sees what is added to the state below.
+    state = np.zeros((len(sample.tokens), len(fitter.orders[0].channels)), FP32)
     hidden = job.config.hidden or max(shape.channels for shape in sample.shapes)
     chain = Chain(job.kernels, sample, fitter.residual, state, state.shape[1], hidden, job.memory)
     if transform:
-        mean = fitter.residual(0)[sample.held[0]].mean(0)
+        mean = linalg.mean(fitter.residual(0)[sample.held[0]])
         state += mean
         first = {"mean": mean} | _fit_coding(0, chain, fitter, transform)
     else:
@@ -76,16 +81,16 @@ def fit_on_caches(job: CacheCalibration) -> CacheFit:
     return CacheFit(prefixed(0, first) | later | list_layers(layers, len(rows)), tail)
 
 
-def _fit_first_map(features: Tensor, rows: Tensor, weight: Tensor) -> dict[str, Tensor]:
+def _fit_first_map(features: Array, rows: Array, weight: Array) -> dict[str, Array]:
     """Return the tensors of the `FirstLayerMap` from these features to the first layer's rows."""
     inputs = regression.standardise(features, weight)
-    z, weight = inputs.z.double(), weight.double()
-    covariance, cross = (z.T * weight) @ z, (z.T * weight) @ rows.double()
+    z, rows, weight = (x.astype(np.float64) for x in (inputs.z, rows, weight))
+    covariance, cross = regression.moment(z, z, weight), regression.moment(z, rows, weight)
     weights = (regression.solve(covariance, cross, 1e-6) * inputs.gain[:, None]).T
-    scale = weights.abs().amax(1).clamp(min=1e-20) / 32767
+    scale = np.abs(weights).max(1).clip(min=1e-20) / 32767
     whole = (weights / scale[:, None]).round()
-    bias = weight @ rows.double() - whole @ inputs.mean.double() * scale
-    return {"weights": whole.to(torch.int16), "scale": scale.float(), "bias": bias.float()}
+    bias = weight @ rows - whole @ inputs.mean * scale
+    return {"weights": whole.astype(np.int16, order="C"), "scale": scale.astype(FP32), "bias": bias.astype(FP32)}
 
 
 def _fit_later_layers(
@@ -93,7 +98,7 @@ def _fit_later_layers(
     fitter: SpreadFitter,
     transform: TransformFitter | None,
     track: Progress,
-    hints: Iterator[Tensor] | None = None,
+    hints: Iterator[Array] | None = None,
 ) -> CacheFit:
     """Return the tensors of every layer but the first, and the tensors that all layers share."""
     tensors = fitter.rotary.tensors()
@@ -104,7 +109,7 @@ def _fit_later_layers(
     return CacheFit(tensors | transform.tables(), LOSSY_TAIL) if transform else CacheFit(tensors, TAIL)
 
 
-def _fit_coding(layer: int, chain: Chain, fitter: SpreadFitter, transform: TransformFitter | None) -> dict[str, Tensor]:
+def _fit_coding(layer: int, chain: Chain, fitter: SpreadFitter, transform: TransformFitter | None) -> dict[str, Array]:
     """Fit how a layer's residual is coded, and add that residual to the chain's state as a decoder would restore it."""
     fitter.sample.use(fitter.sample.held[layer])
     mean = chain.mean(len(fitter.orders[layer].channels))

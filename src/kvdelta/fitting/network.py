@@ -4,15 +4,18 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from kvdelta import arrays
+from kvdelta.arrays import FP32, Array
+from kvdelta.arrays.tensors import as_tensor
 from kvdelta.errors import ModelError
+from kvdelta.fitting import linalg
 from kvdelta.fitting.rotary import halves
 from kvdelta.fitting.sample import Sample
 from kvdelta.io.progress import Progress
 from kvdelta.kernels import tables
-from kvdelta.kernels.interface import Kernels, hadamard_size
+from kvdelta.kernels.interface import Kernels, hadamard_size, padded
 from kvdelta.kernels.reference import rows
 from kvdelta.models import prefill
 from kvdelta.models.model import Model
@@ -25,11 +28,16 @@ from kvdelta.profiles.profile import Network, Tensors, prefixed
 _BALANCING_WINDOWS = 8  # About how many of the sample's windows the activations are measured on.
 
 
-def _balance(first: Tensor, second: Tensor) -> Tensor:
+def _balance(first: Array, second: Array) -> Array:
     """Return the gain that gives two factors of a product the same spread in each channel, with the first near 1."""
-    first, second = (x.clamp(min=1e-3 * float(x.mean()) + 1e-12) for x in (first, second))
-    gain = (second / first).sqrt()
-    return gain / (first * gain).mean()
+    first, second = (x.clip(min=1e-3 * float(x.mean()) + 1e-12) for x in (first, second))
+    gain: Array = np.sqrt(second / first)
+    return gain / float((first * gain).mean())
+
+
+def _variance_and_mean(x: Array, axis: int) -> tuple[Array, Array]:
+    centre = linalg.mean(x, axis)
+    return x.var(axis, ddof=1, mean=np.expand_dims(centre, axis)), centre
 
 
 class NetworkBuilder:
@@ -44,7 +52,9 @@ class NetworkBuilder:
         self._kernels, self._sample = kernels, sample
         self._layers = loaded.get_decoder().layers[: config.num_hidden_layers]
         cache = prefill.new_cache(loaded)
-        prefill.run(loaded, sample.tokens[:1], cache)  # This returns a dynamic RoPE to its short frequencies.
+        prefill.run(
+            loaded, as_tensor(sample.tokens[:1]), cache
+        )  # This returns a dynamic RoPE to its short frequencies.
         rope, head_dim = loaded.get_decoder().rotary_emb, self._layers[0].self_attn.head_dim
         if config.hidden_act != "silu" or 2 * len(rope.inv_freq) != head_dim:
             raise ModelError(
@@ -71,19 +81,19 @@ class NetworkBuilder:
             weights="",
             unrotated=tuple(index for index, each in enumerate(rotated) if not each),
         )
-        self.frequencies = rope.inv_freq.detach().cpu().float().clone()
-        self.hidden = embedding["tokens"][sample.tokens].float()
+        self.frequencies = arrays.of(rope.inv_freq.cpu().float()).copy()
+        self.hidden = embedding["tokens"][sample.tokens].astype(FP32)
         self.cos, self.sin = tables.cos_sin(sample.positions, self.frequencies, sample.dtype)
-        self._floats, self._weights = {"frequencies": self.frequencies}, dict[str, Tensor]()
+        self._floats, self._weights = {"frequencies": self.frequencies}, dict[str, Array]()
         self._balancing_windows = sample.windows[:: max(len(sample.windows) // _BALANCING_WINDOWS, 1)]
-        self._typical = torch.cat([sample.typical[window] for window in self._balancing_windows])
+        self._typical = np.concatenate([sample.typical[window] for window in self._balancing_windows])
 
-    def open(self, index: int) -> Tensor:
+    def open(self, index: int) -> Array:
         """Start a layer: quantise its keys' and values' product, and return their prediction."""
         self._index, self._products = index, dict[str, Map]()
         for name, path in self._architecture.head_norms.items():
             gain = self._layers[index].get_submodule(path).weight
-            self._floats[f"{index}.{name}"] = gain.detach().cpu().float().clone()
+            self._floats[f"{index}.{name}"] = arrays.of(gain.cpu().float()).copy()
         self._decoder = DecoderLayer(
             self._kernels, self.network, index, Tensors(self._floats).under(index), self._products
         )
@@ -94,8 +104,8 @@ class NetworkBuilder:
         """Quantise and run the rest of the open layer, attending to `context`: the whole sample's keys and values."""
         decoder, state = self._decoder, self._gather(lambda window: self.hidden[window])
 
-        def arguments(window: slice) -> tuple[Tensor, Tensor, Context, int, int]:
-            keys, values = (part[:, window].contiguous() for part in context)
+        def arguments(window: slice) -> tuple[Array, Array, Context, int, int]:
+            keys, values = (np.ascontiguousarray(part[:, window]) for part in context)
             return self.cos[window], self.sin[window], (keys, values), 0, decoder.window
 
         self._add_product("q", self._normalised(state))
@@ -107,7 +117,7 @@ class NetworkBuilder:
         for window in self._sample.windows:
             decoder.advance(self.hidden[window], *arguments(window))
 
-    def open_loop(self) -> Iterator[Tensor]:
+    def open_loop(self) -> Iterator[Array]:
         """Build every layer, attending to the pass's own rows. Yield the state before each layer and after the last."""
         for index in range(len(self._layers)):
             predicted = self.open(index)
@@ -124,27 +134,28 @@ class NetworkBuilder:
         self._add_product("head", self._normalised(self._gather(lambda window: self.hidden[window])))
         return self._decoder
 
-    def finish(self) -> tuple[Network, dict[str, Tensor]]:
+    def finish(self) -> tuple[Network, dict[str, Array]]:
         """Cache the int8 weights, and return the network with the float tensors that its profile holds."""
         return dataclasses.replace(self.network, weights=derived.save(self._weights)), prefixed("network", self._floats)
 
-    def _gather(self, rows_of: Callable[[slice], Tensor]) -> Tensor:
+    def _gather(self, rows_of: Callable[[slice], Array]) -> Array:
         """Join the rows that `rows_of` gives for each of the balancing windows."""
-        return torch.cat([rows_of(window) for window in self._balancing_windows])
+        return np.concatenate([rows_of(window) for window in self._balancing_windows])
 
-    def _normalised(self, x: Tensor) -> Tensor:
-        return x / self._kernels.rms(x, self.network.epsilon)[:, None]
+    def _normalised(self, x: Array) -> Array:
+        normalised: Array = x / self._kernels.rms(x, self.network.epsilon)[:, None]
+        return normalised
 
-    def _add_product(self, product: str, activations: Tensor) -> Map:
+    def _add_product(self, product: str, activations: Array) -> Map:
         """Quantise one of the open layer's products, balanced for inputs like these, and return it."""
         weights, bias, norm = float_weights(self._model, self._index, product)
         activations = activations[self._typical]
         # Rows have scales of their own, so the few with massive activations must not set every row's gains.
-        size = activations.norm(dim=1, keepdim=True)
-        activations = activations * (4 * size.median() / size.clamp(min=1e-12)).clamp(max=1)
-        deviation, centre = torch.std_mean(activations, 0)
-        gain = _balance(deviation, weights.norm(dim=0) * norm.abs())
-        gain = torch.nn.functional.pad(gain, (0, len(rows.pad(gain)) - len(gain)), value=1.0)
+        size = np.linalg.norm(activations, axis=1, keepdims=True)
+        activations *= (4 * np.median(size) / size.clip(min=1e-12)).clip(max=1)
+        variance, centre = _variance_and_mean(activations, 0)
+        gain = _balance(np.sqrt(variance), np.sqrt(np.einsum("ij,ij->j", weights, weights)) * np.abs(norm))
+        gain = np.pad(gain, (0, padded(len(gain)) - len(gain)), constant_values=1)
         prefix = f"{self._index}.{product}"
         self._floats |= prefixed(
             prefix, {"centre": rows.pad(centre), "gain": gain, "bias": bias + weights @ (centre * norm)}
@@ -154,16 +165,16 @@ class NetworkBuilder:
         self._products[product] = read_product(self._kernels, self.network, *own, product)
         return self._products[product]
 
-    def _balance_heads(self, queries: Tensor, keys: Tensor) -> None:
+    def _balance_heads(self, queries: Array, keys: Array) -> None:
         """Choose the gains that balance queries against keys.
 
         Attention ignores what all keys share, so their mean is removed. RoPE mixes the two channels of a pair, so both
         get one gain.
         """
         network = self.network
-        variance, centre = torch.var_mean(keys[:, self._sample.typical], 1)
-        energy = queries[self._typical].unflatten(1, (network.kv_heads, -1, network.head_dim)).square().mean((0, 2))
-        key_size, query_size = ((x + x.roll(network.head_dim // 2, 1)).sqrt() for x in (variance, energy))
+        variance, centre = _variance_and_mean(keys[:, self._sample.typical], 1)
+        energy = linalg.mean(np.square(queries[self._typical])).reshape(network.kv_heads, -1, network.head_dim).mean(1)
+        key_size, query_size = (np.sqrt(x + np.roll(x, network.head_dim // 2, 1)) for x in (variance, energy))
         gain = _balance(key_size, query_size)
         temperature = math.log2(math.e) * self._decoder.amplitude * self._layers[self._index].self_attn.scaling
         gains = {

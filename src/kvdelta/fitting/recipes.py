@@ -1,15 +1,18 @@
 """How each predictor's profile is fitted."""
 
 import importlib
-from typing import NamedTuple, Protocol, cast
+from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
 
-from kvdelta.fitting.job import CacheCalibration, CacheFit, Calibration, Fit
+from kvdelta.fitting.job import CacheCalibration, CacheFit, Fit
+
+if TYPE_CHECKING:
+    from kvdelta.fitting.model_job import Calibration
 
 
 class FitModule(Protocol):
     """What a recipe's module defines. It needs `fit_on_caches` only if its predictor has `fits_on_caches`."""
 
-    def fit_on_model(self, job: Calibration) -> Fit: ...
+    def fit_on_model(self, job: "Calibration") -> Fit: ...
 
     def fit_on_caches(self, job: CacheCalibration) -> CacheFit: ...
 

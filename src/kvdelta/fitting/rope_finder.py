@@ -10,9 +10,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from kvdelta.arrays import FP32, Array, ignoring_float_errors
 from kvdelta.fitting import rotary
 from kvdelta.fitting.rotary import Order, Pairing
 from kvdelta.fitting.sample import Sample
@@ -29,66 +29,63 @@ _MARGIN = 0.03  # In bits per value: how much a RoPE must save over none, and a 
 
 class _Candidate(NamedTuple):
     saving: float  # In bits per value, against no rotation.
-    frequencies: Tensor
+    frequencies: Array
     pairing: Pairing
 
 
 class _Comparison:
     """Scores candidate RoPEs on pairs of rows from a layer's keys, or from its values."""
 
-    def __init__(self, part: Tensor, rows: Tensor, partners: Tensor, distances: Tensor) -> None:
-        self._ours, self._theirs = (clean(part[:_HEADS, at].float()) for at in (rows, partners))
+    def __init__(self, part: Array, rows: Array, partners: Array, distances: Array) -> None:
+        self._ours, self._theirs = (clean(part[:_HEADS, at].astype(FP32)) for at in (rows, partners))
         self._distances, self._dim = distances, part.shape[2]
         # For each way to pair the channels: the pairs' summed squares, and their dot and cross products by row.
-        self._paired: dict[tuple[int, int, int], tuple[Tensor, Tensor, Tensor]] = {}
+        self._paired: dict[tuple[int, int, int], tuple[Array, Array, Array]] = {}
 
-    def best(self, sets: Sequence[Tensor], rope_factors: tuple[float, ...]) -> _Candidate | None:
+    def best(self, sets: Sequence[Array], rope_factors: tuple[float, ...]) -> _Candidate | None:
         """Return the pairing and the set of frequencies that save the most, or None if no set fits in a head."""
         scored = []
         for frequencies in sets:
             angles = self._distances[:, None] * Rotary(frequencies, frequencies[:0]).scaled(rope_factors).frequencies
-            rope = angles.cos(), angles.sin()
+            rope = np.cos(angles), np.sin(angles)
             for pairing in rotary.candidates([frequencies], self._dim):
                 scored.append(_Candidate(self._saving(pairing, *rope), frequencies, pairing))
         return max(scored, key=lambda each: each.saving, default=None)
 
-    def _saving(self, pairing: Pairing, cos: Tensor, sin: Tensor) -> float:
+    def _saving(self, pairing: Pairing, cos: Array, sin: Array) -> float:
         first, second = pairing.first, pairing.second
         if (key := (len(first), int(first[0]), int(second[0]))) not in self._paired:
-            (a, b), (c, d) = ((rows[..., first], rows[..., second]) for rows in (self._ours, self._theirs))
+            (a, b), (c, d) = ((rows.take(first, 2), rows.take(second, 2)) for rows in (self._ours, self._theirs))
             energy = (a * a + b * b + c * c + d * d).sum((0, 1))
             self._paired[key] = energy, (a * c + b * d).sum(0), (b * c - a * d).sum(0)
         energy, along, across = self._paired[key]
-        errors = energy - 2 * torch.stack([along.sum(0), (along * cos + across * sin).sum(0)])
-        unrotated, rotated = errors.maximum(1e-5 * energy + 1e-30).log2().sum(1)
-        return float(unrotated - rotated) / self._dim
+        errors = energy - 2 * np.stack([along.sum(0), (along * cos + across * sin).sum(0)])
+        unrotated, rotated = np.log2(np.maximum(errors, 1e-5 * energy + 1e-30)).sum(1)
+        return float((unrotated - rotated) / self._dim)
 
 
 class RopeFinder:
     """Tries the config's frequencies, and those of the usual bases on a whole head, half of one and a quarter."""
 
-    def __init__(self, known: Sequence[Tensor]) -> None:
-        self._known = [each for each in known if len(each) and bool(each.abs().le(1024).all())]
+    def __init__(self, known: Sequence[Array]) -> None:
+        self._known = [each for each in known if len(each) and (np.abs(each) <= 1024).all()]
         self._used = list(self._known)
         self._columns: dict[tuple[int, ...], int] = {}
 
     @property
     def rotary(self) -> Rotary:
         """The `Rotary` that serves every order that `order` has returned so far."""
-        return rotary.arrange(self._frequencies, [], (), self._columns)[0]
-
-    @property
-    def _frequencies(self) -> Tensor:
-        return torch.cat([torch.zeros(0), *self._used])
+        return rotary.arrange(rotary.joined(self._used), [], (), self._columns)[0]
 
     def order(self, sample: Sample, layer: int) -> Order:
         pairings, shapes = [self.pairing(sample, layer)], (sample.shapes[layer],)
-        return rotary.arrange(self._frequencies, pairings, shapes, self._columns)[1][0]
+        return rotary.arrange(rotary.joined(self._used), pairings, shapes, self._columns)[1][0]
 
+    @ignoring_float_errors()
     def pairing(self, sample: Sample, layer: int) -> Pairing | None:
         """Return how RoPE pairs a layer's channels, or None if the layer shows no RoPE."""
         rope_factors, rows, partners = _pairs_of_rows(sample, layer)
-        distances = (sample.positions[rows] - sample.positions[partners]).float()
+        distances = (sample.positions[rows] - sample.positions[partners]).astype(FP32)
         for in_values, part in enumerate(sample.elements(layer)):
             comparison, dim = _Comparison(part, rows, partners, distances), part.shape[2]
             sizes = [size for size in (dim, dim // 2, dim // 4) if size >= 4 and size % 2 == 0]
@@ -102,11 +99,11 @@ class RopeFinder:
                 return dataclasses.replace(found.pairing, offset=offset, in_values=bool(in_values))
         return None
 
-    def _offset(self, frequencies: Tensor) -> int:
+    def _offset(self, frequencies: Array) -> int:
         """Return where a set of frequencies starts among those in use, adding it if it is new."""
         offset = 0
         for each in self._used:
-            if torch.equal(frequencies, each):
+            if np.array_equal(frequencies, each):
                 return offset
             offset += len(each)
         if self._known and len(self._used) == len(self._known):
@@ -127,7 +124,7 @@ def fitter_for(kernels: Kernels, finder: RopeFinder, sample: Sample) -> SpreadFi
     return fitter
 
 
-def _pairs_of_rows(sample: Sample, layer: int) -> tuple[tuple[float, ...], Tensor, Tensor]:
+def _pairs_of_rows(sample: Sample, layer: int) -> tuple[tuple[float, ...], Array, Array]:
     """Return the commonest RoPE regime, some of its rows, and a partner for each: of the same token, if possible."""
     held = sample.held[layer] & (sample.positions > 0)
     counts = Counter[tuple[float, ...]]()
@@ -136,8 +133,8 @@ def _pairs_of_rows(sample: Sample, layer: int) -> tuple[tuple[float, ...], Tenso
     regime = max(counts, key=counts.__getitem__)
     for window, rope_factors in zip(sample.windows, sample.regimes, strict=True):
         held[window] &= rope_factors == regime
-    rows = held.nonzero()[:, 0]
-    rows = rows[sample.tokens[rows].argsort(stable=True)]
+    rows = np.flatnonzero(held)
+    rows = rows[sample.tokens[rows].argsort(kind="stable")]
     rows, partners = rows[1:], rows[:-1]
     if int((same := sample.tokens[rows] == sample.tokens[partners]).sum()) >= _ROWS // 4:
         rows, partners = rows[same], partners[same]

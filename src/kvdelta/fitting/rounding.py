@@ -3,9 +3,10 @@
 Inputs are correlated, so the weights that are not yet rounded can make up for the error in a weight that is.
 """
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from kvdelta.arrays import Array
+from kvdelta.fitting import linalg
 from kvdelta.kernels.interface import BLOCK
 from kvdelta.kernels.reference.products import within_weight_limits
 
@@ -13,32 +14,32 @@ _DAMPING = 1e-2  # As a share of the inputs' mean variance.
 _HEADROOM = (1.0, 1.04, 1.12)  # Each is tried on a row's scale, until the row is within the kernels' limits.
 
 
-def _round(weights: Tensor, feedback: Tensor) -> Tensor:
+def _round(weights: Array, feedback: Array) -> Array:
     """Round [inputs, outputs] weights in order. `feedback[i]` says how the error of input `i` moves later weights."""
-    weights = weights.clone()
+    weights = weights.copy()
+    errors = np.empty_like(weights)
     for start in range(0, len(weights), BLOCK):
-        stop, errors = start + BLOCK, []
-        for index in range(start, stop):
-            errors.append(weights[index].round() - weights[index])
-            weights[index:stop].addr_(feedback[index, index:stop], errors[-1])
-        weights[stop:].addmm_(feedback[start:stop, stop:].T, torch.stack(errors))
-    return weights.round()
+        weights[start : start + BLOCK] += feedback[:start, start : start + BLOCK].T @ errors[:start]
+        for index in range(start, start + BLOCK):
+            wanted = weights[index] + feedback[start:index, index] @ errors[start:index]
+            weights[index] = np.rint(wanted)
+            errors[index] = weights[index] - wanted
+    return weights
 
 
-def compensate(weights: Tensor, covariance: Tensor, whole: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+def compensate(weights: Array, covariance: Array, whole: Array, scale: Array) -> tuple[Array, Array]:
     """Return a better rounding of `weights` than the nearest, `whole` and `scale`, for inputs of this covariance."""
-    damping = _DAMPING * covariance.diagonal().mean() * torch.eye(len(covariance))
-    reverse, failed = torch.linalg.cholesky_ex((covariance + damping).flip(0, 1))
-    if failed:
+    reverse = linalg.cholesky(np.flip(covariance), _DAMPING * float(covariance.diagonal().mean()))
+    if reverse is None:
         return whole, scale
-    feedback = torch.linalg.solve_triangular(reverse.flip(0, 1), torch.eye(len(covariance)), upper=True)
-    feedback = feedback / feedback.diagonal()[:, None]
-    whole, scale, pending = whole.clone(), scale.clone(), torch.arange(len(scale))
+    feedback = linalg.invert_triangular(np.flip(reverse).copy(), upper=True)
+    feedback /= feedback.diagonal()[:, None]
+    whole, scale, pending = whole.copy(), scale.copy(), np.arange(len(scale))
     for headroom in _HEADROOM:
         wider = scale[pending] * headroom
-        rounded = _round((weights[pending] / wider[:, None]).T.contiguous(), feedback).T
+        rounded = _round((weights[pending] / wider[:, None]).T, feedback).T.copy()
         fits = within_weight_limits(rounded)
-        whole[pending[fits]], scale[pending[fits]] = rounded[fits].to(torch.int8), wider[fits]
+        whole[pending[fits]], scale[pending[fits]] = rounded[fits].astype(np.int8), wider[fits]
         if not len(pending := pending[~fits]):
             break
     return whole, scale

@@ -1,8 +1,8 @@
 """One group's mean and covariance from running sums, in memory that does not grow with the number of tokens."""
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from kvdelta.arrays import FP32, Array
 from kvdelta.fitting import regression
 from kvdelta.fitting.excerpts import Excerpt
 from kvdelta.fitting.rope_finder import RopeFinder, fitter_for
@@ -23,19 +23,22 @@ class RunningSums:
         self._held_out: list[Excerpt] = []
         self._rows = 0
         # Weighted sums of the rows' differences from `_centre`, which keeps large means from swamping the rest.
-        self._centre = self._weight = self._sum = self._products = torch.zeros(())
+        self._centre: Array = np.zeros((), FP32)
+        self._weight, self._sum, self._products = 0, self._centre, self._centre
 
     def add(self, excerpt: Excerpt) -> None:
         self._pending.append(excerpt)
         if sum(map(len, self._pending)) >= _BATCH_ROWS:
             self._add_pending()
 
-    def finish(self) -> tuple[Tensor, Tensor, SpreadFitter]:
+    def finish(self) -> tuple[Array, Array, SpreadFitter]:
         """Return the mean, the covariance, and a fitter whose sample is the held-out rows."""
         self._add_pending()
         shift, fitter = self._sum / self._weight, self._fitter(Sample(self._held_out))
         fitter.sample.held_out = fitter.sample.typical
-        return self._centre + shift, self._products.div_(self._weight).addr_(shift, -shift), fitter
+        self._products /= self._weight
+        self._products -= np.outer(shift, shift)
+        return self._centre + shift, self._products, fitter
 
     def _add_pending(self) -> None:
         if not self._pending:
@@ -44,18 +47,19 @@ class RunningSums:
         if not self._rows:
             first = fitter_for(self._kernels, self._finder, sample)
             self._rotary, self._orders, self._ties = first.rotary, first.orders, first.ties
-            self._centre = first.residual(0).median(0).values
-        x = self._fitter(sample).residual(0).sub_(self._centre)
-        held_out = held_out_rows(torch.arange(self._rows, self._rows + len(x)), self._rows + len(x))
+            self._centre = np.median(first.residual(0), 0)
+        x = self._fitter(sample).residual(0)
+        x -= self._centre
+        held_out = held_out_rows(np.arange(self._rows, self._rows + len(x)), self._rows + len(x))
         held_out &= held_out.cumsum(0) + sum(map(len, self._held_out)) <= _HELD_OUT_ROWS
         for excerpt, window in zip(self._pending, sample.windows, strict=True):
             if held_out[window].any():
                 self._held_out.append(excerpt.select(held_out[window]))
         self._pending, self._rows, x = [], self._rows + len(x), x[~held_out]
         if len(x):
-            weight = regression.robust_weights(x, torch.ones(len(x), dtype=torch.bool)) * len(x)
+            weight = regression.robust_weights(x, np.ones(len(x), bool)) * len(x)
             self._weight, self._sum = self._weight + len(x), self._sum + weight @ x
-            self._products = regression.moment(x, x, weight).add_(self._products)
+            self._products = regression.moment(x, x, weight) + self._products
 
     def _fitter(self, sample: Sample) -> SpreadFitter:
         fitter = SpreadFitter(self._kernels, sample, self._rotary, self._orders)

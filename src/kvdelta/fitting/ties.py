@@ -6,9 +6,9 @@ roughly, because it rounds each weight on its own. So the values are coded first
 
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from kvdelta.arrays import Array
 from kvdelta.cache import Shape
 from kvdelta.fitting.rotary import Order
 from kvdelta.kernels.interface import BLOCK
@@ -21,41 +21,41 @@ _MOST_MISFIT = 0.02  # Relative to the keys' size. Rounding to bf16 leaves about
 class Tie(NamedTuple):
     """Says that the channel at `keys[i]` in the coding order is `factors[i]` times the channel at `values[i]`."""
 
-    keys: Tensor
-    values: Tensor
-    factors: Tensor
+    keys: Array
+    values: Array
+    factors: Array
 
-    def apply_to_map(self, tensors: dict[str, Tensor]) -> None:
+    def apply_to_map(self, tensors: dict[str, Array]) -> None:
         """Give each key its value's rounded weights, so that the two predictions err alike."""
-        signs = self.factors.sign().to(torch.int8)
+        signs = np.sign(self.factors).astype(np.int8)
         tensors["weights"][self.keys] = tensors["weights"][self.values] * signs[:, None]
-        tensors["scale"][self.keys] = tensors["scale"][self.values] * self.factors.abs()
+        tensors["scale"][self.keys] = tensors["scale"][self.values] * np.abs(self.factors)
         tensors["bias"][self.keys] = tensors["bias"][self.values] * self.factors
 
-    def apply_to_regression(self, weights: Tensor, gain: Tensor) -> None:
+    def apply_to_regression(self, weights: Array, gain: Array) -> None:
         """Predict each key from its value alone. `weights` is [outputs, inputs], for inputs multiplied by `gain`."""
         weights[self.keys] = 0
         weights[self.keys, self.values] = self.factors / gain[self.values]
 
-    def apply_to_spread(self, spread: Tensor, gain: Tensor) -> None:
+    def apply_to_spread(self, spread: Array, gain: Array) -> None:
         """Widen the keys' spread by the error that the kernels add when they round a regression's inputs to int8."""
-        spread[self.keys] += (_ROUNDING * self.factors / gain[self.values]).square()
+        spread[self.keys] += np.square(_ROUNDING * self.factors / gain[self.values])
 
 
-def find(x: Tensor, order: Order, shape: Shape) -> tuple[Order, Tie] | None:
+def find(x: Array, order: Order, shape: Shape) -> tuple[Order, Tie] | None:
     """If a layer's rows `x`, with RoPE undone, are tied, return an order that has the values first, and the tie."""
     if (shape.key_heads, shape.key_dim) != (shape.value_heads, shape.value_dim):
         return None
-    keys, values = x[:, torch.cat(key_value_places(order.channels, shape))].chunk(2, 1)
-    factors = (keys * values).sum(0) / values.square().sum(0).clamp(min=1e-30)
-    if not (keys - values * factors).norm() < _MOST_MISFIT * keys.norm():
+    keys, values = (x.take(places, 1) for places in key_value_places(order.channels, shape))
+    factors = (keys * values).sum(0) / np.square(values).sum(0).clip(min=1e-30)
+    if not np.linalg.norm(keys - values * factors) < _MOST_MISFIT * np.linalg.norm(keys):
         return None
-    blocks = order.channels.view(-1, BLOCK)
-    key_blocks = blocks.where(blocks < shape.key_channels, -1)
+    blocks = order.channels.reshape(-1, BLOCK)
+    key_blocks = np.where(blocks < shape.key_channels, blocks, -1)
     kept = (key_blocks >= 0).any(1)
-    value_channels = torch.arange(shape.key_channels, shape.channels, dtype=torch.int32)
-    first = torch.nn.functional.pad(value_channels, (0, -len(value_channels) % BLOCK), value=-1)
-    unrotated = torch.full_like(first[::BLOCK], -1)
-    reordered = Order(torch.cat([first, key_blocks[kept].flatten()]), torch.cat([unrotated, order.rotation[kept]]))
+    value_channels = np.arange(shape.key_channels, shape.channels, dtype=np.int32)
+    first = np.pad(value_channels, (0, -len(value_channels) % BLOCK), constant_values=-1)
+    unrotated = np.full_like(first[::BLOCK], -1)
+    reordered = Order(np.append(first, key_blocks[kept]), np.append(unrotated, order.rotation[kept]))
     key_places, value_places = key_value_places(reordered.channels, shape)
     return reordered, Tie(key_places, value_places, factors)

@@ -10,6 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvdelta import arrays
+from kvdelta.arrays import Array
+from kvdelta.arrays.tensors import as_tensor
 from kvdelta.cache import KVCache, State
 from kvdelta.errors import CacheError, ModelError
 from kvdelta.models import prefill
@@ -67,7 +70,8 @@ def _disturbed(kv: KVCache, name: str) -> KVCache:
     return other
 
 
-def _shifted(part: Tensor) -> Tensor:
-    if not part.is_floating_point():  # Token ids must stay within the vocabulary.
-        return torch.zeros_like(part)
-    return part + torch.arange(part.numel(), device=part.device).remainder(7).view_as(part).to(part.dtype)
+def _shifted(part: Array) -> Array:
+    x = as_tensor(part)
+    if not x.is_floating_point():  # Token ids must stay within the vocabulary.
+        return arrays.of(torch.zeros_like(x))
+    return arrays.of(x + torch.arange(x.numel(), device=x.device).remainder(7).view_as(x).to(x.dtype))

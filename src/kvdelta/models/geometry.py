@@ -5,8 +5,8 @@ from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
+from kvdelta import arrays, extras
+from kvdelta.arrays import FP16, FP32, DType
 from kvdelta.cache import Shape
 from kvdelta.errors import ModelError
 from kvdelta.format import limits
@@ -23,7 +23,7 @@ class RowLayer(NamedTuple):
 class Geometry:
     rows: tuple[RowLayer, ...]  # The layers that have rows of their own.
     hidden: int
-    dtype: torch.dtype
+    dtype: DType
     context_limit: int | None
     weight_bytes: int
     products: int  # The multiply-adds that a token's prefill takes, attention aside.
@@ -60,7 +60,9 @@ def read_geometry(name: str) -> Geometry:
 
 
 def _from_config(name: str) -> Geometry:
-    from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, DynamicLayer
+    with extras.needed("Reading a config that is not a GGUF"):
+        import torch
+        from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, DynamicLayer
 
     with loading(f"the config of {name}", name):
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -80,7 +82,8 @@ def _from_config(name: str) -> Geometry:
             for key, each in model.get_decoder().named_parameters()
             if "embed" not in key
         )
-    dtype, context = getattr(text, "dtype", None) or torch.float32, getattr(text, "max_position_embeddings", None)
+    dtype = arrays.dtype_of(getattr(text, "dtype", None) or FP32)
+    context = getattr(text, "max_position_embeddings", None)
     weight_bytes, state = model.num_parameters() * dtype.itemsize, sum(map(_state_size, model.modules()))
     return Geometry(rows, text.hidden_size, dtype, context, weight_bytes, products, 4 * state)
 
@@ -90,6 +93,8 @@ def _state_size(module: Any) -> int:
 
     A convolution keeps as many inputs as it has weights. A recurrence has a decay, `A_log`, for each head or channel.
     """
+    import torch
+
     if isinstance(module, torch.nn.Conv1d):
         return module.weight.numel() if module.groups == module.in_channels else 0
     if (decays := getattr(module, "A_log", None)) is None:
@@ -128,7 +133,7 @@ def _from_gguf(path: Path) -> Geometry:
         ]
         recurrences = len({tensor.name.split(".")[1] for tensor in convolutions})
         state = sum(int(tensor.n_elements) for tensor in convolutions) + recurrences * inner * each
-        return Geometry(rows, hidden, torch.float16, context, weight_bytes, round(products), 4 * state)
+        return Geometry(rows, hidden, FP16, context, weight_bytes, round(products), 4 * state)
 
 
 def _gguf_layer(metadata: gguf_config.Metadata, index: int) -> RowLayer | None:

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from kvdelta.arrays import FP32, Array, ignoring_float_errors
 from kvdelta.errors import ModelError
 from kvdelta.format import limits
 from kvdelta.io import files
@@ -78,14 +78,14 @@ def reading(path: files.StrPath) -> Iterator[Metadata]:
 
 
 def from_gguf(path: files.StrPath) -> ModelConfig:
-    with reading(path) as metadata:
+    with reading(path) as metadata, ignoring_float_errors():
         hidden, dims = metadata.largest("embedding_length"), metadata.head_dims
-        divisors = [torch.tensor(tensor.data) for tensor in metadata.tensors if tensor.name in _DIVISORS]
+        divisors = [np.array(tensor.data, FP32) for tensor in metadata.tensors if tensor.name in _DIVISORS]
         sets = _frequency_sets(metadata.largest, dims[0], divisors)
         return ModelConfig(Path(path).name, metadata.architecture, hidden, dims, tuple(sets))
 
 
-def _frequency_sets(setting: Callable[[str], Any], key_dim: int, divisors: list[Tensor]) -> list[Tensor]:
+def _frequency_sets(setting: Callable[[str], Any], key_dim: int, divisors: list[Array]) -> list[Array]:
     dim, base = setting("rope.dimension_count") or key_dim, setting("rope.freq_base") or 10000.0
     sliding_dim = setting("rope.dimension_count_swa") or dim
     limits.check_limit("channels in a head", max(dim, sliding_dim), limits.MAX_CHANNELS)
@@ -101,12 +101,13 @@ def _frequency_sets(setting: Callable[[str], Any], key_dim: int, divisors: list[
     return sets
 
 
-def _yarn(pairs: int, base: float, factor: float, context: int) -> Tensor:
+def _yarn(pairs: int, base: float, factor: float, context: int) -> Array:
     """Return YaRN's factor for each RoPE frequency.
 
     Pairs that make 32 cycles within the original context keep their speed. Pairs that make one are slowed fully.
     """
     fast, slow = (pairs * math.log(context / (cycles * math.tau)) / math.log(base) for cycles in (32, 1))
     first, last = max(math.floor(fast), 0), min(math.ceil(slow), 2 * pairs - 1)
-    slowed = ((torch.arange(pairs) - first) / max(last - first, 1e-3)).clamp(0, 1)
-    return 1 - slowed + slowed / factor
+    slowed = ((np.arange(pairs, dtype=FP32) - first) / max(last - first, 1e-3)).clip(0, 1)
+    factors: Array = 1 - slowed + slowed / factor
+    return factors

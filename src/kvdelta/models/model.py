@@ -16,6 +16,8 @@ from typing import Any
 
 import torch
 
+from kvdelta import extras
+from kvdelta.arrays.tensors import torch_dtype
 from kvdelta.cache.identity import ModelInfo
 from kvdelta.cache.producer.describe import checkpoint_with_inactive_adapters, describe, name_of
 from kvdelta.errors import KVDeltaError, ModelError, VersionError
@@ -31,7 +33,8 @@ _MEMO_VERSION = "2"  # Raise it when `describe` comes to see more, so that what 
 
 def load_model(name: str, dtype: torch.dtype | str = "auto", revision: str | None = None) -> Any:
     """Load a causal language model. Only safetensors weights are read, and no code from its repository is run."""
-    from transformers import AutoModelForCausalLM
+    with extras.needed("Loading a model"):
+        from transformers import AutoModelForCausalLM
 
     with loading(f"the model {name}", name, revision):
         return AutoModelForCausalLM.from_pretrained(
@@ -40,7 +43,8 @@ def load_model(name: str, dtype: torch.dtype | str = "auto", revision: str | Non
 
 
 def load_tokenizer(name: str, revision: str | None = None) -> Any:
-    from transformers import AutoTokenizer
+    with extras.needed("Loading a tokenizer"):
+        from transformers import AutoTokenizer
 
     with loading(f"the tokenizer of {name}", name, revision):
         tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
@@ -231,8 +235,10 @@ class Model:
         """
         if not self._variants and (folder := model_files.local_folder(self.name, self._revision)):
             usual = Model(self.name, revision=self._revision) if self._given or self._dtype else self
-            others = model_files.other_dtypes(folder)
-            self._variants = {each: usual for each in (None, *model_files.DTYPES) if each not in others}
+            others = [torch_dtype(each) for each in model_files.other_dtypes(folder)]
+            self._variants = {
+                each: usual for each in (None, *map(torch_dtype, model_files.DTYPES)) if each not in others
+            }
             self._variants |= {each: Model(self.name, revision=self._revision, dtype=each) for each in others}
         for each, variant in self._variants.items():
             if dtype in (None, each):
@@ -264,6 +270,3 @@ class Model:
         signature = repr([self.name, *((name, s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for name, s in stats)])
         signature += str(self._dtype or "") + kind + _MEMO_VERSION
         return files.cache_folder() / "models" / f"{hashlib.sha256(signature.encode()).hexdigest()}.json"
-
-
-ModelFinder = Callable[[ModelInfo], Model]  # It is called only when some derived weights are not cached.

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from kvdelta.cache import KVCache, Tokens, check_token_ids, token_tensor
+from kvdelta.arrays.tensors import as_tensor, torch_dtype
+from kvdelta.cache import KVCache, Tokens, check_token_ids, token_array
 from kvdelta.cache.identity import ObservedProducer
 from kvdelta.cache.producer.describe import body_of
 from kvdelta.errors import ModelError, UsageError
@@ -153,8 +154,8 @@ def load_for(source: Model, dtype: str | None) -> tuple[Any, torch.dtype | None]
         return source.loaded, None
     if dtype not in FORMATS:
         raise UsageError(f"There is no cache dtype {dtype!r}. Choose one of {', '.join(FORMATS)}.")
-    element = FORMATS[dtype]
-    return (source.loaded, element.dtype) if element.size == 1 else (source.load_as(element.dtype), None)
+    element = torch_dtype(FORMATS[dtype].dtype)
+    return (source.loaded, element) if element.itemsize == 1 else (source.load_as(element), None)
 
 
 def prefill(model: Any, tokens: Tokens, *, fp8: torch.dtype | None = None) -> KVCache:
@@ -164,18 +165,23 @@ def prefill(model: Any, tokens: Tokens, *, fp8: torch.dtype | None = None) -> KV
     """
     info = Model.wrap(model).info
     kv = compute(model, tokens, fp8=fp8)
-    kv.producer = ObservedProducer(**vars(info.producer(FORMAT_OF[kv.dtype].name, len(kv))))
+    kv.producer = ObservedProducer(**vars(info.producer(FORMAT_OF[kv.array_dtype].name, len(kv))))
     return kv
 
 
 def compute(model: Any, tokens: Tokens, *, fp8: torch.dtype | None = None) -> KVCache:
     """Do as `prefill` does, but name no producer. Time this function, since naming one reads all the weights."""
-    ids = token_tensor(tokens)
+    ids = _checked_ids(model, tokens)
     if not len(ids):
         raise UsageError("There are no tokens to prefill. Give some text.")
-    check_token_ids(ids, model.get_input_embeddings().weight.shape[0])
     with quick_products(model):
         return run_fresh(model, ids) if fp8 is None else _run_in_fp8(model, ids, fp8)
+
+
+def _checked_ids(model: Any, tokens: Tokens) -> Tensor:
+    ids = token_array(tokens)
+    check_token_ids(ids, model.get_input_embeddings().weight.shape[0])
+    return as_tensor(ids)
 
 
 def _run_in_fp8(model: Any, ids: Tensor, fp8: torch.dtype) -> KVCache:
@@ -203,10 +209,10 @@ def log_probabilities(model: Any, ids: Tensor, cache: Any) -> Tensor:
     return logits.float().log_softmax(1).cpu()
 
 
-def surprisal(model: Any, ids: Tensor) -> float:
-    """Return -log2 of the model's probability for `ids`. The first token counts as uniform over the vocabulary."""
+def surprisal(model: Any, tokens: Tokens) -> float:
+    """Return -log2 of the model's probability for `tokens`. The first token counts as uniform over the vocabulary."""
     vocabulary, cache = model.get_input_embeddings().weight.shape[0], new_cache(model)
-    check_token_ids(ids, vocabulary)
+    ids = _checked_ids(model, tokens)
     pieces = zip(ids[:-1].split(512), ids[1:].split(512), strict=True)
     nats = sum(float(log_probabilities(model, x, cache).gather(1, y[:, None]).sum()) for x, y in pieces if len(x))
     return math.log2(vocabulary) - nats / math.log(2)

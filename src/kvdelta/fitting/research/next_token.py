@@ -1,7 +1,10 @@
 """Fitting `next-token`: the integer pass with its head, and a map from the expected embedding to each layer."""
 
+import numpy as np
+
 from kvdelta.fitting import regression, rotary
-from kvdelta.fitting.job import Calibration, Fit
+from kvdelta.fitting.job import Fit
+from kvdelta.fitting.model_job import Calibration
 from kvdelta.fitting.network import NetworkBuilder
 from kvdelta.fitting.spread import TAIL, SpreadFitter
 from kvdelta.predictors.research.forward_pass import weights_of
@@ -19,8 +22,9 @@ def fit_on_model(job: Calibration) -> Fit:
     network, tensors = builder.finish()
 
     # Each token is guessed from the final hidden state of the token before it, or from zeros at position 0.
-    before = builder.hidden.roll(1, 0) * sample.typical[:, None]
-    pieces = zip(sample.tokens.split(TOKENS_AT_ONCE), before.split(TOKENS_AT_ONCE), strict=True)
+    before = np.roll(builder.hidden, 1, 0) * sample.typical[:, None]
+    cuts = range(TOKENS_AT_ONCE, len(before), TOKENS_AT_ONCE)
+    pieces = zip(np.split(sample.tokens, cuts), np.split(before, cuts), strict=True)
     guesses = guess((tokens, weights_of(last_layer.logits(hidden))) for tokens, hidden in pieces)
     embed = EmbeddingTables(network.embedding, network.model.vocabulary, lambda: job.model.loaded)
     features = expected_features(kernels, embed, network.epsilon, guesses)

@@ -1,6 +1,7 @@
 """Fitting `replay`, whose profile is just the integer pass with its output head."""
 
-from kvdelta.fitting.job import Calibration, Fit
+from kvdelta.fitting.job import Fit
+from kvdelta.fitting.model_job import Calibration
 from kvdelta.fitting.network import NetworkBuilder
 from kvdelta.fitting.spread import TAIL
 

@@ -3,11 +3,12 @@
 import random
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from kvdelta.arrays import FP32, Array
 from kvdelta.fitting.chain import Chain
-from kvdelta.fitting.job import Calibration, Fit
+from kvdelta.fitting.job import Fit
+from kvdelta.fitting.model_job import Calibration
 from kvdelta.fitting.rotary import Order
 from kvdelta.fitting.spread import SpreadFitter
 from kvdelta.predictors.linear import Linear
@@ -16,23 +17,23 @@ from kvdelta.profiles.profile import prefixed
 
 
 class _Pairs(NamedTuple):
-    ours: list[Tensor]
-    theirs: list[Tensor]
-    partner: Tensor  # For each token of `ours`, concatenated: the index of its twin in `theirs`, or -1 within a prefix.
+    ours: list[Array]
+    theirs: list[Array]
+    partner: Array  # For each token of `ours`, concatenated: the index of its twin in `theirs`, or -1 within a prefix.
 
 
-def _pair_up(windows: list[Tensor]) -> _Pairs:
+def _pair_up(windows: list[Array]) -> _Pairs:
     """Put each window's text after two different prefixes, each cut from the start of a random window."""
     chance, ours, theirs, partners, rows = random.Random(0), [], [], [], 0
     for window in windows:
         longest = max(len(window) // 4, 1)
         text = window[longest:]
         own, other = (chance.choice(windows)[: max(round(longest ** chance.uniform(0.3, 1)), 1)] for _ in range(2))
-        ours.append(torch.cat([own, text]))
-        theirs.append(torch.cat([other, text]))
-        partners += [torch.full_like(own, -1), rows + len(other) + torch.arange(len(text))]
+        ours.append(np.concatenate([own, text]))
+        theirs.append(np.concatenate([other, text]))
+        partners += [np.full_like(own, -1), rows + len(other) + np.arange(len(text))]
         rows += len(theirs[-1])
-    return _Pairs(ours, theirs, torch.cat(partners))
+    return _Pairs(ours, theirs, np.concatenate(partners))
 
 
 def fit_on_model(job: Calibration) -> Fit:
@@ -45,14 +46,14 @@ def fit_on_model(job: Calibration) -> Fit:
     orders = [Order(tensors[f"{layer}.channels"], tensors[f"{layer}.rotation"]) for layer in range(len(info.shapes))]
     fitter, reference = (SpreadFitter(job.kernels, sample, rotary, orders, info.tail) for sample in (ours, theirs))
 
-    def reference_rows(layer: int) -> Tensor:
-        return reference.residual(layer)[pairs.partner]
+    def reference_rows(layer: int) -> Array:
+        return reference.residual(layer).take(pairs.partner, 0)
 
-    def difference(layer: int) -> Tensor:
+    def difference(layer: int) -> Array:
         return fitter.residual(layer, reference_rows(layer))
 
     width, hidden = len(orders[0].channels), tensors["0.map.weights"].shape[1]
-    chain = Chain(job.kernels, ours, difference, torch.zeros(len(pairs.partner), width), width, hidden, None)
+    chain = Chain(job.kernels, ours, difference, np.zeros((len(pairs.partner), width), FP32), width, hidden, None)
     for layer in job.track(range(len(orders)), "Calibrating: fitting the differences"):
         fitted = chain.predict(layer) if layer else {}
         mean = reference_rows(layer) + chain.mean(len(orders[layer].channels))

@@ -1,7 +1,8 @@
 """Fitting `small-model`: `linear`'s chain, with the smaller model's hidden states as extra inputs."""
 
-from kvdelta.fitting.job import Calibration, Fit
+from kvdelta.fitting.job import Fit
 from kvdelta.fitting.linear import fit_chain
+from kvdelta.fitting.model_job import Calibration
 from kvdelta.fitting.network import NetworkBuilder
 from kvdelta.predictors.research.small_model import hints_from
 
