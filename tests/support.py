@@ -13,9 +13,13 @@ from kvdelta import arrays, kernels
 from kvdelta.arrays.tensors import as_tensor, torch_dtype
 from kvdelta.engines.llamacpp import convert, forms, writing
 from kvdelta.format import frame, records
+from kvdelta.kernels.elements import FORMATS
 from kvdelta.models.prefill import cache_argument
 
 NATIVE = kernels.available()[1:]
+
+
+DTYPES = {name: torch_dtype(element.dtype) for name, element in FORMATS.items()}
 
 
 def random_elements(shape, dtype):

@@ -15,6 +15,8 @@ from kvdelta.predictors.registry import PREDICTORS
 ROOT = Path(kvdelta.__file__).parent
 LAYERS = [
     "errors",
+    "extras",
+    "arrays",
     "io",
     "kernels",
     "format",

@@ -111,7 +111,7 @@ def test_the_keys_and_values_are_listed_and_cannot_be_assigned():
     with pytest.raises(AttributeError):
         original.values = [new]
     kv = original.with_rows([new], [new])
-    assert kv.layers[1].parts == {"keys": new, "values": new} and original.keys[0].any()
+    assert {x.data_ptr() for x in kv.layers[1].parts.values()} == {new.data_ptr()} and original.keys[0].any()
     assert torch.stack(kv.keys + kv.values).shape == (2, 2, 20, 8)
     latent = KVCache.from_layers([1], [Rows({"latent": torch.ones(1, 1, 6)})])
     assert (latent.keys[0].shape, latent.values[0].numel()) == ((1, 1, 6), 0)
@@ -120,7 +120,7 @@ def test_the_keys_and_values_are_listed_and_cannot_be_assigned():
 @pytest.mark.parametrize(
     ("layer", "message"),
     [
-        (State({"recurrent": torch.zeros(2, dtype=torch.float64)}), "state 'recurrent' is torch.float64"),
+        (State({"recurrent": torch.zeros(2, dtype=torch.float64)}), "state 'recurrent' is float64"),
         (State({"A b": torch.zeros(2)}), "Name each"),
         (State({}), "Name each"),
         (Rows({"keys": torch.zeros(1, 1, 1)}), "one channel"),

@@ -24,7 +24,7 @@ def altered(tmp_path, new_home):
 
     def altered(fit, change):
         with tensorfile.opened(GOLDEN / f"{fit}.profile", ProfileError, "") as file:
-            metadata, tensors = file.metadata(), tensorfile.read_all(file)
+            metadata, tensors = file.metadata, file.arrays()
         info = json.loads(metadata[KEY])
         change(info, tensors)
         tensorfile.write(path := tmp_path / "altered", tensors, metadata | {KEY: json.dumps(info)})
@@ -80,7 +80,7 @@ def test_a_tiny_replay_frame_is_held_to_memory_before_its_tokens_are_decoded(mon
         lambda chunks: [chunks[0]._replace(stop=limits.MAX_TOKENS)],
     )
     codec = open_codec("replay")
-    monkeypatch.setattr("os.sysconf", {"SC_PAGE_SIZE": 4096, "SC_PHYS_PAGES": 2**18}.get)
+    monkeypatch.setattr(limits, "_total_memory", lambda: 2**30)
     with pytest.raises(LimitError, match=r"Replaying this frame needs 6\.4 GB"):
         codec.decompress(blob)
 
@@ -111,5 +111,5 @@ def test_a_tensor_at_an_odd_byte_is_aligned_for_the_kernels(tmp_path):
     header = json.dumps({"byte": {"dtype": "U8", "shape": [1], "data_offsets": [0, 1]}, "odd": odd}).ljust(160).encode()
     (path := tmp_path / "file").write_bytes(len(header).to_bytes(8, "little") + header + bytes([0, 7, 0, 0, 0]))
     with tensorfile.opened(path, ProfileError, "") as file:
-        tensor = tensorfile.read_all(file)["odd"]
-    assert tensor.tolist() == [7] and not tensor.data_ptr() % 4
+        tensor = file.arrays()["odd"]
+    assert tensor.tolist() == [7] and tensor.flags.aligned

@@ -30,7 +30,7 @@ from goldens import (
     raw_path,
     turns,
 )
-from support import written_slot
+from support import DTYPES, written_slot
 from transformers import AutoModelForCausalLM
 from zoo import build, some_tokens, tokenizer
 
@@ -40,7 +40,6 @@ from kvdelta.cache.layers import rows_of
 from kvdelta.engines.llamacpp import archive
 from kvdelta.io.mapped import Maps
 from kvdelta.io.progress import Progress
-from kvdelta.kernels.elements import FORMATS
 from kvdelta.kernels.ggml import Ggml
 from kvdelta.kernels.reference import ggml_blocks
 from kvdelta.predictors.rung import Rung
@@ -64,8 +63,8 @@ def write_profiles(model):
 
 
 def write_caches():
-    for name, element in FORMATS.items():
-        model, fp8 = (load(), element.dtype) if element.size == 1 else (load(element.dtype), None)
+    for name, dtype in DTYPES.items():
+        model, fp8 = (load(), dtype) if dtype.itemsize == 1 else (load(dtype), None)
         if not raw_path(name).exists():
             kv = kvdelta.prefill(model, some_tokens(24), fp8=fp8)
             kv.values[1].view(torch.uint8)[0, 5] = 255  # NaNs, which escape.
@@ -113,7 +112,7 @@ def write_learned():
             rows[:, 14:] = rows[:, [14, 15, 14, 17, 15, 14]]
         if rung == "layerwise":
             for each in (seen, kv):
-                each.layers = [each.layers[0], each.attention[1].map(lambda x: x.repeat(1, 1, 17)), each.layers[2]]
+                each.layers = [each.layers[0], each.layers[1].map(lambda x: x.repeat(1, 1, 17)), each.layers[2]]
         codec = kvdelta.Codec.from_caches([seen], None, parsed.predictor, parsed.bits, keep_tokens=True)
         made = profile.by_digest(codec.profile)
         tensors = made.tensors().all()
@@ -128,7 +127,8 @@ def quantised(kv):
     kinds = Ggml("q8_0", 32, True), Ggml("q4_0")
     parts = ({"keys": x.pair[0], "values": x.pair[1]} for x in kv.attention)
     blocks = (
-        {n: ggml_blocks.from_floats(k, x.float()) for k, (n, x) in zip(kinds, p.items(), strict=True)} for p in parts
+        {n: ggml_blocks.from_floats(k, x.astype("float32")) for k, (n, x) in zip(kinds, p.items(), strict=True)}
+        for p in parts
     )
     return KVCache.from_layers(kv.tokens, [rows_of(each, {}, None, kinds) for each in blocks])
 
@@ -137,7 +137,7 @@ def later_case(name):
     """The cache, and the digest of its profile if it needs one."""
     if name.startswith("hybrid"):
         kv = KVCache.load(raw_path("bf16"))
-        first, second, third = kv.attention
+        first, second, third = kv.layers
         state = State({"conv_0": first.pair[0][0], "recurrent_0": second.pair[1].float(), "count": torch.arange(3)})
         window = rows_of({part: x[:, 9:] for part, x in first.parts.items()}, {}, 16)
         indexed = Rows({**third.parts, "indexer": third.pair[0][:1].half()})

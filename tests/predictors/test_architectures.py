@@ -47,7 +47,7 @@ def test_linear_finds_the_rope_and_the_first_layer(zoo, name):
 @pytest.mark.parametrize(("name", "kinds"), [("smollm3", [0, None, 0]), ("gemma3", [0, 1, 0]), ("gpt2", [None] * 3)])
 def test_each_layer_gets_its_own_rope_or_none(zoo, name, kinds):
     tensors = profile.by_digest(zoo.codec("linear", name).profile).tensors()
-    columns = [int(tensors.under(layer).get("rotation", None, dtype=torch.int32)[0]) for layer in range(3)]
+    columns = [int(tensors.under(layer).get("rotation", None, dtype="int32")[0]) for layer in range(3)]
     assert [None if column < 0 else column // 16 for column in columns] == kinds
 
 
@@ -106,7 +106,7 @@ def layer_bits(codec, kv):
 
 def test_linear_finds_the_rotated_part_of_a_latent_cache(zoo):
     tensors = profile.by_digest(zoo.codec("linear", "deepseek").profile).tensors().under(0)
-    channels, rotation = (tensors.get(name, None, dtype=torch.int32) for name in ("channels", "rotation"))
+    channels, rotation = (tensors.get(name, None, dtype="int32") for name in ("channels", "rotation"))
     assert rotation[0] >= 0 and sorted(channels[:32][channels[:32] >= 0].tolist()) == list(range(24, 32))
 
 

@@ -51,8 +51,8 @@ def deaf_to_a_head():
 
 
 def turbo(x, bits, inner_product):
-    each = torch.full((len(x),), bits)
-    return turboquant.restore(*turboquant.quantize(x, each, inner_product), each)
+    each = torch.full((len(x),), bits).numpy()
+    return torch.from_numpy(turboquant.restore(*turboquant.quantize(x.numpy(), each, inner_product), each))
 
 
 @pytest.mark.parametrize(("bits", "distortion"), [(1, 0.363), (2, 0.117), (3, 0.034), (4, 0.0095)])

@@ -7,20 +7,19 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import bits_per_value, random_elements, same_bits, threads
+from support import DTYPES, bits_per_value, random_elements, same_bits, threads
 from zoo import some_tokens
 
 import kvdelta
 from kvdelta import CacheError, Codec, KVCache, ModelError, kernels
 from kvdelta.format.frame import Frame
-from kvdelta.kernels.elements import FORMATS
 
 INDEPENDENT, CONTEXTUAL = (
     ["fast", "static", "layerwise", "linear", "sibling"],
     ["draft", "draft:16", "small-model", "next-token"],
 )
 every_rung = pytest.mark.parametrize("rung", INDEPENDENT + CONTEXTUAL)
-every_dtype = pytest.mark.parametrize("dtype", [element.dtype for element in FORMATS.values()], ids=FORMATS)
+every_dtype = pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
 
 
 def replace_rows(kv, change):
@@ -75,10 +74,7 @@ def test_any_bits_round_trip_and_cost_at_most_their_size(zoo, rung, dtype):
 @every_rung
 @pytest.mark.parametrize(
     "dtype",
-    [
-        pytest.param(each.dtype, id=name, marks=() if name == "bf16" else pytest.mark.slow)
-        for name, each in FORMATS.items()
-    ],
+    [pytest.param(each, id=name, marks=() if name == "bf16" else pytest.mark.slow) for name, each in DTYPES.items()],
 )
 def test_all_back_ends_write_and_read_the_same_bytes(zoo, monkeypatch, rung, dtype):
     def spoil(part):
@@ -213,12 +209,12 @@ def test_fp8_scales_may_differ_by_head(zoo, rung):
 @given(
     st.lists(st.tuples(*[st.integers(1, 3), st.integers(1, 40)] * 2, st.integers(0, 300)), min_size=1, max_size=3),
     st.integers(0, 300),
-    st.sampled_from(sorted(FORMATS)),
+    st.sampled_from(sorted(DTYPES)),
     st.floats(-40, 38),
 )
 def test_static_takes_any_shape_and_size(layers, count, name, exponent):
     def part(heads, rows, dim):
-        return ((torch.randn(heads, min(rows, count), dim) + 2) * 10**exponent).to(FORMATS[name].dtype)
+        return ((torch.randn(heads, min(rows, count), dim) + 2) * 10**exponent).to(DTYPES[name])
 
     keys, values = [part(a, rows, b) for a, b, _, _, rows in layers], [part(a, rows, b) for _, _, a, b, rows in layers]
     kv = KVCache(some_tokens(count), keys, values, windows=[rows + 1 for *_, rows in layers])

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from kvdelta.arrays import CPU, Array, Device
-from kvdelta.cache.kvcache import KVCache, assemble, suits_kernels
+from kvdelta.cache.kvcache import KVCache, assemble
 from kvdelta.cache.memory import allocate_slots
+from kvdelta.cache.parts import suits_kernels
 from kvdelta.errors import UsageError
 from kvdelta.format.contents import Contents, TensorSpec
 

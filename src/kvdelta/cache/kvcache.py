@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any, get_args
 import numpy as np
 
 from kvdelta import arrays, extras
-from kvdelta.arrays import CPU, FP8_E4M3, FP32, Array, Device, DType
+from kvdelta.arrays import CPU, FP32, Array, Device, DType
 from kvdelta.cache import describing, identity
 from kvdelta.cache.layers import Change, Layer, Rows, Scales, State, combine, converted, rows_from_lists, split
+from kvdelta.cache.parts import is_finite, suits_kernels, taken_in
 from kvdelta.cache.tokens import Tokens, token_array
 from kvdelta.errors import CacheError
 from kvdelta.format import cachefile, limits
@@ -75,7 +76,6 @@ class KVCache:
         self.ids = token_array(tokens)
         self.start, self.provenance, self.producer, self.quantised = start, provenance, producer, quantised
         self.lineage: Lineage | None = None
-        self.gives_numpy = False
         rows = rows_from_lists(keys, values, windows, key_scales, value_scales)
         self.layers = describing.with_gaps(rows, placeholders)
         self.check()
@@ -186,8 +186,8 @@ class KVCache:
     @layers.setter
     def layers(self, layers: Sequence[Layer]) -> None:
         held = (each for layer in layers for each in split(layer) if each)
-        self.gives_numpy = any(isinstance(part, np.ndarray) for each in held for part in each.parts.values())
-        self.array_layers = [converted(layer, _taken_in) for layer in layers]
+        self.gives_numpy = {isinstance(x, np.ndarray) for each in held for x in each.parts.values()} == {True}
+        self.array_layers = [converted(layer, taken_in) for layer in layers]
 
     @property
     def array_layers(self) -> Sequence[Layer]:
@@ -343,7 +343,7 @@ class KVCache:
         """Return a copy in which each layer has these keys and values. It shares the states and any other parts."""
         other = copy.copy(self)
         other.attention = tuple(
-            layer.with_parts({**layer.parts, "keys": _taken_in(new_keys), "values": _taken_in(new_values)})
+            layer.with_parts({**layer.parts, "keys": taken_in(new_keys), "values": taken_in(new_values)})
             for layer, new_keys, new_values in zip(self.attention, keys, values, strict=True)
         )
         return other
@@ -372,7 +372,7 @@ class KVCache:
 
     def map(self, change: Change) -> "KVCache":
         """Return a cache with `change`, such as `torch.clone`, applied to each of this one's tensors."""
-        return self.map_arrays(lambda part: _taken_in(change(self._given_out(part))))
+        return self.map_arrays(lambda part: taken_in(change(self._given_out(part))))
 
     def map_arrays(self, change: Callable[[Array], Array]) -> "KVCache":
         other = copy.copy(self)
@@ -393,7 +393,7 @@ class KVCache:
 
         Parts that are not floats, such as rows in ggml's types, are not looked at.
         """
-        return all(map(_is_finite, self.arrays()))
+        return all(map(is_finite, self.arrays()))
 
     def scales(self) -> tuple[tuple[float, ...], ...]:
         """Return each layer's key scales and then each layer's value scales, or nothing if there are none."""
@@ -412,38 +412,6 @@ class KVCache:
             layer.check(index, len(self))
         for index, state in self.states.items():
             state.check(index)
-
-
-def _taken_in(part: Any) -> Array:
-    try:
-        return arrays.of(part)
-    except TypeError as error:
-        raise CacheError(
-            f"A part is not a dense torch tensor of a usual dtype ({error}). Convert it to one."
-        ) from error
-
-
-def suits_kernels(part: Array) -> bool:
-    """Whether the kernels can read and write a part where it lies."""
-    is_ordinary = part.device != CPU or (
-        part.flags.writeable and part.flags.aligned and min(part.strides, default=0) >= 0
-    )
-    return is_ordinary and (not part.ndim or not part.size or part.strides[-1] == part.itemsize)
-
-
-def _is_finite(part: Array) -> bool:
-    """Look for a NaN or an infinity in the bits, which takes two quick passes and no copy."""
-    if not (element := FORMAT_OF.get(part.dtype)) or not part.size:
-        return True
-    sign, fraction = 1 << 8 * element.size - 1, element.mantissa + element.tail
-    # FP8 e4m3 has no infinity, and only its highest bits are a NaN.
-    lowest = sign - 1 if part.dtype == FP8_E4M3 else sign - (1 << fraction)
-    signed = part.view(f"i{element.size}")
-    if int(signed.max()) >= lowest:
-        return False
-    if part.device == CPU:
-        return int(part.view(f"u{element.size}").max()) < sign + lowest
-    return int((signed & sign - 1).max()) < lowest  # torch has few operations on unsigned integers.
 
 
 def contents_of(kv: KVCache) -> Contents:
