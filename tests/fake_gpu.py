@@ -24,7 +24,7 @@ _EXACT = {  # They move or compare values, or are one IEEE operation.
     *("new_ones", "new_tensor", "new_zeros", "ones_like", "pad", "permute", "repeat_interleave", "reshape", "split"),
     *("take", "tensor", "transpose", "unbind", "unflatten", "view", "where", "zeros", "bfloat16", "double", "float"),
     *("abs", "add", "add_", "amax", "clamp", "clamp_", "copysign", "maximum", "mul", "mul_", "round", "square", "sub"),
-    *("zeros_like", "half", "full", "stack", "index_copy_", "clamp_min", "clamp_max", "neg"),
+    *("zeros_like", "half", "full", "stack", "index_copy_", "clamp_min", "clamp_max", "floor"),
 }
 _UNFILLED = {"empty", "empty_like", "new_empty"}
 

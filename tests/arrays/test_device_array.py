@@ -42,6 +42,8 @@ def test_ufuncs_promote_and_round_as_numpys(ufunc):
     firsts, seconds = ([sample(dtype, shape, len(shape)) for dtype in DTYPES[1:]] for shape in ((4, 6, 8), (6, 1)))
     if "shift" in ufunc.__name__:
         firsts, seconds = ([x % 7 for x in each] for each in (firsts, seconds))
+    if ufunc is np.floor_divide:
+        firsts, seconds = ([x + (x == 0) for x in each] for each in (firsts, seconds))
     pairs = [*itertools.product(firsts, [*seconds, *NUMBERS]), *itertools.product(NUMBERS, firsts)]
     checked = 0
     for inputs in pairs if ufunc.nin == 2 else zip(firsts):
@@ -60,6 +62,9 @@ def test_ufuncs_promote_and_round_as_numpys(ufunc):
 
 OPERATIONS = {
     "sum": lambda x: [x.astype(np.int8).sum(), x.astype(bool).sum(1), x.astype(np.uint8).sum((0, 2), keepdims=True)],
+    "wrapping sum": lambda x: x.astype(np.int32).sum(1, dtype=np.int8),
+    "all": lambda x: [x.all(), (x > 2).all(), (x <= 255.0).all()],
+    "argmin": lambda x: x.argmin(1),
     "max": lambda x: [x.max(), x.max(-1, keepdims=True), x.max((0, 1))],
     "clip": lambda x: [x.clip(1, 5), x.clip(min=0.1), np.clip(x, None, np.float32(2.5))],
     "matmul": lambda x: x.astype(np.int8)[0] @ x.astype(np.int8).astype(FP32)[1].T,
@@ -86,6 +91,8 @@ def test_a_view_is_described_as_numpy_describes_it():
     ours, theirs = (x[1:, :, ::2].swapaxes(0, 1) for x in (wrapped(whole), whole))
     describe = operator.attrgetter("shape", "ndim", "size", "dtype", "itemsize", "nbytes", "strides", "device")
     assert describe(ours) == describe(theirs) and len(ours) == 6 and ours.tolist() == theirs.tolist()
+    for change in (arrays.contiguous, lambda x: x.copy(), lambda x: x.astype(FP32, order="C")):
+        assert describe(change(ours)) == describe(change(theirs))
 
 
 @pytest.mark.parametrize("inference", [False, True])
@@ -127,7 +134,8 @@ def test_anything_else_is_refused(wrong):
 def test_an_array_of_the_host_shares_its_memory_with_its_tensor(dtype, writeable):
     whole = sample(FP32).astype(dtype)
     whole.flags.writeable = writeable
-    for x in (whole, whole[1:, ::2], np.broadcast_to(whole[0, 0], (3, 8)), whole[:, :0]):
+    for x in (whole, whole[1:, ::2], np.broadcast_to(whole[0, 0], (3, 8)), np.empty((2, 0, 4), dtype)):
         tensor = tensors.as_tensor(x)
         assert arrays.dtype_of(tensor.dtype) == dtype and facts(arrays.of(tensor)) == facts(x)
         assert np.shares_memory(arrays.of(tensor), x) == bool(x.size)
+        assert tensor.view(torch.uint8).nbytes == x.nbytes

@@ -86,6 +86,11 @@ def to_host(x: Array) -> Array:
     return to_device(x, CPU)
 
 
+def contiguous(x: Array) -> Array:
+    """Return `x` in C order, or `x` itself if it is. Unlike `np.ascontiguousarray`, this works on any device."""
+    return x.astype(x.dtype, order="C", copy=False)
+
+
 def empty(shape: int | tuple[int, ...], dtype: DTypeLike, device: Device) -> Array:
     if device == CPU:
         return np.empty(shape, dtype)

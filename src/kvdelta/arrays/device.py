@@ -8,7 +8,7 @@ raises `TypeError`, and no data ever goes to the host unasked.
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn, cast
+from typing import Any, Literal, NoReturn, cast
 
 import numpy as np
 import torch
@@ -71,14 +71,16 @@ class DeviceArray(NDArrayOperatorsMixin):
     def T(self) -> "DeviceArray":
         return self.transpose(*reversed(range(self.ndim)))
 
-    def astype(self, dtype: DTypeLike, *, copy: bool = True) -> "DeviceArray":
-        return DeviceArray(self.tensor.to(torch_dtype(np.dtype(dtype)), copy=copy))
+    def astype(self, dtype: DTypeLike, order: Literal["K", "C"] = "K", *, copy: bool = True) -> "DeviceArray":
+        layout = torch.contiguous_format if order == "C" else torch.preserve_format
+        copy = copy or (order == "C" and not self.tensor.is_contiguous())
+        return DeviceArray(self.tensor.to(torch_dtype(np.dtype(dtype)), copy=copy, memory_format=layout))
 
     def view(self, dtype: DTypeLike) -> "DeviceArray":
         return DeviceArray(self.tensor.view(torch_dtype(np.dtype(dtype))))
 
     def copy(self) -> "DeviceArray":
-        return DeviceArray(self.tensor.clone(memory_format=torch.contiguous_format))
+        return self.astype(self.dtype, "C")
 
     def reshape(self, *shape: Any) -> "DeviceArray":
         return DeviceArray(self.tensor.reshape(*shape))
@@ -92,10 +94,18 @@ class DeviceArray(NDArrayOperatorsMixin):
     def take(self, indices: Any, axis: int | None = None) -> "DeviceArray":
         return self.reshape(-1)[indices] if axis is None else self[(slice(None),) * (axis % self.ndim) + (indices,)]
 
-    def sum(self, axis: Axes = None, *, keepdims: bool = False) -> "DeviceArray":
-        return DeviceArray(self.tensor.sum(axis, keepdim=keepdims)).astype(
-            np.empty(0, self.dtype).sum().dtype, copy=False
+    def sum(self, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> "DeviceArray":
+        wanted = np.empty(0, self.dtype).sum(dtype=dtype).dtype
+        total = self.tensor.sum(
+            axis, keepdim=keepdims, dtype=torch.int64 if wanted.kind == "u" else torch_dtype(wanted)
         )
+        return DeviceArray(total).astype(wanted, copy=False)  # torch cannot add wide unsigned integers.
+
+    def all(self) -> "DeviceArray":
+        return DeviceArray(self.tensor.bool().all())
+
+    def argmin(self, axis: int) -> "DeviceArray":
+        return DeviceArray(self.tensor.argmin(axis))
 
     def max(self, axis: Axes = None, *, keepdims: bool = False) -> "DeviceArray":
         return DeviceArray(self.tensor.amax(() if axis is None else axis, keepdims))
@@ -195,7 +205,8 @@ def _index(key: Any, device: Device) -> tuple[Any, ...]:
         if part is None or part is ... or isinstance(part, slice):
             return part
         # Beside an array, NumPy treats an integer as another array, which decides the order of the result's axes.
-        tensor = _tensor(part if isinstance(part, DeviceArray) else arrays.to_device(np.atleast_1d(part), device))
+        given = part.tensor if isinstance(part, DeviceArray) else torch.from_numpy(np.array(part, ndmin=1))
+        tensor = given.to(device, non_blocking=True)
         return tensor if tensor.dtype in (torch.bool, torch.int32) else tensor.long()
 
     return tuple(map(converted, parts))
@@ -231,14 +242,13 @@ def _split(x: DeviceArray, cuts: int | Sequence[int], axis: int = 0) -> list[Dev
 
 _UFUNCS: dict[np.ufunc, Callable[..., Tensor]] = {
     np.absolute: torch.abs,
-    np.negative: torch.neg,
     np.rint: torch.round,
-    np.square: torch.square,
-    np.invert: torch.bitwise_not,
+    np.floor: torch.floor,
     np.add: torch.add,
     np.subtract: torch.sub,
     np.multiply: torch.mul,
     np.divide: torch.div,
+    np.floor_divide: torch.floor_divide,
     np.matmul: torch.matmul,
     np.maximum: torch.clamp_min,
     np.minimum: torch.clamp_max,

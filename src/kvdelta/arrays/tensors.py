@@ -33,6 +33,8 @@ def as_tensor(x: Array) -> Tensor:
     """Return a tensor that shares an array's memory. If the array is read-only, the tensor must not be written to."""
     if isinstance(wrapped := cast(object, x), DeviceArray):
         return wrapped.tensor
+    if not x.size:  # NumPy gives such an array strides of zero, with which torch cannot view it as another dtype.
+        return torch.empty(x.shape, dtype=torch_dtype(x.dtype), device=CPU)
     if min(x.strides, default=0) < 0:  # torch has no negative strides.
         x = x.copy()
     plain = x.view(f"i{x.itemsize}") if x.dtype in _TO_TORCH else x

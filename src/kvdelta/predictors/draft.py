@@ -73,7 +73,7 @@ class _AttendedRows:
                     held if scale is None else held * arrays.to_device(scale, held.device)[:, None, None],
                 ]
             pieces = [piece for piece in pieces if piece.shape[1]]
-            gathered.append(np.ascontiguousarray(np.concatenate(pieces, 1) if len(pieces) > 1 else pieces[0]))
+            gathered.append(arrays.contiguous(np.concatenate(pieces, 1) if len(pieces) > 1 else pieces[0]))
         return gathered[0], gathered[1]
 
 

@@ -140,7 +140,7 @@ class DecoderLayer:
         """Return the output of `keys_values` as a cache would hold it: by head, and with the keys rotated."""
         shape = len(keys_values), 2, self._network.kv_heads, self._network.head_dim
         keys, values = keys_values.reshape(shape).transpose(1, 2, 0, 3)
-        return np.ascontiguousarray(rows.rotate(keys, *self._rotation(cos, sin))), np.ascontiguousarray(values)
+        return arrays.contiguous(rows.rotate(keys, *self._rotation(cos, sin))), arrays.contiguous(values)
 
     def queries(self, hidden: Array) -> Array:
         queries = self._products["q"](hidden, epsilon=self._network.epsilon)

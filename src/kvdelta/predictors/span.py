@@ -157,7 +157,7 @@ class Span(ABC):
         model, chunks = expectation.coder.model, self._chunks(layer)
         missing, history = self.missing(layer), self._levels
         if expectation.surprisal is not None:
-            history = np.ascontiguousarray(np.concatenate([surprisal_level(expectation.surprisal), history]))
+            history = arrays.contiguous(np.concatenate([surprisal_level(expectation.surprisal), history]))
         if chunks:
             keys, values = self.cache.rows(layer, self.start, self.stop)
             layer_slice = LayerSlice(

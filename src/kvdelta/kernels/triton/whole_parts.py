@@ -21,7 +21,7 @@ _TILE = {"ROWS": 16, "COLUMNS": 128}
 
 def rows_of(part: Array) -> Rows:
     """Describe the layout of a [heads, rows, dim] array, or of one page of [pages, heads, slots, dim]."""
-    if part.shape[-1] > 1 and part.strides[-1] != part.itemsize:
+    if part.size and part.shape[-1] > 1 and part.strides[-1] != part.itemsize:
         raise ValueError("A part's last dimension must be contiguous.")
     return Rows._make((as_tensor(part), *part.strides[-3:-1], *part.shape[-3:], part.itemsize))
 

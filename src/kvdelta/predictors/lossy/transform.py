@@ -161,7 +161,7 @@ class Transform(Quantiser):
         (analysis, synthesis, _), count = self._layers[index], blocks * BLOCK
         rows = {name: getattr(analysis, name)[:count] for name in ("weights", "scale", "bias")}
         columns = {
-            name: np.ascontiguousarray(getattr(synthesis, name)[..., :count]) for name in ("weights", "centre", "gain")
+            name: arrays.contiguous(getattr(synthesis, name)[..., :count]) for name in ("weights", "centre", "gain")
         }
         history = int(self.scaled_rows)  # A row's scale reaches the coder as one level of history, with weight 1.
         level_weights = np.zeros((blocks, history + blocks), np.int32)
