@@ -199,7 +199,7 @@ def test_an_archive_whose_frame_is_not_a_slot_s_is_refused(kv, run):
 def test_mistakes_name_their_remedies(kv, model, run):
     Path("slot.bin").write_bytes(slot_file(kv))
     Path("short.bin").write_bytes(slot_file(KVCache(kv.tokens, kv.keys[:2], kv.values[:2])))
-    assert "--model" in run("compress", "slot.bin").error
+    assert "--model" in run("compress", "slot.bin", "-p", "linear").error
     assert "Wrong model" in run("compress", "short.bin", "-m", model).error
     assert "--reference" in run("compress", "slot.bin", "-m", model, "--reference", "short.bin").error
     assert run("compress", "slot.bin", "-m", model).code == 0
