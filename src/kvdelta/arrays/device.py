@@ -16,12 +16,11 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 from torch import Tensor
 
-from kvdelta import arrays
-from kvdelta.arrays import Device, DType
+from kvdelta.arrays.kinds import Device, DType, dtype_of
 
 Axes = int | tuple[int, ...] | None
 
-_numpy_dtype = functools.cache(arrays.dtype_of)
+_numpy_dtype = functools.cache(dtype_of)
 
 
 @functools.cache

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvdelta.arrays import BF16, CPU, FP8_E4M3, FP8_E5M2, Array, Device, DType
 from kvdelta.arrays.device import DeviceArray
 from kvdelta.arrays.device import torch_dtype as torch_dtype
+from kvdelta.arrays.kinds import BF16, CPU, FP8_E4M3, FP8_E5M2, Array, Device, DType
 from kvdelta.errors import LimitError, UsageError
 
 # torch and NumPy exchange these dtypes only as integers of the same size.
