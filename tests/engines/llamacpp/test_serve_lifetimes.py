@@ -163,7 +163,8 @@ def test_clients_that_leave_while_their_slots_are_prepared_hold_up_nobody(gguf, 
             assert httpx2.post(f"{running.url}/completion", json=asked, timeout=60).is_success
 
 
-def test_a_file_that_a_client_restores_is_never_stored(gguf, tmp_path):
+@pytest.mark.parametrize("placed_by_server", [False, True])
+def test_a_file_that_a_client_restores_is_never_stored(gguf, tmp_path, placed_by_server):
     other, current = ggufs.tiny("plain", tmp_path / "other.gguf", 1), servers.llama_server("current")
     with serving.running(current, "-m", other, *serving.FLAGS, "--slot-save-path", tmp_path) as server:
         first_token(server.url, passage(1))
@@ -172,6 +173,9 @@ def test_a_file_that_a_client_restores_is_never_stored(gguf, tmp_path):
         first_token(running.url, "Hi")
         call(running.url, "/slots/0?action=restore", {"filename": "other.bin"})
         assert first_token(running.url, passage(1) + " More.")[0] > 900
+        if placed_by_server:
+            call(running.url, "/completion", {"prompt": [passage(1) + f" {x}." for x in "AB"], "n_predict": 1})
+            assert first_token(running.url, passage(1) + " Again.")[0] > 900
     assert kvdelta.Store(tmp_path / "store").stats().stored_tokens < 10
 
 

@@ -141,6 +141,8 @@ class Proxy:
             caller = dataclasses.replace(client.caller, model=name)
             client = Client(caller, client.namespace, await caller.call("/props"))
         pool = await self._tasks.finish(self.pool(client))
+        if request.path.startswith("/slots/") and request.query.get("action") not in ("save", "erase"):
+            pool.model.note_inexact_rows()
         if pool.model.is_left_alone:
             for slot in pool.slots:
                 slot.forget()
@@ -175,8 +177,8 @@ class Proxy:
     async def _pass_through(self, request: web.Request, raw: bytes, pool: Pool, client: Client) -> web.StreamResponse:
         """Forward a request for which the server may take or change any idle slot."""
         model, changes_adapters = pool.model, request.path == "/lora-adapters"
-        label = await model.label(client.namespace, None, client.caller)
         is_exclusive = model.has_several_keys and not (changes_adapters or forwarding.is_websocket(request))
+        label = await model.label(client.namespace, None, client.caller) if is_exclusive else None
         leave = await pool.gate.enter(label, True) if is_exclusive else lambda: None
         try:
             await self._tasks.finish(pool.save_all())
@@ -192,7 +194,7 @@ class Proxy:
                 for slot in (
                     [pool.slots[int(index) % len(pool.slots)]] if re.fullmatch("[0-9]{1,9}", index) else pool.slots
                 ):
-                    slot.note_client_file()
+                    slot.forget()
             elif not changes_adapters:
                 self._tasks.start(pool.notice(client.caller))
 

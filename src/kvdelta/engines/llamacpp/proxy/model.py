@@ -35,6 +35,8 @@ class Model:
         forms: Those of its slot files. None while its slots cannot be saved and restored.
         problem: Why its caches do not go into the store.
         is_stale: Whether the server has loaded it again, perhaps from another file.
+        has_inexact_rows: Whether the server has ever had rows that a prefill would not give. It can copy those to
+            any slot, so no slot that it has filled by itself is trusted from then on.
         adapter_changes: How many requests to change the adapters' scales have begun or ended.
     """
 
@@ -49,7 +51,8 @@ class Model:
         self.problem: str | None = None
         self.is_stale = False
         self.adapter_changes = 0
-        self._has_inexact_rows = False
+        self.has_inexact_rows = False
+        self._scales: dict[int, tuple[float, ...]] = {}  # As they were last read, by `adapter_changes` then.
         self._probe_at = -math.inf
         self._hashing: asyncio.Task[Loaded | None] | None = None
 
@@ -103,7 +106,7 @@ class Model:
     def may_mix_rows(self) -> bool:
         """Whether the server, left to choose a cache for a prompt, could take one that the prompt must not have."""
         shifts = self.options is not None and self.options.shifts_rows
-        return self.has_several_keys or bool(self.adapters) or shifts or self._has_inexact_rows
+        return self.has_several_keys or bool(self.adapters) or shifts or self.has_inexact_rows
 
     @property
     def is_left_alone(self) -> bool:
@@ -115,18 +118,25 @@ class Model:
         return int(self.options.number("ubatch-size", _USUAL_MICROBATCH)) if self.options else _USUAL_MICROBATCH
 
     def note_inexact_rows(self) -> None:
-        """Record that the server now has lossy or shifted rows."""
-        self._has_inexact_rows = True
+        """Record that the server now has rows that are lossy, shifted, or from a client's own file."""
+        self.has_inexact_rows = True
 
-    async def label(self, namespace: str, prompt: Prompt | None, caller: Caller) -> Label | None:
-        """Return the label of the rows that a request would compute now, or None if its adapters cannot be read."""
+    async def label(self, namespace: str, prompt: Prompt | None, caller: Caller, *, fresh: bool = True) -> Label | None:
+        """Return the label of the rows that a request would compute now, or None if its adapters cannot be read.
+
+        Args:
+            fresh: Whether to ask the server even though no change to its adapters has passed through the proxy.
+        """
         if not self.adapters:
             return Label(namespace, ())
         try:
             named = prompt.scales(len(self.adapters), self.is_old_build) if prompt else None
         except ValueError:
             return None
-        return Label(namespace, named or tuple(each["scale"] for each in await caller.call("/lora-adapters")))
+        changes = self.adapter_changes
+        if not named and (fresh or changes not in self._scales):
+            self._scales = {changes: tuple(each["scale"] for each in await caller.call("/lora-adapters"))}
+        return Label(namespace, named or self._scales[changes])
 
     def is_activated(self, label: Label) -> bool:
         """Whether some of a label's adapters start only at their invocation, so that rows depend on later tokens."""

@@ -50,7 +50,6 @@ class Slot:
         self._caller: Caller | None = None  # With the key under which it was filled.
         self.lock, self._stopped = asyncio.Lock(), asyncio.Event()
         self._is_claimed, self._used, self._was_ours = False, -math.inf, False
-        self._has_client_file = False
         self._stopped.set()
 
     @property
@@ -78,7 +77,6 @@ class Slot:
 
     def _become(self, state: State, held: Held | None = None) -> None:
         self._state, self._held = state, held
-        self._has_client_file &= state in (State.FOREIGN, State.RUNNING)
         self._was_ours |= state is not State.FOREIGN
         if state is State.RUNNING:
             self._stopped.clear()
@@ -107,11 +105,6 @@ class Slot:
     def forget(self) -> None:
         """Stop relying on what the slot was known to hold."""
         self._become(State.RUNNING if self._state is State.RUNNING else State.FOREIGN)
-
-    def note_client_file(self) -> None:
-        """Record that a client has restored a file of its own here, or erased the slot."""
-        self.forget()
-        self._has_client_file = True
 
     def assume_purged(self) -> None:
         """Record that the server may have emptied the slot to make room for another."""
@@ -205,8 +198,11 @@ class Slot:
             try:
                 file = await _parse(path)
                 doubt = loaded.reason_to_distrust(file, model.options, model.props, model.adapters)
-                if self._has_client_file or task is None:
+                if task is None:
+                    model.note_inexact_rows()
                     doubt = "it was restored from a file, which any model may have written"
+                elif model.has_inexact_rows:
+                    doubt = doubt or "the server may have built it on rows that were shifted, lossy or from a file"
                 if namespace is None:
                     doubt = "it could belong to any of the server's API keys"
             except slots.Empty:

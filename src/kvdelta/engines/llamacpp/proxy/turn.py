@@ -72,7 +72,7 @@ class Turn:
 
         Other requests lock the slots that nobody claims, and could otherwise deadlock with that work.
         """
-        label = await self._model.label(self._record.namespace, self._prompt, self._caller)
+        label = await self._model.label(self._record.namespace, self._prompt, self._caller, fresh=False)
         leave = await self._pool.gate.enter(label, self._needs_other_labels_out)
         try:
             slot = await self._pool.claim(label, self._ids, self._prompt.slot)
