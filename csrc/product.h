@@ -48,21 +48,25 @@ NOINLINE void sum_tile(const uint8_t* a, const Weights& weights, Index column, T
   tile_product(a, weights, column, weights.inputs / kBlock, [&](int r, int h, I part) { sum[r][h] = part; });
 }
 
-inline void multiply_tile(const Product& p, const uint8_t* tile, Index first, Index rows, Index column) {
+// Multiplies `rows` rows from `first` on, whose activations are in `tiles`, by the kColumns outputs from `column`.
+inline void multiply_columns(const Product& product, const uint8_t* tiles, Index first, Index rows, Index column) {
+  const Product p = product;  // Stores to the output cannot change a copy, so its fields stay in registers.
   const Index target = p.gated ? column / 2 : column;
-  for (Index r = 0; r < rows; ++r)
-    for (Index at = 0; at < kColumns; at += 16) __builtin_prefetch(p.out[first + r] + target + at, 1);
-  Tile sum;
-  sum_tile(tile, p.weights, column, sum);
-  for (Index r = 0; r < rows; ++r) {
-    F y[2];
-    UNROLL for (int h = 0; h < 2; ++h)
-      y[h] = to_float(sum[r][h]) * p.scale[first + r] * load(p.weights.scale + column + kWidth * h) + load(p.bias + column + kWidth * h);
-    float* out = p.out[first + r];
-    if (p.gated) {
-      write_output(p, out, target, gate(y[0], y[1]));
-    } else {
-      write_output(p, out, target, y[0]), write_output(p, out, target + kWidth, y[1]);
+  const bool plain = !p.gated && column + kColumns <= p.out.width;
+  const F scale[] = {load(p.weights.scale + column), load(p.weights.scale + column + kWidth)};
+  const F bias[] = {load(p.bias + column), load(p.bias + column + kWidth)};
+  for (Index top = 0; top < rows; top += kTile) {
+    const Index count = least(kTile, rows - top);
+    for (Index r = 0; r < count; ++r) __builtin_prefetch(p.out[first + top + r] + target, 1), __builtin_prefetch(p.out[first + top + r] + target + kColumns - 1, 1);
+    Tile sum;
+    sum_tile(tiles + top * p.weights.inputs, p.weights, column, sum);
+    const auto result = [&](Index r, int h) { return to_float(sum[r][h]) * p.scale[first + top + r] * scale[h] + bias[h]; };
+    for (Index r = 0; r < count; ++r) {
+      float* const out = p.out[first + top + r];
+      const F left = result(r, 0), right = result(r, 1);
+      if (plain && !p.accumulate) store(out + column, left), store(out + column + kWidth, right);
+      else if (p.gated) write_output(p, out, target, gate(left, right));
+      else write_output(p, out, target, left), write_output(p, out, target + kWidth, right);
     }
   }
 }
@@ -83,9 +87,7 @@ void multiply(const Product& p, int threads) {
       for (Index r = 0; r < count; ++r)
         for (Index i = 0; i < width; i += kBlock)
           store(tiles + (r - r % kTile) * width + i * kTile + r % kTile * kBlock, load_as<Bytes>(p.whole[first + r] + i) ^ 0x80);
-      for (Index column = left; column < least(left + slice, p.weights.outputs); column += kColumns)
-        for (Index top = 0; top < count; top += kTile)
-          multiply_tile(p, tiles + top * width, first + top, least(kTile, count - top), column);
+      for (Index column = left; column < least(left + slice, p.weights.outputs); column += kColumns) multiply_columns(p, tiles, first, count, column);
     }
   });
 }

@@ -56,17 +56,19 @@ INLINE void tile_product(const uint8_t* a, const Weights& weights, Index column,
 // vpmaddubsw itself cannot saturate, since adjacent weights sum to 128 at most.
 template <class Take>
 INLINE void block_product(const uint8_t* a, const int8_t* w, Index apart, Take take) {
+  using Stored = const int8_t(*)[sizeof(I)];
   Tile sum;
   UNROLL for (int k = 0; k < 8; ++k) {
     const I w0 = load_as<I>(w + 64 + 64 * k), w1 = load_as<I>(w + apart + 64 + 64 * k);
     UNROLL for (int r = 0; r < kTile; ++r) {
-      if (k == 0) {
-        asm volatile("vmovups %1, %0" : "=v"(sum[r][0]) : "m"(*(const int8_t(*)[sizeof(I)])w));
-        asm volatile("vmovups %1, %0" : "=v"(sum[r][1]) : "m"(*(const int8_t(*)[sizeof(I)])(w + apart)));
-      }
-      const I x = splat(load_as<int32_t>(a + r * kBlock + 4 * k));
-      MULTIPLY_ADD("vpmaddubsw", "vpaddw", sum[r][0], x, w0);
-      MULTIPLY_ADD("vpmaddubsw", "vpaddw", sum[r][1], x, w1);
+      // Both multiplications go before both additions, which spreads them best over the core's pipes.
+      I x = splat(load_as<int32_t>(a + r * kBlock + 4 * k)), product;
+      if (k == 0)
+        asm volatile("vpmaddubsw %3, %2, %0\n\tvpmaddubsw %4, %2, %1\n\tvpaddw %5, %0, %0\n\tvpaddw %6, %1, %1"
+                     : "=&v"(sum[r][0]), "=&v"(sum[r][1]) : "v"(x), "v"(w0), "v"(w1), "m"(*Stored(w)), "m"(*Stored(w + apart)));
+      else
+        asm volatile("vpmaddubsw %4, %2, %3\n\tvpmaddubsw %5, %2, %2\n\tvpaddw %3, %0, %0\n\tvpaddw %2, %1, %1"
+                     : "+v"(sum[r][0]), "+v"(sum[r][1]), "+v"(x), "=&v"(product) : "v"(w0), "v"(w1));
     }
   }
   UNROLL for (int r = 0; r < kTile; ++r)
