@@ -136,13 +136,13 @@ constexpr int kFastSlotBits = 10;
 constexpr int kSteps = 32;  // A symbol of a `fast` stream is `kSteps * sign + step`, and the last symbol is the escape.
 constexpr int kShapes = 5;  // Each has a table for even expected levels, and one for odd.
 
-// The tables of `fast` streams, in three forms. In the first two, the escape's entries are negative.
+// The tables of `fast` streams, in three forms.
 struct FastTables {
-  // [shape, parity, symbol]: its first slot, and from bit 16 how many it has. One that has none gets the escape's entry.
+  // [shape, parity, symbol]: its first slot, and from bit 16 how many it has. One that has none gets the escape's entry,
+  // which is negative.
   int32_t by_symbol[kShapes][2 * 2 * kSteps];
-  // [shape, slot, parity]: the symbol that owns the slot. Bits 0 to 4 are its step, and each of bits 5 to 9 is its
-  // sign, since formats differ in where they need it. Bits 10 to 19 are the slot's index among the symbol's slots, and
-  // bits 20 to 29 are the number of those.
+  // [shape, parity, slot]: bits 10 to 15 are the symbol that owns the slot, and the bits below are how many slots that
+  // symbol has. From bit 16 comes the slot's index among them.
   int32_t by_slot[kShapes][2 << kFastSlotBits];
   // For a search in registers, which hold 8 tables: [table / 8, symbol % 16, symbol / 16, table % 8], where a table is
   // 2 * shape + parity. An entry is the symbol's first slot, above the symbol's own 6 bits.

@@ -10,13 +10,13 @@ void fill_fast_tables(FastTables* tables, const Dense<const int32_t, 2>& frequen
     REQUIRE(std::all_of(row, row + 2 * kSteps, [](int32_t slots) { return slots >= 0 && slots < kSlots; }));
     REQUIRE(std::accumulate(row, row + 2 * kSteps, 0) == kSlots && row[kSteps - 1] == 0 && row[kEscape] == 1);
     int32_t* by_symbol = tables->by_symbol[table / 2] + table % 2 * 2 * kSteps;
-    int32_t* by_slot = tables->by_slot[table / 2] + table % 2;
+    int32_t* by_slot = tables->by_slot[table / 2] + table % 2 * kSlots;
     for (int symbol = kEscape, start = kSlots; symbol >= 0; --symbol) {
-      const int32_t slots = row[symbol], mark = symbol == kEscape ? INT32_MIN : 0, signs = symbol < kSteps ? 0 : 31 << 5;
+      const int32_t slots = row[symbol], mark = symbol == kEscape ? INT32_MIN : 0;
       start -= slots;
       tables->starts[table / 8][symbol % 16][symbol / 16 * 8 + table % 8] = start << 6 | symbol;
       by_symbol[symbol] = slots ? mark | slots << 16 | start : by_symbol[kEscape];
-      for (int i = 0; i < slots; ++i) by_slot[2 * (start + i)] = mark | slots << 20 | i << 10 | signs | symbol % kSteps;
+      for (int i = 0; i < slots; ++i) by_slot[start + i] = i << 16 | symbol << kFastSlotBits | slots;
     }
   }
 }

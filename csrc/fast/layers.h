@@ -31,8 +31,9 @@ bool unpack_layer(const FastTables& tables, PackedLayer& layer) {
   for (int which = 0; which < 2; ++which) {
     Part& part = layer.parts[which];
     part.stream = layer.stream + PackedLayer::kOpening + which * keys, part.size = which ? left - keys : keys;
-    if (!unpack_part(tables, part)) return false;
-    add_sums(layer, which);
+    RunningSums sums({part.elements, part.format.bytes, part.rows, layer.position});
+    if (!unpack_part(tables, part, sums.can_advance() ? &sums : nullptr)) return false;
+    sums.finish(layer.sums + 2 * which);
   }
   return true;
 }

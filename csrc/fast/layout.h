@@ -3,7 +3,6 @@
 constexpr int kByColumn = 8, kByRow = 16;  // Flags in a stream's first byte.
 constexpr Index kMinFastLanes = 16, kMaxFastLanes = 256, kElementsPerLane = 384;
 constexpr int kFastSlots = 1 << kFastSlotBits;
-constexpr int kSlotField = (kFastSlots - 1) << 1;  // Where the slot goes in an index of `FastTables::by_slot`.
 
 // How the elements of one format divide into a top, middle bits and low bytes. The first two make the element's upper bits.
 template <class Unsigned, int Exponent>
@@ -14,7 +13,7 @@ struct Split {
   static constexpr int kLowBytes = sizeof(Element) - sizeof(Upper);
   static constexpr int kLevelMask = (1 << kLevelBits) - 1, kMiddleMask = (1 << kMiddleBits) - 1;
   static constexpr int kTakenBits = kFastSlotBits + kMiddleBits;      // What decoding an element reads of a state.
-  static constexpr int kSymbolMask = (kSteps - 1) | 1 << kLevelBits;  // Makes an entry of `FastTables::by_slot` a top.
+  static constexpr int kSymbolMask = (kSteps - 1) | 1 << kLevelBits;  // Makes a sign-extended symbol a top.
   using Low = std::conditional_t<kLowBytes == 2, uint16_t, uint8_t>;
 
   static INLINE Element element(const uint8_t* row, Index i) { return load_as<Element>(row + i * sizeof(Element)); }

@@ -71,8 +71,9 @@ bool pack_coded(const FastTables& tables, Part& part, uint8_t* scratch) {
   return true;
 }
 
+// The reader may advance `sums` over the tiles that are already in place.
 template <class S>
-bool unpack_coded(const FastTables& tables, const Part& part) {
+bool unpack_coded(const FastTables& tables, const Part& part, RunningSums* sums) {
   const Fields fields(part, part.stream[0], S::kLowBytes);
   const bool known = part.stream[0] < 2 * kByRow && fields.lanes >= kMinFastLanes && fields.lanes <= kMaxFastLanes;
   if (!known || fields.units > part.size) return false;
@@ -82,14 +83,14 @@ bool unpack_coded(const FastTables& tables, const Part& part) {
   alignas(64) uint16_t contexts[kTileElements + 16] = {}, uppers[kTileElements + 16];
   for (Index first = 0; first < part.count(); first += kTileElements) {
     const Index count = least(kTileElements, part.count() - first);
-    if (!tiles.repeats(first)) tiles.load_contexts(first, count, contexts);
+    if (!tiles.repeats(first)) tiles.load_contexts(first, count, contexts), reader.expect(contexts);
     // A bf16 element is all upper bits, so the reader can put it in place, if the tile ends where a vector does.
     const bool whole_vectors = count == kTileElements && fields.lanes >= 32;
     if (uint8_t* elements = std::is_same_v<S, Split<uint16_t, 8>> && whole_vectors ? tiles.dense(first, count) : nullptr) {
-      reader.read(contexts, reinterpret_cast<uint16_t*>(elements), count);
+      reader.read(reinterpret_cast<uint16_t*>(elements), count, first ? sums : nullptr);
       continue;
     }
-    reader.read(contexts, uppers, count);
+    reader.read(uppers, count, first ? sums : nullptr);
     const uint8_t* const low = part.stream + fields.low + first * S::kLowBytes;
     tiles.each_run(first, count, [&](uint8_t* elements, Index at, Index run) {
       prefetch_ahead(elements, run * sizeof(typename S::Element));
@@ -129,9 +130,9 @@ void pack(const FastTables& tables, Part* parts, Index count, int threads) {
   });
 }
 
-bool unpack_part(const FastTables& tables, const Part& part) {
+bool unpack_part(const FastTables& tables, const Part& part, RunningSums* sums = nullptr) {
   if (part.size == 0) return false;
-  if (part.stream[0]) return with_split(part.format, [&](auto split) { return unpack_coded<decltype(split)>(tables, part); });
+  if (part.stream[0]) return with_split(part.format, [&](auto split) { return unpack_coded<decltype(split)>(tables, part, sums); });
   if (part.size != part.raw_size()) return false;
   each_raw_row(part, [](uint8_t* row, const uint8_t* raw, Index size) { std::memcpy(row, raw, size); });
   return true;

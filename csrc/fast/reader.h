@@ -10,8 +10,13 @@ class FastReader {
     std::memcpy(states_, stream + fields.states, 4 * lanes_);
   }
 
-  // Decodes the upper bits of the next tile's elements. A reader may use both arrays up to the end of its last vector.
-  NOINLINE void read(const uint16_t* contexts, uint16_t* uppers, Index count) {
+  // Gives the contexts of the next tile, and of those after it until the next call. The array holds a whole tile.
+  void expect(const uint16_t* contexts) { contexts_ = contexts; }
+
+  // Decodes the upper bits of the next tile's elements. A reader may use both arrays up to the end of its last vector. Given
+  // running sums, it may also advance them by up to `count` elements.
+  NOINLINE void read(uint16_t* uppers, Index count, RunningSums*) {
+    const uint16_t* const contexts = contexts_;
     const int32_t* const table = table_;
     const uint8_t* const stream = stream_;
     const Index last = size_ - 2;
@@ -20,20 +25,21 @@ class FastReader {
     const auto unit = [&] { return load_as<uint16_t>(stream + least(at, last)); };
     for (Index first = 0; first < count; first += lanes_) {
       const Index lanes = least(lanes_, count - first);
-      int32_t owners[kMaxFastLanes], any = 0;
+      int16_t symbols[kMaxFastLanes];  // They are sign-extended, so the escape is -1.
+      bool escapes = false;
       for (Index lane = 0; lane < lanes; ++lane) {
         const uint32_t state = states_[lane], context = contexts[first + lane];
-        const int32_t owner = table[(state >> (S::kMiddleBits - 1) & kSlotField) | (context & ~kSlotField)];
-        any |= owners[lane] = owner;
-        store(uppers + first + lane, uint16_t((context + (owner & S::kSymbolMask)) << S::kMiddleBits | (state & S::kMiddleMask)));
-        states_[lane] = (owner >> 20 & (kFastSlots - 1)) * (state >> S::kTakenBits) + (owner >> 10 & (kFastSlots - 1));
+        const int32_t owner = table[table_of(context) << kFastSlotBits | (state >> S::kMiddleBits & (kFastSlots - 1))];
+        escapes |= (symbols[lane] = int16_t(owner) >> kFastSlotBits) == -1;
+        store(uppers + first + lane, uint16_t((context + (symbols[lane] & S::kSymbolMask)) << S::kMiddleBits | (state & S::kMiddleMask)));
+        states_[lane] = (owner & (kFastSlots - 1)) * (state >> S::kTakenBits) + (owner >> 16);
       }
       for (Index lane = 0; lane < lanes; ++lane) {
         const uint32_t state = states_[lane], hungry = -uint32_t(state < kLowestState);  // A branch would be mispredicted.
         states_[lane] = state ^ (((state << 16 | unit()) ^ state) & hungry), at += hungry & 2;
       }
-      for (Index lane = 0; any < 0 && lane < lanes; ++lane)
-        if (owners[lane] < 0) store(uppers + first + lane, unit()), at += 2;
+      for (Index lane = 0; escapes && lane < lanes; ++lane)
+        if (symbols[lane] == -1) store(uppers + first + lane, unit()), at += 2;
     }
     at_ = at;
   }
@@ -47,6 +53,7 @@ class FastReader {
 
  private:
   const int32_t* const table_;
+  const uint16_t* contexts_ = nullptr;
   const Index lanes_;
   const uint8_t* const stream_;
   Index at_;

@@ -12,7 +12,10 @@ class FastReader {
     }
   }
 
-  NOINLINE void read(const uint16_t* contexts, uint16_t* uppers, Index count) {
+  void expect(const uint16_t* contexts) { contexts_ = contexts; }
+
+  NOINLINE void read(uint16_t* uppers, Index count, RunningSums*) {
+    const uint16_t* const contexts = contexts_;
     const Index lanes = lanes_, last = size_ - 4 * lanes;  // A step takes at most two units for each lane.
     Index at = at_, done = 0;
     if (lanes >= 2 * kLanes)
@@ -103,7 +106,7 @@ class FastReader {
       Search searches[Group];
       UNROLL for (int v = 0; v < Group; ++v) {
         const H context = load_as<H>(contexts + first + v * kLanes), low = load_as<H>(lows_ + first + v * kLanes);
-        searches[v] = {starts, low << kSpare | 63, context >> (kShapeShift - 1) | (context & 1)};
+        searches[v] = {starts, low << kSpare | 63, table_of(context)};
       }
       UNROLL for (Search& search : searches) search.template halve<0>();
       UNROLL for (Search& search : searches) search.template halve<1>();
@@ -149,6 +152,7 @@ class FastReader {
   }
 
   const uint16_t (*const starts_)[kLanes];
+  const uint16_t* contexts_ = nullptr;
   const Index lanes_;
   const uint8_t* const stream_;
   Index at_;

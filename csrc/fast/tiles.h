@@ -8,6 +8,10 @@ constexpr Index kTileElements = 1024;  // A multiple of every count of lanes, an
 // the carry when a row's offset is added.
 constexpr int kOriginMask = 1023, kShapeShift = 11, kExpectedStep = 20;
 
+// Returns twice a context's shape, plus its parity.
+template <class V>
+INLINE V table_of(V context) { return context >> (kShapeShift - 1) | (context & 1); }
+
 // A tile is the `count` elements from `first` on, in the order [heads, rows, dim].
 template <class S>
 class Tiles {
