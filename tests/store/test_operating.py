@@ -5,6 +5,7 @@ import time
 import warnings
 from pathlib import Path
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -157,7 +158,7 @@ def test_pruning_asks_first_and_spares_the_newest_and_what_a_store_needs(zoo, ta
         digests.append(kvdelta.calibrate(zoo.folder("llama"), tokens=tokens, progress=False))
         if tokens == 1024:
             Store.for_model("kv", zoo.folder("llama"), "linear").put(kv)
-    stray = derived.folder() / f"{derived.save({'x': torch.ones(3)})}.safetensors"
+    stray = derived.folder() / f"{derived.save({'x': np.ones(3, np.float32)})}.safetensors"
     assert "--yes" in run("profile", "prune", "-s", "kv").error
     assert run("profile", "prune", "--dry-run", "--json").json()["files"] == 3 and stray.exists()
     assert run("profile", "prune", "-s", "kv", "--yes", "--json").json()["files"] == 2

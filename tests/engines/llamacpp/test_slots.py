@@ -251,9 +251,9 @@ def test_a_slot_of_one_version_is_restored_in_another(kv, round_trip, tmp_path, 
     assert first.save(store, slot, tmp_path).tokens == 300
     second, _ = served(later_file(kv.slice(0, 1), written, packed=False))
     for asked, length in ((300, 300), (299, 280)):
-        offer, path = second.offer(store, kv.tokens[:asked]), tmp_path / "back.bin"
+        offer, path = second.offer(store, kv.ids[:asked]), tmp_path / "back.bin"
         allocate = functools.partial(Maps().create, path)
-        assert second.write(store, kv.tokens[: offer.length], offer.order, None, allocate) == (length, True)
+        assert second.write(store, kv.ids[: offer.length], offer.order, None, allocate) == (length, True)
         third, back = served(path.read_bytes())
         assert third.form == second.form and back.recurrent.parts[1].tolist() == [length] * 16
         assert convert.first_cells(back.attention[0], back.tokens, convert.HeadLayout(kv.shapes)).same_bits(
