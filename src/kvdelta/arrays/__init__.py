@@ -7,12 +7,10 @@ imported only when a caller brings a tensor or names a GPU.
 
 import functools
 import importlib.util
-import sys
 from typing import Any
 
-import ml_dtypes
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
 from kvdelta import extras
 from kvdelta.arrays.kinds import (

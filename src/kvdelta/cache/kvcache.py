@@ -386,7 +386,7 @@ class KVCache:
         if ours != theirs or not np.array_equal(self.ids, other.ids):
             return False
         pairs = zip(self.arrays(), other.arrays(), strict=True)
-        return all(np.array_equal(*(as_integers(arrays.to_host(part)) for part in pair)) for pair in pairs)
+        return all(np.array_equal(as_integers(arrays.to_host(a)), as_integers(arrays.to_host(b))) for a, b in pairs)
 
     def is_finite(self) -> bool:
         """Whether no row or state holds a NaN or an infinity. Engines save no other cache.

@@ -33,19 +33,20 @@ class Rows:
         ggml: The types of the two parts, if they are llama.cpp's own bytes. Each is then `[heads, rows, bytes]`.
     """
 
-    parts: Mapping[str, Array]
-    scales: Mapping[str, Array] = field(default_factory=dict)
+    parts: Mapping[str, Any]
+    scales: Mapping[str, Any] = field(default_factory=dict)
     ggml: tuple[Ggml, Ggml] | None = field(default=None, kw_only=True)
     window: int | None = field(default=None, init=False)
 
     @property
     def first_part(self) -> Array:
-        return next(iter(self.parts.values()))
+        first: Array = next(iter(self.parts.values()))
+        return first
 
     @property
     def count(self) -> int:
         """The number of rows that the layer holds."""
-        return next(iter(self.parts.values())).shape[1]
+        return int(self.first_part.shape[1])
 
     @functools.cached_property
     def pair_names(self) -> tuple[str, str]:
@@ -163,7 +164,7 @@ class Window(Rows):
 class State:
     """Recurrent or convolutional state, which is valid only after the cache's last token. Parts have any shape."""
 
-    parts: Mapping[str, Array]
+    parts: Mapping[str, Any]
     # Whether the parts have data. In a cache that was cut short, they keep only their shapes and dtypes.
     held: bool = field(default=True, kw_only=True)
 

@@ -30,7 +30,7 @@ def token_array(tokens: Tokens) -> Array:
         )
     if len(ids) and ids.dtype.kind not in "iu":
         raise CacheError(f"Tokens are {ids.dtype}. Pass integer token ids.")
-    ids = np.require(ids, np.int64, "CW")
+    ids = np.require(ids, np.int64, ["C", "W"])
     check_token_ids(ids, limits.MAX_TOKEN_ID + 1)
     return ids
 

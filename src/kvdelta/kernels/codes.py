@@ -42,12 +42,14 @@ class Planes:
 
     def widths(self) -> Array:
         """Return the number of bits that each component has."""
-        return (np.arange(self.components)[:, None] < np.array(self.counts)).sum(1)
+        widths: Array = (np.arange(self.components)[:, None] < np.array(self.counts)).sum(1)
+        return widths
 
     def pack(self, cells: Array) -> Array:
         """Pack int32 [tokens, components], each from 0 to 2 ** width - 1, into uint8 [tokens, nbytes]."""
         bits = np.concatenate([cells[:, :count] >> plane & 1 for plane, count in enumerate(self.counts)], 1)
-        return (bits.reshape(len(bits), self.nbytes, 8) << _shifts(cells.device)).sum(2).astype(np.uint8)
+        packed: Array = (bits.reshape(len(bits), self.nbytes, 8) << _shifts(cells.device)).sum(2).astype(np.uint8)
+        return packed
 
     def unpack(self, packed: Array) -> Array:
         """Return the codes of packed rows, as int8 [tokens, padded components]."""

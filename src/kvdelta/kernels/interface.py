@@ -103,12 +103,12 @@ class LayerModel:
 
     @property
     def blocks(self) -> int:
-        return self.rotation.shape[0]
+        return len(self.rotation)
 
     @property
     def history(self) -> int:
         """The number of the previous layer's levels that this layer's variances depend on."""
-        return self.level_weights.shape[1] - self.blocks
+        return int(self.level_weights.shape[1]) - self.blocks
 
 
 @dataclass(frozen=True)

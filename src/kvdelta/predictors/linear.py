@@ -53,7 +53,8 @@ class FirstLayerMap:
         self._scale, self._bias = tensors.get("scale", outputs), tensors.get("bias", outputs)
 
     def __call__(self, features: Array) -> Array:
-        return exact_product(features, self._weights) * self._scale + self._bias
+        first_layer: Array = exact_product(features, self._weights) * self._scale + self._bias
+        return first_layer
 
 
 class FirstState:

@@ -139,7 +139,8 @@ class Adaptive(Transform):
         scales = self._components(layer, qp).scales
 
         def raised_by(indices: Array) -> Array:
-            return self._sizes[(scales + indices[:, None, None]).clip(0, QPS - 1)].sum(2)
+            sizes: Array = self._sizes[(scales + indices[:, None, None]).clip(0, QPS - 1)].sum(2)
+            return sizes
 
         rows = _SCALE_INDICES * (np.arange(_CHOICES) - USUAL)
         both = 2 * np.arange(GAINS)[:, None] - GAINS + rows
@@ -160,4 +161,5 @@ class Adaptive(Transform):
 
 def _levels(scales: Array) -> Array:
     """Return the rows' scales as levels, which the coder reads as its history."""
-    return ((scales - USUAL) * (_SCALE_INDICES * _LEVELS_PER_INDEX)).astype(np.int32)[None]
+    levels: Array = ((scales - USUAL) * (_SCALE_INDICES * _LEVELS_PER_INDEX)).astype(np.int32)[None]
+    return levels

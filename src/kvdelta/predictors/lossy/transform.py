@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -94,7 +94,8 @@ class Transform(Quantiser):
     def quantize(cls, components: Array) -> Array:
         """Round components, which are measured in steps, and return them as bf16 elements."""
         x = clean(components).clip(-(2.0**14), 2.0**14)
-        return (np.copysign(np.rint(abs(x) - cls.dead_zone), x) + _OFFSET).astype(BF16)
+        elements: Array = (np.copysign(np.rint(abs(x) - cls.dead_zone), x) + _OFFSET).astype(BF16)
+        return elements
 
     def __init__(self, kernels: Kernels, profile: Profile | None) -> None:
         if profile is None:
@@ -160,7 +161,7 @@ class Transform(Quantiser):
         """Return the analysis, the synthesis and the coder for only the first `blocks` of a layer's components."""
         (analysis, synthesis, _), count = self._layers[index], blocks * BLOCK
         rows = {name: getattr(analysis, name)[:count] for name in ("weights", "scale", "bias")}
-        columns = {
+        columns: dict[str, Any] = {
             name: arrays.contiguous(getattr(synthesis, name)[..., :count]) for name in ("weights", "centre", "gain")
         }
         history = int(self.scaled_rows)  # A row's scale reaches the coder as one level of history, with weight 1.
@@ -227,7 +228,8 @@ def read(
 
 def _raised(scales: Array, gains: Array) -> Array:
     """Return each block's scales as raised by its gain."""
-    return (scales + (2 * gains[:, :, None] - GAINS)).clip(0, QPS - 1)
+    raised: Array = (scales + (2 * gains[:, :, None] - GAINS)).clip(0, QPS - 1)
+    return raised
 
 
 def _layer_slice(

@@ -42,7 +42,8 @@ def _codebook(bits: int) -> Array:
     for _ in range(200):
         levels = np.diff(moment[edges]) // np.diff(mass[edges])
         edges[1:-1] = np.searchsorted(grid, (levels[1:] + levels[:-1]) // 2)
-    return levels.astype(FP32) * 2.0**-12
+    codebook: Array = levels.astype(FP32) * 2.0**-12
+    return codebook
 
 
 @functools.cache
@@ -77,7 +78,8 @@ def _cells(x: Array, edges: Array) -> Array:
 def _levels(codes: Array, bits: Array) -> Array:
     """Look up each row's codes in the codebook for that row's `bits`, which may be 0."""
     table = np.concatenate([np.zeros(2, FP32), *map(_codebook, range(1, _MOST_BITS + 1))])
-    return table[codes + (1 << bits)[:, None]]
+    levels: Array = table[codes + (1 << bits)[:, None]]
+    return levels
 
 
 def quantize(x: Array, bits: Array, inner_product: bool) -> tuple[Array, Array]:
@@ -107,7 +109,8 @@ def _bits_by_token(target: Target, first: int, last: int) -> Array:
     if target.surprisal is None:
         return np.full(last - first, target.qp)
     surprisal = (target.surprisal[first:last] * 256.0).astype(np.int64) + 1
-    return (surprisal * target.qp * len(surprisal) // surprisal.sum()).clip(1, _MOST_BITS)
+    bits: Array = (surprisal * target.qp * len(surprisal) // surprisal.sum()).clip(1, _MOST_BITS)
+    return bits
 
 
 class TurboQuant(Quantiser):
@@ -129,7 +132,7 @@ class TurboQuant(Quantiser):
             x = np.take(residual[tokens], columns, 1).reshape(-1, columns.shape[1])
             codes, sizes = quantize(arrays.padded_with_zeros(x, 1, after=width - x.shape[1]), bits, self._inner_product)
             planes = (np.packbits((codes[bits > plane] >> plane & 1).astype(bool)) for plane in range(int(bits.max())))
-            streams[chunk] += b"".join(array.tobytes() for array in (sizes.view(np.int16), *planes))
+            streams[chunk] += b"".join([sizes.tobytes(), *(plane.tobytes() for plane in planes)])
             _add(target.mean[tokens], columns, restore(codes, sizes, bits))
         return done(streams)
 

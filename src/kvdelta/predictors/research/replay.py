@@ -26,7 +26,8 @@ _TOKENS_AT_ONCE = 128
 def _slot_ends(weights: Array) -> Array:
     """Share the rANS slots among the tokens by their weights, one at least each, and return where each share ends."""
     spare = (1 << _SLOT_BITS) - weights.shape[1]
-    return (weights * spare // weights.sum(1, keepdims=True) + 1).cumsum(1)
+    ends: Array = (weights * spare // weights.sum(1, keepdims=True) + 1).cumsum(1)
+    return ends
 
 
 class Replay(TokenCoder):
