@@ -64,6 +64,7 @@ OPERATIONS = {
     "sum": lambda x: [x.astype(np.int8).sum(), x.astype(bool).sum(1), x.astype(np.uint8).sum((0, 2), keepdims=True)],
     "wrapping sum": lambda x: x.astype(np.int32).sum(1, dtype=np.int8),
     "all": lambda x: [x.all(), (x > 2).all(), (x <= 255.0).all()],
+    "round": lambda x: (x / 2).round(),
     "argmin": lambda x: x.argmin(1),
     "max": lambda x: [x.max(), x.max(-1, keepdims=True), x.max((0, 1))],
     "clip": lambda x: [x.clip(1, 5), x.clip(min=0.1), np.clip(x, None, np.float32(2.5))],

@@ -120,9 +120,8 @@ def run_resident(held, kv, stop, device):
     """The last layer's rows, after a pass that takes the cache on to `stop`."""
     new = kv.slice(len(held), stop).to(device)
     held.begin(new.tokens)
-    return [part.cpu() for index, layer in enumerate(new.attention) for part in held.layer(index, layer.pair).expand()][
-        -2:
-    ]
+    *_, last = (held.layer(index, layer.pair).expand() for index, layer in enumerate(new.layers))
+    return [part.cpu() for part in last]
 
 
 def resident(codec, kv, device):

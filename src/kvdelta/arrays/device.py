@@ -220,7 +220,8 @@ def _alike(*given: Any) -> list[Any]:
 def _where(condition: DeviceArray, chosen: Any, other: Any) -> DeviceArray:
     if _is_number(chosen) and _is_number(other):
         chosen = _full_like(condition, chosen, np.result_type(chosen, other))
-    return DeviceArray(torch.where(_tensor(condition).bool(), *_alike(chosen, other)))
+    chosen, other = _alike(chosen, other)
+    return DeviceArray(torch.where(_tensor(condition).bool(), chosen, other))
 
 
 def _empty_like(x: DeviceArray, dtype: DTypeLike | None = None) -> DeviceArray:
@@ -235,7 +236,7 @@ def _full_like(x: DeviceArray, value: float, dtype: DTypeLike | None = None) -> 
 
 def _split(x: DeviceArray, cuts: int | Sequence[int], axis: int = 0) -> list[DeviceArray]:
     if isinstance(cuts, int):
-        return [DeviceArray(part) for part in x.tensor.unflatten(axis, (cuts, -1)).unbind(axis % x.ndim)]
+        return [DeviceArray(part) for part in x.tensor.split([x.shape[axis] // cuts] * cuts, axis)]
     return [x[(slice(None),) * (axis % x.ndim) + (slice(*ends),)] for ends in itertools.pairwise([0, *cuts, None])]
 
 

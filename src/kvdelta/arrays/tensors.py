@@ -5,6 +5,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from kvdelta.arrays.device import DeviceArray
 from kvdelta.arrays.device import torch_dtype as torch_dtype
@@ -25,7 +26,8 @@ def as_array(tensor: Tensor) -> Array:
     if not tensor.is_cpu:
         return cast(Array, DeviceArray(tensor))
     if tensor.dtype in _TO_NUMPY:
-        return tensor.view(_AS_INTEGERS[tensor.dtype]).numpy().view(_TO_NUMPY[tensor.dtype])
+        integers: Array = tensor.view(_AS_INTEGERS[tensor.dtype]).numpy()
+        return integers.view(_TO_NUMPY[tensor.dtype])
     return tensor.numpy()
 
 
@@ -38,7 +40,7 @@ def as_tensor(x: Array) -> Tensor:
     if min(x.strides, default=0) < 0:  # torch has no negative strides.
         x = x.copy()
     plain = x.view(f"i{x.itemsize}") if x.dtype in _TO_TORCH else x
-    tensor = torch.from_numpy(plain) if x.flags.writeable else torch.from_dlpack(plain)
+    tensor = torch.from_numpy(plain) if x.flags.writeable else from_dlpack(plain)
     return tensor.view(_TO_TORCH[x.dtype]) if x.dtype in _TO_TORCH else tensor
 
 

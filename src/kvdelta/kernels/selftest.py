@@ -57,7 +57,8 @@ class _Noise:
 
     def signed(self, *shape: int) -> Array:
         """Return floats within (-2, 2), with every bit of the mantissa in use."""
-        return (self.whole(*shape).astype(FP32) * 256.0 + self.whole(*shape)) * 5e-5
+        whole: Array = self.whole(*shape).astype(FP32) * 256.0 + self.whole(*shape)
+        return whole * 5e-5
 
     def positive(self, *shape: int) -> Array:
         return abs(self.signed(*shape)) + 0.25

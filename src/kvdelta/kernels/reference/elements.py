@@ -29,7 +29,8 @@ def float_bits(x: Array) -> Array:
 
 
 def two_to(exponent: Array) -> Array:
-    return ((exponent + 127) << 23).astype(np.int32).view(np.float32)
+    bits: Array = ((exponent + 127) << 23).astype(np.int32)
+    return bits.view(np.float32)
 
 
 def _top_bit(x: Array) -> Array:
@@ -160,7 +161,7 @@ class ElementReader:
 
         at = (self._used + escaped.cumsum(0) - 1).clip(0, len(self._escapes) - 1)
         self._used += int(escaped.sum())
-        return np.where(escaped, self._escapes[at], elements) * active
+        return np.where(escaped, self._escapes[at], elements * active)
 
     @property
     def finished(self) -> bool:

@@ -39,7 +39,8 @@ def _low_bits(x: Array, count: int) -> Array:
 
 
 def _starts() -> Array:
-    return fast.frequencies().cumsum(1) - fast.frequencies()
+    starts: Array = fast.frequencies().cumsum(1) - fast.frequencies()
+    return starts
 
 
 def pack(parts: Sequence[Array]) -> list[bytes]:

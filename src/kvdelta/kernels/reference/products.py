@@ -80,9 +80,12 @@ class ReferenceProduct(Product):
     @ignoring_float_errors()
     def multiply(self, x: Activations, into: Array | None = None) -> Array:
         matrix = self._matrix
-        y = rows.exact_product(x.whole, matrix.weights.T) * x.scale[:, None] * matrix.scale + matrix.bias
+        y: Array = rows.exact_product(x.whole, matrix.weights.T) * x.scale[:, None] * matrix.scale + matrix.bias
         if matrix.gated:
             gate, up = np.split(y.reshape(-1, 16), 2, 1)
             y = (silu(gate) * up).reshape(len(y), y.shape[1] // 2)
         y = y[:, : matrix.outputs]
-        return y if into is None else np.add(into, y, out=into)
+        if into is None:
+            return y
+        into += y
+        return into

@@ -17,7 +17,8 @@ class Scales(NamedTuple):
 
 
 def _whole(sixteenths: Array) -> Array:
-    return sixteenths + 8 >> 4
+    nearest: Array = sixteenths + 8 >> 4
+    return nearest
 
 
 def _pays(offsets: Array, shared: int) -> bool:
