@@ -25,10 +25,8 @@ def as_array(tensor: Tensor) -> Array:
     tensor = tensor.detach()
     if not tensor.is_cpu:
         return cast(Array, DeviceArray(tensor))
-    if tensor.dtype in _TO_NUMPY:
-        integers: Array = tensor.view(_AS_INTEGERS[tensor.dtype]).numpy()
-        return integers.view(_TO_NUMPY[tensor.dtype])
-    return tensor.numpy()
+    plain: Array = (tensor.view(_AS_INTEGERS[tensor.dtype]) if tensor.dtype in _AS_INTEGERS else tensor).numpy()
+    return plain.view(_TO_NUMPY[tensor.dtype]) if tensor.dtype in _TO_NUMPY else plain
 
 
 def as_tensor(x: Array) -> Tensor:

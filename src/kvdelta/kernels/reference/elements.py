@@ -161,7 +161,8 @@ class ElementReader:
 
         at = (self._used + escaped.cumsum(0) - 1).clip(0, len(self._escapes) - 1)
         self._used += int(escaped.sum())
-        return np.where(escaped, self._escapes[at], elements * active)
+        read: Array = np.where(escaped, self._escapes[at], elements) * active
+        return read
 
     @property
     def finished(self) -> bool:
