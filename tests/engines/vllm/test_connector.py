@@ -11,6 +11,7 @@ from stand_in_vllm import BLOCK, FULL, Engine, gathered, module, paged, request,
 from support import random_elements, same_bits
 
 from kvdelta import KVCache, Store
+from kvdelta.arrays.tensors import as_tensor
 from kvdelta.engines.vllm import keys as vllm_keys
 from kvdelta.engines.vllm import planner, saving, startup, timing
 from kvdelta.engines.vllm.groups import CacheGroup
@@ -116,7 +117,8 @@ def test_a_block_may_be_several_pages_and_its_unloaded_end_is_zeroed():
     layer = torch.randn(8, 2, 4, 6).bfloat16()
     layers, before = [paged(layer, module("FLASHINFER", 4), block=8)], layer.clone()
     kv = gathered(layers, [3, 1], 11)
-    assert same_bits(torch.cat([*kv.keys, *kv.values], 2), torch.cat([*before[6:], before[2, :, :3]], 1))
+    rows = torch.cat(list(map(as_tensor, kv.arrays())), 2)
+    assert same_bits(rows, torch.cat([*before[6:], before[2, :, :3]], 1))
     Scattering(layers, transfer([0, 2], 11)).write(kv)
     assert same_bits(layer[:2], before[6:]) and same_bits(layer[4, :, :3], before[2, :, :3])
     assert not layer[4, :, 3:].any() and not layer[5].any()
