@@ -149,3 +149,9 @@ def run(tmp_path, monkeypatch, capsys):
         return Outcome(stopped.value.code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def keeping_replies(monkeypatch):
+    """The end of every reply gets a checkpoint, as it does once a conversation's replies have come back."""
+    monkeypatch.setattr("kvdelta.store.stored.Stored.keeps_reply", lambda *_: True)

@@ -20,12 +20,13 @@ from kvdelta.engines.vllm.worker import Worker
 
 BLOCK, BLOCKS, HEADS, DIM = 32, 96, 2, 16
 FULL = CacheGroup(BLOCK)
+END = 1  # The token that ends a message.
 
 
 def request(kv, name="a", **fields):
     plain = {"mm_features": [], "prompt_embeds": None, "lora_request": None, "cache_salt": None, "resumable": False}
     counts = {"num_prompt_tokens": len(kv), "num_tokens": len(kv), "num_computed_tokens": 0, "num_in_flight_tokens": 0}
-    counts["shared_prefix_boundary"] = 0
+    counts["shared_prefix_boundary"], plain["sampling_params"] = 0, SimpleNamespace(all_stop_token_ids={END})
     return SimpleNamespace(request_id=name, all_token_ids=kv.tokens.tolist(), **plain | counts | fields)
 
 
@@ -44,7 +45,7 @@ def paged(tensor, module, block=None):
 
 def transfer(blocks, count, start=0):
     tables = [dict(enumerate(blocks))]
-    return Save("a", None, "exact", list(range(count)), start, tables, 0, False, False, False)
+    return Save("a", None, "exact", list(range(count)), start, tables, 0, None, False)
 
 
 def state_at(kv, position):

@@ -146,6 +146,7 @@ def test_fixed_codes_are_an_ordinary_frame_of_version_2(zoo):
     assert Frame(blob := codec.compress(kv)).version == 2 and Codec().decompress(blob).firsts == kv.firsts
 
 
+@pytest.mark.usefixtures("keeping_replies")
 @pytest.mark.parametrize("name", ["qwen3_5_text", "falcon_h1", "nemotron_h", "jamba", "gemma4", "mistral"])
 def test_hybrids_and_shared_rows_generate_and_resume_as_a_dynamic_cache_does(zoo, name):
     model, prompt = zoo.model(name, torch.float32), some_tokens(200)

@@ -9,9 +9,9 @@ from zoo import build, some_tokens
 import kvdelta
 from kvdelta import CacheError, Codec, Store, StoreWarning
 from kvdelta.models.prefill import cache_argument
-from kvdelta.store import engine_of
+from kvdelta.store import admin_of, engine_of
 from kvdelta.store.backends import connect
-from kvdelta.store.snapshots import rows_only
+from kvdelta.store.snapshots import Snapshot, rows_only
 
 pytestmark = pytest.mark.filterwarnings("error::kvdelta.StoreWarning")
 GREEDY = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False}
@@ -27,40 +27,68 @@ def positions(location):
     return sorted(each.position for entry in entries(location) for each in entry.checkpoints or ())
 
 
-def ask(model, store, *pieces):
-    return kvdelta.generate(model, store, torch.cat([*pieces, END, OPENING]), **GREEDY)
+def ask(model, store, *pieces, new=3, **options):
+    options |= {"max_new_tokens": new, "min_new_tokens": new}
+    return kvdelta.generate(model, store, torch.cat([*pieces, END, OPENING]), **GREEDY | options)
 
 
-@pytest.mark.parametrize(("name", "turns"), [("lfm2", 20), ("qwen2", 12)])
-@pytest.mark.parametrize(("rendered_again", "chat"), [(False, None), (True, None), (True, "chat")])
-def test_a_long_chat_keeps_four_checkpoints_and_writes_each_row_once(name, turns, rendered_again, chat):
-    """A template that renders a reply again drops part of its opening.
-
-    Without a name the store cannot tell such a turn from another chat, so each earlier reply keeps its end.
-    """
-    model, store, history, written, shared = build(name), Store("memory://", Codec("fast")), some_tokens(50), 0, 0
-    store = store.in_conversation(chat) if chat else store
-    for turn in range(turns):
-        message = some_tokens(8, turn + 2)
-        result = ask(model, store, history, message)
-        assert shared <= result.reused_tokens <= shared + 2 * rendered_again
-        assert store.stats().checkpoints <= 4 + (turn if rendered_again and not chat else 0)
-        said, written = result.sequences[0], written + result.saved.new_tokens
-        before, shared = shared, len(history) + 9 if rendered_again else len(said) - 1
-        earlier, history = history, torch.cat([said[:-5], said[-3:]]) if rendered_again else said
-    assert store.stats().stored_tokens <= written <= len(history) + 5 * turns
-    assert chat or written == store.stats().stored_tokens
-    assert ask(model, store, earlier, some_tokens(8, 99)).reused_tokens == before
+def thought_away(said, new=3):
+    """The history as a thinking model's template renders it: without the end of the reply's opening."""
+    return torch.cat([said[: -new - 2], said[-new:]])
 
 
-@pytest.mark.parametrize("pinned", [False, True])
-def test_another_reply_to_the_same_prompt_leaves_the_first_its_last_checkpoint(model, pinned):
-    store, prompt = Store("memory://"), some_tokens(60)
-    first = kvdelta.generate(model, store, prompt, **GREEDY)
-    if pinned:
+@pytest.mark.parametrize("name", ["lfm2", "qwen2"])
+@pytest.mark.parametrize(("chat", "compressed"), [(None, False), ("chat", False), (None, True)])
+def test_a_reply_that_never_comes_back_leaves_nothing_behind(name, chat, compressed):
+    model, store, written = build(name), Store("memory://", Codec.from_model(build(name), "fast")), 0
+    store, history = store.in_conversation(chat) if chat else store, torch.cat([some_tokens(50), END])
+    ends = [0]
+    for turn in range(6):
+        result = ask(model, store, history, some_tokens(8, turn + 2), new=17, compressed=compressed)
+        assert result.reused_tokens == ends[-1]
+        ends.append(len(history) + 9)
+        earlier, history, written = history, thought_away(result.sequences[0], 17), written + result.saved.new_tokens
+    stats = store.stats()
+    assert (stats.conversations, stats.checkpoints, stats.stored_tokens, written) == (1, 3, ends[-1], ends[-1])
+    edited = ask(model, store, earlier, some_tokens(8, 99))
+    assert edited.reused_tokens == ends[-2] and store.remove(edited.sequences[0]) > 0
+
+
+@pytest.mark.parametrize(("name", "compressed"), [("lfm2", False), ("qwen2", False), ("lfm2", True)])
+def test_the_end_of_a_reply_is_kept_while_replies_come_back(name, compressed):
+    model, said, reused_reply = build(name), some_tokens(50), []
+    store = Store("memory://", Codec.from_model(model, "fast"))
+    for turn, comes_back in enumerate([True, True, True, False, True, True, True]):
+        result = ask(model, store, said, some_tokens(8, turn + 2), new=17, compressed=compressed)
+        reused_reply.append(result.reused_tokens == len(said) - 1)
+        said = result.sequences[0] if comes_back else thought_away(result.sequences[0], 17)
+        assert store.stats().checkpoints <= 4
+    assert reused_reply == [False, False, True, True, False, False, False]
+
+
+@pytest.mark.parametrize("how", ["asked first", "pinned"])
+def test_a_chat_that_goes_on_from_the_same_prompt_leaves_the_other_its_checkpoint(model, how):
+    store, prompt = Store("memory://"), torch.cat([some_tokens(40), END, some_tokens(20, 3)])
+    first = ask(model, store, prompt)
+    if how == "pinned":
         store.pin(first.saved.id)
-    kvdelta.generate(model, store, torch.cat([prompt, some_tokens(30, 5)]), **GREEDY)
+        said = torch.cat([prompt, END, some_tokens(30, 5)])
+    else:
+        said = ask(model, store, prompt, new=5).sequences[0]
+    for turn in range(4):
+        said = thought_away(ask(model, store, said, some_tokens(5, turn)).sequences[0])
     assert ask(model, store, first.sequences[0]).reused_tokens == first.saved.tokens == 62
+
+
+def test_a_write_keeps_the_checkpoint_that_serves_a_position_and_replaces_turns_by_any_of_their_ids():
+    store, tokens, names = Store("memory://keeps"), list(range(200)), []
+    for stop in range(20, 201, 20):
+        kv, chat = cache(tokens[:stop], state=True), store.in_conversation(f"turn {stop}")
+        earlier = [admin_of(store).id_of(name) for name in (*names, "never written")]
+        rows = rows_only(kv).slice(stop - 20, stop)
+        engine_of(chat).extend(kv.tokens, rows, [Snapshot.of(kv)], replaces=earlier, keeps=[70])
+        names.append(f"turn {stop}")
+    assert positions("memory://keeps") == [20, 60, 200] and store.stats().conversations == 1
 
 
 def test_the_limit_spares_the_checkpoint_that_a_conversation_on_another_branch_resumes_from():
@@ -73,7 +101,19 @@ def test_the_limit_spares_the_checkpoint_that_a_conversation_on_another_branch_r
     assert len(store.get(theirs)) == 20 and store.stats().checkpoints == 2
 
 
-def test_twenty_chats_share_the_checkpoint_of_their_system_prompt(model):
+@pytest.mark.parametrize("name", ["lfm2", "qwen2"])
+def test_a_system_prompt_is_reused_from_the_second_chat_on_and_after_a_restart(name, tmp_path):
+    model, system = build(name), torch.cat([some_tokens(100), END])
+    with Store(tmp_path) as store:
+        said = system
+        for turn in range(5):
+            said = ask(model, store, said, some_tokens(20, turn + 2)).sequences[0]
+    result = ask(model, Store(tmp_path), system, some_tokens(20, 77))
+    assert result.reused_tokens == 101
+    assert torch.equal(result.sequences, model.generate(result.sequences[:, :-3], **GREEDY))
+
+
+def test_twenty_chats_share_a_checkpoint_where_they_part(model):
     store, system = Store("memory://system", Codec("fast")), some_tokens(100)
     results = [ask(model, store, system, torch.tensor([10 + chat]), some_tokens(5, chat)) for chat in range(20)]
     assert [result.reused_tokens for result in results] == [0, 0, *[100] * 18] and positions("memory://system").count(
@@ -118,20 +158,20 @@ def test_a_bad_checkpoint_gives_way_to_an_earlier_and_is_written_again(model, tm
 
 def test_older_checkpoints_go_before_any_rows(model, tmp_path):
     store, said = Store(tmp_path, max_checkpoints=99), some_tokens(30)
-    for turn in range(5):
+    for turn in range(12):
         said = ask(model, store, said, some_tokens(5, turn)).sequences[0]
     before, kept = store.stats(), positions(tmp_path)
     Store(tmp_path, max_bytes=before.stored_bytes + 1000 - before.checkpoint_bytes / 4).gc()
     after = store.stats()
     assert after.stored_tokens == before.stored_tokens and after.stored_bytes <= after.max_bytes
-    assert 3 <= after.checkpoints < 15 and positions(tmp_path) == kept[-after.checkpoints :]
+    assert 3 <= after.checkpoints < 12 and positions(tmp_path) == [kept[0], *kept[1 - after.checkpoints :]]
 
 
 def test_removal_takes_a_conversations_checkpoints_out_of_a_shared_chunk(model, tmp_path):
     store, system = Store(tmp_path), some_tokens(50)
     secret, other = (ask(model, store, system, some_tokens(20, chat)) for chat in (5, 6))
-    assert store.remove(secret.saved.id) == 26 and positions(tmp_path) == [50, 71, 73, 76]
-    assert len(blobs(tmp_path)) == 6 and ask(model, store, other.sequences[0]).reused_tokens == 76
+    assert store.remove(secret.saved.id) == 21 and positions(tmp_path) == [50, 71]
+    assert len(blobs(tmp_path)) == 4 and ask(model, store, other.sequences[0]).reused_tokens == 71
     assert store.remove(store.branches()[-1].id) and not blobs(tmp_path)
 
 
@@ -149,14 +189,14 @@ def test_sliding_layers_are_not_held_whole(zoo):
     model, store = zoo.model("mistral"), Store("memory://", zoo.codec("linear", "mistral"))
     result = kvdelta.generate(model, store, some_tokens(1000), return_dict_in_generate=True, **GREEDY)
     held = store.get(result.sequences[0])
-    assert held.firsts == [1002 - 39] * 3 and store.stats().stored_bytes < 0.25 * 1002 * 3 * 128
+    assert held.firsts == [999 - 39] * 3 and store.stats().stored_bytes < 0.25 * 1002 * 3 * 128
 
 
 @pytest.mark.parametrize("name", ["qwen2", "lfm2", "qwen3_5_text"])
 def test_speculation_resumes_from_a_checkpoint(name):
     model, store, ids = build(name), Store("memory://"), some_tokens(20).repeat(4)
     options = {"max_new_tokens": 10, "min_new_tokens": 10, "do_sample": False}
-    for reused in (0, 89):
+    for reused in (0, 79):
         result = kvdelta.generate(model, store, ids, prompt_lookup_num_tokens=3, **options)
         assert result.reused_tokens == reused and torch.equal(result.sequences, model.generate(ids[None], **options))
         ids = torch.cat([result.sequences[0], ids[:9]])
@@ -180,14 +220,14 @@ def test_ageing_keeps_the_windows_of_a_conversations_first_turn(zoo, tmp_path):
 def test_a_conversation_that_fills_the_store_still_moves_its_checkpoint_on(tmp_path):
     model, said = build("nemotron_h"), some_tokens(20)
     state = Store("memory://").put(kvdelta.prefill(model, said)).new_bytes
-    store = Store(tmp_path, max_bytes=4.5 * state)
+    store, prompt_end = Store(tmp_path, max_bytes=3.5 * state), 0
     for turn in range(5):
         result = ask(model, store, said, some_tokens(2, turn))
-        assert result.reused_tokens == (len(said) - 1 if turn else 0) and store.stats().stored_bytes <= 4.5 * state
-        said = result.sequences[0]
+        assert result.reused_tokens == prompt_end and store.stats().stored_bytes <= 3.5 * state
+        said, prompt_end = result.sequences[0], len(said) + 3
 
 
-@pytest.mark.parametrize(("given", "turns", "reused"), [(100, 3, [0, 0, 100, 100]), (20, 1, [0, 20, 100, 100])])
+@pytest.mark.parametrize(("given", "turns", "reused"), [(100, 3, [0, 100, 100, 100]), (20, 1, [0, 20, 100, 100])])
 def test_chats_come_to_share_a_document_wherever_the_given_checkpoint_is(model, given, turns, reused):
     store, first_turns = Store("memory://"), []
     for chat in range(4):

@@ -102,7 +102,7 @@ def test_a_copy_to_a_new_store_has_the_same_frames_checkpoints_and_settings(run,
     with Store("source", Codec("fast"), "1GB") as store:
         in_turns(store, list(range(320)), state=True)
     assert run("store", "copy", "source", "target", "--json").json()["conversations"] == 1
-    assert holds(target := Store("target"), range(320), state=True) and holds(target, range(288), state=True)
+    assert holds(target := Store("target"), range(320), state=True) and holds(target, range(304), state=True)
     assert target.stats().max_bytes == 10**9 and [x.size for x in entries("source")] == [
         x.size for x in entries("target")
     ]

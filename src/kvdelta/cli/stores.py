@@ -154,7 +154,7 @@ def tree(
 
 @app.command()
 def stats(store: options.Stores = None, json: options.Json = False) -> None:
-    """Show the store's size, and how much of the saving is deduplication and how much is coding.
+    """Show all the bytes that the store takes and has written, and its saving against the raw caches it can resume.
 
     Where `auto` has chosen a rung, say which and why.
     """

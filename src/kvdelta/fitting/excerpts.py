@@ -129,7 +129,9 @@ class CacheReader:
     def _excerpts(self, kv: KVCache) -> Iterator[Excerpt]:
         rope_factors = self.model.frequency_factors(kv.producer.rope) if kv.producer else ()
         first = max(kv.start, kv.quantised, 1)  # The first token of all is an outlier in most models.
-        contexts = _context_hashes(kv.ids)
+        # A store gives a token's sliding layers apart from its others, and neither is a repeat of the other.
+        layers_held = hash(tuple(layer.count > 0 for layer in kv.attention))
+        contexts = [context ^ layers_held for context in _context_hashes(kv.ids)]
         for start, stop in itertools.pairwise([*range(first, kv.stop, _EXCERPT_TOKENS), kv.stop]):
             if self.tokens == self._limit:
                 return

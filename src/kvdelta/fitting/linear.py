@@ -25,6 +25,8 @@ from kvdelta.profiles.profile import Embedding, Tensors, prefixed
 if TYPE_CHECKING:
     from kvdelta.fitting.model_job import Calibration
 
+_ENOUGH_ROWS = 512  # A layer with this many is fitted, however many more the others have, as with a sliding window.
+
 
 def fit_on_model(job: "Calibration") -> Fit:
     return fit_chain(job, job.sample())
@@ -57,7 +59,7 @@ def fit_on_caches(job: CacheCalibration) -> CacheFit:
     sample = Sample(job.excerpts, job.folder)
     # A layer that seldom has rows is left out: fitted on so few, it would spoil the layers after it.
     rows = sample.held.sum(1)
-    fewest = 0 if job.lossy else max(int(rows.max()) // 8, FEWEST_ROWS)
+    fewest = 0 if job.lossy else max(min(int(rows.max()) // 8, _ENOUGH_ROWS), FEWEST_ROWS)
     layers = np.flatnonzero(rows >= fewest).tolist()
     sample.keep_layers(layers)
     fitter = fitter_for(job.kernels, RopeFinder(job.config.frequency_sets), sample)

@@ -22,7 +22,7 @@ from kvdelta.io.files import StrPath
 from kvdelta.io.units import cap_setting
 from kvdelta.store.backends import connect, folder_of, scheme_of
 from kvdelta.store.backends.base import Backend
-from kvdelta.store.entry import Entry, token_bytes
+from kvdelta.store.entry import Entry, WindowRows, token_bytes
 from kvdelta.store.index.records import seal, unseal
 from kvdelta.store.index.settings import Usage
 
@@ -133,6 +133,7 @@ class ChunkStorage:
         """Write a frame, and return the name that it was given."""
         name = f"{xxhash.xxh3_64_hexdigest(blob)}-{int(time.time())}-{secrets.token_hex(8)}"
         self.backend.upload(CHUNKS + name, blob)
+        self.backend.note_written(len(blob))
         self._copy(name, blob, self._tiers)
         return name
 
@@ -196,6 +197,11 @@ def coding_of(prediction: Prediction) -> str:
     return xxhash.xxh3_64_hexdigest(records.to_json(prediction).encode())
 
 
+def rung_of(prediction: Prediction) -> str:
+    """Return the name by which the index knows a frame's rung: its predictor, or its quantiser if it is lossy."""
+    return prediction.quantiser or prediction.predictor
+
+
 def save_chunk(storage: ChunkStorage, blob: bytes, entry: Entry) -> Entry:
     """Save a frame, and return `entry` with the fields that describe it."""
     frame = Frame(blob, sound=True)
@@ -213,6 +219,13 @@ def save_chunk(storage: ChunkStorage, blob: bytes, entry: Entry) -> Entry:
         digest=frame.chunk(0).digest.hex(),
         layout=layout_of(contents),
         coding=coding_of(prediction),
-        rung=prediction.quantiser or prediction.predictor,
+        rung=rung_of(prediction),
         gaps=sorted(gaps) or None,
     )
+
+
+def save_window_rows(storage: ChunkStorage, blob: bytes) -> WindowRows:
+    """Save a frame of the sliding layers' rows, and return its record."""
+    header = Frame(blob, sound=True).header
+    contents, coding, rung = header.contents, coding_of(header.prediction), rung_of(header.prediction)
+    return WindowRows(contents.stop, storage.save(blob), len(blob), contents.nbytes, coding, contents.start, rung)

@@ -115,13 +115,14 @@ class Conversations:
         No chunk on the write's own path is coded again to cut off an old reply, since that would happen in every turn.
         """
         self._remove_at(marking.elsewhere, marking.is_replaced, marking.path)
-        if marking.is_placed and (replaced_id := marking.replaces) and replaced_id != marking.mark.id:
+        if marking.is_placed and (ids := marking.replaces):
+            backend = self._trie.backend
+            found = backend.together([functools.partial(directory.find, backend, id_) for id_ in ids])
             # An id from another namespace replaces nothing.
-            roots = [marking.root, *(each.root for each in catalogue.in_namespace(self._trie.backend, namespace))]
+            roots = [marking.root, *(each.root for each in catalogue.in_namespace(backend, namespace))]
             models = {with_provenance(root, "exact") for root in roots}
-            found = directory.find(self._trie.backend, replaced_id)
-            places = [each for each in found if with_provenance(each.root, "exact") in models]
-            self._remove_at(places, lambda mark: mark.id == replaced_id and mark.is_conversation, marking.path)
+            places = [x for each in found for x in each if with_provenance(x.root, "exact") in models]
+            self._remove_at(places, lambda mark: mark.id in ids and mark.is_conversation, marking.path)
 
     def pin(self, found: Sequence[Located], max_bytes: float) -> int:
         """Pin the conversations that were found, and return the length of the longest."""

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from kvdelta.errors import UsageError
 from kvdelta.io import files
+from kvdelta.kernels import threads
 from kvdelta.store.entry import Step, with_provenance
 from kvdelta.store.index.trie import length_of
 
@@ -134,6 +135,7 @@ class CostModels:
 
     def __init__(self, given_rate: float | None) -> None:
         self.given_rate = given_rate
+        self.restore_threads = threads.count()  # How many a restore runs on, and so how many `auto` times it on.
         self._by_root: dict[str, CostModel] = {}
 
     def of(self, root: str) -> CostModel:

@@ -1,6 +1,7 @@
 """`EngineStore`, the interface through which kvdelta's own engines read and write a store. It may change."""
 
 import contextlib
+import copy
 import functools
 import itertools
 import numbers
@@ -20,10 +21,10 @@ from kvdelta.format.contents import Contents
 from kvdelta.format.frame import Frame
 from kvdelta.kernels.elements import FORMAT_OF, FORMATS
 from kvdelta.store.backends.base import DamagedIndex
-from kvdelta.store.checkpoints import Checkpoints
+from kvdelta.store.checkpoints import Checkpoints, Turn
 from kvdelta.store.conversations import Located
 from kvdelta.store.encoding import CacheSource
-from kvdelta.store.entry import root_id, token_bytes
+from kvdelta.store.entry import root_id, token_array_of, token_bytes
 from kvdelta.store.index import catalogue, marks
 from kvdelta.store.index.catalogue import Listed
 from kvdelta.store.index.marking import Marking
@@ -32,6 +33,7 @@ from kvdelta.store.maintenance import scheduling
 from kvdelta.store.read import Lookup, Match
 from kvdelta.store.runtime import Runtime
 from kvdelta.store.snapshots import Snapshot, needs_checkpoints, rows_only
+from kvdelta.store.stored import Stored
 from kvdelta.store.write import Coded, Saved, Write
 
 _PROVENANCES: tuple[Provenance, ...] = get_args(Provenance)  # The best comes first.
@@ -49,6 +51,14 @@ def _cache_dtype(dtype: Any) -> DType:
         if (found := arrays.dtype_of(dtype)) in FORMAT_OF:
             return found
     raise UsageError(f"No cache is {dtype}. Choose one of {', '.join(map(str, FORMAT_OF))}.")
+
+
+def _reply_from(length: int, rows_stop: int, snapshots: Sequence[Snapshot]) -> int | None:
+    """Return where the prompt ends in a write of so many tokens, if its rows or its snapshots show a reply."""
+    if rows_stop < length:
+        return rows_stop
+    in_prompt = [len(each.tokens) for each in snapshots if each.kind != "reply"]
+    return max(in_prompt, default=None) if len(in_prompt) < len(snapshots) else None
 
 
 class EngineStore:
@@ -131,31 +141,81 @@ class EngineStore:
         """Fetch a match's frames without decoding them, each with the position where the prefix leaves it."""
         return self._runtime.finder.frames(match)
 
-    def put(self, kv: KVCache, checkpoints: Sequence[KVCache | Snapshot] = (), replaces: str | None = None) -> Saved:
-        """Save a whole cache, as `Store.put` does."""
-        cache = self._adopt(kv)
+    def stored(self, tokens: Tokens, producer: Producer, provenance: Provenance) -> Stored:
+        """Return what the store has of these tokens, where it would file a cache of this producer and provenance."""
+        return self.match(tokens, producer, self._filed_as(provenance), or_better=False).stored
+
+    def put(
+        self,
+        kv: KVCache,
+        checkpoints: Sequence[KVCache | Snapshot] = (),
+        replaces: str | None = None,
+        *,
+        reply_from: int | None = None,
+    ) -> Saved:
+        """Save a whole cache, as `Store.put` does.
+
+        Args:
+            reply_from: If the cache ends with a reply: the position of the last checkpoint in its prompt. A model that
+                needs checkpoints is then saved only that far, unless the reply earns one.
+        """
+        if not isinstance(replaces, str | None):
+            raise UsageError(f"`replaces` is a {type(replaces).__name__}. Give the `id` that an earlier put returned.")
+        rows = cache = self._adopt(kv)
         snapshots = self._snapshots(cache, checkpoints)
         has_windows = any(layer.window for layer in cache.attention)
         # Windows that have not wrapped need a checkpoint too, since they may share a chunk with windows that have.
         if (cache.states or has_windows) and not self._codec.rung.method.recomputes:
-            if len(cache) and cache.resumable():
-                snapshots.append(Snapshot.of(cache))
-            cache = rows_only(cache) if needs_checkpoints(cache) else cache
-        return self._put_rows(cache.ids, cache, snapshots, continues=False, replaces=replaces)
+            if needs_checkpoints(cache):
+                rows = rows_only(cache)
+                producer = self._producer_of(rows, len(rows))
+                if reply_from and not self.keeps_reply(cache.ids, producer, rows.provenance, reply_from):
+                    rows = rows.slice(0, reply_from)
+            if len(rows) == len(cache) > 0 and cache.resumable():
+                snapshots.append(Snapshot.of(cache, "reply" if reply_from else "prompt"))
+        return self._put_rows(rows, snapshots, Turn(token_bytes(cache.ids), reply_from, [replaces] if replaces else ()))
+
+    def keeps_reply(self, tokens: Array, producer: Producer, provenance: Provenance, reply_from: int) -> bool:
+        """Whether the reply that ends these tokens earns a checkpoint, given that there is one at `reply_from`."""
+        return self.stored(tokens, producer, provenance).keeps_reply(reply_from, len(tokens))
 
     def put_later(
-        self, kv: KVCache, checkpoints: Sequence[KVCache | Snapshot] = (), replaces: str | None = None
+        self,
+        kv: KVCache,
+        checkpoints: Sequence[KVCache | Snapshot] = (),
+        replaces: str | None = None,
+        *,
+        reply_from: int | None = None,
     ) -> "Future[Saved]":
-        cache, put = self._adopt(kv), functools.partial(self.put, replaces=replaces)
+        cache, put = self._adopt(kv), functools.partial(self.put, replaces=replaces, reply_from=reply_from)
         return self._runtime.background.submit(put, cache, self._snapshots(cache, checkpoints))
 
-    def extend(self, tokens: Tokens, rows: KVCache, snapshots: Sequence[Snapshot], *, continues: bool) -> Saved:
+    def extend(
+        self,
+        tokens: Tokens,
+        rows: KVCache,
+        snapshots: Sequence[Snapshot],
+        *,
+        continues: bool = False,
+        replaces: str | Collection[str] | None = None,
+        keeps: Collection[int] = (),
+        reply_from: int | None = None,
+    ) -> Saved:
         """Save only a sequence's last rows, as `rows_only` leaves them. Raises `Gap` if the store lacks earlier ones.
 
         Args:
+            tokens: The whole conversation's. The rows may stop before its reply, if that earns no checkpoint.
             continues: Whether an earlier part of the same turn has been written.
+            replaces: The ids that the conversation's earlier turns have, or would have if they had been written.
+            keeps: Positions at which a later prompt may part. The checkpoint that serves each is kept.
+            reply_from: If the tokens end with a reply: where the prompt's last message ends. By default that is where
+                the rows stop, if they stop early, or else at the checkpoint before one of the kind "reply".
         """
-        return self._put_rows(token_array(tokens), encoder_of(self._codec).adopt(rows), snapshots, continues=continues)
+        ids, replaced = token_array(tokens), [replaces] if isinstance(replaces, str) else replaces or ()
+        turn = Turn(
+            token_bytes(ids), reply_from or _reply_from(len(ids), rows.stop, snapshots), replaced, keeps, continues
+        )
+        return self._put_rows(encoder_of(self._codec).adopt(rows), snapshots, turn)
 
     def put_frames(
         self,
@@ -165,16 +225,21 @@ class EngineStore:
         frames_from: Callable[[int], Iterator[bytes]],
         snapshots: Sequence[Snapshot] = (),
     ) -> Saved:
-        """Save chunks that are coded already, with the given profiles, and that each decode by themselves."""
+        """Save chunks that are coded already, with the given profiles, and that each decode by themselves.
+
+        As in `extend`, the `contents` may stop before the `tokens` do.
+        """
+        is_lossy = contents.provenance == self._codec.rung.provenance == "lossy"
+        codec = self._codec if snapshots and is_lossy else Codec("fast")
+        turn = Turn(token_bytes(tokens), _reply_from(len(tokens), contents.stop, snapshots))
 
         def run(write: Write) -> Saved:
-            saving = Checkpoints(Codec("fast"), snapshots, self._runtime.max_checkpoints) if snapshots else None
-            return write.run(
-                tokens, contents, profiles, lambda path: map(Coded, frames_from(length_of(path))), None, saving
-            )
+            saving, needed = self._checkpoints(codec, snapshots, contents, turn), [*profiles, codec.profile]
+            ids = tokens[: contents.stop]
+            return write.run(ids, contents, needed, lambda path: map(Coded, frames_from(length_of(path))), None, saving)
 
         producer = contents.producer or self._own_producer(FORMATS[contents.dtype].dtype, len(tokens))
-        return self._write(tokens, producer, contents.provenance, run)
+        return self._write(turn, producer, contents.provenance, run)
 
     def prepare(self) -> float:
         """Create the store if need be, and return its cap. Raises `StoreError` if it cannot be written."""
@@ -186,6 +251,14 @@ class EngineStore:
 
     def set_prefill_rate(self, rate: float) -> None:
         self._runtime.costs.given_rate = rate
+
+    def set_restore_threads(self, count: int) -> None:
+        """Tell `auto` how many threads a restore runs on, if not as many as the thread that opened the store has."""
+        self._runtime.costs.restore_threads = count
+
+    def is_busy(self) -> bool:
+        """Whether this process is fitting a profile, coding chunks again, merging or sweeping in the background."""
+        return self._runtime.learner.is_busy or self._runtime.upkeep.worker.is_busy
 
     def note_prefill(self, producer: Producer, start: int, stop: int, seconds: float) -> None:
         """Tell the store how long the engine took to compute these positions."""
@@ -212,46 +285,57 @@ class EngineStore:
         others = self._runtime.conversations.roots_in(self._namespace, token_bytes(ids)) if of_every_model else []
         return list(dict.fromkeys([*(each.root for each in own), *others]))
 
-    def _put_rows(
-        self, ids: Array, rows: KVCache, snapshots: Sequence[Snapshot], *, continues: bool, replaces: str | None = None
-    ) -> Saved:
-        if not isinstance(replaces, str | None):
-            raise UsageError(f"`replaces` is a {type(replaces).__name__}. Give the `id` that an earlier put returned.")
-        rung, learner = self._codec.rung, self._runtime.learner
+    def _put_rows(self, rows: KVCache, snapshots: Sequence[Snapshot], turn: Turn) -> Saved:
+        rung, learner, contents = self._codec.rung, self._runtime.learner, contents_of(rows)
+        ids = token_array_of(turn.tokens)
 
         def run(write: Write) -> Saved:
             codec = learner.codec_for(write.root, rows) if rung.method.learns else self._codec
-            saving = Checkpoints(codec, snapshots, self._runtime.max_checkpoints) if snapshots else None
-            write.continues = continues
-            saved = write.run(ids, contents_of(rows), [codec.profile], CacheSource(codec, write, rows), rows, saving)
+            saving, source = self._checkpoints(codec, snapshots, contents, turn), CacheSource(codec, write, rows)
+            write.continues = turn.continues
+            saved = write.run(ids[: rows.stop], contents, [codec.profile], source, rows, saving)
             if rung.method.learns and saved.new_tokens and rows.attention:
                 learner.note(write.root, saved.new_tokens, write.coded_bytes / max(write.raw_bytes, 1))
             return saved
 
-        producer = rows.producer or self._own_producer(rows.array_dtype, len(ids))
-        provenance = rows.provenance if rung.provenance == "exact" else rung.provenance
-        return self._write(ids, producer, provenance, run, replaces)
+        return self._write(turn, self._producer_of(rows, len(ids)), self._filed_as(rows.provenance), run)
 
-    def _write(
-        self,
-        ids: Array,
-        producer: Producer,
-        provenance: Provenance,
-        run: Callable[[Write], Saved],
-        replaces: str | None = None,
-    ) -> Saved:
+    def _checkpoints(
+        self, codec: Codec, snapshots: Sequence[Snapshot], rows: Contents, turn: Turn
+    ) -> Checkpoints | None:
+        """Return what saves a write's checkpoints and notes its reply, or None if it has neither."""
+        if not snapshots and not turn.reply_from:
+            return None
+        own = [each._replace(cache=copy.copy(each.cache)) for each in snapshots]
+        for each in own:  # They have been checked against the rows, and cannot be checked against a model.
+            each.cache.producer = rows.producer
+        return Checkpoints(codec, own, self._runtime.max_checkpoints, turn)
+
+    def _filed_as(self, provenance: Provenance) -> Provenance:
+        """Return the provenance of the root that a cache of this provenance is written under."""
+        return provenance if self._codec.rung.provenance == "exact" else self._codec.rung.provenance
+
+    def _producer_of(self, rows: KVCache, length: int) -> Producer:
+        return rows.producer or self._own_producer(rows.array_dtype, length)
+
+    def _write(self, turn: Turn, producer: Producer, provenance: Provenance, run: Callable[[Write], Saved]) -> Saved:
         """Call `run` with a write that records its conversation. A damaged index is rebuilt, and it is called again."""
-        runtime, name, tokens = self._runtime, self._conversation, token_bytes(ids)
+        runtime, name, tokens = self._runtime, self._conversation, turn.tokens
         (listed,) = self._roots([producer], [provenance])
         mark = marks.named(self._namespace, name, tokens) if name else marks.unnamed(listed.root, tokens)
 
         def attempt() -> Saved:
             write = Write(runtime.parts, runtime.prepare_to_write(), listed.root)
-            write.marking = Marking(runtime.trie, listed.root, mark.with_sampled(self._sampled), replaces)
+            write.marking = Marking(
+                runtime.trie, listed.root, mark.with_sampled(self._sampled), turn.replaces, reply_from=turn.reply_from
+            )
             saved = run(write)
             if saved.new_tokens and not write.settled:
                 catalogue.add(runtime.backend, listed)
             runtime.conversations.remove_replaced(write.marking, self._namespace)
+            if any(entry.windows for entry, _ in write.path):
+                path = runtime.trie.match(listed.root, write.tokens)
+                runtime.upkeep.drop_unneeded_windows([entry for entry, _ in path])
             scheduling.after_write(runtime.parts, runtime.learner.current(listed.root), write)
             return saved
 

@@ -6,7 +6,7 @@ docs/store.md explains how each key is derived from the parent's id.
 import hashlib
 import itertools
 import operator
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -86,27 +86,52 @@ class Link(NamedTuple):
     id: str
 
 
-class CheckpointPlace(NamedTuple):
-    """Where a checkpoint is: the key and id of its entry, and its position."""
+class Reply(NamedTuple):
+    """A note of the reply that followed a prompt, by which the next turn sees whether it came back."""
 
-    key: str
-    id: str
-    position: int
+    start: int  # Where the prompt's last message ends.
+    length: int  # The number of all the conversation's tokens, up to the reply's end.
+    digest: str  # A hash of those tokens.
+    is_doubted: bool  # Whether an earlier reply of the conversation did not come back.
 
 
 class Checkpoint(NamedTuple):
-    """A stored frame of the recurrent states and sliding windows that a model needs to resume at one position."""
+    """A position from which a model with recurrent states or sliding windows can resume, and the frame it needs."""
+
+    position: int
+    blob: str
+    size: int
+    raw_size: int  # The size of its states and its whole windows.
+    coding: str  # A digest of the frame's predictor settings, like `Entry.coding`.
+    written: Time
+    # Whether prompts share what comes before it, as at the end of a system prompt. Such a checkpoint serves many
+    # conversations, so it does not count towards `max_checkpoints`.
+    branch: bool = False
+    later: list[Any] | None = None  # Only version 2 of the store used this.
+    # Version 3 added the rest.
+    first: int | None = None  # Where its windows begin, if their rows are shared. Otherwise its own frame has them.
+    ends_reply: bool = False
+    reply: Reply | None = None
+
+    @property
+    def fields(self) -> tuple[Any, ...]:
+        """The fields as its record has them. Those of version 3 are left out while none of them is set."""
+        return self if self.first is not None or self.ends_reply or self.reply else self[: self._fields.index("first")]
+
+
+class WindowRows(NamedTuple):
+    """A stored frame of the sliding layers' rows from position `start` to `position`, which checkpoints share."""
 
     position: int
     blob: str
     size: int
     raw_size: int
-    coding: str  # A digest of the frame's predictor settings, like `Entry.coding`.
-    written: Time
-    # Whether prompts have been seen to diverge here. Such a checkpoint serves many conversations, so it does not count
-    # towards `max_checkpoints`.
-    branch: bool = False
-    later: list[CheckpointPlace] | None = None  # For a checkpoint inside a prompt: the later ones of the same turn.
+    coding: str
+    start: int
+    rung: str
+
+
+Attachment = Checkpoint | WindowRows  # A frame that an entry holds beside its chunk's own.
 
 
 class Entry(NamedTuple):
@@ -142,6 +167,25 @@ class Entry(NamedTuple):
     children: tuple[Fork, ...] | None = None  # None in an entry of an earlier version, which can hold no marks.
     marks: tuple[Mark, ...] = ()  # Those at positions in (start, stop].
     dependants: tuple[str, ...] = ()  # The keys of the deltas against it.
+    windows: tuple[WindowRows, ...] = ()  # Those that end at positions in (start, stop].
+
+    @property
+    def attachments(self) -> list[Attachment]:
+        return [*self.windows, *(self.checkpoints or ())]
+
+    def with_attachments(self, attachments: Sequence[Attachment]) -> "Entry":
+        """Return a copy with just these attachments, leaving out any that lie outside the chunk.
+
+        Of two that are of one kind and at one position, the later stays.
+        """
+        inside = sorted((x for x in attachments if self.start < x.position <= self.stop), key=_position)
+        checkpoints = {each.position: each for each in inside if isinstance(each, Checkpoint)}
+        windows = {each.position: each for each in inside if isinstance(each, WindowRows)}
+        return self._replace(checkpoints=list(checkpoints.values()) or None, windows=tuple(windows.values()))
+
+    def keeping(self, is_kept: Callable[[Attachment], bool]) -> "Entry":
+        """Return a copy with only some of its attachments."""
+        return self.with_attachments(list(filter(is_kept, self.attachments)))
 
     def with_marks(self, marks: Iterable[Mark]) -> "Entry":
         """Return a copy with the marks added, leaving out any that lie outside the chunk."""
@@ -222,12 +266,12 @@ class Entry(NamedTuple):
 
     @property
     def blobs(self) -> list[str]:
-        """The names of the chunk's frame and of its checkpoints' frames."""
-        return [self.blob, *(checkpoint.blob for checkpoint in self.checkpoints or ())]
+        """The names of the chunk's frame and of its attachments."""
+        return [self.blob, *(each.blob for each in self.attachments)]
 
     @property
     def total_size(self) -> int:
-        return self.size + sum(checkpoint.size for checkpoint in self.checkpoints or ())
+        return self.size + sum(each.size for each in self.attachments)
 
     @property
     def lacks_state(self) -> bool:
@@ -283,11 +327,13 @@ class Entry(NamedTuple):
 
         An entry of an earlier version keeps its form until the store is upgraded, since reading upgrades nothing.
         """
+        checkpoints = None if self.checkpoints is None else [each.fields for each in self.checkpoints]
+        fields = (*self[:_CHECKPOINTS], checkpoints, self.links)
         if self.children is None:
-            return self[1 : _CHILDREN if self.links else _LINKS if self.lacks or self.checkpoints else _LACKS]
+            return fields[1 : _CHILDREN if self.links else _LINKS if self.lacks or self.checkpoints else _LACKS]
         # A shared prompt may have thousands of children, at a few positions.
         children = [[at, [token for _, token in forks]] for at, forks in itertools.groupby(self.children, _position)]
-        return *self[1:_CHILDREN], children, self.marks, self.dependants
+        return *fields[1:], children, self.marks, self.dependants, *filter(None, [self.windows])
 
     def to_record(self) -> bytes:
         return seal(self.fields, self.tokens)
@@ -303,17 +349,21 @@ class Entry(NamedTuple):
         try:
             if len(values) not in _FIELD_COUNTS or len(tokens) % TOKEN_BYTES:
                 raise msgspec.ValidationError
-            if len(values) == len(cls._fields) and values[_CHILDREN] != []:
+            if len(values) >= _WINDOWS and values[_CHILDREN] != []:
                 grouped = msgspec.convert(values[_CHILDREN], list[tuple[int, list[int]]])
                 values[_CHILDREN] = [(position, token) for position, firsts in grouped for token in firsts]
-            return msgspec.convert(values, cls)
+            entry: Entry = msgspec.convert(values, cls)
         except msgspec.ValidationError as error:
             raise later_release("an entry with unknown fields") from error
+        return entry
 
 
-# A record of version 1 ends before `lacks`, and one of version 2 before `links` or `children`.
-_LACKS, _LINKS, _CHILDREN = map(Entry._fields.index, ("lacks", "links", "children"))
-_FIELD_COUNTS = (_LACKS, _LINKS, _CHILDREN, len(Entry._fields))
+# A record of version 1 ends before `lacks`, and one of version 2 before `links` or `children`. One of version 3 ends
+# before `windows` if it has none.
+_LACKS, _CHECKPOINTS, _LINKS, _CHILDREN, _WINDOWS = map(
+    Entry._fields.index, ("lacks", "checkpoints", "links", "children", "windows")
+)
+_FIELD_COUNTS = (_LACKS, _LINKS, _CHILDREN, _WINDOWS, len(Entry._fields))
 
 
 class Step(NamedTuple):

@@ -8,7 +8,7 @@ from kvdelta.errors import FrameError, KVDeltaError, LimitError
 from kvdelta.format.frame import Chunk, Frame, damaged
 from kvdelta.store import profiles
 from kvdelta.store.chunks import ChunkStorage, written_at
-from kvdelta.store.entry import Checkpoint, Entry
+from kvdelta.store.entry import Attachment, Entry, WindowRows
 from kvdelta.store.index.records import later_release
 from kvdelta.store.index.trie import Trie
 
@@ -25,7 +25,7 @@ class Fault(NamedTuple):
 
     entry: Entry
     error: KVDeltaError
-    checkpoint: Checkpoint | None = None  # The one that failed, if the entry's own chunk did not.
+    attachment: Attachment | None = None  # The one that failed, if the entry's own chunk did not.
 
     @property
     def proven(self) -> bool:
@@ -67,11 +67,25 @@ def fetch_current(storage: ChunkStorage, entry: Entry) -> tuple[Entry, Frame]:
             entry = current
 
 
-def fetch_checkpoint(storage: ChunkStorage, checkpoint: Checkpoint) -> Frame:
-    frame, _ = _parsed(storage, checkpoint.blob)
-    if frame.bounds[-1] != checkpoint.position:
+def fetch_attachment(storage: ChunkStorage, attachment: Attachment) -> Frame:
+    """Fetch the frame of a checkpoint or of windows' rows, and raise `Damage` unless the index describes it."""
+    frame, _ = _parsed(storage, attachment.blob)
+    bounds = [attachment.start, attachment.position] if isinstance(attachment, WindowRows) else [attachment.position]
+    if list(frame.bounds[-len(bounds) :]) != bounds:
         raise Damage("it is not the checkpoint that the index names")
     return frame
+
+
+def fetch_current_rows(storage: ChunkStorage, entry: Entry, piece: WindowRows) -> Frame:
+    """Fetch the frame of some windows' rows, even if they have been coded again since the entry was read."""
+    try:
+        return fetch_attachment(storage, piece)
+    except Damage:
+        current = Trie(storage.backend).find(entry.key, entry.id)
+        for other in current.windows if current and current.agrees_with(entry, piece.position) else ():
+            if (other.start, other.position) == (piece.start, piece.position) and other.blob != piece.blob:
+                return fetch_attachment(storage, other)
+        raise
 
 
 def obtain_profile(storage: ChunkStorage, frame: Frame) -> None:

@@ -65,7 +65,8 @@ class Store:
         ladder: Rungs, such as `["draft", "linear@1", "replay"]`, that cold conversations go down before any is
             evicted: none at first. The first `put` or `gc` saves these four in the store. None keeps what is there.
         namespace: Caches in one namespace are never served to another.
-        max_checkpoints: How many recurrent states, or wrapped windows, a conversation keeps.
+        max_checkpoints: How many of its latest checkpoints a conversation keeps, besides its first, those that
+            others share, and the end of its last reply. Those of its last write all stay.
         max_pending_bytes: How much `put_later` may hold before it makes its caller wait.
         prefill_rate: The engine's prefill, in tokens per second, by which the rung `auto` chooses. `generate`
             measures it, so it is needed only with an engine of your own.

@@ -1,6 +1,7 @@
 """The store's copies of the profiles that its chunks need. They are never evicted.
 
-A profile that is larger than the largest blob that the storage takes is kept in pieces.
+A profile that is larger than the largest blob that the storage takes is kept in pieces. A folder's copy is a hard link
+to this machine's, where both are on one file system, so that the bytes are on the disk once.
 """
 
 import hashlib
@@ -60,7 +61,9 @@ def publish(backend: Backend, digest: str) -> None:
         piece_bytes = int(min(largest, _PIECE_BYTES)) if size > largest else 0
         new = _Record(found.info.model.identity, found.info.predictor, found.info.name, size, piece_bytes)
         for name in new.blobs(digest):
-            backend.upload(name, file.read(piece_bytes or size))
+            if piece_bytes or not backend.link(name, found.path):
+                backend.upload(name, file.read(piece_bytes or size))
+        backend.note_written(size)
     backend.update(_PROFILES + digest, lambda _: seal(new))
 
 
@@ -76,7 +79,8 @@ def obtain(backend: Backend, digest: str) -> None:
                 hasher.update(piece)
                 file.write(piece)
         if hasher.hexdigest() == digest:
-            profile.install(scratch / "fetched", oldest=True)
+            installed = profile.install(scratch / "fetched", oldest=True)
+            backend.link(_PROFILES + digest, installed.path)
             return
     if sealed:  # Without its record, the next writer that has the profile puts it back.
         try:

@@ -25,12 +25,12 @@ from kvdelta.store.index.trie import cut, length_of, resumable, resume_points
 from kvdelta.store.maintenance import scheduling
 from kvdelta.store.parts import Parts
 from kvdelta.store.restoration import Restoration
+from kvdelta.store.stored import WORTH_A_CHECKPOINT, Stored
 
 _log = logging.getLogger(__name__)
 
 _NOTHING = "nothing stored for this model, dtype and namespace starts with the same token"
 _RENEWALS = 8
-_WORTH_A_CHECKPOINT = 16  # The fewest tokens that a checkpoint at a branch must save.
 
 
 class Match(NamedTuple):
@@ -39,7 +39,7 @@ class Match(NamedTuple):
     path: list[Step]  # The stored path, as far as a model can resume from it.
     reason: str | None  # Why the path ends before the tokens do.
     branch: int | None = None  # Where the tokens leave the stored ones, if a checkpoint there would have helped.
-    shared: int = 0  # How many of the tokens the store has, whether or not a model can resume after them.
+    stored: Stored = Stored()  # What the store has of the tokens, whether or not a model can resume after them.
     asked: int = 0  # How many tokens were looked up.
     again: "Callable[[float], Match] | None" = None  # Repeats the look-up. None if the store did not answer.
     is_presumed: bool = False  # Whether neither the caller nor the codec named the model.
@@ -48,6 +48,11 @@ class Match(NamedTuple):
     def length(self) -> int:
         """How many tokens a restore should give."""
         return length_of(self.path)
+
+    @property
+    def shared(self) -> int:
+        """How many of the tokens the store has, whether or not a model can resume after them."""
+        return self.stored.rows
 
 
 class Lookup(NamedTuple):
@@ -64,12 +69,10 @@ def _warn(message: str, depth: int = 5) -> str:
 
 def _branch(matched: Sequence[Step]) -> int | None:
     """Return the position where the tokens leave the stored ones, if a checkpoint there would be worth having."""
-    position, entry, checkpoint = resume_points(matched)[0]
-    if length_of(matched) - position < _WORTH_A_CHECKPOINT:
-        return None
+    (position, _, checkpoint), shared = resume_points(matched)[0], length_of(matched)
     # Parting from the reply that was written with a prompt is what a template does, not another conversation.
-    ends_prompt = checkpoint and checkpoint.later is not None and len(checkpoint.later) <= 1
-    return None if entry and ends_prompt and entry.turn == matched[-1].entry.turn else length_of(matched)
+    reply = checkpoint.reply if checkpoint and not checkpoint.branch else None
+    return None if shared - position < WORTH_A_CHECKPOINT or (reply and shared <= reply.length) else shared
 
 
 def _lacking(fresh: Sequence[Step], length: int) -> str:
@@ -112,8 +115,8 @@ class _Attempts:
 
 def remove(parts: Parts, fault: Fault) -> None:
     """Remove the chunk or the checkpoint at fault from the store."""
-    if fault.checkpoint:
-        parts.upkeep.drop_checkpoint(fault.entry, fault.checkpoint.blob)
+    if fault.attachment:
+        parts.upkeep.detach(fault.entry, fault.attachment.blob)
     else:
         parts.upkeep.discard(fault.entry)
 
@@ -156,9 +159,8 @@ class Finder:
             reason = "the rest has expired"
         elif length_of(path) < len(ids):
             reason = _parting(matched[-1], ids) if matched else other or _NOTHING
-        return Match(
-            path, reason, _branch(fresh), length_of(fresh), len(ids), functools.partial(self.match, asked, ids)
-        )
+        again = functools.partial(self.match, asked, ids)
+        return Match(path, reason, _branch(fresh), Stored(fresh, tokens), len(ids), again)
 
     def unless_slower(self, match: Match, start: int) -> Match:
         """Return the match, or an empty one if a prefill from `start` on is known to be quicker than restoring it."""

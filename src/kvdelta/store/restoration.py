@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -13,26 +13,29 @@ import numpy as np
 
 from kvdelta import kernels
 from kvdelta.arrays import CPU, Array, Device
-from kvdelta.cache import KVCache, contents_of, copy_rows
+from kvdelta.cache import KVCache, contents_of, copy_rows, worst
 from kvdelta.cache.buffer import Buffer, NoRoom
+from kvdelta.cache.memory import allocate
 from kvdelta.codec import Codec, decoder_of
 from kvdelta.errors import KVDeltaError, StoreError
 from kvdelta.format.contents import Contents
 from kvdelta.format.frame import CHUNK_TOKENS, Chunk, Frame
-from kvdelta.store import snapshots
+from kvdelta.store import snapshots, states
 from kvdelta.store.backends.remote import THREADS
 from kvdelta.store.chunks import ChunkStorage
-from kvdelta.store.entry import Entry, Step, token_array_of
+from kvdelta.store.entry import Checkpoint, Entry, Step, token_array_of
 from kvdelta.store.frames import (
     Damage,
     Fault,
     decode_alone,
-    fetch_checkpoint,
+    fetch_attachment,
     fetch_current,
+    fetch_current_rows,
     fetch_frame,
     obtain_profile,
     restore_alone,
 )
+from kvdelta.store.index import windows
 from kvdelta.store.index.trie import Trie, cut, length_of, resume_points, tokens_of
 
 _FETCHERS = 4
@@ -53,6 +56,21 @@ _NEAR = _Ahead(3, 12 << 20)  # A stream runs beside an engine's batches, which a
 def _alike(a: Entry, b: Entry) -> bool:
     """Whether two neighbouring chunks can be decoded in one call."""
     return a.coding == b.coding and ((a.lacks_windows and b.lacks_windows) or not (a.gaps or b.gaps))
+
+
+def _adjacent(sources: Iterable[windows.Source]) -> list[list[windows.Source]]:
+    """Group sources into runs in which each starts where the one before it stops."""
+    runs: list[list[windows.Source]] = []
+    for source in sources:
+        if not runs or runs[-1][-1].stop != source.start:
+            runs.append([])
+        runs[-1].append(source)
+    return runs
+
+
+def _inherit(whole: KVCache, part: Contents) -> None:
+    """Make a cache at least as inexact as a part that has been put in it."""
+    whole.provenance, whole.quantised = worst(whole.provenance, part.provenance), max(whole.quantised, part.quantised)
 
 
 class Restoration:
@@ -144,13 +162,68 @@ class Restoration:
             self.length = position if position > self._start else 0
             if not (self.length and entry and checkpoint):
                 break
-            try:
-                frame = fetch_checkpoint(self._storage, checkpoint)
-                snapshots.check_matches(next(iter(self._held.values())), frame.header.contents)
-                snapshot = decode_alone(self._codec, self._storage, frame)
-                return snapshot.slice(max(snapshot.start, self._start), snapshot.stop)
-            except KVDeltaError as error:
-                self._bad_checkpoints.append(Fault(entry, error, checkpoint))
+            if (snapshot := self.snapshot(entry, checkpoint)) is not None:
+                return snapshot
+        return None
+
+    def snapshot(self, entry: Entry, checkpoint: Checkpoint) -> KVCache | None:
+        """Return the windows and states of a checkpoint on the path, or None after adding to `faults`."""
+        try:
+            frame = fetch_attachment(self._storage, checkpoint)
+            for chunks in list(self._held.values())[:1]:
+                snapshots.check_matches(chunks, frame.header.contents)
+            snapshot = states.restored(decode_alone(self._codec, self._storage, frame))
+        except KVDeltaError as error:
+            self._bad_checkpoints.append(Fault(entry, error, checkpoint))
+            return None
+        if checkpoint.first is None:
+            return snapshot.slice(max(snapshot.start, self._start), snapshot.stop)
+        return self._with_windows(snapshot, max(checkpoint.first, self._start))
+
+    def _with_windows(self, bare: KVCache, first: int) -> KVCache | None:
+        """Return a snapshot with its windows' rows from `first` on added, or None after adding to `faults`."""
+        sources = windows.sources(self._path, first, bare.stop)
+        low = min(first, *(each.start for each in sources))
+        contents = snapshots.windows_from(contents_of(bare.without_states()), low)
+        whole = allocate(contents, self._tokens[low : bare.stop])
+        for coding, group in itertools.groupby(sources, lambda each: each.piece and each.piece.coding):
+            for run in _adjacent(group):
+                if fault := self._decode_pieces(run, whole) if coding else self._copy_from_chunks(run, whole):
+                    self._bad_checkpoints.append(fault)
+                    return None
+        whole.states = bare.states
+        return whole.slice(first, whole.stop)
+
+    def _decode_pieces(self, run: Sequence[windows.Source], whole: KVCache) -> Fault | None:
+        """Decode adjacent pieces of windows in place, as few calls as their predictions allow."""
+        frames, done = list[Frame](), 0
+        try:
+            for _, _, entry, piece in run:
+                assert piece
+                done = len(frames)
+                frames.append(fetch_current_rows(self._storage, entry, piece))
+                snapshots.check_matches(contents_of(whole), frames[-1].header.contents)
+            done = 0
+            for prediction, group in itertools.groupby(frames, lambda each: each.header.prediction):
+                alike = list(group)
+                obtain_profile(self._storage, alike[0])
+                view, last = whole.slice(alike[0].bounds[0], alike[-1].bounds[-1]), alike[-1].header.contents
+                for _ in decoder_of(self._codec).chunks(view, prediction, (each.chunk(0) for each in alike)):
+                    done += 1
+                _inherit(whole, last)
+        except KVDeltaError as error:
+            return Fault(run[done].entry, error, run[done].piece)
+        return None
+
+    def _copy_from_chunks(self, run: Sequence[windows.Source], whole: KVCache) -> Fault | None:
+        """Fill in the rows of the windows that the path's own chunks hold."""
+        start = max(run[0].start, whole.start)
+        chunks = Restoration(self._codec, self._storage, cut(self._path, run[-1].stop), start=start)
+        if fault := chunks.decode(ahead=False):
+            return fault
+        if rows := chunks.rows():
+            copy_rows(rows, whole)
+            _inherit(whole, contents_of(rows))
         return None
 
     def _pieces(self, ahead: _Ahead | None) -> Iterator[KVCache]:

@@ -106,7 +106,7 @@ class Write:
             self.tokens, self.settled = tokens[: length_of(path) * TOKEN_BYTES], length_of(path) - self._new_tokens
             if checkpoints:
                 is_foreign = marking.is_foreign if marking else lambda mark: not mark.is_transient
-                checkpoints.save(self._parts, path, len(ids), self._settings.max_bytes, is_foreign)
+                checkpoints.save(self._parts, path, self._settings.max_bytes, is_foreign)
                 self._uncounted += checkpoints.growth
             # Until now nothing used the profiles, so `gc` may have taken them.
             publish = functools.partial(self._mender.publish, needed if self._new_tokens or self._uncounted else ())

@@ -9,6 +9,7 @@ from zoo import build, some_tokens, tokenizer
 import kvdelta
 from kvdelta import Store, UsageError
 
+pytestmark = pytest.mark.usefixtures("keeping_replies")
 GREEDY = {"max_new_tokens": 6, "do_sample": False}
 NAMES = ["llama", "gpt2", "qwen2", "llama4_text", "qwen3_5_text", "nemotron_h", "falcon_h1"]
 
@@ -82,4 +83,6 @@ def test_a_pipeline_resumes(name):
         Observer(lambda _, ids: tokens_run.append(ids[0].numel()))
     ):
         assert pipe(chat, **GREEDY) == expected
-    assert sum(tokens_run) == 4 + 6  # The first four tokens run again, to check the restored rows.
+    # The first four tokens run again, to check the restored rows. A hybrid resumes before the reply's opening.
+    ids = tokenizer().apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    assert sum(tokens_run) == 4 + 6 + (ids[::-1].index(1) - 1 if name == "lfm2" else 0)

@@ -21,6 +21,7 @@ from kvdelta.kernels.elements import FORMAT_OF
 from kvdelta.models import prefill
 from kvdelta.models.model import Model
 
+pytestmark = pytest.mark.usefixtures("keeping_replies")
 PROMPT = some_tokens(34).repeat(5)  # It repeats for prompt lookup's sake, and is long enough to be partly compressed.
 SHORT = {"max_new_tokens": 6, "min_new_tokens": 6}
 REPLY_WITH_DRAFTS = 36  # The most tokens that run for a SHORT reply: six passes of about six.

@@ -32,6 +32,7 @@ def test_the_table_lists_what_is_tested():
     assert TABLE.keys() == FAMILIES.keys() | UNRESUMABLE.keys()
 
 
+@pytest.mark.usefixtures("keeping_replies")
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_a_conversation_resumes_after_the_store_is_reopened(kind, tmp_path):
     model = build(FAMILIES[kind])

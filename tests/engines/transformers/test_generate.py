@@ -29,6 +29,7 @@ def plain(model, tokens=PROMPT):
     return model.generate(input_ids=tokens[None], attention_mask=torch.ones_like(tokens)[None], **GREEDY)
 
 
+@pytest.mark.usefixtures("keeping_replies")
 @pytest.mark.parametrize(
     ("name", "rung"),
     [

@@ -1,5 +1,6 @@
 """The vLLM connector's logic, against a stand-in for vLLM."""
 
+import itertools
 import random
 import shutil
 import threading
@@ -7,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from stand_in_vllm import BLOCK, FULL, Engine, gathered, module, paged, request, transfer, with_tokens
+from stand_in_vllm import BLOCK, END, FULL, Engine, gathered, module, paged, request, transfer, with_tokens
 from support import random_elements, same_bits
 
 from kvdelta import KVCache, Store
@@ -241,10 +242,31 @@ def test_windows_and_states_resume_at_prompts_at_replies_and_where_prompts_branc
         assert not engine.manager.used
         return loaded
 
-    assert serve(kv.slice(0, 250), num_prompt_tokens=200) == 0
-    assert [serve(kv.slice(0, 200)), serve(kv)] == [192, 250]
+    assert serve(kv.slice(0, 230), num_prompt_tokens=200) == 0
+    assert serve(kv.slice(0, 280), num_prompt_tokens=240) == 192  # The first reply has come back, so this one is kept.
+    assert [serve(kv), serve(kv.slice(0, 200))] == [280, 192]
     branches = [with_tokens(kv, [*kv.tokens[:140], *kv.tokens[shift : shift + 190]]) for shift in (1, 2)]
     assert [serve(each) for each in branches] == [0, 128]
+
+
+@pytest.mark.parametrize("kinds", ["sliding", "recurrent", "mixed"])
+def test_replies_that_never_come_back_leave_nothing_and_the_system_prompt_stays(start, kv, kinds):
+    words = iter(random.Random(0).choices(range(2, 300), k=1000))
+    system, loaded = [*itertools.islice(words, 69), END], []
+
+    def turn(history):
+        """The reply's opening takes three tokens, and the next prompt has another reply in their place."""
+        said = [*history, *itertools.islice(words, 35), END]
+        tokens = [*said, *itertools.islice(words, 3 + 20)]
+        engine = start("fast", kinds=KINDS[kinds])
+        loaded.append(engine.serve(with_tokens(kv.slice(0, len(tokens)), tokens), num_prompt_tokens=len(said) + 3))
+        return [*said, *itertools.islice(words, 5)], engine.store.stats()
+
+    history = system
+    for _ in range(5):
+        history, stats = turn(history)
+    turn(system)
+    assert loaded == [0, 96, 128, 160, 224, 64] and (stats.conversations, stats.checkpoints) == (1, 3)
 
 
 def test_sliding_layers_that_were_stored_whole_are_loaded_and_extended(start, kv):

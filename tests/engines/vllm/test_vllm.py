@@ -150,7 +150,7 @@ def test_shards_windows_and_states_outlast_a_restart(engine, tmp_path, name, ran
     assert branched["reused"] == [768]
     assert reply(resumed) == reply(warm) and resumed["reused"] == [whole]
     assert counted(resumed, "loaded_bytes") == first_load
-    assert continued["reused"] == [640 if name == "llama" else len(PROMPT) + 139] and fresh["reused"] == [0]
+    assert continued["reused"] == [640 if name == "llama" else whole] and fresh["reused"] == [0]
     assert continued["tokens"] == fresh["tokens"]
     assert continued["logprobs"][0] == pytest.approx(fresh["logprobs"][0], abs=0.05)
 

@@ -40,7 +40,7 @@ class ReplyEnds:
             prompt, cached = self._prompts[index], self._cached_tokens[index]
             ends_reply = token in self._end_tokens and len(cached) >= len(prompt.ids)
             if ends_reply and index not in self.snapshots:
-                self.snapshots[index] = Snapshot.of(prompt.read(cache, torch.tensor(cached), index))
+                self.snapshots[index] = Snapshot.of(prompt.read(cache, torch.tensor(cached), index), "reply")
             cached.append(token)
         return inputs
 

@@ -25,6 +25,10 @@ class _Streamer(TextStreamer):
         self._show(text)
 
 
+def _shared_length(ours: list[int], theirs: list[int]) -> int:
+    return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], zip(ours, theirs, strict=False))))
+
+
 @dataclass
 class Chat:
     model: Any
@@ -51,15 +55,16 @@ class Chat:
     def reply(self, text: str, show: Callable[[str], None], tell: Callable[[str], None]) -> None:
         """Stream the answer's text to `show`, and pass status lines, such as the tokens restored, to `tell`."""
         first, prompt = self._fit_context(text, tell)
-        # The next turn is sure to share the prompt up to the end of this message, so a checkpoint goes there.
-        pairs = zip(prompt, self._render(self.transcript.turns[first:], text, with_opening=False), strict=False)
-        message_end = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
+        # The next turn is sure to share the prompt up to the end of this message, and other chats share it up to the
+        # start of the first. So checkpoints go at those two places.
+        message_end = _shared_length(prompt, self._render(self.transcript.turns[first:], text, with_opening=False))
+        system_end = _shared_length(self._render([], "a"), self._render([], "1")) if self.system else 0
         options: dict[str, Any] = {
             "do_sample": self.temperature > 0,
             "max_new_tokens": self.max_new_tokens,
             "compressed": self.compressed,
             "provenance": self.provenance,
-            "checkpoints": [message_end] if message_end else [],
+            "checkpoints": [position for position in (system_end, message_end) if position],
         }
         if self.temperature > 0:
             options["temperature"] = self.temperature

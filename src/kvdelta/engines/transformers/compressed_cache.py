@@ -36,7 +36,7 @@ from kvdelta.models.model import Model
 from kvdelta.predictors.base import Method, Predictor
 from kvdelta.predictors.lossy.fixed import Fixed
 from kvdelta.store import Store, engine_of
-from kvdelta.store.snapshots import Snapshot
+from kvdelta.store.snapshots import Kind, Snapshot
 from kvdelta.store.write import Saved
 
 PREFILL_TOKENS = 512
@@ -195,12 +195,12 @@ class CompressedCache(ResumesMamba1):
             with prefill.quick_products(model):
                 prefill.run(model, ids[start : start + chunk_tokens], self)
 
-    def checkpoint(self, *, branch: bool = False) -> None:
+    def checkpoint(self, kind: Kind = "prompt") -> None:
         """Copy the windows and states, if there are any, so that after the next `save` a store can resume here too."""
         if self._plain and len(self.tokens):
             empty = allocate(self.rows.contents(0, 0), arrays.of(self.tokens[:0]), self.rows.form.device)
             empty.producer = self._producer(len(self.tokens))
-            self._snapshots.append(plain_layers.snapshot(self.layers, empty, self.tokens, branch=branch))
+            self._snapshots.append(plain_layers.snapshot(self.layers, empty, self.tokens, kind))
 
     def load(self, store: Store, tokens: Tokens, *, provenance: Provenance | None = None) -> int:
         """Replace the cache's contents with the longest stored prefix, still compressed, and return its length."""
@@ -247,8 +247,13 @@ class CompressedCache(ResumesMamba1):
         self.rows.provenance = worst(self.provenance, found.provenance)
         return plain_layers.restore(self.layers, found, self.tokens, self._source.loaded.device)
 
-    def save(self, store: Store) -> Saved:
-        """Write the tokens that the store lacks. Chunks are written as they are, without coding them again."""
+    def save(self, store: Store, *, reply_from: int | None = None) -> Saved:
+        """Write the tokens that the store lacks. Chunks are written as they are, without coding them again.
+
+        Args:
+            reply_from: If it ends with a reply: the position of the last checkpoint in the prompt. It is then saved
+                only that far, unless the store has seen this conversation's replies come back.
+        """
         self._witness.confirmed()
         rows, producer = self.rows, self._producer(max((each.stop for each in self._passes), default=0))
         check_storable(producer)
@@ -256,14 +261,18 @@ class CompressedCache(ResumesMamba1):
             raise CacheError(
                 "Past its threshold, this model's RoPE gives a growing cache rows of several regimes. Save less."
             )
-        self.checkpoint()
+        engine, tokens = engine_of(store), arrays.of(rows.tokens)
+        if reply_from and not engine.keeps_reply(tokens, producer, rows.provenance, reply_from):
+            (rows := rows.copy()).crop(reply_from)
+        else:
+            self.checkpoint("reply" if reply_from else "prompt")
         rows_are_finite = all(total.isfinite() for total in self._row_sums.values())
         if not rows_are_finite or not all(each.cache.is_finite() for each in self._snapshots):
             raise CacheError(NOT_FINITE)
         whole = dataclasses.replace(rows.contents(0, len(rows)), producer=producer)
         snapshots, self._snapshots = self._snapshots, []
         frames_from = functools.partial(rows.frames, whole=whole)
-        return engine_of(store).put_frames(arrays.of(rows.tokens), whole, rows.profiles, frames_from, snapshots)
+        return engine.put_frames(tokens, whole, rows.profiles, frames_from, snapshots)
 
     def note_tokens(self, ids: Tensor) -> None:
         """Record the ids that the model is embedding, for the pass that is about to reach the cache."""

@@ -15,7 +15,7 @@ from kvdelta.cache import Provenance, Tokens, check_token_ids, transformers
 from kvdelta.cache.producer.witness import Witness
 from kvdelta.engines.transformers import batches, decoding, inputs
 from kvdelta.engines.transformers.compressed_cache import CompressedCache
-from kvdelta.engines.transformers.prompt import Prompt, last_message_end
+from kvdelta.engines.transformers.prompt import Prompt, message_ends
 from kvdelta.engines.transformers.resuming import edit_passes, skipping_cached
 from kvdelta.engines.transformers.self_drafting import SelfDrafter, should_draft
 from kvdelta.engines.transformers.watching import PassWatcher
@@ -68,7 +68,7 @@ def generate(
         provenance: The worst cache that it may resume from. See `Store.get`.
         compressed: Whether to generate from a `CompressedCache` with the store's codec, in less memory.
         checkpoints: For a model with recurrent state or sliding windows: positions in the prompt, padding aside, that
-            the next prompt is likely to share. By default, just after the last token that ends a turn.
+            the next prompt is likely to share. By default, just after the first and the last token that end a turn.
         whole_windows: Whether sliding layers keep every row, so that any token can be resumed. It takes more memory.
         self_draft: With `compressed`: whether the model drafts tokens for itself, where that saves decoding the cache.
     """
@@ -109,7 +109,7 @@ def generate(
     method = store.codec.rung.method
     whole = whole_windows or method.needs_rows or method.recomputes
     for prompt in prompts:
-        ends = last_message_end(prompt.ids, end_tokens) if checkpoints is None else checkpoints
+        ends = message_ends(prompt.ids, end_tokens) if checkpoints is None else checkpoints
         prepare = prompt.prepare_compressed if compressed else prompt.prepare
         prepare(provenance, settings.prefill_chunk_size, whole or bool(compressed and info.rope), ends)
     sequence_prompts = [prompt for prompt in prompts for _ in range(copies)]

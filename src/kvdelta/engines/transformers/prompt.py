@@ -12,29 +12,24 @@ from kvdelta.cache import KVCache, Provenance, transformers
 from kvdelta.cache.identity import ModelInfo
 from kvdelta.cache.kvcache import NOT_FINITE
 from kvdelta.codec import checking
+from kvdelta.engines.message_ends import OPENING_TOKENS, first_message_end, last_message_end
 from kvdelta.engines.transformers.compressed_cache import PREFILL_TOKENS, CompressedCache
 from kvdelta.errors import CacheError, KVDeltaError, StoreWarning
 from kvdelta.kernels.elements import FORMAT_OF
 from kvdelta.models import continuation, prefill
 from kvdelta.store import Store, engine_of, with_sampled
-from kvdelta.store.snapshots import Snapshot
+from kvdelta.store.snapshots import Kind, Snapshot
 from kvdelta.store.write import Saved
 
-_OPENING_TOKENS = 32  # A chat template adds at most about this many after the last message, to open the reply.
 # A model that takes one token at a time resumes if no more than this many follow, or a sixteenth of the prompt.
 _MOST_SINGLE_STEPS = 128
 _PREFILLED_ANEW = "this model goes on from a state one token at a time, and a new prefill was quicker"
 
 
-def last_message_end(ids: Tensor, end_tokens: Collection[int]) -> list[int]:
-    """Return the position after the token that ends the last message, as a list that is empty if there is none.
-
-    The next turn's prompt will agree with this one up to there.
-    """
-    for position in reversed(range(max(len(ids) - _OPENING_TOKENS, 0), len(ids))):
-        if int(ids[position]) in end_tokens:
-            return [position + 1]
-    return []
+def message_ends(ids: Tensor, end_tokens: Collection[int]) -> list[int]:
+    """Return the positions after the first message and after the last, where those can be found."""
+    prompt = ids.tolist()
+    return sorted({first_message_end(prompt, end_tokens), last_message_end(prompt, end_tokens)} - {0})
 
 
 class Prompt:
@@ -55,6 +50,7 @@ class Prompt:
         self.reason: str | None = "the prompt is past the threshold of a dynamic RoPE, where each length has other keys"
         self._origin: dict[str, Any] = {}  # The attributes of the restored `KVCache` that say where its rows came from.
         self._snapshots: list[Snapshot] = []
+        self._last_checkpoint: int | None = None  # The last position that the next prompt is taken to share.
 
     def prepare_compressed(
         self, provenance: Provenance | None, chunk: int | None, whole: bool, ends: Sequence[int]
@@ -72,16 +68,17 @@ class Prompt:
         if self._new_prefill_is_quicker(self.reused, len(wanted)):
             self.cache.reset()
             self.reused, self.reason = 0, _PREFILLED_ANEW
-        for position in sorted({*(ends if self.cache.needs_checkpoints else ()), len(wanted)}):
-            if self.reused <= position <= len(wanted):
-                self.cache.prefill(wanted[:position], chunk or PREFILL_TOKENS)
-                self.cache.checkpoint()
+        for position, kind in self._wanted(ends, None).items() if self.cache.needs_checkpoints else ():
+            self.cache.prefill(wanted[:position], chunk or PREFILL_TOKENS)
+            self.cache.checkpoint(kind)
+            self._last_checkpoint = position
+        self.cache.prefill(wanted, chunk or PREFILL_TOKENS)
 
     def prepare(self, provenance: Provenance | None, chunk: int | None, whole: bool, ends: Sequence[int]) -> None:
         """Fill `cache` with all but the prompt's last token, from the store as far as it can.
 
         The rest is prefilled `chunk` tokens at a time. With `whole`, sliding layers keep every row. Windows and states
-        are copied for a checkpoint at each of `ends`, and before the last token.
+        are copied for a checkpoint at each of `ends`, and before the last token if none of those is near it.
         """
         self.cache, last, branch = prefill.new_cache(self._model, whole=whole), len(self.ids) - 1, None
         if self._storable:
@@ -100,12 +97,24 @@ class Prompt:
             self._prefill(self.reused, last, chunk)
             return
         # Past a RoPE's threshold the prefill cannot pause, since a shorter pass would fall in another regime.
-        wanted = {last} if self.producer.rope else {*ends, branch or 0, last}
         reached = self.reused
-        for position in sorted(each for each in wanted if max(self.reused, 1) <= each <= last):
+        for position, kind in (self._wanted((), None) if self.producer.rope else self._wanted(ends, branch)).items():
             self._prefill(reached, position, chunk)
-            reached, kv = position, self.read(self.cache, self.ids[:position], None)
-            self._snapshots.append(Snapshot.of(kv, branch=position == branch != last))
+            self._snapshots.append(Snapshot.of(self.read(self.cache, self.ids[:position], None), kind))
+            reached = self._last_checkpoint = position
+        self._prefill(reached, last, chunk)
+
+    def _wanted(self, ends: Sequence[int], branch: int | None) -> dict[int, Kind]:
+        """Return the kind of each checkpoint that the prefill passes, by rising position.
+
+        The first of several `ends` is taken for that of a system prompt, and `branch` is where other prompts part.
+        """
+        last = len(self.ids) - 1
+        ahead = sorted(each for each in ends if max(self.reused, 1) <= each <= last)
+        if last and not (ahead and ahead[-1] > len(self.ids) - OPENING_TOKENS):
+            ahead.append(last)
+        shared = [x for x in (min(ends, default=0), branch) if x and self.reused <= x < max(ahead, default=0)]
+        return {each: "shared" if each in shared else "prompt" for each in sorted({*ahead, *shared})}
 
     def read(self, cache: Any, tokens: Tensor, sequence: int | None) -> KVCache:
         """Return this prompt's part of a transformers cache.
@@ -134,18 +143,19 @@ class Prompt:
         if not self._storable or kept <= 0:
             return None
         tokens, store = row[:length], with_sampled(self._store, int(row[kept])) if kept < len(row) else self._store
+        reply_from = self._last_checkpoint if kept > len(self.ids) else None
         try:
             if isinstance(cache, CompressedCache):
                 cache.crop(kept - len(tokens))
-                return cache.save(store)
+                return cache.save(store, reply_from=reply_from)
             kv = self.read(cache, tokens, sequence).slice(0, kept)
             snapshots = [each for each in (*self._snapshots, at_end) if each and len(each.tokens) <= kept]
             new = kv.slice(min(self.reused, kept), kept)
             if not all(each.is_finite() for each in (new, *(each.cache for each in snapshots))):
                 raise CacheError(NOT_FINITE)
             if not background:
-                return store.put(kv, snapshots)
-            store.put_later(kv, snapshots)
+                return engine_of(store).put(kv, snapshots, reply_from=reply_from)
+            engine_of(store).put_later(kv, snapshots, reply_from=reply_from)
         except KVDeltaError as error:
             warnings.warn(f"The cache was not saved. {error}", StoreWarning, stacklevel=4)
         return None

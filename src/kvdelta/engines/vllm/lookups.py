@@ -58,8 +58,13 @@ class Lookup:
         branch = max(match.branch or 0 for match in self._ranks(provenance))
         return branch - branch % self._block
 
-    def resumes_at(self, position: int, provenance: Provenance) -> bool:
-        return self._hit(provenance, position).length == position
+    def resume_point(self, limit: int, provenance: Provenance) -> int:
+        """Return the deepest position, up to `limit`, from which every rank can resume."""
+        return self._hit(provenance, limit).length
+
+    def keeps_reply(self, prompt_end: int, reply_end: int, provenance: Provenance) -> bool:
+        """Whether the end of the reply earns a checkpoint. A rank with no window or state has no note of replies."""
+        return any(match.stored.keeps_reply(prompt_end, reply_end) for match in self._ranks(provenance))
 
     def _ranks(self, provenance: Provenance) -> list[Match]:
         return [match.result() for match in self._matches[provenance]]

@@ -1,9 +1,11 @@
 """The messages between the scheduler's `Planner` and the ranks' `Worker`s, one each way in each engine step."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from kvdelta.cache import Producer, Provenance
+from kvdelta.store.snapshots import Kind
 
 Blocks = list[dict[int, int]]  # For each of vLLM's cache groups: block ids, by their index in the sequence.
 
@@ -23,9 +25,10 @@ class Transfer:
 @dataclass(frozen=True)
 class Save(Transfer):
     number: int
-    checkpoint: bool  # Whether the windows and states at its end are saved too.
-    branch: bool  # Whether other conversations branch off at its end.
+    checkpoint: Kind | None  # Set if the windows and states at its end are saved too.
     continues: bool  # Whether the request has had an earlier save.
+    unsaved: Sequence[int] = ()  # The conversation's last tokens, after `tokens`, if its reply earns no checkpoint.
+    reply_from: int | None = None  # In a request's last save: where the prompt's last message ends.
 
 
 @dataclass

@@ -123,7 +123,7 @@ class Gathering(_Blocks):
             return self._rows(layer, first(layer), layer.group.window or 1)
 
         cache = self._cache(min(map(first, self._layers)), [read(layer) for layer in self._layers])
-        return [Snapshot(cache, token_array(self._save.tokens), self._save.branch)]
+        return [Snapshot(cache, token_array(self._save.tokens), self._save.checkpoint)]
 
     def _rows(self, layer: PagedLayer, start: int, window: int | None) -> Rows:
         count = self._stop - start

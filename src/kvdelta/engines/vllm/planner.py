@@ -96,7 +96,7 @@ class Planner:
         if not tracked.lookup.done:
             return None if tracked.lookup.age < self._patience(held, limit) else 0
         # vLLM ends a step at this boundary, and offers the state there.
-        request.shared_prefix_boundary = request.shared_prefix_boundary or self._saving.branch(tracked)
+        request.shared_prefix_boundary = request.shared_prefix_boundary or self._saving.boundary(tracked)
         if not self._engine.loads or (hit := tracked.lookup.hit(limit, self._accepted)).length <= held:
             return 0
         self._offers[request.request_id] = hit

@@ -193,7 +193,9 @@ class Worker:
             if not all(each.is_finite() for each in (rows, *(snapshot.cache for snapshot in snapshots))):
                 raise CacheError(NOT_FINITE)
             began = time.perf_counter()
-            saved = self._engine_store.extend(save.tokens, rows, snapshots, continues=save.continues)
+            saved = self._engine_store.extend(
+                [*save.tokens, *save.unsaved], rows, snapshots, continues=save.continues, reply_from=save.reply_from
+            )
             tokens = saved.new_tokens if self._shard.is_first else 0
             self._record(saved_tokens=tokens, saved_bytes=saved.new_bytes, save_seconds=time.perf_counter() - began)
         with self._lock:

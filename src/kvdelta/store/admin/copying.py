@@ -18,13 +18,13 @@ from kvdelta.io.progress import Progress
 from kvdelta.store import profiles
 from kvdelta.store.auto import status
 from kvdelta.store.conversations import Conversations
-from kvdelta.store.entry import Checkpoint, Entry, Step
-from kvdelta.store.frames import Damage, fetch_checkpoint, fetch_frame, obtain_profile
+from kvdelta.store.entry import Attachment, Entry, Step
+from kvdelta.store.frames import Damage, fetch_attachment, fetch_frame, obtain_profile
 from kvdelta.store.index import catalogue
 from kvdelta.store.index.marking import Marking
 from kvdelta.store.index.marks import PIN, Mark, unnamed
 from kvdelta.store.index.settings import Settings
-from kvdelta.store.index.trie import bytes_of, checkpoints_on, cut, length_of, tokens_of
+from kvdelta.store.index.trie import bytes_of, cut, length_of, tokens_of
 from kvdelta.store.maintenance import pins
 from kvdelta.store.maintenance.recoding import Recoder
 from kvdelta.store.maintenance.removal import Removal
@@ -92,7 +92,8 @@ class Copy:
             Removal(Recoder(self._codec, self._target), lambda x: x.id == stand_in.id, uncut).run(root, bytes_of(there))
         for root, learnt in status.every(ours).items():
             try:
-                self._publish(learnt.profile)
+                for digest in learnt.profiles:
+                    self._publish(digest)
                 status.change(theirs, root, functools.partial(_unless_learnt, learnt))
             except ProfileError as error:
                 _log.warning("A learnt profile was not copied: %s", error)
@@ -146,9 +147,9 @@ class Copy:
         saved = write.run(tokens_of(path), contents, [], lambda there: self._frames(path, there))
         self._copied.new_tokens += saved.new_tokens
         self._copied.new_bytes += saved.new_bytes
-        for _, checkpoint in checkpoints_on(path):
-            if checkpoint.position <= length_of(write.path):
-                self._checkpoint(cut(write.path, checkpoint.position)[-1].entry, checkpoint)
+        for attachment in (each for entry, stop in path for each in entry.attachments if each.position <= stop):
+            if attachment.position <= length_of(write.path):
+                self._attach(cut(write.path, attachment.position)[-1].entry, attachment)
         return write.path
 
     def _frames(self, path: Sequence[Step], there: Sequence[Step]) -> Iterator[Coded]:
@@ -179,20 +180,16 @@ class Copy:
             profiles.obtain(self._source.trie.backend, digest)
             self._target.mender.publish([digest])
 
-    def _checkpoint(self, entry: Entry, checkpoint: Checkpoint) -> None:
-        """Copy a checkpoint into one of the target's entries, unless that has one at the same position."""
-
-        def lacks(each: Entry) -> bool:
-            return all(other.position != checkpoint.position for other in each.checkpoints or ())
+    def _attach(self, entry: Entry, attachment: Attachment) -> None:
+        """Copy a checkpoint or windows' rows into one of the target's entries, unless that has its like already."""
 
         def attach(current: Entry) -> Entry:
-            is_in_place = current.agrees_with(entry, checkpoint.position)
-            both = sorted([*(current.checkpoints or ()), new], key=lambda each: each.position)
-            return current._replace(checkpoints=both) if lacks(current) and is_in_place else current
+            is_in_place = current.agrees_with(entry, attachment.position)
+            return current.with_attachments([new, *current.attachments]) if is_in_place else current
 
-        if lacks(entry):
-            blob = self._as_it_is(fetch_checkpoint(self._source.storage, checkpoint))
-            new = checkpoint._replace(blob=self._target.storage.save(blob), later=None)
+        if entry.with_attachments([attachment, *entry.attachments]) != entry:
+            blob = self._as_it_is(fetch_attachment(self._source.storage, attachment))
+            new = attachment._replace(blob=self._target.storage.save(blob))
             growth = self._target.upkeep.amend(entry, attach, [new.blob])[1]
             self._target.upkeep.usage.add(growth)
             self._copied.new_bytes += new.size if growth else 0

@@ -20,7 +20,7 @@ from kvdelta.store.backends.dry_run import DryRunBackend
 from kvdelta.store.chunks import CHUNKS, written_at
 from kvdelta.store.conversations import Located
 from kvdelta.store.entry import ENTRIES
-from kvdelta.store.frames import Damage, fetch_checkpoint, fetch_frame
+from kvdelta.store.frames import Damage, fetch_attachment, fetch_frame
 from kvdelta.store.index import marks, routes
 from kvdelta.store.index.settings import SETTINGS, SharedSettings
 from kvdelta.store.index.survey import Survey
@@ -77,7 +77,7 @@ class Admin:
         survey, storage = self._survey(), self._runtime.storage
         root = sampling.latest_root(survey, storage, self._namespace)
         entries = sampling.entries_under(survey, root) if root else []
-        return sampling.caches(self._runtime.codec, storage, sampling.first_tokens(entries, limit_tokens))
+        return sampling.training_caches(self._runtime.codec, storage, sampling.first_tokens(entries, limit_tokens))
 
     def needed_profiles(self) -> set[str | None]:
         """Return the profiles of all chunks and checkpoints, and those that `auto` would code new chunks with.
@@ -88,13 +88,13 @@ class Admin:
         by_coding: dict[str, str | None] = {}
         for entry in survey.entries.values():
             fetches = [(entry.coding, functools.partial(fetch_frame, storage, entry))]
-            fetches += [(x.coding, functools.partial(fetch_checkpoint, storage, x)) for x in entry.checkpoints or ()]
+            fetches += [(x.coding, functools.partial(fetch_attachment, storage, x)) for x in entry.attachments]
             for coding, fetch in fetches:
                 if coding not in by_coding:
                     with contextlib.suppress(Damage):
                         by_coding[coding] = fetch().header.prediction.profile
         roots = {top.parent_id for top in survey.tops}
-        learnt = (each.profile for root, each in status.every(self._backend).items() if root in roots)
+        learnt = (x for root, each in status.every(self._backend).items() if root in roots for x in each.profiles)
         return {*by_coding.values(), *learnt}
 
     def remove(self, ids: Collection[str]) -> int:
@@ -141,6 +141,7 @@ class Admin:
             runtime.storage.delete(name)
         runtime.storage.purge_tiers()
         backend.scrub()
+        backend.take_written()  # The store's counts start again from nothing.
 
     def copy_to(self, other: "Admin", progress: Progress) -> Copied:
         source, target = self._runtime, other._runtime

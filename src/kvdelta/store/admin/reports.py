@@ -1,7 +1,7 @@
 """Summaries of a store's index: its totals (`Stats`) and its tree of conversations (`Branch`)."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from kvdelta.arrays import Array
@@ -13,7 +13,7 @@ from kvdelta.store.index import catalogue
 from kvdelta.store.index.marks import PIN, Mark
 from kvdelta.store.index.settings import Settings
 from kvdelta.store.index.survey import Survey
-from kvdelta.store.index.trie import tokens_of
+from kvdelta.store.index.trie import cut, resume_points, tokens_of
 from kvdelta.store.maintenance.traffic import Counts
 
 _OPENING_BYTES = 64 * TOKEN_BYTES
@@ -21,13 +21,16 @@ _OPENING_BYTES = 64 * TOKEN_BYTES
 
 @dataclass(frozen=True)
 class Stats:
-    """Totals over all of a store's namespaces. `raw_bytes - deduplication_saving - coding_saving == stored_bytes`."""
+    """Totals over all of a store's namespaces.
+
+    `raw_bytes - deduplication_saving - coding_saving == stored_bytes`, and `total_bytes` is the sum of `by_kind`.
+    """
 
     conversations: int
     chunks: int
     tokens: int  # The sum of all conversations' lengths, so a shared token counts once for each.
     stored_tokens: int
-    raw_bytes: int  # What each conversation's own raw cache would take.
+    raw_bytes: int  # What each conversation's own raw cache would take, as far as a model can resume it.
     deduplication_saving: int
     coding_saving: int
     stored_bytes: int  # Chunks, checkpoints and index.
@@ -37,13 +40,25 @@ class Stats:
     policy: str
     ladder: tuple[str, ...]
     checkpoints: int = 0
-    checkpoint_bytes: int = 0  # Part of `stored_bytes`.
-    pinned_bytes: int = 0  # Also part of `stored_bytes`.
+    row_bytes: int = 0  # This and the next two make up `stored_bytes`.
+    checkpoint_bytes: int = 0  # States, and the rows of sliding windows.
+    index_bytes: int = 0
+    scratch_bytes: int = 0  # Whatever else a folder takes: unfinished files, the index's log, and partly filled blocks.
+    total_bytes: int = 0
+    saving: float = 0.0  # `raw_bytes / total_bytes`, or 0 for an empty store.
+    written_bytes: int = 0  # All that has ever been written. The index's part is an estimate.
+    pinned_bytes: int = 0  # Part of `stored_bytes`.
     disk_bytes: int | None = None  # What a folder really takes, its profiles included.
     hits: int = 0  # Look-ups that restored any token. Other processes report theirs every ten seconds.
     misses: int = 0
     asked_tokens: int = 0
     found_tokens: int = 0
+
+    @property
+    def by_kind(self) -> dict[str, int]:
+        """All the bytes that the store takes, by what they hold."""
+        held = {"rows": self.row_bytes, "checkpoints": self.checkpoint_bytes, "index": self.index_bytes}
+        return held | {"profiles": self.profile_bytes, "scratch": self.scratch_bytes}
 
 
 @dataclass(frozen=True)
@@ -91,20 +106,40 @@ def _branch_id(survey: Survey, last: Entry) -> str:
     return next((mark.id for mark in _ends_in(survey, last) if mark.position == last.stop), last.end_id)
 
 
-def stats(survey: Survey, settings: Settings, profile_bytes: int, counts: Counts, disk_bytes: int | None) -> Stats:
+def _raw_bytes(survey: Survey, ends: Sequence[tuple[Entry, int]]) -> tuple[int, int]:
+    """Return the raw size of the caches that can be resumed on the way to these ends, and that with sharing."""
     before: dict[str, float] = {}  # The raw bytes of the path up to an entry's start.
+    resumes_anywhere: dict[str, bool] = {}
     for entry in survey.reachable:
         parent = survey.parent(entry)
-        share = (entry.start - parent.start) / (parent.stop - parent.start) if parent else 0
-        before[entry.id] = before[parent.id] + parent.raw_size * share if parent else 0
+        before[entry.id] = before[parent.id] + _token_bytes(parent) * (entry.start - parent.start) if parent else 0
+        resumes_anywhere[entry.id] = not (entry.lacks or entry.gaps) and (not parent or resumes_anywhere[parent.id])
+    raw, used = 0.0, set[tuple[str, int]]()  # The frames and the raw sizes of the checkpoints that are resumed from.
+    for entry, stop in ends:
+        if not resumes_anywhere[entry.id]:
+            path = cut(survey.path_to(entry), stop)
+            stop, _, checkpoint = resume_points(path)[0]
+            if checkpoint:  # Some chunks may hold windows' rows too, which the raw cache has dropped.
+                raw += min(_token_bytes(step.entry) for step in path) * stop + checkpoint.raw_size
+                used.add((checkpoint.blob, checkpoint.raw_size))
+                continue
+            entry = cut(path, max(stop, 1))[-1].entry
+        raw += before[entry.id] + _token_bytes(entry) * (stop - entry.start)
+    distinct = sum(entry.raw_size for entry in survey.reachable) + sum(size for _, size in used)
+    return round(raw), min(distinct, round(raw))
+
+
+def _token_bytes(entry: Entry) -> float:
+    return entry.raw_size / (entry.stop - entry.start)
+
+
+def stats(survey: Survey, settings: Settings, profile_bytes: int, counts: Counts, disk_bytes: int | None) -> Stats:
     ends = [(entry, mark.position) for entry in survey.reachable for mark in _ends_in(survey, entry)]
-    raw = round(sum(before[e.id] + e.raw_size * (stop - e.start) / (e.stop - e.start) for e, stop in ends))
-    distinct = sum(entry.raw_size for entry in survey.reachable)
-    # Each conversation's raw cache would also hold the windows and states at its end.
-    last = sum(each.raw_size for entry, stop in ends for each in entry.checkpoints or () if each.position == stop)
-    raw, distinct = raw + last, distinct + last
-    checkpoints = [each for entry in survey.entries.values() for each in entry.checkpoints or ()]
-    stored = survey.index_bytes + sum(entry.total_size for entry in survey.entries.values())
+    raw, distinct = _raw_bytes(survey, ends)
+    row_bytes = sum(entry.size for entry in survey.entries.values())
+    checkpoint_bytes = sum(each.size for entry in survey.entries.values() for each in entry.attachments)
+    stored = row_bytes + checkpoint_bytes + survey.index_bytes
+    total = max(disk_bytes or 0, stored + profile_bytes)
     return Stats(
         conversations=len(ends),
         chunks=len(survey.entries),
@@ -119,8 +154,14 @@ def stats(survey: Survey, settings: Settings, profile_bytes: int, counts: Counts
         ttl=settings.ttl,
         policy=settings.policy,
         ladder=tuple(settings.ladder),
-        checkpoints=len(checkpoints),
-        checkpoint_bytes=sum(each.size for each in checkpoints),
+        checkpoints=sum(len(entry.checkpoints or ()) for entry in survey.entries.values()),
+        row_bytes=row_bytes,
+        checkpoint_bytes=checkpoint_bytes,
+        index_bytes=survey.index_bytes,
+        scratch_bytes=total - stored - profile_bytes,
+        total_bytes=total,
+        saving=raw / total if total else 0.0,
+        written_bytes=counts.written_bytes,
         pinned_bytes=sum(entry.total_size for entry in survey.reachable if entry.is_pinned),
         disk_bytes=disk_bytes,
         hits=counts.hits,

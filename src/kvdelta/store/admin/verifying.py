@@ -6,8 +6,8 @@ from kvdelta.cache import KVCache
 from kvdelta.codec import Codec
 from kvdelta.errors import FrameError, KVDeltaError
 from kvdelta.store.chunks import ChunkStorage
-from kvdelta.store.entry import Step
-from kvdelta.store.frames import Fault, decode_alone, fetch_checkpoint
+from kvdelta.store.entry import Step, WindowRows
+from kvdelta.store.frames import Fault, decode_alone, fetch_attachment
 from kvdelta.store.index.survey import Survey
 from kvdelta.store.restoration import Restoration
 
@@ -21,11 +21,11 @@ def inspect(codec: Codec, storage: ChunkStorage, survey: Survey) -> Inspection:
     storage = storage.without_tiers()
     faults = _decode_chunks(codec, storage, survey)
     for entry in survey.reachable:
-        for checkpoint in entry.checkpoints or ():
+        for attachment in entry.attachments:
             try:
-                decode_alone(codec, storage, fetch_checkpoint(storage, checkpoint))
+                decode_alone(codec, storage, fetch_attachment(storage, attachment))
             except KVDeltaError as error:
-                faults.append(Fault(entry, error, checkpoint))
+                faults.append(Fault(entry, error, attachment))
     problems = [f"Chunk {fault.entry.id[:12]}, {_place(fault)}: {fault.error}" for fault in faults]
     problems += [f"The record {name} is damaged." for name, _ in survey.damaged]
     return Inspection(problems, [fault for fault in faults if isinstance(fault.error, FrameError)])
@@ -57,6 +57,8 @@ def _decode_chunks(codec: Codec, storage: ChunkStorage, survey: Survey) -> list[
 
 
 def _place(fault: Fault) -> str:
-    if fault.checkpoint:
-        return f"the checkpoint at token {fault.checkpoint.position:,}"
+    if isinstance(fault.attachment, WindowRows):
+        return f"the windows' rows from token {fault.attachment.start:,}"
+    if fault.attachment:
+        return f"the checkpoint at token {fault.attachment.position:,}"
     return f"from token {fault.entry.start:,}"

@@ -1,5 +1,6 @@
 """The rung `auto`: fitting profiles on a store's own chunks, and coding with the rung that serves it best."""
 
+import itertools
 import logging
 import threading
 import warnings
@@ -9,7 +10,6 @@ from typing import Any, TypeVar
 from kvdelta.cache import KVCache
 from kvdelta.codec import Codec, encoder_of, with_profile
 from kvdelta.errors import CacheError, KVDeltaError, ProfileError, StoreError, StoreWarning, UsageError, cause_of
-from kvdelta.format.frame import Chunk
 from kvdelta.io.forking import ForkAware
 from kvdelta.io.progress import Progress
 from kvdelta.kernels import threads
@@ -18,11 +18,10 @@ from kvdelta.profiles import profile
 from kvdelta.store import profiles
 from kvdelta.store.auto import sampling, status, trial
 from kvdelta.store.auto.choice import Choice, Option
-from kvdelta.store.auto.status import Status
-from kvdelta.store.chunks import coding_of
+from kvdelta.store.auto.recoding import Recoding
+from kvdelta.store.auto.status import COLD_SECONDS, Status
 from kvdelta.store.costs import CostModels
-from kvdelta.store.entry import Entry, with_provenance
-from kvdelta.store.frames import decode_alone, fetch_frame
+from kvdelta.store.entry import with_provenance
 from kvdelta.store.parts import Parts
 
 _log = logging.getLogger(__name__)
@@ -126,11 +125,14 @@ class Learner(ForkAware):
         behind = learnt.profile != self._codecs[root].profile
         due = behind or learnt.work_due(self._parts.trie.clock(), self._costs.of(root).prefill_rate)
         with self._lock:
-            if due and not (self._thread and self._thread.is_alive()):
+            if due and not self.is_busy:
                 self._closing.clear()
-                job = root, threads.count()
-                self._thread = threading.Thread(target=self._work_in_background, args=job, name="kvdelta-learn")
+                self._thread = threading.Thread(target=self._work_in_background, args=[root], name="kvdelta-learn")
                 self._thread.start()
+
+    @property
+    def is_busy(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
 
     def wait(self) -> None:
         if thread := self._thread:
@@ -142,15 +144,15 @@ class Learner(ForkAware):
         self.wait()
 
     def catch_up(self) -> None:
-        """Do, in this thread, the work that is due under every root."""
+        """Do, in this thread, the work that is due under every root, and bring every chunk to the latest profile."""
         self.wait()
         for root in status.every(self._backend):
-            self._work(root, threads.count(), lambda: False)
+            self._work(root, lambda: False, thorough=True)
 
-    def _work_in_background(self, root: str, thread_count: int) -> None:
+    def _work_in_background(self, root: str) -> None:
         threads.use_one_thread()
         try:
-            self._work(root, thread_count, lambda: self._closing.is_set() or not threading.main_thread().is_alive())
+            self._work(root, lambda: self._closing.is_set() or not threading.main_thread().is_alive())
         except Exception as error:
             warnings.warn(
                 f"The store could not learn a profile, and goes on without. {cause_of(error)}",
@@ -158,22 +160,21 @@ class Learner(ForkAware):
                 stacklevel=1,
             )
 
-    def _work(self, root: str, thread_count: int, stopping: Callable[[], bool]) -> None:
-        """Do the fit and the recoding that are due under a root. Restores are timed on `thread_count` threads."""
+    def _work(self, root: str, stopping: Callable[[], bool], *, thorough: bool = False) -> None:
+        """Do the fit and the recoding that are due under a root."""
         learnt, lease = status.read(self._backend, root), _Lease(self._parts, root, stopping)
         try:
             self._follow(root, learnt.profile)
         except ProfileError as error:  # If it is lost, the next fit replaces it.
             _log.info("The store's learnt profile could not be fetched: %s", error)
         prefill_rate = self._costs.of(root).prefill_rate
-        if not learnt.work_due(self._parts.trie.clock(), prefill_rate) or not (taken := lease.take()):
+        is_due = learnt.work_due(self._parts.trie.clock(), prefill_rate) or (thorough and any(learnt.profiles))
+        if not is_due or not (taken := lease.take()):
             return
         try:
             if taken.fit_due(prefill_rate):
-                taken = self._try_fit(root, taken, lease, thread_count)
-            if taken.recoded != taken.profile and (codec := self._codecs.get(root)) and codec.profile == taken.profile:
-                self._recode(root, codec, lease, taken.choice)
-            lease.change(lambda each: each._replace(recoded=taken.profile))
+                taken = self._try_fit(root, taken, lease)
+            self._recode(root, taken, lease, refits=thorough and taken.recoded != taken.profile)
         except _Stopped:
             _log.debug("A fit was given up, and a later writer will start it again.")
         finally:
@@ -183,13 +184,11 @@ class Learner(ForkAware):
         """Code a root's new chunks with this profile from now on, fetching it if need be."""
         if (before := self._codecs.setdefault(root, self._base).profile) == digest:
             return
-        if digest:
-            profiles.obtain(self._backend, digest)
-        self._codecs[root] = with_profile(self._base, profile.by_digest(digest)) if digest else self._base
+        self._codecs[root] = self._codec_with(digest)
         if before:
             encoder_of(self._base).loader.forget(before)
 
-    def _try_fit(self, root: str, learnt: Status, lease: _Lease, thread_count: int) -> Status:
+    def _try_fit(self, root: str, learnt: Status, lease: _Lease) -> Status:
         """Fit and choose a rung, and return the new status.
 
         A fit that fails is not tried again until the next is due, unlike one that is stopped or killed.
@@ -197,7 +196,7 @@ class Learner(ForkAware):
         if self._codecs[root].prediction.quantiser:  # The store has kept no exact rows to fit on.
             return lease.change(lambda each: each.tried(each.recent))
         try:
-            choice, ratio = self._choose(root, learnt, lease, thread_count)
+            choice, ratio = self._choose(root, learnt, lease)
         except _Stopped:
             raise
         except Exception as error:
@@ -208,14 +207,14 @@ class Learner(ForkAware):
             raise
         learnt = lease.change(lambda each: each.tried(ratio).following(choice))
         if learnt.profile == choice.chosen.profile:
-            self._parts.mender.publish([learnt.profile])  # Until now nothing needed it, so `gc` may have removed it.
+            self._parts.mender.publish(learnt.profiles)  # Until now nothing needed them, so `gc` may have removed them.
             self._follow(root, learnt.profile)
         return learnt
 
-    def _choose(self, root: str, learnt: Status, lease: _Lease, thread_count: int) -> tuple[Choice, float]:
+    def _choose(self, root: str, learnt: Status, lease: _Lease) -> tuple[Choice, float]:
         """Fit the rungs that could be chosen, and measure them on held-out chunks.
 
-        Returns the choice, whose profile is put in the store, and its stored bytes for each raw byte.
+        Returns the choice, whose profiles are put in the store, and its stored bytes for each raw byte.
         """
         from kvdelta.fitting.calibration import fit_from_caches  # A store that only restores never imports fitting.
 
@@ -223,36 +222,42 @@ class Learner(ForkAware):
         count = min(learnt.drifted, _SAMPLE_TOKENS) if learnt.has_drifted else _SAMPLE_TOKENS
         entries = sampling.first_tokens(sampling.entries_under(self._parts.trie.survey(), root), count)
         held_out = sampling.first_tokens(entries, _HELD_OUT * sum(entry.stop - entry.start for entry in entries))
+        # Most of a long conversation's windows lie in its newest chunks, so only the last of those is held out.
+        lent = [entry for entry in held_out if entry.windows][1:]
+        held_out = [entry._replace(windows=()) if entry in lent else entry for entry in held_out]
         link, model = trial.seconds_per_byte(storage, held_out), encoder_of(base).loader.model
         config = model.config if model else self.configs.get(with_provenance(root, "exact"), self.configs.get(None))
         prefill_rate = self._costs.of(root).prefill_rate or (learnt.choice.prefill_rate if learnt.choice else None)
+        raw = sum(entry.raw_size + sum(piece.raw_size for piece in entry.windows) for entry in held_out)
+        token_bytes = raw / max(sum(entry.stop - entry.start for entry in held_out), 1) or 1
         ratios: dict[Option, float] = {}
 
         def measure(codec: Codec) -> Option:
             caches = lease.over(sampling.caches(base, storage, held_out))
-            option, ratios[option] = trial.measure(codec, caches, link, thread_count)
+            option, ratios[option] = trial.measure(codec, caches, token_bytes, link, self._costs.restore_threads)
             return option
 
         fitted: list[profile.Profile] = []
 
-        def fit(kind: str, sample: Sequence[Entry]) -> Option:
-            training = lease.over(sampling.caches(base, storage, sample))
-            fitted.append(fit_from_caches(training, config, kind, name=Auto.name, progress=lease))
+        def fit(kind: str, training: Iterable[KVCache]) -> Option:
+            fitted.append(fit_from_caches(lease.over(training), config, kind, name=Auto.name, progress=lease))
             return measure(with_profile(base, fitted[-1]))
 
         try:
             if base.bits:
                 try:
-                    fit(Auto.learns[-1].lossy_fit or "", entries)
+                    fit(Auto.learns[-1].lossy_fit or "", sampling.training_caches(base, storage, entries))
                 except UsageError as error:  # Some layer has too few rows, so it learns a lossless rung.
                     _log.info("No lossy profile could be fitted: %s", error)
             if not ratios:
                 current = last = measure(self._codecs[root])
                 last = measure(base) if current.profile else last
                 for name in _worth_fitting(current, prefill_rate):
-                    last = fit(name, entries[len(held_out) :]) if last.leaves_time(prefill_rate) else last
+                    older = sampling.training_caches(base, storage, entries[len(held_out) :])
+                    training = itertools.chain(sampling.windows_of(base, storage, lent), older)
+                    last = fit(name, training) if last.leaves_time(prefill_rate) else last
             choice = Choice(prefill_rate, list(ratios))
-            self._parts.mender.publish([choice.chosen.profile])
+            self._parts.mender.publish([choice.chosen.profile, choice.cold.profile])
         finally:
             for each in fitted:
                 self._discard_unless_published(each, learnt)
@@ -260,23 +265,29 @@ class Learner(ForkAware):
 
     def _discard_unless_published(self, fitted: profile.Profile, learnt: Status) -> None:
         """Delete this machine's copy of a profile that was fitted, but that the store does not use."""
-        if fitted.digest != learnt.profile and not profiles.is_published(self._backend, fitted.digest):
+        if fitted.digest not in learnt.profiles and not profiles.is_published(self._backend, fitted.digest):
             encoder_of(self._base).loader.forget(fitted.digest)
             profile.uninstall(fitted.digest)
 
-    def _recode(self, root: str, codec: Codec, lease: _Lease, choice: Choice | None) -> None:
-        """Code a root's older chunks again with `codec`. A chunk is allowed to grow only if its rung is too slow."""
-        coding, too_slow = coding_of(codec.prediction), choice.too_slow if choice else ()
-        for entry in lease.over(sampling.entries_under(self._parts.trie.survey(), root)):
-            if entry.coding != coding and entry.method and not entry.method.takes_reference:
-                try:
-                    self._recode_one(entry, codec, may_grow=entry.rung in too_slow)
-                except sampling.UNREADABLE as error:
-                    _log.info("A chunk was not coded again: %s", error)
+    def _recode(self, root: str, learnt: Status, lease: _Lease, *, refits: bool) -> None:
+        """Move a root's chunks to the chosen rungs. Those that were cold at the last pass have been moved already."""
+        warm, digest, now = self._codecs[root], learnt.profiles[-1], self._parts.trie.clock()
+        if warm.profile == learnt.profile and (learnt.trial or learnt.profile):
+            try:
+                cold = warm if digest == warm.profile else self._codec_with(digest)
+            except ProfileError as error:  # The next fit replaces it.
+                _log.info("The profile for cold conversations could not be fetched: %s", error)
+                cold = warm
+            too_slow = choice.too_slow if (choice := learnt.choice) else set()
+            recoding = Recoding(self._parts, warm, cold, now - COLD_SECONDS, too_slow, refits)
+            for entry in lease.over(sampling.by_last_use(self._parts.trie.survey(), root)):
+                if refits or entry.used >= learnt.moved - COLD_SECONDS:
+                    recoding.run(entry)
+        lease.change(lambda each: each._replace(moved=now, recoded=each.profile if refits else each.recoded))
 
-    def _recode_one(self, entry: Entry, codec: Codec, *, may_grow: bool) -> None:
-        rows = decode_alone(codec, self._parts.storage, fetch_frame(self._parts.storage, entry))
-        if encoder_of(codec).shapes in (None, rows.shapes):
-            blob, *more = encoder_of(codec).chunk_frames(rows, [Chunk(entry.start, entry.stop)])
-            if not more and (may_grow or len(blob) < entry.size):
-                self._parts.upkeep.replace(entry, blob)
+    def _codec_with(self, digest: str | None) -> Codec:
+        """Return the codec of a learnt profile, fetching that if need be. Without one, it is the store's own."""
+        if not digest:
+            return self._base
+        profiles.obtain(self._backend, digest)
+        return with_profile(self._base, profile.by_digest(digest))

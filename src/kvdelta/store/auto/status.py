@@ -13,6 +13,7 @@ from kvdelta.store.index.records import seal, unseal
 _LEARNING = "learning/"
 _FIRST_TOKENS = 4608  # So that the third attempt has 16,384 tokens to fit on, and a ninth of its sample to hold out.
 _DRIFT, _DRIFT_TOKENS = 1.02, 18432
+COLD_SECONDS = 3600.0  # A conversation is cold once it has gone unused this long. The store looks for such as often.
 _RECENT_TOKENS = 4096  # About how far back the running rate looks.
 
 
@@ -24,8 +25,9 @@ class Status(NamedTuple):
     recent: float = 0.0  # The same ratio for new chunks, as a running mean.
     drifted: int = 0  # For how many tokens `recent` has stayed above `expected`.
     lease: float = 0.0  # The time until which some host is at work on this root.
-    recoded: str | None = None  # The profile that the older chunks have been coded again with.
+    recoded: str | None = None  # The profile that `learn` last coded all the older chunks again with.
     trial: Sequence[Any] | None = None  # The fields of the last `Choice`.
+    moved: float = 0.0  # When chunks were last moved to the rungs of that choice, or 0 if they have not been yet.
 
     def after(self, tokens: int, ratio: float) -> "Status":
         """Return a copy with one more write counted, whose chunks took `ratio` of their raw bytes."""
@@ -39,11 +41,16 @@ class Status(NamedTuple):
 
     def following(self, choice: Choice) -> "Status":
         """Return a copy that records a choice, and makes its profile the one in use."""
-        return self._replace(profile=choice.chosen.profile, trial=choice)
+        return self._replace(profile=choice.chosen.profile, trial=choice, moved=0.0)
 
     @property
     def choice(self) -> Choice | None:
         return Choice.from_fields(self.trial) if self.trial else None
+
+    @property
+    def profiles(self) -> list[str | None]:
+        """The profiles that warm and cold conversations are coded with."""
+        return [self.profile, choice.cold.profile if (choice := self.choice) else self.profile]
 
     @property
     def has_drifted(self) -> bool:
@@ -57,7 +64,8 @@ class Status(NamedTuple):
 
     def work_due(self, now: float, prefill_rate: float | None) -> bool:
         """Whether a fit or a recoding is due, and no host is at work on it."""
-        return self.lease < now and (self.fit_due(prefill_rate) or self.recoded != self.profile)
+        moves = (any(self.profiles) and now - self.moved > COLD_SECONDS) or bool(self.trial and not self.moved)
+        return self.lease < now and (self.fit_due(prefill_rate) or moves)
 
 
 def _opened(record: bytes | None) -> tuple[Status, list[object]]:

@@ -1,8 +1,8 @@
 """Measuring rungs on a store's own chunks, on this host and over its link to the store."""
 
-import contextlib
+import functools
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from kvdelta.cache import KVCache
 from kvdelta.codec import Codec
@@ -13,34 +13,55 @@ from kvdelta.store.auto.choice import Option
 from kvdelta.store.chunks import ChunkStorage
 from kvdelta.store.entry import Entry
 from kvdelta.store.frames import fetch_frame
+from kvdelta.store.snapshots import joined
 
 _REPEATS = 2
+_RUN_TOKENS = 1024  # A restore decodes several chunks in one call, which lets all its threads work.
 
 
 def seconds_per_byte(storage: ChunkStorage, entries: Sequence[Entry]) -> float:
-    """Time the fetching and checking of chunks, from whichever tier has them."""
-    size, began = 0, time.perf_counter()
-    for entry in entries:
-        with contextlib.suppress(*sampling.UNREADABLE):
+    """Time the fetching and checking of chunks, from whichever tier has them, as many at once as a restore does."""
+
+    def fetch(entry: Entry) -> int:
+        try:
             fetch_frame(storage, entry)
-            size += entry.size
+        except sampling.UNREADABLE:
+            return 0
+        return entry.size
+
+    began = time.perf_counter()
+    size = sum(storage.backend.together([functools.partial(fetch, entry) for entry in entries]))
     return (time.perf_counter() - began) / max(size, 1)
 
 
-def measure(codec: Codec, caches: Iterable[KVCache], link: float, thread_count: int) -> tuple[Option, float]:
+def _runs(caches: Iterable[KVCache]) -> Iterator[KVCache]:
+    """Join caches, which come from the last to the first, wherever they follow each other with the same layers."""
+    runs: dict[tuple[bool, ...], list[KVCache]] = {}  # By which layers hold rows.
+    for kv in caches:
+        run = runs.setdefault(tuple(layer.count == len(kv) for layer in kv.attention), [])
+        if run and (run[0].start != kv.stop or sum(map(len, run)) >= _RUN_TOKENS):
+            yield joined(run)
+            run.clear()
+        run.insert(0, kv)
+    yield from map(joined, runs.values())
+
+
+def measure(
+    codec: Codec, caches: Iterable[KVCache], token_bytes: float, link: float, thread_count: int
+) -> tuple[Option, float]:
     """Measure a codec on some caches, and return its option and its stored bytes for each raw byte.
 
-    `link` is the seconds that it takes to fetch a byte.
+    `token_bytes` is the raw size of one token, and `link` the seconds that it takes to fetch a byte.
     """
-    size, raw, tokens, seconds = 0, 0, 0, 0.0
-    for kv in caches:
+    size, raw, seconds = 0, 0, 0.0
+    for kv in _runs(caches):
         blob = codec.compress(kv)
         with threads.using(thread_count):
             seconds += min(_decode_seconds(codec, blob) for _ in range(_REPEATS))
-        size, raw, tokens = size + len(blob), raw + kv.nbytes, tokens + len(kv)
+        size, raw = size + len(blob), raw + kv.nbytes
     if not raw:
         raise CacheError("There are no rows to measure a rung on.")
-    rung = codec.prediction.predictor
+    rung, tokens = codec.prediction.predictor, raw / token_bytes
     return Option(rung, codec.profile, size / tokens, seconds / tokens, link * size / tokens), size / raw
 
 

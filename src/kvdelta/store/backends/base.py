@@ -5,11 +5,15 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import TypeVar
 
 from kvdelta.errors import StoreError
+from kvdelta.io.forking import Lock
 
 T = TypeVar("T")
+
+_COUNTING = Lock()
 
 
 class DamagedIndex(StoreError):
@@ -23,6 +27,8 @@ class Backend(ABC):
     """
 
     is_remote = False  # Whether each request takes a round trip over a network.
+    record_overhead = 0  # About how many bytes the storage writes for each change to a record, beyond the record.
+    _written = 0
 
     @property
     def largest_blob(self) -> float:
@@ -64,6 +70,20 @@ class Backend(ABC):
     def read_many(self, names: Sequence[str]) -> list[bytes | None]:
         return self.together([functools.partial(self.read, name) for name in names])
 
+    def link(self, name: str, file: Path) -> bool:
+        """Make a blob of a file that never changes, with no second copy on this machine. Returns False if it cannot."""
+        return False
+
+    def note_written(self, size: int) -> None:
+        with _COUNTING:
+            self._written += size
+
+    def take_written(self) -> int:
+        """Return the bytes that have been noted as written since the last call."""
+        with _COUNTING:
+            size, self._written = self._written, 0
+        return size
+
     def disk_bytes(self) -> int | None:
         """Return how much of this machine's disk the storage takes, or None if it is elsewhere."""
         return None
@@ -102,8 +122,13 @@ class Backend(ABC):
         for _ in range(1000):
             old = self.read(name)
             new = change(old)
-            if new == old or self.swap(name, old, new):
+            if new == old or self._swap_counted(name, old, new):
                 return new
         raise StoreError(
             f"The store's record {name} never stops changing. Check that its server honours conditional writes."
         )
+
+    def _swap_counted(self, name: str, old: bytes | None, new: bytes | None) -> bool:
+        if swapped := self.swap(name, old, new):
+            self.note_written(len(new or b"") + self.record_overhead)
+        return swapped

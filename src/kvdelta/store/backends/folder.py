@@ -29,6 +29,8 @@ _REPAIR = "`kvdelta store verify --repair` rebuilds it, and so does the next wri
 class FolderBackend(Backend):
     """A store's folder. The first write creates it and its index."""
 
+    record_overhead = 8192  # SQLite logs whole pages of 4,096 bytes, and later copies them into the index.
+
     def __init__(self, root: Path) -> None:
         self._root, self._index, self._accepted = root, sqlite.Index(root), False
 
@@ -118,6 +120,19 @@ class FolderBackend(Backend):
                     if not attempts_left:
                         raise
         return None
+
+    def link(self, name: str, file: Path) -> bool:
+        path = self._path(name)
+        try:
+            for folder in (self._root, path.parent.parent):
+                files.make_folder(folder)
+            with files.scratch_folder(path.parent) as temporary:
+                (temporary / "link").hardlink_to(file)
+                (temporary / "link").replace(path)
+        except (OSError, UsageError) as error:  # The two are on different file systems, or the store is read-only.
+            _log.debug("%s could not be linked into the store: %s", file, error)
+            return False
+        return True
 
     def delete(self, name: str) -> None:
         with self._reporting():

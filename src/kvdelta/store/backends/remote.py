@@ -59,6 +59,6 @@ class RemoteBackend(Backend):
         """Update a record, first trying the value that this process saw last, which usually spares a read."""
         if (seen := self._seen.get(name)) is not None:
             new = change(old := seen or None)
-            if new != old and self.swap(name, old, new):
+            if new != old and self._swap_counted(name, old, new):
                 return self.saw(name, new)
         return self.saw(name, super().update(name, change))

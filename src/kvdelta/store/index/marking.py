@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from kvdelta.store.entry import Entry, Step, with_provenance
-from kvdelta.store.index import directory
+from kvdelta.store.index import directory, replies
 from kvdelta.store.index.directory import Place
 from kvdelta.store.index.marks import NAMED, PIN, UNNAMED, Mark
 from kvdelta.store.index.trie import Trie, cut, marks_on
@@ -19,8 +19,9 @@ class Marking:
     lease. So this costs no round trip of its own, and even a killed writer's chunks belong to their conversation.
 
     Args:
-        replaces: The id of the conversation that the write goes on from, if the caller knows it.
+        replaces: The ids of the conversation's earlier turns, if the caller knows them.
         may_move: Otherwise, whether a write without a name may go on from the conversation of a given id.
+        reply_from: If the write ends with a reply: where its prompt's last message ends.
 
     Attributes:
         elsewhere: Once it has finished: where a named conversation has older marks, which the write replaces.
@@ -33,11 +34,12 @@ class Marking:
         trie: Trie,
         root: str,
         mark: Mark,
-        replaces: str | None = None,
+        replaces: Collection[str] = (),
         may_move: Callable[[str], bool] = lambda _: True,
+        reply_from: int | None = None,
     ) -> None:
-        self._trie, self.root, self._may_move = trie, root, may_move
-        self.mark, self.replaces = mark, replaces
+        self._trie, self.root, self._may_move, self._reply_from = trie, root, may_move, reply_from
+        self.mark, self.replaces = mark, set(replaces) - {mark.id}
         self._left_behind = set[Mark]()  # Marks on the write's path that it moves on.
         self._end: Step | None = None  # Where the mark is now.
         self._placeholder, self.met_merge = "", False
@@ -59,14 +61,18 @@ class Marking:
     def follow(self, path: Sequence[Step]) -> None:
         """Note which marks on the stored prefix the write moves: its own, and that of the turn that it continues.
 
-        Unless the caller has named that turn, it is the deepest conversation that has no name.
+        Unless the caller has named that turn, it is the deepest conversation that has no name. Several end at one
+        position if they had one prompt and their replies were left out. Then only one goes on, and the others stay.
         """
         found = [mark for _, mark in marks_on(path) if mark.is_conversation]
-        self._left_behind.update(mark for mark in found if mark.id in (self.mark.id, self.replaces))
-        if self.mark.kind == UNNAMED and not self.replaces:
+        self._left_behind.update(mark for mark in found if mark.id == self.mark.id or mark.id in self.replaces)
+        is_another = self._reply_from is not None and replies.was_asked(path, self._reply_from)
+        if self.mark.kind == UNNAMED and not self.replaces and not is_another:
             unnamed = [mark for mark in found if mark.kind == UNNAMED]
             deepest = max((mark.position for mark in unnamed), default=0)
-            self._left_behind.update(x for x in unnamed if x.position == deepest and self._may_move(x.id))
+            movable = [x for x in unnamed if x.position == deepest and self._may_move(x.id)]
+            moved = self.mark.id if any(x.id == self.mark.id for x in movable) else min(movable, default=self.mark).id
+            self._left_behind.update(x for x in movable if x.id == moved)
 
     def placed(self, end: Step) -> None:
         """Note that the mark has been put at the end of this step."""
@@ -81,7 +87,7 @@ class Marking:
 
     def is_foreign(self, mark: Mark) -> bool:
         """Whether a mark is that of a pin, or of a conversation that this write neither continues nor replaces."""
-        is_own = mark in self._left_behind or mark.id in (self.mark.id, self.replaces)
+        is_own = mark in self._left_behind or mark.id == self.mark.id or mark.id in self.replaces
         return mark.kind == PIN or (mark.is_conversation and not is_own)
 
     def finish(self, path: Sequence[Step], cleaned: Collection[str] = ()) -> None:

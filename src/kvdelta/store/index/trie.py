@@ -20,7 +20,7 @@ from kvdelta.errors import StoreError
 from kvdelta.io.recent import Recent
 from kvdelta.store.backends.base import Backend
 from kvdelta.store.entry import ENTRIES, TOKEN_BYTES, Checkpoint, Entry, Fork, Step, child_key, token_array_of
-from kvdelta.store.index import routes
+from kvdelta.store.index import routes, windows
 from kvdelta.store.index.marks import Mark
 from kvdelta.store.index.records import seal
 from kvdelta.store.index.survey import Survey
@@ -87,7 +87,11 @@ def resume_points(path: Sequence[Step]) -> list[ResumePoint]:
             length = entry.start
     if any(entry.lacks_state for entry, _ in path):
         length = 0
-    deeper = [ResumePoint(each.position, entry, each) for entry, each in checkpoints_on(path) if each.position > length]
+    deeper = [
+        ResumePoint(each.position, entry, each)
+        for entry, each in checkpoints_on(path)
+        if each.position > length and (each.first is None or not windows.missing(path, each.first, each.position))
+    ]
     return [*deeper, ResumePoint(length)]
 
 
@@ -235,6 +239,11 @@ class Trie:
         if not trusted or any(entry.id not in kept for entry in checked):  # The guess is stale: read all of it.
             fresh_from = 0
             read([key for key in copies if key not in records])
+        for _, deepest in checkpoints_on(guess := _follow(root, tokens, [], find))[:1]:
+            # A copy may lack the rows of the checkpoint's windows, which are added to older entries too.
+            first = math.inf if deepest.first is None else deepest.first
+            if unread := [x.key for x, stop in cut(guess, deepest.position) if stop > first and x.key not in records]:
+                read(unread)
         for key in copies.keys() - records.keys():
             self._copies.set(key, copies[key])
         _follow(root, tokens, path, lambda key: find(key) if key in records or key in copies else self.find(key))

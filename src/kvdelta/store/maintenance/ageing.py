@@ -17,13 +17,14 @@ from kvdelta.predictors.rung import Rung
 from kvdelta.store.checkpoints import Checkpoints
 from kvdelta.store.encoding import CacheSource
 from kvdelta.store.entry import Entry, Step, with_provenance
-from kvdelta.store.frames import decode_alone, fetch_checkpoint, fetch_frame
+from kvdelta.store.frames import fetch_frame
 from kvdelta.store.index.marking import Marking
 from kvdelta.store.index.settings import Settings
-from kvdelta.store.index.trie import bytes_of, checkpoints_on, length_of
+from kvdelta.store.index.trie import bytes_of, length_of, resume_points
 from kvdelta.store.maintenance.recoding import Recoder
 from kvdelta.store.maintenance.removal import Incomplete, Removal
 from kvdelta.store.parts import Parts
+from kvdelta.store.restoration import Restoration
 from kvdelta.store.snapshots import Snapshot
 from kvdelta.store.write import Write
 
@@ -132,14 +133,12 @@ class Ageing:
         write = Write(recoder.parts._replace(trie=recoder.trie.at_time(leaf.used)), self._settings, root, leaf.aged + 1)
         cache = encoder_of(codec).adopt(cache)
         needed = [] if codec.prediction.replays else [codec.profile]
-        snapshots = [
-            Snapshot(
-                decode_alone(recoder.codec, recoder.storage, fetch_checkpoint(recoder.storage, each)),
-                cache.ids[: each.position],
-                each.branch,
-            )
-            for _, each in checkpoints_on(path)
-        ]
+        restoration, snapshots = Restoration(recoder.codec, recoder.storage, path), []
+        for position, entry, checkpoint in resume_points(path):
+            if entry and checkpoint:
+                if (restored := restoration.snapshot(entry, checkpoint)) is None:
+                    raise restoration.faults[0].error
+                snapshots.append(Snapshot(restored, cache.ids[:position], "shared" if checkpoint.branch else "prompt"))
         checkpoints = Checkpoints(codec, snapshots, len(snapshots)) if snapshots else None
         write.run(cache.ids, contents_of(cache), needed, CacheSource(codec, write, cache), None, checkpoints)
         recorded = self._survey.marks_in(leaf)

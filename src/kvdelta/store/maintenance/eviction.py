@@ -72,9 +72,9 @@ def footprint(entry: Entry) -> int:
     The record's size is an upper bound that allows for one mark, and for the chunk's place in its parent's list.
     """
     record = len(entry.tokens) + 780 + 24 * len(entry.gaps or ()) + 70 * len(entry.reference or ())
-    record += 80 * len(entry.links or ())
+    record += 80 * len(entry.links or ()) + 130 * len(entry.windows)
     for checkpoint in entry.checkpoints or ():
-        record += 160 + 150 * len(checkpoint.later or ())
+        record += 200 + 150 * len(checkpoint.later or ())
     return entry.total_size + record
 
 

@@ -47,7 +47,7 @@ class Mender:
             if name == entry.blob:
                 self._upkeep.discard(entry)
             else:
-                self._upkeep.drop_checkpoint(entry, name)
+                self._upkeep.detach(entry, name)
         return bool(lost)
 
     def mend(self, path: Sequence[Step], published: Sequence[str | None], cache: KVCache | None) -> list[Step] | None:

@@ -10,21 +10,19 @@ import itertools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 
-from kvdelta.cache import KVCache, contents_of, copy_rows
-from kvdelta.cache.memory import allocate
+from kvdelta.cache import KVCache
 from kvdelta.codec import Codec, encoder_of
 from kvdelta.errors import FrameError, ProfileError
-from kvdelta.format.contents import Contents
 from kvdelta.format.frame import CHUNK_TOKENS, Chunk
 from kvdelta.store.chunks import save_chunk
 from kvdelta.store.entry import TOKEN_BYTES, Entry, Fork, Link, Step, child_key, chunk_id
 from kvdelta.store.frames import decode_alone, fetch_frame
 from kvdelta.store.index import directory
 from kvdelta.store.index.marks import MERGE, NAMED, Mark
-from kvdelta.store.index.trie import tokens_of
 from kvdelta.store.maintenance.eviction import footprint
 from kvdelta.store.maintenance.upkeep import LEASE_SECONDS
 from kvdelta.store.parts import Parts
+from kvdelta.store.snapshots import joined
 
 _log = logging.getLogger(__name__)
 
@@ -148,10 +146,7 @@ class Merge:
         """Write the merged entry and remove the other members. Returns the entry, or None if it gave up."""
         first, storage = run[0].entry, self._storage
         pieces = [decode_alone(self._codec, storage, fetch_frame(storage, entry)) for entry, _ in run]
-        used = [piece.slice(piece.start, stop) for piece, (_, stop) in zip(pieces, run, strict=True)]
-        rows = allocate(functools.reduce(Contents.join, map(contents_of, used)), tokens_of(run))
-        for piece in used:
-            copy_rows(piece, rows)
+        rows = joined([piece.slice(piece.start, stop) for piece, (_, stop) in zip(pieces, run, strict=True)])
         self._parts.mender.publish([self._codec.profile])
         for (entry, stop), piece in zip(run, pieces, strict=True):
             if stop < entry.stop and not self._split(entry, stop, piece):
@@ -231,13 +226,12 @@ class Merge:
 
 
 def _emptied(entry: Entry) -> Entry:
-    return entry._replace(checkpoints=None, marks=(), children=())
+    return entry._replace(checkpoints=None, windows=(), marks=(), children=())
 
 
 def _up_to(member: Entry, stop: int) -> Entry:
-    """Return a member without the checkpoints, marks and children that lie past position `stop`."""
-    return member._replace(
-        checkpoints=[each for each in member.checkpoints or () if each.position <= stop],
+    """Return a member without the attachments, marks and children that lie past position `stop`."""
+    return member.keeping(lambda each: each.position <= stop)._replace(
         marks=tuple(mark for mark in member.marks if mark.position <= stop),
         children=tuple(fork for fork in member.children or () if fork[0] <= stop),
     )
@@ -248,29 +242,24 @@ def _with_changes(entry: Entry, before: Entry, after: Entry) -> Entry:
 
     Only the differences are applied, since other processes may have changed the entry itself too.
     """
-    had, has = ({each.blob for each in member.checkpoints or ()} for member in (before, after))
-    ended = set(before.leases or ()).difference(after.leases or ())
-    kept = entry.without_marks(set(before.marks).difference(after.marks).__contains__)._replace(
-        checkpoints=[each for each in entry.checkpoints or () if each.blob not in had - has],
-        leases=[each for each in entry.leases or () if each not in ended],
+    gone, ended = set(before.blobs).difference(after.blobs), set(before.leases or ()).difference(after.leases or ())
+    kept = entry.without_marks(set(before.marks).difference(after.marks).__contains__)
+    kept = kept.keeping(lambda each: each.blob not in gone)._replace(
+        leases=[each for each in entry.leases or () if each not in ended]
     )
-    added = after.without_marks(before.marks.__contains__)._replace(
-        checkpoints=[each for each in after.checkpoints or () if each.blob not in had],
-        leases=[each for each in after.leases or () if each not in (before.leases or ())],
-    )
-    return _absorbing(kept, added)
+    added = after.without_marks(before.marks.__contains__).keeping(lambda each: each.blob not in before.blobs)
+    return _absorbing(kept, added._replace(leases=[x for x in after.leases or () if x not in (before.leases or ())]))
 
 
 def _absorbing(entry: Entry, member: Entry) -> Entry:
-    """Return an entry with a member's use and leases added, and the checkpoints, marks and children that fit it."""
-    checkpoints = {each.position: each for each in (*(entry.checkpoints or ()), *(member.checkpoints or ()))}
+    """Return an entry with a member's use and leases added, and the attachments, marks and children that fit it."""
     return (
         entry.with_marks(member.marks)
         .with_children(member.children or ())
+        .with_attachments([*entry.attachments, *member.attachments])
         ._replace(
             used=max(entry.used, member.used),
             visits=max(entry.visits, member.visits),
             leases=sorted({*(entry.leases or ()), *(member.leases or ())}) or None,
-            checkpoints=[checkpoints[at] for at in sorted(checkpoints) if entry.start < at <= entry.stop] or None,
         )
     )

@@ -125,8 +125,7 @@ class Removal:
 
         def unmark(current: Entry) -> Entry:
             if current == entry:  # Otherwise a writer may have added one of these children again.
-                kept = [each for each in current.checkpoints or () if each.position <= needed]
-                current = current.without_children(gone)._replace(checkpoints=kept or None)
+                current = current.without_children(gone).keeping(lambda each: each.position <= needed)
             return current.without_marks(removed.__contains__)
 
         after, growth = self._upkeep.amend(entry, unmark)

@@ -1,4 +1,4 @@
-"""What a store's traffic has shown: its hits and misses, and how soon each kind of conversation comes back.
+"""What a store's traffic has shown: its hits, misses and writes, and how soon each kind of conversation comes back.
 
 A process counts for itself, and now and then adds its counts to one record that all share.
 """
@@ -59,17 +59,20 @@ class Counts:
     waits: float = 0.0
     waiting: NDArray[np.float64] = field(default_factory=lambda: np.zeros(_KINDS))
     returned: NDArray[np.float64] = field(default_factory=lambda: np.zeros((_KINDS, len(AGES))))
+    written_bytes: int = 0
 
     @classmethod
     def from_record(cls, record: bytes | None) -> "Counts":
         if not (opened := unseal(record)):
             return cls()
-        hits, misses, asked, found, since, waits, waiting, returned, *_ = opened[0]
-        return cls(hits, misses, asked, found, since, waits, np.array(waiting, float), np.array(returned, float))
+        hits, misses, asked, found, since, waits, waiting, returned, *later = opened[0]
+        tokens = np.array(waiting, float), np.array(returned, float)
+        return cls(hits, misses, asked, found, since, waits, *tokens, *later[:1])
 
     def to_record(self) -> bytes:
         tokens = [each.round().astype(int).tolist() for each in (self.waiting, self.returned)]
-        return seal([self.hits, self.misses, self.asked_tokens, self.found_tokens, self.since, self.waits, *tokens])
+        lookups = self.hits, self.misses, self.asked_tokens, self.found_tokens
+        return seal([*lookups, self.since, self.waits, *tokens, self.written_bytes])
 
     def plus(self, other: "Counts", now: float) -> "Counts":
         """Return the sum of two sets of counts, with the waits halved if there are then too many."""
@@ -107,13 +110,14 @@ class Traffic(ForkAware):
 
     def __init__(self, backend: Backend) -> None:
         self._backend, self._lock = backend, Lock()
-        self.after_fork(True)
+        self._own: Counts | None = None
+        self._shared_at = -math.inf
         self.watch_forks()
 
     def after_fork(self, in_child: bool) -> None:
-        if in_child:
-            self._own: Counts | None = None
-            self._shared_at = -math.inf
+        if in_child:  # The parent shares what has been counted.
+            self._own, self._shared_at = None, -math.inf
+            self._backend.take_written()
 
     def note_lookup(self, asked: int, found: int) -> None:
         with self._lock:
@@ -138,12 +142,20 @@ class Traffic(ForkAware):
         if entry.visits or tokens == asked:  # Otherwise the next turn is about to be written, and begins its own.
             self.note_wait(kind_of(entry.turn, entry.visits + 1), tokens, now)
 
+    def _note_written(self) -> None:
+        """Add what the storage has written since the last call to this process's counts."""
+        if size := self._backend.take_written():
+            with self._lock:
+                own = self._own = self._own or Counts()
+                own.written_bytes += size
+
     def is_due(self, now: float) -> bool:
         """Whether it is time to `share` the counts."""
         return self._own is not None and now - self._shared_at > _SHARING_SECONDS
 
     def share(self, now: float) -> None:
         """Add this process's counts to the store's. If the store is busy or fails, they are lost."""
+        self._note_written()
         with self._lock:
             own, self._own, self._shared_at = self._own, None, now
         try:
@@ -155,4 +167,5 @@ class Traffic(ForkAware):
 
     def read(self, now: float) -> Counts:
         """Return the store's counts, with those that this process has not shared yet."""
+        self._note_written()
         return Counts.from_record(self._backend.read(_TRAFFIC)).plus(self._own or Counts(), now)

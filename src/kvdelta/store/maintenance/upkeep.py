@@ -4,9 +4,9 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 
-from kvdelta.store.chunks import CHUNKS, LOW_WATER, ChunkStorage, save_chunk, written_at
-from kvdelta.store.entry import Entry
-from kvdelta.store.index import anchors, routes
+from kvdelta.store.chunks import CHUNKS, LOW_WATER, ChunkStorage, save_chunk, save_window_rows, written_at
+from kvdelta.store.entry import Entry, WindowRows
+from kvdelta.store.index import anchors, routes, windows
 from kvdelta.store.index.marks import Mark
 from kvdelta.store.index.settings import Settings, Usage
 from kvdelta.store.index.survey import Survey
@@ -73,6 +73,8 @@ class Upkeep:
         held = sum(map(footprint, survey.entries.values()))
         excess = held - LOW_WATER * settings.max_bytes if held > settings.max_bytes else 0
         thinned = self._thin(survey, excess)
+        survey = self._trie.survey() if thinned else survey
+        thinned += self.drop_unneeded_windows(survey.reachable)
         if ages := bool(settings.ladder) and excess > thinned:
             self._age(settings, excess - thinned)
         if ages or thinned:
@@ -156,9 +158,9 @@ class Upkeep:
         def swap(current: Entry) -> Entry:
             if current.blob != entry.blob or (moved is not None and current != entry):
                 return current
-            kept = [each for each in current.checkpoints or () if each.position <= new.stop] or None
             usage = {name: getattr(current, name) for name in ("used", "visits", "leases", "parent_key", "dependants")}
-            bare = new._replace(checkpoints=kept, marks=(), children=None if current.children is None else (), **usage)
+            bare = new._replace(marks=(), children=None if current.children is None else (), **usage)
+            bare = bare.with_attachments(current.attachments)
             return bare.with_marks([*current.marks, *(moved or ())]).with_children(current.children or ())
 
         result, growth = self.amend(entry, swap, [new.blob])
@@ -186,14 +188,29 @@ class Upkeep:
         self._delete({*before[0].blobs, *offered} - set(after.blobs))
         return after, footprint(after) - footprint(before[0])
 
-    def drop_checkpoint(self, entry: Entry, blob: str) -> int:
-        """Remove the checkpoint whose frame has this name, and return the bytes freed."""
-
-        def without(current: Entry) -> Entry:
-            return current._replace(checkpoints=[x for x in current.checkpoints or () if x.blob != blob] or None)
-
-        freed = -self.amend(entry, without)[1]
+    def detach(self, entry: Entry, blob: str) -> int:
+        """Remove the checkpoint or the windows' rows whose frame has this name, and return the bytes freed."""
+        freed = -self.amend(entry, lambda current: current.keeping(lambda each: each.blob != blob))[1]
         self.usage.add(-freed)
+        return freed
+
+    def replace_rows(self, entry: Entry, piece: WindowRows, blob: bytes) -> None:
+        """Give some windows' rows another frame, unless they have been removed or replaced meanwhile."""
+        new = save_window_rows(self._storage, blob)
+
+        def swap(current: Entry) -> Entry:
+            return current.with_attachments([*current.attachments, new]) if piece in current.windows else current
+
+        self.usage.add(self.amend(entry, swap, [new.blob])[1])
+
+    def drop_unneeded_windows(self, entries: Sequence[Entry]) -> int:
+        """Remove from these entries the windows' rows that no checkpoint covers, and return the bytes freed."""
+        unneeded, freed = {piece.blob for piece in windows.unneeded(entries, self._trie.find)}, 0
+        for entry in entries:
+            if unneeded.intersection(entry.blobs):
+                freed -= self.amend(entry, lambda current: current.keeping(lambda x: x.blob not in unneeded))[1]
+        if freed:
+            self.usage.add(-freed)
         return freed
 
     def _delete(self, blobs: Iterable[str]) -> None:
@@ -218,7 +235,7 @@ class Upkeep:
         freed = 0
         for each, entry in sorted(passed, key=lambda pair: (pair[0].written, pair[0].position)):
             if freed < excess:
-                freed += self.drop_checkpoint(entry, each.blob)
+                freed += self.detach(entry, each.blob)
         return freed
 
     def _orphans(self, survey: Survey) -> list[Entry]:

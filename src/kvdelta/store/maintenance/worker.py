@@ -24,6 +24,10 @@ class Worker(ForkAware):
             self._waiting: dict[str, Callable[[], object]] = {}
             self._thread: threading.Thread | None = None
 
+    @property
+    def is_busy(self) -> bool:
+        return self._thread is not None
+
     def add(self, name: str, task: Callable[[], object]) -> bool:
         """Queue a task. Returns False, and does nothing, if one of that name or too many others are waiting."""
         with self._changed:

@@ -8,7 +8,7 @@ from transformers import cache_utils
 
 from kvdelta.cache import KVCache, Rows, Window, transformers
 from kvdelta.cache.layers import Layer, combine, split
-from kvdelta.store.snapshots import Snapshot
+from kvdelta.store.snapshots import Kind, Snapshot
 
 
 def is_plain(layer: Any) -> bool:
@@ -38,7 +38,7 @@ def can_crop(layer: Any) -> bool:
     return not hasattr(layer, "conv_states") and layer.get_seq_length() < layer.sliding_window
 
 
-def snapshot(layers: list[Any], empty: KVCache, tokens: Tensor, *, branch: bool = False) -> Snapshot:
+def snapshot(layers: list[Any], empty: KVCache, tokens: Tensor, kind: Kind) -> Snapshot:
     """Copy the layers' windows and states. `empty` is a cache of no tokens with the right shapes and producer."""
 
     def with_window_and_state(ours: Layer, theirs: Layer) -> Layer:
@@ -50,7 +50,7 @@ def snapshot(layers: list[Any], empty: KVCache, tokens: Tensor, *, branch: bool 
     kv = copy.copy(empty)
     read = transformers.read_layers(cache_utils.Cache(layers=layers), len(tokens))
     kv.tokens, kv.layers = tokens, [with_window_and_state(*pair) for pair in zip(empty.layers, read, strict=True)]
-    return Snapshot.of(kv, branch=branch)
+    return Snapshot.of(kv, kind)
 
 
 def restore(layers: list[Any], stored: KVCache, tokens: Tensor, device: Any) -> None:
