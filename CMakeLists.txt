@@ -6,8 +6,23 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
-if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
-  message(FATAL_ERROR "kvdelta's kernels use vector extensions: build with GCC 12 or later, or with Clang.")
+# clang-cl would ignore the options that keep the kernels' bits exact.
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang" OR CMAKE_CXX_COMPILER_FRONTEND_VARIANT STREQUAL "MSVC")
+  message(FATAL_ERROR "kvdelta's kernels use vector extensions: build with GCC 12 or later, or with Clang. "
+                      "On Windows, install MinGW-w64, and set CXX to its g++ or clang++.")
+endif()
+
+if(MINGW)
+  add_compile_definitions(MS_WIN64=)  # Older Pythons' headers define it only for Microsoft's compiler.
+  add_link_options(-static)  # Python does not look on the PATH for the compiler's own DLLs.
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    # GCC spills AVX registers with aligned moves, to a stack that it aligns to only 16 bytes there (its bug 54412).
+    add_compile_options(-Wa,-muse-unaligned-vector-move)
+  endif()
+elseif(WIN32)  # Clang with Microsoft's libraries, which lack what __builtin_cpu_supports calls.
+  execute_process(COMMAND ${CMAKE_CXX_COMPILER} --rtlib=compiler-rt -print-libgcc-file-name
+                  OUTPUT_VARIABLE builtins OUTPUT_STRIP_TRAILING_WHITESPACE)
+  link_libraries("${builtins}")
 endif()
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
