@@ -17,6 +17,8 @@ import zoo as zoo_module
 from benchmarks import commands as benchmarks
 from kvdelta import cli, kernels
 
+collect_ignore = ["base_install"]  # Those need an environment without torch.
+
 SERVER_FIXTURES = {"build", "redis_url", "s3_url", "valkey", "remote"}
 
 
@@ -145,7 +147,7 @@ def run(tmp_path, monkeypatch, capsys):
         is_benchmark = arguments[:1] == ("benchmarks",)
         monkeypatch.setattr("sys.argv", ["kvdelta", *map(str, arguments[is_benchmark:])])
         with pytest.raises(SystemExit) as stopped:
-            cli.main(benchmarks.app if is_benchmark else cli.app)
+            cli.main(benchmarks.app if is_benchmark else None)
         return Outcome(stopped.value.code, *capsys.readouterr())
 
     return run

@@ -101,6 +101,12 @@ def test_the_command_line_starts_without_torch():
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
 
 
+def test_the_server_is_started_before_anything_large_is_imported():
+    program = "import sys, kvdelta.cli, kvdelta.engines.llamacpp.proxy.launch; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True, text=True).stdout.split()
+    assert "psutil" in loaded and not {"numpy", "aiohttp", "asyncio", "rich"} & set(loaded)
+
+
 def test_the_native_back_end_can_be_imported_first():
     done = subprocess.run([sys.executable, "-c", "import kvdelta.kernels.native"], capture_output=True, check=False)
     assert done.returncode == 0, done.stderr

@@ -1,5 +1,6 @@
 """The command line. A command parses its options, calls the library and prints. It loads the core only as it runs."""
 
+import io
 import os
 import signal
 import sys
@@ -10,29 +11,39 @@ import typer
 
 import kvdelta
 from kvdelta import extras
-from kvdelta.cli import bench, caches, chat, doctor, llamacpp, measure, output, plan, profiles, serve, stores
+from kvdelta.cli import output, serve
+from kvdelta.io import signals
 
-app = typer.Typer(help=kvdelta.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command(cls=serve.ServeCommand)(serve.serve)
-for command in (
-    measure.demo,
-    profiles.calibrate,
-    caches.prefill,
-    caches.compress,
-    caches.decompress,
-    caches.inspect,
-    caches.verify,
-    chat.chat,
-    measure.floors,
-    plan.plan,
-    doctor.doctor,
-):
-    app.command()(command)
-app.command("eval")(measure.evaluate)
-app.add_typer(bench.app, name="bench")
-app.add_typer(llamacpp.app, name="llamacpp")
-app.add_typer(profiles.app, name="profile")
-app.add_typer(stores.app, name="store")
+
+def _commands(is_serving: bool) -> typer.Typer:
+    """Return the commands. Setting up the others would delay the start of `serve`'s server, so it goes without them."""
+    app = typer.Typer(help=kvdelta.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app.callback()(_options)
+    app.command(cls=serve.ServeCommand)(serve.serve)
+    if is_serving:
+        return app
+    from kvdelta.cli import bench, caches, chat, doctor, llamacpp, measure, plan, profiles, stores
+
+    for command in (
+        measure.demo,
+        profiles.calibrate,
+        caches.prefill,
+        caches.compress,
+        caches.decompress,
+        caches.inspect,
+        caches.verify,
+        chat.chat,
+        measure.floors,
+        plan.plan,
+        doctor.doctor,
+    ):
+        app.command()(command)
+    app.command("eval")(measure.evaluate)
+    app.add_typer(bench.app, name="bench")
+    app.add_typer(llamacpp.app, name="llamacpp")
+    app.add_typer(profiles.app, name="profile")
+    app.add_typer(stores.app, name="store")
+    return app
 
 
 def _show_version(asked: bool) -> None:
@@ -41,23 +52,24 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
     pass
 
 
-def main(commands: typer.Typer = app, name: str = "kvdelta") -> None:
+def main(commands: typer.Typer | None = None, name: str = "kvdelta") -> None:
     """Run a command, and print any error of kvdelta's or of the system's without a traceback."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    is_serving = sys.argv[1:2] == ["serve"]
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: output.notice(f"Warning: {message}")
         try:
             with extras.needed("This command"):
-                commands(prog_name=name)
+                # On Windows, typer expands wildcards and variables as a shell would. A server's command goes as typed.
+                (commands or _commands(is_serving))(prog_name=name, windows_expand_args=not is_serving)
         except kvdelta.KVDeltaError as error:
             output.notice(f"Error: {error}")
             sys.exit(1)
@@ -67,8 +79,10 @@ def main(commands: typer.Typer = app, name: str = "kvdelta") -> None:
 
 
 def run() -> None:
-    """Run `main` as a process of its own. SIGTERM and SIGHUP exit cleanly, so that temporary files are removed."""
-    for stop in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(stop) != signal.SIG_IGN:  # A signal that is ignored, as under nohup, stays ignored.
+    """Run `main` as a process of its own. Every stop signal exits cleanly, so that temporary files are removed."""
+    for stop in signals.heeded():
+        if stop != signal.SIGINT:  # Python raises KeyboardInterrupt for it.
             signal.signal(stop, lambda number, _: sys.exit(128 + number))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # On Windows, a pipe's encoding lacks most characters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     main()

@@ -184,11 +184,12 @@ def decompress(
         raise UsageError("A slot file is restored whole. Leave out --start and --stop.")
     codec, began = _decoder(model), time.perf_counter()
     with files.atomic_path(target, force) as temporary:
-        kv = _restore(codec, frame, temporary, reference, start, stop)
-        if is_slot and kv is not None and kv.provenance != "exact":
+        # The cache is let go at once, since Windows may refuse to rename a file that is mapped.
+        restored = _restored(_restore(codec, frame, temporary, reference, start, stop))
+        if is_slot and restored["provenance"] != "exact":
             inexact.note_file(temporary)
     figures = {"bytes": target.stat().st_size, "seconds": time.perf_counter() - began}
-    output.fields({"file": str(target), **_restored(kv), **figures}, json)
+    output.fields({"file": str(target), **restored, **figures}, json)
 
 
 def _starts_with(path: Path, magic: bytes) -> bool:

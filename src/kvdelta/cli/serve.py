@@ -1,10 +1,11 @@
 """`kvdelta serve`."""
 
-import asyncio
 import contextlib
+import gc
 import logging
 import re
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -56,8 +57,6 @@ def serve(
     namespace: Annotated[str, typer.Option(help="Keeps these caches apart from others in the store.")] = "",
 ) -> None:
     """Run llama-server so that its conversations resume by themselves, across restarts and model swaps."""
-    from kvdelta.store import engine_of
-
     if bool(command) == bool(url):
         raise UsageError(
             "Give a command or --url, and not both. For example: kvdelta serve -- llama-server -m model.gguf"
@@ -69,7 +68,7 @@ def serve(
             "--url needs --slot-save-path. Start the server with that flag, and give the same folder here."
         )
     from kvdelta.engines.llamacpp.options import Options
-    from kvdelta.engines.llamacpp.proxy import app
+    from kvdelta.engines.llamacpp.proxy import launch
     from kvdelta.engines.llamacpp.proxy.child import Command
 
     server = Command.parse(command) if command else (url or "").rstrip("/").removesuffix("/v1")
@@ -79,7 +78,7 @@ def serve(
     log, locations = logging.getLogger("kvdelta"), options.store_locations(store)
     log.handlers, log.level = [_Notices()], logging.INFO
     warnings.showwarning = lambda message, *_, **__: log.warning(message)
-    settings = app.Settings(
+    settings = launch.Settings(
         server,
         hosts=[each.strip() for each in host.split(",")] if host else typed.hosts,
         port=int(typed.port) if port is None else port,
@@ -88,13 +87,26 @@ def serve(
         gguf=gguf,
         namespace=namespace,
     )
-    opened = kvdelta.Store(locations, kvdelta.Codec("auto", bits=bits), max_bytes)
-    engine_of(opened).check_shareable()
-    with opened:
-        try:
-            app.serve(settings, opened)
-        except asyncio.CancelledError:
-            raise typer.Exit(130) from None
+    with launch.launched(settings) as launched:
+        with _without_collections():
+            from kvdelta.engines.llamacpp.proxy import app  # These take about as long to load as a small model does.
+            from kvdelta.store import engine_of
+
+        opened = kvdelta.Store(locations, kvdelta.Codec("auto", bits=bits), max_bytes)
+        engine_of(opened).check_shareable()
+        with opened:
+            app.serve(settings, launched, opened)
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Keep the garbage collector away from all that is made up to the end of the block, since modules never die."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _without_secrets(location: str) -> str:

@@ -1,18 +1,26 @@
 """Where kvdelta keeps its data, and how it reads text and writes files atomically."""
 
 import codecs
+import gc
 import io
 import os
-from collections.abc import Iterator
+import sys
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal, TypeVar
 
 from kvdelta.errors import UsageError
 from kvdelta.io import scratch
 
+if sys.platform == "win32":
+    from kvdelta.io import windows
+
+T = TypeVar("T")
 StrPath = str | os.PathLike[str]
 MAX_TEXT_BYTES = 1 << 28
+_PAUSES = (0.01, 0.05, 0.2, 0.5, 1.0) if sys.platform == "win32" else ()  # In seconds, for `patiently`.
 
 
 def data_folder() -> Path:
@@ -50,6 +58,30 @@ def below(folder: Path) -> Iterator[tuple[Path, os.stat_result]]:
 def is_file(path: StrPath) -> bool:
     """Whether `path` is a file. Unlike `Path.is_file`, this does not raise for a name that is too long."""
     return os.path.isfile(path)  # noqa: PTH113
+
+
+def change_time(path: Path) -> float:
+    """Return when a file, or a link itself, was last written, renamed or put in another's place."""
+    if sys.platform == "win32":
+        return windows.change_time(path)
+    return path.lstat().st_ctime
+
+
+def open_shared(path: StrPath, mode: Literal["rb", "wb+"] = "rb") -> BinaryIO:
+    """Open a file so that it can be renamed or deleted while it is open or mapped, which Windows otherwise forbids."""
+    if sys.platform == "win32":
+        return open(os.fspath(path), mode, opener=windows.open_shared)
+    return Path(path).open(mode)
+
+
+def patiently(action: Callable[[], T]) -> T:
+    """Do something to a file. On Windows, try again for a while if it is held, as a virus scanner holds a new one."""
+    for pause in _PAUSES:
+        with suppress(PermissionError):
+            return action()
+        gc.collect()  # Garbage may be all that still has it mapped.
+        time.sleep(pause)
+    return action()
 
 
 @contextmanager
@@ -106,7 +138,7 @@ def atomic_path(path: Path, overwrite: bool) -> Iterator[Path]:
                 return
             except OSError:
                 check_free(path, overwrite)  # Still free: this file system has no hard links.
-        temporary.replace(path)
+        patiently(lambda: temporary.replace(path))
 
 
 def write_bytes(path: Path, data: bytes, overwrite: bool) -> None:
@@ -115,8 +147,8 @@ def write_bytes(path: Path, data: bytes, overwrite: bool) -> None:
 
 
 def read_bytes(path: StrPath) -> bytes:
-    with reporting("read", path):
-        return Path(path).read_bytes()
+    with reporting("read", path), open_shared(path) as file:
+        return file.read()
 
 
 def _declared_encoding(opening: bytes) -> str:

@@ -1,6 +1,7 @@
 """Keeping locks, threads and connections usable after `os.fork`, whose child has only the thread that called it."""
 
 import os
+import sys
 import threading
 import weakref
 
@@ -58,4 +59,5 @@ def _after(in_child: bool) -> None:
     _lock.release()
 
 
-os.register_at_fork(before=_before, after_in_parent=lambda: _after(False), after_in_child=lambda: _after(True))
+if sys.platform != "win32":
+    os.register_at_fork(before=_before, after_in_parent=lambda: _after(False), after_in_child=lambda: _after(True))

@@ -27,7 +27,7 @@ class Maps:
 
     def read(self, path: Path) -> memoryview:
         """Map a file for reading. The view is copy-on-write, because the kernels and torch want a writable buffer."""
-        with files.reporting("read", path), path.open("rb") as file:
+        with files.reporting("read", path), files.open_shared(path) as file:
             if not os.fstat(file.fileno()).st_size:  # An empty file or a pipe cannot be mapped.
                 return memoryview(bytearray(file.read()))
             self._maps.append(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
@@ -38,7 +38,7 @@ class Maps:
 
         The disk space is reserved now, because a write through a mapping cannot report a full disk.
         """
-        with files.reporting("write", path), path.open("wb+") as file:
+        with files.reporting("write", path), files.open_shared(path, "wb+") as file:
             file.write(opening)
             file.flush()
             if hasattr(os, "posix_fallocate"):

@@ -4,9 +4,6 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-import rich.progress
-from rich.console import Console
-
 T = TypeVar("T")
 
 
@@ -17,12 +14,20 @@ class Progress:
         self._shown = shown
 
     def __call__(self, items: Sequence[T], description: str) -> Iterable[T]:
-        return rich.progress.track(items, description, console=Console(stderr=True)) if self._shown else items
+        if not self._shown:
+            return items
+        import rich.console  # Imported late, since the proxy shows no bar and must start quickly.
+        import rich.progress
+
+        return rich.progress.track(items, description, console=rich.console.Console(stderr=True))
 
     @contextlib.contextmanager
     def bar(self, total: int, description: str) -> Iterator[Callable[[int], None]]:
         """Yield a function to call with the amount done so far. The bar shows only on a terminal."""
-        console = Console(stderr=True)
+        import rich.console
+        import rich.progress
+
+        console = rich.console.Console(stderr=True)
         with rich.progress.Progress(
             console=console, transient=True, disable=not (self._shown and console.is_terminal)
         ) as bar:

@@ -4,9 +4,12 @@ Each folder has a lock file beside it, which its process holds until it ends. Th
 the same place removes those whose locks are free.
 """
 
+import atexit
 import contextlib
 import functools
+import gc
 import logging
+import os
 import secrets
 import shutil
 import tempfile
@@ -22,6 +25,7 @@ HIDDEN = ".kvdelta-"
 _RANDOM_DIGITS = 12
 _STALE_SECONDS = 86400
 _CLEARING_SECONDS = 10  # Listing a large folder for every file that is written in it would be slow.
+_unfinished: set[tuple[Path, str]] = set()  # The parents and prefixes of folders that could not be removed.
 
 
 @contextlib.contextmanager
@@ -41,8 +45,19 @@ def folder(parent: Path | None = None, prefix: str = HIDDEN) -> Iterator[Path]:
         _folder_of(lock_file).mkdir(0o700)
         yield _folder_of(lock_file)
     finally:
+        lock.release()  # First, since Windows cannot delete a file that is locked.
         _remove(lock_file)
-        lock.release()
+        if os.path.lexists(lock_file):
+            _unfinished.add((parent.absolute(), prefix))
+
+
+@atexit.register
+def _finish() -> None:
+    """Try again to remove this process's folders. Windows keeps one for as long as a file in it is mapped."""
+    if _unfinished:
+        gc.collect()
+    for parent, prefix in _unfinished.copy():
+        clear(parent, prefix)
 
 
 def clear(parent: Path, prefix: str = HIDDEN) -> None:
@@ -90,6 +105,8 @@ def _remove(lock_file: Path) -> None:
     shutil.rmtree(_folder_of(lock_file), ignore_errors=True)
     if _folder_of(lock_file).exists():
         _log.info("Cannot remove the scratch folder %s", _folder_of(lock_file))
+        with contextlib.suppress(OSError):
+            lock_file.touch(0o600)  # On Windows, releasing a lock deletes its file.
     else:
         _unlink(lock_file)
 

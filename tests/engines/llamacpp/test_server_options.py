@@ -98,3 +98,9 @@ def test_a_file_is_the_loaded_one_only_if_it_is_older_or_mapped(tmp_path):
         folder.mkdir()
         path.write_text("others")
         assert is_loaded(path, time.time() + 1) != Path("/proc/self/maps").exists()
+
+
+def test_a_file_on_a_windows_drive_counts_by_its_contents(tmp_path):
+    (vector := tmp_path / "C:\\vectors\\a.gguf").write_bytes(b"first")
+    given = Options.read(["--control-vector-scaled", f"{vector.name}:0.5"], {}, tmp_path)
+    assert given.row_files == [vector] and given.row_settings("")[0].endswith(" 0.5")

@@ -4,12 +4,12 @@ import csv
 import itertools
 import os
 import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from kvdelta.format.digests import file_digest
 from kvdelta.io import files
 
 _VARIABLE = "LLAMA_ARG_"
@@ -34,6 +34,7 @@ _OTHER_VARIABLES = ("LLAMA_API_KEY", "LLAMA_ATTN_ROT_DISABLE", "LLAMA_MOE_RANDOM
 _CHANGES_ROWS = re.compile(r"(rope-|yarn-|control-vector|override-kv|grp-attn|shard|llama-attn-rot|llama-moe).*")
 _FALSE = ("off", "disabled", "false", "0")
 _INI_LINE = re.compile(r"\[(?P<section>[^]]*)\]|(?P<key>[\w.-]+)[ \t]*=[ \t]*(?P<value>[^;#]*)")
+_COLON = re.compile(r"(?<!^[A-Za-z]):|:(?![\\/])")  # Any but that of a Windows drive.
 _DEFAULT_CACHE_MIB = 8192
 _PRESET_PORTS = {"embd-gemma-": 8011, "fim-qwen-": 8012, "gpt-oss-": 8013, "vision-gemma-": 8014}
 _PRESET_WITH_CACHE_REUSE = "fim-qwen-"
@@ -67,11 +68,16 @@ def config_files(environment: Mapping[str, str]) -> list[Path]:
     return [path for path in paths if files.is_file(path)]
 
 
+def _text_of(path: Path) -> str:
+    """Return a file's text as the server reads it: any bytes, and only the system's own line ends as line feeds."""
+    return files.read_bytes(path).decode(sys.getfilesystemencoding(), "surrogateescape").replace(os.linesep, "\n")
+
+
 def _from_file(path: Path) -> Iterator[Option]:
     """Only two sections apply to every server: `*`, and then the one without a heading."""
     sections: dict[str, list[Option]] = {"*": [], "default": []}
     current = sections["default"]
-    for line in os.fsdecode(files.read_bytes(path)).splitlines():
+    for line in _text_of(path).splitlines():
         if found := _INI_LINE.match(line.strip()):
             if found["key"]:
                 current.append(Option(name_of(found["key"]), (found["value"].strip(),), found["key"], "file"))
@@ -153,7 +159,7 @@ class Options:
     def api_keys(self) -> list[str]:
         keys = [key for value in self.values("api-key") for key in _items(value)]
         for name in self.values("api-key-file"):
-            lines = os.fsdecode(files.read_bytes(self.folder / name)).split("\n")
+            lines = _text_of(self.folder / name).split("\n")
             keys += [line for line in lines if line and not line.startswith("#")]
         return list(dict.fromkeys(keys))
 
@@ -187,6 +193,8 @@ class Options:
         Args:
             build: The server's version. It counts where a config file has such an option, as old servers ignore those.
         """
+        from kvdelta.format.digests import file_digest  # It loads NumPy, which the server's start must not wait for.
+
         found = []
         for option in self._changing_rows:
             paths = {item: self.folder / item for item in _parts(option)}
@@ -206,4 +214,4 @@ class Options:
 
 def _parts(option: Option) -> list[str]:
     """Split values such as `a.gguf:0.5,b.gguf:1` into file names and numbers."""
-    return [part for value in option.values for item in _items(value) for part in item.split(":")]
+    return [part for value in option.values for item in _items(value) for part in _COLON.split(item)]

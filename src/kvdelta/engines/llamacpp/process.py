@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+import os
 import re
 import socket
 import sys
@@ -42,7 +43,7 @@ class Process:
             started = _started(handle)
         except psutil.Error:
             return None
-        if any(path.stat().st_ctime > started for path in options.config_files(environment)):
+        if any(files.change_time(path.resolve()) > started for path in options.config_files(environment)):
             return None  # Its config file no longer says what it read.
         return cls(handle, Options.read(words, environment, folder), started)
 
@@ -96,7 +97,7 @@ def check_loaded(paths: Iterable[Path], pid: int, started: float, ready: float) 
         with files.reporting("read", path):
             real = path.resolve(strict=True)
             links = [each for each in (path, *path.parents) if each.is_symlink()]
-            changed = max(each.lstat().st_ctime for each in (real, *links))
+            changed = max(map(files.change_time, (real, *links)))
         is_mapped = str(real) in mapped
         was_moved = not is_mapped and any(Path(each).name == real.name for each in mapped)
         if was_moved or changed > max(started, ready if is_mapped else 0):
@@ -111,12 +112,14 @@ def changed_error(path: Path) -> EngineError:
 
 
 def _mapped_files(pid: int) -> set[str]:
-    """Linux lists each under its present name, with " (deleted)" after one that was replaced. psutil hides that."""
-    try:
-        lines = Path(f"/proc/{pid}/maps").read_text(errors="surrogateescape").splitlines()
-    except OSError:
-        return set()
-    return {line.split(maxsplit=5)[-1] for line in lines}
+    """Return the present names of the files that a process has mapped. macOS does not tell them."""
+    with contextlib.suppress(OSError, psutil.Error):
+        if sys.platform == "win32":
+            return {each.path for each in psutil.Process(pid).memory_maps()}
+        if sys.platform == "linux":  # It puts " (deleted)" after a file that was replaced, which psutil hides.
+            lines = os.fsdecode(Path(f"/proc/{pid}/maps").read_bytes()).splitlines()
+            return {line.split(maxsplit=5)[-1] for line in lines}
+    return set()
 
 
 def _started(handle: psutil.Process) -> float:
@@ -130,5 +133,5 @@ def _looks_like_a_server(handle: psutil.Process) -> bool:
     """A port may belong to a container's forwarder or to a model swapper, whose options say nothing of the server."""
     try:
         return bool(re.fullmatch(r"(llama|.*llama[-_]server.*)(\.exe)?", Path(handle.exe()).name))
-    except psutil.Error:
+    except (psutil.Error, OSError):  # Windows has processes without a program.
         return False

@@ -12,7 +12,7 @@ from kvdelta.store.backends.base import Backend
 from kvdelta.store.backends.folder import FolderBackend
 from kvdelta.store.backends.memory import MemoryBackend
 
-_SCHEME = re.compile(r"([A-Za-z][\w+]*)://")
+_SCHEME = re.compile(r"([A-Za-z][\w+]+)://")  # A single letter is a drive, as in C://caches.
 # A URL with a slip in it, or a server's address without its scheme.
 _NEAR_URL = re.compile(
     r"(rediss?|valkey|s3|memory|file)(:|//|\\\\).*|.*://.*|[A-Za-z\d.-]+:\d{2,5}(/\d*)?", re.IGNORECASE
@@ -37,12 +37,14 @@ def folder_of(location: StrPath) -> Path | None:
     if scheme not in (None, "file"):
         return None
     text = text.strip()[len("file://") :] if scheme else text
+    if scheme and Path(text.removeprefix("/")).drive:  # As in file:///C:/caches.
+        text = text.removeprefix("/")
     path = files.expanded(text).absolute()
     if text and files.is_file(path / sqlite.NAME):  # A store that exists opens under whatever name it has.
         return path
     if not (text := text.strip()) or "\0" in text:
         raise UsageError(f"The store's location is empty or holds a NUL. Give {_FORMS}.")
-    if _NEAR_URL.fullmatch(text):  # The message does not repeat it, since it may hold a password.
+    if _NEAR_URL.fullmatch(text) and not Path(text).drive:  # It is not shown, since it may hold a password.
         raise UsageError(f"The store's location is nearly a URL. Give {_FORMS}. For a folder, start with ./")
     _refuse_options(text)
     return files.expanded(text).absolute()

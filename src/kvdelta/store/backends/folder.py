@@ -2,8 +2,10 @@
 
 import contextlib
 import logging
+import os
 import re
 import sqlite3
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ _log = logging.getLogger(__name__)
 
 _PAGE = 4096
 _UPLOAD_ATTEMPTS = 3
+_CLUSTER_BYTES = 4096
 _OURS = re.compile(r"chunks|copies|profiles|index\.sqlite(-\w+)?")
 # What file systems, desktops, sync tools and people leave in a folder that they would still call empty.
 _HARMLESS = re.compile(
@@ -24,6 +27,12 @@ _HARMLESS = re.compile(
     re.IGNORECASE,
 )
 _REPAIR = "`kvdelta store verify --repair` rebuilds it, and so does the next write."
+
+
+def _bytes_taken(status: os.stat_result) -> int:
+    if sys.platform == "win32":  # Python does not report it there, so NTFS's usual clusters are assumed.
+        return status.st_size + -status.st_size % _CLUSTER_BYTES
+    return 512 * status.st_blocks
 
 
 class FolderBackend(Backend):
@@ -100,8 +109,13 @@ class FolderBackend(Backend):
         return self._root / kind / rest[:3] / rest
 
     def fetch(self, name: str) -> bytes | None:
-        with self._reporting(), contextlib.suppress(FileNotFoundError):
-            return self._path(name).read_bytes()
+        path = self._path(name)
+        with (
+            self._reporting(),
+            contextlib.suppress(FileNotFoundError),
+            files.patiently(lambda: files.open_shared(path)) as file,
+        ):
+            return file.read()
         return None
 
     def holds(self, name: str) -> bool:
@@ -136,7 +150,7 @@ class FolderBackend(Backend):
 
     def delete(self, name: str) -> None:
         with self._reporting():
-            self._path(name).unlink(missing_ok=True)
+            files.patiently(lambda: self._path(name).unlink(missing_ok=True))
         with contextlib.suppress(OSError):  # Unless it is empty.
             self._path(name).parent.rmdir()
 
@@ -146,7 +160,7 @@ class FolderBackend(Backend):
 
     def disk_bytes(self) -> int:
         with self._reporting():
-            return sum(512 * status.st_blocks for _, status in files.below(self._root))
+            return sum(_bytes_taken(status) for _, status in files.below(self._root))
 
     def compact(self) -> None:
         """Rewrite the index once a third of it is free. That takes time in proportion to its size."""

@@ -1,12 +1,14 @@
 """A folder store's index: one SQLite file, which may be read-only, damaged, or replaced while it is open."""
 
 import contextlib
+import os
 import sqlite3
 import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import filelock
 
@@ -128,7 +130,8 @@ class Index(ForkAware):
             return index.st_ino, 0, index.st_mtime_ns
 
     def _connect(self, mode: str, patience: float = _PATIENT_SECONDS) -> sqlite3.Connection:
-        uri = f"{self.path.as_uri()}?{mode}"
+        # `Path.as_uri` would make a host of a Windows share's server, which SQLite refuses.
+        uri = f"file:{quote(os.fsencode(self.path), safe='')}?{mode}"
         return sqlite3.connect(uri, patience, isolation_level=None, check_same_thread=False, uri=True)
 
     def _open_to_read(self) -> None:
@@ -203,9 +206,11 @@ class Index(ForkAware):
                 with contextlib.closing(sqlite3.connect(fresh)) as database, database:
                     database.execute(_TABLE)
                     database.executemany("INSERT OR IGNORE INTO records VALUES (?, ?)", self._salvage())
-                self.path.unlink()  # First, so that nobody opens it without its log.
-                self._remove_logs()
-                fresh.replace(self.path)
+                with self._reader.lock:
+                    self._reader.close()  # Windows cannot delete a file that SQLite has open.
+                    files.patiently(self.path.unlink)  # First, so that nobody opens it without its log.
+                    self._remove_logs()
+                    files.patiently(lambda: fresh.replace(self.path))
 
     def _salvage(self) -> Iterator[tuple[str, bytes]]:
         """Yield the rows up to the table's first damaged page, and then any others that its index of names leads to."""

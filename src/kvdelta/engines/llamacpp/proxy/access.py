@@ -2,12 +2,13 @@
 
 import ipaddress
 from collections.abc import Sequence
-
-from aiohttp import web
-from yarl import URL
+from typing import TYPE_CHECKING
 
 from kvdelta.engines.llamacpp.options import Options
 from kvdelta.errors import UsageError
+
+if TYPE_CHECKING:
+    from aiohttp import web
 
 TOOL_ROUTES = ("/tools", "/cors-proxy")
 EXPOSED_TOOLS = (
@@ -43,12 +44,14 @@ def check_tools(options: Options, hosts: Sequence[str]) -> None:
         raise UsageError(EXPOSED_TOOLS)
 
 
-def origin_headers(request: web.Request, upstream: str) -> dict[str, str]:
+def origin_headers(request: "web.Request", upstream: str) -> dict[str, str]:
     """Return the headers by which the server tells where a browser's request comes from.
 
     The server checks the Host of a request that reaches it on loopback, against DNS rebinding. It also accepts an
     Origin that equals the Host. So it is shown the client's Host only if the client came in on loopback too.
     """
+    from yarl import URL  # Imported late, since this module is loaded before the server starts.
+
     headers = {name: request.headers[name] for name in _FETCH_HEADERS if name in request.headers}
     host, local = request.headers.get("Host"), request.get_extra_info("sockname")
     if host and isinstance(local, tuple) and is_loopback(local[0]) and is_loopback(URL(upstream).host):
@@ -58,7 +61,7 @@ def origin_headers(request: web.Request, upstream: str) -> dict[str, str]:
     return headers
 
 
-def is_from_this_machine(request: web.Request) -> bool:
+def is_from_this_machine(request: "web.Request") -> bool:
     """Whether a request comes neither from the network, nor through a reverse proxy, nor from a rebound page."""
     if any(name in request.headers for name in _FORWARDING_HEADERS):
         return False

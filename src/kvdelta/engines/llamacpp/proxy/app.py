@@ -1,4 +1,4 @@
-"""Starting and stopping the proxy, with or without a server of its own."""
+"""Running and stopping the proxy, with or without a server of its own."""
 
 import asyncio
 import contextlib
@@ -6,29 +6,25 @@ import functools
 import logging
 import signal
 import socket
-from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+import sys
 
 from aiohttp import web
 
 from kvdelta.engines.llamacpp import client
 from kvdelta.engines.llamacpp.options import Options
 from kvdelta.engines.llamacpp.process import Process
-from kvdelta.engines.llamacpp.proxy import access, listening, status
-from kvdelta.engines.llamacpp.proxy.child import Child, Command
+from kvdelta.engines.llamacpp.proxy import listening, status
+from kvdelta.engines.llamacpp.proxy.child import Child
 from kvdelta.engines.llamacpp.proxy.folder import SlotFolder
 from kvdelta.engines.llamacpp.proxy.forwarding import MAX_BODY_BYTES
 from kvdelta.engines.llamacpp.proxy.front import Proxy
-from kvdelta.engines.llamacpp.proxy.guardian import Guardian
 from kvdelta.engines.llamacpp.proxy.keeper import Keeper
-from kvdelta.engines.llamacpp.proxy.saver import STOP_SIGNALS
+from kvdelta.engines.llamacpp.proxy.launch import Launched, Settings
 from kvdelta.engines.llamacpp.proxy.shelf import Shelf
 from kvdelta.engines.llamacpp.proxy.supervisor import Supervisor
 from kvdelta.engines.llamacpp.proxy.upstream import Upstream
 from kvdelta.engines.llamacpp.server import clear_stale_slots
-from kvdelta.errors import UsageError
-from kvdelta.io import files, scratch, units
+from kvdelta.io import signals, units
 from kvdelta.store import Store
 
 _REPLY_SECONDS = 1.0  # How long the replies in flight may take to end, once the proxy is told to stop.
@@ -37,56 +33,21 @@ _LOG_SECONDS = 0.1  # The server prints its log a moment late, and the proxy's a
 _log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Settings:
-    """What the user asked of `kvdelta serve`.
-
-    Args:
-        server: A command to start, or the URL of a server that runs.
-        store_name: The store's location, as it may be shown.
-    """
-
-    server: Command | str
-    hosts: Sequence[str]
-    port: int
-    store_name: str
-    slot_folder: files.StrPath | None = None
-    gguf: files.StrPath | None = None
-    namespace: str = ""
-
-
-def serve(settings: Settings, store: Store) -> None:
-    """Run until SIGTERM, SIGINT or SIGHUP, and then until the slots are saved. A second signal ends it at once."""
-    with contextlib.ExitStack() as stack:
-        server, child, guard = settings.server, None, None
-        source = Process.at(server) if isinstance(server, str) else server
-        options = source.options if source else None
-        if options:
-            access.check_tools(options, settings.hosts)
-        listeners = stack.enter_context(listening.listening(settings.hosts, settings.port))
-        path = _slot_folder(settings.slot_folder, stack)
-        if isinstance(server, str):
-            upstream = Upstream(
-                server, functools.partial(Process.at, server), None, None, settings.gguf, settings.namespace
-            )
-        else:
-            guard = stack.enter_context(contextlib.closing(Guardian()))
-            is_private = all(map(access.is_socket, settings.hosts))
-            private = stack.enter_context(scratch.folder()) / "server.sock" if is_private else None
-            child = Child(server, path, guard, private)
-            upstream = Upstream(child.url, child.find, options, private, settings.gguf, settings.namespace)
-        folder = stack.enter_context(contextlib.closing(SlotFolder(path, guard)))
-        keeper = Keeper(store, folder, Shelf((options or Options((), path)).cache_bytes))
-        asyncio.run(_run(settings, listeners, upstream, child, keeper, str(store.codec.rung)))
-
-
-def _slot_folder(given: files.StrPath | None, stack: contextlib.ExitStack) -> Path:
-    if not given:
-        return stack.enter_context(files.scratch_folder(files.cache_folder(), "slots-")).absolute()
-    if not (folder := files.expanded(given).absolute()).is_dir():
-        raise UsageError(f"{given} is not a folder. Create it, and give it to the server too.")
-    clear_stale_slots(folder)
-    return folder
+def serve(settings: Settings, launched: Launched, store: Store) -> None:
+    """Run until a stop signal, and then until the slots are saved. A second signal ends it at once."""
+    options, child = launched.options, launched.child
+    if child:
+        upstream = Upstream(child.url, child.find, options, child.socket, settings.gguf, settings.namespace)
+    else:
+        url = str(settings.server)
+        upstream = Upstream(url, functools.partial(Process.at, url), None, None, settings.gguf, settings.namespace)
+    clear_stale_slots(launched.slot_folder)
+    with contextlib.closing(SlotFolder(launched.slot_folder, launched.guard)) as folder:
+        keeper = Keeper(store, folder, Shelf((options or Options((), folder.path)).cache_bytes))
+        try:
+            asyncio.run(_run(settings, launched.listeners, upstream, child, keeper, str(store.codec.rung)))
+        except asyncio.CancelledError:
+            raise KeyboardInterrupt from None
 
 
 def _on_stop_signal() -> asyncio.Event:
@@ -98,8 +59,10 @@ def _on_stop_signal() -> asyncio.Event:
             main.cancel()
         told.set()
 
-    for number in STOP_SIGNALS:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+    for number in signals.heeded():
+        if sys.platform == "win32":  # Its loop takes no handlers, but does wake up for a signal.
+            signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop))
+        else:
             loop.add_signal_handler(number, stop)
     return told
 

@@ -1,15 +1,20 @@
 """The llama-server that `kvdelta serve` starts: its command line, and starting and stopping it."""
 
-import asyncio
 import contextlib
 import dataclasses
+import hashlib
+import json
 import os
 import shutil
 import socket
+import subprocess
+import sys
+import threading
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import psutil
 
@@ -65,41 +70,51 @@ class Child:
     """The server's process, which listens on a private address.
 
     Args:
+        guard: What kills it if the proxy is killed. Windows needs none.
         socket_path: A Unix socket for it to listen on, in place of a port on loopback, which every user can reach.
+
+    Attributes:
+        has_own_cache: Whether it starts with the cache of prompts that the user's command gives it.
     """
 
-    def __init__(self, command: Command, slot_folder: Path, guard: Guardian, socket_path: Path | None) -> None:
+    def __init__(self, command: Command, slot_folder: Path, guard: Guardian | None, socket_path: Path | None) -> None:
         self.command, self._slot_folder, self._guard, self.socket = command, slot_folder, guard, socket_path
         with socket.create_server(("127.0.0.1", 0)) as listener:
             self._port = listener.getsockname()[1]
         self.url = f"http://127.0.0.1:{self._port}"
+        key = hashlib.sha256(json.dumps([str(Path.cwd()), command.words]).encode()).hexdigest()[:32]
+        self._note = files.cache_folder() / "own-caches" / key
+        self.has_own_cache = files.is_file(self._note)
+        self._process: subprocess.Popen[bytes] | None = None
         self._handles: list[psutil.Process] = []
+        self._descendants: list[psutil.Process] = []
         self._ready = 0.0
 
-    @contextlib.asynccontextmanager
-    async def running(self, has_own_cache: bool) -> AsyncIterator[asyncio.subprocess.Process]:
-        """Start the server, and stop it afterwards with all that it started.
+    def switch_own_cache(self) -> None:
+        """Turn its own cache on or off from its next start. A note tells later runs of the same command."""
+        self.has_own_cache = not self.has_own_cache
+        with files.reporting("write", self._note):
+            files.make_folder(self._note.parent)
+            self._note.touch() if self.has_own_cache else self._note.unlink(missing_ok=True)
 
-        Args:
-            has_own_cache: Whether it keeps the cache of prompts that the user's command gives it.
-        """
+    def start(self) -> subprocess.Popen[bytes]:
+        """Start the server, unless that has been done since the last `kill`, and return its process."""
+        if self._process:
+            return self._process
         words = [*self.command.words, "--host", str(self.socket or "127.0.0.1"), "--port", str(self._port), "--slots"]
         words += ["--slot-save-path", str(files.make_folder(self._slot_folder))]
-        if size := self.command.options.value("cache-ram") if has_own_cache else "0":
+        if size := self.command.options.value("cache-ram") if self.has_own_cache else "0":
             words += ["--cache-ram", size]
         if self.socket:
             self.socket.unlink(missing_ok=True)
-        # In a session of its own, so that Ctrl-C reaches it only once its slots are saved.
-        process = await asyncio.create_subprocess_exec(*words, stdin=asyncio.subprocess.DEVNULL, start_new_session=True)
-        self._handles, self._ready = [], 0.0
-        try:
-            self._watch(process.pid)
-            yield process
-        finally:
-            await self._stop(process)
+        self._process = process = _start_apart(words)
+        self._handles, self._descendants, self._ready = [], [], 0.0
+        self._watch(process.pid)
+        return process
 
     def _watch(self, pid: int) -> None:
-        self._guard.watch(pid)
+        if self._guard:
+            self._guard.watch(pid)
         with contextlib.suppress(psutil.NoSuchProcess):
             self._handles.append(psutil.Process(pid))
 
@@ -115,18 +130,50 @@ class Child:
         found = Process.listening(among, {str(self.socket)} if self.socket else {("127.0.0.1", self._port)})
         return found and dataclasses.replace(found, ready=self._ready)
 
-    async def _stop(self, process: asyncio.subprocess.Process) -> None:
-        family, deadline = guardian.family(self._handles), time.monotonic() + _STOP_SECONDS
-        try:
-            for handle in self._handles:
-                with contextlib.suppress(psutil.Error):
-                    handle.terminate()
-            while any(map(_is_alive, self._handles)) and time.monotonic() < deadline:
-                await asyncio.sleep(_POLL_SECONDS)
-        finally:
-            guardian.kill(family, process.pid)
-            self._guard.watch(None)
-        await process.wait()
+    def ask_to_end(self) -> None:
+        """Tell the server to end, and wait a while for that. Follow this with `kill`."""
+        handles, deadline = set(self._handles), time.monotonic() + _STOP_SECONDS
+        self._descendants = guardian.family(handles)  # They cannot be found once their parents have ended.
+        for handle in handles:
+            with contextlib.suppress(psutil.Error):
+                handle.terminate()
+        while any(map(_is_alive, handles)) and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+
+    def kill(self) -> None:
+        """Kill whatever is left of the server and of all that it started."""
+        if self._process:
+            guardian.kill([*self._handles, *self._descendants], self._process.pid)
+            if self._guard:
+                self._guard.watch(None)
+            self._process.wait()
+        self._process, self._handles = None, []
+
+
+def _start_apart(words: list[str]) -> subprocess.Popen[bytes]:
+    """Start a program that Ctrl-C does not reach, since it must run until its slots are saved."""
+    if sys.platform != "win32":
+        return subprocess.Popen(words, stdin=subprocess.DEVNULL, start_new_session=True)
+    # Ctrl-Break reaches every process on a console, so it gets a hidden one of its own, and its output is relayed.
+    process = subprocess.Popen(
+        [shutil.which(words[0]) or words[0], *words[1:]],  # Windows itself would not find a script by its bare name.
+        bufsize=0,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        creationflags=subprocess.CREATE_NO_WINDOW,
+    )
+    for pipe, stream in ((process.stdout, sys.stdout), (process.stderr, sys.stderr)):
+        threading.Thread(target=_relay, args=(pipe, stream.fileno()), daemon=True).start()
+    return process
+
+
+def _relay(pipe: BinaryIO, descriptor: int) -> None:
+    """The server would stall on a full pipe, so what cannot be written is dropped."""
+    with pipe, open(descriptor, "wb", buffering=0, closefd=False) as stream:
+        while data := pipe.read(1 << 14):
+            with contextlib.suppress(OSError):
+                stream.write(data)
 
 
 def _is_alive(handle: psutil.Process) -> bool:

@@ -1,7 +1,8 @@
 """A small process that ends the server and deletes the folders in memory if the proxy is killed.
 
 The proxy writes one JSON value on each line of its input: a process id to kill, a folder to delete, or null to forget
-the processes. The system closes that input when the proxy ends, however it ends.
+the processes. The system closes that input when the proxy ends, however it ends. On Windows a job object does this
+work instead.
 """
 
 import contextlib
@@ -45,8 +46,9 @@ def kill(handles: Iterable[psutil.Process], group: int) -> None:
     for handle in family(handles):
         with contextlib.suppress(psutil.Error):
             handle.kill()
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(group, signal.SIGKILL)
+    if sys.platform != "win32":
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(group, signal.SIGKILL)
 
 
 def _guard() -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -33,6 +34,8 @@ def _tcp(host: str, port: int, hosts: Sequence[str]) -> socket.socket:
 
 @contextlib.contextmanager
 def _unix(path: Path) -> Iterator[socket.socket]:
+    if sys.platform == "win32":
+        raise OSError("Python has no Unix sockets on Windows")
     with socket.socket(socket.AF_UNIX) as probe:
         if path.is_socket() and probe.connect_ex(str(path)):  # A process that was killed has left it.
             path.unlink()

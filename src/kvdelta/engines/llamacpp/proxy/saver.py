@@ -19,17 +19,19 @@ from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+import psutil
+
 from kvdelta.engines.llamacpp import slots
 from kvdelta.engines.llamacpp.served import Served
 from kvdelta.errors import CacheError, StoreError
 from kvdelta.io.mapped import Maps
+from kvdelta.io.signals import STOP_SIGNALS
 from kvdelta.kernels import threads
 from kvdelta.store import Store, engine_of
 
 T = TypeVar("T")
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-_NICENESS = 10
+_LOW_PRIORITY = psutil.BELOW_NORMAL_PRIORITY_CLASS if sys.platform == "win32" else 10
 _TIMED_TOKENS = 1024
 _store: Store  # In the saver's own process.
 
@@ -46,6 +48,8 @@ class Job(NamedTuple):
 def _start(store: Store) -> None:
     global _store
     _store = store
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
     threads.use_one_thread()
     warnings.showwarning = lambda message, *_, **__: print(f"kvdelta: {message}", file=sys.stderr, flush=True)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
@@ -83,16 +87,23 @@ class Saver:
 
     def _submit(self, work: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
         """Hand work to the process, which starts with stop signals blocked, so that Ctrl-C leaves it time to save."""
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        if sys.platform != "win32":
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             return asyncio.wrap_future(self._worker.submit(work, *arguments))
         finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+            if sys.platform != "win32":
+                signal.pthread_sigmask(signal.SIG_SETMASK, before)
             for process in multiprocessing.active_children():
-                with contextlib.suppress(OSError):  # It has just died, or the proxy's own priority is lower.
-                    os.setpriority(os.PRIO_PROCESS, process.pid or 0, _NICENESS)
+                with contextlib.suppress(psutil.Error):  # It has just died, or the proxy's own priority is lower.
+                    psutil.Process(process.pid).nice(_LOW_PRIORITY)
 
     async def save(self, job: Job) -> tuple[int, float]:
+        with contextlib.suppress(StoreError):  # On Windows, Ctrl-C ends a process that is still starting.
+            return await self._save_once(job)
+        return await self._save_once(job)
+
+    async def _save_once(self, job: Job) -> tuple[int, float]:
         worker = self._worker
         try:
             return await self._submit(_save, job)

@@ -1,18 +1,15 @@
 """Keeping the proxy's own server running, with its cache of prompts on or off as its model needs."""
 
 import asyncio
-import hashlib
-import json
+import contextlib
 import logging
-from collections.abc import Awaitable, Callable
-from pathlib import Path
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 from kvdelta.engines.llamacpp.client import Caller
 from kvdelta.engines.llamacpp.proxy import access
 from kvdelta.engines.llamacpp.proxy.child import Child
 from kvdelta.engines.llamacpp.proxy.front import Proxy
 from kvdelta.errors import EngineError, UsageError
-from kvdelta.io import files
 
 _MOST_QUICK_EXITS, _POLL_SECONDS = 3, 0.02
 
@@ -22,27 +19,25 @@ _log = logging.getLogger(__name__)
 class Supervisor:
     """The server's own cache is off where the proxy takes its place, and where it would mix API keys.
 
-    That shows only once the model is loaded, and the server is then started again if need be. A note in the cache
-    folder spares the same command that second start the next time.
+    That shows only once the model is loaded, and the server is then started again if need be.
     """
 
     def __init__(self, child: Child, proxy: Proxy, announce: Callable[[], Awaitable[None]]) -> None:
         self._child, self._proxy, self._announce = child, proxy, announce
-        command = json.dumps([str(Path.cwd()), child.command.words]).encode()
-        self._note = files.cache_folder() / "own-caches" / hashlib.sha256(command).hexdigest()[:32]
 
     async def run(self) -> None:
         """Run until it is cancelled. A server that has been ready is started again if it dies."""
-        attempts, has_own_cache, has_switched = 0, self._note.exists(), False
+        attempts, has_switched = 0, False
         while True:
             self._proxy.is_starting = True
-            async with self._child.running(has_own_cache) as process:
-                ending, starting = asyncio.create_task(process.wait()), asyncio.create_task(self._get_ready())
+            async with self._running() as ending:
+                starting = asyncio.create_task(self._get_ready())
                 try:
                     await asyncio.wait([ending, starting], return_when=asyncio.FIRST_COMPLETED)
                     if starting.done():
-                        if starting.result() != has_own_cache and not has_switched:
-                            has_own_cache, has_switched = self._switch(starting.result()), True
+                        if starting.result() != self._child.has_own_cache and not has_switched:
+                            has_switched = True
+                            self._switch()
                             continue
                         self._proxy.is_starting, attempts = False, _MOST_QUICK_EXITS + 1
                         await self._announce()
@@ -55,15 +50,24 @@ class Supervisor:
                 raise EngineError(f"llama-server ended with status {status}. Its own output above says why.")
             _log.warning("llama-server ended with status %s, and is started again.", status)
 
-    def _switch(self, has_own_cache: bool) -> bool:
-        _log.info("Starting llama-server again, with its own cache of prompts %s.", "on" if has_own_cache else "off")
+    @contextlib.asynccontextmanager
+    async def _running(self) -> AsyncIterator[asyncio.Task[int]]:
+        """Have the server run during the block. Yields a task that gives its exit status."""
         try:
-            with files.reporting("write", self._note):
-                files.make_folder(self._note.parent)
-                self._note.touch() if has_own_cache else self._note.unlink(missing_ok=True)
+            yield asyncio.create_task(asyncio.to_thread(self._child.start().wait))
+        finally:
+            try:
+                await asyncio.to_thread(self._child.ask_to_end)
+            finally:
+                self._child.kill()
+
+    def _switch(self) -> None:
+        state = "off" if self._child.has_own_cache else "on"
+        _log.info("Starting llama-server again, with its own cache of prompts %s.", state)
+        try:
+            self._child.switch_own_cache()
         except UsageError as error:
             _log.warning("%s", error)
-        return has_own_cache
 
     async def _get_ready(self) -> bool:
         """Wait for the model, check the server, and return whether it needs its own cache."""
