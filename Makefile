@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 BUILT := .venv/built
 
-.PHONY: demo test test-slow test-engines test-gpu test-arm test-install fuzz lint
+.PHONY: demo test test-slow test-engines test-gpu test-arm test-windows test-install fuzz lint
 
 demo: $(BUILT)
 	$(BIN)/kvdelta demo
@@ -28,6 +28,9 @@ test-gpu: $(BUILT)
 
 test-arm: $(BUILT)
 	tests/arm/run
+
+test-windows: $(BUILT)
+	tests/windows/run
 
 test-install: $(BUILT)
 	tests/install

@@ -74,3 +74,18 @@ def serve(
     from benchmarks import serve
 
     output.fields(serve.run(gguf, files.read_text(text), tokens, cache_type, bits), json)
+
+
+@app.command()
+def footprint(
+    gguf: Annotated[Path, typer.Argument(help="The model file to serve.")],
+    environment: Annotated[Path, typer.Option(help="A virtual environment that has only kvdelta's base install.")],
+    text: Annotated[Path, typer.Option(help="A text file of at least 6,144 tokens.")],
+    rounds: Annotated[int, typer.Option(min=1, help="How many starts of each server to time.")] = 9,
+    json: options.Json = False,
+) -> None:
+    """Measure `kvdelta serve`'s size on disk, its idle memory, and its start beside that of a bare llama-server."""
+    _check_gguf(gguf)
+    from benchmarks import footprint
+
+    output.fields(footprint.run(gguf, environment, files.read_text(text), rounds), json)
