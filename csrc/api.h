@@ -76,12 +76,18 @@ struct Summand {
   Index bytes, rows, position;
 };
 
-// The middle symbols of the coder's tables, laid out for a binary search in registers. Entries are first slots.
+// The coder's tables, in the forms that search.h reads.
 struct SearchTables {
+  // The middle symbols, laid out for a binary search in registers. Entries are first slots.
   static constexpr int kDepth = 6, kFirst = kCells / 2 - (1 << (kDepth - 1));  // It covers 2^kDepth symbols from kFirst.
   // [depth, table << depth | the results of the comparisons so far]: the entry to compare with next.
   alignas(64) uint16_t middles[kDepth][kTables << (kDepth - 1)];
   alignas(64) uint16_t lowest[32], beyond[32];  // By table: the entries of symbol kFirst, and of the first one past the range.
+
+  // [table, slot >> kBucketBits]: a guess at a slot's symbol, which is that of the bucket's middle slot. Bits 0 to 11 are the
+  // low bits of its first slot, bits 12 to 19 the symbol, and the rest how many slots it has, or 0 if it must not be guessed.
+  static constexpr int kBucketBits = 4;
+  uint32_t guesses[kTables << (kSlotBits - kBucketBits)];
 };
 
 struct Layer {

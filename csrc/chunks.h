@@ -5,7 +5,8 @@ constexpr Index kMostRunners = 4;  // The serial stream is at least a quarter of
 template <class W, class Stream>
 void code_alone(const Layer& layer, Chunk& chunk, Stream& stream) {
   const Index step = chunk.lanes / kBlock;
-  Index batch = kTokenStep;  // Small, so that a batch's grids stay in L1.
+  // A small batch keeps its grids in L1. A larger one pays where each batch must bring the table of guesses back there.
+  Index batch = kGuesses ? least(4 * kTokenStep, round_up(chunk.tokens, kTokenStep)) : kTokenStep;
   while (batch % step) batch += kTokenStep;
   LayerCoder<W> coder(layer, chunk, 0, chunk.tokens, batch);
   for (Index index = 0; index < layer.blocks; ++index) {

@@ -47,11 +47,13 @@ struct ElementFormat {
     // last place to the mean makes up for that.
     mean = clean(mean);
     F size = magnitude(mean);
-    if (!Tail) size += two_to(max(((I)size >> 23) - (127 + Mantissa), splat(kFinest > -100 ? kFinest : -100)) - 1);
-    const I level = ((I)clamp(variance, splat(0x1p-80f), splat(0x1p60f)) >> 22) - 254;
-    const I exponent = max(max((level >> 2) - 2, ((I)size >> 23) - (127 + 13)), splat(kFinest - 14 + Mantissa));
-    const I centre = nearest((F)((I)size | ((I)mean & INT32_MIN)) * two_to(-exponent));
-    return {exponent, centre - kCells / 2, level & 3};
+    constexpr int kLeastHalf = (kFinest > -100 ? kFinest : -100) - 1;
+    if (!Tail) size += (F)max(((I)size & 0x7f800000) - ((Mantissa + 1) << 23), splat((kLeastHalf + 127) << 23));
+    // These are the variance's bits, moved so that the top byte is the exponent that it asks for and the next two bits are its table.
+    const I level = (I)clamp(variance, splat(0x1p-80f), splat(0x1p60f)) - ((254 + 8) << 22);
+    const I exponent = max(max(level >> 24, ((I)size >> 23) - (127 + 13)), splat(kFinest - 14 + Mantissa));
+    const I centre = nearest((F)((I)size | ((I)mean & INT32_MIN)) * (F)((127 - exponent) << 23));
+    return {exponent, centre - kCells / 2, level >> 22 & 3};
   }
 
   // Returns the slots of cells [first, first + last_offset]: one cell, or all the cells that one wide element spans.
@@ -106,11 +108,11 @@ struct ElementFormat {
   // Decoding, second step: build the element, without its tail, from its cell and the next 16 bits of the state.
   // `count` is set to how many of those bits belonged to it.
   static INLINE I assemble(const Grid& g, I cell, I bits, I& count) {
-    const I negative = cell >> 31, size = cell ^ negative, finest = kFinest - g.exponent + 16;
-    const I top = max(top_bit(size) + 16, top_bit(bits));
+    const I negative = cell >> 31, position = (cell ^ negative) << 16 | bits, finest = kFinest - g.exponent + 16;
+    const I top = top_bit(position & ~(position >> 1));  // With the bit below it cleared, rounding cannot reach the top bit.
     const I shift = max(top - Mantissa, max(finest, I{}));
     count = max(16 - shift, I{});
-    const I head = shift_right(size << 16 | bits, shift) + ((shift - finest) << Mantissa);
+    const I head = shift_right(position, shift) + ((shift - finest) << Mantissa);
     return (head & ((1 << kSign) - 1)) | (negative & (1 << kSign));
   }
 };

@@ -17,7 +17,8 @@ class LayerCoder {
         regresses_(layer.regression.outputs > 0), shift_(batch_ * kBlock), variance_(batch_),
         levels_((layer.history + layer.blocks) * padded_), scales_(regresses_ ? layer.blocks * padded_ : 0),
         activations_(regresses_ ? layer.blocks * padded_ * kBlock : 0), grids_(batch_ * kParts), elements_(batch_ * kParts) {
-    shift_.clear(), levels_.clear(), scales_.clear(), activations_.clear(), elements_.clear();
+    shift_.clear(), levels_.clear(), scales_.clear(), elements_.clear();
+    if (regresses_) std::memset(activations_ + row_of(0, padded_ - batch_) * kBlock, 0, layer.blocks * batch_ * kBlock);  // A tile may pass the last token.
     for (Index j = 0; j < layer.history; ++j) std::memcpy(levels_ + j * padded_, c_.history[j] + first, tokens * sizeof(int32_t));
   }
 
@@ -61,22 +62,38 @@ class LayerCoder {
     return t;
   }
 
+  // Where a block of the batch at `offset` starts in `scales_` and `activations_`. Regression reads a batch's blocks in turn.
+  INLINE Index row_of(Index block, Index offset) const { return offset * layer_.blocks + block * batch_; }
+
   // Sets `shift_`, the correction to this block's mean, by regression on the earlier blocks' residuals.
   NOINLINE void regress() {
-    shift_.clear();
-    const Index first = block_ * (block_ - 1) / 2;
-    for (Index j = 0; j < block_; ++j)
-      for (Index top = 0; top < count_; top += kTile)
-        for (Index left = 0; left < kBlock; left += kColumns) {
-          const Index column = (first + j) * kBlock + left, row = j * padded_ + offset_ + top;
-          const float* rows = scales_ + row;
-          const F columns[] = {load(layer_.regression.scale + column), load(layer_.regression.scale + column + kWidth)};
-          float* shift = shift_ + top * kBlock + left;
-          tile_product(activations_ + row * kBlock, layer_.regression, column, 1, [&](int r, int h, I sum) {
-            float* at = shift + r * kBlock + kWidth * h;
-            store(at, load(at) + to_float(sum) * rows[r] * columns[h]);
-          });
-        }
+    std::memset(shift_, 0, round_up(count_, kTokenStep) * kBlock * sizeof(float));
+    const Weights weights = layer_.regression;
+    const Index first = block_ * (block_ - 1) / 2 * kBlock, count = count_, batch = batch_;
+    const uint8_t* activations = activations_ + row_of(0, offset_) * kBlock;
+    const float* scales = scales_ + row_of(0, offset_);
+    float* const shifts = shift_;
+    for (Index start = first, stop = first + block_ * kBlock; start < stop; start += kBlock, activations += batch * kBlock, scales += batch)
+      for (Index left = 0; left < kBlock; left += kColumns)
+        regress_columns(activations, scales, count, weights, start + left, shifts + left);
+  }
+
+  // Adds one earlier block's part to kColumns of the shifts of `count` tokens, whose scales are `rows`.
+  static INLINE void regress_columns(const uint8_t* activations, const float* rows, Index count, const Weights& weights, Index column, float* shift) {
+    const float* const columns = weights.scale + column;
+    for (const float* const end = rows + count; rows < end; rows += kTile, activations += kTileBytes, shift += kTile * kBlock) {
+      F x[kTile][2];
+      tile_product(activations, weights, column, 1, [&](int r, int h, I sum) { x[r][h] = (F)sum, settle(x[r][h]); });
+      // Each stage covers the whole tile before the next starts, so that no instruction waits for the one before.
+      const auto stage = [&](auto step) __attribute__((always_inline)) {
+        UNROLL for (int r = 0; r < kTile; ++r) x[r][0] = step(x[r][0], r, 0), x[r][1] = step(x[r][1], r, kWidth), settle(x[r][0]), settle(x[r][1]);
+      };
+      stage([&](F sum, int, int) { return to_float((I)sum); });
+      stage([&](F sum, int r, int) { return sum * rows[r]; });
+      stage([&](F sum, int, int at) { return sum * load(columns + at); });
+      stage([&](F sum, int r, int at) { return sum + load(shift + r * kBlock + at); });
+      UNROLL for (int r = 0; r < kTile; ++r) store(shift + r * kBlock, x[r][0]), store(shift + r * kBlock + kWidth, x[r][1]);
+    }
   }
 
   // Computes each token's variance, relative to the calibrated one, from the levels that it has shown so far.
@@ -108,6 +125,7 @@ class LayerCoder {
       const float variance = variances[t];
       block.prefetch(first + t);
       if (!Steady) __builtin_prefetch(means[first + t] + at + kBlock, 0, 2), __builtin_prefetch(means[first + t] + at + kBlock + 16, 0, 2);
+      F expected[kParts], spreads[kParts];
       UNROLL for (int i = 0; i < kHalf; ++i) {
         const float *mean = means[first + t] + at + kWidth * i, *shift = shifts + t * kBlock + kWidth * i;
         F x = Steady ? steady[i] : load(mean) + load(shift), y = Steady ? steady[i + kHalf] : load(mean + 16) + load(shift + 16);
@@ -118,9 +136,9 @@ class LayerCoder {
           y = y * cos + x * sin, x = rotated;
           vx = spread[i] * cos2 + spread[i + kHalf] * sin2, vy = spread[i + kHalf] * cos2 + spread[i] * sin2;
         }
-        grids[kParts * t + i] = grid(x, vx * variance, inverse[i]);
-        grids[kParts * t + i + kHalf] = grid(y, vy * variance, inverse[i + kHalf]);
+        expected[i] = x, expected[i + kHalf] = y, spreads[i] = vx * variance, spreads[i + kHalf] = vy * variance;
       }
+      UNROLL for (int i = 0; i < kParts; ++i) grids[kParts * t + i] = grid(expected[i], spreads[i], inverse[i]);
     }
   }
 
@@ -182,7 +200,7 @@ class LayerCoder {
   }
 
   NOINLINE void quantize_residual() {
-    for (Index t = 0, row = block_ * padded_ + offset_; t < count_; t += kWidth)
+    for (Index t = 0, row = row_of(block_, offset_); t < count_; t += kWidth)
       quantize_blocks(shift_ + t * kBlock, activations_ + (row + t) * kBlock, scales_ + row + t);
   }
 

@@ -87,7 +87,11 @@ struct Tables {
         std::fill_n(&symbols[(t << kSlotBits) + c[s]], c[s + 1] - c[s], uint8_t(s));
         ranges[t * 256 + s] = c[s] | (c[s + 1] - c[s]) << 16;
       }
-      constexpr int kDepth = SearchTables::kDepth;
+      constexpr int kDepth = SearchTables::kDepth, kBucket = 1 << SearchTables::kBucketBits;
+      for (int slot = (t << kSlotBits) + kBucket / 2; slot < (t + 1) << kSlotBits; slot += kBucket) {
+        const uint32_t s = symbols[slot], slots = c[s + 1] - c[s], usable = s < kCells && slots <= 4096 - kBucket;
+        search.guesses[slot / kBucket] = usable * slots << 20 | s << 12 | (c[s] & 0xfff);
+      }
       c += SearchTables::kFirst;
       search.lowest[t] = c[0], search.beyond[t] = c[1 << kDepth];
       for (int depth = 0; depth < kDepth; ++depth)

@@ -12,18 +12,21 @@ INLINE void give_words(uint8_t* end, I words, unsigned set) {
 
 #elif defined(__AVX2__)
 
-// For each set of lanes: which of the next words each lane takes, and which lanes fill the end of a vector.
+// For each set of lanes: the bytes of the next words that each lane takes, and which lanes fill the end of a vector.
 struct LaneOrders {
-  alignas(32) int32_t take[256][8], give[256][8];
+  alignas(32) uint32_t take[256][8];
+  alignas(32) int32_t give[256][8];
   constexpr LaneOrders() : take(), give() {
     for (int set = 0; set < 256; ++set)
       for (int lane = 0, rank = 0; lane < 8; ++lane)
-        if (set >> lane & 1) take[set][lane] = rank, give[set][8 - __builtin_popcount(set) + rank++] = lane;
+        if (set >> lane & 1) take[set][lane] = 0x80800100 + 0x202 * rank, give[set][8 - __builtin_popcount(set) + rank++] = lane;
   }
 };
 constexpr LaneOrders kLaneOrders;
 
-INLINE I take_words(const uint8_t* from, unsigned set) { return permute(load_u16(from), load(kLaneOrders.take[set])); }
+INLINE I take_words(const uint8_t* from, unsigned set) {
+  return (I)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_as<__m128i>(from)), load_as<__m256i>(kLaneOrders.take[set]));
+}
 INLINE void give_words(uint8_t* end, I words, unsigned set) { store_u16(end - 16, permute(words, load(kLaneOrders.give[set]))); }
 
 #else
@@ -65,7 +68,7 @@ struct Reader {
       for (Index i = at; i < size; ++i) last[i - at] = data[i];
       words = take_words(last, set);
     }
-    at += 2 * __builtin_popcount(set);
+    at += 2 * Index(__builtin_popcountl(set));
     return words;
   }
 
@@ -82,14 +85,13 @@ struct Reader {
     const I hungry = (I)((U)state >> 16) == 0;
     return select(hungry, (I)((U)state << 16) | take<Roomy>(hungry), state);
   }
-
-  // Removes the top `count` bits of the state's low 16.
-  template <bool Roomy>
-  INLINE I pop_bits(I state, I count) {
-    const I below = shift_right(splat(0xffff), count);
-    return refill<Roomy>((shift_right(state, count) & ~below) | (state & below));
-  }
 };
+
+// Removes the top `count` bits of the state's low 16. The state then needs a refill.
+INLINE I pop_bits(I state, I count) {
+  const I below = shift_right(splat(0xffff), count);
+  return (shift_right(state, count) & ~below) | (state & below);
+}
 
 // Writes words backwards from `end`, and may overwrite the 32 bytes before the last word written.
 struct Writer {

@@ -1,7 +1,7 @@
-// Finding the symbol that owns a slot without reading memory, on AVX-512. The table from slots to symbols is four times
-// the size of the L1 cache, so a binary search in registers is quicker. It works on a token's 32 lanes at a time, as
-// 16-bit numbers: the low halves belong to the token's first vector, and the high halves to its second.
+// Finding the symbol that owns a slot without the table from slots to symbols, which is four times the size of the L1 cache.
 
+// AVX-512 does a binary search in registers. It works on a token's 32 lanes at a time, as 16-bit numbers: the low halves
+// belong to the token's first vector, and the high halves to its second.
 #ifdef __AVX512BW__
 
 constexpr bool kSearches = true;
@@ -78,5 +78,55 @@ constexpr bool kSearches = false;
 
 template <class W, int Group>
 unsigned search(const SearchTables& tables, const Grid* grids, I* states, I* symbols);
+
+#endif
+
+// The sets of vectors in which a guess is wrong, and in which an element spans several cells.
+struct Misses { unsigned wrong, wide; };
+
+// On AVX2, one load from a small table guesses each slot's symbol and gives its slots too. About one guess in 200 is wrong.
+#if defined(__AVX2__) && !defined(__AVX512BW__)
+
+constexpr bool kGuesses = true;
+
+// Separate loads beat a gather on Zen, and where microcode guards gathers against the Downfall leak.
+INLINE I fetch(const uint32_t* table, const uint32_t* index) {
+  const auto four = [&](const uint32_t* i) {
+    const __m128i two = _mm_insert_epi32(_mm_cvtsi32_si128(table[i[0]]), table[i[1]], 1);
+    return _mm_insert_epi32(_mm_insert_epi32(two, table[i[2]], 2), table[i[3]], 3);
+  };
+  return (I)_mm256_set_m128i(four(index + 4), four(index));
+}
+
+// Guesses the symbols of `Count` vectors, and removes their slots from the states. A vector keeps its states if it is in either set of the result.
+template <class W, int Count>
+INLINE Misses guess(const SearchTables& tables, const Grid* grids, I* states, I* symbols) {
+  constexpr int kBits = SearchTables::kBucketBits;
+  alignas(32) uint32_t buckets[Count * kWidth];
+  I before[Count];
+  for (int i = 0; i < Count; ++i) {
+    I state = states[i];
+    settle(state), before[i] = state;  // Otherwise the compiler copies the array with a slow string instruction.
+    store(buckets + kWidth * i, grids[i].table << (kSlotBits - kBits) | (state & (kSlots - 1)) >> kBits);
+  }
+  asm("" : "+m"(buckets));  // Makes the compiler read them back from memory, which beats extracting them.
+  Misses misses = {};
+  _Pragma("GCC unroll 1") for (int i = Count - 1; i >= 0; --i) {
+    const I entry = fetch(tables.guesses, buckets + kWidth * i);
+    const I frequency = (I)((U)entry >> 20), within = (states[i] - entry) & 0xfff, symbol = symbols[i] = entry >> 12 & 255;
+    states[i] = (I)((U)frequency * ((U)states[i] >> kSlotBits)) + within;
+    misses.wrong = 2 * misses.wrong + (lanes_set(within - frequency) != 255);
+    misses.wide = 2 * misses.wide + (lanes_set(W::wide(grids[i], grids[i].origin + symbol)) != 0);
+  }
+  for (unsigned left = misses.wrong | misses.wide; left; left &= left - 1) states[__builtin_ctz(left)] = before[__builtin_ctz(left)];
+  return misses;
+}
+
+#else
+
+constexpr bool kGuesses = false;
+
+template <class W, int Count>
+Misses guess(const SearchTables& tables, const Grid* grids, I* states, I* symbols);
 
 #endif

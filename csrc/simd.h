@@ -51,6 +51,14 @@ INLINE F square_root(F x) {
 INLINE I shift_left(I x, I n) { return (I)((U)x << (U)n); }
 INLINE I shift_right(I x, I n) { return (I)((U)x >> (U)n); }
 
+// Keeps the compiler from moving the computation of `x` past later ones that are settled too.
+template <class V>
+INLINE void settle([[maybe_unused]] V& x) {
+#ifdef __AVX2__
+  asm volatile("" : "+v"(x));
+#endif
+}
+
 // Lane i takes lane i ^ Distance.
 template <int Distance, class V>
 INLINE V exchange(V x) {

@@ -133,6 +133,16 @@ class Decoder {
         for (unsigned left = search<E, Group>(*layer_.search, grids + at, states_ + at, symbols + at); __builtin_expect(left, 0); left &= left - 1)
           plain &= look_up_token<E>(block, at + kParts * __builtin_ctz(left), grids, symbols);
       return plain;
+    } else if constexpr (Group > 0 && kGuesses && W::kBytes > 1) {
+      if (spans_cells<E>(grids)) return look_up<true, E>(block, 0, count, grids, symbols);
+      bool plain = true;
+      for (Index at = 0; at < count; at += Group * kParts) {
+        const Misses misses = guess<E, Group * kParts>(*layer_.search, grids + at, states_ + at, symbols + at);
+        for (unsigned left = misses.wrong; left; left &= left - 1) correct_symbol(at + __builtin_ctz(left), grids, symbols);
+        for (unsigned left = misses.wrong | misses.wide; left; left &= left - 1)
+          plain &= !lanes_set(pop_found<true, E>(block, at + __builtin_ctz(left), grids, symbols));
+      }
+      return plain;
     }
     return look_up<(Group > 0), E>(block, 0, count, grids, symbols);
   }
@@ -152,13 +162,25 @@ class Decoder {
   INLINE bool look_up(const Block& block, Index start, Index stop, const Grid* grids, I* symbols) {
     I escaped = {};
     for (Index i = start; i < stop; ++i) symbols[i] = lookup(layer_.symbols, (grids[i].table << kSlotBits) + (states_[i] & (kSlots - 1)));
-    for (Index i = start; i < stop; ++i) {
-      const I active = block.template mask<Dense>(i % kParts), slot = states_[i] & (kSlots - 1);
-      const Symbol s = E::find(grids[i], symbols[i], layer_);
-      escaped |= s.escaped & active;
-      states_[i] = select(active, (I)((U)s.frequency * ((U)states_[i] >> kSlotBits) + (U)(slot - s.start)), states_[i]);
-    }
+    for (Index i = start; i < stop; ++i) escaped |= pop_found<Dense, E>(block, i, grids, symbols);
     return !lanes_set(escaped);
+  }
+
+  // Moves each guess to the symbol that owns the slot, which is usually its neighbour.
+  INLINE void correct_symbol(Index i, const Grid* grids, I* symbols) const {
+    for (I step = splat(-1); lanes_set(step != 0); symbols[i] += step) {
+      const I range = lookup(layer_.ranges, (grids[i].table << 8) + symbols[i]), within = (states_[i] & (kSlots - 1)) - (range & 0xffff);
+      step = (within < 0) - (within >= range >> 16);
+    }
+  }
+
+  // Takes the slots of vector i's symbols from its states. Returns the lanes whose symbol is the escape.
+  template <bool Dense, class E, class Block>
+  INLINE I pop_found(const Block& block, Index i, const Grid* grids, const I* symbols) {
+    const I active = block.template mask<Dense>(i % kParts), slot = states_[i] & (kSlots - 1);
+    const Symbol s = E::find(grids[i], symbols[i], layer_);
+    states_[i] = select(active, (I)((U)s.frequency * ((U)states_[i] >> kSlotBits) + (U)(slot - s.start)), states_[i]);
+    return s.escaped & active;
   }
 
   // Reads the elements' fine bits and tails, and writes them to the cache.
@@ -167,17 +189,23 @@ class Decoder {
     const auto active = [&](Index i) { return block.template mask<Usual>(i % kParts); };
     const auto coded = [&](Index i) { return Escapes ? active(i) & (symbols[i] != kCells) : active(i); };
     Reader reader = reader_;
-    for (Index i = 0; i < count; ++i) states_[i] = reader.refill<Usual>(states_[i]);
+    const auto refill = [&]() __attribute__((always_inline)) {  // In a loop of its own, the core overlaps more vectors.
+      for (Index i = 0; i < count; ++i) states_[i] = reader.refill<Usual>(states_[i]);
+    };
+    refill();
     for (Index i = 0; i < count; ++i) {
       I bits;
       elements[i] = E::assemble(grids[i], grids[i].origin + symbols[i], states_[i] & 0xffff, bits) & active(i);
-      states_[i] = reader.pop_bits<Usual>(states_[i], bits & coded(i));
+      states_[i] = pop_bits(states_[i], bits & coded(i));
     }
-    if (W::kTail)
+    refill();
+    if (W::kTail) {
       for (Index i = 0; i < count; ++i) {
         elements[i] = ((I)((U)elements[i] << W::kTail) | (states_[i] & 0xffff) >> (16 - W::kTail)) & active(i);
-        states_[i] = reader.pop_bits<Usual>(states_[i], W::kTail & coded(i));
+        states_[i] = pop_bits(states_[i], W::kTail & coded(i));
       }
+      refill();
+    }
     reader_.at = reader.at;
     if (Escapes)
       for (Index i = 0; i < count; ++i)
