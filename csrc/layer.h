@@ -81,6 +81,7 @@ class LayerCoder {
   // Adds one earlier block's part to kColumns of the shifts of `count` tokens, whose scales are `rows`.
   static INLINE void regress_columns(const uint8_t* activations, const float* rows, Index count, const Weights& weights, Index column, float* shift) {
     const float* const columns = weights.scale + column;
+    if (!lanes_set(((I)load(columns) | (I)load(columns + kWidth)) != 0)) return;  // The fit dropped this pair of blocks.
     for (const float* const end = rows + count; rows < end; rows += kTile, activations += kTileBytes, shift += kTile * kBlock) {
       F x[kTile][2];
       tile_product(activations, weights, column, 1, [&](int r, int h, I sum) { x[r][h] = (F)sum, settle(x[r][h]); });

@@ -343,6 +343,8 @@ def test_wide_layers_are_coded_in_groups():
     fp8 = KVCache(kv.tokens, elements.keys, elements.values, key_scales=[scale] * 2, value_scales=[scale] * 2)
     codec = fit(seen, None, "layerwise")
     assert [len(tensors_of(codec)[f"{group}.mean"]) for group in range(4)] == [352, 704] * 2
+    pairs = [tensors_of(codec)[f"{group}.regression_scale"].reshape(-1, 32).any(1).sum() for group in (2, 3)]
+    assert pairs == [11 * 10 // 2, 22 * 10]  # Only the wider group has pairs of blocks to drop.
     assert saving(codec, kv) > 3 and saving(codec, fp8) > 2
     restored = Codec().decompress(fit(seen, None, "layerwise", 1).compress(kv))
     assert all((a.float() - b.float()).std() < 0.2 for a, b in zip(restored.tensors(), kv.tensors(), strict=True))

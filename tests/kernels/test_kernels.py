@@ -149,6 +149,14 @@ def test_coders_agree_and_round_trip(element, lanes, noise):
 
 
 @native
+@pytest.mark.parametrize("dropped", [slice(32, 64), slice(1, 80)])
+def test_regression_with_scales_of_zero_agrees(backend, dropped):
+    model, layer_slice = coding_case(FORMATS["bf16"], [0, 110], 1.0)
+    model.regression[1][dropped] = 0
+    assert backend.coder(model).encode(layer_slice, 32)[0] == REFERENCE.coder(model).encode(layer_slice, 32)[0]
+
+
+@native
 @every_format
 def test_emitted_words_agree(backend, element):
     model, layer_slice = coding_case(element, [0, 30, 200], 1.0)

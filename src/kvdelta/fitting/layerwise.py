@@ -28,6 +28,9 @@ if TYPE_CHECKING:
 
 _FIRST_LAYER_ROWS = 16384  # A lossless fit keeps this many of the first layer's rows, to compare them by token.
 
+# A group of 1,024 channels would have 15.5. docs/benchmarks.md gives what the limit costs in size and gains in speed.
+_PAIRS_PER_BLOCK = 10
+
 
 def fit_on_caches(job: CacheCalibration) -> CacheFit:
     fitter = _GroupFitter(job.kernels, RopeFinder(job.config.frequency_sets), job.lossy)
@@ -108,7 +111,9 @@ class _GroupFitter:
         ]
         for _, mean, covariance, fitter in self._finished(track):
             means = np.broadcast_to(mean, (len(fitter.sample.tokens), len(mean)))
-            groups.append({"mean": mean} | fitter.fit(0, means, fitter.residual(0, means), covariance=covariance))
+            residual = fitter.residual(0, means)
+            fitted = fitter.fit(0, means, residual, covariance=covariance, pairs_per_block=_PAIRS_PER_BLOCK)
+            groups.append({"mean": mean} | fitted)
         return CacheFit(self._tensors(groups) | list_layers(layers, len(self._shapes)), TAIL)
 
     def fit_lossy(self, track: Progress, weighting: _GroupWeighting | None = None) -> CacheFit:

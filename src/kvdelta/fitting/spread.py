@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvdelta.arrays import FP32, Array
-from kvdelta.fitting import linalg, regression, ties
+from kvdelta.fitting import linalg, pruning, regression, ties
 from kvdelta.fitting.rotary import Order
 from kvdelta.fitting.sample import Sample
 from kvdelta.format.frame import chunk_bounds
@@ -23,23 +23,26 @@ def mean_size(tail: int) -> float:
     return 2 * math.sqrt(freedom / math.pi) / (freedom - 1) * math.exp(math.lgamma(tail) - math.lgamma(tail - 0.5))
 
 
-def _block_regression(covariance: Array, z_held: Array) -> Array:
+def _block_regression(covariance: Array, z_held: Array, most_pairs: int | None) -> Array:
     """Return the weights that predict each block from the blocks before it, at the best ridge for the held-out rows.
 
-    With a covariance of `L L^T`, and `D` the block diagonal of `L`, they are `I - D L^-1`.
+    With a covariance of `L L^T`, and `D` the block diagonal of `L`, they are `I - D L^-1`. With `most_pairs`, only that
+    many pairs of blocks have weights.
     """
     blocks, block = len(covariance) // BLOCK, np.arange(len(covariance)) // BLOCK
-    best, least, each = np.zeros_like(covariance), np.inf, np.arange(blocks)
+    least, each = np.inf, np.arange(blocks)
+    best = np.zeros_like(covariance), 1.0, np.eye(len(covariance))
     for ridge in (*regression.RIDGES, 2.0):
         lower = regression.factor(covariance, ridge)
         diagonal = lower.reshape(blocks, BLOCK, blocks, BLOCK)[each, :, each]
-        inverse = linalg.invert_triangular(lower, upper=False).reshape(blocks, BLOCK, -1)
-        weights = (-diagonal @ inverse).reshape(lower.shape) * (block < block[:, None])
+        inverse = linalg.invert_triangular(lower, upper=False)
+        weights = (-diagonal @ inverse.reshape(blocks, BLOCK, -1)).reshape(lower.shape) * (block < block[:, None])
         loss = regression.log_loss(regression.left_over(z_held, z_held, weights.T))
         if loss >= least:
             break
-        best, least = weights, loss
-    return best
+        best, least = (weights, ridge, inverse), loss
+    weights, ridge, inverse = best
+    return weights if most_pairs is None else pruning.prune(weights, covariance, ridge, inverse, most_pairs)
 
 
 def _level_weights(levels: Array, history: int) -> Array:
@@ -103,20 +106,31 @@ class SpreadFitter:
         return spread
 
     def fit(
-        self, layer: int, mean: Array, residual: Array, hint: Array | None = None, covariance: Array | None = None
+        self,
+        layer: int,
+        mean: Array,
+        residual: Array,
+        hint: Array | None = None,
+        covariance: Array | None = None,
+        pairs_per_block: int | None = None,
     ) -> dict[str, Array]:
         """Fit a layer's `LayerModel` and spread around `mean`, and return their tensors.
 
         Args:
             hint: Extra levels, which go before the previous layer's.
             covariance: The residual's, if it is known from other rows than the sample's.
+            pairs_per_block: The most earlier blocks that a block's regression reads, on average.
         """
         self._history = self._history if hint is None else np.concatenate([hint, self._history])
         order, sample, history = self.orders[layer], self.sample, len(self._history)
         if covariance is None:
             covariance = regression.moment(residual, residual, regression.robust_weights(residual, sample.training))
         gain = regression.gain_for(np.sqrt(covariance.diagonal().clip(min=0)))
-        weights = _block_regression(covariance * gain * gain[:, None], residual[sample.held_out] * gain) / gain[:, None]
+        blocks = len(order.rotation)
+        later, earlier = np.tril_indices(blocks, -1)
+        most_pairs = pairs_per_block * blocks if pairs_per_block and pairs_per_block * blocks < len(later) else None
+        weights = _block_regression(covariance * gain * gain[:, None], residual[sample.held_out] * gain, most_pairs)
+        weights = weights / gain[:, None]
         if layer in self.ties:
             self.ties[layer].apply_to_regression(weights, gain)
         spread = self.spread(
@@ -126,10 +140,10 @@ class SpreadFitter:
         if layer in self.ties:
             self.ties[layer].apply_to_spread(spread, gain)
 
-        blocks = len(order.rotation)
-        later, earlier = np.tril_indices(blocks, -1)
         pairs = weights.reshape(blocks, BLOCK, blocks, BLOCK)[later, :, earlier].reshape(-1, BLOCK)
         whole, scale = self.kernels.quantize(pairs, np.ones(BLOCK, FP32), 1)
+        if most_pairs:  # The kernels pass over a pair of blocks whose scales are zero.
+            scale[~pairs.reshape(len(later), -1).any(1).repeat(BLOCK)] = 0
         model = independent_model(order.channels, order.rotation, self.tail)
         model = dataclasses.replace(model, residual_gain=gain, regression=(whole, scale) if blocks > 1 else None)
         own = self._observe(layer, model, mean, spread).levels * sample.held[layer]
