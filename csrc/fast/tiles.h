@@ -19,7 +19,7 @@ class Tiles {
   // It reads the side information in the part's stream. Any bytes there give valid contexts.
   Tiles(const Part& part, const Fields& fields)
       : part_(part), each_head_(part.rows * part.elements.width), rows_(fields.by_row ? part.stream + fields.rows : nullptr),
-        columns_(part.elements.heads * part.elements.width) {
+        is_periodic_(!rows_ && kTileElements % part.elements.width == 0), columns_(part.elements.heads * part.elements.width) {
     for (Index head = 0, i = 0; head < part.elements.heads; ++head) {
       const int origin = load_as<uint16_t>(part.stream + Fields::kHeads + 2 * head) - kExpectedStep;
       for (const Index stop = i + part.elements.width; i < stop; ++i) {
@@ -31,8 +31,8 @@ class Tiles {
 
   // Whether this tile is whole, and has the same contexts as the one before it. False just past the part's end.
   bool repeats(Index first) const {
-    const Index within = first % each_head_;
-    return !rows_ && kTileElements % part_.elements.width == 0 && within >= kTileElements && within + kTileElements <= each_head_;
+    const Index within = uint32_t(first) % uint32_t(each_head_);
+    return is_periodic_ && within >= kTileElements && within + kTileElements <= each_head_;
   }
 
   NOINLINE void load_contexts(Index first, Index count, uint16_t* __restrict contexts) const {
@@ -45,8 +45,9 @@ class Tiles {
 
   // Returns the address of the tile's elements if they are in one head and contiguous, and otherwise null.
   uint8_t* dense(Index first, Index count) const {
-    const bool gaps = part_.elements.token_stride != part_.elements.width * kSize || first % each_head_ + count > each_head_;
-    return gaps ? nullptr : part_.row(first / each_head_, 0) + first % each_head_ * kSize;
+    const Index head = uint32_t(first) / uint32_t(each_head_), within = first - head * each_head_;
+    const bool gaps = part_.elements.token_stride != part_.elements.width * kSize || within + count > each_head_;
+    return gaps ? nullptr : part_.row(head, 0) + within * kSize;
   }
 
   // Calls `visit(elements, at, run)` for each `run` elements that follow each other in memory, after `at` others of the tile.
@@ -72,5 +73,6 @@ class Tiles {
   const Part part_;
   const Index each_head_;
   const uint8_t* const rows_;
+  const bool is_periodic_;    // Within a head, contexts repeat from tile to tile.
   Buffer<uint16_t> columns_;  // Each column's context, before a row's offset.
 };

@@ -148,6 +148,17 @@ def test_layers_are_packed_as_their_parts_are_and_come_with_their_checksums(back
         assert not any(each.unpack_layers([spoilt, *streams[1:]], out, *where)[0] for each in (backend, REFERENCE))
 
 
+@native
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+@pytest.mark.parametrize("shape", [(3, 130, 64), (5, 37, 80), (1, 65, 16), (2, 3, 1040), (2, 65, 100)])
+def test_checksums_that_are_taken_while_unpacking_are_right_in_any_layout(backend, dtype, shape):
+    heads, rows, dim = shape
+    parts, where = [rows_like(shape, dtype) for _ in "kv"], (7 + rows, [7, 7 + rows])
+    out = [random_bits(shape, dtype), random_bits((rows, heads, dim + 3), dtype).swapaxes(0, 1)[:, :, :dim]]
+    intact, sums = backend.unpack_layers(backend.pack_layers(parts, *where)[0], out, *where)
+    assert intact and all(map(same_bits, out, parts)) and sums.tolist() == REFERENCE.checksum(parts, *where).tolist()
+
+
 @pytest.mark.parametrize(
     ("dtype", "shape", "columns", "rows", "bits"),
     [

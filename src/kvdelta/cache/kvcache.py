@@ -1,7 +1,7 @@
 """`KVCache`: one sequence's KV cache with its tokens, which is what codecs and stores take and return."""
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
@@ -400,8 +400,8 @@ class KVCache:
         names = sorted({name for layer in self.attention for name in layer.scales})
         return tuple(tuple(x.scales[name].tolist()) for name in names for x in self.attention if name in x.scales)
 
-    def check(self) -> None:
-        """Raise `CacheError` unless the parts fit together."""
+    def check(self, repeats: Container[int] = ()) -> None:
+        """Raise `CacheError` unless the parts fit together. It skips `repeats`, layers just like earlier ones."""
         if len(self) and not self.attention and not self.states:
             raise CacheError("There are tokens, and 0 layers that hold anything. Give every layer of the model.")
         if self.start < 0 or self.provenance not in get_args(Provenance):
@@ -409,7 +409,8 @@ class KVCache:
         limits.check_limit("tokens", self.stop, limits.MAX_TOKENS)
         limits.check_limit("layers", len(self.attention) + len(self._rowless), limits.MAX_LAYERS)
         for index, layer in enumerate(self.attention):
-            layer.check(index, len(self))
+            if index not in repeats:
+                layer.check(index, len(self))
         for index, state in self.states.items():
             state.check(index)
 
@@ -432,8 +433,11 @@ def contents_of(kv: KVCache) -> Contents:
     )
 
 
-def assemble(contents: Contents, tokens: Array, tensors: Iterable[Array]) -> KVCache:
-    """Build the cache that `contents` describes from `tensors`, which come in the order of `contents.slots`."""
+def assemble(contents: Contents, tokens: Array, tensors: Iterable[Array], repeats: Container[int] = ()) -> KVCache:
+    """Build the cache that `contents` describes from `tensors`, which come in the order of `contents.slots`.
+
+    If the tensors were made from those slots, `contents.repeats` saves checking each of many equal layers.
+    """
     kv = KVCache(
         tokens[:0],
         [],
@@ -444,7 +448,7 @@ def assemble(contents: Contents, tokens: Array, tensors: Iterable[Array]) -> KVC
         quantised=contents.quantised,
     )
     kv.ids, kv.array_layers = token_array(tokens), describing.layers_of(contents, tensors)
-    kv.check()
+    kv.check(repeats)
     return kv
 
 

@@ -14,7 +14,7 @@ from kvdelta.io.mapped import Maps, array_at
 
 def allocate(contents: Contents, tokens: Array, device: Device = CPU) -> KVCache:
     """Allocate the cache that `contents` describes. Its tensors are uninitialised."""
-    return assemble(contents, tokens, allocate_slots(contents.slots, device))
+    return assemble(contents, tokens, allocate_slots(contents.slots, device), contents.repeats)
 
 
 def allocate_slots(slots: list[TensorSpec], device: Device = CPU) -> list[Array]:

@@ -271,7 +271,7 @@ class Codec:
             cache.gives_numpy = into.gives_numpy
         if frame.header.prediction.quantiser:
             cache.lineage = rate.lineage_of(cache, frame, prefix)
-        return cache.to(target) if into is None else cache
+        return cache if into is not None or cache.array_device == target == arrays.CPU else cache.to(target)
 
     def _prefix_before(self, frame: Frame, prefix: KVCache) -> KVCache:
         """Return the part of `prefix` that the frame continues, with the producer that `compress` would give it."""

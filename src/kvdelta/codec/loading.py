@@ -87,7 +87,7 @@ class Loader:
         if is_ggml or backend.device != cache.array_device:
             backend = kernels.host(backend)
         method, info, quantiser = self.load(prediction, backend)
-        if not cache.shapes or not isinstance(method, Predictor):
+        if not cache.attention or not isinstance(method, Predictor):
             method = Static(backend)
         elif info:
             if cache.shapes != info.shapes:

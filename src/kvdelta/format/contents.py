@@ -150,7 +150,8 @@ class Contents:
         if not 0 <= self.start <= self.stop or len(self.scales) not in (0, 2 * len(self.layers)):
             raise ValueError("its positions or scales are impossible")
         for index, layer in enumerate(self.layers):
-            self._check_layer(index, layer)
+            if not index or layer is not self.layers[index - 1]:
+                self._check_layer(index, layer)
         with_state = [index for group in self.states for index in group.layers]
         for group in self.states:
             _check_names(group.parts)
@@ -180,6 +181,13 @@ class Contents:
         return not self.states and all(layer.shape for layer in self.layers)
 
     @property
+    def repeats(self) -> set[int]:
+        """The indices of layers that are known to be just like the one before, as in a header's run of them."""
+        if self.scales:
+            return set()
+        return {index for index in range(1, len(self.layers)) if self.layers[index] is self.layers[index - 1]}
+
+    @property
     def firsts(self) -> list[int]:
         """The position of each layer's first row."""
         return [layer.first or self.start for layer in self.layers]
@@ -188,7 +196,7 @@ class Contents:
     def numel(self) -> int:
         return sum(math.prod(slot.shape) for slot in self.slots)
 
-    @property
+    @functools.cached_property
     def nbytes(self) -> int:
         return sum(slot.nbytes for slot in self.slots)
 
@@ -235,6 +243,8 @@ class Contents:
 
     def narrow(self, start: int, stop: int) -> "Contents":
         """Return the description of the positions from `start` to `stop`."""
+        if (start, stop) == (self.start, self.stop) and self.quantised <= stop:
+            return self
         return self.with_firsts(start, stop, [min(first, stop) for first in self.firsts])
 
     def join(self, later: "Contents") -> "Contents":
