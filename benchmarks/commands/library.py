@@ -1,6 +1,7 @@
 """The benchmarks that need only the library and a transformers model."""
 
 import importlib.util
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -66,6 +67,27 @@ def roofline(
     }
     rows = roofline.run(model, text, tokens, predictor or ["linear", "linear@1", "draft"])
     output.records(rows, columns, json, text_columns=2)
+
+
+@app.command()
+def reuse(
+    cache: Annotated[Path, typer.Argument(help="A raw cache file.")],
+    predictor: options.Rungs = None,
+    profile: options.Profile = None,
+    tokens: Tokens = 1024,
+    repeats: Annotated[int, typer.Option(min=1, help="Each time is the best of this many.")] = 10,
+    json: options.Json = False,
+) -> None:
+    """Measure restores into fresh pages and into reused memory, beside zipnn, in MB for each second of CPU time."""
+    from benchmarks import reuse
+
+    columns: output.Columns[reuse.Row] = {
+        "method": lambda row: row.method,
+        "bits per value": lambda row: f"{row.bits_per_value:.2f}",
+        "fresh pages": lambda row: f"{row.fresh_bytes_per_second / 1e6:,.0f}",
+        "reused memory": lambda row: f"{row.reused_bytes_per_second / 1e6:,.0f}",
+    }
+    output.records(reuse.run(cache, tokens, predictor or ["fast"], profile, repeats), columns, json)
 
 
 @app.command()

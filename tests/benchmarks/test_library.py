@@ -1,6 +1,11 @@
 """The benchmarks that need only the library, on tiny models."""
 
+from unittest import mock
+
+import numpy as np
 import pytest
+
+from kvdelta import Codec, KVCache, arrays
 
 
 @pytest.fixture
@@ -48,6 +53,18 @@ def test_the_guards_are_measured_in_decoding_steps(benchmark):
     step, *guards = benchmark("guards", "--tokens", 40, "--rounds", 1).json()
     assert step["steps"] == 1 and len(guards) == 6
     assert [row["steps"] for row in guards] == [row["seconds"] / step["seconds"] for row in guards]
+
+
+def test_restores_are_measured_beside_zipnn_in_both_kinds_of_memory(run, tmp_path, monkeypatch):
+    from benchmarks import reuse
+
+    monkeypatch.setattr(reuse, "ctypes", mock.Mock())  # This process keeps its allocator's settings.
+    rows = np.random.default_rng(0).standard_normal((2, 300, 64)).astype(arrays.BF16)
+    kv = KVCache(range(300), [rows], [rows])
+    kv.save(tmp_path / "cache.safetensors")
+    zipnn, fast = run("benchmarks", "reuse", tmp_path / "cache.safetensors", "--tokens", 200, "--json").json()
+    assert zipnn["method"] == "zipnn" and 10 < zipnn["bits_per_value"] < 16
+    assert fast["bits_per_value"] == 8 * len(Codec("fast").compress(kv.slice(0, 200))) / (2 * 2 * 200 * 64)
 
 
 def test_the_coder_is_measured_beside_constriction(run):
