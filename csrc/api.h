@@ -215,6 +215,8 @@ struct CodeAttention {
   float *top, *total, *sums;
 };
 
+#include "scan/api.h"
+
 struct Backend {
   void (*quantize)(Rows<const float> x, const float* gain, Index hadamard, Rows<int8_t> out, float* scale, int threads);
   void (*rms)(Rows<const float> x, float epsilon, float* out, int threads);
@@ -228,6 +230,7 @@ struct Backend {
   bool (*unpack)(const FastTables&, const Part* parts, Index count, int threads);
   void (*pack_layers)(const FastTables&, PackedLayer* layers, Index count, int threads);
   bool (*unpack_layers)(const FastTables&, PackedLayer* layers, Index count, int threads);
+  bool (*scan)(const Scan&);
 };
 
 namespace portable { extern const Backend backend; }

@@ -46,9 +46,11 @@ namespace {  // Internal linkage keeps the linker from sharing one instruction s
 #endif
 #include "fast/parts.h"
 #include "fast/layers.h"
+#include "scan/numbers.h"
+#include "scan/tokens.h"
 
 }  // namespace
 
-const Backend backend = {quantize_weights, rms, prepare, multiply, attend, attend_codes, code, checksum, pack, unpack, pack_layers, unpack_layers};
+const Backend backend = {quantize_weights, rms, prepare, multiply, attend, attend_codes, code, checksum, pack, unpack, pack_layers, unpack_layers, scan};
 
 }  // namespace kvdelta::KVDELTA_ISA

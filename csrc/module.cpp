@@ -30,6 +30,7 @@ namespace {
 
 #include "arrays.h"
 #include "fast/bindings.h"
+#include "scan/bindings.h"
 
 Index padded(Index n, Index step) { return (n + step - 1) / step * step; }
 
@@ -348,6 +349,12 @@ class Kernels {
     return backend_->unpack_layers(tables, runs.layers.data(), runs.layers.size(), threads);
   }
 
+  auto scan(const ScanTables& tables, Dense<const float, 3> gains, Integers sizes, Dense<const int32_t, 2> matches, Floats steps,
+            Strided<float, 2> coefficients, Strided<float, 2> means, const std::vector<nb::object>& streams,
+            const std::vector<std::pair<Index, Index>>& lengths, const std::vector<Index>& counts) const {
+    return run_scan(*backend_, tables, gains, sizes, matches, steps, coefficients, means, streams, lengths, counts);
+  }
+
   void emit(LayerSlice& layer_slice, int threads) const {
     for (Chunk& chunk : layer_slice.chunks) chunk.mode = Mode::emit;
     run(layer_slice, threads);
@@ -388,6 +395,7 @@ NB_MODULE(_native, m) {
   nb::class_<PackedWeights>(m, "PackedWeights").def(nb::init<const Dense<const int8_t, 2>&, const Floats&>());
   nb::class_<Tables>(m, "Tables").def(nb::init<const Integers&>());
   nb::class_<FastTables>(m, "FastTables").def("__init__", fill_fast_tables);
+  nb::class_<ScanTables>(m, "ScanTables").def("__init__", fill_scan_tables);
   nb::class_<LayerModel>(m, "LayerModel")
       .def(nb::init<Integers, Integers, Dense<const int32_t, 2>, Integers, Floats, const PackedWeights*, const Tables&>(),
            "channels"_a, "rotation"_a, "level_weights"_a, "level_bias"_a, "residual_gain"_a,
@@ -423,5 +431,7 @@ NB_MODULE(_native, m) {
       .def("unpack", &Kernels::unpack)
       .def("pack_layers", &Kernels::pack_layers)
       .def("unpack_layers", &Kernels::unpack_layers)
+      .def("scan", &Kernels::scan, "tables"_a, "gains"_a, "sizes"_a, "matches"_a, "steps"_a, "coefficients"_a.noconvert(), "means"_a.noconvert(),
+           "streams"_a, "lengths"_a, "counts"_a)
       .def("emit", &Kernels::emit);
 }

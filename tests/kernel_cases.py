@@ -10,7 +10,7 @@ import torch
 
 from kvdelta import kernels
 from kvdelta.arrays import FP32, ignoring_float_errors, to_host
-from kvdelta.kernels import tables
+from kvdelta.kernels import scan, tables
 from kvdelta.kernels.codes import CodeModel, Layout, Planes
 from kvdelta.kernels.elements import FORMATS
 from kvdelta.kernels.interface import HeadGains, LayerModel, LayerSlice, Matrix, hadamard_size, padded
@@ -166,3 +166,26 @@ def attended(backend, model, streams, bounds, queries):
     top, total, sums = map(to_host, backend.code_reader(model)(streams, bounds).attend(queries))
     weights = np.exp2(top - top.max(0))
     return (weights[..., None] * sums).sum(0) / (weights * total).sum(0)[..., None]
+
+
+def random_scan(seed, wild=True):
+    """Return a scan that writes a few parts. A `wild` one has outliers, NaNs and gains that make it diverge."""
+    chance = np.random.default_rng(seed)
+    counts = chance.choice([1, 2, 9, 63, 64], chance.integers(1, 4)).tolist() + [7]
+    tokens, blocks = sum(counts), chance.integers(1, 6)
+    rows = chance.normal(size=(tokens, 32 * blocks)) * 2.0 ** chance.uniform(-4, 12 if wild else 4, 32 * blocks)
+    if wild:
+        rows.flat[chance.integers(0, rows.size, 6)] = np.nan, np.inf, 1e9, -1e9, 300, 1e-40
+    gains = chance.normal(size=(scan.CLASSES, blocks, scan.SOURCES)) * (2.0 if wild and seed % 3 == 0 else 0.2)
+    model = scan.ScanModel(gains.astype(np.float32), 1 << chance.integers(0, 25, 32 * blocks, np.int32))
+    matches = scan.find_matches(np.resize(chance.integers(0, 12, 30), tokens))
+    steps = (2.0 ** chance.uniform(-2, 2, tokens)).astype(np.float32)
+    return scan.Scan(model, matches, steps, rows.astype(np.float32), np.zeros((12, 32 * blocks), np.float32), [], counts)
+
+
+def scanned(backend, job):
+    """Return whether a scan's parts were intact, the parts that it wrote, and if intact, its rows as bytes."""
+    job = job._replace(rows=job.rows.copy(), means=np.full_like(job.means, np.nan))
+    with np.errstate(all="ignore"):
+        intact, streams = backend.scan(job)
+    return intact, streams, job.rows.tobytes() if intact else None

@@ -15,6 +15,9 @@ class PackedWeights:
 class Tables:
     def __init__(self, cumulative: _Array, /) -> None: ...
 
+class ScanTables:
+    def __init__(self, frequencies: _Array, /) -> None: ...
+
 class FastTables:
     def __init__(self, frequencies: _Array, /) -> None: ...
 
@@ -120,6 +123,20 @@ class Kernels:
     def decode(
         self, layer_slice: LayerSlice, streams: Sequence[tuple[int, _Array] | None], threads: int, /
     ) -> bool: ...
+    def scan(
+        self,
+        tables: ScanTables,
+        gains: _Array,
+        sizes: _Array,
+        matches: _Array,
+        steps: _Array,
+        coefficients: _Array,
+        means: _Array,
+        streams: Sequence[bytes | memoryview],
+        lengths: Sequence[tuple[int, int]],
+        counts: Sequence[int],
+        /,
+    ) -> tuple[bool, list[bytes]]: ...
     def emit(self, layer_slice: LayerSlice, threads: int, /) -> None: ...
     def checksum(
         self, parts: Sequence[_Array], size: int, stop: int, bounds: Sequence[int], sums: _Array, threads: int, /

@@ -19,6 +19,7 @@ from kvdelta.arrays import FP16, Array, Device
 from kvdelta.kernels.codes import CodeModel, CodeReader
 from kvdelta.kernels.elements import FORMAT_OF, ElementFormat
 from kvdelta.kernels.ggml import Ggml
+from kvdelta.kernels.scan import Scan
 from kvdelta.kernels.tasks import Call
 
 BLOCK = 32  # Channels coded together, and inputs summed together in a product.
@@ -299,6 +300,9 @@ class Kernels(Hashable, Protocol):
     def code_reader(self, model: CodeModel) -> CodeReader: ...
 
     def coder(self, model: LayerModel) -> Coder: ...
+
+    def scan(self, job: Scan) -> tuple[bool, list[bytes]]:
+        """Run a scan on the host. Returns whether the parts that it read were intact, and if so, those that it wrote."""
 
     def checksum(self, parts: Sequence[Array], stop: int, bounds: Sequence[int]) -> Sums:
         """Return the two sums behind a digest of rows, as [runs between `bounds`, parts, 2].

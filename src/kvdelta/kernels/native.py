@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from kvdelta.arrays import FP32, Array
-from kvdelta.kernels import _native, fast, ggml, tables, threads
+from kvdelta.kernels import _native, fast, ggml, scan, tables, threads
 from kvdelta.kernels.codes import Attended, CodeModel, CodeReader
 from kvdelta.kernels.elements import FORMAT_OF, as_integers
 from kvdelta.kernels.interface import (
@@ -26,6 +26,7 @@ from kvdelta.kernels.interface import (
 )
 from kvdelta.kernels.reference.on_host import OnHost
 from kvdelta.kernels.runs import RunsAsChunks
+from kvdelta.kernels.scan import Scan
 
 
 def _floats(*shape: int) -> Array:
@@ -40,6 +41,11 @@ def _tables(tail: int) -> _native.Tables:
 @functools.cache
 def _fast_tables() -> _native.FastTables:
     return _native.FastTables(fast.frequencies())
+
+
+@functools.cache
+def _scan_tables() -> _native.ScanTables:
+    return _native.ScanTables(scan.frequencies())
 
 
 def _elements_and_exponents(parts: Sequence[Array]) -> tuple[list[Array], list[int]]:
@@ -199,6 +205,11 @@ class NativeKernels(OnHost):
 
     def coder(self, model: LayerModel) -> NativeCoder:
         return NativeCoder(self._kernels, model)
+
+    def scan(self, job: Scan) -> tuple[bool, list[bytes]]:
+        streams, lengths = [part.data for part in job.parts], [(part.rows, part.used) for part in job.parts]
+        given = job.model.gains, job.model.sizes, job.matches, job.steps, job.rows, job.means
+        return self._kernels.scan(_scan_tables(), *given, streams, lengths, job.counts)
 
     def checksum(self, parts: Sequence[Array], stop: int, bounds: Sequence[int]) -> Sums:
         sums = np.zeros((len(bounds) - 1, len(parts), 2), np.uint32)

@@ -8,7 +8,7 @@ import functools
 
 from kvdelta.kernels.codes import CodeModel, CodeReader
 from kvdelta.kernels.packed_layers import LayersByParts
-from kvdelta.kernels.reference import attention, checksum, codes, fast, layer, products, rows
+from kvdelta.kernels.reference import attention, checksum, codes, fast, layer, products, rows, scan
 from kvdelta.kernels.reference.on_host import OnHost
 
 
@@ -21,6 +21,7 @@ class ReferenceKernels(LayersByParts, OnHost):
     checksum = staticmethod(checksum.checksum)
     pack = staticmethod(fast.pack)
     unpack = staticmethod(fast.unpack)
+    scan = staticmethod(scan.scan)
     coder = staticmethod(layer.LayerCoder)
     product = staticmethod(products.ReferenceProduct)
 

@@ -12,6 +12,7 @@ import torch
 from kvdelta.arrays import Array, Device, to_device, to_host
 from kvdelta.kernels.interface import Bytes, Intact, Kernels, Pages, Sums
 from kvdelta.kernels.packed_layers import LayersByParts
+from kvdelta.kernels.scan import Scan
 from kvdelta.kernels.tasks import Call
 from kvdelta.kernels.triton import attention, codes, fast, layer, products, uploads, whole_parts
 
@@ -63,6 +64,9 @@ class TritonKernels(LayersByParts):
         """Weights are quantised once and then cached, so the host does it."""
         whole, scale = self._host.quantize(to_host(weights), to_host(gain), hadamard)
         return to_device(whole, self.device), to_device(scale, self.device)
+
+    def scan(self, job: Scan) -> tuple[bool, list[bytes]]:
+        return self._host.scan(job)
 
     def checksum(self, parts: Sequence[Array], stop: int, bounds: Sequence[int]) -> Sums:
         return whole_parts.checksum(self._gpu, parts, stop, bounds)
