@@ -9,6 +9,7 @@ import tempfile
 INPUTS = {
     "kernel": 850_000,
     "fast": 100_000,
+    "scan": 20_000,
     "frame": 90_000,
     "slot": 45_000,
     "decode": 12_000,

@@ -47,7 +47,8 @@ def opening(chance, magic, header, version=1):
 
 
 def write(chance, parts):
-    first, seed = opening(chance, MAGIC, parts.header, 1 if chance.random() < 0.1 else 2)
+    usual = 3 if '"sequential"' in json.dumps(parts.header) else 2
+    first, seed = opening(chance, MAGIC, parts.header, chance.randint(1, 3) if chance.random() < 0.15 else usual)
     bodies = [parts.tokens] + [
         struct.pack(f"<II16s{len(streams)}I", tokens % 2**32, parameter % 2**32, digest, *map(len, streams))
         + b"".join(streams)

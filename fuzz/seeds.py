@@ -11,6 +11,7 @@ from goldens import (
     LEARNED_RUNGS,
     REFERENCE,
     RUNGS,
+    SEQUENTIAL_FRAMES,
     frame_path,
     frames,
     later_codec,
@@ -19,6 +20,8 @@ from goldens import (
     learned_paths,
     open_codec,
     raw_path,
+    sequential_codec,
+    sequential_paths,
 )
 
 from fuzz.frames import Parts
@@ -56,6 +59,7 @@ def sound_frames():
         add(frame_path(dtype, rung).read_bytes(), reference=reference)
     learned = [(learned_codec(rung), learned_paths(rung)) for rung in LEARNED_RUNGS]
     later = [(later_codec(name), later_paths(name)) for name, rung in LATER_RUNGS.items() if rung != "draft"]
+    later += [(sequential_codec(name), sequential_paths(name)) for name in SEQUENTIAL_FRAMES]
     for codec, (*_, path) in (*learned, *later):  # Several times, since these are few and have forms of their own.
         found += [Seed(Parts.of(blob := path.read_bytes()), {}, codec.decompress(blob))] * 3
     kv = KVCache.load(raw_path("bf16"))

@@ -30,6 +30,9 @@ LATER_RUNGS = {
     "cut": "linear",
     "unrotated": "draft",
 }
+# The frames of version 3, by the names of their profiles. Each has a raw cache of its own name.
+SEQUENTIAL = GOLDEN / "version-3"
+SEQUENTIAL_FRAMES = {"sliding": "caches", "ggml": "caches", "steps": "fisher"}
 LATER_TOKENS = list(range(2, 302))  # Its store's one long conversation, which was written 16 tokens at a time.
 LATER_CHECKPOINTS = (240, 256, 272, 288)
 
@@ -87,6 +90,17 @@ def later_codec(name):
     if rung == "draft":
         return Codec.on_rung(LATER / "model", rung, saved)
     return codec_for(profile.install(saved), rung) if saved.exists() else Codec(rung)
+
+
+def sequential_paths(name):
+    """The profile, the raw cache and the frame."""
+    return SEQUENTIAL / f"{SEQUENTIAL_FRAMES[name]}.profile", *(
+        SEQUENTIAL / f"{name}.{x}" for x in ("safetensors", "kvd")
+    )
+
+
+def sequential_codec(name):
+    return codec_for(profile.install(sequential_paths(name)[0]), "sequential@2.5")
 
 
 def turns(stop):

@@ -171,7 +171,7 @@ def attended(backend, model, streams, bounds, queries):
 def random_scan(seed, wild=True):
     """Return a scan that writes a few parts. A `wild` one has outliers, NaNs and gains that make it diverge."""
     chance = np.random.default_rng(seed)
-    counts = chance.choice([1, 2, 9, 63, 64], chance.integers(1, 4)).tolist() + [7]
+    counts = [*chance.choice([1, 2, 9, 63, 64], chance.integers(1, 4)).tolist(), 7]
     tokens, blocks = sum(counts), chance.integers(1, 6)
     rows = chance.normal(size=(tokens, 32 * blocks)) * 2.0 ** chance.uniform(-4, 12 if wild else 4, 32 * blocks)
     if wild:
@@ -180,7 +180,9 @@ def random_scan(seed, wild=True):
     model = scan.ScanModel(gains.astype(np.float32), 1 << chance.integers(0, 25, 32 * blocks, np.int32))
     matches = scan.find_matches(np.resize(chance.integers(0, 12, 30), tokens))
     steps = (2.0 ** chance.uniform(-2, 2, tokens)).astype(np.float32)
-    return scan.Scan(model, matches, steps, rows.astype(np.float32), np.zeros((12, 32 * blocks), np.float32), [], counts)
+    return scan.Scan(
+        model, matches, steps, rows.astype(np.float32), np.zeros((12, 32 * blocks), np.float32), [], counts
+    )
 
 
 def scanned(backend, job):

@@ -6,7 +6,7 @@ import os
 import tempfile
 from unittest import mock
 
-from goldens import GOLDEN, REFERENCE, RUNGS, profile_path, raw_path
+from goldens import GOLDEN, REFERENCE, RUNGS, profile_path, raw_path, sequential_paths
 
 from fuzz import seeds, tensorfiles
 from kvdelta import Codec, KVCache, KVDeltaError
@@ -18,7 +18,8 @@ from kvdelta.profiles import profile
 class Target:
     def __init__(self, chance):
         self._rungs = [(Rung.parse(text), profile_path(text)) for text in RUNGS if profile_path(text)]
-        self._mutate = tensorfiles.Mutator(sorted(GOLDEN.glob("*.profile")), "kvdelta.profile")
+        self._rungs += [(Rung.parse("sequential@2"), scanning := sequential_paths("steps")[0])] * 2
+        self._mutate = tensorfiles.Mutator([*sorted(GOLDEN.glob("*.profile")), scanning], "kvdelta.profile")
         self._caches = [
             (
                 KVCache.load(raw_path(dtype)).slice(0, 14 if dtype == "bf16" else 6),

@@ -55,7 +55,17 @@ class Built:
 
 
 def main(folder):
-    kinds = ("PackedWeights", "Tables", "FastTables", "LayerModel", "LayerSlice", "CodeModel", "CodedRows", "Kernels")
+    kinds = (
+        "PackedWeights",
+        "Tables",
+        "FastTables",
+        "ScanTables",
+        "LayerModel",
+        "LayerSlice",
+        "CodeModel",
+        "CodedRows",
+        "Kernels",
+    )
     native._native = SimpleNamespace(**{kind: lambda *arguments, kind=kind: Built(kind, *arguments) for kind in kinds})
     native._native.limit_threads = _native.limit_threads
     golden = "codec/test_golden.py::test_golden_frames_decode_and_are_written_again"

@@ -10,6 +10,7 @@ from goldens import (
     LATER_CHECKPOINTS,
     LATER_RUNGS,
     REFERENCE,
+    SEQUENTIAL_FRAMES,
     STORED,
     frame_path,
     frames,
@@ -17,6 +18,8 @@ from goldens import (
     later_paths,
     open_codec,
     raw_path,
+    sequential_codec,
+    sequential_paths,
     turns,
 )
 from stores import entries
@@ -42,7 +45,8 @@ def backend(request, monkeypatch, golden_home):
 
 def test_every_predictor_and_quantiser_has_frames():
     assert sorted(GOLDEN.glob("*.kvd")) == sorted(frame_path(*case) for case in frames())
-    used = [Frame(frame_path(*case).read_bytes()).header.prediction for case in frames()]
+    paths = [*(frame_path(*case) for case in frames()), *(sequential_paths(name)[2] for name in SEQUENTIAL_FRAMES)]
+    used = [Frame(path.read_bytes()).header.prediction for path in paths]
     assert {each.predictor for each in used} == {name for name, method in PREDICTORS.items() if not method.written_as}
     assert {each.quantiser for each in used} == {None, *QUANTISERS}
 
@@ -98,6 +102,15 @@ def test_golden_frames_of_version_2_decode_and_are_written_again(name):
     blob, kv = path.read_bytes(), KVCache.load(raw)
     assert codec.decompress(blob).same_bits(kv) and Frame(codec.compress(kv)).chunks() == Frame(blob).chunks()
     assert name != "cut" or Frame(blob).chunk(0).streams[0][0] & 0x7F == 33  # Which marks a cut stream.
+
+
+@pytest.mark.parametrize("name", SEQUENTIAL_FRAMES)
+def test_golden_frames_of_version_3_decode_and_are_written_again(name):
+    """Each is checked by the digests that it holds of its decoded rows."""
+    (_, raw, path), codec = sequential_paths(name), sequential_codec(name)
+    blob, kv = path.read_bytes(), KVCache.load(raw)
+    assert Frame(blob).version == 3 and codec.decompress(blob).provenance == "lossy"
+    assert Frame(codec.compress(kv)).chunks() == Frame(blob).chunks()
 
 
 def test_the_golden_archive_of_a_quantised_slot_gives_its_slot_file(run):

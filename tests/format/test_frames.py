@@ -44,8 +44,8 @@ def test_other_things_are_not_frames(blob):
 
 
 def test_a_later_version_asks_for_an_upgrade(case):
-    with pytest.raises(VersionError, match=r"version 3.*Upgrade"):
-        case[0].decompress(MAGIC + b"\3" + case[2][len(MAGIC) + 1 :])
+    with pytest.raises(VersionError, match=r"version 4.*Upgrade"):
+        case[0].decompress(MAGIC + b"\4" + case[2][len(MAGIC) + 1 :])
 
 
 def first_layer(fields):

@@ -17,6 +17,8 @@ from goldens import (
     LEARNED_RUNGS,
     REFERENCE,
     RUNGS,
+    SEQUENTIAL,
+    SEQUENTIAL_FRAMES,
     STORED,
     correlated,
     frame_path,
@@ -28,6 +30,8 @@ from goldens import (
     open_codec,
     profile_path,
     raw_path,
+    sequential_codec,
+    sequential_paths,
     turns,
 )
 from support import DTYPES, written_slot
@@ -209,6 +213,30 @@ def write_later_store():
         kept.save(LATER / "learnt.safetensors")
 
 
+def write_sequential(model):
+    """The sliding cache has a repeated passage, an outlier, a long and a short chunk, and a layer that starts late."""
+    SEQUENTIAL.mkdir(exist_ok=True)
+    for name in SEQUENTIAL_FRAMES:
+        saved, raw, frame = sequential_paths(name)
+        if not saved.exists():
+            if name == "steps":
+                digest = kvdelta.calibrate(model, "sequential", tokens=4096, tokenizer=tokenizer())
+            else:
+                digest = Codec.from_caches([correlated(1100, heads=1, dim=32)], None, "sequential", 1).profile
+            profile.export(profile.by_digest(digest), saved, overwrite=False)
+        if frame.exists():
+            continue
+        kv = KVCache.load(raw_path("bf16")) if name == "steps" else correlated(265, heads=1, dim=32, seed=1)
+        if name == "ggml":
+            kv = quantised(kv.slice(0, 30))
+        if name == "sliding":
+            kv.tokens[230:260] = kv.tokens[100:130]
+            kv.values[0][0, 50, 3] = 3000
+            kv.layers = [kv.layers[0], rows_of({part: x[:, 220:] for part, x in kv.layers[1].parts.items()}, {}, 46)]
+        kv.save(raw)
+        frame.write_bytes(sequential_codec(name).compress(kv))
+
+
 def main():
     if not (GOLDEN / "model").exists():
         small = build("qwen3", hidden_size=32, intermediate_size=40, head_dim=8, tie_word_embeddings=True)
@@ -224,6 +252,7 @@ def main():
     write_later_frames()
     write_later_slot()
     write_later_store()
+    write_sequential(model)
 
 
 if __name__ == "__main__":

@@ -55,7 +55,7 @@ def _encoder(
 
     rung = Rung.parse(rung_of(predictor or "linear"))
     if profile and not (model or small_model):  # A profile that was fitted on caches needs no model.
-        is_lossy = rung.fit != rung.predictor  # Only a fit for `bits` has a name of its own.
+        is_lossy = rung.fit != rung.predictor or rung.method.in_segments  # Other fits for `bits` have own names.
         alike = [fit for fit, method in CACHE_FITS.items() if (fit == method.lossy_fit) == is_lossy]
         identity = producer.identity if producer and names_a_model(producer) else ""
         if learned := learned_profile(profile, [rung.fit or ""] if predictor else alike, identity):

@@ -30,7 +30,7 @@ def calibrate(
     ] = None,
     model: Annotated[str | None, typer.Option("--model", "-m", help="A Hugging Face id or a folder, to run.")] = None,
     predictor: Annotated[
-        str, typer.Option("--predictor", "-p", help="A predictor. For use with --bits: lossy or layerwise-lossy.")
+        str, typer.Option("--predictor", "-p", help="A predictor. For --bits: sequential, lossy or layerwise-lossy.")
     ] = "linear",
     text: Annotated[list[Path] | None, typer.Option(help="A text file like what will be cached. Repeatable.")] = None,
     store: Annotated[str | None, typer.Option("--store", "-s", help="Fit on the caches in this folder or URL.")] = None,

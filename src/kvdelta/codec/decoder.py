@@ -14,6 +14,7 @@ from kvdelta.cache.memory import allocate as allocate_in_memory
 from kvdelta.cache.row_digests import row_digest
 from kvdelta.codec import packing, replay
 from kvdelta.codec.loading import Loader, traits
+from kvdelta.codec.segments import Past
 from kvdelta.errors import CacheError, UsageError
 from kvdelta.format.contents import Contents
 from kvdelta.format.frame import Chunk, Frame, Header, Prediction
@@ -57,7 +58,8 @@ class Decoder:
         cache = allocate(contents.narrow(low, high), tokens[low - contents.start : high - contents.start])
         if prefix is not None:
             copy_rows(prefix, cache)
-        for position in self.chunks(cache, prediction, (frame.chunk(i)._replace(reference=reference) for i in wanted)):
+        chunks = (frame.chunk(index)._replace(reference=reference) for index in wanted)
+        for position in self.chunks(cache, prediction, chunks, Past.within(frame, wanted.start) if wanted else None):
             reached(position)
         if prediction.replays and all(replay.matches(cache, frame.chunk(index)) for index in wanted):
             cache.provenance = prefix.provenance if prefix else "exact"
@@ -101,11 +103,18 @@ class Decoder:
         cache.states = {index: state.map(to_its_device) for index, state in pieces[-1].states.items()}
         return cache
 
-    def chunks(self, cache: KVCache, prediction: Prediction, chunks: Iterable[Chunk]) -> Iterator[int]:
-        """Decode consecutive chunks into `cache`, and yield the end of each once its checksum has passed."""
+    def chunks(
+        self, cache: KVCache, prediction: Prediction, chunks: Iterable[Chunk], past: Past | None = None
+    ) -> Iterator[int]:
+        """Decode consecutive chunks into `cache`, and yield the end of each once its checksum has passed.
+
+        If the first continues earlier chunks, `past` must have those. `cache` need not hold their rows.
+        """
         self._loader.check_model(prediction)
         if prediction.replays:
             return replay.recompute(self._loader.replayer(prediction, cache), cache, chunks)
+        if in_segments := self._loader.segment_coding(prediction, cache):
+            return in_segments.decode(chunks, past or Past())
         return self._loader.coding(prediction, cache).decode(chunks)
 
     def _check_context(self, frame: Frame, prefix: KVCache | None) -> bool:

@@ -10,6 +10,7 @@ from kvdelta.cache.row_digests import row_digest
 from kvdelta.codec import alignment, checking, packing, rate, replay
 from kvdelta.codec.loading import Loader
 from kvdelta.codec.loop import Context
+from kvdelta.codec.segments import Past
 from kvdelta.errors import CacheError, UsageError
 from kvdelta.format import frame
 from kvdelta.format.frame import Chunk, Header, Prediction
@@ -57,14 +58,17 @@ class Encoder:
             self.loader.replayer(prediction, cache)
             chunks: Iterable[Chunk] = replay.encode(cache, part.start, method)
         else:
-            chunks = self._encode(prediction, cache, plan)
+            chunks = self._encode(prediction, cache, plan, Past())
         header = _header(prediction, self.loader.context(prediction, cache), part, reference)
         return frame.write(header, part.ids, _reporting(chunks, reached), packing.pack_states(part))
 
-    def chunk_frames(self, cache: KVCache, plan: list[Chunk], prediction: Prediction | None = None) -> Iterator[bytes]:
+    def chunk_frames(
+        self, cache: KVCache, plan: list[Chunk], prediction: Prediction | None = None, past: Past | None = None
+    ) -> Iterator[bytes]:
         """Yield a frame for each chunk of `plan`, as a store keeps them. `cache` comes from `adopt`.
 
-        The frames hold no state, and `replay` lists its tokens instead of entropy-coding them.
+        The frames hold no state, and `replay` lists its tokens instead of entropy-coding them. Given the `past` of
+        the plan's start, `sequential`'s chunks continue it and each other. Without one, each stands alone.
         """
         cache, prediction = cache.without_states(), prediction or self.prediction_for(cache)
         if prediction.replays:
@@ -72,7 +76,7 @@ class Encoder:
             self.loader.replayer(prediction, cache)
             chunks: Iterable[Chunk] = (replay.describe(cache, chunk.start, chunk.stop) for chunk in plan)
         else:
-            chunks = self._encode(prediction, cache, plan)
+            chunks = self._encode(prediction, cache, plan, past)
         context = self.loader.context(prediction, cache)
         for chunk in chunks:
             part = cache.slice(chunk.start, chunk.stop)
@@ -129,7 +133,9 @@ class Encoder:
             cache.producer = identity.doubted("", own.dtype, f"{model.name} gives other rows for its tokens")
         return cache
 
-    def _encode(self, prediction: Prediction, cache: KVCache, plan: list[Chunk]) -> Iterator[Chunk]:
+    def _encode(self, prediction: Prediction, cache: KVCache, plan: list[Chunk], past: Past | None) -> Iterator[Chunk]:
+        if self.rung.bits and (in_segments := self.loader.segment_coding(prediction, cache)):
+            return rate.encode_in_segments(in_segments, plan, self.rung.bits, past)
         coding = self.loader.coding(prediction, cache)
         if prediction.quantiser and self.rung.bits:
             return rate.encode(coding, prediction, plan, self.rung.bits)

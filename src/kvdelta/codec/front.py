@@ -69,7 +69,8 @@ class Codec:
         """Return a codec for a model on the Hugging Face hub or in a folder. A predictor's first use calibrates it.
 
         Args:
-            predictor: "linear", "layerwise", "draft", "sibling", "small-model", "next-token", "replay" or "static".
+            predictor: "linear", "layerwise", "draft", "sibling", "small-model", "next-token", "replay" or "static";
+                or with `bits`, "sequential".
             bits: Lose precision, down to about this many bits per value: from 0.25 to 4.
             quantiser: With `bits`: "adaptive" (the default for "linear"), "fixed", "turboquant" or
                 "turboquant-prod".
@@ -121,7 +122,7 @@ class Codec:
             caches: They are read once. 1,024 tokens in all are the least, and 16,384 give a good fit.
             config: A transformers config, the path or hub id of one, or a GGUF's path. It gives RoPE's frequencies,
                 and no weights are read. Without one, the usual frequencies are tried.
-            predictor: "linear" or "layerwise".
+            predictor: "linear" or "layerwise"; or with `bits`, "sequential".
             bits: Lose precision, down to about this many bits per value: from 0.25 to 4.
             name: What `kvdelta profile list` and `--profile` know the profile by.
             keep_tokens: Let a lossless profile hold the ids and first-layer rows of the caches' common tokens.
@@ -306,9 +307,14 @@ def with_profile(codec: Codec, profile: Profile) -> Codec:
     A lossy profile takes its rate from `codec`. If that has none, the result is `codec` itself.
     """
     fit = profile.info.predictor
-    rung = Rung(FITS[fit].name if fit in FITS else fit)
-    if rung.fit != fit:
-        rung = Rung(rung.predictor, bits=codec.bits, quantiser=codec.rung.quantiser)
+    method = FITS.get(fit)
+    if method and fit == method.lossy_fit:
+        if not codec.bits:
+            return codec
+        suits = any(each.name == codec.rung.quantiser for each in method.quantisers)
+        rung = Rung(method.name, bits=codec.bits, quantiser=codec.rung.quantiser if suits else None)
+    else:
+        rung = Rung(method.name if method else fit)
     return Codec()._open(rung, profile, None, codec._encoder.loader) if rung.fit == fit else codec
 
 

@@ -10,14 +10,16 @@ from kvdelta.arrays import CPU, Device
 from kvdelta.cache import KVCache, check_token_ids
 from kvdelta.codec import replay
 from kvdelta.codec.loop import Coding, Context
+from kvdelta.codec.segments import SegmentCoding
 from kvdelta.errors import CacheError, ModelError
 from kvdelta.format import frame, records
 from kvdelta.format.frame import Prediction
 from kvdelta.io.forking import Lock
 from kvdelta.kernels.interface import Kernels
 from kvdelta.predictors.base import Method, Predictor, Unfitted
-from kvdelta.predictors.lossy.base import Quantiser
+from kvdelta.predictors.lossy.base import Quantiser, ResidualQuantiser
 from kvdelta.predictors.registry import FITS, PREDICTORS, QUANTISERS
+from kvdelta.predictors.sequential import Sequential
 from kvdelta.predictors.static import Static
 from kvdelta.profiles import profile
 from kvdelta.profiles.profile import ProfileInfo
@@ -44,6 +46,16 @@ def traits(prediction: Prediction) -> tuple[type[Method], type[Quantiser] | None
     if quantiser and quantiser not in method.quantisers:
         raise frame.damaged("its quantiser is not one of its predictor's")
     return method, quantiser
+
+
+def _check_fit(cache: KVCache, info: ProfileInfo) -> None:
+    if cache.shapes != info.shapes:
+        raise ModelError(
+            f"Wrong model: the cache has {len(cache.shapes)} layers like {cache.shapes[0]}, and "
+            f"{info.model.name!r} has {len(info.shapes)} like {info.shapes[0]}. "
+            "Use the cache's own model, or the static predictor."
+        )
+    check_token_ids(cache.ids, info.model.vocabulary)
 
 
 class Loader:
@@ -90,23 +102,26 @@ class Loader:
         if not cache.attention or not isinstance(method, Predictor):
             method = Static(backend)
         elif info:
-            if cache.shapes != info.shapes:
-                raise ModelError(
-                    f"Wrong model: the cache has {len(cache.shapes)} layers like {cache.shapes[0]}, and "
-                    f"{info.model.name!r} has {len(info.shapes)} like {info.shapes[0]}. "
-                    "Use the cache's own model, or the static predictor."
-                )
-            check_token_ids(cache.ids, info.model.vocabulary)
+            _check_fit(cache, info)
         elif self.model:
             check_token_ids(cache.ids, self.model.info.vocabulary)
         return Coding(
             backend,
             cache,
             method.begin(cache, prediction),
-            quantiser,
+            quantiser if isinstance(quantiser, ResidualQuantiser) else None,
             method.needs_earlier_layers,
             prediction.cuts_streams,
         )
+
+    def segment_coding(self, prediction: Prediction, cache: KVCache) -> SegmentCoding | None:
+        """Begin a pass of `sequential`, or return None if the frame is another rung's or the cache has no rows."""
+        if not prediction.in_segments or not cache.shapes:
+            return None
+        method, info, quantiser = self.load(prediction)
+        assert isinstance(method, Sequential) and info and quantiser
+        _check_fit(cache, info)
+        return SegmentCoding(self.coding(prediction, cache), method, quantiser, prediction)
 
     def context(self, prediction: Prediction, cache: KVCache) -> Context | None:
         """Return what the cache's chunks are coded against, or None if each chunk stands alone."""

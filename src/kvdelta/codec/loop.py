@@ -19,7 +19,7 @@ from kvdelta.errors import CacheError
 from kvdelta.format.frame import Chunk, damaged
 from kvdelta.kernels.interface import Kernels, Sums
 from kvdelta.predictors.base import SpanCoder
-from kvdelta.predictors.lossy.base import Quantiser
+from kvdelta.predictors.lossy.base import ResidualQuantiser
 from kvdelta.predictors.span import Span
 from kvdelta.predictors.static import Static
 
@@ -31,7 +31,7 @@ class Coding:
     kernels: Kernels
     cache: KVCache
     predict: SpanCoder
-    quantiser: Quantiser | None = None
+    quantiser: ResidualQuantiser | None = None
     sequentially: bool = True  # Whether each layer is predicted from those before it.
     cuts_streams: bool = False
 

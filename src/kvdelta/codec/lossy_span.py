@@ -10,7 +10,7 @@ from kvdelta.cache import KVCache
 from kvdelta.format.frame import Chunk
 from kvdelta.kernels.interface import Kernels, LayerSlice, Observation
 from kvdelta.kernels.tasks import Task, call
-from kvdelta.predictors.lossy.base import Quantiser, Target
+from kvdelta.predictors.lossy.base import ResidualQuantiser, Target
 from kvdelta.predictors.span import Expectation, Span, constant
 
 
@@ -22,7 +22,7 @@ class LossySpan(Span):
         kernels: Kernels,
         cache: KVCache,
         chunks: Sequence[Chunk],
-        quantiser: Quantiser,
+        quantiser: ResidualQuantiser,
         source: KVCache | None = None,
     ) -> None:
         super().__init__(kernels, cache, chunks)

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 from kvdelta.cache import KVCache
 from kvdelta.cache.row_digests import row_digest
 from kvdelta.codec.loop import Coding
+from kvdelta.codec.segments import Past, SegmentCoding, planned
 from kvdelta.format import frame
 from kvdelta.format.frame import SINKS, Chunk, Frame, Lineage, Prediction
-from kvdelta.predictors.lossy.base import Quantiser
+from kvdelta.predictors.lossy.base import ResidualQuantiser
 
 _PROBED_CHUNKS = 4  # How many chunks are encoded to measure the rate that a qp gives.
 _PROBES = 4  # How many values of qp are tried, at most.
@@ -27,16 +28,41 @@ def encode(coding: Coding, prediction: Prediction, plan: Sequence[Chunk], bits: 
     for chunk in _reusable_chunks(cache, prediction, start, stop):
         yield chunk
         start = chunk.stop
-    exact_stop = min(max(start, SINKS, cache.quantised), stop)
-    bounds = sorted({start, exact_stop, *(chunk.stop for chunk in plan if chunk.stop > start)})
+    exact, rest = _exact_and_rest(cache, plan, start)
     sink_bits = 0
-    for chunk in coding.encode(frame.cut(bound for bound in bounds if bound <= exact_stop)):
+    for chunk in coding.encode(exact):
         yield chunk
         if chunk.stop <= SINKS:
             sink_bits += 8 * chunk.size
-    if rest := frame.cut(bound for bound in bounds if bound >= exact_stop):
-        wanted = max(bits - sink_bits / max(cache.slice(exact_stop, stop).numel(), 1), bits / 2)
+    if rest:
+        wanted = max(bits - sink_bits / max(cache.slice(rest[0].start, stop).numel(), 1), bits / 2)
         yield from _at_rate(coding, coding.quantiser, rest, bits, wanted)
+
+
+def encode_in_segments(coding: SegmentCoding, plan: Sequence[Chunk], bits: float, past: Past | None) -> Iterator[Chunk]:
+    """Do as `encode` does for `sequential`, whose step follows from `bits` and its profile alone.
+
+    The chunks continue `past` if they can. With None, no chunk continues another.
+    """
+    if not plan:
+        return
+    cache, prediction, start, reused = coding.exact.cache, coding.prediction, plan[0].start, Past()
+    for chunk in _reusable_chunks(cache, prediction, start, plan[-1].stop):
+        if chunk.reach and (past is None or not reused.leads_to(prediction, chunk)):
+            break
+        yield chunk
+        reused = reused.then(prediction, chunk, cache.ids[start - cache.start : chunk.stop - cache.start])
+        start, past = chunk.stop, past and reused
+    exact, rest = _exact_and_rest(cache, plan, start)
+    yield from coding.exact.encode(exact)
+    yield from coding.encode(planned(rest, coding.quantiser.qp_for(bits), prediction, past), past or Past())
+
+
+def _exact_and_rest(cache: KVCache, plan: Sequence[Chunk], start: int) -> tuple[list[Chunk], list[Chunk]]:
+    """Cut the plan from `start` on into the chunks that must stay exact, and those that may be quantised."""
+    exact_stop = min(max(start, SINKS, cache.quantised), plan[-1].stop)
+    bounds = sorted({start, exact_stop, *(chunk.stop for chunk in plan if chunk.stop > start)})
+    return frame.cut(x for x in bounds if x <= exact_stop), frame.cut(x for x in bounds if x >= exact_stop)
 
 
 def lineage_of(cache: KVCache, source: Frame, prefix: KVCache | None) -> Lineage:
@@ -68,7 +94,9 @@ def _reusable_chunks(cache: KVCache, prediction: Prediction, start: int, stop: i
             start = chunk.stop
 
 
-def _at_rate(coding: Coding, quantiser: Quantiser, chunks: list[Chunk], bits: float, wanted: float) -> Iterator[Chunk]:
+def _at_rate(
+    coding: Coding, quantiser: ResidualQuantiser, chunks: list[Chunk], bits: float, wanted: float
+) -> Iterator[Chunk]:
     """Encode chunks at the one qp that gives about `wanted` bits per value, found by encoding a few of them.
 
     The search depends on sizes alone, so every machine finds the same qp.

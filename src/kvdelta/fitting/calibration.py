@@ -126,7 +126,7 @@ def fit_from_caches(
     if isinstance(caches, str) or not isinstance(caches, Iterable):
         raise UsageError(f"The caches are a {type(caches).__name__}. Give a list or an iterator of KVCache.")
     settings, lossy = read_config(config), fit == method.lossy_fit
-    reader = CacheReader(caches, settings, tokens or recipe.cache_tokens, every_layer=lossy)
+    reader = CacheReader(caches, settings, tokens or recipe.cache_tokens, lossy, with_repeats=method.in_segments)
     backend = kernels.host(kernels.select())
     track = progress if isinstance(progress, Progress) else Progress(progress)
     with linalg.fitting(), files.scratch_folder(files.cache_folder(), "calibration-") as folder:

@@ -64,9 +64,18 @@ class CacheReader:
     Args:
         limit: How many tokens to yield, at most.
         every_layer: Whether the fit needs rows in every layer, and not just in some.
+        with_repeats: Whether to yield text that one cache repeats, too: up to a token for every two that count.
     """
 
-    def __init__(self, caches: Iterable[KVCache], config: ModelConfig, limit: int | None, every_layer: bool) -> None:
+    def __init__(
+        self,
+        caches: Iterable[KVCache],
+        config: ModelConfig,
+        limit: int | None,
+        every_layer: bool,
+        with_repeats: bool = False,
+    ) -> None:
+        self._with_repeats, self._repeats = with_repeats, 0
         self._caches, self._config, self._limit, self._every_layer = caches, config, limit, every_layer
         self._producer: Producer | None = None
         self._dtypes: list[DType] = []
@@ -86,8 +95,8 @@ class CacheReader:
         for index, kv in enumerate(self._caches):
             self._check(index, kv)
             given += len(kv)
-            for excerpt in self._excerpts(kv) if len(kv) else ():
-                self.tokens, rows = self.tokens + len(excerpt), rows + excerpt.held.sum(1)
+            for excerpt, new in self._excerpts(kv) if len(kv) else ():
+                self.tokens, rows = self.tokens + int(new.sum()), rows + excerpt.held[:, new].sum(1)
                 yield excerpt
             if self.tokens == self._limit:
                 break
@@ -126,24 +135,31 @@ class CacheReader:
                 f"earlier one ({first.name!r}, {first.identity[:12]}). Fit each model's caches apart."
             )
 
-    def _excerpts(self, kv: KVCache) -> Iterator[Excerpt]:
+    def _excerpts(self, kv: KVCache) -> Iterator[tuple[Excerpt, Array]]:
+        """Yield a cache's excerpts, each with a mask of its tokens that are not repeats."""
         rope_factors = self.model.frequency_factors(kv.producer.rope) if kv.producer else ()
         first = max(kv.start, kv.quantised, 1)  # The first token of all is an outlier in most models.
         # A store gives a token's sliding layers apart from its others, and neither is a repeat of the other.
         layers_held = hash(tuple(layer.count > 0 for layer in kv.attention))
         contexts = [context ^ layers_held for context in _context_hashes(kv.ids)]
+        own = set[int]()  # The contexts that this cache is the first to have.
         for start, stop in itertools.pairwise([*range(first, kv.stop, _EXCERPT_TOKENS), kv.stop]):
             if self.tokens == self._limit:
                 return
             within = slice(start - kv.start, stop - kv.start)
-            if (kept := self._unseen(contexts[within])).any():
+            kept = self._unseen(contexts[within])
+            own.update(itertools.compress(contexts[within], kept) if self._with_repeats else ())
+            repeats = np.array([context in own for context in contexts[within]]) & ~kept
+            repeats &= repeats.cumsum() + self._repeats <= (self.tokens + kept.sum()) // 2
+            self._repeats += int(repeats.sum())
+            if (kept | repeats).any():
                 layers, held = zip(*(_rows(kv, layer, start, stop) for layer in range(len(self.shapes))), strict=True)
                 excerpt = Excerpt(kv.ids[within], np.arange(start, stop), layers, np.stack(held), rope_factors)
                 kept &= np.any(excerpt.held, 0)
                 if self._limit:
                     kept &= kept.cumsum(0) <= self._limit - self.tokens
-                if kept.any():
-                    yield excerpt.select(kept)
+                if (taken := kept | repeats).any():
+                    yield excerpt.select(taken), kept[taken]
 
     def _unseen(self, contexts: list[int]) -> Array:
         """Return a mask of the contexts that have not been seen before, and remember them all."""

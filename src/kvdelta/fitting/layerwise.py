@@ -42,7 +42,7 @@ def fit_on_caches(job: CacheCalibration) -> CacheFit:
 
 def fit_on_model(job: "Calibration") -> Fit:
     sample, finder = job.sample(), RopeFinder(job.frequency_sets())
-    weighting = _GroupWeighting(job, fitter_for(job.kernels, finder, sample)) if job.lossy else None
+    weighting = GroupWeighting(job, fitter_for(job.kernels, finder, sample)) if job.lossy else None
     job.model.release()
     fitter = _GroupFitter(job.kernels, finder, job.lossy)
     for layer in range(len(sample.shapes)):
@@ -52,7 +52,7 @@ def fit_on_model(job: "Calibration") -> Fit:
     return Fit(sample, fit.tensors, fit.tail)
 
 
-class _GroupWeighting:
+class GroupWeighting:
     """A weighting that was measured on whole layers, narrowed to their groups."""
 
     def __init__(self, job: "Calibration", whole: SpreadFitter) -> None:
@@ -116,7 +116,7 @@ class _GroupFitter:
             groups.append({"mean": mean} | fitted)
         return CacheFit(self._tensors(groups) | list_layers(layers, len(self._shapes)), TAIL)
 
-    def fit_lossy(self, track: Progress, weighting: _GroupWeighting | None = None) -> CacheFit:
+    def fit_lossy(self, track: Progress, weighting: GroupWeighting | None = None) -> CacheFit:
         """Fit each group's transforms. Without a `weighting`, errors are weighed by their heads' variances."""
         finished, groups = list(self._finished(Progress(False))), []
         roots = [

@@ -32,6 +32,7 @@ class Recipe(NamedTuple):
 RECIPES = {
     "layerwise": Recipe("layerwise"),
     "linear": Recipe("linear", tokens=28672, cache_tokens=28672, takes_memory=True),
+    "sequential": Recipe("sequential", cache_tokens=28672),
     "draft": Recipe("draft", runs_llama=True),
     "small-model": Recipe("research.small_model", tokens=28672, takes_memory=True, runs_llama=True),
     "next-token": Recipe("research.next_token", runs_llama=True),

@@ -20,8 +20,9 @@ from kvdelta.format import limits, records
 from kvdelta.format.contents import Contents
 
 MAGIC = b"\x89KVD\r\n\x1a\n"
-VERSION = 2  # Frames are written in this version. Earlier ones are still read.
+VERSION = 3  # The latest that is read. `Header.version` is the one that a frame is written in.
 CHUNK_TOKENS = 256
+SEGMENT_TOKENS = 4096  # A chunk of `sequential` and the chunks that it continues have at most so many tokens.
 # The first tokens are attention sinks. Lossy rungs keep them exact, and `draft` attends to them even with a window.
 SINKS = 4
 
@@ -54,10 +55,17 @@ class Prediction:
     def __post_init__(self) -> None:
         if (self.window is not None and self.window < 1) or not 0 <= (self.top_k or 0) <= limits.MAX_TOP_K:
             raise ValueError("its window or its top_k is impossible")
+        if self.in_segments and not self.quantiser:
+            raise ValueError("it has no quantiser")
 
     @property
     def replays(self) -> bool:
         return self.predictor == "replay"
+
+    @property
+    def in_segments(self) -> bool:
+        """Whether a chunk may continue the chunks before it."""
+        return self.predictor == "sequential"
 
     @property
     def codes_tokens(self) -> bool:
@@ -83,6 +91,11 @@ class Header:
             raise ValueError(f"it is not marked as {needed}")
 
     @property
+    def version(self) -> int:
+        """The version to write. It is 3 only for what version 2 cannot hold, so that earlier releases read the rest."""
+        return 3 if self.prediction.in_segments else 2
+
+    @property
     def streams(self) -> int:
         """The number of streams in a chunk: one for each layer with rows, and one for each part that is only packed."""
         layers = self.contents.layers
@@ -99,11 +112,17 @@ class Chunk(NamedTuple):
     qp: int = 0  # The quantisation parameter, or 0 if the chunk is exact.
     reference_at: int | None = None  # For a delta: where its tokens start in the reference.
     reference: Any = None  # For a delta: the reference cache. It is not written to the frame.
+    reach: int = 0  # How many tokens of its segment come before it.
+
+    @property
+    def origin(self) -> int:
+        """The position at which its segment starts. Decoding needs the chunks from there on."""
+        return self.start - self.reach
 
     @property
     def parameter(self) -> int:
-        """The one field in which a frame stores `qp` or `reference_at`, since no predictor has both."""
-        return self.qp if self.reference_at is None else self.reference_at + 1
+        """The one field in which a frame stores `qp` and `reach`, or `reference_at`, since no predictor has both."""
+        return self.qp | self.reach << 8 if self.reference_at is None else self.reference_at + 1
 
     @property
     def size(self) -> int:
@@ -195,7 +214,7 @@ def _with_streams(fields: bytes, streams: Sequence[bytes | memoryview]) -> list[
 
 def write(header: Header, tokens: Array, chunks: Iterable[Chunk], state: PackedState | None = None) -> Iterator[bytes]:
     """Yield a frame's bytes in pieces. Each chunk is taken from `chunks` only when its bytes are needed."""
-    first, seed = opening(MAGIC, header, VERSION)
+    first, seed = opening(MAGIC, header, header.version)
     yield first
     yield from _record([] if header.prediction.codes_tokens else [tokens.astype("<u4").tobytes()], seed)
     index = 0
@@ -224,6 +243,8 @@ class Frame:
         self.version, self.header, self._seed, at = read_opening(self._data, MAGIC, Header, VERSION)
         if self.version == 1 and not self.header.contents.plain:
             raise damaged("its header has layers that version 1 cannot hold")
+        if max(self.version, 2) != self.header.version:
+            raise damaged(f"its header is not one of version {self.version}")
         self._offsets: list[int] = []  # Where each record after the tokens starts, and then where the last ends.
         at = self._read_tokens(at)
         at = self._find_chunks(at)
@@ -283,6 +304,11 @@ class Frame:
         start, stop = self.bounds[index : index + 2]
         body = self._body(index, f"tokens {start} to {stop}")
         (_, parameter, digest), streams = _CHUNK.unpack_from(body), _split(body[_CHUNK.size :], self._streams)
+        if self.header.prediction.in_segments:
+            reach, qp = divmod(parameter, 256)
+            if reach > (min(start, SEGMENT_TOKENS - (stop - start)) if qp else 0):
+                raise damaged(f"the chunk at token {start} continues an impossible segment")
+            return Chunk(start, stop, digest, streams, qp=qp, reach=reach)
         if self.header.prediction.quantiser or not parameter:
             return Chunk(start, stop, digest, streams, qp=parameter)
         return Chunk(start, stop, digest, streams, reference_at=parameter - 1)

@@ -44,7 +44,7 @@ def _fast_tables() -> _native.FastTables:
 
 
 @functools.cache
-def _scan_tables() -> _native.ScanTables:
+def _scan_tables() -> "_native.ScanTables":
     return _native.ScanTables(scan.frequencies())
 
 

@@ -16,6 +16,7 @@ HISTORIES = (1, 2, 4, 8, 16)  # A match of class `c` has the same last `HISTORIE
 CLASSES = len(HISTORIES) + 1
 SOURCES = 5  # The previous token, the match, the token before the match, the mean of the id, and the recent mean.
 MAX_GAIN = 8.0
+ID_RATE, RECENT_RATE = 0.3125, 0.0625  # How far each of those two means moves towards a token.
 SECTION = 64  # So many coefficients share a correction to their expected sizes.
 
 TABLES = 40  # There are four for each octave of the expected magnitude, from 2 ** -8 up to 4.
@@ -86,7 +87,7 @@ def frequencies() -> Array:
         density = _density(knees + (1 << bit), numbers)
         knees += (2048 * (density @ numbers)[:, None] <= wanted * density.sum(1, keepdims=True)) << bit
     density = _density(knees, numbers)
-    slots = np.pad(SLOTS * density * 3 // density.sum(1, keepdims=True) + 2, ((0, 0), (1, 1))) // 3
+    slots: Array = np.pad(SLOTS * density * 3 // density.sum(1, keepdims=True) + 2, ((0, 0), (1, 1))) // 3
     slots[:, -1] = 1
     slots[:, SYMBOLS // 2] += SLOTS - slots.sum(1)
     return slots.astype(np.int32)

@@ -26,6 +26,7 @@ class Method:
     name: ClassVar[str]
     needs_tokens: ClassVar[bool] = False  # Whether decoding a chunk needs the tokens before it.
     needs_rows: ClassVar[bool] = False  # Whether decoding a chunk needs the rows before it too.
+    in_segments: ClassVar[bool] = False  # Whether a chunk may continue the chunks before it. Such a method is lossy.
     takes_reference: ClassVar[bool] = False  # Whether a chunk may be a delta against another cache's rows.
     takes_helper: ClassVar[bool] = False  # Whether it runs a second, smaller model.
     recomputes: ClassVar[bool] = False  # Whether it keeps no rows, and has the model compute them again.

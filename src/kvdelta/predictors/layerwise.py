@@ -11,8 +11,6 @@ from typing import ClassVar
 
 from kvdelta.arrays import Array
 from kvdelta.cache import KVCache, Shape
-from kvdelta.cache.layers import Rows, rows_of
-from kvdelta.errors import CacheError
 from kvdelta.format.frame import Prediction
 from kvdelta.kernels.interface import Kernels
 from kvdelta.kernels.tasks import Task
@@ -21,7 +19,7 @@ from kvdelta.predictors.lossy.adaptive import Adaptive
 from kvdelta.predictors.lossy.base import Quantiser
 from kvdelta.predictors.lossy.fixed import Fixed
 from kvdelta.predictors.lossy.transform import Transform
-from kvdelta.predictors.span import Span, predicted_rows
+from kvdelta.predictors.span import Span, grouped_rows
 from kvdelta.predictors.standalone import StandaloneLayer
 from kvdelta.predictors.static import Static
 from kvdelta.profiles.groups import groups_of
@@ -29,27 +27,10 @@ from kvdelta.profiles.parts import Rotary, fitted_layers, read_layer_model
 from kvdelta.profiles.profile import Profile
 
 
-def _grouped_rows(layer: Rows) -> Iterator[Rows]:
-    """Yield a view of each of a layer's groups, as if it were a narrower layer."""
-    rows = predicted_rows(layer)
-    if len(groups := groups_of(rows.shape)) == 1:
-        yield rows
-        return
-    for group in groups:
-        cuts = group._asdict()
-        if rows.ggml and (group.shape.key_dim, group.shape.value_dim) != (rows.shape.key_dim, rows.shape.value_dim):
-            raise CacheError("layerwise would cut this cache's heads, which ggml's types do not allow. Use linear.")
-        parts = {
-            name: part[cuts[name].heads] if rows.ggml else cuts[name].of(part) for name, part in rows.parts.items()
-        }
-        scales = {name: scale[cuts[name].heads] if len(scale) > 1 else scale for name, scale in rows.scales.items()}
-        yield rows_of(parts, scales, rows.window, rows.ggml)
-
-
 def _grouped(layers: Iterable[int], cache: KVCache) -> KVCache:
     """Return a view of the cache in which each group of these layers is a layer of its own."""
     view = copy.copy(cache)
-    view.array_layers = [rows for layer in layers for rows in _grouped_rows(cache.attention[layer])]
+    view.array_layers = [rows for layer in layers for rows in grouped_rows(cache.attention[layer])]
     return view
 
 

@@ -10,9 +10,10 @@ from kvdelta.predictors.draft import Draft
 from kvdelta.predictors.fast import Fast
 from kvdelta.predictors.layerwise import Layerwise
 from kvdelta.predictors.linear import Linear
+from kvdelta.predictors.sequential import Sequential
 from kvdelta.predictors.static import Static
 
-_EVERYDAY: tuple[type[Method], ...] = (Auto, Fast, Static, Layerwise, Linear, Draft)
+_EVERYDAY: tuple[type[Method], ...] = (Auto, Fast, Static, Layerwise, Linear, Draft, Sequential)
 # Each of these is imported when it is first looked up, and reads a profile whose kind is its own name.
 _RESEARCH = {
     "small-model": "kvdelta.predictors.research.small_model:SmallModel",

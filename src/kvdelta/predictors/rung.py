@@ -39,6 +39,8 @@ class Rung:
             )
         if self.bits is not None or self.quantiser is not None:
             self._check_loss()
+        elif self.method.in_segments:
+            raise UsageError(f"{name} is always lossy. Give bits, as in {name}@1, or use layerwise to lose nothing.")
 
     def _check_loss(self) -> None:
         """Check `bits` and `quantiser`, and fill in the predictor's default quantiser."""

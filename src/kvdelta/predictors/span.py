@@ -24,11 +24,13 @@ from kvdelta import arrays
 from kvdelta.arrays import FP32, Array, Device
 from kvdelta.cache import KVCache
 from kvdelta.cache.layers import Rows, rows_of
+from kvdelta.errors import CacheError
 from kvdelta.format.frame import Chunk, cut, damaged
 from kvdelta.kernels import tasks, threads
 from kvdelta.kernels.elements import as_integers
 from kvdelta.kernels.interface import BLOCK, MAX_LANES, Coder, Intact, Kernels, LayerSlice, Observation, Sums
 from kvdelta.kernels.tasks import Task
+from kvdelta.profiles.groups import groups_of
 
 T = TypeVar("T")
 Streams = list[list[bytes | memoryview]]  # By chunk, and then by layer or by piece.
@@ -163,7 +165,7 @@ class Span(ABC):
             layer_slice = LayerSlice(
                 keys,
                 values,
-                units(self.cache, layer, model.channels),
+                units(self.cache.attention[layer], model.channels),
                 expectation.mean[chunks.start if expectation.mean_by_chunk else missing :],
                 np.broadcast_to(expectation.spread, (len(self.bounds) - 1, len(model.channels)))[chunks.start :],
                 expectation.cos[missing:],
@@ -269,6 +271,23 @@ def predicted_rows(rows: Rows) -> Rows:
     return rows_of(dict(zip(names, rows.pair, strict=True)), scales, rows.window, rows.ggml)
 
 
+def grouped_rows(layer: Rows) -> Iterator[Rows]:
+    """Yield a view of each of a layer's groups, as if it were a narrower layer."""
+    rows = predicted_rows(layer)
+    if len(groups := groups_of(rows.shape)) == 1:
+        yield rows
+        return
+    for group in groups:
+        cuts = group._asdict()
+        if rows.ggml and (group.shape.key_dim, group.shape.value_dim) != (rows.shape.key_dim, rows.shape.value_dim):
+            raise CacheError("This rung would cut this cache's heads, which ggml's types do not allow. Use linear.")
+        parts = {
+            name: part[cuts[name].heads] if rows.ggml else cuts[name].of(part) for name, part in rows.parts.items()
+        }
+        scales = {name: scale[cuts[name].heads] if len(scale) > 1 else scale for name, scale in rows.scales.items()}
+        yield rows_of(parts, scales, rows.window, rows.ggml)
+
+
 def only_layer(cache: KVCache, layer: int) -> KVCache:
     """Return a view of a cache that has just this layer's keys and values."""
     view = copy.copy(cache)
@@ -276,9 +295,8 @@ def only_layer(cache: KVCache, layer: int) -> KVCache:
     return view
 
 
-def units(cache: KVCache, layer: int, channels: Array) -> Array:
+def units(rows: Rows, channels: Array) -> Array:
     """Return the FP8 scale that each of these channels' elements are multiplied by, or ones."""
-    rows = cache.attention[layer]
     if not rows.scales:
         return constant(1.0, channels.shape, channels.device)
     scales = (tuple(rows.scales[name].tolist()) if name in rows.scales else (1.0,) for name in rows.pair_names)

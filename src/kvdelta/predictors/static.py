@@ -82,7 +82,9 @@ class Static(Unfitted):
         count = span.cache.attention[layer].shape.channels
         coder = _coder(self._kernels, count)
         channels = coder.model.channels
-        notes = span.note(layer, 2 * count, lambda *rows: _describe(units(span.cache, layer, channels)[:count], *rows))
+        notes = span.note(
+            layer, 2 * count, lambda *rows: _describe(units(span.cache.attention[layer], channels)[:count], *rows)
+        )
         codes, quarters = (_padded_with_last(half, len(channels)) for half in (notes[:, :count], notes[:, count:]))
         scale, no_rope = _scales(codes), arrays.empty((len(span.tokens), 0), FP32, span.device)
         mean = (quarters.astype(FP32) - 128.0) * 0.25 * scale

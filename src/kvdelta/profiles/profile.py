@@ -25,7 +25,7 @@ from kvdelta.errors import KVDeltaError, ProfileError, VersionError
 from kvdelta.format import limits, records
 from kvdelta.io import files, names, tensorfile
 
-VERSION = 2  # Profiles are written in this version. Earlier ones are still read.
+VERSION = 3  # Profiles are written in this version. Earlier ones are still read.
 DEFAULT_NAME = "default"
 LEARNED_NAME = "learned"  # For a fit on caches, which is never a default.
 

@@ -8,9 +8,19 @@ from kvdelta.arrays import FP32, Array
 from kvdelta.kernels.interface import BLOCK
 from kvdelta.kernels.reference import rans
 from kvdelta.kernels.reference.rows import clean
-from kvdelta.kernels.scan import CLASSES, SECTION, SLOTS, SYMBOLS, TABLES, Scan, frequencies, lanes_for
+from kvdelta.kernels.scan import (
+    CLASSES,
+    ID_RATE,
+    RECENT_RATE,
+    SECTION,
+    SLOTS,
+    SYMBOLS,
+    TABLES,
+    Scan,
+    frequencies,
+    lanes_for,
+)
 
-_ID_RATE, _RECENT_RATE = 0.3125, 0.0625  # How far each mean moves towards a token.
 _DECAY, _FLOOR = 1 - 2.0**-8, 2.0**-10  # A coefficient's size fades by the first, and grows by at least the second.
 _MEMORY = 16  # The prior counts for this many tokens, and a class's mean covers about this many.
 _LARGEST, _MOST_SHIFT = 32767, 12
@@ -21,7 +31,7 @@ _SLOT_BITS, _UNIT = 15, (1 << 15) // SLOTS  # rANS has this precision, in which 
 Transfer = Callable[[Array, Array], Array]
 
 
-class Sources:
+class _Sources:
     """The earlier tokens that a token is predicted from. `rows` must hold each token once it has been added."""
 
     def __init__(self, matches: Array, rows: Array, means: Array) -> None:
@@ -36,8 +46,8 @@ class Sources:
     def add(self, token: int) -> None:
         (_, kind, rank), row = self._matches[token], self._rows[token]
         mean = self._means[rank] if kind else row
-        self._means[rank] = clean(mean + (row - mean) * _ID_RATE)
-        self._recent = clean(self._recent + (row - self._recent) * _RECENT_RATE)
+        self._means[rank] = clean(mean + (row - mean) * ID_RATE)
+        self._recent = clean(self._recent + (row - self._recent) * RECENT_RATE)
 
 
 class _Sizes:
@@ -109,7 +119,7 @@ class _Reader:
 
 
 def scan(job: Scan) -> tuple[bool, list[bytes]]:
-    sources, sizes = Sources(job.matches, job.rows, job.means), _Sizes(job.model.sizes)
+    sources, sizes = _Sources(job.matches, job.rows, job.means), _Sizes(job.model.sizes)
     gains, tokens = job.model.gains.repeat(BLOCK, 1).swapaxes(1, 2), iter(range(len(job.rows)))
 
     def code(count: int, transfer: _Reader | _Writer) -> None:

@@ -47,6 +47,10 @@ class Quantiser(ABC):
     def qp_for(self, bits: float) -> int:
         """Return a first guess at the qp that gives this many bits per value."""
 
+
+class ResidualQuantiser(Quantiser):
+    """A quantiser for what a `Predictor` leaves of a layer. Its chunks need nothing of each other."""
+
     def correct(self, qp: int, reached: float, wanted: float) -> int:
         """Return a better qp for the `wanted` rate, given the rate that `qp` has `reached`."""
         return qp

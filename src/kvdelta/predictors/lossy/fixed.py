@@ -23,7 +23,7 @@ from kvdelta.kernels.codes import Planes
 from kvdelta.kernels.interface import Activations, Intact, Kernels, Matrix, Product, by_chunk
 from kvdelta.kernels.reference.rows import clean
 from kvdelta.kernels.tasks import Task, done
-from kvdelta.predictors.lossy.base import Quantiser, Target
+from kvdelta.predictors.lossy.base import ResidualQuantiser, Target
 from kvdelta.predictors.lossy.transform import QPS, from_index, to_index
 from kvdelta.profiles.parts import key_value_places, read_matrix
 from kvdelta.profiles.profile import Profile, Tensors
@@ -77,7 +77,7 @@ def _planes(scales: Array, qp: int) -> Planes:
     return Planes((max(counts[0], 8 * bool(len(sizes))), *counts[1:]))
 
 
-class Fixed(Quantiser):
+class Fixed(ResidualQuantiser):
     name = "fixed"
     fitted = on_gpu = fixed_rate = True
 

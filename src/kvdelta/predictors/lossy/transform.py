@@ -29,7 +29,7 @@ from kvdelta.kernels.interface import (
 )
 from kvdelta.kernels.reference.rows import clean
 from kvdelta.kernels.tasks import Task, call
-from kvdelta.predictors.lossy.base import Quantiser, Target
+from kvdelta.predictors.lossy.base import ResidualQuantiser, Target
 from kvdelta.predictors.span import constant, lanes_for
 from kvdelta.profiles.parts import independent_model, read_matrix
 from kvdelta.profiles.profile import Profile, Tensors, malformed
@@ -79,7 +79,7 @@ def read_layer(tensors: Tensors, width: int) -> _Layer:
     return _Layer(analysis, synthesis, scales)
 
 
-class Transform(Quantiser):
+class Transform(ResidualQuantiser):
     """One step for all tokens. Users cannot ask for it: only a profile of format version 1 still writes with it."""
 
     name = "transform"

@@ -20,7 +20,7 @@ from kvdelta.kernels.interface import Intact, Kernels
 from kvdelta.kernels.reference import rows
 from kvdelta.kernels.reference.rows import clean, exact_product
 from kvdelta.kernels.tasks import Task, done
-from kvdelta.predictors.lossy.base import Quantiser, Target
+from kvdelta.predictors.lossy.base import ResidualQuantiser, Target
 from kvdelta.profiles.parts import key_value_places
 from kvdelta.profiles.profile import Profile
 
@@ -113,7 +113,7 @@ def _bits_by_token(target: Target, first: int, last: int) -> Array:
     return bits
 
 
-class TurboQuant(Quantiser):
+class TurboQuant(ResidualQuantiser):
     """A stream holds the keys and then the values. Each is its rows' sizes, and then its codes, bit plane by plane."""
 
     name = "turboquant"

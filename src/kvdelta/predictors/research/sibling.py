@@ -58,7 +58,7 @@ class Sibling(Linear):
             reader = self._readers[index]
             for other, its_rope in zip(others, their_ropes, strict=True):
                 rows = other.rows(index, other.start, other.stop)
-                yield derotated(reader, rows, units(other, index, reader.model.channels), its_rope)
+                yield derotated(reader, rows, units(other.attention[index], reader.model.channels), its_rope)
 
         def code(index: int, link: Link, delta: Array) -> None:
             mean = np.concatenate(list(reference_rows(index))) + delta
