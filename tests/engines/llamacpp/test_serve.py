@@ -227,10 +227,12 @@ def test_metrics_follow_the_server_s_own(shared):
     chat.say(shared.url)
     push_out(shared)
     chat.say(shared.url)
-    shared.wait_until(lambda: shared.status()["store"]["bytes"])
-    families = text_string_to_metric_families(httpx2.get(f"{shared.url}/metrics").text)
+    shared.wait_until(lambda: shared.status()["store"]["tokens"] and shared.status()["store"]["written"]["store"])
+    families = list(text_string_to_metric_families(httpx2.get(f"{shared.url}/metrics").text))
     samples = {sample.name: sample for family in families for sample in family.samples}
-    assert samples["llamacpp:prompt_tokens_total"].value > 900 and samples["kvdelta_store_bytes"].value
+    assert samples["llamacpp:prompt_tokens_total"].value > 900
+    sizes = {(x.name, *x.labels.values()): x.value for family in families for x in family.samples}
+    assert sizes["kvdelta_written_bytes_total", "store"] > 0 < sizes["kvdelta_store_bytes", "rows"]
     assert samples["kvdelta_reused_tokens_total"].value >= samples["kvdelta_restored_tokens_total"].value > 900
     assert samples["kvdelta_store_info"].labels["rung"]
 

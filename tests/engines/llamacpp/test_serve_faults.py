@@ -63,7 +63,7 @@ class Faults:
             server.kill()
 
     def kill_saver(self):
-        for saver in self.family("spawn_main"):
+        for saver in self.family("proxy.coder"):
             saver.kill()
 
     def fill_disk(self):

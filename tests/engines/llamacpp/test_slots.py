@@ -9,7 +9,7 @@ import torch
 from support import random_elements, written_slot
 
 from kvdelta import Codec, KVCache, Store
-from kvdelta.engines.llamacpp import archive, convert, forms, slots
+from kvdelta.engines.llamacpp import archive, convert, forms, slots, storing
 from kvdelta.engines.llamacpp.served import Served
 from kvdelta.engines.llamacpp.weights import Geometry, Weights
 from kvdelta.format import frame
@@ -248,7 +248,7 @@ def test_a_slot_of_one_version_is_restored_in_another(kv, round_trip, tmp_path, 
     data, store = later_file(kv, saved, packed=True, checkpoint=280), Store("memory://", Codec("auto"))
     assert round_trip(data, "-p", "static")[1] == data
     first, slot = served(data)
-    assert first.save(store, slot, tmp_path).tokens == 300
+    assert storing.save(first, store, slot).tokens == 300
     second, _ = served(later_file(kv.slice(0, 1), written, packed=False))
     for asked, length in ((300, 300), (299, 280)):
         offer, path = second.offer(store, kv.ids[:asked]), tmp_path / "back.bin"
@@ -259,3 +259,22 @@ def test_a_slot_of_one_version_is_restored_in_another(kv, round_trip, tmp_path, 
         assert convert.first_cells(back.attention[0], back.tokens, convert.HeadLayout(kv.shapes)).same_bits(
             kv.slice(0, length)
         )
+
+
+def test_only_new_rows_are_read_and_they_are_stored_in_pieces(kv, monkeypatch):
+    def save(cache, spoilt=None):
+        slot = slots.parse(memoryview(bytearray(slot_file(cache, interleaved=False))))
+        if spoilt is not None:
+            slot.attention[0].values[-1][spoilt] = float("nan")
+        served = Served(slot.form, Weights("m.gguf", ("digest",), Geometry(16, 16)))
+        return served, storing.save(served, store, slot)
+
+    monkeypatch.setattr(storing, "_PIECE_BYTES", 1)
+    store = Store("memory://", Codec("auto"))
+    assert save(kv.slice(0, 100))[1].new_tokens == 100
+    with pytest.raises(slots.UnknownLayout, match="not finite"):
+        save(kv, spoilt=100)
+    served, saved = save(kv, spoilt=99)
+    assert (saved.tokens, saved.new_tokens, store.stats().conversations) == (300, 200, 1)
+    back = store.get(kv.tokens, producer=served.producer("stored"))
+    assert all((a == b).all() for a, b in zip(back.arrays(), kv.arrays(), strict=True))

@@ -69,6 +69,10 @@ class AttentionForm:
     extension: int = 0  # How many more words each cell has: M-RoPE's two other positions, and then perhaps its token.
     rotations: tuple[int, ...] = ()  # The sizes of the keys' and values' Hadamard matrices, or 0, if recorded.
 
+    @property
+    def cell_bytes(self) -> int:
+        return sum(part.size for part in (*self.keys, *self.values))
+
 
 @dataclass(frozen=True)
 class RecurrentForm:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from kvdelta.cache import token_array
-from kvdelta.engines.llamacpp import process, slots, weights, writing
+from kvdelta.engines.llamacpp import process, slots, storing, weights, writing
 from kvdelta.engines.llamacpp.forms import VERSIONS
 from kvdelta.engines.llamacpp.served import Served
 from kvdelta.errors import EngineError, KVDeltaError, StoreWarning
@@ -76,7 +76,7 @@ class LlamaCache:
     def __setitem__(self, key: Sequence[int], state: Any) -> None:
         try:
             _, slot = _parse(state, [self._served.form.version])
-            self._served.save(self.store, slot, files.cache_folder(), lossy=self._inexact)
+            storing.save(self._served, self.store, slot, storing.Keeping(lossy=self._inexact))
         except (slots.UnknownLayout, KVDeltaError) as error:
             warnings.warn(f"A cache was not saved: {error}", StoreWarning, stacklevel=2)
 

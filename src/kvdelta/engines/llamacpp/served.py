@@ -1,53 +1,37 @@
-"""A model as llama.cpp runs it, and how its slots go into a store and come back.
+"""A model as llama.cpp runs it, and how its slots come back from a store. `storing.py` puts them there.
 
 A store holds rows, windows and states, and nothing of the file around them. So a cache that one version of llama.cpp
 saved is restored in another's form.
 """
 
-import contextlib
-import copy
 import dataclasses
 import functools
 import hashlib
-import itertools
 import json
-import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple, get_args
 
-import numpy as np
-
 from kvdelta.arrays import Array
-from kvdelta.cache import KVCache, Producer, Provenance, Rows, State
-from kvdelta.cache.memory import create_file
+from kvdelta.cache import KVCache, Producer, Provenance
 from kvdelta.codec import Codec, encoder_of
-from kvdelta.codec.decoder import Allocator
 from kvdelta.engines.llamacpp import convert, inexact, slots, writing
 from kvdelta.engines.llamacpp.convert import HeadLayout
 from kvdelta.engines.llamacpp.forms import Form
-from kvdelta.engines.llamacpp.slots import Attention, Recurrent, Sections, SlotFile, UnknownLayout
+from kvdelta.engines.llamacpp.slots import SlotFile
 from kvdelta.engines.llamacpp.weights import Weights
 from kvdelta.errors import ModelError
-from kvdelta.format.contents import DTYPE_NAMES, Contents
-from kvdelta.io import files
+from kvdelta.format.contents import DTYPE_NAMES
 from kvdelta.io.mapped import Maps
 from kvdelta.kernels.elements import as_integers
 from kvdelta.store import Store, engine_of
-from kvdelta.store.snapshots import Snapshot
-from kvdelta.store.write import Saved
 
 # How a store holds the rows, which is part of their key.
 #   "stored": as llama.cpp has them, in the GGUF's heads.
 #   "interleaved", "halves": for a profile that was fitted on the original model, by how llama.cpp orders a key's pairs.
 #   "flat": as llama.cpp has them, in one wide head.
 Order = Literal["stored", "interleaved", "halves", "flat"]
-
-_STATE_ROW = 128  # A state is packed in rows of this many elements, each column with a scale of its own.
-_CHECKPOINTS_TAKEN = 2  # A server keeps up to 32. Its last two are near the end of the last prompt.
-
-_log = logging.getLogger(__name__)
 
 
 class Offer(NamedTuple):
@@ -118,41 +102,8 @@ class Served:
         identity = hashlib.sha256(json.dumps([*key, *self.settings]).encode()).hexdigest()
         return Producer(Path(self.weights.path).name, identity, dtype or "fp16")
 
-    def save(self, store: Store, slot: SlotFile, scratch: Path, *, limit: int | None = None, lossy: int = 0) -> Saved:
-        """Put a slot in a store. Raises `UnknownLayout` unless it is one whole sequence, with finite rows.
-
-        Args:
-            scratch: A folder with room for a copy of the rows.
-            limit: How many of its first tokens have the rows that a prefill would give them.
-            lossy: How many of its first tokens came from a lossy cache, if the caller knows of any.
-        """
-        if slot.problem:
-            raise UnknownLayout(slot.problem)
-        if not slot.is_finite():
-            raise UnknownLayout("some of its values are not finite")
-        if self.draft:
-            own_codec = store if store.codec.rung.method.learns else store.with_codec(Codec("fast"))
-            self.draft.save(own_codec, slots.parse_draft(slot), scratch, limit=limit)
-        if not self.is_predictable:
-            store = store.with_codec(Codec("fast"))
-        order, layouts = self._layouts_for(store.codec, slot)
-        with _mapped_caches(scratch) as (allocate, maps):
-            length = min(slot.length, len(slot.tokens))
-            kv = _cache_of(slot, slot.tokens[:length], layouts, allocate, maps)
-            kv.producer = self.producer(order)
-            if count := min(lossy or inexact.count(slot), len(kv)):
-                kv.provenance, kv.quantised = "lossy", count
-            limit = length if limit is None else min(limit, length)
-            earlier = []
-            for at in [at for at in sorted(slot.checkpoints) if 0 < at <= limit and at < length][-_CHECKPOINTS_TAKEN:]:
-                try:
-                    earlier.append(_snapshot(kv.slice(0, at), slot, slot.checkpoints[at], layouts))
-                except UnknownLayout as cause:
-                    _log.info("The checkpoint at token %s is not stored, since %s.", at, cause)
-            engine_of(store).note_config(kv.producer, self.weights.path)
-            return store.put(kv.slice(0, limit), earlier)
-
-    def _layouts_for(self, codec: Codec, slot: SlotFile) -> tuple[Order, list[HeadLayout]]:
+    def layouts_for(self, codec: Codec, slot: SlotFile) -> tuple[Order, list[HeadLayout]]:
+        """Return how a store that writes with this codec should hold the slot's rows."""
         shapes, form = encoder_of(codec).shapes, self.form.attention[0] if self.form.attention else None
         if shapes and form and len(self.layouts) == 1:
             if not convert.fits(form, shapes):
@@ -240,62 +191,6 @@ def _completes(piece: KVCache, so_far: bool) -> bool:
     whole = (so_far or not piece.start) and not any(first > piece.start for first in piece.firsts)
     windows = [layer for layer in piece.attention if (layer.window or 1) > 1]
     return whole or all(layer.count >= min((layer.window or 1) - 1, piece.stop) for layer in windows)
-
-
-@contextlib.contextmanager
-def _mapped_caches(parent: Path) -> Iterator[tuple[Allocator, Maps]]:
-    with files.scratch_folder(parent) as folder:
-        maps, names = Maps(), (folder / str(number) for number in itertools.count())
-
-        def allocate(contents: Contents, tokens: Array) -> KVCache:
-            return create_file(maps, next(names), contents, tokens)
-
-        yield allocate, maps
-
-
-def _last_cells(section: Attention, length: int, sliding: bool) -> Array:
-    """Return the cells of the unbroken run of positions that ends with the last token."""
-    cells = section.positions.argsort()
-    positions = section.positions[cells]
-    positions, cells = positions[positions < length], cells[positions < length]
-    in_run = positions == np.arange(length - len(cells), length)
-    count = int(in_run[::-1].cumprod().sum())
-    if not count or (count < length and not sliding):
-        raise UnknownLayout("it lacks the rows of some of its tokens")
-    return cells[len(cells) - count :]
-
-
-def _states(section: Recurrent | None, length: int) -> list[State]:
-    if section and section.position != length - 1:
-        raise UnknownLayout("its recurrent state is not that of its last token")
-    parts = section.parts if section else ()
-    return [State({"state": part if len(part) % _STATE_ROW else part.reshape(-1, _STATE_ROW)}) for part in parts]
-
-
-def _cache_of(slot: SlotFile, tokens: Array, layouts: list[HeadLayout], allocate: Allocator, maps: Maps) -> KVCache:
-    rows: list[Rows] = []
-    for section, layout in zip(slot.attention, layouts, strict=True):
-        cells = _last_cells(section, len(tokens), bool(layout.window))
-        if section.keys:
-            rows += convert.to_cache(section, cells, tokens, layout, allocate, maps.release).attention
-    return KVCache.from_layers(tokens, [*rows, *_states(slot.recurrent, len(tokens))])
-
-
-def _snapshot(rows: KVCache, slot: SlotFile, saved: Sections, layouts: list[HeadLayout]) -> Snapshot:
-    """Convert the server's checkpoint `saved`, which has no full layers, with the `rows` that end where it is."""
-    forms = [section.form for section in saved.attention], saved.recurrent and saved.recurrent.form
-    if forms != (list(slot.form.attention[1:]), slot.form.recurrent) or not slot.form.needs_checkpoints:
-        raise UnknownLayout("a checkpoint has other sections than its slot")
-    layers = list(rows.attention[: len(slot.attention[0].keys)] if slot.attention else ())
-    for section, layout in zip(saved.attention, layouts[1:], strict=True):
-        layers += convert.to_cache(
-            section, _last_cells(section, len(rows), bool(layout.window)), rows.ids, layout
-        ).attention
-    whole = copy.copy(rows)
-    whole.array_layers = [*layers, *_states(saved.recurrent, len(rows))]
-    if not whole.resumable():
-        raise UnknownLayout("a checkpoint lacks some of its window")
-    return Snapshot.of(whole)
 
 
 def _fill(slot: SlotFile, piece: KVCache, interleaved: bool) -> None:

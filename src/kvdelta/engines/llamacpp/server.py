@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kvdelta.cache import Provenance, Tokens, token_array
-from kvdelta.engines.llamacpp import client, loaded, slots
+from kvdelta.engines.llamacpp import client, loaded, slots, storing
 from kvdelta.engines.llamacpp.loaded import Forms, Loaded
 from kvdelta.engines.llamacpp.process import Process
 from kvdelta.engines.llamacpp.served import Served
@@ -88,7 +88,7 @@ class LlamaServer:
                         f"Slot {slot} cannot go in a store, since {doubt}. "
                         "Run the server under `kvdelta serve`, which sees each request."
                     )
-                return self._describe(Forms.of(saved, self._status(slot)), process).save(store, saved, self._folder)
+                return storing.save(self._describe(Forms.of(saved, self._status(slot)), process), store, saved)
             except slots.UnknownLayout as cause:
                 raise CacheError(
                     f"Slot {slot} cannot go in a store, since {cause}. `kvdelta compress` takes any slot file."

@@ -47,12 +47,21 @@ class Attention:
     values: list[Array]
     rows: slice  # Where all the keys and values are in the file.
 
+    def is_finite(self, cells: Array) -> bool:
+        """Whether none of these cells holds a NaN or an infinity. In a quantised block only the scale could."""
+        parts = zip((*self.form.keys, *self.form.values), (*self.keys, *self.values), strict=True)
+        floats = (x.view(FP16)[:, :: form.type.size // 2] if form.type.is_quantised else x for form, x in parts)
+        return all(_is_finite(part[cells]) for part in floats)
+
 
 @dataclass(frozen=True)
 class Recurrent:
     form: RecurrentForm
     position: int  # The position of the last token that the state has seen.
     parts: list[Array]
+
+    def is_finite(self) -> bool:
+        return all(map(_is_finite, self.parts))
 
 
 @dataclass
@@ -64,14 +73,6 @@ class Sections:
     def length(self) -> int:
         """The number of tokens that the model had run, which is one more than the last cell's position."""
         return 1 + (self.recurrent.position if self.recurrent else int(self.attention[0].positions.max()))
-
-    def is_finite(self) -> bool:
-        """Whether no row or state holds a NaN or an infinity. In a quantised block only the scale could."""
-        parts = [*zip(self.recurrent.form.parts, self.recurrent.parts, strict=True)] if self.recurrent else []
-        for section in self.attention:
-            parts += zip((*section.form.keys, *section.form.values), (*section.keys, *section.values), strict=True)
-        floats = (x.view(FP16)[:, :: form.type.size // 2] if form.type.is_quantised else x for form, x in parts)
-        return all(map(_is_finite, floats))
 
 
 def _is_finite(part: Array) -> bool:
@@ -266,9 +267,9 @@ def parse_state(data: memoryview, tokens: Array, at: int, versions: list[int]) -
             cursor.appendices(slot, guess)
             return slot
         except UnknownLayout as error:
-            errors.append(error)
+            errors.append(type(error)(*error.args))  # Its traceback would keep the file mapped, in a cycle.
             if slot.attention and not latent and not partial:
                 partial, slot.problem = slot, str(error)
     if partial:
         return partial
-    raise errors[0]
+    raise errors.pop(0)

@@ -1,10 +1,10 @@
 """Filling a request's slot with the best cache that there is: its own, a file from the shelf, or the store's."""
 
+import dataclasses
 import time
 from pathlib import Path
 
 from kvdelta.engines.llamacpp.client import Caller, Refused
-from kvdelta.engines.llamacpp.proxy.folder import discard
 from kvdelta.engines.llamacpp.proxy.held import UNSETTLED_TOKENS, Held, Label, ResumeRange
 from kvdelta.engines.llamacpp.proxy.pool import SIMILAR_SHARE, Pool
 from kvdelta.engines.llamacpp.proxy.prompts import Prompt, PromptTokens
@@ -32,7 +32,7 @@ class Filling:
         pool, slot, ids = self._pool, self._slot, self._ids
         await pool.check(self._caller, slot)
         await pool.adopt(slot, self._caller)
-        if slot.held and not self._keeps(slot.held):
+        if slot.held and (not self._keeps(slot.held) or slot.is_worth_saving(is_quiet=False)):
             await slot.save()
         if not self._may_use(slot.held):
             await slot.empty(self._caller)
@@ -120,28 +120,26 @@ class Filling:
         await self._slot.save()
         if offer.length <= self._in_slot():
             return False
-        path = keeper.new_file(model.file_bytes(self._stored(label, offer.length, True)))
         try:
-            length, exact = await keeper.write(served, label.namespace, self._ids, offer, path)
-            if length <= self._in_slot():
-                self._record.reason = "the stored chunks could not be read"
-                return False
-            if not exact:
-                model.note_inexact_rows()
-            if not await self._replace(path, self._stored(label, length, exact)):
-                return False
+            async with keeper.new_file(model.file_bytes(self._stored(label, offer.length, True))) as path:
+                length, exact = await keeper.write(served, label.namespace, self._ids, offer, path)
+                if length <= self._in_slot():
+                    self._record.reason = "the stored chunks could not be read"
+                    return False
+                if not exact:
+                    model.note_inexact_rows()
+                if not await self._replace(path, self._stored(label, length, exact)):
+                    return False
         except KVDeltaError as error:
             self._record.reason = str(error)
             return False
-        finally:
-            await discard(path)
         model.costs.note_restore(length, time.perf_counter() - began)
         return True
 
     def _stored(self, label: Label, length: int, exact: bool) -> Held:
         ranges = (ResumeRange(length, length),) if self._model.needs_checkpoints else None
-        lossy = 0 if exact else length
-        return Held(label, self._ids[:length], length, length, ranges=ranges, lossy=lossy, checkpointed=length)
+        held = Held(label, self._ids[:length], length, length, ranges=ranges, lossy=0 if exact else length)
+        return dataclasses.replace(held, checkpointed=length, stored=length)
 
     async def _replace(self, path: Path, held: Held) -> bool:
         """The server refuses a file for which it has too few cells, so a second try has those of all idle slots."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import shutil
 from pathlib import Path
@@ -31,14 +32,20 @@ class SlotFolder:
         self._memory: Path | None = None
         self._folders = contextlib.ExitStack()
 
-    def new_file(self, size_in_memory: float | None) -> Path:
-        """Return a path for the server or the proxy to write. With a size, it leads to memory if there is room."""
+    def has_memory_for(self, size: float) -> bool:
+        """The server and the process that codes a file need memory too, so a file may take a third of what is free."""
+        try:
+            is_possible = self._guardian is not None and size < shutil.disk_usage(_MEMORY).free
+        except OSError:  # Only Linux has such a folder.
+            return False
+        return is_possible and size < psutil.virtual_memory().available / 3
+
+    def new_file(self, *, in_memory: bool) -> Path:
+        """Return a path for the server or the proxy to write."""
         path = server.slot_path(files.make_folder(self.path))  # A cleaner may have deleted the folder.
-        if size_in_memory is not None and self._guardian and _MEMORY.is_dir():
+        if in_memory and self._guardian:
             try:
-                # The server and the process that codes the file need memory too.
-                if size_in_memory < min(shutil.disk_usage(_MEMORY).free, psutil.virtual_memory().available / 3):
-                    path.symlink_to(self._memory_folder(self._guardian) / path.name)
+                path.symlink_to(self._memory_folder(self._guardian) / path.name)
             except OSError as error:
                 _log.debug("A slot file goes to disk, since %s cannot take it: %s", _MEMORY, error)
         return path
@@ -56,7 +63,7 @@ class SlotFolder:
 def delete(path: Path) -> None:
     for each in (path.resolve(), path):
         try:
-            each.unlink(missing_ok=True)
+            files.patiently(functools.partial(each.unlink, missing_ok=True))
         except OSError as error:
             _log.warning("The slot file %s was not deleted: %s", each, error.strerror)
 

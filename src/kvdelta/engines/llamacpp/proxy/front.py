@@ -244,6 +244,7 @@ class Proxy:
             await asyncio.sleep(_IDLE_CHECK_SECONDS)
             for pool in list(self._pools.values()):
                 await self._tasks.finish(pool.save_idle())
+            self.keeper.tend()
 
     async def save_everything(self) -> None:
         """Save every slot, once no more requests come."""

@@ -7,10 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from kvdelta.engines.llamacpp import slots
+from kvdelta.engines.llamacpp.proxy.history import History
 from kvdelta.engines.llamacpp.proxy.prompts import Ids, shared_length
 
 # A template may render the last few tokens of a prompt differently once they are history.
 UNSETTLED_TOKENS = 8
+WORTH_A_CHECKPOINT = 64  # The fewest tokens that a checkpoint must save, over the one before it.
+MOST_UNCHECKPOINTED = 1 / 64  # Of a prompt, on a server that saves no checkpoints.
 
 
 class Label(NamedTuple):
@@ -48,6 +51,10 @@ class Held:
         lossy: How many of the first tokens came from a lossy cache.
         storable: False if tokens alone do not determine the rows, as with images.
         checkpointed: On a server that saves no checkpoints, the deepest position at which the proxy has saved one.
+        stored: How many of the first tokens the store has, or is about to be given.
+        history: That of the last request, if it was a chat.
+        questions: The lengths of the last two prompts that ended with a user's message.
+        replies_return: Whether the last prompt repeated the reply before it, token for token.
     """
 
     label: Label | None
@@ -60,10 +67,28 @@ class Held:
     lossy: int = 0
     storable: bool = True
     checkpointed: int = 0
+    stored: int = 0
+    history: History | None = None
+    questions: tuple[int, ...] = ()
+    replies_return: bool = False
 
     @property
     def size(self) -> int:
         return len(self.tokens) + self.replied
+
+    @property
+    def fallback(self) -> int:
+        """Where the next prompt resumes if the last message is edited, or a tool loop's reasoning is dropped."""
+        return max((length for length in self.questions if length < self.prompt_length), default=0)
+
+    @property
+    def needs_its_end(self) -> bool:
+        """Whether the end of the reply earns a checkpoint, on a model that needs them."""
+        if not self.history or (self.replies_return and self.size - self.prompt_length >= WORTH_A_CHECKPOINT):
+            return True
+        ends = [self.checkpointed, *(each.last for each in self.ranges or ())]
+        gap = self.prompt_length - max((end for end in ends if end < self.prompt_length), default=0)
+        return gap > MOST_UNCHECKPOINTED * self.prompt_length + WORTH_A_CHECKPOINT
 
     def shared(self, ids: Ids) -> int:
         return shared_length(self.tokens, ids)

@@ -2,27 +2,32 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
-from kvdelta.engines.llamacpp.proxy.folder import SlotFolder
+from kvdelta.engines.llamacpp.proxy import pacing
+from kvdelta.engines.llamacpp.proxy.coder import Job
+from kvdelta.engines.llamacpp.proxy.folder import SlotFolder, discard
 from kvdelta.engines.llamacpp.proxy.held import Held
 from kvdelta.engines.llamacpp.proxy.model import Model
 from kvdelta.engines.llamacpp.proxy.prompts import Ids
-from kvdelta.engines.llamacpp.proxy.saver import Job, Saver
-from kvdelta.engines.llamacpp.proxy.shelf import File, Shelf
+from kvdelta.engines.llamacpp.proxy.saver import Saver
+from kvdelta.engines.llamacpp.proxy.shelf import File, Saved, Shelf
 from kvdelta.engines.llamacpp.served import Offer, Served, Written
+from kvdelta.engines.llamacpp.storing import Keeping
 from kvdelta.errors import KVDeltaError, cause_of
 from kvdelta.io import units
 from kvdelta.store import Store, engine_of
 from kvdelta.store.admin.reports import Stats
+from kvdelta.store.snapshots import Kind
 
 T = TypeVar("T")
 
@@ -38,12 +43,13 @@ class Keeper:
 
     Attributes:
         problem: Why the last cache was not saved, if it was not.
+        written_bytes: The size of all the slot files that have been written to disk, and not to memory.
     """
 
     def __init__(self, store: Store, folder: SlotFolder, shelf: Shelf) -> None:
         self.shelf, self._folder, self._store, self._saver = shelf, folder, store, Saver(store)
         self._lookups, self._restores = ThreadPoolExecutor(2), ThreadPoolExecutor(1)
-        self.failed_saves = 0
+        self.failed_saves = self.written_bytes = 0
         self.problem: str | None = None
         self._paused_until = 0.0
         self._storing: asyncio.Task[None] | None = None
@@ -60,16 +66,40 @@ class Keeper:
             self._note_cap(cap)
         return cap
 
-    def new_file(self, size: int | None) -> Path:
-        """Return a path in the slot folder. With a size, the file will be in memory if the budget has room for it."""
-        return self._folder.new_file(size if size is not None and self.shelf.has_memory_for(size) else None)
+    def has_memory_for(self, size: int) -> bool:
+        return size <= self.shelf.spare_memory and self._folder.has_memory_for(size)
 
-    def keep(self, path: Path, model: Model, held: Held, is_checkpoint: bool) -> None:
-        """Take over a slot file: put it on the shelf, and code it into the store in the background."""
-        waits = held.storable and held.trusted != 0 and not model.problem
-        self.shelf.add(File(path, path.stat().st_size, model, held, is_checkpoint, waits))
-        if not self._storing or self._storing.done():
-            self._storing = asyncio.create_task(self._store_waiting())
+    @contextlib.asynccontextmanager
+    async def new_file(self, size: int | None) -> AsyncIterator[Path]:
+        """Yield a path in the slot folder, in memory if `size` fits there. It is deleted unless it has been kept."""
+        if in_memory := size is not None and self.has_memory_for(size):
+            self.shelf.make_room(size or 0)
+        path = self._folder.new_file(in_memory=in_memory)
+        try:
+            yield path
+        finally:
+            if not path.is_symlink() and path.exists():
+                self.written_bytes += path.stat().st_size
+            if not self.shelf.has(path):
+                await discard(path)
+
+    def keep(self, path: Path, model: Model, held: Held, saved: Saved, *, is_due: bool = False) -> Held:
+        """Take over a slot file, which goes into the store once it is due. Returns what is then known of its cache."""
+        is_storable = held.storable and held.trusted != 0 and not model.problem and saved is not Saved.SPARE
+        is_due = is_storable and (is_due or pacing.is_worth_storing(model, held))
+        held = dataclasses.replace(held, stored=held.size) if is_due else held
+        has_only_its_end = model.needs_checkpoints and model.is_old_build and saved is Saved.AT_END
+        waits = is_storable and (held.needs_its_end or not has_only_its_end)
+        self.shelf.add(File(path, path.stat().st_size, model, held, saved, waits, is_due))
+        self.tend()
+        return held
+
+    def tend(self) -> None:
+        """Start on the files that are due, or have waited long. If there are none, let an idle coder end."""
+        now = time.perf_counter()
+        self.shelf.make_due(*(x for x in self.shelf.waiting if now - x.made > pacing.long_idle_seconds(x.model)))
+        if (self.shelf.due or self._saver.is_idle) and (not self._storing or self._storing.done()):
+            self._storing = asyncio.create_task(self._store_due())
 
     def note_failure(self, error: BaseException) -> None:
         self.failed_saves += 1
@@ -80,9 +110,11 @@ class Keeper:
             _log.warning("%s", problem)
         self.problem = problem
 
-    async def _store_waiting(self) -> None:
-        while waiting := self.shelf.waiting:
-            with self.shelf.reading(file := waiting[0]):
+    async def _store_due(self) -> None:
+        if not self.shelf.due:
+            await self._saver.end_unless_busy()
+        while due := self.shelf.due:
+            with self.shelf.reading(file := due[0]):
                 try:
                     await self._store_file(file)
                 except Exception as error:
@@ -94,7 +126,7 @@ class Keeper:
         await model.hashed()
         if not held.label or not (served := model.served(held.label)):
             return
-        job = Job(served, file.path, held.label.namespace, held.trusted, held.lossy, model.costs.prefill_rate)
+        job = Job(served, file.path, held.label.namespace, _keeping(file), model.costs.prefill_rate)
         kept, cap = await self._saver.save(job)
         if kept or held.trusted is not None:
             self.problem = None
@@ -135,6 +167,8 @@ class Keeper:
         return None
 
     async def close(self) -> None:
+        self.shelf.make_due(*self.shelf.waiting)
+        self.tend()
         if self._storing:
             await self._storing
         await self._saver.close()
@@ -145,6 +179,19 @@ class Keeper:
         self.shelf.clear()
         for threads in (self._lookups, self._restores):
             threads.shutdown(wait=False, cancel_futures=True)
+
+
+def _keeping(file: File) -> Keeping:
+    """Return what the store should keep of a file."""
+    held = file.held
+    checkpoints: dict[int, Kind] = {held.size: "shared"}
+    if file.saved is Saved.SURE:
+        checkpoints = {held.fallback: "prompt", held.size: "prompt"}
+    elif file.saved is Saved.AT_END:
+        checkpoints = {held.fallback: "prompt", held.prompt_length - 1: "prompt"}
+        checkpoints |= {held.size: "reply"} if held.needs_its_end else {}
+    names = (held.history.name, *held.history.earlier) if held.history else ()
+    return Keeping(held.trusted, held.lossy, checkpoints, names)
 
 
 def _in_thread(threads: ThreadPoolExecutor, work: Callable[[], T]) -> asyncio.Future[T]:

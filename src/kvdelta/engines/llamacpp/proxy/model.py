@@ -20,6 +20,8 @@ from kvdelta.store.costs import CostModel
 
 _RETRY_SECONDS = 10.0
 _USUAL_MICROBATCH = 512
+_USUAL_SAVE_RATE = 1e9  # In bytes a second, until a save has been timed.
+_FEWEST_TIMED_BYTES = 16_000_000  # A smaller save is mostly fixed costs.
 
 _log = logging.getLogger(__name__)
 
@@ -53,13 +55,18 @@ class Model:
         self.adapter_changes = 0
         self.has_inexact_rows = False
         self._scales: dict[int, tuple[float, ...]] = {}  # As they were last read, by `adapter_changes` then.
-        self._probe_at = -math.inf
+        self._probe_at, self._save_rate = -math.inf, _USUAL_SAVE_RATE
         self._hashing: asyncio.Task[Loaded | None] | None = None
 
     def is_described_by(self, props: Any) -> bool:
         """Whether this is still the model that the server has, given a new reply of `/props`."""
         same = all(props.get(name) == self.props.get(name) for name in ("model_path", "build_info", "total_slots"))
         return same and not self.is_stale and (not self._process or self._process.handle.is_running())
+
+    @property
+    def is_owned(self) -> bool:
+        """Whether the proxy has started the server, and so will be stopped before it."""
+        return self._upstream.typed is not None
 
     @property
     def may_reload(self) -> bool:
@@ -215,13 +222,29 @@ class Model:
     def window(self) -> int | None:
         return self._loaded.model.weights.geometry.window if self._loaded else None
 
+    @property
+    def token_bytes(self) -> int:
+        """The size of one token's rows in the full layers."""
+        return sum(each.cell_bytes for form in filter(None, self.forms or ()) for each in form.attention[:1])
+
+    def checkpoint_bytes(self, held: Held) -> int:
+        """Estimate the size of one copy of a cache's windows and states."""
+        forms, cells = (
+            list(filter(None, self.forms or ())),
+            min(held.size, (self.window or held.size) + self.microbatch),
+        )
+        states = sum(part.size for form in forms if form.recurrent for part in form.recurrent.parts)
+        return states + cells * sum(each.cell_bytes for form in forms for each in form.attention[1:])
+
     def file_bytes(self, held: Held) -> int:
         """Estimate the size of a slot's file, on the high side."""
-        total = 0
-        for form in filter(None, self.forms or ()):
-            rows = [sum(part.size for part in (*each.keys, *each.values)) for each in form.attention]
-            state = sum(part.size for part in form.recurrent.parts) if form.recurrent else 0
-            windows = sum(rows[1:]) * min(held.size, (self.window or held.size) + self.microbatch)
-            copies = 1 if self.is_old_build else 2 + len(held.ranges or ())
-            total += sum(rows[:1]) * held.size + copies * (state + windows)
-        return total
+        copies = 1 if self.is_old_build else 2 + len(held.ranges or ())
+        return self.token_bytes * held.size + copies * self.checkpoint_bytes(held)
+
+    def note_save(self, held: Held, seconds: float) -> None:
+        if (size := self.file_bytes(held)) >= _FEWEST_TIMED_BYTES and seconds > 0:
+            self._save_rate = size / seconds
+
+    def save_seconds(self, held: Held) -> float:
+        """Estimate how long a save would stall the server."""
+        return self.file_bytes(held) / self._save_rate

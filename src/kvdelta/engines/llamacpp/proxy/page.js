@@ -46,6 +46,10 @@ async function refresh() {
     const { store, waiting, problems, requests } = await fetched("status");
     element("message").textContent = [...problems, ...(store ? [] : ["The store does not answer."])].join("\n");
     element("bytes").textContent = store ? size(store.bytes) : "";
+    element("written").textContent = store ? size(store.written.store + store.written.slot_files) : "";
+    element("memory").textContent = store ? size(store.memory_bytes) : "";
+    const kinds = Object.entries(store?.by_kind ?? {}).map(([kind, bytes]) => `${kind} ${size(bytes)}`);
+    element("kinds").textContent = store ? `On disk: ${kinds.join(", ")}.` : "";
     element("tokens").textContent = store ? count(store.tokens) : "";
     element("saving").textContent = store?.saving ? `${store.saving.toFixed(2)}x` : "";
     element("rung").textContent = store ? store.rung : "";

@@ -9,6 +9,7 @@ from typing import Any
 
 from kvdelta.engines.llamacpp import slots
 from kvdelta.engines.llamacpp.client import Caller, Refused
+from kvdelta.engines.llamacpp.proxy import pacing
 from kvdelta.engines.llamacpp.proxy.gate import Gate
 from kvdelta.engines.llamacpp.proxy.held import Label
 from kvdelta.engines.llamacpp.proxy.keeper import Keeper
@@ -19,7 +20,6 @@ from kvdelta.errors import EngineError, KVDeltaError, cause_of
 
 SIMILAR_SHARE = 0.1  # The server takes a slot for a prompt's own if it has more than this share of the prompt.
 _OWN_SLOT_SECONDS = 0.05  # A client may send its next turn a moment before the proxy has seen the last one end.
-_QUIET_SECONDS, _LONGEST_UNSAVED_SECONDS = 2.0, 60.0  # A save stalls every slot, so it waits for a quiet moment.
 # The server looks for a client that has left only after a second in which it has answered nobody.
 _WATCH_SECONDS = 1.25
 
@@ -144,17 +144,20 @@ class Pool:
             await self._save(slot)
 
     async def save_idle(self) -> None:
-        patience = _LONGEST_UNSAVED_SECONDS if any(slot.is_claimed for slot in self.slots) else _QUIET_SECONDS
+        """Save the slots that are worth their stall, and those that have been idle for long."""
         for slot in self._idle():
-            is_due = slot.state is State.UNSAVED and time.monotonic() - slot.used > patience
-            if is_due and slot.held and slot.held.storable and not self.model.problem:
-                await self._save(slot)
+            if slot.state is not State.UNSAVED or not (slot.held and slot.held.storable) or self.model.problem:
+                continue
+            idle, is_quiet = time.monotonic() - slot.used, not any(each.is_claimed for each in self.slots)
+            is_long_idle = idle > pacing.long_idle_seconds(self.model)
+            if is_long_idle or (idle > pacing.QUIET_SECONDS and slot.is_worth_saving(is_quiet=is_quiet)):
+                await self._save(slot, is_due=True)
                 await asyncio.to_thread(self.model.costs.save_prefill_rate)
 
-    async def _save(self, slot: Slot) -> None:
+    async def _save(self, slot: Slot, *, is_due: bool = False) -> None:
         if not slot.is_claimed:
             async with slot.lock:
-                await slot.save()
+                await slot.save(is_due=is_due)
 
     async def _vacate(self, slot: Slot, caller: Caller) -> None:
         if not slot.is_claimed:

@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvdelta.engines.llamacpp.client import Caller, Refused
-from kvdelta.engines.llamacpp.proxy import dialects
+from kvdelta.engines.llamacpp.proxy import dialects, history
 from kvdelta.engines.llamacpp.proxy.dialects import Json
+from kvdelta.engines.llamacpp.proxy.history import History
 
 Ids = NDArray[np.int32]
 
@@ -53,10 +54,12 @@ class PromptTokens(NamedTuple):
 
     Attributes:
         is_exact: False if they only resemble the server's, enough to find the same conversation again.
+        history: What its messages say of its conversation, if it is a chat.
     """
 
     ids: Ids
     is_exact: bool
+    history: History | None = None
 
 
 @dataclass(frozen=True)
@@ -143,10 +146,20 @@ class Prompt:
         text = self.body | {
             name: _without_media(self.body[name]) for name in ("messages", "input") if name in self.body
         }
-        chat = _CHATS[self.route](text)
-        chat = dialects.without_tool_references(chat) if is_old_build and self.is_anthropic else chat
-        prompt = (await caller.call("/apply-template", chat))["prompt"]
-        return PromptTokens(await _tokenize(caller, prompt), text == self.body)
+        chat = self._as_chat(text, is_old_build)
+        return PromptTokens(await _rendered(caller, chat), text == self.body, History.of(chat))
+
+    def _as_chat(self, body: Json, is_old_build: bool) -> Json:
+        chat = _CHATS[self.route](body)
+        return dialects.without_tool_references(chat) if is_old_build and self.is_anthropic else chat
+
+    async def system_length(self, caller: Caller, is_old_build: bool, ids: Ids) -> int:
+        """Return how many of a chat's tokens any other with the same system prompt and tools would share."""
+        other = history.with_other_question(self._as_chat(self.body, is_old_build))
+        try:
+            return shared_length(ids, await _rendered(caller, other)) if other else 0
+        except (Refused, LookupError, ValueError):  # A template may refuse such a chat.
+            return 0
 
     def with_options(self, options: Json) -> bytes:
         """Return the client's own bytes with these fields added. Of two with one name, the server takes the last."""
@@ -154,6 +167,10 @@ class Prompt:
             extra = self.body.get("extra_params")
             options = options | {"extra_params": (extra if isinstance(extra, dict) else {}) | options}
         return self.raw.rstrip()[:-1] + b"," + json.dumps(options).encode()[1:]
+
+
+async def _rendered(caller: Caller, chat: Json) -> Ids:
+    return await _tokenize(caller, (await caller.call("/apply-template", chat))["prompt"])
 
 
 async def _read_plain(caller: Caller, prompt: Any) -> PromptTokens:

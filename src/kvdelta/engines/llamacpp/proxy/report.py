@@ -60,14 +60,40 @@ class Record:
 
 @dataclass(frozen=True)
 class StoreFigures:
+    """The store's totals, with the proxy's slot files added.
+
+    Args:
+        slots_on_disk, slots_in_memory: The bytes of the slot files that are kept now.
+        slots_written: The bytes of all that have been written to disk since the proxy started.
+    """
+
     stats: Stats
     rung: str
+    slots_on_disk: int
+    slots_in_memory: int
+    slots_written: int
+
+    @property
+    def by_kind(self) -> dict[str, int]:
+        kinds = self.stats.by_kind
+        return kinds | {"scratch": kinds["scratch"] + self.slots_on_disk}
+
+    @property
+    def written(self) -> dict[str, int]:
+        return {"store": self.stats.written_bytes, "slot_files": self.slots_written}
 
     @property
     def shown(self) -> dict[str, Any]:
-        stats = self.stats
-        saving = stats.raw_bytes / stats.stored_bytes if stats.stored_bytes else None
-        return {"bytes": stats.stored_bytes, "tokens": stats.stored_tokens, "saving": saving, "rung": self.rung}
+        stats, total = self.stats, sum(self.by_kind.values())
+        return {
+            "bytes": total,
+            "by_kind": self.by_kind,
+            "written": self.written,
+            "memory_bytes": self.slots_in_memory,
+            "tokens": stats.stored_tokens,
+            "saving": stats.raw_bytes / total if stats.raw_bytes else None,
+            "rung": self.rung,
+        }
 
 
 class _Families:
@@ -109,13 +135,21 @@ class Report:
         families += [
             *self._shares.collect(),
             CounterMetricFamily("kvdelta_failed_saves", "Slots that could not be saved.", failed_saves),
-            GaugeMetricFamily("kvdelta_waiting_saves", "Slot files that wait to be coded.", waiting),
+            GaugeMetricFamily("kvdelta_waiting_saves", "Slot files that are due to be coded.", waiting),
             GaugeMetricFamily("kvdelta_store_up", "Whether the store answers.", store is not None),
         ]
         if store:
+            kept = GaugeMetricFamily("kvdelta_store_bytes", "All the bytes on disk.", labels=["kind"])
+            written = CounterMetricFamily("kvdelta_written_bytes", "The bytes written to disk.", labels=["to"])
+            for family, sizes in ((kept, store.by_kind), (written, store.written)):
+                for label, size in sizes.items():
+                    family.add_metric([label], size)
+            raw = "The raw caches of the conversations that the store can resume."
             families += [
-                GaugeMetricFamily("kvdelta_store_bytes", "What the store's caches take.", store.stats.stored_bytes),
-                GaugeMetricFamily("kvdelta_store_raw_bytes", "What they would take raw.", store.stats.raw_bytes),
+                kept,
+                written,
+                GaugeMetricFamily("kvdelta_store_raw_bytes", raw, store.stats.raw_bytes),
+                GaugeMetricFamily("kvdelta_memory_bytes", "The slot files in memory.", store.slots_in_memory),
                 InfoMetricFamily("kvdelta_store", "The rung that codes new chunks.", {"rung": store.rung}),
             ]
         registry = CollectorRegistry()

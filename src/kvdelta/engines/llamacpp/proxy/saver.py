@@ -1,123 +1,106 @@
-"""The process that codes slot files into the store, and fits `auto`'s profiles.
+"""Running the coder (`coder.py`), for as long as it has work.
 
 It is a process, with a low priority, so that its work takes neither the interpreter from the proxy nor cores from the
-server. If it dies, only the caches that were waiting for it are lost.
+server, and so that all its memory is given back when it ends.
 """
 
 import asyncio
 import contextlib
-import dataclasses
-import multiprocessing
 import os
-import signal
+import pickle
+import subprocess
 import sys
-import threading
-import warnings
+import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
-from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, TypeVar, cast
 
 import psutil
 
-from kvdelta.engines.llamacpp import slots
-from kvdelta.engines.llamacpp.served import Served
-from kvdelta.errors import CacheError, StoreError
-from kvdelta.io.mapped import Maps
-from kvdelta.io.signals import STOP_SIGNALS
-from kvdelta.kernels import threads
-from kvdelta.store import Store, engine_of
+from kvdelta.engines.llamacpp.proxy import coder
+from kvdelta.engines.llamacpp.proxy.coder import Job
+from kvdelta.errors import StoreError
+from kvdelta.store import Store
 
 T = TypeVar("T")
 
-_LOW_PRIORITY = psutil.BELOW_NORMAL_PRIORITY_CLASS if sys.platform == "win32" else 10
-_TIMED_TOKENS = 1024
-_store: Store  # In the saver's own process.
+_IDLE_SECONDS = 30.0
+_ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1")
+
+# Ctrl-C must not reach the coder, which has work to do until the proxy ends.
+if sys.platform == "win32":
+    _APART: dict[str, Any] = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+    _LOW_PRIORITY = psutil.BELOW_NORMAL_PRIORITY_CLASS
+else:
+    _APART: dict[str, Any] = {"start_new_session": True}
+    _LOW_PRIORITY = 10
 
 
-class Job(NamedTuple):
-    served: Served
-    path: Path
-    namespace: str
-    trusted: int | None  # How many of the first tokens have the rows that a prefill would give, if not all.
-    lossy: int  # How many of them came from a lossy cache.
-    prefill_rate: float | None
-
-
-def _start(store: Store) -> None:
-    global _store
-    _store = store
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-    threads.use_one_thread()
-    warnings.showwarning = lambda message, *_, **__: print(f"kvdelta: {message}", file=sys.stderr, flush=True)
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-
-
-def _exit_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
-
-
-def _save(job: Job) -> tuple[int, float]:
-    """Return how many of the slot's tokens the store can now restore, and the store's cap."""
-    try:
-        slot, cap = slots.parse(Maps().read(job.path)), engine_of(_store).prepare()
-        served, store = dataclasses.replace(job.served, form=slot.form), _store.in_namespace(job.namespace)
-        if job.prefill_rate:
-            engine_of(store).note_prefill(served.producer("stored"), 0, _TIMED_TOKENS, _TIMED_TOKENS / job.prefill_rate)
-        return served.save(store, slot, job.path.parent, limit=job.trusted, lossy=job.lossy).tokens, cap
-    except slots.UnknownLayout as cause:
-        raise CacheError(f"A slot cannot go in a store, since {cause}.") from cause
-
-
-def _close() -> None:
-    _store.close()
+class _Died(StoreError):
+    """The coder ended before it answered."""
 
 
 class Saver:
+    """Starts the coder on demand. Its caller makes one call at a time."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._worker = self._new_worker()
-
-    def _new_worker(self) -> ProcessPoolExecutor:
-        return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start, (self._store,))
-
-    def _submit(self, work: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
-        """Hand work to the process, which starts with stop signals blocked, so that Ctrl-C leaves it time to save."""
-        if sys.platform != "win32":
-            before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        try:
-            return asyncio.wrap_future(self._worker.submit(work, *arguments))
-        finally:
-            if sys.platform != "win32":
-                signal.pthread_sigmask(signal.SIG_SETMASK, before)
-            for process in multiprocessing.active_children():
-                with contextlib.suppress(psutil.Error):  # It has just died, or the proxy's own priority is lower.
-                    psutil.Process(process.pid).nice(_LOW_PRIORITY)
+        self._process: asyncio.subprocess.Process | None = None
+        self._used = 0.0
 
     async def save(self, job: Job) -> tuple[int, float]:
-        with contextlib.suppress(StoreError):  # On Windows, Ctrl-C ends a process that is still starting.
-            return await self._save_once(job)
-        return await self._save_once(job)
+        """Code a file into the store, and return how many tokens that can restore, and its cap."""
+        with contextlib.suppress(_Died):  # It may have been killed while it was idle.
+            return await self._call(coder.store_file, job)
+        return await self._call(coder.store_file, job)
 
-    async def _save_once(self, job: Job) -> tuple[int, float]:
-        worker = self._worker
+    @property
+    def is_idle(self) -> bool:
+        return self._process is not None and time.monotonic() - self._used > _IDLE_SECONDS
+
+    async def end_unless_busy(self) -> None:
+        with contextlib.suppress(StoreError):  # Then it has no work to lose.
+            if await self._call(coder.is_busy):
+                return
+        await self.close()
+
+    async def _start(self) -> asyncio.subprocess.Process:
+        command = (
+            sys.executable,
+            "-c",
+            f"import sys; sys.path[:] = sys.argv[1:]; import {coder.__name__} as c; c.main()",
+        )
+        process = await asyncio.create_subprocess_exec(
+            *command, *sys.path, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | _ONE_THREAD, **_APART
+        )
+        with contextlib.suppress(psutil.Error):  # It has just died, or the proxy's own priority is lower.
+            psutil.Process(process.pid).nice(_LOW_PRIORITY)
+        assert process.stdin
+        process.stdin.write(pickle.dumps(self._store))
+        return process
+
+    async def _call(self, function: Callable[..., T], *arguments: object) -> T:
+        process = self._process = self._process or await self._start()
+        assert process.stdin and process.stdout
         try:
-            return await self._submit(_save, job)
-        except BrokenProcessPool as error:
-            if worker is self._worker:
-                self._worker = self._new_worker()
-            raise StoreError("The process that codes caches died, and is started again.") from error
+            process.stdin.write(pickle.dumps((function, arguments)))
+            size = int.from_bytes(await process.stdout.readexactly(4), "little")
+            result, failure = pickle.loads(await process.stdout.readexactly(size))
+        except (EOFError, OSError) as error:
+            await self.close()
+            raise _Died("The process that codes caches died, and is started again.") from error
+        self._used = time.monotonic()
+        if failure is not None:
+            raise StoreError(failure)
+        return cast(T, result)
 
     async def close(self) -> None:
         """End the process. A fit that is under way is given up after its current step."""
-        if multiprocessing.active_children():
-            await asyncio.gather(self._submit(_close), return_exceptions=True)
-        self._worker.shutdown()
+        if self._process and self._process.stdin:
+            self._process.stdin.close()
+            await self._process.wait()
+        self._process = None
 
     def kill(self) -> None:
-        for process in multiprocessing.active_children():
-            process.kill()
+        if self._process:
+            with contextlib.suppress(ProcessLookupError):
+                self._process.kill()

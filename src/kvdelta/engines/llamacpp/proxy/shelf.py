@@ -1,12 +1,15 @@
 """The slot files that the proxy keeps as the server wrote them. They take the place of its cache in host memory.
 
 Such a file has all that its slot had, such as every checkpoint and any images, and is restored without decoding.
+A file may wait here until it is due for the store, and often a later turn's file has taken its place by then.
 """
 
 import asyncio
 import contextlib
+import enum
+import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from kvdelta.engines.llamacpp.proxy import folder
@@ -18,22 +21,37 @@ _MOST_WAITING_BYTES = 8_000_000_000  # Of files that are not in the store yet, w
 _CHECKPOINTS_SHARE = 1 / 8  # Of the budget.
 
 
+class Saved(enum.Enum):
+    """Where in its conversation a slot was saved."""
+
+    AT_END = "As a request left it."
+    SHARED = "Where other conversations will part from it, as at the end of a system prompt."
+    SURE = "At the last point that the next prompt is sure to share, on a server whose files have no checkpoints."
+    SPARE = "Where such a server makes one more checkpoint. The store is not given this one."
+
+
 @dataclass(eq=False)
 class File:
     """A slot file, with what is known of the cache in it.
 
     Args:
-        is_checkpoint: Whether it was saved inside a prompt, for a server whose files have no checkpoints.
         waits: Whether it has yet to go into the store.
+        is_due: Whether it should go there now.
     """
 
     path: Path
     size: int
     model: Model
     held: Held
-    is_checkpoint: bool
+    saved: Saved
     waits: bool
+    is_due: bool
+    made: float = field(default_factory=time.perf_counter)
     readers: int = 0
+
+    @property
+    def is_checkpoint(self) -> bool:
+        return self.saved is not Saved.AT_END
 
 
 class Shelf:
@@ -50,23 +68,44 @@ class Shelf:
 
     @property
     def waiting(self) -> list[File]:
-        return [file for file in self._files if file.waits]
+        """The files that the store has yet to be given, the oldest first."""
+        return sorted((file for file in self._files if file.waits), key=lambda file: file.made)
+
+    @property
+    def due(self) -> list[File]:
+        return [file for file in self.waiting if file.is_due]
+
+    def bytes_in(self, *, memory: bool) -> int:
+        return sum(file.size for file in self._files if file.path.is_symlink() == memory)
 
     def has(self, path: Path) -> bool:
         return any(file.path == path for file in self._files)
 
-    def has_memory_for(self, size: float) -> bool:
-        """Drop old files if that makes room for one more within the budget."""
-        needed = sum(file.size for file in self._files if (file.waits or file.readers) and file.path.is_symlink())
-        if fits := needed + size <= self._budget:
-            self._drop_oldest([file for file in self._files if not file.waits], self._budget - needed - size)
-        return fits
+    @property
+    def spare_memory(self) -> float:
+        """How much of the budget is free, or is taken by files that could be dropped."""
+        needed = (file for file in self._files if (file.waits or file.readers) and file.path.is_symlink())
+        return self._budget - sum(file.size for file in needed)
+
+    def make_room(self, size: float) -> None:
+        self._drop_oldest([file for file in self._files if not file.waits], self.spare_memory - size)
 
     def add(self, new: File) -> None:
-        for old in [file for file in self._files if not file.readers and _supersedes(new, file)]:
+        for old in _outdated(new, self.waiting):
+            old.waits, new.is_due = False, new.is_due or old.is_due
+        for old in [file for file in self._files if not (file.readers or file.waits) and _supersedes(new, file)]:
             self._drop(old)
         self._files.append(new)
+        if new.is_due:
+            self.make_due(new)
+        if sum(file.size for file in self.waiting) > self._budget / 2:  # The next file needs room too.
+            self.make_due(*self.waiting)
         self._trim()
+
+    def make_due(self, *files: File) -> None:
+        """Have these files go into the store, after the checkpoints that were saved on the way to them."""
+        for old in self.waiting:
+            old.is_due |= any(old is file or (old.is_checkpoint and _extends(file, old)) for file in files)
 
     def best(self, model: Model, label: Label, ids: Ids) -> tuple[int, File | None]:
         """Return the file that has the most of a prompt, and how many tokens of it the server would reuse."""
@@ -116,8 +155,32 @@ class Shelf:
         task.add_done_callback(self._deletions.discard)
 
 
+def _same_kind(new: File, old: File) -> bool:
+    return (new.model, new.held.label, new.held.storable) == (old.model, old.held.label, old.held.storable)
+
+
+def _extends(new: File, old: File) -> bool:
+    return _same_kind(new, old) and old.held.shared(new.held.tokens) == old.held.size
+
+
 def _supersedes(new: File, old: File) -> bool:
     """Whether `new` is a later turn of the same conversation, and has most of what `old` has."""
-    same_kind = (new.model, new.held.label, new.held.storable) == (old.model, old.held.label, old.held.storable)
     goes_on = old.held.is_continued_by(new.held.tokens) and 2 * old.held.shared(new.held.tokens) >= old.held.size
-    return same_kind and goes_on and not (old.is_checkpoint or new.is_checkpoint)
+    return _same_kind(new, old) and goes_on and not (old.is_checkpoint or new.is_checkpoint)
+
+
+def _outdated(new: File, waiting: list[File]) -> list[File]:
+    """Return the earlier turns that the store need not be given, since it would replace them by `new`."""
+    if not new.waits or new.saved is Saved.SHARED or new.held.trusted is not None:
+        return []
+
+    def is_earlier_turn(old: File) -> bool:
+        if new.held.history and old.held.history:
+            return _same_kind(new, old) and new.held.history.follows(old.held.history)
+        return _extends(new, old) or _supersedes(new, old)
+
+    earlier = [old for old in waiting if old.saved is not Saved.SHARED and is_earlier_turn(old)]
+    # Such a server's file has no checkpoint but its end, so the others that the store should have are in earlier files.
+    on_path = [old for old in earlier if old.is_checkpoint and _extends(new, old)]
+    needed = [old for old in on_path if old.held.size <= new.held.fallback][-1:]
+    return [old for old in earlier if old not in needed and (new.is_checkpoint or old not in on_path[-1:])]

@@ -10,23 +10,27 @@ import enum
 import logging
 import math
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from kvdelta.engines.llamacpp import loaded, server, slots
 from kvdelta.engines.llamacpp.client import Caller, Refused
 from kvdelta.engines.llamacpp.loaded import Forms
-from kvdelta.engines.llamacpp.proxy.folder import discard
+from kvdelta.engines.llamacpp.proxy import pacing
 from kvdelta.engines.llamacpp.proxy.held import Held, Label
 from kvdelta.engines.llamacpp.proxy.keeper import Keeper
 from kvdelta.engines.llamacpp.proxy.model import Model
+from kvdelta.engines.llamacpp.proxy.shelf import Saved
 from kvdelta.errors import EngineError, KVDeltaError
 from kvdelta.io.mapped import Maps
 
+T = TypeVar("T")
+
 _NO_TOKENS = np.zeros(0, np.int32)
+_PROBE_BYTES = 1 << 20  # A slot of two tokens is larger only by its state, whose size is not known yet.
 
 _log = logging.getLogger(__name__)
 
@@ -153,29 +157,40 @@ class Slot:
         self._caller = caller
         self._become(State.SAVED, held)
 
-    async def save(self, *, is_checkpoint: bool = False) -> None:
-        """Have the server write an unsaved slot to a file, which the keeper takes over. A failure is only logged."""
+    def is_worth_saving(self, *, is_quiet: bool) -> bool:
+        """Whether a crash would lose enough of the slot to outweigh a save."""
+        if self._state is not State.UNSAVED or not self._held:
+            return False
+        in_memory = self._keeper.has_memory_for(self._model.file_bytes(self._held))
+        return pacing.is_worth_saving(self._model, self._held, is_quiet=is_quiet, in_memory=in_memory)
+
+    async def save(self, saved: Saved = Saved.AT_END, *, is_due: bool = False) -> None:
+        """Have the server write an unsaved slot to a file, which the keeper takes over. A failure is only logged.
+
+        Args:
+            is_due: Whether the file goes into the store at once, however little of it is new.
+        """
         if self._state is not State.UNSAVED or not (self._held and self._caller and self._model.forms):
             return
         held, caller, task = self._held, dataclasses.replace(self._caller, loads=False), self._task
+        began = time.perf_counter()
         try:
             async with self._dumped(caller, self._model.file_bytes(held)) as path:
+                self._model.note_save(held, time.perf_counter() - began)
                 # A save waits for any request that came between, so the file may not be of what the proxy put here.
                 if (await self.status(caller)).get("id_task") != task:
                     self._become(State.FOREIGN)
                     return
                 try:
-                    file = await _parse(path)
+                    filed = await _read(path, lambda file: held.with_file(file, self._model.window))
                 except slots.Empty:
                     self._become(State.EMPTY)
                     return
                 except slots.UnknownLayout:  # It has media, which only the server itself can read.
                     filed = dataclasses.replace(held, storable=False)
-                else:
-                    filed = held.with_file(file, self._model.window)
-                if is_checkpoint:
+                if saved in (Saved.SHARED, Saved.SURE):
                     filed = dataclasses.replace(filed, checkpointed=filed.size)
-                self._keeper.keep(path, self._model, filed, is_checkpoint)
+                filed = self._keeper.keep(path, self._model, filed, saved, is_due=is_due)
         except (KVDeltaError, OSError) as error:
             self._keeper.note_failure(error)
             self._become(State.SAVED, held)  # Trying again at once would stall the server for nothing.
@@ -193,48 +208,54 @@ class Slot:
         if self._state is not State.FOREIGN or not self._model.forms:
             return
         model, task = self._model, (await self.status(caller)).get("id_task")
-        async with self._dumped(caller, None) as path:
+        unknown = Held(None, _NO_TOKENS, 0, 0, model.context)
+
+        def describe(file: slots.SlotFile) -> tuple[Held, str | None]:
+            doubt = loaded.reason_to_distrust(file, model.options, model.props, model.adapters)
+            if task is None:
+                doubt = "it was restored from a file, which any model may have written"
+            elif model.has_inexact_rows:
+                doubt = doubt or "the server may have built it on rows that were shifted, lossy or from a file"
+            if namespace is None:
+                doubt = "it could belong to any of the server's API keys"
+            label = None if model.adapters or namespace is None else Label(namespace, ())
+            held = Held(label, _NO_TOKENS, len(file.tokens), 0, trusted=0 if doubt else None)
+            return held.with_file(file, model.window), doubt
+
+        async with self._dumped(caller, model.file_bytes(unknown)) as path:
             self._task = task
             try:
-                file = await _parse(path)
-                doubt = loaded.reason_to_distrust(file, model.options, model.props, model.adapters)
-                if task is None:
-                    model.note_inexact_rows()
-                    doubt = "it was restored from a file, which any model may have written"
-                elif model.has_inexact_rows:
-                    doubt = doubt or "the server may have built it on rows that were shifted, lossy or from a file"
-                if namespace is None:
-                    doubt = "it could belong to any of the server's API keys"
+                held, doubt = await _read(path, describe)
             except slots.Empty:
                 self._become(State.EMPTY)
                 return
             except slots.UnknownLayout as cause:
-                file, doubt = None, str(cause)
-            held = Held(None, _NO_TOKENS, 0, 0, model.context)
-            if file:
-                label = None if model.adapters or namespace is None else Label(namespace, ())
-                held = Held(label, _NO_TOKENS, len(file.tokens), 0, trusted=0 if doubt else None)
-                held = held.with_file(file, model.window)
+                held, doubt = unknown, str(cause)
+            if task is None:
+                model.note_inexact_rows()
             if doubt and not self._was_ours:
                 kept = path.replace(path.with_name(path.name.replace("kvdelta-", f"slot-{self.index}-")))
                 _log.warning("What slot %s held is kept in %s, and not stored, since %s.", self.index, kept, doubt)
             elif held.label:
-                self._keeper.keep(path, model, held, False)
+                held = self._keeper.keep(path, model, held, Saved.AT_END)
         self._caller = caller
         self._become(State.SAVED, held)
 
     async def probe(self, caller: Caller) -> Forms:
         """Learn the form of the server's files. Raises `UnknownLayout` or `Refused` if slots cannot be restored."""
         with contextlib.suppress(slots.Empty):
-            async with self._dumped(caller, None) as path:
-                return Forms.of(await _parse(path), await self.status(caller))
+            return await self._forms(caller, None)
         await self._overwrite(caller, None)
         try:
-            async with self._dumped(caller, None) as path:
-                return Forms.of(await _parse(path), await self.status(caller))
+            return await self._forms(caller, _PROBE_BYTES)
         finally:
             await self._act(caller, "erase")
             self._become(State.EMPTY)
+
+    async def _forms(self, caller: Caller, size: int | None) -> Forms:
+        async with self._dumped(caller, size) as path:
+            status = await self.status(caller)
+            return await _read(path, lambda file: Forms.of(file, status))
 
     async def _overwrite(self, caller: Caller, label: Label | None) -> None:
         """Run the shortest completion, which also resets the slot's checkpoints and its adapters."""
@@ -246,21 +267,17 @@ class Slot:
     @contextlib.asynccontextmanager
     async def _dumped(self, caller: Caller, size: int | None) -> AsyncIterator[Path]:
         """Yield a file of the slot, in memory if `size` fits there. It is deleted unless the keeper has taken it."""
-        path = self._keeper.new_file(size)
-        try:
-            is_whole = await self._write(caller, path)
-            if not is_whole and path.is_symlink():  # Memory had less room than it seemed to.
-                await discard(path)
-                is_whole = await self._write(caller, path := self._keeper.new_file(None))
-            if not is_whole:
-                raise EngineError(
-                    f"The server did not write a slot file in {path.parent}. "
-                    "Check the free space, and that this is its --slot-save-path."
-                )
-            yield path
-        finally:
-            if not self._keeper.shelf.has(path):
-                await discard(path)
+        for wanted in (size, None):  # Memory may have less room than it seems to.
+            async with self._keeper.new_file(wanted) as path:
+                if await self._write(caller, path):
+                    yield path
+                    return
+                if not path.is_symlink():
+                    break
+        raise EngineError(
+            f"The server did not write a slot file in {path.parent}. "
+            "Check the free space, and that this is its --slot-save-path."
+        )
 
     async def _write(self, caller: Caller, path: Path) -> bool:
         """Return whether the file is whole. Old builds report a write that failed as one of no bytes."""
@@ -276,5 +293,15 @@ class Slot:
         return await caller.call(f"/slots/{self.index}", {"filename": path.name} if path else {}, action=action)
 
 
-async def _parse(path: Path) -> slots.SlotFile:
-    return await asyncio.to_thread(lambda: slots.parse(Maps().read(path)))
+async def _read(path: Path, describe: Callable[[slots.SlotFile], T]) -> T:
+    """Return a description of a slot file, which is no longer mapped by then. Windows could not delete it otherwise."""
+
+    def read() -> T | slots.UnknownLayout:
+        try:
+            return describe(slots.parse(Maps().read(path)))
+        except slots.UnknownLayout as cause:
+            return type(cause)(*cause.args)  # Its traceback holds views of the file.
+
+    if isinstance(found := await asyncio.to_thread(read), slots.UnknownLayout):
+        raise found
+    return found

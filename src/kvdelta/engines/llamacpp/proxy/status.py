@@ -61,11 +61,15 @@ class Status:
         return admitted
 
     async def _store(self) -> StoreFigures | None:
-        return StoreFigures(*figures) if (figures := await self._proxy.keeper.stats()) else None
+        keeper = self._proxy.keeper
+        if not (figures := await keeper.stats()):
+            return None
+        on_disk, in_memory = keeper.shelf.bytes_in(memory=False), keeper.shelf.bytes_in(memory=True)
+        return StoreFigures(*figures, on_disk, in_memory, keeper.written_bytes)
 
     async def _status(self, _: web.Request, client: Client) -> web.Response:
         proxy, store = self._proxy, await self._store()
-        shown = {"store": store and store.shown, "waiting": len(proxy.keeper.shelf.waiting), "problems": proxy.problems}
+        shown = {"store": store and store.shown, "waiting": len(proxy.keeper.shelf.due), "problems": proxy.problems}
         return web.json_response(shown | {"requests": proxy.report.requests(client.namespace)})
 
     async def _excerpt(self, request: web.Request, client: Client) -> web.Response:
@@ -86,5 +90,5 @@ class Status:
                 f"{caller.url}/metrics", params=request.query, headers=caller.credentials
             ) as reply:
                 theirs = await reply.read() if reply.ok else b""
-        ours = proxy.report.metrics(await self._store(), len(proxy.keeper.shelf.waiting), proxy.keeper.failed_saves)
+        ours = proxy.report.metrics(await self._store(), len(proxy.keeper.shelf.due), proxy.keeper.failed_saves)
         return web.Response(body=theirs + ours, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})

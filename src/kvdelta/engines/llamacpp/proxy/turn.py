@@ -12,17 +12,25 @@ from typing import Any, TypeVar
 from kvdelta.engines.llamacpp.client import Caller
 from kvdelta.engines.llamacpp.proxy.figures import Figures
 from kvdelta.engines.llamacpp.proxy.filling import Filling
-from kvdelta.engines.llamacpp.proxy.held import UNSETTLED_TOKENS, Held, Label, ResumeRange
+from kvdelta.engines.llamacpp.proxy.held import (
+    MOST_UNCHECKPOINTED,
+    UNSETTLED_TOKENS,
+    WORTH_A_CHECKPOINT,
+    Held,
+    Label,
+    ResumeRange,
+)
 from kvdelta.engines.llamacpp.proxy.pool import Pool
 from kvdelta.engines.llamacpp.proxy.prompts import Prompt, PromptTokens
 from kvdelta.engines.llamacpp.proxy.report import Record
+from kvdelta.engines.llamacpp.proxy.shelf import Saved
 from kvdelta.engines.llamacpp.proxy.slot import Slot, State
 from kvdelta.engines.llamacpp.proxy.tasks import Tasks
 from kvdelta.errors import EngineError, cause_of
 
 T = TypeVar("T")
 
-_MOST_UNCHECKPOINTED = 1 / 64  # Of a prompt.
+_JOINING_TOKENS = 2  # So many tokens before a message may be tokenized together with its first words.
 _SERVERS_TAIL = 4  # The server makes a checkpoint this many tokens before a prompt's end, and one a microbatch earlier.
 _MOST_RANGES = 32
 _STOPPING_SECONDS = 0.1  # A reply that is being streamed stops this soon after its client has left.
@@ -46,6 +54,7 @@ class Turn:
         self._working: asyncio.Task[Any] | None = None  # The last save or restore.
         self._settling: asyncio.Task[None] | None = None
         self._changes = 0  # The model's count of changes to its adapters, when the label was read.
+        self._replies_return = False
         self._diverges_at: int | None = None  # Where the server might find chunks to shift.
 
     async def fill_only(self) -> None:
@@ -129,28 +138,53 @@ class Turn:
         return self._tokens.is_exact and self._label is not None and not self._model.is_activated(self._label)
 
     async def _run_ahead(self, slot: Slot) -> None:
-        """On an old build, prefill the prompt's beginning separately. The request would have had to do that anyway.
+        """Prefill the prompt's beginning separately, and save the slot wherever a checkpoint is wanted.
 
-        Such a server's files resume only at their ends, so the slot is saved where the server makes its checkpoints.
-        And for Anthropic's dialect it chooses a slot by itself, which is then this one, as the most similar.
+        The request would have had to run those tokens anyway. An old build's files resume only at their ends, so there
+        the slot is also saved where the server makes its own checkpoints. And for Anthropic's dialect such a server
+        chooses a slot by itself, which is then this one, as the most similar.
         """
         model, ids = self._model, self._ids
-        if not (model.is_old_build and self._is_storable and self._prompt.wants_cache and len(ids) < model.context):
+        if not (self._is_storable and self._prompt.wants_cache and len(ids) < model.context):
             return
-        last = len(ids) - UNSETTLED_TOKENS
-        for stop in (len(ids) - _SERVERS_TAIL - model.microbatch, last):
+        stops = dict.fromkeys(await self._shared_ends(slot), Saved.SHARED)
+        if model.is_old_build:
+            spare, sure = len(ids) - _SERVERS_TAIL - model.microbatch, len(ids) - UNSETTLED_TOKENS
+            stops = {spare: Saved.SPARE, sure: Saved.SURE} | stops
+        for stop, saved in sorted(stops.items()):
             held = slot.held
-            gap = stop - min(held.checkpointed, held.shared(ids)) if held else stop
-            saves = model.needs_checkpoints and gap > max(_MOST_UNCHECKPOINTED * stop, UNSETTLED_TOKENS)
-            is_ahead = stop > (held.likely(ids) if held else 0)
-            if slot.state is not State.FOREIGN and is_ahead and (saves or (stop == last and self._is_placed_by_server)):
+            ahead = stop - (held.likely(ids) if held else 0)
+            gap = stop - (held.checkpointed if held and held.checkpointed <= held.shared(ids) else 0)
+            saves = model.needs_checkpoints and gap > max(MOST_UNCHECKPOINTED * stop, UNSETTLED_TOKENS)
+            saves = ahead >= WORTH_A_CHECKPOINT if saved is Saved.SHARED else saves
+            if (
+                slot.state is not State.FOREIGN
+                and ahead > 0
+                and (saves or (saved is Saved.SURE and self._is_placed_by_server))
+            ):
                 try:
                     await self._send(slot, stop, functools.partial(self._prefill, stop, self._options(slot)))
                 except EngineError as error:  # The request itself will meet the same fault, and report it.
                     self._record.reason = str(error)
                 await slot.stopped()
                 if saves:
-                    await self._finish(self._save_checkpoint(slot))
+                    await self._finish(self._save_checkpoint(slot, saved))
+
+    async def _shared_ends(self, slot: Slot) -> list[int]:
+        """Return where other conversations are likely to part from this one, on a model that needs checkpoints.
+
+        That is after its system prompt and tools, and where its first prompt has parted from a known one.
+        """
+        history, ids = self._tokens.history, self._ids
+        reusable = slot.held.likely(ids) if slot.held else 0
+        if not (self._model.needs_checkpoints and history) or len(ids) - reusable < WORTH_A_CHECKPOINT:
+            return []
+        if history.earlier and 2 * reusable > len(ids):  # A later turn, which has resumed. This spares it two calls.
+            return []
+        ends = [await self._prompt.system_length(self._caller, self._model.is_old_build, ids) - _JOINING_TOKENS]
+        if not history.earlier and self._record.left_at < len(ids) - UNSETTLED_TOKENS:
+            ends.append(self._record.left_at - UNSETTLED_TOKENS)
+        return ends
 
     async def _prefill(self, stop: int, options: dict[str, Any], seen: Figures) -> None:
         ahead = {"prompt": self._ids[:stop].tolist(), "n_predict": 0, "lora": self._label.lora if self._label else []}
@@ -158,9 +192,9 @@ class Turn:
         seen.see(json.dumps(reply, separators=(",", ":")).encode())
         seen.is_complete = True
 
-    async def _save_checkpoint(self, slot: Slot) -> None:
+    async def _save_checkpoint(self, slot: Slot, saved: Saved) -> None:
         async with slot.lock:
-            await slot.save(is_checkpoint=True)
+            await slot.save(saved)
 
     async def _send(self, slot: Slot, length: int, send: Callable[[Figures], Awaitable[T]]) -> T:
         """Run a request for the first `length` tokens of the prompt."""
@@ -179,7 +213,10 @@ class Turn:
         if slot.state is State.FOREIGN or not self._label:
             return None
         ranges: tuple[ResumeRange, ...] | None = () if self._model.needs_checkpoints else None
+        history = self._tokens.history
+        asks = (length,) if history and history.ends_with_user and length == len(self._ids) else ()
         fresh = Held(self._label, ids, length, 0, ranges=ranges, storable=self._is_storable)
+        fresh = dataclasses.replace(fresh, history=history, questions=asks)
         if not held or not self._prompt.wants_cache:
             self._diverges_at = None
             return fresh
@@ -191,7 +228,11 @@ class Turn:
             ranges=held.ranges and tuple(each for each in held.ranges if each.last <= shared),
             trusted=held.trusted if held.trusted is not None and shared >= held.trusted else None,
             lossy=min(held.lossy, shared),
-            checkpointed=min(held.checkpointed, shared),
+            checkpointed=held.checkpointed if held.checkpointed <= shared else 0,
+            stored=min(held.stored, shared),
+            questions=(*(x for x in held.questions if x < min(shared + UNSETTLED_TOKENS + 1, len(self._ids))), *asks)[
+                -2:
+            ],
         )
 
     async def _settle(self, slot: Slot, seen: Figures) -> None:
@@ -243,7 +284,11 @@ class Turn:
             if ranges is not None:
                 positions = (length - _SERVERS_TAIL - model.microbatch, length - _SERVERS_TAIL, length + replied)
                 ranges = (*ranges, *(ResumeRange(at, at) for at in positions if at >= reused))[-_MOST_RANGES:]
-            held = dataclasses.replace(held, computed=length, replied=replied, ranges=ranges)
+            before = self._before
+            self._replies_return |= before is not None and before.prompt_length < before.size <= reused
+            held = dataclasses.replace(
+                held, computed=length, replied=replied, ranges=ranges, replies_return=self._replies_return
+            )
         if not (model.may_shift_rows or self._prompt.asks_for_shifts):
             return held
         shifted_from = [] if held.trusted is None else [held.trusted]
