@@ -10,15 +10,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from kvdelta.engines.llamacpp.client import call
 from kvdelta.engines.llamacpp.server import LlamaServer
 from kvdelta.errors import EngineError
 from kvdelta.io import files, scratch
-from kvdelta.models.model import Model
+from kvdelta.kernels import threads
 from kvdelta.store import Store
-from kvdelta.tools import rungs, texts
 
 _NEW_TOKENS, _START_SECONDS = 16, 600
 
@@ -37,7 +34,7 @@ def serving(gguf: Path, slot_folder: Path, *flags: str) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     command = [program, "-m", str(gguf), "--host", "127.0.0.1", "--port", str(port), "--offline", "--cache-ram", "0"]
-    command += ["--slot-save-path", str(slot_folder), "--threads", str(torch.get_num_threads()), *flags]
+    command += ["--slot-save-path", str(slot_folder), "--threads", str(threads.count()), *flags]
     url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + _START_SECONDS
     with tempfile.TemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
         try:
@@ -60,6 +57,11 @@ def _healthy(url: str) -> bool:
 
 def run(gguf: Path, name: str, rung: str, text: Path | None, tokens: int, kept: Path | None) -> dict[str, float | bool]:
     """Save a prompt's slot, restart the server and restore it. If `kept` is given, copy the slot file there."""
+    from kvdelta.models.model import (
+        Model,  # These bring torch, which the benchmarks that only start servers do without.
+    )
+    from kvdelta.tools import rungs, texts
+
     prompt, codec = texts.windows(Model(name), text, tokens, 1)[0].tolist(), rungs.open_codec(name, rung)
     flags = ["--ctx-size", str(tokens + 2 * _NEW_TOKENS), "--parallel", "1", "--flash-attn", "on"]
     with scratch.folder() as folder, Store(folder / "store", codec) as store:

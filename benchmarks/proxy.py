@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,12 +42,12 @@ class Running:
 
 
 @contextlib.contextmanager
-def serving(*arguments: object) -> Iterator[Running]:
+def serving(*arguments: object, env: Mapping[str, str] | None = None) -> Iterator[Running]:
     """Start `kvdelta serve` with these arguments, and yield once it is healthy. End it with SIGTERM."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     command = [sys.executable, "-m", "kvdelta", "serve", "--port", str(port), *map(str, arguments)]
-    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace")
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace", env=env)
     running = Running(f"http://127.0.0.1:{port}", process, deque(maxlen=_KEPT_LINES))
     threading.Thread(target=running.lines.extend, args=[process.stdout], daemon=True).start()
     try:

@@ -11,6 +11,9 @@ import servers
 import transformers
 import zoo
 
+from benchmarks import random_ggufs
+from benchmarks.random_ggufs import WIDTH, add_tokenizer, finish
+
 
 def write(folder, path, kind=gguf.GGMLQuantizationType.F16):
     config = transformers.AutoConfig.from_pretrained(folder)
@@ -24,7 +27,7 @@ def write(folder, path, kind=gguf.GGMLQuantizationType.F16):
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    _add_tokenizer(writer, json.loads((Path(folder) / "tokenizer.json").read_text())["model"])
+    add_tokenizer(writer, json.loads((Path(folder) / "tokenizer.json").read_text())["model"])
     names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
     dim = config.hidden_size // config.num_attention_heads
     for name, weights in safetensors.torch.load_file(Path(folder) / "model.safetensors").items():
@@ -34,20 +37,10 @@ def write(folder, path, kind=gguf.GGMLQuantizationType.F16):
         stored = kind if fits else gguf.GGMLQuantizationType.F32
         data = gguf.quantize(weights.float().numpy(), stored)
         writer.add_tensor(names.get_name(name, (".weight", ".bias")), data, raw_dtype=stored)
-    return _finish(writer, path)
-
-
-def _finish(writer, path):
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
+    return finish(writer, path)
 
 
 # By kind: llama.cpp's architecture, its settings, and the shapes of each layer's tensors, inputs first.
-_WIDTH = 64
-_FEED = {"attn_norm": (64,), "ffn_gate": (64, 32), "ffn_up": (64, 32), "ffn_down": (32, 64)}
 _ATTEND = {"attn_q": (64, 128), "attn_k": (64, 64), "attn_v": (64, 64), "attn_output": (128, 64)}
 _NORMED = {"attn_q_norm": (64,), "attn_k_norm": (64,), "post_attention_norm": (64,)}
 _DELTA_NET = {"attn_qkv": (64, 96), "attn_gate": (64, 32), "ssm_conv1d": (4, 96), "ssm_dt.bias": (2,), "ssm_a.": (2,)}
@@ -76,37 +69,12 @@ KINDS = {
         [_LATENT | {"ffn_norm": (64,)}] * 3,
     ),
 }
-# It shows tools, their calls and their results, so that each dialect's conversion matters.
-_TEMPLATE = (
-    "{% if tools %}<s>{{ tools | tojson }}</s>{% endif %}{% for m in messages %}<s>{{ m.role }}:{{ m.content }}"
-    "{% for c in m.tool_calls or [] %}[{{ c.function.name }} {{ c.function.arguments | tojson }}]{% endfor %}</s>"
-    "{% endfor %}{% if add_generation_prompt %}<s>assistant:{% endif %}"
-)
 
 
 def tiny(kind, path, seed=0, context=8192):
     """A chat model of one of `KINDS`, whose heads are wide enough for a quantised cache."""
-    (architecture, settings, layers), chance = KINDS[kind], np.random.default_rng(seed)
-    writer = gguf.GGUFWriter(path, architecture)
-    usual = {
-        "context_length": context,
-        "embedding_length": _WIDTH,
-        "feed_forward_length": 32,
-        "block_count": len(layers),
-    }
-    usual |= {"attention.head_count": 2, "attention.head_count_kv": 1, "rope.dimension_count": 64}
-    for name, value in (usual | {"attention.key_length": 64, "attention.value_length": 64} | settings).items():
-        (writer.add_array if isinstance(value, list) else writer.add_uint32)(f"{architecture}.{name}", value)
-    writer.add_layer_norm_rms_eps(1e-5)
-    writer.add_chat_template(_TEMPLATE)
-    _add_tokenizer(writer, json.loads(zoo.tokenizer().backend_tokenizer.to_str())["model"])
-    shapes = {"token_embd": (_WIDTH, zoo.VOCABULARY), "output": (_WIDTH, zoo.VOCABULARY), "output_norm": (_WIDTH,)}
-    shapes |= {f"blk.{i}.{name}": shape for i, layer in enumerate(layers) for name, shape in (_FEED | layer).items()}
-    for name, shape in shapes.items():
-        weights = chance.standard_normal(shape[::-1]) * (0.15 if len(shape) > 1 else 0.1) + (len(shape) == 1)
-        full_name = name.rstrip(".") if name.endswith((".", ".bias")) else f"{name}.weight"
-        writer.add_tensor(full_name, (-0.02 * weights if "ssm_a." in name else weights).astype(np.float32))
-    return _finish(writer, path)
+    bpe = json.loads(zoo.tokenizer().backend_tokenizer.to_str())["model"]
+    return random_ggufs.write(random_ggufs.Design(*KINDS[kind]), path, bpe, context, seed)
 
 
 def projector(path):
@@ -119,7 +87,7 @@ def projector(path):
     writer.add_vision_patch_size(4)
     writer.add_vision_embedding_length(16)
     writer.add_vision_feed_forward_length(32)
-    writer.add_vision_projection_dim(_WIDTH)
+    writer.add_vision_projection_dim(WIDTH)
     writer.add_vision_block_count(1)
     writer.add_vision_head_count(1)
     writer.add_vision_attention_layernorm_eps(1e-6)
@@ -129,9 +97,9 @@ def projector(path):
     block |= {"ln1": (16,), "ln2": (16,), "ffn_up": (32, 16), "ffn_down": (16, 32)}
     shapes = {f"v.blk.0.{name}": shape for name, shape in block.items()}
     shapes |= {"v.patch_embd": (16, 3, 4, 4), "v.position_embd": (256, 16)}
-    for name, shape in (shapes | {"mm.soft_emb_norm": (16,), "mm.input_projection": (16, _WIDTH)}).items():
+    for name, shape in (shapes | {"mm.soft_emb_norm": (16,), "mm.input_projection": (16, WIDTH)}).items():
         writer.add_tensor(f"{name}.weight", 0.2 * chance.standard_normal(shape, np.float32))
-    return _finish(writer, path)
+    return finish(writer, path)
 
 
 def adapter(path, kind="plain"):
@@ -144,7 +112,7 @@ def adapter(path, kind="plain"):
         writer.add_tensor(
             f"blk.{int(kind == 'hybrid')}.attn_v.weight.{name}", 0.3 * chance.standard_normal(shape, np.float32)
         )
-    return _finish(writer, path)
+    return finish(writer, path)
 
 
 def split(path, folder):
@@ -153,17 +121,3 @@ def split(path, folder):
     options = ["--split-max-tensors", "16", "--no-tensor-first-split"]
     subprocess.run([servers.program("llama-gguf-split"), *options, path, folder / "m"], check=True, capture_output=True)
     return sorted(folder.iterdir())
-
-
-def _add_tokenizer(writer, bpe):
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("gpt-2")
-    tokens = sorted(bpe["vocab"], key=bpe["vocab"].get)
-    writer.add_token_list(tokens)
-    # A random model's bytes are seldom UTF-8, which the server insists on. Control tokens print nothing.
-    silent = [index < 2 or not token.replace("Ġ", "").replace("Ċ", "").isascii() for index, token in enumerate(tokens)]
-    writer.add_token_types([gguf.TokenType.CONTROL if each else gguf.TokenType.NORMAL for each in silent])
-    writer.add_token_merges([" ".join(pair) for pair in bpe["merges"]])
-    writer.add_bos_token_id(0)
-    writer.add_eos_token_id(1)
-    writer.add_add_bos_token(False)

@@ -1,6 +1,7 @@
 """The benchmarks of llama.cpp's slot files and of `kvdelta serve`."""
 
 import importlib.util
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -89,3 +90,39 @@ def footprint(
     from benchmarks import footprint
 
     output.fields(footprint.run(gguf, environment, files.read_text(text), rounds), json)
+
+
+@app.command()
+def conversation(
+    models: Annotated[list[str], typer.Argument(help="GGUF files, or `hybrid` and `sliding` for random models.")],
+    text: Annotated[Path, typer.Option(help="A text file of at least --tokens.")],
+    turns: Annotated[int, typer.Option(min=2)] = 16,
+    tokens: Annotated[int, typer.Option(min=2000, help="The conversation's length at its end.")] = 2700,
+    pause: Annotated[float, typer.Option(min=0, help="The least seconds between two turns.")] = 3.0,
+    setup: Annotated[list[str] | None, typer.Option(help="bare, slot-files or kvdelta. By default, each.")] = None,
+    bits: options.Bits = None,
+    json: options.Json = False,
+) -> None:
+    """Measure what a conversation writes and keeps: on a bare llama-server, with whole slot files, and with kvdelta."""
+    if sys.platform != "linux":
+        raise UsageError("This benchmark reads Linux's counts of the bytes that a process writes. Run it there.")
+    from benchmarks import conversation, random_ggufs
+
+    for name in set(models) - random_ggufs.IN_PROPORTION.keys():
+        _check_gguf(Path(name))
+    columns: output.Columns[conversation.Row] = {
+        "model": lambda row: row.model,
+        "set-up": lambda row: row.setup,
+        "tokens": lambda row: f"{row.tokens:,}",
+        "raw MB": lambda row: f"{row.raw_bytes / 1e6:.1f}",
+        "written": lambda row: f"{row.written_bytes / row.raw_bytes:.2f}x",
+        "kept": lambda row: f"{row.kept_bytes / row.raw_bytes:.3f}x",
+        "less profiles": lambda row: f"{(row.kept_bytes - row.profile_bytes) / row.raw_bytes:.3f}x",
+        "resumed": lambda row: f"{row.resumed_share:.1%}",
+        "server CPU": lambda row: f"{row.server_seconds:.1f} s",
+        "kvdelta CPU": lambda row: f"{row.own_seconds:.1f} s",
+    }
+    if not set(setups := setup or conversation.SETUPS) <= set(conversation.SETUPS):
+        raise UsageError(f"There is no such --setup. Choose from {', '.join(conversation.SETUPS)}.")
+    rows = conversation.run(models, setups, files.read_text(text), conversation.Plan(turns, tokens, pause, bits))
+    output.records(rows, columns, json, text_columns=2)
