@@ -34,7 +34,7 @@ class NumberReader {
         const I escaped = numbers[first + i] == kEscapeNumber, shift = shift_of(levels[first + i]), count = select(escaped, splat(16), shift);
         const I high = select(escaped, splat(-32768), shift_left(numbers[first + i], shift) - half_of(shift));
         numbers[first + i] = high + shift_right(states_[i] & 0xffff, 16 - count);
-        states_[i] = words_.template pop_bits<false>(states_[i], count);
+        states_[i] = words_.refill(pop_bits(states_[i], count));
       }
     }
   }
