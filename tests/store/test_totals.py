@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from learning_helpers import feed, quick, traffic  # noqa: F401
-from stores import cache
+from stores import cache, in_turns
 
 from kvdelta import Codec, Store
 from kvdelta.io import files
@@ -23,6 +23,15 @@ def test_every_byte_of_the_folder_is_counted_once_and_so_is_every_writers_work(r
     assert stats.raw_bytes == 5 * traffic(0).nbytes and stats.saving == stats.raw_bytes / stats.total_bytes
     assert stats.written_bytes > 1.7 * stats.row_bytes + stats.profile_bytes  # Four of the five were coded again.
     assert run("store", "stats", "-s", "kv", "--json").json()["written_bytes"] == stats.written_bytes
+
+
+def test_short_turns_are_merged_only_where_their_chunks_are_small(monkeypatch):
+    written = {}
+    for largest in (1 << 20, 100):
+        monkeypatch.setattr("kvdelta.store.entry._LARGEST_MERGED", largest)
+        in_turns(store := Store("memory://", Codec("fast")), list(range(320)))
+        written[store.stats().chunks] = store.stats().written_bytes
+    assert list(written) == [5, 20] and written[20] < written[5]
 
 
 def test_the_saving_is_only_against_what_can_be_resumed():

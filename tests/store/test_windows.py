@@ -54,6 +54,24 @@ def test_each_row_is_written_once_and_those_that_no_checkpoint_covers_go(locatio
     assert len(blobs(location)) == sum(len(entry.blobs) for entry in entries(location))
 
 
+def test_another_process_finds_a_window_that_spans_many_chunks(location):
+    """On a server, a look-up takes most of a long path from copies, which do not list the rows of windows."""
+    kv = sliding(some_tokens(9000).tolist(), (6000, None, 6000))
+    with Store(location, Codec("fast")) as store:
+        store.put(kv)
+    assert Store(location).get(kv.ids).same_bits(kv)
+
+
+def test_a_sliding_conversation_goes_down_the_ladder_with_its_windows(zoo, tmp_path):
+    kv, codec = zoo.cache(300, "qwen2"), zoo.codec("static", "qwen2")
+    Store(tmp_path / "kv", codec).put(kv)
+    before = Store(tmp_path / "kv").stats()
+    store = Store(tmp_path / "kv", codec, max_bytes=0.8 * before.stored_bytes, ladder=["static@2"])
+    store.gc()
+    assert store.get(kv.ids, provenance="lossy").firsts == kv.firsts
+    assert store.stats().checkpoint_bytes < 0.7 * before.checkpoint_bytes
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_chats_that_branch_resume_whole_whatever_becomes_of_the_others(seed):
     """The plain model is each chat's tokens. A chat goes on, is edited, forks, is removed, or the store is swept."""

@@ -25,6 +25,7 @@ ENTRIES = "entries/"
 PINNED = 1e15  # A lease with a deadline from here on is a pin.
 _PIN_HASH_BITS = 24
 _LONGEST_MERGED = 128  # In tokens.
+_LARGEST_MERGED = 2 << 20  # In raw bytes. Larger chunks restore no sooner when merged, and would be written twice.
 
 # Where a chunk leaves its parent: its position and its first token. Its key follows from those.
 Fork = tuple[int, int]
@@ -253,7 +254,13 @@ class Entry(NamedTuple):
         """Whether the chunk is short and exact, needs no other chunk, and is needed by no delta."""
         method, short = self.method, len(self.tokens) <= _LONGEST_MERGED * TOKEN_BYTES
         alone = method is not None and not method.needs_tokens and not method.takes_reference
-        return short and alone and not self.dependants and (self.lacks_windows or not self.gaps)
+        return (
+            short
+            and self.raw_size <= _LARGEST_MERGED
+            and alone
+            and not self.dependants
+            and (self.lacks_windows or not self.gaps)
+        )
 
     @property
     def is_pinned(self) -> bool:

@@ -86,12 +86,13 @@ class Saving:
         prompt_end, usual = self._prompt_end(tracked), self._round_to_block(tracked.request.num_prompt_tokens - 1)
         return max(self._shared(tracked), default=prompt_end if prompt_end < usual else 0)
 
-    def computes(self, tracked: Tracked, stop: int, states: Iterable[StateBlock]) -> None:
+    def computes(self, tracked: Tracked, stop: int, states: Sequence[StateBlock]) -> None:
         """Queue the saves that fall due in a step that computes a request up to `stop`."""
         request, prompt = tracked.request, tracked.request.num_prompt_tokens
         stop = min(stop, max(prompt, request.num_tokens - 1))  # Later tokens are unchecked drafts.
         if self._needs_checkpoints:
-            if tracked.planned < (prompt_end := self._prompt_end(tracked)) or states:
+            prompt_end = self._prompt_end(tracked)
+            if states if self._has_state else tracked.planned < prompt_end:
                 self._save_checkpoints(tracked, stop, states)
             stop = min(stop, prompt_end)  # Later rows are of use only if the end of the reply earns a checkpoint.
         elif tracked.planned < self._round_to_block(prompt) <= stop:

@@ -10,7 +10,7 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -239,20 +239,28 @@ class Trie:
         if not trusted or any(entry.id not in kept for entry in checked):  # The guess is stale: read all of it.
             fresh_from = 0
             read([key for key in copies if key not in records])
-        for _, deepest in checkpoints_on(guess := _follow(root, tokens, [], find))[:1]:
-            # A copy may lack the rows of the checkpoint's windows, which are added to older entries too.
-            first = math.inf if deepest.first is None else deepest.first
-            if unread := [x.key for x, stop in cut(guess, deepest.position) if stop > first and x.key not in records]:
-                read(unread)
         for key in copies.keys() - records.keys():
             self._copies.set(key, copies[key])
         _follow(root, tokens, path, lambda key: find(key) if key in records or key in copies else self.find(key))
+        self._read_windows(path, copies.keys() - records.keys())
         if fresh_from < math.inf:
             self._routes.doubt(root, tokens, int(fresh_from))
             try:
                 self._routes.remove(root, tokens, length_of(path), last[-1].stop if last else 0)
             except StoreError as error:
                 _log.debug("Some stale routes were not removed: %s", error)
+
+    def _read_windows(self, path: list[Step], copied: Collection[str]) -> None:
+        """Read afresh the `copied` entries under the windows of a path's last checkpoint, as a copy may lack rows."""
+        last = next((each for _, each in checkpoints_on(path)), None)
+        if not last or last.first is None:
+            return
+        under = {x.key: at for at, (x, stop) in enumerate(cut(path, last.position)) if stop > last.first}
+        keys = [key for key in under if key in copied]
+        for key, record in zip(keys, self.backend.read_many([ENTRIES + x for x in keys]) if keys else (), strict=True):
+            (old, stop), entry = path[under[key]], self._seen(key, record)
+            if entry and entry.id == old.id and entry.agrees_with(old, stop):
+                path[under[key]] = Step(entry, stop)
 
     def _in_epoch(self, epoch: int) -> bool:
         """Return whether the store's epoch is still that of this process's copies, and forget them if it is not."""

@@ -46,23 +46,27 @@ def unneeded(entries: Sequence[Entry], find: Callable[[str], Entry | None]) -> I
     """Yield the pieces in these entries that lie in no checkpoint's range, on any branch.
 
     Args:
-        find: Returns the entry that has a given key. It is called only for keys that none of `entries` has.
+        find: Reads the entry that has a given key, for the branches that `entries` do not cover.
     """
     known: dict[str, Entry | None] = {entry.key: entry for entry in entries}
 
     def is_needed(holder: Entry, piece: WindowRows) -> bool:
-        waiting = [holder.key]
+        waiting = [(holder, holder.key)]  # Each key to visit, after the entry that lists it.
         while waiting:
-            if (key := waiting.pop()) not in known:
+            parent, key = waiting.pop()
+            if key not in known:
                 known[key] = find(key)
-            if entry := known[key]:
-                # Ranges only move forward, so on each branch the first checkpoint after the piece decides.
-                after = [x for x in entry.checkpoints or () if x.position >= piece.position and x.first is not None]
-                if after and (after[0].first or 0) < piece.position:
-                    return True
-                span = range(piece.position, after[0].position if after else entry.stop + 1)
-                keys = [entry.key_of_child(fork) for fork in entry.children or () if fork[0] in span]
-                waiting += sorted(keys, key=known.__contains__)  # Those that need no read are tried first.
+            if not (entry := known[key]):
+                if not (current := find(parent.key)) or current.links != parent.links:
+                    return True  # A merge has just moved its checkpoints, so it is left to the next write or sweep.
+                continue
+            # Ranges only move forward, so on each branch the first checkpoint after the piece decides.
+            after = [x for x in entry.checkpoints or () if x.position >= piece.position and x.first is not None]
+            if after and (after[0].first or 0) < piece.position:
+                return True
+            span = range(piece.position, after[0].position if after else entry.stop + 1)
+            keys = [entry.key_of_child(fork) for fork in entry.children or () if fork[0] in span]
+            waiting += [(entry, each) for each in sorted(keys, key=known.__contains__)]  # The known ones go first.
         return False
 
     return (piece for entry in entries for piece in entry.windows if not is_needed(entry, piece))
