@@ -26,11 +26,14 @@ class Row:
     reused_bytes_per_second: float
 
 
-def _best_seconds(restores: Mapping[str, Callable[[], object]], repeats: int) -> list[float]:
+def _best_seconds(
+    restores: Mapping[str, Callable[[], object]], repeats: int, before: Callable[[], object] = lambda: None
+) -> list[float]:
     """Return each restore's least CPU time. They take turns, so that the machine's drift affects them alike."""
     times: dict[str, list[float]] = {name: [] for name in restores}
     for _ in range(repeats):
         for name, restore in restores.items():
+            before()
             began = time.process_time()
             restore()
             times[name].append(time.process_time() - began)
@@ -54,7 +57,7 @@ def run(path: Path, tokens: int, names: Sequence[str], profile: str | None, repe
         blobs[name] = codec.compress(kv)
         restores[name] = functools.partial(codec.decompress, blobs[name])
 
-    fresh = _best_seconds(restores, repeats)
+    fresh = _best_seconds(restores, repeats, lambda: libc.malloc_trim(0))
     libc.mallopt(_M_MMAP_MAX, 0)
     libc.mallopt(_M_TRIM_THRESHOLD, -1)  # This turns trimming off.
     reused = _best_seconds(restores, repeats + 1)  # The first turn still faults its pages in.
