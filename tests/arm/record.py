@@ -71,9 +71,9 @@ def main(folder):
     golden = "codec/test_golden.py::test_golden_frames_decode_and_are_written_again"
     later = "codec/test_golden.py::test_golden_frames_of_version_2_decode_and_are_written_again"
     codes = "kernels/test_in_place.py::test_every_back_end_attends_over_codes_as_specified"
-    tests = [
-        f"{TESTS}/{name}" for name in (golden, later, codes, "kernels/test_kernels.py", "kernels/test_fast_kernels.py")
-    ]
+    newest = "codec/test_golden.py::test_golden_frames_of_version_3_decode_and_are_written_again"
+    kernels = "kernels/test_kernels.py", "kernels/test_fast_kernels.py"
+    tests = [f"{TESTS}/{name}" for name in (golden, later, newest, codes, *kernels)]
     if failed := pytest.main([*tests, "-q", "-k", "not avx and not reference and not triton and not oversized"]):
         sys.exit(failed)
     folder.mkdir(exist_ok=True)

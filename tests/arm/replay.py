@@ -35,7 +35,9 @@ def agrees(kernels, call, stored):
     result = getattr(kernels, method)(*build(described, kept, stored))
     wanted = (np.frombuffer(stored[after], dtype).reshape(shape) for dtype, shape, _, after in states)
     same = map(close if method == "attend_codes" else lambda a, b: a.tobytes() == b.tobytes(), arrays, wanted)
-    return result == build(expected, kept, stored) and all(same)
+    result = list(result) if isinstance(result, tuple) else result  # JSON has no tuples.
+    is_refused = method == "unpack" and result is False  # What a damaged stream leaves in the arrays is unspecified.
+    return result == build(expected, kept, stored) and (is_refused or all(same))
 
 
 def main(folder, backends):
