@@ -46,29 +46,32 @@ def _attention_work(
 
 
 # For each step: the class and the method that do it, and a function that counts the work from the method's arguments.
-_STEPS: dict[str, tuple[type, str, Callable[..., float]]] = {
+STEPS: dict[str, tuple[type, str, Callable[..., float]]] = {
     "products": (NativeProduct, "multiply", lambda product, x, into=None: x.whole.size * product.rows),
     "quantising": (NativeProduct, "prepare", lambda _, x, epsilon=None, remainder=False: x.size),
     "attention": (NativeKernels, "attend", lambda _, *arguments: _attention_work(*arguments)),
     "coder": (NativeCoder, "decode", lambda _, batch, streams: batch.mean.size),
+    "scan": (NativeKernels, "scan", lambda _, job: job.rows.size),
     "rounding": (NativeCoder, "emit", lambda _, batch: batch.mean.size),
 }
 
 
 @contextmanager
-def _timed(step: str, nanoseconds: Counter[str], work: Counter[str]) -> Iterator[None]:
+def timed(
+    step: str, nanoseconds: Counter[str], work: Counter[str], clock: Callable[[], int] = time.perf_counter_ns
+) -> Iterator[None]:
     """Add the time and the work of each call of a step's kernel to the two counters."""
-    owner, name, count = _STEPS[step]
+    owner, name, count = STEPS[step]
     method = getattr(owner, name)
 
-    def timed(*arguments: Any, **options: Any) -> Any:
-        began = time.perf_counter_ns()
+    def counted(*arguments: Any, **options: Any) -> Any:
+        began = clock()
         result = method(*arguments, **options)
-        nanoseconds[step] += time.perf_counter_ns() - began
+        nanoseconds[step] += clock() - began
         work[step] += int(count(*arguments, **options))
         return result
 
-    with mock.patch.object(owner, name, timed):
+    with mock.patch.object(owner, name, counted):
         yield
 
 
@@ -93,8 +96,8 @@ def run(name: str, text: Path | None, tokens: int, names: Sequence[str]) -> list
         codec, nanoseconds, work = rungs.open_codec(name, rung), Counter[str](), Counter[str]()
         codec.decompress(blob := codec.compress(kv))
         with ExitStack() as stack:
-            for step in _STEPS:
-                stack.enter_context(_timed(step, nanoseconds, work))
+            for step in STEPS:
+                stack.enter_context(timed(step, nanoseconds, work))
             began = time.perf_counter_ns()
             for _ in range(_REPEATS):
                 codec.decompress(blob)
@@ -109,7 +112,7 @@ def run(name: str, text: Path | None, tokens: int, names: Sequence[str]) -> list
                 None,
                 work[step] // _REPEATS,
             )
-            for step in _STEPS
+            for step in STEPS
             if nanoseconds[step]
         ]
         rows.append(Row(rung, "the rest", 1 - nanoseconds.total() / total, None, None))

@@ -91,6 +91,56 @@ def reuse(
 
 
 @app.command()
+def speeds(
+    cache: Annotated[Path, typer.Argument(help="A raw cache file.")],
+    predictor: options.Rungs = None,
+    profile: options.Profile = None,
+    repeats: Annotated[int, typer.Option(min=1, help="Each time is the best of this many.")] = 3,
+    json: options.Json = False,
+) -> None:
+    """Measure encoding and restoring on one thread and on two, and show where the time goes."""
+    from benchmarks import speeds
+
+    columns: output.Columns[speeds.Row] = {
+        "rung": lambda row: row.rung,
+        "work": lambda row: row.work,
+        "steps": lambda row: ", ".join(f"{step} {share:.0%}" for step, share in row.shares.items()),
+        "bits per\nvalue": lambda row: f"{row.bits_per_value:.2f}",
+        "MB/s": lambda row: f"{row.bytes_per_second / 1e6:,.0f}",
+        "two\nthreads": lambda row: f"{row.second_thread:.2f}x",
+        "products\nper value": lambda row: f"{row.products_per_value:,.0f}",
+        "products\n(G/s)": lambda row: f"{row.products_per_second / 1e9:,.0f}",
+    }
+    output.records(speeds.run(cache, predictor or ["fast"], profile, repeats), columns, json, text_columns=3)
+
+
+@app.command()
+def lossy(
+    model: options.Model = options.DEMO_MODEL,
+    predictor: options.Rungs = None,
+    profile: options.Profile = None,
+    text: options.Texts = None,
+    agent: Annotated[bool, typer.Option("--agent", help="Add an agent's session, which reads one file twice.")] = False,
+    tokens: Tokens = 3072,
+    scored: Annotated[int, typer.Option(min=1, help="How many predictions to score after the cache.")] = 512,
+    rotations: Annotated[int, typer.Option(min=1, help="TurboQuant's KL is the mean over this many.")] = 3,
+    json: options.Json = False,
+) -> None:
+    """Measure the KL of lossy rungs on the start of each text, beside that of 4-bit TurboQuant."""
+    from benchmarks import lossy
+
+    columns: output.Columns[lossy.Row] = {
+        "text": lambda row: row.text,
+        "method": lambda row: row.method,
+        "bits per value": lambda row: f"{row.bits_per_value:.2f}",
+        "KL": lambda row: f"{row.kl:.4f}",
+    }
+    paths, names = [*(text or ()), *([None] if agent or not text else ())], predictor or ["sequential@1"]
+    rows = lossy.run(model, paths, names, profile, tokens, scored, rotations, Progress(True))
+    output.records(rows, columns, json, text_columns=2)
+
+
+@app.command()
 def guards(
     model: options.Model = options.DEMO_MODEL,
     tokens: Tokens = 1024,

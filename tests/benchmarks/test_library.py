@@ -25,6 +25,16 @@ def test_the_resident_benchmark(benchmark, zoo):
     assert [row["acceptance"] > 0 for row in rows if "drafting" in row["cache"]] == [True, True]
 
 
+def test_the_lossy_and_speed_benchmarks(benchmark, run, zoo, tmp_path):
+    digest = Codec.from_caches([zoo.cache(1100)], None, "sequential", 1, progress=False).profile
+    rungs = "-p", "sequential@0.5", "-p", "sequential@4", "--profile", digest
+    coarse, fine, turboquant = benchmark("lossy", "--tokens", 200, "--scored", 20, "--rotations", 2, *rungs).json()
+    assert coarse["bits_per_value"] < fine["bits_per_value"] and coarse["kl"] > max(fine["kl"], turboquant["kl"]) > 0
+    zoo.cache(300).save(path := tmp_path / "raw.safetensors")
+    encode, restore, *_ = run("benchmarks", "speeds", path, *rungs, "--repeats", 1, "--json").json()
+    assert encode["products_per_value"] == 2 * restore["products_per_value"] > 0 and "scan" in restore["shares"]
+
+
 def test_the_roofline_counts_the_work_that_the_shapes_imply(benchmark):
     rows = benchmark("roofline", "--tokens", 300, "-p", "draft").json()
     # All three layers give keys and values, by three products. Only two go on to queries, attention, its output, the
