@@ -34,12 +34,13 @@ class Scanner {
   template <class Stream>
   INLINE void code_token(Stream& stream) {
     const Index width = width_;
-    const Match match = job_.matches[token_], next = job_.matches[least(token_ + 1, job_.rows.rows - 1)];
+    const Index following = least(token_ + 1, job_.rows.rows - 1);
+    const Match match = job_.matches[token_], next = job_.matches[following];
     float *const row = job_.rows[token_], *const mean = job_.means[match.rank], *const recent = recent_, *const sizes = sizes_;
     const float *const previous = row_or_zero(token_ - 1), *const matched = row_or_zero(match.token), *const before = row_or_zero(match.token - 1);
     const float* const old_mean = match.kind ? mean : zero_;
     const float* const starts_from = match.kind ? mean : row;  // An id's first token becomes its mean.
-    const float* const ahead[] = {row_or_zero(next.token), row_or_zero(next.token - 1), job_.means[next.rank]};
+    const float* const ahead[] = {row_or_zero(next.token), row_or_zero(next.token - 1), job_.means[next.rank], job_.rows[following]};
     const float* gains = job_.gains + match.kind * (width / kBlock) * kSources;
     float *usual = usual_ + match.kind * sections_, *totals = totals_;
     const float step = job_.steps[token_], inverse = 1.0f / step;

@@ -247,7 +247,7 @@ def test_constant_rows_fit_and_a_nan_or_an_outlier_harms_no_other_token(codec):
     assert error(codec.decompress(codec.compress(kv), start=101), kv.slice(101, 300)) < 1.2 * usual
 
 
-def test_a_model_gives_token_steps_only_with_gradients(zoo):
+def test_a_fit_on_a_model_restores_and_branches(zoo):
     import kvdelta
 
     kv = zoo.cache(300)
@@ -255,11 +255,22 @@ def test_a_model_gives_token_steps_only_with_gradients(zoo):
         options = {"tokens": 1024, "name": weighting, "weighting": weighting, "progress": False}
         digest = kvdelta.calibrate(zoo.model(), "sequential", **options)
         codec = Codec.from_model(zoo.model(), "sequential", bits=4, profile=digest)
-        assert ("0.step.weights" in profile.by_digest(digest).tensors()) == (weighting == "fisher")
+        assert "0.step.weights" in profile.by_digest(digest).tensors() or weighting == "variance"
         whole = codec.decompress(codec.compress(kv))
         assert error(whole, kv) < 0.1
         path = extend(codec, [(each, min(stop, 101)) for each, stop in extend(codec, [], kv.slice(0, 200))], kv)
         assert decode_last(codec, path).same_bits(whole.slice(256, 300))
+
+
+def test_heads_whose_keys_are_mostly_constant_and_keys_far_along_their_mean_are_kept_less_finely():
+    def rows(count, seed):
+        keys, values = np.random.default_rng(seed).standard_normal((2, 2, count, 32), FP32)
+        return KVCache(np.arange(count), [keys + np.array([1, 3], FP32)[:, None, None]], [values])
+
+    codec, kv = fit([rows(2000, 0)]), rows(600, 1)
+    errors = np.square(codec.decompress(codec.compress(kv)).attention[0].pair[1] - kv.values[0])[:, 4:]
+    assert errors[1].mean() > 2 * errors[0].mean()
+    assert np.corrcoef(kv.keys[0][:, 4:].mean((0, 2)), errors.mean((0, 2)))[0, 1] > 0.4
 
 
 def test_a_store_keeps_branches_and_ranges(codec, tmp_path):

@@ -1,9 +1,9 @@
 """Estimating what errors cost in each channel of a model, from its rows alone. This is `sequential`'s "variance".
 
 Heads differ a hundredfold in how much they matter. One that rests on the attention sinks has keys that are mostly a
-constant, while one that searches the context has keys that vary much. Values matter more in early layers. The weights
-of those signs are from regressions on the Fisher information of SmolLM2-135M and SmolLM3-3B, on which they agree.
-Other models may differ, so every term is bounded.
+constant, while one that searches the context has keys that vary much, in many directions. Values matter more in
+early layers. The weights of those signs are from regressions on the Fisher information of SmolLM2-135M and
+SmolLM3-3B, on which they agree. Other models may differ, so every term is bounded.
 """
 
 from collections.abc import Sequence
@@ -17,13 +17,16 @@ from kvdelta.fitting.rotary import Order
 from kvdelta.kernels.interface import BLOCK
 from kvdelta.profiles.parts import key_value_places
 
-# For keys and for values: the octaves of importance for each octave of the share of the keys' energy that varies, and
-# for each octave of their variance; for the whole depth of the model; and at the median of all three.
-_KEYS, _VALUES = (1.25, 1.75, 0.0, 0.0), (1.0, 1.25, -3.0, -1.0)
-_SHARE_REACH, _VARIANCE_REACH, _LEAST, _MOST = 1.5, 1.25, -3.0, 4.0  # In octaves from the median head.
+# For keys and for values: the octaves of importance for each octave of the share of the keys' energy that varies, of
+# their variance, and of their effective rank; for the whole depth of the model; and at the median of all those.
+_KEYS, _VALUES = (1.4, 1.6, 1.1, -0.5, 0.0), (1.1, 1.2, 1.1, -4.0, -1.0)
+_REACH, _LEAST, _MOST = 1.4, -3.0, 4.0  # In octaves from the median head: for each of the first three, and in all.
 # Very large keys give large errors in the logits, whatever else is true of their head. So a head's keys count for no
 # less than the size of those errors, less this many octaves.
 _LOGIT_MARGIN = 3.0
+# The octaves of a token's importance for each standard deviation of its keys towards their mean. It is less in
+# proportion where the mean has under so many times the energy of the rest, and is ignored below the last figure.
+_TOWARDS_MEAN, _CLEAR_MEAN, _FAINT_MEAN = -0.85, 2.5, 1.0
 
 
 class Moments(NamedTuple):
@@ -34,6 +37,15 @@ class Moments(NamedTuple):
     depth: float  # From 0 for the first layer to 1 for the last.
     mean: Array
     variance: Array
+    ranks: Array  # From `effective_ranks`.
+
+
+def effective_ranks(shape: Shape, order: Order, rows: Array) -> Array:
+    """Return the share of each key head's directions in which these centred rows vary: their participation ratio."""
+    by_head = rows.T[key_value_places(order.channels, shape)[0].reshape(shape.key_heads, -1)]
+    products = (by_head @ by_head.swapaxes(1, 2)).astype(float) + 1e-18 * np.eye(shape.key_dim)
+    ranks: Array = np.square(products.trace(0, 1, 2)) / np.square(products).sum((1, 2)) / shape.key_dim
+    return ranks
 
 
 def _by_head(group: Moments) -> tuple[Array, Array, Array]:
@@ -48,9 +60,10 @@ def _by_head(group: Moments) -> tuple[Array, Array, Array]:
 
 
 def _signs(group: Moments) -> Array:
-    """Return in octaves, for each key head: the share of its energy that varies, its variance, its logits' error."""
+    """Return in octaves, for each key head: its varying share, its variance, its rank, and its logits' error."""
     energy, variance, _ = _by_head(group)
-    signs: Array = np.log2([variance.sum(1) / energy.sum(1), variance.mean(1), (energy * variance).mean(1)])
+    share, logits = variance.sum(1) / energy.sum(1), (energy * variance).mean(1)
+    signs: Array = np.log2([share, variance.mean(1), group.ranks, logits])
     return signs
 
 
@@ -58,12 +71,13 @@ def channel_weights(groups: Sequence[Moments]) -> list[Array]:
     """Return for each group what a squared error costs in each of its channels."""
     middle, weights = np.median(np.concatenate([_signs(group) for group in groups], 1), 1, keepdims=True), []
     for group in groups:
-        (energy, variance, value_variance), (share, size, logits) = _by_head(group), _signs(group) - middle
-        terms = share.clip(-_SHARE_REACH, _SHARE_REACH), size.clip(-_VARIANCE_REACH, _VARIANCE_REACH)
-        signs = np.array([*terms, np.full_like(share, group.depth - 0.5), np.ones_like(share)])
+        (energy, variance, value_variance), (*terms, logits) = _by_head(group), _signs(group) - middle
+        signs = np.array(
+            [*np.clip(terms, -_REACH, _REACH), np.full_like(logits, group.depth - 0.5), np.ones_like(logits)]
+        )
         of_keys = np.maximum(_KEYS @ signs, logits - _LOGIT_MARGIN).clip(_LEAST, _MOST)
         of_values = (_VALUES @ signs).clip(_LEAST + _VALUES[-1], _MOST)
-        of_values = of_values[np.arange(len(value_variance)) * len(share) // len(value_variance)]
+        of_values = of_values[np.arange(len(value_variance)) * len(logits) // len(value_variance)]
         # An error in a key moves a logit in proportion to the query, and queries are large where keys are.
         typical = np.median(energy, 1, keepdims=True)
         queries = energy.clip(typical / 8, typical * 64)
@@ -73,3 +87,20 @@ def channel_weights(groups: Sequence[Moments]) -> list[Array]:
         own[values] = (2**of_values / value_variance.mean(1)).repeat(value_variance.shape[1])
         weights.append(own.astype(FP32))
     return weights
+
+
+def token_weights(group: Moments, weights: Array, rows: Array) -> Array | None:
+    """Return the linear map from a token's centred rows to its importance in octaves, given `channel_weights`.
+
+    Most keys lie opposite the queries, which leaves attention to the sinks. So a key that lies less far along the mean
+    key is read more. `rows` are some centred rows. The result is None where the mean is too small to tell.
+    """
+    keys, total = key_value_places(group.order.channels, group.shape)[0], np.zeros_like(group.mean)
+    energy = np.square(group.mean[keys]).sum() / (group.variance[keys].sum() + 1e-12)
+    if energy < _FAINT_MEAN:
+        return None
+    for head in keys.reshape(group.shape.key_heads, -1):
+        mean = group.mean[head]
+        total[head] = mean * np.sqrt(weights[head] @ group.variance[head]) / ((rows[:, head] @ mean).std() + 1e-12)
+    scaled: Array = total * float(_TOWARDS_MEAN * min(energy / _CLEAR_MEAN, 1) / ((rows @ total).std() + 1e-12))
+    return scaled

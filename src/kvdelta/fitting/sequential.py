@@ -22,6 +22,7 @@ from kvdelta.fitting.spread import SpreadFitter
 from kvdelta.format.frame import SINKS
 from kvdelta.io.progress import Progress
 from kvdelta.kernels.interface import Kernels
+from kvdelta.predictors.lossy.adaptive import STEP_INDICES, USUAL
 from kvdelta.predictors.lossy.transform import MIDDLE, QPS
 from kvdelta.predictors.sequential import hadamard_sizes
 from kvdelta.profiles.groups import groups_of
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 _TAIL = 7  # The profile names one, though only the scan's own tables are used.
 _DIFFERENCES = 0.7  # The components suit the differences from matches by this share, and the rows by the rest.
 _REFERENCE_BITS = 1.3  # What the components would cost with no prediction, at the step that the gains are fitted for.
+_CHOICES_PER_OCTAVE = -8 / STEP_INDICES  # A token's squared step falls as its importance rises.
 _MEASURED_QPS = MIDDLE + 16 * np.arange(-5, 4)
 
 
@@ -62,7 +64,9 @@ class _Group:
             rows - np.median(rows[:: len(rows) // 64 + 1], 0), self.sequences.training
         )
         mean = self._weight @ rows
-        self.moments = heads.Moments(own.shapes[0], self.order, depth, mean, self._weight @ np.square(rows - mean))
+        rows -= mean
+        ranks = heads.effective_ranks(own.shapes[0], self.order, _some(rows))
+        self.moments = heads.Moments(own.shapes[0], self.order, depth, mean, self._weight @ np.square(rows), ranks)
 
     def _sample(self) -> Sample:
         group = groups_of(self._whole.shapes[self.layer])[self.index]
@@ -76,10 +80,23 @@ class _Group:
         """Return the rows in coding order, with RoPE undone."""
         return SpreadFitter(self._kernels, own or self._sample(), self._finder.rotary, [self.order]).residual(0)
 
-    def transform(self, root: Array) -> dict[str, Array]:
-        """Return `analysis.*`, `synthesis.*` and `spreads` for a step of 1, if an error `e` costs `|e @ root|^2`."""
+    def fit(self, weights: Array, weighting: GroupWeighting | None) -> dict[str, Array]:
+        """Return all its tensors but the gains, for a step of 1. Without a `weighting`, its channels have `weights`."""
+        rows, place = self.rows() - self.moments.mean, (self.layer, self.index, self.order.channels)
+        root = weighting.root(*place) if weighting else np.diag(np.sqrt(weights))
+        steps = weighting.step_tensors(*place) if weighting else self._step_map(weights, _some(rows))
+        return vars(self.order) | self._transform(rows, root) | steps
+
+    def _step_map(self, weights: Array, rows: Array) -> dict[str, Array]:
+        if (importance := heads.token_weights(self.moments, weights, rows)) is None:
+            return {}
+        inputs = Standardised(rows, self.moments.mean, regression.gain_for(np.sqrt(self.moments.variance)))
+        scaled, usual = (importance * _CHOICES_PER_OCTAVE / inputs.gain)[:, None], np.array([USUAL], FP32)
+        return prefixed("step", regression.quantize_map(self._kernels, inputs, scaled, usual))
+
+    def _transform(self, rows: Array, root: Array) -> dict[str, Array]:
+        """Return `analysis.*`, `synthesis.*` and `spreads` for centred rows, if an error `e` costs `|e @ root|^2`."""
         mean, weight, matches = self.moments.mean, self._weight, self.sequences.matches
-        rows = self.rows() - mean
         covariance = regression.moment(rows, rows, weight)
         if len(paired := np.flatnonzero((matches >= 0) & (weight > 0) & (weight[matches] > 0))):
             changes = rows[paired] - rows[matches[paired]]
@@ -104,6 +121,10 @@ class _Group:
         return tensors
 
 
+def _some(rows: Array) -> Array:
+    return rows[:: len(rows) // 2048 + 1]
+
+
 def _balance(sizes: Array) -> Array:
     gain: Array = 1 / np.sqrt(sizes.clip(min=float(sizes.max()) / 128 + 1e-12))
     return gain
@@ -124,9 +145,7 @@ def _fit(
     groups = [_Group(kernels, sample, finder, *place) for place in track(places, "Calibrating: reading the layers")]
     weights, fitted = heads.channel_weights([group.moments for group in groups]), []
     for group, own_weights in zip(track(groups, "Calibrating: fitting the layers"), weights, strict=True):
-        key = group.layer, group.index, group.order.channels
-        own = group.transform(weighting.root(*key) if weighting else np.diag(np.sqrt(own_weights)))
-        fitted.append(own | vars(group.order) | (weighting.step_tensors(*key) if weighting else {}))
+        fitted.append(group.fit(own_weights, weighting))
     step, bits = _reference_step(np.concatenate([own["spreads"] for own in fitted])), np.zeros(len(_MEASURED_QPS))
     for group, own in zip(track(groups, "Calibrating: measuring the rates"), fitted, strict=True):
         own["spreads"] /= step

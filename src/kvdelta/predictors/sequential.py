@@ -32,8 +32,9 @@ from kvdelta.profiles.parts import Rotary, read_layer_model, read_matrix
 from kvdelta.profiles.profile import Profile, Tensors, malformed
 
 _SMALLEST_SPREAD = 0.375  # In steps. A component that varies less is not coded.
-_ROWS_AT_ONCE = 528  # In a product, so that its floats stay in the CPU's cache. It is a whole number of tiles.
+_ROWS_AT_ONCE = 264  # In a product, so that its floats stay in the CPU's cache. It is a whole number of tiles.
 _STEPS = from_index(MIDDLE + STEP_INDICES * (np.arange(16) - USUAL))  # What a token's choice multiplies the step by.
+_PAIRS = np.stack([np.arange(256) & 15, np.arange(256) >> 4], 1)  # The two choices that each byte holds.
 
 
 class Scanned(Quantiser):
@@ -92,7 +93,7 @@ class Components:
 
 
 def step_map_of(kernels: Kernels, tensors: Tensors, width: int) -> Product | None:
-    """Return the map from a token's rows to its choice of step, or None if the fit had no gradients."""
+    """Return the map from a token's rows to its choice of step, or None if all tokens have one step."""
     return kernels.product(read_matrix(tensors.under("step"), width, 1)) if "step.weights" in tensors else None
 
 
@@ -158,8 +159,9 @@ class _Group:
 
 
 def _packed(choices: Array) -> bytes:
-    pairs = np.pad(choices, (0, len(choices) % 2))
-    return bytes(pairs[0::2] | pairs[1::2] << 4)
+    pairs = choices[0::2].copy()
+    pairs[: len(choices) // 2] |= choices[1::2] << 4
+    return pairs.tobytes()
 
 
 def _read_choices(parts: Sequence[Part], choices: Array) -> list[Part]:
@@ -168,8 +170,7 @@ def _read_choices(parts: Sequence[Part], choices: Array) -> list[Part]:
     for part in parts:
         if len(part.data) < (size := (part.rows + 1) // 2):
             raise damaged("a stream of a segment is too short")
-        pairs = np.frombuffer(part.data, np.uint8, size)
-        choices[at : at + part.used] = np.stack([pairs & 15, pairs >> 4], 1).ravel()[: part.used]
+        choices[at : at + part.used] = _PAIRS.take(np.frombuffer(part.data, np.uint8, size), 0).ravel()[: part.used]
         rest.append(part._replace(data=part.data[size:]))
         at += part.used
     return rest
