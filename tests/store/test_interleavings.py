@@ -57,8 +57,8 @@ class Interleaved:
 @contextlib.contextmanager
 def merge_alongside(monkeypatch, chance, store):
     runtime = store._runtime
-    (run,) = merging.runs(engine_of(store).match(OTHER).path, 300, runtime.trie.clock())
-    merge = Interleaved(chance, merging.Merge(store.codec, runtime.parts, run).run)
+    (run,) = merging.runs(store.codec, path := engine_of(store).match(OTHER).path, 300, runtime.trie.clock())
+    merge = Interleaved(chance, merging.Merge(store.codec, runtime.parts, path, run).run)
     with monkeypatch.context() as patch:
         patch.setattr(runtime.backend, "swap", merge.around(runtime.backend.swap))
         patch.setattr("kvdelta.store.maintenance.removal.time", SimpleNamespace(sleep=lambda _: merge.advance(3)))
@@ -99,8 +99,9 @@ def test_a_checkpoint_that_is_saved_during_a_merge_never_lands_on_another_branch
     runtime = store._runtime
 
     def merge():
-        (run,) = merging.runs(runtime.trie.match(root, token_bytes(np.array(OTHER))), 300, runtime.trie.clock())
-        merging.Merge(store.codec, runtime.parts, run).run()
+        path = runtime.trie.match(root, token_bytes(np.array(OTHER)))
+        (run,) = merging.runs(store.codec, path, 300, runtime.trie.clock())
+        merging.Merge(store.codec, runtime.parts, path, run).run()
 
     root = engine_of(store).match(OTHER).path[0].entry.parent_id
     after_first(monkeypatch, checkpoints, "resume_points", merge)

@@ -123,7 +123,8 @@ def test_a_store_of_release_0_1_survives_a_kill_at_every_step_of_its_first_merge
         in_turns(store, tokens, 60)
     for steps in itertools.count():
         store, left = Store(shutil.copytree(base, tmp_path / str(steps))), itertools.count(steps, -1)
-        (run,) = merging.runs(engine_of(store).match(tokens, kvdelta.Producer("", "", "bf16")).path, 300, time.time())
+        path = engine_of(store).match(tokens, kvdelta.Producer("", "", "bf16")).path
+        (run,) = merging.runs(Codec(), path, 300, time.time())
         with monkeypatch.context() as patch:
             for name in ("swap", "upload", "delete"):
                 real = getattr(FolderBackend, name)
@@ -131,7 +132,7 @@ def test_a_store_of_release_0_1_survives_a_kill_at_every_step_of_its_first_merge
                     FolderBackend, name, lambda *a, real=real, left=left: real(*a) if next(left) > 0 else kill()
                 )
             try:
-                merging.Merge(Codec(), store._runtime.parts, run).run()
+                merging.Merge(Codec(), store._runtime.parts, path, run).run()
                 break
             except Killed:
                 pass

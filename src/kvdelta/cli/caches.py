@@ -111,7 +111,7 @@ def compress(
         typer.Option(
             "--predictor",
             "-p",
-            help="A predictor or a rung. By default the profile's, linear, or with no model static.",
+            help="A rung. By default the profile's, linear, sequential with --bits, or with no model static.",
         ),
     ] = None,
     bits: options.Bits = None,
@@ -143,6 +143,8 @@ def compress(
     if is_unasked and not (producer and producer.name and arrays.has_torch()):
         predictor = "static"
         output.notice("Coding with static, which needs no model. With --model or --profile the file is smaller.")
+    if bits is not None and not (predictor or quantiser or profile):
+        predictor = "sequential"
     rung_of = functools.partial(options.rung, bits=bits, window=window, quantiser=quantiser)
     codec = _encoder(predictor, rung_of, producer, model, small_model, profile)
     if codec is None:

@@ -1,7 +1,6 @@
 """Options that several commands take."""
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -36,7 +35,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Predictor = Annotated[
     str,
     typer.Option(
-        "--predictor", "-p", help="linear, layerwise, fast, static, draft, sibling, replay, or for a store auto."
+        "--predictor", "-p", help="auto, linear, layerwise, sequential, fast, static, draft, sibling or replay."
     ),
 ]
 Bits = Annotated[float | None, typer.Option(help="Lose precision, down to this many bits per value: 0.25 to 4.")]
@@ -57,7 +56,7 @@ def rung(predictor: str, bits: float | None, window: int | None = None, quantise
     from kvdelta.predictors.rung import Rung
 
     given: dict[str, Any] = {"bits": bits, "window": window, "quantiser": quantiser}
-    return str(dataclasses.replace(Rung.parse(predictor), **{name: x for name, x in given.items() if x is not None}))
+    return str(Rung.parse(predictor, **{name: x for name, x in given.items() if x is not None}))
 
 
 @contextlib.contextmanager

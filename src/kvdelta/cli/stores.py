@@ -77,6 +77,10 @@ def _when(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
 
 
+def _kept_as(provenance: str, bits: float | None) -> str:
+    return f"{provenance}, {bits:.2f} bits" if bits else provenance
+
+
 def _openings(found: list["Conversation"], model: str | None) -> list[str]:
     """Return how each conversation begins: as text where its tokenizer can be loaded, and otherwise as token ids."""
 
@@ -116,6 +120,7 @@ def ls(
             _when(c.last_used) + (", pinned" if c.pinned else ""),
             c.model or "",
             "?" if c.namespace is None else c.namespace,
+            _kept_as(c.provenance, c.bits),
             *(x[:_TEXT_LIMIT] for x in opening),
             f"{c.tokens:,}",
             format_size(c.bytes),
@@ -123,8 +128,8 @@ def ls(
         ]
         for c, opening in zip(found, extra, strict=True)
     ]
-    headings = ["id", "last used", "model", "namespace", *(["text"] if text else []), "tokens", "size", "not shared"]
-    return output.table(headings, cells, len(headings) - 3)
+    headings = ["id", "last used", "model", "namespace", "kept", *(["text"] if text else [])]
+    return output.table([*headings, "tokens", "size", "not shared"], cells, len(headings))
 
 
 @app.command()
@@ -142,10 +147,11 @@ def tree(
         group = (
             "" if not b.group else "  represents its group" if b.group == b.id else f"  in the group of {b.group[:12]}"
         )
+        rungs = "+".join(b.rungs) + ("" if b.provenance == "exact" else f" ({_kept_as(b.provenance, b.bits)})")
         indent = "  " * min(b.depth, _INDENT_LIMIT)
         output.say(
             f"{indent}{b.id[:12]}  tokens {b.start:,} to {b.stop:,}  {format_size(b.bytes)}  {b.visits:,} visits  "
-            f"{_when(b.last_used)}  {'+'.join(b.rungs)}{'' if b.d is None else f'  d={b.d:,.1f} bits'}{group}"
+            f"{_when(b.last_used)}  {rungs}{'' if b.d is None else f'  d={b.d:,.1f} bits'}{group}"
         )
     if branches and model is None:
         output.notice("With --model, each branch also shows d: -log2 of the probability of the tokens that it shares.")
@@ -164,7 +170,7 @@ def stats(store: options.Stores = None, json: options.Json = False) -> None:
     figures = {name: None if value == math.inf else value for name, value in figures.items()}
     if json:
         return output.as_json(figures | {"auto": [{"rung": each.chosen.rung, "why": str(each)} for each in choices]})
-    output.fields(figures, json)
+    output.fields(figures | {"lossy_conversations": figures["lossy_conversations"] or None}, json)
     for choice in choices:
         output.say(f"auto chose {choice}")
     return None
@@ -333,4 +339,7 @@ def warm(
     found, source = warming.files_in(paths), Model(model)
     locations, rung = options.store_locations(store), options.rung(predictor, bits)
     with kvdelta.Store.for_model(locations, source.on(device), rung, namespace=namespace) as opened:
-        output.fields(vars(warming.warm(source, opened, found, role, pinned, Progress(True))), json)
+        warmed = warming.warm(source, opened, found, role, pinned, Progress(True))
+        if opened.codec.rung.method.learns and opened.codec.bits:  # Closing would give up the fit that quantises.
+            opened.learn()
+    output.fields(vars(warmed), json)

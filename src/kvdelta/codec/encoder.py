@@ -58,7 +58,7 @@ class Encoder:
             self.loader.replayer(prediction, cache)
             chunks: Iterable[Chunk] = replay.encode(cache, part.start, method)
         else:
-            chunks = self._encode(prediction, cache, plan, Past())
+            chunks = self._encode(prediction, cache, plan, Past(), may_grow=False)
         header = _header(prediction, self.loader.context(prediction, cache), part, reference)
         return frame.write(header, part.ids, _reporting(chunks, reached), packing.pack_states(part))
 
@@ -76,11 +76,20 @@ class Encoder:
             self.loader.replayer(prediction, cache)
             chunks: Iterable[Chunk] = (replay.describe(cache, chunk.start, chunk.stop) for chunk in plan)
         else:
-            chunks = self._encode(prediction, cache, plan, past)
+            chunks = self._encode(prediction, cache, plan, past, may_grow=True)
         context = self.loader.context(prediction, cache)
         for chunk in chunks:
             part = cache.slice(chunk.start, chunk.stop)
             yield b"".join(frame.write(_header(prediction, context, part, chunk.reference), part.ids, [chunk]))
+
+    def recut_frame(self, cache: KVCache, stored: Past, start: int) -> bytes:
+        """Return a store's frame for the last tokens of a segment, from `start` on. See `SegmentCoding.recut`."""
+        cache, prediction = cache.without_states(), stored.prediction
+        if not prediction or not (coding := self.loader.segment_coding(prediction, cache)):
+            raise frame.damaged("its chunks do not continue each other")
+        chunk = coding.recut(stored, start)
+        part = cache.slice(chunk.start, chunk.stop)
+        return b"".join(frame.write(_header(prediction, None, part, None), part.ids, [chunk]))
 
     def adopt(self, kv: KVCache) -> KVCache:
         """Return a checked view of `kv` on the device that will code it, with the producer that a store needs.
@@ -133,12 +142,14 @@ class Encoder:
             cache.producer = identity.doubted("", own.dtype, f"{model.name} gives other rows for its tokens")
         return cache
 
-    def _encode(self, prediction: Prediction, cache: KVCache, plan: list[Chunk], past: Past | None) -> Iterator[Chunk]:
+    def _encode(
+        self, prediction: Prediction, cache: KVCache, plan: list[Chunk], past: Past | None, *, may_grow: bool
+    ) -> Iterator[Chunk]:
         if self.rung.bits and (in_segments := self.loader.segment_coding(prediction, cache)):
             return rate.encode_in_segments(in_segments, plan, self.rung.bits, past)
         coding = self.loader.coding(prediction, cache)
         if prediction.quantiser and self.rung.bits:
-            return rate.encode(coding, prediction, plan, self.rung.bits)
+            return rate.encode(coding, prediction, plan, self.rung.bits, may_grow=may_grow)
         if any(chunk.reference is not None for chunk in plan):
             return alignment.encode_smaller(coding, plan)
         return coding.encode(plan)

@@ -12,15 +12,22 @@ from kvdelta.format.frame import SINKS, Chunk, Frame, Lineage, Prediction
 from kvdelta.predictors.lossy.base import ResidualQuantiser
 
 _PROBED_CHUNKS = 4  # How many chunks are encoded to measure the rate that a qp gives.
+_USUAL_TOKENS = 1024  # How long a sequence that may still grow is taken to become, at least.
+_SHORT_TURN = 128  # In tokens.
 _PROBES = 4  # How many values of qp are tried, at most.
 _TOLERANCE = 0.025  # How far the rate may be from the one that is wanted, as a share of it.
 
 
-def encode(coding: Coding, prediction: Prediction, plan: Sequence[Chunk], bits: float) -> Iterator[Chunk]:
+def encode(
+    coding: Coding, prediction: Prediction, plan: Sequence[Chunk], bits: float, *, may_grow: bool
+) -> Iterator[Chunk]:
     """Yield the planned chunks, encoded at about `bits` bits per value.
 
     The attention sinks stay exact, and the other rows pay for them. No row is quantised twice: rows that came from a
     lossy frame reuse its chunks, or else are kept exactly.
+
+    Args:
+        may_grow: Whether later writes may add to the sequence. A short turn then keeps a long one's quality.
     """
     if not plan or not coding.quantiser:
         return
@@ -35,8 +42,13 @@ def encode(coding: Coding, prediction: Prediction, plan: Sequence[Chunk], bits: 
         if chunk.stop <= SINKS:
             sink_bits += 8 * chunk.size
     if rest:
-        wanted = max(bits - sink_bits / max(cache.slice(rest[0].start, stop).numel(), 1), bits / 2)
-        yield from _at_rate(coding, coding.quantiser, rest, bits, wanted)
+        share = min(stop / _USUAL_TOKENS, 1) if may_grow else 1
+        wanted = max(bits - share * sink_bits / max(cache.slice(rest[0].start, stop).numel(), 1), bits / 2)
+        if may_grow and stop - rest[0].start <= _SHORT_TURN and not coding.quantiser.fixed_rate:
+            # Much of so short a chunk is fixed costs, so a search for its rate would end on far too coarse a step.
+            yield from coding.encode(chunk._replace(qp=coding.quantiser.qp_for(bits)) for chunk in rest)
+        else:
+            yield from _at_rate(coding, coding.quantiser, rest, bits, wanted)
 
 
 def encode_in_segments(coding: SegmentCoding, plan: Sequence[Chunk], bits: float, past: Past | None) -> Iterator[Chunk]:

@@ -13,7 +13,7 @@ import numpy as np
 
 from kvdelta import arrays
 from kvdelta.arrays import Array
-from kvdelta.cache.row_digests import digest_of, row_sums
+from kvdelta.cache.row_digests import digest_of, row_digest, row_sums
 from kvdelta.codec import packing
 from kvdelta.codec.loop import Coding
 from kvdelta.errors import CacheError
@@ -60,6 +60,12 @@ class Past:
             past = past.then(frame.header.prediction, chunk, frame.tokens[chunk.start - first : chunk.stop - first])
         return past
 
+    def up_to(self, stop: int) -> "Past":
+        """Return the part that comes before position `stop`."""
+        chunks = tuple(each._replace(stop=min(each.stop, stop)) for each in self.chunks if each.start < stop)
+        tokens = tuple(ids[: each.stop - each.start] for each, ids in zip(chunks, self.tokens, strict=False))
+        return Past(self.prediction, chunks, tokens) if chunks else Past()
+
     def leads_to(self, prediction: Prediction, chunk: Chunk) -> bool:
         """Whether these are the chunks before `chunk` in its segment, as far as their positions and coding tell."""
         if not self.prediction or dataclasses.replace(self.prediction, model=prediction.model) != prediction:
@@ -90,28 +96,50 @@ class SegmentCoding:
     quantiser: Quantiser
     prediction: Prediction
 
-    def encode(self, chunks: Iterable[Chunk], past: Past) -> Iterator[Chunk]:
+    def recut(self, stored: Past, start: int) -> Chunk:
+        """Return one chunk that holds a segment's last tokens, from `start` on. The cache has their restored rows.
+
+        It codes the very numbers of `stored`, so nothing is quantised again, and later chunks can still continue it.
+        """
+        first, last = stored.chunks[0], stored.chunks[-1]
+        planned = Chunk(start, last.stop, qp=last.qp, reach=start - first.start)
+        (chunk,) = self.encode([planned], stored.up_to(start), stored)
+        if chunk.digest != row_digest(self.exact.cache, start, last.stop):
+            raise damaged(f"tokens {start} to {last.stop} do not decode to the same rows when they are coded again")
+        return chunk
+
+    def encode(self, chunks: Iterable[Chunk], past: Past, stored: Past | None = None) -> Iterator[Chunk]:
         """Encode consecutive chunks from `planned`."""
         for batch in _segments(chunks):
-            streams, digests = self._code(batch, past)
+            streams, digests = self._code(batch, past, stored.chunks if stored else ())
             others = packing.pack_others(self.exact.kernels, self.exact.cache, batch)
             for chunk, digest, own, packed in zip(batch, digests, streams, others, strict=True):
                 yield chunk._replace(digest=digest, streams=[*own, *packed])
 
     def decode(self, chunks: Iterable[Chunk], past: Past) -> Iterator[int]:
-        """Fill in the rows that consecutive chunks hold, and yield the end of each once it is checked."""
+        """Fill in the rows that consecutive chunks hold, and yield the end of each once it is checked.
+
+        A chunk that the sequence leaves midway may come with an earlier `stop` and no digest, if it has no packed parts
+        and the segment goes on. The next chunk is predicted from it, so that chunk's digest checks both.
+        """
         for batch in _segments(chunks):
             if not batch[0].qp:
                 yield from self.exact.decode(batch)
                 continue
             if not packing.unpack_others(self.exact.kernels, self.exact.cache, batch):
                 raise damaged("a packed stream does not decode")
+            unchecked = []
             for chunk, digest in zip(batch, self._code(batch, past)[1], strict=True):
-                if digest != chunk.digest:
-                    raise damaged(f"tokens {chunk.start} to {chunk.stop} do not decode to their checksum")
-                yield chunk.stop
+                unchecked.append(chunk.stop)
+                if chunk.digest or chunk is batch[-1]:
+                    if digest != chunk.digest:
+                        raise damaged(f"tokens {chunk.start} to {chunk.stop} do not decode to their checksum")
+                    yield from unchecked
+                    unchecked.clear()
 
-    def _code(self, batch: Sequence[Chunk], past: Past) -> tuple[list[list[Bytes]], Iterator[bytes]]:
+    def _code(
+        self, batch: Sequence[Chunk], past: Past, stored: Sequence[Chunk] = ()
+    ) -> tuple[list[list[Bytes]], Iterator[bytes]]:
         """Encode or decode chunks of one segment, and return their layers' streams and their digests."""
         cache, first = self.exact.cache, batch[0]
         if not first.reach:
@@ -123,7 +151,7 @@ class SegmentCoding:
             )
         tokens = np.concatenate([*past.tokens, cache.ids[first.start - cache.start : batch[-1].stop - cache.start]])
         with arrays.ignoring_float_errors():
-            streams, sums = self.method.code(cache, self.prediction.stretch, tokens, past.chunks, batch)
+            streams, sums = self.method.code(cache, self.prediction.stretch, tokens, past.chunks, batch, stored)
         return streams, map(digest_of, row_sums(cache, [first.start, *(chunk.stop for chunk in batch)], pairs=sums))
 
 

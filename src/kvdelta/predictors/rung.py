@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from typing import Any
 
 from kvdelta.cache import Provenance
 from kvdelta.errors import UsageError
@@ -64,16 +65,19 @@ class Rung:
             raise UsageError(f"TurboQuant cannot spend {bits} bits on a value. Ask for 1, 2, 3 or 4.")
 
     @classmethod
-    def parse(cls, text: str) -> "Rung":
-        """Parse `PREDICTOR[:N][@BITS][/QUANTISER]`, where N is a window or a top_k. `lossy` means `linear@1`."""
+    def parse(cls, text: str, **settings: Any) -> "Rung":
+        """Parse `PREDICTOR[:N][@BITS][/QUANTISER]`, where N is a window or a top_k. `lossy` means `linear@1`.
+
+        Any `settings` take the place of the text's.
+        """
         found = _TEXT.fullmatch("linear@1" if text == "lossy" else str(text))
         if not found:
             raise UsageError(f"{text!r} is not a rung. Write one like linear, draft:128, linear@1.5 or static@4.")
         name, quantiser = found[1], found[4]
         count, bits = int(found[2]) if found[2] else None, float(found[3]) if found[3] else None
-        if PREDICTORS.get(name, Method).suffix_means == "top_k":
-            return cls(name, top_k=count, bits=bits, quantiser=quantiser)
-        return cls(name, window=count, bits=bits, quantiser=quantiser)
+        suffix = "top_k" if PREDICTORS.get(name, Method).suffix_means == "top_k" else "window"
+        written: dict[str, Any] = {suffix: count, "bits": bits, "quantiser": quantiser}
+        return cls(name, **written | settings)
 
     def __str__(self) -> str:
         text = self.predictor

@@ -125,8 +125,13 @@ class _Group:
         self._components = functools.lru_cache(4)(functools.partial(Components, kernels, tensors, self.width))
         self._step_map = step_map_of(kernels, tensors, self.width)
 
-    def code(self, qp: int, run: _Run, parts: Sequence[Part], source: Rows | None, target: Rows) -> list[bytes]:
-        """Read `parts`, and write any `source` after them. The last rows, as they are restored, go to `target`."""
+    def code(
+        self, qp: int, run: _Run, parts: Sequence[Part], source: Rows | list[Part] | None, target: Rows
+    ) -> list[bytes]:
+        """Read `parts`, and write any `source` after them. The last rows, as they are restored, go to `target`.
+
+        The source may be the parts that the whole run was coded to before. Its numbers are then written again.
+        """
         kept, tokens = self._components(qp), len(run.matches)
         room = run.scratch[: 2 * tokens * kept.count].reshape(2, tokens, kept.count)
         choices = np.full(tokens, USUAL, np.uint8)
@@ -134,22 +139,28 @@ class _Group:
             parts = _read_choices(parts, choices)
         own, own_choices = room[0, tokens - target.count :], choices[tokens - target.count :]
         pieces = [slice(first, first + _ROWS_AT_ONCE) for first in range(0, target.count, _ROWS_AT_ONCE)]
-        if source:
+        if isinstance(source, list):
+            whole = _read_choices(source, choices) if self._step_map else source
+            self._scan(Scan(kept.model, run.matches, steps_of(choices), room[0], room[1], whole, ()))
+        elif source:
             zeros = np.broadcast_to(np.zeros(self.width, FP32), (target.count, self.width))
             for at in pieces:
                 rows = self._coder.decode(self._slice(source, at, zeros[at], run), [None])[1].residual
                 own[at] = kept.analysis(rows)
                 if self._step_map:
                     own_choices[at] = chosen_steps(self._step_map, rows)
-        job = Scan(kept.model, run.matches, steps_of(choices), room[0], room[1], parts, run.counts)
-        intact, streams = self._kernels.scan(job)
-        if not intact:
-            raise damaged("a stream of a segment does not decode")
+        streams = self._scan(Scan(kept.model, run.matches, steps_of(choices), room[0], room[1], parts, run.counts))
         for at in pieces:
             self._coder.emit(self._slice(target, at, kept.synthesis(own[at]), run))
         if self._step_map and streams:
             by_chunk = np.split(own_choices, np.cumsum(run.counts[:-1], dtype=int))
             return [_packed(each) + stream for each, stream in zip(by_chunk, streams, strict=True)]
+        return streams
+
+    def _scan(self, job: Scan) -> list[bytes]:
+        intact, streams = self._kernels.scan(job)
+        if not intact:
+            raise damaged("a stream of a segment does not decode")
         return streams
 
     def _slice(self, rows: Rows, at: slice, mean: Array, run: _Run) -> LayerSlice:
@@ -192,6 +203,12 @@ def _earlier_parts(chunks: Sequence[Chunk], layer: int) -> list[Part]:
     return parts[::-1]
 
 
+def _by_group(parts: Sequence[Part], count: int) -> list[list[Part]]:
+    """Return each group's pieces of a layer's parts."""
+    pieces = [split_pieces(part.data, count) for part in parts]
+    return [[part._replace(data=each[at]) for part, each in zip(parts, pieces, strict=True)] for at in range(count)]
+
+
 class Sequential(Fitted):
     name = lossy_fit = "sequential"
     fits_on_caches = in_segments = True
@@ -205,7 +222,13 @@ class Sequential(Fitted):
             self._layers.append([_Group(kernels, tensors.under(at), group.shape, columns) for at, group in groups])
 
     def code(
-        self, cache: KVCache, stretch: tuple[float, ...], tokens: Array, past: Sequence[Chunk], chunks: Sequence[Chunk]
+        self,
+        cache: KVCache,
+        stretch: tuple[float, ...],
+        tokens: Array,
+        past: Sequence[Chunk],
+        chunks: Sequence[Chunk],
+        stored: Sequence[Chunk] = (),
     ) -> tuple[list[list[Bytes]], Sums]:
         """Decode chunks of one segment into `cache`, or encode them from it if they have no streams.
 
@@ -215,6 +238,7 @@ class Sequential(Fitted):
             stretch: The RoPE regime's frequency factors.
             tokens: The ids from the segment's start to the end of `chunks`.
             past: The segment's earlier chunks. One that the sequence leaves midway has an earlier `stop`.
+            stored: The segment up to the end of `chunks`, in other chunks. They are encoded in place of `cache`.
         """
         start, stop, decoding = chunks[0].start, chunks[-1].stop, bool(chunks[0].streams)
         bounds, layers = [start, *(chunk.stop for chunk in chunks)], cache.slice(start, stop).attention
@@ -233,17 +257,19 @@ class Sequential(Fitted):
                 return
             earlier = past if first == start else ()
             parts = _earlier_parts([*earlier, *chunks] if decoding else earlier, layer)
-            if decoding and [part[1:] for part in parts[-len(counts) :]] != [(count, count) for count in counts]:
+            held = [part.rows if x.digest else part.used for part, x in zip(parts[::-1], chunks[::-1], strict=False)]
+            if decoding and not held[len(counts) - 1 :: -1] == [x.used for x in parts[-len(counts) :]] == counts:
                 raise damaged(f"the streams of layer {layer} do not hold its rows")
             if not hasattr(own, "scratch"):
                 own.scratch = np.empty(room, FP32)
             written, target = ((), rows) if decoding else (counts, rows.map(lambda x: np.empty(x.shape, x.dtype)))
             length = sum(part.used for part in parts) + sum(written)
             run = _Run(matches(length), written, (cos[first - start :], sin[first - start :]), own.scratch)
-            pieces, coded = [split_pieces(part.data, len(groups)) for part in parts], []
-            for index, (source, restored) in enumerate(zip(grouped_rows(rows), grouped_rows(target), strict=True)):
-                its_parts = [part._replace(data=each[index]) for part, each in zip(parts, pieces, strict=True)]
-                coded.append(groups[index].code(chunks[0].qp, run, its_parts, None if decoding else source, restored))
+            sources: Sequence[Rows | list[Part]] = (
+                _by_group(_earlier_parts(stored, layer), len(groups)) if stored else list(grouped_rows(rows))
+            )
+            jobs = zip(groups, _by_group(parts, len(groups)), sources, grouped_rows(target), strict=True)
+            coded = [group.code(chunks[0].qp, run, its, None if decoding else x, to) for group, its, x, to in jobs]
             sums[:, layer] = self._kernels.checksum(target.pair, stop, bounds)
             for at, (count, *each) in enumerate(zip(written, *coded, strict=True), len(chunks) - len(counts)):
                 streams[at][layer] = bytes([bounds[at + 1] - bounds[at] - count, count - 1]) + join_pieces(each)

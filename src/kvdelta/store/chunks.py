@@ -202,10 +202,16 @@ def rung_of(prediction: Prediction) -> str:
     return prediction.quantiser or prediction.predictor
 
 
+def _bits_of(frame: Frame) -> float:
+    """Return the bits that a frame's chunk takes for each value, or 0 if it is exact or has no rows."""
+    chunk, values = frame.chunk(0), frame.header.contents.numel
+    return round(8 * chunk.size / values, 3) if chunk.qp and values else 0.0
+
+
 def save_chunk(storage: ChunkStorage, blob: bytes, entry: Entry) -> Entry:
     """Save a frame, and return `entry` with the fields that describe it."""
     frame = Frame(blob, sound=True)
-    contents, prediction = frame.header.contents, frame.header.prediction
+    contents, prediction, chunk = frame.header.contents, frame.header.prediction, frame.chunk(0)
     gaps = {(layer.first, layer.window) for layer in contents.layers if layer.first and layer.window}
     sliding = [layer for layer in contents.layers if layer.window]
     bare = bool(sliding) and all(layer.first == contents.stop for layer in sliding) and not prediction.replays
@@ -216,11 +222,13 @@ def save_chunk(storage: ChunkStorage, blob: bytes, entry: Entry) -> Entry:
         blob=storage.save(blob),
         size=len(blob),
         raw_size=contents.nbytes,
-        digest=frame.chunk(0).digest.hex(),
+        digest=chunk.digest.hex(),
         layout=layout_of(contents),
         coding=coding_of(prediction),
         rung=rung_of(prediction),
         gaps=sorted(gaps) or None,
+        bits=_bits_of(frame),
+        reach=chunk.reach if prediction.in_segments and chunk.qp else None,
     )
 
 

@@ -15,6 +15,7 @@ from kvdelta.store.frames import Damage, restore_alone
 from kvdelta.store.index import anchors
 from kvdelta.store.index.trie import length_of
 from kvdelta.store.restoration import Restoration
+from kvdelta.store.segments import DamagedPast, past_after
 from kvdelta.store.write import Coded, Write
 
 _log = logging.getLogger(__name__)
@@ -49,8 +50,8 @@ class CacheSource:
         bounds = frame.chunk_bounds(start, cache.stop)
         if path and start < path[-1].entry.stop and start + 2 * _FIRST_CHUNK_OF_BRANCH <= bounds[1]:
             bounds.insert(1, start + _FIRST_CHUNK_OF_BRANCH)
-        if codec.bits and not codec.prediction.quantiser and start < frame.SINKS < min(bounds[1:], default=0):
-            bounds.insert(1, frame.SINKS)  # The rest may be quantised later, and an entry holds just one chunk.
+        if codec.bits and start < (exact := max(frame.SINKS, cache.quantised)) < cache.stop:
+            bounds = sorted({*bounds, exact})  # The rest may be quantised later, and an entry holds just one chunk.
         if codec.rung.method.needs_rows:
             dropped = any(cache.firsts)
             if dropped or any(step.entry.gaps or step.entry.recomputed for step in path):
@@ -61,7 +62,12 @@ class CacheSource:
                 cache = stored
             else:
                 return None
-        return map(Coded, encoder_of(codec).chunk_frames(cache, frame.cut(bounds)))
+        try:
+            past = past_after(self._write.storage, path) if codec.prediction.in_segments else None
+        except DamagedPast as error:  # Or it has just been merged, and is then not discarded.
+            self._write.upkeep.discard(error.entry)
+            return None
+        return map(Coded, encoder_of(codec).chunk_frames(cache, frame.cut(bounds), past=past))
 
     def _with_deltas(self, last: Step | None, start: int) -> Iterator[Coded]:
         """Encode from `start` on, as deltas against stored chunks where that is smaller.

@@ -295,7 +295,7 @@ class EngineStore:
             write.continues = turn.continues
             saved = write.run(ids[: rows.stop], contents, [codec.profile], source, rows, saving)
             if rung.method.learns and saved.new_tokens and rows.attention:
-                learner.note(write.root, saved.new_tokens, write.coded_bytes / max(write.raw_bytes, 1))
+                learner.note(write.root, codec, write.added)
             return saved
 
         return self._write(turn, self._producer_of(rows, len(ids)), self._filed_as(rows.provenance), run)

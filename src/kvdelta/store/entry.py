@@ -17,7 +17,7 @@ from kvdelta.arrays import Array
 from kvdelta.cache import Producer, Provenance
 from kvdelta.predictors.base import Method
 from kvdelta.predictors.registry import PREDICTORS, QUANTISERS
-from kvdelta.store.index.marks import Mark, announces
+from kvdelta.store.index.marks import MERGE, Mark, announces
 from kvdelta.store.index.records import Time, later_release, seal, unseal
 
 TOKEN_BYTES = 4  # Tokens are little-endian u32.
@@ -51,6 +51,10 @@ def root_id(namespace: str, producer: Producer, provenance: Provenance) -> str:
 def with_provenance(root: str, provenance: Provenance) -> str:
     """Return the root of the same namespace and producer, for another provenance."""
     return f"{root.partition('-')[0]}-{provenance}"
+
+
+def is_lossy(root: str) -> bool:
+    return root == with_provenance(root, "lossy")
 
 
 def token_array_of(data: bytes) -> Array:
@@ -169,6 +173,13 @@ class Entry(NamedTuple):
     marks: tuple[Mark, ...] = ()  # Those at positions in (start, stop].
     dependants: tuple[str, ...] = ()  # The keys of the deltas against it.
     windows: tuple[WindowRows, ...] = ()  # Those that end at positions in (start, stop].
+    bits: float = 0.0  # If the chunk is quantised: the bits that it takes for each value.
+    reach: int | None = None  # If it is in a segment of `sequential`: how many of the segment's tokens come before it.
+
+    @property
+    def origin(self) -> int:
+        """The position where the chunk's segment starts, or else where the chunk does."""
+        return self.start - (self.reach or 0)
 
     @property
     def attachments(self) -> list[Attachment]:
@@ -251,13 +262,12 @@ class Entry(NamedTuple):
 
     @property
     def is_mergeable(self) -> bool:
-        """Whether the chunk is short and exact, needs no other chunk, and is needed by no delta."""
+        """Whether the chunk is short, is in a segment or else exact and alone, and is needed by no delta."""
         method, short = self.method, len(self.tokens) <= _LONGEST_MERGED * TOKEN_BYTES
         alone = method is not None and not method.needs_tokens and not method.takes_reference
         return (
             short
-            and self.raw_size <= _LARGEST_MERGED
-            and alone
+            and (self.reach is not None or (alone and self.raw_size <= _LARGEST_MERGED))
             and not self.dependants
             and (self.lacks_windows or not self.gaps)
         )
@@ -324,6 +334,9 @@ class Entry(NamedTuple):
         """Whether a write, a merge or a pin holds a lease on the chunk."""
         return any(deadline > now for deadline in self.leases or ())
 
+    def is_being_merged(self, now: float) -> bool:
+        return any(mark.kind == MERGE for mark in self.live_marks(now))
+
     def is_being_written(self, now: float) -> bool:
         """Whether a write or a merge holds a lease on the chunk."""
         return any(now < deadline < PINNED for deadline in self.leases or ())
@@ -340,7 +353,8 @@ class Entry(NamedTuple):
             return fields[1 : _CHILDREN if self.links else _LINKS if self.lacks or self.checkpoints else _LACKS]
         # A shared prompt may have thousands of children, at a few positions.
         children = [[at, [token for _, token in forks]] for at, forks in itertools.groupby(self.children, _position)]
-        return *fields[1:], children, self.marks, self.dependants, *filter(None, [self.windows])
+        last = self[_WINDOWS : len(self) if self.bits or self.reach is not None else _BITS if self.windows else 0]
+        return *fields[1:], children, self.marks, self.dependants, *last
 
     def to_record(self) -> bytes:
         return seal(self.fields, self.tokens)
@@ -366,11 +380,17 @@ class Entry(NamedTuple):
 
 
 # A record of version 1 ends before `lacks`, and one of version 2 before `links` or `children`. One of version 3 ends
-# before `windows` if it has none.
-_LACKS, _CHECKPOINTS, _LINKS, _CHILDREN, _WINDOWS = map(
-    Entry._fields.index, ("lacks", "checkpoints", "links", "children", "windows")
+# before `bits` if it is not quantised, and before `windows` if it has none of those either.
+_LACKS, _CHECKPOINTS, _LINKS, _CHILDREN, _WINDOWS, _BITS = map(
+    Entry._fields.index, ("lacks", "checkpoints", "links", "children", "windows", "bits")
 )
-_FIELD_COUNTS = (_LACKS, _LINKS, _CHILDREN, _WINDOWS, len(Entry._fields))
+_FIELD_COUNTS = (_LACKS, _LINKS, _CHILDREN, _WINDOWS, _BITS, len(Entry._fields))
+
+
+def mean_bits(entries: Iterable[Entry]) -> float | None:
+    """Return the bits that the quantised ones of these chunks take for each value, or None if there are none."""
+    quantised = [entry for entry in entries if entry.bits]
+    return sum(x.bits * x.raw_size for x in quantised) / sum(x.raw_size for x in quantised) if quantised else None
 
 
 class Step(NamedTuple):

@@ -17,9 +17,10 @@ from kvdelta.cache import KVCache, contents_of, copy_rows, worst
 from kvdelta.cache.buffer import Buffer, NoRoom
 from kvdelta.cache.memory import allocate
 from kvdelta.codec import Codec, decoder_of
+from kvdelta.codec.segments import Past
 from kvdelta.errors import KVDeltaError, StoreError
 from kvdelta.format.contents import Contents
-from kvdelta.format.frame import CHUNK_TOKENS, Chunk, Frame
+from kvdelta.format.frame import CHUNK_TOKENS, Chunk, Frame, damaged
 from kvdelta.store import snapshots, states
 from kvdelta.store.backends.remote import THREADS
 from kvdelta.store.chunks import ChunkStorage
@@ -37,6 +38,7 @@ from kvdelta.store.frames import (
 )
 from kvdelta.store.index import windows
 from kvdelta.store.index.trie import Trie, cut, length_of, resume_points, tokens_of
+from kvdelta.store.segments import DamagedPast, rows_at_once, segment_of
 
 _FETCHERS = 4
 _SCRATCH_CHUNKS = 4
@@ -76,8 +78,9 @@ def _inherit(whole: KVCache, part: Contents) -> None:
 class Restoration:
     """Decodes the rows of one path from position `start` on.
 
-    A chunk is always decoded whole. One that would spill out of the caller's memory, or that goes to a stream, is
-    decoded in a small scratch buffer. Where a chunk needs all those before it, that buffer holds the whole path.
+    A chunk is decoded whole, unless the path leaves it within a run of its segment. One that would spill out of the
+    caller's memory, or that goes to a stream, is decoded in a small scratch buffer. Where a chunk needs all those
+    before it, that buffer holds the whole path. For segments it holds a long run, since each run scans its past again.
     """
 
     def __init__(
@@ -101,7 +104,12 @@ class Restoration:
         on_device = all(step.entry.decodes_on_gpu for step in self._steps)
         self._device = kernels.select(device=device).device if device and on_device else CPU
         self._buffer, self._lent = into, into is not None
-        self._decodes_in_place = into is None or (not self._looks_back and into.suits_kernels(self._device))
+        in_segments = [entry for entry in wanted if entry.reach is not None]
+        self._scratch_rows = max([_SCRATCH_CHUNKS * CHUNK_TOKENS, *map(rows_at_once, in_segments)])
+        self._past = Past()  # The last run's chunks, and those before them in their segment.
+        self._decodes_in_place = into is None or (
+            not (self._looks_back or in_segments) and into.suits_kernels(self._device)
+        )
         self._scratch: Buffer | None = None
         self._reference: tuple[str, KVCache] | None = None
         self._held: dict[int, Contents] = {}  # What each decoded run holds, by its start.
@@ -242,7 +250,8 @@ class Restoration:
             return
         finally:
             frames.close()
-        self.outdated = not isinstance(failure, StoreError) and self._is_outdated(self._reached)
+        origin = next((step.entry.origin for step in steps if step.stop > self._reached), self._reached)
+        self.outdated = not isinstance(failure, StoreError) and self._is_outdated(origin)
         if self.outdated:
             return
         for step in (step for step in steps if step.stop > self._reached):  # One at a time, to find the bad one.
@@ -256,7 +265,7 @@ class Restoration:
             except NoRoom:
                 raise
             except KVDeltaError as error:
-                self._fault = Fault(step.entry, error)
+                self._fault = Fault(error.entry if isinstance(error, DamagedPast) else step.entry, error)
                 return
 
     def _in_place(self, step: Step) -> bool:
@@ -268,16 +277,25 @@ class Restoration:
         return self._decodes_in_place and not spills
 
     def _runs(self, steps: Sequence[Step]) -> Iterator[list[Step]]:
-        """Group the steps into runs of whole, adjacent chunks that can be decoded in one call."""
+        """Group the steps into runs of adjacent chunks that can be decoded in one call."""
         for in_place, group in itertools.groupby(steps, self._in_place):
-            longest, run = len(steps) if in_place or self._looks_back else _SCRATCH_CHUNKS, list[Step]()
+            run = list[Step]()
             for step in group:
-                last = run[-1] if run else None
-                if last and (last.stop < last.entry.stop or not _alike(last.entry, step.entry) or len(run) == longest):
+                if run and not self._goes_on(run, step.entry, in_scratch=not (in_place or self._looks_back)):
                     yield run
                     run = []
                 run.append(step)
             yield run
+
+    def _goes_on(self, run: Sequence[Step], entry: Entry, *, in_scratch: bool) -> bool:
+        """Whether a chunk can be decoded in the same call as the run before it."""
+        last = run[-1]
+        if not _alike(last.entry, entry):
+            return False
+        if entry.reach:
+            return not in_scratch or entry.stop - run[0].entry.start <= self._scratch_rows
+        has_room = entry.reach is None and last.entry.reach is None and len(run) < _SCRATCH_CHUNKS
+        return last.stop == last.entry.stop and (has_room or not in_scratch)
 
     def _fetch(self, entry: Entry) -> Frame:
         return fetch_frame(self._storage, entry)
@@ -309,20 +327,40 @@ class Restoration:
             self._reference = id_, restore_alone(self._codec, self._storage, entry)
         return frame.chunk(0)._replace(reference=self._reference[1])
 
+    def _chunks(self, run: Sequence[Step], frames: Iterator[Frame]) -> Iterator[Chunk]:
+        """Yield a run's chunks, each but the last only as far as the path follows it, and keep them as the past."""
+        for step, frame in zip(run, frames, strict=True):
+            chunk = self._chunk(step, frame)
+            if chunk.reach and not self._past.leads_to(frame.header.prediction, chunk):
+                raise damaged(f"the chunk at token {chunk.start:,} does not continue those before it")
+            self._past, own = self._past.then_frame(frame, step.stop), frame.header.contents
+            held = self._held[run[0].entry.start]
+            provenance, quantised = worst(held.provenance, own.provenance), max(held.quantised, own.quantised)
+            if (provenance, quantised) != (held.provenance, held.quantised):
+                self._held[run[0].entry.start] = dataclasses.replace(held, provenance=provenance, quantised=quantised)
+            yield chunk if step is run[-1] or step.stop == chunk.stop else chunk._replace(stop=step.stop, digest=b"")
+
     def _decode(self, run: Sequence[Step], frames: Iterator[Frame]) -> Iterator[KVCache]:
         """Decode one run, and yield the rows of each chunk that was not decoded in place."""
         first, start, stop = next(frames), run[0].entry.start, run[-1].entry.stop
         header, bare, in_place = first.header, run[0].entry.lacks_windows, self._in_place(run[0])
+        frames, left = itertools.chain([first], frames), [i for i, x in enumerate(run[:-1], 1) if x.stop < x.entry.stop]
+        if left and any(layer.packed_parts for layer in header.contents.layers):  # Those parts decode only whole.
+            for low, high in itertools.pairwise([0, *left, len(run)]):
+                yield from self._decode(run[low:high], itertools.islice(frames, high - low))
+            return
         obtain_profile(self._storage, first)
+        if run[0].entry.reach and not self._past.leads_to(header.prediction, first.chunk(0)):
+            self._past = segment_of(self._storage, cut(self._path, start))
         firsts = [stop if bare and layer.window else layer.first or 0 for layer in header.contents.layers]
         held = header.contents.with_firsts(start, stop, firsts)
         self._held[start] = held = dataclasses.replace(held, quantised=stop) if header.prediction.quantiser else held
         contents = held.with_firsts(0, stop, firsts) if run[0].entry.looks_back else held
-        own_tokens = (token_array_of(step.entry.tokens) for step in run)
-        tokens = np.concatenate([self._tokens[contents.start : start], *own_tokens])
+        last = run[-1].entry
+        tokens = np.concatenate([self._tokens[contents.start : last.start], token_array_of(last.tokens)])
         view = self._view(contents, tokens) if in_place else self._scratch_view(contents, tokens)
-        chunks = map(self._chunk, run, itertools.chain([first], frames))
-        for step, _ in zip(run, decoder_of(self._codec).chunks(view, header.prediction, chunks), strict=True):
+        decoded = decoder_of(self._codec).chunks(view, header.prediction, self._chunks(run, frames), self._past)
+        for step, _ in zip(run, decoded, strict=True):
             self._reached = step.stop
             if not in_place and step.stop > self._start:
                 yield view.slice(max(step.entry.start, self._start), step.stop)
@@ -339,6 +377,6 @@ class Restoration:
         return self._buffer.view(contents, tokens)
 
     def _scratch_view(self, contents: Contents, tokens: Array) -> KVCache:
-        rows = math.inf if self._looks_back else _SCRATCH_CHUNKS * CHUNK_TOKENS
+        rows = math.inf if self._looks_back else self._scratch_rows
         self._scratch = self._scratch or self._new_buffer(contents, rows)
         return (self._scratch if self._looks_back else self._scratch.moved(contents.start)).view(contents, tokens)

@@ -67,6 +67,7 @@ class Write:
         continues: Set it for a later part of a turn, which is then not counted again.
         path, tokens: Once it has run: what the store then has of the cache.
         settled: How many of those tokens it had before.
+        added: The entries that it wrote.
     """
 
     def __init__(self, parts: Parts, settings: Settings, root: str, aged: int = 0, *, counts: bool = True) -> None:
@@ -77,7 +78,7 @@ class Write:
         self.marking: Marking | None = None
         self.continues = False
         self.path, self.tokens, self.settled = list[Step](), b"", 0
-        self.coded_bytes = self.raw_bytes = 0
+        self.added: list[Entry] = []
         self._new_tokens = 0
         self._uncounted = 0  # The bytes that have not been added to the store's running count yet.
         self._ghost: Ghost | None = None  # What is remembered of this conversation, if it was evicted before.
@@ -121,7 +122,7 @@ class Write:
         finally:
             self._let_go(tokens, keeps_tip=sweeping)
         id_ = marking.mark.id if marking and marking.is_placed else None
-        new_bytes = self.coded_bytes + (checkpoints.new_bytes if checkpoints else 0)
+        new_bytes = sum(entry.size for entry in self.added) + (checkpoints.new_bytes if checkpoints else 0)
         return Saved(length_of(resumable(path)), self._new_tokens, new_bytes, id_)
 
     def _let_go(self, tokens: bytes, *, keeps_tip: bool) -> None:
@@ -287,7 +288,7 @@ class Write:
             if entry.method and entry.method.takes_reference and entry.stands_alone:
                 anchors.publish(self.trie, self.root, entry)
             self._new_tokens += entry.stop - position
-            self.coded_bytes, self.raw_bytes = self.coded_bytes + entry.size, self.raw_bytes + entry.raw_size
+            self.added.append(entry)
             path.append(Step(entry, entry.stop))
         return True
 

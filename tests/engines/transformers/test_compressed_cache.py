@@ -95,6 +95,19 @@ def test_it_loads_a_branch_and_stops_at_chunks_that_need_a_forward_pass(zoo):
     assert same_bits(*(next_logits(model, c, tokens[:2]) for c in (cache, store.get(tokens[:400]).to_transformers())))
 
 
+def test_it_refuses_to_hold_sequential_and_leaves_such_a_store_sound(zoo):
+    model, tokens, store = zoo.model(), some_tokens(600), Store("memory://", zoo.codec("sequential@2"))
+    with pytest.raises(UsageError, match="Use layerwise"):
+        CompressedCache(store.codec, model)
+    store.put(kvdelta.prefill(model, tokens[:300]))
+    cache, before = CompressedCache(zoo.codec("linear@2"), model), store.get(tokens)
+    with pytest.warns(StoreWarning, match="from 0 on were not loaded.*its own codec"):
+        assert cache.load(store, tokens) == 0
+    assert filled(model, cache, tokens[:500]).save(store).new_tokens == 200
+    assert store.put(kvdelta.prefill(model, tokens)).new_tokens == 100 and not store.verify()
+    assert store.get(tokens).prefix(300).same_bits(before)
+
+
 def test_kvdeltas_generate_resumes_compressed(zoo):
     model, store = zoo.model(dtype=torch.float32), Store("memory://", zoo.codec("linear"))
     first = kvdelta.generate(model, store, some_tokens(300), compressed=True, **GREEDY).sequences[0]

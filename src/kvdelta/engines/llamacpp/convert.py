@@ -189,6 +189,8 @@ def best_layout(codec: Codec, section: Attention, tokens: Array, shapes: tuple[S
 
     def misfit(layout: HeadLayout) -> float:
         kv = first_cells(section, tokens, layout, _PROBED_TOKENS)
+        if codec.prediction.in_segments:
+            return len(codec.compress(kv))
         coding = encoder_of(codec).loader.coding(codec.prediction, kv)
         chunk = Chunk(0, len(kv), qp=coding.quantiser.qp_for(codec.bits or 0) if coding.quantiser else 0)
         if not coding.quantiser or coding.quantiser.fitted:

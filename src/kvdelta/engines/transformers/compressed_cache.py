@@ -78,6 +78,11 @@ def _has_pooled_state(kv: KVCache) -> bool:
 def _check_codec(codec: Codec) -> None:
     if not isinstance(codec, Codec):
         raise UsageError("A CompressedCache takes a Codec and then a loaded model.")
+    if codec.rung.method.in_segments:
+        raise UsageError(
+            f"{codec.predictor} decodes thousands of tokens at a time, so it cannot stay compressed during a pass. "
+            "Use layerwise, with or without bits."
+        )
     if not _decodes_by_layer(codec.rung.method) or codec.rung.method.takes_reference:
         raise UsageError(
             f"{codec.predictor} needs a forward pass or another cache to decode, which for draft would cost a "
@@ -211,7 +216,10 @@ class CompressedCache(ResumesMamba1):
         engine = engine_of(store)
         for frame, stop in engine.frames(engine.match(ids, producer, accepted)):
             if (with_windows := _has_window_rows(frame, rows.form)) is None:
-                message = f"Tokens from {len(self.tokens):,} on were not loaded: they do not decode a layer at a time."
+                message = (
+                    f"Tokens from {len(self.tokens):,} on were not loaded: they do not decode a layer at a time. "
+                    "Give a CompressedCache a store or a namespace that is written with its own codec."
+                )
                 warnings.warn(message, StoreWarning, stacklevel=2)
                 break
             if not len(self.tokens) and not producer.rope and not self._starts_alike(frame, stop):

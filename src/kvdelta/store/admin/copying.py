@@ -1,7 +1,8 @@
 """Copying a store's conversations into another, which may hold some of them already and be in use.
 
 Frames are copied as they are wherever they fit. A chunk is coded again, by `fast`, if the other store has a part of it,
-if it is a delta, or if it was coded against earlier rows whose bits differ there.
+if it is a delta, or if it was coded against earlier rows whose bits differ there. A chunk of `sequential` stays on that
+rung, in part or whole, as long as the other store has the same start of its segment.
 """
 
 import functools
@@ -11,6 +12,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from kvdelta.cache import KVCache
 from kvdelta.codec import Codec, encoder_of
 from kvdelta.errors import CacheError, FrameError, ModelError, ProfileError, StoreWarning
 from kvdelta.format.frame import Chunk, Frame
@@ -30,6 +32,7 @@ from kvdelta.store.maintenance.recoding import Recoder
 from kvdelta.store.maintenance.removal import Removal
 from kvdelta.store.parts import Parts
 from kvdelta.store.restoration import Restoration
+from kvdelta.store.segments import last_segment, segment_of
 from kvdelta.store.write import Coded, Write
 
 _log = logging.getLogger(__name__)
@@ -156,18 +159,41 @@ class Copy:
         """Yield frames for the part of the source's `path` that the target lacks. `there` is the part that it has."""
         start, rows = length_of(there), None
         same_bits = _extents(there) == _extents(cut(path, start))
+        same_segment = self._has_same_segment(path, there)
         for entry, stop in (step for step in path if step.stop > start):
-            is_whole = start <= entry.start and stop == entry.stop
-            if is_whole and not entry.reference and (same_bits or entry.recomputed or not entry.looks_back):
+            is_whole, first = start <= entry.start and stop == entry.stop, max(start, entry.start)
+            in_segment = entry.reach is not None and (entry.origin >= start or same_segment)
+            is_free = in_segment or not (entry.reference or entry.reach)
+            if is_whole and is_free and (same_bits or entry.recomputed or not entry.looks_back):
                 yield Coded(self._as_it_is(fetch_frame(self._source.storage, entry)))
                 continue
             if rows is None:
-                restoration = Restoration(self._codec, self._source.storage, path, start=max(start, entry.start))
-                if fault := restoration.decode():
-                    raise fault.error
-                if (rows := restoration.rows()) is None:
-                    raise Damage("it holds no rows")
-            yield Coded(next(encoder_of(Codec("fast")).chunk_frames(rows, [Chunk(max(start, entry.start), stop)])))
+                rows = self._rows(self._source, path, first)
+            if in_segment:
+                segment = segment_of(self._source.storage, cut(path, stop))
+                yield Coded(self._as_it_is(Frame(encoder_of(self._codec).recut_frame(rows, segment, first))))
+            else:
+                yield Coded(next(encoder_of(Codec("fast")).chunk_frames(rows, [Chunk(first, stop)])))
+
+    def _has_same_segment(self, path: Sequence[Step], there: Sequence[Step]) -> bool:
+        """Whether the target's path ends in a segment that the source's goes on with, and has the same rows in it."""
+        ours = cut(path, length_of(there))
+        if not last_segment(ours) or not last_segment(there):
+            return False
+        own, other = ours[-1].entry, there[-1].entry
+        if (own.origin, own.coding) != (other.origin, other.coding):
+            return False
+        if _extents(last_segment(ours)) == _extents(last_segment(there)):
+            return True
+        return self._rows(self._source, ours, own.origin).same_bits(self._rows(self._target, there, own.origin))
+
+    def _rows(self, parts: Parts, path: Sequence[Step], start: int) -> KVCache:
+        restoration = Restoration(self._codec, parts.storage, path, start=start)
+        if fault := restoration.decode():
+            raise fault.error
+        if (rows := restoration.rows()) is None:
+            raise Damage("it holds no rows")
+        return rows
 
     def _as_it_is(self, frame: Frame) -> bytes:
         """Return a frame's bytes, after giving the target the profile that the frame needs."""

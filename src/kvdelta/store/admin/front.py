@@ -21,7 +21,7 @@ from kvdelta.store.chunks import CHUNKS, written_at
 from kvdelta.store.conversations import Located
 from kvdelta.store.entry import ENTRIES
 from kvdelta.store.frames import Damage, fetch_attachment, fetch_frame
-from kvdelta.store.index import marks, routes
+from kvdelta.store.index import catalogue, marks, routes
 from kvdelta.store.index.settings import SETTINGS, SharedSettings
 from kvdelta.store.index.survey import Survey
 from kvdelta.store.runtime import Runtime
@@ -54,6 +54,14 @@ class Admin:
 
         loaded = Model.of(model).loaded
         return list(reports.branches(self._survey(), lambda ids: surprisal(loaded, as_tensor(ids))))
+
+    def unlike_new_ones(self) -> int:
+        """Return how many conversations are lossy if the store's codec is not, or are not if it is."""
+        is_lossy = bool(self._runtime.codec.bits)
+        if all((each.provenance == "lossy") == is_lossy for each in catalogue.every(self._backend).values()):
+            return 0
+        stats = self.stats()
+        return stats.conversations - stats.lossy_conversations if is_lossy else stats.lossy_conversations
 
     def usage(self) -> float:
         """Return the bytes that count against the cap, by the store's running count."""

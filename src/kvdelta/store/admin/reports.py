@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from kvdelta.arrays import Array
 from kvdelta.store.auto import sampling
 from kvdelta.store.chunks import ChunkStorage
-from kvdelta.store.entry import TOKEN_BYTES, Entry, token_array_of, with_provenance
+from kvdelta.store.entry import TOKEN_BYTES, Entry, is_lossy, mean_bits, token_array_of, with_provenance
 from kvdelta.store.frames import fetch_frame
 from kvdelta.store.index import catalogue
 from kvdelta.store.index.marks import PIN, Mark
@@ -53,6 +53,8 @@ class Stats:
     misses: int = 0
     asked_tokens: int = 0
     found_tokens: int = 0
+    lossy_conversations: int = 0  # Those that only a reader who accepts loss is given.
+    lossy_bits: float | None = None  # What the quantised chunks take for each value, if there are any.
 
     @property
     def by_kind(self) -> dict[str, int]:
@@ -74,6 +76,8 @@ class Conversation:
     last_used: float
     pinned: bool
     opening: Array  # Its first token ids.
+    provenance: str = "exact"
+    bits: float | None = None  # What its quantised chunks take for each value, if it has any.
 
 
 @dataclass(frozen=True)
@@ -92,6 +96,7 @@ class Branch:
     rungs: tuple[str, ...]
     group: str | None = None  # The id of its group's representative: the branch that its deltas refer to, or itself.
     d: float | None = None  # -log2 of the model's probability for the tokens before it, which its siblings share.
+    bits: float | None = None  # What its quantised chunks take for each value, if it has any.
 
 
 def _ends_in(survey: Survey, entry: Entry) -> list[Mark]:
@@ -140,6 +145,7 @@ def stats(survey: Survey, settings: Settings, profile_bytes: int, counts: Counts
     checkpoint_bytes = sum(each.size for entry in survey.entries.values() for each in entry.attachments)
     stored = row_bytes + checkpoint_bytes + survey.index_bytes
     total = max(disk_bytes or 0, stored + profile_bytes)
+    lossy = list(survey.below([top for top in survey.tops if is_lossy(top.parent_id)]))
     return Stats(
         conversations=len(ends),
         chunks=len(survey.entries),
@@ -168,6 +174,8 @@ def stats(survey: Survey, settings: Settings, profile_bytes: int, counts: Counts
         misses=counts.misses,
         asked_tokens=counts.asked_tokens,
         found_tokens=counts.found_tokens,
+        lossy_conversations=sum(len(_ends_in(survey, entry)) for entry in lossy),
+        lossy_bits=mean_bits(lossy),
     )
 
 
@@ -206,7 +214,7 @@ def conversations(survey: Survey, storage: ChunkStorage, own_namespace: str) -> 
     for top in survey.tops:
         if (root := with_provenance(top.parent_id, "exact")) not in owners:
             owners[root] = _unlisted_owner(storage, top, own_namespace)
-        model, namespace = owners[root]
+        (model, namespace), provenance = owners[root], top.parent_id.partition("-")[2]
         sizes, own, openings = {"": 0}, {"": 0}, {"": b""}  # By id, for the path up to each entry's end.
         for entry in survey.below([top]):
             before = parent.id if (parent := survey.parent(entry)) else ""
@@ -219,7 +227,8 @@ def conversations(survey: Survey, storage: ChunkStorage, own_namespace: str) -> 
                 unshared = _unshared_bytes(survey, entry, mark, own[entry.id])
                 figures = mark.position, sizes[entry.id], unshared, entry.used, pinned
                 opening = token_array_of(openings[entry.id])[: mark.position]
-                found.append(Conversation(mark.id, model, namespace, *figures, opening))
+                bits = mean_bits(x for x, _ in survey.path_to(entry)) if is_lossy(top.parent_id) else None
+                found.append(Conversation(mark.id, model, namespace, *figures, opening, provenance, bits))
     return sorted(found, key=lambda each: -each.last_used)
 
 
@@ -270,4 +279,5 @@ def branches(survey: Survey, surprisal: Callable[[Array], float] | None) -> Iter
             rungs=tuple(dict.fromkeys(entry.rung for entry in run)),
             group=referred.most_common(1)[0][0] if referred else own_group,
             d=measured.get((first.parent_id, first.start)),
+            bits=mean_bits(run),
         )

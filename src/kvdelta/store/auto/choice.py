@@ -6,6 +6,8 @@ Conversations that have gone cold move on to the smallest rung that still beats 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from kvdelta.predictors.sequential import Sequential
+
 LEAD = 4  # How many times sooner than the prefill a restore should be.
 COLD_LEAD = (
     1.25  # The same for a cold conversation. The margin allows for a busier machine than the one that was timed.
@@ -77,7 +79,9 @@ class Choice(NamedTuple):
 
     def __str__(self) -> str:
         chosen = self.chosen
-        if self.prefill_rate is None:
+        if chosen.rung == Sequential.name:
+            why = "it is lossy, and bits were asked for"
+        elif self.prefill_rate is None:
             why = "the smallest, since no prefill has been timed"
         else:
             target = f"{LEAD}x sooner than a prefill at {self.prefill_rate:,.0f} tokens/s"

@@ -14,15 +14,18 @@ from kvdelta.io.forking import ForkAware
 from kvdelta.io.progress import Progress
 from kvdelta.kernels import threads
 from kvdelta.predictors.auto import Auto
+from kvdelta.predictors.sequential import Sequential
 from kvdelta.profiles import profile
 from kvdelta.store import profiles
 from kvdelta.store.auto import sampling, status, trial
 from kvdelta.store.auto.choice import Choice, Option
+from kvdelta.store.auto.quantising import exact_runs, quantise
 from kvdelta.store.auto.recoding import Recoding
 from kvdelta.store.auto.status import COLD_SECONDS, Status
 from kvdelta.store.costs import CostModels
-from kvdelta.store.entry import with_provenance
+from kvdelta.store.entry import Entry, is_lossy, mean_bits, with_provenance
 from kvdelta.store.parts import Parts
+from kvdelta.store.segments import rows_at_once
 
 _log = logging.getLogger(__name__)
 
@@ -100,7 +103,7 @@ class Learner(ForkAware):
         """Return the best codec that is ready. A process's first write does not wait to fetch the store's profile."""
         if root not in self._codecs:
             self._codecs[root] = self._base
-            digest = status.read(self._backend, root).profile
+            digest = status.read(self._backend, root).in_use
             if digest and profile.is_installed(digest):
                 try:
                     self._follow(root, digest)
@@ -115,14 +118,28 @@ class Learner(ForkAware):
         """Return the codec that the last write under this root used, or a newer one."""
         return self._codecs.get(root, self._base)
 
-    def note(self, root: str, tokens: int, ratio: float) -> None:
-        """Count a write, whose chunks took `ratio` of their raw bytes, and start whatever work that makes due."""
+    def _learns_under(self, root: str) -> bool:
+        """A store's exact caches must never be quantised, and its lossy ones must keep their lossy profile."""
+        return is_lossy(root) == bool(self._base.bits)
+
+    def note(self, root: str, codec: Codec, written: Sequence[Entry]) -> None:
+        """Count the chunks that a write has coded with `codec`, and start whatever work that makes due."""
+        if not self._learns_under(root):
+            return
+        tokens, bits = sum(entry.stop - entry.start for entry in written), mean_bits(written)
+        ratio = sum(entry.size for entry in written) / max(sum(entry.raw_size for entry in written), 1)
+
+        def count(learnt: Status) -> Status:
+            if codec.prediction.quantiser and codec.bits:
+                return learnt.after_lossy(tokens, bits and bits / codec.bits)
+            return learnt.after_exact(tokens, ratio)
+
         try:
-            learnt = status.change(self._backend, root, lambda each: each.after(tokens, ratio))
+            learnt = status.change(self._backend, root, count)
         except StoreError as error:  # The write itself has succeeded.
             _log.info("A write was not counted towards the next fit: %s", error)
             return
-        behind = learnt.profile != self._codecs[root].profile
+        behind = learnt.in_use != self._codecs[root].profile
         due = behind or learnt.work_due(self._parts.trie.clock(), self._costs.of(root).prefill_rate)
         with self._lock:
             if due and not self.is_busy:
@@ -146,7 +163,7 @@ class Learner(ForkAware):
     def catch_up(self) -> None:
         """Do, in this thread, the work that is due under every root, and bring every chunk to the latest profile."""
         self.wait()
-        for root in status.every(self._backend):
+        for root in filter(self._learns_under, status.every(self._backend)):
             self._work(root, lambda: False, thorough=True)
 
     def _work_in_background(self, root: str) -> None:
@@ -164,7 +181,7 @@ class Learner(ForkAware):
         """Do the fit and the recoding that are due under a root."""
         learnt, lease = status.read(self._backend, root), _Lease(self._parts, root, stopping)
         try:
-            self._follow(root, learnt.profile)
+            self._follow(root, learnt.in_use)
         except ProfileError as error:  # If it is lost, the next fit replaces it.
             _log.info("The store's learnt profile could not be fetched: %s", error)
         prefill_rate = self._costs.of(root).prefill_rate
@@ -194,7 +211,7 @@ class Learner(ForkAware):
         A fit that fails is not tried again until the next is due, unlike one that is stopped or killed.
         """
         if self._codecs[root].prediction.quantiser:  # The store has kept no exact rows to fit on.
-            return lease.change(lambda each: each.tried(each.recent))
+            return lease.change(lambda each: each.sampling())
         try:
             choice, ratio = self._choose(root, learnt, lease)
         except _Stopped:
@@ -203,6 +220,7 @@ class Learner(ForkAware):
             learnt = lease.change(lambda each: each.tried(each.recent)._replace(trial=None))
             if isinstance(error, UsageError | CacheError):  # Too little that is not repeated, or nothing to model.
                 _log.info("No profile was fitted: %s", error)
+                self._follow(root, learnt.in_use)
                 return learnt
             raise
         learnt = lease.change(lambda each: each.tried(ratio).following(choice))
@@ -214,7 +232,7 @@ class Learner(ForkAware):
     def _choose(self, root: str, learnt: Status, lease: _Lease) -> tuple[Choice, float]:
         """Fit the rungs that could be chosen, and measure them on held-out chunks.
 
-        Returns the choice, whose profiles are put in the store, and its stored bytes for each raw byte.
+        Returns the choice, whose profiles are put in the store, and the ratio that new chunks should then have.
         """
         from kvdelta.fitting.calibration import fit_from_caches  # A store that only restores never imports fitting.
 
@@ -237,6 +255,12 @@ class Learner(ForkAware):
             option, ratios[option] = trial.measure(codec, caches, token_bytes, link, self._costs.restore_threads)
             return option
 
+        def trial_of(digest: str | None) -> Option | None:
+            try:
+                return measure(self._codec_with(digest))
+            except ProfileError:  # It is lost, and this fit replaces it.
+                return None
+
         fitted: list[profile.Profile] = []
 
         def fit(kind: str, training: Iterable[KVCache]) -> Option:
@@ -246,8 +270,14 @@ class Learner(ForkAware):
         try:
             if base.bits:
                 try:
-                    fit(Auto.learns[-1].lossy_fit or "", sampling.training_caches(base, storage, entries))
+                    longest = min(map(rows_at_once, entries), default=0)
+                    new = fit(Sequential.name, sampling.runs(sampling.caches(base, storage, entries), longest))
+                    # What a new fit cannot cure, such as the cost of very short turns, must not count as drift again.
+                    old = trial_of(learnt.profile) if learnt.quantises else None
+                    ratios = {new: max(learnt.recent * new.bytes / old.bytes, 1.0) if old else 1.0}
                 except UsageError as error:  # Some layer has too few rows, so it learns a lossless rung.
+                    if learnt.is_sampling:
+                        raise
                     _log.info("No lossy profile could be fitted: %s", error)
             if not ratios:
                 current = last = measure(self._codecs[root])
@@ -272,6 +302,9 @@ class Learner(ForkAware):
     def _recode(self, root: str, learnt: Status, lease: _Lease, *, refits: bool) -> None:
         """Move a root's chunks to the chosen rungs. Those that were cold at the last pass have been moved already."""
         warm, digest, now = self._codecs[root], learnt.profiles[-1], self._parts.trie.clock()
+        if learnt.is_sampling:
+            lease.change(lambda each: each._replace(moved=now))
+            return
         if warm.profile == learnt.profile and (learnt.trial or learnt.profile):
             try:
                 cold = warm if digest == warm.profile else self._codec_with(digest)
@@ -280,10 +313,18 @@ class Learner(ForkAware):
                 cold = warm
             too_slow = choice.too_slow if (choice := learnt.choice) else set()
             recoding = Recoding(self._parts, warm, cold, now - COLD_SECONDS, too_slow, refits)
-            for entry in lease.over(sampling.by_last_use(self._parts.trie.survey(), root)):
-                if refits or entry.used >= learnt.moved - COLD_SECONDS:
-                    recoding.run(entry)
-        lease.change(lambda each: each._replace(moved=now, recoded=each.profile if refits else each.recoded))
+            entries = sampling.by_last_use(survey := self._parts.trie.survey(), root)
+            due = [entry for entry in entries if refits or entry.used >= learnt.moved - COLD_SECONDS]
+            for entry in lease.over(due):
+                recoding.run(entry)
+            for run in lease.over(exact_runs(survey, due) if warm.prediction.in_segments else ()):
+                quantise(self._parts, warm, root, survey.path_to(run[-1]), run)
+
+        def done(each: Status) -> Status:
+            recoded = each.profile if refits else each.recoded
+            return each._replace(moved=now, recoded=recoded, waiting=each.waiting - learnt.waiting)
+
+        lease.change(done)
 
     def _codec_with(self, digest: str | None) -> Codec:
         """Return the codec of a learnt profile, fetching that if need be. Without one, it is the store's own."""

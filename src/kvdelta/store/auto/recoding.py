@@ -34,8 +34,11 @@ class Recoding:
     refits: bool
 
     def run(self, entry: Entry) -> None:
-        """Recode an entry's frames where that is due. One that cannot be read here stays as it is."""
-        records: list[Entry | WindowRows] = [*entry.windows, entry]
+        """Recode an entry's frames where that is due. One that cannot be read here stays as it is.
+
+        Chunks go to `sequential` in order along their paths, which is left to `kvdelta.store.auto.quantising`.
+        """
+        records: list[Entry | WindowRows] = [*entry.windows, *[entry] * (not self.warm.prediction.in_segments)]
         for record in records:
             try:
                 blob = self._better(codec, record) if (codec := self._codec_for(record, entry.used)) else None

@@ -64,6 +64,21 @@ def caches(codec: Codec, storage: ChunkStorage, entries: Sequence[Entry]) -> Ite
         yield from _decoded(codec, storage, [*_windows_in(entry), entry])
 
 
+def runs(caches: Iterable[KVCache], longest: int) -> Iterator[KVCache]:
+    """Join caches, which come from the last to the first, wherever they follow each other with the same layers.
+
+    A run ends once it has `longest` tokens. A chunk that the next one leaves midway is cut there.
+    """
+    joining: dict[tuple[bool, ...], list[KVCache]] = {}  # By which layers hold rows.
+    for kv in caches:
+        run = joining.setdefault(tuple(layer.count == len(kv) for layer in kv.attention), [])
+        if run and (not kv.start < run[0].start <= kv.stop or sum(map(len, run)) >= longest):
+            yield snapshots.joined(run)
+            run.clear()
+        run.insert(0, kv.slice(kv.start, run[0].start) if run else kv)
+    yield from map(snapshots.joined, joining.values())
+
+
 def windows_of(codec: Codec, storage: ChunkStorage, entries: Sequence[Entry]) -> Iterator[KVCache]:
     """Yield only the pieces of windows that these entries hold."""
     return _decoded(codec, storage, (record for entry in entries for record in _windows_in(entry)))

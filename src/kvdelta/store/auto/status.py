@@ -6,6 +6,7 @@ A root is one namespace, model and dtype, so a profile is never fitted on anothe
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from kvdelta.predictors.sequential import Sequential
 from kvdelta.store.auto.choice import Choice
 from kvdelta.store.backends.base import Backend
 from kvdelta.store.index.records import seal, unseal
@@ -13,12 +14,13 @@ from kvdelta.store.index.records import seal, unseal
 _LEARNING = "learning/"
 _FIRST_TOKENS = 4608  # So that the third attempt has 16,384 tokens to fit on, and a ninth of its sample to hold out.
 _DRIFT, _DRIFT_TOKENS = 1.02, 18432
+_LOSSY_DRIFT = 1.2  # At a fixed step, the rate varies with the text far more than a lossless rung's does.
 COLD_SECONDS = 3600.0  # A conversation is cold once it has gone unused this long. The store looks for such as often.
 _RECENT_TOKENS = 4096  # About how far back the running rate looks.
 
 
 class Status(NamedTuple):
-    profile: str | None = None  # The digest of the profile that new chunks are coded with.
+    profile: str | None = None  # The digest of the profile that was last chosen.
     tokens: int = 0  # How many tokens have been written.
     tried_at: int = 0  # What `tokens` was when a fit was last tried.
     expected: float = 0.0  # Stored bytes for each raw byte, on the chunks that were held out then.
@@ -28,20 +30,49 @@ class Status(NamedTuple):
     recoded: str | None = None  # The profile that `learn` last coded all the older chunks again with.
     trial: Sequence[Any] | None = None  # The fields of the last `Choice`.
     moved: float = 0.0  # When chunks were last moved to the rungs of that choice, or 0 if they have not been yet.
+    # Whether the profile is `sequential`'s. Then `expected` and `recent` are multiples of the bits that are asked for.
+    quantises: bool = False
+    is_sampling: bool = False  # Whether new chunks are kept exactly for now, so that a lossy fit can be made again.
+    waiting: int = 0  # How many tokens have been kept exactly since the first lossy fit, and are yet to be quantised.
 
     def after(self, tokens: int, ratio: float) -> "Status":
-        """Return a copy with one more write counted, whose chunks took `ratio` of their raw bytes."""
+        """Return a copy with one more write counted, whose chunks took `ratio`."""
         recent = self.recent + (ratio - self.recent) * min(tokens / _RECENT_TOKENS, 1)
-        drifted = self.drifted + tokens if 0 < _DRIFT * self.expected < recent else 0
-        return self._replace(tokens=self.tokens + tokens, recent=recent, drifted=drifted)
+        margin = _LOSSY_DRIFT if self.quantises else _DRIFT
+        drifted = self.drifted + tokens if 0 < margin * self.expected < recent else 0
+        new = self._replace(tokens=self.tokens + tokens, recent=recent, drifted=drifted)
+        return new.sampling() if new.quantises and new.has_drifted else new
+
+    def after_exact(self, tokens: int, ratio: float) -> "Status":
+        """Return a copy with one more exact write counted, whose chunks took `ratio` of their raw bytes."""
+        if self.quantises or self.is_sampling:
+            return self._replace(tokens=self.tokens + tokens, waiting=self.waiting + tokens)
+        return self.after(tokens, ratio)
+
+    def after_lossy(self, tokens: int, ratio: float | None) -> "Status":
+        """Return a copy with one more quantised write counted, which took `ratio` times the bits that were asked for.
+
+        An earlier release's lossy profile is of a rung that loses more, so it is replaced at once.
+        """
+        return self.after(tokens, ratio or self.recent) if self.quantises else self.sampling()
+
+    def sampling(self) -> "Status":
+        """Return a copy in which new chunks are kept exactly, since a fit cannot learn from quantised rows."""
+        return self if self.is_sampling else self._replace(is_sampling=True, tried_at=self.tokens, drifted=0)
+
+    @property
+    def in_use(self) -> str | None:
+        """The digest of the profile that new chunks are coded with just now."""
+        return None if self.is_sampling else self.profile
 
     def tried(self, ratio: float) -> "Status":
-        """Return a copy that records an attempt to fit, after which chunks should take `ratio` of their raw bytes."""
-        return self._replace(tried_at=self.tokens, expected=ratio, recent=ratio, drifted=0)
+        """Return a copy that records an attempt to fit, after which chunks should take `ratio`."""
+        return self._replace(tried_at=self.tokens, expected=ratio, recent=ratio, drifted=0, is_sampling=False)
 
     def following(self, choice: Choice) -> "Status":
         """Return a copy that records a choice, and makes its profile the one in use."""
-        return self._replace(profile=choice.chosen.profile, trial=choice, moved=0.0)
+        quantises = choice.chosen.rung == Sequential.name
+        return self._replace(profile=choice.chosen.profile, trial=choice, moved=0.0, quantises=quantises)
 
     @property
     def choice(self) -> Choice | None:
@@ -58,14 +89,20 @@ class Status(NamedTuple):
         return self.drifted >= _DRIFT_TOKENS
 
     def fit_due(self, prefill_rate: float | None) -> bool:
-        """Whether the tokens have doubled since the last fit, chunks have grown, or the engine has become quicker."""
+        """Whether the tokens have doubled since the last fit, chunks have grown, or the engine has become quicker.
+
+        A store that quantises fits again only once it has kept a new sample.
+        """
+        if self.quantises or self.is_sampling:
+            return self.is_sampling and self.tokens - self.tried_at >= 2 * _FIRST_TOKENS
         outrun = self.tokens > self.tried_at and (choice := self.choice) is not None and choice.outrun_by(prefill_rate)
         return outrun or self.has_drifted or self.tokens - self.tried_at >= max(self.tried_at, _FIRST_TOKENS)
 
     def work_due(self, now: float, prefill_rate: float | None) -> bool:
         """Whether a fit or a recoding is due, and no host is at work on it."""
         moves = (any(self.profiles) and now - self.moved > COLD_SECONDS) or bool(self.trial and not self.moved)
-        return self.lease < now and (self.fit_due(prefill_rate) or moves)
+        catches_up = self.waiting > 0 and not self.is_sampling
+        return self.lease < now and (self.fit_due(prefill_rate) or moves or catches_up)
 
 
 def _opened(record: bytes | None) -> tuple[Status, list[object]]:

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from kvdelta.cache import KVCache
 from kvdelta.codec import Codec
@@ -13,7 +13,6 @@ from kvdelta.store.auto.choice import Option
 from kvdelta.store.chunks import ChunkStorage
 from kvdelta.store.entry import Entry
 from kvdelta.store.frames import fetch_frame
-from kvdelta.store.snapshots import joined
 
 _REPEATS = 2
 _RUN_TOKENS = 1024  # A restore decodes several chunks in one call, which lets all its threads work.
@@ -34,18 +33,6 @@ def seconds_per_byte(storage: ChunkStorage, entries: Sequence[Entry]) -> float:
     return (time.perf_counter() - began) / max(size, 1)
 
 
-def _runs(caches: Iterable[KVCache]) -> Iterator[KVCache]:
-    """Join caches, which come from the last to the first, wherever they follow each other with the same layers."""
-    runs: dict[tuple[bool, ...], list[KVCache]] = {}  # By which layers hold rows.
-    for kv in caches:
-        run = runs.setdefault(tuple(layer.count == len(kv) for layer in kv.attention), [])
-        if run and (run[0].start != kv.stop or sum(map(len, run)) >= _RUN_TOKENS):
-            yield joined(run)
-            run.clear()
-        run.insert(0, kv)
-    yield from map(joined, runs.values())
-
-
 def measure(
     codec: Codec, caches: Iterable[KVCache], token_bytes: float, link: float, thread_count: int
 ) -> tuple[Option, float]:
@@ -54,7 +41,7 @@ def measure(
     `token_bytes` is the raw size of one token, and `link` the seconds that it takes to fetch a byte.
     """
     size, raw, seconds = 0, 0, 0.0
-    for kv in _runs(caches):
+    for kv in sampling.runs(caches, _RUN_TOKENS):
         blob = codec.compress(kv)
         with threads.using(thread_count):
             seconds += min(_decode_seconds(codec, blob) for _ in range(_REPEATS))

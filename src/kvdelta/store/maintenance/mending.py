@@ -89,7 +89,12 @@ class Mender:
         """Code a chunk again without a profile, if `cache` has its very bits. Returns whether it did."""
         entry = step.entry
         is_at_hand = cache.start <= entry.start and step.stop == entry.stop
-        if not is_at_hand or row_digest(cache, entry.start, entry.stop).hex() != entry.digest:
+        # Other branches may continue a chunk of a segment, and they need its streams, not only its rows.
+        if (
+            entry.reach is not None
+            or not is_at_hand
+            or row_digest(cache, entry.start, entry.stop).hex() != entry.digest
+        ):
             return False
         blob = next(encoder_of(Codec()).chunk_frames(cache, [Chunk(entry.start, entry.stop)]))
         return self._upkeep.replace(entry, blob) is not None

@@ -12,17 +12,20 @@ from collections.abc import Callable, Iterator, Sequence
 
 from kvdelta.cache import KVCache
 from kvdelta.codec import Codec, encoder_of
+from kvdelta.codec.segments import Past
 from kvdelta.errors import FrameError, ProfileError
 from kvdelta.format.frame import CHUNK_TOKENS, Chunk
 from kvdelta.store.chunks import save_chunk
 from kvdelta.store.entry import TOKEN_BYTES, Entry, Fork, Link, Step, child_key, chunk_id
-from kvdelta.store.frames import decode_alone, fetch_frame
+from kvdelta.store.frames import Damage
 from kvdelta.store.index import directory
 from kvdelta.store.index.marks import MERGE, NAMED, Mark
+from kvdelta.store.index.trie import cut
 from kvdelta.store.maintenance.eviction import footprint
+from kvdelta.store.maintenance.recoding import Recoder
 from kvdelta.store.maintenance.upkeep import LEASE_SECONDS
 from kvdelta.store.parts import Parts
-from kvdelta.store.snapshots import joined
+from kvdelta.store.segments import segment_of
 
 _log = logging.getLogger(__name__)
 
@@ -30,7 +33,7 @@ _FEWEST_MERGED = 3
 
 
 def can_code(codec: Codec) -> bool:
-    """Whether a codec can code merged chunks, which must keep their rows' bits and decode by themselves."""
+    """Whether a codec can code merged exact chunks, which must keep their rows' bits and decode by themselves."""
     return not (codec.bits or codec.rung.method.needs_tokens or codec.rung.method.takes_reference)
 
 
@@ -42,13 +45,14 @@ def _is_free(entry: Entry, now: float) -> bool:
     return entry.is_mergeable and not entry.leased(now) and all(mark.kind != NAMED for mark in entry.marks)
 
 
-def runs(path: Sequence[Step], settled: int, now: float) -> Iterator[list[Step]]:
+def runs(codec: Codec, path: Sequence[Step], settled: int, now: float) -> Iterator[list[Step]]:
     """Yield the runs of short chunks that are worth merging, among those before position `settled`."""
 
-    def group(step: Step) -> tuple[int, bool] | None:
+    def group(step: Step) -> tuple[int, bool, int | None] | None:
         entry, place = step.entry, step.entry.start // CHUNK_TOKENS
         fits = _is_free(entry, now) and (place + 1) * CHUNK_TOKENS <= settled
-        return (place, entry.lacks_windows) if fits else None
+        segment = None if entry.reach is None else entry.origin
+        return (place, entry.lacks_windows, segment) if fits and (segment is not None or can_code(codec)) else None
 
     for kind, steps in itertools.groupby(path, group):
         if kind and len(run := list(steps)) >= _FEWEST_MERGED:
@@ -65,10 +69,13 @@ class Merge:
     """The merge of one run of entries, which are its members.
 
     Where the path leaves a member midway, the rest of that member becomes an entry of its own, called a tail.
+    Chunks of a segment keep their quantised numbers, so their rows do not change, and their children still decode.
     """
 
-    def __init__(self, codec: Codec, parts: Parts, run: Sequence[Step]) -> None:
+    def __init__(self, codec: Codec, parts: Parts, path: Sequence[Step], run: Sequence[Step]) -> None:
+        """`path` leads at least as far as the run."""
         self._codec, self._parts, self._run = codec, parts, run
+        self._before = cut(path, run[0].entry.start)
         self._trie, self._storage, self._upkeep = parts.trie, parts.storage, parts.upkeep
         self._deadline = self._trie.clock() + LEASE_SECONDS
         self._tails: dict[str, Entry] = {}  # By a member's id: what is left of it where the path leaves it midway.
@@ -139,20 +146,30 @@ class Merge:
         entry = entry.without_marks(lambda mark: mark.kind == MERGE and mark.id == repr(self._deadline))
         return entry._replace(leases=[each for each in entry.leases or () if each != self._deadline] or None)
 
-    def _frame(self, rows: KVCache, start: int, stop: int) -> bytes:
+    def _frame(self, rows: KVCache, start: int, stop: int, segment: Past | None) -> bytes:
+        if segment:
+            return encoder_of(self._codec).recut_frame(rows, segment.up_to(stop), start)
         return next(encoder_of(self._codec).chunk_frames(rows, [Chunk(start, stop)]))
+
+    def _rows(self, run: Sequence[Step], start: int) -> KVCache:
+        """Decode some of the members, from position `start` on."""
+        rows = Recoder(self._codec, self._parts).restore([*self._before, *run], start)
+        if rows is None:
+            raise Damage("a chunk that was to be merged is missing")
+        return rows
 
     def _merge(self, run: list[Step]) -> Entry | None:
         """Write the merged entry and remove the other members. Returns the entry, or None if it gave up."""
         first, storage = run[0].entry, self._storage
-        pieces = [decode_alone(self._codec, storage, fetch_frame(storage, entry)) for entry, _ in run]
-        rows = joined([piece.slice(piece.start, stop) for piece, (_, stop) in zip(pieces, run, strict=True)])
-        self._parts.mender.publish([self._codec.profile])
-        for (entry, stop), piece in zip(run, pieces, strict=True):
-            if stop < entry.stop and not self._split(entry, stop, piece):
+        segment = None if first.reach is None else segment_of(storage, [*self._before, *run])
+        rows = self._rows(run, first.start)
+        self._parts.mender.publish([None if segment else self._codec.profile])
+        for index, (entry, stop) in enumerate(run):
+            if stop < entry.stop and not self._split(run[: index + 1]):
                 return None
         links = [link for entry, stop in run for link in _links(entry, entry.start, stop)]
-        new = save_chunk(storage, self._frame(rows, rows.start, rows.stop), _emptied(first)._replace(links=links))
+        blob = self._frame(rows, rows.start, rows.stop, segment)
+        new = save_chunk(storage, blob, _emptied(first)._replace(links=links))
         new = new.with_children(tail.fork for tail in self._tails.values())
         new = functools.reduce(_absorbing, (_up_to(*step) for step in run), new._replace(turn=run[-1].entry.turn))
 
@@ -175,16 +192,19 @@ class Merge:
                 storage.delete(last.blob)
                 self._growth -= footprint(last)
             if last is None or last.stop < stop:  # It has been erased meanwhile.
-                self._upkeep.replace(merged, self._frame(rows, rows.start, last.stop if last else entry.start))
+                self._upkeep.replace(merged, self._frame(rows, rows.start, last.stop if last else entry.start, segment))
                 break
         return merged
 
-    def _split(self, entry: Entry, stop: int, rows: KVCache) -> bool:
-        """Give the tokens past `stop`, which are another conversation's, an entry of their own."""
+    def _split(self, members: Sequence[Step]) -> bool:
+        """Give the rest of the last of these members, which is another conversation's, an entry of its own."""
+        entry, stop = members[-1]
+        whole = [*members[:-1], Step(entry, entry.stop)]
+        segment = None if entry.reach is None else segment_of(self._storage, [*self._before, *whole])
         own, link = entry.tokens[(stop - entry.start) * TOKEN_BYTES :], entry.link_at(stop)
         tail = entry._replace(key=child_key(link, stop, own), parent_key=self._run[0].entry.key, parent_id=link)
         tail = _emptied(tail)._replace(start=stop, links=_links(entry, stop, entry.stop))
-        tail = save_chunk(self._storage, self._frame(rows, stop, entry.stop), tail)
+        tail = save_chunk(self._storage, self._frame(self._rows(whole, stop), stop, entry.stop, segment), tail)
         tail = _absorbing(tail._replace(id=chunk_id(tail.key, own, tail.digest)), entry)
         if not self._trie.add(tail):
             self._storage.delete(tail.blob)

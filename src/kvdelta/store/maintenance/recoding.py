@@ -14,6 +14,7 @@ from kvdelta.store.frames import Damage, fetch_frame, obtain_profile, restore_al
 from kvdelta.store.index.survey import Survey
 from kvdelta.store.parts import Parts
 from kvdelta.store.restoration import Restoration
+from kvdelta.store.segments import segment_of
 
 _log = logging.getLogger(__name__)
 
@@ -32,6 +33,13 @@ class Recoder:
         if fault and not fault.proven:
             raise fault.error
         return None if fault else restoration.rows()
+
+    def cut_frame(self, path: Sequence[Step], rows: KVCache) -> bytes:
+        """Return a frame of a path's last chunk, with only the tokens that the path uses. `rows` has their rows."""
+        entry, stop = path[-1]
+        if entry.reach is None:
+            return next(encoder_of(Codec()).chunk_frames(rows, [Chunk(entry.start, stop)]))
+        return encoder_of(self.codec).recut_frame(rows, segment_of(self.storage, path), entry.start)
 
     def replace(self, entry: Entry, blob: bytes) -> bool:
         """Make `blob` the entry's frame. Returns False if the entry has changed since it was read."""

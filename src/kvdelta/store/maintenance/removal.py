@@ -3,15 +3,14 @@
 import time
 from collections.abc import Callable, Collection, Sequence
 
-from kvdelta.codec import Codec, encoder_of
 from kvdelta.errors import KVDeltaError, StoreError
-from kvdelta.format.frame import Chunk
 from kvdelta.store.entry import Entry, Step
 from kvdelta.store.index import anchors, directory
 from kvdelta.store.index.marks import MERGE, PIN, WRITE, Mark, announces
 from kvdelta.store.index.trie import bytes_of, cut, length_of, marks_on
 from kvdelta.store.maintenance import pins
 from kvdelta.store.maintenance.recoding import Recoder
+from kvdelta.store.segments import DamagedPast
 
 _ATTEMPTS = 50
 _LAST_ATTEMPTS = 10  # These go ahead in the midst of a merge, which may have been killed.
@@ -161,17 +160,19 @@ class Removal:
         try:
             self._recoder.release(entry)
             cache = self._recoder.restore(path, entry.start)
+            blob = None if cache is None else self._recoder.cut_frame(path, cache)
+        except DamagedPast:
+            blob = None
         except KVDeltaError as error:
             raise Incomplete(
                 f"The first {entry.stop:,} tokens are left, since their last chunk is partly another conversation's "
                 f"and cannot be decoded here. {error}"
             ) from error
-        if cache is None:  # It is damaged, unless it has just been coded again or merged.
+        if blob is None:  # It is damaged, unless it has just been coded again or merged.
             fresh = self._trie.match(root, bytes_of(path), fresh_from=0)
             if [step.entry.blob for step in fresh] == [step.entry.blob for step in path]:
                 self._upkeep.discard(entry)
             return False
-        blob = next(encoder_of(Codec()).chunk_frames(cache, [Chunk(entry.start, stop)]))
         if not self._upkeep.replace(entry, blob, moved=[mark.at(min(mark.position, stop)) for mark in removed]):
             return False
         anchors.withdraw(self._trie, root, entry)

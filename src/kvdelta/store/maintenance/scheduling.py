@@ -28,7 +28,7 @@ def after_read(parts: Parts, path: Sequence[Step]) -> None:
 def after_write(parts: Parts, codec: Codec, write: Write) -> None:
     _share_counts(parts)
     root, tokens, settled = write.root, write.tokens, write.settled
-    merges = merging.can_code(codec) and any(merging.runs(write.path, settled, parts.trie.clock()))
+    merges = any(merging.runs(codec, write.path, settled, parts.trie.clock()))
     if merges or parts.trie.lacks_routes(root, tokens):
         # The task is named for the tokens up to a multiple of 256, so that later turns do not queue it again.
         opening = tokens[: len(tokens) - len(tokens) % (CHUNK_TOKENS * TOKEN_BYTES)]
@@ -47,8 +47,10 @@ def _tidy(parts: Parts, codec: Codec | None, root: str, tokens: bytes, settled: 
     trie = parts.trie
     try:
         if codec:
-            for run in list(merging.runs(trie.match(root, tokens), settled, trie.clock())):
-                merging.Merge(codec, parts, run).run()
+            for run in list(merging.runs(codec, path := trie.match(root, tokens), settled, trie.clock())):
+                if run[0].entry.reach:  # It continues earlier chunks, which may just have been merged.
+                    path = trie.match(root, tokens, run[0].entry.origin)
+                merging.Merge(codec, parts, path, run).run()
                 trie.doubt_routes(root, tokens, run[0].entry.start)
         trie.write_routes(root, tokens)
     except (StoreError, VersionError) as error:

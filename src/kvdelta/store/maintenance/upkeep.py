@@ -158,6 +158,9 @@ class Upkeep:
         def swap(current: Entry) -> Entry:
             if current.blob != entry.blob or (moved is not None and current != entry):
                 return current
+            # A merge would put the exact rows back, under chunks that continue the quantised ones.
+            if new.rung != entry.rung and new.reach is not None and current.is_being_merged(self._trie.clock()):
+                return current
             usage = {name: getattr(current, name) for name in ("used", "visits", "leases", "parent_key", "dependants")}
             bare = new._replace(marks=(), children=None if current.children is None else (), **usage)
             bare = bare.with_attachments(current.attachments)

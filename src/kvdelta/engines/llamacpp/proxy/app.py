@@ -45,7 +45,7 @@ def serve(settings: Settings, launched: Launched, store: Store) -> None:
     with contextlib.closing(SlotFolder(launched.slot_folder, launched.guard)) as folder:
         keeper = Keeper(store, folder, Shelf((options or Options((), folder.path)).cache_bytes))
         try:
-            asyncio.run(_run(settings, launched.listeners, upstream, child, keeper, str(store.codec.rung)))
+            asyncio.run(_run(settings, launched.listeners, upstream, child, keeper))
         except asyncio.CancelledError:
             raise KeyboardInterrupt from None
 
@@ -73,14 +73,16 @@ async def _run(
     upstream: Upstream,
     child: Child | None,
     keeper: Keeper,
-    rung: str,
 ) -> None:
     told, checking = _on_stop_signal(), asyncio.create_task(keeper.check_store())
 
     async def announce() -> None:
         cap, urls = await asyncio.shield(checking), list(map(listening.url_of, listeners))
+        if cap is not None:
+            await keeper.explain_bits()
         await asyncio.sleep(_LOG_SECONDS)
-        store = f"{settings.store_name} (cap {'unknown' if cap is None else units.format_size(cap)}, rung {rung})"
+        size = "unknown" if cap is None else units.format_size(cap)
+        store = f"{settings.store_name} (cap {size}, rung {keeper.rung})"
         _log.info("Listening at %s, with the store %s. Status: %s%s", " and ".join(urls), store, urls[0], status.PAGE)
 
     async def stand_in_front() -> None:

@@ -25,7 +25,8 @@ from kvdelta.engines.llamacpp.served import Offer, Served, Written
 from kvdelta.engines.llamacpp.storing import Keeping
 from kvdelta.errors import KVDeltaError, cause_of
 from kvdelta.io import units
-from kvdelta.store import Store, engine_of
+from kvdelta.predictors.sequential import Sequential
+from kvdelta.store import Store, admin_of, engine_of
 from kvdelta.store.admin.reports import Stats
 from kvdelta.store.snapshots import Kind
 
@@ -34,6 +35,11 @@ T = TypeVar("T")
 _LOOKUP_SECONDS, _PAUSE_SECONDS = 5.0, 20.0  # A store that takes longer than the first is left alone for the second.
 _STATS_SECONDS = 5.0
 _SMALLEST_USEFUL_CAP = 100_000
+_EXACT_STAY = "Conversations that were stored without --bits (%s) stay exact until they go on, and then become lossy."
+_LOSSY_UNUSED = (
+    "Conversations that were stored as lossy (%s) are not used without --bits. Each is computed again when it goes on, "
+    "or is evicted in its turn."
+)
 
 _log = logging.getLogger(__name__)
 
@@ -54,6 +60,19 @@ class Keeper:
         self._paused_until = 0.0
         self._storing: asyncio.Task[None] | None = None
         self._stats: tuple[float, asyncio.Future[tuple[Stats, str]]] | None = None
+
+    @property
+    def rung(self) -> str:
+        """The rung that was asked for, and whether it is lossy."""
+        codec = self._store.codec
+        return f"{Sequential.name}@{codec.bits:g}, lossy" if codec.bits else str(codec.rung)
+
+    async def explain_bits(self) -> None:
+        """If --bits has been turned on or off since conversations were stored, say what becomes of those."""
+        with contextlib.suppress(KVDeltaError, asyncio.TimeoutError):
+            counting = _in_thread(self._lookups, admin_of(self._store).unlike_new_ones)
+            if count := await asyncio.wait_for(counting, _LOOKUP_SECONDS):
+                _log.info(_EXACT_STAY if self._store.codec.bits else _LOSSY_UNUSED, f"{count:,}")
 
     async def check_store(self) -> float | None:
         """Return the store's cap, or None if it cannot be written. A store that can keep nothing is the `problem`."""
@@ -157,7 +176,9 @@ class Keeper:
         """Return the store's figures and its rung, if it answers. They take a scan, so they are kept a while."""
 
         def read() -> tuple[Stats, str]:
-            rungs = sorted({choice.chosen.rung for choice in self._store.choices()})
+            if self._store.codec.bits:
+                return self._store.stats(), self.rung
+            rungs = sorted({choice.chosen.rung for choice in self._store.choices()} - {Sequential.name})
             return self._store.stats(), ", ".join(rungs) or self._store.codec.prediction.predictor
 
         if not self._stats or (self._stats[1].done() and time.monotonic() - self._stats[0] > _STATS_SECONDS):
