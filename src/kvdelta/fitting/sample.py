@@ -1,17 +1,20 @@
-"""The rows that a fit works on. They may wait on disk, so that only one layer is in memory at a time."""
+"""The rows that a fit works on. Those that exceed a budget of memory wait on disk, and are read a layer at a time."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
+import psutil
 
-from kvdelta.arrays import FP32, Array, DType
+from kvdelta.arrays import FP32, Array
 from kvdelta.fitting.excerpts import Excerpt
 from kvdelta.kernels.reference.rows import clean
 from kvdelta.profiles.parts import Rotary
 
 _HELD_OUT_RUN = 64
+_MOST_IN_MEMORY, _SHARE_OF_FREE_MEMORY = 2 << 30, 1 / 8
 
 
 def held_out_rows(index: Array, count: int) -> Array:
@@ -21,26 +24,35 @@ def held_out_rows(index: Array, count: int) -> Array:
 
 
 class Spill:
-    """Arrays that grow along their first dimension: on disk, or in memory if there is no folder."""
+    """Arrays that grow along their first dimension. Once memory's budget is spent, further rows go to `folder`.
+
+    A store fits again as it grows, and writing each sample to disk would wear that more than the caches themselves do.
+    """
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
-        self._kinds: dict[str, tuple[DType, tuple[int, ...]]] = {}
+        self._room = (
+            min(_MOST_IN_MEMORY, psutil.virtual_memory().available * _SHARE_OF_FREE_MEMORY) if folder else math.inf
+        )
         self._in_memory: dict[str, list[Array]] = {}
+        self._on_disk: dict[str, Path] = {}
 
     def append(self, name: str, rows: Array) -> None:
+        self._room -= rows.nbytes
+        first_rows = self._in_memory.setdefault(name, [rows[:0].copy()])
         if self._folder is None:
-            self._in_memory.setdefault(name, []).append(rows)
-            return
-        self._kinds[name] = rows.dtype, rows.shape[1:]
-        with (self._folder / name).open("ab") as file:
-            file.write(np.ascontiguousarray(rows.view(f"u{rows.itemsize}")).data)
+            first_rows.append(rows)
+        elif self._room >= 0:
+            first_rows.append(rows.copy())  # A view would keep all of the cache that it is of.
+        elif rows.size:
+            with self._on_disk.setdefault(name, self._folder / name).open("ab") as file:
+                file.write(np.ascontiguousarray(rows.view(f"u{rows.itemsize}")).data)
 
     def read(self, name: str) -> Array:
-        if self._folder is None:
-            return np.concatenate(self._in_memory[name])
-        dtype, shape = self._kinds[name]
-        return np.fromfile(self._folder / name, np.uint8).view(dtype).reshape(-1, *shape)
+        parts = self._in_memory[name]
+        if path := self._on_disk.get(name):
+            parts = [*parts, np.memmap(path, np.uint8, "r").view(parts[0].dtype).reshape(-1, *parts[0].shape[1:])]
+        return np.concatenate(parts)
 
 
 class Sample:
