@@ -4,6 +4,7 @@ import math
 import mmap
 import os
 import sys
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +15,10 @@ from kvdelta.io import files
 
 
 class Maps:
-    """The files that one job has mapped into memory."""
+    """The files that one job has mapped into memory. Each stays mapped only while something views it."""
 
     def __init__(self) -> None:
-        self._maps: list[mmap.mmap] = []
+        self._maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
     def release(self) -> None:
         """Give the mapped pages back to the system. They are read again when they are next touched."""
@@ -30,8 +31,8 @@ class Maps:
         with files.reporting("read", path), files.open_shared(path) as file:
             if not os.fstat(file.fileno()).st_size:  # An empty file or a pipe cannot be mapped.
                 return memoryview(bytearray(file.read()))
-            self._maps.append(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
-        return memoryview(self._maps[-1])
+            self._maps.add(mapped := mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+        return memoryview(mapped)
 
     def create(self, path: Path, opening: bytes, size: int) -> memoryview:
         """Create and map a file of `opening` followed by `size` more bytes.
@@ -44,8 +45,8 @@ class Maps:
             if hasattr(os, "posix_fallocate"):
                 os.posix_fallocate(file.fileno(), 0, len(opening) + size)
             file.truncate(len(opening) + size)
-            self._maps.append(mmap.mmap(file.fileno(), 0))
-        return memoryview(self._maps[-1])
+            self._maps.add(mapped := mmap.mmap(file.fileno(), 0))
+        return memoryview(mapped)
 
 
 def array_at(data: memoryview, offset: int, dtype: DTypeLike, *shape: int) -> Array:

@@ -2,6 +2,7 @@
 
 import functools
 import struct
+import weakref
 from pathlib import Path
 
 import pytest
@@ -259,6 +260,21 @@ def test_a_slot_of_one_version_is_restored_in_another(kv, round_trip, tmp_path, 
         assert convert.first_cells(back.attention[0], back.tokens, convert.HeadLayout(kv.shapes)).same_bits(
             kv.slice(0, length)
         )
+
+
+def test_a_slot_file_is_unmapped_before_it_is_made_again_with_fewer_tokens(kv, tmp_path, monkeypatch):
+    def create(*arguments, plain=Maps.create):
+        assert not any(each() for each in made), "Windows would refuse to truncate the file."
+        made.append(weakref.ref((view := plain(*arguments)).obj))
+        return view
+
+    slot = slots.parse(memoryview(bytearray(slot_file(kv.slice(0, 100)))))
+    served, store = Served(slot.form, Weights("m.gguf", ("digest",), Geometry(16, 16))), Store("memory://")
+    storing.save(served, store, slot)
+    made, path = [], tmp_path / "back.bin"
+    monkeypatch.setattr(Maps, "create", create)
+    assert served.write_file(store, kv.ids, served.offer(store, kv.ids).order, None, path) == (100, True)
+    assert len(made) == 2 and slots.parse(Maps().read(path)).tokens.tolist() == kv.ids[:100].tolist()
 
 
 def test_only_new_rows_are_read_and_they_are_stored_in_pieces(kv, monkeypatch):

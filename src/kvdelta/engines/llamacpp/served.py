@@ -179,6 +179,7 @@ class Served:
                 if not exact:
                     inexact.note(slot)
                 return Written(reached, exact)
+            del slot  # Windows cannot create a file again while it is mapped.
             shorter = ids[: min(reached, len(ids) - 1)]
             ids = ids[: engine_of(store).match(shorter, producer, provenance).length]
         return Written(0, True)
