@@ -17,6 +17,9 @@ from stores import lengths
 from support import threads
 
 from kvdelta import Codec, Store, UsageError
+from kvdelta.engines.llamacpp.proxy.child import Command
+from kvdelta.engines.llamacpp.proxy.guardian import Guardian
+from kvdelta.engines.llamacpp.proxy.launch import Settings, launched
 from kvdelta.io import files, scratch
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -160,3 +163,22 @@ def test_a_hangup_leaves_nothing(tmp_path):
         process.stdout.readline()
         process.send_signal(signal.SIGHUP)
         assert process.wait(60) == 128 + signal.SIGHUP and not list(tmp_path.iterdir())
+
+
+def test_the_guardian_imports_nothing_from_the_working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.path", [each for each in sys.path if each not in ("", ".")])
+    (tmp_path / "psutil.py").write_text("raise SystemExit")
+    (left := tmp_path / "left").mkdir()
+    guardian = Guardian()
+    guardian.watch(left)
+    guardian.close()
+    assert not left.exists()
+
+
+def test_a_server_that_cannot_be_started_is_named(tmp_path):
+    (script := tmp_path / "server.sh").write_bytes(b"#!/bin/sh\r\nllama-server\r\n")
+    script.chmod(0o700)
+    settings = Settings(Command.parse([str(script)]), ["127.0.0.1"], 0, "store")
+    with pytest.raises(UsageError, match=r"Cannot start .*server\.sh"), launched(settings):
+        pass

@@ -107,7 +107,13 @@ class Child:
             words += ["--cache-ram", size]
         if self.socket:
             self.socket.unlink(missing_ok=True)
-        self._process = process = _start_apart(words)
+        try:
+            self._process = process = _start_apart(words)
+        except OSError as error:
+            raise UsageError(
+                f"Cannot start {words[0]}: {error.strerror}. Name a program that is built for this machine, "
+                "or a script whose first line names its interpreter."
+            ) from error
         self._handles, self._descendants, self._ready = [], [], 0.0
         self._watch(process.pid)
         return process

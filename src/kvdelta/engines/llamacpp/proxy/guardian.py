@@ -20,8 +20,10 @@ import psutil
 
 class Guardian:
     def __init__(self) -> None:
+        # It gets the proxy's import path, since `python -m` would run modules that lie in the working folder.
+        program = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as guardian; guardian.main()"
+        command = [sys.executable, "-c", program, *sys.path]
         # In a session of its own, so that a signal to the proxy's whole group spares it.
-        command = [sys.executable, "-m", __name__]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, text=True, start_new_session=True)
 
     def watch(self, target: int | Path | None) -> None:
@@ -51,7 +53,7 @@ def kill(handles: Iterable[psutil.Process], group: int) -> None:
             os.killpg(group, signal.SIGKILL)
 
 
-def _guard() -> None:
+def main() -> None:
     handles, pids, folders = list[psutil.Process](), list[int](), list[str]()
     for target in map(json.loads, sys.stdin):
         if isinstance(target, str):
@@ -66,7 +68,3 @@ def _guard() -> None:
         kill(handles, pids[0])
     for folder in folders:
         shutil.rmtree(folder, ignore_errors=True)
-
-
-if __name__ == "__main__":
-    _guard()
