@@ -3,6 +3,7 @@
 import pickle
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from support import DTYPES, random_elements
@@ -91,3 +92,10 @@ def test_numpys_own_setting_for_float_errors_is_not_met_by_any_bits():
     with np.errstate(all="raise"):
         assert Codec().decompress(Codec().compress(kv)).same_bits(kv)
         assert len(Codec().decompress(Codec("static", bits=2).compress(kv))) == 40
+
+
+def test_loaded_caches_hold_no_file_descriptors(tmp_path):
+    (kv := hybrid(torch.clone)).save(tmp_path / "raw")
+    before = psutil.Process().num_fds()
+    loaded = [KVCache.load(tmp_path / "raw") for _ in range(20)]
+    assert psutil.Process().num_fds() <= before and all(each.same_bits(kv) for each in loaded)

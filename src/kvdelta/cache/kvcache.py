@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 # The attributes that survive a round trip through `to_transformers` and `from_transformers`.
 _ORIGIN = ("provenance", "producer", "quantised", "lineage")
+_LARGEST_READ = 1 << 26  # Every map holds a file descriptor, of which a process may have as few as 256.
 NOT_FINITE = "The model has computed a NaN or an infinity. Check its weights, and whether its dtype overflows."
 
 
@@ -131,8 +132,9 @@ class KVCache:
 
     @classmethod
     def load(cls, path: StrPath) -> "KVCache":
-        """Read a raw cache file."""
-        return from_file(Path(path))
+        """Read a raw cache file. A large one is mapped, and stays open for as long as its tensors live."""
+        kv = map_file(Maps(), Path(path))
+        return kv.map_arrays(np.copy) if kv.nbytes <= _LARGEST_READ else kv
 
     def save(self, path: StrPath, *, overwrite: bool = False) -> None:
         """Write a raw cache file: uncompressed safetensors, with the tokens."""
@@ -452,8 +454,8 @@ def assemble(contents: Contents, tokens: Array, tensors: Iterable[Array], repeat
     return kv
 
 
-def from_file(path: Path, maps: Maps | None = None) -> KVCache:
-    """Map a raw cache file as a cache. `maps`, if given, can release its pages."""
+def map_file(maps: Maps, path: Path) -> KVCache:
+    """Map a raw cache file as a cache, whose pages `maps` can release."""
     contents, tokens, parts = cachefile.read(path, maps)
     kv = (
         KVCache(tokens.copy(), parts[0::2], parts[1::2])

@@ -6,7 +6,7 @@ import numpy as np
 
 from kvdelta import arrays
 from kvdelta.arrays import CPU, Array, Device
-from kvdelta.cache.kvcache import KVCache, assemble, from_file
+from kvdelta.cache.kvcache import KVCache, assemble
 from kvdelta.format import cachefile, limits
 from kvdelta.format.contents import Contents, TensorSpec
 from kvdelta.io.mapped import Maps, array_at
@@ -32,11 +32,6 @@ def _lay_out(slots: list[TensorSpec], memory: Array) -> list[Array]:
         typed[slot.dtype][at // slot.dtype.itemsize : (at + slot.nbytes) // slot.dtype.itemsize].reshape(slot.shape)
         for slot, at in zip(slots, cachefile.offsets(slots), strict=True)
     ]
-
-
-def map_file(maps: Maps, path: Path) -> KVCache:
-    """Map a raw cache file as a cache, whose pages `maps` can release."""
-    return from_file(path, maps)
 
 
 def create_file(maps: Maps, path: Path, contents: Contents, tokens: Array) -> KVCache:

@@ -128,7 +128,7 @@ def compress(
     """Compress a raw cache or a slot file. Nothing is lost, unless --bits asks for it."""
     target = _target(cache, out, ".kvd", force)
     from kvdelta import arrays
-    from kvdelta.cache.memory import map_file
+    from kvdelta.cache.kvcache import map_file
     from kvdelta.codec import streaming
     from kvdelta.engines.llamacpp import archive, forms
     from kvdelta.io.mapped import Maps
@@ -208,7 +208,7 @@ def _restore(
     stop: int | None = None,
 ) -> "kvdelta.KVCache | None":
     """Decode a frame or a slot archive into `target`. Return the cache, or None for an archive that has no frame."""
-    from kvdelta.cache.memory import map_file
+    from kvdelta.cache.kvcache import map_file
     from kvdelta.codec import streaming
     from kvdelta.engines.llamacpp import archive
     from kvdelta.format.frame import Frame
@@ -249,7 +249,7 @@ def _describe(contents: "Contents") -> dict[str, Any]:
 
 def inspect(file: Annotated[Path, typer.Argument(help="A frame or a raw cache.")], json: options.Json = False) -> None:
     """Describe a frame or a raw cache, without decoding it."""
-    from kvdelta.cache import contents_of
+    from kvdelta.cache.kvcache import contents_of, map_file
     from kvdelta.engines.llamacpp import archive, forms
     from kvdelta.format.frame import MAGIC, Frame
     from kvdelta.io.mapped import Maps
@@ -264,7 +264,7 @@ def inspect(file: Annotated[Path, typer.Argument(help="A frame or a raw cache.")
     elif MAGIC.startswith(bytes(data[: len(MAGIC)])):
         frame = Frame(data)
     else:
-        contents = contents_of(kvdelta.KVCache.load(file))
+        contents = contents_of(map_file(Maps(), file))
         return output.fields({"kind": "raw cache", **_describe(contents), "bytes": len(data)}, json)
     header, names = frame.header, ("predictor", "window", "top_k", "quantiser", "model", "checkpoint", "profile")
     coding = {name: getattr(header.prediction, name) for name in names}
