@@ -8,7 +8,7 @@ import pytest
 import torch
 from support import DTYPES, random_elements
 
-from kvdelta import Codec, KVCache, Rows, State, Store, UsageError, arrays
+from kvdelta import CacheError, Codec, KVCache, Rows, State, Store, UsageError, arrays
 
 
 def given_out(kv):
@@ -99,3 +99,27 @@ def test_loaded_caches_hold_no_file_descriptors(tmp_path):
     before = psutil.Process().num_fds()
     loaded = [KVCache.load(tmp_path / "raw") for _ in range(20)]
     assert psutil.Process().num_fds() <= before and all(each.same_bits(kv) for each in loaded)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_memory_that_torch_has_moved_is_never_read_or_written(dtype):
+    tokens, keys, codec = torch.arange(40), torch.randn(1, 2, 40, 16).to(dtype), Codec("fast")
+    kv = KVCache(tokens, [keys], [keys.clone()])
+    frame, view = codec.compress(kv), kv.slice(3, 20)
+    tokens.share_memory_()
+    assert codec.compress(kv) == frame
+    keys.share_memory_()
+    with Store("memory://", codec) as store:
+        readers = (codec.compress, store.put, store.put_later, pickle.dumps, lambda x: x.keys, lambda x: x.to("cpu"))
+        for use in (*readers, lambda x: codec.decompress(frame, into=x), lambda _: view.is_finite()):
+            with pytest.raises(CacheError, match="was moved"):
+                use(kv)
+
+
+def test_a_device_that_holds_no_data_is_refused():
+    with pytest.raises(UsageError, match="Cannot use the device 'meta'"):
+        hybrid(torch.clone).to("meta")
+
+
+def test_a_layer_of_tensors_counts_its_unpredicted_parts():
+    assert Rows({name: torch.zeros(2, 5, 8) for name in ("keys", "values", "indexer")}).numel() == 240

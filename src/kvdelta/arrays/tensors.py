@@ -44,9 +44,9 @@ def as_tensor(x: Array) -> Tensor:
 
 def usable_device(name: Any) -> Device:
     try:
-        return str(torch.empty(0, device=name).device)
+        return as_array(torch.empty(0, device=name)).device
     except (RuntimeError, AssertionError, TypeError) as error:  # torch asserts when it was built without the device.
-        cause = str(error).partition("\n")[0]
+        cause = str(error).partition("\n")[0].rstrip(".")
         raise UsageError(f"Cannot use the device {name!r}: {cause}. Name one such as cpu or cuda.") from error
 
 

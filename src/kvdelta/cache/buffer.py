@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from kvdelta.arrays import CPU, Array, Device
 from kvdelta.cache.kvcache import KVCache, assemble
 from kvdelta.cache.memory import allocate_slots
-from kvdelta.cache.parts import suits_kernels
+from kvdelta.cache.parts import still_there, suits_kernels
 from kvdelta.errors import UsageError
 from kvdelta.format.contents import Contents, TensorSpec
 
@@ -40,7 +40,7 @@ class Buffer:
             raise NoRoom(f"`into` is a {type(into).__name__}. {_REMEDY}")
         if start < stop and not into.start <= start < stop <= into.stop:
             raise NoRoom(f"`into` has positions {into.start} to {into.stop}, not {start} to {stop}. {_REMEDY}")
-        for part in (part for layer in into.attention for part in layer.parts.values()):
+        for part in (still_there(part) for layer in into.attention for part in layer.parts.values()):
             if part.size and any(
                 size > 1 and not stride for size, stride in zip(part.shape, part.strides, strict=True)
             ):

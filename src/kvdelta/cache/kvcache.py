@@ -11,7 +11,7 @@ from kvdelta import arrays, extras
 from kvdelta.arrays import CPU, FP32, Array, Device, DType
 from kvdelta.cache import describing, identity
 from kvdelta.cache.layers import Change, Layer, Rows, Scales, State, combine, converted, rows_from_lists, split
-from kvdelta.cache.parts import is_finite, suits_kernels, taken_in
+from kvdelta.cache.parts import is_finite, still_there, suits_kernels, taken_in
 from kvdelta.cache.tokens import Tokens, token_array
 from kvdelta.errors import CacheError
 from kvdelta.format import cachefile, limits
@@ -170,7 +170,7 @@ class KVCache:
             return x
         from kvdelta.arrays.tensors import as_tensor
 
-        return as_tensor(x)
+        return as_tensor(still_there(x))
 
     @property
     def tokens(self) -> Any:
@@ -289,7 +289,7 @@ class KVCache:
 
     def arrays(self) -> list[Array]:
         layers: list[Rows | State] = [*self.attention, *(self.states.values() if self.holds_state else ())]
-        return [part for layer in layers for part in layer.parts.values()]
+        return [still_there(part) for layer in layers for part in layer.parts.values()]
 
     def first(self, layer: int) -> int:
         """Return the position of the first row that a layer holds."""
@@ -361,7 +361,7 @@ class KVCache:
         target = arrays.device_of(device)
 
         def move(part: Array) -> Array:
-            part = arrays.to_device(part, target)
+            part = arrays.to_device(still_there(part), target)
             if suits_kernels(part):
                 return part
             dense = arrays.empty(part.shape, part.dtype, target)

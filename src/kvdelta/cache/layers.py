@@ -4,6 +4,7 @@ A program may give these classes torch tensors. Inside a `KVCache` they always h
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 
 from kvdelta import arrays
 from kvdelta.arrays import FP16, FP32, Array, DType
+from kvdelta.cache.parts import still_there
 from kvdelta.errors import CacheError
 from kvdelta.format import limits
 from kvdelta.format.contents import DTYPE_NAMES, PART_NAME, Shape, predicted_parts
@@ -86,7 +88,7 @@ class Rows:
         return FP16 if self.ggml else self.pair[0].dtype
 
     def numel(self) -> int:
-        return self.count * self.shape.channels + sum(part.size for part in self.others)
+        return self.count * self.shape.channels + sum(math.prod(part.shape) for part in self.others)
 
     def readable(self, keys: Array, values: Array) -> tuple[Array, Array]:
         """Return rows of this layer's pair as floats. Only ggml's types need converting."""
@@ -282,3 +284,4 @@ def _check_parts(index: int, parts: Mapping[str, Array]) -> None:
             raise CacheError(
                 f"Layer {index}'s {name} are not a dense torch tensor or NumPy array. Convert them to one."
             )
+        still_there(part)

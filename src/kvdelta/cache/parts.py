@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from kvdelta import arrays
 from kvdelta.arrays import CPU, FP8_E4M3, Array
 from kvdelta.errors import CacheError
@@ -16,6 +18,21 @@ def taken_in(part: Any) -> Array:
         raise CacheError(
             f"A part is not a dense torch tensor of a usual dtype ({error}). Convert it to one."
         ) from error
+
+
+def still_there(part: Array) -> Array:
+    """Return `part`, unless it views a tensor whose memory torch has since moved and freed.
+
+    A NumPy view keeps the tensor alive, but does not follow its data to another address.
+    """
+    root = part.base if isinstance(part, np.ndarray) and isinstance(part.base, np.ndarray) else part
+    tensor: Any = getattr(root, "base", None)
+    if arrays.is_tensor(tensor) and root.size and tensor.data_ptr() != root.ctypes.data:
+        raise CacheError(
+            "A tensor of this cache was moved after the cache was made, as `share_memory_` and sending it to another "
+            "process do. Make the KVCache again from the tensors."
+        )
+    return part
 
 
 def suits_kernels(part: Array) -> bool:

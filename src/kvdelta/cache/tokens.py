@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from kvdelta import arrays
-from kvdelta.arrays import Array
+from kvdelta.arrays import CPU, Array
 from kvdelta.errors import CacheError
 from kvdelta.format import limits
 
@@ -15,7 +15,7 @@ Tokens = Any  # A sequence of integers, a NumPy array or a torch tensor.
 def token_array(tokens: Tokens) -> Array:
     """Return one sequence's token ids as int64 on the host. A batch of one is unwrapped."""
     try:
-        ids = np.asarray(tokens.detach().cpu() if arrays.is_tensor(tokens) else tokens)
+        ids = np.asarray(tokens.detach().to(CPU, copy=True) if arrays.is_tensor(tokens) else tokens)
         if ids.dtype.kind not in "biufc":
             raise TypeError(f"this is a {type(tokens).__name__} that does not hold them")
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:
