@@ -1,6 +1,6 @@
 """Store an LLM's KV cache in a fraction of the bytes, and restore it faster than a prefill."""
 
-import importlib
+import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from kvdelta import extras
@@ -71,6 +71,7 @@ _LAZY = {
     "generate": "engines.transformers.generation",
     "with_store": "engines.transformers.generation",
 }
+_NEED_TORCH = ("CompressedCache", "generate", "prefill", "with_store")
 
 
 def __getattr__(name: str) -> Any:
@@ -81,4 +82,5 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    """Leave out what needs a missing extra, since `help` and other tools fetch every name that is listed."""
+    return [name for name in __all__ if name not in _NEED_TORCH or importlib.util.find_spec("torch")]

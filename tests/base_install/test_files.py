@@ -1,6 +1,7 @@
 """The golden files that need no model, and the commands on files."""
 
 import os
+import pydoc
 import subprocess
 import sys
 from pathlib import Path
@@ -67,6 +68,10 @@ def test_the_installed_copy_is_whole():
     package = Path(kvdelta.__file__).parent
     assert package.is_relative_to(sys.prefix)
     assert all((package / name).is_file() for name in ("py.typed", "kernels/_native.pyi", "fitting/text/prose.txt"))
+
+
+def test_the_package_has_help():
+    assert "class KVCache" in pydoc.plain(pydoc.render_doc(kvdelta))
 
 
 def test_doctor_finds_nothing_wrong(run):
