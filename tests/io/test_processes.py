@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 
+import psutil
 import pytest
 import torch
 from stores import lengths
@@ -21,6 +22,7 @@ from kvdelta.engines.llamacpp.proxy.child import Command
 from kvdelta.engines.llamacpp.proxy.guardian import Guardian
 from kvdelta.engines.llamacpp.proxy.launch import Settings, launched
 from kvdelta.io import files, scratch
+from kvdelta.io.mapped import Maps
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 FORK = multiprocessing.get_context("fork")
@@ -182,3 +184,12 @@ def test_a_server_that_cannot_be_started_is_named(tmp_path):
     settings = Settings(Command.parse([str(script)]), ["127.0.0.1"], 0, "store")
     with pytest.raises(UsageError, match=r"Cannot start .*server\.sh"), launched(settings):
         pass
+
+
+def test_a_file_larger_than_memory_is_mapped_and_never_written_to(tmp_path):
+    size = 2 * (psutil.virtual_memory().total + psutil.swap_memory().total)
+    with (path := tmp_path / "sparse").open("wb") as file:
+        file.truncate(size)
+    Maps().read(path)[-1] = 1
+    assert Maps().read(path)[size - 1] == 0
+    path.unlink()

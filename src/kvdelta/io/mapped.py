@@ -6,12 +6,19 @@ import os
 import sys
 import weakref
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from kvdelta.arrays import Array
 from kvdelta.io import files
+
+# Linux refuses a copy-on-write map that is larger than its memory, unless it is told to reserve nothing for it.
+_MAP_NORESERVE = 0x4000  # Python names this flag only from 3.13 on.
+_COPY_ON_WRITE: dict[str, Any] = (
+    {"flags": mmap.MAP_PRIVATE | _MAP_NORESERVE} if sys.platform == "linux" else {"access": mmap.ACCESS_COPY}
+)
 
 
 class Maps:
@@ -31,7 +38,7 @@ class Maps:
         with files.reporting("read", path), files.open_shared(path) as file:
             if not os.fstat(file.fileno()).st_size:  # An empty file or a pipe cannot be mapped.
                 return memoryview(bytearray(file.read()))
-            self._maps.add(mapped := mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+            self._maps.add(mapped := mmap.mmap(file.fileno(), 0, **_COPY_ON_WRITE))
         return memoryview(mapped)
 
     def create(self, path: Path, opening: bytes, size: int) -> memoryview:
