@@ -41,7 +41,10 @@ def run(path: Path, names: Sequence[str], profile: str | None, repeats: int) -> 
     for name in names:
         codec = rungs.codec_for_saved(kv, name, None, profile, None)
         blob = codec.compress(kv)
-        works = {"encode": functools.partial(codec.compress, kv), "restore": functools.partial(codec.decompress, blob)}
+        works: dict[str, Callable[[], object]] = {
+            "encode": functools.partial(codec.compress, kv),
+            "restore": functools.partial(codec.decompress, blob),
+        }
         for label, work in works.items():
             seconds, nanoseconds, counts = _least(work, time.process_time, 1, repeats), Counter[str](), Counter[str]()
             one, two = (_least(work, time.perf_counter, count, repeats) for count in (1, 2))
