@@ -4,7 +4,7 @@ from goldens import raw_path
 
 from fuzz import tensorfiles
 from kvdelta import Codec
-from kvdelta.cache.memory import map_file
+from kvdelta.cache.kvcache import map_file
 from kvdelta.format import cachefile
 from kvdelta.io import files
 from kvdelta.io.mapped import Maps
