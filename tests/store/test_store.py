@@ -238,8 +238,8 @@ def test_the_parent_of_a_write_in_flight_is_not_evicted(zoo, talk, location, mon
         encoder_of(store.codec).chunk_frames,
     )
 
-    def interrupted(*arguments):
-        for blob in compress(*arguments):
+    def interrupted(*arguments, **named):
+        for blob in compress(*arguments, **named):
             for survey in (stale, trie.survey()):
                 eviction.evict(trie, survey, eviction.least_recent, 1e12, 1e12, lambda _: pytest.fail("evicted"))
             yield blob

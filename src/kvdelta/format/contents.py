@@ -194,7 +194,14 @@ class Contents:
 
     @property
     def numel(self) -> int:
-        return sum(math.prod(slot.shape) for slot in self.slots)
+        """The number of values. Rows in ggml's types have another number of bytes."""
+        surplus = (
+            (self.stop - first) * part.shape[0] * (part.ggml.channels(part.shape[1]) - part.shape[1])
+            for layer, first in zip(self.layers, self.firsts, strict=True)
+            for part in layer.parts
+            if part.ggml
+        )
+        return sum(math.prod(slot.shape) for slot in self.slots) + sum(surplus)
 
     @functools.cached_property
     def nbytes(self) -> int:

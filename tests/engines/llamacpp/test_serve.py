@@ -1,6 +1,7 @@
 """`kvdelta serve` in front of a real llama-server, on tiny random models, with the official `openai` client."""
 
 import base64
+import functools
 import http.client
 import io
 import json
@@ -89,6 +90,27 @@ def test_interleaved_chats_resume_after_a_restart_on_the_current_server(build, m
     assert len({round(logprob, 1) for _, logprob in expected}) > 1
     for (text, logprob), theirs in zip(replies, expected, strict=True) if build == "current" else ():
         assert (text, pytest.approx(logprob, abs=0.03)) == theirs
+
+
+@pytest.mark.parametrize(("kind", "cache"), [("plain", "q4_0"), ("sliding", "q8_0"), ("latent", "f16")])
+def test_with_bits_chats_resume_from_sequential_and_everything_says_lossy(models, tmp_path, kind, cache):
+    flags, chats = ("-fa", "on", "-ctk", cache, "-ctv", cache), [Chat(3 * index) for index in range(6)]
+    serving = functools.partial(
+        proxied, tmp_path / "store", models[kind], *flags, program=servers.llama_server("current")
+    )
+    with serving(options=("--bits", "2")) as running:
+        for chat in chats:
+            chat.say(running.url)
+        assert running.status()["store"]["rung"] == "sequential@2, lossy" and "sequential@2, lossy" in running.log
+    with kvdelta.Store(tmp_path / "store", kvdelta.Codec("auto", bits=2)) as store:
+        store.learn()
+        assume_slow_prefills()
+        with serving(options=("--bits", "2")) as running:
+            assert turn(running, chats[0], text=passage(40, 600))[0] > 0.7
+        assert not store.verify() and 1.5 < store.stats().lossy_bits < 2.5
+        assert all(each.rungs[-1] == "scan" for each in store.branches() if each.stop > 900)
+    with serving() as running:
+        assert turn(running, chats[1])[0] < 0.05 and "are not used without --bits" in running.log
 
 
 def test_a_slow_first_restore_does_not_stop_the_next():

@@ -21,6 +21,7 @@ from kvdelta.engines.vllm.settings import Settings
 from kvdelta.errors import EngineError, StoreError, StoreWarning, UsageError
 from kvdelta.models.model import Model
 from kvdelta.store import costs
+from kvdelta.store.auto import status
 from kvdelta.store.engine import EngineStore
 
 SLIDING, STATE = CacheGroup(BLOCK, window=50), CacheGroup(BLOCK, is_state=True)
@@ -232,6 +233,17 @@ def test_each_rank_learns_a_profile_of_its_own(start, zoo):
     engine.store.learn()
     assert len({choice.chosen.profile for choice in engine.store.choices()} - {None}) == 2
     assert start("auto", ranks=2).serve(caches[0]) == 1568
+
+
+@pytest.mark.parametrize("kinds", [(FULL,) * 3, KINDS["mixed"]])
+def test_with_bits_a_store_learns_sequential_and_later_turns_continue_it(start, zoo, monkeypatch, kinds):
+    monkeypatch.setattr(status, "_FIRST_TOKENS", 1024)
+    engine, kv = start("auto@3", kinds=kinds), zoo.cache(1600)
+    engine.serve(kv.slice(0, 1300))
+    engine.store.learn()
+    first, second = (start("auto@3", kinds=kinds).serve(kv.slice(0, stop)) for stop in (1450, 1600))
+    assert 1280 <= first <= 1300 and 1440 <= second <= 1450 and not engine.store.verify()
+    assert 2 < engine.store.stats().lossy_bits < 4 and engine.store.branches()[-1].rungs[-1] == "scan"
 
 
 @pytest.mark.parametrize("ranks", [{}, {"ranks": 2}, {"ranks": 3, "split": "layers"}])
