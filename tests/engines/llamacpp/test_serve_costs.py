@@ -6,7 +6,7 @@ import ggufs
 import psutil
 import pytest
 import servers
-from serving import Chat, assume_slow_prefills, passage, proxied
+from serving import Chat, assume_slow_prefills, first_token, passage, proxied
 
 import kvdelta
 from kvdelta.engines.llamacpp.client import call
@@ -39,6 +39,22 @@ def test_new_conversations_reuse_a_system_prompt(build, tmp_path, kind):
     with proxied(tmp_path / "store", gguf) as running:
         third, _, other_date = (reused(running, opening(*x)) for x in ((4,), (5, "31"), (6, "32")))
     assert first[0] == 0 and all(had > 900 and ran < 200 for had, ran in (second, third, other_date))
+
+
+def test_a_sliding_model_resumes_within_its_first_window(tmp_path):
+    gguf, current = ggufs.tiny("sliding", tmp_path / "m.gguf"), servers.llama_server("current")
+    prompts = [list(range(length, 2 * length)) for length in (30, 46, 47, 48)]  # The window has 48 tokens.
+    flags = "--parallel", 2, "-ctk", "f16", "-ctv", "f16"
+    with proxied(tmp_path / "store", gguf, *flags, program=current) as running:
+        for prompt in prompts:
+            first_token(running.url, prompt)
+        first_token(running.url, passage(1))  # A prefill that is long enough to be timed.
+    assume_slow_prefills()
+    with proxied(tmp_path / "store", gguf, *flags, program=current) as running:
+        for index, prompt in enumerate(prompts):
+            had, ours = first_token(running.url, [*prompt, 7, 8, 9], id_slot=index % 2)
+            _, fresh = first_token(running.url, [*prompt, 7, 8, 9], id_slot=index % 2, cache_prompt=False)
+            assert had >= len(prompt) - 1 and ours == pytest.approx(fresh, abs=0.02)
 
 
 def test_replies_that_never_come_back_leave_nothing_behind(build, tmp_path):

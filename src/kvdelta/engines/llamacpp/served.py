@@ -18,7 +18,7 @@ from kvdelta.cache import KVCache, Producer, Provenance
 from kvdelta.codec import Codec, encoder_of
 from kvdelta.engines.llamacpp import convert, inexact, slots, writing
 from kvdelta.engines.llamacpp.convert import HeadLayout
-from kvdelta.engines.llamacpp.forms import Form
+from kvdelta.engines.llamacpp.forms import CURRENT_VERSION, Form
 from kvdelta.engines.llamacpp.slots import SlotFile
 from kvdelta.engines.llamacpp.weights import Weights
 from kvdelta.errors import ModelError
@@ -139,6 +139,8 @@ class Served:
         """Restore into a new slot file, as `write` does, and add the draft model's cache."""
         maps = Maps()
         written = self.write(store, ids, order, provenance, functools.partial(maps.create, path), None, maps.release)
+        if self._resumes_only_from_a_checkpoint(written.length):
+            writing.append_checkpoint(path, self.form.attention[1], ids[: written.length])
         if self.draft and written.length:
             ids, memory = ids[: written.length], writing.Memory()
             order = self.draft.offer(store, ids, provenance).order
@@ -146,6 +148,11 @@ class Served:
                 return Written(0, True)
             writing.append_draft(path, memory.data)
         return written
+
+    def _resumes_only_from_a_checkpoint(self, length: int) -> bool:
+        """Within a sliding model's first window, the server goes on only from a checkpoint. Older files hold none."""
+        window = self.layouts[1].window if len(self.layouts) > 1 and not self.form.recurrent else None
+        return self.form.version >= CURRENT_VERSION and 0 < length < (window or 0)
 
     def write(
         self,

@@ -25,7 +25,7 @@ from kvdelta.engines.llamacpp.forms import (
 from kvdelta.format import limits
 from kvdelta.io.mapped import array_at
 
-_CHECKPOINTS, DRAFT = b"SCKP", b"SDFT"  # What the appendices start with.
+CHECKPOINTS, DRAFT = b"SCKP", b"SDFT"  # What the appendices start with.
 _MOST_STREAMS, _MOST_CHECKPOINTS = 4096, 4096
 STATE_OPENING = struct.pack("<Ii", 0xAF143CD8, 0)  # An appendix's sections follow a magic number and a sequence id.
 _MOST_DRAFTED = 1024  # A draft model's cache may still have the cells of tokens that it guessed.
@@ -136,7 +136,7 @@ class _Cursor:
         return self.data[self.skip(size) : self.at]
 
     def at_section(self) -> bool:
-        return bool(self.rest) and self.rest[:4] not in (_CHECKPOINTS, DRAFT)
+        return bool(self.rest) and self.rest[:4] not in (CHECKPOINTS, DRAFT)
 
     def part(self, cells: int, most_channels: int, transposed: bool = False) -> tuple[PartForm, Array]:
         number, *sizes = self.numbers("<iII" if transposed else "<iQ")
@@ -205,7 +205,7 @@ class _Cursor:
     def appendices(self, into: SlotFile, guess: _Guess) -> None:
         """The server can do without its checkpoints and its draft, so what is not understood here is passed over."""
         with contextlib.suppress(UnknownLayout):
-            for _ in range(min(self.numbers("<I")[0], _MOST_CHECKPOINTS) if self.opens(_CHECKPOINTS) else 0):
+            for _ in range(min(self.numbers("<I")[0], _MOST_CHECKPOINTS) if self.opens(CHECKPOINTS) else 0):
                 (length, _, _), (state, draft, _) = self.numbers("<qii"), [self.buffer() for _ in range(3)]
                 _Cursor(state, len(STATE_OPENING)).sections(sections := Sections(), guess, len(into.tokens))
                 into.checkpoints[length], into.draft_checkpoints[length] = sections, draft

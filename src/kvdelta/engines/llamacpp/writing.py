@@ -1,5 +1,6 @@
 """Writing slot files in a given `Form`. A file is laid out with blank cells, which are then filled in place."""
 
+import os
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -13,6 +14,10 @@ from kvdelta.engines.llamacpp.slots import SlotFile
 from kvdelta.io import files
 
 _Piece = bytes | int  # Bytes to write, or a number of bytes to leave blank.
+
+
+def _size(piece: _Piece) -> int:
+    return piece if isinstance(piece, int) else len(piece)
 
 
 def opening(version: int, tokens: Array) -> bytes:
@@ -57,13 +62,23 @@ def create(
     """
     pieces = [x for section, at in zip(form.attention, firsts, strict=True) for x in _attention(section, tokens, at)]
     pieces += _recurrent(form.recurrent, len(tokens) - 1) if form.recurrent else ()
-    sizes = [piece if isinstance(piece, int) else len(piece) for piece in pieces]
+    sizes = list(map(_size, pieces))
     data, at = allocate(prefix, sum(sizes)), len(prefix)
     for piece, size in zip(pieces, sizes, strict=True):
         if isinstance(piece, bytes):
             data[at : at + size] = piece
         at += size
     return slots.parse_state(data, tokens, len(prefix), [form.version])
+
+
+def append_checkpoint(path: Path, sliding: AttentionForm, tokens: Array) -> None:
+    """Add a checkpoint at the end of a slot file whose last section has the sliding layers' rows of all its tokens."""
+    size = sum(map(_size, _attention(sliding, tokens, 0)))
+    with files.reporting("write", path), path.open("r+b") as file:
+        file.seek(-size, os.SEEK_END)
+        state = slots.STATE_OPENING + file.read()
+        header = struct.pack("<IIqiiQ", 1, 1, len(tokens), 0, len(tokens) - 1, len(state))
+        file.writelines([slots.CHECKPOINTS, header, state, struct.pack("<QQ", 0, 0)])
 
 
 def append_draft(path: Path, state: bytes | bytearray) -> None:
