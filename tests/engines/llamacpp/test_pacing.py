@@ -10,7 +10,7 @@ import pytest
 from kvdelta import Store
 from kvdelta.engines.llamacpp.forms import AttentionForm, Form, PartForm, RecurrentForm
 from kvdelta.engines.llamacpp.loaded import Forms
-from kvdelta.engines.llamacpp.proxy import coder, pacing, saver
+from kvdelta.engines.llamacpp.proxy import coder, pacing, saver, shelf
 from kvdelta.engines.llamacpp.proxy.held import Held, Label
 from kvdelta.engines.llamacpp.proxy.history import History
 from kvdelta.engines.llamacpp.proxy.model import Model
@@ -46,6 +46,21 @@ def test_a_request_follows_the_earlier_ones_of_its_own_chat():
     third = history("a", "x", "b", "y", "c")
     assert third.follows(first) and third.follows(second) and not second.follows(third)
     assert not history("a", "z", "b", "y", "c").follows(second) and not history("a", "x", "edited").follows(second)
+
+
+@pytest.mark.parametrize(("is_exit", "left"), [(True, 4), (False, 2)])
+def test_large_files_all_wait_at_the_exit_and_are_never_dropped_in_silence(tmp_path, caplog, is_exit, left):
+    async def main():
+        files = shelf.Shelf(8e9)
+        if is_exit:
+            files.keep_all_waiting()
+        for index in range(4):
+            (path := tmp_path / f"{index}.bin").touch()
+            held = Held(Label("", ()), np.full(9, index, np.int32), 9, 9)
+            files.add(shelf.File(path, 5_000_000_000, None, held, shelf.Saved.AT_END, True, True))
+        return len(files.waiting)
+
+    assert asyncio.run(main()) == left and caplog.text.count("was lost") == 4 - left
 
 
 def test_the_coder_ends_when_idle_and_starts_again_on_demand(tmp_path, monkeypatch):

@@ -248,6 +248,7 @@ class Proxy:
 
     async def save_everything(self) -> None:
         """Save every slot, once no more requests come."""
+        self.keeper.shelf.keep_all_waiting()
         await self._tasks.wait(_SETTLING_SECONDS)
         for pool in self._pools.values():
             if not pool.model.problem:

@@ -7,6 +7,8 @@ A file may wait here until it is due for the store, and often a later turn's fil
 import asyncio
 import contextlib
 import enum
+import logging
+import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -19,6 +21,8 @@ from kvdelta.engines.llamacpp.proxy.prompts import Ids
 
 _MOST_WAITING_BYTES = 8_000_000_000  # Of files that are not in the store yet, whatever the budget is.
 _CHECKPOINTS_SHARE = 1 / 8  # Of the budget.
+
+_log = logging.getLogger(__name__)
 
 
 class Saved(enum.Enum):
@@ -62,7 +66,7 @@ class Shelf:
     """
 
     def __init__(self, budget: float) -> None:
-        self._budget = budget
+        self._budget, self._most_waiting = budget, max(budget, _MOST_WAITING_BYTES)
         self._files: list[File] = []  # The one that was used longest ago comes first.
         self._deletions: set[asyncio.Task[None]] = set()
 
@@ -86,6 +90,10 @@ class Shelf:
         """How much of the budget is free, or is taken by files that could be dropped."""
         needed = (file for file in self._files if (file.waits or file.readers) and file.path.is_symlink())
         return self._budget - sum(file.size for file in needed)
+
+    def keep_all_waiting(self) -> None:
+        """Lift the limit on the files that wait. At the exit every slot is saved at once, and none may be lost."""
+        self._most_waiting = math.inf
 
     def make_room(self, size: float) -> None:
         self._drop_oldest([file for file in self._files if not file.waits], self.spare_memory - size)
@@ -136,7 +144,7 @@ class Shelf:
     def _trim(self) -> None:
         for lost in [file for file in self._files if not file.readers and not file.path.exists()]:
             self._drop(lost)
-        self._drop_oldest(self.waiting[:-1], max(self._budget, _MOST_WAITING_BYTES))
+        self._drop_oldest(self.waiting[:-1], self._most_waiting)
         stored = [file for file in self._files if not file.waits]
         self._drop_oldest([file for file in stored if file.is_checkpoint], _CHECKPOINTS_SHARE * self._budget)
         room = self._budget - sum(file.size for file in self.waiting)
@@ -150,6 +158,8 @@ class Shelf:
                 self._drop(file)
 
     def _drop(self, file: File) -> None:
+        if file.waits:
+            _log.warning("A slot file of %s tokens was lost before the store could take it.", f"{file.held.size:,}")
         self._files.remove(file)
         self._deletions.add(task := asyncio.create_task(folder.discard(file.path)))
         task.add_done_callback(self._deletions.discard)
@@ -180,7 +190,7 @@ def _outdated(new: File, waiting: list[File]) -> list[File]:
         return _extends(new, old) or _supersedes(new, old)
 
     earlier = [old for old in waiting if old.saved is not Saved.SHARED and is_earlier_turn(old)]
-    # Such a server's file has no checkpoint but its end, so the others that the store should have are in earlier files.
+    # An old build's file resumes only at its end, so the other checkpoints for the store are in earlier files.
     on_path = [old for old in earlier if old.is_checkpoint and _extends(new, old)]
     needed = [old for old in on_path if old.held.size <= new.held.fallback][-1:]
     return [old for old in earlier if old not in needed and (new.is_checkpoint or old not in on_path[-1:])]
