@@ -57,7 +57,7 @@ def timed(monkeypatch):
 def test_beside_a_quick_engine_only_cold_conversations_move_to_a_smaller_rung(timed, tmp_path):
     store, now = Store(tmp_path / "kv", prefill_rate=100_000), time.time()
     store._runtime.trie.clock = lambda: now
-    engine_of(store).set_restore_threads(2)
+    engine_of(store)._runtime.costs.restore_threads = 2
 
     def put(seed):
         store.put(traffic(seed))

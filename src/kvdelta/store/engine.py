@@ -252,10 +252,6 @@ class EngineStore:
     def set_prefill_rate(self, rate: float) -> None:
         self._runtime.costs.given_rate = rate
 
-    def set_restore_threads(self, count: int) -> None:
-        """Tell `auto` how many threads a restore runs on, if not as many as the thread that opened the store has."""
-        self._runtime.costs.restore_threads = count
-
     def is_busy(self) -> bool:
         """Whether this process is fitting a profile, coding chunks again, merging or sweeping in the background."""
         return self._runtime.learner.is_busy or self._runtime.upkeep.worker.is_busy

@@ -13,7 +13,7 @@ from kvdelta.engines.llamacpp.proxy.prompts import Ids, shared_length
 # A template may render the last few tokens of a prompt differently once they are history.
 UNSETTLED_TOKENS = 8
 WORTH_A_CHECKPOINT = 64  # The fewest tokens that a checkpoint must save, over the one before it.
-MOST_UNCHECKPOINTED = 1 / 64  # Of a prompt, on a server that saves no checkpoints.
+MOST_UNCHECKPOINTED = 1 / 64  # The share of a prompt that may lie past the last checkpoint that is saved.
 
 
 class Label(NamedTuple):

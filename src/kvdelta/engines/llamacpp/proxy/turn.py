@@ -222,6 +222,7 @@ class Turn:
             return fresh
         shared = held.shared(ids)
         self._diverges_at = shared if shared < len(held.tokens) else None
+        earlier = [x for x in held.questions if x < min(shared + UNSETTLED_TOKENS + 1, len(self._ids))]
         return dataclasses.replace(
             fresh,
             computed=min(shared, held.computed),
@@ -230,9 +231,7 @@ class Turn:
             lossy=min(held.lossy, shared),
             checkpointed=held.checkpointed if held.checkpointed <= shared else 0,
             stored=min(held.stored, shared),
-            questions=(*(x for x in held.questions if x < min(shared + UNSETTLED_TOKENS + 1, len(self._ids))), *asks)[
-                -2:
-            ],
+            questions=(*earlier, *asks)[-2:],
         )
 
     async def _settle(self, slot: Slot, seen: Figures) -> None:
