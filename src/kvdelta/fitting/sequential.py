@@ -35,6 +35,8 @@ _TAIL = 7  # The profile names one, though only the scan's own tables are used.
 _DIFFERENCES = 0.7  # The components suit the differences from matches by this share, and the rows by the rest.
 _REFERENCE_BITS = 1.3  # What the components would cost with no prediction, at the step that the gains are fitted for.
 _CHOICES_PER_OCTAVE = -8 / STEP_INDICES  # A token's squared step falls as its importance rises.
+# Spreads decide which components are coded. Gradients give some tokens far finer steps, which have a use for more.
+_FISHER_MARGIN = 2
 _MEASURED_QPS = MIDDLE + 16 * np.arange(-5, 4)
 
 
@@ -148,7 +150,7 @@ def _fit(
         fitted.append(group.fit(own_weights, weighting))
     step, bits = _reference_step(np.concatenate([own["spreads"] for own in fitted])), np.zeros(len(_MEASURED_QPS))
     for group, own in zip(track(groups, "Calibrating: measuring the rates"), fitted, strict=True):
-        own["spreads"] /= step
+        own["spreads"] *= (_FISHER_MARGIN if weighting else 1) / step
         own["analysis.scale"] /= step
         own["synthesis.scale"] *= step
         own["gains"], its_bits = group.sequences.fit(own, group.rows(), _MEASURED_QPS.tolist())
