@@ -26,10 +26,11 @@ def test_a_streamed_frame_is_the_one_that_the_library_writes(run, tmp_path, name
 
 @pytest.mark.parametrize("options", [["--bits", 2], ["-p", "replay"], ["-p", "sibling", "--reference", "other"]])
 def test_every_kind_of_frame_comes_back_as_the_library_restores_it(run, zoo, tmp_path, options):
-    zoo.codec("sequential@2"), zoo.codec("replay"), zoo.codec("sibling")
+    zoo.codec("linear@2"), zoo.codec("replay"), zoo.codec("sibling")
     zoo.cache(90).save("raw"), zoo.cache(70).save("other")
     assert run("compress", "raw", "-m", zoo.folder("llama"), *options).code == 0
     expected = Codec().decompress((tmp_path / "raw.kvd").read_bytes(), reference=zoo.cache(70))
+    assert "--bits" not in options or run("inspect", "raw.kvd", "--json").json()["predictor"] == "linear"
     assert run("decompress", "raw.kvd", *options[2:], "--json").json()["provenance"] == expected.provenance
     assert KVCache.load("raw.safetensors").same_bits(expected)
 

@@ -58,7 +58,10 @@ def _encoder(
         is_lossy = rung.fit != rung.predictor or rung.method.in_segments  # Other fits for `bits` have own names.
         alike = [fit for fit, method in CACHE_FITS.items() if (fit == method.lossy_fit) == is_lossy]
         identity = producer.identity if producer and names_a_model(producer) else ""
-        if learned := learned_profile(profile, [rung.fit or ""] if predictor else alike, identity):
+        learned = learned_profile(profile, [rung.fit or ""] if predictor else alike, identity)
+        if not (learned or (producer and producer.name)):  # One of another kind is refused below, with the reason.
+            learned = learned_profile(profile, CACHE_FITS, identity)
+        if learned:
             return codec_for(learned, rung_of(predictor or CACHE_FITS.get(learned.info.predictor, rung.method).name))
     if not (rung.fit or model or small_model or profile):
         return kvdelta.Codec(rung.predictor, bits=rung.bits, quantiser=rung.quantiser)
@@ -111,7 +114,7 @@ def compress(
         typer.Option(
             "--predictor",
             "-p",
-            help="A rung. By default the profile's, linear, sequential with --bits, or with no model static.",
+            help="A predictor or a rung. By default the profile's, linear, or with no model static.",
         ),
     ] = None,
     bits: options.Bits = None,
@@ -143,8 +146,6 @@ def compress(
     if is_unasked and not (producer and producer.name and arrays.has_torch()):
         predictor = "static"
         output.notice("Coding with static, which needs no model. With --model or --profile the file is smaller.")
-    if bits is not None and not (predictor or quantiser or profile):
-        predictor = "sequential"
     rung_of = functools.partial(options.rung, bits=bits, window=window, quantiser=quantiser)
     codec = _encoder(predictor, rung_of, producer, model, small_model, profile)
     if codec is None:

@@ -103,7 +103,8 @@ def chat(
     name: Annotated[str, typer.Option("--name", "-n", help="The conversation to start or resume.")] = "default",
     store: options.Stores = None,
     predictor: Annotated[
-        str | None, typer.Option("--predictor", "-p", help="A rung. By default auto, or linear with --compressed.")
+        str | None,
+        typer.Option("--predictor", "-p", help="A rung. By default auto, or linear with --bits or --compressed."),
     ] = None,
     bits: options.Bits = None,
     compressed: Annotated[bool, typer.Option("--compressed", help="Keep the cache compressed in memory too.")] = False,
@@ -131,8 +132,9 @@ def chat(
     from kvdelta.models.model import Model
 
     source, locations, folder = Model(model), options.store_locations(store), files.expanded(model)
-    # `auto` learns only in the store, so it would keep a cache in memory at the size of `fast`, whatever --bits says.
-    rung = options.rung(predictor or ("linear" if compressed else "auto"), bits)
+    # `auto` learns only in the store, so it would keep a cache in memory at the size of `fast`. And it fits on caches
+    # alone, which loses more at the same bits than a calibration with the model's gradients.
+    rung = options.rung(predictor or ("linear" if compressed or bits else "auto"), bits)
     with kvdelta.Store.for_model(locations, source.on(device), rung) as opened:
         session = Chat(
             source.loaded,

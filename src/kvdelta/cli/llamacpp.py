@@ -28,7 +28,10 @@ def save(
     url: Url = _URL,
     slot: Annotated[int | None, typer.Option(min=0, help="Which slot. By default, every one that is used.")] = None,
     store: options.Stores = None,
-    predictor: options.Predictor = "auto",
+    predictor: Annotated[
+        str | None,
+        typer.Option("--predictor", "-p", help="A rung. By default auto, or linear with --model and --bits."),
+    ] = None,
     bits: options.Bits = None,
     namespace: Namespace = "",
     gguf: Gguf = None,
@@ -40,6 +43,7 @@ def save(
     from kvdelta.predictors.rung import Rung
 
     server, locations = LlamaServer(url, folder, gguf=gguf, api_key=api_key), options.store_locations(store)
+    predictor = predictor or ("linear" if model and bits else "auto")  # The model's gradients make it lose less.
     if model:
         opened = kvdelta.Store.for_model(locations, model, options.rung(predictor, bits), namespace=namespace)
     elif not (rung := Rung.parse(options.rung(predictor, bits))).fit and (rung.method.learns or not rung.bits):

@@ -264,9 +264,10 @@ def test_what_follows_a_lossy_restore_is_never_saved_as_exact(models, serve, run
         return run("llamacpp", "restore", *server.options, "--prompt", PROMPT, *options).json()["restored_tokens"]
 
     with serve() as server:
-        save = "llamacpp", "save", *server.options, "-p", "linear", "-m", models["llama"][0]
+        save = "llamacpp", "save", *server.options, "-m", models["llama"][0]
         server.ask()
         run(*save, "--bits", 2).json()
+        assert run("store", "stats", "-s", "store", "--json").json()["lossy_bits"]  # `auto` would still be exact.
         assert (restored(), restored("--accept-lossy")) == (0, len(TOKENS))
         assert server.ask([*TOKENS[:100], 2, 2, 2])[0] == 100
         run(*save).json()

@@ -123,6 +123,14 @@ def test_chat_takes_it(run, zoo, monkeypatch):
     assert outcome.code == 0 and outcome.err.count("tokens restored") == 2 and outcome.err.count("[0 of") == 1
 
 
+def test_a_chat_with_bits_takes_the_rung_that_the_models_gradients_calibrate(run, zoo, monkeypatch):
+    zoo.codec("linear@2")
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello there. " * 30 + "\n"))
+    options = "--bits", 2, "--max-new-tokens", 3, "--name", "lossy", "-s", "store"
+    assert run("chat", "-m", zoo.folder("llama"), *options).code == 0
+    assert run("store", "stats", "-s", "store", "--json").json()["lossy_bits"]  # `auto` would not have quantised yet.
+
+
 def test_an_interrupted_step_leaves_it_as_it_was(zoo):
     model, tokens = zoo.model(), some_tokens(300)
     ours, theirs = (
