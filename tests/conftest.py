@@ -55,6 +55,12 @@ def quick_collections():
 
 
 @pytest.fixture
+def quantising_anything(monkeypatch):
+    """Some golden caches are so odd that the encoder would keep them exactly. Their frames test the quantisers."""
+    monkeypatch.setattr("kvdelta.predictors.lossy.fidelity.Fidelity.add", lambda *_: None)
+
+
+@pytest.fixture
 def new_home(tmp_path, monkeypatch):
     """Call it to move to a machine that has no profiles."""
     return lambda name="elsewhere": monkeypatch.setenv("KVDELTA_HOME", str(tmp_path / name))

@@ -34,6 +34,8 @@ def test_golden_frames_decode_and_are_written_again(golden, monkeypatch, backend
     kv = KVCache.load(golden / f"{name.partition('.')[0]}.safetensors")
     codec = codec_for(profile.install(saved), rung) if saved.exists() else kvdelta.Codec(rung)
     assert codec.decompress(blob).same_bits(kv) == ("@" not in rung)
+    # These rows are so odd that the encoder would keep them exactly, but the frames are there to test the quantisers.
+    monkeypatch.setattr("kvdelta.predictors.lossy.fidelity.Fidelity.add", lambda *_: None)
     assert Frame(codec.compress(kv)).chunks() == Frame(blob).chunks()
 
 

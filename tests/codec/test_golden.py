@@ -52,6 +52,7 @@ def test_every_predictor_and_quantiser_has_frames():
 
 
 @pytest.mark.parametrize(("dtype", "rung"), frames())
+@pytest.mark.usefixtures("quantising_anything")
 def test_golden_frames_decode_and_are_written_again(backend, dtype, rung):
     """A lossy frame is checked by the digest that it holds of its decoded rows."""
     blob, kv, codec = frame_path(dtype, rung).read_bytes(), KVCache.load(raw_path(dtype)), open_codec(rung)

@@ -362,6 +362,7 @@ def test_a_wide_model_weighs_its_groups():
 
 @pytest.mark.parametrize("rung", LEARNED_RUNGS)
 @pytest.mark.parametrize("backend", kernels.available())
+@pytest.mark.usefixtures("quantising_anything")
 def test_golden_frames_decode_and_are_written_again(monkeypatch, backend, rung):
     monkeypatch.setenv("KVDELTA_KERNELS", backend)
     codec, (_, raw, frame) = learned_codec(rung), learned_paths(rung)
@@ -414,7 +415,8 @@ def test_the_command_line_needs_no_model(zoo, caches, run):
     for wanted in ("mine", made["profile"][:10], made["file"]):
         assert run("compress", "3.safetensors", "--profile", wanted, "-f", "--json").json()["bits_per_value"] < 9.7
     assert run("verify", "3.kvd", "--against", "3.safetensors").code == 0
-    assert "for layerwise" in run("compress", "3.safetensors", "--profile", made["file"], "-f", "--bits", 2).error
+    for wanted in ("mine", made["file"]):
+        assert "for layerwise" in run("compress", "3.safetensors", "--profile", wanted, "-f", "--bits", 2).error
     assert "fitted on caches" in run("compress", "3.safetensors", "--profile", "nobodys", "-f").error
     with Store("store", namespace="ours") as store:
         for kv in caches():

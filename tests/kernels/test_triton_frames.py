@@ -37,7 +37,9 @@ def golden_cache(tokens, dtype="bf16"):
 
 
 @pytest.mark.parametrize(("dtype", "rung"), GOLDEN)
-def test_golden_frames_decode_and_are_written_again(triton, dtype, rung):
+def test_golden_frames_decode_and_are_written_again(triton, request, dtype, rung):
+    if dtype == "fp16":
+        request.getfixturevalue("quantising_anything")
     blob, kv, codec = frame_path(dtype, rung).read_bytes(), KVCache.load(raw_path(dtype)), open_codec(rung)
     assert encoder_of(codec).loader.device_for(codec.prediction, GPU) == GPU
     restored = codec.decompress(blob, device=DEVICE)

@@ -214,6 +214,18 @@ def test_a_lossy_store_fits_again_when_its_traffic_changes_and_only_then(tmp_pat
     assert all(entry.bits or entry.stop == 4 for entry in entries(tmp_path / "kv")) and not store.verify()
 
 
+@pytest.mark.filterwarnings("ignore:Some rows are too unlike")
+def test_a_lossy_store_keeps_rows_that_its_fit_cannot_represent_and_fits_again(tmp_path):
+    store = Store(tmp_path / "kv", Codec("auto", bits=2))
+    feed(store, range(3))
+    errors = []
+    for seed in range(3, 14):
+        store.put(kv := cache([seed + 10, *text(1023, seed)]).map_arrays(lambda x: x / 4096))
+        store.learn()
+        errors.append(error(store.get(kv.ids), kv))
+    assert errors[0] == 0 < errors[-1] and max(errors) < 0.2 and not store.verify()
+
+
 def test_a_store_that_learnt_an_earlier_lossy_rung_still_reads_and_moves_on(tmp_path):
     old = Codec.from_caches([cache(text(2048, 100))], None, "linear", 2, name="auto", progress=False)
     (store := Store(tmp_path / "kv", old)).put(kv := cache([1, *text(600, 50)]))

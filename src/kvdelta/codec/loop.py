@@ -20,6 +20,7 @@ from kvdelta.format.frame import Chunk, damaged
 from kvdelta.kernels.interface import Kernels, Sums
 from kvdelta.predictors.base import SpanCoder
 from kvdelta.predictors.lossy.base import ResidualQuantiser
+from kvdelta.predictors.lossy.fidelity import Fidelity
 from kvdelta.predictors.span import Span
 from kvdelta.predictors.static import Static
 
@@ -36,12 +37,25 @@ class Coding:
     cuts_streams: bool = False
 
     def encode(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+        """Encode chunks. One that a fitted quantiser cannot represent comes back exact, with a `qp` of 0."""
         for batch in self.batches(chunks):
             span = self._run(self.encoding(batch))
             digests = map(digest_of, row_sums(span.cache, span.bounds, self.cache, span.sums))
             coded = zip(batch, digests, span.streams, packing.pack_others(self.kernels, self.cache, batch), strict=True)
-            for chunk, digest, streams, others in coded:
-                yield chunk._replace(digest=digest, streams=[*streams, *others])
+            for (chunk, digest, streams, others), failed in zip(coded, self._failures(span), strict=True):
+                if failed:
+                    yield from self.encode([chunk._replace(qp=0)])
+                else:
+                    yield chunk._replace(digest=digest, streams=[*streams, *others])
+
+    def _failures(self, span: Span) -> list[bool]:
+        """Return for each chunk of an encoded span whether it would be restored as noise."""
+        if not (self.quantiser and self.quantiser.fitted and span.chunks[0].qp):
+            return [False] * len(span.chunks)
+        fidelity = Fidelity(span.bounds)
+        for layers in zip(self.cache.slice(span.start, span.stop).attention, span.cache.attention, strict=True):
+            fidelity.add(*layers)
+        return fidelity.failures()
 
     def decode(self, chunks: Iterable[Chunk]) -> Iterator[int]:
         """Fill in the rows that consecutive chunks hold, and yield the end of each once it is checked.

@@ -116,16 +116,19 @@ def _at_rate(
     qp = quantiser.qp_for(bits)
     if quantiser.fitted and not quantiser.fixed_rate:
         probed = chunks[:: -(-len(chunks) // _PROBED_CHUNKS)]
-        values = max(sum(coding.cache.slice(chunk.start, chunk.stop).numel() for chunk in probed), 1)
-        qp = quantiser.qp_for(wanted)
+        qp = last_usable = quantiser.qp_for(wanted)
         for _ in range(_PROBES):
             runs = [probed] if probed == chunks else [[chunk] for chunk in probed]
             coded = [done for run in runs for done in coding.encode(c._replace(qp=qp) for c in run)]
-            reached = 8 * sum(chunk.size for chunk in coded) / values
+            if not (quantised := [chunk for chunk in coded if chunk.qp]):  # At this step, they would all be noise.
+                qp = last_usable
+                break
+            values = max(sum(coding.cache.slice(chunk.start, chunk.stop).numel() for chunk in quantised), 1)
+            reached = 8 * sum(chunk.size for chunk in quantised) / values
             better = qp if abs(reached - wanted) <= _TOLERANCE * wanted else quantiser.correct(qp, reached, wanted)
             if better == qp and probed == chunks:
                 return iter(coded)
             if better == qp:
                 break
-            qp = better
+            last_usable, qp = qp, better
     return coding.encode(chunk._replace(qp=qp) for chunk in chunks)

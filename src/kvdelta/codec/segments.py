@@ -20,6 +20,7 @@ from kvdelta.errors import CacheError
 from kvdelta.format.frame import SEGMENT_TOKENS, Chunk, Frame, Prediction, damaged
 from kvdelta.kernels.interface import Bytes
 from kvdelta.predictors.lossy.base import Quantiser
+from kvdelta.predictors.lossy.fidelity import Fidelity
 from kvdelta.predictors.sequential import Sequential
 
 
@@ -102,19 +103,34 @@ class SegmentCoding:
         It codes the very numbers of `stored`, so nothing is quantised again, and later chunks can still continue it.
         """
         first, last = stored.chunks[0], stored.chunks[-1]
-        planned = Chunk(start, last.stop, qp=last.qp, reach=start - first.start)
-        (chunk,) = self.encode([planned], stored.up_to(start), stored)
+        wanted = Chunk(start, last.stop, qp=last.qp, reach=start - first.start)
+        (chunk,) = self._encoded([wanted], stored.up_to(start), stored.chunks)
         if chunk.digest != row_digest(self.exact.cache, start, last.stop):
             raise damaged(f"tokens {start} to {last.stop} do not decode to the same rows when they are coded again")
         return chunk
 
-    def encode(self, chunks: Iterable[Chunk], past: Past, stored: Past | None = None) -> Iterator[Chunk]:
-        """Encode consecutive chunks from `planned`."""
+    def encode(self, chunks: Iterable[Chunk], past: Past) -> Iterator[Chunk]:
+        """Encode consecutive chunks from `planned`.
+
+        Those that would be restored as noise are kept exactly, and a new segment starts after them.
+        """
         for batch in _segments(chunks):
-            streams, digests = self._code(batch, past, stored.chunks if stored else ())
-            others = packing.pack_others(self.exact.kernels, self.exact.cache, batch)
-            for chunk, digest, own, packed in zip(batch, digests, streams, others, strict=True):
-                yield chunk._replace(digest=digest, streams=[*own, *packed])
+            fidelity = Fidelity([batch[0].start, *(chunk.stop for chunk in batch)])
+            coded = self._encoded(batch, past, fidelity=fidelity)
+            failed = [*fidelity.failures(), True, False]  # The last two end the searches below.
+            first = failed.index(True)
+            after = failed.index(False, first)
+            yield from coded[:first]
+            yield from self.exact.encode(chunk._replace(qp=0, reach=0) for chunk in batch[first:after])
+            yield from self.encode(planned(batch[after:], batch[0].qp, self.prediction, Past()), Past())
+
+    def _encoded(
+        self, batch: Sequence[Chunk], past: Past, stored: Sequence[Chunk] = (), fidelity: Fidelity | None = None
+    ) -> list[Chunk]:
+        streams, digests = self._code(batch, past, stored, fidelity)
+        others = packing.pack_others(self.exact.kernels, self.exact.cache, batch)
+        coded = zip(batch, digests, streams, others, strict=True)
+        return [chunk._replace(digest=digest, streams=[*own, *packed]) for chunk, digest, own, packed in coded]
 
     def decode(self, chunks: Iterable[Chunk], past: Past) -> Iterator[int]:
         """Fill in the rows that consecutive chunks hold, and yield the end of each once it is checked.
@@ -138,7 +154,7 @@ class SegmentCoding:
                     unchecked.clear()
 
     def _code(
-        self, batch: Sequence[Chunk], past: Past, stored: Sequence[Chunk] = ()
+        self, batch: Sequence[Chunk], past: Past, stored: Sequence[Chunk] = (), fidelity: Fidelity | None = None
     ) -> tuple[list[list[Bytes]], Iterator[bytes]]:
         """Encode or decode chunks of one segment, and return their layers' streams and their digests."""
         cache, first = self.exact.cache, batch[0]
@@ -151,7 +167,9 @@ class SegmentCoding:
             )
         tokens = np.concatenate([*past.tokens, cache.ids[first.start - cache.start : batch[-1].stop - cache.start]])
         with arrays.ignoring_float_errors():
-            streams, sums = self.method.code(cache, self.prediction.stretch, tokens, past.chunks, batch, stored)
+            streams, sums = self.method.code(
+                cache, self.prediction.stretch, tokens, past.chunks, batch, stored, fidelity
+            )
         return streams, map(digest_of, row_sums(cache, [first.start, *(chunk.stop for chunk in batch)], pairs=sums))
 
 

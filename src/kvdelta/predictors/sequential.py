@@ -25,6 +25,7 @@ from kvdelta.kernels.scan import CLASSES, MAX_GAIN, SOURCES, Part, Scan, ScanMod
 from kvdelta.predictors.base import Fitted, ModelFinder
 from kvdelta.predictors.lossy.adaptive import STEP_INDICES, USUAL
 from kvdelta.predictors.lossy.base import Quantiser
+from kvdelta.predictors.lossy.fidelity import Fidelity
 from kvdelta.predictors.lossy.transform import MIDDLE, QPS, from_index
 from kvdelta.predictors.span import grouped_rows, join_pieces, predicted_rows, split_pieces, units
 from kvdelta.profiles.groups import groups_of
@@ -229,6 +230,7 @@ class Sequential(Fitted):
         past: Sequence[Chunk],
         chunks: Sequence[Chunk],
         stored: Sequence[Chunk] = (),
+        fidelity: Fidelity | None = None,
     ) -> tuple[list[list[Bytes]], Sums]:
         """Decode chunks of one segment into `cache`, or encode them from it if they have no streams.
 
@@ -239,6 +241,7 @@ class Sequential(Fitted):
             tokens: The ids from the segment's start to the end of `chunks`.
             past: The segment's earlier chunks. One that the sequence leaves midway has an earlier `stop`.
             stored: The segment up to the end of `chunks`, in other chunks. They are encoded in place of `cache`.
+            fidelity: It is shown each layer's rows, and what they are restored as.
         """
         start, stop, decoding = chunks[0].start, chunks[-1].stop, bool(chunks[0].streams)
         bounds, layers = [start, *(chunk.stop for chunk in chunks)], cache.slice(start, stop).attention
@@ -270,6 +273,8 @@ class Sequential(Fitted):
             )
             jobs = zip(groups, _by_group(parts, len(groups)), sources, grouped_rows(target), strict=True)
             coded = [group.code(chunks[0].qp, run, its, None if decoding else x, to) for group, its, x, to in jobs]
+            if fidelity:
+                fidelity.add(rows, target)
             sums[:, layer] = self._kernels.checksum(target.pair, stop, bounds)
             for at, (count, *each) in enumerate(zip(written, *coded, strict=True), len(chunks) - len(counts)):
                 streams[at][layer] = bytes([bounds[at + 1] - bounds[at] - count, count - 1]) + join_pieces(each)

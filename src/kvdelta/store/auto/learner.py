@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from kvdelta.cache import KVCache
 from kvdelta.codec import Codec, encoder_of, with_profile
 from kvdelta.errors import CacheError, KVDeltaError, ProfileError, StoreError, StoreWarning, UsageError, cause_of
+from kvdelta.format.frame import SINKS
 from kvdelta.io.forking import ForkAware
 from kvdelta.io.progress import Progress
 from kvdelta.kernels import threads
@@ -34,6 +35,7 @@ T = TypeVar("T")
 _SAMPLE_TOKENS = 32768
 _HELD_OUT = 1 / 9  # The newest tokens, which no earlier profile has seen either.
 _LEASE_SECONDS = 300.0
+_RAW_BITS = 16  # For each value of a usual cache.
 
 
 class _Stopped(Exception):
@@ -128,6 +130,8 @@ class Learner(ForkAware):
             return
         tokens, bits = sum(entry.stop - entry.start for entry in written), mean_bits(written)
         ratio = sum(entry.size for entry in written) / max(sum(entry.raw_size for entry in written), 1)
+        if not bits and tokens > SINKS:  # If the encoder would quantise none of them, that is drift too.
+            bits = _RAW_BITS * ratio
 
         def count(learnt: Status) -> Status:
             if codec.prediction.quantiser and codec.bits:
