@@ -114,7 +114,7 @@ def test_every_tensor_of_a_profile_is_checked(zoo, folder, tmp_path, predictor):
         safetensors.torch.save_file(tensors | {name: tensors[name][1:].clone()}, tmp_path / "bad", metadata)
         with pytest.raises(ProfileError, match="malformed"):
             Codec.from_pretrained(folder, predictor, profile=tmp_path / "bad").compress(kv)
-    safetensors.torch.save_file(tensors, tmp_path / "later", metadata | {"kvdelta.version": "3"})
+    safetensors.torch.save_file(tensors, tmp_path / "later", metadata | {"kvdelta.version": str(profile.VERSION + 1)})
     with pytest.raises(VersionError, match="Upgrade"):
         profile.install(tmp_path / "later")
     with pytest.raises(ProfileError, match="not a kvdelta profile"):
