@@ -24,6 +24,7 @@ import kvdelta
 from benchmarks.stores.distance import Relay
 from benchmarks.vllm.engine import run_engine, transfer_config
 from benchmarks.vllm.server import serving
+from kvdelta.arrays.tensors import as_tensor
 from kvdelta.engines.vllm import layouts
 from kvdelta.engines.vllm.pages import Gathering, Scattering
 from kvdelta.errors import EngineError
@@ -207,7 +208,7 @@ def test_rows_lie_where_vllms_cpu_kernel_writes_them(isa, kind, dtype):
     rows = (magnitudes * torch.tensor([1, -1]).repeat(48)).to(dtype)  # [keys and values, tokens, heads, dim]
     attention = module(f"CPU_ATTN {isa}", 96, kv_cache_dtype=kind, _k_scale=torch.ones(()), _v_scale=torch.ones(()))
     kv = Gathering([paged(written([4, 1]), attention)], transfer([4, 1], 99)).rows()
-    assert same_bits(torch.stack([*kv.keys, *kv.values]).transpose(1, 2), rows)
+    assert same_bits(torch.stack([*map(as_tensor, kv.arrays())]).transpose(1, 2), rows)
     loaded = torch.zeros_like(expected := written([0, 3]))
     assert Scattering([paged(loaded, attention)], transfer([0, 3], 99)).write(kv) and same_bits(loaded, expected)
 
@@ -239,7 +240,9 @@ def test_fp8_rows_and_scales_in_vllms_own_cache_classes(order, latent):
     layers = layouts.paged_layers(names, dict(zip(names, views, strict=True)), modules, config)
     store, before = kvdelta.Store("memory://", kvdelta.Codec("auto")), [view.clone() for view in views]
     store.put(kv := Gathering(layers, transfer([4, 1], 32)).rows())
-    assert kv.dtype == torch.float8_e4m3fn and sorted(kv.scales()) == [(0.5,)] * 2 + [(0.5 if latent else 2.0,)] * 2
+    assert (
+        kv.array_dtype.name == "float8_e4m3fn" and sorted(kv.scales()) == [(0.5,)] * 2 + [(0.5 if latent else 2.0,)] * 2
+    )
     loading = Scattering(layers, transfer([2, 5], 32))
     assert all(loading.write(piece) for piece in store.stream(range(32))) and loading.reached == 32
     assert all(same_bits(view, old[[0, 1, 4, 3, 4, 1]]) for view, old in zip(views, before, strict=True))
