@@ -664,3 +664,17 @@ def test_what_would_be_stored_wrongly_is_refused_at_start_up():
         CacheGroup.of(type("CrossAttentionSpec", (), {})())
     with pytest.raises(EngineError, match="Use auto"):
         startup.open_store(config(2), [], Settings(rung="linear"))
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("auto", torch.bfloat16), ("fp8", torch.uint8)])
+def test_rows_are_gathered_from_tiles_and_scattered_to_them(kind, dtype):
+    """Only a CPU with AVX-512 lets vLLM's own kernel write this layout, so here torch's indexing is the yardstick."""
+    attention = module("CPU_ATTN amx", 96, kv_cache_dtype=kind, _k_scale=torch.ones(()), _v_scale=torch.ones(()))
+    source = random_elements((5, 3, 64, 2 * 96), dtype)
+    layer, target = paged(source, attention), torch.zeros_like(source)
+    kv = Gathering([layer], transfer([4, 1], 128)).rows()
+    for tiles, rows in zip(layer.parts.values(), kv.arrays(), strict=True):
+        assert tiles.ndim == 6
+        assert same_bits(rows, torch.cat([tiles[block].reshape(3, 64, 96) for block in (4, 1)], 1))
+    assert Scattering([paged(target, attention)], transfer([0, 3], 128)).write(kv)
+    assert same_bits(target[[0, 3]], source[[4, 1]]) and not target[[1, 2, 4]].any()
