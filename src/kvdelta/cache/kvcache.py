@@ -148,7 +148,7 @@ class KVCache:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the cache by its description, so that it holds each row once, and on the host."""
-        parts = [np.asarray(as_integers(arrays.to_host(part)), order="C") for part in self.arrays()]
+        parts = [arrays.contiguous(as_integers(arrays.to_host(part))) for part in self.arrays()]
         state = {"lineage": self.lineage, "gives_numpy": self.gives_numpy}
         return _unpickled, (contents_of(self), self.ids, parts, self.array_device), state
 

@@ -75,7 +75,7 @@ def pack_states(cache: KVCache) -> PackedState | None:
     """Pack the cache's states, if it holds any. The CPU does it, since it reads every byte for the digest."""
     if not cache.holds_state:
         return None
-    parts = [np.asarray(arrays.to_host(part), order="C") for part in _state_parts(cache)]
+    parts = [arrays.contiguous(arrays.to_host(part)) for part in _state_parts(cache)]
     return PackedState(_digest(parts), pack(kernels.host(kernels.select()), list(_pieces(parts))))
 
 

@@ -60,7 +60,7 @@ def opened(path: Path, error: type[KVDeltaError], remedy: str) -> Iterator[Tenso
 
 def write(path: Path, tensors: Mapping[str, Array], metadata: dict[str, str] | None = None) -> None:
     # safetensors writes the bytes at an array's address, whatever its strides.
-    dense = {name: np.asarray(arrays.to_host(x), order="C") for name, x in tensors.items()}
+    dense = {name: arrays.contiguous(arrays.to_host(x)) for name, x in tensors.items()}
     try:
         safetensors.numpy.save_file(dense, path, metadata)
     except safetensors.SafetensorError as cause:

@@ -51,6 +51,11 @@ def by_chunk(x: Array, bounds: Sequence[int]) -> list[Array]:
     return [x[first:last].reshape(*run, *x.shape[1:]) for (first, last), run in zip(ends, runs, strict=True)]
 
 
+def chunk_of_rows(bounds: Sequence[int]) -> Array:
+    """Return the index of the chunk that each row between `bounds` is in, on the host."""
+    return np.arange(len(bounds) - 1).repeat(np.diff(bounds))
+
+
 def add_to_chunks(x: Array, bounds: Sequence[int], rows: Array) -> None:
     """Add `rows[i]` to every row of chunk `i` in `x`."""
     for run in by_chunk(x, bounds):
@@ -152,8 +157,7 @@ class LayerSlice:
         """Return the slice with a row of `mean` for each token, if it has one for each chunk."""
         if not self.mean_by_chunk:
             return self
-        owners = np.repeat(np.arange(len(self.bounds) - 1), np.diff(self.bounds))
-        mean = self.mean[arrays.to_device(owners, self.mean.device)]
+        mean = self.mean[arrays.to_device(chunk_of_rows(self.bounds), self.mean.device)]
         return replace(self, mean=mean, mean_by_chunk=False)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from kvdelta import arrays
 from kvdelta.arrays import FP16, FP32, Array
-from kvdelta.kernels.interface import Coder, Kernels
+from kvdelta.kernels.interface import Coder, Kernels, chunk_of_rows
 from kvdelta.kernels.reference.rows import clean
 from kvdelta.kernels.tasks import Task, call
 from kvdelta.predictors.span import Expectation, Span
@@ -55,9 +55,8 @@ class StandaloneLayer:
             return (yield from span.coding(layer, expectation, absorb=absorb, residual=False))
 
         to_device = functools.partial(arrays.to_device, device=span.device)
-        lengths = np.diff(span.bounds)
         held = np.arange(span.missing(layer), len(span.tokens))  # The tokens for which the layer has a row.
-        tokens, chunks = span.tokens[held], np.arange(len(lengths)).repeat(lengths)[held]
+        tokens, chunks = span.tokens[held], chunk_of_rows(span.bounds)[held]
         first = held[first_occurrences(tokens, chunks)]
         is_new = first == held
         if self._table:

@@ -16,7 +16,7 @@ import numpy as np
 
 from kvdelta import arrays
 from kvdelta.arrays import BF16, CPU, FP32, Array, Device
-from kvdelta.kernels.interface import Intact, Kernels, Product, add_to_chunks, by_chunk
+from kvdelta.kernels.interface import Intact, Kernels, Product, add_to_chunks, by_chunk, chunk_of_rows
 from kvdelta.kernels.reference.rows import clean
 from kvdelta.kernels.tasks import Task, call
 from kvdelta.predictors.lossy import transform
@@ -48,7 +48,7 @@ class _Layout(NamedTuple):
 def _layout(token_bounds: tuple[int, ...], device: Device) -> _Layout:
     counts = [last - first for first, last in itertools.pairwise(token_bounds)]
     bounds = [bound + chunk for chunk, bound in enumerate(token_bounds)]
-    chunk_of = np.arange(len(counts)).repeat(counts)
+    chunk_of = chunk_of_rows(token_bounds)
     lowest = np.full(bounds[-1], MIDDLE - USUAL * STEP_INDICES)
     # An error in a mean is repeated in n tokens, so its step is about sqrt(n) times finer.
     lowest[bounds[:-1]] -= STEP_INDICES * np.array([max((n * n).bit_length() - 2, 0) for n in counts])

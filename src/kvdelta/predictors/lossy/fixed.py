@@ -20,7 +20,7 @@ from kvdelta.errors import ProfileError
 from kvdelta.format.frame import CHUNK_TOKENS, damaged
 from kvdelta.kernels import codes
 from kvdelta.kernels.codes import Planes
-from kvdelta.kernels.interface import Activations, Intact, Kernels, Matrix, Product, by_chunk
+from kvdelta.kernels.interface import Activations, Intact, Kernels, Matrix, Product, by_chunk, chunk_of_rows
 from kvdelta.kernels.reference.rows import clean
 from kvdelta.kernels.tasks import Task, done
 from kvdelta.predictors.lossy.base import ResidualQuantiser, Target
@@ -179,8 +179,7 @@ def _counts(target: Target) -> Array:
 
 def _token_means(half: Half, means: Array, target: Target) -> Array:
     """Return for each token the mean of its chunk."""
-    owners = np.arange(len(means)).repeat(np.diff(target.bounds))
-    return (means.astype(FP32) * half.unit)[arrays.to_device(owners, means.device)]
+    return (means.astype(FP32) * half.unit)[arrays.to_device(chunk_of_rows(target.bounds), means.device)]
 
 
 def _quantise(half: Half, components: Array) -> tuple[Array, Array]:
