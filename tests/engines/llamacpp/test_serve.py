@@ -13,6 +13,7 @@ from pathlib import Path
 
 import ggufs
 import httpx2
+import numpy as np
 import openai
 import psutil
 import pytest
@@ -27,6 +28,7 @@ from serving import Chat, assume_slow_prefills, bare, client, first_token, passa
 import kvdelta
 from benchmarks import proxy
 from kvdelta.engines.llamacpp.client import call
+from kvdelta.engines.llamacpp.proxy.report import Record, Report
 from kvdelta.store.costs import CostModel
 
 pytestmark = pytest.mark.engine
@@ -54,7 +56,6 @@ def shared(build, models, tmp_path_factory):
 
 
 def latest_request(running, key=None):
-    time.sleep(0.1)  # A request is listed just after its reply has ended.
     return running.status(key)["requests"][0]
 
 
@@ -185,6 +186,13 @@ def test_every_dialect_resumes(shared):
             push_out(shared)
             tokens, record = ask(1), latest_request(shared)
             assert record["tokens"] == tokens and record["restored"] > 0.95 * tokens, ask
+
+
+def test_requests_are_listed_as_they_arrived_and_not_as_they_ended():
+    report = Report()
+    for arrived in (2, 3, 1):
+        report.add(Record("key", "/completion", None, 1, time=arrived), np.array([7]))
+    assert [each["time"] for each in report.requests("key")] == [3, 2, 1]
 
 
 def test_other_requests_pass_through(shared):

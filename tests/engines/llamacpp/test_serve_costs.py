@@ -16,9 +16,7 @@ pytestmark = pytest.mark.engine
 
 def reused(running, messages):
     """Of a prompt, how many tokens were reused before the proxy prefilled any, and how many were not."""
-    listed = len(running.status()["requests"])
     call(running.url, "/v1/chat/completions", {"messages": messages, "max_tokens": 6, "ignore_eos": True})
-    running.wait_until(lambda: len(running.status()["requests"]) > listed)
     record = running.status()["requests"][0]
     return record["reused"], record["tokens"] - record["reused"]
 

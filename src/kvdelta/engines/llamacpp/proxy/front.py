@@ -31,7 +31,7 @@ _NEED_NO_SLOT = (
     *("/tokenize", "/detokenize", "/apply-template", "/count_tokens", "/input_tokens"),
     *("/streams/lookup", "/control", "/props", *access.TOOL_ROUTES),
 )
-_IDLE_CHECK_SECONDS, _SETTLING_SECONDS = 0.5, 10.0
+_IDLE_CHECK_SECONDS, _SETTLING_SECONDS, _REPORTING_SECONDS = 0.5, 10.0, 2.0
 
 
 class Client(NamedTuple):
@@ -64,7 +64,7 @@ class Proxy:
         self.session, self.upstream, self.keeper, self.report = session, upstream, keeper, Report()
         self.hosts, self.is_starting, self.needs_key = hosts, upstream.typed is not None, False
         self._pools: dict[str | None, Pool] = {}  # By the model's name in a router.
-        self._tasks, self._finding = Tasks(), asyncio.Lock()
+        self._tasks, self._reports, self._finding = Tasks(), Tasks(), asyncio.Lock()
 
     @property
     def problems(self) -> list[str]:
@@ -169,10 +169,14 @@ class Proxy:
             return await own.run(functools.partial(self._forward, request))
         finally:
             if first.is_exact and not others:
-                self._tasks.start(self._report(own, first))
+                self._reports.start(self._report(own, first))
 
     async def _report(self, turn: Turn, tokens: PromptTokens) -> None:
         self.report.add(await turn.record(), tokens.ids)
+
+    async def complete_report(self) -> None:
+        """Wait a moment for the figures of requests that have just ended, so that a client finds its own."""
+        await self._reports.wait(_REPORTING_SECONDS)
 
     async def _pass_through(self, request: web.Request, raw: bytes, pool: Pool, client: Client) -> web.StreamResponse:
         """Forward a request for which the server may take or change any idle slot."""

@@ -125,7 +125,9 @@ class Report:
             self._totals[name] += amount
 
     def requests(self, namespace: str) -> list[dict[str, Any]]:
-        return [{name: getattr(x, name) for name in _SHOWN} for x in self._records if x.namespace == namespace]
+        """Return the latest to arrive first. One that was cancelled may have ended after a later one."""
+        own = sorted((each for each in self._records if each.namespace == namespace), key=lambda each: -each.time)
+        return [{name: getattr(each, name) for name in _SHOWN} for each in own]
 
     def find(self, namespace: str, id_: int) -> Record | None:
         return next((each for each in self._records if (each.namespace, each.id) == (namespace, id_)), None)

@@ -50,7 +50,9 @@ class Status:
     def _admitting(self, handle: Callable[[web.Request, Client], Awaitable[web.Response]]) -> _Handler:
         async def admitted(request: web.Request) -> web.Response:
             try:
-                response = await handle(request, await self._proxy.admit(request))
+                client = await self._proxy.admit(request)
+                await self._proxy.complete_report()
+                response = await handle(request, client)
             except EngineError as error:
                 if isinstance(error, Refused) and error.status in _REFUSALS:
                     return error_response(error.status, _REFUSALS[error.status])
