@@ -7,7 +7,7 @@ from kvdelta.arrays import DType
 from kvdelta.cache import KVCache, Producer, Shape, contents_of, identity
 from kvdelta.cache.identity import ModelInfo, ObservedProducer
 from kvdelta.cache.row_digests import row_digest
-from kvdelta.codec import alignment, checking, packing, rate, replay
+from kvdelta.codec import alignment, packing, rate, replay
 from kvdelta.codec.loading import Loader
 from kvdelta.codec.loop import Context
 from kvdelta.codec.segments import Past
@@ -138,8 +138,11 @@ class Encoder:
         own, model = cache.producer, self.loader.model
         if not (check and model and own) or kv.start:
             cache.producer = identity.unchecked(FORMAT_OF[kv.array_dtype].name, own.rope if own else "")
-        elif not identity.doubt_of(own) and not checking.computed_by(model.loaded, kv, in_one_pass=bool(own.rope)):
-            cache.producer = identity.doubted("", own.dtype, f"{model.name} gives other rows for its tokens")
+        elif not identity.doubt_of(own):
+            from kvdelta.models.checking import computed_by
+
+            if not computed_by(model.loaded, kv, in_one_pass=bool(own.rope)):
+                cache.producer = identity.doubted("", own.dtype, f"{model.name} gives other rows for its tokens")
         return cache
 
     def _encode(

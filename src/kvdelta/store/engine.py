@@ -14,8 +14,9 @@ import numpy as np
 from kvdelta import arrays
 from kvdelta.arrays import FP32, Array, DType
 from kvdelta.cache import KVCache, Producer, Provenance, Tokens, contents_of, identity, token_array, worst
+from kvdelta.cache.agreement import check_against_stored
 from kvdelta.cache.buffer import Buffer
-from kvdelta.codec import Codec, checking, encoder_of
+from kvdelta.codec import Codec, encoder_of
 from kvdelta.errors import CacheError, UsageError
 from kvdelta.format.contents import Contents
 from kvdelta.format.frame import Frame
@@ -368,7 +369,7 @@ class EngineStore:
             def get(tokens: Array) -> KVCache | None:
                 return self.restore(self.match(tokens, dtype=cache.array_dtype)).cache
 
-            checking.check_against_stored(cache, get)
+            check_against_stored(cache, get)
         self._runtime.default_model.note_put(self._namespace, cache.producer)
         return cache
 

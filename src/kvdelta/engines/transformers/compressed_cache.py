@@ -21,7 +21,7 @@ from kvdelta.cache.kvcache import NOT_FINITE
 from kvdelta.cache.mamba1 import ResumesMamba1, has_mamba1
 from kvdelta.cache.memory import allocate
 from kvdelta.cache.producer.witness import Witness
-from kvdelta.codec import Codec, checking, decoder_of, encoder_of, with_quantiser
+from kvdelta.codec import Codec, decoder_of, encoder_of, with_quantiser
 from kvdelta.codec.encoder import check_storable
 from kvdelta.codec.loading import traits
 from kvdelta.engines.transformers import resuming
@@ -31,7 +31,7 @@ from kvdelta.engines.transformers.compressed.rows import CompressedRows, LayerRo
 from kvdelta.engines.transformers.compressed.unexpanded import stand_ins
 from kvdelta.errors import CacheError, ModelError, StoreWarning, UsageError
 from kvdelta.format.frame import SINKS, Frame
-from kvdelta.models import continuation, prefill
+from kvdelta.models import checking, continuation, prefill
 from kvdelta.models.model import Model
 from kvdelta.predictors.base import Method, Predictor
 from kvdelta.predictors.lossy.fixed import Fixed

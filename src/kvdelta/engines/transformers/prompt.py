@@ -11,12 +11,11 @@ from kvdelta import arrays
 from kvdelta.cache import KVCache, Provenance, transformers
 from kvdelta.cache.identity import ModelInfo
 from kvdelta.cache.kvcache import NOT_FINITE
-from kvdelta.codec import checking
 from kvdelta.engines.message_ends import OPENING_TOKENS, first_message_end, last_message_end
 from kvdelta.engines.transformers.compressed_cache import PREFILL_TOKENS, CompressedCache
 from kvdelta.errors import CacheError, KVDeltaError, StoreWarning
 from kvdelta.kernels.elements import FORMAT_OF
-from kvdelta.models import continuation, prefill
+from kvdelta.models import checking, continuation, prefill
 from kvdelta.store import Store, engine_of, with_sampled
 from kvdelta.store.snapshots import Kind, Snapshot
 from kvdelta.store.write import Saved
