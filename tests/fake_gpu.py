@@ -40,6 +40,8 @@ def _tensors(tree):
 def _is_exact(name, args, result):
     if name == "div":  # CUDA multiplies by the reciprocal of a divisor that is on the host.
         return isinstance(args[1], Tensor) and _placed(args[1])
+    if name == "sum" and result.dtype == torch.float64:  # Only `Fidelity` has these, and they feed no probability.
+        return True
     if name in ("sum", "matmul"):  # The order is free only if no partial sum is rounded.
         sizes = [x.double().abs() for x in _tensors(args)]
         most = getattr(torch, name)(*sizes, *args[len(sizes) :])
@@ -54,6 +56,7 @@ class FakeGPU(TorchFunctionMode):
         self.launches = []  # The names of programs, and of torch's operations, that the device has run.
         self.addressed = []  # Tensors whose addresses were taken, and which the next launches may therefore touch.
         self.has_launched = False
+        self.runs_programs = True  # If not, launches are only counted, which is quick at any size.
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         name, kwargs, inputs = func.__name__, dict(kwargs or {}), _tensors((args, kwargs))
@@ -112,6 +115,8 @@ def _interpreting(fake):
         nonlocal starts, stops
         with torch._C.DisableTorchFunction():
             fake.launches.append(executor.fn.__name__)
+            if not fake.runs_programs:
+                return None
             tensors, fake.has_launched = _tensors(args) + fake.addressed, True
             assert all(map(_placed, tensors)), f"{executor.fn.__name__} was given a tensor on the host."
             spans = sorted((x.data_ptr(), x.data_ptr() + _extent(x)) for x in tensors if x.numel())
@@ -143,6 +148,40 @@ def _interpreting(fake):
         mock.patch.multiple(builder, create_masked_load=load, create_masked_store=store, options=options),
         mock.patch.object(interpreter.GridExecutor, "__call__", checked_launch),
         mock.patch.object(interpreter.InterpretedFunction, "__call__", quick_call),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def refusing_races():
+    """Fail if two threads touch an address with no barrier between, and one writes it. The interpreter hides that.
+
+    It suits programs with a thread for each element of their tensors. All threads load a scalar, and one stores it.
+    """
+    builder, launch = interpreter.interpreter_builder, interpreter.GridExecutor.__call__
+    load, store, touches, barriers = builder.create_masked_load, builder.create_masked_store, {}, 0
+
+    def touch(pointers, mask, writes):
+        for thread in np.flatnonzero(mask.data).tolist():
+            own = builder.grid_idx, barriers, thread if pointers.data.size > 1 else "all"
+            readers, writers = touches.setdefault(int(pointers.data.flat[thread]), (set(), set()))
+            for other in (readers | writers if writes else writers) - {own}:
+                is_flag = writes and other in writers and own[2] == other[2] == "all"
+                assert is_flag or (other[0] == own[0] and other[1] < own[1]), "Two threads race for an address."
+            (writers if writes else readers).add(own)
+
+    def barrier():
+        nonlocal barriers
+        barriers += 1
+
+    watched = {
+        "create_masked_load": lambda at, mask, *rest: touch(at, mask, False) or load(at, mask, *rest),
+        "create_masked_store": lambda at, x, mask, *rest: touch(at, mask, True) or store(at, x, mask, *rest),
+        "create_barrier": barrier,
+    }
+    with (
+        mock.patch.multiple(builder, **watched),
+        mock.patch.object(interpreter.GridExecutor, "__call__", lambda *x, **y: touches.clear() or launch(*x, **y)),
     ):
         yield
 

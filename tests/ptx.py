@@ -7,6 +7,7 @@ import contextlib
 import io
 import json
 import sys
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -18,8 +19,11 @@ from kvdelta import kernels
 from kvdelta.arrays import BF16, CPU
 from kvdelta.kernels import selftest
 from kvdelta.kernels.codes import CodeModel, Layout, Planes
+from kvdelta.kernels.components import analyse, synthesise
 from kvdelta.kernels.interface import HeadGains, LayerModel, LayerSlice, Matrix, Stream, hadamard_size
+from kvdelta.kernels.scan import CLASSES, SOURCES, Part, Scan, ScanModel
 from kvdelta.kernels.triton import TritonKernels
+from kvdelta.profiles.parts import independent_model
 
 TOKENS, HIDDEN, INNER, HEADS, DIM = 300, 4096, 14336, 8, 128  # Llama-3-8B's.
 
@@ -36,7 +40,7 @@ def launch_at_8b_shapes(backend):
     bounds = [0, 256, TOKENS]
 
     def product(inputs, outputs, turned, gated=False):
-        rows, turn = outputs * (1 + gated), hadamard_size(inputs) if turned else 1
+        rows, turn = outputs * (1 + gated), hadamard_size(inputs) if turned is True else turned or 1
         weights = ints(rows, inputs, dtype=np.int8), *floats(2, rows), *floats(2, inputs)
         return backend.product(Matrix(*weights, turn, outputs, gated))
 
@@ -62,6 +66,14 @@ def launch_at_8b_shapes(backend):
         coder.decode(layer_slice, [Stream(lanes, stream, cut) for stream in coder.encode(layer_slice, lanes, cut)[0]])
         coder.emit(layer_slice)
         backend.checksum(list(rows), TOKENS, bounds)
+
+    width = 1024
+    coder, own = backend.coder(independent_model(ints(width), ints(width // 32), 1)), floats(TOKENS, 768)
+    rest = floats(width), floats(1, width), floats(1, width), *floats(2, TOKENS, 64), ints(0, TOKENS), [0, TOKENS]
+    group, model = LayerSlice(*rows[:, :4], *rest), ScanModel(floats(CLASSES, 24, SOURCES), ints(768))
+    backend.run([partial(analyse, coder, group, product(width, 768, 128), own, product(width, 1, False))])
+    backend.scan(Scan(model, ints(TOKENS, 3), floats(TOKENS), own, floats(1, 768), [Part(bytes(999), 256, 256)], [44]))
+    backend.run([partial(synthesise, coder, group, product(768, width, 128), own)])
 
     planes = Planes((512, 384, 200, 64, 24, 16))
     layout, places = Layout(1024, planes, planes), ints(512)

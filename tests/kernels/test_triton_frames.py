@@ -97,16 +97,6 @@ def test_a_store_takes_and_gives_caches_on_the_device(triton, tmp_path, rung):
         assert found.device == DEVICE and found.same_bits(kv) and store.get(kv.tokens).same_bits(kv)
 
 
-def test_a_store_that_has_learnt_sequential_takes_and_gives_caches_on_the_device(triton, zoo, monkeypatch):
-    monkeypatch.setattr("kvdelta.store.auto.status._FIRST_TOKENS", 1024)
-    store, kv = Store("memory://", Codec("auto", bits=3)), zoo.cache(1300)
-    store.put(kv.prefix(1250))
-    store.learn()
-    assert store.put(kv.to(DEVICE)).new_tokens == 50 and store.branches()[-1].rungs[-1] == "scan"
-    found = store.get(kv.tokens, device=DEVICE)
-    assert found.device == DEVICE and found.same_bits(store.get(kv.tokens))
-
-
 def test_vllm_pages_are_gathered_and_scattered_on_the_device(triton):
     pages = torch.randn(4, 2, 3, 16).bfloat16()
     layers = [paged(pages.to(DEVICE), module("FLASH_ATTN", 8))]

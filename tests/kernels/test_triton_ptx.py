@@ -41,7 +41,9 @@ def test_programs_compile_at_start_up_to_exact_instructions_that_spill_no_regist
         assert " 0 bytes spill stores, 0 bytes spill loads" in each["report"], each["name"]
         assert each["when"] == "start-up", f"A request at 8B shapes would wait for {each['name']} to compile."
         assert f".target sm_{architecture}" in each["ptx"] and each["shared"] <= SHARED_MEMORY
-        if each["name"] in ("multiply", "add_scaled", "attend", "attend_codes", "encode", "decode"):
+        if each["name"] in ("multiply", "multiply_each", "add_scaled", "attend", "attend_codes", "encode", "decode"):
             assert any("mma" in name and "s32.s8.s8" in name for name in instructions), each["name"]
+        if each["name"] in ("read", "predict", "measure", "write"):  # They count on each element staying in one thread.
+            assert each["shared"] == 0, each["name"]
         seen |= floats
     assert {"add.rn.f32", "mul.rn.f32", "div.rn.f32", "sqrt.rn.f32"} <= seen

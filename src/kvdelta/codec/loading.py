@@ -118,10 +118,11 @@ class Loader:
         """Begin a pass of `sequential`, or return None if the frame is another rung's or the cache has no rows."""
         if not prediction.in_segments or not cache.shapes:
             return None
-        method, info, quantiser = self.load(prediction)
+        exact = self.coding(prediction, cache)
+        method, info, quantiser = self.load(prediction, exact.kernels)
         assert isinstance(method, Sequential) and info and quantiser
         _check_fit(cache, info)
-        return SegmentCoding(self.coding(prediction, cache), method, quantiser, prediction)
+        return SegmentCoding(exact, method, quantiser, prediction)
 
     def context(self, prediction: Prediction, cache: KVCache) -> Context | None:
         """Return what the cache's chunks are coded against, or None if each chunk stands alone."""

@@ -8,6 +8,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
@@ -18,10 +19,14 @@ from kvdelta.codec import packing
 from kvdelta.codec.loop import Coding
 from kvdelta.errors import CacheError
 from kvdelta.format.frame import SEGMENT_TOKENS, Chunk, Frame, Prediction, damaged
-from kvdelta.kernels.interface import Bytes
+from kvdelta.kernels import tasks
+from kvdelta.kernels.interface import Bytes, Sums
+from kvdelta.kernels.tasks import Task
 from kvdelta.predictors.lossy.base import Quantiser
 from kvdelta.predictors.lossy.fidelity import Fidelity
 from kvdelta.predictors.sequential import Sequential
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -127,9 +132,11 @@ class SegmentCoding:
     def _encoded(
         self, batch: Sequence[Chunk], past: Past, stored: Sequence[Chunk] = (), fidelity: Fidelity | None = None
     ) -> list[Chunk]:
-        streams, digests = self._code(batch, past, stored, fidelity)
+        unchecked = list[Array]()
+        streams, sums = self._finish(self._code(batch, past, unchecked, stored, fidelity))
+        _require(unchecked)
         others = packing.pack_others(self.exact.kernels, self.exact.cache, batch)
-        coded = zip(batch, digests, streams, others, strict=True)
+        coded = zip(batch, self._digests(batch, sums), streams, others, strict=True)
         return [chunk._replace(digest=digest, streams=[*own, *packed]) for chunk, digest, own, packed in coded]
 
     def decode(self, chunks: Iterable[Chunk], past: Past) -> Iterator[int]:
@@ -138,25 +145,52 @@ class SegmentCoding:
         A chunk that the sequence leaves midway may come with an earlier `stop` and no digest, if it has no packed parts
         and the segment goes on. The next chunk is predicted from it, so that chunk's digest checks both.
         """
-        for batch in _segments(chunks):
-            if not batch[0].qp:
-                yield from self.exact.decode(batch)
-                continue
-            if not packing.unpack_others(self.exact.kernels, self.exact.cache, batch):
-                raise damaged("a packed stream does not decode")
-            unchecked = []
-            for chunk, digest in zip(batch, self._code(batch, past)[1], strict=True):
-                unchecked.append(chunk.stop)
-                if chunk.digest or chunk is batch[-1]:
-                    if digest != chunk.digest:
-                        raise damaged(f"tokens {chunk.start} to {chunk.stop} do not decode to their checksum")
-                    yield from unchecked
-                    unchecked.clear()
+        for is_lossy, alike in itertools.groupby(chunks, lambda chunk: bool(chunk.qp)):
+            if not is_lossy:
+                yield from self.exact.decode(alike)
+            elif self.exact.kernels.name == "triton":
+                yield from self._decode_on_gpu(_segments(alike), past)
+            else:
+                for batch in _segments(alike):
+                    self._unpack_others(batch, [])
+                    yield from _checked(batch, self._digests(batch, self._finish(self._code(batch, past, []))[1]))
+
+    def _decode_on_gpu(self, segments: Iterator[list[Chunk]], past: Past) -> Iterator[int]:
+        """Decode several segments in each launch. The host runs ahead of the device, and checks them all at the end."""
+        upload, decoded, unchecked = self.exact.kernels.uploader(), list[Chunk](), list[Array]()
+        while some := list(itertools.islice(segments, self.method.segments_at_once)):
+            streams = iter(upload([stream for batch in some for chunk in batch for stream in chunk.streams]))
+            some = [[x._replace(streams=[next(streams) for _ in x.streams]) for x in batch] for batch in some]
+            self._finish(tasks.together(self._code(batch, past, unchecked) for batch in some))
+            self._unpack_others(chunks := [chunk for batch in some for chunk in batch], unchecked)
+            decoded += (chunk._replace(streams=()) for chunk in chunks)
+        digests = self._digests(decoded, None)
+        _require(unchecked)
+        for batch in _segments(decoded):
+            yield from _checked(batch, itertools.islice(digests, len(batch)))
+
+    def _unpack_others(self, chunks: Sequence[Chunk], unchecked: list[Array]) -> None:
+        if not isinstance(intact := packing.unpack_others(self.exact.kernels, self.exact.cache, chunks), bool):
+            unchecked.append(intact)
+        elif not intact:
+            raise damaged("a packed stream does not decode")
+
+    def _finish(self, task: Task[T]) -> T:
+        with arrays.ignoring_float_errors():
+            return tasks.finish(task, self.exact.kernels.run)
+
+    def _digests(self, chunks: Sequence[Chunk], sums: Sums | None) -> Iterator[bytes]:
+        return map(digest_of, row_sums(self.exact.cache, [chunks[0].start, *(x.stop for x in chunks)], pairs=sums))
 
     def _code(
-        self, batch: Sequence[Chunk], past: Past, stored: Sequence[Chunk] = (), fidelity: Fidelity | None = None
-    ) -> tuple[list[list[Bytes]], Iterator[bytes]]:
-        """Encode or decode chunks of one segment, and return their layers' streams and their digests."""
+        self,
+        batch: Sequence[Chunk],
+        past: Past,
+        unchecked: list[Array],
+        stored: Sequence[Chunk] = (),
+        fidelity: Fidelity | None = None,
+    ) -> Task[tuple[list[list[Bytes]], Sums | None]]:
+        """Return the task that encodes or decodes chunks of one segment. See `Sequential.code`."""
         cache, first = self.exact.cache, batch[0]
         if not first.reach:
             past = Past()
@@ -166,11 +200,25 @@ class SegmentCoding:
                 "not at hand. Restore them from the store that holds them all."
             )
         tokens = np.concatenate([*past.tokens, cache.ids[first.start - cache.start : batch[-1].stop - cache.start]])
-        with arrays.ignoring_float_errors():
-            streams, sums = self.method.code(
-                cache, self.prediction.stretch, tokens, past.chunks, batch, stored, fidelity
-            )
-        return streams, map(digest_of, row_sums(cache, [first.start, *(chunk.stop for chunk in batch)], pairs=sums))
+        return self.method.code(cache, self.prediction.stretch, tokens, past.chunks, batch, unchecked, stored, fidelity)
+
+
+def _require(unchecked: Sequence[Array]) -> None:
+    """Wait for a GPU's answers to whether streams were intact. Scans of one launch share an answer."""
+    if unchecked and not np.stack(list({id(each): each for each in unchecked}.values())).all():
+        raise damaged("a stream of a segment does not decode")
+
+
+def _checked(batch: Sequence[Chunk], digests: Iterable[bytes]) -> Iterator[int]:
+    """Yield the end of each of a segment's chunks, once it or a later one has been found to have the right digest."""
+    waiting = []
+    for chunk, digest in zip(batch, digests, strict=True):
+        waiting.append(chunk.stop)
+        if chunk.digest or chunk is batch[-1]:
+            if digest != chunk.digest:
+                raise damaged(f"tokens {chunk.start} to {chunk.stop} do not decode to their checksum")
+            yield from waiting
+            waiting.clear()
 
 
 def _segments(chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:

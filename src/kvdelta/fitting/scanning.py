@@ -73,7 +73,7 @@ class Sequences:
             return Components(self._kernels, Tensors(tensors | {"gains": gains}), width, qp)
 
         step_map, finest = step_map_of(self._kernels, Tensors(tensors), width), components(qps[0])
-        steps = steps_of(chosen_steps(step_map, rows)) if step_map else np.ones(len(rows), FP32)
+        steps = steps_of(chosen_steps(step_map(rows))) if step_map else np.ones(len(rows), FP32)
         values = finest.analysis(rows) * from_index(np.array(qps[:1]))
         for _ in range(_ROUNDS):
             model = components(MIDDLE).model

@@ -59,20 +59,41 @@ def _triton(device: Device) -> Kernels | str:
     if not importlib.util.find_spec("triton"):
         return "triton is not installed. Install kvdelta[triton]"
     try:
-        from kvdelta.kernels import selftest
         from kvdelta.kernels.triton import TritonKernels
         from kvdelta.kernels.triton.launch import INTERPRETED
 
         if device == CPU and not INTERPRETED:
             return "there is no CUDA device. Set TRITON_INTERPRET=1 to run them slowly on the CPU"
         kernels = TritonKernels(device, _load(available()[-1]))
-        wrong = device != CPU and selftest.first_mismatch(kernels)
+        wrong = device != CPU and _first_mismatch(kernels)
     except Exception as error:  # Triton's compiler, its launcher and the driver share no base class.
         cause = str(error).strip().rpartition("\n")[2].rstrip(".")
         return f"triton failed with {type(error).__name__} ({cause}). Try another release of triton"
     if wrong:
         return f"triton computed other bits in the self-test of {wrong}. Try another release of triton"
     return kernels
+
+
+def _first_mismatch(kernels: Kernels) -> str | None:
+    """Run the self-test. If it fails with the tile sizes that were saved for the device, those are given up."""
+    import torch
+
+    from kvdelta.kernels import selftest
+    from kvdelta.kernels.triton import tuning
+
+    if saved := tuning.in_use(device := torch.device(kernels.device)):
+        try:
+            if not (cause := selftest.first_mismatch(kernels)):
+                return None
+        except Exception as error:  # As in `_triton`.
+            cause = type(error).__name__
+        saved.clear()
+        warnings.warn(
+            f"The tile sizes in {tuning.path_for(device)} failed the self-test ({cause}), so they are ignored. "
+            "Run `kvdelta bench gpu` again.",
+            stacklevel=1,
+        )
+    return selftest.first_mismatch(kernels)
 
 
 @functools.cache

@@ -305,8 +305,8 @@ class Kernels(Hashable, Protocol):
 
     def coder(self, model: LayerModel) -> Coder: ...
 
-    def scan(self, job: Scan) -> tuple[bool, list[bytes]]:
-        """Run a scan on the host. Returns whether the parts that it read were intact, and those that it wrote."""
+    def scan(self, job: Scan) -> tuple[Intact, list[bytes]]:
+        """Run a scan. Returns whether the parts that it read were intact, and those that it wrote."""
 
     def checksum(self, parts: Sequence[Array], stop: int, bounds: Sequence[int]) -> Sums:
         """Return the two sums behind a digest of rows, as [runs between `bounds`, parts, 2].

@@ -40,7 +40,10 @@ class Part(NamedTuple):
 
 
 class Scan(NamedTuple):
-    """A run of tokens. The first are read from `parts`, and the rest are written as new parts of `counts` tokens."""
+    """A run of tokens. The first are read from `parts`, and the rest are written as new parts of `counts` tokens.
+
+    `matches` and `steps` are on the host, whatever the back end.
+    """
 
     model: ScanModel
     matches: Array  # int32 [tokens, 3], from `find_matches`.

@@ -17,10 +17,10 @@ import xxhash
 from numpy.typing import DTypeLike
 
 from kvdelta.arrays import BF16, FP16, FP32, Array, Device, ignoring_float_errors, to_device, to_host
-from kvdelta.kernels import fast, tables
+from kvdelta.kernels import components, fast, scan, tables
 from kvdelta.kernels.codes import CodeModel, Layout, Planes
 from kvdelta.kernels.elements import FORMATS, ElementFormat, as_integers
-from kvdelta.kernels.interface import HeadGains, Kernels, LayerModel, LayerSlice, Matrix, Pages, Stream
+from kvdelta.kernels.interface import BLOCK, HeadGains, Kernels, LayerModel, LayerSlice, Matrix, Pages, Stream
 from kvdelta.kernels.reference import fast as reference_fast
 
 GOLDEN = {
@@ -32,6 +32,8 @@ GOLDEN = {
     "few lanes": "30dd62c912b95024",
     "cut": "5aa1d5b9ac2f0ad2",
     "fast": "decdcfe7847c8eb9",
+    "scan": "935f31f0075c7953",
+    "components": "77381bf1cf98b445",
     "bf16": "b59c0d3a1060ecc7",
     "fp16": "5a8cf7965cd49e7b",
     "fp32": "593d7ef3e2b58924",
@@ -140,6 +142,43 @@ def _coding(kernels: Kernels, noise: _Noise, element: ElementFormat, lanes: int 
     yield from (other.keys, other.values)
 
 
+def _scan(kernels: Kernels, noise: _Noise) -> Results:
+    """Write two parts. Then read the first and some noise, as a part with more lanes, and write after them."""
+    width, counts = 96, [3, 3]
+    sizes = (noise.whole(width).astype(np.int32) & 127) << (noise.whole(width).astype(np.int32) & 7) | 1
+    model = scan.ScanModel(noise.signed(scan.CLASSES, width // BLOCK, scan.SOURCES) * 0.125, sizes)
+    matches = scan.find_matches(np.resize(to_host(noise.whole(3)) & 7, sum(counts)))
+    rows = noise.with_extremes(sum(counts), width) * (noise.positive(width) * noise.positive(width) * 2.0)
+    job = scan.Scan(model, matches, to_host(noise.positive(len(rows))), rows, np.empty_like(rows), [], counts)
+    streams = kernels.scan(job)[1]
+    parts = [scan.Part(streams[0], 3, 3), scan.Part(to_host(noise.whole(999)).tobytes(), 64, 2)]
+    again = job._replace(rows=np.zeros_like(rows), parts=parts, counts=[1])
+    intact, more = kernels.scan(again)
+    yield from (*streams, rows, bytes([bool(intact)]), *more, again.rows)
+
+
+def _components(kernels: Kernels, noise: _Noise) -> Results:
+    """Take rows to their components and back, with each Hadamard transform that `sequential` has."""
+    tokens, width, order = 3, 128, noise.given(range(128), np.int32)
+    levels = noise.given([[0] * 4] * 4, np.int32), noise.given([0] * 4, np.int32)
+    coder = kernels.coder(
+        LayerModel(order, noise.given([0, 0, -1, -1], np.int32), *levels, noise.positive(width), None, 1)
+    )
+    keys, values = (noise.with_extremes(2, tokens, 32).astype(BF16) for _ in range(2))
+    rope, ones = tables.cos_sin(order[:tokens], noise.positive(16), FP32), np.ones((1, width), FP32)
+    rows = LayerSlice(
+        keys, values, noise.positive(width), ones, ones, *rope, np.empty((0, tokens), np.int32), [0, tokens]
+    )
+    floats = noise.positive(width) * 2.0**-12, noise.signed(width), noise.signed(width), noise.positive(width)
+    matrix, out = Matrix(noise.whole(width, width) >> 2, *floats, 1, width), noise.signed(tokens, width)
+    step_map = kernels.product(Matrix(matrix.weights[:16], floats[0][:16], floats[1][:16], *floats[2:], 1, 1))
+    there, *backs = (kernels.product(dataclasses.replace(matrix, hadamard=size)) for size in (128, 64, 32))
+    yield from (*kernels.run([functools.partial(components.analyse, coder, rows, there, out, step_map)]), out)
+    for back in backs:
+        kernels.run([functools.partial(components.synthesise, coder, rows, back, out)])
+        yield from (keys, values)
+
+
 def _fast(kernels: Kernels, noise: _Noise) -> Results:
     def octaves(*shape: int) -> Array:
         return ((noise.whole(*shape).astype(np.int32) >> 5) + 127 << 23).view(FP32)
@@ -161,6 +200,8 @@ _CASES: dict[str, Callable[[Kernels, _Noise], Results]] = {
     "parts": _parts,
     "codes": _codes,
     "fast": _fast,
+    "scan": _scan,
+    "components": _components,
     "few lanes": functools.partial(_coding, element=FORMATS["bf16"], lanes=128),
     "cut": functools.partial(_coding, element=FORMATS["bf16"], lanes=32, cut=True),
     **{name: functools.partial(_coding, element=element) for name, element in FORMATS.items()},

@@ -10,30 +10,36 @@ import functools
 import math
 import threading
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from kvdelta.arrays import FP32, Array
+from kvdelta import arrays
+from kvdelta.arrays import CPU, FP32, Array
 from kvdelta.cache import KVCache, Shape
 from kvdelta.cache.layers import Rows
 from kvdelta.format.frame import Chunk, damaged
-from kvdelta.kernels import threads
-from kvdelta.kernels.interface import BLOCK, Bytes, Kernels, LayerSlice, Product, Sums, hadamard_size
+from kvdelta.kernels import tasks, threads
+from kvdelta.kernels.components import analyse, synthesise
+from kvdelta.kernels.interface import BLOCK, Bytes, Kernels, LayerSlice, Matrix, Product, Sums, hadamard_size
 from kvdelta.kernels.reference.rows import clean
 from kvdelta.kernels.scan import CLASSES, MAX_GAIN, SOURCES, Part, Scan, ScanModel, find_matches
+from kvdelta.kernels.tasks import Task, call
 from kvdelta.predictors.base import Fitted, ModelFinder
 from kvdelta.predictors.lossy.adaptive import STEP_INDICES, USUAL
 from kvdelta.predictors.lossy.base import Quantiser
 from kvdelta.predictors.lossy.fidelity import Fidelity
 from kvdelta.predictors.lossy.transform import MIDDLE, QPS, from_index
-from kvdelta.predictors.span import grouped_rows, join_pieces, predicted_rows, split_pieces, units
+from kvdelta.predictors.span import constant, grouped_rows, join_pieces, predicted_rows, split_pieces, units
 from kvdelta.profiles.groups import groups_of
 from kvdelta.profiles.parts import Rotary, read_layer_model, read_matrix
 from kvdelta.profiles.profile import Profile, Tensors, malformed
 
 _SMALLEST_SPREAD = 0.375  # In steps. A component that varies less is not coded.
 _ROWS_AT_ONCE = 264  # In a product, so that its floats stay in the CPU's cache. It is a whole number of tiles.
+# A GPU scans so many channels at once, of one segment or several. Each takes about 20 KB of scratch memory to read, and
+# 60 KB to write.
+_CHANNELS_READ, _CHANNELS_WRITTEN = 1 << 17, 1 << 15
 _STEPS = from_index(MIDDLE + STEP_INDICES * (np.arange(16) - USUAL))  # What a token's choice multiplies the step by.
 _PAIRS = np.stack([np.arange(256) & 15, np.arange(256) >> 4], 1)  # The two choices that each byte holds.
 
@@ -42,7 +48,7 @@ class Scanned(Quantiser):
     """The quantiser that the scan applies. A rate has one step, which the profile gives, whatever the text."""
 
     name = "scan"
-    fitted = True
+    fitted = on_gpu = True
 
     def __init__(self, kernels: Kernels, profile: Profile | None) -> None:
         self._rates: list[float] = profile.tensors().get("rates", QPS).tolist() if profile else []
@@ -62,6 +68,12 @@ def hadamard_sizes(width: int) -> dict[str, int]:
     return {"analysis": size, "synthesis": size if width >= 768 else min(size, 64)}
 
 
+def _product(kernels: Kernels, matrix: Matrix) -> Product:
+    """Prepare a matrix that is on the host."""
+    own: list[Any] = [arrays.to_device(x, kernels.device) if arrays.is_array(x) else x for x in vars(matrix).values()]
+    return kernels.product(Matrix(*own))
+
+
 class Components:
     """The leading components of a group that are worth coding at one step, and the products to them and back."""
 
@@ -78,28 +90,29 @@ class Components:
         # The magnitude of a rounded difference follows its spread, until that falls well below a step.
         x = spreads[: self.count].clip(2.0**-4, 2.0**12)
         sizes = np.rint(x * x * x / (x * x + 0.25) * 576.0).astype(np.int32) + 8
-        self.model = ScanModel(np.ascontiguousarray(gains), sizes)
+        self.model = ScanModel(*(arrays.to_device(x, kernels.device) for x in (np.ascontiguousarray(gains), sizes)))
 
     @functools.cached_property
     def analysis(self) -> Product:
         to, count = self._to, self.count
         weights, scale, bias = to.weights[:count], to.scale[:count] / self._step, to.bias[:count]
-        return self._kernels.product(dataclasses.replace(to, weights=weights, scale=scale, bias=bias, outputs=count))
+        return _product(self._kernels, dataclasses.replace(to, weights=weights, scale=scale, bias=bias, outputs=count))
 
     @functools.cached_property
     def synthesis(self) -> Product:
         back = self._back
         columns = {name: getattr(back, name)[..., : self.count].copy() for name in ("weights", "centre", "gain")}
-        return self._kernels.product(dataclasses.replace(back, scale=back.scale * self._step, **columns))
+        return _product(self._kernels, dataclasses.replace(back, scale=back.scale * self._step, **columns))
 
 
 def step_map_of(kernels: Kernels, tensors: Tensors, width: int) -> Product | None:
     """Return the map from a token's rows to its choice of step, or None if all tokens have one step."""
-    return kernels.product(read_matrix(tensors.under("step"), width, 1)) if "step.weights" in tensors else None
+    return _product(kernels, read_matrix(tensors.under("step"), width, 1)) if "step.weights" in tensors else None
 
 
-def chosen_steps(step_map: Product, rows: Array) -> Array:
-    choices: Array = np.rint(clean(step_map(rows)[:, 0])).clip(0, len(_STEPS) - 1).astype(np.uint8)
+def chosen_steps(mapped: Array) -> Array:
+    """Return the choices of step of the tokens for which the step map gave these outputs."""
+    choices: Array = np.rint(clean(mapped[:, 0])).clip(0, len(_STEPS) - 1).astype(np.uint8)
     return choices
 
 
@@ -114,60 +127,74 @@ class _Run(NamedTuple):
     matches: Array
     counts: Sequence[int]  # The tokens in each chunk to write.
     rope: tuple[Array, Array]  # For the wanted rows.
-    scratch: Array  # Room for the coefficients of all the tokens, and for the means of their ids.
+    scratch: Array | None  # A CPU thread's room for the coefficients of all the tokens, and for the means of their ids.
+    unchecked: list[Array]  # It collects a GPU's answers to whether the streams were intact.
 
 
 class _Group:
     """One group of a layer's channels, as the profile describes it."""
 
     def __init__(self, kernels: Kernels, tensors: Tensors, shape: Shape, columns: int) -> None:
-        self._kernels, self._coder = kernels, kernels.coder(read_layer_model(tensors, shape, 0, columns, 1))
+        model = read_layer_model(tensors.on(kernels.device), shape, 0, columns, 1)
+        self._kernels, self._coder = kernels, kernels.coder(model)
         self.width = len(self._coder.model.channels)
         self._components = functools.lru_cache(4)(functools.partial(Components, kernels, tensors, self.width))
         self._step_map = step_map_of(kernels, tensors, self.width)
 
     def code(
         self, qp: int, run: _Run, parts: Sequence[Part], source: Rows | list[Part] | None, target: Rows
-    ) -> list[bytes]:
+    ) -> Task[list[bytes]]:
         """Read `parts`, and write any `source` after them. The last rows, as they are restored, go to `target`.
 
         The source may be the parts that the whole run was coded to before. Its numbers are then written again.
         """
         kept, tokens = self._components(qp), len(run.matches)
-        room = run.scratch[: 2 * tokens * kept.count].reshape(2, tokens, kept.count)
+        shape, at_once = (tokens + int(run.matches[:, 2].max()) + 1, kept.count), _ROWS_AT_ONCE
+        if run.scratch is None:
+            room, at_once = arrays.empty(shape, FP32, self._kernels.device), tokens
+        else:
+            room = run.scratch[: math.prod(shape)].reshape(shape)
+        rows, means = room[:tokens], room[tokens:]
         choices = np.full(tokens, USUAL, np.uint8)
         if self._step_map:
             parts = _read_choices(parts, choices)
-        own, own_choices = room[0, tokens - target.count :], choices[tokens - target.count :]
-        pieces = [slice(first, first + _ROWS_AT_ONCE) for first in range(0, target.count, _ROWS_AT_ONCE)]
+        own, own_choices = rows[tokens - target.count :], choices[tokens - target.count :]
+        pieces = [slice(first, first + at_once) for first in range(0, target.count, at_once)]
         if isinstance(source, list):
             whole = _read_choices(source, choices) if self._step_map else source
-            self._scan(Scan(kept.model, run.matches, steps_of(choices), room[0], room[1], whole, ()))
+            yield from self._scan(Scan(kept.model, run.matches, steps_of(choices), rows, means, whole, ()), run)
         elif source:
-            zeros = np.broadcast_to(np.zeros(self.width, FP32), (target.count, self.width))
             for at in pieces:
-                rows = self._coder.decode(self._slice(source, at, zeros[at], run), [None])[1].residual
-                own[at] = kept.analysis(rows)
-                if self._step_map:
-                    own_choices[at] = chosen_steps(self._step_map, rows)
-        streams = self._scan(Scan(kept.model, run.matches, steps_of(choices), room[0], room[1], parts, run.counts))
+                given = self._slice(source, at, run)
+                mapped = yield from call(analyse, self._coder, given, kept.analysis, own[at], self._step_map)
+                if mapped is not None:
+                    own_choices[at] = chosen_steps(mapped)
+        job = Scan(kept.model, run.matches, steps_of(choices), rows, means, parts, run.counts)
+        streams = yield from self._scan(job, run)
         for at in pieces:
-            self._coder.emit(self._slice(target, at, kept.synthesis(own[at]), run))
+            yield from call(synthesise, self._coder, self._slice(target, at, run), kept.synthesis, own[at])
         if self._step_map and streams:
             by_chunk = np.split(own_choices, np.cumsum(run.counts[:-1], dtype=int))
             return [_packed(each) + stream for each, stream in zip(by_chunk, streams, strict=True)]
         return streams
 
-    def _scan(self, job: Scan) -> list[bytes]:
-        intact, streams = self._kernels.scan(job)
-        if not intact:
+    def _scan(self, job: Scan, run: _Run) -> Task[list[bytes]]:
+        intact, streams = yield from call(self._kernels.scan, job)
+        if not isinstance(intact, bool):
+            run.unchecked.append(intact)
+        elif not intact:
             raise damaged("a stream of a segment does not decode")
         return streams
 
-    def _slice(self, rows: Rows, at: slice, mean: Array, run: _Run) -> LayerSlice:
+    def _slice(self, rows: Rows, at: slice, run: _Run) -> LayerSlice:
         (keys, values), (cos, sin), unit = rows.pair, run.rope, units(rows, self._coder.model.channels)
-        given = unit, mean, np.ones((1, self.width), FP32), cos[at], sin[at], np.empty((0, len(mean)), np.int32)
-        return LayerSlice(keys[:, at], values[:, at], *given, [0, len(mean)], ggml=rows.ggml)
+        ones, count = constant(1.0, (1, self.width), CPU), len(range(rows.count)[at])
+        given = unit, ones, ones, cos[at], sin[at], np.empty((0, count), np.int32)
+        return LayerSlice(keys[:, at], values[:, at], *given, [0, count], ggml=rows.ggml)
+
+
+def _room_like(part: Array) -> Array:
+    return arrays.empty(part.shape, part.dtype, part.device)
 
 
 def _packed(choices: Array) -> bytes:
@@ -212,12 +239,14 @@ def _by_group(parts: Sequence[Part], count: int) -> list[list[Part]]:
 
 class Sequential(Fitted):
     name = lossy_fit = "sequential"
-    fits_on_caches = in_segments = True
+    fits_on_caches = in_segments = on_gpu = True
     quantisers: ClassVar[tuple[type[Quantiser], ...]] = (Scanned,)
 
     def __init__(self, kernels: Kernels, profile: Profile, find_model: ModelFinder) -> None:
         tensors, self._kernels = profile.tensors(), kernels
-        self._rotary, self._layers = Rotary.read(tensors.under("rope")), list[list[_Group]]()
+        self._rotary, self._layers = Rotary.read(tensors.under("rope").on(kernels.device)), list[list[_Group]]()
+        self._channels = [shape.channels for shape in profile.info.shapes]
+        self.segments_at_once = max(_CHANNELS_READ // sum(self._channels), 1)  # That a GPU should decode.
         for shape in profile.info.shapes:
             groups, columns = enumerate(groups_of(shape), sum(map(len, self._layers))), len(self._rotary.columns)
             self._layers.append([_Group(kernels, tensors.under(at), group.shape, columns) for at, group in groups])
@@ -229,30 +258,34 @@ class Sequential(Fitted):
         tokens: Array,
         past: Sequence[Chunk],
         chunks: Sequence[Chunk],
+        unchecked: list[Array],
         stored: Sequence[Chunk] = (),
         fidelity: Fidelity | None = None,
-    ) -> tuple[list[list[Bytes]], Sums]:
+    ) -> Task[tuple[list[list[Bytes]], Sums | None]]:
         """Decode chunks of one segment into `cache`, or encode them from it if they have no streams.
 
-        Returns each chunk's stream for each layer, and the checksums of the keys and values as they are restored.
+        Returns each chunk's stream for each layer, and the checksums of the keys and values as they are restored. A
+        GPU's decoder gives no checksums, since the host would have to wait for them.
 
         Args:
             stretch: The RoPE regime's frequency factors.
             tokens: The ids from the segment's start to the end of `chunks`.
             past: The segment's earlier chunks. One that the sequence leaves midway has an earlier `stop`.
+            unchecked: A GPU adds to it its answers to whether the streams were intact, which the caller must check.
             stored: The segment up to the end of `chunks`, in other chunks. They are encoded in place of `cache`.
             fidelity: It is shown each layer's rows, and what they are restored as.
         """
         start, stop, decoding = chunks[0].start, chunks[-1].stop, bool(chunks[0].streams)
         bounds, layers = [start, *(chunk.stop for chunk in chunks)], cache.slice(start, stop).attention
         # Rounded as an engine's are in bf16, these would stretch a key that is rotated back and forth.
-        cos, sin = self._rotary.scaled(stretch).for_coder(np.arange(start, stop), FP32)
+        positions, on_gpu = arrays.to_device(np.arange(start, stop), cache.array_device), self._kernels.name == "triton"
+        cos, sin = self._rotary.scaled(stretch).for_coder(positions, FP32)
         matches = functools.cache(lambda count: find_matches(tokens[-count:]))
         streams: list[list[Bytes]] = [[b""] * len(layers) for _ in chunks]
         sums, own = np.zeros((len(chunks), len(layers), 2, 2), np.uint32), threading.local()
         room = 2 * len(tokens) * max(group.width for groups in self._layers for group in groups)
 
-        def code_layer(layer: int) -> None:
+        def code_layer(layer: int) -> Task[None]:
             rows, groups = predicted_rows(layers[layer]), self._layers[layer]
             first = stop - rows.count
             counts = [count for chunk in chunks if (count := chunk.stop - max(chunk.start, first)) > 0]
@@ -264,20 +297,27 @@ class Sequential(Fitted):
             if decoding and not held[len(counts) - 1 :: -1] == [x.used for x in parts[-len(counts) :]] == counts:
                 raise damaged(f"the streams of layer {layer} do not hold its rows")
             if not hasattr(own, "scratch"):
-                own.scratch = np.empty(room, FP32)
-            written, target = ((), rows) if decoding else (counts, rows.map(lambda x: np.empty(x.shape, x.dtype)))
+                own.scratch = None if on_gpu else np.empty(room, FP32)
+            written, target = ((), rows) if decoding else (counts, rows.map(_room_like))
             length = sum(part.used for part in parts) + sum(written)
-            run = _Run(matches(length), written, (cos[first - start :], sin[first - start :]), own.scratch)
+            run = _Run(matches(length), written, (cos[first - start :], sin[first - start :]), own.scratch, unchecked)
             sources: Sequence[Rows | list[Part]] = (
                 _by_group(_earlier_parts(stored, layer), len(groups)) if stored else list(grouped_rows(rows))
             )
             jobs = zip(groups, _by_group(parts, len(groups)), sources, grouped_rows(target), strict=True)
-            coded = [group.code(chunks[0].qp, run, its, None if decoding else x, to) for group, its, x, to in jobs]
+            work = (group.code(chunks[0].qp, run, its, None if decoding else x, to) for group, its, x, to in jobs)
+            coded = yield from tasks.together(work) if on_gpu else tasks.sequentially(work)
             if fidelity:
                 fidelity.add(rows, target)
-            sums[:, layer] = self._kernels.checksum(target.pair, stop, bounds)
+            if not (decoding and on_gpu):
+                sums[:, layer] = yield from call(self._kernels.checksum, target.pair, stop, bounds)
             for at, (count, *each) in enumerate(zip(written, *coded, strict=True), len(chunks) - len(counts)):
                 streams[at][layer] = bytes([bounds[at + 1] - bounds[at] - count, count - 1]) + join_pieces(each)
 
-        threads.share(code_layer, range(len(layers)))
-        return streams, sums.reshape(len(chunks), -1, 2)
+        if on_gpu:
+            at_once = max((_CHANNELS_READ if decoding else _CHANNELS_WRITTEN) // max(self._channels), 1)
+            for first in range(0, len(layers), at_once):
+                yield from tasks.together(map(code_layer, range(len(layers))[first : first + at_once]))
+        else:
+            threads.share(lambda layer: tasks.finish(code_layer(layer)), range(len(layers)))
+        return streams, None if decoding and on_gpu else sums.reshape(len(chunks), -1, 2)

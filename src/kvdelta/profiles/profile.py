@@ -102,6 +102,9 @@ class Tensors:
     def under(self, name: str | int) -> "Tensors":
         return Tensors(self._tensors, f"{self._prefix}{name}.", self._device)
 
+    def on(self, device: Device) -> "Tensors":
+        return Tensors(self._tensors, self._prefix, device)
+
     def get(self, name: str, *shape: int | None, dtype: DTypeLike | None = FP32) -> Array:
         """Return a tensor that has this shape and dtype, where None matches any, or raise `ProfileError`."""
         tensor = self._tensors.get(self._prefix + name)

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator, Sequence
 
-from kvdelta.arrays import CPU
 from kvdelta.cache import KVCache, contents_of, copy_rows
 from kvdelta.cache.memory import allocate
 from kvdelta.cache.row_digests import row_digest
@@ -63,8 +62,6 @@ class CacheSource:
                 cache = stored
             else:
                 return None
-        if codec.prediction.in_segments and cache.array_device != CPU:  # `auto` left it where `fast` would code it.
-            cache = cache.slice(start, cache.stop).to(CPU)
         try:
             past = past_after(self._write.storage, path) if codec.prediction.in_segments else None
         except DamagedPast as error:  # Or it has just been merged, and is then not discarded.

@@ -21,11 +21,11 @@ from kvdelta.kernels.scan import (
     lanes_for,
 )
 
-_DECAY, _FLOOR = 1 - 2.0**-8, 2.0**-10  # A coefficient's size fades by the first, and grows by at least the second.
-_MEMORY = 16  # The prior counts for this many tokens, and a class's mean covers about this many.
-_LARGEST, _MOST_SHIFT = 32767, 12
-_ZERO, _ESCAPE = SYMBOLS // 2, SYMBOLS - 1
-_SLOT_BITS, _UNIT = 15, (1 << 15) // SLOTS  # rANS has this precision, in which a table's slot is so many.
+DECAY, FLOOR = 1 - 2.0**-8, 2.0**-10  # A coefficient's size fades by the first, and grows by at least the second.
+MEMORY = 16  # The prior counts for this many tokens, and a class's mean covers about this many.
+LARGEST, MOST_SHIFT = 32767, 12
+ZERO, ESCAPE = SYMBOLS // 2, SYMBOLS - 1
+SLOT_BITS, UNIT = 15, (1 << 15) // SLOTS  # rANS has this precision, in which a table's slot is so many.
 
 # Codes some numbers, given the level of each, and returns them. A reader ignores the numbers that it is given.
 Transfer = Callable[[Array, Array], Array]
@@ -55,25 +55,25 @@ class _Sizes:
 
     def __init__(self, prior: Array) -> None:
         totals = np.add.reduceat(prior, range(0, len(prior), SECTION)).astype(FP32) * 2.0**-10
-        self._each = prior.astype(FP32) * 2.0**-10 * _MEMORY  # A fading sum of each coefficient's magnitudes.
-        self._totals = totals * _MEMORY  # The same for each section.
+        self._each = prior.astype(FP32) * 2.0**-10 * MEMORY  # A fading sum of each coefficient's magnitudes.
+        self._totals = totals * MEMORY  # The same for each section.
         self._usual = np.tile(totals, (CLASSES, 1))  # A section's mean sum, for each class of match.
         self._seen = [1] * CLASSES
 
     def code(self, numbers: Array, kind: int, step: np.float32, transfer: Transfer) -> None:
         """Pass one token's numbers through `transfer`, in place."""
-        self._seen[kind] = min(self._seen[kind] + 1, _MEMORY)
+        self._seen[kind] = min(self._seen[kind] + 1, MEMORY)
         usual, observed, expected = self._usual[kind], np.float32(0), np.float32(0)
         for section, start in enumerate(range(0, len(numbers), SECTION)):
             own, each = numbers[start : start + SECTION], self._each[start : start + SECTION]
             guess = usual[section] / step + 0.0625
             gain = guess * (observed + 8.0) / ((expected + 8.0) * self._totals[section])
             levels = ((each * gain).view(np.int32) >> 21) - 4 * (127 - 8)
-            own[:] = transfer(own, levels.clip(0, TABLES + 4 * _MOST_SHIFT - 1))
+            own[:] = transfer(own, levels.clip(0, TABLES + 4 * MOST_SHIFT - 1))
             total = np.float32(abs(own).sum())
-            each[:] = each * _DECAY + (abs(own).astype(FP32) + _FLOOR)
-            self._totals[section] = self._totals[section] * _DECAY + (total + len(own) * _FLOOR)
-            usual[section] += (total * step + _FLOOR - usual[section]) / self._seen[kind]
+            each[:] = each * DECAY + (abs(own).astype(FP32) + FLOOR)
+            self._totals[section] = self._totals[section] * DECAY + (total + len(own) * FLOOR)
+            usual[section] += (total * step + FLOOR - usual[section]) / self._seen[kind]
             observed, expected = observed * 0.5 + total, expected * 0.5 + guess
 
 
@@ -91,30 +91,30 @@ class _Writer:
         for own, its_levels in zip(numbers.reshape(-1, self._lanes), levels.reshape(-1, self._lanes), strict=True):
             tables, shifts = _tables_and_shifts(its_levels)
             raised = own + (1 << shifts >> 1)
-            symbols = ((raised >> shifts) + _ZERO).clip(0, _ESCAPE)
-            symbols[frequencies()[tables, symbols] == 0] = _ESCAPE
-            self.stream.push(self._starts[tables, symbols] * _UNIT, frequencies()[tables, symbols] * _UNIT, _SLOT_BITS)
-            unused = np.where(symbols == _ESCAPE, 0, 16 - shifts)
-            self.stream.push(np.where(symbols == _ESCAPE, own + 32768, raised) << unused & 0xFFFF, 1 << unused, 16)
+            symbols = ((raised >> shifts) + ZERO).clip(0, ESCAPE)
+            symbols[frequencies()[tables, symbols] == 0] = ESCAPE
+            self.stream.push(self._starts[tables, symbols] * UNIT, frequencies()[tables, symbols] * UNIT, SLOT_BITS)
+            unused = np.where(symbols == ESCAPE, 0, 16 - shifts)
+            self.stream.push(np.where(symbols == ESCAPE, own + 32768, raised) << unused & 0xFFFF, 1 << unused, 16)
         return numbers
 
 
 class _Reader:
     def __init__(self, lanes: int, data: bytes | memoryview) -> None:
-        self.stream, self._lanes, self._ends = rans.Reader(lanes, data), lanes, frequencies().cumsum(1) * _UNIT
+        self.stream, self._lanes, self._ends = rans.Reader(lanes, data), lanes, frequencies().cumsum(1) * UNIT
 
     def __call__(self, numbers: Array, levels: Array) -> Array:
         found = []
         for its_levels in levels.reshape(-1, self._lanes):
             tables, shifts = _tables_and_shifts(its_levels)
-            symbols = (self._ends[tables] <= self.stream.peek(self._lanes, _SLOT_BITS)[:, None]).sum(1)
-            slots = frequencies()[tables, symbols] * _UNIT
-            self.stream.pop(self._ends[tables, symbols] - slots, slots, _SLOT_BITS)
-            unused = np.where(symbols == _ESCAPE, 0, 16 - shifts)
+            symbols = (self._ends[tables] <= self.stream.peek(self._lanes, SLOT_BITS)[:, None]).sum(1)
+            slots = frequencies()[tables, symbols] * UNIT
+            self.stream.pop(self._ends[tables, symbols] - slots, slots, SLOT_BITS)
+            unused = np.where(symbols == ESCAPE, 0, 16 - shifts)
             bits = self.stream.peek(self._lanes, 16) >> unused
             self.stream.pop(bits << unused, 1 << unused, 16)
-            high = (symbols - _ZERO << shifts) - (1 << shifts >> 1)
-            found.append(np.where(symbols == _ESCAPE, -32768, high) + bits)
+            high = (symbols - ZERO << shifts) - (1 << shifts >> 1)
+            found.append(np.where(symbols == ESCAPE, -32768, high) + bits)
         return np.concatenate(found)
 
 
@@ -129,7 +129,7 @@ def scan(job: Scan) -> tuple[bool, list[bytes]]:
             for term in terms:
                 predicted += term
             if isinstance(transfer, _Writer):
-                numbers[:] = np.rint(((clean(job.rows[token]) - predicted) * (1.0 / step)).clip(-_LARGEST, _LARGEST))
+                numbers[:] = np.rint(((clean(job.rows[token]) - predicted) * (1.0 / step)).clip(-LARGEST, LARGEST))
             sizes.code(numbers, kind, step, transfer)
             job.rows[token] = clean(predicted + numbers.astype(FP32) * step)
             sources.add(token)

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 
 from kvdelta.arrays import Array, Device, to_device, to_host
+from kvdelta.kernels import components
 from kvdelta.kernels.interface import Bytes, Intact, Kernels, Pages, Sums
 from kvdelta.kernels.packed_layers import LayersByParts
 from kvdelta.kernels.scan import Scan
 from kvdelta.kernels.tasks import Call
-from kvdelta.kernels.triton import attention, codes, fast, layer, products, uploads, whole_parts
+from kvdelta.kernels.triton import attention, codes, fast, groups, layer, products, scan, uploads, whole_parts
 
 _SPAN_VALUES, _SPAN_CHUNKS = 1 << 27, 32  # These limits on a span bound the scratch memory.
 
@@ -34,7 +35,7 @@ class TritonKernels(LayersByParts):
     def run(self, calls: Sequence[Call]) -> list[Any]:
         kinds, results = defaultdict[Any, list[int]](list), dict[int, Any]()
         for index, each in enumerate(calls):
-            kinds[getattr(each.func, "__func__", None)].append(index)
+            kinds[getattr(each.func, "__func__", each.func)].append(index)
         for kind, indices in kinds.items():
             alike = [calls[index] for index in indices]
             if kind in _BATCHED_METHODS:
@@ -65,8 +66,8 @@ class TritonKernels(LayersByParts):
         whole, scale = self._host.quantize(to_host(weights), to_host(gain), hadamard)
         return to_device(whole, self.device), to_device(scale, self.device)
 
-    def scan(self, job: Scan) -> tuple[bool, list[bytes]]:
-        return self._host.scan(job)
+    def scan(self, job: Scan) -> tuple[Intact, list[bytes]]:
+        return scan.run(self._gpu, [(job,)])[0]
 
     def checksum(self, parts: Sequence[Array], stop: int, bounds: Sequence[int]) -> Sums:
         return whole_parts.checksum(self._gpu, parts, stop, bounds)
@@ -81,13 +82,17 @@ class TritonKernels(LayersByParts):
         return min(max(_SPAN_VALUES // (256 * max(channels, 1)), 1), _SPAN_CHUNKS)
 
 
-# These map a method to the function that makes one launch for many calls of it. The functions of `_BATCHED_METHODS` get
-# each call's `self` before its arguments.
+# These map a function to another that runs many calls of it in the same launches. The functions of `_BATCHED_METHODS`
+# get each call's `self` before its arguments.
 Batched = dict[Any, Callable[[torch.device, Any], list[Any]]]
 _BATCHED_KERNELS: Batched = {
     TritonKernels.place: whole_parts.place,
     TritonKernels.place_bytes: whole_parts.place_bytes,
     TritonKernels.spacing: whole_parts.spacing,
+    TritonKernels.checksum: whole_parts.checksums,
+    TritonKernels.scan: scan.run,
+    components.analyse: groups.analyse,
+    components.synthesise: groups.synthesise,
 }
 _BATCHED_METHODS: Batched = {
     layer.TritonCoder.encode: layer.encode,

@@ -13,13 +13,16 @@ from kvdelta.arrays.tensors import as_array, as_tensor
 from kvdelta.kernels import fast
 from kvdelta.kernels.elements import FORMAT_OF
 from kvdelta.kernels.interface import Bytes, Intact
+from kvdelta.kernels.triton import tuning
 from kvdelta.kernels.triton.launch import launch
 from kvdelta.kernels.triton.programs import fast as programs
 from kvdelta.kernels.triton.programs.scales import Part
 from kvdelta.kernels.triton.uploads import send
 
-# Every launch has the most lanes, however few its streams use, so that each kernel is compiled only once.
-_LAUNCH = {"LANES": fast.MAX_LANES, "num_warps": 4}
+
+def _options(device: torch.device) -> tuning.Tile:
+    """Every launch has the most lanes, however few its streams use, so that each kernel is compiled only once."""
+    return tuning.tile(device, "fast") | {"LANES": fast.MAX_LANES}
 
 
 @functools.cache
@@ -65,7 +68,7 @@ def pack(device: torch.device, parts: Sequence[Array]) -> list[bytes]:
     buffers = torch.empty(sum(sizes), dtype=torch.uint8, device=device).split(sizes)
     described = [part._replace(stream=buffer) for part, buffer in zip(described, buffers, strict=True)]
     table, results = send(device, described, [[0, 0]] * len(parts))
-    launch(programs.pack, device, (len(parts),), table, _by_symbol(device), results, **_LAUNCH)
+    launch(programs.pack, device, (len(parts),), table, _by_symbol(device), results, **_options(device))
 
     kept = [_kept(part, *result) for part, result in zip(described, results.view(-1, 2).tolist(), strict=True)]
     fetched = torch.cat([piece for _, pieces in kept for piece in pieces]).cpu()
@@ -101,7 +104,7 @@ def unpack(device: torch.device, streams: Sequence[Bytes], parts: Sequence[Array
     if not parts:
         return True
     table, intact = send(device, described, [[1]])
-    launch(programs.unpack, device, (len(parts),), table, _by_slot(device), intact, **_LAUNCH)
+    launch(programs.unpack, device, (len(parts),), table, _by_slot(device), intact, **_options(device))
     return as_array(intact[0])
 
 

@@ -12,10 +12,11 @@ from torch import Tensor
 from kvdelta.arrays.tensors import as_array, as_tensor
 from kvdelta.kernels import runs, tables
 from kvdelta.kernels.interface import BLOCK, Intact, LayerModel, LayerSlice, Observation, Stream
+from kvdelta.kernels.triton import tuning
 from kvdelta.kernels.triton.launch import aligned, dense, launch, tiles, with_dense_rows
 from kvdelta.kernels.triton.programs import layer as programs
 from kvdelta.kernels.triton.programs.job import ABSORB, DROP, KEEP, Job, Run
-from kvdelta.kernels.triton.uploads import send
+from kvdelta.kernels.triton.uploads import fetch_ends, send
 from kvdelta.kernels.triton.whole_parts import element_fields, rows_of
 
 # A launch takes the first of these settings with enough lanes. They are few, so that all are compiled at start-up.
@@ -160,23 +161,26 @@ def encode(
 
 
 def _write(device: torch.device, layers: Sequence[_Layer], table: Sequence[Run]) -> Iterator[bytes]:
-    """Launch the encoder and return each run's stream. The host waits twice: for their sizes, and their bytes."""
+    """Launch the encoder and return each run's stream."""
     sizes = [run.size for run in table]
     buffers = torch.empty(sum(sizes), dtype=torch.uint8, device=device).split(sizes)
     table = [run._replace(stream=room) for run, room in zip(table, buffers, strict=True)]
     sent = send(device, [layer.row for layer in layers], table, [[0] * len(table)])
     launch(programs.encode, device, (len(table),), *sent, **_launch_options(max(run.lanes for run in table)))
-    streams = [room[start:] for room, start in zip(buffers, sent[2].tolist(), strict=True)]
-    fetched = torch.cat(streams).cpu().numpy()
-    return (stream.tobytes() for stream in np.split(fetched, np.cumsum([len(x) for x in streams[:-1]], dtype=int)))
+    return fetch_ends(buffers, sent[2])
 
 
 def emit(device: torch.device, calls: Sequence[tuple[TritonCoder, LayerSlice]]) -> list[None]:
-    table = [
-        Run(index, first, last - first, 0, 0, 0, 0, 0, 0)
-        for index, (_, layer_slice) in enumerate(calls)
-        for first, last in itertools.pairwise(layer_slice.bounds)
-    ]
-    sent = send(device, [_flat(coder.reading(layer_slice)) for coder, layer_slice in calls], table)
-    launch(programs.emit, device, (len(table), max(coder.model.blocks for coder, _ in calls)), *sent, TILE=32)
+    _rotate(programs.emit, device, calls)
     return [None] * len(calls)
+
+
+def derotate(device: torch.device, calls: Sequence[tuple[TritonCoder, LayerSlice]]) -> None:
+    """Fill each slice's `mean` with its elements, with RoPE undone. That is their residual from a mean of zero."""
+    _rotate(programs.derotate, device, calls)
+
+
+def _rotate(program: Any, device: torch.device, calls: Sequence[tuple[TritonCoder, LayerSlice]]) -> None:
+    tile, tokens = tuning.tile(device, "rotation"), max(layer_slice.bounds[-1] for _, layer_slice in calls)
+    grid = tiles(tokens, tile["TILE"]), max(coder.model.blocks for coder, _ in calls), len(calls)
+    launch(program, device, grid, *send(device, [_flat(coder.reading(given)) for coder, given in calls]), **tile)

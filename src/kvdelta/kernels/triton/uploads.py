@@ -1,8 +1,11 @@
-"""Getting bytes to the device without making the host wait: a span's streams, and each launch's tables."""
+"""Getting bytes to the device without making the host wait: a span's streams, and each launch's tables.
+
+Streams that the device has written come back here too.
+"""
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -85,3 +88,10 @@ def send(device: torch.device, *tables: Sequence[Sequence[Any]]) -> list[Tensor]
     here[: 8 * len(fields)].view(np.int64)[:] = fields
     there.copy_(pinned, non_blocking=True)
     return list(there[: 8 * len(fields)].view(torch.int64).split([sum(map(len, table)) for table in tables]))
+
+
+def fetch_ends(buffers: Sequence[Tensor], starts: Tensor) -> Iterator[bytes]:
+    """Return each buffer's bytes from its start on. The host waits twice: for the starts, and for the bytes."""
+    streams = [room[start:] for room, start in zip(buffers, starts.tolist(), strict=True)]
+    fetched = torch.cat(streams).cpu().numpy()
+    return (stream.tobytes() for stream in np.split(fetched, np.cumsum([len(x) for x in streams[:-1]], dtype=int)))

@@ -11,12 +11,11 @@ from kvdelta.arrays import Array, DType
 from kvdelta.arrays.tensors import as_tensor
 from kvdelta.kernels.elements import FORMAT_OF
 from kvdelta.kernels.interface import Bytes, Pages, Sums
+from kvdelta.kernels.triton import tuning
 from kvdelta.kernels.triton.launch import dense, launch, tiles
 from kvdelta.kernels.triton.programs import parts as programs
 from kvdelta.kernels.triton.programs.parts import Rows
 from kvdelta.kernels.triton.uploads import send
-
-_TILE = {"ROWS": 16, "COLUMNS": 128}
 
 
 def rows_of(part: Array) -> Rows:
@@ -45,8 +44,9 @@ def place_bytes(device: torch.device, calls: Sequence[tuple[Bytes, Array]]) -> l
 
 
 def _copy(device: torch.device, table: Sequence[tuple[Any, ...]]) -> list[None]:
-    grid = len(table), tiles(max(row[Rows._fields.index("rows")] for row in table), _TILE["ROWS"])
-    launch(programs.copy, device, grid, *send(device, table), **_TILE)
+    tile = tuning.tile(device, "parts")
+    grid = len(table), tiles(max(row[Rows._fields.index("rows")] for row in table), tile["ROWS"])
+    launch(programs.copy, device, grid, *send(device, table), **tile)
     return [None] * len(table)
 
 
@@ -58,14 +58,24 @@ def checksum(device: torch.device, parts: Sequence[Array], stop: int, bounds: Se
         (run, at, min(at + 256, last)) for run, (first, last) in enumerate(runs) for at in range(first, last, 256)
     ]
     sent = send(device, table, pieces, [[0] * len(parts)] * len(runs))  # Each zero is room for two sums.
-    launch(programs.sum_rows, device, (len(pieces), len(parts)), *sent, **_TILE)
+    launch(programs.sum_rows, device, (len(pieces), len(parts)), *sent, **tuning.tile(device, "parts"))
     return sent[2].cpu().numpy().view(np.uint32).reshape(len(runs), len(parts), 2)
+
+
+def checksums(device: torch.device, calls: Sequence[tuple[Sequence[Array], int, Sequence[int]]]) -> list[Sums]:
+    """Run many calls of `checksum`. Consecutive calls over the same positions share a launch and a wait."""
+    results = list[Sums]()
+    for (stop, bounds), group in itertools.groupby(calls, lambda call: call[1:]):
+        each = [parts for parts, _, _ in group]
+        sums = checksum(device, [part for parts in each for part in parts], stop, bounds)
+        results += np.split(sums, np.cumsum([len(parts) for parts in each[:-1]], dtype=int), 1)
+    return results
 
 
 def spacing(device: torch.device, calls: Sequence[tuple[Array, int]]) -> list[int]:
     table = [(*rows_of(part), *element_fields(part.dtype), offset) for part, offset in calls]
     sums = torch.empty(len(table), dtype=torch.int64, device=device)
-    launch(programs.sum_spacing, device, (len(table),), *send(device, table), sums, **_TILE)
+    launch(programs.sum_spacing, device, (len(table),), *send(device, table), sums, **tuning.tile(device, "parts"))
     return sums.tolist()
 
 

@@ -119,9 +119,14 @@ def expect(job, spread, tile, shift):
 
 
 @triton.jit
-def observe(job, spread, tile, shift, stored, active):
+def derotated(job, tile, stored):
     cos, sin, rotated = rope(job, tile)
-    x = rotate(elements.value(job.element, stored) * unit(job, tile), cos, sin * -1.0, rotated)
+    return rotate(elements.value(job.element, stored) * unit(job, tile), cos, sin * -1.0, rotated)
+
+
+@triton.jit
+def observe(job, spread, tile, shift, stored, active):
+    x = derotated(job, tile, stored)
     mean, live = tl.load(mean_at(job, tile)), tile.live[:, None]
     residual = tl.where(active, clean(x - mean), 0.0)
     place = tile.token[:, None] * (job.blocks * 32) + tile.column

@@ -76,10 +76,15 @@ def own_run(runs):
 
 @triton.jit
 def job_of(jobs, run):
-    at = jobs + run.job * (_SIMPLE + 4 + 2 * ROWS_FIELDS)
+    return job_at(jobs, run.job, run.mean_offset)
+
+
+@triton.jit
+def job_at(jobs, index, mean_offset):
+    at = jobs + index * (_SIMPLE + 4 + 2 * ROWS_FIELDS)
     return Job(
         small(at, 0), small(at, 1), typed(at, 2, tl.int32), typed(at, 3, tl.int32), typed(at, 4, tl.float32),
-        typed(at, 5, tl.float32) + run.mean_offset, small(at, 6), typed(at, 7, tl.float32), typed(at, 8, tl.float32),
+        typed(at, 5, tl.float32) + mean_offset, small(at, 6), typed(at, 7, tl.float32), typed(at, 8, tl.float32),
         small(at, 9), typed(at, 10, tl.int32), small(at, 11), small(at, 12), typed(at, 13, tl.int32),
         typed(at, 14, tl.int32), typed(at, 15, tl.float32), small(at, 16), aligned(at, 17, tl.int8),
         aligned(at, 18, tl.float32), typed(at, 19, tl.int32), typed(at, 20, tl.uint8), small(at, 21),

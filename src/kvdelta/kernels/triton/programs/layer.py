@@ -10,7 +10,7 @@ import triton.language as tl
 
 from kvdelta.kernels import runs as cutting
 from kvdelta.kernels.triton.programs import blocks, elements, rans
-from kvdelta.kernels.triton.programs.job import job_of, own_run
+from kvdelta.kernels.triton.programs.job import job_at, job_of, own_run
 from kvdelta.kernels.triton.programs.parts import load_elements, store_elements
 from kvdelta.kernels.triton.programs.rows import clean, load_bytes, store_bytes
 
@@ -158,16 +158,25 @@ def encode(jobs, runs, starts, LANES: tl.constexpr, TILE: tl.constexpr):
     tl.store(starts + tl.program_id(0), _write(job_of(jobs, run), run, LANES))
 
 
-@triton.jit(do_not_specialize_on_alignment=["jobs", "runs"])
-def emit(jobs, runs, TILE: tl.constexpr):
-    """Write the rotated mean to the cache, as the nearest finite elements. The second axis is the block."""
-    run = own_run(runs)
-    job = job_of(jobs, run)
-    if tl.program_id(1) < job.blocks:
-        for low in range(run.first, run.first + run.length, TILE):
-            tile = blocks.tile_at(tl.program_id(1), low, run.first + run.length, TILE)
-            cos, sin, rotated = blocks.rope(job, tile)
-            x = blocks.rotate(tl.load(blocks.mean_at(job, tile)), cos, sin, rotated)
-            stored = elements.rounded(job.element, clean(x * tl.div_rn(1.0, blocks.unit(job, tile))))
-            places, real = blocks.addresses(job, tile)
-            store_elements(job.key_rows, places, stored, real & tile.live[:, None])
+@triton.jit(do_not_specialize_on_alignment=["jobs"])
+def emit(jobs, TILE: tl.constexpr):
+    """Write the rotated mean to the cache, as the nearest finite elements. The axes are tokens, blocks and layers."""
+    job, first = job_at(jobs, tl.program_id(2), 0), tl.program_id(0) * TILE
+    if (tl.program_id(1) < job.blocks) & (first < job.tokens):
+        tile = blocks.tile_at(tl.program_id(1), first, job.tokens, TILE)
+        cos, sin, rotated = blocks.rope(job, tile)
+        x = blocks.rotate(tl.load(blocks.mean_at(job, tile)), cos, sin, rotated)
+        stored = elements.rounded(job.element, clean(x * tl.div_rn(1.0, blocks.unit(job, tile))))
+        places, real = blocks.addresses(job, tile)
+        store_elements(job.key_rows, places, stored, real & tile.live[:, None])
+
+
+@triton.jit(do_not_specialize_on_alignment=["jobs"])
+def derotate(jobs, TILE: tl.constexpr):
+    """Write the cache's elements to the mean, with RoPE undone. The axes are those of `emit`."""
+    job, first = job_at(jobs, tl.program_id(2), 0), tl.program_id(0) * TILE
+    if (tl.program_id(1) < job.blocks) & (first < job.tokens):
+        tile = blocks.tile_at(tl.program_id(1), first, job.tokens, TILE)
+        places, real = blocks.addresses(job, tile)
+        x = blocks.derotated(job, tile, load_elements(job.key_rows, places, real))
+        tl.store(blocks.mean_at(job, tile), tl.where(real, clean(x), 0.0), tile.live[:, None])

@@ -35,13 +35,13 @@ def activation_gain(fine, longest):
 
 
 @triton.jit(do_not_specialize_on_alignment=["table"])
-def prepare_each(table, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def prepare_each(table, STAGES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     """Run `prepare` on the table row that the second axis picks. The row has its arguments, except `rms`."""
     at = table + 10 * tl.program_id(1)
     prepare(
         typed(at, 0, tl.float32), small(at, 1), small(at, 2), small(at, 3), None, typed(at, 4, tl.float32),
         typed(at, 5, tl.float32), small(at, 6), aligned(at, 7, tl.float32), aligned(at, 8, tl.int8),
-        typed(at, 9, tl.float32), 0, False, ROWS, COLUMNS,
+        typed(at, 9, tl.float32), STAGES, False, ROWS, COLUMNS,
     )  # fmt: skip
 
 
@@ -149,6 +149,18 @@ def multiply(
     if ADD:
         y = tl.load(target, live & wanted, 0.0) + y
     tl.store(target, y, live & wanted)
+
+
+@triton.jit(do_not_specialize_on_alignment=["table"])
+def multiply_each(table, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr):
+    """Run `multiply`, with no gate, on the table row that the third axis picks. The row has its arguments."""
+    at = table + 10 * tl.program_id(2)
+    if (tl.program_id(0) * ROWS < small(at, 2)) & (tl.program_id(1) * OUTPUTS < small(at, 7)):
+        multiply(
+            aligned(at, 0, tl.int8), typed(at, 1, tl.float32), small(at, 2), small(at, 3), aligned(at, 4, tl.int8),
+            typed(at, 5, tl.float32), typed(at, 6, tl.float32), small(at, 7), typed(at, 8, tl.float32), small(at, 9),
+            False, False, ROWS, OUTPUTS, DEPTH,
+        )  # fmt: skip
 
 
 @triton.jit(do_not_specialize_on_alignment=["table", "chunks"])

@@ -1,0 +1,58 @@
+"""Launches that take many groups of channels to their components, and back to rows."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from kvdelta import arrays
+from kvdelta.arrays import FP32, Array
+from kvdelta.kernels.interface import LayerSlice
+from kvdelta.kernels.triton import layer, products
+from kvdelta.kernels.triton.layer import TritonCoder
+from kvdelta.kernels.triton.products import TritonProduct
+
+T = TypeVar("T", bound=tuple[Any, ...])
+
+_GROUPS_AT_ONCE = 8  # So many fill a device, and more would need more scratch memory.
+
+
+def _waves(calls: Sequence[T]) -> Iterator[Sequence[T]]:
+    return (calls[first : first + _GROUPS_AT_ONCE] for first in range(0, len(calls), _GROUPS_AT_ONCE))
+
+
+def _with_room(rows: LayerSlice) -> LayerSlice:
+    return dataclasses.replace(rows, mean=arrays.empty((rows.bounds[-1], len(rows.unit)), FP32, rows.keys.device))
+
+
+def analyse(
+    device: torch.device, calls: Sequence[tuple[TritonCoder, LayerSlice, TritonProduct, Array, TritonProduct | None]]
+) -> list[Array | None]:
+    """Run many calls of `components.analyse`. The host waits once, if any has a map."""
+    mapped = list[Array | None]()
+    for wave in _waves(calls):
+        layers, work = [(coder, _with_room(rows)) for coder, rows, *_ in wave], []
+        layer.derotate(device, layers)
+        for (_, rows), (_, _, analysis, out, step_map) in zip(layers, wave, strict=True):
+            work.append((analysis, rows.mean, out))
+            mapped.append(own := arrays.empty((len(out), 1), FP32, out.device) if step_map else None)
+            if step_map and own is not None:
+                work.append((step_map, rows.mean, own))
+        products.apply_each(device, work)
+    if not (wanted := [each for each in mapped if each is not None]):
+        return mapped
+    fetched = iter(np.split(arrays.to_host(np.concatenate(wanted)), np.cumsum([len(each) for each in wanted])))
+    return [None if each is None else next(fetched) for each in mapped]
+
+
+def synthesise(
+    device: torch.device, calls: Sequence[tuple[TritonCoder, LayerSlice, TritonProduct, Array]]
+) -> list[None]:
+    for wave in _waves(calls):
+        layers = [(coder, _with_room(rows)) for coder, rows, _, _ in wave]
+        work = zip(wave, layers, strict=True)
+        products.apply_each(device, [(synthesis, x, rows.mean) for (_, _, synthesis, x), (_, rows) in work])
+        layer.emit(device, layers)
+    return [None] * len(calls)
