@@ -9,9 +9,8 @@ import torch
 
 import kvdelta
 from kvdelta.cache.producer.witness import Witness
-from kvdelta.codec import checking
 from kvdelta.engines.transformers.watching import PassWatcher
-from kvdelta.models import prefill
+from kvdelta.models import checking, prefill
 from kvdelta.models.model import Model
 from kvdelta.tools import texts
 

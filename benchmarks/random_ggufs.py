@@ -64,7 +64,7 @@ def add_tokenizer(writer: gguf.GGUFWriter, bpe: Any) -> None:
     # A random model's bytes are seldom UTF-8, which the server insists on. Control tokens print nothing.
     silent = [index < 2 or not token.replace("Ġ", "").replace("Ċ", "").isascii() for index, token in enumerate(tokens)]
     writer.add_token_types([gguf.TokenType.CONTROL if each else gguf.TokenType.NORMAL for each in silent])
-    writer.add_token_merges([" ".join(pair) for pair in bpe["merges"]])
+    writer.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in bpe["merges"]])
     writer.add_bos_token_id(0)
     writer.add_eos_token_id(1)
     writer.add_add_bos_token(False)

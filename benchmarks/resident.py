@@ -3,12 +3,13 @@
 import copy
 import functools
 import importlib.util
+import random
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,7 +26,7 @@ from kvdelta.kernels.elements import FORMAT_OF
 from kvdelta.models import prefill
 from kvdelta.models.model import Model
 from kvdelta.store import Store
-from kvdelta.tools import quality, rungs, texts
+from kvdelta.tools import rungs, texts
 from kvdelta.tools.meters import measure, reset_peak
 
 _SLOW_STEPS = 4  # A lossless cache has no KL to measure, so a few of its steps will do.
@@ -73,7 +74,36 @@ def _peak_bytes(before: int | None, after: int | None, step_peak: int | None) ->
     return None if before is None or after is None else after - before + (step_peak or 0)
 
 
-def _recalls(model: Any, cache: Any, fact: quality.Fact) -> bool:
+_QUESTION = "\nThe secret number for {} is"
+_NAMES = ("the garden", "the harbour", "the library", "the mill", "the orchard", "the tower")
+
+
+class _Fact(NamedTuple):
+    """A number that was planted in a context, to see whether the model can repeat it."""
+
+    question: Tensor  # The tokens of the question, followed by those of the answer.
+    answer_length: int
+
+    def is_recalled(self, log_probabilities: Tensor) -> bool:
+        """Whether the predictions for `question[:-1]` give the answer."""
+        answer = slice(-self.answer_length, None)
+        return torch.equal(log_probabilities.argmax(1)[answer], self.question[answer])
+
+
+def _plant_fact(tokenizer: Any, context: Tensor, index: int, count: int) -> tuple[Tensor, _Fact]:
+    """Plant fact number `index` of `count` evenly spaced ones. Return the context, cut to its length, and the fact."""
+
+    def encode(text: str) -> Tensor:
+        return torch.tensor(tokenizer(text, add_special_tokens=False)["input_ids"])
+
+    question = _QUESTION.format(_NAMES[index % len(_NAMES)])
+    answered = encode(f"{question} {random.Random(index).randrange(10_000, 100_000)}")
+    position = len(context) * (2 * index + 1) // (2 * count + 1)
+    longer = torch.cat([context[:position], answered, encode(".\n"), context[position:]])
+    return longer[: len(context)], _Fact(answered, len(answered) - len(encode(question)))
+
+
+def _recalls(model: Any, cache: Any, fact: _Fact) -> bool:
     return fact.is_recalled(prefill.log_probabilities(model, fact.question[:-1], copy.deepcopy(cache)))
 
 
@@ -84,7 +114,7 @@ class _Case:
         self._source, self._model, self._context, self._rest = source, source.loaded, ids[:length], ids[length:]
         self._facts = []
         for index in range(facts):
-            self._context, fact = quality.plant_fact(source.tokenizer, self._context, index, facts)
+            self._context, fact = _plant_fact(source.tokenizer, self._context, index, facts)
             self._facts.append(fact)
         timed = measure(functools.partial(self._fill, prefill.new_cache(self._model)))
         self._prefill_seconds, self._kv = timed.seconds, KVCache.from_transformers(timed.result, self._context)

@@ -151,3 +151,22 @@ def test_the_commands_move_a_slot_to_another_server(run):
     with running(llama()) as (url, _):
         assert run("llamacpp", "restore", "--prompt", passage(1), *where, url)["restored_tokens"] > 900
         assert ask(url, passage(1)) == warm
+
+
+with_own_folder = pytest.mark.skipif(sys.platform == "win32", reason="The stand-in's server keeps one slot folder.")
+
+
+@with_own_folder
+def test_eval_scores_a_rate(run):
+    report = run("eval", "--bits", 2, "--context", 128, "--windows", 1, "--json", "--", *llama(), "--ctx-size", 768)
+    rows = {row["method"]: row for row in report["rows"]}
+    assert rows["exact"]["kl"] == 0 < rows["sequential@2"]["kl"] and "q4_0" in rows
+
+
+@with_own_folder
+def test_a_warmed_text_is_reused(run):
+    Path("prompt.txt").write_text(passage(3), encoding="utf-8")
+    assert run("store", "warm", "prompt.txt", "--pin", "--json", "--", *llama())["new_tokens"] > 900
+    with serving() as (url, process):
+        assert ask(url, passage(3) + " Go on.")[0] > 900
+        stop(process)

@@ -17,7 +17,9 @@ import json, sys
 heavy, absent, commands = ("torch", "transformers", "huggingface_hub"), *json.loads(sys.argv[1])
 sys.modules.update(dict.fromkeys(heavy if absent else ()))  # Importing a module that is None fails.
 from kvdelta import cli
-from kvdelta.engines.llamacpp import python_cache, server
+from kvdelta.engines.llamacpp import python_cache, server, warming
+from kvdelta.tools import charts
+from kvdelta.tools.evaluation import llamacpp, run
 from kvdelta.engines.llamacpp.proxy import app
 
 for command in commands:

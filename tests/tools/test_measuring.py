@@ -7,7 +7,6 @@ import pytest
 from zoo import PROSE
 
 import kvdelta
-from kvdelta.fitting.recipes import RECIPES
 from kvdelta.profiles import profile
 from kvdelta.tools import demo
 
@@ -27,28 +26,6 @@ def measure(run, zoo, tmp_path):
         zoo.codec(rung)
     (tmp_path / "<b>.txt").write_text(PROSE, encoding="utf-8")
     return lambda *arguments: run(*arguments, "-m", zoo.folder("llama"), "--text", "<b>.txt")
-
-
-def test_eval_ranks_the_rates_beside_the_other_quantisers(measure, tmp_path):
-    options = "--bits", 1, "--bits", 4, "--context", 512, "--windows", 1, "--facts", 1, "--chart", "kl.svg", "--json"
-    rows = {row["method"]: row for row in measure("eval", *options).json()["rows"]}
-    assert {"FP8", "TurboQuant 3", "TurboQuant 4", "QuantizedCache 2", "QuantizedCache 4"} < rows.keys()
-    assert 0 == rows["exact"]["kl"] < rows["linear@4"]["kl"] < rows["linear@1"]["kl"]
-    assert rows["exact"]["top1_agreement"] == 1
-    assert "linear" in (tmp_path / "kl.svg").read_text()
-
-
-def test_eval_has_a_row_for_each_weighting_and_each_named_profile(measure, zoo, monkeypatch):
-    monkeypatch.setitem(RECIPES, "linear", RECIPES["linear"]._replace(tokens=1024))
-    options = "eval", "--bits", 2, "--context", 256, "--windows", 1, "--facts", 0, "--json"
-    rows = measure(*options, "--profile", "default", "--weighting", "fisher", "--weighting", "variance").json()["rows"]
-    kl = {row["method"]: row["kl"] for row in rows if row["method"].startswith("linear")}
-    assert list(kl) == [f"linear@2 ({name})" for name in ("default", "fisher", "variance")]
-    assert len(set(kl.values())) == 3
-    again = measure(*options, "--profile", "weighting-fisher").json()["rows"]
-    assert {row["method"]: row["kl"] for row in again}["linear@2"] == kl["linear@2 (fisher)"]
-    assert "no weighting 'dice'" in measure(*options, "--weighting", "dice").error
-    assert "None of these rungs" in measure("eval", "-p", "static@2", "--weighting", "fisher").error
 
 
 def test_the_first_demo_calibrates_quickly_and_leaves_no_default(run, zoo, new_home, monkeypatch):

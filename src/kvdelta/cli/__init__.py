@@ -22,7 +22,7 @@ def _commands(is_serving: bool) -> typer.Typer:
     app.command(cls=serve.ServeCommand)(serve.serve)
     if is_serving:
         return app
-    from kvdelta.cli import bench, caches, chat, doctor, llamacpp, measure, plan, profiles, stores
+    from kvdelta.cli import bench, caches, chat, doctor, evaluate, llamacpp, measure, plan, profiles, stores
 
     for command in (
         measure.demo,
@@ -38,7 +38,7 @@ def _commands(is_serving: bool) -> typer.Typer:
         doctor.doctor,
     ):
         app.command()(command)
-    app.command("eval")(measure.evaluate)
+    app.command("eval", cls=serve.ServeCommand)(evaluate.evaluate)
     app.add_typer(bench.app, name="bench")
     app.add_typer(llamacpp.app, name="llamacpp")
     app.add_typer(profiles.app, name="profile")
@@ -64,12 +64,13 @@ def main(commands: typer.Typer | None = None, name: str = "kvdelta") -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     is_serving = sys.argv[1:2] == ["serve"]
+    has_server = is_serving or "--" in sys.argv
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: output.notice(f"Warning: {message}")
         try:
             with extras.needed("This command"):
                 # On Windows, typer expands wildcards and variables as a shell would. A server's command goes as typed.
-                (commands or _commands(is_serving))(prog_name=name, windows_expand_args=not is_serving)
+                (commands or _commands(is_serving))(prog_name=name, windows_expand_args=not has_server)
         except kvdelta.KVDeltaError as error:
             output.notice(f"Error: {error}")
             sys.exit(1)

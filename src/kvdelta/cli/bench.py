@@ -13,6 +13,8 @@ from kvdelta.io import files
 if TYPE_CHECKING:
     from kvdelta.tools.suite import Report, Settings
 
+_REPORTED_RATES = (0.25, 0.5, 0.75, 1, 1.4, 2, 4)
+
 app = typer.Typer()
 
 
@@ -86,12 +88,15 @@ def bench(
 
 def _page(title: str, settings: "Settings", result: "Report") -> bytes:
     """Score the lossy rungs on the first text, and return the HTML page of all the results."""
-    from kvdelta.io.progress import Progress
-    from kvdelta.tools import charts, page, quality
+    from kvdelta.models.model import Model
+    from kvdelta.tools import charts, page
+    from kvdelta.tools.evaluation import passages, run, texts, transformers
 
-    names = [*quality.RUNGS, *quality.TURBOQUANT]
-    scored = quality.run(
-        settings.model, settings.texts[:1], names, settings.lengths[:1], Progress(True), windows=settings.windows
+    source, length = Model(settings.model), max(settings.lengths[0], run.SHORTEST_CONTEXT)
+    first = texts.by_name([path for path in settings.texts[:1] if path])
+    rates = transformers.rates(source, [f"linear@{bits:g}" for bits in _REPORTED_RATES], (), ())
+    scored = transformers.evaluate(
+        source, "cpu", rates, run.Plan(first, [length], settings.windows, 0, 0), output.notice
     )
     ladder = page.section(
         "Size against restore time",
@@ -101,9 +106,9 @@ def _page(title: str, settings: "Settings", result: "Report") -> bytes:
     )
     fidelity = page.section(
         "Quality against rate",
-        f"How far the next {quality.SCORED_TOKENS} predictions move when the cache is lossy.",
+        f"How far the next {passages.SCORED_TOKENS} predictions move when the cache is lossy.",
         charts.quality_chart(scored),
-        *tables.fidelity(scored),
+        *tables.fidelity(scored.rows),
     )
     layers = page.section(
         "Bits per layer", "The first layer follows from the token alone.", charts.layers_chart(result)

@@ -1,10 +1,10 @@
-"""`kvdelta demo`, `eval` and `floors`."""
+"""`kvdelta demo` and `floors`."""
 
 from typing import Annotated
 
 import typer
 
-from kvdelta.cli import options, output, tables
+from kvdelta.cli import options, output
 from kvdelta.cli.output import number
 from kvdelta.errors import KVDeltaError
 from kvdelta.io.units import format_size
@@ -47,54 +47,6 @@ def demo(
             )
     if not all(row.same_bits and row.same_continuation for row in result.outcomes):
         raise KVDeltaError("A restored cache differs from its original. This is a fault in kvdelta: please report it.")
-
-
-def evaluate(
-    model: options.Model = options.DEMO_MODEL,
-    bits: Annotated[list[float] | None, typer.Option(help="A rate for linear. Repeatable.")] = None,
-    predictor: options.Rungs = None,
-    text: options.Texts = None,
-    context: Annotated[
-        list[int] | None, typer.Option(min=64, help="Tokens in the cache: 1024 by default. Repeatable.")
-    ] = None,
-    windows: options.Windows = 4,
-    facts: Annotated[int, typer.Option(min=0, help="Facts to plant, each at another depth.")] = 4,
-    profile: Annotated[list[str] | None, typer.Option(help="A profile's name, digest or file. Repeatable.")] = None,
-    weighting: Annotated[
-        list[str] | None,
-        typer.Option(help="fisher or variance. Each is calibrated once, under a name of its own. Repeatable."),
-    ] = None,
-    device: options.Device = "cpu",
-    chart: options.Chart = None,
-    force: options.Force = False,
-    json: options.Json = False,
-) -> None:
-    """Measure what each lossy rate does to a model's predictions, beside other quantisers."""
-    from kvdelta.io.progress import Progress
-    from kvdelta.tools import charts, quality
-
-    if chart:
-        charts.check_target(chart, force)
-    asked = [*(options.rung("linear", rate) for rate in bits or ()), *(predictor or ())]
-    names = list(dict.fromkeys([*(asked or quality.RUNGS), *quality.TURBOQUANT]))
-    result = quality.run(
-        model,
-        text or [None],
-        names,
-        context or [1024],
-        Progress(True),
-        windows=windows,
-        facts=facts,
-        profile_names=profile or (),
-        weightings=weighting or (),
-        device=device,
-    )
-    if chart:
-        charts.save(charts.quality_chart(result), chart, force)
-    if json:
-        return output.as_json(result)
-    output.table(*tables.fidelity(result), 2)
-    return output.not_installed(result.not_installed)
 
 
 def floors(

@@ -17,6 +17,13 @@ Model = Annotated[str, typer.Option("--model", "-m", help=_MODEL_HELP)]
 RecordedModel = Annotated[
     str | None, typer.Option("--model", "-m", help=f"{_MODEL_HELP} By default, the one that the file names.")
 ]
+Checkpoint = Annotated[
+    str | None, typer.Option("--model", "-m", help=f"{_MODEL_HELP} It takes the place of a server's command.")
+]
+ServerWords = Annotated[
+    list[str] | None,
+    typer.Argument(help="After --: the llama-server command that you would run.", show_default=False),
+]
 SmallModel = Annotated[str | None, typer.Option(help="For small-model: a smaller model with the same tokenizer.")]
 Profile = Annotated[str | None, typer.Option(help="A profile's name, digest or file.")]
 Dtype = Annotated[str | None, typer.Option(help="bf16, fp16, fp32, fp8_e4m3 or fp8_e5m2. By default, the model's own.")]

@@ -31,17 +31,14 @@ class ServeCommand(TyperCommand):
         unknown = [word for word in args if re.match("--?[a-z]", word) and word.partition("=")[0] not in own]
         if unknown and "--" not in args and "--url" not in args:
             raise UsageError(
-                f"{unknown[0]} is not an option of kvdelta serve. Put -- before the server's command, "
-                "as in: kvdelta serve -- llama-server -m model.gguf"
+                f"{unknown[0]} is not an option of kvdelta {self.name}. Put -- before the server's command, "
+                f"as in: kvdelta {self.name} -- llama-server -m model.gguf"
             )
         return super().parse_args(ctx, args)
 
 
 def serve(
-    command: Annotated[
-        list[str] | None,
-        typer.Argument(help="After --: the llama-server command that you would run.", show_default=False),
-    ] = None,
+    command: options.ServerWords = None,
     port: Annotated[
         int | None, typer.Option(min=0, max=65535, help="By default, the command's --port, or 8080.")
     ] = None,

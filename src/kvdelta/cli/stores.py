@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 import kvdelta
 from kvdelta import extras
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 app = typer.Typer(help="Look after a store.", no_args_is_help=True)
 
 _INDENT_LIMIT, _TEXT_LIMIT = 40, 80
+_SERVER = "kvdelta.server"
 
 
 Id = Annotated[str, typer.Argument(help="An id from `ls`.")]
@@ -314,10 +316,22 @@ def copy(
         )
 
 
-@app.command()
+class _WarmCommand(TyperCommand):
+    """Takes the words after `--` for a server's command, and not for more paths, unless a model is named."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        at = args.index("--") if "--" in args else len(args)
+        if any(word.startswith(("-m", "--model")) for word in args[:at]):
+            return super().parse_args(ctx, args)
+        ctx.meta[_SERVER] = args[at + 1 :]
+        return super().parse_args(ctx, args[:at])
+
+
+@app.command(cls=_WarmCommand)
 def warm(
+    context: typer.Context,
     paths: Annotated[list[Path], typer.Argument(help="Text files, or folders of them. Hidden ones are passed over.")],
-    model: Annotated[str, typer.Option("--model", "-m", help="A Hugging Face id or a folder.")],
+    model: options.Checkpoint = None,
     store: options.Stores = None,
     role: Annotated[
         str | None, typer.Option(help="Make each text a chat's first message: system or user. By default it is bare.")
@@ -329,17 +343,34 @@ def warm(
     device: Annotated[str, typer.Option(help="Where the model runs.")] = "cpu",
     json: options.Json = False,
 ) -> None:
-    """Prefill texts and save their caches, so that the first prompt that starts with one already hits."""
+    """Prefill texts and save their caches, so that the first prompt that starts with one already hits.
+
+    For `kvdelta serve`, end with -- and the same llama-server command. For a transformers model, give -m.
+    """
     if role not in (None, "system", "user"):
         raise UsageError(f"There is no role {role!r}. Choose system or user.")
-    from kvdelta.engines.transformers import warming
+    command = context.meta.get(_SERVER)
+    if not (command or model) or (model or "").lower().endswith(".gguf") or (command and device != "cpu"):
+        raise UsageError(
+            "Give either -m with a transformers model, and perhaps its --device, or -- and a server's command, as in: "
+            "kvdelta store warm prompt.txt --role system --pin -- llama-server -m model.gguf"
+        )
+    from kvdelta.engines.warming import files_in
     from kvdelta.io.progress import Progress
-    from kvdelta.models.model import Model
 
-    found, source = warming.files_in(paths), Model(model)
-    locations, rung = options.store_locations(store), options.rung(predictor, bits)
-    with kvdelta.Store.for_model(locations, source.on(device), rung, namespace=namespace) as opened:
-        warmed = warming.warm(source, opened, found, role, pinned, Progress(True))
-        if opened.codec.rung.method.learns and opened.codec.bits:  # Closing would give up the fit that quantises.
-            opened.learn()
+    found, locations = files_in(paths), options.store_locations(store)
+    if model:
+        from kvdelta.engines.transformers import warming
+        from kvdelta.models.model import Model
+
+        source, rung = Model(model), options.rung(predictor, bits)
+        with kvdelta.Store.for_model(locations, source.on(device), rung, namespace=namespace) as opened:
+            warmed = warming.warm(source, opened, found, role, pinned, Progress(True))
+    else:
+        from kvdelta.engines.llamacpp.own_server import OwnServer
+        from kvdelta.engines.llamacpp.warming import warm as warm_with_server
+
+        codec = kvdelta.Codec(predictor, bits=bits)
+        with kvdelta.Store(locations, codec, namespace=namespace) as opened, OwnServer.started(command or ()) as server:
+            warmed = warm_with_server(server, opened, found, role, pinned, Progress(True))
     output.fields(vars(warmed), json)

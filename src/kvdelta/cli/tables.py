@@ -1,5 +1,6 @@
 """The tables that both the terminal and the HTML report show."""
 
+import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -7,7 +8,9 @@ from kvdelta.cli.output import Columns, T, cells, number
 from kvdelta.io.units import format_size
 
 if TYPE_CHECKING:
-    from kvdelta.tools import quality, suite
+    from kvdelta.tools import suite
+    from kvdelta.tools.evaluation.intervals import Score
+    from kvdelta.tools.evaluation.report import Row
 
 Table = tuple[list[str], list[list[str]]]  # The headings and the rows.
 
@@ -40,16 +43,27 @@ def costs(report: "suite.Report") -> Table:
     return _without_empty_columns(report.rows, columns)
 
 
-def fidelity(scored: "quality.Quality") -> Table:
-    """Return the table of `kvdelta eval`."""
-    columns: Columns[quality.Row] = {
-        "text": lambda row: row.text,
+def _score(score: "Score | None", is_exact: bool) -> str:
+    if not score or is_exact:
+        return f"{score.right}/{score.asked}" if score else ""
+    return f"{'! ' if score.is_worse else ''}{score.right} ({100 * score.low:+.0f}..{100 * score.high:+.0f})"
+
+
+def fidelity(rows: Sequence["Row"]) -> Table:
+    """Return the table of `kvdelta eval`, for one text and length. Its first row is the exact cache's."""
+
+    def task_cell(task: str, row: "Row") -> str:
+        return _score(row.tasks[task], row is rows[0])
+
+    columns: Columns[Row] = {
         "method": lambda row: row.method,
-        "context": lambda row: f"{row.context:,}",
-        "bits/\nvalue": lambda row: f"{row.bits_per_value:.2f}",
-        "KL": lambda row: f"{row.kl:.5f}",
-        "perplexity\nchange": lambda row: f"{row.perplexity_change:+.2%}",
-        "top-1\nagreement": lambda row: f"{row.top1_agreement:.1%}",
-        "facts\nretrieved": lambda row: number(row.retrieval, ".0%"),
+        "bits/\nvalue": lambda row: number(row.bits_per_value, ".2f"),
+        "restore\ntokens/s": lambda row: number(row.restore_tokens_per_second, ",.0f"),
+        **{task: functools.partial(task_cell, task) for task in rows[0].tasks},
+        "all tasks": lambda row: _score(row.all_tasks, row is rows[0]) if len(row.tasks) > 1 else "",
+        "KL": lambda row: f"{row.kl:.4f} \u00b1{row.kl_margin:.4f}",
+        "KL\ncovers": lambda row: f"{row.kl_coverage:.1%}" if row.perplexity_change is None else "",
+        "perplexity\nchange": lambda row: number(row.perplexity_change, "+.2%"),
+        "top-1\nagreement": lambda row: f"{row.top1_agreement:.0%}",
     }
-    return _without_empty_columns(scored.rows, columns)
+    return _without_empty_columns(rows, columns)

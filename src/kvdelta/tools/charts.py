@@ -15,7 +15,7 @@ from kvdelta.tools.plan import Plan
 from kvdelta.tools.rungs import label
 
 if TYPE_CHECKING:
-    from kvdelta.tools.quality import Quality
+    from kvdelta.tools.evaluation import report as evaluation
     from kvdelta.tools.suite import Report, Row
 
 _MARKS = {"lossless": "C0o", "lossy": "C1s", "others": "C7^"}
@@ -30,13 +30,19 @@ def check_target(path: Path, overwrite: bool, suffixes: tuple[str, ...] = (".png
     files.check_free(path, overwrite)
 
 
-def _axes() -> Any:
+def _stacked_axes(count: int) -> list[Any]:
     from matplotlib.figure import Figure
 
-    axes = Figure(figsize=(8, 4.8), layout="constrained").subplots()
-    axes.grid(alpha=0.25)
-    axes.spines[["top", "right"]].set_visible(False)
-    return axes
+    figure = Figure(figsize=(8, 2.4 + 2.4 * count), layout="constrained")
+    stacked = list(figure.subplots(count, sharex=True, squeeze=False).flat)
+    for axes in stacked:
+        axes.grid(alpha=0.25)
+        axes.spines[["top", "right"]].set_visible(False)
+    return stacked
+
+
+def _axes() -> Any:
+    return _stacked_axes(1)[0]
 
 
 def _finish(axes: Any, title: str, x: str, y: str) -> Any:
@@ -115,18 +121,27 @@ def layers_chart(report: "Report") -> Any:
     return _finish(axes, "Bits in each layer", "layer", "bits per value")
 
 
-def quality_chart(quality: "Quality") -> Any:
-    """Draw KL against bits per value, averaged over texts and contexts, with a line for each family of rates."""
-    axes, points = _axes(), defaultdict[str, list[tuple[float, float]]](list)
+def quality_chart(quality: "evaluation.Report") -> Any:
+    """Draw KL against bits per value, and under it the share of right answers, with a line for each family of rates.
+
+    Both are averaged over the texts and the contexts.
+    """
+    points = defaultdict[str, list[tuple[float, float, float]]](list)
     for row in quality.rows:
-        if row.kl > 0:
-            points[row.method].append((row.bits_per_value, row.kl))
+        if row.bits_per_value:
+            right = 100 * row.all_tasks.right / row.all_tasks.asked if row.all_tasks else np.nan
+            points[row.method].append((row.bits_per_value, row.kl or np.nan, right))
     families = defaultdict[str, list[Any]](list)
     for method, each in points.items():
-        families[re.sub(r"[@ ][0-9.]+", "", method)].append(np.mean(each, 0))
+        families[re.sub(r"@[0-9.]+| [0-9.]+$", "", method)].append(np.mean(each, 0))
+    has_tasks = any(row.all_tasks for row in quality.rows)
+    top, *below = _stacked_axes(1 + has_tasks)
     for family, each in families.items():
-        axes.loglog(*np.array(sorted(map(tuple, each))).T, "o-", label=family)
-    axes.legend()
-    return _finish(
-        axes, f"{quality.model}: lower is better", "bits per value", "KL from the exact cache (nats per token)"
-    )
+        bits, kl, right = np.array(sorted(map(tuple, each))).T
+        top.loglog(bits, kl, "o-", label=family)
+        for axes in below:
+            axes.semilogx(bits, right, "o-")
+    top.figure.legend(loc="outside right center")
+    for axes in below:
+        _finish(axes, "", "bits per value", "right answers (%)")
+    return _finish(top, quality.model, "" if below else "bits per value", "KL from the exact cache (nats per token)")

@@ -12,7 +12,7 @@ from support import bits_per_value, kvdelta_command, next_logits, same_bits, thr
 import kvdelta
 from kvdelta import Codec, kernels
 from kvdelta.models.model import Model
-from kvdelta.tools import quality, texts
+from kvdelta.tools import texts
 
 pytestmark = pytest.mark.real_model
 
@@ -59,17 +59,6 @@ def test_another_process_restores_it(smol, tmp_path):
     smol[2].save(tmp_path / "raw")
     (tmp_path / "frame").write_bytes(Codec.from_pretrained(NAME, "draft").compress(smol[2]))
     assert kvdelta_command("verify", tmp_path / "frame", "--against", tmp_path / "raw").returncode == 0
-
-
-def test_the_exact_cache_recalls_a_planted_number_and_a_ruined_one_does_not(monkeypatch):
-    def without_values(kv):
-        return kvdelta.KVCache(kv.tokens, kv.keys, [torch.zeros_like(part) for part in kv.values]), 0
-
-    monkeypatch.setattr(quality, "_through_fp8", without_values)
-    monkeypatch.setattr(quality, "SCORED_TOKENS", 2)
-    result = quality.run(NAME, [None], [], [64], lambda items, _: items, windows=1, facts=2)
-    retrieval = {row.method: row.retrieval for row in result.rows}
-    assert (retrieval["exact"], retrieval["FP8"]) == (1, 0)
 
 
 def test_the_readmes_examples(smol, run, tmp_path, monkeypatch):

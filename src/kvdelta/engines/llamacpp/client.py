@@ -26,6 +26,11 @@ class Refused(EngineError):
         self.status = status
 
 
+def namespace_of(namespace: str, api_key: str) -> str:
+    """Return the namespace of one API key's caches, on a server that asks for keys."""
+    return f"{namespace} {hashlib.sha256(b'kvdelta API key ' + api_key.encode(errors='surrogateescape')).hexdigest()}"
+
+
 def new_session(socket: Path | None = None, seconds: float | None = None) -> aiohttp.ClientSession:
     """Return a session that ignores `HTTP_PROXY`, which would send prompts and API keys to another machine.
 
@@ -65,9 +70,8 @@ class Caller:
         return cls(session, url, {name: headers[name] for name in _CREDENTIALS if headers.get(name)})
 
     @property
-    def key_digest(self) -> str:
-        key = next(iter(self.credentials.values()), "").removeprefix("Bearer ")
-        return hashlib.sha256(b"kvdelta API key " + key.encode(errors="surrogateescape")).hexdigest()
+    def api_key(self) -> str:
+        return next(iter(self.credentials.values()), "").removeprefix("Bearer ")
 
     async def call(
         self, route: str, body: Mapping[str, Any] | None = None, headers: Mapping[str, str] | None = None, **query: str

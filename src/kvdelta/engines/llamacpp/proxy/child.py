@@ -1,4 +1,4 @@
-"""The llama-server that `kvdelta serve` starts: its command line, and starting and stopping it."""
+"""The llama-server that kvdelta starts: its command line, and starting and stopping it."""
 
 import contextlib
 import dataclasses
@@ -53,7 +53,7 @@ class Command:
         for option in typed.given:
             if option.name in _UNSUPPORTED and any(option.values):
                 raise UsageError(
-                    f"kvdelta serve cannot pass on {option.spelling}. Set that up in a reverse proxy in front of it."
+                    f"kvdelta cannot pass on {option.spelling}. Set that up in a reverse proxy in front of it."
                 )
         if (name := next((x for x in typed.values("api-key-file") if not files.is_file(x)), None)) is not None:
             raise UsageError(f"--api-key-file {name} is not a regular file. Name one, or set LLAMA_API_KEY.")
@@ -72,13 +72,22 @@ class Child:
     Args:
         guard: What kills it if the proxy is killed. Windows needs none.
         socket_path: A Unix socket for it to listen on, in place of a port on loopback, which every user can reach.
+        log: A file for its output, in place of this process's own streams.
 
     Attributes:
         has_own_cache: Whether it starts with the cache of prompts that the user's command gives it.
     """
 
-    def __init__(self, command: Command, slot_folder: Path, guard: Guardian | None, socket_path: Path | None) -> None:
+    def __init__(
+        self,
+        command: Command,
+        slot_folder: Path,
+        guard: Guardian | None,
+        socket_path: Path | None,
+        log: Path | None = None,
+    ) -> None:
         self.command, self._slot_folder, self._guard, self.socket = command, slot_folder, guard, socket_path
+        self._log = log
         with socket.create_server(("127.0.0.1", 0)) as listener:
             self._port = listener.getsockname()[1]
         self.url = f"http://127.0.0.1:{self._port}"
@@ -108,7 +117,8 @@ class Child:
         if self.socket:
             self.socket.unlink(missing_ok=True)
         try:
-            self._process = process = _start_apart(words)
+            with self._log.open("wb") if self._log else contextlib.nullcontext() as log:
+                self._process = process = _start_apart(words, log)
         except OSError as error:
             raise UsageError(
                 f"Cannot start {words[0]}: {error.strerror}. Name a program that is built for this machine, "
@@ -156,20 +166,20 @@ class Child:
         self._process, self._handles = None, []
 
 
-def _start_apart(words: list[str]) -> subprocess.Popen[bytes]:
+def _start_apart(words: list[str], log: BinaryIO | None) -> subprocess.Popen[bytes]:
     """Start a program that Ctrl-C does not reach, since it must run until its slots are saved."""
     if sys.platform != "win32":
-        return subprocess.Popen(words, stdin=subprocess.DEVNULL, start_new_session=True)
+        return subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
     # Ctrl-Break reaches every process on a console, so it gets a hidden one of its own, and its output is relayed.
     process = subprocess.Popen(
         [shutil.which(words[0]) or words[0], *words[1:]],  # Windows itself would not find a script by its bare name.
         bufsize=0,
         stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
+        stdout=log or subprocess.PIPE,
+        stderr=log or subprocess.PIPE,
         creationflags=subprocess.CREATE_NO_WINDOW,
     )
-    for pipe, stream in ((process.stdout, sys.stdout), (process.stderr, sys.stderr)):
+    for pipe, stream in () if log else ((process.stdout, sys.stdout), (process.stderr, sys.stderr)):
         threading.Thread(target=_relay, args=(pipe, stream.fileno()), daemon=True).start()
     return process
 

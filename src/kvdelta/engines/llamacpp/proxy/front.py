@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import aiohttp
 from aiohttp import web
 
-from kvdelta.engines.llamacpp.client import Caller, Refused
+from kvdelta.engines.llamacpp.client import Caller, Refused, namespace_of
 from kvdelta.engines.llamacpp.process import Process
 from kvdelta.engines.llamacpp.proxy import access, forwarding, prompts
 from kvdelta.engines.llamacpp.proxy.figures import Figures
@@ -87,8 +87,8 @@ class Proxy:
                     raise
                 self.needs_key = True
         self.needs_key &= bool(caller.credentials)  # The server may have been started again without its keys.
-        namespace = f"{self.upstream.namespace} {caller.key_digest}" if self.needs_key else self.upstream.namespace
-        return Client(caller, namespace, props)
+        namespace = self.upstream.namespace
+        return Client(caller, namespace_of(namespace, caller.api_key) if self.needs_key else namespace, props)
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
         try:
