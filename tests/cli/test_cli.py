@@ -10,6 +10,7 @@ from zoo import PROSE
 
 from kvdelta import KVCache, Producer
 from kvdelta.io import files
+from kvdelta.tools.gpu.report import Report
 
 
 @pytest.fixture
@@ -166,9 +167,9 @@ def test_bench_measures_every_method(run, zoo, raw, dtype):
 
 @pytest.mark.parametrize("arguments", [["gpu"], ["--device", "cuda"], ["gpu", "--device", "cuda"]])
 def test_the_gpu_benchmark_has_two_spellings(run, monkeypatch, arguments):
-    asked = []
-    monkeypatch.setattr("kvdelta.tools.gpu.run", lambda *given: asked.append(given) or [])
-    assert run("bench", *arguments, "-p", "fast", "--tokens", 9, "--json").json() == []
+    asked, report = [], Report("a device", "a model", rehearsal=False)
+    monkeypatch.setattr("kvdelta.tools.gpu.run", lambda *given: asked.append(given[:4]) or report)
+    assert run("bench", *arguments, "-p", "fast", "--tokens", 9, "--json").json()["device"] == "a device"
     assert asked == [(None, "cuda", ["fast"], [9])]
     assert "go after `gpu`" in run("bench", "--tokens", 9, "gpu").error
 

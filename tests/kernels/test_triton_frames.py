@@ -16,12 +16,10 @@ from kvdelta.codec import encoder_of
 from kvdelta.engines.transformers.compressed import rows as compressed_rows
 from kvdelta.engines.transformers.compressed.chunks import Form
 from kvdelta.engines.vllm.pages import Scattering
-from kvdelta.errors import UsageError
 from kvdelta.format.frame import Frame
 from kvdelta.kernels.elements import FORMATS
 from kvdelta.kernels.triton.launch import launch
 from kvdelta.kernels.triton.programs.rows import rms
-from kvdelta.tools import gpu as bench
 
 pytestmark = pytest.mark.slow
 
@@ -150,30 +148,9 @@ def test_a_resident_cache_takes_a_chunk_that_only_the_cpu_decodes(triton):
     assert all(map(same_bits, run_resident(held, kv, 5, DEVICE), (kv.keys[-1], kv.values[-1])))
 
 
-def test_the_benchmark(fake, monkeypatch, run):
-    shape = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1, "num_key_value_heads": 1}
-    small = {
-        "SHAPE": shape | {"vocab_size": 64},
-        "LAYERS": 3,
-        "FEW_LAYERS": 2,
-        "CALIBRATION_TOKENS": 1100,
-        "REPEATS": 1,
-    }
-    for name, value in small.items():
-        monkeypatch.setattr(bench, name, value)
-    tokens = 5 if INTERPRETED else 600
-    rows = run("bench", "--device", "cuda", "--tokens", tokens, "--json").json()
-    plain = [("bf16 prefill", None), ("raw copy", None)]
-    coded = [(name, True) for name in bench.RUNGS]
-    assert [(row["method"], row["same_as_cpu"]) for row in rows] == [*plain, *coded[:4], *plain, *coded[4:]]
-    assert [row["layers"] for row in rows] == [3] * 6 + [2] * 5 and rows[1]["bits_per_value"] == 16
-    assert rows[2]["speedup"] == pytest.approx(rows[0]["seconds"] / rows[2]["seconds"])
-    assert rows[2]["cache_bytes_per_second"] == pytest.approx(tokens * 384 / rows[2]["seconds"])
-
-
 def test_the_benchmark_needs_only_the_packages_that_come_with_torch_and_transformers():
     absent = "import sys; sys.modules.update(dict.fromkeys(['platformdirs', 'gguf', 'httpx2', 'aiohttp']))"
-    command = [sys.executable, "-c", f"{absent}; import kvdelta.cli, kvdelta.tools.gpu; kvdelta.Codec()"]
+    command = [sys.executable, "-c", f"{absent}; import kvdelta.cli, kvdelta.tools.gpu.steps; kvdelta.Codec()"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
 
@@ -182,11 +159,3 @@ def test_the_benchmark_needs_only_the_packages_that_come_with_torch_and_transfor
 def test_warming_up_moves_a_profile_to_the_device(triton, rung):
     (codec := open_codec(rung)).warm_up(DEVICE)
     assert any(key[0] is triton for key in encoder_of(codec).loader._loaded) == (rung not in ("sibling", "fast"))
-
-
-def test_the_benchmark_times_nothing_but_the_gpu(monkeypatch):
-    with pytest.raises(UsageError, match="Name a CUDA device"):
-        bench.run(None, "cpu", ["static"], [8])
-    monkeypatch.setenv("KVDELTA_KERNELS", "triton")
-    with pytest.raises(UsageError, match="Unset it"):
-        bench.run(None, "cpu", ["static"], [8])

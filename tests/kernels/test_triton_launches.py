@@ -1,5 +1,6 @@
 """What a restore asks of the device: few launches, one upload for each span, and one wait. Counted on the fake one."""
 
+import contextlib
 import functools
 from collections import Counter
 
@@ -42,9 +43,11 @@ def case(rung, heads, layers, tokens=10):
 
 
 def counted(fake, work):
-    """Of the second run, since the first also moves tables and weights."""
-    work()
-    fake.launches, fake.readbacks = [], 0
+    """Of the second run, since the first also moves tables and weights. That one need not run its programs."""
+    fake.runs_programs = False
+    with contextlib.suppress(FrameError):
+        work()
+    fake.launches, fake.readbacks, fake.runs_programs = [], 0, True
     result = work()
     return result, Counter(fake.launches), fake.readbacks
 

@@ -82,6 +82,14 @@ def test_a_scan_continues_from_the_start_of_a_part_with_other_lanes(triton):
     assert scanned_together(triton, [branch, again]) == [scanned(REFERENCE, branch), scanned(REFERENCE, again)]
 
 
+@only_fake
+def test_the_fake_device_notices_a_missing_barrier(triton, monkeypatch):
+    monkeypatch.setattr(fake_gpu.interpreter.tl, "debug_barrier", lambda: None)
+    job = small_scan(0, [2], 32)
+    with pytest.raises(Exception, match="race"):
+        scanned_together(triton, [reading(job, scanned(REFERENCE, job)[1])])
+
+
 def test_damaged_parts_are_noticed_and_never_read_beyond(triton):
     job = small_scan(3, [2], 32)
     (stream,) = scanned(REFERENCE, job)[1]
@@ -132,7 +140,9 @@ def test_a_store_takes_and_gives_several_segments_on_the_device(triton, fake, co
     before = len(fake.launches) if fake else 0
     found = store.get(kv.tokens, device=DEVICE)
     assert found.device == DEVICE and found.provenance == "lossy" and found.same_bits(on_cpu.get(kv.tokens))
-    assert not fake or "read" in fake.launches[before:]
+    assert not fake or fake.launches[before:].count("read") == 1
+    (piece,) = store.stream(kv.tokens, device=DEVICE, start=9)  # As vLLM loads.
+    assert piece.device == DEVICE and piece.slice(9, 11).same_bits(found.slice(9, 11))
 
 
 def test_damage_is_noticed_after_the_last_launch(triton, codec):

@@ -81,13 +81,16 @@ def device_of(name: Any) -> Device:
     return tensors.usable_device(name)
 
 
-def to_device(x: Array, device: Device) -> Array:
-    """Return `x` on `device`, or `x` itself if it is there. The host does not wait for a copy to a GPU."""
+def to_device(x: Array, device: Device, *, wait: bool = False) -> Array:
+    """Return `x` on `device`, or `x` itself if it is there.
+
+    The host waits for a copy to a GPU only if asked. It must if the copy is kept, since other streams may then read it.
+    """
     if x.device == device:
         return x
     from kvdelta.arrays import tensors
 
-    return tensors.moved(x, device)
+    return tensors.moved(x, device, wait or device == CPU)
 
 
 def to_host(x: Array) -> Array:

@@ -50,8 +50,8 @@ def usable_device(name: Any) -> Device:
         raise UsageError(f"Cannot use the device {name!r}: {cause}. Name one such as cpu or cuda.") from error
 
 
-def moved(x: Array, device: Device) -> Array:
-    return as_array(as_tensor(x).to(device, non_blocking=device != CPU))
+def moved(x: Array, device: Device, wait: bool) -> Array:
+    return as_array(as_tensor(x).to(device, non_blocking=not wait))
 
 
 def empty(shape: int | tuple[int, ...], dtype: DType, device: Device) -> Array:

@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kvdelta.cli import options, output, tables
-from kvdelta.cli.output import number
+from kvdelta.cli import gpu_report, options, output, tables
 from kvdelta.errors import UsageError
 from kvdelta.io import files
 
@@ -126,17 +125,13 @@ def gpu(
     device: Annotated[str, typer.Option(help="The GPU to measure.")] = "cuda",
     json: options.Json = False,
 ) -> None:
-    """Measure restores on a GPU, beside a bf16 prefill and a raw copy from the host."""
+    """Check the kernels on a GPU, keep their best tile sizes, and time restores, in under eight minutes."""
     from kvdelta.tools import gpu
 
-    columns: output.Columns[gpu.Row] = {
-        "method": lambda row: row.method,
-        "layers": lambda row: str(row.layers),
-        "tokens": lambda row: f"{row.tokens:,}",
-        "bits/\nvalue": lambda row: number(row.bits_per_value, ".2f"),
-        "restore": lambda row: f"{row.seconds * 1e3:,.1f} ms",
-        "GB/s": lambda row: f"{row.cache_bytes_per_second / 1e9:,.1f}",
-        "vs\nprefill": lambda row: f"{row.speedup:.2f}x",
-        "same bytes\nas the CPU": lambda row: output.yes_or_no(row.same_as_cpu),
-    }
-    output.records(gpu.run(model, device, predictor or gpu.RUNGS, tokens or gpu.LENGTHS), columns, json)
+    report = gpu.run(model, device, predictor or gpu.RUNGS, tokens or (), output.notice)
+    if json:
+        output.as_json(report)
+    else:
+        gpu_report.show(report)
+    if report.failed:
+        raise typer.Exit(1)

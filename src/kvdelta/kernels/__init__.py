@@ -14,6 +14,8 @@ from kvdelta.arrays import CPU, Device
 from kvdelta.errors import UsageError
 from kvdelta.kernels.interface import Kernels
 
+_untested = {CPU}  # The devices whose kernels skip the self-test. On the CPU, they are only interpreted.
+
 
 def available() -> list[str]:
     """Return the names of the back ends that run on this machine's CPU, slowest first."""
@@ -30,6 +32,12 @@ def select(name: str | None = None, device: Device = CPU) -> Kernels:
     if gpu and not name:
         return _for_gpu(arrays.device_of(gpu))
     return _load(name or available()[-1])
+
+
+def untested_triton(device: Device) -> Kernels:
+    """Return the Triton back end, and use it from now on, without its self-test. The caller must check its results."""
+    _untested.add(device)
+    return _forced_triton(device)
 
 
 def _forced_triton(gpu: Device | None) -> Kernels:
@@ -65,7 +73,7 @@ def _triton(device: Device) -> Kernels | str:
         if device == CPU and not INTERPRETED:
             return "there is no CUDA device. Set TRITON_INTERPRET=1 to run them slowly on the CPU"
         kernels = TritonKernels(device, _load(available()[-1]))
-        wrong = device != CPU and _first_mismatch(kernels)
+        wrong = device not in _untested and _first_mismatch(kernels)
     except Exception as error:  # Triton's compiler, its launcher and the driver share no base class.
         cause = str(error).strip().rpartition("\n")[2].rstrip(".")
         return f"triton failed with {type(error).__name__} ({cause}). Try another release of triton"

@@ -56,7 +56,7 @@ def _cosines() -> Array:
 
 @functools.cache
 def _rounded_cosines(coarse: bool, device: Device) -> Array:
-    return arrays.to_device(_cosines().astype(BF16).astype(FP32) if coarse else _cosines(), device)
+    return arrays.to_device(_cosines().astype(BF16).astype(FP32) if coarse else _cosines(), device, wait=True)
 
 
 def cos_sin(positions: Array, frequencies: Array, dtype: DType) -> tuple[Array, Array]:

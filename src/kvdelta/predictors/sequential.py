@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -68,10 +68,13 @@ def hadamard_sizes(width: int) -> dict[str, int]:
     return {"analysis": size, "synthesis": size if width >= 768 else min(size, 64)}
 
 
+def _moved(kernels: Kernels, fields: Iterable[Any]) -> list[Any]:
+    return [arrays.to_device(x, kernels.device, wait=True) if arrays.is_array(x) else x for x in fields]
+
+
 def _product(kernels: Kernels, matrix: Matrix) -> Product:
     """Prepare a matrix that is on the host."""
-    own: list[Any] = [arrays.to_device(x, kernels.device) if arrays.is_array(x) else x for x in vars(matrix).values()]
-    return kernels.product(Matrix(*own))
+    return kernels.product(Matrix(*_moved(kernels, vars(matrix).values())))
 
 
 class Components:
@@ -90,7 +93,7 @@ class Components:
         # The magnitude of a rounded difference follows its spread, until that falls well below a step.
         x = spreads[: self.count].clip(2.0**-4, 2.0**12)
         sizes = np.rint(x * x * x / (x * x + 0.25) * 576.0).astype(np.int32) + 8
-        self.model = ScanModel(*(arrays.to_device(x, kernels.device) for x in (np.ascontiguousarray(gains), sizes)))
+        self.model = ScanModel(*_moved(kernels, (np.ascontiguousarray(gains), sizes)))
 
     @functools.cached_property
     def analysis(self) -> Product:

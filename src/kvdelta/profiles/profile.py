@@ -112,7 +112,7 @@ class Tensors:
             raise malformed(f"{self._prefix}{name} is missing or of the wrong type")
         if any(size not in (None, actual) for size, actual in zip(shape, tensor.shape, strict=True)):
             raise malformed(f"{self._prefix}{name} has the wrong shape")
-        return arrays.to_device(tensor, self._device)
+        return arrays.to_device(tensor, self._device, wait=True)
 
     def all(self) -> dict[str, Array]:
         return dict(self._tensors)

@@ -1,6 +1,9 @@
 """Launching Triton kernels, with fused multiply-add turned off so that their results match the reference's bits."""
 
 import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,6 +16,9 @@ from kvdelta.arrays.tensors import as_tensor
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)  # Triton settles this when a program is defined.
 _REGISTERS = 255  # The most for a thread. Left to itself, the assembler may spill to stay under a lower limit.
+
+Watcher = Callable[[Any, Callable[[], None]], None]  # It is given a program, and must call the function that starts it.
+_watcher = contextvars.ContextVar[Watcher]("watcher", default=lambda _, start: start())
 
 
 def tiles(size: int, tile: int) -> int:
@@ -44,4 +50,15 @@ def launch(program: Any, device: torch.device, grid: tuple[int, ...], *arguments
         place: contextlib.AbstractContextManager[Any]
         place = np.errstate(all="ignore") if INTERPRETED else torch.cuda.device(device)
         with place:
-            program[grid](*arguments, enable_fp_fusion=False, maxnreg=_REGISTERS, **options)
+            start = functools.partial(program[grid], *arguments, enable_fp_fusion=False, maxnreg=_REGISTERS, **options)
+            _watcher.get()(program, start)
+
+
+@contextlib.contextmanager
+def watched(watcher: Watcher) -> Iterator[None]:
+    """Have this thread's launches made through `watcher` for a while, so that it can time them."""
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
