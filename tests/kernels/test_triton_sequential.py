@@ -19,6 +19,7 @@ from kvdelta.codec import decoder_of, encoder_of
 from kvdelta.format import frame
 from kvdelta.format.frame import Frame
 from kvdelta.kernels.scan import Part, ScanModel
+from kvdelta.kernels.triton import uploads
 from kvdelta.profiles import groups
 
 pytestmark = pytest.mark.slow
@@ -167,6 +168,18 @@ def test_rows_unlike_the_fits_are_kept_exactly_as_on_the_cpu(triton, codec):
 def test_warming_up_moves_the_profile_and_warns_of_nothing(triton, codec):
     codec.warm_up(DEVICE)
     assert any(key[0] is triton for key in encoder_of(codec).loader._loaded)
+
+
+@only_fake
+def test_a_restore_uploads_its_streams_once_and_little_else(triton, fake, monkeypatch):
+    made = functools.partial(correlated, heads=4, dim=32)
+    codec, sizes, pinned = fit([made(1100)]), [], uploads._pinned
+    blob, fake.runs_programs = codec.compress(made(5000)), False
+    monkeypatch.setattr(uploads, "_pinned", lambda size, device: sizes.append(size) or pinned(size, device))
+    with pytest.raises(FrameError):
+        codec.decompress(blob, device=DEVICE, start=4)
+    streams = sum(len(stream) for chunk in Frame(blob).chunks()[1:] for stream in chunk.streams)
+    assert sizes[0] == streams and sum(sizes[1:]) < streams / 8  # The rest is tables, and each token's step.
 
 
 @pytest.fixture
