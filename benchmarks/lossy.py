@@ -3,6 +3,7 @@
 One rotation and a few predictions give a KL that is too noisy to find the rate at which a rung equals TurboQuant.
 """
 
+import copy
 import inspect
 import json
 import queue
@@ -11,9 +12,11 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils import parametrize
 
 from kvdelta import Codec, KVCache
 from kvdelta.errors import UsageError
@@ -57,6 +60,20 @@ def agent_text() -> str:
     )
 
 
+class _Widened(torch.nn.Module):
+    def forward(self, weight: Tensor) -> Tensor:
+        return weight.float()
+
+
+def _in_fp32(model: Any) -> Any:
+    """Return a model that shares these weights, and computes in fp32 by widening each only while it is used."""
+    wide = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+    for module in list(wide.modules()):
+        for name, _ in list(module.named_parameters(recurse=False)):
+            parametrize.register_parametrization(module, name, _Widened(), unsafe=True)
+    return wide
+
+
 def _through(codec: Codec, kv: KVCache) -> tuple[KVCache, float]:
     blob = codec.compress(kv)
     return codec.decompress(blob), 8 * len(blob) / kv.numel()
@@ -88,7 +105,7 @@ def run(
     """Score the predictions that follow the first `context` tokens of each text. None is the agent's session."""
     source, rows = Model(name), []
     texts.check_context(source, context + scored)
-    codecs, judge = {rung: rungs.open_codec(source, rung, profile) for rung in names}, source.in_dtype(torch.float32)
+    codecs, judge = {rung: rungs.open_codec(source, rung, profile) for rung in names}, _in_fp32(source.loaded)
 
     def predict(kv: KVCache, ids: Tensor) -> Tensor:
         return prefill.log_probabilities(judge, ids[context:], kv.to_transformers(dtype=torch.float32))
