@@ -32,7 +32,8 @@ def test_the_lossy_and_speed_benchmarks(benchmark, run, zoo, tmp_path):
     assert coarse["bits_per_value"] < fine["bits_per_value"] and coarse["kl"] > max(fine["kl"], turboquant["kl"]) > 0
     zoo.cache(300).save(path := tmp_path / "raw.safetensors")
     encode, restore, *_ = run("benchmarks", "speeds", path, *rungs, "--repeats", 1, "--json").json()
-    assert encode["products_per_value"] == 2 * restore["products_per_value"] > 0 and "scan" in restore["shares"]
+    of_step_map = encode["products_per_value"] - 2 * restore["products_per_value"]
+    assert of_step_map == pytest.approx(16, rel=0.02) and "scan" in restore["shares"]
 
 
 def test_the_roofline_counts_the_work_that_the_shapes_imply(benchmark):

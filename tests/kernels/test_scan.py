@@ -29,6 +29,9 @@ def test_a_match_is_the_latest_token_with_the_longest_equal_history(seed):
     phrase = chance.integers(0, 1 + seed, 3 * seed + 1) * 1_000_003
     tokens = np.concatenate([phrase, chance.integers(0, 3, 5 * seed), phrase, phrase[:seed]])
     assert scan.find_matches(tokens).tolist() == list(plain_matches(tokens.tolist()))
+    assert scan.occurrences(scan.find_matches(tokens)).tolist() == [
+        (tokens[:at] == x).sum() for at, x in enumerate(tokens)
+    ]
 
 
 def test_each_table_has_the_mean_magnitude_that_it_stands_for():

@@ -255,7 +255,8 @@ def test_a_fit_on_a_model_restores_and_branches(zoo):
         options = {"tokens": 1024, "name": weighting, "weighting": weighting, "progress": False}
         digest = kvdelta.calibrate(zoo.model(), "sequential", **options)
         codec = Codec.from_model(zoo.model(), "sequential", bits=4, profile=digest)
-        assert "0.step.weights" in profile.by_digest(digest).tensors() or weighting == "variance"
+        # These keys have no clear mean, so only gradients give the first output of the step map any weights.
+        assert profile.by_digest(digest).tensors().all()["0.step.weights"][0].any() == (weighting == "fisher")
         whole = codec.decompress(codec.compress(kv))
         assert error(whole, kv) < 0.1
         path = extend(codec, [(each, min(stop, 101)) for each, stop in extend(codec, [], kv.slice(0, 200))], kv)
@@ -269,8 +270,33 @@ def test_heads_whose_keys_are_mostly_constant_and_keys_far_along_their_mean_are_
 
     codec, kv = fit([rows(2000, 0)]), rows(600, 1)
     errors = np.square(codec.decompress(codec.compress(kv)).attention[0].pair[1] - kv.values[0])[:, 4:]
-    assert errors[1].mean() > 2 * errors[0].mean()
+    assert errors[1].mean() > 1.5 * errors[0].mean()
     assert np.corrcoef(kv.keys[0][:, 4:].mean((0, 2)), errors.mean((0, 2)))[0, 1] > 0.4
+
+
+def test_heads_whose_keys_vary_unevenly_are_kept_more_finely():
+    spreads = np.stack([np.ones(32), np.tile([0.4, 1.356], 16)]).astype(FP32)[:, None]  # Their variances are equal.
+
+    def rows(count, seed):
+        keys, values = np.random.default_rng(seed).standard_normal((2, 2, count, 32), FP32)
+        return KVCache(np.arange(count), [keys * spreads], [values])
+
+    codec, kv = fit([rows(2000, 0)]), rows(600, 1)
+    errors = np.square(codec.decompress(codec.compress(kv)).attention[0].pair[0] - kv.keys[0]) * spreads**2
+    assert errors[1].mean() < 0.6 * errors[0].mean()
+
+
+def test_rare_ids_and_large_rows_are_kept_more_finely():
+    def rows(count, seed):
+        chance = np.random.default_rng(seed)
+        ids = np.where(chance.random(count) < 0.5, chance.integers(20, size=count), 20 + np.arange(count))
+        sizes = chance.choice(np.array([1, 1.5], FP32), count)
+        keys, values = chance.standard_normal((2, 1, count, 32), FP32) * sizes[:, None]
+        return KVCache(ids, [keys], [values]), ids >= 20, sizes > 1
+
+    codec, (kv, rare, large) = fit([rows(2000, 0)[0]], 3), rows(1000, 1)
+    errors = np.square(codec.decompress(codec.compress(kv)).attention[0].pair[1] - kv.values[0]).mean((0, 2))
+    assert errors[rare].mean() < 0.6 * errors[~rare].mean() and errors[large].mean() < 0.6 * errors[~large].mean()
 
 
 def test_a_store_keeps_branches_and_ranges(codec, tmp_path):

@@ -82,7 +82,7 @@ def calibrate(
     count = recipe.tokens if tokens is None else tokens
     if tokens is None and source.loaded.num_parameters() > _LARGE_MODEL:
         count = min(count, _LARGE_MODEL_TOKENS)
-    windows = [arrays.of(window) for window in corpus.windows(source, texts, count)]
+    windows = [arrays.of(window) for window in corpus.windows(source, texts, count, recipe.window)]
     backend, lossy, track = kernels.host(kernels.select()), predictor == method.lossy_fit, Progress(progress)
     with linalg.fitting(), files.scratch_folder(files.cache_folder(), "calibration-") as folder:
         job = Calibration(backend, source, windows, folder, track, other_fit, helper, memory, lossy, weighting)

@@ -13,10 +13,9 @@ from torch import Tensor
 
 from kvdelta.errors import ModelError, UsageError
 from kvdelta.fitting.excerpts import FEWEST_TOKENS, check_token_count
+from kvdelta.fitting.recipes import WINDOW
 from kvdelta.models.model import Model
 from kvdelta.models.prefill import context_limit
-
-WINDOW = 512  # The most tokens that the model is run on at once.
 
 _MODULES = ("statistics", "heapq", "textwrap", "fractions", "calendar", "difflib", "json.decoder", "argparse", "random")
 
@@ -109,11 +108,11 @@ def _thinned(texts: Sequence[str], tokens: int) -> Sequence[str]:
     return [text[start : start + passage] for text, start in starts[::step]]
 
 
-def windows(model: Model, texts: Sequence[str] | None, tokens: int) -> list[Tensor]:
+def windows(model: Model, texts: Sequence[str] | None, tokens: int, longest: int = WINDOW) -> list[Tensor]:
     """Return windows with about `tokens` tokens in all, cut from `texts` or else from the built-in text."""
     check_token_count(tokens)
     rope, vocabulary = model.info.rope, model.info.vocabulary
-    size = min(WINDOW, context_limit(model.loaded) or WINDOW, rope.threshold - 1 if rope else WINDOW)
+    size = min(longest, context_limit(model.loaded) or longest, rope.threshold - 1 if rope else longest)
     try:
         tokenizer = model.tokenizer
         if len(tokenizer) > vocabulary:

@@ -24,7 +24,8 @@ from kvdelta.models import prefill
 from kvdelta.profiles.parts import derotated, independent_model
 
 _TOKENS = 12288  # About how many tokens the gradients are taken on.
-_PIECES = 4  # A window is run in pieces, and each is differentiated by the rows before it, as if resumed from them.
+# A window is run in pieces, and each is differentiated by the rows before it, as if resumed from them.
+_FEWEST_PIECES, _LONGEST_PIECE = 4, 256
 _SHRINKAGE = 0.2  # How far a Fisher matrix is shrunk towards its diagonal.
 _POSITIONS_ALIKE = 8  # Runs of this many positions share one mean importance.
 _LEAST_ENERGY = 1e-6  # As a share of the mean. A row that attention never read has none.
@@ -72,9 +73,13 @@ def _backward(loss: Tensor, rows: list[Tensor]) -> tuple[Tensor, ...]:
         ) from error
 
 
+def _pieces(ids: Tensor) -> tuple[Tensor, ...]:
+    return ids.chunk(max(_FEWEST_PIECES, math.ceil(len(ids) / _LONGEST_PIECE)))
+
+
 def _gradients(model: Any, ids: Tensor, generator: torch.Generator) -> Iterator[tuple[Tensor, Tensor]]:
     """Return the gradients of `_drawn_loss` by each layer's keys and values, for one window of tokens."""
-    first, *later = ids.chunk(_PIECES)
+    first, *later = _pieces(ids)
     kv = prefill.run_fresh(model, first, whole=True)
     totals = [torch.zeros(len(part), len(ids), part.shape[2]) for rows in kv.attention for part in rows.pair]
     for piece in later:
@@ -99,9 +104,11 @@ class _Gradients:
     def __init__(self, model: Any, fitter: SpreadFitter, track: Progress) -> None:
         sample, generator, rows = fitter.sample, torch.Generator().manual_seed(0), []
         coders = [fitter.kernels.coder(independent_model(order.channels, order.rotation, 1)) for order in fitter.orders]
-        windows = [window for window in sample.windows if window.stop - window.start > 8 * _PIECES]
+        windows = [window for window in sample.windows if window.stop - window.start > 8 * _FEWEST_PIECES]
         if not windows:
-            raise UsageError(f"Every text is {8 * _PIECES} tokens or shorter, too short to weigh. Give longer ones.")
+            raise UsageError(
+                f"Every text is {8 * _FEWEST_PIECES} tokens or shorter, too short to weigh. Give longer ones."
+            )
         count = min(math.ceil(len(windows) * _TOKENS / len(sample.tokens)), len(windows))
         self._spill = sample.spill
         for index in track(range(count), "Calibrating: weighing the channels"):
@@ -115,7 +122,7 @@ class _Gradients:
                 prefill.quick_products(model),
             ):
                 gradients = _gradients(model, ids, generator)
-            read = slice(SINKS, len(ids) - len(ids.chunk(_PIECES)[-1]))  # Nothing follows the last piece.
+            read = slice(SINKS, len(ids) - len(_pieces(ids)[-1]))  # Nothing follows the last piece.
             for layer, (coder, (keys, values)) in enumerate(zip(coders, gradients, strict=True)):
                 pair = arrays.of(keys), arrays.of(values)
                 flat = derotated(coder, pair, np.ones(len(coder.model.channels), FP32), rope)

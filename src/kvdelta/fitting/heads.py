@@ -1,9 +1,10 @@
 """Estimating what errors cost in each channel of a model, from its rows alone. This is `sequential`'s "variance".
 
 Heads differ a hundredfold in how much they matter. One that rests on the attention sinks has keys that are mostly a
-constant, while one that searches the context has keys that vary much, in many directions. Values matter more in
-early layers. The weights of those signs are from regressions on the Fisher information of SmolLM2-135M and
-SmolLM3-3B, on which they agree. Other models may differ, so every term is bounded.
+constant. One that searches the context has keys that vary much, in many directions, and more in some channels than in
+others. Values matter more in early layers. The weights of those signs are from regressions on the Fisher information of
+SmolLM2-135M and SmolLM3-3B, averaged over every point at which a text could be resumed. Other models may differ, so
+every term is bounded.
 """
 
 from collections.abc import Sequence
@@ -18,9 +19,10 @@ from kvdelta.kernels.interface import BLOCK
 from kvdelta.profiles.parts import key_value_places
 
 # For keys and for values: the octaves of importance for each octave of the share of the keys' energy that varies, of
-# their variance, and of their effective rank; for the whole depth of the model; and at the median of all those.
-_KEYS, _VALUES = (1.4, 1.6, 1.1, -0.5, 0.0), (1.1, 1.2, 1.1, -4.0, -1.0)
-_REACH, _LEAST, _MOST = 1.4, -3.0, 4.0  # In octaves from the median head: for each of the first three, and in all.
+# their variance, of its mean over its geometric mean, and of their effective rank; for the whole depth of the model;
+# and at the median of all those.
+_KEYS, _VALUES = (0.5, 1.0, 2.8, 1.0, -0.9, 0.0), (0.4, 0.9, 1.2, 1.3, -2.5, -1.7)
+_REACH, _LEAST, _MOST = 1.4, -3.0, 5.0  # In octaves from the median head: for each of the first four, and in all.
 # Very large keys give large errors in the logits, whatever else is true of their head. So a head's keys count for no
 # less than the size of those errors, less this many octaves.
 _LOGIT_MARGIN = 3.0
@@ -60,10 +62,11 @@ def _by_head(group: Moments) -> tuple[Array, Array, Array]:
 
 
 def _signs(group: Moments) -> Array:
-    """Return in octaves, for each key head: its varying share, its variance, its rank, and its logits' error."""
+    """Return in octaves, for each key head: the first four signs of `_KEYS`, and its logits' error."""
     energy, variance, _ = _by_head(group)
     share, logits = variance.sum(1) / energy.sum(1), (energy * variance).mean(1)
-    signs: Array = np.log2([share, variance.mean(1), group.ranks, logits])
+    unevenness = variance.mean(1) / np.exp(np.log(variance).mean(1))
+    signs: Array = np.log2([share, variance.mean(1), unevenness, group.ranks, logits])
     return signs
 
 
@@ -76,7 +79,7 @@ def channel_weights(groups: Sequence[Moments]) -> list[Array]:
             [*np.clip(terms, -_REACH, _REACH), np.full_like(logits, group.depth - 0.5), np.ones_like(logits)]
         )
         of_keys = np.maximum(_KEYS @ signs, logits - _LOGIT_MARGIN).clip(_LEAST, _MOST)
-        of_values = (_VALUES @ signs).clip(_LEAST + _VALUES[-1], _MOST)
+        of_values = (_VALUES @ signs).clip(_LEAST + _VALUES[-1], _MOST + _VALUES[-1])
         of_values = of_values[np.arange(len(value_variance)) * len(logits) // len(value_variance)]
         # An error in a key moves a logit in proportion to the query, and queries are large where keys are.
         typical = np.median(energy, 1, keepdims=True)
@@ -89,16 +92,16 @@ def channel_weights(groups: Sequence[Moments]) -> list[Array]:
     return weights
 
 
-def token_weights(group: Moments, weights: Array, rows: Array) -> Array | None:
+def token_weights(group: Moments, weights: Array, rows: Array) -> Array:
     """Return the linear map from a token's centred rows to its importance in octaves, given `channel_weights`.
 
     Most keys lie opposite the queries, which leaves attention to the sinks. So a key that lies less far along the mean
-    key is read more. `rows` are some centred rows. The result is None where the mean is too small to tell.
+    key is read more. `rows` are some centred rows. The map is zero where the mean is too small to tell.
     """
     keys, total = key_value_places(group.order.channels, group.shape)[0], np.zeros_like(group.mean)
     energy = np.square(group.mean[keys]).sum() / (group.variance[keys].sum() + 1e-12)
     if energy < _FAINT_MEAN:
-        return None
+        return total
     for head in keys.reshape(group.shape.key_heads, -1):
         mean = group.mean[head]
         total[head] = mean * np.sqrt(weights[head] @ group.variance[head]) / ((rows[:, head] @ mean).std() + 1e-12)

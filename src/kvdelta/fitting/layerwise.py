@@ -56,18 +56,18 @@ class GroupWeighting:
     """A weighting that was measured on whole layers, narrowed to their groups."""
 
     def __init__(self, job: "Calibration", whole: SpreadFitter) -> None:
-        self._whole, self._weighting = whole, job.weigh(whole)
+        self._whole, self.measured = whole, job.weigh(whole)
 
     def root(self, layer: int, group: int, channels: Array) -> Array:
         """Return the root that gives errors in a group's channels the cost that they have in the whole layer."""
-        rows = self._weighting.roots[layer][self._places(layer, group, channels)] * (channels >= 0)[:, None]
+        rows = self.measured.roots[layer][self._places(layer, group, channels)] * (channels >= 0)[:, None]
         return lossy.root_of(rows @ rows.T)
 
     def step_tensors(self, layer: int, group: int, channels: Array) -> dict[str, Array]:
-        if not self._weighting.importance:
+        if not self.measured.importance:
             return {}
-        rows = self._whole.residual(layer)[self._weighting.rows].take(self._places(layer, group, channels), 1)
-        return lossy.step_tensors(self._whole.kernels, rows * (channels >= 0), self._weighting.importance[layer])
+        rows = self._whole.residual(layer)[self.measured.rows].take(self._places(layer, group, channels), 1)
+        return lossy.step_tensors(self._whole.kernels, rows * (channels >= 0), self.measured.importance[layer])
 
     def _places(self, layer: int, group: int, channels: Array) -> Array:
         """Return where a group's channels lie in its layer's coding order."""

@@ -160,14 +160,21 @@ def _bits(magnitudes: Array, density: Array) -> float:
     return float(-possible @ np.log2(possible) + 1 - shares[0] + _CODER_BITS)
 
 
-def step_tensors(kernels: Kernels, rows: Array, importance: Array) -> dict[str, Array]:
-    """Return `step.*`, the map from a token's keys and values to its step. `importance` is by row, in octaves."""
-    steps = importance[:, None] * (-_IMPORTANCE_POWER / 2 * 16 / STEP_INDICES)
+def step_weights(rows: Array, importance: Array, allowed_for: Array | float = 0.0) -> tuple[Standardised, Array]:
+    """Return the standardised rows, and the [channels, 1] weights from those to each token's choice of step.
+
+    `importance` is by row, in octaves. The encoder has other signs of the part that is `allowed_for`.
+    """
+    steps = (_IMPORTANCE_POWER * importance - allowed_for)[:, None] * (-8 / STEP_INDICES)
     weight = np.full(len(rows), 1 / len(rows), FP32)
     inputs = regression.standardise(rows, weight)
     ridge = max(_IMPORTANCE_RIDGE, rows.shape[1] / len(rows))  # Few rows leave more to chance.
-    weights = regression.solve(moment(inputs.z, inputs.z, weight), moment(inputs.z, steps, weight), ridge)
-    return prefixed("step", regression.quantize_map(kernels, inputs, weights, np.array([USUAL], FP32)))
+    return inputs, regression.solve(moment(inputs.z, inputs.z, weight), moment(inputs.z, steps, weight), ridge)
+
+
+def step_tensors(kernels: Kernels, rows: Array, importance: Array) -> dict[str, Array]:
+    """Return `step.*`, the map from a token's keys and values to its step. `importance` is by row, in octaves."""
+    return prefixed("step", regression.quantize_map(kernels, *step_weights(rows, importance), np.array([USUAL], FP32)))
 
 
 def fixed_tensors(

@@ -8,6 +8,8 @@ from kvdelta.fitting.job import CacheCalibration, CacheFit, Fit
 if TYPE_CHECKING:
     from kvdelta.fitting.model_job import Calibration
 
+WINDOW = 512
+
 
 class FitModule(Protocol):
     """What a recipe's module defines. It needs `fit_on_caches` only if its predictor has `fits_on_caches`."""
@@ -20,6 +22,7 @@ class FitModule(Protocol):
 class Recipe(NamedTuple):
     module: str  # Within `kvdelta.fitting`. It is imported only when it is used.
     tokens: int = 16384  # How many tokens the model is run on, by default.
+    window: int = WINDOW  # The most tokens that the model is run on at once.
     cache_tokens: int | None = None  # How many tokens a fit on caches reads, by default. None reads them all.
     takes_memory: bool = False  # Whether the option `memory` applies.
     runs_llama: bool = False  # Whether the integer pass must be able to run the model, or its helper if it has one.
@@ -32,7 +35,7 @@ class Recipe(NamedTuple):
 RECIPES = {
     "layerwise": Recipe("layerwise"),
     "linear": Recipe("linear", tokens=28672, cache_tokens=28672, takes_memory=True),
-    "sequential": Recipe("sequential", cache_tokens=28672),
+    "sequential": Recipe("sequential", window=2048, cache_tokens=28672),
     "draft": Recipe("draft", runs_llama=True),
     "small-model": Recipe("research.small_model", tokens=28672, takes_memory=True, runs_llama=True),
     "next-token": Recipe("research.next_token", runs_llama=True),

@@ -11,8 +11,9 @@ from kvdelta.format.frame import CHUNK_TOKENS, SEGMENT_TOKENS
 from kvdelta.kernels import scan
 from kvdelta.kernels.interface import BLOCK, Kernels
 from kvdelta.kernels.scan import CLASSES, SOURCES, Scan, ScanModel
+from kvdelta.predictors import token_steps
 from kvdelta.predictors.lossy.transform import MIDDLE, from_index
-from kvdelta.predictors.sequential import Components, chosen_steps, step_map_of, steps_of
+from kvdelta.predictors.sequential import Components, step_map_of
 from kvdelta.profiles.profile import Tensors
 
 # Where the fit starts, for a token without a match and for one with. A block that is seldom coded stays near these.
@@ -21,6 +22,7 @@ _ROUNDS = 2  # The sources are restored coefficients, which themselves depend on
 _STRIDE = 4  # A block's gains are fitted on every so many of its coefficients.
 _PRIOR_TOKENS = 4  # A class's gains are drawn towards those of the class before, as if by this many tokens.
 _LANE_BITS, _STREAM_BITS = 24, 48  # What each rANS state costs, and a stream's size and opening.
+_CHOICE_BITS = 4  # For each token's step.
 _RUN = 64
 
 
@@ -29,10 +31,9 @@ def _sources(restored: Array, matches: Array) -> Array:
     (match, _, rank), tokens = matches.T, len(restored)
     padded = np.concatenate([restored, np.zeros_like(restored[:1]).repeat(2, 0)])  # Indices below 0 give zeros.
     by_id, means, recent = np.zeros_like(restored), np.zeros_like(restored), np.zeros_like(padded)
-    order = rank.argsort(kind="stable")
-    occurrence = np.arange(tokens) - np.searchsorted(rank[order], rank[order])
+    occurrence = scan.occurrences(matches)
     for count in range(occurrence.max() + 1):
-        at = order[occurrence == count]
+        at = np.flatnonzero(occurrence == count)
         by_id[at] = old = means[rank[at]]
         means[rank[at]] = old + (restored[at] - old) * (scan.ID_RATE if count else 1)
     ages = np.arange(_RUN)[:, None] - np.arange(_RUN)
@@ -50,6 +51,7 @@ class Sequences:
 
     Attributes:
         matches: The index of each token's match in the sample, or -1.
+        novelties: Each token's importance, as far as the ids tell.
         training, held_out: Masks of the tokens that the components are fitted on, and that rates are measured on.
             Neither has repeated text, which would flatter the fit.
     """
@@ -60,6 +62,7 @@ class Sequences:
         self._kernels = kernels
         self._segments = [(at, scan.find_matches(tokens[at])) for at in segments]
         self.matches = np.concatenate([np.where(x[:, 1], x[:, 0] + at.start, -1) for at, x in self._segments])
+        self.novelties = np.concatenate([token_steps.novelty(x) for _, x in self._segments])
         new = np.concatenate([x[:, 1] < CLASSES - 1 for _, x in self._segments])
         self.held_out = new & held_out_rows(new.cumsum() - 1, int(new.sum()))
         self.training = new & ~self.held_out
@@ -73,14 +76,14 @@ class Sequences:
             return Components(self._kernels, Tensors(tensors | {"gains": gains}), width, qp)
 
         step_map, finest = step_map_of(self._kernels, Tensors(tensors), width), components(qps[0])
-        steps = steps_of(chosen_steps(step_map(rows))) if step_map else np.ones(len(rows), FP32)
+        steps = token_steps.steps_of(token_steps.choose(step_map(rows), self.novelties))
         values = finest.analysis(rows) * from_index(np.array(qps[:1]))
         for _ in range(_ROUNDS):
             model = components(MIDDLE).model
             restored, blocks = self._scan(model, values, steps)[0], model.gains.shape[1]
             gains[:, :blocks] = self._regress(values, restored, steps, model.gains)
             gains[:, blocks:] = gains[:, blocks - 1 : blocks]
-        fixed = (_LANE_BITS * scan.lanes_for(CHUNK_TOKENS) + _STREAM_BITS) / CHUNK_TOKENS + (4 if step_map else 0)
+        fixed = (_LANE_BITS * scan.lanes_for(CHUNK_TOKENS) + _STREAM_BITS) / CHUNK_TOKENS + _CHOICE_BITS
         rates = (self._scan(components(qp).model, values / from_index(np.array([qp])), steps)[1] for qp in qps)
         return gains, [rate + fixed for rate in rates]
 

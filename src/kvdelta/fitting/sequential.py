@@ -22,7 +22,8 @@ from kvdelta.fitting.spread import SpreadFitter
 from kvdelta.format.frame import SINKS
 from kvdelta.io.progress import Progress
 from kvdelta.kernels.interface import Kernels
-from kvdelta.predictors.lossy.adaptive import STEP_INDICES, USUAL
+from kvdelta.predictors import token_steps
+from kvdelta.predictors.lossy.adaptive import USUAL
 from kvdelta.predictors.lossy.transform import MIDDLE, QPS
 from kvdelta.predictors.sequential import hadamard_sizes
 from kvdelta.profiles.groups import groups_of
@@ -34,9 +35,6 @@ if TYPE_CHECKING:
 _TAIL = 7  # The profile names one, though only the scan's own tables are used.
 _DIFFERENCES = 0.7  # The components suit the differences from matches by this share, and the rows by the rest.
 _REFERENCE_BITS = 1.3  # What the components would cost with no prediction, at the step that the gains are fitted for.
-_CHOICES_PER_OCTAVE = -8 / STEP_INDICES  # A token's squared step falls as its importance rises.
-# Spreads decide which components are coded. Gradients give some tokens far finer steps, which have a use for more.
-_FISHER_MARGIN = 2
 _MEASURED_QPS = MIDDLE + 16 * np.arange(-5, 4)
 
 
@@ -86,19 +84,35 @@ class _Group:
         """Return all its tensors but the gains, for a step of 1. Without a `weighting`, its channels have `weights`."""
         rows, place = self.rows() - self.moments.mean, (self.layer, self.index, self.order.channels)
         root = weighting.root(*place) if weighting else np.diag(np.sqrt(weights))
-        steps = weighting.step_tensors(*place) if weighting else self._step_map(weights, _some(rows))
-        return vars(self.order) | self._transform(rows, root) | steps
+        analysis, synthesis = self._components(rows, root)
+        leading = analysis[:, : token_steps.MAP_OUTPUTS - 1]
+        typical = np.exp(np.log(np.square(_some(rows) @ leading).sum(1) + 1e-12).mean())
+        leading = leading * np.sqrt(token_steps.USUAL_ENERGY / typical)
+        if weighting:
+            choice = self._measured_choice(rows, leading, weighting.measured)
+        else:
+            choice = heads.token_weights(self.moments, weights, _some(rows)) * token_steps.CHOICES_PER_OCTAVE
+        steps = self._step_map(np.column_stack([choice, leading]))
+        return vars(self.order) | self._transform(rows, root, analysis, synthesis) | steps
 
-    def _step_map(self, weights: Array, rows: Array) -> dict[str, Array]:
-        if (importance := heads.token_weights(self.moments, weights, rows)) is None:
-            return {}
-        inputs = Standardised(rows, self.moments.mean, regression.gain_for(np.sqrt(self.moments.variance)))
-        scaled, usual = (importance * _CHOICES_PER_OCTAVE / inputs.gain)[:, None], np.array([USUAL], FP32)
-        return prefixed("step", regression.quantize_map(self._kernels, inputs, scaled, usual))
+    def _measured_choice(self, rows: Array, leading: Array, measured: lossy.Weighting) -> Array:
+        """Return the map from centred rows to a choice of step, for what gradients show beyond the encoder's signs."""
+        usable = np.flatnonzero(self._whole.held[self.layer] & (self._whole.positions >= SINKS))
+        at = np.flatnonzero(np.isin(usable, np.asarray(measured.rows)))
+        known = self.sequences.novelties[at] + token_steps.prominence(rows[at] @ leading)
+        inputs, weights = lossy.step_weights(rows[at], measured.importance[self.layer], known)
+        choice: Array = weights[:, 0] * inputs.gain
+        return choice
 
-    def _transform(self, rows: Array, root: Array) -> dict[str, Array]:
-        """Return `analysis.*`, `synthesis.*` and `spreads` for centred rows, if an error `e` costs `|e @ root|^2`."""
-        mean, weight, matches = self.moments.mean, self._weight, self.sequences.matches
+    def _step_map(self, weights: Array) -> dict[str, Array]:
+        """Return `step.*`, given its weights from centred rows."""
+        gain, bias = regression.gain_for(np.sqrt(self.moments.variance)), np.zeros(token_steps.MAP_OUTPUTS, FP32)
+        inputs, bias[0] = Standardised(np.zeros_like(gain), self.moments.mean, gain), USUAL
+        return prefixed("step", regression.quantize_map(self._kernels, inputs, weights / gain[:, None], bias))
+
+    def _components(self, rows: Array, root: Array) -> tuple[Array, Array]:
+        """Return the maps from centred rows to their components and back, if an error `e` costs `|e @ root|^2`."""
+        weight, matches = self._weight, self.sequences.matches
         covariance = regression.moment(rows, rows, weight)
         if len(paired := np.flatnonzero((matches >= 0) & (weight > 0) & (weight[matches] > 0))):
             changes = rows[paired] - rows[matches[paired]]
@@ -106,11 +120,14 @@ class _Group:
             share = _DIFFERENCES * min(4 * len(paired) / len(rows), 1)  # A few pairs would give only a few directions.
             covariance += share * (of_changes - covariance)
         axes = np.linalg.eigh(root.T @ covariance @ root).eigenvectors[:, ::-1].copy()  # Largest first.
-        analysis, synthesis = root @ axes, linalg.solve_triangular(root.T, axes, upper=True).T
+        return root @ axes, linalg.solve_triangular(root.T, axes, upper=True).T
+
+    def _transform(self, rows: Array, root: Array, analysis: Array, synthesis: Array) -> dict[str, Array]:
+        """Return `analysis.*`, `synthesis.*` and `spreads`, given `_components`."""
         # The last components are far larger in rows that the fit has not seen than in those that it has.
         spreads = abs(rows[self.sequences.held_out] @ analysis).mean(0) * (np.pi / 2) ** 0.5
         # A product's inputs and weights are both rounded to int8, so each takes half of the range of the inputs' sizes.
-        costs = np.linalg.norm(root, axis=1)
+        costs, mean = np.linalg.norm(root, axis=1), self.moments.mean
         tensors, zeros = {"spreads": spreads}, np.zeros_like(mean)
         for name, weights, centre, gain, bias in (
             ("analysis", analysis, mean, costs * _balance(costs * np.sqrt(self.moments.variance)), zeros),
@@ -150,7 +167,7 @@ def _fit(
         fitted.append(group.fit(own_weights, weighting))
     step, bits = _reference_step(np.concatenate([own["spreads"] for own in fitted])), np.zeros(len(_MEASURED_QPS))
     for group, own in zip(track(groups, "Calibrating: measuring the rates"), fitted, strict=True):
-        own["spreads"] *= (_FISHER_MARGIN if weighting else 1) / step
+        own["spreads"] /= step
         own["analysis.scale"] /= step
         own["synthesis.scale"] *= step
         own["gains"], its_bits = group.sequences.fit(own, group.rows(), _MEASURED_QPS.tolist())

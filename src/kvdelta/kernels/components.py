@@ -11,12 +11,12 @@ from kvdelta.arrays import FP32, Array
 from kvdelta.kernels.interface import Coder, LayerSlice, Product
 
 
-def analyse(coder: Coder, rows: LayerSlice, analysis: Product, out: Array, step_map: Product | None) -> Array | None:
+def analyse(coder: Coder, rows: LayerSlice, analysis: Product, out: Array, step_map: Product) -> Array:
     """Fill `out` with the `analysis` of the rows, with RoPE undone. Returns their `step_map` too, on the host."""
     zeros = np.broadcast_to(np.zeros(len(rows.unit), FP32), (len(out), len(rows.unit)))
     floats = coder.decode(dataclasses.replace(rows, mean=zeros), [None])[1].residual
     out[...] = analysis(floats)
-    return step_map(floats) if step_map else None
+    return step_map(floats)
 
 
 def synthesise(coder: Coder, rows: LayerSlice, synthesis: Product, x: Array) -> None:

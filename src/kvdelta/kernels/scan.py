@@ -77,6 +77,14 @@ def find_matches(tokens: Array) -> Array:
     return found
 
 
+def occurrences(matches: Array) -> Array:
+    """Return for each token of `find_matches` how many earlier ones have its id."""
+    ranks, counts = matches[:, 2], np.empty(len(matches), np.int64)
+    order = ranks.argsort(kind="stable")
+    counts[order] = np.arange(len(ranks)) - np.searchsorted(ranks[order], ranks[order])
+    return counts
+
+
 @functools.cache
 def frequencies() -> Array:
     """Return how many slots each symbol has in each table, as int32 [TABLES, SYMBOLS]. A rare number has none.

@@ -7,6 +7,7 @@ Layers need nothing of each other.
 
 import dataclasses
 import functools
+import itertools
 import math
 import threading
 from collections.abc import Iterable, Sequence
@@ -25,23 +26,21 @@ from kvdelta.kernels.interface import BLOCK, Bytes, Kernels, LayerSlice, Matrix,
 from kvdelta.kernels.reference.rows import clean
 from kvdelta.kernels.scan import CLASSES, MAX_GAIN, SOURCES, Part, Scan, ScanModel, find_matches
 from kvdelta.kernels.tasks import Task, call
+from kvdelta.predictors import token_steps
 from kvdelta.predictors.base import Fitted, ModelFinder
-from kvdelta.predictors.lossy.adaptive import STEP_INDICES, USUAL
 from kvdelta.predictors.lossy.base import Quantiser
 from kvdelta.predictors.lossy.fidelity import Fidelity
 from kvdelta.predictors.lossy.transform import MIDDLE, QPS, from_index
 from kvdelta.predictors.span import constant, grouped_rows, join_pieces, predicted_rows, split_pieces, units
+from kvdelta.predictors.token_steps import steps_of
 from kvdelta.profiles.groups import groups_of
 from kvdelta.profiles.parts import Rotary, read_layer_model, read_matrix
 from kvdelta.profiles.profile import Profile, Tensors, malformed
 
-_SMALLEST_SPREAD = 0.375  # In steps. A component that varies less is not coded.
 _ROWS_AT_ONCE = 264  # In a product, so that its floats stay in the CPU's cache. It is a whole number of tiles.
 # A GPU scans so many channels at once, of one segment or several. Each takes about 20 KB of scratch memory to read, and
 # 60 KB to write.
 _CHANNELS_READ, _CHANNELS_WRITTEN = 1 << 17, 1 << 15
-_STEPS = from_index(MIDDLE + STEP_INDICES * (np.arange(16) - USUAL))  # What a token's choice multiplies the step by.
-_PAIRS = np.stack([np.arange(256) & 15, np.arange(256) >> 4], 1)  # The two choices that each byte holds.
 
 
 class Scanned(Quantiser):
@@ -72,6 +71,14 @@ def _moved(kernels: Kernels, fields: Iterable[Any]) -> list[Any]:
     return [arrays.to_device(x, kernels.device, wait=True) if arrays.is_array(x) else x for x in fields]
 
 
+def _smallest_spread(width: int) -> float:
+    """Return the spread, in steps, at or below which a component is not coded.
+
+    Coding smaller ones loses less at the same rate, but each costs a restore a multiply-add for every channel.
+    """
+    return (width + 256) * 11 / 32768  # It is 0.43 for the widest group.
+
+
 def _product(kernels: Kernels, matrix: Matrix) -> Product:
     """Prepare a matrix that is on the host."""
     return kernels.product(Matrix(*_moved(kernels, vars(matrix).values())))
@@ -87,7 +94,7 @@ class Components:
         )
         spreads = abs(clean(tensors.get("spreads", width))) / self._step
         unit = self._back.hadamard
-        self.count = max((int((spreads > _SMALLEST_SPREAD).sum()) + unit // 2) // unit, 1) * unit
+        self.count = max((int((spreads > _smallest_spread(width)).sum()) + unit // 2) // unit, 1) * unit
         blocks = self.count // BLOCK
         gains = clean(tensors.get("gains", CLASSES, width // BLOCK, SOURCES)[:, :blocks]).clip(-MAX_GAIN, MAX_GAIN)
         # The magnitude of a rounded difference follows its spread, until that falls well below a step.
@@ -108,26 +115,16 @@ class Components:
         return _product(self._kernels, dataclasses.replace(back, scale=back.scale * self._step, **columns))
 
 
-def step_map_of(kernels: Kernels, tensors: Tensors, width: int) -> Product | None:
-    """Return the map from a token's rows to its choice of step, or None if all tokens have one step."""
-    return _product(kernels, read_matrix(tensors.under("step"), width, 1)) if "step.weights" in tensors else None
-
-
-def chosen_steps(mapped: Array) -> Array:
-    """Return the choices of step of the tokens for which the step map gave these outputs."""
-    choices: Array = np.rint(clean(mapped[:, 0])).clip(0, len(_STEPS) - 1).astype(np.uint8)
-    return choices
-
-
-def steps_of(choices: Array) -> Array:
-    """Return what the step is multiplied by for tokens with these choices."""
-    return _STEPS.take(choices)
+def step_map_of(kernels: Kernels, tensors: Tensors, width: int) -> Product:
+    """Return the map from a token's rows to what `token_steps.choose` needs."""
+    return _product(kernels, read_matrix(tensors.under("step"), width, token_steps.MAP_OUTPUTS))
 
 
 class _Run(NamedTuple):
     """The tokens of a segment that one layer scans: those of earlier chunks, and then those whose rows are wanted."""
 
     matches: Array
+    novelties: Array  # For the wanted rows.
     counts: Sequence[int]  # The tokens in each chunk to write.
     rope: tuple[Array, Array]  # For the wanted rows.
     scratch: Array | None  # A CPU thread's room for the coefficients of all the tokens, and for the means of their ids.
@@ -158,28 +155,23 @@ class _Group:
         else:
             room = run.scratch[: math.prod(shape)].reshape(shape)
         rows, means = room[:tokens], room[tokens:]
-        choices = np.full(tokens, USUAL, np.uint8)
-        if self._step_map:
-            parts = _read_choices(parts, choices)
+        parts = token_steps.read(parts, choices := np.zeros(tokens, np.uint8))
         own, own_choices = rows[tokens - target.count :], choices[tokens - target.count :]
         pieces = [slice(first, first + at_once) for first in range(0, target.count, at_once)]
         if isinstance(source, list):
-            whole = _read_choices(source, choices) if self._step_map else source
+            whole = token_steps.read(source, choices)
             yield from self._scan(Scan(kept.model, run.matches, steps_of(choices), rows, means, whole, ()), run)
         elif source:
             for at in pieces:
                 given = self._slice(source, at, run)
                 mapped = yield from call(analyse, self._coder, given, kept.analysis, own[at], self._step_map)
-                if mapped is not None:
-                    own_choices[at] = chosen_steps(mapped)
+                own_choices[at] = token_steps.choose(mapped, run.novelties[at])
         job = Scan(kept.model, run.matches, steps_of(choices), rows, means, parts, run.counts)
         streams = yield from self._scan(job, run)
         for at in pieces:
             yield from call(synthesise, self._coder, self._slice(target, at, run), kept.synthesis, own[at])
-        if self._step_map and streams:
-            by_chunk = np.split(own_choices, np.cumsum(run.counts[:-1], dtype=int))
-            return [_packed(each) + stream for each, stream in zip(by_chunk, streams, strict=True)]
-        return streams
+        ends = itertools.pairwise([0, *itertools.accumulate(run.counts)])
+        return [token_steps.packed(own_choices[a:b]) + stream for (a, b), stream in zip(ends, streams, strict=True)]
 
     def _scan(self, job: Scan, run: _Run) -> Task[list[bytes]]:
         intact, streams = yield from call(self._kernels.scan, job)
@@ -198,24 +190,6 @@ class _Group:
 
 def _room_like(part: Array) -> Array:
     return arrays.empty(part.shape, part.dtype, part.device)
-
-
-def _packed(choices: Array) -> bytes:
-    pairs = choices[0::2].copy()
-    pairs[: len(choices) // 2] |= choices[1::2] << 4
-    return pairs.tobytes()
-
-
-def _read_choices(parts: Sequence[Part], choices: Array) -> list[Part]:
-    """Copy each token's choice of step from the start of its part, and return the rest of the parts."""
-    rest, at = [], 0
-    for part in parts:
-        if len(part.data) < (size := (part.rows + 1) // 2):
-            raise damaged("a stream of a segment is too short")
-        choices[at : at + part.used] = _PAIRS.take(np.frombuffer(part.data, np.uint8, size), 0).ravel()[: part.used]
-        rest.append(part._replace(data=part.data[size:]))
-        at += part.used
-    return rest
 
 
 def _earlier_parts(chunks: Sequence[Chunk], layer: int) -> list[Part]:
@@ -284,6 +258,7 @@ class Sequential(Fitted):
         positions, on_gpu = arrays.to_device(np.arange(start, stop), cache.array_device), self._kernels.name == "triton"
         cos, sin = self._rotary.scaled(stretch).for_coder(positions, FP32)
         matches = functools.cache(lambda count: find_matches(tokens[-count:]))
+        novelties = functools.cache(lambda count: token_steps.novelty(matches(count)))
         streams: list[list[Bytes]] = [[b""] * len(layers) for _ in chunks]
         sums, own = np.zeros((len(chunks), len(layers), 2, 2), np.uint32), threading.local()
         room = 2 * len(tokens) * max(group.width for groups in self._layers for group in groups)
@@ -303,7 +278,8 @@ class Sequential(Fitted):
                 own.scratch = None if on_gpu else np.empty(room, FP32)
             written, target = ((), rows) if decoding else (counts, rows.map(_room_like))
             length = sum(part.used for part in parts) + sum(written)
-            run = _Run(matches(length), written, (cos[first - start :], sin[first - start :]), own.scratch, unchecked)
+            rope = cos[first - start :], sin[first - start :]
+            run = _Run(matches(length), novelties(length)[-rows.count :], written, rope, own.scratch, unchecked)
             sources: Sequence[Rows | list[Part]] = (
                 _by_group(_earlier_parts(stored, layer), len(groups)) if stored else list(grouped_rows(rows))
             )

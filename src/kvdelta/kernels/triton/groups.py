@@ -28,23 +28,18 @@ def _with_room(rows: LayerSlice) -> LayerSlice:
 
 
 def analyse(
-    device: torch.device, calls: Sequence[tuple[TritonCoder, LayerSlice, TritonProduct, Array, TritonProduct | None]]
-) -> list[Array | None]:
-    """Run many calls of `components.analyse`. The host waits once, if any has a map."""
-    mapped = list[Array | None]()
+    device: torch.device, calls: Sequence[tuple[TritonCoder, LayerSlice, TritonProduct, Array, TritonProduct]]
+) -> list[Array]:
+    """Run many calls of `components.analyse`. The host waits once."""
+    mapped = list[Array]()
     for wave in _waves(calls):
         layers, work = [(coder, _with_room(rows)) for coder, rows, *_ in wave], []
         layer.derotate(device, layers)
         for (_, rows), (_, _, analysis, out, step_map) in zip(layers, wave, strict=True):
-            work.append((analysis, rows.mean, out))
-            mapped.append(own := arrays.empty((len(out), 1), FP32, out.device) if step_map else None)
-            if step_map and own is not None:
-                work.append((step_map, rows.mean, own))
+            mapped.append(arrays.empty((len(out), step_map.outputs), FP32, out.device))
+            work += [(analysis, rows.mean, out), (step_map, rows.mean, mapped[-1])]
         products.apply_each(device, work)
-    if not (wanted := [each for each in mapped if each is not None]):
-        return mapped
-    fetched = iter(np.split(arrays.to_host(np.concatenate(wanted)), np.cumsum([len(each) for each in wanted])))
-    return [None if each is None else next(fetched) for each in mapped]
+    return np.split(arrays.to_host(np.concatenate(mapped)), np.cumsum([len(each) for each in mapped])[:-1])
 
 
 def synthesise(
