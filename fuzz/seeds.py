@@ -20,6 +20,7 @@ from goldens import (
     learned_paths,
     open_codec,
     raw_path,
+    retired_paths,
     sequential_codec,
     sequential_paths,
 )
@@ -29,6 +30,7 @@ from kvdelta import Hybrid, KVCache, Rows, State, kernels
 from kvdelta.codec import encoder_of
 from kvdelta.format import frame
 from kvdelta.models.model import Model, load_model
+from kvdelta.profiles import profile
 
 BACKENDS = kernels.available()[1:]
 MODEL = Model("model", load_model(str(GOLDEN / "model")))
@@ -57,6 +59,9 @@ def sound_frames():
     for dtype, rung in frames():
         reference = KVCache.load(raw_path(dtype, REFERENCE)) if rung == "sibling" else None
         add(frame_path(dtype, rung).read_bytes(), reference=reference)
+    for saved, _, path in retired_paths():
+        profile.install(saved)
+        add(path.read_bytes())
     learned = [(learned_codec(rung), learned_paths(rung)) for rung in LEARNED_RUNGS]
     later = [(later_codec(name), later_paths(name)) for name, rung in LATER_RUNGS.items() if rung != "draft"]
     later += [(sequential_codec(name), sequential_paths(name)) for name in SEQUENTIAL_FRAMES]

@@ -16,10 +16,10 @@ REFERENCE = "reference"
 RUNGS = (
     *("static", "linear", "draft", "draft:8", "small-model", "next-token", "next-token:2", "sibling", "replay"),
     *("linear@1", "linear@4", "static@2", "static@3/turboquant-prod", "linear@1/turboquant", "next-token@2"),
-    *("layerwise", "layerwise@2", "fast", "linear@2/adaptive", "layerwise@2/fixed"),
+    *("layerwise", "fast", "linear@2/adaptive", "layerwise@2/fixed"),
 )
 LEARNED = GOLDEN / "learned"  # Profiles that were fitted on caches, each with a raw cache and its frame.
-LEARNED_RUNGS = ("linear", "linear@2", "layerwise", "layerwise@2")
+LEARNED_RUNGS = ("linear", "linear@2", "layerwise")
 # What else version 2 can hold. Each frame has its raw cache, and may have a profile and a model.
 LATER = GOLDEN / "version-2"
 LATER_RUNGS = {
@@ -78,6 +78,12 @@ def learned_paths(rung):
 
 def learned_codec(rung):
     return codec_for(profile.install(learned_paths(rung)[0]), rung)
+
+
+def retired_paths():
+    """The profile, the raw cache and the frame, for each frame of lossy `layerwise` that is no longer written."""
+    rung = "layerwise@2"
+    return [*((profile_path(rung), raw_path(name), frame_path(name, rung)) for name in FORMATS), learned_paths(rung)]
 
 
 def later_paths(name):

@@ -19,7 +19,7 @@ from kvdelta.profiles import profile
 DTYPES = ("bf16", "fp16", "fp32", "fp8_e4m3", "fp8_e5m2")
 FRAMES = {
     **{f"{dtype}.{rung}": rung for dtype in DTYPES for rung in ("fast", "static")},
-    **{f"learned/{name}": name.replace("_", "@") for name in ("linear", "linear_2", "layerwise", "layerwise_2")},
+    **{f"learned/{name}": name.replace("_", "@") for name in ("linear", "linear_2", "layerwise")},
     **{f"version-2/{name}": name.partition("-")[2] for name in ("hybrid-fast", "hybrid-static", "ggml-static")},
     **{"version-2/ggml-layerwise": "layerwise", "version-2/cut": "linear"},
 }

@@ -18,6 +18,7 @@ from goldens import (
     later_paths,
     open_codec,
     raw_path,
+    retired_paths,
     sequential_codec,
     sequential_paths,
     turns,
@@ -27,6 +28,7 @@ from stores import entries
 from kvdelta import Codec, KVCache, Store, kernels
 from kvdelta.format.frame import Frame
 from kvdelta.predictors.registry import PREDICTORS, QUANTISERS
+from kvdelta.profiles import profile
 from kvdelta.store.backends import connect
 from kvdelta.store.index.records import unseal
 
@@ -44,8 +46,9 @@ def backend(request, monkeypatch, golden_home):
 
 
 def test_every_predictor_and_quantiser_has_frames():
-    assert sorted(GOLDEN.glob("*.kvd")) == sorted(frame_path(*case) for case in frames())
-    paths = [*(frame_path(*case) for case in frames()), *(sequential_paths(name)[2] for name in SEQUENTIAL_FRAMES)]
+    paths = [*(frame_path(*case) for case in frames()), *(each[2] for each in retired_paths())]
+    paths += [sequential_paths(name)[2] for name in SEQUENTIAL_FRAMES]
+    assert set(GOLDEN.glob("*.kvd")) == {path for path in paths if path.parent == GOLDEN}
     used = [Frame(path.read_bytes()).header.prediction for path in paths]
     assert {each.predictor for each in used} == {name for name, method in PREDICTORS.items() if not method.written_as}
     assert {each.quantiser for each in used} == {None, *QUANTISERS}
@@ -63,6 +66,13 @@ def test_golden_frames_decode_and_are_written_again(backend, dtype, rung):
     if backend != "reference" or dtype == "bf16":  # It is slow.
         assert Frame(codec.compress(kv, reference=reference)).chunks() == Frame(blob).chunks()
     assert reference is None or any(chunk.reference_at is not None for chunk in Frame(blob).chunks())
+
+
+@pytest.mark.parametrize(("saved", "raw", "path"), retired_paths(), ids=lambda path: path.name)
+def test_golden_frames_that_are_no_longer_written_decode(saved, raw, path):
+    profile.install(saved)
+    restored = Codec().decompress(path.read_bytes())
+    assert restored.provenance == "lossy" and restored.shapes == KVCache.load(raw).shapes
 
 
 def test_the_golden_slot_archive_gives_its_slot_file(run):

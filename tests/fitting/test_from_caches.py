@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from goldens import LEARNED, LEARNED_RUNGS, correlated, learned_codec, learned_paths
+from goldens import LEARNED_RUNGS, correlated, learned_codec, learned_paths
 from support import bits_per_value, next_logits, random_elements, rewrite, written_slot
 from zoo import build, some_tokens
 
@@ -346,15 +346,15 @@ def test_wide_layers_are_coded_in_groups():
     pairs = [tensors_of(codec)[f"{group}.regression_scale"].reshape(-1, 32).any(1).sum() for group in (2, 3)]
     assert pairs == [11 * 10 // 2, 22 * 10]  # Only the wider group has pairs of blocks to drop.
     assert saving(codec, kv) > 3 and saving(codec, fp8) > 2
-    restored = Codec().decompress(fit(seen, None, "layerwise", 1).compress(kv))
+    restored = Codec().decompress(fit(seen, None, "sequential", 1).compress(kv))
     assert all((a.float() - b.float()).std() < 0.2 for a, b in zip(restored.tensors(), kv.tensors(), strict=True))
 
 
 def test_a_wide_model_weighs_its_groups():
     model = build("llama", num_hidden_layers=1, head_dim=264)
     with pytest.warns(UserWarning, match="random tokens"):
-        kvdelta.calibrate(model, "layerwise-lossy", tokens=1024, progress=False)
-    codec, kv = Codec.from_model(model, "layerwise", bits=1), kvdelta.prefill(model, some_tokens(200))
+        kvdelta.calibrate(model, "sequential", tokens=1024, progress=False)
+    codec, kv = Codec.from_model(model, "sequential", bits=1), kvdelta.prefill(model, some_tokens(200))
     restored = codec.decompress(codec.compress(kv))
     assert {"0.step.weights", "1.step.weights"} < tensors_of(codec).keys()
     assert all((a - b).norm() < 0.15 * b.norm() for a, b in zip(restored.tensors(), kv.tensors(), strict=True))
@@ -371,7 +371,6 @@ def test_golden_frames_decode_and_are_written_again(monkeypatch, backend, rung):
     if not codec.bits:  # The first layer is in pieces, and the last falls back.
         streams = Frame(blob).chunk(0).streams
         assert streams[0][0] == 0x40 and streams[-1][0] >= 0x80
-    assert len(list(LEARNED.iterdir())) == 3 * len(LEARNED_RUNGS)
 
 
 @pytest.mark.slow

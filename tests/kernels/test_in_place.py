@@ -11,7 +11,7 @@ from support import NATIVE, bits_per_value, next_logits, same_bits
 from zoo import build, some_tokens
 
 import kvdelta
-from kvdelta import CacheError, Codec, CompressedCache, FrameError, Store, StoreWarning, kernels
+from kvdelta import CacheError, Codec, CompressedCache, FrameError, Store, StoreWarning, UsageError, kernels
 from kvdelta.engines.transformers import self_drafting
 from kvdelta.engines.transformers.compressed import chunks
 from kvdelta.engines.transformers.self_drafting import SelfDrafter
@@ -19,6 +19,7 @@ from kvdelta.format.frame import Frame
 from kvdelta.kernels.codes import Planes
 from kvdelta.models import prefill
 from kvdelta.predictors.lossy.fixed import Fixed
+from kvdelta.predictors.rung import Rung
 
 GREEDY = {"max_new_tokens": 12, "min_new_tokens": 12, "do_sample": False}
 
@@ -131,11 +132,26 @@ def test_codes_are_cut_saved_and_loaded_and_never_quantised_twice(zoo, monkeypat
     assert second.rows.in_place and codes(second, 450) == codes(first, 450) and store.verify() == []
 
 
+def test_lossy_layerwise_stores_nothing_unless_its_quantiser_is_named(zoo, run):
+    kv, codec = zoo.cache(100), zoo.codec("layerwise@2")
+    for refused in (
+        lambda: codec.compress(kv),
+        lambda: Store("memory://", codec).put(kv),
+        lambda: Store("memory://", ladder="layerwise@2"),
+        lambda: zoo.codec("layerwise@2/adaptive"),
+    ):
+        with pytest.raises(UsageError, match="Use sequential"):
+            refused()
+    kv.save("kv.safetensors")
+    assert "Use sequential" in run("compress", "kv.safetensors", "-p", "layerwise", "--bits", 2).err
+    assert all(str(Rung.parse(text)) == text for text in ("layerwise@2", "layerwise@2/fixed"))
+
+
 def test_exact_chunks_are_quantised_as_they_load_and_entropy_coded_ones_stay_as_they_are(zoo):
     model, kv, cache = zoo.model(), zoo.cache(300), CompressedCache(zoo.codec("layerwise@2"), zoo.model())
     (exact := Store("memory://", zoo.codec("linear"))).put(kv)
     assert cache.load(exact, kv.tokens) == 300 and cache.rows.in_place and cache.nbytes < kv.nbytes / 4
-    (lossy := Store("memory://", zoo.codec("layerwise@2"))).put(kv)
+    (lossy := Store("memory://", zoo.codec("linear@2"))).put(kv)
     with pytest.warns(StoreWarning, match="/fixed"):
         assert cache.load(lossy, kv.tokens) == 300
     assert same_bits(*(next_logits(model, x, kv.tokens[:2]) for x in (cache, lossy.get(kv.tokens).to_transformers())))

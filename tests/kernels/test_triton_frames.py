@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from goldens import frame_path, open_codec, raw_path
+from goldens import frame_path, open_codec, raw_path, retired_paths
 from gpu import DEVICE, GPU, INTERPRETED, more, only_fake
 from stand_in_vllm import gathered, module, paged, transfer
 from support import same_bits
@@ -20,13 +20,14 @@ from kvdelta.format.frame import Frame
 from kvdelta.kernels.elements import FORMATS
 from kvdelta.kernels.triton.launch import launch
 from kvdelta.kernels.triton.programs.rows import rms
+from kvdelta.profiles import profile
 
 pytestmark = pytest.mark.slow
 
 RUNGS = ("static", "linear", "draft", "draft:8", "linear@1", "linear@4", "linear@2/adaptive")
-RUNGS += ("fast", "layerwise", "layerwise@2")
+RUNGS += ("fast", "layerwise")
 SOME = (("fp8_e5m2", "static"), ("fp32", "linear"), ("bf16", "draft:8"), ("fp16", "linear@1"), ("fp8_e4m3", "draft"))
-SOME += (("bf16", "linear@2/adaptive"), ("fp8_e4m3", "layerwise"), ("fp16", "layerwise@2"))
+SOME += (("bf16", "linear@2/adaptive"), ("fp8_e4m3", "layerwise"))
 GOLDEN = SOME if INTERPRETED else [(dtype, rung) for dtype in FORMATS for rung in RUNGS]
 
 
@@ -44,6 +45,13 @@ def test_golden_frames_decode_and_are_written_again(triton, request, dtype, rung
     assert restored.device == DEVICE and restored.same_bits(codec.decompress(blob))
     if not INTERPRETED or (dtype, rung) != ("fp8_e4m3", "draft"):  # That encodes each layer eight times.
         assert Frame(codec.compress(kv.to(DEVICE))).chunks() == Frame(blob).chunks()
+
+
+def test_a_golden_frame_that_is_no_longer_written_decodes(triton):
+    saved, _, path = retired_paths()[1]
+    profile.install(saved)
+    restored = Codec().decompress(path.read_bytes(), device=DEVICE)
+    assert restored.device == DEVICE and restored.same_bits(Codec().decompress(path.read_bytes()))
 
 
 @pytest.mark.skipif(INTERPRETED, reason="It would take the interpreter hours. Run `make test-gpu`.")

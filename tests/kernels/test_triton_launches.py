@@ -20,7 +20,7 @@ from kvdelta.predictors.rung import Rung
 from kvdelta.profiles import groups
 
 pytestmark = [pytest.mark.slow, only_fake]
-MOST_FOR_A_LAYER = {"fast": 0, "static": 0, "layerwise": 0, "layerwise@2": 0, "linear": 3, "linear@2": 6}
+MOST_FOR_A_LAYER = {"fast": 0, "static": 0, "layerwise": 0, "linear": 3, "linear@2": 6}
 
 
 @pytest.fixture(autouse=True)

@@ -23,7 +23,7 @@ def error(restored, kv):
     return np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
 
 
-@pytest.mark.parametrize("predictor", ["sequential", "linear", "layerwise"])
+@pytest.mark.parametrize("predictor", ["sequential", "linear"])
 def test_only_the_chunks_that_are_unlike_the_fit_are_kept_exactly(predictor):
     codec = Codec.from_caches([correlated(1500, dim=32, seed=1)], None, predictor, 1, progress=False)
     usual, store = correlated(1024, dim=32), Store("memory://", codec)

@@ -34,14 +34,23 @@ def squeezed(location, codec, caches, share, ladder):
     return store
 
 
-def test_a_saved_ladder_with_the_quantiser_transform_is_read_without_it(tmp_path):
+@pytest.mark.parametrize(
+    ("saved", "read"),
+    [
+        ("linear@1/transform", "linear@1"),
+        ("layerwise@2", "sequential@2"),
+        ("layerwise@2/transform", "sequential@2"),
+        ("layerwise@2/fixed", "layerwise@2/fixed"),
+    ],
+)
+def test_a_saved_ladder_is_read_with_the_rungs_that_are_offered_now(tmp_path, saved, read):
     Store(tmp_path, ladder="linear@1").gc()
     backend = connect(tmp_path)
     fields = unseal(backend.read("settings"))[0]
-    fields[fields.index(["linear@1"])] = ["linear@1/transform"]
+    fields[fields.index(["linear@1"])] = [saved]
     backend.update("settings", lambda _: seal(fields))
     (store := Store(tmp_path)).gc()
-    assert store.stats().ladder == ("linear@1",)
+    assert store.stats().ladder == (read,)
 
 
 def test_without_a_ladder_nothing_is_aged(zoo, caches):
@@ -55,7 +64,9 @@ def test_an_exact_rung_keeps_every_bit(zoo, caches, location):
     assert {"static"} < {rung for branch in store.branches() for rung in branch.rungs}
 
 
-@pytest.mark.parametrize(("ladder", "provenance"), [(["linear@1"], "lossy"), (["replay"], "recomputed")])
+@pytest.mark.parametrize(
+    ("ladder", "provenance"), [("linear@1", "lossy"), ("sequential@1", "lossy"), ("replay", "recomputed")]
+)
 def test_a_demoted_conversation_is_served_only_to_those_who_accept_it(zoo, caches, location, ladder, provenance):
     store = squeezed(location, zoo.codec("linear"), caches, 0.7, ladder)
     assert store.get(caches[-1].tokens).same_bits(caches[-1])

@@ -134,7 +134,7 @@ def chat(
     source, locations, folder = Model(model), options.store_locations(store), files.expanded(model)
     # `auto` learns only in the store, so it would keep a cache in memory at the size of `fast`. And it fits on caches
     # alone, which loses more at the same bits than a calibration with the model's gradients.
-    rung = options.rung(predictor or ("linear" if compressed or bits else "auto"), bits)
+    rung = options.rung(predictor or ("linear" if compressed or bits else "auto"), bits, resident=compressed)
     with kvdelta.Store.for_model(locations, source.on(device), rung) as opened:
         session = Chat(
             source.loaded,

@@ -58,12 +58,20 @@ Stores = Annotated[
 ]
 
 
-def rung(predictor: str, bits: float | None, window: int | None = None, quantiser: str | None = None) -> str:
-    """Return the rung that `predictor` names, with the bits, window and quantiser that are given put into it."""
+def rung(
+    predictor: str, bits: float | None, window: int | None = None, quantiser: str | None = None, resident: bool = False
+) -> str:
+    """Return the rung that `predictor` names, with the bits, window and quantiser that are given put into it.
+
+    Unless it is for a `resident` cache, one that cannot write frames is refused now, and not after its calibration.
+    """
     from kvdelta.predictors.rung import Rung
 
     given: dict[str, Any] = {"bits": bits, "window": window, "quantiser": quantiser}
-    return str(Rung.parse(predictor, **{name: x for name, x in given.items() if x is not None}))
+    parsed = Rung.parse(predictor, **{name: x for name, x in given.items() if x is not None})
+    if not resident:
+        parsed.check_writes_frames()
+    return str(parsed)
 
 
 @contextlib.contextmanager

@@ -43,6 +43,7 @@ class Encoder:
         self, kv: KVCache, start: int | None, reference: KVCache | None, reached: Callable[[int], None]
     ) -> Iterator[bytes]:
         """Return one frame as pieces of bytes. Each chunk is encoded only when its piece is asked for."""
+        self.rung.check_writes_frames()
         # Rows that will not be restored exactly cannot be checked against the model later, so that is done now.
         cache = self._with_producer(kv, check=self.rung.provenance != "exact")
         part, prediction = cache.slice(kv.start if start is None else start, kv.stop), self.prediction_for(cache)

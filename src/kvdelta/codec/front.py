@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 import functools
 import io
 from collections.abc import Callable, Iterable, Iterator
@@ -72,7 +71,7 @@ class Codec:
             predictor: "linear", "layerwise", "draft", "sibling", "small-model", "next-token", "replay" or "static";
                 or with `bits`, "sequential".
             bits: Lose precision, down to about this many bits per value: from 0.25 to 4.
-            quantiser: With `bits`: "adaptive" (the default for "linear"), "fixed", "turboquant" or
+            quantiser: With `bits`: "adaptive" (the default for "linear"), "fixed" (for "layerwise"), "turboquant" or
                 "turboquant-prod".
             profile: A profile's name, digest or file, in place of the model's default.
             window: For "draft": attend to only the first tokens and the last `window`, at a constant cost per token.
@@ -122,7 +121,7 @@ class Codec:
             caches: They are read once. 1,024 tokens in all are the least, and 16,384 give a good fit.
             config: A transformers config, the path or hub id of one, or a GGUF's path. It gives RoPE's frequencies,
                 and no weights are read. Without one, the usual frequencies are tried.
-            predictor: "linear" or "layerwise"; or with `bits`, "sequential".
+            predictor: "linear" or "layerwise". With `bits`, "sequential" is the best of those that need no model.
             bits: Lose precision, down to about this many bits per value: from 0.25 to 4.
             name: What `kvdelta profile list` and `--profile` know the profile by.
             keep_tokens: Let a lossless profile hold the ids and first-layer rows of the caches' common tokens.
@@ -316,14 +315,6 @@ def with_profile(codec: Codec, profile: Profile) -> Codec:
     else:
         rung = Rung(method.name if method else fit)
     return Codec()._open(rung, profile, None, codec._encoder.loader) if rung.fit == fit else codec
-
-
-def with_quantiser(codec: Codec, quantiser: str) -> Codec:
-    """Return a lossy codec with the same profile and rate, which shares all that `codec` has loaded."""
-    other = Codec()
-    rung = dataclasses.replace(codec.rung, quantiser=quantiser)
-    other._assemble(codec._encoder.loader, rung, dataclasses.replace(codec.prediction, quantiser=quantiser))
-    return other
 
 
 def encoder_of(codec: Codec) -> Encoder:

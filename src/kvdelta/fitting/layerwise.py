@@ -127,18 +127,13 @@ class _GroupFitter:
         ]
         step = lossy.reference_step([covariance for _, _, covariance, _ in finished], roots)
         for _ in track(range(len(finished)), "Calibrating: fitting the layers"):
-            key, mean, covariance, fitter = finished.pop(0)  # Popping frees each group's matrices once it is fitted.
+            _, mean, covariance, fitter = finished.pop(0)  # Popping frees each group's matrices once it is fitted.
             root, rows, order = roots.pop(0) / step, fitter.residual(0) - mean, fitter.orders[0]
-            tensors = lossy.transform_tensors(self._kernels, covariance, root, rows)
-            tensors |= lossy.fixed_tensors(
+            tensors = lossy.fixed_tensors(
                 self._kernels, covariance, root, rows, order.channels, fitter.sample.shapes[0]
             )
-            if weighting:
-                tensors |= weighting.step_tensors(*key, order.channels)
             groups.append(tensors | {"mean": mean, "spread": np.ones_like(mean), **vars(order)})
-        values = sum(shape.channels for shape in self._shapes.values())
-        tables = lossy.rate_tables([group["scales"] for group in groups], values)
-        return CacheFit(self._tensors(groups) | tables, lossy.LOSSY_TAIL)
+        return CacheFit(self._tensors(groups), lossy.LOSSY_TAIL)
 
     def _finished(self, track: Progress) -> Iterator[tuple[tuple[int, int], Array, Array, SpreadFitter]]:
         """Yield each group's layer and index, and what its `RunningSums.finish` returns."""

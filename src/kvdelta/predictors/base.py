@@ -32,6 +32,8 @@ class Method:
     recomputes: ClassVar[bool] = False  # Whether it keeps no rows, and has the model compute them again.
     on_gpu: ClassVar[bool] = False  # Whether it can code a cache on a GPU.
     quantisers: ClassVar[tuple[type[Quantiser], ...]] = ()  # Its lossy forms. The first is the default.
+    # If set, its first quantiser serves a compressed cache, its others only decode, and this rung stores caches better.
+    lossy_successor: ClassVar[str | None] = None
     learns: ClassVar[tuple[type["Fitted"], ...]] = ()  # What a store may fit on its own chunks, the quickest first.
     written_as: ClassVar[str | None] = None  # The predictor that its frames name, if that is not itself.
     suffix_means: ClassVar[Literal["window", "top_k"] | None] = None  # What N means in the rung NAME:N.

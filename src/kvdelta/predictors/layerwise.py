@@ -39,7 +39,8 @@ class Layerwise(Fitted, Predictor):
     lossy_fit = "layerwise-lossy"
     on_gpu = fits_on_caches = True
     needs_earlier_layers = False
-    quantisers: ClassVar[tuple[type[Quantiser], ...]] = (Adaptive, Transform, Fixed)
+    quantisers: ClassVar[tuple[type[Quantiser], ...]] = (Fixed, Adaptive, Transform)
+    lossy_successor = "sequential"
 
     @classmethod
     def coded_shapes(cls, shapes: tuple[Shape, ...]) -> tuple[Shape, ...]:

@@ -1,7 +1,7 @@
 """`Rung`: a predictor with its settings, such as `draft:128` or `linear@1.5`."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from kvdelta.cache import Provenance
@@ -21,6 +21,8 @@ class Rung:
     top_k: int | None = None
     bits: float | None = None
     quantiser: str | None = None
+    # Such a rung codes a compressed cache, and nothing else until its quantiser is asked for by name.
+    is_resident_only: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
         name = self.predictor
@@ -51,6 +53,11 @@ class Rung:
             lossy = ", ".join(other for other, method in PREDICTORS.items() if method.quantisers)
             raise UsageError(f"{name} has no lossy form. Leave out bits, or use one of {lossy}.")
         quantiser = choices[0] if self.quantiser is None else self.quantiser
+        if self.method.lossy_successor:
+            if quantiser != choices[0] and QUANTISERS.get(quantiser) in self.method.quantisers:
+                raise self._no_longer_offered()
+            object.__setattr__(self, "is_resident_only", self.quantiser is None)
+            del choices[1:]
         object.__setattr__(self, "quantiser", quantiser)
         if quantiser in QUANTISERS and (replacement := QUANTISERS[quantiser].replaced_by):
             raise UsageError(
@@ -63,6 +70,18 @@ class Rung:
             raise UsageError(f"bits is {bits!r}. Give a number from 0.25 to 4, or leave it out to lose nothing.")
         if not QUANTISERS[quantiser].fitted and bits % 1:
             raise UsageError(f"TurboQuant cannot spend {bits} bits on a value. Ask for 1, 2, 3 or 4.")
+
+    def check_writes_frames(self) -> None:
+        """Raise `UsageError` if the rung is only for a compressed cache."""
+        if self.is_resident_only:
+            raise self._no_longer_offered()
+
+    def _no_longer_offered(self) -> UsageError:
+        return UsageError(
+            f"Lossy {self.predictor} is no longer offered for storing caches, though its frames still decode. "
+            f"Use {self.method.lossy_successor} with the same bits, which loses less and restores sooner. For frames "
+            f"that a CompressedCache reads in place, name the quantiser {self.method.quantisers[0].name!r}."
+        )
 
     @classmethod
     def parse(cls, text: str, **settings: Any) -> "Rung":
@@ -85,7 +104,8 @@ class Rung:
             text += f":{count}"
         if self.bits:
             text += f"@{self.bits:g}"
-        if self.quantiser and self.quantiser != self.method.quantisers[0].name:
+        is_default = self.quantiser is None or self.quantiser == self.method.quantisers[0].name
+        if not is_default or (self.bits and self.method.lossy_successor and not self.is_resident_only):
             text += f"/{self.quantiser}"
         return text
 

@@ -361,6 +361,7 @@ class EngineStore:
 
     def _adopt(self, kv: KVCache) -> KVCache:
         """Return a whole cache with its producer filled in, or raise if it may not be stored."""
+        self._codec.rung.check_writes_frames()
         cache = encoder_of(self._codec).adopt(kv)
         if cache.start:
             raise CacheError(f"This cache starts at position {cache.start}. Put it with all the tokens before that.")

@@ -21,7 +21,7 @@ from kvdelta.cache.kvcache import NOT_FINITE
 from kvdelta.cache.mamba1 import ResumesMamba1, has_mamba1
 from kvdelta.cache.memory import allocate
 from kvdelta.cache.producer.witness import Witness
-from kvdelta.codec import Codec, decoder_of, encoder_of, with_quantiser
+from kvdelta.codec import Codec, decoder_of, encoder_of
 from kvdelta.codec.encoder import check_storable
 from kvdelta.codec.loading import traits
 from kvdelta.engines.transformers import resuming
@@ -104,8 +104,7 @@ class CompressedCache(ResumesMamba1):
 
     def __init__(self, codec: Codec, model: Any, *, whole_windows: bool | None = None) -> None:
         _check_codec(codec)
-        if is_fixed := bool(codec.bits) and Fixed in codec.rung.method.quantisers:
-            codec = with_quantiser(codec, Fixed.name)
+        is_fixed = codec.rung.quantiser == Fixed.name
         self._source, self._whole = Model.wrap(model), not is_fixed if whole_windows is None else whole_windows
         probe = prefill.run_fresh(model, torch.zeros(1, dtype=torch.int64), whole=self._whole)
         described = contents_of(probe.slice(0, 0))

@@ -1,6 +1,7 @@
 """The records that all users of a store share besides the trie: its settings, and a running count of its bytes."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -40,6 +41,8 @@ def _checked(ladder: Sequence[str] | None) -> list[str] | None:
     if ladder is None:
         return None
     rungs = [Rung.parse(text.strip()) for text in (ladder.split(",") if isinstance(ladder, str) else ladder) if text]
+    for rung in rungs:
+        rung.check_writes_frames()
     ranks = [("exact", "lossy", "recomputed").index(rung.provenance) for rung in rungs]
     if (
         ranks != sorted(ranks)
@@ -51,6 +54,11 @@ def _checked(ladder: Sequence[str] | None) -> list[str] | None:
             "Write one like linear,draft,linear@1,replay."
         )
     return [str(rung) for rung in rungs]
+
+
+def _upgraded(rung: str) -> str:
+    """Return a rung of a saved ladder, or if it is no longer offered, the one that has taken its place."""
+    return re.sub(r"^layerwise(?=@[^/]*$)", "sequential", rung.removesuffix("/transform"))
 
 
 class SharedSettings:
@@ -112,8 +120,7 @@ class SharedSettings:
             )
         if fields:
             saved = Settings(*fields[:known])
-            # An earlier release could save a rung with the quantiser `transform`, which the default has replaced.
-            self._last = saved._replace(ladder=[rung.removesuffix("/transform") for rung in saved.ladder])
+            self._last = saved._replace(ladder=[_upgraded(rung) for rung in saved.ladder])
         # Where the record is lost, the default cap must not evict what a larger one had admitted.
         found = self._last or Settings(max_bytes=max(DEFAULT_MAX_BYTES, 1.1 * Usage(self._backend).read()[0]))
         return found, fields[known:]
