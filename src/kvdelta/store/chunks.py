@@ -208,8 +208,8 @@ def _bits_of(frame: Frame) -> float:
     return round(8 * chunk.size / values, 3) if chunk.qp and values else 0.0
 
 
-def save_chunk(storage: ChunkStorage, blob: bytes, entry: Entry) -> Entry:
-    """Save a frame, and return `entry` with the fields that describe it."""
+def save_chunk(storage: ChunkStorage, blob: bytes, entry: Entry, saved_as: str = "") -> Entry:
+    """Save a frame, unless it has been `saved_as` some name, and return `entry` with the fields that describe it."""
     frame = Frame(blob, sound=True)
     contents, prediction, chunk = frame.header.contents, frame.header.prediction, frame.chunk(0)
     gaps = {(layer.first, layer.window) for layer in contents.layers if layer.first and layer.window}
@@ -219,7 +219,7 @@ def save_chunk(storage: ChunkStorage, blob: bytes, entry: Entry) -> Entry:
     return entry._replace(
         lacks=lacks or None,
         tokens=token_bytes(frame.tokens),
-        blob=storage.save(blob),
+        blob=saved_as or storage.save(blob),
         size=len(blob),
         raw_size=contents.nbytes,
         digest=chunk.digest.hex(),

@@ -14,6 +14,7 @@ from kvdelta.store.entry import Entry, Step
 from kvdelta.store.frames import Damage, restore_alone
 from kvdelta.store.index import anchors
 from kvdelta.store.index.trie import length_of
+from kvdelta.store.pacing import PacedWrite
 from kvdelta.store.restoration import Restoration
 from kvdelta.store.segments import DamagedPast, past_after
 from kvdelta.store.write import Coded, Write
@@ -37,8 +38,8 @@ class Gap(StoreError):
 class CacheSource:
     """The source of a write's frames, which codes them from a cache."""
 
-    def __init__(self, codec: Codec, write: Write, cache: KVCache) -> None:
-        self._codec, self._write, self._cache = codec, write, cache
+    def __init__(self, codec: Codec, write: Write, cache: KVCache, paced: PacedWrite | None = None) -> None:
+        self._codec, self._write, self._cache, self._paced = codec, write, cache, paced
 
     def __call__(self, path: Sequence[Step]) -> Iterator[Coded] | None:
         """Return frames for the tokens after the stored prefix `path`, or None if that prefix is damaged."""
@@ -67,6 +68,8 @@ class CacheSource:
         except DamagedPast as error:  # Or it has just been merged, and is then not discarded.
             self._write.upkeep.discard(error.entry)
             return None
+        if self._paced:
+            return self._paced.frames(codec, cache, frame.cut(bounds), past)
         return map(Coded, encoder_of(codec).chunk_frames(cache, frame.cut(bounds), past=past))
 
     def _with_deltas(self, last: Step | None, start: int) -> Iterator[Coded]:

@@ -31,6 +31,7 @@ from kvdelta.store.index.catalogue import Listed
 from kvdelta.store.index.marking import Marking
 from kvdelta.store.index.trie import length_of
 from kvdelta.store.maintenance import scheduling
+from kvdelta.store.pacing import Pace, PacedWrite
 from kvdelta.store.read import Lookup, Match
 from kvdelta.store.runtime import Runtime
 from kvdelta.store.snapshots import Snapshot, needs_checkpoints, rows_only
@@ -201,6 +202,7 @@ class EngineStore:
         replaces: str | Collection[str] | None = None,
         keeps: Collection[int] = (),
         reply_from: int | None = None,
+        pace: Pace | None = None,
     ) -> Saved:
         """Save only a sequence's last rows, as `rows_only` leaves them. Raises `Gap` if the store lacks earlier ones.
 
@@ -211,12 +213,22 @@ class EngineStore:
             keeps: Positions at which a later prompt may part. The checkpoint that serves each is kept.
             reply_from: If the tokens end with a reply: where the prompt's last message ends. By default that is where
                 the rows stop, if they stop early, or else at the checkpoint before one of the kind "reply".
+            pace: Threads to code on, and a way to tell when to fall back to `fast`. See `recode_hurried`.
         """
         ids, replaced = token_array(tokens), [replaces] if isinstance(replaces, str) else replaces or ()
         turn = Turn(
             token_bytes(ids), reply_from or _reply_from(len(ids), rows.stop, snapshots), replaced, keeps, continues
         )
-        return self._put_rows(encoder_of(self._codec).adopt(rows), snapshots, turn)
+        return self._put_rows(encoder_of(self._codec).adopt(rows), snapshots, turn, pace)
+
+    def recode_hurried(self) -> bool:
+        """Move a few of the chunks that `extend` left on `fast` to the store's rung. Returns False if none was left."""
+        return self._runtime.backlog.recode_next()
+
+    def totals(self) -> tuple[float, float]:
+        """Return the `stored_bytes` and `written_bytes` of `Store.stats` from running counts, which takes no scan."""
+        upkeep = self._runtime.upkeep
+        return upkeep.usage.read()[0], upkeep.traffic.read(self._runtime.trie.clock()).written_bytes
 
     def put_frames(
         self,
@@ -282,16 +294,22 @@ class EngineStore:
         others = self._runtime.conversations.roots_in(self._namespace, token_bytes(ids)) if of_every_model else []
         return list(dict.fromkeys([*(each.root for each in own), *others]))
 
-    def _put_rows(self, rows: KVCache, snapshots: Sequence[Snapshot], turn: Turn) -> Saved:
+    def _put_rows(self, rows: KVCache, snapshots: Sequence[Snapshot], turn: Turn, pace: Pace | None = None) -> Saved:
         rung, learner, contents = self._codec.rung, self._runtime.learner, contents_of(rows)
         ids = token_array_of(turn.tokens)
 
         def run(write: Write) -> Saved:
             codec = learner.codec_for(write.root, rows) if rung.method.learns else self._codec
-            saving, source = self._checkpoints(codec, snapshots, contents, turn), CacheSource(codec, write, rows)
+            paced = PacedWrite(pace, write.storage) if pace else None
+            saving = self._checkpoints(
+                paced.codec_now(codec) if paced and snapshots else codec, snapshots, contents, turn
+            )
+            source = CacheSource(codec, write, rows, paced)
             write.continues = turn.continues
             saved = write.run(ids[: rows.stop], contents, [codec.profile], source, rows, saving)
-            if rung.method.learns and saved.new_tokens and rows.attention:
+            if paced and paced.has_hurried:  # The learner is not told, since it would take their size for drift.
+                self._runtime.backlog.add(write.root)
+            elif rung.method.learns and saved.new_tokens and rows.attention:
                 learner.note(write.root, codec, write.added)
             return saved
 

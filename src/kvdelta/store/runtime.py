@@ -3,6 +3,7 @@
 import functools
 
 from kvdelta.codec import Codec, encoder_of
+from kvdelta.store.auto.backlog import Backlog
 from kvdelta.store.auto.learner import Learner
 from kvdelta.store.background import Background
 from kvdelta.store.chunks import ChunkStorage
@@ -41,6 +42,7 @@ class Runtime:
         self.conversations = Conversations(codec, self.parts)
         self.finder = Finder(codec, self.parts, settings, costs)
         self.learner = Learner(codec, self.parts, costs)
+        self.backlog = Backlog(self.parts, self.learner.current)
         self.background = Background(max_pending_bytes)
         self.default_model = DefaultModel(self.backend)
         self.default_dtypes = functools.cache(functools.partial(default_dtypes, self.model))

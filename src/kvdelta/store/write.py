@@ -39,6 +39,7 @@ class Coded(NamedTuple):
 
     blob: bytes  # A frame of one chunk.
     reference: Entry | None = None
+    saved_as: str = ""  # The frame's name, if it is in the storage already.
 
 
 # Gives the frames of the tokens that follow a stored path, or None if it finds that path damaged.
@@ -257,11 +258,12 @@ class Write:
         Returns False if another writer came first.
         """
         turn, size = 0, sum(footprint(step.entry) for step in path)
-        for blob, reference in frames:
+        for blob, reference, saved_as in frames:
             position, now = length_of(path), self.trie.clock()
             parent_key, parent_id = (path[-1].entry.key, path[-1].entry.link_at(position)) if path else ("", self.root)
             key, turn = next_key(self.root, path, tokens), turn or self._begin_turn(path, len(tokens) // TOKEN_BYTES)
-            entry = save_chunk(self.storage, blob, Entry(b"", key, "", parent_key, parent_id, position, "", 0, 0))
+            blank = Entry(b"", key, "", parent_key, parent_id, position, "", 0, 0)
+            entry = save_chunk(self.storage, blob, blank, saved_as)
             entry = entry._replace(
                 id=chunk_id(key, entry.tokens, entry.digest),
                 turn=turn,

@@ -43,6 +43,7 @@ def quantise(parts: Parts, codec: Codec, root: str, path: Sequence[Step], run: S
         if first == len(run) or decoded[0][1].shapes != encoder.shapes:
             return
         run, rows = run[first:], joined([rows for _, rows in decoded[first:]])
+        rows.quantised = min(rows.quantised, rows.start)  # A later turn may count exact chunks among those it restored.
         # The chunks before the run may have been quantised since `path` was read.
         past = past_after(storage, cut(parts.trie.match(root, bytes_of(path), fresh_from=0), rows.start))
         blobs = encoder.chunk_frames(rows, [Chunk(entry.start, entry.stop) for entry in run], past=past)
