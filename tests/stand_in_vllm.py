@@ -16,6 +16,7 @@ from kvdelta.engines.vllm.pages import Gathering, PagedLayer
 from kvdelta.engines.vllm.planner import Engine as Described
 from kvdelta.engines.vllm.planner import Planner
 from kvdelta.engines.vllm.settings import Settings
+from kvdelta.engines.vllm.weights import Weights
 from kvdelta.engines.vllm.worker import Worker
 
 BLOCK, BLOCKS, HEADS, DIM = 32, 96, 2, 16
@@ -36,10 +37,16 @@ def module(backend, head_size=DIM, **fields):
     return SimpleNamespace(get_attn_backend=lambda: backend, isa=isa, head_size=head_size, **fields)
 
 
+def cache_group(block, kind="FullAttentionSpec", **changes):
+    """A group of one layer, as vLLM 0.32 describes it."""
+    fields = {"block_size": block, "prefix_cacheable": True, "num_head_slots": None, "tokens_per_state": 1}
+    spec = type(kind, (), fields | changes)()
+    return SimpleNamespace(layer_names=["a"], kv_cache_spec=spec, enable_kv_transfer=True, host_resident=False)
+
+
 def paged(tensor, module, block=None):
     """The one layer of a model with this tensor."""
-    spec = type("FullAttentionSpec", (), {"block_size": block or tensor.shape[2]})()
-    config = SimpleNamespace(kv_cache_groups=[SimpleNamespace(layer_names=["a"], kv_cache_spec=spec)])
+    config = SimpleNamespace(kv_cache_groups=[cache_group(block or tensor.shape[2])])
     return layouts.paged_layers(["a"], {"a": tensor}, {"a": module}, config)[0]
 
 
@@ -98,14 +105,14 @@ class Engine:
         self.producer, self.manager = codec.producer(torch.bfloat16, 0), Manager(self._spoil)
         shards = [Shard({split: ranks > 1 and [rank, ranks]}, is_first=not rank) for rank in range(ranks)]
         self.planner = Planner(Described(self.manager, self.groups, shards, *roles), self.producer, self.settings)
-        self.layers, self.workers = [], []
+        self.layers, self.workers, self.model = [], [], torch.nn.Linear(64, 64).bfloat16()
         for rank, shard in enumerate(shards):
             heads = slice(rank, None, ranks) if split == "heads" else slice(None)
             indices = range(len(kinds))[slice(rank, None, ranks) if split == "layers" else slice(None)]
             own = [(index, heads, self._new_layer(kinds[index], len(range(HEADS)[heads]))) for index in indices]
             self.layers += own
-            by_block = self.groups == [FULL]
-            self.workers.append(Worker(self.store, [x for *_, x in own], shard, self.settings, by_block=by_block))
+            held = [x for *_, x in own], Weights([], self.model, torch.device("cpu")), shard
+            self.workers.append(Worker(self.store, *held, self.settings, by_block=self.groups == [FULL]))
 
     @torch.inference_mode()
     def _new_layer(self, group, heads):
@@ -157,10 +164,11 @@ class Engine:
     def step(self, scheduled=None, states=None, finished=()):
         step, ended, report = self.planner.plan(scheduled or {}, states or {}), [], Report()
         for worker in self.workers:
+            worker.begin(step)
             worker.load(step)
             worker.save(step)
             ended.append(worker.take_ended(finished))
-            report += worker.take_report()
+            report += worker.ledger.take_report()
         self.planner.receive(report)
         return ended
 
@@ -226,7 +234,7 @@ class Engine:
 
     def wait_for_writes(self):
         for worker in self.workers:
-            worker._writer.submit(lambda: None).result()
+            worker.wait_for_writes()
 
     def serve(self, kv, **fields):
         """How many tokens were loaded, which it checks."""
@@ -240,7 +248,7 @@ class Engine:
     def take_counts(self):
         counts = {}
         for side in (self.planner, *self.workers):
-            for name, value in side.take_counts().items():
+            for name, value in side.take_metrics().items():
                 counts[name] = counts.get(name, 0) + value
         return counts
 

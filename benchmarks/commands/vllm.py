@@ -1,4 +1,4 @@
-"""The benchmarks of the vLLM connector. Run them from an environment that has vLLM."""
+"""The benchmarks of the vLLM connector. All but `vllm-saves` need an environment that has vLLM."""
 
 from typing import Annotated
 
@@ -60,3 +60,29 @@ def vllm_turns(
         "bits/value": lambda row: output.number(row.bits_per_value, ".2f"),
     }
     output.records(workload.run(model, rungs.split(","), text, conversations, turns, budget), columns, json)
+
+
+@app.command()
+def vllm_saves(
+    model: options.Model = options.DEMO_MODEL,
+    rungs: Annotated[str, typer.Option(help="The rungs to measure, with commas between them.")] = "auto",
+    text: options.Text = None,
+    rate: Annotated[list[float], typer.Option(min=0.001, help="The prefill, in GB of cache a second.")] = [1.2],  # noqa: B006
+    gigabytes: Annotated[float, typer.Option(min=0, help="How much to replay. The queue holds 1.")] = 10,
+    json: options.Json = False,
+) -> None:
+    """Replay a prefill to the connector, and measure the share of it that is saved and the cost to each step."""
+    from benchmarks.vllm import saving
+
+    columns: output.Columns[saving.Row] = {
+        "rung": lambda row: row.rung,
+        "GB/s": lambda row: f"{row.gigabytes_per_second:.2f}",
+        "tokens/s": lambda row: f"{row.tokens_per_second:,.0f}",
+        "saved": lambda row: f"{row.saved:.0%}",
+        "written/kept": lambda row: f"{row.rewritten:.2f}",
+        "CPU s/GB": lambda row: f"{row.cpu_seconds_per_gigabyte:.1f}",
+        "step": lambda row: f"{row.step_seconds * 1e3:.0f} ms",
+        "its Python, alone": lambda row: f"{row.alone_seconds * 1e3:.1f} ms",
+        "with saves": lambda row: f"{row.beside_seconds * 1e3:.1f} ms",
+    }
+    output.records(saving.run(model, rungs.split(","), text, rate, gigabytes), columns, json)

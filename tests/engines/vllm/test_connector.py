@@ -3,12 +3,11 @@
 import itertools
 import random
 import shutil
-import threading
 from types import SimpleNamespace
 
 import pytest
 import torch
-from stand_in_vllm import BLOCK, END, FULL, Engine, gathered, module, paged, request, transfer, with_tokens
+from stand_in_vllm import BLOCK, END, FULL, cache_group, gathered, module, paged, request, transfer, with_tokens
 from support import random_elements, same_bits
 
 from kvdelta import KVCache, Store
@@ -32,39 +31,6 @@ KINDS = {
     "all recurrent": (STATE,) * 3,
     "mixed": (STATE, FULL, SLIDING),
 }
-
-
-@pytest.fixture(scope="module")
-def kv(zoo):
-    return zoo.cache(330)
-
-
-@pytest.fixture
-def start(zoo, tmp_path):
-    """Each call is a restart."""
-    engines = []
-
-    def start(rung="linear", **settings):
-        engines.append(Engine(tmp_path / "store", zoo.codec(rung), **settings))
-        return engines[-1]
-
-    yield start
-    for engine in engines:
-        engine.close()
-
-
-@pytest.fixture
-def gate(monkeypatch):
-    """Makes a method wait until the event that it returns is set."""
-    opened = threading.Event()
-
-    def gate(owner, name):
-        method = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *given, **named: opened.wait(60) and method(*given, **named))
-        return opened
-
-    yield gate
-    opened.set()
 
 
 def failing(error):
@@ -219,7 +185,7 @@ def test_a_prefix_counts_as_far_as_every_rank_has_it(start, kv, split):
 
     sharded().serve(kv.slice(0, 100))
     engine = sharded()
-    engine.workers[1]._engine_store = SimpleNamespace(extend=failing(StoreError("It is full.")))
+    engine.workers[1]._writer._store = SimpleNamespace(extend=failing(StoreError("It is full.")), recode_hurried=bool)
     with pytest.warns(StoreWarning, match=r"not saved.*It is full"):
         engine.serve(kv)
     assert [sharded().serve(kv), sharded().serve(kv), start("auto").serve(kv)] == [96, 320, 0]
@@ -488,12 +454,13 @@ def test_auto_skips_loads_that_would_lose_to_the_prefill(start, kv, monkeypatch,
     assert engine.take_counts().get("skipped_loads", 0) == (not last)
 
 
-def test_a_prefill_is_timed_by_its_share_of_a_step_that_may_have_queued(monkeypatch):
-    clock, timer = iter([0, 1, 9, 11]), timing.StepTimer(costs.CostModel())
-    monkeypatch.setattr(timing, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+def test_a_prefill_is_timed_by_its_share_of_the_slowest_ranks_step():
+    timer = timing.StepTimer(costs.CostModel(), ranks=2)
     assert timer.step_begins([(0, 1), (5, 6)]) is None
-    numbers = [timer.step_begins([(0, 100)]), timer.step_begins([(0, 300), (0, 100)])]
-    timer.steps_ended(numbers * 2)
+    first, second = timer.step_begins([(0, 100)]), timer.step_begins([(0, 300), (0, 100)])
+    timer.steps_ended([(second, 2)])
+    assert timer.take_prefill_rate() is None
+    timer.steps_ended([(first, 9), (first, 9), (second, 1)])
     assert [timer.take_prefill_rate(), timer.take_prefill_rate()] == [200, None]
 
 
@@ -581,16 +548,21 @@ def test_hits_bytes_and_times_are_counted(start, kv):
     engine = start("auto", ranks=2)
     engine.serve(kv)
     engine.serve(kv)
+    engine.wait_for_writes()
     counts = engine.take_counts()
     assert all(counts[f"{name}_seconds"] for name in ("load", "decode", "save")) and not engine.take_counts()
     assert (counts["loads"], counts["loaded_tokens"], counts["saved_tokens"]) == (1, 320, 320)
     assert 0 < counts["saved_bytes"] < counts["loaded_bytes"] == kv.slice(0, 320).nbytes
 
 
-def config(tensor=1, pipeline=1, context=1):
+def config(tensor=1, pipeline=1, context=1, load_format="auto"):
     sizes = {"tensor": tensor, "pipeline": pipeline, "decode_context": context, "prefill_context": 1}
     parallel = SimpleNamespace(**{f"{name}_parallel_size": size for name, size in sizes.items()})
-    return SimpleNamespace(parallel_config=parallel, speculative_config=None)
+    weights = {
+        "model_config": SimpleNamespace(model_weights=""),
+        "load_config": SimpleNamespace(load_format=load_format),
+    }
+    return SimpleNamespace(parallel_config=parallel, speculative_config=None, **weights)
 
 
 def test_ranks_and_scales_have_keys_of_their_own_and_replicas_share_one():
@@ -661,7 +633,11 @@ def test_what_would_be_stored_wrongly_is_refused_at_start_up():
     with pytest.raises(EngineError, match="decode context parallelism"):
         startup.check_engine(config(2, context=2))
     with pytest.raises(EngineError, match="CrossAttentionSpec"):
-        CacheGroup.of(type("CrossAttentionSpec", (), {})())
+        CacheGroup.of(cache_group(16, "CrossAttentionSpec"))
+    with pytest.raises(EngineError, match="ROCM_SHUFFLE"):
+        CacheGroup.of(cache_group(16, num_head_slots=2))
+    with pytest.raises(EngineError, match="streams from tensorizer"):
+        startup.check_engine(config(load_format="tensorizer"))
     with pytest.raises(EngineError, match="Use auto"):
         startup.open_store(config(2), [], Settings(rung="linear"))
 

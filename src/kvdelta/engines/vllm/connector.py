@@ -8,26 +8,36 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from vllm.distributed import get_pp_group, get_tp_group
-from vllm.distributed.kv_transfer.kv_connector.v1 import base
-from vllm.model_executor.models.utils import extract_layer_index
 
-from kvdelta.engines.vllm import keys, layouts, startup
+from kvdelta.engines.vllm import interface, keys, layouts, startup
 from kvdelta.engines.vllm.groups import CacheGroup
 from kvdelta.engines.vllm.messages import Report, Shard, Step
-from kvdelta.engines.vllm.metrics import Metrics, Stats
 from kvdelta.engines.vllm.planner import Engine, Planner
 from kvdelta.engines.vllm.settings import Settings
 from kvdelta.engines.vllm.worker import Worker
+from kvdelta.errors import UsageError
+
+with interface.starting():
+    from vllm.distributed import get_pp_group, get_tp_group
+    from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+        KVConnectorBase_V1,
+        KVConnectorHandshakeMetadata,
+        KVConnectorMetadata,
+        KVConnectorTransferResults,
+        KVConnectorWorkerMetadata,
+        SupportsHMA,
+    )
+
+    from kvdelta.engines.vllm.metrics import Metrics, Stats
 
 
 @dataclass
-class Metadata(base.KVConnectorMetadata):
+class Metadata(KVConnectorMetadata):
     step: Step
 
 
 @dataclass
-class WorkerMetadata(base.KVConnectorWorkerMetadata):
+class WorkerMetadata(KVConnectorWorkerMetadata):
     report: Report
 
     def aggregate(self, other: "WorkerMetadata") -> "WorkerMetadata":
@@ -35,24 +45,30 @@ class WorkerMetadata(base.KVConnectorWorkerMetadata):
 
 
 @dataclass
-class Handshake(base.KVConnectorHandshakeMetadata):
+class Handshake(KVConnectorHandshakeMetadata):
     shard: Shard
 
 
-class KVDeltaConnector(base.KVConnectorBase_V1, base.SupportsHMA):
+class KVDeltaConnector(KVConnectorBase_V1, SupportsHMA):
+    @interface.starting()
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         startup.check_engine(vllm_config)
-        self._groups = [CacheGroup.of(group.kv_cache_spec) for group in kv_cache_config.kv_cache_groups]
-        transfer = vllm_config.kv_transfer_config
-        transfer.kv_load_failure_policy = "recompute"  # A store may lose any chunk, and that must not fail a request.
-        self._settings = Settings.read(transfer.kv_connector_extra_config)
+        self._groups = [CacheGroup.of(group) for group in kv_cache_config.kv_cache_groups]
+        # A store may lose any chunk, and that must not fail a request. The scheduler reads the outermost policy.
+        for connector in interface.callers():
+            if isinstance(connector, KVConnectorBase_V1):
+                connector._kv_transfer_config.kv_load_failure_policy = "recompute"
+                if any(isinstance(sibling, KVDeltaConnector) for sibling in getattr(connector, "_connectors", ())):
+                    raise UsageError("KVDeltaConnector is named twice. Name it once, with a list of stores as tiers.")
+        self._settings = Settings.read(self._kv_transfer_config.kv_connector_extra_config)
         self._side: Planner | Worker | None = None
         self._bad_blocks: set[int] = set()
         self._vllm_cache_was_emptied = False
 
     # The scheduler's side.
 
+    @interface.starting()
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Handshake]) -> None:
         """Create the planner. vLLM calls this once, when every rank has registered its cache."""
         config, manager, transfer = self._vllm_config, self._kv_cache_manager, self._kv_transfer_config
@@ -109,8 +125,9 @@ class KVDeltaConnector(base.KVConnectorBase_V1, base.SupportsHMA):
 
     # The worker's side.
 
+    @interface.starting()
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
-        config, names = self._vllm_config, sorted(kv_caches, key=lambda name: (extract_layer_index(name), name))
+        config, names = self._vllm_config, layouts.in_order(kv_caches)
         modules, settings = config.compilation_config.static_forward_context, self._settings
         layers = layouts.paged_layers(names, kv_caches, modules, self._kv_cache_config)
         rank = keys.Rank(get_tp_group().rank_in_group, get_pp_group().rank_in_group, names)
@@ -118,7 +135,8 @@ class KVDeltaConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         by_block = len(self._groups) == 1 and not self._groups[0].needs_checkpoints
         store = startup.open_store(config, layers, settings)
         store.codec.warm_up(layers[0].sample.device)
-        self._side = self._worker = Worker(store, layers, self._shard, settings, by_block=by_block)
+        weights = startup.watch_weights(interface.callers(), layers[0].sample.device)
+        self._side = self._worker = Worker(store, layers, weights, self._shard, settings, by_block=by_block)
 
     def get_handshake_metadata(self) -> Handshake:
         return Handshake(self._shard)
@@ -129,6 +147,10 @@ class KVDeltaConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     @property
     def supports_transfer_polling(self) -> bool:
         return True
+
+    def bind_connector_metadata(self, connector_metadata: Metadata) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        self._worker.begin(connector_metadata.step)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         if self.has_connector_metadata():
@@ -147,20 +169,20 @@ class KVDeltaConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         ended = self._worker.take_ended(finished_req_ids)
         self._bad_blocks |= ended.bad_blocks
-        return base.KVConnectorTransferResults(finished_recving=ended.requests, failed_recving=ended.failed)
+        return KVConnectorTransferResults(finished_recving=ended.requests, failed_recving=ended.failed)
 
     def get_block_ids_with_load_errors(self) -> set[int]:
         blocks, self._bad_blocks = self._bad_blocks, set()
         return blocks
 
     def build_connector_worker_meta(self) -> WorkerMetadata | None:
-        return WorkerMetadata(report) if (report := self._worker.take_report()) else None
+        return WorkerMetadata(report) if (report := self._worker.ledger.take_report()) else None
 
     # Both sides.
 
     def get_kv_connector_stats(self) -> Stats | None:
-        counts = self._side.take_counts() if self._side else None
-        return Stats(counts) if counts else None
+        metrics = self._side.take_metrics() if self._side else None
+        return Stats(metrics) if metrics else None
 
     def shutdown(self) -> None:
         if self._side:
@@ -175,3 +197,6 @@ class KVDeltaConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         cls, vllm_config: Any, metric_types: Any, labelnames: list[str], per_engine_labelvalues: Any
     ) -> Metrics:
         return Metrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+
+
+interface.check(KVDeltaConnector)

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from kvdelta.engines.vllm import versions
 from kvdelta.engines.vllm.messages import Blocks
 from kvdelta.errors import EngineError
 
-_KINDS = ("FullAttentionSpec", "MLAAttentionSpec", "SlidingWindowSpec", "MambaSpec")
 _NULL_BLOCK = 0  # What a block table holds where vLLM has no block.
 
 
@@ -18,12 +18,24 @@ class CacheGroup(NamedTuple):
     is_state: bool = False
 
     @classmethod
-    def of(cls, spec: Any) -> "CacheGroup":
-        """Read a cache group's or a layer's `KVCacheSpec`."""
-        for each in getattr(spec, "kv_cache_specs", {"": spec}).values():
-            if (kind := type(each).__name__) not in _KINDS:
-                raise EngineError(f"kvdelta cannot keep the layers that vLLM calls {kind}. Remove the connector.")
-        return cls(each.block_size, each.sliding_window if kind == "SlidingWindowSpec" else None, kind == "MambaSpec")
+    def of(cls, group: Any) -> "CacheGroup":
+        """Read one of vLLM's cache groups. Raise `EngineError` unless it is plain rows or states that may be reused."""
+        kind, block, window, is_cacheable, specs = versions.describe(group)
+        if kind not in ("full", "sliding", "state"):
+            raise EngineError(f"kvdelta cannot keep the layers that vLLM calls {kind}. Remove the connector.")
+        if not (is_cacheable and group.enable_kv_transfer) or group.host_resident:
+            raise EngineError(
+                "kvdelta cannot keep layers that vLLM leaves out of its prefix cache. Remove the connector."
+            )
+        for spec in specs.values() if kind != "state" else ():
+            if spec.num_head_slots is not None:
+                raise EngineError(
+                    "kvdelta cannot read a cache that keeps keys and values as separate planes. "
+                    "Unset VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT, or use --attention-backend TRITON_ATTN."
+                )
+            if spec.tokens_per_state != 1:
+                raise EngineError("kvdelta cannot keep layers that have no row for each token. Remove the connector.")
+        return cls(block, window, kind == "state")
 
     @property
     def needs_checkpoints(self) -> bool:

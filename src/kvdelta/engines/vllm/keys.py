@@ -14,10 +14,11 @@ from kvdelta import arrays
 from kvdelta.cache import Producer
 from kvdelta.engines.vllm.messages import Shard
 from kvdelta.engines.vllm.pages import PagedLayer
-from kvdelta.engines.vllm.settings import Settings
-from kvdelta.errors import UsageError
+from kvdelta.engines.vllm.settings import Settings, served_model
+from kvdelta.errors import EngineError, ModelError, UsageError
 from kvdelta.format.digests import file_digest
 from kvdelta.kernels.elements import FORMAT_OF
+from kvdelta.models.model import Model
 
 _log = logging.getLogger(__name__)
 
@@ -44,15 +45,39 @@ def producer(config: Any, settings: Settings) -> Producer:
     served, cache_dtype = config.model_config, config.cache_config.cache_dtype
     info = settings.source_model(served).info_without_weights()
     dtype = getattr(torch, cache_dtype) if cache_dtype in ("bfloat16", "float16") else served.dtype
+    is_replaced = served.hf_config_path not in (None, served.model) or callable(served.hf_overrides)
+    # vLLM fixes the regime of a RoPE that depends on the length at start-up.
+    may_stretch = info.rope or not info.architecture or is_replaced or "longrope" in str(served.hf_overrides)
     return varied(
         info.producer(FORMAT_OF[arrays.dtype_of(dtype)].name, 0),
-        served=settings.model and served.model,
+        served=settings.model not in (None, served.model) and _identity(served_model(served)),
+        weights=served.model_weights not in ("", served.model) and _identity(Model(served.model_weights)),
         revision=served.revision,
         quantization=served.quantization,
-        overrides=served.hf_overrides,
+        config=is_replaced and _contents(served.hf_config),
+        overrides=not callable(served.hf_overrides) and served.hf_overrides,
         dummy=config.load_config.load_format == "dummy",
-        rope_length=(info.rope or not info.architecture) and served.max_model_len,  # vLLM fixes the regime at start-up.
+        rope_length=may_stretch and served.max_model_len,
     )
+
+
+def _identity(model: Model) -> str:
+    """Return a digest of weights that vLLM serves, besides those that the predictor uses."""
+    try:
+        return model.info_without_weights().identity
+    except ModelError as error:
+        raise EngineError(
+            f"kvdelta cannot read the weights {model.name}, which caches are keyed by. Serve a local copy of them."
+        ) from error
+
+
+def _contents(config: Any) -> str:
+    """Return a transformers config as text, without the fields that say only where it came from."""
+
+    def kept(fields: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in fields.items() if name not in ("_name_or_path", "transformers_version")}
+
+    return json.dumps(json.loads(json.dumps(config.to_dict(), default=repr), object_hook=kept), sort_keys=True)
 
 
 def shard(config: Any, replicas: int, rank: Rank, layers: Sequence[PagedLayer], settings: Settings) -> Shard:

@@ -4,7 +4,7 @@ vLLM gives an attention layer as a tensor of nominal shape [blocks, heads, slots
 `_LAYOUTS` returns views of such a tensor's parts, by name.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ from kvdelta.errors import EngineError
 
 _FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 _WIDE = (torch.bfloat16, torch.float16, torch.float32)
+# The last two each join two of the others over one cache.
+_SIDE_BY_SIDE = ("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "TRITON_FLASH_ATTN", "TRITON_FLASHINFER")
 _LATENT = ("AMX_MLA", "CPU_MLA", "CUTLASS_MLA", "FLASH_ATTN_MLA", "FLASHINFER_MLA", "FLASHMLA", "TRITON_MLA")
 
 
@@ -53,18 +55,23 @@ def _latent(layer: Tensor, module: Any) -> dict[str, Tensor]:
 _LAYOUTS: dict[str, Callable[[Tensor, Any], dict[str, Tensor]]] = {
     **dict.fromkeys(("CPU_ATTN vec", "CPU_ATTN vec16"), _cpu),
     "CPU_ATTN amx": _amx,
-    **dict.fromkeys(("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN"), _side_by_side),
+    **dict.fromkeys(_SIDE_BY_SIDE, _side_by_side),
     **dict.fromkeys(_LATENT, _latent),
 }
+
+
+def in_order(names: Iterable[str]) -> list[str]:
+    """Sort layers' names by the numbers in them. There are two where a block holds several attention layers."""
+    return sorted(names, key=lambda name: ([int(part) for part in name.split(".") if part.isdecimal()], name))
 
 
 def paged_layers(names: Sequence[str], tensors: Mapping[str, Tensor], modules: Any, config: Any) -> list[PagedLayer]:
     """Return views of the named layers that have a cache of their own. `config` is vLLM's `KVCacheConfig`."""
     table_of = {name: index for index, group in enumerate(config.kv_cache_groups) for name in group.layer_names}
-    layers = []
+    groups, layers = [CacheGroup.of(group) for group in config.kv_cache_groups], []
     for name in names:
         if not getattr(module := modules[name], "kv_sharing_target_layer_name", None):
-            group = CacheGroup.of(config.kv_cache_groups[table_of[name]].kv_cache_spec)
+            group = groups[table_of[name]]
             if group.is_state:
                 states = {f"state_{index}": part for index, part in enumerate(module.kv_cache)}
                 layers.append(PagedLayer(table_of[name], group, states))

@@ -19,7 +19,7 @@ class Transfer:
     provenance: Provenance
     tokens: list[int]
     start: int
-    blocks: Blocks
+    blocks: Blocks  # Empty for a load that must fail, since vLLM has not allocated all that it needs.
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Save(Transfer):
     continues: bool  # Whether the request has had an earlier save.
     unsaved: Sequence[int] = ()  # The conversation's last tokens, after `tokens`, if its reply earns no checkpoint.
     reply_from: int | None = None  # In a request's last save: where the prompt's last message ends.
+    quantised: int = 0  # The position up to which its rows may have come from a lossy load.
 
 
 @dataclass
@@ -39,7 +40,8 @@ class Step:
     saves: list[Save] = field(default_factory=list)
     misses: list[int] = field(default_factory=list)  # The lengths of the prompts that got no load.
     prefill_rate: float | None = None  # In tokens per second, when it has been measured anew.
-    timed: int | None = None  # A number for the workers to send back, so that the scheduler learns of the step's end.
+    timed: int | None = None  # A number under which the workers report how long the step took.
+    resets: int = 0  # How often the connector has been reset, and so has taken a new key.
     is_idle: bool = False  # Whether the step computes no token.
 
 
@@ -50,7 +52,8 @@ class Report:
     loaded: list[tuple[str, int, float]] = field(default_factory=list)  # (request, position reached, seconds)
     copied: list[int] = field(default_factory=list)  # The numbers of the saves that no longer need their blocks.
     unsaved: list[tuple[str, int]] = field(default_factory=list)  # (request, tokens that the store may have)
-    timed: list[int] = field(default_factory=list)  # The `Step.timed` of the steps that have ended.
+    timed: list[tuple[int, float]] = field(default_factory=list)  # (`Step.timed`, seconds)
+    updated: list[int] = field(default_factory=list)  # The `Step.resets` of steps that ran on changed weights.
 
     def __bool__(self) -> bool:
         return any(vars(self).values())

@@ -1,4 +1,4 @@
-"""The connector's counters, for vLLM's log and its `/metrics`."""
+"""The connector's counters and gauges, for vLLM's log and its `/metrics`."""
 
 from collections import Counter
 from typing import Any
@@ -19,6 +19,10 @@ COUNTERS = {
     "save_seconds": "Time spent saving, in the background",
     "dropped_saves": "Saves that a rank gave up, because its queue was full or the store failed",
 }
+GAUGES = {
+    "store_stored_bytes": "Bytes that the whole store keeps, as counted against its cap",
+    "store_written_bytes": "Bytes that have ever been written to the whole store",
+}
 
 
 class Stats(KVConnectorStats):
@@ -28,7 +32,8 @@ class Stats(KVConnectorStats):
         self.data = {}
 
     def aggregate(self, other: "Stats") -> "Stats":
-        self.data = dict(Counter(self.data) + Counter(other.data))
+        latest = {name: value for name, value in (self.data | other.data).items() if name in GAUGES}
+        self.data = dict(Counter(self.data) + Counter(other.data)) | latest
         return self
 
     def reduce(self) -> dict[str, float]:
@@ -45,7 +50,16 @@ class Metrics(KVConnectorPromMetrics):
             name: self._counter_cls(name=f"vllm:kvdelta_{name}", documentation=meaning, labelnames=self._labelnames)
             for name, meaning in COUNTERS.items()
         }
+        options = {"labelnames": self._labelnames, "multiprocess_mode": "mostrecent"}
+        self._gauges = {
+            name: self._gauge_cls(name=f"vllm:kvdelta_{name}", documentation=meaning, **options)
+            for name, meaning in GAUGES.items()
+        }
 
     def observe(self, transfer_stats_data: dict[str, float], engine_idx: int = 0) -> None:
         for name, value in transfer_stats_data.items():
-            self._counters[name].labels(*self.per_engine_labelvalues[engine_idx]).inc(value)
+            labels = self.per_engine_labelvalues[engine_idx]
+            if name in GAUGES:
+                self._gauges[name].labels(*labels).set(value)
+            else:
+                self._counters[name].labels(*labels).inc(value)

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from kvdelta.kernels.interface import Pages
 from kvdelta.store.snapshots import Snapshot
 
 _GATHERED_ROWS = 1024  # The most rows of one layer that are gathered on the device at a time.
+_UPLOADED_BYTES = 64 << 20  # Rows from the host are placed once this much has been copied to the device.
 
 
 @dataclass(frozen=True)
@@ -139,9 +141,8 @@ class Gathering(_Blocks):
 
     def _cache(self, start: int, layers: Sequence[Layer]) -> KVCache:
         save = self._save
-        return KVCache.from_layers(
-            save.tokens[start:], layers, start=start, provenance=save.provenance, producer=save.producer
-        )
+        origin: dict[str, Any] = {"provenance": save.provenance, "producer": save.producer, "quantised": save.quantised}
+        return KVCache.from_layers(save.tokens[start:], layers, start=start, **origin)
 
 
 class Scattering(_Blocks):
@@ -171,7 +172,7 @@ class Scattering(_Blocks):
         """Copy a piece into the blocks. Return False, and write nothing, if its layers have other shapes or dtypes."""
         if list(_shapes_of(piece)) != list(self._shapes()):
             return False
-        calls, device = [], str(self._layers[0].sample.device)
+        calls, uploaded, device = [], 0, str(self._layers[0].sample.device)
         backend = kernels.select(device=device)
         # The CPU's back ends place rows by indexing, which serves any device, any strides and tiles.
         is_dense = all(x.ndim == 4 and x.stride(3) == 1 for layer in self._attention for x in layer.parts.values())
@@ -182,6 +183,10 @@ class Scattering(_Blocks):
                 for part, new in zip(layer.views.values(), rows.parts.values(), strict=True):
                     calls.append(functools.partial(backend.place, arrays.to_device(new[:, held], device), part, at))
                 self._filled[index] = piece.stop
+                uploaded += layer.nbytes(start, piece.stop) if piece.array_device == arrays.CPU else 0
+            if uploaded >= _UPLOADED_BYTES:
+                backend.run(calls)
+                calls, uploaded = [], 0
         backend.run(calls)
         if piece.holds_state and piece.stop == self._stop:
             for layer, state in zip(self._recurrent, piece.states.values(), strict=True):

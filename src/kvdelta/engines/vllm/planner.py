@@ -3,6 +3,7 @@
 It never waits for the store. Each engine step's decisions go to every rank's `worker` as a `Step`.
 """
 
+import logging
 import secrets
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -18,11 +19,17 @@ from kvdelta.engines.vllm.reservations import Reservations
 from kvdelta.engines.vllm.saving import Saving, StateBlock, Tracked, row_block
 from kvdelta.engines.vllm.settings import Settings
 from kvdelta.engines.vllm.timing import StepTimer
-from kvdelta.errors import EngineError
 from kvdelta.store import Store
 from kvdelta.store.costs import CostModel
+from kvdelta.store.index.trie import cut
+
+_log = logging.getLogger(__name__)
 
 _LEAST_PATIENCE, _MOST_PATIENCE = 0.1, 10.0  # The seconds for which a request may wait for its look-up.
+_UPDATED = (
+    "The weights were updated while vLLM's cache held rows of the old ones, so kvdelta has stopped loading and saving. "
+    "To go on, POST /reset_prefix_cache?reset_external=true."
+)
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,7 @@ class _Load:
 
     hit: Hit
     start: int
+    stop: int  # vLLM may take less than the hit.
     ranks: list[tuple[int, float]] = field(default_factory=list)  # (position reached, seconds) for each finished rank
 
 
@@ -56,7 +64,7 @@ class Planner:
         self._lookups = Lookups(Store(settings.store, **settings.store_options()), asked, self._block)
         skips = bool(rung.method.learns) and engine.saves and not settings.wait_for_save
         self._costs, self._skips = CostModel(settings.prefill_rate), skips
-        self._timer = StepTimer(self._costs)
+        self._timer = StepTimer(self._costs, len(engine.shards))
         self.reservations = Reservations(engine.manager.block_pool, len(engine.shards))
         self._saving = Saving(engine.manager, engine.groups, self.reservations, rung, speculates=engine.speculates)
         # These three are by request id. An offer is a hit that vLLM has not yet allocated blocks for.
@@ -64,13 +72,13 @@ class Planner:
         self._offers: dict[str, Hit] = {}
         self._loading: dict[str, _Load] = {}
         self._step, self._counts = Step(), Counter[str]()
-        self._suspended = False
+        self._resets, self._suspended = 0, False
 
     def track(self, request: Any) -> Tracked | None:
         """Start following a request, and start its look-up. Return None if it must bypass the store.
 
         It must if its tokens and known weights do not determine its cache (multimodal input, prompt embeddings, a
-        session whose tokens vLLM may trim, or an unidentified LoRA adapter), or while a reset has suspended the store.
+        session whose tokens vLLM may trim, or an unidentified LoRA adapter), or while the store is suspended.
         """
         if request.request_id not in self._requests:
             if self._suspended or request.mm_features or request.prompt_embeds is not None or request.resumable:
@@ -115,11 +123,11 @@ class Planner:
             return
         start, stop = tracked.held, tracked.held + count
         wanted = [group.indices(start, stop) for group in self._engine.groups]
-        if (blocks := pick(self._engine.manager.get_block_ids(name), wanted)) is None:
-            raise EngineError("vLLM allocated other blocks than a load needs. Use a release that kvdelta supports.")
+        blocks = pick(self._engine.manager.get_block_ids(name), wanted) or []
         tokens = list(request.all_token_ids[:stop])
         self._step.loads.append(Transfer(name, tracked.producer, hit.provenance, tokens, start, blocks))
-        self._loading[name] = _Load(hit, start)
+        self._loading[name] = _Load(hit, start, stop)
+        tracked.loaded = stop
         self._saving.note_load(hit.provenance)
 
     def plan(self, scheduled: Mapping[str, int], states: Mapping[str, Sequence[StateBlock]]) -> Step:
@@ -137,13 +145,16 @@ class Planner:
                     self._saving.computes(tracked, start + count, states.get(name, ()))
             ranges.append((start, start + count))
         step.saves, step.timed = self._saving.take(), self._timer.step_begins(ranges)
-        step.prefill_rate, step.is_idle = self._timer.take_prefill_rate(), not scheduled
+        step.prefill_rate, step.is_idle, step.resets = self._timer.take_prefill_rate(), not scheduled, self._resets
         return step
 
     def receive(self, report: Report) -> None:
         """Act on what the workers have finished."""
         self.reservations.copied(report.copied)
         self._timer.steps_ended(report.timed)
+        if self._resets in report.updated and not self._suspended:
+            _log.warning(_UPDATED)
+            self.reset(emptied=False)
         for name, stored in report.unsaved:
             if (tracked := self._requests.get(name)) and tracked.stored is not None:
                 tracked.stored = min(tracked.stored, stored)
@@ -175,10 +186,10 @@ class Planner:
                 weights, so the store is left alone until a reset that empties the cache.
         """
         self._producer = varied(self._producer, reset=secrets.token_hex(16))
-        self._suspended = not emptied
+        self._resets, self._suspended = self._resets + 1, not emptied
         self._requests.clear()
 
-    def take_counts(self) -> dict[str, float]:
+    def take_metrics(self) -> dict[str, float]:
         counts, self._counts = self._counts, Counter()
         return dict(+counts)
 
@@ -198,8 +209,8 @@ class Planner:
         self._counts.update(
             {"loads": reached > load.start, "loaded_tokens": reached - load.start, "load_seconds": seconds}
         )
-        if reached == load.hit.length:
-            self._costs.note_path_restore(load.hit.path, load.start, seconds)
+        if reached == load.stop:
+            self._costs.note_path_restore(cut(load.hit.path, load.stop), load.start, seconds)
         elif tracked:
             tracked.has_failed, tracked.stored, tracked.planned = True, 0, 0
             self._counts["failed_loads"] += 1

@@ -31,6 +31,7 @@ class Tracked:
     producer: Producer
     lookup: Lookup
     held: int = 0  # The length of the prefix that vLLM's own cache had.
+    loaded: int = 0  # The position at which its last load ended.
     is_admitted: bool = False  # Whether its look-up has been acted on. If it is preempted, it needs another.
     is_running: bool = False  # Whether its blocks hold what its count of computed tokens says.
     has_failed: bool = False  # Whether a load for it has failed.
@@ -199,7 +200,8 @@ class Saving:
             tokens, number = list(tracked.request.all_token_ids[:stop]), next(self._numbers)
             transfer = name, tracked.producer, self._provenance, tokens, start, blocks
             reply_from = tracked.message_ends[1] if unsaved or checkpoint == "reply" else None
-            save = Save(*transfer, number, checkpoint, bool(tracked.saved), list(unsaved), reply_from)
+            quantised = min(max(tracked.held, tracked.loaded), stop) if self._provenance == "lossy" else 0
+            save = Save(*transfer, number, checkpoint, bool(tracked.saved), list(unsaved), reply_from, quantised)
             tracked.stored, tracked.saved = max(tracked.stored, stop), stop
             self._queued.append(save)
             self._reservations.add(save)

@@ -14,6 +14,11 @@ from kvdelta.models.model import Model
 from kvdelta.predictors.rung import Rung
 
 
+def served_model(served: Any) -> Model:
+    """Return the model that vLLM's `ModelConfig` names, at the commit that vLLM resolved. A branch may have moved."""
+    return Model(served.model, revision=getattr(served.revision, "resolved", served.revision))
+
+
 @dataclass(frozen=True)
 class Settings:
     store: str | list[str] = dataclasses.field(default_factory=lambda: str(files.cache_folder() / "store"))
@@ -57,11 +62,8 @@ class Settings:
         return float(self.store_options()["max_pending_bytes"])
 
     def source_model(self, served: Any) -> Model:
-        """Return the model that the predictor uses and that caches are keyed by. `served` is vLLM's `ModelConfig`."""
-        if self.model and self.model != served.model:
-            return Model(self.model)
-        # vLLM notes the commit that a branch stood at when it started. The branch may have moved since.
-        return Model(served.model, revision=getattr(served.revision, "resolved", served.revision))
+        """Return the model that the predictor uses. `served` is vLLM's `ModelConfig`."""
+        return Model(self.model) if self.model and self.model != served.model else served_model(served)
 
     def store_options(self) -> dict[str, Any]:
         return {

@@ -1,15 +1,17 @@
 """What the connector checks and opens when vLLM starts."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
 from kvdelta.cache.layers import Rows
 from kvdelta.codec import Codec, encoder_of
+from kvdelta.engines.vllm import interface
 from kvdelta.engines.vllm.pages import PagedLayer
 from kvdelta.engines.vllm.settings import Settings
+from kvdelta.engines.vllm.weights import Weights
 from kvdelta.errors import EngineError, StoreWarning
 from kvdelta.store import Store, engine_of
 
@@ -22,6 +24,19 @@ def check_engine(config: Any) -> None:
                 f"kvdelta cannot serve {name} context parallelism, in which a rank holds only some of the tokens. "
                 "Use tensor or pipeline parallelism."
             )
+    # vLLM then points `model` at a folder with no weights in it, which every fine-tune of a model would share.
+    if "://" in (source := config.model_config.model_weights) or config.load_config.load_format == "tensorizer":
+        raise EngineError(
+            "kvdelta keys caches by the weights, and cannot read those that vLLM streams from "
+            f"{source or 'tensorizer'}. Serve a local copy of them."
+        )
+
+
+def watch_weights(callers: Iterable[Any], device: torch.device) -> Weights:
+    """Start watching the model of vLLM's worker, which must be among the objects that led to this call."""
+    if not (owners := [each for each in callers if hasattr(type(each), "get_model")]):
+        raise interface.unsupported("the connector cannot reach its model, and so would miss a weight update")
+    return Weights(owners, owners[0].get_model(), device)
 
 
 def open_store(config: Any, layers: Sequence[PagedLayer], settings: Settings) -> Store:

@@ -1,7 +1,6 @@
 """Timing vLLM's own prefills, for the cost model."""
 
 import itertools
-import time
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -9,18 +8,20 @@ from kvdelta.store.costs import FEWEST_TOKENS, CostModel
 
 
 class _TimedStep(NamedTuple):
-    began: float
     start: int  # The positions of the step's longest prefill.
     stop: int
     share: float  # That prefill's share of the step's tokens.
+    seconds: list[float]  # For each rank that has reported.
 
 
 class StepTimer:
-    """Times the steps that hold a prefill, and tells the cost model of each."""
+    """Has the ranks time the steps that hold a prefill, and tells the cost model of each.
 
-    def __init__(self, costs: CostModel) -> None:
-        self._costs = costs
-        self._numbers, self._last_end = itertools.count(), 0.0
+    The scheduler's own clock would not do: with asynchronous scheduling, it can hear from a step before that has run.
+    """
+
+    def __init__(self, costs: CostModel, ranks: int) -> None:
+        self._costs, self._ranks, self._numbers = costs, ranks, itertools.count()
         self._steps: dict[int, _TimedStep] = {}
         self._has_new_rate = False
 
@@ -30,16 +31,18 @@ class StepTimer:
         if stop - start < FEWEST_TOKENS:
             return None
         number, share = next(self._numbers), (stop - start) / sum(last - first for first, last in ranges)
-        self._steps[number] = _TimedStep(time.monotonic(), start, stop, share)
+        self._steps[number] = _TimedStep(start, stop, share, [])
         return number
 
-    def steps_ended(self, numbers: Iterable[int]) -> None:
-        for number in sorted(self._steps.keys() & set(numbers)):
-            step, now = self._steps.pop(number), time.monotonic()
-            seconds = now - max(step.began, self._last_end)  # vLLM may schedule a step while the previous one runs.
-            if number > 0:  # The first prefill also warms the engine up.
-                self._costs.note_prefill(step.start, step.stop, step.share * seconds)
-            self._last_end, self._has_new_rate = now, True
+    def steps_ended(self, timed: Iterable[tuple[int, float]]) -> None:
+        """Take the ranks' times. A step counts once all have reported, and takes as long as the slowest."""
+        for number, seconds in timed:
+            (step := self._steps[number]).seconds.append(seconds)
+            if len(step.seconds) == self._ranks:
+                del self._steps[number]
+                if number > 0:  # The first prefill also warms the engine up.
+                    self._costs.note_prefill(step.start, step.stop, step.share * max(step.seconds))
+                self._has_new_rate = True
 
     def take_prefill_rate(self) -> float | None:
         """Return the prefill's tokens per second, or None if no step has been timed since the last call."""
