@@ -17,7 +17,8 @@ test-slow: $(BUILT)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m "not ($(QUICK))"
 
 test-engines:
-	PYTHON=$(PYTHON) .ci/engines servers vllm
+	PYTHON=$(PYTHON) .ci/engines servers vllm vllm-current
+	PYTHONPATH=build/vllm-current VLLM_TARGET_DEVICE=cpu build/vllm/bin/pytest tests/engines/vllm/test_scheduler.py
 	PATH="$$PATH:$(CURDIR)/build/servers/bin" KVDELTA_TEST_SERVERS=required \
 	  build/vllm/bin/pytest --numprocesses 2 --dist worksteal tests/engines/vllm/test_vllm.py
 

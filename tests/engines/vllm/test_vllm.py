@@ -17,7 +17,7 @@ import servers
 import torch
 import zoo as zoo_module
 from stand_in_vllm import module, paged, transfer
-from support import random_elements, same_bits
+from support import same_bits
 from zoo import some_tokens
 
 import kvdelta
@@ -25,7 +25,6 @@ from benchmarks.stores.distance import Relay
 from benchmarks.vllm.engine import run_engine, transfer_config
 from benchmarks.vllm.server import serving
 from kvdelta.arrays.tensors import as_tensor
-from kvdelta.engines.vllm import layouts
 from kvdelta.engines.vllm.pages import Gathering, Scattering
 from kvdelta.errors import EngineError
 from kvdelta.format.frame import MAGIC
@@ -58,6 +57,7 @@ SIZES = {
 def quick_starts(monkeypatch):
     """Even in eager mode, vLLM would spend longer compiling its sampler than on the rest."""
     monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
     monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
@@ -172,7 +172,6 @@ def test_an_fp8_cache_outlasts_a_restart(engine):
 def test_pipeline_stages_outlast_a_restart(engine, monkeypatch):
     """A later stage needs a buffer that vLLM's CPU build makes only if it is asked to compile."""
     monkeypatch.delenv("TORCH_COMPILE_DISABLE")
-    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
     compiling = {"enforce_eager": False, "compilation_config": {"mode": 1, "backend": "eager"}}
     assert counted(restarted(engine, pipeline_parallel_size=2, **compiling), "loaded_bytes") == 4 * BLOCK * 3 * 256
 
@@ -195,13 +194,15 @@ def test_a_mamba2_state_outlasts_a_restart(engine, tmp_path):
     ],
 )
 def test_rows_lie_where_vllms_cpu_kernel_writes_them(isa, kind, dtype):
-    from vllm._custom_ops import cpu_attn_reshape_and_cache
+    kernels = importlib.import_module(
+        "vllm._cpu_ops" if importlib.util.find_spec("vllm._cpu_ops") else "vllm._custom_ops"
+    )
 
     def written(blocks):
         layer = torch.zeros(5, 3, 64, 2 * 96, dtype=torch.bfloat16 if kind == "auto" else torch.uint8)
         slots = (64 * torch.tensor(blocks)[:, None] + torch.arange(64)).flatten()[:99]
         halves = layer.view(5, 3, 2 * 64, 96).chunk(2, 2)
-        cpu_attn_reshape_and_cache(*rows.bfloat16(), *halves, slots, isa, kv_cache_dtype=kind)
+        kernels.cpu_attn_reshape_and_cache(*rows.bfloat16(), *halves, slots, isa, kv_cache_dtype=kind)
         return layer
 
     magnitudes = torch.rand(2, 99, 3, 96, generator=torch.Generator().manual_seed(0)) * 30 + 1
@@ -219,59 +220,6 @@ def test_a_latent_cache_outlasts_a_restart(engine, tmp_path):
     (cold,) = engine(ask(prompt, new=13), **options)
     (resumed,) = engine(ask(prompt + cold["tokens"][0][:5]), **options)
     assert reply(resumed) == ([4 * BLOCK], [cold["tokens"][0][5:]], [cold["logprobs"][0][5:]])
-
-
-@pytest.mark.parametrize("latent", [False, True])
-@pytest.mark.parametrize("order", ["LBHNC", "LBNHC", "BLHNC", "BLNHC"])
-def test_fp8_rows_and_scales_in_vllms_own_cache_classes(order, latent):
-    """As they lie on a GPU."""
-    from vllm.v1 import kv_cache_interface as interface
-    from vllm.v1.kv_cache_layout import KVCacheLayout
-
-    common = {"block_size": 16, "dtype": torch.uint8, "kv_quant_mode": interface.KVQuantMode.FP8_PER_TENSOR}
-    kind, heads, size = (interface.MLAAttentionSpec, 1, 40) if latent else (interface.FullAttentionSpec, 2, 32)
-    spec, names, layout = kind(num_kv_heads=heads, head_size=size, **common), ["a", "b"], KVCacheLayout[order]
-    page = spec.page_size_bytes
-    placed = interface.KVCacheTensor(12 * page, names, *((6 * page, page) if order[0] == "L" else (page, 2 * page)))
-    views = interface.create_kv_cache_views(random_elements((12 * page,), torch.int8), spec, 6, layout, placed)
-    scales = {"_k_scale": torch.tensor(0.5), "_v_scale": torch.tensor(2.0), "kv_cache_dtype": "fp8"}
-    modules = dict.fromkeys(names, module("FLASHMLA" if latent else "FLASH_ATTN", size, kv_lora_rank=32, **scales))
-    config = interface.KVCacheConfig(6, [placed], [interface.KVCacheGroupSpec(names, spec)])
-    layers = layouts.paged_layers(names, dict(zip(names, views, strict=True)), modules, config)
-    store, before = kvdelta.Store("memory://", kvdelta.Codec("auto")), [view.clone() for view in views]
-    store.put(kv := Gathering(layers, transfer([4, 1], 32)).rows())
-    assert (
-        kv.array_dtype.name == "float8_e4m3fn" and sorted(kv.scales()) == [(0.5,)] * 2 + [(0.5 if latent else 2.0,)] * 2
-    )
-    loading = Scattering(layers, transfer([2, 5], 32))
-    assert all(loading.write(piece) for piece in store.stream(range(32))) and loading.reached == 32
-    assert all(same_bits(view, old[[0, 1, 4, 3, 4, 1]]) for view, old in zip(views, before, strict=True))
-
-
-def test_a_damaged_store_falls_back_once_and_is_mended(engine, tmp_path):
-    options = {"enable_prefix_caching": False}
-    engine_store = tmp_path / "store"
-    other_cold, _, cold = engine(ask(OTHER), ask(PROMPT[:300]), ask(PROMPT), **options)
-    chunks = sorted(
-        (path for path in engine_store.rglob("*") if path.is_file() and path.read_bytes().startswith(MAGIC)),
-        key=lambda path: path.stat().st_mtime_ns,
-    )
-    for path in (chunks[0], chunks[-1]):  # The start of one prompt, and the end of the other.
-        path.write_bytes(path.read_bytes()[:-1])
-    wholly, partly, *mended = engine(*map(ask, (OTHER, PROMPT, OTHER, PROMPT)), **options)
-    assert reply(wholly)[1:] == reply(other_cold)[1:] and reply(partly)[1:] == reply(cold)[1:]
-    assert [counted(each, "failed_loads") for each in (wholly, partly, *mended)] == [1, 2, 2, 2]
-    assert [counted(each, "loaded_tokens") for each in (wholly, partly, *mended)] == [0, 256, 768, 1280]
-
-
-def test_preempted_requests_are_saved_and_loaded(model, engine, tmp_path):
-    prompts = [some_tokens(2 * BLOCK - 6, seed).tolist() for seed in range(3)]
-    (result,) = engine(ask(*prompts, new=40), num_gpu_blocks_override=7, max_model_len=384, enable_prefix_caching=False)
-    assert result["metrics"]["vllm:num_preemptions_total"] and counted(result, "loads")
-    assert [check_stored_rows(model, tmp_path / "store", ids) for ids in prompts] == [len(prompts[0])] * 3
-    for ids, tokens, logprobs in zip(prompts, result["tokens"], result["logprobs"], strict=True):
-        logits = load_model(model, torch.float32)(torch.tensor([ids + tokens])).logits[0, len(ids) - 1 : -1]
-        assert logprobs == pytest.approx(logits.log_softmax(1)[range(40), tokens].tolist(), abs=0.15)
 
 
 def test_adapters_keep_their_own_caches(model, engine, tmp_path):
@@ -329,16 +277,20 @@ def test_a_weight_update_parts_a_server_from_the_shared_caches(model, tmp_path):
         server.post("/reset_prefix_cache")  # Only vLLM's own cache, so that a hit is the store's.
         return server.complete(prompt, 1).reused
 
+    def update(folder):
+        server.post("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
+
     zoo_module.build("other-llama", head_dim=32).bfloat16().save_pretrained(tmp_path / "updated")
     config = transfer_config({"store": str(tmp_path / "store"), "wait_for_save": True})
     with api_server(model, tmp_path / "new-host", config) as server:
         assert [reused(PROMPT), reused(PROMPT)] == [0, 4 * BLOCK]
+        update(tmp_path / "updated")  # With no reset, so the store is left alone.
+        assert [reused(OTHER), reused(PROMPT), reused(OTHER)] == [0, 0, 0]
         server.post("/pause")
-        server.post(
-            "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(tmp_path / "updated")}}
-        )
+        update(tmp_path / "updated")
         server.post("/resume")
         assert [reused(PROMPT), reused(OTHER), reused(PROMPT)] == [0, 0, 4 * BLOCK]
+        assert server.metric("kvdelta_store_stored_bytes") > server.metric("kvdelta_saved_bytes_total") / 4
     assert not list((tmp_path / "new-host").rglob("*.safetensors"))  # Nothing was calibrated.
     assert check_stored_rows(model, tmp_path / "store", PROMPT) == 4 * BLOCK
     assert not kvdelta.Store(tmp_path / "store", kvdelta.Codec.from_pretrained(model)).get(OTHER)
