@@ -4,6 +4,7 @@ The stand-in's rows and states depend on the weights and on every token so far. 
 all that a model would read, through the block tables that the scheduler sent it.
 """
 
+import inspect
 import itertools
 import time
 from concurrent.futures import Future
@@ -17,6 +18,7 @@ from vllm.distributed.kv_transfer import kv_transfer_state
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.sampling_params import SamplingParams
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.engine.core import EngineCore
@@ -99,16 +101,20 @@ class Rank:
         self.tensors = allocate_kv_cache(self.cache, torch.device("cpu"), layout)
         for name, layer in self.layers.items():
             if layer.spec is STATE:
-                self.modules[name].kv_cache = STATE.split_states(self.tensors[name][..., : STATE.real_page_size_bytes])
+                self.modules[name] = SimpleNamespace(
+                    state_alignment=1, get_state_shape=lambda: STATE.shapes, get_state_dtype=lambda: STATE.dtypes
+                )
+                MambaBase.bind_kv_cache(self.modules[name], self.tensors[name])
         self.connector = KVConnectorFactory.create_connector(self.config, base.KVConnectorRole.WORKER, self.cache)
         kv_transfer_state._KV_CONNECTOR_AGENT = self.connector
-        self.hooks = ActiveKVConnector(self.config, self.cache, self.tensors, None)
+        # 0.35 takes fewer arguments than 0.36.
+        given = {"vllm_config": self.config, "kv_cache_config": self.cache, "kv_caches_dict": self.tensors}
+        self.hooks = ActiveKVConnector(*map(given.get, inspect.signature(ActiveKVConnector).parameters))
 
     def get_kv_connector_handshake_metadata(self):
         return {(0, 0): self.connector.get_handshake_metadata()}
 
     def execute_model(self, step):
-        self.hooks.handle_preemptions(step)
         self._prepare_blocks(step)
         if not step.total_num_scheduled_tokens:
             return self.hooks.no_forward(step)
