@@ -6,6 +6,7 @@ from learning_helpers import feed, quick, traffic  # noqa: F401
 from stores import cache, in_turns
 
 from kvdelta import Codec, Store
+from kvdelta.errors import StoreError
 from kvdelta.io import files
 from kvdelta.profiles import profile
 from kvdelta.store import engine_of
@@ -52,3 +53,19 @@ def test_a_profile_is_on_the_disk_once_and_outlives_either_of_its_names(tmp_path
         assert Store(tmp_path / "kv").get(traffic(0).tokens).same_bits(traffic(0))
         (own,), (held,) = profile.installed(), (tmp_path / "kv/profiles").glob("*/*")
         assert held.samefile(own.path) and own.path.is_relative_to(files.data_folder())
+
+
+def test_written_bytes_outlast_a_failure_to_share_them(zoo, tmp_path, monkeypatch):
+    def busy(*_):
+        raise StoreError("It is busy.")
+
+    with Store(tmp_path / "store", zoo.codec("fast")) as store:
+        store.put(zoo.cache(40))
+        store.flush()
+        runtime = store._runtime
+        runtime.backend.note_written(1000)
+        before = store.stats().written_bytes
+        with monkeypatch.context() as patch:
+            patch.setattr(runtime.backend, "update", busy)
+            runtime.upkeep.traffic.share(runtime.trie.clock())
+        assert store.stats().written_bytes == before

@@ -110,6 +110,7 @@ class Traffic(ForkAware):
 
     def __init__(self, backend: Backend) -> None:
         self._backend, self._lock = backend, Lock()
+        self._sharing = Lock()  # It is held while counts are on their way to the store, where a read would miss them.
         self._own: Counts | None = None
         self._shared_at = -math.inf
         self.watch_forks()
@@ -154,7 +155,11 @@ class Traffic(ForkAware):
         return self._own is not None and now - self._shared_at > _SHARING_SECONDS
 
     def share(self, now: float) -> None:
-        """Add this process's counts to the store's. If the store is busy or fails, they are lost."""
+        """Add this process's counts to the store's. If the store is busy or fails, they wait for the next time."""
+        with self._sharing:
+            self._share(now)
+
+    def _share(self, now: float) -> None:
         self._note_written()
         with self._lock:
             own, self._own, self._shared_at = self._own, None, now
@@ -164,8 +169,11 @@ class Traffic(ForkAware):
                     self._backend.update(_TRAFFIC, lambda record: Counts.from_record(record).plus(own, now).to_record())
         except (StoreError, VersionError) as error:
             _log.debug("The counts of hits and misses were not saved: %s", error)
+            with self._lock:
+                self._own = own and own.plus(self._own or Counts(), now)
 
     def read(self, now: float) -> Counts:
         """Return the store's counts, with those that this process has not shared yet."""
         self._note_written()
-        return Counts.from_record(self._backend.read(_TRAFFIC)).plus(self._own or Counts(), now)
+        with self._sharing:
+            return Counts.from_record(self._backend.read(_TRAFFIC)).plus(self._own or Counts(), now)
