@@ -358,19 +358,22 @@ def warm(
     from kvdelta.engines.warming import files_in
     from kvdelta.io.progress import Progress
 
-    found, locations = files_in(paths), options.store_locations(store)
+    found, locations, rung = files_in(paths), options.store_locations(store), options.rung(predictor, bits)
     if model:
         from kvdelta.engines.transformers import warming
         from kvdelta.models.model import Model
 
-        source, rung = Model(model), options.rung(predictor, bits)
+        source = Model(model)
         with kvdelta.Store.for_model(locations, source.on(device), rung, namespace=namespace) as opened:
             warmed = warming.warm(source, opened, found, role, pinned, Progress(True))
     else:
         from kvdelta.engines.llamacpp.own_server import OwnServer
         from kvdelta.engines.llamacpp.warming import warm as warm_with_server
+        from kvdelta.predictors.rung import Rung
 
-        codec = kvdelta.Codec(predictor, bits=bits)
+        if (parsed := Rung.parse(rung)).fit:
+            raise UsageError(f"{rung} needs a calibration on a transformers model. With a server, leave out -p.")
+        codec = kvdelta.Codec(parsed.predictor, bits=parsed.bits)
         with kvdelta.Store(locations, codec, namespace=namespace) as opened, OwnServer.started(command or ()) as server:
             warmed = warm_with_server(server, opened, found, role, pinned, Progress(True))
     output.fields(vars(warmed), json)

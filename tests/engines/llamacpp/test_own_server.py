@@ -123,6 +123,8 @@ def test_serve_reuses_a_warmed_and_pinned_system_prompt(run, new_home, build_nam
 def test_warm_needs_one_kind_of_model(run):
     for rest in ((), ("-m", "model.gguf"), ("--",)):
         assert "-- llama-server -m model.gguf" in run("store", "warm", "prompt.txt", *rest).error
+    Path("prompt.txt").write_text("Be brief.")
+    assert "leave out -p" in run("store", "warm", "prompt.txt", "-p", "linear", "--", "llama-server").error
 
 
 @pytest.mark.real_model

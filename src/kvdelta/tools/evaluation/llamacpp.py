@@ -1,5 +1,6 @@
 """Evaluating with the user's own llama-server. A cache is a slot file, saved and restored as `kvdelta serve` does."""
 
+import dataclasses
 import functools
 import weakref
 from collections.abc import Iterator, Sequence
@@ -9,8 +10,10 @@ import numpy as np
 
 from kvdelta.codec import Codec
 from kvdelta.engines.llamacpp import slots, storing
+from kvdelta.engines.llamacpp.forms import PartForm
 from kvdelta.engines.llamacpp.own_server import Ended, OwnServer
 from kvdelta.engines.llamacpp.proxy import folder
+from kvdelta.engines.llamacpp.served import Served
 from kvdelta.errors import EngineError
 from kvdelta.io.mapped import Maps
 from kvdelta.predictors.auto import Auto
@@ -24,6 +27,13 @@ _CACHE_TYPES = {"q4_0": 4.5, "q8_0": 8.5}  # The bits of each.
 
 def rate(bits: float) -> Rate:
     return Rate(f"{Sequential.name}@{bits:g}", f"--bits {bits:g}", Codec(Auto.name, bits=bits))
+
+
+def _parts(model: Served, length: int) -> Iterator[tuple[PartForm, int]]:
+    """Yield each part of a cache, with how many of its cells the model can still read. A file may have more."""
+    for section, layout in zip(model.form.attention, model.layouts, strict=True):
+        yield from ((part, min(layout.window or length, length)) for part in (*section.keys, *section.values))
+    yield from ((part, 1) for part in (model.form.recurrent.parts if model.form.recurrent else ()))
 
 
 class SlotCache:
@@ -105,16 +115,10 @@ class LlamaCppEngine:
             yield listed
 
     def size(self, cache: SlotCache) -> Size:
-        """Count the cells that the model can still read. A sliding section's file may have more."""
-        form, values, size = cache.parsed().form, 0, 0
-        windows = (layout.window or len(cache.tokens) for layout in self._served.layouts)
-        counted = [
-            ((*x.keys, *x.values), min(n, len(cache.tokens))) for x, n in zip(form.attention, windows, strict=True)
-        ]
-        for parts, cells in [*counted, (form.recurrent.parts if form.recurrent else (), 1)]:
-            values += cells * sum(part.channels for part in parts)
-            size += cells * sum(part.size for part in parts)
-        return Size(values, size)
+        """A store keeps a draft model's cache too, so that counts."""
+        own = dataclasses.replace(self._served, form=cache.parsed().form)
+        counted = [each for model in (own, own.draft) if model for each in _parts(model, len(cache.tokens))]
+        return Size(sum(n * part.channels for part, n in counted), sum(n * part.size for part, n in counted))
 
     def has_rows(self, cache: SlotCache) -> bool:
         return bool(self._own_types)

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Generic
 
 from kvdelta.errors import UsageError
 from kvdelta.io.progress import Progress
-from kvdelta.tools.evaluation import passages, scoring
+from kvdelta.tools.evaluation import passages, scoring, timing
 from kvdelta.tools.evaluation.engine import Cache, Engine, Prediction, Rate, Unavailable, Yardstick
 from kvdelta.tools.evaluation.passages import ROOM, SCORED_TOKENS, Passage
 from kvdelta.tools.evaluation.recommendation import recommend
@@ -21,7 +20,7 @@ RATES = (0.25, 1.0, 1.5, 2.0, 3.0)  # The first is far too low, and shows what a
 TURNS = 20
 _USUAL_CONTEXT, SHORTEST_CONTEXT = 4096, 64
 _FITTED_CHAT_TOKENS, _FITTED_CHATS = 2368, 2  # Together they are just more than a store waits for before its first fit.
-_OTHER_TEXT_TOKENS, _TIMED_PASSES = 256, 8
+_OTHER_TEXT_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -80,10 +79,6 @@ def _lengths(engine: Engine[Cache], asked: Sequence[int]) -> list[int]:
     return lengths
 
 
-def _duration(seconds: float) -> str:
-    return f"{seconds / 3600:.1f} hours" if seconds > 5400 else f"{max(round(seconds / 60), 1)} min"
-
-
 class Evaluation(Generic[Cache]):
     """One evaluation of one model.
 
@@ -109,7 +104,8 @@ class Evaluation(Generic[Cache]):
             for name, text in plan.texts.items()
             for length in lengths
         ]
-        other = self._time_the_engine([passage for _, each in wanted for passage in each])
+        other_text = next(passages.other_chats(engine, min(_OTHER_TEXT_TOKENS, *lengths)))
+        other = self._announce([passage for _, each in wanted for passage in each], plan.turns, other_text)
         with contextlib.closing(self._stores):
             cases = [self._exact_case(text, each) for text, each in wanted]
             self._measure([case for case in cases if case.tasks], Method(OTHER_TEXT), lambda _: (other, None, None))
@@ -124,23 +120,18 @@ class Evaluation(Generic[Cache]):
         chosen = recommend(rows, {rate.name: rate.flag for rate in self._rates})
         return Report(engine.name, rows, self._left_out, [*self._notes, *engine.notes], list(not_installed), chosen)
 
-    def _time_the_engine(self, every: Sequence[Passage]) -> Cache:
-        """Say how long the evaluation will take, from the time of a short cache of another text. Return that cache."""
-        engine, rates = self._engine, len(self._rates)
-        tokens = next(passages.other_chats(engine, min(_OTHER_TEXT_TOKENS, len(every[0].context))))
-        began = time.perf_counter()
-        cache = engine.prefill(tokens)
-        prefilled = time.perf_counter()
-        list(engine.choices(cache, tokens[-_TIMED_PASSES - 1 :], range(1, _TIMED_PASSES + 1)))
-        per_token, per_pass = (prefilled - began) / len(tokens), (time.perf_counter() - prefilled) / _TIMED_PASSES
-        questions = [question for passage in every for question in passage.questions]
-        rows = 1 + 2 * rates + len(engine.yardsticks())
-        prefills = sum(len(passage.context) for passage in every) * (1 + rates / 2 + engine.prefills_yardsticks)
-        prefills += _FITTED_CHATS * _FITTED_CHAT_TOKENS + rows * sum(len(x.tokens) for x in questions)
-        passes = rows * (SCORED_TOKENS * len(every) + sum(len(x.positions) for x in questions))
+    def _announce(self, every: Sequence[Passage], turns: int, other: Sequence[int]) -> Cache:
+        """Say how long the evaluation will take, from the time of another text's cache. Return that cache."""
+        engine, rates, questions = self._engine, len(self._rates), [x for each in every for x in each.questions]
+        speeds, cache = timing.measure(engine, other)
+        rows, tokens = 1 + rates * (2 if turns else 1) + len(engine.yardsticks()), sum(len(x.context) for x in every)
+        prefills = tokens * (1 + (rates / 2 if turns else 0) + engine.prefills_yardsticks)
+        prefills += _FITTED_CHATS * _FITTED_CHAT_TOKENS + rows * sum(len(each.tokens) for each in questions)
+        passes = rows * (SCORED_TOKENS * len(every) + sum(len(each.positions) for each in questions))
+        coded = rates * tokens * (1 + turns)
         self._say(
             f"Asking {len(questions):,} questions of each of {rows} kinds of cache. "
-            f"That takes about {_duration(prefills * per_token + passes * per_pass)}, or a few times as long where a "
+            f"That takes about {speeds.duration(prefills, passes, coded)}, or a few times as long where a "
             "long context slows the model. Fewer --windows or --bits are quicker."
         )
         return cache
