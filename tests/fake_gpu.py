@@ -56,6 +56,7 @@ class FakeGPU(TorchFunctionMode):
         self.launches = []  # The names of programs, and of torch's operations, that the device has run.
         self.addressed = []  # Tensors whose addresses were taken, and which the next launches may therefore touch.
         self.has_launched = False
+        self.is_busy = False  # Whether work has been queued since the host last waited.
         self.runs_programs = True  # If not, launches are only counted, which is quick at any size.
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
@@ -68,8 +69,6 @@ class FakeGPU(TorchFunctionMode):
         if name == "data_ptr" and placed[0]:
             self.addressed, self.has_launched = [] if self.has_launched else self.addressed, False
             self.addressed.append(args[0])
-        if name == "pin_memory":
-            return args[0].clone()
         kwargs.pop("pin_memory", None)
         target = "cpu" if name == "cpu" else kwargs.get("device")
         if name == "to":
@@ -87,7 +86,8 @@ class FakeGPU(TorchFunctionMode):
             raise RuntimeError(f"{name} was given tensors on two devices.")
 
         on_gpu = torch.device(target).type == "cuda" if target else placed[0] if name in _MIXING else True
-        self.readbacks += any(placed) and (not on_gpu or name in ("item", "tolist", "__bool__", "__int__", "__float__"))
+        is_read = any(placed) and (not on_gpu or name in ("item", "tolist", "__bool__", "__int__", "__float__"))
+        self.readbacks += is_read
         result = func(*args, **kwargs)
         if target and inputs and on_gpu != placed[0]:
             result = result.clone()
@@ -95,6 +95,10 @@ class FakeGPU(TorchFunctionMode):
         writes = name == "__setitem__" or "out" in kwargs or (name.endswith("_") and not name.endswith("__"))
         is_transfer = name in ("to", "copy_") and not all(placed)
         self.launches += [name] * (on_gpu and (fresh or writes) and not is_transfer)
+        if is_read or is_transfer:
+            self.is_busy = bool(kwargs.get("non_blocking"))
+        else:
+            self.is_busy |= on_gpu and (fresh or writes)
         for tensor in _tensors(result) if on_gpu else ():
             tensor.untyped_storage().on_gpu = True
             if tensor.is_floating_point() and name != "to" and not _is_exact(name, args, result):
@@ -115,6 +119,7 @@ def _interpreting(fake):
         nonlocal starts, stops
         with torch._C.DisableTorchFunction():
             fake.launches.append(executor.fn.__name__)
+            fake.is_busy = True
             if not fake.runs_programs:
                 return None
             tensors, fake.has_launched = _tensors(args) + fake.addressed, True
@@ -193,10 +198,11 @@ def _extent(x):
 @contextlib.contextmanager
 def plugged_in():
     fake = FakeGPU()
-    queues = dict.fromkeys(("synchronize", "Event", "Stream", "stream", "current_stream"), mock.DEFAULT)
+    queues = dict.fromkeys(("synchronize", "Event", "Stream", "stream"), mock.DEFAULT)
+    current = mock.Mock(synchronize=lambda: setattr(fake, "is_busy", False))
     with (
         _interpreting(fake),
-        mock.patch.multiple(torch.cuda, **queues),
+        mock.patch.multiple(torch.cuda, current_stream=lambda _=None: current, is_available=lambda: False, **queues),
         mock.patch.object(Tensor, "record_stream"),
         fake,
     ):

@@ -4,18 +4,23 @@ import contextlib
 import functools
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 from goldens import correlated
-from gpu import DEVICE, only_fake
+from gpu import DEVICE, GPU, only_fake
 
 from kvdelta import Codec, KVCache
-from kvdelta.codec import exact_span
+from kvdelta.arrays import FP8_E4M3, FP32, to_device
+from kvdelta.cache.layers import rows_of
+from kvdelta.codec import encoder_of, exact_span
 from kvdelta.errors import FrameError
 from kvdelta.format import frame
 from kvdelta.format.frame import Frame
 from kvdelta.kernels import triton as back_end
 from kvdelta.kernels.triton import layer, uploads
+from kvdelta.predictors import span, static
+from kvdelta.predictors.lossy import adaptive
 from kvdelta.predictors.rung import Rung
 from kvdelta.profiles import groups
 
@@ -89,6 +94,33 @@ def test_each_span_goes_up_once_and_its_streams_are_read_there(triton, monkeypat
     assert codec.decompress(blob, device=DEVICE).same_bits(kv)
     chunks = [sum(map(len, chunk.streams)) for chunk in Frame(blob).chunks()]
     assert [size for size in sizes if size > 1500] == [chunks[0] + chunks[1], chunks[2]]
+
+
+def test_what_is_kept_is_filled_in_before_another_threads_stream_can_find_it(triton, fake):
+    def loaded(codec):
+        return encoder_of(codec).loader.load(codec.prediction, triton)
+
+    lossy, part = case("linear@2", 1, 2)[0], np.zeros((2, 1, 16), FP8_E4M3)
+    fixed = Codec.from_caches([correlated(1100, heads=1)], None, "layerwise", 2, progress=False)
+    rows = rows_of({"keys": part, "values": part}, {"keys": np.array([2, 3], FP32)}, None)
+    channels = to_device(np.array([40, 20, 0], np.int32), GPU)
+    makers = {
+        "constant": lambda: span.constant.__wrapped__(1.0, (3,), GPU),
+        "units": lambda: span.units(rows, channels),
+        "static's coder": lambda: static._coder.__wrapped__(triton, 32),
+        "layout": lambda: adaptive._layout.__wrapped__((0, 3), GPU),
+        "predictor": lambda: loaded(lossy),
+        "components": lambda: loaded(lossy).quantiser._narrow(0, 1),
+        "halves": lambda: loaded(fixed).quantiser.halves(0, 128),
+    }
+    assert [name for name, make in makers.items() if make() is not None and fake.is_busy] == []
+    assert span.units(rows, channels).tolist() == [1, 3, 2]
+
+
+def test_streams_are_pinned_on_the_host_where_torchs_default_device_is_the_gpu(triton):
+    blob = Codec("fast").compress(kv := correlated(3, heads=1, dim=4))
+    with DEVICE:
+        assert Codec().decompress(blob, device=DEVICE).same_bits(kv)
 
 
 def test_a_cut_layer_has_a_program_for_every_eight_tokens(triton, monkeypatch):

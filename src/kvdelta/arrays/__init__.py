@@ -7,7 +7,7 @@ imported only when a caller brings a tensor or names a GPU.
 
 import functools
 import importlib.util
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -51,9 +51,12 @@ __all__ = [
     "is_tensor",
     "of",
     "padded_with_zeros",
+    "shareable",
     "to_device",
     "to_host",
 ]
+
+T = TypeVar("T")
 
 
 @functools.cache
@@ -91,6 +94,18 @@ def to_device(x: Array, device: Device, *, wait: bool = False) -> Array:
     from kvdelta.arrays import tensors
 
     return tensors.moved(x, device, wait or device == CPU)
+
+
+def shareable(made: T, device: Device) -> T:
+    """Return `made` once a GPU has done all that this thread has queued, and so has filled in its arrays.
+
+    Whatever is kept for later calls needs this, since another thread's stream would not wait for this thread's.
+    """
+    if device != CPU:
+        import torch
+
+        torch.cuda.current_stream(device).synchronize()
+    return made
 
 
 def to_host(x: Array) -> Array:

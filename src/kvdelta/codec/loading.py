@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import TYPE_CHECKING, NamedTuple
 
-from kvdelta import extras, kernels
+from kvdelta import arrays, extras, kernels
 from kvdelta.arrays import CPU, Device
 from kvdelta.cache import KVCache, check_token_ids
 from kvdelta.codec import replay
@@ -77,7 +77,7 @@ class Loader:
         key = backend, prediction.predictor, prediction.quantiser, prediction.profile
         with self._lock:
             if key not in self._loaded:
-                self._loaded[key] = self._read(backend, prediction)
+                self._loaded[key] = arrays.shareable(self._read(backend, prediction), backend.device)
             return self._loaded[key]
 
     def forget(self, digest: str) -> None:

@@ -321,13 +321,14 @@ class _Same:
 def _units(channels: _Same, *parts: tuple[tuple[float, ...], int, int]) -> Array:
     """Spread the scales of each part, given as (scales, heads, head width), over `channels`."""
     each = [np.broadcast_to(np.array(scales, FP32), heads).repeat(dim) for scales, heads, dim in parts]
-    return arrays.to_device(np.concatenate(each).clip(2.0**-20, 2.0**20), channels.array.device)[channels.array]
+    in_order = np.concatenate(each).clip(2.0**-20, 2.0**20)[arrays.to_host(channels.array)]
+    return arrays.to_device(in_order, channels.array.device, wait=True)
 
 
 @functools.lru_cache(128)
 def constant(value: float, shape: tuple[int, ...], device: Device) -> Array:
     """Return a shared float32 array full of `value`, which must not be written to. Filling one costs a GPU launch."""
-    return arrays.full(shape, value, FP32, device)
+    return arrays.shareable(arrays.full(shape, value, FP32, device), device)
 
 
 def surprisal_level(surprisal: Array) -> Array:

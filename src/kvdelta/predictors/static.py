@@ -60,7 +60,7 @@ def _coder(kernels: Kernels, channels: int) -> Coder:
     recent = (block < block[:, None]) & (block >= block[:, None] - 2)
     tables = np.where(order < channels, order, -1), np.full_like(block, -1), recent.astype(np.int32) * 1200
     order, rotation, weights = (arrays.to_device(table, kernels.device) for table in tables)
-    return kernels.coder(independent_model(order, rotation, _TAIL, weights))
+    return arrays.shareable(kernels.coder(independent_model(order, rotation, _TAIL, weights)), kernels.device)
 
 
 class Static(Unfitted):

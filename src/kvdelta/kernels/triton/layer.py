@@ -183,4 +183,5 @@ def derotate(device: torch.device, calls: Sequence[tuple[TritonCoder, LayerSlice
 def _rotate(program: Any, device: torch.device, calls: Sequence[tuple[TritonCoder, LayerSlice]]) -> None:
     tile, tokens = tuning.tile(device, "rotation"), max(layer_slice.bounds[-1] for _, layer_slice in calls)
     grid = tiles(tokens, tile["TILE"]), max(coder.model.blocks for coder, _ in calls), len(calls)
-    launch(program, device, grid, *send(device, [_flat(coder.reading(given)) for coder, given in calls]), **tile)
+    table = [_flat(coder.reading(given)) for coder, given in calls]
+    launch(program, device, grid, *send(device, table), **tile)

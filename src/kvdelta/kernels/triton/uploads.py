@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvdelta.arrays import CPU
 from kvdelta.kernels import threads
 from kvdelta.kernels.interface import Bytes, padded
 
@@ -26,7 +27,7 @@ class _Uploaded(np.ndarray[Any, Any]):
 
 
 def _pinned(size: int, device: torch.device) -> Tensor:
-    return torch.empty(size, dtype=torch.uint8, pin_memory=device.type == "cuda")
+    return torch.empty(size, dtype=torch.uint8, device=CPU, pin_memory=device.type == "cuda")
 
 
 @functools.cache
@@ -48,7 +49,7 @@ class Uploader:
             lambda index: np.copyto(here[slice(*bounds[index])], np.frombuffer(streams[index], np.uint8)),
             range(len(streams)),
         )
-        self._launched.synchronize()  # The span before the last has ended.
+        self._launched.synchronize()  # This waits for the span before the last, whose memory is then free.
         self._launched.record(main := (runtime := torch.get_device_module(self._device)).current_stream(self._device))
         with runtime.stream(side := _side_stream(self._device)):
             here.there, here.start = pinned.to(self._device, non_blocking=True), pinned.data_ptr()
@@ -70,7 +71,8 @@ def _address_on(device: torch.device, field: Tensor | Bytes) -> int | None:
 def send(device: torch.device, *tables: Sequence[Sequence[Any]]) -> list[Tensor]:
     """Upload tables as flat int64 tensors. A field is a number, or a tensor or bytes, which become an address.
 
-    A tensor or bytes that are not on the device yet go up in the same transfer, and must be contiguous.
+    A tensor or bytes that are not on the device yet go up in the same transfer, and must be contiguous. The caller
+    must hold the others until it has launched, or another thread could be given their memory.
     """
     fields = [field for table in tables for row in table for field in row]
     size, carried = padded(8 * len(fields), _ALIGNMENT), []

@@ -53,7 +53,8 @@ def _layout(token_bounds: tuple[int, ...], device: Device) -> _Layout:
     # An error in a mean is repeated in n tokens, so its step is about sqrt(n) times finer.
     lowest[bounds[:-1]] -= STEP_INDICES * np.array([max((n * n).bit_length() - 2, 0) for n in counts])
     means, tokens = np.array(bounds[:-1]), np.arange(len(chunk_of)) + chunk_of + 1
-    return _Layout(bounds, *(arrays.to_device(x, device) for x in (means, tokens, np.array(counts)[:, None], lowest)))
+    moved = (arrays.to_device(x, device) for x in (means, tokens, np.array(counts)[:, None], lowest))
+    return arrays.shareable(_Layout(bounds, *moved), device)
 
 
 def _chunk_sums(x: Array, bounds: Sequence[int]) -> Array:

@@ -143,7 +143,8 @@ class Fixed(ResidualQuantiser):
         return 8 * size / CHUNK_TOKENS / sum(shape.channels for shape in self._shapes)
 
     def _prepare(self, index: int, qp: int) -> list[Half]:
-        return [self._narrow(fitted, _planes(fitted.scales, qp)) for fitted in self._fitted[index]]
+        halves = [self._narrow(fitted, _planes(fitted.scales, qp)) for fitted in self._fitted[index]]
+        return arrays.shareable(halves, self._kernels.device)
 
     def _narrow(self, fitted: _Fitted, planes: Planes) -> Half:
         """Return a half with only the components that `planes` gives bits to, and their steps in its synthesis."""

@@ -170,11 +170,12 @@ class Transform(ResidualQuantiser):
         tables = np.arange(count, dtype=np.int32), np.full(blocks, -1, np.int32), level_weights
         order, rotation, level_weights = (arrays.to_device(table, self._kernels.device) for table in tables)
         model = independent_model(order, rotation, self._tail, level_weights)
-        return (
+        narrowed = (
             self._kernels.product(dataclasses.replace(analysis, outputs=count, **rows)),
             self._kernels.product(dataclasses.replace(synthesis, **columns)),
             self._kernels.coder(model),
         )
+        return arrays.shareable(narrowed, self._kernels.device)
 
 
 def block_sizes(whole: Array) -> Task[Array]:
