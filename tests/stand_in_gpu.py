@@ -1,12 +1,15 @@
 """Steps for `kvdelta bench gpu` with known times and faults. A worker imports this, so it does not import torch."""
 
 import os
+import signal
 import threading
 import warnings
 
+from kvdelta.io import scratch
 from kvdelta.tools.gpu.report import Plan, Row
 from kvdelta.tools.gpu.worker import StepFailed
 
+ON_INTERRUPT = signal.getsignal(signal.SIGINT)  # As it is while a worker starts.
 TILES = tuple({"SIZE": size} for size in range(4))
 SECONDS = {"wrong when fastest": (4, 3, 2, 1), "no better": (1, 0.99, 2, 3)}
 
@@ -42,6 +45,12 @@ class Steps:
             raise RuntimeError("CUDA error: an illegal memory access was encountered\nSome advice.")
         speed = 500 if method == "prefill" else 1000 * tiles["wrong when fastest"]["SIZE"]
         return Row(method, length, 1, 11, with_cpu or None, length / speed, 2.5e9, speed)
+
+    def on_interrupt(self):
+        return ON_INTERRUPT
+
+    def misuse(self):
+        scratch.clear(None)
 
     def hang(self):
         threading.Event().wait()

@@ -80,6 +80,23 @@ def test_a_named_model_is_prefilled_and_restored_whole(fake, zoo, tmp_path):
         own.measure("static@2", 2, True, {})
 
 
+def test_a_named_model_is_measured_only_as_far_as_its_text_and_context_go(fake, zoo, tmp_path, monkeypatch):
+    monkeypatch.setattr(steps, "_LENGTHS", (2, 1 << 20))
+    own = steps.Steps(str(zoo.folder("llama")), GPU, tmp_path)
+    short, long = own.plan().lengths
+    assert short == 2 < long == len(own._subject._tokens(long))
+    with pytest.raises(UsageError, match=f"allow {long:,} tokens. Ask for fewer with --tokens"):
+        own.measure("fast", long + 1, False, {})
+
+
+def test_the_interpreter_is_never_given_a_real_gpus_memory(fake, monkeypatch, tmp_path):
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_available", lambda: True)
+        assert steps.Steps(None, "cuda", tmp_path)._kernels.device == "cpu"
+        with pytest.warns(UserWarning, match="coded on the CPU.*Unset TRITON_INTERPRET"):
+            assert kernels.select(device=GPU).name != "triton"
+
+
 def skipping_some_tiles(patch):
     """Make products launch nothing unless they have the default tile."""
     real, default = products.launch, tuning.CHOICES["product"][0]

@@ -2,13 +2,17 @@
 
 import contextlib
 import importlib.util
+import signal
+import sys
 
 import psutil
 import pytest
 from stand_in_gpu import TILES, Steps
 
 from kvdelta import UsageError
+from kvdelta.cli import gpu_report
 from kvdelta.tools import gpu
+from kvdelta.tools.gpu.report import Report
 from kvdelta.tools.gpu.worker import OUT_OF_TIME, StepFailed, Worker
 
 
@@ -36,6 +40,27 @@ def test_a_step_that_hangs_is_killed_and_the_next_has_a_new_process():
         with pytest.raises(StepFailed, match=OUT_OF_TIME):
             worker.call("warn", until=0, longest=900)
         assert not psutil.pid_exists(first) and worker.call("warn", until=900, longest=900) != first
+
+
+def test_an_unforeseen_error_says_where_it_was_raised():
+    with contextlib.closing(Worker(Steps)) as worker, pytest.raises(StepFailed, match=r" \(in io/scratch.py:\d+\)$"):
+        worker.call("misuse", until=900, longest=900)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Its processes do not inherit an ignored signal.")
+def test_only_the_command_hears_ctrl_c_even_while_its_worker_starts():
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with contextlib.closing(Worker(Steps)) as worker:
+            assert worker.call("on_interrupt", until=900, longest=900) == signal.SIG_IGN
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+def test_a_failure_to_save_the_tiles_is_named(capsys):
+    gpu_report.show(Report("a GPU", "a model", False, tiles_failure=OUT_OF_TIME))
+    assert f"Saving the tiles failed. {OUT_OF_TIME}" in capsys.readouterr().out
 
 
 def test_steps_that_lack_time_are_named_and_earlier_tiles_stand():

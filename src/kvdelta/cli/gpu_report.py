@@ -38,13 +38,15 @@ def show(report: "Report") -> None:
     passed = sum(not check.failure for check in report.checks)
     output.say(f"{passed} of {len(report.checks)} checks of the kernels gave the CPU's results.")
     output.records(report.trials, _TRIALS, text_columns=2)
-    output.say(report.tiles_failure or f"The tiles are kept in {report.tiles_file}.")
+    if report.tiles_file:
+        output.say(f"The tiles are kept in {report.tiles_file}.")
     output.records(report.rows, _ROWS)
     if not report.rehearsal:
         output.say("GB/s are of the raw cache. Tokens/s are for all the model's layers, however many were measured.")
     for name, failure in (
         *((f"The check {check.name!r}", check.failure) for check in report.checks),
         *((f"The tile {_tile(trial)} for {trial.kernel}", trial.failure) for trial in report.trials),
+        ("Saving the tiles", report.tiles_failure),
         *((f"{row.method} at {row.tokens:,} tokens", row.failure) for row in report.rows),
     ):
         if failure:

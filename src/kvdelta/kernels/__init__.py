@@ -67,11 +67,15 @@ def _triton(device: Device) -> Kernels | str:
     if not importlib.util.find_spec("triton"):
         return "triton is not installed. Install kvdelta[triton]"
     try:
+        from torch import cuda
+
         from kvdelta.kernels.triton import TritonKernels
         from kvdelta.kernels.triton.launch import INTERPRETED
 
         if device == CPU and not INTERPRETED:
             return "there is no CUDA device. Set TRITON_INTERPRET=1 to run them slowly on the CPU"
+        if device != CPU and INTERPRETED and cuda.is_available():  # It would follow the GPU's addresses, and crash.
+            return "triton's interpreter cannot read a GPU's memory. Unset TRITON_INTERPRET"
         kernels = TritonKernels(device, _load(available()[-1]))
         wrong = device not in _untested and _first_mismatch(kernels)
     except Exception as error:  # Triton's compiler, its launcher and the driver share no base class.

@@ -7,12 +7,12 @@ import contextlib
 import dataclasses
 import functools
 import importlib.util
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from kvdelta.errors import UsageError
+from kvdelta.io import scratch
 from kvdelta.predictors.rung import Rung
 from kvdelta.tools.gpu.report import Check, Plan, Report, Row, Tile, Trial
 from kvdelta.tools.gpu.worker import OUT_OF_TIME, StepFailed, Worker
@@ -40,14 +40,14 @@ def run(
     """Run the whole benchmark in under eight minutes. `tell` is given a line as each phase begins."""
     rungs = [str(Rung.parse(name)) for name in names]
     with (
-        tempfile.TemporaryDirectory(prefix="kvdelta-", ignore_cleanup_errors=True) as scratch,
-        contextlib.closing(Worker(functools.partial(_steps, model, device, Path(scratch)))) as worker,
+        scratch.folder(prefix="kvdelta-gpu-") as folder,
+        contextlib.closing(Worker(functools.partial(_steps, model, device, folder))) as worker,
     ):
         # A real model's calibration may need all the time that there is.
         return conduct(worker, rungs, lengths, tell, TIMING._replace(longest=TIMING.until) if model else TIMING)
 
 
-def _steps(model: str | None, device: str, scratch: Path) -> object:
+def _steps(model: str | None, device: str, folder: Path) -> object:
     if missing := [name for name in ("torch", "transformers", "triton") if not importlib.util.find_spec(name)]:
         raise UsageError(
             f"It needs {' and '.join(missing)}. On Linux, install the extra: "
@@ -55,12 +55,14 @@ def _steps(model: str | None, device: str, scratch: Path) -> object:
         )
     from kvdelta.tools.gpu.steps import Steps
 
-    return Steps(model, device, scratch)
+    return Steps(model, device, folder)
 
 
 def conduct(
     worker: Worker, rungs: Sequence[str], lengths: Sequence[int], tell: Callable[[str], None], timing: Limit = TIMING
 ) -> Report:
+    """Take `worker` through the checks, the tuning and the timing. With no `lengths`, its plan gives them."""
+
     def ask(limit: Limit, method: str, *arguments: Any) -> Any:
         return worker.call(method, *arguments, **limit._asdict())
 

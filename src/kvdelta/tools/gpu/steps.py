@@ -29,8 +29,11 @@ _LENGTHS, _REPEATS = ((6,), 1) if launch.INTERPRETED else ((1024, 16384), 3)
 
 
 def _usable(name: str) -> Device:
+    """Return the device to measure. A rehearsal leaves any GPU alone, since the interpreter cannot read its memory."""
     if os.environ.get("KVDELTA_KERNELS"):
         raise UsageError("It compares two back ends, and KVDELTA_KERNELS forces one. Unset that.")
+    if launch.INTERPRETED and torch.cuda.is_available():
+        return CPU
     try:
         device = arrays.device_of(name)
     except UsageError:
@@ -49,7 +52,7 @@ def _usable(name: str) -> Device:
 
 @contextlib.contextmanager
 def _variable(name: str, value: str | None) -> Iterator[None]:
-    """Set a variable of this process's environment for a while, unless the value is None. Empty means unset."""
+    """Set an environment variable for a while, unless the value is None. One that was unset is left empty."""
     before = os.environ.get(name, "")
     os.environ[name] = value or before
     try:
@@ -59,6 +62,8 @@ def _variable(name: str, value: str | None) -> Iterator[None]:
 
 
 class Steps:
+    """Each public method is one step. It sets the tiles that it needs, since any step may get a new process."""
+
     def __init__(self, model: str | None, device: str, scratch: Path) -> None:
         self._device, self._model, self._scratch = _usable(device), model, scratch
         self._gpu, self._host = torch.device(self._device), kernels.select()
@@ -67,9 +72,16 @@ class Steps:
         self._expected = functools.cache(lambda work: work(self._host, workloads.size_for(launch.INTERPRETED, 1)))
 
     def plan(self) -> Plan:
-        device, baselines = tuning.device_name(self._gpu), (self._subject.prefill_name, _RAW_COPY)
-        steps = baselines, list(selftest.GOLDEN), tuning.CHOICES, dict(tuning.in_use(self._gpu))
-        return Plan(device, self._subject.name, launch.INTERPRETED, _LENGTHS, *steps)
+        return Plan(
+            device=tuning.device_name(self._gpu),
+            model=self._subject.name,
+            rehearsal=launch.INTERPRETED,
+            lengths=[min(length, self._subject.most_tokens) for length in _LENGTHS],
+            baselines=(self._subject.prefill_name, _RAW_COPY),
+            cases=list(selftest.GOLDEN),
+            choices=tuning.CHOICES,
+            saved=dict(tuning.in_use(self._gpu)),
+        )
 
     def check(self, case: str, tiles: Mapping[str, Tile] | None = None) -> None:
         self._use(tiles or {})
@@ -114,8 +126,7 @@ class Steps:
                 return self._timed(Row(method, length, layers), prefill, None)
         kv = self._subject.cache(rung := Rung.parse("fast" if method == _RAW_COPY else method), length)
         if method == _RAW_COPY:
-            pinned = torch.zeros(kv.nbytes, dtype=torch.uint8, device=CPU)
-            pinned = pinned if self._device == CPU else pinned.pin_memory()
+            pinned = torch.zeros(kv.nbytes, dtype=torch.uint8, device=CPU, pin_memory=self._device != CPU)
             there, row = torch.empty(kv.nbytes, dtype=torch.uint8, device=self._gpu), _row(method, kv, kv.nbytes)
             return self._timed(row, lambda: there.copy_(pinned, non_blocking=True), kv.nbytes)
 

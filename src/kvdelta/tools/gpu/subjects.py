@@ -14,9 +14,10 @@ from torch.nn import functional
 from kvdelta.arrays import CPU, Device
 from kvdelta.cache import KVCache
 from kvdelta.codec import Codec, codec_for
+from kvdelta.errors import UsageError
 from kvdelta.fitting.calibration import fit_from_caches, fit_profile
 from kvdelta.models.model import Model, load_model
-from kvdelta.models.prefill import run_fresh
+from kvdelta.models.prefill import context_limit, run_fresh
 from kvdelta.predictors.registry import FITS
 from kvdelta.predictors.rung import Rung
 from kvdelta.profiles import profile
@@ -35,7 +36,7 @@ _CALIBRATION_TOKENS = 1100  # The fits are for timing, so the fewest tokens do.
 class RandomModel:
     """Llama-3-8B's shape with random weights, which gives real times but not real sizes. A rehearsal's is tiny."""
 
-    prefill_name = "prefill's arithmetic"
+    prefill_name, most_tokens = "prefill's arithmetic", 1 << 17
 
     def __init__(self, device: Device, tiny: bool) -> None:
         self.name = f"{'a tiny Llama' if tiny else 'Llama-3-8B'} with random weights"
@@ -49,7 +50,7 @@ class RandomModel:
     def _network(self) -> Any:
         from transformers import AutoModelForCausalLM, LlamaConfig
 
-        sizes = {**self._sizes, "num_hidden_layers": self._built, "max_position_embeddings": 1 << 17}
+        sizes = {**self._sizes, "num_hidden_layers": self._built, "max_position_embeddings": self.most_tokens}
         torch.manual_seed(0)
         with torch.device(self._device):
             return AutoModelForCausalLM.from_config(LlamaConfig.from_dict(sizes), dtype=torch.bfloat16).eval()
@@ -150,12 +151,28 @@ class RealModel:
     def _network(self) -> Any:
         return load_model(self._source.name, torch.bfloat16).to(self._device)
 
+    @functools.cached_property
+    def _text(self) -> Tensor:
+        return texts.read_tokens(self._source, None, context_limit(self._source.loaded))
+
+    @property
+    def most_tokens(self) -> int:
+        return len(self._text)
+
+    def _tokens(self, length: int) -> Tensor:
+        if length > self.most_tokens:
+            raise UsageError(
+                f"The built-in text and the model's context allow {self.most_tokens:,} tokens. "
+                "Ask for fewer with --tokens."
+            )
+        return self._text[:length]
+
     def prefill(self, length: int) -> Prefill:
-        tokens = texts.windows(self._source, None, length, 1)[0]
+        tokens = self._tokens(length)
         return self.layers, lambda: run_fresh(self._network, tokens)
 
     def cache(self, rung: Rung, length: int) -> KVCache:
-        return run_fresh(self._network, texts.windows(self._source, None, length, 1)[0])
+        return run_fresh(self._network, self._tokens(length))
 
     def codec(self, rung: Rung) -> Codec:
         return Codec.on_rung(self._source, rung)

@@ -8,8 +8,10 @@ import contextlib
 import multiprocessing
 import signal
 import time
+import traceback
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvdelta.errors import KVDeltaError
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from multiprocessing.process import BaseProcess
 
 OUT_OF_TIME = "There was no time left for it."
+_PACKAGE = Path(__file__).parents[2]
 
 
 class StepFailed(Exception):
@@ -59,9 +62,14 @@ class Worker:
     def _start(self) -> tuple["BaseProcess", "Connection"]:
         context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork.
         ours, theirs = context.Pipe()
-        with theirs:
+        # The process inherits this, and so ignores Ctrl-C even while it starts. `close` ends it.
+        handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+        try:
             (process := context.Process(target=_serve, args=(self._make, theirs), daemon=True)).start()
-        self._running = process, ours
+            self._running = process, ours
+        finally:
+            signal.signal(signal.SIGINT, handler)
+            theirs.close()
         return self._running
 
     def close(self) -> None:
@@ -73,7 +81,6 @@ class Worker:
 
 
 def _serve(make: Callable[[], object], pipe: "Connection") -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends this process.
     target = None
     with contextlib.suppress(EOFError, BrokenPipeError):
         while True:
@@ -95,4 +102,12 @@ def _described(error: Exception) -> str:
         cause = cause.__cause__
     lines = str(cause).strip().splitlines() or [""]
     line = lines[-1] if type(cause).__name__ == "CompilationError" else lines[0]
-    return f"{type(cause).__name__}: {line[:300]}"
+    return f"{type(cause).__name__}: {line[:300]}{_whereabouts(error)}"
+
+
+def _whereabouts(error: Exception) -> str:
+    """Name the last three of kvdelta's files that an error passed through. No traceback reaches the report."""
+    frames = [(Path(frame.filename), frame.lineno) for frame in traceback.extract_tb(error.__traceback__)[1:]]
+    lines = {path.relative_to(_PACKAGE).as_posix(): line for path, line in frames if path.is_relative_to(_PACKAGE)}
+    places = [f"{name}:{line}" for name, line in reversed(lines.items())][:3]
+    return f" (in {', from '.join(places)})" if places else ""
