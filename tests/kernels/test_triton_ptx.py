@@ -1,5 +1,6 @@
 """Every program compiles for Ampere and Hopper, with no spills, to instructions that round as specified."""
 
+import ast
 import json
 import os
 import re
@@ -21,6 +22,13 @@ EXACT = re.compile(
     r"(add|sub|mul|div|sqrt)\.rn\.f32|(abs|neg|min|max|mov|selp|setp\.\w+)\.f32|cvt\.rn\.f32\.[su](32|64)"
 )
 SHARED_MEMORY = 99 * 1024  # What a program may have on the smallest Ampere or Ada GPU.
+
+
+def test_no_program_unpacks_a_nested_tuple_which_triton_3_6_cannot_compile():
+    trees = (ast.parse(path.read_text()) for path in Path(programs.__file__).parent.glob("*.py"))
+    tuples = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Tuple))
+    targets = [node for node in tuples if isinstance(node.ctx, ast.Store)]
+    assert targets and not [ast.unparse(x) for x in targets if any(isinstance(each, ast.Tuple) for each in x.elts)]
 
 
 @pytest.mark.parametrize("architecture", [80, 90])

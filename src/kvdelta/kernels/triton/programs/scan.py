@@ -284,7 +284,8 @@ def write(jobs, parts, by_symbol, starts):
     )
     for done in range(part.lanes, (part.stop - part.first) * job.width + 1, part.lanes):
         note = tl.load(end - done + lane, active, 0)
-        number, (table, shift) = note >> 8, _table_and_shift(note & 255)
+        number = note >> 8
+        table, shift = _table_and_shift(note & 255)
         raised = number + (1 << shift >> 1)
         entry = tl.load(by_symbol + table * _SYMBOLS + clamp((raised >> shift) + _ZERO, 0, _ESCAPE))
         escaped = (entry & 0xFFFF) == (_SLOTS - 1) * _UNIT
