@@ -10,13 +10,14 @@ import numpy as np
 import pytest
 from zoo import PROSE
 
+from kvdelta.cli import tables
 from kvdelta.fitting.recipes import RECIPES
 from kvdelta.io import files
 from kvdelta.tools.evaluation import passages, scoring, tasks, texts
 from kvdelta.tools.evaluation.engine import Prediction
 from kvdelta.tools.evaluation.intervals import paired_change
 from kvdelta.tools.evaluation.recommendation import recommend
-from kvdelta.tools.evaluation.report import Method, Outcome, Row
+from kvdelta.tools.evaluation.report import LeftOut, Method, Outcome, Row
 
 
 class Characters:
@@ -110,21 +111,37 @@ def row(name, lost=(0, 0), *, count=48, kl=0.01, turns=0):
     [
         ([], "1", "16.0x less"),
         ([row("s@1", (0, 3))], "1", "93 of 96"),
+        ([row("s@1", (0, 3))], "1", "copies leaves room for a loss of 17%"),
         ([row("s@1", (0, 4))], "2", "s@1 loses copies"),
         ([row("s@1", (2, 2))], "2", "loses the tasks together"),
         ([row("s@1", (9, 0), turns=20)], "2", "s@1, turns loses facts"),
         ([row("s@1", kl=0.2)], "2", "KL of 0.200"),
-        ([row("s@1", count=4)], "2", "more --windows"),
-        ([row("s@2", (9, 0))], None, "even s@2 loses facts"),
+        ([row("s@1", count=4)], "2", "could lose up to"),
+        ([row("s@2", (0, 4))], "1", "96 of 96"),
+        ([row("s@1", (9, 0)), row("s@2", (9, 0))], None, "even s@2 loses facts"),
+        ([row("s@1", count=4), row("s@2", (9, 0))], None, "too few questions"),
+        ([row("another text")], None, "cannot even tell"),
+        ([row("another text", (48, 48))], "1", "nothing of chains"),
+        ([dataclasses.replace(row("s@1", turns=20), bytes=4000)], "1", "4.0x less"),
     ],
 )
 def test_the_smallest_rate_without_an_objection_is_recommended(changed, flag, said):
     rows = [row("exact"), *(row(name, turns=turns) for name in ("s@2", "s@1") for turns in (0, 20))]
     rows = list({each.method: each for each in (*rows, *changed)}.values())
-    chosen = recommend(rows, flags := {"s@2": "2", "s@1": "1"})
+    chosen = recommend(rows, flags := {"s@2": "2", "s@1": "1"}, [LeftOut("t", 4096, "chains", 0, 48)])
     assert chosen.flag == flag and said in chosen.summary
     untested = [dataclasses.replace(each, tasks={}, all_tasks=None) for each in rows]
-    assert recommend(untested, flags).flag is None
+    assert recommend(untested, flags, []).flag is None
+
+
+def test_both_tables_fit_a_narrow_terminal():
+    wide = row("sequential@0.25", (20, 20), count=64)
+    wide = dataclasses.replace(wide, tasks=wide.tasks | {"chains": wide.all_tasks}, restore_tokens_per_second=1e5)
+    for headings, cells in (
+        table([dataclasses.replace(wide, method="exact"), wide]) for table in (tables.answers, tables.fidelity)
+    ):
+        columns = zip(headings, *cells, strict=True)
+        assert sum(max(len(line) for cell in each for line in cell.split("\n")) + 3 for each in columns) <= 81
 
 
 @pytest.fixture
@@ -154,7 +171,7 @@ def test_a_checkpoints_rates_are_ranked_beside_the_other_quantisers(evaluate, zo
 
 def test_a_hybrid_checkpoint_goes_through_the_turns(evaluate):
     shown = evaluate("-p", "auto@2", "--context", 512, model="lfm2").out
-    assert "auto@2, 3 turns" in shown and "'copies' is left out" in shown and "512 tokens of <b>.txt" in shown
+    assert "  3 turns" in shown and "'copies' is left out" in shown and "512 tokens of <b>.txt" in shown
 
 
 def test_there_is_a_row_for_each_weighting_and_each_named_profile(evaluate, zoo, monkeypatch):
@@ -177,5 +194,7 @@ def test_mistakes_are_named(run, evaluate):
     assert "for a checkpoint" in run("eval", "-p", "linear@1", "--", "llama-server").error
     assert "0.25" in run("eval", "--bits", 9, "--", "llama-server").error
     assert "do not fit the context of 2,048" in evaluate("--context", 2000).error
+    assert "no room for the tasks" in evaluate("--context", 64).error
+    assert "Put -- before" in run("store", "warm", "<b>.txt", "llama-server", "-m", "model.gguf").error
     Path("<b>.txt").write_text("Too short.")
     assert "Give a longer one" in evaluate().error

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _EXAMPLE = "kvdelta eval -- llama-server -m model.gguf"
 _LEGEND = (
     "A task's cell is the answers that were right. After it, in points, is the 95% interval of the change from the "
-    "exact cache on the same questions. A ! marks a loss beyond that interval."
+    "exact cache on the same questions. A ! marks an interval that lies wholly below zero."
 )
 
 
@@ -112,11 +112,14 @@ def _rungs(bits: Sequence[float], named: Sequence[str], *, has_profiles: bool) -
 
 def _show(report: "Report") -> None:
     def say(paragraph: str) -> None:
-        output.say("\n".join(textwrap.fill(line, 100) for line in paragraph.splitlines()))
+        output.say("\n".join(textwrap.fill(line, 80) for line in paragraph.splitlines()))
 
     for text, context in dict.fromkeys((row.text, row.context) for row in report.rows):
         output.say(f"\n{report.model}, {context:,} tokens of {text}")
-        output.table(*tables.fidelity([row for row in report.rows if (row.text, row.context) == (text, context)]))
+        rows = [row for row in report.rows if (row.text, row.context) == (text, context)]
+        output.table(*tables.fidelity(rows))
+        if rows[0].tasks:
+            output.table(*tables.answers(rows))
         for each in report.left_out:
             if (each.text, each.context) == (text, context):
                 say(f"The task '{each.task}' is left out: the exact cache got only {each.right} of {each.asked}.")

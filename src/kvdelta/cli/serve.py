@@ -31,8 +31,8 @@ class ServeCommand(TyperCommand):
         unknown = [word for word in args if re.match("--?[a-z]", word) and word.partition("=")[0] not in own]
         if unknown and "--" not in args and "--url" not in args:
             raise UsageError(
-                f"{unknown[0]} is not an option of kvdelta {self.name}. Put -- before the server's command, "
-                f"as in: kvdelta {self.name} -- llama-server -m model.gguf"
+                f"{unknown[0]} is not an option of kvdelta {self.name}. Is it the server's? Put -- before the "
+                f"server's command, as in: kvdelta {self.name} -- llama-server -m model.gguf"
             )
         return super().parse_args(ctx, args)
 

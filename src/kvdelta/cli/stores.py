@@ -321,6 +321,8 @@ class _WarmCommand(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         at = args.index("--") if "--" in args else len(args)
+        if any(Path(word).stem == "llama-server" for word in args[:at]):
+            raise UsageError("Put -- before the server's command, as in: kvdelta store warm PATH -- llama-server ...")
         if any(word.startswith(("-m", "--model")) for word in args[:at]):
             return super().parse_args(ctx, args)
         ctx.meta[_SERVER] = args[at + 1 :]

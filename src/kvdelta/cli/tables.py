@@ -46,24 +46,37 @@ def costs(report: "suite.Report") -> Table:
 def _score(score: "Score | None", is_exact: bool) -> str:
     if not score or is_exact:
         return f"{score.right}/{score.asked}" if score else ""
-    return f"{'! ' if score.is_worse else ''}{score.right} ({100 * score.low:+.0f}..{100 * score.high:+.0f})"
+    return f"{'!' if score.is_worse else ''}{score.right} {100 * score.low:+.0f}..{100 * score.high:+.0f}"
 
 
-def fidelity(rows: Sequence["Row"]) -> Table:
-    """Return the table of `kvdelta eval`, for one text and length. Its first row is the exact cache's."""
+def _method(row: "Row") -> str:
+    """A row with turns follows that of its rate, so it need not repeat the name."""
+    return f"  {row.turns} turns" if row.turns else row.method
+
+
+def answers(rows: Sequence["Row"]) -> Table:
+    """Return the tasks' table of `kvdelta eval`, for one text and length. Its first row is the exact cache's."""
 
     def task_cell(task: str, row: "Row") -> str:
         return _score(row.tasks[task], row is rows[0])
 
     columns: Columns[Row] = {
-        "method": lambda row: row.method,
-        "bits/\nvalue": lambda row: number(row.bits_per_value, ".2f"),
-        "restore\ntokens/s": lambda row: number(row.restore_tokens_per_second, ",.0f"),
+        "method": _method,
         **{task: functools.partial(task_cell, task) for task in rows[0].tasks},
         "all tasks": lambda row: _score(row.all_tasks, row is rows[0]) if len(row.tasks) > 1 else "",
+    }
+    return _without_empty_columns(rows, columns)
+
+
+def fidelity(rows: Sequence["Row"]) -> Table:
+    """Return the same rows' sizes, speeds and predictions. Beside the tasks, they would not fit a terminal."""
+    columns: Columns[Row] = {
+        "method": _method,
+        "bits/\nvalue": lambda row: number(row.bits_per_value, ".2f"),
+        "restore\ntokens/s": lambda row: number(row.restore_tokens_per_second, ",.0f"),
         "KL": lambda row: f"{row.kl:.4f} \u00b1{row.kl_margin:.4f}",
         "KL\ncovers": lambda row: f"{row.kl_coverage:.1%}" if row.perplexity_change is None else "",
         "perplexity\nchange": lambda row: number(row.perplexity_change, "+.2%"),
-        "top-1\nagreement": lambda row: f"{row.top1_agreement:.0%}",
+        "top-1\nagrees": lambda row: f"{row.top1_agreement:.0%}",
     }
     return _without_empty_columns(rows, columns)

@@ -17,6 +17,7 @@ from gguf import GGMLQuantizationType
 from serving import Chat, passage
 
 from kvdelta.engines.llamacpp.own_server import OwnServer
+from kvdelta.errors import EngineError
 from kvdelta.io import files
 from kvdelta.tools.evaluation import llamacpp, passages, scoring
 from kvdelta.tools.evaluation.stores import ScratchStores
@@ -54,6 +55,8 @@ def test_eval_scores_each_rate_beside_the_servers_own_types(run, new_home, monke
     new_home()
     monkeypatch.setattr(passages, "SCORED_TOKENS", 8)
     monkeypatch.setattr("kvdelta.tools.evaluation.run.TURNS", 3)
+    # The shorter caches then lie within the first window, as they do with a real model's.
+    monkeypatch.setitem(ggufs.KINDS["sliding"][1], "attention.sliding_window", 400)
     words = command(ggufs.tiny(kind, Path("m.gguf")), "-c", 768, *flags, build=build_name)
     outcome = run("eval", "--bits", 0.5, "--bits", 3, *text, "--facts", 1, "--json", "--", *words)
     report = outcome.json()
@@ -69,6 +72,12 @@ def test_eval_scores_each_rate_beside_the_servers_own_types(run, new_home, monke
         assert 0 < high["kl"] < low["kl"] and low["bits_per_value"] < high["bits_per_value"] < 8
     assert len(report["left_out"]) == 3 and not report["recommendation"]["flag"]
     assert not left_behind() and not [x for x in psutil.Process().children() if "llama" in x.name()]
+
+
+def test_lossy_rows_that_the_server_computes_again_are_an_error(tmp_path):
+    llamacpp.SlotCache(tmp_path / "exact", range(100), lossy=0).check_reused(0)
+    with pytest.raises(EngineError, match="computed a restored context again"):
+        llamacpp.SlotCache(tmp_path / "lossy", range(100), lossy=100).check_reused(90)
 
 
 def test_a_servers_faults_are_named(run, new_home):

@@ -69,6 +69,10 @@ class Status(NamedTuple):
         """Return a copy that records an attempt to fit, after which chunks should take `ratio`."""
         return self._replace(tried_at=self.tokens, expected=ratio, recent=ratio, drifted=0, is_sampling=False)
 
+    def unwatched(self) -> "Status":
+        """Return a copy that expects no rate of new chunks, so that no change of traffic starts another fit."""
+        return self._replace(expected=0.0)
+
     def following(self, choice: Choice) -> "Status":
         """Return a copy that records a choice, and makes its profile the one in use."""
         quantises = choice.chosen.rung == Sequential.name

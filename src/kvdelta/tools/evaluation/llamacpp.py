@@ -22,6 +22,7 @@ from kvdelta.store import Store
 from kvdelta.tools.evaluation.engine import Prediction, Rate, Size, Unavailable, Yardstick
 
 _LISTED = 100  # How many of the likeliest tokens the server is asked for.
+_RUN_AGAIN = 8  # Within a first window, the server goes back a few tokens from a checkpoint. No note lies there.
 _CACHE_TYPES = {"q4_0": 4.5, "q8_0": 8.5}  # The bits of each.
 
 
@@ -49,6 +50,14 @@ class SlotCache:
 
     def parsed(self) -> slots.SlotFile:
         return slots.parse(Maps().read(self.path))
+
+    def check_reused(self, reused: int) -> None:
+        """Raise if the server has computed lossy rows again. It may do so with other rows, which come out the same."""
+        if reused < self.lossy - _RUN_AGAIN:
+            raise EngineError(
+                "The server computed a restored context again, so its answers say nothing of the cache. "
+                "Give a --context of over twice the model's sliding window, or upgrade llama.cpp."
+            )
 
 
 class LlamaCppEngine:
@@ -86,9 +95,10 @@ class LlamaCppEngine:
         self._in_slot = None
         if after:
             self._server.restore(after.path)
+            after.check_reused(self._server.prefill(tokens, len(after.tokens)))
         else:
             self._server.empty()
-        self._server.prefill(tokens, len(after.tokens) if after else 0)
+            self._server.prefill(tokens)
         return SlotCache(self._server.save(), tokens, after.lossy if after else 0)
 
     def predictions(self, cache: SlotCache, tokens: Sequence[int]) -> list[Prediction]:
@@ -107,11 +117,7 @@ class LlamaCppEngine:
             self._in_slot = cache.path
         for at in positions:
             reused, listed = self._server.likeliest([*cache.tokens, *tokens[:at]], count)
-            if reused < len(cache.tokens):
-                raise EngineError(
-                    "The server computed a restored context again, so its answers say nothing of the cache. "
-                    "Give a --context that is longer than the model's sliding window, or upgrade llama.cpp."
-                )
+            cache.check_reused(reused)
             yield listed
 
     def size(self, cache: SlotCache) -> Size:

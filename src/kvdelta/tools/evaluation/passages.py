@@ -53,14 +53,13 @@ class Wrapping(NamedTuple):
 
 
 def _question(tokenizer: Tokenizer, task: str, steps: Sequence[tasks.Step]) -> Question:
-    """Tokenize each step whole, as it was planted. Its answer is all that the given text alone does not settle."""
-    tokens, positions = list[int](), list[int]()
+    """Tokenize the reply whole, as a note is. A step's answer is all that the text before it does not settle."""
+    reply, tokens, positions = "", list[int](), list[int]()
     for given, answer in steps:
-        whole = tokenizer.tokenize(given + answer)
-        alone = tokenizer.tokenize(given)
-        settled = next((at for at, token in enumerate(alone) if whole[at] != token), len(alone))
-        positions += range(len(tokens) + settled, len(tokens) + len(whole))
-        tokens += whole
+        before, reply = tokenizer.tokenize(reply + given), reply + given + answer
+        tokens = tokenizer.tokenize(reply)
+        settled = next((at for at, token in enumerate(before) if tokens[at] != token), len(before))
+        positions += range(settled, len(tokens))
     return Question(task, tokens, positions)
 
 
@@ -105,7 +104,12 @@ def of_text(tokenizer: Tokenizer, name: str, text: str, length: int, windows: in
         )
     count, chat = min(windows, len(ids) // needed), Wrapping.as_chat(tokenizer)
     stride = len(ids) // count
-    return [_passage(tokenizer, chat, ids[n * stride :][:needed], length, questions, n) for n in range(count)]
+    found = [_passage(tokenizer, chat, ids[n * stride :][:needed], length, questions, n) for n in range(count)]
+    if questions and not all(each.questions for each in found):
+        raise UsageError(
+            f"A context of {length:,} tokens has no room for the tasks. Use a longer one, or --facts 0 for KL alone."
+        )
+    return found
 
 
 def other_chats(tokenizer: Tokenizer, length: int) -> Iterator[list[int]]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic
 
-from kvdelta.errors import UsageError
+from kvdelta.errors import EngineError, UsageError
 from kvdelta.io.progress import Progress
 from kvdelta.tools.evaluation import passages, scoring, timing
 from kvdelta.tools.evaluation.engine import Cache, Engine, Prediction, Rate, Unavailable, Yardstick
@@ -104,6 +104,11 @@ class Evaluation(Generic[Cache]):
             for name, text in plan.texts.items()
             for length in lengths
         ]
+        self._notes += [
+            f"The text {name} is long enough for only {len(each)} of the {plan.windows} passages."
+            for name, each in wanted
+            if len(each) < plan.windows
+        ]
         other_text = next(passages.other_chats(engine, min(_OTHER_TEXT_TOKENS, *lengths)))
         other = self._announce([passage for _, each in wanted for passage in each], plan.turns, other_text)
         with contextlib.closing(self._stores):
@@ -117,7 +122,7 @@ class Evaluation(Generic[Cache]):
                 self._measure_yardstick(cases, yardstick)
         order = [(case.text, case.length) for case in cases]
         rows = sorted(self._rows, key=lambda row: order.index((row.text, row.context)))
-        chosen = recommend(rows, {rate.name: rate.flag for rate in self._rates})
+        chosen = recommend(rows, {rate.name: rate.flag for rate in self._rates}, self._left_out)
         return Report(engine.name, rows, self._left_out, [*self._notes, *engine.notes], list(not_installed), chosen)
 
     def _announce(self, every: Sequence[Passage], turns: int, other: Sequence[int]) -> Cache:
@@ -203,6 +208,8 @@ class Evaluation(Generic[Cache]):
             self._measure(cases, Method(yardstick.name, yardstick.bits), lambda x: (*yardstick.apply(x.cache), None))
         except Unavailable as cause:
             self._notes.append(f"{yardstick.name} was not measured, since {cause}")
+        except EngineError as error:  # The rates have all been measured, which may have taken hours.
+            self._notes.append(f"{yardstick.name} was not measured. {error}")
 
     def _measure(self, cases: Sequence[_Case[Cache]], method: Method, make: _Maker[Cache]) -> list[Row]:
         """Score one method on every passage, and return its rows."""

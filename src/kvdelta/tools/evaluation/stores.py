@@ -13,6 +13,8 @@ from kvdelta.errors import ModelError, StoreError
 from kvdelta.io import files
 from kvdelta.predictors.sequential import Sequential
 from kvdelta.store import Store
+from kvdelta.store.auto import status
+from kvdelta.store.backends import connect
 from kvdelta.tools.evaluation.engine import Cache, Engine
 
 
@@ -43,6 +45,10 @@ class ScratchStores(Generic[Cache]):
                 )
             for conversation in store.conversations():
                 store.remove(conversation.id)
+        # A store that saw its traffic change would keep the scored text exactly, and then fit on it.
+        with contextlib.closing(connect(self._fitted)) as backend:
+            for root in status.every(backend):
+                status.change(backend, root, status.Status.unwatched)
 
     def close(self) -> None:
         """Remove this machine's copy of the profile that was fitted."""

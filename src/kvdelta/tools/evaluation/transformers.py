@@ -56,7 +56,8 @@ def rates(source: Model, names: Sequence[str], named: Sequence[str], weightings:
             choices |= {weighting: _weighted_profile(source, rung, weighting) for weighting in weightings}
         for choice, profile in (choices or {"": None}).items():
             suffix = f" ({choice})" if choice and (weightings or len(named) > 1) else ""
-            flag = f"the rung {rung}" + (f" with the profile {profile}" if profile else "")
+            with_profile = f'Store(path, Codec.on_rung(model, "{rung}", {profile!r}))'
+            flag = with_profile if profile else f'Store.for_model(path, model, "{rung}")'
             found.append(Rate(rungs.label(rung) + suffix, flag, rungs.open_codec(source, rung, profile)))
     return found
 
