@@ -53,7 +53,9 @@ def test_every_answer_stands_once_in_its_context(length, count):
     for task, tokens, positions in first.questions:
         reply, answer = text_of(tokens).strip(), text_of(tokens[at] for at in positions)
         if task == "chains":
-            names = reply.split(" = ")
+            links = [line.split(" = ") for line in reply.splitlines()]
+            names = [links[0][0], *(value for _, value in links)]
+            assert [name for name, _ in links] == names[:-1]
             assert answer.split() == names[1:]
             for name, value in itertools.pairwise(names):
                 assert re.findall(rf"\n{name} = (\w+)\n", context) == [value]

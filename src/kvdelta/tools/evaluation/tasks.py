@@ -50,13 +50,15 @@ def _facts(chance: random.Random) -> Iterator[Problem]:
 
 
 def _chains(chance: random.Random) -> Iterator[Problem]:
-    """Follow two or three assignments from a variable back to its number, and name each variable on the way."""
+    """Follow two or three assignments from a variable back to its number, a line for each.
+
+    Each line starts with the variable that the model has just named, so one wrong link loses the whole chain.
+    """
     names = _names(chance, ["".join(letters) for letters in itertools.permutations(_CONSONANTS, 3)])
     for hops in itertools.cycle((2, 3)):
         chain = [*itertools.islice(names, hops), str(chance.randrange(100, 1000))]
         notes = [f"{name} = {value}" for name, value in itertools.pairwise(chain)]
-        first, *later = (f" {value}" for value in chain[1:])
-        yield Problem(notes[::-1], [Step(f"\n{chain[0]} =", first), *(Step(" =", value) for value in later)])
+        yield Problem(notes[::-1], [Step(f"\n{name} =", f" {value}") for name, value in itertools.pairwise(chain)])
 
 
 def _copies(chance: random.Random) -> Iterator[Problem]:
