@@ -15,6 +15,7 @@ from kvdelta.arrays.tensors import as_tensor
 from kvdelta.engines.vllm import keys as vllm_keys
 from kvdelta.engines.vllm import planner, saving, startup, timing
 from kvdelta.engines.vllm.groups import CacheGroup
+from kvdelta.engines.vllm.messages import Report
 from kvdelta.engines.vllm.pages import Gathering, Scattering
 from kvdelta.engines.vllm.settings import Settings
 from kvdelta.errors import EngineError, StoreError, StoreWarning, UsageError
@@ -517,6 +518,20 @@ def test_the_store_is_left_alone_while_vllm_may_hold_old_rows(start, zoo, kv):
     assert [engine.serve(other), engine.serve(other)] == [0, 96]
 
 
+def test_a_reply_that_ends_as_a_weight_update_is_noticed_is_not_saved(start, zoo, kv):
+    """vLLM ends a step's requests, which queues their last saves, before it passes on the ranks' reports."""
+    start().serve(kv.slice(0, 100))
+    engine, ending = start(), request(kv, num_prompt_tokens=100)
+    engine.admit(ending)
+    engine.model.weight.data.mul_(2)
+    engine.compute(ending, updated(kv))
+    engine.planner.finished("a")
+    engine.planner.receive(Report(updated=[0]))
+    engine.step({"another request": 1})
+    engine.free(ending)
+    assert engine.store.stats().stored_tokens == 96 and not engine.manager.used
+
+
 def test_a_save_under_way_at_a_reset_keeps_its_rows_and_its_key(start, kv, gate):
     engine, resume = start(wait_for_save=False), gate(EngineStore, "extend")
     engine.serve(kv)
@@ -618,6 +633,7 @@ def test_settings_take_sizes_and_accept_what_their_rung_writes():
         ({"store": 3}, r"Expected `str .* at `\$.store`"),
         ({"wait_for_save": "yes"}, "Expected `bool`"),
         ({"rung": "best", "accept": "exact"}, "Choose one of auto"),
+        ({"rung": "layerwise@2"}, "Use sequential"),
         ({"accept": "all"}, "Choose exact"),
         ({"max_bytes": "plenty"}, "size"),
         ({"max_bytes": True}, "max_bytes"),

@@ -179,7 +179,8 @@ class Planner:
     def reset(self, emptied: bool) -> None:
         """Go on under a key that no other process has, because the weights may change and nothing says to what.
 
-        Saves that are under way keep the old key. Requests are looked up anew when they next start.
+        Saves that are under way keep the old key. Those that no rank has been sent are dropped, since the ranks would
+        check them against the new weights. Requests are looked up anew when they next start.
 
         Args:
             emptied: Whether vLLM dropped all its blocks. If not, any request may be computed on rows of the old
@@ -188,6 +189,7 @@ class Planner:
         self._producer = varied(self._producer, reset=secrets.token_hex(16))
         self._resets, self._suspended = self._resets + 1, not emptied
         self._requests.clear()
+        self._saving.drop_queued()
 
     def take_metrics(self) -> dict[str, float]:
         counts, self._counts = self._counts, Counter()

@@ -44,7 +44,7 @@ class Settings:
             settings = msgspec.convert(given, cls)
         except msgspec.ValidationError as error:
             raise UsageError(f"kv_connector_extra_config has a value of the wrong type. {error}.") from error
-        Rung.parse(settings.rung)
+        settings.parsed_rung.check_writes_frames()
         settings.store_options()
         return settings
 
