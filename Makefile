@@ -18,7 +18,8 @@ test-slow: $(BUILT)
 
 test-engines:
 	PYTHON=$(PYTHON) .ci/engines servers vllm vllm-current
-	PYTHONPATH=build/vllm-current VLLM_TARGET_DEVICE=cpu build/vllm/bin/pytest tests/engines/vllm/test_scheduler.py
+	OMP_NUM_THREADS=1 PYTHONPATH=build/vllm-current VLLM_TARGET_DEVICE=cpu \
+	  build/vllm/bin/pytest tests/engines/vllm/test_scheduler.py
 	PATH="$$PATH:$(CURDIR)/build/servers/bin" KVDELTA_TEST_SERVERS=required \
 	  build/vllm/bin/pytest --numprocesses 2 --dist worksteal tests/engines/vllm/test_vllm.py
 

@@ -89,6 +89,24 @@ def test_a_filling_queue_falls_back_to_fast_and_is_coded_again_when_it_is_empty(
     assert [start("static", kinds=kinds).serve(kv) for kv in caches] == [288] * 4
 
 
+def test_a_save_leaves_the_queue_and_asks_for_coding_again_in_one_step(start, kv, monkeypatch):
+    """Otherwise a wait for the writes could end between the two."""
+    queue, found = (engine := start("fast")).workers[0]._writer, []
+
+    def try_lock():
+        found.append(is_free := queue._lock.acquire(blocking=False))
+        if is_free:
+            queue._lock.release()
+
+    def from_another_thread():
+        (thread := threading.Thread(target=try_lock)).start()
+        thread.join()
+
+    monkeypatch.setattr(queue, "_tidy_later", from_another_thread)
+    engine.serve(kv)
+    assert found == [False]
+
+
 def test_nothing_is_coded_again_while_a_save_is_queued(start, zoo, kv, monkeypatch):
     engine, extend, opened = start(wait_for_save=False, max_pending_bytes=2 * kv.nbytes), EngineStore.extend, {}
 

@@ -18,7 +18,6 @@ from benchmarks.vllm.engine import transfer_config
 from kvdelta.engines.vllm import layouts
 from kvdelta.engines.vllm.pages import Gathering, Scattering
 from kvdelta.errors import EngineError, StoreWarning, UsageError
-from kvdelta.format.frame import MAGIC
 
 pytestmark = pytest.mark.engine
 vllm = pytest.importorskip("vllm", "0.35", "only `make test-engines` has vLLM")
@@ -85,8 +84,9 @@ def multi(*children, **more):
 
 
 def damage_newest_chunk(folder):
-    frames = (path for path in folder.rglob("*") if path.is_file() and path.read_bytes().startswith(MAGIC))
-    (path := max(frames, key=lambda path: path.stat().st_mtime_ns)).write_bytes(path.read_bytes()[:-1])
+    (path := max(folder.glob("chunks/*/*"), key=lambda path: path.stat().st_mtime_ns)).write_bytes(
+        path.read_bytes()[:-1]
+    )
 
 
 @every_model
@@ -135,8 +135,9 @@ def test_preempted_requests_load_what_they_had_computed(start, monkeypatch, kind
     ids=["alone", "second child", "first child"],
 )
 def test_a_failed_load_is_computed_and_saved_again(start, tmp_path, kind, wrap):
-    start(kind, wrap=wrap).serve(PROMPT[:70])
-    start(kind, wrap=wrap).serve(PROMPT)
+    for prompt in (PROMPT[:70], PROMPT):
+        (engine := start(kind, wrap=wrap)).serve(prompt)
+        engine.close()  # Its background work on the store's files ends here.
     damage_newest_chunk(tmp_path / "store")
     engine = start(kind, wrap=wrap, async_scheduling=True)
     with pytest.warns(StoreWarning, match="not restored"):

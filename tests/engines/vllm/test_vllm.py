@@ -1,6 +1,8 @@
 """The connector in real vLLM processes, on tiny random models. `make test-engines` runs these."""
 
+import http.client
 import importlib.util
+import json
 import os
 import signal
 import socket
@@ -10,7 +12,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from types import SimpleNamespace
 
-import httpx2
 import psutil
 import pytest
 import servers
@@ -336,9 +337,11 @@ def test_an_abort_an_outage_and_a_killed_rank_in_mid_load(tmp_path):
         server.complete([5], 1)
         return not server.metric("kv_cache_usage_perc") and "false" not in server.post("/reset_prefix_cache")
 
-    def impatient():
-        with pytest.raises(httpx2.TimeoutException):
-            httpx2.post(f"{server.url}/v1/completions", json={"prompt": PROMPT}, timeout=1, trust_env=False)
+    def send_prompt():
+        connection = http.client.HTTPConnection(server.url.removeprefix("http://"))
+        body = json.dumps({"prompt": PROMPT})
+        connection.request("POST", "/v1/completions", body, {"Content-Type": "application/json"})
+        return connection
 
     relay, model = StallingRelay(), saved(tmp_path / "model", "gemma3")
     with ExitStack() as stack:
@@ -348,9 +351,9 @@ def test_an_abort_an_outage_and_a_killed_rank_in_mid_load(tmp_path):
         cold, warm = server.complete(PROMPT, 8), server.complete(PROMPT, 8)
         wait_until(lambda: is_idle() and answer(server.complete(PROMPT, 8)) == answer(warm) and is_idle())
 
-        with relay.in_mid_load(lambda: clients.submit(impatient)) as aborted:
+        with relay.in_mid_load(send_prompt) as aborted:
+            aborted.close()
             assert len(server.complete(OTHER[:100], 8).tokens) == 8  # The load holds nobody else up.
-            aborted.result()
         wait_until(is_idle)
 
         with relay.in_mid_load(lambda: clients.submit(server.complete, PROMPT, 8)) as cut_off:

@@ -52,7 +52,7 @@ class Writer:
         self._store, self._ledger, self._limit, self._is_first = store, ledger, limit, is_first
         self._writers, self._idler = device.threads(_WRITERS, "put"), device.threads(1, "recode")
         self._pace = Pace(device.threads(CODERS, "code"), self._is_behind)
-        self._lock = threading.Lock()  # It guards the queue and `_tidying`.
+        self._lock = threading.RLock()  # It guards the queue and `_tidying`.
         self._queue: dict[int, _Queued] = {}  # By the save's number.
         self._is_closing, self._totals_due = False, 0.0
         self._tidying = self._idler.submit(lambda: None)  # The idler's latest task.
@@ -97,9 +97,9 @@ class Writer:
             with warn_on_failure("saved", dropped):
                 self._put(save, *copies.pop().result(), [x.written for x in earlier if builds_on(save, x.save)])
         finally:
-            with self._lock:
+            with self._lock:  # In one step, so that `wait` always finds either the save or the task that follows it.
                 del self._queue[save.number]
-            self._tidy_later()
+                self._tidy_later()
 
     def _put(self, save: Save, rows: KVCache, snapshots: list[Snapshot], after: Sequence["Future[None]"]) -> None:
         if not all(each.is_finite() for each in (rows, *(snapshot.cache for snapshot in snapshots))):
