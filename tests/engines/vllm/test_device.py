@@ -12,6 +12,7 @@ from support import same_bits
 from kvdelta import Store, kernels
 from kvdelta.engines.vllm import pages, worker
 from kvdelta.engines.vllm.messages import Step
+from kvdelta.engines.vllm.weights import Weights
 
 
 class Runtime:
@@ -73,7 +74,13 @@ def test_a_step_is_timed_until_the_device_has_run_it(start, runtime, monkeypatch
 
 @pytest.mark.parametrize(
     ("rung", "buffers", "loaders", "decodes_on"),
-    [("fast", 12, 2, "meta"), ("fast", 11, 1, "meta"), ("fast", 5, 2, "cpu"), ("static@4", 12, 2, "cpu")],
+    [
+        ("fast", 12, 2, "meta"),
+        ("fast", 11, 1, "meta"),
+        ("fast", 5, 2, "cpu"),
+        ("static@4", 32, 1, "meta"),
+        ("static@4", 31, 2, "cpu"),  # The store may also hold `sequential`'s chunks.
+    ],
 )
 def test_loads_take_at_most_half_of_the_free_memory(
     start, kv, runtime, monkeypatch, caplog, rung, buffers, loaders, decodes_on
@@ -86,6 +93,16 @@ def test_loads_take_at_most_half_of_the_free_memory(
     assert engine.admit(request(kv)) == 320
     assert devices == [torch.device(decodes_on)] and engine.workers[0]._loaders._max_workers == loaders
     assert ("--gpu-memory-utilization" in caplog.text) == (decodes_on == "cpu")
+
+
+def test_a_buffer_that_offloaded_layers_take_turns_in_is_no_weight_update():
+    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(3)))
+    model[1].weight.data = model[2].weight.data = buffer = torch.zeros(8, 8)
+    weights = Weights([], model, torch.device("cpu"))
+    buffer.add_(1)
+    assert weights.check()()
+    model[0].weight.data.add_(1)
+    assert not weights.check()()
 
 
 def test_rows_from_the_host_go_to_the_device_a_few_layers_at_a_time(monkeypatch):

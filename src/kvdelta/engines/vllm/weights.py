@@ -1,6 +1,7 @@
 """Noticing that a rank's weights are no longer those that its caches are keyed by. vLLM tells no connector of that."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -32,9 +33,12 @@ class Weights:
     def accept(self) -> None:
         """Take the present weights for those of the key."""
         self._is_updated = False
-        # vLLM's load balancer moves experts between ranks, so theirs may change while the model does not.
+        # Two kinds of parameter change while the model does not: experts, which vLLM's load balancer moves between
+        # ranks, and those of offloaded layers that are prefetched in turn into one buffer.
         named = self._model.named_parameters()
-        self._parameters = [each for name, each in named if ".experts." not in name and _has_bytes(each, self._device)]
+        plain = [each for name, each in named if ".experts." not in name and _has_bytes(each, self._device)]
+        users = Counter(each.data_ptr() for each in plain)
+        self._parameters = [each for each in plain if users[each.data_ptr()] == 1]
         self._addresses = [each.data_ptr() for each in self._parameters]
         self._views = [torch.empty(0, dtype=torch.uint8, device=self._device), *map(_spread, self._parameters)]
         self._sample = torch.cat(self._views)

@@ -22,6 +22,7 @@ from kvdelta.engines.vllm.settings import Settings
 from kvdelta.engines.vllm.weights import Weights
 from kvdelta.engines.vllm.writer import Copy, Writer
 from kvdelta.errors import EngineError
+from kvdelta.format.frame import SEGMENT_TOKENS
 from kvdelta.io.units import format_size
 from kvdelta.store import Store, engine_of
 
@@ -29,9 +30,9 @@ _log = logging.getLogger(__name__)
 T = TypeVar("T", bound=Transfer)
 
 _LOADERS = 2  # So that a short load need not wait for a long one.
-_BUFFERED_TOKENS = 1024  # How many a load decodes at a time.
-# A load's peak on the device, as a multiple of its buffer. docs/gpu.md has each rung's scratch memory.
-_EXACT_PEAK, _LOSSY_PEAK = 3, 7
+# A load's peak on the device, in bytes for each value that one token has in the cache. An exact load decodes 1,024
+# tokens at a time. A lossy one may meet `sequential`, which holds a segment's rows and floats. See docs/gpu.md.
+_EXACT_PEAK, _LOSSY_PEAK = 1024 * 6, SEGMENT_TOKENS * 8
 _IDLE_SECONDS = 0.005
 
 
@@ -172,8 +173,8 @@ class Worker:
 
         This waits for the first load, since vLLM has then taken all that its own steps need.
         """
-        buffer = sum(layer.nbytes(0, _BUFFERED_TOKENS) for layer in self._layers if not layer.group.needs_checkpoints)
-        peak = max(buffer, 1) * (_LOSSY_PEAK if self._settings.provenance == "lossy" else _EXACT_PEAK)
+        values = sum(x.nbytes(0, 1) // x.sample.itemsize for x in self._layers if not x.group.needs_checkpoints)
+        peak = max(values, 1) * (_LOSSY_PEAK if self._settings.provenance == "lossy" else _EXACT_PEAK)
         spare = self._device.free_bytes() / 2
         if not (count := int(min(spare / peak, _LOADERS))):
             self._decodes_on = torch.device("cpu")
