@@ -159,7 +159,7 @@ class OwnServer:
     def prefill(self, tokens: Sequence[int], start: int = 0) -> int:
         """Leave just these tokens in the slot, which holds those before `start`. Return how many of them it reused."""
         stops = [*range(start + _PIECE_TOKENS, len(tokens), _PIECE_TOKENS), len(tokens)]
-        return min(self._complete(tokens[:stop], 0)["timings"]["cache_n"] for stop in stops)
+        return min(int(self._complete(tokens[:stop], 0)["timings"]["cache_n"]) for stop in stops)
 
     def likeliest(self, tokens: Sequence[int], count: int) -> tuple[int, dict[int, float]]:
         """Return how many tokens were reused, and the log-probabilities of the likeliest next ones, in their order."""
