@@ -277,8 +277,8 @@ import sys
 sys.modules.update(dict.fromkeys(["torch", "transformers", "huggingface_hub", "scipy"]))
 from kvdelta import Codec, KVCache
 caches = [KVCache.load(f"{index}.safetensors") for index in range(2)]
-for predictor in ("linear", "layerwise"):
-    for config, bits in (("model.gguf", None), (None, 2)):
+for lossless, lossy in (("linear", "linear"), ("layerwise", "sequential")):
+    for config, predictor, bits in (("model.gguf", lossless, None), (None, lossy, 2)):
         Codec.from_caches(caches, config, predictor, bits, progress=False).compress(caches[0])
 Codec.from_caches(caches, "config.json")
 """
@@ -293,15 +293,14 @@ def test_a_fit_runs_in_the_background_and_reads_no_more_than_it_needs(caches):
     assert made.info.tokens == 1100 and len(list(unread)) == 2
 
 
-@both
-def test_lossy_rates_are_reached_with_less_error_than_turboquants(zoo, caches, predictor):
+def test_lossy_rates_are_reached_with_less_error_than_turboquants(zoo, caches):
     *seen, kv = caches()
 
     def error(blob):
         pairs = zip(Codec().decompress(blob).tensors(), kv.tensors(), strict=True)
         return sum(float((a.float() - b.float()).square().sum()) for a, b in pairs)
 
-    blob = fit(seen, zoo.folder("llama"), predictor, 3).compress(kv)
+    blob = fit(seen, zoo.folder("llama"), "linear", 3).compress(kv)
     assert bits_per_value(blob, kv) == pytest.approx(3, rel=0.1) and Frame(blob).version == 2
     assert error(blob) < 0.7 * error(Codec(bits=3).compress(kv))
 
@@ -415,7 +414,9 @@ def test_the_command_line_needs_no_model(zoo, caches, run):
         assert run("compress", "3.safetensors", "--profile", wanted, "-f", "--json").json()["bits_per_value"] < 9.7
     assert run("verify", "3.kvd", "--against", "3.safetensors").code == 0
     for wanted in ("mine", made["file"]):
-        assert "for layerwise" in run("compress", "3.safetensors", "--profile", wanted, "-f", "--bits", 2).error
+        lossy = "compress", "3.safetensors", "--profile", wanted, "-f", "--bits", 2
+        assert "Use sequential" in run(*lossy).error
+        assert "for layerwise" in run(*lossy, "-p", "sequential").error
     assert "fitted on caches" in run("compress", "3.safetensors", "--profile", "nobodys", "-f").error
     with Store("store", namespace="ours") as store:
         for kv in caches():
