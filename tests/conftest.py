@@ -3,6 +3,7 @@ import gc
 import json
 import os
 import secrets
+import signal
 from dataclasses import dataclass
 
 os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it once, when transformers imports it.
@@ -52,6 +53,14 @@ def quick_collections():
     gc.freeze()
     yield
     gc.unfreeze()
+
+
+@pytest.fixture
+def interruptible():
+    """A shell starts a background job with Ctrl-C ignored."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
 
 
 @pytest.fixture

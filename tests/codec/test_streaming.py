@@ -35,14 +35,6 @@ def test_every_kind_of_frame_comes_back_as_the_library_restores_it(run, zoo, tmp
     assert KVCache.load("raw.safetensors").same_bits(expected)
 
 
-@pytest.fixture
-def interruptible():
-    """A shell starts a background job with Ctrl-C ignored."""
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, inherited)
-
-
 @pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize("command", [("compress", "raw", "-p", "static"), ("decompress", "frame")])
 def test_ctrl_c_leaves_no_partial_output(run, zoo, tmp_path, monkeypatch, command):

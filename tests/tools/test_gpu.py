@@ -48,14 +48,11 @@ def test_an_unforeseen_error_says_where_it_was_raised():
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Its processes do not inherit an ignored signal.")
+@pytest.mark.usefixtures("interruptible")
 def test_only_the_command_hears_ctrl_c_even_while_its_worker_starts():
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with contextlib.closing(Worker(Steps)) as worker:
-            assert worker.call("on_interrupt", until=900, longest=900) == signal.SIG_IGN
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    finally:
-        signal.signal(signal.SIGINT, before)
+    with contextlib.closing(Worker(Steps)) as worker:
+        assert worker.call("on_interrupt", until=900, longest=900) == signal.SIG_IGN
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 def test_a_failure_to_save_the_tiles_is_named(capsys):

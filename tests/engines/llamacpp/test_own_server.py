@@ -89,6 +89,7 @@ def test_a_servers_faults_are_named(run, new_home):
     assert not left_behind()
 
 
+@pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize("victim", ["eval", "server"])
 def test_nothing_is_left_after_ctrl_c_or_the_servers_death(new_home, tmp_path, text, victim):
     new_home()
