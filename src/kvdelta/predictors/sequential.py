@@ -271,7 +271,7 @@ class Sequential(Fitted):
                 return
             earlier = past if first == start else ()
             parts = _earlier_parts([*earlier, *chunks] if decoding else earlier, layer)
-            # Each wanted chunk's stream must hold just its rows. Only one that is left midway, with no digest, has more.
+            # A wanted chunk's stream holds just its rows, unless the chunk is left midway and so has no digest.
             held = [part.rows if x.digest else part.used for part, x in zip(parts[::-1], chunks[::-1], strict=False)]
             if decoding and not held[len(counts) - 1 :: -1] == [x.used for x in parts[-len(counts) :]] == counts:
                 raise damaged(f"the streams of layer {layer} do not hold its rows")
