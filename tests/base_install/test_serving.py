@@ -158,7 +158,8 @@ with_own_folder = pytest.mark.skipif(sys.platform == "win32", reason="The stand-
 
 @with_own_folder
 def test_eval_scores_a_rate(run):
-    report = run("eval", "--bits", 2, "--context", 128, "--windows", 1, "--json", "--", *llama(), "--ctx-size", 768)
+    options = "--bits", 2, "--context", 128, "--windows", 1, "--facts", 0, "--json"
+    report = run("eval", *options, "--", *llama(), "--ctx-size", 768)
     rows = {row["method"]: row for row in report["rows"]}
     assert rows["exact"]["kl"] == 0 < rows["sequential@2"]["kl"] and "q4_0" in rows
 

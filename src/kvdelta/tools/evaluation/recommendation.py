@@ -22,7 +22,7 @@ def _harm(row: Row) -> str | None:
 def _doubt(row: Row) -> str | None:
     """Say what a row has too few questions to rule out."""
     if row.all_tasks and row.all_tasks.low < -_MOST_HIDDEN_LOSS:
-        return f"{row.method} could lose up to {-row.all_tasks.low:.0%} of the answers, for all that so few show"
+        return f"{row.method} could lose up to {-row.all_tasks.low:.0%} of the answers"
     return None
 
 
