@@ -1,16 +1,14 @@
 """`kvdelta eval`."""
 
-import contextlib
-import os
 import textwrap
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from kvdelta.cli import options, output, tables
 from kvdelta.errors import UsageError
+from kvdelta.io import environment
 from kvdelta.io.progress import Progress
 
 if TYPE_CHECKING:
@@ -85,20 +83,9 @@ def _with_server(command: Sequence[str], bits: Sequence[float], plan: "Plan") ->
     output.notice("Starting the server.")
     with OwnServer.started(command) as server:
         engine = llamacpp.LlamaCppEngine(server)
-        with _as_home(server.folder / "home"):
+        # This keeps the fitted profile, and the notes of which slots are lossy, out of the user's data folder.
+        with environment.variable("KVDELTA_HOME", str(server.folder / "home")):
             return run.Evaluation(engine, rates, server.folder, Progress(True), output.notice).run(plan)
-
-
-@contextlib.contextmanager
-def _as_home(folder: Path) -> Iterator[None]:
-    """Keep the fitted profile, and the notes of which slots are lossy, out of the user's data folder."""
-    before = os.environ.get("KVDELTA_HOME")
-    os.environ["KVDELTA_HOME"] = str(folder)
-    try:
-        yield
-    finally:
-        del os.environ["KVDELTA_HOME"]
-        os.environ.update({} if before is None else {"KVDELTA_HOME": before})
 
 
 def _rungs(bits: Sequence[float], named: Sequence[str], *, has_profiles: bool) -> list[str]:

@@ -1,11 +1,10 @@
 """The steps of `kvdelta bench gpu`, which run in the process that holds the device."""
 
-import contextlib
 import dataclasses
 import functools
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from kvdelta.arrays import CPU, Device
 from kvdelta.cache import KVCache
 from kvdelta.codec import encoder_of
 from kvdelta.errors import UsageError
+from kvdelta.io import environment
 from kvdelta.kernels import selftest
 from kvdelta.kernels.triton import launch, tuning
 from kvdelta.predictors.rung import Rung
@@ -48,17 +48,6 @@ def _usable(name: str) -> Device:
         f"There is no GPU that torch {torch.__version__} can use. Run this on a CUDA machine, with a CUDA build of "
         "torch, or set TRITON_INTERPRET=1 to rehearse it on the CPU."
     )
-
-
-@contextlib.contextmanager
-def _variable(name: str, value: str | None) -> Iterator[None]:
-    """Set an environment variable for a while, unless the value is None. One that was unset is left empty."""
-    before = os.environ.get(name, "")
-    os.environ[name] = value or before
-    try:
-        yield
-    finally:
-        os.environ[name] = before
 
 
 class Steps:
@@ -116,7 +105,7 @@ class Steps:
         """Time a rung's restore, or one of the plan's baselines."""
         self._use(tiles)
         # The profiles of a random model are of no use afterwards, so they go to a scratch folder.
-        with _variable("KVDELTA_HOME", None if self._model else str(self._scratch)):
+        with environment.variable("KVDELTA_HOME", None if self._model else str(self._scratch)):
             return self._measure(method, length, with_cpu)
 
     def _measure(self, method: str, length: int, with_cpu: bool) -> Row:
@@ -131,7 +120,7 @@ class Steps:
             return self._timed(row, lambda: there.copy_(pinned, non_blocking=True), kv.nbytes)
 
         # Without a device, a rehearsal reaches the kernels only by forcing them.
-        with _variable("KVDELTA_KERNELS", "triton" if self._device == CPU else None):
+        with environment.variable("KVDELTA_KERNELS", "triton" if self._device == CPU else None):
             codec = self._subject.codec(rung)
             if encoder_of(codec).loader.kernels_for(codec.prediction, self._device) is not self._kernels:
                 raise StepFailed("This rung has no GPU kernels.")
